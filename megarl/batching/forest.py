@@ -1,0 +1,146 @@
+"""Packs token sequences into a forest, in which a prefix that several share stands once.
+
+Sorted sequences list their trie depth first. Each adds one *branch*: its tokens beyond those it
+shares with the sequence before. A branch attends to that shared path and, causally, to itself.
+Without sharing every branch is a root, which is ordinary packing.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megarl.samples import Integers, common_prefix
+
+
+@dataclass(frozen=True)
+class Partition:
+    """How the ranks that share a micro-batch divide its tokens."""
+
+    cp: int = 1
+    cp_rank: int = 0
+    multiple: int = 1  # this rank's token count must be a multiple of it
+
+
+@dataclass(frozen=True)
+class BranchBatch:
+    """Branches of like size, padded to one shape so that one attention call serves them all."""
+
+    queries: Tensor  # [branches, longest branch] indices among this rank's tokens
+    keys: Tensor  # [branches, longest path] indices among all CP ranks' tokens, in order of position
+    square: bool  # queries and keys are the same tokens, so plain causal attention applies
+
+
+@dataclass(frozen=True)
+class Forest:
+    """This rank's tokens of a micro-batch."""
+
+    input_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens] depth in the tree
+    batches: tuple[BranchBatch, ...]
+    order: Tensor  # [tokens] each token's place among the batches' flattened queries
+    boundaries: Tensor  # [branches + 1] int32 offsets of the branches, counting all CP ranks' tokens
+    longest: int  # tokens in the longest branch
+    size: int  # tokens on all CP ranks, without padding
+
+
+@dataclass(frozen=True)
+class _Branch:
+    start: int  # in the whole pack
+    depth: int  # tokens on the path before it
+    input_ids: Integers  # padded
+    path: Integers  # pack indices of the tokens before it and in it
+
+
+def build_forest(
+    sequences: Sequence[Integers], share: bool, partition: Partition, device: torch.device
+) -> tuple[Forest, list[Integers]]:
+    """Also returns where each sequence's tokens lie among this rank's: -1 for another CP rank's."""
+    # Each branch is dealt to the CP ranks in 2 * cp chunks, early and late ones paired, as
+    # Transformer Engine expects. Padding follows a branch's last token, where nothing sees it.
+    chunks = 2 * partition.cp if partition.cp > 1 else 1
+    branches, paths, size = _grow(sequences, share, chunks)
+    total = sum(len(branch.input_ids) for branch in branches)
+    unit = chunks * partition.multiple
+    if padding := -total % unit if total else unit:
+        branches.append(_Branch(total, 0, np.zeros(padding, np.int64), total + np.arange(padding)))
+
+    held = [[_held(branch, partition.cp, rank) for branch in branches] for rank in range(partition.cp)]
+    gathered = np.argsort(np.concatenate([np.concatenate(tokens) for tokens in held]))
+    own = np.concatenate(held[partition.cp_rank])
+    local = np.full(len(gathered), -1)
+    local[own] = np.arange(len(own))
+    queries = [local[tokens] for tokens in held[partition.cp_rank]]
+    batches, order = _batch(queries, [gathered[branch.path] for branch in branches], device)
+
+    lengths = [len(branch.input_ids) for branch in branches]
+    positions = np.concatenate([b.depth + np.arange(n) for b, n in zip(branches, lengths, strict=True)])
+    forest = Forest(
+        input_ids=to_device(np.concatenate([branch.input_ids for branch in branches])[own], device),
+        positions=to_device(positions[own], device),
+        batches=batches,
+        order=to_device(order, device),
+        boundaries=to_device(np.cumsum([0, *lengths]), device).int(),
+        longest=max(lengths),
+        size=size,
+    )
+    return forest, [local[path] for path in paths]
+
+
+def to_device(indices: Integers, device: torch.device) -> Tensor:
+    return torch.tensor(indices, dtype=torch.int64, device=device)
+
+
+def _grow(
+    sequences: Sequence[Integers], share: bool, chunks: int
+) -> tuple[list[_Branch], list[Integers], int]:
+    """The branches, each sequence's pack indices, and the count of tokens before padding."""
+    order = list(range(len(sequences)))
+    if share:
+        order.sort(key=lambda number: sequences[number].astype(">u4").tobytes())
+    branches: list[_Branch] = []
+    paths: dict[int, Integers] = {}
+    previous = path = np.empty(0, np.int64)
+    start = size = 0
+    for number in order:
+        ids = sequences[number]
+        depth = common_prefix(previous, ids) if share else 0
+        if depth < len(ids):
+            added = np.pad(ids[depth:], (0, (depth - len(ids)) % chunks))
+            path = np.concatenate([path[:depth], start + np.arange(len(added))])
+            branches.append(_Branch(start, depth, added, path))
+            start, size = start + len(added), size + len(ids) - depth
+        previous, paths[number] = ids, path[: len(ids)]  # type: ignore[assignment]
+    return branches, [paths[number] for number in range(len(sequences))], size
+
+
+def _held(branch: _Branch, cp: int, rank: int) -> Integers:
+    tokens = branch.start + np.arange(len(branch.input_ids))
+    return tokens if cp == 1 else tokens.reshape(2 * cp, -1)[[rank, -1 - rank]].ravel()
+
+
+def _batch(
+    queries: list[Integers], keys: list[Integers], device: torch.device
+) -> tuple[tuple[BranchBatch, ...], Integers]:
+    def size_class(length: int) -> int:
+        return math.ceil(math.log(max(length, 8), 1.5))
+
+    def stack(rows: list[Integers]) -> Tensor:
+        width = max(map(len, rows))
+        return to_device(np.stack([row[np.minimum(np.arange(width), len(row) - 1)] for row in rows]), device)
+
+    classes = defaultdict(list)
+    for branch, (own, path) in enumerate(zip(queries, keys, strict=True)):
+        classes[len(own) == len(path), size_class(len(own)), size_class(len(path))].append(branch)
+    batches, order, filled = [], np.empty(sum(map(len, queries)), np.int64), 0
+    for (square, _, _), members in classes.items():
+        batch = BranchBatch(stack([queries[m] for m in members]), stack([keys[m] for m in members]), square)
+        batches.append(batch)
+        for member in members:
+            order[queries[member]] = filled + np.arange(len(queries[member]))
+            filled += batch.queries.shape[1]
+    return tuple(batches), order

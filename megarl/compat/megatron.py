@@ -1,0 +1,192 @@
+"""Lets unmodified megatron-core (0.16.1 and 0.21.0) import quietly, and train on CPU over gloo.
+
+Megatron asks `torch.cuda` for its device, streams and random state. Without a GPU, each of its
+modules is handed a view of `torch` in which those requests are answered for the CPU. The real
+`torch.cuda` is untouched, and with a GPU nothing here but the silencing applies.
+"""
+
+import contextlib
+import importlib.abc
+import importlib.machinery
+import logging
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+_CPU = torch.device("cpu")
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
+
+
+@cache
+def prepare_megatron() -> None:
+    """Call this before anything imports `megatron.core`."""
+    # It announces each optional package that is absent, and deprecations inside itself, on every rank.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", message=r".*`?torch\.jit\.script")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    if torch.cuda.is_available():
+        return
+    if "megatron.core" in sys.modules:
+        raise RuntimeError("without a GPU, megarl's workers must be imported before megatron.core")
+    sys.meta_path.insert(0, _Finder(_torch_for_cpu()))
+    _patch_tensor_methods()
+
+
+class _Overlay(ModuleType):
+    """A module with some of its names replaced."""
+
+    def __init__(self, module: ModuleType, **replaced: Any) -> None:
+        super().__init__(module.__name__)
+        vars(self).update(replaced, __wrapped__=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+class _FinishedWork:
+    """Both a stream and an event: on CPU, whatever was asked for has already happened."""
+
+    __init__ = record = synchronize = wait = wait_event = wait_stream = _nothing
+
+    def query(self) -> bool:
+        return True
+
+    def record_event(self, event: Any = None) -> "_FinishedWork":
+        return self
+
+
+def _names_cuda(device: Any) -> bool:
+    return str(device).startswith("cuda")
+
+
+class _DeviceType(type):
+    """Makes `torch.device("cuda")` the CPU while `isinstance(x, torch.device)` keeps working."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
+        return _CPU if args and _names_cuda(args[0]) else torch.device(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch.device)
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, device: Any = None, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, device=_CPU if _names_cuda(device) else device, **kwargs)
+
+    return create
+
+
+def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
+    """gloo refuses pieces of different sizes, which expert tensor parallelism sends."""
+    if all(output.shape == tensor.shape for output in outputs):
+        return torch.distributed.all_gather(outputs, tensor, group=group, **kwargs)
+    outputs[torch.distributed.get_rank(group)].copy_(tensor)
+    for source, output in enumerate(outputs):
+        torch.distributed.broadcast(output, group=group, group_src=source)
+    return None
+
+
+def _torch_for_cpu() -> ModuleType:
+    def rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.get_rng_state()
+
+    cuda = _Overlay(
+        torch.cuda,
+        Event=_FinishedWork,
+        Stream=_FinishedWork,
+        current_device=lambda: _CPU,
+        current_stream=_FinishedWork,
+        default_generators=defaultdict(lambda: torch.default_generator),
+        default_stream=_FinishedWork,
+        empty_cache=_nothing,
+        get_rng_state=rng_state,
+        is_current_stream_capturing=lambda: False,
+        manual_seed=torch.default_generator.manual_seed,
+        random=_Overlay(torch.cuda.random, get_rng_state=rng_state),
+        stream=contextlib.nullcontext,
+        synchronize=_nothing,
+    )
+    return _Overlay(
+        torch,
+        cuda=cuda,
+        device=_DeviceType("device", (), {}),
+        distributed=_Overlay(torch.distributed, all_gather=_all_gather),
+        **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},
+    )
+
+
+def _patch_tensor_methods() -> None:
+    """Methods cannot be overlaid module by module, so these two look at who is calling."""
+    real_cuda, real_type = torch.Tensor.cuda, torch.Tensor.type
+
+    def from_megatron(package: str) -> bool:
+        return bool(sys._getframe(2).f_globals.get("__name__", "").startswith(package))
+
+    def cuda(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self if from_megatron("megatron.core") else real_cuda(self, *args, **kwargs)
+
+    def type_(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # The optimizers tell dtypes apart by comparing with strings like "torch.cuda.FloatTensor".
+        result = real_type(self, *args, **kwargs)
+        if isinstance(result, str) and from_megatron("megatron.core.optimizer"):
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+    for name, method in {"cuda": cuda, "type": type_, "record_stream": _nothing}.items():
+        setattr(torch.Tensor, name, method)
+
+
+def _adapt(module: Any) -> None:
+    """The changes that single modules need beyond the overlay."""
+    match module.__name__.removeprefix("megatron.core."):
+        case "jit":  # torch.compile would need a C++ compiler, and recompile for each length
+            module.disable_jit_fuser()
+        case "tensor_parallel.random":  # waits for CUDA to start before it sets a random state
+            module._lazy_call = lambda callback: callback()
+        case "transformer.moe.moe_utils":  # makes split sizes an array only for CUDA tensors
+            module.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, record_stream=False: (
+                tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+            )
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    overlay: ModuleType
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if vars(module).get("torch") is torch:
+            vars(module)["torch"] = self.overlay
+        _adapt(module)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, overlay: ModuleType) -> None:
+        self._overlay = overlay
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if not name.startswith("megatron.core"):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            spec.loader = loader = _Loader(name, spec.loader.path)
+            loader.overlay = self._overlay
+        return spec
+
+
+def prepare_router() -> None:
+    """0.16.1's MoE router reads a name that only Transformer Engine's presence defines."""
+    from megatron.core.transformer.moe import moe_utils
+
+    vars(moe_utils).setdefault("te_general_gemm", None)

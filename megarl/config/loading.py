@@ -1,0 +1,125 @@
+"""Reads YAML and `key=value` arguments into the schema, and words what is wrong with them."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megarl.config.schema import Config
+from megarl.config.validation import validate, walk
+from megarl.errors import UserError
+
+C = TypeVar("C", bound=Config)
+
+_TRUNCATION = (
+    "training samples from the whole distribution, because a truncated one would bias the gradient; "
+    "eval.top_p and eval.top_k apply to evaluation"
+)
+_REFUSED = {"rollout.top_p": _TRUNCATION, "rollout.top_k": _TRUNCATION, "rollout.min_p": _TRUNCATION}
+_TYPE_NAMES = {int: "an integer", float: "a number", bool: "true or false", str: "text", list[str]: "a list"}
+
+
+def load_config(arguments: Sequence[str], schema: type[C] = Config) -> C:  # type: ignore[assignment]
+    """Merges `[CONFIG.yaml] [key=value ...]` over the defaults; a later argument wins."""
+    types = {name: spec.type for name, spec, _ in walk(schema())}
+    merged = OmegaConf.structured(schema)
+    for argument in arguments:
+        for name, value in _settings(argument, types):
+            _assign(merged, name, value, types[name])
+    try:
+        config = cast(C, OmegaConf.to_object(merged))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    validate(config)
+    return config
+
+
+def dump_config(config: Config) -> str:
+    """YAML that `load_config` reads back as the same configuration."""
+    return OmegaConf.to_yaml(_escape(dataclasses.asdict(config)))
+
+
+def _escape(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _escape(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_escape(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def _settings(argument: str, types: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    name, equals, text = argument.partition("=")
+    is_yaml = argument.endswith((".yaml", ".yml"))
+    if equals and not (is_yaml and Path(argument).is_file()):
+        yield from _flatten({name: _parse_value(name, text, types.get(name))}, "", types)
+    elif is_yaml:
+        yield from _flatten(_read_yaml(Path(argument)), "", types)
+    else:
+        raise UserError(f"cannot read the argument {argument!r}: expected CONFIG.yaml or key=value")
+
+
+def _parse_value(name: str, text: str, kind: Any) -> Any:
+    # Text stays as typed: YAML would turn the folder 007 into 7, and choke on a template's braces.
+    is_text = kind in (str, str | None) or (kind == list[str] and not text.startswith("["))
+    if is_text and text != "null" and not text.startswith(("'", '"')):
+        return text
+    try:
+        return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"{name}: cannot read the value {text!r}") from error
+
+
+def _read_yaml(path: Path) -> Mapping[Any, Any]:
+    if not path.is_file():
+        raise UserError(f"no such configuration file: {path}")
+    try:
+        with path.open("rb") as file:
+            content = OmegaConf.to_container(OmegaConf.load(file))
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold sections such as `model:` and `data:`")
+    return content
+
+
+def _flatten(tree: Mapping[Any, Any], prefix: str, types: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for part, value in tree.items():
+        name = f"{prefix}{part}"
+        inside = [known for known in types if known.startswith(f"{name}.")]
+        owner = next((known for known in types if name.startswith(f"{known}.")), None)
+        if name in types:
+            yield name, value
+        elif owner and types[owner] == dict[str, Any]:
+            yield owner, {name.removeprefix(f"{owner}."): value}
+        elif isinstance(value, dict) and (value or inside):
+            yield from _flatten(value, f"{name}.", types)
+        elif not inside:
+            raise UserError(_unknown_key(name, list(types)))
+        elif value is not None:
+            raise UserError(f"{name} is a section; set one of its keys, such as {inside[0]}")
+
+
+def _unknown_key(name: str, known: list[str]) -> str:
+    if name in _REFUSED:
+        return f"{name} is not supported: {_REFUSED[name]}"
+    misplaced = [k for k in known if k.rpartition(".")[2] == name.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(name.lstrip("-+"), misplaced or known, n=1, cutoff=0)
+    return f"unknown key {name}; did you mean {nearest[0]}?"
+
+
+def _assign(merged: DictConfig, name: str, value: Any, kind: Any) -> None:
+    if kind == list[str] and not isinstance(value, list | dict):
+        value = [] if value in (None, "") else [value]
+    wanted = next((text for t, text in _TYPE_NAMES.items() if kind in (t, t | None)), "a mapping")
+    mismatch = UserError(f"{name} must be {wanted}, not {value!r}")
+    if kind == list[str] and any(isinstance(item, list | dict) for item in value):
+        raise mismatch
+    try:
+        OmegaConf.update(merged, name, value, merge=kind == dict[str, Any])
+    except (OmegaConfBaseException, ValueError, TypeError) as error:
+        raise mismatch from error

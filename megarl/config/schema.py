@@ -1,0 +1,159 @@
+"""Every configuration key, with its default, its meaning and the values it accepts."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a value must satisfy beyond its type. `None` is never checked."""
+
+    wanted: str
+    accepts: Callable[[Any], bool]
+
+
+POSITIVE = Rule("above 0", lambda value: 0 < value < math.inf)
+NOT_NEGATIVE = Rule("0 or more", lambda value: 0 <= value < math.inf)
+FRACTION = Rule("above 0 and at most 1", lambda value: 0 < value <= 1)
+DECAY = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
+
+
+def one_of(*choices: str) -> Rule:
+    return Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+def key(default: Any, meaning: str, rule: Rule | None = None) -> Any:
+    metadata = {"meaning": meaning, "rule": rule}
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.copy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class RunConfig:
+    dir: str = key("runs/default", "Output folder.")
+    seed: int = key(0, "Seeds the data order and every request.", NOT_NEGATIVE)
+
+
+@dataclass
+class ModelConfig:
+    path: str = key("", "Hub name or folder of a Hugging Face checkpoint. Required.")
+    dtype: str = key(
+        "auto", "`auto` is bfloat16 on CUDA and float32 on CPU.", one_of("auto", "float32", "bfloat16")
+    )
+    layers: str = key(
+        "auto", "`auto` is Transformer Engine (`te`) where it imports on CUDA.", one_of("auto", "te", "local")
+    )
+
+
+@dataclass
+class DataConfig:
+    train: list[str] = key([], "Prompt files or globs, one or a list. Required unless replaying.")
+    eval: list[str] = key([], "Prompt files or globs to evaluate on.")
+    prompt_key: str | None = key(None, "Column that holds the prompt; `prompt` by default.")
+    shuffle: bool = key(True, "Visit the rows in a new seeded order each epoch.")
+    max_prompt_tokens: int | None = key(
+        None, "Longer prompts are skipped. By default, the context less `rollout.max_new_tokens`.", POSITIVE
+    )
+
+
+@dataclass
+class ParallelConfig:
+    tp: int = key(1, "Tensor-parallel size.", POSITIVE)
+    pp: int = key(1, "Pipeline-parallel size.", POSITIVE)
+    vpp: int = key(1, "Model chunks on each pipeline rank; above 1 the schedule is interleaved.", POSITIVE)
+    cp: int = key(1, "Context-parallel size.", POSITIVE)
+    ep: int = key(1, "Expert-parallel size.", POSITIVE)
+    etp: int | None = key(None, "Tensor-parallel size inside experts; `tp` by default.", POSITIVE)
+    sequence: bool = key(True, "Use sequence parallelism when `tp` is above 1.")
+
+
+@dataclass
+class RolloutConfig:
+    engine: str = key("auto", "`auto` is SGLang on CUDA, else local.", one_of("auto", "sglang", "local"))
+    tp: int = key(1, "Ranks in one SGLang replica.", POSITIVE)
+    prompts_per_step: int = key(8, "Groups trained on in a step, over all ranks.", POSITIVE)
+    group_size: int = key(8, "Episodes sampled for each prompt.", POSITIVE)
+    max_new_tokens: int = key(512, "Limit on the tokens sampled in one turn.", POSITIVE)
+    max_context: int | None = key(None, "Limit on prompt plus response; the model's by default.", POSITIVE)
+    temperature: float = key(1.0, "Sampling temperature; the trainer uses it too.", POSITIVE)
+    max_concurrency: int | None = key(
+        None, "Episodes that a replica runs at once: by default 64 locally and 1,024 on SGLang.", POSITIVE
+    )
+    filter_groups: bool = key(False, "Dynamic filtering: drop groups whose scores are all equal.")
+    max_refill: int = key(
+        16, "A step fails after trying this many times `prompts_per_step` prompts.", POSITIVE
+    )
+    memory_fraction: float = key(0.7, "Share of a GPU for SGLang's weights and KV cache.", FRACTION)
+    offload: bool | None = key(None, "Move the trainer to host memory during rollout; on by default on CUDA.")
+    bucket_mb: float = key(512.0, "MiB of weights handed to an engine rank at a time.", POSITIVE)
+    verify_every: int = key(50, "Compare SGLang's checksums every so many syncs; 0 never does.", NOT_NEGATIVE)
+    timeout: float = key(1800.0, "Seconds that SGLang may take to start, or to answer a request.", POSITIVE)
+    sglang_python: str | None = key(None, "Interpreter that has SGLang; found by itself if unset.")
+    sglang_args: list[str] = key([], "Further command-line arguments for the SGLang server.")
+    store: str | None = key(None, "Folder for samples in transit: `/dev/shm` on one node, else `run.dir`.")
+    save: bool = key(False, "Keep each step's trained samples under `rollouts/`.")
+    replay: str | None = key(None, "Train from this folder of kept samples, with no engine.")
+
+
+@dataclass
+class RewardConfig:
+    fn: str | None = key(None, "A built-in name, `file.py:name` or `package.module:name`.")
+
+
+@dataclass
+class AlgorithmConfig:
+    estimator: str = key("grpo", "Advantage estimator.")
+    loss: str = key("clipped", "Policy loss.")
+    clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", FRACTION)
+    clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", POSITIVE)
+    kl_coef: float = key(0.0, "Weight of the KL term; above 0 a reference model is loaded.", NOT_NEGATIVE)
+
+
+@dataclass
+class TrainConfig:
+    steps: int = key(100, "Rollouts to train on.", POSITIVE)
+    lr: float = key(1e-6, "AdamW's learning rate.", NOT_NEGATIVE)
+    beta1: float = key(0.9, "AdamW's first-moment decay.", DECAY)
+    beta2: float = key(0.999, "AdamW's second-moment decay.", DECAY)
+    eps: float = key(1e-8, "AdamW's epsilon.", POSITIVE)
+    weight_decay: float = key(0.0, "Decoupled weight decay; norms and biases are exempt.", NOT_NEGATIVE)
+    max_grad_norm: float = key(1.0, "Clip the gradient to this norm; 0 turns clipping off.", NOT_NEGATIVE)
+    prompts_per_update: int | None = key(None, "Groups in one optimizer step; all by default.", POSITIVE)
+    epochs: int = key(1, "Passes over each rollout.", POSITIVE)
+    micro_batch_tokens: int = key(4096, "Tokens computed in one micro-batch.", POSITIVE)
+    share_prefixes: bool = key(True, "Compute the tokens that samples share once.")
+
+
+@dataclass
+class EvalConfig:
+    every: int = key(0, "Also evaluate every so many steps, beside the start and the end.", NOT_NEGATIVE)
+    group_size: int = key(1, "Episodes sampled for each prompt.", POSITIVE)
+    temperature: float = key(0.0, "Sampling temperature; 0 is greedy.", NOT_NEGATIVE)
+    top_p: float = key(1.0, "Sample among the likeliest tokens that hold this much probability.", FRACTION)
+    top_k: int | None = key(None, "Sample among this many of the likeliest tokens.", POSITIVE)
+    max_new_tokens: int | None = key(None, "By default `rollout.max_new_tokens`.", POSITIVE)
+    max_prompts: int | None = key(None, "Evaluate on a fixed, seeded subset of this size.", POSITIVE)
+
+
+@dataclass
+class LogConfig:
+    trajectories: list[str] = key(["csv"], "Trajectory loggers, one or a list.")
+    max_trajectories: int | None = key(None, "Episodes logged a step; all by default.", NOT_NEGATIVE)
+
+
+@dataclass
+class Config:
+    run: RunConfig = field(default_factory=RunConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    log: LogConfig = field(default_factory=LogConfig)

@@ -1,0 +1,42 @@
+"""The checks on a configuration that need neither the model nor the machine."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from megarl.config.schema import Config
+from megarl.errors import UserError
+
+
+def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
+    """Each key's dotted name, declaration and value."""
+    for spec in dataclasses.fields(section):
+        value = getattr(section, spec.name)
+        if dataclasses.is_dataclass(value):
+            yield from walk(value, f"{prefix}{spec.name}.")
+        else:
+            yield prefix + spec.name, spec, value
+
+
+def validate(config: Config) -> None:
+    for name, spec, value in walk(config):
+        rule = spec.metadata.get("rule")
+        if rule and value is not None and not rule.accepts(value):
+            raise UserError(f"{name} must be {rule.wanted}, not {value!r}")
+    if not config.model.path:
+        raise UserError("model.path is required: a Hugging Face hub name or a folder")
+    if not config.run.dir:
+        raise UserError("run.dir must name a folder")
+    if config.rollout.replay:
+        if config.data.eval:
+            raise UserError("rollout.replay runs no engine, so it cannot evaluate; set data.eval=null")
+        return
+    if not config.data.train:
+        raise UserError("data.train is required: a prompt file, a glob or a list of them")
+    if not config.reward.fn:
+        raise UserError("reward.fn is required: a built-in name, file.py:name or package.module:name")
+    per_update, per_step = config.train.prompts_per_update, config.rollout.prompts_per_step
+    if per_update and per_step % per_update:
+        raise UserError(
+            f"train.prompts_per_update={per_update} must divide rollout.prompts_per_step={per_step}"
+        )

@@ -1,0 +1,1 @@
+"""Prompt files, their order, and turning messages into tokens."""

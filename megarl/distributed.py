@@ -1,0 +1,156 @@
+"""This process's device, its place among the ranks, and host-side communication."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megarl.config import ParallelConfig
+from megarl.errors import UserError
+
+T = TypeVar("T")
+
+# Ranks wait here for the slowest rollout. Whatever they wait for has a deadline of its own.
+_HOST_TIMEOUT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    tp: int
+    cp: int
+    dp: int
+    pp: int
+    etp: int
+    ep: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the trainer divides `world` ranks. It needs no process group, so it can plan any size."""
+
+    world: int = 1
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    cp: int = 1
+    ep: int = 1
+    etp: int = 1
+    sequence: bool = False
+
+    @classmethod
+    def of(cls, config: ParallelConfig, world: int) -> "Layout":
+        sequence = config.sequence and config.tp > 1
+        etp = config.etp or config.tp
+        return cls(world, config.tp, config.pp, config.vpp, config.cp, config.ep, etp, sequence)
+
+    @property
+    def dp(self) -> int:
+        return self.world // (self.tp * self.cp * self.pp)
+
+    def coordinates(self, rank: int) -> Coordinates:
+        """Megatron's default order: TP varies fastest and PP slowest, for dense and expert layers."""
+        pp, within = divmod(rank, self.world // self.pp)
+        return Coordinates(
+            tp=within % self.tp,
+            cp=within // self.tp % self.cp,
+            dp=within // (self.tp * self.cp),
+            pp=pp,
+            etp=within % self.etp,
+            ep=within // self.etp % self.ep,
+        )
+
+
+class HostGroup:
+    """Ranks that exchange metadata and wait over gloo. A waiting NCCL kernel would occupy the GPU."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.rank: int = group.rank()
+        self.size: int = group.size()
+
+    def gather(self, value: T) -> list[T]:
+        """Every member's value, on every member."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def broadcast(self, value: T | None) -> T:
+        """The first member's value, on every member."""
+        box: list[Any] = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group_src=0, group=self._group)
+        return box[0]
+
+    def barrier(self) -> None:
+        dist.barrier(group=self._group)
+
+
+class Mesh(HostGroup):
+    """All the ranks of a job."""
+
+    def __init__(self, layout: Layout, device: torch.device, store: dist.Store) -> None:
+        super().__init__(dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT))
+        self.layout = layout
+        self.device = device
+        self.at = layout.coordinates(self.rank)
+        self._store = store
+        names = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        self.nodes = tuple(numbers[name] for name in names)  # each rank's node
+
+    def split(self, size: int) -> HostGroup:
+        """This rank's group, when all are divided into runs of `size`."""
+        return HostGroup(dist.new_subgroups(size, backend="gloo", timeout=_HOST_TIMEOUT)[0])
+
+    def claim(self, counter: str) -> int:
+        """The next of 0, 1, 2, ... from a counter that all ranks share."""
+        return self._store.add(f"claims/{counter}", 1) - 1
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise UserError(f"this node has {count} visible GPUs; start at most that many processes on it")
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def open_mesh(layout: Layout) -> Iterator[Mesh]:
+    """Joins the job that torchrun started, or forms one of this process alone."""
+    if layout.tp > 1:
+        # Megatron orders its TP collectives by relying on one queue. CUDA reads this as it starts.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    # SGLang defaults to 0, and two NCCL users of one GPU should agree.
+    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == layout.world:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    device = local_device()
+    store: dist.Store = dist.HashStore()
+    rank = 0
+    if layout.world > 1:
+        store, rank, _ = next(dist.rendezvous("env://"))
+        # torchrun's store keeps its keys when it restarts the workers.
+        store = dist.PrefixStore(f"megarl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=layout.world, device_id=device)
+    else:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=layout.world)
+    mesh = Mesh(layout, device, store)
+    yield mesh
+    # Not in a `finally`: after an exception the other ranks may never come.
+    mesh.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Inference engines: one protocol, with `sglang` and `local` behind it."""

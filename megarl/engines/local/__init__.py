@@ -1,0 +1,1 @@
+"""The embedded engine, on transformers' own model classes."""

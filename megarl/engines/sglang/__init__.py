@@ -1,0 +1,1 @@
+"""Real SGLang servers, started by the run and driven over HTTP. The trainer never imports SGLang."""

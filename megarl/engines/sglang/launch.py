@@ -1,0 +1,119 @@
+"""The interpreter, arguments and environment of an SGLang server."""
+
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import megarl.compat
+from megarl.config import RolloutConfig
+from megarl.errors import UserError
+
+COMPAT = Path(megarl.compat.__file__).parent
+
+# SGLang refuses requests that come within a few tokens of its context length.
+_CONTEXT_MARGIN = 8
+# With torchrun's variables it would join the trainer's rendezvous and hang. The others tune Megatron,
+# or would give its processes other device numbers than ours, which CUDA IPC handles carry.
+_NOT_INHERITED = (
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "GROUP_",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_",
+    "PYTHONDONTWRITEBYTECODE",
+    "RANK",
+    "ROLE_",
+    "SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS",
+    "SGLANG_RETURN_ORIGINAL_LOGPROB",
+    "TORCHELASTIC_",
+    "TRITON_INTERPRET",
+    "WORLD_SIZE",
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One node's part of a replica."""
+
+    device: torch.device  # of its first rank
+    port: int
+    rendezvous_port: int
+    address: str = "127.0.0.1"  # at which the replica's other nodes reach this one
+    leader_address: str = "127.0.0.1"
+    nodes: int = 1
+    node: int = 0
+
+
+def find_python(config: RolloutConfig) -> str:
+    if config.sglang_python:
+        if found := shutil.which(os.path.expanduser(config.sglang_python)):
+            return found
+        raise UserError(f"rollout.sglang_python: no such interpreter: {config.sglang_python}")
+    for folder in (COMPAT.parents[1], Path.cwd()):
+        if (python := folder / ".venv-sglang/bin/python").exists():
+            return str(python)
+    if importlib.util.find_spec("sglang"):
+        return sys.executable
+    raise UserError(
+        "SGLang is not installed: run `make install-sglang` in a checkout, install megarl's `sglang` extra, "
+        "name an interpreter in rollout.sglang_python, or set rollout.engine=local"
+    )
+
+
+def server_arguments(model: Path, dtype: str, config: RolloutConfig, site: Site, key: str) -> list[str]:
+    assert config.max_context
+    options: dict[str, object] = {
+        "model-path": model,
+        "dtype": dtype,
+        "context-length": config.max_context + _CONTEXT_MARGIN,
+        "tp-size": config.tp,
+        "host": "127.0.0.1",  # only the leader, which is on this node, talks to it
+        "port": site.port,
+        "api-key": key,
+        "admin-api-key": key,
+        "grammar-backend": "none",
+        "log-level-http": "warning",
+    }
+    switches = ["skip-tokenizer-init", "sleep-on-idle"]
+    if site.nodes > 1:
+        rendezvous = f"{site.leader_address}:{site.rendezvous_port}"
+        options |= {"nnodes": site.nodes, "node-rank": site.node, "dist-init-addr": rendezvous}
+    else:
+        options["nccl-port"] = site.rendezvous_port
+    if site.device.type == "cuda":
+        options |= {"base-gpu-id": site.device.index, "mem-fraction-static": config.memory_fraction}
+        options["moe-runner-backend"] = "triton"  # others reorder the experts' weights after loading
+        switches.append("enable-memory-saver")
+    else:
+        options |= {"device": "cpu", "attention-backend": "torch_native"}
+        options["max-total-tokens"] = config.max_context + 8192  # else it takes most of the host's memory
+        switches.append("disable-overlap-schedule")
+    arguments = [f"--{name}={value}" for name, value in options.items()]
+    return [*arguments, *(f"--{name}" for name in switches), *config.sglang_args]
+
+
+def server_environment(inherited: Mapping[str, str], tp: int, site: Site) -> dict[str, str]:
+    environment = {name: value for name, value in inherited.items() if not name.startswith(_NOT_INHERITED)}
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        if "expandable_segments" in environment.get(name, ""):  # its memory saver refuses them
+            del environment[name]
+    environment["SGLANG_HOST_IP"] = site.address  # else it finds one by connecting to a public host
+    environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"  # for the margin
+    if site.device.type == "cpu":
+        cores = ",".join(map(str, range(os.cpu_count() or 1)))
+        search_path = [str(COMPAT / "sglang_cpu"), *filter(None, [inherited.get("PYTHONPATH")])]
+        environment |= {
+            "PYTHONPATH": os.pathsep.join(search_path),
+            "SGLANG_USE_CPU_ENGINE": "1",
+            "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * tp),
+            "SGLANG_NCCL_SO_PATH": os.devnull,  # a CUDA build of torch would make it try NCCL
+            "OMP_NUM_THREADS": str(torch.get_num_threads()),
+            "TORCH_COMPILE_DISABLE": "1",
+        }
+    return environment

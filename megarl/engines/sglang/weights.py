@@ -1,0 +1,127 @@
+"""Hands weights to an SGLang replica by reference: CUDA IPC on GPUs, shared memory on CPU."""
+
+import base64
+import hashlib
+import logging
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+
+import torch
+import torch.multiprocessing  # teaches ForkingPickler to pass tensors by handle
+from torch import Tensor
+
+from megarl.distributed import HostGroup, Mesh
+from megarl.engines.sglang.server import Server
+from megarl.errors import RunError
+from megarl.models.architecture import Architecture
+from megarl.models.placement import checkpoint_placement, sglang_placement
+from megarl.resharding.transfer import ShardedWeights, Tensors, carve
+
+logger = logging.getLogger(__name__)
+
+Checksums = dict[str, str]
+
+
+class WeightSender:
+    """Each rank fills a buffer for its own seat in the replica, and the leader passes on the handles.
+
+    The direct route sends SGLang's fused shards. The fallback sends whole tensors under their
+    Hugging Face names, for SGLang to slice.
+    """
+
+    def __init__(self, model: Architecture, server: Server | None, replica: HostGroup, mesh: Mesh) -> None:
+        self._model, self._server, self._replica, self._mesh = model, server, replica, mesh
+        self._placement = sglang_placement(model, replica.size, mesh.layout.world)
+        self._buffer: Tensor | None = None
+        self.direct = True
+
+    def prove(self, initial: ShardedWeights) -> None:
+        """SGLang's layout varies with its back end, and it accepts names that it does not know.
+
+        So our shards are first compared with what it read from disk, because a wrong shape would
+        kill it. Then its weights are scrambled, and sending ours must restore them.
+        """
+        from_disk = self.checksums()
+        mismatch = self._first_mismatch(self._hash(initial), from_disk)
+        mismatch = mismatch or self._restore(initial, 0, from_disk)
+        if mismatch is None:
+            return
+        logger.warning(
+            f"SGLang lays out {mismatch} differently than expected, so weights are sent whole under "
+            "their Hugging Face names, which moves more bytes."
+        )
+        self.direct, self._buffer = False, None
+        self._placement = checkpoint_placement(self._model, range(self._mesh.layout.world))
+        if mismatch := self._restore(initial, 0, from_disk):
+            raise RunError(f"weight sync does not work with this SGLang: {mismatch} differs after an update")
+
+    def verify(self, weights: ShardedWeights, version: int) -> None:
+        """Checks the `send` just made. In bf16, stale weights can hide below the logprob gap's noise."""
+        if self.direct:
+            mismatch = self._first_mismatch(self._hash(weights), self.checksums())
+        else:
+            mismatch = self._restore(weights, version, self.checksums())
+        if mismatch:
+            raise RunError(f"after weight sync {version}, SGLang's {mismatch} differs from the trainer's")
+
+    def send(self, weights: ShardedWeights, version: int) -> None:
+        server = self._server
+        if server:
+            server.call("/begin_weight_update")
+        for tensors in weights.stream(self._placement, partial(carve, self._bucket_buffer(weights))):
+            handles = self._replica.gather(self._handle(tensors))
+            if server:
+                server.call(
+                    "/update_weights_from_tensor",
+                    serialized_named_tensors=handles,
+                    load_format="direct" if self.direct else None,
+                    weight_version=str(version),
+                    flush_cache=False,
+                )
+            self._replica.barrier()  # the buffers are in use until the leader has its reply
+        if server:
+            server.call("/end_weight_update")
+            flush_cache(server)
+            if (reported := server.get("/model_info")["weight_version"]) != str(version):
+                raise RunError(f"SGLang serves weight version {reported} after being sent {version}")
+
+    def checksums(self) -> Checksums:
+        """The SHA-256 of each parameter of this rank's seat, as the server has it."""
+        ranks = self._server.call("/weights_checker", action="raw_checksum")["ranks"] if self._server else []
+        return dict(self._replica.gather(ranks)[0][self._replica.rank]["checksums"])
+
+    def _restore(self, weights: ShardedWeights, version: int, expected: Checksums) -> str | None:
+        if self._server:
+            self._server.call("/weights_checker", action="reset_tensors")
+        self.send(weights, version)
+        return self._first_mismatch(self.checksums(), expected)
+
+    def _hash(self, weights: ShardedWeights) -> Checksums:
+        buckets = weights.stream(self._placement, partial(carve, self._bucket_buffer(weights)))
+        return {name: sha256(tensor) for tensors in buckets for name, tensor in tensors.items()}
+
+    def _first_mismatch(self, found: Checksums, expected: Checksums) -> str | None:
+        """The same answer on every rank, so that all take the same route."""
+        differing = next((name for name in found if found[name] != expected.get(name)), None)
+        return next(filter(None, self._mesh.gather(differing)), None)
+
+    def _bucket_buffer(self, weights: ShardedWeights) -> Tensor:
+        if self._mesh.device.type == "cuda":
+            return weights.allocate(self._placement)  # freed afterwards, as the KV cache needs the room
+        if self._buffer is None:
+            self._buffer = weights.allocate(self._placement).share_memory_()
+        return self._buffer
+
+    def _handle(self, tensors: Tensors) -> str:
+        if self._mesh.device.type == "cuda":
+            torch.cuda.synchronize()  # the server's process reads on another stream
+        return base64.b64encode(ForkingPickler.dumps(list(tensors.items()))).decode()
+
+
+def flush_cache(server: Server) -> None:
+    """The timeout lets the scheduler wind up its last request, during which it would refuse."""
+    server.call("/flush_cache?timeout=30")
+
+
+def sha256(tensor: Tensor) -> str:
+    return hashlib.sha256(tensor.cpu().flatten().view(torch.uint8).numpy().data).hexdigest()

@@ -1,0 +1,16 @@
+"""Fused Triton kernels (`triton_ops`) beside their PyTorch twins (`torch_ops`).
+
+The two modules have the same functions, and `ops_for` picks between them.
+"""
+
+import importlib
+import os
+from types import ModuleType
+
+import torch
+
+
+def ops_for(tensor: torch.Tensor) -> ModuleType:
+    """Triton for CUDA tensors, and for all tensors under Triton's interpreter; else the twins."""
+    fused = tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    return importlib.import_module(f"megarl.kernels.{'triton_ops' if fused else 'torch_ops'}")

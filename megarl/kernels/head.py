@@ -1,0 +1,99 @@
+"""The output projection fused with its softmax, so that only a chunk of logits ever exists."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megarl.kernels import ops_for
+from megarl.kernels.types import Softmax
+
+# Large enough that the matrix products run at full speed on that kind of device.
+_CHUNK_BYTES = {"cpu": 48 << 20, "cuda": 512 << 20}
+
+ChunkLoss = Callable[[slice, Tensor, Tensor], Tensor]
+"""Maps a range of tokens, their logprobs and their entropies to their share of the loss, a scalar."""
+
+
+@dataclass(frozen=True)
+class OutputHead:
+    """This rank's rows of the output layer. Every rank of `group` passes the same tokens."""
+
+    weight: Tensor  # [padded vocabulary / tp, hidden]
+    vocab_size: int  # rows from here on are padding
+    temperature: float = 1.0
+    group: dist.ProcessGroup | None = None
+    chunk_bytes: int | None = None
+
+    @torch.no_grad()
+    def logprobs(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """[tokens] from `hidden` [tokens, hidden] and `labels` [tokens]."""
+        result = torch.empty(len(labels), device=hidden.device, dtype=torch.float32)
+        for tokens, _, _, softmax in self._chunks(hidden, labels):
+            result[tokens] = softmax.logprobs
+        return result
+
+    @torch.no_grad()
+    def backpropagate(self, hidden: Tensor, labels: Tensor, loss: ChunkLoss, d_weight: Tensor) -> Tensor:
+        """Differentiates `loss` while each chunk of logits is still there, so none is projected twice.
+
+        Adds the weight's gradient to `d_weight`, which is fp32. Returns this shard's term of the
+        gradient of `hidden`; the caller sums it over `group`.
+        """
+        d_hidden = torch.empty_like(hidden)
+        for tokens, logits, own_labels, softmax in self._chunks(hidden, labels):
+            with torch.enable_grad():
+                inputs = [scores.detach().requires_grad_() for scores in (softmax.logprobs, softmax.entropy)]
+                d_logprobs, d_entropy = torch.autograd.grad(loss(tokens, *inputs), inputs, allow_unused=True)
+            if d_logprobs is None:
+                d_logprobs = torch.zeros_like(softmax.logprobs)
+            ops_for(logits).softmax_gradient_(
+                logits, own_labels, self._valid, 1 / self.temperature, softmax, d_logprobs, d_entropy
+            )
+            torch.mm(logits, self.weight, out=d_hidden[tokens])
+            if logits.dtype == d_weight.dtype:
+                d_weight.addmm_(logits.T, hidden[tokens])
+            else:
+                d_weight.add_(logits.T @ hidden[tokens])
+        return d_hidden
+
+    @property
+    def _first_row(self) -> int:
+        return len(self.weight) * (self.group.rank() if self.group else 0)
+
+    @property
+    def _valid(self) -> int:
+        return min(max(self.vocab_size - self._first_row, 0), len(self.weight))
+
+    def _chunks(self, hidden: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Softmax]]:
+        """Each chunk's range, logits, labels counted from this shard, and distribution."""
+        budget = self.chunk_bytes or _CHUNK_BYTES[hidden.device.type]
+        size = max(1, budget // (len(self.weight) * hidden.element_size()))
+        buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight))
+        for start in range(0, len(hidden), size):
+            tokens = slice(start, min(start + size, len(hidden)))
+            logits = torch.mm(hidden[tokens], self.weight.T, out=buffer[: tokens.stop - start])
+            own_labels = labels[tokens] - self._first_row
+            shard = ops_for(logits).softmax_statistics(logits, own_labels, self._valid, 1 / self.temperature)
+            yield tokens, logits, own_labels, merge_shards(self._gather(shard))
+
+    def _gather(self, shard: Tensor) -> Tensor:
+        if self.group is None or self.group.size() == 1:
+            return shard[None]
+        shards = shard.new_empty(self.group.size(), *shard.shape)
+        dist.all_gather(list(shards), shard, group=self.group)
+        return shards
+
+
+def merge_shards(statistics: Tensor) -> Softmax:
+    """Combines the `softmax_statistics` of all shards, [shards, 4, tokens]."""
+    peaks, masses, moments, picked = statistics.unbind(1)
+    peak = peaks.amax(0)
+    shifts = peaks - peak
+    decays = shifts.exp()
+    mass = (decays * masses).sum(0)
+    moment = (decays * (moments + shifts * masses)).sum(0)
+    log_mass = mass.log()
+    return Softmax(peak, log_mass, picked.sum(0) - peak - log_mass, log_mass - moment / mass)

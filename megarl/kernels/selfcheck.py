@@ -1,0 +1,38 @@
+"""Compares the Triton kernels with their twins on the user's own device, before training trusts them."""
+
+from dataclasses import astuple
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from megarl.errors import RunError
+from megarl.kernels import ops_for, torch_ops
+from megarl.kernels.head import merge_shards
+
+
+def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
+    fused = ops_for(torch.empty(0, device=device))
+    if fused is torch_ops:
+        return
+    expected = _exercise(torch_ops, device, dtype)
+    for name, actual in _exercise(fused, device, dtype).items():
+        # The gradient is stored in the logits' dtype, where the last bit may round either way.
+        tolerance = max(1e-4, 2 * torch.finfo(actual.dtype).eps)
+        if not torch.allclose(actual, expected[name], rtol=tolerance, atol=1e-5):
+            raise RunError(f"the Triton kernel {name} disagrees with PyTorch on {device}")
+
+
+def _exercise(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(6, 4160, generator=generator).to(device, dtype)
+    first, second, third, fourth = torch.randn(4, 6, generator=generator).to(device)
+    labels = torch.tensor([0, 1, 77, 4095, 4096, 4149], device=device)
+    statistics = ops.softmax_statistics(logits, labels, 4150, 1.25)
+    ops.softmax_gradient_(logits, labels, 4150, 1.25, merge_shards(statistics[None]), first, second)
+    return {
+        "softmax_statistics": statistics,
+        "softmax_gradient": logits,
+        "clipped_terms": torch.stack(astuple(ops.clipped_terms(first, second, third, fourth, 0.8, 1.2, 0.1))),
+        "group_advantages": ops.group_advantages(first, torch.tensor([0, 1, 6], device=device), 1e-6),
+    }

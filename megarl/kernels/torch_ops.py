@@ -1,0 +1,111 @@
+"""The PyTorch twins. Their docstrings define what the Triton kernels compute too."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from megarl.kernels.types import NO_LOGIT, ClippedTerms, Softmax
+
+# A block of rows this large stays in cache through the several passes that a fused kernel avoids.
+_BLOCK_ELEMENTS = 1 << 18
+
+
+def _blocks(logits: Tensor) -> Iterator[slice]:
+    rows = max(1, _BLOCK_ELEMENTS // logits.shape[1])
+    return (slice(start, start + rows) for start in range(0, len(logits), rows))
+
+
+def softmax_statistics(logits: Tensor, labels: Tensor, valid: int, scale: float) -> Tensor:
+    """Summarises a vocabulary shard, `logits` [tokens, width], whose first `valid` columns are real.
+
+    With `z = scale * logits` and `d = z - max z`, returns [4, tokens]: `max z`, `sum exp(d)`,
+    `sum d exp(d)` and the label's `z`. Labels count from this shard; one outside it gives 0.
+    """
+    result = torch.zeros(4, len(logits), device=logits.device, dtype=torch.float32)
+    peak, mass, moment, picked = result
+    if valid == 0:
+        peak.fill_(NO_LOGIT)
+        return result
+    for block in _blocks(logits):
+        scaled = logits[block, :valid].float() * scale
+        peak[block] = scaled.amax(1)
+        weights = scaled.sub_(peak[block, None]).exp()
+        mass[block] = weights.sum(1)
+        moment[block] = weights.mul_(scaled).sum(1)
+    own = labels.clamp(0, valid - 1)
+    picked.copy_(torch.where(own == labels, logits.gather(1, own[:, None])[:, 0].float() * scale, 0))
+    return result
+
+
+def softmax_gradient_(
+    logits: Tensor,
+    labels: Tensor,
+    valid: int,
+    scale: float,
+    softmax: Softmax,
+    d_logprobs: Tensor,
+    d_entropy: Tensor | None,
+) -> None:
+    """Overwrites `logits` with their gradient, given those of the logprobs and the entropy.
+
+    That is `scale * (d_logprob * (onehot - p) - d_entropy * p * (log p + entropy))`, and 0 in padding.
+    """
+    logits[:, valid:] = 0
+    if valid == 0:
+        return
+    own = labels.clamp(0, valid - 1)
+    pull = scale * d_logprobs[:, None]
+    on_label = torch.where((own == labels)[:, None], pull, 0)
+    for block in _blocks(logits):
+        log_p = logits[block, :valid].float() * scale
+        log_p.sub_(softmax.peak[block, None]).sub_(softmax.log_mass[block, None])
+        push = -pull[block]
+        if d_entropy is not None:
+            push = push - scale * d_entropy[block, None] * (log_p + softmax.entropy[block, None])
+        gradient = log_p.exp_().mul_(push)
+        logits[block, :valid] = gradient.scatter_add_(1, own[block, None], on_label[block])
+
+
+def clipped_terms(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    reference_logprobs: Tensor | None,
+    low: float,
+    high: float,
+    kl_coef: float,
+) -> ClippedTerms:
+    """`-min(r A, clip(r, low, high) A) + kl_coef * (exp(d) - d - 1)` and its derivative.
+
+    `r = exp(logprob - old)` and `d = reference - logprob`.
+    """
+    ratio = (logprobs - old_logprobs).exp()
+    clipped = torch.where(advantages >= 0, ratio > high, ratio < low)
+    loss = -advantages * torch.where(clipped, ratio.clamp(low, high), ratio)
+    slope = torch.where(clipped, 0, loss)
+    kl = torch.zeros_like(loss)
+    if reference_logprobs is not None:
+        gap = reference_logprobs - logprobs
+        kl = gap.expm1() - gap
+        loss, slope = loss + kl_coef * kl, slope - kl_coef * gap.expm1()
+    return ClippedTerms(loss, slope, (clipped & (advantages != 0)).float(), kl)
+
+
+def group_advantages(returns: Tensor, offsets: Tensor, eps: float | None) -> Tensor:
+    """Centres `returns` [episodes] in each group, and divides by `std + eps` unless `eps` is None.
+
+    Group `g` is `offsets[g]:offsets[g + 1]`; `std` has n - 1. Returns are first taken relative to
+    the group's first one, which makes the advantages of equal returns exactly 0.
+    """
+    sizes = offsets.diff()
+    group = torch.repeat_interleave(sizes, output_size=len(returns))
+
+    def total(values: Tensor) -> Tensor:
+        return values.new_zeros(len(sizes)).index_add_(0, group, values)
+
+    relative = returns - returns[offsets[group]]
+    centred = relative - (total(relative) / sizes)[group]
+    if eps is None:
+        return centred
+    return centred / ((total(centred.square()) / (sizes - 1).clamp(min=1)).sqrt() + eps)[group]

@@ -1,0 +1,28 @@
+"""What the kernels and their twins take and return."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+NO_LOGIT = -1e30
+"""The maximum over a shard that holds only padding. It is finite so that differences stay defined."""
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Each row's distribution over the whole vocabulary. All fields are [tokens], in fp32."""
+
+    peak: Tensor  # the largest scaled logit
+    log_mass: Tensor  # log of the sum of exp(scaled logit - peak)
+    logprobs: Tensor  # of the labels
+    entropy: Tensor
+
+
+@dataclass(frozen=True)
+class ClippedTerms:
+    """All fields are [tokens], in fp32."""
+
+    loss: Tensor
+    slope: Tensor  # d loss / d logprob
+    clipped: Tensor  # 1 where clipping removed the policy gradient
+    kl: Tensor

@@ -1,0 +1,197 @@
+"""Builds this rank's Megatron model. All that depends on Megatron's model classes is here."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor
+
+from megarl.batching.attention import ForestAttention
+from megarl.batching.forest import Forest
+from megarl.compat.megatron import prepare_router
+from megarl.distributed import Layout, Mesh
+from megarl.models.architecture import rotary_frequencies
+from megarl.models.layers import CoreAttention, FusedCoreAttention, PackedForest, RMSNorm
+from megarl.models.placement import padded_vocab, stage_layers
+from megarl.models.pretrained import Pretrained
+
+
+class Stage(GPTModel):
+    """A pipeline stage that stops short of the output layer, whose work the fused head does."""
+
+    frequencies: Tensor  # [head_dim / 2]; not a buffer, so that it stays in fp32
+    amplitude: float
+
+    def forward(self, forest: Forest) -> Tensor:
+        """[tokens, 1, hidden]; on the last stage [tokens, hidden], whose gradient is summed over TP."""
+        hidden = self.embedding(forest.input_ids[None], None) if self.pre_process else None
+        hidden = self.decoder(hidden, None, packed_seq_params=self._pack(forest))
+        if not self.post_process:
+            return hidden
+        if self.config.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(hidden).squeeze(1)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden).squeeze(1)
+
+    @property
+    def output_weight(self) -> Any:
+        tied = self.share_embeddings_and_output_weights
+        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+
+    def _pack(self, forest: Forest) -> PackedForest:
+        dtype = self.config.params_dtype
+        angles = forest.positions[:, None, None].float() * self.frequencies
+        cos, sin = (angles.cos() * self.amplitude).to(dtype), (angles.sin() * self.amplitude).to(dtype)
+        return PackedForest(
+            qkv_format="thd",
+            cu_seqlens_q=forest.boundaries,
+            cu_seqlens_kv=forest.boundaries,
+            cu_seqlens_q_padded=forest.boundaries,
+            cu_seqlens_kv_padded=forest.boundaries,
+            max_seqlen_q=forest.longest,
+            max_seqlen_kv=forest.longest,
+            attend=ForestAttention(forest, dtype),
+            cos=torch.cat([cos, cos], -1),
+            sin=torch.cat([-sin, sin], -1),
+        )
+
+
+def build_stages(source: Pretrained, dtype: torch.dtype, te: bool, mesh: Mesh) -> list[Stage]:
+    """This rank's stages, with their weights not yet loaded."""
+    model, layout = source.architecture, mesh.layout
+    _start_megatron(mesh)
+    config = _transformer_config(source, dtype, te, layout)
+    frequencies, amplitude = rotary_frequencies(source.config)
+    ranges = stage_layers(model.layers, layout)
+    stages = []
+    for chunk, number in enumerate(range(mesh.at.pp, len(ranges), layout.pp)):
+        specs = [_layer_spec(config, layer in model.expert_layers, te) for layer in ranges[number]]
+        stage = Stage(
+            config,
+            TransformerBlockSubmodules(
+                layer_specs=specs, layer_norm=gpt_layer_specs.TENorm if te else RMSNorm
+            ),
+            vocab_size=padded_vocab(model.vocab, layout.tp),
+            max_sequence_length=source.config.max_position_embeddings,
+            pre_process=number == 0,
+            post_process=number == len(ranges) - 1,
+            share_embeddings_and_output_weights=model.tied,
+            position_embedding_type="none",
+            vp_stage=chunk if layout.vpp > 1 else None,
+        ).to(mesh.device, dtype)
+        stage.frequencies, stage.amplitude = frequencies.to(mesh.device), amplitude
+        stages.append(stage)
+    return stages
+
+
+def _start_megatron(mesh: Mesh) -> None:
+    if parallel_state.model_parallel_is_initialized():
+        return
+    layout = mesh.layout
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(0)  # unused, as nothing is random, but required
+    prepare_router()
+    megatron = (
+        parallel_state.get_tensor_model_parallel_rank(),
+        parallel_state.get_context_parallel_rank(),
+        parallel_state.get_data_parallel_rank(),
+        parallel_state.get_pipeline_model_parallel_rank(),
+        parallel_state.get_expert_tensor_parallel_rank(),
+        parallel_state.get_expert_model_parallel_rank(),
+    )
+    assert megatron == tuple(vars(mesh.at).values()), (
+        f"Megatron places this rank at {megatron}, not {mesh.at}"
+    )
+
+
+def _transformer_config(
+    source: Pretrained, dtype: torch.dtype, te: bool, layout: Layout
+) -> TransformerConfig:
+    model = source.architecture
+    stages = [["decoder"] * len(layers) for layers in stage_layers(model.layers, layout)]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    experts = {}
+    if model.experts:
+        experts = dict(
+            num_moe_experts=model.experts,
+            moe_ffn_hidden_size=model.expert_ffn,
+            moe_layer_freq=[int(layer in model.expert_layers) for layer in range(model.layers)],
+            moe_router_topk=source.config.num_experts_per_tok,
+            moe_router_pre_softmax=not getattr(source.config, "norm_topk_prob", True),
+            moe_router_dtype="fp32",
+            moe_router_load_balancing_type="none",
+            moe_grouped_gemm=te,
+        )
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        ffn_hidden_size=model.ffn,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=source.config.rms_norm_eps,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        add_qkv_bias=model.family.qkv_bias,
+        qk_layernorm=model.family.qk_norm,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        # Not `perform_initialization=False`: that also skips marking weights as TP-sharded, and
+        # the gradient norm would then count one rank's shards only.
+        init_method=_leave,
+        output_layer_init_method=_leave,
+        embedding_init_method=_leave,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        tensor_model_parallel_size=layout.tp,
+        sequence_parallel=layout.sequence,
+        pipeline_model_parallel_size=layout.pp,
+        pipeline_model_parallel_layout=stages if layout.pp > 1 else None,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        overlap_p2p_comm=layout.vpp > 1,  # the only mode in which 0.16.1 interleaves at PP 2
+        batch_p2p_comm=layout.vpp == 1,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
+        calculate_per_token_loss=True,  # gradients are summed, never averaged; our weights do the dividing
+        **experts,
+    )
+
+
+def _leave(weight: Tensor) -> Tensor:
+    return weight
+
+
+def _layer_spec(config: TransformerConfig, sparse: bool, te: bool) -> Any:
+    options = dict(
+        num_experts=config.num_moe_experts if sparse else None,
+        moe_grouped_gemm=sparse and te,
+        qk_layernorm=config.qk_layernorm,
+    )
+    if te:
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
+        spec.submodules.self_attention.submodules.core_attention = FusedCoreAttention
+        return spec
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm", **options)
+    layer, attention = spec.submodules, spec.submodules.self_attention.submodules
+    layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+    attention.core_attention = CoreAttention
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = RMSNorm
+    return spec

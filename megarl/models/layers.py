@@ -1,0 +1,79 @@
+"""The modules that we put into Megatron's transformer layer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from megarl.batching.attention import ForestAttention
+
+
+@dataclass(kw_only=True)
+class PackedForest(PackedSeqParams):
+    """Megatron hands this object to every layer's attention, also when it recomputes the layer."""
+
+    attend: ForestAttention
+    cos: Tensor  # [tokens, 1, head_dim]
+    sin: Tensor  # [tokens, 1, head_dim], its first half negated
+
+    def rotate(self, states: Tensor) -> Tensor:
+        """Rotary embedding by each token's depth in the forest, which Megatron's own cannot do."""
+        return torch.addcmul(states * self.cos, states.roll(states.shape[-1] // 2, -1), self.sin)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """Megatron's wrapper of this norm refuses sequence parallelism, which needs only a mark on the weight."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **unused: Any) -> None:
+        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class CoreAttention(torch.nn.Module):
+    """Megatron's local attention takes neither packed sequences nor context parallelism."""
+
+    def __init__(self, pg_collection: Any, **unused: Any) -> None:
+        super().__init__()
+        self._cp_group = pg_collection.cp
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *mask: Any,
+        packed_seq_params: PackedForest,
+        **unused: Any,
+    ) -> Tensor:
+        """All are [tokens, heads / tp, head_dim]."""
+        query, key = packed_seq_params.rotate(query), packed_seq_params.rotate(key)
+        if self._cp_group.size() > 1:
+            both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._cp_group)
+            key, value = both.unbind(1)
+        return packed_seq_params.attend(query, key, value)
+
+
+class FusedCoreAttention(torch.nn.Module):
+    """Transformer Engine's attention, for packs without shared prefixes."""
+
+    def __init__(self, **arguments: Any) -> None:
+        from megatron.core.extensions.transformer_engine import TEDotProductAttention
+
+        super().__init__()
+        self.fused = TEDotProductAttention(**arguments)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *mask: Any,
+        packed_seq_params: PackedForest,
+        **rest: Any,
+    ) -> Any:
+        query, key = packed_seq_params.rotate(query), packed_seq_params.rotate(key)
+        return self.fused(query, key, value.contiguous(), *mask, packed_seq_params=packed_seq_params, **rest)

@@ -1,0 +1,211 @@
+"""Where each element of the checkpoint lives: in Megatron, in SGLang, in transformers or on disk.
+
+Every program splits a given checkpoint tensor along the same axis, so a placement is made of
+ranges along that axis. Placements come from shapes and layouts alone.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+from megarl.distributed import Layout
+from megarl.models.architecture import Architecture
+from megarl.models.table import EMBEDDING, OUTPUT, Entry, Shape, Split, parameter_table
+
+
+class Piece(NamedTuple):
+    """`start:stop` of a checkpoint tensor, lying at `offset` in a shard. A tuple: there are millions."""
+
+    tensor: str
+    start: int
+    stop: int
+    offset: int
+    expert: int | None  # the index along a first axis that stacks experts
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A parameter as one rank holds it. What no piece covers is padding, and zero."""
+
+    name: str
+    shape: Shape
+    axis: int  # not counting the axis that stacks experts
+    pieces: tuple[Piece, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stride(self) -> int:
+        """Elements for each index along the axis."""
+        stacked = bool(self.pieces) and self.pieces[0].expert is not None
+        return math.prod(self.shape[stacked:]) // self.shape[stacked + self.axis]
+
+    @property
+    def padded(self) -> bool:
+        return sum(piece.stop - piece.start for piece in self.pieces) * self.stride < self.size
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Shards, and the ranks that each hold a copy of them."""
+
+    shards: tuple[Shard, ...]
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    holdings: tuple[Holding, ...]
+
+    def shards(self, rank: int) -> list[Shard]:
+        return [shard for holding in self.holdings if rank in holding.ranks for shard in holding.shards]
+
+
+_Range = tuple[str, int, int]
+
+
+def padded_vocab(vocab: int, tp: int) -> int:
+    """SGLang's rule. The trainer follows it too, so that equal TP sizes give equal shards."""
+    unit = 64 if math.ceil(vocab / 64) * 64 % tp == 0 else 64 * tp
+    return math.ceil(vocab / unit) * unit
+
+
+def stage_layers(layers: int, layout: Layout) -> list[range]:
+    """The layers of each pipeline stage. The last stage, which also has the output head, gets fewest."""
+    stages = layout.pp * layout.vpp
+    return [range(*ends) for ends in pairwise(-(-layers * stage // stages) for stage in range(stages + 1))]
+
+
+def megatron_placement(model: Architecture, layout: Layout, te: bool) -> Placement:
+    """Shards are named `{chunk}.{parameter}`, where `chunk` counts a rank's interleaved stages."""
+    dense, sparse = defaultdict(list), defaultdict(list)
+    for rank in range(layout.world):
+        at = layout.coordinates(rank)
+        dense[at.pp, at.tp].append(rank)
+        sparse[at.pp, at.ep, at.etp].append(rank)
+    shards: dict[tuple[int, ...], list[Shard]] = defaultdict(list)
+    for stage, name, entry in _staged(model, layout, te):
+        chunk, pp = divmod(stage, layout.pp)
+        if entry.expert is None:
+            for tp in range(layout.tp):
+                ranges = _megatron_ranges(model, entry, layout.tp, tp)
+                shards[pp, tp].append(_shard(f"{chunk}.{name}", [entry], [ranges], layout.tp))
+        else:
+            ep, local = divmod(entry.expert, model.experts // layout.ep)
+            for etp in range(layout.etp):
+                ranges = _even_ranges(entry, layout.etp, etp)
+                shards[pp, ep, etp].append(
+                    _shard(f"{chunk}.{name.format(local)}", [entry], [ranges], layout.etp)
+                )
+    holders = [*dense.items(), *sparse.items()]
+    return Placement(tuple(Holding(tuple(shards[at]), tuple(ranks)) for at, ranks in holders if shards[at]))
+
+
+def sglang_placement(model: Architecture, tp: int, world: int) -> Placement:
+    """SGLang's own fused parameters. Each run of `tp` consecutive ranks is a replica."""
+
+    def holding(seat: int) -> Holding:
+        entries = parameter_table(model)
+        shards = _fused(entries, lambda e: e.sglang, lambda e: _sglang_ranges(model, e, tp, seat), tp)
+        return Holding(tuple(shards), tuple(range(seat, world, tp)))
+
+    return Placement(tuple(holding(seat) for seat in range(tp)))
+
+
+def transformers_placement(model: Architecture, ranks: Iterable[int]) -> Placement:
+    """The parameters of transformers' model classes, whole on each of `ranks`."""
+    table = parameter_table(model)
+    renamed = [entry for entry in table if entry.transformers]
+    shards = [shard for entry in table if not entry.transformers for shard in _whole(entry)]
+    shards += _fused(renamed, lambda e: str(e.transformers), lambda e: _even_ranges(e, 1, 0), 1)
+    return Placement((Holding(tuple(shards), tuple(ranks)),))
+
+
+def checkpoint_placement(model: Architecture, ranks: Iterable[int]) -> Placement:
+    """The checkpoint's own tensors, whole on each of `ranks`."""
+    shards = tuple(shard for entry in parameter_table(model) for shard in _whole(entry))
+    return Placement((Holding(shards, tuple(ranks)),))
+
+
+def _staged(model: Architecture, layout: Layout, te: bool) -> Iterator[tuple[int, str, Entry]]:
+    """Each entry's pipeline stage and its name there."""
+    stages = stage_layers(model.layers, layout)
+    homes = {layer: (stage, n) for stage, layers in enumerate(stages) for n, layer in enumerate(layers)}
+    last = len(stages) - 1
+    for entry in parameter_table(model):
+        name = (te and entry.te) or entry.megatron
+        if entry.layer is not None:
+            stage, number = homes[entry.layer]
+            yield stage, f"decoder.layers.{number}.{name}", entry
+        elif name != EMBEDDING:
+            yield last, name, entry
+        else:
+            yield 0, name, entry
+            if model.tied and last > 0:
+                yield last, OUTPUT, entry
+
+
+def _even_ranges(entry: Entry, size: int, rank: int) -> list[_Range]:
+    ranges = []
+    for tensor, shape in entry.tensors.items():
+        length = shape[entry.axis]
+        part = (padded_vocab(length, size) if entry.split is Split.VOCAB else length) // size
+        start, stop = (0, length) if entry.split is Split.NONE else (rank * part, (rank + 1) * part)
+        ranges.append((tensor, min(start, length), min(stop, length)))
+    return ranges
+
+
+def _megatron_ranges(model: Architecture, entry: Entry, tp: int, rank: int) -> list[_Range]:
+    """QKV is laid out KV head by KV head (its queries, key and value), then cut into equal parts."""
+    if entry.split is not Split.QKV:
+        return _even_ranges(entry, tp, rank)
+    part = sum(shape[0] for shape in entry.tensors.values()) // tp
+    ranges, offset = [], -rank * part
+    for head in range(model.kv_heads):
+        for tensor, start, stop in _even_ranges(entry, model.kv_heads, head):
+            first, last = max(start, start - offset), min(stop, start - offset + part)
+            if first < last:
+                ranges.append((tensor, first, last))
+            offset += stop - start
+    return ranges
+
+
+def _sglang_ranges(model: Architecture, entry: Entry, tp: int, rank: int) -> list[_Range]:
+    """With more ranks than KV heads, each head is repeated."""
+    ranges = _even_ranges(entry, tp, rank)
+    if entry.split is Split.QKV and tp > model.kv_heads:
+        ranges[1:] = _even_ranges(entry, model.kv_heads, rank * model.kv_heads // tp)[1:]
+    return ranges
+
+
+def _fused(
+    entries: Iterable[Entry], name: Callable[[Entry], str], ranges: Callable[[Entry], list[_Range]], tp: int
+) -> Iterator[Shard]:
+    for shard_name, same in groupby(entries, name):
+        members = list(same)
+        yield _shard(shard_name, members, [ranges(e) for e in members], tp, members[0].expert is not None)
+
+
+def _shard(
+    name: str, entries: Sequence[Entry], ranges: Sequence[list[_Range]], tp: int, stacked: bool = False
+) -> Shard:
+    pieces = []
+    for entry, parts in zip(entries, ranges, strict=True):
+        offset = 0
+        for tensor, start, stop in parts:
+            if start < stop:
+                pieces.append(Piece(tensor, start, stop, offset, entry.expert if stacked else None))
+            offset += stop - start
+    shape = list(next(iter(entry.tensors.values())))
+    shape[entry.axis] = padded_vocab(shape[0], tp) // tp if entry.split is Split.VOCAB else offset
+    return Shard(name, (len(entries), *shape) if stacked else tuple(shape), entry.axis, tuple(pieces))
+
+
+def _whole(entry: Entry) -> Iterator[Shard]:
+    for tensor, shape in entry.tensors.items():
+        yield Shard(tensor, shape, entry.axis, (Piece(tensor, 0, shape[entry.axis], 0, None),))

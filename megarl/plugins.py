@@ -1,0 +1,60 @@
+"""One way to name a plug-in: a built-in name, `file.py:name` or `package.module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megarl.errors import UserError
+
+
+def load_plugin(spec: str, key: str, built_ins: Mapping[str, Any]) -> Any:
+    """The callable that `spec` names. `key` is the configuration key to blame in errors."""
+    if spec in built_ins:
+        return built_ins[spec]
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        known = f"one of {', '.join(built_ins)}, " if built_ins else ""
+        raise UserError(f"{key}={spec}: expected {known}file.py:name or package.module:name")
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).expanduser().is_file():
+        raise UserError(f"{key}: no such file: {source}")
+    try:
+        module = _import_file(Path(source)) if is_file else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{key}: importing {source} failed: {_describe(error, source)}") from error
+    plugin = getattr(module, name, None)
+    if not callable(plugin):
+        own = [n for n, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
+        raise UserError(f"{key}: {source} has no function or class {name!r}; it defines {own}")
+    return plugin
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    name = f"megarl_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    # The file may import its neighbours, as it could if it were run as a script.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _describe(error: BaseException, source: str) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.endswith(Path(source).name)]
+    where = f" (line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{where}"

@@ -1,0 +1,74 @@
+"""Writes sharded weights as a Hugging Face folder, one file's worth in memory at a time."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megarl.distributed import Mesh
+from megarl.models.placement import checkpoint_placement
+from megarl.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
+from megarl.resharding.transfer import ShardedWeights, Tensors, carve
+
+FILE_BYTES = 2 << 30
+
+
+def export_model(
+    weights: ShardedWeights, source: Pretrained, folder: Path, mesh: Mesh, file_bytes: int = FILE_BYTES
+) -> None:
+    """All ranks call this, and rank 0 writes. The folder appears only when it is whole."""
+    target = checkpoint_placement(source.architecture, [0])
+    buckets = weights.stream(target, partial(carve, weights.allocate(target)))
+    if mesh.rank != 0:
+        for _ in buckets:
+            pass
+        return
+    partial_folder = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(partial_folder, ignore_errors=True)
+    partial_folder.mkdir(parents=True)
+    _write_weights(buckets, partial_folder, file_bytes)
+    config = source.read_json("config.json")
+    # transformers 5 reads `dtype`, and older programs read `torch_dtype`.
+    config["dtype"] = config["torch_dtype"] = str(weights.dtype).removeprefix("torch.")
+    (partial_folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if generation := source.read_json("generation_config.json"):
+        (partial_folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+    source.tokenizer.save_pretrained(partial_folder)
+    partial_folder.rename(folder)
+
+
+def _write_weights(buckets: Iterable[Tensors], folder: Path, file_bytes: int) -> None:
+    contents, total = [], 0
+    for number, tensors in enumerate(_files(buckets, file_bytes)):
+        save_file(tensors, folder / str(number), metadata={"format": "pt"})
+        contents.append(list(tensors))
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    if len(contents) == 1:
+        (folder / "0").rename(folder / WEIGHTS_FILE)
+        return
+    files: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
+        (folder / str(number)).rename(folder / file)
+        files |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _files(buckets: Iterable[Tensors], file_bytes: int) -> Iterator[dict[str, Tensor]]:
+    """Yields one dict, refilled for each file, so that two files are never in memory together."""
+    tensors: dict[str, Tensor] = {}
+    used = 0
+    for bucket in buckets:
+        for name, tensor in bucket.items():
+            if tensors and used + tensor.nbytes > file_bytes:
+                yield tensors
+                tensors.clear()
+                used = 0
+            tensors[name] = tensor.to("cpu", copy=True)
+            used += tensor.nbytes
+    yield tensors

@@ -1,0 +1,96 @@
+"""Carries out a resharding plan."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megarl.distributed import Mesh
+from megarl.models.placement import Placement, Shard
+from megarl.resharding.plan import Bucket, Exchange, Message, Region, plan_transfer
+
+Tensors = Mapping[str, Tensor]
+
+
+class ShardedWeights:
+    """A model's weights as the ranks of a job hold them between them."""
+
+    def __init__(self, placement: Placement, tensors: Tensors, mesh: Mesh, bucket_bytes: int) -> None:
+        self._placement = placement
+        self._tensors = {name: tensor.detach() for name, tensor in tensors.items()}
+        self._mesh = mesh
+        self.dtype = next(iter(tensors.values())).dtype
+        self._capacity = max(1, bucket_bytes // self.dtype.itemsize)
+        self._plans: dict[Placement, list[Bucket]] = {}
+
+    def plan(self, target: Placement) -> list[Bucket]:
+        if target not in self._plans:
+            mesh = self._mesh
+            self._plans[target] = plan_transfer(
+                self._placement, target, mesh.rank, mesh.nodes, self._capacity
+            )
+        return self._plans[target]
+
+    def allocate(self, target: Placement) -> Tensor:
+        """A flat buffer that holds any one of this rank's buckets."""
+        size = max(sum(shard.size for shard in bucket.shards) for bucket in self.plan(target))
+        return self._empty(size)
+
+    def stream(self, target: Placement, into: Callable[[Sequence[Shard]], Tensors]) -> Iterator[Tensors]:
+        """Yields this rank's shards under `target`, a bucket at a time. Every rank must run it to the end.
+
+        `into` says where a bucket's shards are to be written.
+        """
+        plan = self.plan(target)
+        exchanges = [exchange for bucket in plan for exchange in bucket.exchanges]
+        outbox = self._empty(max((e.send.size for e in exchanges if e.send), default=0))
+        inbox = self._empty(max((e.receive.size for e in exchanges if e.receive), default=0))
+        for bucket in plan:
+            tensors = into(bucket.shards)
+            for shard in bucket.shards:
+                if shard.padded:
+                    tensors[shard.name].zero_()
+            for source, destination in bucket.copies:
+                view(tensors, destination).copy_(view(self._tensors, source))
+            for exchange in bucket.exchanges:
+                self._exchange(exchange, tensors, outbox, inbox)
+            yield tensors
+
+    def _exchange(self, exchange: Exchange, tensors: Tensors, outbox: Tensor, inbox: Tensor) -> None:
+        send, receive = exchange.send, exchange.receive
+        operations = []
+        if send:
+            for region, packed in _laid_out(send, self._tensors, outbox):
+                packed.copy_(region)
+            operations.append(dist.P2POp(dist.isend, outbox[: send.size], send.peer))
+        if receive:
+            operations.append(dist.P2POp(dist.irecv, inbox[: receive.size], receive.peer))
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+        if receive:
+            for region, packed in _laid_out(receive, tensors, inbox):
+                region.copy_(packed)
+
+    def _empty(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=self.dtype, device=self._mesh.device)
+
+
+def carve(buffer: Tensor, shards: Sequence[Shard]) -> dict[str, Tensor]:
+    """Lays `shards` end to end in a flat buffer."""
+    sizes = [shard.size for shard in shards]
+    parts = buffer[: sum(sizes)].split(sizes) if shards else []
+    return {shard.name: part.view(shard.shape) for shard, part in zip(shards, parts, strict=True)}
+
+
+def view(tensors: Tensors, region: Region) -> Tensor:
+    tensor = tensors[region.shard] if region.expert is None else tensors[region.shard][region.expert]
+    return tensor.narrow(region.axis, region.start, region.length)
+
+
+def _laid_out(message: Message, tensors: Tensors, box: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each region of a message beside its place in the flat `box`."""
+    parts = box[: message.size].split([region.size for region in message.regions])
+    for region, part in zip(message.regions, parts, strict=True):
+        tensor = view(tensors, region)
+        yield tensor, part.view(tensor.shape)

@@ -1,0 +1,1 @@
+"""Reward functions, and running them."""

@@ -1,0 +1,1 @@
+"""From prompts to stored samples: the episode loop, the group collector and the sample store."""

@@ -1,0 +1,125 @@
+"""Plays one episode, and lays its turns out as samples."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from megarl.data.chat import Chat
+from megarl.data.order import Prompt, derive_seed
+from megarl.engines.protocol import Completion, Generator, Request, Sampling
+from megarl.envs.task import Task
+from megarl.rollout.context import Context
+from megarl.samples import IGNORED, Dropped, Integers, Message, Reply, Sample, Unusable, common_prefix
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How the episodes of a collection are played."""
+
+    group_size: int
+    sampling: Sampling
+    max_new_tokens: int
+    max_prompt_tokens: int
+    max_context: int
+
+
+@dataclass
+class Turn:
+    prompt: Integers
+    completion: Completion
+    reward: float = 0.0
+
+
+@dataclass
+class Episode:
+    group_id: int
+    episode_id: int
+    opening: list[Message] = field(default_factory=list)
+    continuation: list[Message] = field(default_factory=list)  # replies and observations
+    turns: list[Turn] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    dropped: Dropped | None = None
+
+    @property
+    def score(self) -> float | None:
+        return None if self.dropped else sum(turn.reward for turn in self.turns)
+
+    def samples(self) -> Iterator[Sample]:
+        """Turns merge into one sample for as long as each prompt extends the tokens before it."""
+        first = 0
+        for number, turn in enumerate(self.turns, 1):
+            tokens = np.append(turn.prompt, turn.completion.token_ids).astype(np.int32)
+            following = self.turns[number].prompt if number < len(self.turns) else tokens[:0]
+            if not len(following) > len(tokens) == common_prefix(tokens, following):
+                yield self._sample(tokens, first, self.turns[first:number])
+                first = number
+
+    def _sample(self, tokens: Integers, first_turn: int, turns: Sequence[Turn]) -> Sample:
+        labels = np.full(len(tokens) - 1, IGNORED, np.int32)
+        logprobs, rewards = np.zeros((2, len(labels)), np.float32)
+        for turn in turns:
+            trained = slice(len(turn.prompt) - 1, len(turn.prompt) - 1 + len(turn.completion.token_ids))
+            labels[trained], logprobs[trained] = turn.completion.token_ids, turn.completion.logprobs
+            rewards[trained.stop - 1] = turn.reward
+        return Sample(self.group_id, self.episode_id, first_turn, tokens[:-1], labels, logprobs, rewards)
+
+
+@dataclass(frozen=True)
+class Player:
+    engine: Generator
+    chat: Chat
+    new_task: Callable[[], Task]
+    rules: Rules
+
+    async def play(self, prompt: Prompt, attempt: int) -> Episode:
+        episode = Episode(prompt.position, prompt.position * self.rules.group_size + attempt)
+        with self.engine.lane():
+            try:
+                await self._play(episode, prompt, attempt)
+            except Unusable as unusable:
+                episode.dropped = unusable.reason
+        return episode
+
+    async def _play(self, episode: Episode, prompt: Prompt, attempt: int) -> None:
+        rules, task = self.rules, self.new_task()
+        # A group's episodes get one seed for the task, so that they face the same problem.
+        episode.opening = await task.reset(prompt.example, prompt.seed)
+        context = Context(self.chat, episode.opening)
+        if len(context.ids) > rules.max_prompt_tokens:
+            raise Unusable(Dropped.PROMPT_TOO_LONG)
+        while (room := rules.max_context - len(context.ids)) > 0:
+            number = len(episode.turns)
+            request = Request(
+                order=(episode.episode_id, number),
+                prompt=context.ids,
+                max_new_tokens=min(rules.max_new_tokens, room),
+                sampling=rules.sampling,
+                seed=derive_seed(prompt.seed, attempt, number),
+                shared_prompt=number == 0 and rules.group_size > 1,
+            )
+            turn = Turn(context.ids, await self.engine.generate(request))
+            reply = self._read(turn.completion)
+            episode.turns.append(turn)
+            episode.continuation.append({"role": "assistant", "content": reply.text})
+            _check(turn.completion)
+            feedback = await task.step(reply)
+            turn.reward = feedback.reward
+            episode.continuation += feedback.observation
+            episode.metrics |= feedback.metrics
+            if feedback.done:
+                return
+            context.extend(reply, feedback.observation)
+
+    def _read(self, completion: Completion) -> Reply:
+        spoken = completion.token_ids[:-1] if completion.finished else completion.token_ids
+        return Reply(self.chat.decode(spoken), completion.token_ids, completion.finished)
+
+
+def _check(completion: Completion) -> None:
+    if not completion.token_ids:
+        raise Unusable(Dropped.NO_TOKENS)
+    usable = [logprob for logprob in completion.logprobs if logprob is not None and math.isfinite(logprob)]
+    if not len(usable) == len(completion.logprobs) == len(completion.token_ids):
+        raise Unusable(Dropped.MISALIGNED_LOGPROBS)

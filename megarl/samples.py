@@ -1,0 +1,132 @@
+"""The data types that pass between rollout, batching and the workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORED = -100
+"""The label of a position that is not trained."""
+
+Message = dict[str, Any]
+Row = dict[str, Any]
+Integers = NDArray[np.integer[Any]]
+Floats = NDArray[np.floating[Any]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One token sequence to train on. The arrays are equally long and aligned to the next token."""
+
+    group_id: int
+    episode_id: int
+    first_turn: int
+    input_ids: Integers
+    labels: Integers  # the next token, or IGNORED
+    rollout_logprobs: Floats  # the engine's logprob of the label
+    rewards: Floats  # a turn's reward stands on its last trained position
+
+
+@dataclass(frozen=True)
+class SampleInfo:
+    """All that other ranks learn about a sample. Its size does not depend on the sample's."""
+
+    group_id: int
+    episode_id: int
+    length: int
+    shared: int  # leading tokens in common with the group's previous sample
+    trained: int
+    reward: float
+    file: str
+    row: int
+
+
+class SampleIndex:
+    """A step's samples in order of group, episode and turn, as columns. Equal on every rank."""
+
+    def __init__(self, infos: Sequence[SampleInfo]) -> None:
+        self.infos = tuple(infos)
+        self.length = self._column("length")
+        self.shared = self._column("shared")
+        self.trained = self._column("trained")
+        opens_group = self._changes("group_id")
+        # Groups and episodes are renumbered from 0, so that they can index arrays.
+        self.group: Integers = np.cumsum(opens_group) - 1
+        self.episode: Integers = np.cumsum(opens_group | self._changes("episode_id")) - 1
+
+    def __len__(self) -> int:
+        return len(self.infos)
+
+    @cached_property
+    def returns(self) -> Floats:
+        """[episodes] The sum of each episode's rewards."""
+        return np.bincount(self.episode, [info.reward for info in self.infos]).astype(np.float32)
+
+    @cached_property
+    def group_offsets(self) -> Integers:
+        """[groups + 1] Group `g` is episodes `offsets[g]` up to `offsets[g + 1]`."""
+        firsts = np.flatnonzero(np.diff(self.group, prepend=-1))
+        return np.append(self.episode[firsts], len(self.returns))
+
+    def _column(self, name: str) -> Integers:
+        return np.array([getattr(info, name) for info in self.infos], dtype=np.int64)
+
+    def _changes(self, name: str) -> NDArray[np.bool_]:
+        column = self._column(name)
+        return np.diff(column, prepend=column[:1] - 1) != 0
+
+
+class Dropped(StrEnum):
+    """Why an episode or a group is left out. Each is counted as `rollout/dropped/<reason>`."""
+
+    # Episodes
+    UNSCORABLE = auto()
+    REWARD_ERROR = auto()
+    TIMEOUT = auto()
+    NO_TOKENS = auto()
+    MISALIGNED_LOGPROBS = auto()
+    # Groups
+    PROMPT_TOO_LONG = auto()
+    INCOMPLETE_GROUP = auto()
+    EQUAL_SCORES = auto()
+
+
+class Unusable(Exception):
+    """Ends one episode, which is dropped. The run goes on."""
+
+    def __init__(self, reason: Dropped) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What the model said in one turn."""
+
+    text: str  # without the stop token
+    token_ids: Sequence[int]
+    finished: bool  # it ended on a stop token, not at the length limit
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """An episode as plain text."""
+
+    group_id: int
+    episode_id: int
+    source: str  # the row's `data_source`, or its file's name
+    prompt: str
+    response: str  # everything after the prompt, observations included
+    reward: float | None  # None where the episode could not be scored
+    dropped: str | None  # why it was left out, if it was
+
+
+def common_prefix(first: Integers, second: Integers) -> int:
+    """How many leading tokens two sequences share."""
+    size = min(len(first), len(second))
+    differing = np.flatnonzero(first[:size] != second[:size])
+    return int(differing[0]) if len(differing) else size

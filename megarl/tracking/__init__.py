@@ -1,0 +1,1 @@
+"""Metrics, trajectories and progress."""

@@ -1,0 +1,60 @@
+"""What a person sees: a line for each step and, on a terminal, a live bar below them."""
+
+import logging
+from collections.abc import Mapping
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+_SHOWN = {
+    "reward/mean": "reward {:.3f}",
+    "rollout/response_tokens": "length {:.1f}",
+    "actor/entropy": "entropy {:.3f}",
+    "actor/grad_norm": "grad {:.3g}",
+    "rollout/logprob_gap": "gap {:.1e}",
+    "time/step": "{:.1f}s",
+    "eval/mean": "eval {:.3f}",
+}
+
+
+class Display(logging.Handler):
+    """While open it also prints megarl's log messages, so that they do not tear the bar."""
+
+    def __init__(self, steps: int, visible: bool) -> None:
+        super().__init__(logging.INFO if visible else logging.WARNING)
+        self._console = Console(markup=False, highlight=False, soft_wrap=True, emoji=False)
+        self._visible = visible
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+        live = visible and self._console.is_terminal
+        self._bar = Progress(
+            *columns, "{task.description}", console=self._console, transient=True, disable=not live
+        )
+        self._task = self._bar.add_task("starting", total=steps)
+
+    def __enter__(self) -> "Display":
+        logger = logging.getLogger("megarl")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self)
+        logger.propagate = False
+        self._bar.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+        logging.getLogger("megarl").removeHandler(self)
+        logging.getLogger("megarl").propagate = True
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        self._console.print("warning: " * warning + self.format(record), style="yellow" if warning else None)
+
+    def doing(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+
+    def finished(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._bar.update(self._task, completed=step)
+        if self._visible:
+            shown = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
+            self._console.print("  ".join([f"step {step:>3}", *shown]))

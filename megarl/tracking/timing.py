@@ -1,0 +1,22 @@
+"""Seconds spent in each phase of a step."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def time(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[phase] += time.perf_counter() - started
+
+    def take(self) -> dict[str, float]:
+        """The totals since the last call, as metrics."""
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return {f"time/{phase}": value for phase, value in seconds.items()}

@@ -1,0 +1,1 @@
+"""A run's life: start-up, steps, evaluation and shutdown."""

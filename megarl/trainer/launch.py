@@ -1,0 +1,67 @@
+"""A recipe's entry point: reads the arguments, and turns failures into one message and a status."""
+
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from megarl.config import Config, load_config
+from megarl.config.validation import walk
+from megarl.errors import RunError, UserError
+
+
+def launch(train: Callable[[Config], None], arguments: Sequence[str] | None = None) -> None:
+    """Calls `train` with the configuration in `[CONFIG.yaml] [key=value ...]`."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if {"-h", "--help"} & set(arguments):
+        print(usage())
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        train(load_config(arguments))
+    except UserError as error:
+        _fail(f"error: {error}", 2)
+    except RunError as error:
+        _fail(f"error: {error}", 1)
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+    except Exception:
+        _fail(traceback.format_exc().rstrip(), 1)
+
+
+def usage() -> str:
+    lines = ["arguments: [CONFIG.yaml] [key=value ...]", ""]
+    for name, spec, default in walk(Config()):
+        lines.append(f"  {f'{name}={default}':<34} {spec.metadata['meaning']}")
+    return "\n".join(lines)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if _first_to_fail():
+        print(message, file=sys.stderr)
+    else:
+        time.sleep(2)  # torchrun ends every rank as soon as one exits, perhaps before the first has spoken
+    logging.shutdown()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # The run has cleaned up. Tearing down process groups whose peers are gone could hang or abort.
+    os._exit(status)
+
+
+def _first_to_fail() -> bool:
+    """On this node. The other ranks would repeat the message, or report the broken connection."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")  # <attempt>/<local rank>/error.json
+    if not error_file:
+        return True
+    try:
+        (Path(error_file).parents[1] / "megarl-failed").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    except OSError:
+        pass
+    return True

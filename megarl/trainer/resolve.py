@@ -1,0 +1,96 @@
+"""Fills in what the configuration leaves to the model and the machine, and checks it against them."""
+
+import copy
+import os
+from pathlib import Path
+
+import torch
+
+from megarl.config import Config
+from megarl.distributed import Layout
+from megarl.engines.sglang.launch import find_python
+from megarl.errors import UserError
+from megarl.models.layouts import check_engine_layout, check_training_layout
+from megarl.models.pretrained import Pretrained
+from megarl.rollout.saved import step_file
+
+
+def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
+    """A copy with no `auto` left and with absolute paths, which reruns from any folder."""
+    config = copy.deepcopy(config)
+    model, rollout = config.model, config.rollout
+    if model.dtype == "auto":
+        model.dtype = "bfloat16" if on_cuda else "float32"
+    model.layers = _layers(model.layers, on_cuda)
+    if rollout.engine == "auto":
+        rollout.engine = "sglang" if on_cuda else "local"
+    if rollout.offload is None:
+        rollout.offload = on_cuda
+    rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)
+    check_training_layout(source.architecture, Layout.of(config.parallel, world))
+    if rollout.replay:
+        _check_replay(Path(rollout.replay).expanduser(), config.train.steps)
+    else:
+        check_engine_layout(source.architecture, rollout, world)
+        _limit_lengths(config, source.config.max_position_embeddings)
+        if rollout.engine == "sglang":
+            find_python(rollout)
+    _make_paths_absolute(config)
+    return config
+
+
+def _layers(choice: str, on_cuda: bool) -> str:
+    if choice == "local":
+        return choice
+    problem = "there is no GPU"
+    if on_cuda and torch.cuda.is_available():
+        try:
+            import transformer_engine.pytorch  # noqa: F401
+        except (ImportError, OSError, RuntimeError) as error:
+            problem = f"it does not import: {error}"
+        else:
+            return "te"
+    if choice == "te":
+        raise UserError(f"model.layers=te needs Transformer Engine, but {problem}")
+    return "local"
+
+
+def _limit_lengths(config: Config, positions: int) -> None:
+    rollout, data = config.rollout, config.data
+    context = rollout.max_context = rollout.max_context or positions
+    if context > positions:
+        raise UserError(f"rollout.max_context={context} is beyond the model's {positions} positions")
+    if data.max_prompt_tokens is None and rollout.max_new_tokens >= context:
+        raise UserError(
+            f"rollout.max_new_tokens={rollout.max_new_tokens} leaves a prompt no room in {context} tokens"
+        )
+    if (data.max_prompt_tokens or 0) >= context:
+        raise UserError(
+            f"data.max_prompt_tokens={data.max_prompt_tokens} leaves a reply no room in {context} tokens"
+        )
+
+
+def _check_replay(folder: Path, steps: int) -> None:
+    for step in range(1, steps + 1):
+        if not (path := step_file(folder, step)).is_file():
+            hint = f"; set train.steps={step - 1}" if step > 1 else "; name the `rollouts` folder of a run"
+            raise UserError(f"rollout.replay: no such file: {path}{hint}")
+
+
+def _make_paths_absolute(config: Config) -> None:
+    def absolute(path: str) -> str:
+        return os.path.abspath(os.path.expanduser(path))
+
+    def plugin(spec: str) -> str:
+        file, _, name = spec.rpartition(":")
+        return f"{absolute(file)}:{name}" if file.endswith(".py") else spec
+
+    config.run.dir = absolute(config.run.dir)
+    if os.path.isdir(absolute(config.model.path)):
+        config.model.path = absolute(config.model.path)
+    config.data.train = list(map(absolute, config.data.train))
+    config.data.eval = list(map(absolute, config.data.eval))
+    config.rollout.replay = config.rollout.replay and absolute(config.rollout.replay)
+    config.rollout.store = config.rollout.store and absolute(config.rollout.store)
+    config.reward.fn = config.reward.fn and plugin(config.reward.fn)
+    config.log.trajectories = list(map(plugin, config.log.trajectories))

@@ -1,0 +1,5 @@
+"""SPMD computation: the actor, the reference model and the hybrid engine."""
+
+from megarl.compat.megatron import prepare_megatron
+
+prepare_megatron()

@@ -1,0 +1,22 @@
+# SmolLM2-135M learns to name the larger of two numbers, on two CPU cores. `make demo` writes the
+# prompts and runs this.
+run:
+  dir: runs/demo
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: runs/demo-data/train.jsonl
+  eval: runs/demo-data/eval.jsonl
+reward:
+  fn: megarl.recipes.grpo.larger_number:reward
+rollout:
+  engine: local
+  prompts_per_step: 4
+  group_size: 8
+  max_new_tokens: 8
+  max_context: 256
+train:
+  steps: 30
+  lr: 2.0e-5
+eval:
+  temperature: 1.0

@@ -1,0 +1,58 @@
+"""Trains the demo task, then shows answers from before and after. Arguments are `key=value` overrides."""
+
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import megarl
+from megarl.recipes.grpo import larger_number
+
+CONFIG = Path(larger_number.__file__).with_name("demo.yaml")
+DATA = Path("runs/demo-data")
+HELD_OUT = 64
+SHOWN = 6
+
+
+def write_prompts() -> None:
+    rows = larger_number.rows(512 + HELD_OUT)
+    DATA.mkdir(parents=True, exist_ok=True)
+    for name, part in {"eval": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
+        (DATA / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+
+
+def read_answers(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def show_results(folder: Path) -> None:
+    evaluations = sorted((folder / "trajectories").glob("eval_*.csv"))
+    before, after = read_answers(evaluations[0]), read_answers(evaluations[-1])
+    print("\nOn held-out questions:")
+    for pair in list(zip(before, after, strict=True))[:SHOWN]:
+        print(f"\n  {pair[0]['prompt']}")
+        for when, answer in zip(("before", "after"), pair, strict=True):
+            print(f"    {when:<7}{'right' if float(answer['reward']) else 'wrong'}  {answer['response']!r}")
+    first, last = (sum(float(answer["reward"]) for answer in each) / len(each) for each in (before, after))
+    print(f"\nReward on {len(after)} held-out questions: {first:.2f} before, {last:.2f} after.\n")
+    print(f"  the trained model    {folder / 'hf'}")
+    print(f"  every answer         {folder / 'trajectories'}")
+    print(f"  metrics              {folder / 'metrics.jsonl'}")
+    print(
+        f"  curves               {Path(sys.executable).with_name('tensorboard')} --logdir {folder / 'tensorboard'}"
+    )
+
+
+def main() -> int:
+    write_prompts()
+    arguments = [str(CONFIG), *sys.argv[1:]]
+    status = subprocess.call([sys.executable, "-m", "megarl.recipes.grpo", *arguments])
+    if status == 0:
+        show_results(Path(megarl.load_config(arguments).run.dir))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
