@@ -1,5 +1,6 @@
 """This process's device, its place among the ranks, and host-side communication."""
 
+import itertools
 import os
 import socket
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 # Ranks wait here for the slowest rollout. Whatever they wait for has a deadline of its own.
 _HOST_TIMEOUT = timedelta(days=7)
+_meshes_opened = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -142,8 +144,9 @@ def open_mesh(layout: Layout) -> Iterator[Mesh]:
     rank = 0
     if layout.world > 1:
         store, rank, _ = next(dist.rendezvous("env://"))
-        # torchrun's store keeps its keys when it restarts the workers.
-        store = dist.PrefixStore(f"megarl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        # torchrun's store keeps its keys when it restarts the workers, and from one run to the next.
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        store = dist.PrefixStore(f"megarl/{restart}/{next(_meshes_opened)}", store)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         dist.init_process_group("nccl", store=store, rank=rank, world_size=layout.world, device_id=device)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -40,9 +41,8 @@ def show_results(folder: Path) -> None:
     print(f"  the trained model    {folder / 'hf'}")
     print(f"  every answer         {folder / 'trajectories'}")
     print(f"  metrics              {folder / 'metrics.jsonl'}")
-    print(
-        f"  curves               {Path(sys.executable).with_name('tensorboard')} --logdir {folder / 'tensorboard'}"
-    )
+    tensorboard = os.path.relpath(Path(sys.executable).with_name("tensorboard"))
+    print(f"  curves               {tensorboard} --logdir {folder / 'tensorboard'}")
 
 
 def main() -> int:

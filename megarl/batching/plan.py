@@ -50,7 +50,8 @@ def _balanced_cuts(cost: np.ndarray, episode: Integers, parts: int) -> Integers:
     boundaries = np.append(np.flatnonzero(np.diff(episode, prepend=-1)), len(cost))
     reached = np.append(0, np.cumsum(cost))[boundaries]
     midpoints = (reached[:-1] + reached[1:]) / 2
-    return boundaries[np.searchsorted(midpoints, np.linspace(0, reached[-1], parts + 1))]
+    starts = boundaries[np.searchsorted(midpoints, reached[-1] * np.arange(parts) / parts)]
+    return np.append(starts, len(cost))
 
 
 class _Packer:

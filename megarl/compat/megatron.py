@@ -29,6 +29,7 @@ def prepare_megatron() -> None:
     # It announces each optional package that is absent, and deprecations inside itself, on every rank.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", message=r".*`?torch\.jit\.script")
+    warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")
     logging.getLogger("megatron").setLevel(logging.ERROR)
     if torch.cuda.is_available():
         return
@@ -96,6 +97,17 @@ def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = 
     return None
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """With one rank, gloo copies the whole model several times to run an in-place collective."""
+
+    def run(output: torch.Tensor, source: torch.Tensor, *, group: Any, **kwargs: Any) -> Any:
+        if group.size() == 1 and output.data_ptr() == source.data_ptr() and not kwargs.get("async_op"):
+            return None
+        return collective(output, source, group=group, **kwargs)
+
+    return run
+
+
 def _torch_for_cpu() -> ModuleType:
     def rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
         return torch.get_rng_state()
@@ -151,6 +163,9 @@ def _adapt(module: Any) -> None:
     match module.__name__.removeprefix("megatron.core."):
         case "jit":  # torch.compile would need a C++ compiler, and recompile for each length
             module.disable_jit_fuser()
+        case "distributed.param_and_grad_buffer":
+            module.dist_all_gather_func = _unless_alone(module.dist_all_gather_func)
+            module.dist_reduce_scatter_func = _unless_alone(module.dist_reduce_scatter_func)
         case "tensor_parallel.random":  # waits for CUDA to start before it sets a random state
             module._lazy_call = lambda callback: callback()
         case "transformer.moe.moe_utils":  # makes split sizes an array only for CUDA tensors

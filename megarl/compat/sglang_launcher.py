@@ -21,19 +21,28 @@ if os.environ.get("SGLANG_USE_CPU_ENGINE"):
     sys.modules["torchvision._meta_registrations"] = ModuleType("torchvision._meta_registrations")
 
 
+def shared_files(pids: list[int]) -> list[Path]:
+    """SGLang 1.0.1's files in /dev/shm that these processes have mapped. It unlinks none of them."""
+    inodes = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            mappings = Path(f"/proc/{pid}/maps").read_text().splitlines()
+            inodes |= {int(line.split()[4]) for line in mappings if " /dev/shm/" in line}
+    candidates = [entry for entry in os.scandir("/dev/shm") if entry.name.startswith(("sgl", "sem.mp-"))]
+    return [Path(entry) for entry in candidates if entry.inode() in inodes]
+
+
 def leave_nothing() -> None:
     """Ends the whole process group, which the trainer made for this server alone."""
-    import psutil
+    try:
+        import psutil
 
-    children = psutil.Process().children(recursive=True)
-    for child in children:
-        with contextlib.suppress(psutil.Error):
-            child.kill()
-    # SGLang 1.0.1 never unlinks the queue between its TP ranks.
-    for pid in (os.getpid(), *(child.pid for child in children)):
-        for path in Path("/dev/shm").glob(f"sgl_shm_*_{pid}_*"):
+        children = psutil.Process().children(recursive=True)
+        files = shared_files([os.getpid(), *(child.pid for child in children)])
+        for path in files:
             path.unlink(missing_ok=True)
-    os.killpg(0, signal.SIGKILL)
+    finally:
+        os.killpg(0, signal.SIGKILL)
 
 
 def watch_parent() -> None:

@@ -125,6 +125,8 @@ class TrainConfig:
     prompts_per_update: int | None = key(None, "Groups in one optimizer step; all by default.", POSITIVE)
     epochs: int = key(1, "Passes over each rollout.", POSITIVE)
     micro_batch_tokens: int = key(4096, "Tokens computed in one micro-batch.", POSITIVE)
+    recompute: bool = key(False, "Keep only each layer's input, and recompute the rest in backward.")
+    overlap_grad_reduce: bool = key(False, "Reduce gradients over DP during the last backward pass.")
     share_prefixes: bool = key(True, "Compute the tokens that samples share once.")
 
 

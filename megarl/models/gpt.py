@@ -1,5 +1,6 @@
 """Builds this rank's Megatron model. All that depends on Megatron's model classes is here."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -59,11 +60,11 @@ class Stage(GPTModel):
         )
 
 
-def build_stages(source: Pretrained, dtype: torch.dtype, te: bool, mesh: Mesh) -> list[Stage]:
+def build_stages(source: Pretrained, dtype: torch.dtype, te: bool, recompute: bool, mesh: Mesh) -> list[Stage]:
     """This rank's stages, with their weights not yet loaded."""
     model, layout = source.architecture, mesh.layout
     _start_megatron(mesh)
-    config = _transformer_config(source, dtype, te, layout)
+    config = _transformer_config(source, dtype, te, recompute, layout)
     frequencies, amplitude = rotary_frequencies(source.config)
     ranges = stage_layers(model.layers, layout)
     stages = []
@@ -83,13 +84,19 @@ def build_stages(source: Pretrained, dtype: torch.dtype, te: bool, mesh: Mesh) -
             vp_stage=chunk if layout.vpp > 1 else None,
         ).to(mesh.device, dtype)
         stage.frequencies, stage.amplitude = frequencies.to(mesh.device), amplitude
+        for name, parameter in stage.named_parameters():
+            # Megatron reduces experts' gradients over the experts' own replicas only when EP is on,
+            # though their replicas also differ from the dense layers' when ETP is not TP.
+            if ".experts." in name and layout.etp != layout.tp:
+                parameter.allreduce = False
         stages.append(stage)
     return stages
 
 
+@lru_cache(maxsize=1)
 def _start_megatron(mesh: Mesh) -> None:
-    if parallel_state.model_parallel_is_initialized():
-        return
+    """Once for each mesh. Megatron keeps its process groups in globals, perhaps an earlier run's."""
+    parallel_state.destroy_model_parallel()
     layout = mesh.layout
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
@@ -115,8 +122,7 @@ def _start_megatron(mesh: Mesh) -> None:
 
 
 def _transformer_config(
-    source: Pretrained, dtype: torch.dtype, te: bool, layout: Layout
-) -> TransformerConfig:
+    source: Pretrained, dtype: torch.dtype, te: bool, recompute: bool, layout: Layout) -> TransformerConfig:
     model = source.architecture
     stages = [["decoder"] * len(layers) for layers in stage_layers(model.layers, layout)]
     stages[0].insert(0, "embedding")
@@ -157,6 +163,9 @@ def _transformer_config(
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
         pipeline_dtype=dtype,
+        recompute_granularity="full" if recompute else None,
+        recompute_method="uniform" if recompute else None,
+        recompute_num_layers=1 if recompute else None,
         tensor_model_parallel_size=layout.tp,
         sequence_parallel=layout.sequence,
         pipeline_model_parallel_size=layout.pp,

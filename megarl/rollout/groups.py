@@ -92,7 +92,7 @@ def evaluation_metrics(groups: Sequence[GroupReport], group_size: int) -> dict[s
     """For all prompts, and for each data source. A prompt passes if an episode scores 1 or more."""
     sections = {"eval": list(groups)}
     for group in groups:
-        sections.setdefault(f"eval/{group.source}", []).append(group)
+        sections.setdefault(f"eval/source/{group.source}", []).append(group)
     metrics: dict[str, float] = {
         f"eval/dropped/{reason}": n for reason, n in drop_counts(groups).items() if n
     }

@@ -21,6 +21,8 @@ def launch(train: Callable[[Config], None], arguments: Sequence[str] | None = No
     if {"-h", "--help"} & set(arguments):
         print(usage())
         return
+    if os.environ.get("LOCAL_RANK", "0") != "0" or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         train(load_config(arguments))

@@ -33,7 +33,7 @@ class _Job:
 
 class Actor(Policy):
     def __init__(self, source: Pretrained, model: ModelConfig, config: TrainConfig, mesh: Mesh) -> None:
-        super().__init__(source, model, mesh)
+        super().__init__(source, model, mesh, recompute=config.recompute)
         self._config = config
         self.optimizer = Optimizer(self.stages, config)
         self._modules = self.optimizer.modules
@@ -97,9 +97,12 @@ class Actor(Policy):
             job.totals["rollout/logprob_gap"] += (tokens.old_logprobs - tokens.rollout_logprobs).abs().sum()
             return losses.loss.sum() / denominator
 
-        d_weight = self.stages[-1].output_weight.main_grad
-        d_hidden = self._head(job.batch).backpropagate(hidden, micro.labels, chunk_loss, d_weight)
-        return (hidden * d_hidden).sum()  # has the gradient that the head found
+        weight = self.stages[-1].output_weight
+        d_hidden = self._head(job.batch).backpropagate(hidden, micro.labels, chunk_loss, weight.main_grad)
+        objective = (hidden * d_hidden).sum()  # has the gradient that the head found
+        if self._config.overlap_grad_reduce:  # DDP starts reducing when autograd has visited every weight
+            objective = objective + 0 * weight[0, 0]
+        return objective
 
     def _metrics(self, job: _Job) -> dict[str, float]:
         own = {name: float(total) for name, total in job.totals.items()} if self.mesh.at.tp == 0 else {}

@@ -24,8 +24,13 @@ class Optimizer:
 
     def __init__(self, stages: Sequence[Stage], config: TrainConfig) -> None:
         transformer = stages[0].config
-        ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        ddp = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True, overlap_grad_reduce=config.overlap_grad_reduce
+        )
         self.modules = [DistributedDataParallel(transformer, ddp, stage) for stage in stages]
+        if config.overlap_grad_reduce:
+            no_sync = [module.no_sync for module in self.modules]
+            transformer.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         self.megatron = get_megatron_optimizer(
             OptimizerConfig(
                 optimizer="adam",

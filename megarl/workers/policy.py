@@ -26,10 +26,10 @@ Finish = Callable[[MicroBatch, Tensor], Tensor | None]
 class Policy:
     """As it stands, the frozen reference model. `Actor` makes it trainable."""
 
-    def __init__(self, source: Pretrained, config: ModelConfig, mesh: Mesh) -> None:
+    def __init__(self, source: Pretrained, config: ModelConfig, mesh: Mesh, recompute: bool = False) -> None:
         self.source, self.mesh = source, mesh
         te = config.layers == "te"
-        self.stages = build_stages(source, getattr(torch, config.dtype), te, mesh)
+        self.stages = build_stages(source, getattr(torch, config.dtype), te, recompute, mesh)
         self.placement = megatron_placement(source.architecture, mesh.layout, te)
         self.parameters: dict[str, Any] = {
             f"{chunk}.{name}": parameter

@@ -38,9 +38,8 @@ class KVCache:
     def __init__(self, forest: Forest, paths: list[Integers], dtype: torch.dtype) -> None:
         device = forest.input_ids.device
         self._length = max(map(len, paths))
-        slots = to_device(
-            np.stack([np.pad(p, (self._length - len(p), 0), constant_values=-1) for p in paths]), device
-        )
+        padded = [np.pad(path, (self._length - len(path), 0), constant_values=-1) for path in paths]
+        slots = to_device(np.stack(padded), device)
         self._prompt_tokens = slots.clamp(min=0)
         self._first = (slots < 0).sum(1)  # [sequences] where each begins
         self._attend_forest = ForestAttention(forest, dtype)

@@ -1,0 +1,75 @@
+import dataclasses
+
+import pytest
+
+from megarl import UserError, load_config
+from megarl.config import dump_config
+
+REQUIRED = ["model.path=m", "data.train=a.jsonl", "reward.fn=r.py:f"]
+
+
+def test_later_arguments_win_over_earlier_ones_and_over_yaml(tmp_path):
+    (path := tmp_path / "a=b.yaml").write_text("train: {lr: 1e-4, steps: 3}\nrollout.group_size: 4\neval:\n")
+    config = load_config([str(path), *REQUIRED, "train.steps=5", "train.steps=7"])
+    assert (config.train.lr, config.train.steps, config.rollout.group_size) == (1e-4, 7, 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "files"),
+    [("a.jsonl", ["a.jsonl"]), ("[a.jsonl,b/*.parquet]", ["a.jsonl", "b/*.parquet"]), ("*.jsonl", ["*.jsonl"])],
+)
+def test_a_list_key_takes_one_value_or_several(text, files):
+    assert load_config([*REQUIRED, f"data.train={text}"]).data.train == files
+
+
+@pytest.mark.parametrize("text", ["007", "1e3", "no", "runs/lr=1e-6", "a: b", "{x}"])
+def test_text_stays_as_it_was_typed(text):
+    config = load_config([*REQUIRED, f"run.dir={text}"])
+    assert config.run.dir == text
+
+
+def test_a_dumped_configuration_loads_as_itself(tmp_path):
+    config = load_config([*REQUIRED, "train.lr=1e-7", "run.dir=007", "data.eval=[a,b]", r"data.prompt_key=\${x}"])
+    (path := tmp_path / "config.yaml").write_text(dump_config(config))
+    assert dataclasses.asdict(load_config([str(path)])) == dataclasses.asdict(config)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("rollout.group_sise=4", "unknown key rollout.group_sise; did you mean rollout.group_size?"),
+        ("trian.lr=1", "did you mean train.lr?"),
+        ("train.kl_coef=1", "did you mean algorithm.kl_coef?"),
+        ("--train.lr=1", "did you mean train.lr?"),
+        ("train=3", "train is a section"),
+        ("train.steps=many", "train.steps must be an integer, not 'many'"),
+        ("train.steps=2.5", "train.steps must be an integer, not 2.5"),
+        ("train.steps=true", "train.steps must be an integer"),
+        ("train.lr=null", "train.lr must be a number"),
+        ("train.lr=.nan", "train.lr must be 0 or more"),
+        ("train.lr=[1", "train.lr: cannot read the value"),
+        ("rollout.save=maybe", "rollout.save must be true or false"),
+        ("rollout.temperature=0", "rollout.temperature must be above 0"),
+        ("rollout.engine=vllm", "must be one of auto, sglang, local"),
+        ("rollout.top_p=0.9", "would bias the gradient"),
+        ("rollout.top_k=50", "would bias the gradient"),
+        ("train.prompts_per_update=3", "must divide rollout.prompts_per_step=8"),
+        ("run.dir=${nowhere}", "run.dir"),
+        ("model.path=", "model.path is required"),
+        ("data.train=null", "data.train is required"),
+        ("reward.fn=null", "reward.fn is required"),
+        ("missing.yaml", "no such configuration file: missing.yaml"),
+        ("train.lr", "expected CONFIG.yaml or key=value"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_cause(argument, message):
+    with pytest.raises(UserError) as refusal:
+        load_config([*REQUIRED, argument])
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(("text", "message"), [("train: [", "not valid YAML"), ("- a", "must hold sections")])
+def test_a_broken_yaml_file_is_named(tmp_path, text, message):
+    (path := tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=f"bad.yaml.* {message}"):
+        load_config([str(path)])

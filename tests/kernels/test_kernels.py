@@ -1,0 +1,162 @@
+"""The twins against fp64 autograd. `test_triton.py` runs this file again on the Triton kernels."""
+
+import math
+
+import pytest
+import torch
+
+from megarl.kernels import ops_for
+from megarl.kernels.head import OutputHead, merge_shards
+
+
+@pytest.fixture
+def ops():
+    return ops_for(torch.empty(0))
+
+
+def randn(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def close(actual, expected, tolerance=2e-6):
+    torch.testing.assert_close(actual.double(), torch.as_tensor(expected).double(), rtol=tolerance, atol=tolerance)
+
+
+def shard_and_merge(ops, logits, labels, vocab, shards, scale=1.0):
+    parts = [part.contiguous() for part in logits.chunk(shards, 1)]
+    width = parts[0].shape[1]
+    arguments = [
+        (part, labels - n * width, min(max(vocab - n * width, 0), width), scale) for n, part in enumerate(parts)
+    ]
+    return arguments, merge_shards(torch.stack([ops.softmax_statistics(*each) for each in arguments]))
+
+
+def exact_scores(logits, labels, scale):
+    log_p = (logits * scale).log_softmax(-1)
+    return log_p.gather(1, labels[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
+
+
+@pytest.mark.parametrize("with_entropy", [False, True])
+@pytest.mark.parametrize(
+    ("vocab", "padded", "shards"), [(9000, 9000, 1), (8999, 9024, 2), (101, 128, 4), (5, 64, 2), (4097, 12288, 3)]
+)
+def test_a_sharded_softmax_and_its_gradient_match_fp64(ops, vocab, padded, shards, with_entropy):
+    logits, labels = 3 * randn(5, padded), torch.tensor([0, vocab - 1, vocab // 2, 1, vocab // 3])
+    logits[:, vocab::2], logits[:, vocab + 1 :: 2] = math.nan, math.inf  # padding must not matter
+    d_logprobs, d_entropy = randn(5, seed=1), randn(5, seed=2) * with_entropy
+    exact = logits[:, :vocab].double().requires_grad_()
+    logprobs, entropy = exact_scores(exact, labels, 1 / 0.7)
+    (logprobs * d_logprobs + entropy * d_entropy).sum().backward()
+
+    arguments, softmax = shard_and_merge(ops, logits, labels, vocab, shards, 1 / 0.7)
+    close(softmax.logprobs, logprobs)
+    close(softmax.entropy, entropy)
+    for each in arguments:
+        ops.softmax_gradient_(*each, softmax, d_logprobs, d_entropy if with_entropy else None)
+    gradient = torch.cat([each[0] for each in arguments], 1)
+    close(gradient[:, :vocab], exact.grad)
+    assert not gradient[:, vocab:].any()
+
+
+def test_bf16_logits_are_summed_in_fp32_and_nothing_is_written_beside_them(ops):
+    memory = (3 * randn(5, 5000)).bfloat16()
+    before, logits, labels = memory.clone(), memory[1:4], torch.tensor([0, 17, 4999])
+    exact = logits.double().requires_grad_()
+    logprobs, entropy = exact_scores(exact, labels, 1.0)
+    logprobs.sum().backward()
+    softmax = merge_shards(ops.softmax_statistics(logits, labels, 5000, 1.0)[None])
+    close(softmax.logprobs, logprobs)
+    close(softmax.entropy, entropy)
+    ops.softmax_gradient_(logits, labels, 5000, 1.0, softmax, torch.ones(()).expand(3), None)
+    torch.testing.assert_close(logits.double(), exact.grad, rtol=2**-7, atol=1e-12)
+    assert torch.equal(memory[[0, 4]], before[[0, 4]])
+
+
+def test_1001_logits_of_minus_100_are_uniform(ops):
+    _, softmax = shard_and_merge(ops, torch.full((1, 1001), -100.0), torch.tensor([7]), 1001, 1)
+    close(softmax.logprobs, [-math.log(1001)])
+
+
+def test_five_uniform_tokens_padded_to_eight_have_entropy_ln_5(ops):
+    for shards in (1, 2, 4):
+        _, softmax = shard_and_merge(ops, torch.zeros(1, 8), torch.tensor([4]), 5, shards)
+        close(softmax.entropy, [math.log(5)])
+
+
+def test_the_head_applies_the_sampling_temperature(ops):
+    output = OutputHead(torch.tensor([[0.0], [math.log(2)]]), vocab_size=2, temperature=0.5)
+    close(output.logprobs(torch.ones(2, 1), torch.tensor([0, 1])).exp(), [0.2, 0.8])
+
+
+@pytest.mark.parametrize("rows_a_chunk", [1, 2, 100])
+@pytest.mark.parametrize(("of_logprobs", "of_entropy"), [(1, 0), (0, 1), (1, -0.3)])
+def test_token_weights_scale_the_gradients_of_the_head(ops, rows_a_chunk, of_logprobs, of_entropy):
+    hidden, weight = randn(3, 8), randn(16, 8, seed=1)
+    labels, weights = torch.tensor([3, 0, 12]), torch.tensor([0, 0.5, 2])
+
+    def loss(tokens, logprobs, entropy):
+        terms = [factor * scores for factor, scores in ((of_logprobs, logprobs), (of_entropy, entropy)) if factor]
+        return (weights[tokens] * sum(terms)).sum()
+
+    exact = [tensor.double().requires_grad_() for tensor in (hidden, weight)]
+    loss(slice(None), *exact_scores(exact[0] @ exact[1][:13].T, labels, 1 / 1.3)).backward()
+    d_weight = torch.ones_like(weight)
+    output = OutputHead(weight, 13, 1.3, chunk_bytes=rows_a_chunk * 16 * 4)
+    d_hidden = output.backpropagate(hidden, labels, loss, d_weight)
+    close(d_hidden, exact[0].grad)
+    close(d_weight, 1 + exact[1].grad)
+    assert not d_hidden[0].any()
+
+
+def test_the_head_holds_one_chunk_of_logits_however_many_tokens_there_are():
+    output = OutputHead(randn(2048, 4), 2048, chunk_bytes=8 * 2048 * 4)
+    hidden, labels = randn(512, 4), torch.zeros(512, dtype=torch.int64)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        output.backpropagate(hidden, labels, lambda _, logprobs, entropy: logprobs.sum(), torch.zeros(2048, 4))
+    assert max(event.self_cpu_memory_usage for event in profile.events()) == 8 * 2048 * 4
+
+
+@pytest.mark.parametrize("kl_coef", [0, 0.3])
+def test_the_clipped_loss_and_its_slope_match_fp64(ops, kl_coef):
+    old, advantages = -randn(1500).abs(), randn(1500, seed=1)
+    logprobs, reference = old + 0.3 * randn(1500, seed=2), old + 0.3 * randn(1500, seed=3)
+    advantages[::7] = 0
+    exact = logprobs.double().requires_grad_()
+    ratio, gap = (exact - old).exp(), reference - exact
+    plain, clipped, kl = ratio * advantages, ratio.clamp(0.8, 1.28) * advantages, gap.exp() - gap - 1
+    loss = -torch.min(plain, clipped) + kl_coef * kl
+    loss.sum().backward()
+
+    terms = ops.clipped_terms(logprobs, old, advantages, reference if kl_coef else None, 0.8, 1.28, kl_coef)
+    close(terms.loss, loss)
+    close(terms.slope, exact.grad)
+    close(terms.kl, kl * bool(kl_coef))
+    assert torch.equal(terms.clipped.bool(), clipped < plain)
+    assert 0.1 < terms.clipped.mean() < 0.5
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_ratio_that_overflows_is_simply_clipped(ops):
+    terms = ops.clipped_terms(torch.zeros(2), torch.full((2,), -200.0), torch.tensor([1.0, 0]), None, 0.8, 1.2, 0)
+    close(terms.loss, [-1.2, 0])
+    close(terms.slope, [0, 0])
+
+
+def test_groups_of_any_size_are_centred_and_stay_finite(ops):
+    returns, offsets = torch.tensor([0.0, 2, 5, 5, 5, 7]), torch.tensor([0, 2, 5, 6])
+    assert ops.group_advantages(returns, offsets, None).tolist() == [-1, 1, 0, 0, 0, 0]
+    close(ops.group_advantages(returns, offsets, 1e-6), [-(0.5**0.5), 0.5**0.5, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize("size", [3, 7, 8, 300])
+def test_equal_rewards_have_advantages_of_exactly_zero(ops, size):
+    assert not ops.group_advantages(torch.full((size,), 0.35), torch.tensor([0, size]), 1e-6).any()
+
+
+def test_group_advantages_match_fp64(ops):
+    sizes = [2, 8, 129, 300, 5]
+    returns = 100 + randn(sum(sizes))
+    exact = torch.cat([(group - group.mean()) / (group.std() + 1e-6) for group in returns.double().split(sizes)])
+    close(ops.group_advantages(returns, torch.tensor([0, *sizes]).cumsum(0), 1e-6), exact)
+
+

@@ -1,0 +1,39 @@
+"""The GRPO recipe with its calls to SGLang written down, and with the sync left out at one step."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import megarl
+from megarl.engines.sglang.engine import SGLangEngine
+from megarl.engines.sglang.server import Server
+from megarl.recipes.grpo.__main__ import train
+
+stale_step, arguments = int(sys.argv[1]), sys.argv[2:]
+folder, rank = Path(megarl.load_config(arguments).run.dir), os.environ["RANK"]
+calls = []
+real_request, real_load, real_steps = Server.request, SGLangEngine.load, megarl.Run.steps
+
+
+async def request(self, path, body):
+    details = [body[name] for name in ("load_format", "action") if (body or {}).get(name)]
+    calls.append(" ".join([path, *details, *(body or {}).get("tags", [])]))
+    (folder / f"key-{rank}").write_text(self._headers["Authorization"].split()[1])
+    return await real_request(self, path, body)
+
+
+def load(self, weights, version):
+    if version != stale_step:
+        real_load(self, weights, version)
+
+
+def steps(self, evaluate):
+    for step in real_steps(self, evaluate):
+        calls.append(f"step {step}")
+        yield step
+
+
+Server.request, SGLangEngine.load, megarl.Run.steps = request, load, steps
+megarl.launch(train, arguments)
+(folder / f"calls-{rank}.json").write_text(json.dumps(calls))

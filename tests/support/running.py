@@ -1,0 +1,62 @@
+"""Starting real processes, and small jobs to give them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def torchrun(ranks):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
+    return [*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def run(command, status=0, cwd=ROOT, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=cwd, **options)
+    assert result.returncode == status, result.stdout[-3000:] + result.stderr[-9000:]
+    return result
+
+
+def overrides(settings):
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_metrics(run_dir):
+    return [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
+
+
+def small_job(model, folder, **changes):
+    """Settings for a few steps whose rewards differ within groups. `a__b` stands for the key `a.b`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = [{"prompt": f"say {'x' * (n % 5)}{n}", "answer": str(n)} for n in range(24)]
+    (folder / "reward.py").write_text("def reward(response, row):\n    return sum(map(ord, response)) % 7 / 6\n")
+    settings = {
+        "run.dir": folder / "run",
+        "model.path": model,
+        "data.train": write_jsonl(folder / "prompts.jsonl", rows),
+        "reward.fn": f"{folder}/reward.py:reward",
+        "rollout.prompts_per_step": 4,
+        "rollout.group_size": 4,
+        "rollout.max_new_tokens": 12,
+        "rollout.temperature": 0.8,
+        "train.steps": 2,
+        "train.lr": 0.01,
+        "train.eps": 0.001,
+    }
+    return settings | {key.replace("__", "."): value for key, value in changes.items()}
+
+
+def train_here(settings):
+    """Runs the GRPO recipe in this process, and returns its metrics."""
+    import megarl
+    from megarl.recipes.grpo.__main__ import train
+
+    train(megarl.load_config(overrides(settings)))
+    return read_metrics(settings["run.dir"])

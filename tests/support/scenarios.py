@@ -1,0 +1,94 @@
+"""Under torchrun: trains on saved rollouts for each scenario, and keeps what every rank ends up with."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import megarl
+from megarl.algorithms.losses import TokenLosses
+from megarl.distributed import Layout, open_mesh, world_size
+from megarl.models.placement import checkpoint_placement
+from megarl.models.pretrained import Pretrained
+from megarl.resharding.transfer import ShardedWeights
+from megarl.rollout.saved import load_rollout, step_file
+from megarl.rollout.store import Rollout, open_store
+from megarl.samples import SampleIndex
+from megarl.trainer.resolve import resolve
+
+
+def assemble(actor, tensors):
+    """Whole tensors. A rank prefers its own copy of anything, so replicas that drift apart show."""
+    mesh, whole = actor.mesh, {}
+    weights = ShardedWeights(actor.placement, tensors, mesh, 20_000)
+    target = checkpoint_placement(actor.source.architecture, range(mesh.size))
+
+    def fresh(shards):
+        return {shard.name: torch.full(shard.shape, torch.nan, dtype=weights.dtype) for shard in shards}
+
+    for bucket in weights.stream(target, fresh):
+        whole |= bucket
+    return whole
+
+
+def record_gradients(actor, into):
+    step = actor.optimizer.step
+
+    def recording_step():
+        for module in actor.optimizer.modules:  # each DP rank has the sum of its own part only
+            for buffer in [*module.buffers, *module.expert_parallel_buffers]:
+                group = buffer.data_parallel_group
+                for bucket in buffer.buckets:
+                    parts = list(bucket.grad_data.chunk(group.size()))
+                    dist.all_gather(parts, parts[group.rank()].clone(), group=group)
+        into.append(assemble(actor, {name: p.main_grad for name, p in actor.parameters.items()}))
+        return step()
+
+    actor.optimizer.step = recording_step
+
+
+def returns_as_losses(batch):
+    return torch.tensor(batch.index.returns)[batch.episode], lambda t: TokenLosses(t.advantages + 0 * t.logprobs)
+
+
+def play(scenario, config, source, mesh, store):
+    actor = megarl.Actor(source, config.model, config.train, mesh)
+    reference = megarl.Policy(source, config.model, mesh) if config.algorithm.kl_coef else None
+    result = {"gradients": [], "metrics": [], "logprobs": [], "at": vars(mesh.at), "work": []}
+    record_gradients(actor, result["gradients"])
+    for step in range(1, config.train.steps + 1):
+        with store.shelf(str(step)) as shelf:
+            groups, _ = load_rollout(step_file(Path(config.rollout.replay), step), source.architecture.vocab)
+            infos = [info for each in shelf.write_samples(str(mesh.rank), groups) for info in each]
+            batch = actor.prepare(Rollout(SampleIndex(infos), shelf, config.rollout.temperature))
+        result["logprobs"].append(actor.logprobs(batch))
+        result["work"].append([micro.forest.size for micro in batch.updates[0].micro_batches])
+        advantages, loss = megarl.load_estimator(config).advantages(batch), megarl.load_loss(config.algorithm)
+        if scenario.get("returns_as_losses"):
+            advantages, loss = returns_as_losses(batch)
+        result["metrics"].append(dict(actor.update(batch, advantages, loss, reference and reference.logprobs(batch))))
+        memories = [actor.optimizer.gradient_memory, actor.optimizer.state_memory, actor.parameter_memory]
+        for action in ("offload", "restore"):
+            for memory in memories:
+                getattr(memory, action)()
+    return result | {"weights": assemble(actor, actor.parameters)}
+
+
+def main(folder):
+    with ExitStack() as stack:
+        mesh = None
+        for name, scenario in json.loads((folder / "scenarios.json").read_text()).items():
+            config = megarl.load_config(scenario["arguments"])
+            source = Pretrained(config.model.path)
+            config = resolve(config, source, world_size(), on_cuda=False)
+            if mesh is None:
+                mesh = stack.enter_context(open_mesh(Layout.of(config.parallel, world_size())))
+                store = stack.enter_context(open_store(str(folder), folder, mesh))
+            torch.save(play(scenario, config, source, mesh, store), folder / f"{name}-{mesh.rank}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,65 @@
+"""An engine and a task that do as they are told, for injecting faults and timing."""
+
+import asyncio
+from contextlib import nullcontext
+
+from megarl.data.chat import Chat
+from megarl.data.dataset import Example
+from megarl.data.order import PromptOrder
+from megarl.engines.protocol import Completion, Sampling
+from megarl.envs.task import Feedback
+from megarl.rollout.collector import Collector
+from megarl.rollout.episode import Player, Rules
+from megarl.samples import Dropped, Unusable
+from tests.support.tiny import EOS, make_tokenizer
+
+GROUP_SIZE = 3
+
+
+class ScriptedEngine:
+    """Episode `k` of a group replies with the digit `k`, unless `answer` says otherwise."""
+
+    def __init__(self, leaders=(0,), lockstep=False, answer=None, delay=lambda request: 0):
+        self.leaders, self.lockstep, self.answer, self.delay = leaders, lockstep, answer, delay
+        self.requests, self.running, self.most_at_once = [], 0, 0
+        self._tokenizer = make_tokenizer()
+
+    def lane(self):
+        return nullcontext()
+
+    async def generate(self, request):
+        self.requests.append(request)
+        self.running += 1
+        self.most_at_once = max(self.most_at_once, self.running)
+        await asyncio.sleep(self.delay(request))
+        self.running -= 1
+        ids = [*self._tokenizer.encode(str(request.order[0] % GROUP_SIZE)), EOS]
+        return (self.answer and self.answer(request)) or Completion(ids, [-0.5] * len(ids), True)
+
+
+class ScriptedTask:
+    """A row lists its episodes' scores; None is unscorable."""
+
+    async def reset(self, example, seed):
+        self.scores = example.row["scores"]
+        return example.messages
+
+    async def step(self, reply):
+        if (score := self.scores[int(reply.text[0])]) is None:
+            raise Unusable(Dropped.UNSCORABLE)
+        return Feedback(score, done=True)
+
+
+def make_player(engine, task=ScriptedTask, tokenizer=None, **rules):
+    settings = dict(group_size=GROUP_SIZE, max_new_tokens=8, max_prompt_tokens=20, max_context=100) | rules
+    return Player(engine, Chat(tokenizer or make_tokenizer()), task, Rules(sampling=Sampling(1.0), **settings))
+
+
+def make_prompts(scores, texts=None):
+    texts = texts or ["q"] * len(scores)
+    examples = [Example({"scores": s}, [{"role": "user", "content": t}], "test") for s, t in zip(scores, texts, strict=True)]
+    return PromptOrder(examples, seed=0, shuffle=False)
+
+
+def make_collector(mesh, scores, acceptance, engine=None, texts=None, concurrency=64):
+    return Collector(make_player(engine or ScriptedEngine()), make_prompts(scores, texts), acceptance, concurrency, mesh)

@@ -1,0 +1,81 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import megarl
+from megarl.errors import RunError
+from megarl.models.gpt import Stage
+from megarl.workers.policy import Policy
+from tests.support import oracle
+from tests.support.running import small_job, train_here
+
+
+def replay_job(models, folder, rows=None, **changes):
+    oracle.write_rollouts(folder / "saved", rows or oracle.random_rows(0))
+    return small_job(models["llama"], folder, rollout__replay=folder / "saved", train__steps=1, **changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "built", "forward_only", "trained"),
+    [
+        ({}, 1, 0, 1),
+        ({"algorithm__kl_coef": 0.1}, 2, 1, 1),
+        ({"train__epochs": 3}, 1, 0, 3),
+        ({"train__prompts_per_update": 1}, 1, 3, 4),
+    ],
+)
+def test_there_is_no_model_or_forward_pass_beyond_need(models, tmp_path, monkeypatch, changes, built, forward_only, trained):
+    passes, policies, forward, build = [], [], Stage.forward, Policy.__init__
+    monkeypatch.setattr(Stage, "forward", lambda *a: passes.append(torch.is_grad_enabled()) or forward(*a))
+    monkeypatch.setattr(Policy, "__init__", lambda *a, **k: policies.append(1) or build(*a, **k))
+    train_here(replay_job(models, tmp_path, **changes))
+    assert (len(policies), passes.count(False), passes.count(True)) == (built, forward_only, trained)
+
+
+def test_sharing_prefixes_computes_fewer_tokens(models, tmp_path):
+    rows = [oracle.make_row(0, n, list(range(3, 23)), [30 + n] * 5, n) for n in range(4)]
+    (shared,) = train_here(replay_job(models, tmp_path / "on", rows))
+    (flat,) = train_here(replay_job(models, tmp_path / "off", rows, train__share_prefixes=False))
+    assert (shared["tokens/total"], shared["tokens/computed"], flat["tokens/computed"]) == (96, 36, 96)
+
+
+def test_bf16_training_follows_fp32(models, tmp_path):
+    (exact,) = train_here(replay_job(models, tmp_path / "fp32"))
+    (rough,) = train_here(replay_job(models, tmp_path / "bf16", model__dtype="bfloat16"))
+    assert rough["actor/grad_norm"] == pytest.approx(exact["actor/grad_norm"], rel=0.02)
+    initial, fp32, bf16 = map(oracle.read_tensors, (models["llama"], tmp_path / "fp32/run/hf", tmp_path / "bf16/run/hf"))
+    assert {tensor.dtype for tensor in bf16.values()} == {torch.bfloat16}
+    moves = [torch.cat([(w[n].float() - initial[n].to(w[n].dtype).float()).flatten() for n in initial]) for w in (fp32, bf16)]
+    assert torch.cosine_similarity(*moves, dim=0) > 0.99
+
+
+def test_nothing_waits_for_the_device_inside_the_micro_batch_loop(models, tmp_path, monkeypatch):
+    """A device must be waited for whenever a value or a shape depends on a tensor's contents."""
+    waits, operators, run = [], [], Policy._run
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            operators.append(operator)
+            masks = operator == torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
+            if masks or operator.__name__.split(".")[0] in ("_local_scalar_dense", "nonzero", "masked_select"):
+                waits.append(operator)
+            return operator(*args, **kwargs or {})
+
+    def watched(*arguments, **options):
+        with Watch(), monkeypatch.context() as patch:
+            for method in ("cpu", "numpy", "tolist"):
+                patch.setattr(torch.Tensor, method, lambda *a, name=method: waits.append(name))
+            run(*arguments, **options)
+
+    monkeypatch.setattr(Policy, "_run", watched)
+    train_here(replay_job(models, tmp_path, algorithm__kl_coef=0.1, train__micro_batch_tokens=40))
+    assert operators and not waits
+
+
+def test_a_gradient_that_is_not_finite_stops_the_run_before_the_update(models, tmp_path, monkeypatch):
+    from megarl.algorithms.losses import TokenLosses
+
+    monkeypatch.setattr(megarl, "load_loss", lambda config: lambda tokens: TokenLosses(tokens.logprobs * torch.inf), False)
+    with pytest.raises(RunError, match="gradient's norm is nan"):
+        train_here(replay_job(models, tmp_path))
+    assert not (tmp_path / "run/hf").exists()

@@ -1,0 +1,128 @@
+"""The hand-over, with a real actor and an engine that is as strict as SGLang is on a GPU."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import megarl
+from megarl.config import ModelConfig, RolloutConfig, TrainConfig
+from megarl.engines.protocol import Memory
+from megarl.errors import RunError
+from megarl.models.pretrained import Pretrained
+from megarl.tracking.timing import Stopwatch
+from megarl.workers.hybrid import HybridEngine
+from tests.support import oracle
+from tests.support.running import small_job, train_here
+
+
+class StrictEngine:
+    def __init__(self, memories):
+        self.memories, self.holding, self.seen, self.version = memories, set(), [], None
+
+    def note(self, event):
+        self.seen.append((event, {name for name, memory in self.memories.items() if memory.resident_bytes}))
+
+    def start(self):
+        self.note("start")
+        self.holding = set(Memory)
+
+    def release(self, memory):
+        self.note(f"release {memory.value}")
+        self.holding.remove(memory)
+
+    def resume(self, memory):
+        assert memory not in self.holding
+        self.note(f"resume {memory.value}")
+        self.holding.add(memory)
+
+    def prove_sync(self, initial):
+        assert self.holding == {Memory.WEIGHTS}
+        self.note("prove")
+
+    def load(self, weights, version):
+        assert self.holding == {Memory.WEIGHTS}
+        self.note("load")
+        self.version = version
+
+
+@pytest.fixture
+def parts(models, mesh):
+    source, model = Pretrained(str(models["llama"])), ModelConfig(dtype="bfloat16", layers="local")
+    actor, reference = megarl.Actor(source, model, TrainConfig(), mesh), megarl.Policy(source, model, mesh)
+    actor.optimizer.zero_gradients()
+    actor.optimizer.step()
+    memories = {
+        "parameters": actor.parameter_memory,
+        "gradients": actor.optimizer.gradient_memory,
+        "optimizer": actor.optimizer.state_memory,
+        "reference": reference.parameter_memory,
+    }
+    engine = StrictEngine(memories)
+    hybrid = HybridEngine(engine, RolloutConfig(offload=True), actor, [reference.parameter_memory], Stopwatch())
+    return hybrid, engine, actor
+
+
+def test_memory_changes_hands_in_one_order(parts):
+    hybrid, engine, _ = parts
+    hybrid.start()
+    assert engine.seen == [
+        ("start", set()),
+        ("release cache", set()),
+        ("prove", {"parameters"}),
+        ("release weights", {"parameters"}),
+    ]
+    for version in (1, 2):
+        engine.seen.clear()
+        with hybrid.serving():
+            assert (engine.holding, engine.version) == (set(Memory), version)
+        engine.note("train")
+        assert engine.seen == [
+            ("resume weights", {"parameters"}),
+            ("load", {"parameters"}),
+            ("resume cache", set()),
+            ("release cache", set()),
+            ("release weights", set()),
+            ("train", set(engine.memories)),
+        ]
+
+
+def test_what_is_offloaded_is_all_of_the_trainer(parts):
+    _, engine, actor = parts
+    count = sum(parameter.numel() for parameter in actor.parameters.values())
+    per_parameter = {name: memory.resident_bytes / count for name, memory in engine.memories.items()}
+    assert per_parameter == pytest.approx(dict(parameters=2, gradients=4, optimizer=12, reference=2), rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_offloading_changes_nothing_in_a_run(models, tmp_path, dtype):
+    for offload in (True, False):
+        changes = dict(rollout__offload=offload, model__dtype=dtype, algorithm__kl_coef=0.1, train__steps=3)
+        train_here(small_job(models["llama"], tmp_path / str(offload), **changes))
+    moved, stayed = (oracle.read_tensors(tmp_path / name / "run/hf") for name in ("True", "False"))
+    torch.testing.assert_close(moved, stayed, rtol=0, atol=0)
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.groups = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "c10d":
+            self.groups.append(dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject))))
+        return operator(*args, **kwargs or {})
+
+
+def test_no_collective_runs_after_an_exception(models, tmp_path, monkeypatch):
+    with Collectives() as collectives:
+
+        def fail(*arguments):
+            assert collectives.groups
+            collectives.groups.clear()
+            raise RunError("injected")
+
+        monkeypatch.setattr("megarl.engines.local.engine.decode", fail)
+        with pytest.raises(RunError, match="injected"):
+            train_here(small_job(models["llama"], tmp_path, rollout__offload=True))
+    assert not collectives.groups

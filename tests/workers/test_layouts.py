@@ -1,0 +1,180 @@
+"""The layout never changes the maths: real Megatron under real torchrun against plain transformers."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cache
+
+import pytest
+import torch
+
+from tests.support import oracle
+from tests.support.running import overrides, run, torchrun
+
+TOLERANCE = 1e-5
+TEMPERATURE = 0.7
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    model: str
+    data: str = "random"
+    settings: dict = field(default_factory=dict)
+    oracle: dict = field(default_factory=dict)
+
+
+OFF_POLICY = dict(
+    settings={"algorithm.kl_coef": 0.1, "train.prompts_per_update": 2, "train.epochs": 2, "train.weight_decay": 0.1},
+    oracle=dict(kl=0.1, groups=2, epochs=2, decay=0.1),
+)
+OVERLAP = {"train.overlap_grad_reduce": True}
+RECOMPUTE = {"train.recompute": True}
+SCENARIOS = {
+    "llama": Scenario("llama"),
+    "qwen2_flat": Scenario("qwen2", settings={"train.share_prefixes": False}),
+    "off_policy": Scenario("llama", **OFF_POLICY),
+    "mistral": Scenario("mistral", settings=OVERLAP),
+    "qwen3": Scenario("qwen3", settings=RECOMPUTE),
+    "qwen3_moe": Scenario("qwen3_moe", settings=RECOMPUTE),
+    "mixed_moe": Scenario("mixed_moe"),
+    "mixtral": Scenario("mixtral", settings=OVERLAP),
+    "idle": Scenario("llama", "lopsided"),
+    "idle_moe": Scenario("qwen3_moe", "lopsided", OVERLAP),
+    "token_mean": Scenario("llama", "one_and_three", {"train.micro_batch_tokens": 4}),
+}
+DENSE = ["llama", "qwen2_flat", "off_policy", "mistral", "qwen3", "idle", "token_mean"]
+MOE = ["qwen3_moe", "mixed_moe", "mixtral", "idle_moe"]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    ranks: int
+    parallel: dict
+    scenarios: list
+    slow: bool = False
+
+
+JOBS = {
+    "single": Job(1, {}, DENSE + MOE),
+    "dp2": Job(2, {}, DENSE + MOE),
+    "tp2": Job(2, dict(tp=2), DENSE + MOE),
+    "pp2": Job(2, dict(pp=2), DENSE + MOE),
+    "cp2": Job(2, dict(cp=2), DENSE + MOE),
+    "tp2_pp2": Job(4, dict(tp=2, pp=2), DENSE),
+    "tp4_no_sequence": Job(4, dict(tp=4, sequence=False), ["llama", "qwen2_flat", "qwen3"]),
+    "pp2_vpp2_ep2": Job(4, dict(pp=2, vpp=2, ep=2), MOE),
+    "dp3": Job(3, {}, ["llama", "idle", "idle_moe"], slow=True),
+    "tp4": Job(4, dict(tp=4), DENSE + MOE, slow=True),
+    "pp3": Job(3, dict(pp=3), DENSE + MOE, slow=True),
+    "pp2_vpp2_dp2": Job(4, dict(pp=2, vpp=2), DENSE, slow=True),
+    "tp2_etp1": Job(2, dict(tp=2, etp=1), MOE, slow=True),
+    "etp2_ep2": Job(4, dict(etp=2, ep=2), MOE, slow=True),
+    "tp2_cp2_ep4": Job(4, dict(tp=2, cp=2, etp=1, ep=4), MOE, slow=True),
+    "tp2_pp2_dp2": Job(8, dict(tp=2, pp=2), DENSE + MOE, slow=True),
+    "tp2_pp2_cp2_ep2": Job(8, dict(tp=2, pp=2, cp=2, ep=2), MOE, slow=True),
+}
+
+
+def cases(wanted):
+    return [
+        pytest.param(job, name, marks=[pytest.mark.slow] * JOBS[job].slow)
+        for job in JOBS
+        for name in JOBS[job].scenarios
+        if wanted(name)
+    ]
+
+
+def lopsided_steps():
+    """First one episode of three long samples beside a short one, then a single episode."""
+    long = [oracle.make_row(0, 0, list(range(10 + n, 40 + n)), [6, 7, 8 + n], n, first_turn=n) for n in range(3)]
+    first = [*long, oracle.make_row(0, 1, [4, 9], [3], 0)]
+    return first, [oracle.make_row(0, 0, [4, 9], [3, 4], 1)]
+
+
+class Lab:
+    """Launches each job once, for all its scenarios."""
+
+    def __init__(self, models, root):
+        self.models, self.root = models, root
+        one_and_three = [oracle.make_row(0, 0, [4, 5], [6], 1), oracle.make_row(0, 1, [7, 8], [9, 9, 9], 3)]
+        self.rollouts = {
+            "random": oracle.write_rollouts(root / "random", oracle.random_rows(0), oracle.random_rows(1)),
+            "lopsided": oracle.write_rollouts(root / "lopsided", *lopsided_steps()),
+            "one_and_three": oracle.write_rollouts(root / "one_and_three", one_and_three, one_and_three),
+        }
+        self.expected, self._launch = cache(self._expected), cache(self._launch)
+
+    def results(self, job, name):
+        failure = self._launch(job)
+        assert failure is None, failure
+        return [torch.load(self.root / job / f"{name}-{rank}.pt") for rank in range(JOBS[job].ranks)]
+
+    def _expected(self, name):
+        scenario = SCENARIOS[name]
+        model, rollouts = self.models[scenario.model], self.rollouts[scenario.data]
+        return oracle.train(model, rollouts, TEMPERATURE, lr=0.003, eps=0.003, **scenario.oracle)
+
+    def _launch(self, job):
+        folder = self.root / job
+        folder.mkdir()
+        described = {name: self._describe(JOBS[job], name) for name in JOBS[job].scenarios}
+        (folder / "scenarios.json").write_text(json.dumps(described))
+        try:
+            run([*torchrun(JOBS[job].ranks), "-m", "tests.support.scenarios", folder])
+        except AssertionError as failure:
+            return str(failure)
+
+    def _describe(self, job, name):
+        scenario = SCENARIOS[name]
+        settings = {
+            "model.path": self.models[scenario.model],
+            "rollout.replay": self.root / scenario.data,
+            "rollout.temperature": TEMPERATURE,
+            "train.steps": 2,
+            "train.lr": 0.003,
+            "train.eps": 0.003,
+            "train.micro_batch_tokens": 40,
+            **{f"parallel.{key}": value for key, value in job.parallel.items()},
+            **scenario.settings,
+        }
+        return {"arguments": overrides(settings), "returns_as_losses": name == "token_mean"}
+
+
+@pytest.fixture(scope="module")
+def lab(models, tmp_path_factory):
+    return Lab(models, tmp_path_factory.mktemp("layouts"))
+
+
+@pytest.mark.parametrize(("job", "name"), cases(lambda name: name != "token_mean"))
+def test_logprobs_gradients_and_weights_equal_those_of_transformers(lab, job, name):
+    """Every rank is checked, so tied embeddings and replicated norms are checked in every copy."""
+    expected, results = lab.expected(name), lab.results(job, name)
+    for result in results:
+        for actual, wanted in zip(result["gradients"], expected.gradients, strict=True):
+            assert oracle.worst_error(actual, wanted) < (TOLERANCE, "")
+        assert oracle.worst_error(result["weights"], expected.weights) < (TOLERANCE, "")
+        for actual, wanted in zip(result["metrics"], expected.metrics, strict=True):
+            assert {key: actual[key] for key in wanted} == pytest.approx(wanted, rel=TOLERANCE, abs=1e-6)
+    last_stage = max(result["at"]["pp"] for result in results)
+    by_dp_rank = {r["at"]["dp"]: r["logprobs"][0] for r in results if r["at"]["pp"] == last_stage}
+    logprobs = torch.cat(list(by_dp_rank.values()))
+    if name != "off_policy":  # whose samples are dealt out one optimizer step at a time
+        torch.testing.assert_close(logprobs, torch.cat(expected.logprobs[0]), rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize(("job", "name"), cases(lambda name: name == "token_mean"))
+def test_token_losses_of_one_and_three_threes_average_to_two_and_a_half(lab, job, name):
+    for result in lab.results(job, name):
+        assert result["metrics"][0]["actor/loss"] == 2.5
+
+
+def test_the_off_policy_scenario_clips_some_tokens_and_leaves_the_reference(lab):
+    for metrics in lab.results("single", "off_policy")[0]["metrics"]:
+        assert 0.02 < metrics["actor/clip_fraction"] < 0.9
+        assert metrics["actor/kl"] > 1e-3
+
+
+@pytest.mark.parametrize(("job", "name"), [("dp2", "idle"), ("pp2_vpp2_ep2", "idle_moe")])
+def test_the_lopsided_scenario_gives_ranks_three_micro_batches_one_and_none(lab, job, name):
+    results = lab.results(job, name)
+    assert {sum(map(bool, step)) for result in results for step in result["work"]} == {0, 1, 3}
+    assert len({tuple(map(len, result["work"])) for result in results}) == 1
