@@ -3,7 +3,7 @@
 import itertools
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -103,6 +103,7 @@ class Mesh(HostGroup):
         self.device = device
         self.at = layout.coordinates(self.rank)
         self._store = store
+        self._counters = itertools.count()
         names = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         self.nodes = tuple(numbers[name] for name in names)  # each rank's node
@@ -111,9 +112,10 @@ class Mesh(HostGroup):
         """This rank's group, when all are divided into runs of `size`."""
         return HostGroup(dist.new_subgroups(size, backend="gloo", timeout=_HOST_TIMEOUT)[0])
 
-    def claim(self, counter: str) -> int:
-        """The next of 0, 1, 2, ... from a counter that all ranks share."""
-        return self._store.add(f"claims/{counter}", 1) - 1
+    def new_counter(self) -> Callable[[], int]:
+        """All ranks call this together. Whichever of them calls the result gets the next of 0, 1, 2, ..."""
+        key = f"counter/{next(self._counters)}"
+        return lambda: self._store.add(key, 1) - 1
 
 
 def world_size() -> int:
@@ -153,7 +155,11 @@ def open_mesh(layout: Layout) -> Iterator[Mesh]:
     else:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=layout.world)
     mesh = Mesh(layout, device, store)
-    yield mesh
-    # Not in a `finally`: after an exception the other ranks may never come.
+    try:
+        yield mesh
+    except BaseException:
+        if layout.world == 1:  # other ranks may never come, and tearing down would wait for them
+            dist.destroy_process_group()
+        raise
     mesh.barrier()
     dist.destroy_process_group()

@@ -6,7 +6,6 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import pytest
-import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 
 from megarl.distributed import Layout, open_mesh
@@ -21,14 +20,6 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return TinyModels(tmp_path_factory.mktemp("models"))
-
-
-@pytest.fixture(autouse=True)
-def no_process_group_left():
-    """A run that fails leaves its groups to the end of the process, which here does not come."""
-    yield
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 @pytest.fixture

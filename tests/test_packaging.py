@@ -9,7 +9,9 @@ import pytest
 
 from tests.support.running import ROOT, overrides, read_metrics, run, small_job
 
-NOT_SOURCE = shutil.ignore_patterns(".git", ".venv*", "build", "runs", "*.egg-info", "__pycache__", ".*_cache")
+NOT_SOURCE = shutil.ignore_patterns(
+    ".git", ".venv*", "build", "runs", "*.egg-info", "__pycache__", ".*_cache"
+)
 
 
 def built_wheel(source):
@@ -38,6 +40,8 @@ def test_the_recipe_runs_outside_the_checkout(models, tmp_path, package):
 
     for shipped in ("recipes/grpo/demo.yaml", "compat/sglang_cpu/sgl_kernel.py", "py.typed"):
         assert (site / "megarl" / shipped).is_file()
-    assert run([python, "-c", "import megarl; print(megarl.__file__)"], cwd=tmp_path).stdout.startswith(str(site))
+    assert run([python, "-c", "import megarl; print(megarl.__file__)"], cwd=tmp_path).stdout.startswith(
+        str(site)
+    )
     run([python, "-m", "megarl.recipes.grpo", *overrides(small_job(models["llama"], tmp_path))], cwd=tmp_path)
     assert len(read_metrics(tmp_path / "run")) == 2

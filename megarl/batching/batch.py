@@ -54,7 +54,8 @@ def build_batch(
     device: torch.device,
 ) -> Batch:
     """Reads only the samples that the plan gives this DP rank."""
-    updates, own, filled = [], [], 0
+    own: list[int] = []
+    updates, filled = [], 0
     logprobs = [np.empty(0, np.float32)]
     for planned in plan_updates(index, limits, dp_rank):
         micro_batches = []

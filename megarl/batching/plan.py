@@ -65,7 +65,8 @@ class _Packer:
 
     def fill(self, samples: range, budget: int) -> list[range]:
         """As few micro-batches as greed finds. A group that fits into one is not split."""
-        starts, used = [], 0
+        starts: list[int] = []
+        used = 0
         for sample in samples:
             whole = self._whole_group[sample]
             if not starts or used + (whole if 0 < whole <= budget else self._added[sample]) > budget:

@@ -42,7 +42,7 @@ class Memory(Enum):
 class Generator(Protocol):
     """The side of an engine that rollout uses. Only a replica's leader generates."""
 
-    leaders: Sequence[int]  # one rank of each replica
+    leaders: range  # one rank of each replica
     lockstep: bool  # it waits until every open lane has a request, and runs them as one batch
 
     def lane(self) -> AbstractContextManager[None]:

@@ -60,7 +60,9 @@ class Stage(GPTModel):
         )
 
 
-def build_stages(source: Pretrained, dtype: torch.dtype, te: bool, recompute: bool, mesh: Mesh) -> list[Stage]:
+def build_stages(
+    source: Pretrained, dtype: torch.dtype, te: bool, recompute: bool, mesh: Mesh
+) -> list[Stage]:
     """This rank's stages, with their weights not yet loaded."""
     model, layout = source.architecture, mesh.layout
     _start_megatron(mesh)
@@ -122,7 +124,8 @@ def _start_megatron(mesh: Mesh) -> None:
 
 
 def _transformer_config(
-    source: Pretrained, dtype: torch.dtype, te: bool, recompute: bool, layout: Layout) -> TransformerConfig:
+    source: Pretrained, dtype: torch.dtype, te: bool, recompute: bool, layout: Layout
+) -> TransformerConfig:
     model = source.architecture
     stages = [["decoder"] * len(layers) for layers in stage_layers(model.layers, layout)]
     stages[0].insert(0, "embedding")

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from megarl.data.order import PromptOrder
 from megarl.distributed import Mesh
@@ -56,12 +56,13 @@ class Collector:
     def play(self, positions: range, shelf: Shelf) -> list[GroupReport]:
         """Plays exactly these prompts."""
         own: list[GroupReport] = []
+        claim = self._mesh.new_counter()
         if self._mesh.rank in self._player.engine.leaders:
             label = f"{positions.start}-{self._mesh.rank}"
             if self._player.engine.lockstep:
                 groups = asyncio.run(self._play_share(positions))
             else:
-                groups = asyncio.run(self._play_claimed(positions, f"{shelf.name}/{positions.start}"))
+                groups = asyncio.run(self._play_claimed(positions, claim))
             own = self._store(groups, shelf, label)
         return sorted(
             (report for part in self._mesh.gather(own) for report in part), key=lambda r: r.group_id
@@ -77,12 +78,12 @@ class Collector:
             )
         return groups
 
-    async def _play_claimed(self, positions: range, counter: str) -> list[Group]:
+    async def _play_claimed(self, positions: range, claim: Callable[[], int]) -> list[Group]:
         """A leader holds at most its fair share at a time, and claims more only as it finishes."""
         groups = []
 
         async def work() -> None:
-            while (claimed := self._mesh.claim(counter)) < len(positions):
+            while (claimed := claim()) < len(positions):
                 groups.append(await self._play_group(positions[claimed]))
 
         fair_share = math.ceil(len(positions) / len(self._player.engine.leaders))

@@ -59,7 +59,8 @@ class GroupReport:
 
 
 def drop_counts(groups: Sequence[GroupReport]) -> dict[str, int]:
-    counts = Counter(part.dropped for group in groups for part in (group, *group.episodes))
+    counts = Counter(group.dropped for group in groups)
+    counts.update(episode.dropped for group in groups for episode in group.episodes)
     return {reason.value: counts[reason] for reason in Dropped}
 
 

@@ -26,7 +26,6 @@ class Shelf:
     """The files of one rollout or evaluation."""
 
     def __init__(self, folder: Path) -> None:
-        self.name = folder.name
         self._folder = folder
         self._mapped: dict[str, pa.RecordBatch] = {}
 

@@ -23,7 +23,7 @@ def to_table(samples: Sequence[Sample]) -> pa.RecordBatch:
     columns = [pa.array([getattr(sample, name) for sample in samples], pa.int64()) for name in IDS]
     offsets = np.cumsum([0, *(len(sample.input_ids) for sample in samples)])
     for name, item in ARRAYS.items():
-        values = np.concatenate([getattr(sample, name) for sample in samples]) if samples else []
+        values = np.concatenate([getattr(sample, name) for sample in samples]) if samples else np.empty(0)
         columns.append(pa.LargeListArray.from_arrays(offsets, pa.array(values, item)))
     return pa.record_batch(columns, schema=SCHEMA)
 

@@ -7,7 +7,7 @@ import json
 import logging
 import platform
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, filterfalse
 from pathlib import Path
 
 from megarl.config import Config, dump_config
@@ -64,7 +64,7 @@ def begin(config: Config) -> None:
         for key, path in {"model.path": config.model.path, "rollout.replay": config.rollout.replay}.items():
             if path and any(Path(path).is_relative_to(output) for output in earlier):
                 raise UserError(f"{key} is an output of the earlier run in {folder}; choose another run.dir")
-        archive = next(path for n in count(1) if not (path := folder / "previous" / str(n)).exists())
+        archive = next(filterfalse(Path.exists, (folder / "previous" / str(n) for n in count(1))))
         archive.mkdir(parents=True)
         for output in earlier:
             output.rename(archive / output.name)

@@ -25,7 +25,9 @@ class Optimizer:
     def __init__(self, stages: Sequence[Stage], config: TrainConfig) -> None:
         transformer = stages[0].config
         ddp = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, use_distributed_optimizer=True, overlap_grad_reduce=config.overlap_grad_reduce
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=config.overlap_grad_reduce,
         )
         self.modules = [DistributedDataParallel(transformer, ddp, stage) for stage in stages]
         if config.overlap_grad_reduce:

@@ -12,7 +12,9 @@ SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=20), max_s
 
 def forests(sequences, share, cp=1, multiple=1):
     arrays = [np.array(sequence) for sequence in sequences]
-    return [build_forest(arrays, share, Partition(cp, rank, multiple), torch.device("cpu")) for rank in range(cp)]
+    return [
+        build_forest(arrays, share, Partition(cp, rank, multiple), torch.device("cpu")) for rank in range(cp)
+    ]
 
 
 @given(SEQUENCES)
@@ -35,7 +37,10 @@ def test_attention_in_a_forest_is_that_of_each_sequence_alone(sequences, share, 
     assert size > 0 and size % multiple == 0
     inputs = [project(forest.input_ids, forest.positions) for forest, _ in built]
     keys, values = (torch.cat([each[n] for each in inputs]) for n in (1, 2))
-    outputs = [ForestAttention(f, torch.float64)(q, keys, values) for (f, _), (q, _, _) in zip(built, inputs, strict=True)]
+    outputs = [
+        ForestAttention(f, torch.float64)(q, keys, values)
+        for (f, _), (q, _, _) in zip(built, inputs, strict=True)
+    ]
 
     for number, sequence in enumerate(sequences):
         alone = (x.transpose(0, 1) for x in project(torch.tensor(sequence), torch.arange(len(sequence))))

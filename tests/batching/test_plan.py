@@ -32,7 +32,9 @@ def indices(draw):
 
 
 @given(indices(), st.integers(1, 5), st.integers(1, 80), st.integers(1, 4), st.booleans(), st.integers(1, 3))
-def test_each_sample_is_planned_once_within_the_budget_and_ranks_keep_in_step(index, dp, budget, groups, share, pp):
+def test_each_sample_is_planned_once_within_the_budget_and_ranks_keep_in_step(
+    index, dp, budget, groups, share, pp
+):
     limits = Limits(dp, budget, groups, share, multiple=pp)
     plans = [plan_updates(index, limits, rank) for rank in range(dp)]
     assert [sample for update in plans[0] for sample in update.samples] == list(range(len(index)))

@@ -16,7 +16,11 @@ def test_later_arguments_win_over_earlier_ones_and_over_yaml(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "files"),
-    [("a.jsonl", ["a.jsonl"]), ("[a.jsonl,b/*.parquet]", ["a.jsonl", "b/*.parquet"]), ("*.jsonl", ["*.jsonl"])],
+    [
+        ("a.jsonl", ["a.jsonl"]),
+        ("[a.jsonl,b/*.parquet]", ["a.jsonl", "b/*.parquet"]),
+        ("*.jsonl", ["*.jsonl"]),
+    ],
 )
 def test_a_list_key_takes_one_value_or_several(text, files):
     assert load_config([*REQUIRED, f"data.train={text}"]).data.train == files
@@ -29,7 +33,9 @@ def test_text_stays_as_it_was_typed(text):
 
 
 def test_a_dumped_configuration_loads_as_itself(tmp_path):
-    config = load_config([*REQUIRED, "train.lr=1e-7", "run.dir=007", "data.eval=[a,b]", r"data.prompt_key=\${x}"])
+    config = load_config(
+        [*REQUIRED, "train.lr=1e-7", "run.dir=007", "data.eval=[a,b]", r"data.prompt_key=\${x}"]
+    )
     (path := tmp_path / "config.yaml").write_text(dump_config(config))
     assert dataclasses.asdict(load_config([str(path)])) == dataclasses.asdict(config)
 

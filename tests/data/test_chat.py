@@ -10,7 +10,9 @@ def encode(tokenizer, content):
 
 
 @pytest.mark.parametrize("content", ["hi", "<s>hi"])
-@pytest.mark.parametrize("template", [None, "{{ bos_token }}{{ messages[0].content }}", "{{ messages[0].content }}"])
+@pytest.mark.parametrize(
+    "template", [None, "{{ bos_token }}{{ messages[0].content }}", "{{ messages[0].content }}"]
+)
 def test_a_tokenizer_that_uses_bos_yields_exactly_one(template, content):
     ids = encode(make_tokenizer(template, adds_bos=True), content)
     assert ids[0] == BOS and ids.count(BOS) == 1

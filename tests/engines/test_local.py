@@ -66,7 +66,9 @@ def test_every_stop_id_finishes_a_reply_and_is_kept(models, mesh):
 
 def test_shared_tokens_are_prefilled_once_and_then_one_token_is_fed_at_a_time(models, mesh):
     engine, shapes = start(models["llama"], mesh), []
-    engine.model.model.embed_tokens.register_forward_hook(lambda _, ids, out: shapes.append(tuple(ids[0].shape)))
+    engine.model.model.embed_tokens.register_forward_hook(
+        lambda _, ids, out: shapes.append(tuple(ids[0].shape))
+    )
     generate(engine, requests_for(PROMPTS, 8, 3))
     assert shapes == [(1, 8), (24, 1), (24, 1)]
 

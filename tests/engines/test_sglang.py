@@ -12,14 +12,16 @@ import psutil
 import pytest
 
 from tests.support import oracle
-from tests.support.running import ROOT, overrides, read_metrics, run, small_job, torchrun
+from tests.support.running import ROOT, overrides, read_metrics, run, small_job, torchrun, write_jsonl
 
 
 def descendants(marker):
     """Processes that inherited `marker` from one that this test started."""
     found = []
     for process in psutil.process_iter(["environ", "status"]):
-        if (process.info["environ"] or {}).get("MEGARL_TEST_JOB") == marker and process.info["status"] != "zombie":
+        if (process.info["environ"] or {}).get("MEGARL_TEST_JOB") == marker and process.info[
+            "status"
+        ] != "zombie":
             found.append(process)
     return found
 
@@ -90,6 +92,11 @@ def test_each_replica_gets_its_own_shards_in_buckets_between_a_release_and_a_res
         ]
 
 
+def test_while_the_engines_generate_ranks_meet_only_in_the_host_group(job):
+    for rank in range(4):
+        assert json.loads((job["run"] / f"on-host-{rank}.json").read_text()) == [True]
+
+
 def test_the_run_leaves_logs_without_its_key_and_no_process_or_shared_memory(job):
     logs = sorted((job["run"] / "logs").iterdir())
     assert [log.name for log in logs] == ["sglang-0.log", "sglang-2.log"]
@@ -98,22 +105,32 @@ def test_the_run_leaves_logs_without_its_key_and_no_process_or_shared_memory(job
     assert not job["left"]
 
 
-def test_a_killed_trainer_leaves_no_server(models, tmp_path):
+def test_an_updated_server_answers_as_a_cold_one_and_ends_with_a_killed_trainer(models, tmp_path):
+    """Each step asks the same prompts, and without offloading only the sync's flush clears their cache."""
     settings = small_job(models["qwen2"], tmp_path, rollout__engine="sglang", train__steps=10_000)
+    write_jsonl(settings["data.train"], [{"prompt": "always the same question"}])
+    metrics = tmp_path / "run/metrics.jsonl"
     command = [sys.executable, "-m", "megarl.recipes.grpo", *overrides(settings)]
     environment = os.environ | {"MEGARL_TEST_JOB": str(tmp_path)}
     trainer = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL)
     try:
-        assert wait_for(lambda: (tmp_path / "run/metrics.jsonl").exists() or trainer.poll() is not None, 400)
+        wait_for(
+            lambda: trainer.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 3),
+            400,
+        )
         server = psutil.Process(trainer.pid).children(recursive=True)
         assert len(server) >= 3
     finally:
         trainer.send_signal(signal.SIGKILL)
         trainer.wait()
+    gaps = [step["rollout/logprob_gap"] for step in read_metrics(tmp_path / "run")]
+    assert len(gaps) > 3 and max(gaps) < 1e-4
     assert wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in server), 15)
 
 
 def test_a_server_that_cannot_start_is_reported_with_its_own_words(models, tmp_path):
-    settings = small_job(models["qwen2"], tmp_path, rollout__engine="sglang", rollout__sglang_args="--no-such-flag")
+    settings = small_job(
+        models["qwen2"], tmp_path, rollout__engine="sglang", rollout__sglang_args="--no-such-flag"
+    )
     error = run([sys.executable, "-m", "megarl.recipes.grpo", *overrides(settings)], status=1).stderr
     assert "SGLang exited while starting" in error and "--no-such-flag" in error and "Traceback" not in error

@@ -19,14 +19,17 @@ def randn(*shape, seed=0):
 
 
 def close(actual, expected, tolerance=2e-6):
-    torch.testing.assert_close(actual.double(), torch.as_tensor(expected).double(), rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(
+        actual.double(), torch.as_tensor(expected).double(), rtol=tolerance, atol=tolerance
+    )
 
 
 def shard_and_merge(ops, logits, labels, vocab, shards, scale=1.0):
     parts = [part.contiguous() for part in logits.chunk(shards, 1)]
     width = parts[0].shape[1]
     arguments = [
-        (part, labels - n * width, min(max(vocab - n * width, 0), width), scale) for n, part in enumerate(parts)
+        (part, labels - n * width, min(max(vocab - n * width, 0), width), scale)
+        for n, part in enumerate(parts)
     ]
     return arguments, merge_shards(torch.stack([ops.softmax_statistics(*each) for each in arguments]))
 
@@ -38,7 +41,8 @@ def exact_scores(logits, labels, scale):
 
 @pytest.mark.parametrize("with_entropy", [False, True])
 @pytest.mark.parametrize(
-    ("vocab", "padded", "shards"), [(9000, 9000, 1), (8999, 9024, 2), (101, 128, 4), (5, 64, 2), (4097, 12288, 3)]
+    ("vocab", "padded", "shards"),
+    [(9000, 9000, 1), (8999, 9024, 2), (101, 128, 4), (5, 64, 2), (4097, 12288, 3)],
 )
 def test_a_sharded_softmax_and_its_gradient_match_fp64(ops, vocab, padded, shards, with_entropy):
     logits, labels = 3 * randn(5, padded), torch.tensor([0, vocab - 1, vocab // 2, 1, vocab // 3])
@@ -95,7 +99,9 @@ def test_token_weights_scale_the_gradients_of_the_head(ops, rows_a_chunk, of_log
     labels, weights = torch.tensor([3, 0, 12]), torch.tensor([0, 0.5, 2])
 
     def loss(tokens, logprobs, entropy):
-        terms = [factor * scores for factor, scores in ((of_logprobs, logprobs), (of_entropy, entropy)) if factor]
+        terms = [
+            factor * scores for factor, scores in ((of_logprobs, logprobs), (of_entropy, entropy)) if factor
+        ]
         return (weights[tokens] * sum(terms)).sum()
 
     exact = [tensor.double().requires_grad_() for tensor in (hidden, weight)]
@@ -112,7 +118,9 @@ def test_the_head_holds_one_chunk_of_logits_however_many_tokens_there_are():
     output = OutputHead(randn(2048, 4), 2048, chunk_bytes=8 * 2048 * 4)
     hidden, labels = randn(512, 4), torch.zeros(512, dtype=torch.int64)
     with torch.profiler.profile(profile_memory=True) as profile:
-        output.backpropagate(hidden, labels, lambda _, logprobs, entropy: logprobs.sum(), torch.zeros(2048, 4))
+        output.backpropagate(
+            hidden, labels, lambda _, logprobs, entropy: logprobs.sum(), torch.zeros(2048, 4)
+        )
     assert max(event.self_cpu_memory_usage for event in profile.events()) == 8 * 2048 * 4
 
 
@@ -137,7 +145,9 @@ def test_the_clipped_loss_and_its_slope_match_fp64(ops, kl_coef):
 
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_ratio_that_overflows_is_simply_clipped(ops):
-    terms = ops.clipped_terms(torch.zeros(2), torch.full((2,), -200.0), torch.tensor([1.0, 0]), None, 0.8, 1.2, 0)
+    terms = ops.clipped_terms(
+        torch.zeros(2), torch.full((2,), -200.0), torch.tensor([1.0, 0]), None, 0.8, 1.2, 0
+    )
     close(terms.loss, [-1.2, 0])
     close(terms.slope, [0, 0])
 
@@ -156,7 +166,7 @@ def test_equal_rewards_have_advantages_of_exactly_zero(ops, size):
 def test_group_advantages_match_fp64(ops):
     sizes = [2, 8, 129, 300, 5]
     returns = 100 + randn(sum(sizes))
-    exact = torch.cat([(group - group.mean()) / (group.std() + 1e-6) for group in returns.double().split(sizes)])
+    exact = torch.cat(
+        [(group - group.mean()) / (group.std() + 1e-6) for group in returns.double().split(sizes)]
+    )
     close(ops.group_advantages(returns, torch.tensor([0, *sizes]).cumsum(0), 1e-6), exact)
-
-

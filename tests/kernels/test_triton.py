@@ -25,7 +25,15 @@ print("checked")
 
 
 def test_the_interpreted_kernels_pass_every_test_of_their_twins():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/test_kernels.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "tests/kernels/test_kernels.py",
+    ]
     summary = run(command, env=os.environ | INTERPRETED).stdout.splitlines()[-1]
     assert "passed" in summary and "skipped" not in summary
 
@@ -45,7 +53,9 @@ def test_every_kernel_compiles_without_spills_and_loads_logits_128_bits_at_a_tim
     from megarl.kernels import triton_ops
 
     builds = [build for build in compiled if build["architecture"] == architecture]
-    assert {build["kernel"] for build in builds} == {name for name in vars(triton_ops) if name.endswith("_kernel")}
+    assert {build["kernel"] for build in builds} == {
+        name for name in vars(triton_ops) if name.endswith("_kernel")
+    }
     for build in builds:
         assert build["stack"] == 0, build
         assert build["wide_loads"] or not build["reads_logits"], build

@@ -152,7 +152,10 @@ def smol(models, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        (Layout(2, tp=2, etp=2), "9 attention heads. With 2 ranks, these layouts work: tp=1 pp=1; tp=1 pp=2$"),
+        (
+            Layout(2, tp=2, etp=2),
+            "9 attention heads. With 2 ranks, these layouts work: tp=1 pp=1; tp=1 pp=2$",
+        ),
         (Layout(3, pp=2), "does not divide the 3 ranks started. .*tp=1 pp=3; tp=3 pp=1$"),
         (Layout(6, pp=6), "more than the model's 4 layers"),
         (Layout(1, vpp=2), "parallel.pp must be above 1"),

@@ -27,7 +27,9 @@ def jobs(draw):
     sparse = frozenset(draw(st.sets(st.integers(0, layers - 1), min_size=1)) if family.experts else ())
     experts = dict(expert_layers=sparse, experts=pick(2, 4), expert_ffn=12) if sparse else {}
     heads, vocab = kv_heads * pick(1, 2, 4), pick(5, 64, 101, 200)
-    model = Architecture(family, layers, 3, heads, kv_heads, pick(2, 4), 12, vocab, pick(True, False), **experts)
+    model = Architecture(
+        family, layers, 3, heads, kv_heads, pick(2, 4), 12, vocab, pick(True, False), **experts
+    )
     world = pick(1, 2, 4, 6, 8, 12)
     sizes = [n for n in (1, 2, 3, 4) if world % n == 0]
     layouts = [
@@ -57,7 +59,9 @@ def cut(checkpoint, shards):
     for shard in shards:
         for tensor, start, stop, offset, expert in shard.pieces:
             target = tensors[shard.name] if expert is None else tensors[shard.name][expert]
-            target.narrow(shard.axis, offset, stop - start).copy_(checkpoint[tensor].narrow(shard.axis, start, stop - start))
+            target.narrow(shard.axis, offset, stop - start).copy_(
+                checkpoint[tensor].narrow(shard.axis, start, stop - start)
+            )
     return tensors
 
 
@@ -69,17 +73,25 @@ def simulate(source, target, checkpoint, nodes, capacity):
     ranks = range(len(nodes))
     plans = [plan_transfer(source, target, rank, nodes, capacity) for rank in ranks]
     held = [cut(checkpoint, source.shards(rank)) for rank in ranks]
-    results = [{s.name: torch.zeros(s.shape, dtype=torch.int64) for b in plan for s in b.shards} for plan in plans]
+    results = [
+        {s.name: torch.zeros(s.shape, dtype=torch.int64) for b in plan for s in b.shards} for plan in plans
+    ]
     traffic = defaultdict(int)
     for buckets in zip(*plans, strict=True):
         for rank, bucket in enumerate(buckets):
             assert len(bucket.shards) == 1 or sum(shard.size for shard in bucket.shards) <= capacity
             for origin, destination in bucket.copies:
                 view(results[rank], destination).add_(view(held[rank], origin))
-        queues = [deque([exchange.send, exchange.receive] for exchange in bucket.exchanges) for bucket in buckets]
+        queues = [
+            deque([exchange.send, exchange.receive] for exchange in bucket.exchanges) for bucket in buckets
+        ]
         while any(queues):
             sends = [(rank, queue[0][0]) for rank, queue in enumerate(queues) if queue and queue[0][0]]
-            met = [(r, m) for r, m in sends if queues[m.peer] and getattr(queues[m.peer][0][1], "peer", None) == r]
+            met = [
+                (r, m)
+                for r, m in sends
+                if queues[m.peer] and getattr(queues[m.peer][0][1], "peer", None) == r
+            ]
             assert met, "deadlock"
             for sender, sent in met:
                 assert sent.size <= capacity / 2 or (len(sent.regions), sent.regions[0].length) == (1, 1)
@@ -101,8 +113,13 @@ def assert_equal(actual, expected):
 @given(jobs(), st.booleans())
 def test_each_engine_rank_gets_each_of_its_elements_exactly_once(job, te):
     model, layout, engine_tp, nodes, capacity = job
-    checkpoint, target = numbered_checkpoint(model), placement.sglang_placement(model, engine_tp, layout.world)
-    results, _ = simulate(placement.megatron_placement(model, layout, te), target, checkpoint, nodes, capacity)
+    checkpoint, target = (
+        numbered_checkpoint(model),
+        placement.sglang_placement(model, engine_tp, layout.world),
+    )
+    results, _ = simulate(
+        placement.megatron_placement(model, layout, te), target, checkpoint, nodes, capacity
+    )
     for rank, result in enumerate(results):
         assert_equal(result, cut(checkpoint, target.shards(rank)))
 

@@ -31,7 +31,9 @@ def test_a_per_sample_estimator_keeps_the_usable_part_and_invents_no_score(mesh,
 
 def test_evaluation_keeps_the_usable_part_and_never_refills(mesh, shelf):
     engine = ScriptedEngine()
-    groups = make_collector(mesh, [SHORT, [None] * 3, [0, 0, 0], WHOLE], EVALUATION, engine).play(range(3), shelf)
+    groups = make_collector(mesh, [SHORT, [None] * 3, [0, 0, 0], WHOLE], EVALUATION, engine).play(
+        range(3), shelf
+    )
     metrics = evaluation_metrics(groups, 3)
     assert len(engine.requests) == 9
     assert (metrics["eval/mean"], metrics["eval/pass@3"], metrics["eval/length"]) == (0.2, 0.5, 2)
@@ -40,7 +42,9 @@ def test_evaluation_keeps_the_usable_part_and_never_refills(mesh, shelf):
 
 def test_a_complete_group_is_kept_and_only_filtering_drops_one_with_equal_scores(mesh, shelf):
     assert trained(make_collector(mesh, [EQUAL, WHOLE], GROUP_ESTIMATOR).collect(1, 10, shelf)) == {0: EQUAL}
-    assert trained(make_collector(mesh, [EQUAL, WHOLE], Acceptance(True, True)).collect(1, 10, shelf)) == {1: WHOLE}
+    assert trained(make_collector(mesh, [EQUAL, WHOLE], Acceptance(True, True)).collect(1, 10, shelf)) == {
+        1: WHOLE
+    }
 
 
 def test_dropped_groups_count_in_the_reward_and_each_reason_is_a_metric(mesh, shelf):

@@ -12,7 +12,9 @@ ZERO, A, B, X, Y, Z = make_tokenizer().convert_tokens_to_ids(list("0abxyz"))
 
 
 def play(completion, **options):
-    player = make_player(ScriptedEngine(answer=lambda request: completion), tokenizer=make_tokenizer(None), **options)
+    player = make_player(
+        ScriptedEngine(answer=lambda request: completion), tokenizer=make_tokenizer(None), **options
+    )
     return asyncio.run(player.play(make_prompts([[0.25]], ["xyz"])[0], 0))
 
 

@@ -42,7 +42,9 @@ def record_launches():
     ):
         logits = torch.empty(3, width, dtype=dtype)
         triton_ops.softmax_statistics(logits, ids, valid, 1.0)
-        triton_ops.softmax_gradient_(logits, ids, valid, 1.0, Softmax(x, x, x, x), x, x if valid < width else None)
+        triton_ops.softmax_gradient_(
+            logits, ids, valid, 1.0, Softmax(x, x, x, x), x, x if valid < width else None
+        )
     for optional in (None, x):
         triton_ops.clipped_terms(x, x, x, optional, 0.8, 1.2, 0.1)
         triton_ops.group_advantages(x, ids, None if optional is None else 1e-6)

@@ -9,10 +9,13 @@ import megarl
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.sglang.server import Server
 from megarl.recipes.grpo.__main__ import train
+from megarl.rollout.collector import Collector
+from tests.support.collectives import Collectives
 
 stale_step, arguments = int(sys.argv[1]), sys.argv[2:]
 folder, rank = Path(megarl.load_config(arguments).run.dir), os.environ["RANK"]
 calls = []
+real_collect = Collector.collect
 real_request, real_load, real_steps = Server.request, SGLangEngine.load, megarl.Run.steps
 
 
@@ -34,6 +37,14 @@ def steps(self, evaluate):
         yield step
 
 
-Server.request, SGLangEngine.load, megarl.Run.steps = request, load, steps
+def collect(self, *arguments):
+    with Collectives() as collectives:
+        groups = real_collect(self, *arguments)
+    on_host = {group.group_name == self._mesh._group.group_name for group in collectives.groups}
+    (folder / f"on-host-{rank}.json").write_text(json.dumps(list(on_host)))
+    return groups
+
+
+Server.request, SGLangEngine.load, megarl.Run.steps, Collector.collect = request, load, steps, collect
 megarl.launch(train, arguments)
 (folder / f"calls-{rank}.json").write_text(json.dumps(calls))

@@ -36,7 +36,9 @@ def small_job(model, folder, **changes):
     """Settings for a few steps whose rewards differ within groups. `a__b` stands for the key `a.b`."""
     folder.mkdir(parents=True, exist_ok=True)
     rows = [{"prompt": f"say {'x' * (n % 5)}{n}", "answer": str(n)} for n in range(24)]
-    (folder / "reward.py").write_text("def reward(response, row):\n    return sum(map(ord, response)) % 7 / 6\n")
+    (folder / "reward.py").write_text(
+        "def reward(response, row):\n    return sum(map(ord, response)) % 7 / 6\n"
+    )
     settings = {
         "run.dir": folder / "run",
         "model.path": model,

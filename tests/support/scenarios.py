@@ -51,7 +51,9 @@ def record_gradients(actor, into):
 
 
 def returns_as_losses(batch):
-    return torch.tensor(batch.index.returns)[batch.episode], lambda t: TokenLosses(t.advantages + 0 * t.logprobs)
+    return torch.tensor(batch.index.returns)[batch.episode], lambda t: TokenLosses(
+        t.advantages + 0 * t.logprobs
+    )
 
 
 def play(scenario, config, source, mesh, store):
@@ -69,7 +71,9 @@ def play(scenario, config, source, mesh, store):
         advantages, loss = megarl.load_estimator(config).advantages(batch), megarl.load_loss(config.algorithm)
         if scenario.get("returns_as_losses"):
             advantages, loss = returns_as_losses(batch)
-        result["metrics"].append(dict(actor.update(batch, advantages, loss, reference and reference.logprobs(batch))))
+        result["metrics"].append(
+            dict(actor.update(batch, advantages, loss, reference and reference.logprobs(batch)))
+        )
         memories = [actor.optimizer.gradient_memory, actor.optimizer.state_memory, actor.parameter_memory]
         for action in ("offload", "restore"):
             for memory in memories:

@@ -52,14 +52,21 @@ class ScriptedTask:
 
 def make_player(engine, task=ScriptedTask, tokenizer=None, **rules):
     settings = dict(group_size=GROUP_SIZE, max_new_tokens=8, max_prompt_tokens=20, max_context=100) | rules
-    return Player(engine, Chat(tokenizer or make_tokenizer()), task, Rules(sampling=Sampling(1.0), **settings))
+    return Player(
+        engine, Chat(tokenizer or make_tokenizer()), task, Rules(sampling=Sampling(1.0), **settings)
+    )
 
 
 def make_prompts(scores, texts=None):
     texts = texts or ["q"] * len(scores)
-    examples = [Example({"scores": s}, [{"role": "user", "content": t}], "test") for s, t in zip(scores, texts, strict=True)]
+    examples = [
+        Example({"scores": s}, [{"role": "user", "content": t}], "test")
+        for s, t in zip(scores, texts, strict=True)
+    ]
     return PromptOrder(examples, seed=0, shuffle=False)
 
 
 def make_collector(mesh, scores, acceptance, engine=None, texts=None, concurrency=64):
-    return Collector(make_player(engine or ScriptedEngine()), make_prompts(scores, texts), acceptance, concurrency, mesh)
+    return Collector(
+        make_player(engine or ScriptedEngine()), make_prompts(scores, texts), acceptance, concurrency, mesh
+    )

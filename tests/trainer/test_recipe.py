@@ -31,14 +31,17 @@ def job(models, tmp_path_factory):
 
 
 def same_weights(first, second):
-    torch.testing.assert_close(oracle.read_tensors(first / "hf"), oracle.read_tensors(second / "hf"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        oracle.read_tensors(first / "hf"), oracle.read_tensors(second / "hf"), rtol=0, atol=0
+    )
 
 
 def test_metrics_have_the_promised_keys_and_reach_tensorboard(job):
     before, first, last = read_metrics(job["run.dir"])
     assert [before["step"], first["step"], last["step"]] == [0, 1, 2]
-    promised = "reward/mean actor/loss actor/grad_norm actor/entropy rollout/logprob_gap tokens/total tokens/computed"
-    assert {*promised.split(), "time/step", "time/rollout", "time/train", "time/sync"} <= first.keys()
+    promised = "reward/mean actor/loss actor/grad_norm actor/entropy rollout/logprob_gap"
+    promised += " tokens/total tokens/computed time/step time/rollout time/train time/sync"
+    assert set(promised.split()) <= first.keys()
     assert ["eval/mean" in step for step in (before, first, last)] == [True, False, True]
     assert last["rollout/logprob_gap"] < 1e-5
     events = EventAccumulator(str(job["run.dir"] / "tensorboard")).Reload().Scalars("reward/mean")
@@ -59,7 +62,9 @@ def test_trajectories_are_the_saved_samples_as_text(job):
 
 def test_the_exported_model_loads_without_padding_and_is_what_transformers_would_have_trained(job):
     folder = job["run.dir"] / "hf"
-    expected = oracle.train(job["model.path"], sorted((job["run.dir"] / "rollouts").iterdir()), 0.8, 0.01, 0.001)
+    expected = oracle.train(
+        job["model.path"], sorted((job["run.dir"] / "rollouts").iterdir()), 0.8, 0.01, 0.001
+    )
     assert oracle.worst_error(oracle.read_tensors(folder), expected.weights) < (1e-5, "")
     model = oracle.load_model(folder)
     assert model.lm_head.weight.shape[0] == VOCAB

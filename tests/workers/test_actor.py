@@ -24,7 +24,9 @@ def replay_job(models, folder, rows=None, **changes):
         ({"train__prompts_per_update": 1}, 1, 3, 4),
     ],
 )
-def test_there_is_no_model_or_forward_pass_beyond_need(models, tmp_path, monkeypatch, changes, built, forward_only, trained):
+def test_there_is_no_model_or_forward_pass_beyond_need(
+    models, tmp_path, monkeypatch, changes, built, forward_only, trained
+):
     passes, policies, forward, build = [], [], Stage.forward, Policy.__init__
     monkeypatch.setattr(Stage, "forward", lambda *a: passes.append(torch.is_grad_enabled()) or forward(*a))
     monkeypatch.setattr(Policy, "__init__", lambda *a, **k: policies.append(1) or build(*a, **k))
@@ -43,9 +45,14 @@ def test_bf16_training_follows_fp32(models, tmp_path):
     (exact,) = train_here(replay_job(models, tmp_path / "fp32"))
     (rough,) = train_here(replay_job(models, tmp_path / "bf16", model__dtype="bfloat16"))
     assert rough["actor/grad_norm"] == pytest.approx(exact["actor/grad_norm"], rel=0.02)
-    initial, fp32, bf16 = map(oracle.read_tensors, (models["llama"], tmp_path / "fp32/run/hf", tmp_path / "bf16/run/hf"))
+    initial, fp32, bf16 = map(
+        oracle.read_tensors, (models["llama"], tmp_path / "fp32/run/hf", tmp_path / "bf16/run/hf")
+    )
     assert {tensor.dtype for tensor in bf16.values()} == {torch.bfloat16}
-    moves = [torch.cat([(w[n].float() - initial[n].to(w[n].dtype).float()).flatten() for n in initial]) for w in (fp32, bf16)]
+    moves = [
+        torch.cat([(w[n].float() - initial[n].to(w[n].dtype).float()).flatten() for n in initial])
+        for w in (fp32, bf16)
+    ]
     assert torch.cosine_similarity(*moves, dim=0) > 0.99
 
 
@@ -56,8 +63,14 @@ def test_nothing_waits_for_the_device_inside_the_micro_batch_loop(models, tmp_pa
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             operators.append(operator)
-            masks = operator == torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
-            if masks or operator.__name__.split(".")[0] in ("_local_scalar_dense", "nonzero", "masked_select"):
+            masks = operator == torch.ops.aten.index.Tensor and any(
+                i is not None and i.dtype == torch.bool for i in args[1]
+            )
+            if masks or operator.__name__.split(".")[0] in (
+                "_local_scalar_dense",
+                "nonzero",
+                "masked_select",
+            ):
                 waits.append(operator)
             return operator(*args, **kwargs or {})
 
@@ -75,7 +88,9 @@ def test_nothing_waits_for_the_device_inside_the_micro_batch_loop(models, tmp_pa
 def test_a_gradient_that_is_not_finite_stops_the_run_before_the_update(models, tmp_path, monkeypatch):
     from megarl.algorithms.losses import TokenLosses
 
-    monkeypatch.setattr(megarl, "load_loss", lambda config: lambda tokens: TokenLosses(tokens.logprobs * torch.inf), False)
+    monkeypatch.setattr(
+        megarl, "load_loss", lambda config: lambda tokens: TokenLosses(tokens.logprobs * torch.inf), False
+    )
     with pytest.raises(RunError, match="gradient's norm is nan"):
         train_here(replay_job(models, tmp_path))
     assert not (tmp_path / "run/hf").exists()

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import megarl
 from megarl.config import ModelConfig, RolloutConfig, TrainConfig
@@ -13,6 +11,7 @@ from megarl.models.pretrained import Pretrained
 from megarl.tracking.timing import Stopwatch
 from megarl.workers.hybrid import HybridEngine
 from tests.support import oracle
+from tests.support.collectives import Collectives
 from tests.support.running import small_job, train_here
 
 
@@ -59,7 +58,9 @@ def parts(models, mesh):
         "reference": reference.parameter_memory,
     }
     engine = StrictEngine(memories)
-    hybrid = HybridEngine(engine, RolloutConfig(offload=True), actor, [reference.parameter_memory], Stopwatch())
+    hybrid = HybridEngine(
+        engine, RolloutConfig(offload=True), actor, [reference.parameter_memory], Stopwatch()
+    )
     return hybrid, engine, actor
 
 
@@ -91,7 +92,9 @@ def test_what_is_offloaded_is_all_of_the_trainer(parts):
     _, engine, actor = parts
     count = sum(parameter.numel() for parameter in actor.parameters.values())
     per_parameter = {name: memory.resident_bytes / count for name, memory in engine.memories.items()}
-    assert per_parameter == pytest.approx(dict(parameters=2, gradients=4, optimizer=12, reference=2), rel=0.01)
+    assert per_parameter == pytest.approx(
+        dict(parameters=2, gradients=4, optimizer=12, reference=2), rel=0.01
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -101,17 +104,6 @@ def test_offloading_changes_nothing_in_a_run(models, tmp_path, dtype):
         train_here(small_job(models["llama"], tmp_path / str(offload), **changes))
     moved, stayed = (oracle.read_tensors(tmp_path / name / "run/hf") for name in ("True", "False"))
     torch.testing.assert_close(moved, stayed, rtol=0, atol=0)
-
-
-class Collectives(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.groups = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "c10d":
-            self.groups.append(dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject))))
-        return operator(*args, **kwargs or {})
 
 
 def test_no_collective_runs_after_an_exception(models, tmp_path, monkeypatch):

@@ -23,7 +23,12 @@ class Scenario:
 
 
 OFF_POLICY = dict(
-    settings={"algorithm.kl_coef": 0.1, "train.prompts_per_update": 2, "train.epochs": 2, "train.weight_decay": 0.1},
+    settings={
+        "algorithm.kl_coef": 0.1,
+        "train.prompts_per_update": 2,
+        "train.epochs": 2,
+        "train.weight_decay": 0.1,
+    },
     oracle=dict(kl=0.1, groups=2, epochs=2, decay=0.1),
 )
 OVERLAP = {"train.overlap_grad_reduce": True}
@@ -85,7 +90,9 @@ def cases(wanted):
 
 def lopsided_steps():
     """First one episode of three long samples beside a short one, then a single episode."""
-    long = [oracle.make_row(0, 0, list(range(10 + n, 40 + n)), [6, 7, 8 + n], n, first_turn=n) for n in range(3)]
+    long = [
+        oracle.make_row(0, 0, list(range(10 + n, 40 + n)), [6, 7, 8 + n], n, first_turn=n) for n in range(3)
+    ]
     first = [*long, oracle.make_row(0, 1, [4, 9], [3], 0)]
     return first, [oracle.make_row(0, 0, [4, 9], [3, 4], 1)]
 

@@ -33,7 +33,7 @@ AttentionInterface.register(ATTENTION, _dispatch)
 
 
 class KVCache:
-    """Keys and values, [2, sequences, kv heads, room, head_dim] a layer, with prompts aligned on the right."""
+    """Keys and values: [2, sequences, kv heads, room, head_dim] a layer. Prompts align on the right."""
 
     def __init__(self, forest: Forest, paths: list[Integers], dtype: torch.dtype) -> None:
         device = forest.input_ids.device

@@ -1,0 +1,58 @@
+PYTHON ?= python3
+VENV ?= .venv
+ENGINE ?= local
+# Overrides for the demo, such as ARGS="train.steps=10".
+ARGS ?=
+
+BIN := $(VENV)/bin
+STACK := requirements/python$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])').txt
+INSTALLED := $(VENV)/.installed
+SGLANG := .venv-sglang/.installed
+CURRENT := .venv-3.12
+
+.PHONY: install install-sglang demo lint format test test-all
+
+install: $(INSTALLED)
+
+$(INSTALLED): setup.py $(wildcard $(STACK))
+	@test -f $(STACK) || { echo "megarl needs Python 3.11 or 3.12: make PYTHON=python3.12 ..."; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint $(STACK) --editable '.[dev]'
+	touch $@
+
+install-sglang: $(SGLANG)
+
+$(SGLANG): requirements/sglang-cpu.txt
+	$(PYTHON) -m venv .venv-sglang
+	if nvidia-smi -L >/dev/null 2>&1; \
+	then .venv-sglang/bin/python -m pip install --quiet "$$(grep '^sglang==' $<)" torch-memory-saver; \
+	else .venv-sglang/bin/python -m pip install --quiet --no-deps --requirement $<; fi
+	touch $@
+
+demo: $(INSTALLED) $(if $(filter sglang,$(ENGINE)),$(SGLANG))
+	$(BIN)/python tools/demo.py rollout.engine=$(ENGINE) $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix --select I .
+	$(BIN)/ruff format .
+	$(BIN)/python tools/config_reference.py > docs/configuration.md
+
+test: $(INSTALLED) $(SGLANG)
+	$(BIN)/python -m pytest -m "not slow"
+
+test-all: $(INSTALLED) $(SGLANG) $(CURRENT)/.installed
+	$(BIN)/python -m pytest
+	$(CURRENT)/bin/python -m pytest
+
+# uv finds a Python 3.12, also under pyenv, and installs this large stack several times faster than pip.
+$(CURRENT)/.installed: setup.py requirements/python3.12.txt | $(INSTALLED)
+	PYENV_VERSION=3.12 $(BIN)/uv venv --quiet --allow-existing --seed --python 3.12 $(CURRENT)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(CURRENT) \
+		--constraint requirements/python3.12.txt --editable '.[dev]'
+	touch $@

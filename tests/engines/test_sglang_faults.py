@@ -1,0 +1,86 @@
+"""Faults that a real server will not produce on request, injected by a stand-in on loopback."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+
+import megarl
+from megarl.config import ModelConfig, TrainConfig
+from megarl.engines.sglang.launch import Site, server_environment
+from megarl.engines.sglang.server import Server
+from megarl.engines.sglang.weights import WeightSender
+from megarl.errors import RunError
+from megarl.models.pretrained import Pretrained
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, reply = self.server.replies.get(self.path.partition("?")[0], (200, {}))
+        time.sleep(reply.get("delay", 0))
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    do_GET = do_POST
+
+
+@pytest.fixture
+def stand_in(models, mesh, tmp_path):
+    source = Pretrained(str(models["llama"]))
+    weights = megarl.Actor(source, ModelConfig(dtype="float32", layers="local"), TrainConfig(), mesh).weights(
+        1
+    )
+    (tmp_path / "log").write_text("its last words\n")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        sender = WeightSender(
+            source.architecture, Server(http.server_port, "key", tmp_path / "log", 1), mesh, mesh
+        )
+        yield http, sender, weights
+        http.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("path", "reply", "message"),
+    [
+        ("/flush_cache", (400, {"message": "busy"}), "(?s)refused /flush_cache.*busy.*its last words"),
+        ("/update_weights_from_tensor", (400, {}), "refused /update_weights_from_tensor"),
+        ("/model_info", (200, {"weight_version": "6"}), "serves weight version 6 after being sent 7"),
+        (
+            "/end_weight_update",
+            (200, {"delay": 1.5}),
+            r"did not answer /end_weight_update within rollout\.timeout",
+        ),
+    ],
+)
+def test_a_sync_that_may_not_have_taken_stops_the_run(stand_in, path, reply, message):
+    http, sender, weights = stand_in
+    http.replies = {"/model_info": (200, {"weight_version": "7"})}
+    sender.send(weights, 7)
+    http.replies[path] = reply
+    with pytest.raises(RunError, match=message):
+        sender.send(weights, 7)
+
+
+def test_a_checksum_that_differs_stops_the_run(stand_in):
+    http, sender, weights = stand_in
+    http.replies = {"/weights_checker": (200, {"ranks": [{"checksums": {}}]})}
+    with pytest.raises(RunError, match=r"model\.embed_tokens\.weight differs"):
+        sender.verify(weights, 7)
+
+
+def test_the_server_inherits_nothing_of_torchrun_or_megatron():
+    ours = dict.fromkeys(
+        ["RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"], "1"
+    )
+    ours |= {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    kept = {"CUDA_VISIBLE_DEVICES": "4,5", "NCCL_CUMEM_ENABLE": "0"}
+    environment = server_environment(ours | kept, 1, Site(torch.device("cuda", 1), 1, 2))
+    assert not ours.keys() & environment.keys()
+    assert kept.items() <= environment.items() and environment["SGLANG_HOST_IP"] == "127.0.0.1"
