@@ -17,6 +17,7 @@ setup(
         "aiohttp>=3.10",
         "huggingface-hub",
         "jinja2",
+        "math-verify>=0.9",
         "megatron-core==0.16.1; python_version < '3.12'",
         "megatron-core==0.21.0; python_version >= '3.12'",
         "numpy",

@@ -3,9 +3,10 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -33,6 +34,13 @@ def load_plugin(spec: str, key: str, built_ins: Mapping[str, Any]) -> Any:
         own = [n for n, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
         raise UserError(f"{key}: {source} has no function or class {name!r}; it defines {own}")
     return plugin
+
+
+def accepted_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the keyword arguments on offer that `function` takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def _import_file(path: Path) -> ModuleType:

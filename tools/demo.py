@@ -8,16 +8,16 @@ import sys
 from pathlib import Path
 
 import megarl
-from megarl.recipes.grpo import larger_number
+from megarl.recipes.grpo import next_number
 
-CONFIG = Path(larger_number.__file__).with_name("demo.yaml")
+CONFIG = Path(next_number.__file__).with_name("demo.yaml")
 DATA = Path("runs/demo-data")
-HELD_OUT = 64
+HELD_OUT = 20
 SHOWN = 6
 
 
 def write_prompts() -> None:
-    rows = larger_number.rows(512 + HELD_OUT)
+    rows = next_number.rows()
     DATA.mkdir(parents=True, exist_ok=True)
     for name, part in {"eval": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
         (DATA / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
@@ -32,12 +32,12 @@ def show_results(folder: Path) -> None:
     evaluations = sorted((folder / "trajectories").glob("eval_*.csv"))
     before, after = read_answers(evaluations[0]), read_answers(evaluations[-1])
     print("\nOn held-out questions:")
-    for pair in list(zip(before, after, strict=True))[:SHOWN]:
+    for pair in list(zip(before, after, strict=True))[:: max(1, len(after) // HELD_OUT)][:SHOWN]:
         print(f"\n  {pair[0]['prompt']}")
         for when, answer in zip(("before", "after"), pair, strict=True):
             print(f"    {when:<7}{'right' if float(answer['reward']) else 'wrong'}  {answer['response']!r}")
     first, last = (sum(float(answer["reward"]) for answer in each) / len(each) for each in (before, after))
-    print(f"\nReward on {len(after)} held-out questions: {first:.2f} before, {last:.2f} after.\n")
+    print(f"\nReward on the held-out questions: {first:.2f} before, {last:.2f} after.\n")
     print(f"  the trained model    {folder / 'hf'}")
     print(f"  every answer         {folder / 'trajectories'}")
     print(f"  metrics              {folder / 'metrics.jsonl'}")

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_origin
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -21,7 +21,14 @@ _TRUNCATION = (
     "eval.top_p and eval.top_k apply to evaluation"
 )
 _REFUSED = {"rollout.top_p": _TRUNCATION, "rollout.top_k": _TRUNCATION, "rollout.min_p": _TRUNCATION}
-_TYPE_NAMES = {int: "an integer", float: "a number", bool: "true or false", str: "text", list[str]: "a list"}
+_TYPE_NAMES = {
+    int: "an integer",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list[str]: "a list",
+    list[float]: "a list of numbers",
+}
 
 
 def load_config(arguments: Sequence[str], schema: type[C] = Config) -> C:  # type: ignore[assignment]
@@ -66,7 +73,8 @@ def _settings(argument: str, types: Mapping[str, Any]) -> Iterator[tuple[str, An
 def _parse_value(name: str, text: str, kind: Any) -> Any:
     # Text stays as typed: YAML would turn the folder 007 into 7, and choke on a template's braces.
     is_text = kind in (str, str | None) or (kind == list[str] and not text.startswith("["))
-    if is_text and text != "null" and not text.startswith(("'", '"')):
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    if is_text and text != "null" and not is_quoted:
         return text
     try:
         return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore
@@ -113,11 +121,11 @@ def _unknown_key(name: str, known: list[str]) -> str:
 
 
 def _assign(merged: DictConfig, name: str, value: Any, kind: Any) -> None:
-    if kind == list[str] and not isinstance(value, list | dict):
+    if get_origin(kind) is list and not isinstance(value, list | dict):
         value = [] if value in (None, "") else [value]
     wanted = next((text for t, text in _TYPE_NAMES.items() if kind in (t, t | None)), "a mapping")
     mismatch = UserError(f"{name} must be {wanted}, not {value!r}")
-    if kind == list[str] and any(isinstance(item, list | dict) for item in value):
+    if get_origin(kind) is list and any(isinstance(item, list | dict) for item in value):
         raise mismatch
     try:
         OmegaConf.update(merged, name, value, merge=kind == dict[str, Any])

@@ -53,7 +53,14 @@ class ModelConfig:
 class DataConfig:
     train: list[str] = key([], "Prompt files or globs, one or a list. Required unless replaying.")
     eval: list[str] = key([], "Prompt files or globs to evaluate on.")
-    prompt_key: str | None = key(None, "Column that holds the prompt; `prompt` by default.")
+    prompt_key: str | None = key(None, "Column that holds the prompt; the usual names by default.")
+    answer_key: str | None = key(None, "Column that holds the reference answer; the usual names by default.")
+    system_prompt: str | None = key(None, "Put before each prompt that has no system message.")
+    prompt_template: str | None = key(None, "Rewrites the last message; `{prompt}` stands for its text.")
+    chat_template: str | None = key(
+        None, "A Jinja file or text to replace the model's, or `none` for raw text."
+    )
+    chat_template_kwargs: dict[str, Any] = key({}, "Variables for the chat template.")
     shuffle: bool = key(True, "Visit the rows in a new seeded order each epoch.")
     max_prompt_tokens: int | None = key(
         None, "Longer prompts are skipped. By default, the context less `rollout.max_new_tokens`.", POSITIVE
@@ -101,7 +108,16 @@ class RolloutConfig:
 
 @dataclass
 class RewardConfig:
-    fn: str | None = key(None, "A built-in name, `file.py:name` or `package.module:name`.")
+    fn: list[str] = key([], "A built-in name, `file.py:name` or `package.module:name`; or a list to sum.")
+    weights: list[float] = key([], "One for each function; 1 by default.")
+    timeout: float = key(60.0, "Seconds for grading one episode.", POSITIVE)
+    workers: int | None = key(None, "Grading processes a replica: 2 to 8 by cores, or 32 if async.", POSITIVE)
+    format_pattern: str = key(
+        r"(<think>)?((?!</?think>).)*</think>((?!</?think>).)+", "What `format` must match, as a whole."
+    )
+    overlong_buffer: int | None = key(
+        None, "`overlong` starts this many tokens before the limit; a fifth of it by default.", POSITIVE
+    )
 
 
 @dataclass
@@ -143,7 +159,10 @@ class EvalConfig:
 
 @dataclass
 class LogConfig:
-    trajectories: list[str] = key(["csv"], "Trajectory loggers, one or a list.")
+    trajectories: list[str] = key(
+        ["csv"], "`csv`, `jsonl`, `tensorboard`, `wandb` or `file.py:name`; or a list."
+    )
+    wandb_project: str | None = key(None, "Also send the metrics to this Weights & Biases project.")
     max_trajectories: int | None = key(None, "Episodes logged a step; all by default.", NOT_NEGATIVE)
 
 

@@ -1,10 +1,12 @@
 """The checks on a configuration that need neither the model nor the machine."""
 
 import dataclasses
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from megarl.config.schema import Config
+from megarl.config.schema import Config, RewardConfig
 from megarl.errors import UserError
 
 
@@ -16,6 +18,19 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fiel
             yield from walk(value, f"{prefix}{spec.name}.")
         else:
             yield prefix + spec.name, spec, value
+
+
+def _validate_reward(reward: RewardConfig) -> None:
+    if not reward.fn:
+        raise UserError("reward.fn is required: a built-in name, file.py:name or package.module:name")
+    if reward.weights and (
+        len(reward.weights) != len(reward.fn) or not all(map(math.isfinite, reward.weights))
+    ):
+        raise UserError(f"reward.weights must be {len(reward.fn)} finite numbers, one for each of reward.fn")
+    try:
+        re.compile(reward.format_pattern)
+    except re.error as error:
+        raise UserError(f"reward.format_pattern is not a regular expression: {error}") from error
 
 
 def validate(config: Config) -> None:
@@ -33,8 +48,7 @@ def validate(config: Config) -> None:
         return
     if not config.data.train:
         raise UserError("data.train is required: a prompt file, a glob or a list of them")
-    if not config.reward.fn:
-        raise UserError("reward.fn is required: a built-in name, file.py:name or package.module:name")
+    _validate_reward(config.reward)
     per_update, per_step = config.train.prompts_per_update, config.rollout.prompts_per_step
     if per_update and per_step % per_update:
         raise UserError(

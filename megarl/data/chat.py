@@ -1,6 +1,7 @@
 """Between messages, text and tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -10,24 +11,30 @@ from megarl.samples import Message
 
 
 class Chat:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Any, template: str | None = None, variables: Mapping[str, Any] | None = None
+    ) -> None:
+        """`template` replaces the tokenizer's own, so that the exported model carries it too."""
+        self._tokenizer, self._variables = tokenizer, dict(variables or {})
+        if template not in (None, "none"):
+            tokenizer.chat_template = _read_template(str(template))
+        self._raw = template == "none" or not tokenizer.chat_template
         self._bos = tokenizer.bos_token_id
         self._uses_bos = tokenizer.encode("")[:1] == [self._bos]
 
     def render(self, messages: Sequence[Message]) -> str:
         """The text that the model continues. Without a template, the messages one after another."""
-        if not self._tokenizer.chat_template:
+        if self._raw:
             return "\n\n".join(message["content"] for message in messages)
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    list(messages), tokenize=False, add_generation_prompt=True
+                    list(messages), tokenize=False, add_generation_prompt=True, **self._variables
                 )
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             roles = [message["role"] for message in messages]
-            raise UserError(f"the chat template refuses messages with the roles {roles}: {error}") from error
+            raise UserError(f"the chat template fails on messages with the roles {roles}: {error}") from error
 
     def encode(self, text: str, opening: bool) -> list[int]:
         """The opening of a sequence gets one BOS, whether the template, the tokenizer or both supply it."""
@@ -43,3 +50,12 @@ class Chat:
         return str(
             self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
         )
+
+
+def _read_template(template: str) -> str:
+    if "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"data.chat_template is neither Jinja text nor a readable file: {error}") from error

@@ -1,52 +1,79 @@
-"""One checked copy of the prompt files, which all ranks map and read rows from at random."""
+"""One checked copy of the prompt files, which all ranks read rows from at random."""
 
+import dataclasses
+import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+import re
+import shutil
+import struct
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from megarl.config import DataConfig
-from megarl.data.files import read_rows
+from megarl.data.files import locate, read_rows
+from megarl.data.rows import MAX_ROW_BYTES, TOO_LARGE, BadRow, Example, RowReader
 from megarl.errors import UserError
-from megarl.samples import Message, Row
 
-
-@dataclass(frozen=True)
-class Example:
-    row: Row
-    messages: list[Message]
-    source: str
+_OFFSET, _SPAN = struct.Struct("<q"), struct.Struct("<qq")
 
 
 def build_dataset(files: Sequence[Path], config: DataConfig, folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    key, ends = config.prompt_key or "prompt", [0]
-    with (folder / "rows").open("wb") as output:
+    """Streams and checks every row, so that a bad one is found now and not days into a run.
+
+    A copy made from the same files with the same settings is used again.
+    """
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in files]
+    readers = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    fingerprint = hashlib.sha256(repr((stamps, dataclasses.asdict(config), readers)).encode()).hexdigest()
+    marker = folder / "fingerprint"
+    if marker.is_file() and marker.read_text() == fingerprint:
+        return folder
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    with (folder / "rows").open("wb") as rows, (folder / "offsets").open("wb") as offsets:
+        offsets.write(_OFFSET.pack(end := 0))
         for path in files:
-            for where, row in read_rows(path):
-                prompt = row.get(key)
-                if not prompt or not isinstance(prompt, str | list):
-                    raise UserError(
-                        f"{where}: no prompt in column {key!r}; set data.prompt_key to one of {list(row)}"
-                    )
-                messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-                record = [row, messages, row.get("data_source") or path.stem]
-                ends.append(ends[-1] + output.write(json.dumps(record, default=str).encode()))
-    if len(ends) == 1:
-        raise UserError(f"no rows in {', '.join(map(str, files))}")
-    np.save(folder / "ends.npy", ends)
+            start = end
+            for record in _records(path, RowReader(config)):
+                offsets.write(_OFFSET.pack(end := end + rows.write(record)))
+            if end == start:
+                raise UserError(f"{path} has no rows")
+    marker.write_text(fingerprint)
     return folder
 
 
+def _records(path: Path, reader: RowReader) -> Iterator[bytes]:
+    encode = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode
+    source = re.sub(r"\.\w+(\.gz)?$", "", path.name, flags=re.IGNORECASE)
+    for number, raw in read_rows(path, reader.is_prompt_column):
+        try:
+            example = reader.read(raw, source)
+            record = encode(list(vars(example).values())).encode()
+            if len(record) > MAX_ROW_BYTES and len(encode(raw).encode()) > MAX_ROW_BYTES:
+                raise BadRow(TOO_LARGE)
+        except (BadRow, UnicodeError) as bad:
+            raise UserError(f"{locate(path, number)}: {bad}") from bad
+        yield record
+
+
 class Dataset:
+    """Holds nothing in memory."""
+
     def __init__(self, folder: Path) -> None:
-        self._rows = np.memmap(folder / "rows", mode="r")
-        self._ends = np.load(folder / "ends.npy", mmap_mode="r")
+        self._folder = folder
+        self._size = os.path.getsize(folder / "offsets") // _OFFSET.size - 1
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return self._size
 
     def __getitem__(self, number: int) -> Example:
-        return Example(*json.loads(self._rows[self._ends[number] : self._ends[number + 1]].tobytes()))
+        if not 0 <= number < self._size:
+            raise IndexError(number)
+        start, end = _SPAN.unpack(self._read("offsets", number * _OFFSET.size, _SPAN.size))
+        return Example(*json.loads(self._read("rows", start, end - start)))
+
+    def _read(self, name: str, offset: int, size: int) -> bytes:
+        with (self._folder / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(size)

@@ -1,21 +1,33 @@
-"""Finds prompt files and reads their rows."""
+"""Finds prompt files, and streams the rows of each format."""
 
 import glob
+import gzip
+import io
 import json
 import os
-from collections.abc import Iterator, Sequence
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from megarl.data.delimited import read_delimited
+from megarl.data.rows import MAX_ROW_BYTES, TOO_LARGE, BadRow
 from megarl.errors import UserError
-from megarl.samples import Row
+
+Rows = Iterator[tuple[int, Any]]
+_JSON_GAP = re.compile(r"[\s,]*")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def find_files(patterns: Sequence[str], key: str) -> list[Path]:
     files = []
     for pattern in map(os.path.expanduser, patterns):
+        if os.path.isdir(pattern):
+            raise UserError(f"{key}: {pattern} is a folder; name its files, as in {pattern}/*.parquet")
         matches = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))
         if not (found := [Path(match) for match in matches if os.path.isfile(match)]):
             raise UserError(f"{key}: no such file: {pattern}")
@@ -23,21 +35,107 @@ def find_files(patterns: Sequence[str], key: str) -> list[Path]:
     return files
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
-    """Each row, with where it stands for error messages."""
-    if path.suffix == ".parquet":
-        try:
-            rows = (row for batch in pq.ParquetFile(path).iter_batches(1024) for row in batch.to_pylist())
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-        except pa.ArrowException as error:
-            raise UserError(f"{path}: {error}") from error
-    elif path.suffix == ".jsonl":
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    if line.strip():
-                        yield f"{path}, line {number}", dict(json.loads(line))
-                except (ValueError, TypeError) as error:
-                    raise UserError(f"{path}, line {number}: not a JSON object: {error}") from error
-    else:
-        raise UserError(f"{path}: expected a .jsonl or .parquet file")
+def locate(path: Path, number: int) -> str:
+    return f"{path}, {'row' if _format(path) == '.parquet' else 'line'} {number}"
+
+
+def read_rows(path: Path, is_prompt_column: Callable[[str], bool]) -> Rows:
+    """Each row after the number of the line on which it starts, or its own number in Parquet."""
+    kind = _format(path)
+    if kind not in (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
+        raise UserError(f"{path}: expected a .parquet, .jsonl, .json, .csv or .tsv file, gzipped or not")
+    try:
+        with path.open("rb") as raw:
+            file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            if kind == ".parquet":
+                yield from _read_parquet(file)
+                return
+            encoding = json.detect_encoding(file.peek(4)[:4])
+            text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
+            if kind in (".csv", ".tsv"):
+                yield from read_delimited(_lines(text), "\t" if kind == ".tsv" else ",", is_prompt_column)
+            elif kind == ".json" or file.peek(1).startswith(b"["):
+                yield from _read_json(text)
+            else:
+                yield from _read_json_lines(text)
+    except BadRow as bad:
+        raise UserError(f"{locate(path, bad.number)}: {bad}") from bad
+    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+
+
+def _format(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _read_parquet(file: Any) -> Rows:
+    batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256, use_threads=False)
+    yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+def _check_decoded(text: str, line: int) -> None:
+    if not text.isascii() and (undecoded := _UNDECODED.search(text)):
+        raise BadRow(
+            "this is not UTF-8 text; save the file as UTF-8", line + text.count("\n", 0, undecoded.start())
+        )
+
+
+def _lines(text: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), 1):
+        if len(line) > MAX_ROW_BYTES:
+            raise BadRow(TOO_LARGE, number)
+        _check_decoded(line, number)
+        yield line
+
+
+def _read_json_lines(text: TextIO) -> Rows:
+    for number, line in enumerate(_lines(text), 1):
+        # Files that were joined keep their byte-order marks.
+        if line := line.lstrip("\ufeff").strip():
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                reason = (
+                    f"{error.msg} at column {error.colno}"
+                    if isinstance(error, json.JSONDecodeError)
+                    else error
+                )
+                raise BadRow(
+                    f"not valid JSON ({reason}); a .jsonl file has one object a line", number
+                ) from error
+
+
+def _read_json(text: TextIO) -> Rows:
+    """An array of objects, or objects one after another, without holding the whole file."""
+    decoder = json.JSONDecoder()
+    buffer, at, line, in_array = "", 0, 1, False
+
+    def read_more() -> bool:
+        nonlocal buffer, at
+        more = text.read(max(1 << 16, len(buffer) - at))
+        buffer, at = buffer[at:] + more, 0
+        _check_decoded(buffer, line)
+        return bool(more)
+
+    while at < len(buffer) or read_more():
+        gap = _JSON_GAP.match(buffer, at)
+        if gap and gap[0]:
+            end = gap.end()
+        elif buffer[at] == "[]"[in_array]:
+            end, in_array = at + 1, not in_array
+        else:
+            try:
+                row, end = decoder.raw_decode(buffer, at)
+            except (ValueError, RecursionError) as error:
+                stopped = getattr(error, "pos", at)
+                cut_short = len(buffer) - stopped < 16 or "Unterminated string" in str(error)
+                failed_on = line + buffer.count("\n", at, stopped)
+                if cut_short and len(buffer) - at > MAX_ROW_BYTES:
+                    raise BadRow(TOO_LARGE, line) from error
+                if cut_short and read_more():
+                    continue
+                raise BadRow(f"not valid JSON ({getattr(error, 'msg', error)})", failed_on) from error
+            yield line, row
+        line, at = line + buffer.count("\n", at, end), end
+    if in_array:
+        raise BadRow("the file ends before its closing ]", line)

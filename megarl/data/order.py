@@ -3,7 +3,8 @@
 import hashlib
 from dataclasses import dataclass
 
-from megarl.data.dataset import Dataset, Example
+from megarl.data.dataset import Dataset
+from megarl.data.rows import Example
 
 
 def derive_seed(*parts: int | str) -> int:

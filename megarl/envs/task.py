@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from megarl.data.dataset import Example
+from megarl.data.rows import Example
 from megarl.rewards.grader import Grader
+from megarl.rewards.signatures import Attempt
 from megarl.samples import Message, Reply
 
 
@@ -15,6 +16,7 @@ class Feedback:
     done: bool
     observation: Sequence[Message] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
+    abstained: frozenset[str] = frozenset()  # the rewards that had no part in it
 
 
 class Task(Protocol):
@@ -34,5 +36,7 @@ class GradedReply:
         return example.messages
 
     async def step(self, reply: Reply) -> Feedback:
-        grade = await self._grader.grade(self._example.row, self._example.messages, reply)
-        return Feedback(grade.score, done=True, metrics=grade.metrics)
+        attempt = Attempt(**vars(self._example), response=reply.text, token_ids=list(reply.token_ids))
+        grade = await self._grader.grade(attempt)
+        assert grade.score is not None
+        return Feedback(grade.score, done=True, metrics=grade.metrics, abstained=grade.abstained)

@@ -74,9 +74,7 @@ def build_stages(
         specs = [_layer_spec(config, layer in model.expert_layers, te) for layer in ranges[number]]
         stage = Stage(
             config,
-            TransformerBlockSubmodules(
-                layer_specs=specs, layer_norm=gpt_layer_specs.TENorm if te else RMSNorm
-            ),
+            TransformerBlockSubmodules(layer_specs=specs, layer_norm=_final_norm(te)),
             vocab_size=padded_vocab(model.vocab, layout.tp),
             max_sequence_length=source.config.max_position_embeddings,
             pre_process=number == 0,
@@ -184,6 +182,14 @@ def _transformer_config(
         calculate_per_token_loss=True,  # gradients are summed, never averaged; our weights do the dividing
         **experts,
     )
+
+
+def _final_norm(te: bool) -> Any:
+    if not te:
+        return RMSNorm
+    from megatron.core.extensions.transformer_engine import TENorm
+
+    return TENorm
 
 
 def _leave(weight: Tensor) -> Tensor:

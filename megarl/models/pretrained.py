@@ -32,7 +32,11 @@ class Pretrained:
         self.folder = Path(path).expanduser().resolve() if self._is_local else self._download(_SMALL_FILES)
         if not (self.folder / "config.json").is_file():
             raise UserError(f"model.path: {path} has no config.json, so it is not a Hugging Face checkpoint")
-        self.config = parse_config(self.read_json("config.json"))
+        # Both are kept, because the folder may be gone by the time the model is exported.
+        self.raw_config, self.generation_config = map(
+            self._read_json, ("config.json", "generation_config.json")
+        )
+        self.config = parse_config(self.raw_config)
         self.architecture = read_architecture(self.config)
 
     @cached_property
@@ -50,12 +54,15 @@ class Pretrained:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """Every id that the tokenizer, the configuration or the generation configuration ends on."""
-        generation = self.read_json("generation_config.json")
-        named = [self.tokenizer.eos_token_id, self.config.eos_token_id, generation.get("eos_token_id")]
+        named = [
+            self.tokenizer.eos_token_id,
+            self.config.eos_token_id,
+            self.generation_config.get("eos_token_id"),
+        ]
         ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
         return frozenset(token for token in ids if token is not None)
 
-    def read_json(self, name: str) -> dict[str, Any]:
+    def _read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         path = self.folder / name
         try:
@@ -80,7 +87,7 @@ class Pretrained:
     @cached_property
     def _files(self) -> dict[str, Path]:
         """Each tensor's file. The checkpoint must hold exactly the tensors that the table expects."""
-        names = sorted(set(self.read_json(INDEX_FILE).get("weight_map", {}).values())) or [WEIGHTS_FILE]
+        names = sorted(set(self._read_json(INDEX_FILE).get("weight_map", {}).values())) or [WEIGHTS_FILE]
         if not self._is_local:
             self.folder = self._download(_SMALL_FILES + names)
         files, shapes = {}, {}
@@ -98,6 +105,10 @@ class Pretrained:
         # Some checkpoints also store a tied head, or frequencies that follow from the configuration.
         if extra := [name for name in shapes if not name.endswith(("lm_head.weight", "inv_freq"))]:
             raise UserError(f"{self._name} holds {extra[0]}, for which its config.json has no place")
+        if self.architecture.tied and "lm_head.weight" in files and not _head_is_embedding(files):
+            raise UserError(
+                f"{self._name} has a head of its own; set tie_word_embeddings to false in its config.json"
+            )
         return files
 
     def _download(self, patterns: list[str]) -> Path:
@@ -110,3 +121,13 @@ class Pretrained:
             raise UserError(
                 f"model.path: {self._name} is not a folder, and the hub says: {reason}"
             ) from error
+
+
+def _head_is_embedding(files: Mapping[str, Path]) -> bool:
+    """Judged by the first rows. Training moves every row of an untied head."""
+    openings = []
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        with safe_open(files[name], "pt") as file:
+            stored = file.get_slice(name)
+            openings.append(stored[: min(256, stored.get_shape()[0])])
+    return torch.equal(*openings)

@@ -31,11 +31,11 @@ def export_model(
     shutil.rmtree(partial_folder, ignore_errors=True)
     partial_folder.mkdir(parents=True)
     _write_weights(buckets, partial_folder, file_bytes)
-    config = source.read_json("config.json")
+    config = dict(source.raw_config)
     # transformers 5 reads `dtype`, and older programs read `torch_dtype`.
     config["dtype"] = config["torch_dtype"] = str(weights.dtype).removeprefix("torch.")
     (partial_folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    if generation := source.read_json("generation_config.json"):
+    if generation := source.generation_config:
         (partial_folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
     source.tokenizer.save_pretrained(partial_folder)
     partial_folder.rename(folder)

@@ -1,31 +1,104 @@
-"""Calls the reward function."""
+"""Grades in a pool of processes, so that no reward can stall, crash or slow the trainer."""
 
-import inspect
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import asyncio
+import logging
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from megarl.config import RewardConfig
-from megarl.plugins import load_plugin
-from megarl.samples import Dropped, Message, Reply, Row, Unusable
+from megarl.errors import UserError
+from megarl.rewards.signatures import Attempt, Grade
+from megarl.rewards.worker import GradingFailed, Worker
+from megarl.samples import Dropped, Unusable
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class Grade:
-    score: float
-    metrics: Mapping[str, float] = field(default_factory=dict)
+_HOPELESS_AFTER = 8  # prompts on which a reward has failed, without ever having worked
+_FAILURES_SHOWN = 5  # distinct ones
 
 
 class Grader:
-    def __init__(self, config: RewardConfig) -> None:
-        self._reward = load_plugin(str(config.fn), "reward.fn", {})
+    """Any thread may use it. Making one checks that the rewards load."""
 
-    async def grade(self, row: Row, messages: list[Message], reply: Reply) -> Grade:
-        result = self._reward(reply.text, row)
-        if inspect.isawaitable(result):
-            result = await result
-        metrics = dict(result) if isinstance(result, Mapping) else {"score": result}
-        score = metrics.pop("score")
-        if score is None or not math.isfinite(score):
+    def __init__(self, config: RewardConfig, max_new_tokens: int) -> None:
+        self._config, self._max_new_tokens = config, max_new_tokens
+        self._lock = threading.Lock()
+        self._workers: set[Worker] = set()
+        self._idle: list[Worker] = []
+        self._closed = False
+        self._failed_prompts: set[str] | None = set()  # None once it has worked
+        self._shown: set[str] = set()
+        try:
+            self._idle.append(self._hire())
+        except BaseException as error:
+            self._kill_all()
+            if isinstance(error, GradingFailed):
+                raise UserError(f"reward.fn could not be loaded: {error}") from error
+            raise
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._threads = ThreadPoolExecutor(
+            config.workers or (32 if self._any_async else min(max(cores, 2), 8))
+        )
+
+    async def grade(self, attempt: Attempt) -> Grade:
+        """Raises `Unusable` where there is no score."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._grade, attempt)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._kill_all()
+
+    def _grade(self, attempt: Attempt) -> Grade:
+        worker = None
+        try:
+            worker = self._take() or self._hire()
+            grade = worker.grade(attempt, self._config.timeout)
+        except GradingFailed as failure:
+            self._report(failure, attempt)
+            raise Unusable(Dropped.TIMEOUT if failure.timed_out else Dropped.REWARD_ERROR) from failure
+        finally:
+            if worker:
+                with self._lock:
+                    self._idle.append(worker)
+        self._failed_prompts = None
+        if grade.score is None:
             raise Unusable(Dropped.UNSCORABLE)
-        return Grade(float(score), {name: float(value) for name, value in metrics.items()})
+        return grade
+
+    def _take(self) -> Worker | None:
+        with self._lock:
+            while self._idle:
+                if (worker := self._idle.pop()).alive:
+                    return worker
+                self._workers.discard(worker)
+        return None
+
+    def _hire(self) -> Worker:
+        with self._lock:
+            if self._closed:
+                raise GradingFailed("the run is ending")
+            self._workers.add(worker := Worker())
+        self._any_async = worker.load(self._config, self._max_new_tokens)
+        return worker
+
+    def _report(self, failure: GradingFailed, attempt: Attempt) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            if (failed := self._failed_prompts) is not None:
+                failed.add(repr(attempt.messages))
+                if len(failed) >= _HOPELESS_AFTER:
+                    raise UserError(
+                        f"reward.fn has failed on {len(failed)} prompts and never worked: {failure}"
+                    )
+            kind = str(failure).rpartition("\n")[0] or str(failure)  # the place, whatever the values
+            if kind not in self._shown and len(self._shown) < _FAILURES_SHOWN:
+                self._shown.add(kind)
+                logger.warning(f"reward.fn failed, and such episodes are dropped: {failure}")
+
+    def _kill_all(self) -> None:
+        with self._lock:
+            self._closed = True
+            for worker in self._workers:
+                worker.kill()

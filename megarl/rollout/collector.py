@@ -8,7 +8,7 @@ from megarl.data.order import PromptOrder
 from megarl.distributed import Mesh
 from megarl.errors import UserError
 from megarl.rollout.episode import Episode, Player
-from megarl.rollout.groups import Acceptance, EpisodeReport, GroupReport, drop_counts
+from megarl.rollout.groups import Acceptance, EpisodeReport, GroupReport, drop_counts, drop_unevenly_graded
 from megarl.rollout.store import Shelf
 from megarl.samples import Dropped, Message, Trajectory
 
@@ -93,7 +93,9 @@ class Collector:
     async def _play_group(self, position: int) -> Group:
         prompt = self._prompts[position]
         attempts = range(self._player.rules.group_size)
-        return await asyncio.gather(*(self._player.play(prompt, attempt) for attempt in attempts))
+        group = await asyncio.gather(*(self._player.play(prompt, attempt) for attempt in attempts))
+        drop_unevenly_graded(group)
+        return group
 
     def _store(self, groups: Sequence[Group], shelf: Shelf, label: str) -> list[GroupReport]:
         if not groups:

@@ -10,6 +10,7 @@ from megarl.data.chat import Chat
 from megarl.data.order import Prompt, derive_seed
 from megarl.engines.protocol import Completion, Generator, Request, Sampling
 from megarl.envs.task import Task
+from megarl.errors import UserError
 from megarl.rollout.context import Context
 from megarl.samples import IGNORED, Dropped, Integers, Message, Reply, Sample, Unusable, common_prefix
 
@@ -23,6 +24,7 @@ class Rules:
     max_new_tokens: int
     max_prompt_tokens: int
     max_context: int
+    vocab: int
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Episode:
     continuation: list[Message] = field(default_factory=list)  # replies and observations
     turns: list[Turn] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    abstained: frozenset[str] = frozenset()
     dropped: Dropped | None = None
 
     @property
@@ -91,6 +94,9 @@ class Player:
             raise Unusable(Dropped.PROMPT_TOO_LONG)
         while (room := rules.max_context - len(context.ids)) > 0:
             number = len(episode.turns)
+            if (highest := int(context.ids.max())) >= rules.vocab:  # it would kill an SGLang server
+                token = self.chat.decode([highest])
+                raise UserError(f"a prompt has the token {token!r}, which the model's embedding lacks")
             request = Request(
                 order=(episode.episode_id, number),
                 prompt=context.ids,
@@ -108,6 +114,7 @@ class Player:
             turn.reward = feedback.reward
             episode.continuation += feedback.observation
             episode.metrics |= feedback.metrics
+            episode.abstained |= feedback.abstained
             if feedback.done:
                 return
             context.extend(reply, feedback.observation)

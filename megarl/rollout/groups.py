@@ -25,6 +25,14 @@ class Acceptance:
         return Dropped.EQUAL_SCORES if self.varied and len(set(scores)) == 1 else None
 
 
+def drop_unevenly_graded(episodes: Sequence[Episode]) -> None:
+    """A reward may sit out a whole group. For only some of its episodes, that would count as a score of 0."""
+    graded = [episode for episode in episodes if not episode.dropped]
+    for episode in graded:
+        if any(episode.abstained - other.abstained for other in graded):
+            episode.dropped = Dropped.UNSCORABLE
+
+
 @dataclass(frozen=True)
 class EpisodeReport:
     score: float | None

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -98,15 +99,18 @@ class SampleStore:
     @contextlib.contextmanager
     def shelf(self, name: str) -> Iterator[Shelf]:
         """All ranks enter this together. The files are gone however the block ends."""
-        shelf, is_owner = Shelf(self.root / name), True
+        shelf = Shelf(self.root / name)
+        remove = partial(shutil.rmtree, self.root / name, ignore_errors=True)
         try:
             yield shelf
-            shelf.unmap()
-            self._mesh.barrier()  # others may still be reading
-            is_owner = self._mesh.rank == 0
-        finally:
-            if is_owner:
-                shutil.rmtree(self.root / name, ignore_errors=True)
+        except BaseException:
+            if self._mesh.size == 1:  # else it goes with the store, once the failure has been noted
+                remove()
+            raise
+        shelf.unmap()
+        self._mesh.barrier()  # others may still be reading
+        if self._mesh.rank == 0:
+            remove()
 
 
 @contextlib.contextmanager

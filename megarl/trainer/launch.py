@@ -1,5 +1,6 @@
 """A recipe's entry point: reads the arguments, and turns failures into one message and a status."""
 
+import errno
 import logging
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,7 +34,9 @@ def launch(train: Callable[[Config], None], arguments: Sequence[str] | None = No
         _fail(f"error: {error}", 1)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _fail(f"error: the disk is full: cannot write {error.filename or 'to run.dir'}", 1)
         _fail(traceback.format_exc().rstrip(), 1)
 
 
@@ -44,7 +48,7 @@ def usage() -> str:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    if _first_to_fail():
+    if first_to_fail():
         print(message, file=sys.stderr)
     else:
         time.sleep(2)  # torchrun ends every rank as soon as one exits, perhaps before the first has spoken
@@ -55,8 +59,9 @@ def _fail(message: str, status: int) -> NoReturn:
     os._exit(status)
 
 
-def _first_to_fail() -> bool:
-    """On this node. The other ranks would repeat the message, or report the broken connection."""
+@cache
+def first_to_fail() -> bool:
+    """On this node. The other ranks would repeat the message, or report what the first one broke."""
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")  # <attempt>/<local rank>/error.json
     if not error_file:
         return True

@@ -8,7 +8,7 @@ import torch
 
 from megarl.config import Config
 from megarl.distributed import Layout
-from megarl.engines.sglang.launch import find_python
+from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.pretrained import Pretrained
@@ -35,6 +35,7 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
         _limit_lengths(config, source.config.max_position_embeddings)
         if rollout.engine == "sglang":
             find_python(rollout)
+            check_allocator(os.environ if on_cuda else {})
     _make_paths_absolute(config)
     return config
 
@@ -90,7 +91,9 @@ def _make_paths_absolute(config: Config) -> None:
         config.model.path = absolute(config.model.path)
     config.data.train = list(map(absolute, config.data.train))
     config.data.eval = list(map(absolute, config.data.eval))
+    if os.path.isfile(absolute(config.data.chat_template or ".")):
+        config.data.chat_template = absolute(str(config.data.chat_template))
     config.rollout.replay = config.rollout.replay and absolute(config.rollout.replay)
     config.rollout.store = config.rollout.store and absolute(config.rollout.store)
-    config.reward.fn = config.reward.fn and plugin(config.reward.fn)
+    config.reward.fn = list(map(plugin, config.reward.fn))
     config.log.trajectories = list(map(plugin, config.log.trajectories))

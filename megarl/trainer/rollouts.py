@@ -11,7 +11,6 @@ from typing import Protocol
 import torch
 
 from megarl.algorithms.estimators import Estimator
-from megarl.data.chat import Chat
 from megarl.data.order import PromptOrder, derive_seed
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.protocol import Engine, Sampling
@@ -66,8 +65,9 @@ class _Live:
             rollout.max_new_tokens,
             max_prompt,
             rollout.max_context,
+            run.source.architecture.vocab,
         )
-        player = Player(engine, Chat(run.source.tokenizer), partial(GradedReply, run.grader), rules)
+        player = Player(engine, run.chat, partial(GradedReply, run.grader), rules)
         prompts = PromptOrder(run.datasets["train"], config.run.seed, config.data.shuffle)
         acceptance = Acceptance(complete=estimator.needs_groups, varied=rollout.filter_groups)
         self._training = Collector(player, prompts, acceptance, rollout.max_concurrency, run.mesh)

@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from megarl.config import Config
+from megarl.data.chat import Chat
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.files import find_files
 from megarl.distributed import Layout, open_mesh, world_size
@@ -20,8 +21,9 @@ from megarl.rewards.grader import Grader
 from megarl.rollout.store import open_store
 from megarl.tracking.progress import Display
 from megarl.tracking.timing import Stopwatch
-from megarl.tracking.tracker import Tracker
+from megarl.tracking.tracker import Tracker, find_loggers
 from megarl.trainer import directory
+from megarl.trainer.launch import first_to_fail
 from megarl.trainer.resolve import resolve
 from megarl.workers.actor import Actor
 
@@ -52,6 +54,8 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if error:
+            first_to_fail()  # decided now, because cleaning up can make other ranks fail too
         self._resources.__exit__(kind, error, traceback)
 
     def own(self, resource: AbstractContextManager[T]) -> T:
@@ -93,9 +97,9 @@ class Run:
         config = self.config
         patterns = {} if config.rollout.replay else {"train": config.data.train, "eval": config.data.eval}
         files = {split: find_files(each, f"data.{split}") for split, each in patterns.items() if each}
-        self.source.tokenizer  # noqa: B018 (fail now, not at the first prompt or the export)
+        self.chat = Chat(self.source.tokenizer, config.data.chat_template, config.data.chat_template_kwargs)
         if not config.rollout.replay:
-            self.grader = Grader(config.reward)
+            self.grader = self.own(closing(Grader(config.reward, config.rollout.max_new_tokens)))
         self.mesh = mesh = self.own(open_mesh(Layout.of(config.parallel, world_size())))
         self.display = self.own(Display(config.train.steps, visible=mesh.rank == 0))
         check_kernels(mesh.device, getattr(torch, config.model.dtype))
@@ -106,8 +110,11 @@ class Run:
             folders = {
                 split: build_dataset(each, config.data, cache / split) for split, each in files.items()
             }
+            for folder in folders.values():
+                self.chat.render(Dataset(folder)[0].messages)  # a broken template fails here
+            find_loggers(config.log)
             directory.begin(config)
-            self.tracker = self.own(closing(Tracker(config.log, self.dir)))
+            self.tracker = self.own(closing(Tracker(config)))
         self.store = self.own(open_store(config.rollout.store, self.dir, mesh))
         self.datasets = {split: Dataset(folder) for split, folder in mesh.broadcast(folders).items()}
         layout = mesh.layout

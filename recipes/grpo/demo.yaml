@@ -1,4 +1,4 @@
-# SmolLM2-135M learns to name the larger of two numbers, on two CPU cores. `make demo` writes the
+# SmolLM2-135M learns to name the number after a given one, on two CPU cores. `make demo` writes the
 # prompts and runs this.
 run:
   dir: runs/demo
@@ -8,10 +8,10 @@ data:
   train: runs/demo-data/train.jsonl
   eval: runs/demo-data/eval.jsonl
 reward:
-  fn: megarl.recipes.grpo.larger_number:reward
+  fn: megarl.recipes.grpo.next_number:reward
 rollout:
   engine: local
-  prompts_per_step: 4
+  prompts_per_step: 6
   group_size: 8
   max_new_tokens: 8
   max_context: 256
@@ -20,3 +20,4 @@ train:
   lr: 2.0e-5
 eval:
   temperature: 1.0
+  group_size: 4

@@ -21,3 +21,16 @@ def test_a_tokenizer_that_uses_bos_yields_exactly_one(template, content):
 @pytest.mark.parametrize("template", [None, TEMPLATE])
 def test_a_tokenizer_that_does_not_use_bos_gets_none(template):
     assert BOS not in encode(make_tokenizer(template), "hi")
+
+
+def test_a_template_and_its_variables_can_be_replaced_or_switched_off(tmp_path):
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}]
+    (file := tmp_path / "chat.jinja").write_text("{{ messages[1].content }}{{ '!' if loud }}")
+    assert Chat(make_tokenizer()).render(messages) == "s:S</s>u:U</s>a:"
+    assert Chat(make_tokenizer(), str(file), {"loud": True}).render(messages) == "U!"
+    assert Chat(make_tokenizer(), file.read_text()).render(messages) == "U"
+    assert (
+        Chat(make_tokenizer(), "none").render(messages)
+        == Chat(make_tokenizer(None)).render(messages)
+        == "S\n\nU"
+    )

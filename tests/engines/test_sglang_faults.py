@@ -21,7 +21,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         status, reply = self.server.replies.get(self.path.partition("?")[0], (200, {}))
-        time.sleep(reply.get("delay", 0))
+        if "delay" in reply:
+            time.sleep(reply["delay"])
+            return
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -79,8 +81,9 @@ def test_the_server_inherits_nothing_of_torchrun_or_megatron():
     ours = dict.fromkeys(
         ["RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"], "1"
     )
-    ours |= {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    ours |= {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     kept = {"CUDA_VISIBLE_DEVICES": "4,5", "NCCL_CUMEM_ENABLE": "0"}
-    environment = server_environment(ours | kept, 1, Site(torch.device("cuda", 1), 1, 2))
+    environment = server_environment(ours | kept, "/env/bin/python", 1, Site(torch.device("cuda", 1), 1, 2))
     assert not ours.keys() & environment.keys()
     assert kept.items() <= environment.items() and environment["SGLANG_HOST_IP"] == "127.0.0.1"
+    assert environment["PATH"].startswith("/env/bin:") and environment["no_proxy"] == "127.0.0.1"

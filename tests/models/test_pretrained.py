@@ -118,6 +118,7 @@ def test_a_rank_reads_only_its_slices(models, monkeypatch):
         (lambda tensors: tensors.pop("model.norm.weight"), r"model.norm.weight \(32,\), but it is missing"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"but it is \(3,\)"),
         (lambda tensors: tensors.update({"score.weight": torch.ones(3)}), "holds score.weight"),
+        (lambda tensors: tensors.update({"lm_head.weight": torch.ones(101, 32)}), "a head of its own"),
     ],
 )
 def test_weights_that_do_not_fit_the_config_are_refused(tmp_path, damage, message):

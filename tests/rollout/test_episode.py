@@ -3,6 +3,7 @@ import math
 
 import pytest
 
+from megarl import UserError
 from megarl.engines.protocol import Completion
 from megarl.samples import Dropped
 from tests.support.scripted import ScriptedEngine, make_player, make_prompts
@@ -52,3 +53,8 @@ def test_a_reply_is_limited_to_the_room_left_in_the_context():
     player = make_player(engine, tokenizer=make_tokenizer(None), max_context=5)
     asyncio.run(player.play(make_prompts([[0]], ["xyz"])[0], 0))
     assert engine.requests[0].max_new_tokens == 2
+
+
+def test_a_prompt_token_that_the_model_lacks_is_named():
+    with pytest.raises(UserError, match="the token 'z'"):
+        play(None, vocab=Z)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+GSM8K = ROOT.parent / "shared/data/gsm8k"  # OpenAI's files; tests that need them skip without
 
 
 def torchrun(ranks):

@@ -4,8 +4,8 @@ import asyncio
 from contextlib import nullcontext
 
 from megarl.data.chat import Chat
-from megarl.data.dataset import Example
 from megarl.data.order import PromptOrder
+from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Sampling
 from megarl.envs.task import Feedback
 from megarl.rollout.collector import Collector
@@ -51,7 +51,10 @@ class ScriptedTask:
 
 
 def make_player(engine, task=ScriptedTask, tokenizer=None, **rules):
-    settings = dict(group_size=GROUP_SIZE, max_new_tokens=8, max_prompt_tokens=20, max_context=100) | rules
+    settings = (
+        dict(group_size=GROUP_SIZE, max_new_tokens=8, max_prompt_tokens=20, max_context=100, vocab=101)
+        | rules
+    )
     return Player(
         engine, Chat(tokenizer or make_tokenizer()), task, Rules(sampling=Sampling(1.0), **settings)
     )

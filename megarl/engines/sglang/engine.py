@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import os
+import resource
 import secrets
 import socket
 from collections import Counter
@@ -13,7 +14,7 @@ from typing import Any
 from megarl.config import RolloutConfig
 from megarl.distributed import Mesh
 from megarl.engines.protocol import Completion, Memory, Request
-from megarl.engines.sglang.launch import Site, find_python, server_arguments, server_environment
+from megarl.engines.sglang.launch import Site, find_python, node_address, server_arguments, server_environment
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError
@@ -41,13 +42,15 @@ class SGLangEngine:
         # The server fetches shared memory from every seat under multiprocessing's key, so all need the same.
         process = multiprocessing.current_process()
         process.authkey = mesh.broadcast(bytes(process.authkey))
+        # Each request in flight has a socket, and 1,024 is a common soft limit.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         key = self._replica.broadcast(secrets.token_hex(16))
         if site := self._site():
             self._process = Server(site.port, key, self._logs / f"sglang-{mesh.rank}.log", config.timeout)
             arguments = server_arguments(self._source.folder, self._dtype, config, site, key)
-            self._process.start(
-                find_python(config), arguments, server_environment(os.environ, config.tp, site)
-            )
+            python = find_python(config)
+            self._process.start(python, arguments, server_environment(os.environ, python, config.tp, site))
             if site.node == 0:
                 self.server = self._process
                 self.server.wait_until_healthy()
@@ -119,7 +122,7 @@ class SGLangEngine:
                 f"rollout.tp={replica.size} spreads a replica unevenly over nodes; "
                 "make it a divisor or a multiple of the processes on a node"
             )
-        address = socket.gethostbyname(socket.gethostname()) if len(seats) > 1 else "127.0.0.1"
+        address = node_address() if len(seats) > 1 else "127.0.0.1"
         with ExitStack() as held:  # until all ranks have chosen, so that no two get the same port
             port, rendezvous_port = (held.enter_context(_bound_socket()).getsockname()[1] for _ in range(2))
             mesh.barrier()

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import socket
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -48,6 +49,22 @@ class Site:
     leader_address: str = "127.0.0.1"
     nodes: int = 1
     node: int = 0
+
+
+def check_allocator(environment: Mapping[str, str]) -> None:
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        if "expandable_segments:true" in environment.get(name, "").lower().replace(" ", ""):
+            raise UserError(
+                f"remove expandable_segments from {name}: SGLang cannot release such memory, "
+                "and CUDA IPC cannot share it in most containers"
+            )
+
+
+def node_address() -> str:
+    """Where other nodes reach this one: on the interface that leads to the job's rendezvous."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))  # sends nothing
+        return str(probe.getsockname()[0])
 
 
 def find_python(config: RolloutConfig) -> str:
@@ -98,14 +115,17 @@ def server_arguments(model: Path, dtype: str, config: RolloutConfig, site: Site,
     return [*arguments, *(f"--{name}" for name in switches), *config.sglang_args]
 
 
-def server_environment(inherited: Mapping[str, str], tp: int, site: Site) -> dict[str, str]:
+def server_environment(inherited: Mapping[str, str], python: str, tp: int, site: Site) -> dict[str, str]:
     environment = {name: value for name, value in inherited.items() if not name.startswith(_NOT_INHERITED)}
-    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
-        if "expandable_segments" in environment.get(name, ""):  # its memory saver refuses them
-            del environment[name]
     environment["SGLANG_HOST_IP"] = site.address  # else it finds one by connecting to a public host
     environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"  # for the margin
-    if site.device.type == "cpu":
+    # It compiles kernels with the `ninja` of its own environment, and warms up by calling itself.
+    environment["PATH"] = os.pathsep.join([os.path.dirname(python), inherited.get("PATH", os.defpath)])
+    unproxied = inherited.get("no_proxy") or inherited.get("NO_PROXY")
+    environment["no_proxy"] = environment["NO_PROXY"] = ",".join(filter(None, [unproxied, "127.0.0.1"]))
+    if site.device.type == "cuda":
+        environment["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"  # else releasing the graphs does nothing
+    else:
         cores = ",".join(map(str, range(os.cpu_count() or 1)))
         search_path = [str(COMPAT / "sglang_cpu"), *filter(None, [inherited.get("PYTHONPATH")])]
         environment |= {

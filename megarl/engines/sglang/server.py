@@ -94,7 +94,8 @@ class Server:
         return json.loads(text) if response.content_type == "application/json" else text
 
     def _failure(self, what: str) -> RunError:
-        with self._log.open("rb") as log:
+        ending = []
+        with contextlib.suppress(OSError), self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - 4096))
             ending = log.read().decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
         return RunError("\n  ".join([f"SGLang {what}. {self._log} ends:", *ending]))

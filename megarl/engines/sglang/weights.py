@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import logging
+import shutil
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from megarl.distributed import HostGroup, Mesh
 from megarl.engines.sglang.server import Server
-from megarl.errors import RunError
+from megarl.errors import RunError, UserError
 from megarl.models.architecture import Architecture
 from megarl.models.placement import checkpoint_placement, sglang_placement
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
@@ -109,7 +110,13 @@ class WeightSender:
         if self._mesh.device.type == "cuda":
             return weights.allocate(self._placement)  # freed afterwards, as the KV cache needs the room
         if self._buffer is None:
-            self._buffer = weights.allocate(self._placement).share_memory_()
+            buffer = weights.allocate(self._placement)
+            if shutil.disk_usage("/dev/shm").free < buffer.nbytes:
+                raise UserError(
+                    f"/dev/shm has no room for {buffer.nbytes >> 20} MiB of weights; enlarge it "
+                    "(in Docker, --shm-size or --ipc=host) or lower rollout.bucket_mb"
+                )
+            self._buffer = buffer.share_memory_()
         return self._buffer
 
     def _handle(self, tensors: Tensors) -> str:

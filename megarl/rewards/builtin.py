@@ -1,0 +1,26 @@
+"""The simple built-in rewards."""
+
+import re
+from typing import Any
+
+
+def exact_match(response: str, row: dict[str, Any]) -> float | None:
+    """1 if the response is the row's `answer`, or one of a list of them, apart from surrounding space."""
+    answers = [str(answer).strip() for answer in references(row)]
+    return float(response.strip() in answers) if answers else None
+
+
+def follows_format(response: str, pattern: str) -> float:
+    return float(re.fullmatch(pattern, response.strip(), re.DOTALL) is not None)
+
+
+def overlong_penalty(tokens: int, limit: int, buffer: int) -> float:
+    """0 until `buffer` tokens before the limit, then falling evenly to -1 (Yu et al., DAPO, 2025)."""
+    return -min(max(tokens - (limit - buffer), 0) / buffer, 1.0)
+
+
+def references(row: dict[str, Any]) -> list[Any]:
+    if "answer" not in row:
+        raise KeyError(f"the row has no reference answer; name one of {list(row)} in data.answer_key")
+    answers = row["answer"] if isinstance(row["answer"], list) else [row["answer"]]
+    return [answer for answer in answers if answer is not None and answer == answer and str(answer).strip()]

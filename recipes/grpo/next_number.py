@@ -1,0 +1,21 @@
+"""The demo's task: say which number comes next, with no other number before it.
+
+The model mostly knows the answer, but at first repeats the question. Copying earns nothing here,
+whereas a task like naming the larger of two numbers lets it settle for always copying the first.
+"""
+
+import random
+import re
+from typing import Any
+
+
+def rows() -> list[dict[str, str]]:
+    """Distinct questions in a fixed shuffle, so that any split of them holds some out."""
+    question = "Which number comes right after {}? Reply with only the number."
+    numbers = random.Random(0).sample(range(10, 99), 89)
+    return [{"prompt": question.format(number), "answer": str(number + 1)} for number in numbers]
+
+
+def reward(response: str, row: dict[str, Any]) -> float:
+    first_number = re.search(r"\d+", response)
+    return float(first_number is not None and first_number[0] == row["answer"])

@@ -1,0 +1,94 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from megarl.config import RewardConfig
+from megarl.rewards import exact_match, math_answer
+from megarl.rewards.builtin import follows_format, overlong_penalty
+from tests.support.running import GSM8K
+
+FILLER = " I hope that helps, and thank you for these 3 questions." * 20
+
+
+@pytest.mark.parametrize(
+    ("response", "answer"),
+    [
+        (r"So it is \boxed{18}.", "18"),
+        (r"\boxed{18}" + FILLER, "18"),
+        ("The answer is 18." + FILLER, 18),
+        ("#### 1,018\n" + FILLER, "1018"),
+        ("**Answer:** $18", 18.0),
+        ("<think>maybe \\boxed{3}</think><answer>18</answer>", "18"),
+        (r"\boxed{17}. No, that forgot the tip: \boxed{18}", "18"),
+        (r"\boxed{18}. This answer is checked in 2 ways.", "18"),
+        ("She has 9 eggs, so she makes 18 dollars.", "Sell them.\n#### 18"),
+        (r"\boxed{0.5}", r"\frac{1}{2}"),
+        (r"The answer is \frac{\sqrt{2}}{2}", r"$\frac{1}{\sqrt{2}}$"),
+        (r"\boxed{\frac{1}{2^{50}}}", "2^{-50}"),
+        (r"\boxed{0.0000001}", 1e-7),
+        (r"\boxed{\{3, 2\}}", r"\{2, 3\}"),
+        (r"\boxed{2} and \boxed{3}", r"\{2, 3\}"),
+        (r"The answer is $(x+1)^2$.", "x^2+2x+1"),
+        ("The answer is B.", "B"),
+        ("18", ["17", "18"]),
+        ("0", 0),
+    ],
+)
+def test_a_right_final_answer_scores_1(response, answer):
+    assert math_answer(response, {"answer": answer}) == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "answer"),
+    [
+        ("", "18"),
+        (r"\boxed{2^{-51}}", "2^{-50}"),
+        (r"\boxed{\frac{1}{2^{51}}}", r"\frac{1}{2^{50}}"),
+        (r"\boxed{0.0000002}", "0.0000001"),
+        (r"\boxed{\{2\}}", r"\{2, 3\}"),
+        (r"\boxed{\{2, 3\}}", r"\{2\}"),
+        (r"\boxed{18} or \boxed{19}", "18"),
+        (r"$\boxed{17}$, or maybe $\boxed{18}$", "18"),
+        (r"\boxed{17, 18}", "18"),
+        (r"\boxed{18}. On reflection, the answer is 19.", "18"),
+        ("The answer is 18. Wait, the answer is 19.", "18"),
+        ("The answer is 18 or 19", "18"),
+        ("The answer is 17 or 18.", "18"),
+        ("It could be 16, 17, 18", "18"),
+        ("<think>The answer is 18.</think>No idea.", "18"),
+    ],
+)
+def test_a_wrong_or_hedged_answer_scores_0(response, answer):
+    assert math_answer(response, {"answer": answer}) == 0
+
+
+@pytest.mark.parametrize("reward", [math_answer, exact_match])
+def test_a_row_with_an_empty_reference_is_unscorable_and_one_with_none_is_an_error(reward):
+    assert [reward("", {"answer": empty}) for empty in (None, " ", float("nan"), [])] == [None] * 4
+    with pytest.raises(KeyError, match=r"data\.answer_key"):
+        reward("1", {"gold": "1"})
+
+
+def test_math_works_outside_the_main_thread():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(math_answer, r"\boxed{0.5}", {"answer": "1/2"}).result() == 1
+
+
+@pytest.mark.skipif(not GSM8K.is_dir(), reason="needs OpenAI's GSM8K files")
+def test_math_agrees_with_every_mark_of_the_gsm8k_authors():
+    verdicts = []
+    for line in (GSM8K / "example_model_solutions.jsonl").read_text().splitlines():
+        problem = json.loads(line)
+        row = {"answer": problem["ground_truth"].rpartition("A:")[2].strip()}
+        for marked in (value for value in problem.values() if isinstance(value, dict)):
+            verdicts.append((math_answer(marked["solution"], row) == marked["is_correct"], marked, row))
+    assert len(verdicts) == 5276
+    assert [verdict for verdict in verdicts if not verdict[0]] == []
+
+
+def test_exact_match_format_and_overlong():
+    assert [exact_match(text, {"answer": "007"}) for text in (" 007\n", "7", "007.")] == [1, 0, 0]
+    replies = ["<think>a\nb</think> c", "a</think>c", "c", "<think>a</think> ", "<think>a</think>b</think>c"]
+    assert [follows_format(reply, RewardConfig().format_pattern) for reply in replies] == [1, 1, 0, 0, 0]
+    assert [overlong_penalty(tokens, 100, 20) for tokens in (1, 80, 90, 100, 130)] == [0, 0, -0.5, -1, -1]

@@ -1,0 +1,106 @@
+import dataclasses
+import signal
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import megarl
+from megarl.errors import RunError, UserError
+from megarl.rollout.saved import load_rollout
+from megarl.rollout.store import open_store
+from megarl.samples import Sample
+from megarl.tracking.tracker import Tracker
+from tests.support import oracle
+from tests.support.running import run, small_job, train_here
+
+SAMPLE = Sample(0, 5, 0, *np.array([[1, 2], [-100, 3]], np.int32), *np.array([[0, -1], [0, 1]], np.float32))
+KILLED_RUN = """
+import os, pathlib, sys
+from megarl.distributed import Layout, open_mesh
+from megarl.rollout.store import open_store
+with open_mesh(Layout()) as mesh, open_store(sys.argv[1], pathlib.Path(), mesh):
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_metadata_that_points_at_no_payload_is_refused(shelf):
+    ((info,),) = shelf.write_samples("a", [[SAMPLE]])
+    assert shelf.read_samples([info])[0].labels.tolist() == [-100, 3]
+    for change in (dict(file="absent.arrow"), dict(row=1), dict(row=-1), dict(episode_id=6), dict(length=3)):
+        with pytest.raises(RunError, match="the store"):
+            shelf.read_samples([dataclasses.replace(info, **change)])
+
+
+def test_a_full_disk_is_a_clear_error(shelf, tmp_path):
+    (tmp_path / "shelf").mkdir()
+    (tmp_path / "shelf/samples-a.arrow").symlink_to("/dev/full")
+    with pytest.raises(UserError, match=r"no room for .*--shm-size.*rollout\.store"):
+        shelf.write_samples("a", [[SAMPLE]])
+
+
+def test_a_killed_run_leaves_nothing_after_the_next_start_which_spares_a_live_one(mesh, tmp_path):
+    with open_store(str(tmp_path), tmp_path, mesh) as live:
+        run([sys.executable, "-c", KILLED_RUN, tmp_path], status=-signal.SIGKILL)
+        assert len(list(tmp_path.iterdir())) == 2
+        with open_store(str(tmp_path), tmp_path, mesh) as new:
+            assert set(tmp_path.iterdir()) == {live.root, new.root}
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("case", ["train_and_evaluate", "dropped_groups", "replay", "exception"])
+def test_the_store_is_empty_again(models, tmp_path, monkeypatch, case):
+    store, left, update, log = tmp_path / "store", [], megarl.Actor.update, Tracker.log_metrics
+    settings = small_job(models["llama"], tmp_path, rollout__store=store)
+    if case == "replay":
+        oracle.write_rollouts(tmp_path / "saved", oracle.random_rows(0), oracle.random_rows(1))
+        settings["rollout.replay"] = tmp_path / "saved"
+    elif case == "dropped_groups":
+        (tmp_path / "reward.py").write_text(
+            "def reward(response, row):\n    return int(row['answer']) % 2 or None\n"
+        )
+    else:
+        settings["data.eval"] = settings["data.train"]
+
+    def checked_update(*arguments):
+        assert list(store.rglob("*.arrow"))
+        if case == "exception":
+            raise RunError("injected")
+        return update(*arguments)
+
+    monkeypatch.setattr(megarl.Actor, "update", checked_update)
+    monkeypatch.setattr(
+        "megarl.tracking.tracker.Tracker.log_metrics",
+        lambda *a: left.append(list(store.glob("*/*/"))) or log(*a),
+    )
+    if case == "exception":
+        with pytest.raises(RunError, match="injected"):
+            train_here(settings)
+    else:
+        metrics = train_here(settings)
+        assert any(step.get("rollout/dropped/incomplete_group") for step in metrics) == (
+            case == "dropped_groups"
+        )
+    assert left and not any(left) and not list(store.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(labels=[-100]), "lists differ in length"),
+        (dict(labels=[-100, -100]), "no trained position"),
+        (dict(input_ids=[1, 500]), "outside the model's vocabulary"),
+        (dict(rewards=[0, float("nan")]), "not finite"),
+        (dict(rewards=[1.0, 0]), "not trained"),
+        (dict(rewards=None), "empty cells"),
+        (dict(input_ids="text"), "cannot read"),
+    ],
+)
+def test_a_saved_rollout_that_makes_no_sense_is_refused(tmp_path, change, message):
+    pq.write_table(
+        pa.Table.from_pylist([oracle.make_row(0, 0, [1, 2], [3], 1) | change]), tmp_path / "a.parquet"
+    )
+    with pytest.raises(UserError, match=message):
+        load_rollout(tmp_path / "a.parquet", vocab=100)

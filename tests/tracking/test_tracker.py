@@ -1,0 +1,100 @@
+import csv
+import json
+from contextlib import closing
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from megarl import UserError, load_config
+from megarl.samples import Trajectory
+from megarl.tracking.tracker import Tracker, find_loggers
+
+RESPONSES = ['=HYPERLINK("x")', " +1", "-2", "@a", 'é, "quoted"\r\nnext', "x" * 100_000]
+EPISODES = [Trajectory(0, n, "set", "ask", text, -0.5, None) for n, text in enumerate(RESPONSES)]
+EPISODES.append(Trajectory(1, 6, "set", "ask", "", None, "timeout"))
+OWN = """
+import json
+
+class Mine:
+    def __init__(self, folder):
+        self.path = folder.parent / "mine.jsonl"
+
+    def log(self, step, prompts, responses, rewards):
+        with self.path.open("a") as file:
+            print(json.dumps([step, prompts, responses, rewards]), file=file)
+
+def broken(step, prompts, responses, rewards):
+    raise OSError("no network")
+"""
+
+
+def configure(folder, *arguments):
+    return load_config(["model.path=m", "data.train=d", "reward.fn=math", f"run.dir={folder}", *arguments])
+
+
+def log_step(folder, *arguments):
+    with closing(Tracker(configure(folder, *arguments))) as tracker:
+        tracker.log_trajectories(7, "train", EPISODES)
+        tracker.log_trajectories(7, "eval", EPISODES[:1])
+        tracker.log_metrics(7, {"reward/mean": 0.25})
+
+
+def test_csv_is_the_default_and_has_no_cell_that_a_spreadsheet_would_run(tmp_path):
+    log_step(tmp_path)
+    with (tmp_path / "trajectories/train_000007.csv").open(newline="", encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["response"] for row in rows] == [*(f"'{text}" for text in RESPONSES[:4]), *RESPONSES[4:], ""]
+    assert [(row["step"], row["reward"], row["dropped"]) for row in rows[-2:]] == [
+        ("7", "-0.5", ""),
+        ("7", "", "timeout"),
+    ]
+
+
+def test_several_loggers_run_at_once_and_a_failing_one_only_warns(tmp_path, caplog):
+    (tmp_path / "own.py").write_text(OWN)
+    log_step(
+        tmp_path, f"log.trajectories=[{tmp_path}/own.py:broken,jsonl,tensorboard,{tmp_path}/own.py:Mine]"
+    )
+    assert "own.py:broken failed, and training goes on: OSError: no network" in caplog.text
+    lines = (tmp_path / "trajectories/train_000007.jsonl").read_text().splitlines()
+    assert [json.loads(line)["response"] for line in lines] == [*RESPONSES, ""]
+    assert json.loads((tmp_path / "mine.jsonl").read_text()) == [
+        7,
+        ["ask"] * 7,
+        [*RESPONSES, ""],
+        [-0.5] * 6 + [None],
+    ]
+    (event,) = (
+        EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("trajectories/train/text_summary")
+    )
+    assert event.step == 7 and f"    {RESPONSES[-1]}" in event.tensor_proto.string_val[0].decode()
+
+
+def test_the_number_of_trajectories_can_be_limited(tmp_path):
+    log_step(tmp_path, "log.trajectories=jsonl", "log.max_trajectories=2")
+    assert len((tmp_path / "trajectories/train_000007.jsonl").read_text().splitlines()) == 2
+
+
+def test_the_real_wandb_client_gets_metrics_and_a_table(tmp_path, monkeypatch, caplog):
+    import wandb
+
+    for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    log_step(tmp_path, "log.trajectories=wandb", "log.wandb_project=test")
+    wandb.teardown()
+    assert "training goes on" not in caplog.text
+    (path,) = tmp_path.glob("wandb/offline-run-*/files/media/table/trajectories/train_*.json")
+    table = json.loads(path.read_text())
+    assert [row[table["columns"].index("response")] for row in table["data"]] == [*RESPONSES, ""]
+    (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"reward/mean" in record.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("cvs", "one of csv, jsonl"), ("wandb", "needs log.wandb_project")]
+)
+def test_a_logger_that_cannot_work_is_refused(tmp_path, name, message):
+    with pytest.raises(UserError, match=message):
+        find_loggers(configure(tmp_path, f"log.trajectories={name}").log)
