@@ -98,6 +98,10 @@ class RolloutConfig:
     offload: bool | None = key(None, "Move the trainer to host memory during rollout; on by default on CUDA.")
     bucket_mb: float = key(512.0, "MiB of weights handed to an engine rank at a time.", POSITIVE)
     verify_every: int = key(50, "Compare SGLang's checksums every so many syncs; 0 never does.", NOT_NEGATIVE)
+    max_logprob_gap: float | None = key(
+        None, "Warn above this; 0.001 in float32 and 0.1 in bfloat16.", POSITIVE
+    )
+    stop_on_gap: bool = key(False, "Stop the run instead of warning.")
     timeout: float = key(1800.0, "Seconds that SGLang may take to start, or to answer a request.", POSITIVE)
     sglang_python: str | None = key(None, "Interpreter that has SGLang; found by itself if unset.")
     sglang_args: list[str] = key([], "Further command-line arguments for the SGLang server.")
@@ -141,6 +145,7 @@ class TrainConfig:
     prompts_per_update: int | None = key(None, "Groups in one optimizer step; all by default.", POSITIVE)
     epochs: int = key(1, "Passes over each rollout.", POSITIVE)
     micro_batch_tokens: int = key(4096, "Tokens computed in one micro-batch.", POSITIVE)
+    optimizer_offload: bool = key(False, "Keep AdamW's state in host memory, and update on the CPU.")
     recompute: bool = key(False, "Keep only each layer's input, and recompute the rest in backward.")
     overlap_grad_reduce: bool = key(False, "Reduce gradients over DP during the last backward pass.")
     share_prefixes: bool = key(True, "Compute the tokens that samples share once.")

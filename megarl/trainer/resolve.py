@@ -13,6 +13,7 @@ from megarl.errors import UserError
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.saved import step_file
+from megarl.trainer.gap import DEFAULT_LIMITS
 
 
 def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
@@ -24,6 +25,7 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
     model.layers = _layers(model.layers, on_cuda)
     if rollout.engine == "auto":
         rollout.engine = "sglang" if on_cuda else "local"
+    rollout.max_logprob_gap = rollout.max_logprob_gap or DEFAULT_LIMITS[model.dtype]
     if rollout.offload is None:
         rollout.offload = on_cuda
     rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)

@@ -23,6 +23,7 @@ from megarl.tracking.progress import Display
 from megarl.tracking.timing import Stopwatch
 from megarl.tracking.tracker import Tracker, find_loggers
 from megarl.trainer import directory
+from megarl.trainer.gap import check_gap
 from megarl.trainer.launch import first_to_fail
 from megarl.trainer.resolve import resolve
 from megarl.workers.actor import Actor
@@ -79,6 +80,9 @@ class Run:
                 if self.tracker:
                     self.tracker.log_metrics(step, self._metrics)
                 self.display.finished(step, self._metrics)
+                if not self.config.rollout.replay:  # whose samples may come from another policy
+                    gap = self._metrics.get("rollout/logprob_gap", 0)
+                    check_gap(gap, step, self.config.rollout, warn=self.mesh.rank == 0)
                 self._metrics = {}
 
     def log(self, metrics: Mapping[str, float]) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from megarl.config import TrainConfig
 from megarl.errors import RunError
 from megarl.models.gpt import Stage
+from megarl.workers.host_adam import HostAdamW
 from megarl.workers.offload import Offloadable
 
 
@@ -48,7 +49,8 @@ class Optimizer:
             self.modules,
         )
         self._max_norm = config.max_grad_norm
-        self._adams = [part.optimizer for part in self.megatron.chained_optimizers if part.optimizer]
+        parts = [part for part in self.megatron.chained_optimizers if part.optimizer]
+        self._adams = [part.optimizer for part in parts]
         for adam in self._adams:
             for group in adam.param_groups:
                 group["weight_decay"] = (
@@ -56,6 +58,7 @@ class Optimizer:
                 )  # a scheduler's job in Megatron
                 if isinstance(adam, torch.optim.AdamW):
                     group["fused"] = True
+        self._host = HostAdamW(parts, config) if config.optimizer_offload else None
         # With no token count, Megatron only sums the gradients: the loss is already normalised.
         transformer.finalize_model_grads_func = lambda model, _, **rest: finalize_model_grads(
             model, None, **rest
@@ -79,7 +82,12 @@ class Optimizer:
         gradients = [shard.grad for shard in self._shards() if shard.grad is not None]
         if 0 < self._max_norm < norm and gradients:
             torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
-        self.megatron.step_with_ready_grads()
+        if self._host:
+            self._host.step()
+            for module in self.modules:
+                module.start_param_sync()
+        else:
+            self.megatron.step_with_ready_grads()
         return norm
 
     def _shards(self) -> list[Any]:

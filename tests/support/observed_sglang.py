@@ -1,5 +1,6 @@
 """The GRPO recipe with its calls to SGLang written down, and with the sync left out at one step."""
 
+import asyncio
 import json
 import os
 import sys
@@ -29,6 +30,11 @@ async def request(self, path, body):
 def load(self, weights, version):
     if version != stale_step:
         real_load(self, weights, version)
+    if self.server:
+        ranks = asyncio.run(real_request(self.server, "/weights_checker", {"action": "raw_checksum"}))[
+            "ranks"
+        ]
+        (folder / f"checksums-{rank}.json").write_text(json.dumps([each["checksums"] for each in ranks]))
 
 
 def steps(self, evaluate):

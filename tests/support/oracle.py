@@ -39,11 +39,14 @@ def as_checkpoint(model, tensors):
         return {name: tensor.clone() for name, tensor in read_tensors(folder).items()}
 
 
+def trained_logits(model, row):
+    return model(torch.tensor([row["input_ids"]])).logits[0, torch.tensor(row["labels"]) != -100]
+
+
 def token_scores(model, row, temperature):
     """The logprobs and entropies of a sample's trained positions."""
     labels = torch.tensor(row["labels"])
-    logits = model(torch.tensor([row["input_ids"]])).logits[0, labels != -100]
-    log_p = (logits / temperature).log_softmax(-1)
+    log_p = (trained_logits(model, row) / temperature).log_softmax(-1)
     return log_p.gather(1, labels[labels != -100, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
 
@@ -66,6 +69,7 @@ class Trace:
     gradients: list = field(default_factory=list)  # of each optimizer step, before clipping
     metrics: list = field(default_factory=list)  # of each rollout
     logprobs: list = field(default_factory=list)  # of each rollout's samples, before it is trained on
+    logits: torch.Tensor | None = None  # of the first rollout's trained positions
     weights: dict = field(default_factory=dict)
 
 
@@ -79,6 +83,8 @@ def train(folder, rollouts, temperature, lr, eps, max_norm=1.0, decay=0.0, kl=0.
     for path in rollouts:
         rows = pq.read_table(path).to_pylist()
         with torch.no_grad():
+            if trace.logits is None:
+                trace.logits = torch.cat([trained_logits(model, row) for row in rows])
             for row, advantage in zip(rows, grpo_advantages(rows), strict=True):
                 row["advantage"] = advantage
                 row["old"] = token_scores(model, row, temperature)[0]

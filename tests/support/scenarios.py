@@ -50,6 +50,27 @@ def record_gradients(actor, into):
     actor.optimizer.step = recording_step
 
 
+@torch.no_grad()
+def whole_logits(actor, batch):
+    """On the last stage. The product never holds these, so they are made from its hidden states."""
+    from megatron.core import parallel_state  # only once megarl has prepared it for the CPU
+
+    if not actor.stages[-1].post_process:
+        actor._run(
+            [micro for update in batch.updates for micro in update.micro_batches], None, backward=False
+        )
+        return None
+    weight, layout = actor.stages[-1].output_weight, actor.mesh.layout
+    logits = torch.zeros(len(batch.episode), layout.tp, len(weight))
+
+    def record(micro, hidden):
+        logits[micro.slots, actor.mesh.at.tp] = hidden @ weight.T
+
+    actor._run([micro for update in batch.updates for micro in update.micro_batches], record, backward=False)
+    dist.all_reduce(logits, group=parallel_state.get_tensor_and_context_parallel_group())
+    return logits.flatten(1)
+
+
 def returns_as_losses(batch):
     return torch.tensor(batch.index.returns)[batch.episode], lambda t: TokenLosses(
         t.advantages + 0 * t.logprobs
@@ -66,6 +87,8 @@ def play(scenario, config, source, mesh, store):
             groups, _ = load_rollout(step_file(Path(config.rollout.replay), step), source.architecture.vocab)
             infos = [info for each in shelf.write_samples(str(mesh.rank), groups) for info in each]
             batch = actor.prepare(Rollout(SampleIndex(infos), shelf, config.rollout.temperature))
+        if step == 1:
+            result["logits"] = whole_logits(actor, batch)
         result["logprobs"].append(actor.logprobs(batch))
         result["work"].append([micro.forest.size for micro in batch.updates[0].micro_batches])
         advantages, loss = megarl.load_estimator(config).advantages(batch), megarl.load_loss(config.algorithm)

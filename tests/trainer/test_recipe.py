@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import sys
 
 import pyarrow as pa
@@ -12,6 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoTokenizer
 
 import megarl
+from megarl.engines.local.engine import LocalEngine
+from megarl.errors import RunError
 from megarl.models.pretrained import Pretrained
 from megarl.recipes.grpo.__main__ import train
 from megarl.trainer.directory import lock_directory
@@ -150,3 +153,18 @@ def test_under_torchrun_a_mistake_that_one_rank_finds_is_said_once(models, tmp_p
     settings = small_job(models["llama"], tmp_path, data__prompt_key="absent")
     errors = run([*torchrun(2), *RECIPE, *overrides(settings)], status=1).stderr
     assert errors.count("error: ") == 1 and "megarl/" not in errors
+
+
+def test_a_stale_engine_is_warned_about_and_can_stop_the_run(models, tmp_path, monkeypatch, capsys):
+    load = LocalEngine.load
+    monkeypatch.setattr(
+        LocalEngine, "load", lambda self, weights, version: version > 1 or load(self, weights, 1)
+    )
+    settings = small_job(models["llama"], tmp_path, train__steps=3)
+    assert len(train_here(settings)) == 3
+    assert re.findall(r"warning: at step (\d) the engine's logprobs differ", capsys.readouterr().out) == [
+        "2",
+        "3",
+    ]
+    with pytest.raises(RunError, match="at step 2"):
+        train_here(settings | {"rollout.stop_on_gap": True})

@@ -97,10 +97,20 @@ def test_what_is_offloaded_is_all_of_the_trainer(parts):
     )
 
 
+def test_an_offloaded_optimizer_keeps_nothing_on_the_device(models, mesh):
+    model, config = ModelConfig(dtype="bfloat16", layers="local"), TrainConfig(optimizer_offload=True)
+    optimizer = megarl.Actor(Pretrained(str(models["llama"])), model, config, mesh).optimizer
+    optimizer.zero_gradients()
+    optimizer.step()
+    assert optimizer.state_memory.resident_bytes == 0
+
+
+@pytest.mark.parametrize("on_host", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_offloading_changes_nothing_in_a_run(models, tmp_path, dtype):
+def test_offloading_changes_nothing_in_a_run(models, tmp_path, dtype, on_host):
     for offload in (True, False):
         changes = dict(rollout__offload=offload, model__dtype=dtype, algorithm__kl_coef=0.1, train__steps=3)
+        changes["train__optimizer_offload"] = on_host and offload
         train_here(small_job(models["llama"], tmp_path / str(offload), **changes))
     moved, stayed = (oracle.read_tensors(tmp_path / name / "run/hf") for name in ("True", "False"))
     torch.testing.assert_close(moved, stayed, rtol=0, atol=0)

@@ -9,6 +9,7 @@ import torch
 
 from tests.support import oracle
 from tests.support.running import overrides, run, torchrun
+from tests.support.tiny import VOCAB
 
 TOLERANCE = 1e-5
 TEMPERATURE = 0.7
@@ -37,10 +38,14 @@ SCENARIOS = {
     "llama": Scenario("llama"),
     "qwen2_flat": Scenario("qwen2", settings={"train.share_prefixes": False}),
     "off_policy": Scenario("llama", **OFF_POLICY),
-    "mistral": Scenario("mistral", settings=OVERLAP),
+    "mistral": Scenario("mistral", settings=OVERLAP | {"train.optimizer_offload": True}),
     "qwen3": Scenario("qwen3", settings=RECOMPUTE),
     "qwen3_moe": Scenario("qwen3_moe", settings=RECOMPUTE),
-    "mixed_moe": Scenario("mixed_moe"),
+    "mixed_moe": Scenario(
+        "mixed_moe",
+        settings={"train.optimizer_offload": True, "train.weight_decay": 0.1},
+        oracle=dict(decay=0.1),
+    ),
     "mixtral": Scenario("mixtral", settings=OVERLAP),
     "idle": Scenario("llama", "lopsided"),
     "idle_moe": Scenario("qwen3_moe", "lopsided", OVERLAP),
@@ -152,7 +157,7 @@ def lab(models, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("job", "name"), cases(lambda name: name != "token_mean"))
-def test_logprobs_gradients_and_weights_equal_those_of_transformers(lab, job, name):
+def test_logits_gradients_and_weights_equal_those_of_transformers(lab, job, name):
     """Every rank is checked, so tied embeddings and replicated norms are checked in every copy."""
     expected, results = lab.expected(name), lab.results(job, name)
     for result in results:
@@ -166,6 +171,10 @@ def test_logprobs_gradients_and_weights_equal_those_of_transformers(lab, job, na
     logprobs = torch.cat(list(by_dp_rank.values()))
     if name != "off_policy":  # whose samples are dealt out one optimizer step at a time
         torch.testing.assert_close(logprobs, torch.cat(expected.logprobs[0]), rtol=0, atol=TOLERANCE)
+        logits = torch.cat(
+            list({r["at"]["dp"]: r["logits"] for r in results if r["at"]["pp"] == last_stage}.values())
+        )
+        torch.testing.assert_close(logits[:, :VOCAB], expected.logits, rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize(("job", "name"), cases(lambda name: name == "token_mean"))

@@ -1,0 +1,158 @@
+"""Resharding beside the usual colocated sync, which gathers each whole tensor on every rank.
+
+torchrun --nproc-per-node 4 tools/benchmark_resharding.py   # moves random weights
+python tools/benchmark_resharding.py                        # plans Qwen3-235B-A22B on 512 ranks
+"""
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megarl.distributed import Layout, Mesh, open_mesh, world_size
+from megarl.models.architecture import Architecture
+from megarl.models.families import FAMILIES
+from megarl.models.placement import Placement, megatron_placement, sglang_placement
+from megarl.models.table import parameter_table
+from megarl.resharding.plan import Bucket, plan_transfer
+from megarl.resharding.transfer import ShardedWeights, carve
+
+SMALL = Architecture(FAMILIES["qwen3"], 16, 1024, 16, 8, 128, 3072, 32_000, False)  # 317M parameters
+LARGE = Architecture(
+    FAMILIES["qwen3_moe"], 94, 4096, 64, 4, 128, 12_288, 151_936, False, frozenset(range(94)), 128, 1536
+)
+BUCKET_BYTES = 64 << 20
+DTYPE = torch.bfloat16
+
+
+def received(plan: Sequence[Bucket]) -> int:
+    return sum(exchange.receive.size for bucket in plan for exchange in bucket.exchanges if exchange.receive)
+
+
+def held(placement: Placement, rank: int) -> int:
+    return sum(shard.size for shard in placement.shards(rank))
+
+
+def gathered(model: Architecture, source: Placement, rank: int) -> int:
+    """The least that the baseline receives: everything that the rank lacks."""
+    return sum(torch.Size(s).numel() for e in parameter_table(model) for s in e.tensors.values()) - held(
+        source, rank
+    )
+
+
+def gather_everything(
+    source: Placement, target: Placement, own: dict[str, Tensor], mesh: Mesh
+) -> Callable[[], None]:
+    """For each parameter: all-gather over TP, broadcast over PP, then cut out the engine's slice."""
+    tp, stage_size = mesh.layout.tp, mesh.size // mesh.layout.pp
+    tp_group = dist.new_subgroups(tp)[0]
+    pp_group = dist.new_subgroups_by_enumeration(
+        [list(range(n, mesh.size, stage_size)) for n in range(stage_size)]
+    )[0]
+    wanted = {piece.tensor: piece for shard in target.shards(mesh.rank) for piece in shard.pieces}
+    stages = [[source.shards(stage * stage_size + n) for n in range(tp)] for stage in range(mesh.layout.pp)]
+
+    def sync() -> None:
+        for stage, by_rank in enumerate(stages):
+            for shards in zip(*by_rank, strict=True):
+                parts = torch.empty(tp, *shards[0].shape, dtype=DTYPE, device=mesh.device)
+                if stage == mesh.at.pp:
+                    dist.all_gather(list(parts), own[shards[0].name], group=tp_group)
+                dist.broadcast(parts, group=pp_group, group_src=stage)
+                axis = shards[0].axis
+                for tensor in dict.fromkeys(piece.tensor for piece in shards[0].pieces):
+                    pieces = [
+                        (part, p)
+                        for part, s in zip(parts, shards, strict=True)
+                        for p in s.pieces
+                        if p.tensor == tensor
+                    ]
+                    whole = torch.cat(
+                        [part.narrow(axis, p.offset, p.stop - p.start) for part, p in pieces], axis
+                    )
+                    whole.narrow(
+                        axis, wanted[tensor].start, wanted[tensor].stop - wanted[tensor].start
+                    ).contiguous()
+
+    return sync
+
+
+def seconds(work: Callable[[], None], mesh: Mesh) -> float:
+    mesh.barrier()
+    started = time.perf_counter()
+    work()
+    torch.get_device_module(mesh.device).synchronize()
+    mesh.barrier()
+    return time.perf_counter() - started
+
+
+def extra_bytes(work: Callable[[], None], device: torch.device) -> int:
+    """How far the peak rises while `work` runs."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    Path("/proc/self/clear_refs").write_text("5")
+    peaks = []
+    for action in (lambda: None, work):
+        action()
+        peaks.append(int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024)
+    return peaks[1] - peaks[0]
+
+
+def move(layout: Layout, engine_tp: int) -> None:
+    with open_mesh(layout) as mesh:
+        source, target = (
+            megatron_placement(SMALL, layout, te=False),
+            sglang_placement(SMALL, engine_tp, mesh.size),
+        )
+        own = {s.name: torch.ones(s.shape, dtype=DTYPE, device=mesh.device) for s in source.shards(mesh.rank)}
+        weights = ShardedWeights(source, own, mesh, BUCKET_BYTES)
+
+        def ours() -> None:
+            for _ in weights.stream(target, partial(carve, weights.allocate(target))):
+                pass
+
+        shard, baseline = held(target, mesh.rank), gather_everything(source, target, own, mesh)
+        allowance = max(BUCKET_BYTES, *(s.size * DTYPE.itemsize for s in target.shards(mesh.rank)))
+        ratios = [received(weights.plan(target)) / shard, gathered(SMALL, source, mesh.rank) / shard]
+        ratios.append(extra_bytes(ours, mesh.device) / allowance)
+        worst = [f"{max(each):.2f}" for each in zip(*mesh.gather(ratios), strict=True)]
+        timings = [(seconds(ours, mesh), seconds(baseline, mesh)) for _ in range(5)]
+        fast, slow = map(statistics.median, zip(*timings, strict=True))
+        if mesh.rank == 0:
+            name = f"TP {layout.tp} x PP {layout.pp} to {engine_tp}"
+            print(f"| {name} | {' | '.join(worst)} | {fast:.2f} | {slow:.2f} | {slow / fast:.1f} |")
+
+
+def plan_large() -> None:
+    layout, engine_tp, rank = Layout(512, tp=4, pp=8, ep=16, etp=1, sequence=True), 16, 275
+    started = time.perf_counter()
+    source, target = megatron_placement(LARGE, layout, te=True), sglang_placement(LARGE, engine_tp, 512)
+    plan = plan_transfer(source, target, rank, [n // 8 for n in range(512)], (512 << 20) // DTYPE.itemsize)
+    print(
+        f"{layout} to rollout.tp={engine_tp}: rank {rank}'s plan took {time.perf_counter() - started:.1f} s"
+    )
+    sizes = {
+        "receives": received(plan),
+        "its engine shard": held(target, rank),
+        "baseline": gathered(LARGE, source, rank),
+    }
+    print(", ".join(f"{name} {size * DTYPE.itemsize / 1e9:.1f} GB" for name, size in sizes.items()))
+
+
+if __name__ == "__main__":
+    world = world_size()
+    if world == 1:
+        plan_large()
+    else:
+        # Columns: received / shard, the same for the baseline, extra memory / bucket, both times, speed-up.
+        for tp, pp, engine_tp in ((2, 2, 2), (2, 2, world), (world, 1, 2), (2, 1, 2)):
+            move(Layout(world, tp=tp, pp=pp, etp=tp), engine_tp)
