@@ -10,7 +10,7 @@ INSTALLED := $(VENV)/.installed
 SGLANG := .venv-sglang/.installed
 CURRENT := .venv-3.12
 
-.PHONY: install install-sglang demo lint format test test-all
+.PHONY: install install-sglang demo demo-grpo demo-ppo demo-stepwise compare-verl lint format test test-all
 
 install: $(INSTALLED)
 
@@ -29,8 +29,19 @@ $(SGLANG): requirements/sglang-cpu.txt
 	else .venv-sglang/bin/python -m pip install --quiet --no-deps --requirement $<; fi
 	touch $@
 
-demo: $(INSTALLED) $(if $(filter sglang,$(ENGINE)),$(SGLANG))
-	$(BIN)/python tools/demo.py rollout.engine=$(ENGINE) $(ARGS)
+demo: demo-grpo
+
+demo-grpo demo-ppo demo-stepwise: demo-%: $(INSTALLED) $(if $(filter sglang,$(ENGINE)),$(SGLANG))
+	$(BIN)/python tools/demo.py $* rollout.engine=$(ENGINE) $(ARGS)
+
+compare-verl: .venv-verl/.installed
+	PYTHONPATH=. .venv-verl/bin/python tools/compare_verl.py
+
+.venv-verl/.installed: requirements/verl.txt
+	$(PYTHON) -m venv .venv-verl
+	.venv-verl/bin/python -m pip install --quiet --requirement $<
+	.venv-verl/bin/python -m pip install --quiet --no-deps verl==0.9.1
+	touch $@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

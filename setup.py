@@ -38,6 +38,7 @@ setup(
         "wandb": ["wandb"],
         "dev": [
             "build",
+            "gymnasium",
             "hypothesis",
             "import-linter",
             "mypy",
@@ -45,6 +46,7 @@ setup(
             "pytest-timeout",
             "ruff",
             "setuptools>=77",
+            "skyrl-gym",
             "types-psutil",
             "types-pyyaml",
             "uv",

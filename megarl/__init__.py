@@ -8,27 +8,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megarl.algorithms.estimators import load_estimator as load_estimator
-    from megarl.algorithms.losses import load_loss as load_loss
+    from megarl.algorithms.algorithm import Algorithm as Algorithm
     from megarl.config import Config as Config
     from megarl.config import load_config as load_config
+    from megarl.envs.step import Step as Step
     from megarl.errors import UserError as UserError
     from megarl.trainer.launch import launch as launch
     from megarl.trainer.rollouts import open_rollouts as open_rollouts
     from megarl.trainer.run import Run as Run
     from megarl.workers.actor import Actor as Actor
+    from megarl.workers.critic import Critic as Critic
     from megarl.workers.policy import Policy as Policy
 
 _HOMES = {
     "Actor": "workers.actor",
+    "Algorithm": "algorithms.algorithm",
     "Config": "config",
+    "Critic": "workers.critic",
     "Policy": "workers.policy",
     "Run": "trainer.run",
+    "Step": "envs.step",
     "UserError": "errors",
     "launch": "trainer.launch",
     "load_config": "config",
-    "load_estimator": "algorithms.estimators",
-    "load_loss": "algorithms.losses",
     "open_rollouts": "trainer.rollouts",
 }
 __all__ = list(_HOMES)

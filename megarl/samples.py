@@ -86,6 +86,7 @@ class Dropped(StrEnum):
     # Episodes
     UNSCORABLE = auto()
     REWARD_ERROR = auto()
+    ENV_ERROR = auto()
     TIMEOUT = auto()
     NO_TOKENS = auto()
     MISALIGNED_LOGPROBS = auto()

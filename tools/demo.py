@@ -1,4 +1,4 @@
-"""Trains the demo task, then shows answers from before and after. Arguments are `key=value` overrides."""
+"""Trains a recipe's demo, then shows answers from before and after: demo.py RECIPE [key=value ...]"""
 
 import csv
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 import megarl
 from megarl.recipes.grpo import next_number
 
-CONFIG = Path(next_number.__file__).with_name("demo.yaml")
+RECIPES = Path(next_number.__file__).parents[1]
 DATA = Path("runs/demo-data")
 HELD_OUT = 20
 SHOWN = 6
@@ -19,7 +19,8 @@ SHOWN = 6
 def write_prompts() -> None:
     rows = next_number.rows()
     DATA.mkdir(parents=True, exist_ok=True)
-    for name, part in {"eval": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
+    games = [{"game": str(number)} for number in range(2 * HELD_OUT)]
+    for name, part in {"eval": rows[:HELD_OUT], "train": rows[HELD_OUT:], "games": games}.items():
         (DATA / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
 
@@ -35,7 +36,7 @@ def show_results(folder: Path) -> None:
     for pair in list(zip(before, after, strict=True))[:: max(1, len(after) // HELD_OUT)][:SHOWN]:
         print(f"\n  {pair[0]['prompt']}")
         for when, answer in zip(("before", "after"), pair, strict=True):
-            print(f"    {when:<7}{'right' if float(answer['reward']) else 'wrong'}  {answer['response']!r}")
+            print(f"    {when:<7}{float(answer['reward']):.2f}  {answer['response']!r}")
     first, last = (sum(float(answer["reward"]) for answer in each) / len(each) for each in (before, after))
     print(f"\nReward on the held-out questions: {first:.2f} before, {last:.2f} after.\n")
     print(f"  the trained model    {folder / 'hf'}")
@@ -47,8 +48,9 @@ def show_results(folder: Path) -> None:
 
 def main() -> int:
     write_prompts()
-    arguments = [str(CONFIG), *sys.argv[1:]]
-    status = subprocess.call([sys.executable, "-m", "megarl.recipes.grpo", *arguments])
+    recipe, *overrides = sys.argv[1:]
+    arguments = [str(RECIPES / recipe / "demo.yaml"), *overrides]
+    status = subprocess.call([sys.executable, "-m", f"megarl.recipes.{recipe}", *arguments])
     if status == 0:
         show_results(Path(megarl.load_config(arguments).run.dir))
     return status

@@ -1,41 +1,84 @@
-"""Estimators turn a batch's rewards into an advantage for each trained token."""
+"""Estimators turn experience into an advantage for each trained token."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.batching.batch import Batch
-from megarl.config import Config
-from megarl.errors import UserError
+from megarl.algorithms.experience import Experience
+from megarl.config import AlgorithmConfig
 from megarl.kernels import ops_for
 
+Estimator = Callable[[Experience, AlgorithmConfig], Tensor]
 
-@dataclass(frozen=True)
-class Estimator:
-    advantages: Callable[[Batch], Tensor]  # returns [trained]
-    needs_groups: bool  # it compares a prompt's episodes, so it may see complete groups only
+ESTIMATORS: dict[str, Estimator] = {}
 
 
-def grpo(batch: Batch) -> Tensor:
-    """`(R - mean) / (std + 1e-6)` over the group's returns, `std` with n - 1, on every sampled token.
+def _estimator(needs_groups: bool, needs_critic: bool = False) -> Callable[[Estimator], Estimator]:
+    """One that needs groups compares a prompt's episodes, and so may see complete groups only."""
 
-    Shao et al., DeepSeekMath, 2024.
+    def register(function: Any) -> Estimator:
+        function.needs_groups, function.needs_critic = needs_groups, needs_critic
+        return ESTIMATORS.setdefault(function.__name__, function)
+
+    return register
+
+
+@_estimator(needs_groups=True)
+def grpo(experience: Experience, config: AlgorithmConfig) -> Tensor:
+    """`(R - mean) / (std + 1e-6)` over the group, `std` with n - 1 (Shao et al., DeepSeekMath, 2024)."""
+    return experience.centre(eps=1e-6)
+
+
+@_estimator(needs_groups=True)
+def dr_grpo(experience: Experience, config: AlgorithmConfig) -> Tensor:
+    """`R - mean` over the group (Liu et al., Understanding R1-Zero-Like Training, 2025)."""
+    return experience.centre()
+
+
+@_estimator(needs_groups=True)
+def rloo(experience: Experience, config: AlgorithmConfig) -> Tensor:
+    """`R` less the mean of the group's other returns (Ahmadian et al., Back to Basics, 2024)."""
+    sizes = np.diff(experience.batch.index.group_offsets)
+    factors = torch.tensor(np.repeat(sizes / np.maximum(sizes - 1, 1), sizes)).to(experience.rewards)
+    return experience.centre() * factors[experience.batch.episode]
+
+
+@_estimator(needs_groups=True)
+def reinforce_baseline(experience: Experience, config: AlgorithmConfig) -> Tensor:
+    """`R - mean` over the group, whitened over all tokens (Hu et al., REINFORCE++, 2025)."""
+    return experience.whiten(experience.centre())
+
+
+@_estimator(needs_groups=False)
+def reinforce_pp(experience: Experience, config: AlgorithmConfig) -> Tensor:
+    """Each token's discounted return, whitened over all tokens (Hu et al., REINFORCE++, 2025)."""
+    return experience.whiten(experience.discount(config.gamma))
+
+
+@_estimator(needs_groups=False, needs_critic=True)
+def gae(experience: Experience, config: AlgorithmConfig) -> Tensor:
+    """`sum (gamma lam)^k delta[t + k]`, whitened over all tokens (Schulman et al., GAE, 2016)."""
+    return experience.whiten(experience.discount(config.gamma, config.lam, experience.values))
+
+
+@_estimator(needs_groups=True)
+def turn_returns(experience: Experience, config: AlgorithmConfig) -> Tensor:
+    """`G[t] = r[t] + gamma G[t + 1]` over turns, less the group's mean `G[t]`, on each token of turn `t`.
+
+    An episode that has already ended counts with a `G[t]` of 0, so each weighs the same in the baseline.
     """
-    returns = torch.tensor(batch.index.returns, device=batch.episode.device)
-    offsets = torch.tensor(batch.index.group_offsets, device=returns.device)
-    return ops_for(returns).group_advantages(returns, offsets, 1e-6)[batch.episode]
-
-
-ESTIMATORS = {"grpo": Estimator(grpo, needs_groups=True)}
-
-
-def load_estimator(config: Config) -> Estimator:
-    name = config.algorithm.estimator
-    if name not in ESTIMATORS:
-        raise UserError(f"algorithm.estimator must be one of {', '.join(ESTIMATORS)}, not {name!r}")
-    estimator = ESTIMATORS[name]
-    if estimator.needs_groups and config.rollout.group_size < 2 and not config.rollout.replay:
-        raise UserError(f"{name} compares the episodes of a prompt, so rollout.group_size must be 2 or more")
-    return estimator
+    batch, index = experience.batch, experience.batch.index
+    own = batch.turn - batch.turn[batch.episode_offsets[:-1]].repeat_interleave(batch.episode_offsets.diff())
+    turns = max(batch.gather(int(own.max()) + 1 if len(own) else 0))
+    cells = batch.episode * turns + own
+    rewards = experience.rewards.new_zeros(len(index.returns) * turns).index_add_(
+        0, cells, experience.rewards
+    )
+    rewards, ops = experience.total(rewards).to(rewards), ops_for(rewards)
+    starts = torch.arange(0, len(rewards) + 1, turns, device=rewards.device)
+    returns = ops.gae(rewards, None, starts, config.gamma, 1.0).view(-1, turns)
+    groups = torch.tensor(index.group_offsets, device=rewards.device)
+    return torch.stack([ops.group_advantages(each, groups, None) for each in returns.T], 1).flatten()[cells]

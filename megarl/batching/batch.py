@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,7 +10,10 @@ from torch import Tensor
 
 from megarl.batching.forest import Forest, Partition, build_forest, to_device
 from megarl.batching.plan import Limits, plan_updates
+from megarl.distributed import Mesh
 from megarl.samples import IGNORED, Sample, SampleIndex, SampleInfo
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class MicroBatch:
     rows: Tensor  # [trained here] the forest's tokens whose next token is trained
     labels: Tensor  # [trained here]
     slots: Tensor  # [trained here] their places in the batch's per-token tensors
+    span: slice  # the slots of all CP ranks together
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Update:
     """One optimizer step."""
 
     micro_batches: tuple[MicroBatch, ...]
-    trained: int  # tokens on all ranks: the denominator of the loss
+    samples: range  # in the index, on all ranks
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,26 @@ class Batch:
     index: SampleIndex  # all ranks' samples
     updates: tuple[Update, ...]
     episode: Tensor  # [trained] numbered as in the index
+    episode_offsets: Tensor  # [episodes here + 1] where each begins
+    turn: Tensor  # [trained] counts up through this rank's turns
+    rewards: Tensor  # [trained]
     rollout_logprobs: Tensor  # [trained]
     temperature: float  # at which the tokens were sampled
+    mesh: Mesh
 
     @property
     def computed(self) -> int:
         """Tokens that one pass computes on this DP rank."""
         return sum(micro.forest.size for update in self.updates for micro in update.micro_batches)
+
+    def gather(self, value: T) -> list[T]:
+        """One value for each DP rank, from its last pipeline stage. All ranks call this together."""
+        at, last = self.mesh.at, self.mesh.layout.pp - 1
+        return [
+            each
+            for part in self.mesh.gather([value] * (at.tp == at.cp == 0 and at.pp == last))
+            for each in part
+        ]
 
 
 def build_batch(
@@ -49,30 +67,42 @@ def build_batch(
     read: Callable[[Sequence[SampleInfo]], list[Sample]],
     temperature: float,
     limits: Limits,
-    dp_rank: int,
-    partition: Partition,
-    device: torch.device,
+    mesh: Mesh,
 ) -> Batch:
     """Reads only the samples that the plan gives this DP rank."""
+    layout, device = mesh.layout, mesh.device
+    partition = Partition(layout.cp, mesh.at.cp, layout.tp if layout.sequence else 1)
     own: list[int] = []
-    updates, filled = [], 0
-    logprobs = [np.empty(0, np.float32)]
-    for planned in plan_updates(index, limits, dp_rank):
+    updates, filled, columns = [], 0, [np.empty((3, 0), np.float32)]
+    for planned in plan_updates(index, limits, mesh.at.dp):
         micro_batches = []
         for numbers in planned.micro_batches:
             samples = read([index.infos[number] for number in numbers])
             micro_batches.append(_pack(samples, filled, limits.share_prefixes, partition, device))
-            logprobs += [sample.rollout_logprobs[sample.labels != IGNORED] for sample in samples]
-            filled += int(index.trained[numbers].sum())
+            columns += map(_trained_columns, samples)
+            filled = micro_batches[-1].span.stop
             own += numbers
-        updates.append(Update(tuple(micro_batches), int(index.trained[planned.samples].sum())))
+        updates.append(Update(tuple(micro_batches), planned.samples))
+    rewards, logprobs, opens_turn = torch.tensor(np.concatenate(columns, 1), device=device)
+    episode = np.repeat(index.episode[own], index.trained[own])
     return Batch(
         index=index,
         updates=tuple(updates),
-        episode=to_device(np.repeat(index.episode[own], index.trained[own]), device),
-        rollout_logprobs=torch.tensor(np.concatenate(logprobs), device=device),
+        episode=to_device(episode, device),
+        episode_offsets=to_device(np.append(np.flatnonzero(np.diff(episode, prepend=-1)), filled), device),
+        turn=opens_turn.long().cumsum(0),
+        rewards=rewards,
+        rollout_logprobs=logprobs,
         temperature=temperature,
+        mesh=mesh,
     )
+
+
+def _trained_columns(sample: Sample) -> np.ndarray:
+    """[3, trained] A turn is a run of trained positions: samples merge turns only across an observation."""
+    trained = sample.labels != IGNORED
+    opens_turn = np.diff(trained.astype(np.float32), prepend=np.float32(0))
+    return np.stack([sample.rewards, sample.rollout_logprobs, opens_turn]).compress(trained, 1)
 
 
 def _pack(
@@ -89,4 +119,5 @@ def _pack(
         rows=to_device(rows[here], device),
         labels=to_device(labels[trained][here], device),
         slots=to_device(first_slot + here, device),
+        span=slice(first_slot, first_slot + len(rows)),
     )

@@ -4,7 +4,9 @@ from megarl.config.loading import dump_config, load_config
 from megarl.config.schema import (
     AlgorithmConfig,
     Config,
+    CriticConfig,
     DataConfig,
+    EnvConfig,
     EvalConfig,
     LogConfig,
     ModelConfig,
@@ -17,7 +19,9 @@ from megarl.config.schema import (
 __all__ = [
     "AlgorithmConfig",
     "Config",
+    "CriticConfig",
     "DataConfig",
+    "EnvConfig",
     "EvalConfig",
     "LogConfig",
     "ModelConfig",

@@ -18,6 +18,8 @@ class Rule:
 POSITIVE = Rule("above 0", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE = Rule("0 or more", lambda value: 0 <= value < math.inf)
 FRACTION = Rule("above 0 and at most 1", lambda value: 0 < value <= 1)
+UNIT = Rule("from 0 to 1", lambda value: 0 <= value <= 1)
+ABOVE_ONE = Rule("above 1", lambda value: 1 < value < math.inf)
 DECAY = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
 
 
@@ -51,7 +53,7 @@ class ModelConfig:
 
 @dataclass
 class DataConfig:
-    train: list[str] = key([], "Prompt files or globs, one or a list. Required unless replaying.")
+    train: list[str] = key([], "Prompt files or globs, one or a list. An environment or a replay needs none.")
     eval: list[str] = key([], "Prompt files or globs to evaluate on.")
     prompt_key: str | None = key(None, "Column that holds the prompt; the usual names by default.")
     answer_key: str | None = key(None, "Column that holds the reference answer; the usual names by default.")
@@ -126,11 +128,53 @@ class RewardConfig:
 
 @dataclass
 class AlgorithmConfig:
-    estimator: str = key("grpo", "Advantage estimator.")
-    loss: str = key("clipped", "Policy loss.")
+    estimator: str = key("grpo", "Advantage estimator, by name or `file.py:name`; `gae` in the ppo recipe.")
+    gamma: float = key(1.0, "Discount for each sampled token; for each turn in `turn_returns`.", UNIT)
+    lam: float = key(1.0, "GAE's lambda.", UNIT)
+    loss: str = key("clipped", "Policy loss, by name or `file.py:name`.")
+    aggregation: str = key(
+        "token_mean", "How token losses are averaged.", one_of("token_mean", "episode_mean", "constant")
+    )
     clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", FRACTION)
     clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", POSITIVE)
+    dual_clip: float | None = key(
+        None, "With a negative advantage, the ratio is clipped above at this.", ABOVE_ONE
+    )
+    entropy_coef: float = key(0.0, "Weight of the entropy bonus.", NOT_NEGATIVE)
+    importance: str = key(
+        "none",
+        "Weigh tokens by the trainer's probability over the engine's.",
+        one_of("none", "truncate", "mask"),
+    )
+    importance_cap: float = key(
+        2.0, "Weights are truncated at this, or masked beyond it either way.", ABOVE_ONE
+    )
     kl_coef: float = key(0.0, "Weight of the KL term; above 0 a reference model is loaded.", NOT_NEGATIVE)
+    kl_in: str = key("loss", "Where the KL term goes.", one_of("loss", "reward"))
+    kl_estimator: str | None = key(
+        None, "By default k3 in the loss and k1 in the reward.", one_of("k1", "k2", "k3")
+    )
+    kl_target: float | None = key(None, "In the reward, adapt `kl_coef` towards this KL a token.", POSITIVE)
+    kl_horizon: int = key(10_000, "Episodes over which it adapts.", POSITIVE)
+
+
+@dataclass
+class CriticConfig:
+    lr: float = key(
+        1e-5, "The critic's learning rate. Its other settings are those under `train`.", NOT_NEGATIVE
+    )
+    warmup_steps: int = key(0, "Steps in which only the critic learns.", NOT_NEGATIVE)
+    clip: float = key(0.5, "How far a value may move from the old one before its loss is clipped.", POSITIVE)
+
+
+@dataclass
+class EnvConfig:
+    cls: str | None = key(
+        None, "Environment class: a built-in name, `file.py:name` or `package.module:name`."
+    )
+    args: dict[str, Any] = key({}, "Keyword arguments for its constructor.")
+    max_turns: int = key(8, "An episode ends after this many turns.", POSITIVE)
+    timeout: float = key(300.0, "Seconds for one call to the environment.", POSITIVE)
 
 
 @dataclass
@@ -179,6 +223,8 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)

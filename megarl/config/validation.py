@@ -21,8 +21,6 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fiel
 
 
 def _validate_reward(reward: RewardConfig) -> None:
-    if not reward.fn:
-        raise UserError("reward.fn is required: a built-in name, file.py:name or package.module:name")
     if reward.weights and (
         len(reward.weights) != len(reward.fn) or not all(map(math.isfinite, reward.weights))
     ):
@@ -42,12 +40,18 @@ def validate(config: Config) -> None:
         raise UserError("model.path is required: a Hugging Face hub name or a folder")
     if not config.run.dir:
         raise UserError("run.dir must name a folder")
+    if config.algorithm.kl_target and not (config.algorithm.kl_in == "reward" and config.algorithm.kl_coef):
+        raise UserError("algorithm.kl_target needs algorithm.kl_in=reward and a starting algorithm.kl_coef")
     if config.rollout.replay:
         if config.data.eval:
             raise UserError("rollout.replay runs no engine, so it cannot evaluate; set data.eval=null")
         return
-    if not config.data.train:
+    if not (config.data.train or config.env.cls):
         raise UserError("data.train is required: a prompt file, a glob or a list of them")
+    if not (config.reward.fn or config.env.cls):
+        raise UserError(
+            "reward.fn is required, or env.cls: a built-in name, file.py:name or package.module:name"
+        )
     _validate_reward(config.reward)
     per_update, per_step = config.train.prompts_per_update, config.rollout.prompts_per_step
     if per_update and per_step % per_update:

@@ -1,5 +1,6 @@
 """Between messages, text and tokens."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,17 @@ class Chat:
         self._bos = tokenizer.bos_token_id
         self._uses_bos = tokenizer.encode("")[:1] == [self._bos]
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
         """The text that the model continues. Without a template, the messages one after another."""
+        if tools and (self._raw or "tools" not in str(self._tokenizer.chat_template)):
+            messages, tools = _with_tools_described(messages, tools), ()
         if self._raw:
             return "\n\n".join(message["content"] for message in messages)
+        options = {"tools": list(tools) or None, **self._variables}
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    list(messages), tokenize=False, add_generation_prompt=True, **self._variables
+                    list(messages), tokenize=False, add_generation_prompt=True, **options
                 )
             )
         except (jinja2.TemplateError, TypeError) as error:
@@ -59,3 +63,12 @@ def _read_template(template: str) -> str:
         return Path(template).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"data.chat_template is neither Jinja text nor a readable file: {error}") from error
+
+
+def _with_tools_described(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
+    """For a template that knows nothing of tools."""
+    call = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+    text = "\n".join([f"You may call these tools by writing {call}", *map(json.dumps, tools)])
+    if messages[0]["role"] == "system":
+        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]

@@ -18,14 +18,16 @@ from megarl.errors import UserError
 _OFFSET, _SPAN = struct.Struct("<q"), struct.Struct("<qq")
 
 
-def build_dataset(files: Sequence[Path], config: DataConfig, folder: Path) -> Path:
+def build_dataset(files: Sequence[Path], config: DataConfig, folder: Path, needs_prompt: bool = True) -> Path:
     """Streams and checks every row, so that a bad one is found now and not days into a run.
 
     A copy made from the same files with the same settings is used again.
     """
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in files]
     readers = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    fingerprint = hashlib.sha256(repr((stamps, dataclasses.asdict(config), readers)).encode()).hexdigest()
+    fingerprint = hashlib.sha256(
+        repr((stamps, dataclasses.asdict(config), needs_prompt, readers)).encode()
+    ).hexdigest()
     marker = folder / "fingerprint"
     if marker.is_file() and marker.read_text() == fingerprint:
         return folder
@@ -35,7 +37,7 @@ def build_dataset(files: Sequence[Path], config: DataConfig, folder: Path) -> Pa
         offsets.write(_OFFSET.pack(end := 0))
         for path in files:
             start = end
-            for record in _records(path, RowReader(config)):
+            for record in _records(path, RowReader(config, needs_prompt)):
                 offsets.write(_OFFSET.pack(end := end + rows.write(record)))
             if end == start:
                 raise UserError(f"{path} has no rows")

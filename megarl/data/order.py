@@ -1,6 +1,7 @@
 """The seeded order of the prompts, and the seeds of what is done with them."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megarl.data.dataset import Dataset
@@ -23,7 +24,7 @@ class Prompt:
 class PromptOrder:
     """Maps a position to its prompt, the same on every rank and with no table to hold."""
 
-    dataset: Dataset
+    dataset: Dataset | Sequence[Example]
     seed: int
     shuffle: bool
 

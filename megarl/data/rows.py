@@ -37,8 +37,9 @@ class Example:
 
 
 class RowReader:
-    def __init__(self, config: DataConfig) -> None:
-        self._config = config
+    def __init__(self, config: DataConfig, needs_prompt: bool = True) -> None:
+        """An environment makes its own prompts, so its rows may hold anything."""
+        self._config, self._needs_prompt = config, needs_prompt
         self._prompts = (config.prompt_key,) if config.prompt_key else _PROMPTS
         self._answers = (config.answer_key,) if config.answer_key else _ANSWERS
         known = (*_ANSWERS, *_NESTED, "data_source", *self._prompts, *self._answers)
@@ -46,7 +47,7 @@ class RowReader:
         self._rename = lru_cache(64)(self._canonical_names)
 
     def is_prompt_column(self, name: str) -> bool:
-        return self._spellings.get(name.lower()) in self._prompts
+        return not self._needs_prompt or self._spellings.get(name.lower()) in self._prompts
 
     def read(self, raw: Any, file_name: str) -> Example:
         if not isinstance(raw, dict):
@@ -55,6 +56,12 @@ class RowReader:
         for name in _NESTED:
             if isinstance(row.get(name), str) and row[name].lstrip().startswith("{"):
                 row[name] = _parse_text(row[name], name)
+        source = str(row.get("data_source") or file_name)
+        if not self._needs_prompt and not any(
+            isinstance(row.get(name), str | list) for name in self._prompts
+        ):
+            self._find_answer(row, "")
+            return Example(row, [], source)
         column = self._prompt_column(row)
         prompt = row[column]
         if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
@@ -70,7 +77,7 @@ class RowReader:
             }
         if self._config.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
-        return Example(row, messages, str(row.get("data_source") or file_name), not isinstance(prompt, str))
+        return Example(row, messages, source, not isinstance(prompt, str))
 
     def _canonical_names(self, names: tuple[str, ...]) -> list[str]:
         """The columns that we read may be in any case. Others stay as the file has them."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from megarl.data.rows import Example
 from megarl.rewards.grader import Grader
@@ -16,20 +16,26 @@ class Feedback:
     done: bool
     observation: Sequence[Message] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
+    context: Sequence[Message] | None = None  # replaces the conversation so far
     abstained: frozenset[str] = frozenset()  # the rewards that had no part in it
 
 
 class Task(Protocol):
-    """One instance an episode. Either method may raise `Unusable`."""
+    """One instance an episode. `reset` and `step` may raise `Unusable`."""
+
+    tools: list[Any]  # for the chat template, once it is reset
 
     async def reset(self, example: Example, seed: int) -> list[Message]: ...
 
     async def step(self, reply: Reply) -> Feedback: ...
 
+    async def close(self) -> None: ...
+
 
 class GradedReply:
     def __init__(self, grader: Grader) -> None:
         self._grader = grader
+        self.tools: list[Any] = []
 
     async def reset(self, example: Example, seed: int) -> list[Message]:
         self._example = example
@@ -40,3 +46,6 @@ class GradedReply:
         grade = await self._grader.grade(attempt)
         assert grade.score is not None
         return Feedback(grade.score, done=True, metrics=grade.metrics, abstained=grade.abstained)
+
+    async def close(self) -> None:
+        pass

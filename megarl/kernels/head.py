@@ -28,11 +28,11 @@ class OutputHead:
     chunk_bytes: int | None = None
 
     @torch.no_grad()
-    def logprobs(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """[tokens] from `hidden` [tokens, hidden] and `labels` [tokens]."""
-        result = torch.empty(len(labels), device=hidden.device, dtype=torch.float32)
+    def scores(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """[2, tokens], the logprobs and entropies, from `hidden` [tokens, hidden] and `labels` [tokens]."""
+        result = torch.empty(2, len(labels), device=hidden.device, dtype=torch.float32)
         for tokens, _, _, softmax in self._chunks(hidden, labels):
-            result[tokens] = softmax.logprobs
+            result[0, tokens], result[1, tokens] = softmax.logprobs, softmax.entropy
         return result
 
     @torch.no_grad()

@@ -9,6 +9,7 @@ from torch import Tensor
 from megarl.errors import RunError
 from megarl.kernels import ops_for, torch_ops
 from megarl.kernels.head import merge_shards
+from megarl.kernels.types import Clipping
 
 
 def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
@@ -33,6 +34,9 @@ def _exercise(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> dict
     return {
         "softmax_statistics": statistics,
         "softmax_gradient": logits,
-        "clipped_terms": torch.stack(astuple(ops.clipped_terms(first, second, third, fourth, 0.8, 1.2, 0.1))),
+        "clipped_terms": torch.stack(
+            astuple(ops.clipped_terms(first, second, third, fourth, Clipping(0.8, 1.2), 0.1, 3))
+        ),
+        "gae": ops.gae(first, second, torch.tensor([0, 1, 6], device=device), 0.9, 0.8),
         "group_advantages": ops.group_advantages(first, torch.tensor([0, 1, 6], device=device), 1e-6),
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megarl.kernels.types import NO_LOGIT, ClippedTerms, Softmax
+from megarl.kernels.types import NO_LOGIT, ClippedTerms, Clipping, Softmax
 
 # A block of rows this large stays in cache through the several passes that a fused kernel avoids.
 _BLOCK_ELEMENTS = 1 << 18
@@ -72,24 +72,44 @@ def clipped_terms(
     old_logprobs: Tensor,
     advantages: Tensor,
     reference_logprobs: Tensor | None,
-    low: float,
-    high: float,
+    clipping: Clipping,
     kl_coef: float,
+    kl_order: int,
 ) -> ClippedTerms:
-    """`-min(r A, clip(r, low, high) A) + kl_coef * (exp(d) - d - 1)` and its derivative.
+    """`-clip(r) A + kl_coef * k` and its derivative, with `r = exp(logprob - old)`.
 
-    `r = exp(logprob - old)` and `d = reference - logprob`.
+    With `d = reference - logprob`, `k` is `-d`, `d^2 / 2` or `exp(d) - 1 - d` for order 1, 2 or 3.
     """
     ratio = (logprobs - old_logprobs).exp()
-    clipped = torch.where(advantages >= 0, ratio > high, ratio < low)
-    loss = -advantages * torch.where(clipped, ratio.clamp(low, high), ratio)
-    slope = torch.where(clipped, 0, loss)
+    held = torch.where(
+        advantages >= 0, ratio.clamp(max=clipping.high), ratio.clamp(clipping.low, clipping.dual)
+    )
+    loss = -advantages * held
+    slope = torch.where(held != ratio, 0, loss)
     kl = torch.zeros_like(loss)
     if reference_logprobs is not None:
         gap = reference_logprobs - logprobs
-        kl = gap.expm1() - gap
-        loss, slope = loss + kl_coef * kl, slope - kl_coef * gap.expm1()
-    return ClippedTerms(loss, slope, (clipped & (advantages != 0)).float(), kl)
+        kl_slope = [torch.ones_like(gap), -gap, -gap.expm1()][kl_order - 1]
+        kl = [-gap, gap.square() / 2, gap.expm1() - gap][kl_order - 1]
+        loss, slope = loss + kl_coef * kl, slope + kl_coef * kl_slope
+    return ClippedTerms(loss, slope, ((held != ratio) & (advantages != 0)).float(), kl)
+
+
+def gae(rewards: Tensor, values: Tensor | None, offsets: Tensor, gamma: float, lam: float) -> Tensor:
+    """`A[t] = r[t] + gamma V[t + 1] - V[t] + gamma lam A[t + 1]` within each `offsets[e]:offsets[e + 1]`.
+
+    `V` is 0 beyond an episode's end, and everywhere without `values`. Each pass doubles how far back
+    a reward has reached.
+    """
+    result = rewards.double()
+    carries = torch.ones_like(result).index_fill_(0, offsets[1:] - 1, 0)
+    if values is not None:
+        result = result + gamma * carries * values.roll(-1) - values
+    carries *= gamma * lam
+    for power in range(len(result).bit_length()):
+        result = result + carries * result.roll(-(1 << power))
+        carries = carries * carries.roll(-(1 << power))
+    return result.float()
 
 
 def group_advantages(returns: Tensor, offsets: Tensor, eps: float | None) -> Tensor:

@@ -4,17 +4,20 @@ Values are loaded, converted to fp32 and only then used. Loads are masked by the
 not by the count of real columns, because a size that 16 divides is what allows 128-bit loads.
 """
 
+from dataclasses import astuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from megarl.kernels.types import NO_LOGIT, ClippedTerms, Softmax
+from megarl.kernels.types import NO_LOGIT, ClippedTerms, Clipping, Softmax
 
 VOCAB_BLOCK = 4096
 VOCAB_WARPS = 8
 TOKEN_BLOCK = 1024
 GROUP_BLOCK = 128
+SCAN_BLOCK = 256
 
 _NO_LOGIT = tl.constexpr(NO_LOGIT)
 
@@ -120,7 +123,9 @@ def clipped_kernel(
     count: int,
     low: float,
     high: float,
+    dual: float,
     kl_coef: float,
+    KL_ORDER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -128,17 +133,25 @@ def clipped_kernel(
     logprob = tl.load(logprobs + tokens, mask=real, other=0.0)
     advantage = tl.load(advantages + tokens, mask=real, other=0.0)
     ratio = tl.exp(logprob - tl.load(old_logprobs + tokens, mask=real, other=0.0))
-    clipped = tl.where(advantage >= 0, ratio > high, ratio < low)
-    loss = -advantage * tl.where(clipped, tl.minimum(tl.maximum(ratio, low), high), ratio)
+    held = tl.where(advantage >= 0, tl.minimum(ratio, high), tl.minimum(tl.maximum(ratio, low), dual))
+    clipped = held != ratio
+    loss = -advantage * held
     slope = tl.where(clipped, 0.0, loss)
     kl = tl.zeros([BLOCK], tl.float32)
     if reference_logprobs is not None:
         gap = tl.load(reference_logprobs + tokens, mask=real, other=0.0) - logprob
-        # Near 0, exp(gap) - 1 - gap cancels to rounding noise; its series does not.
-        series = gap * gap * (0.5 + gap * (1 / 6 + gap * (1 / 24 + gap * (1 / 120 + gap / 720))))
-        kl = tl.where(tl.abs(gap) < 0.2, series, tl.exp(gap) - 1 - gap)
+        if KL_ORDER == 1:
+            kl = -gap
+            slope += kl_coef
+        elif KL_ORDER == 2:
+            kl = 0.5 * gap * gap
+            slope -= kl_coef * gap
+        else:
+            # Near 0, exp(gap) - 1 - gap cancels to rounding noise; its series does not.
+            series = gap * gap * (0.5 + gap * (1 / 6 + gap * (1 / 24 + gap * (1 / 120 + gap / 720))))
+            kl = tl.where(tl.abs(gap) < 0.2, series, tl.exp(gap) - 1 - gap)
+            slope -= kl_coef * (kl + gap)
         loss += kl_coef * kl
-        slope -= kl_coef * (kl + gap)
     tl.store(result + tokens, loss, mask=real)
     tl.store(result + count + tokens, slope, mask=real)
     tl.store(result + 2 * count + tokens, tl.where(clipped & (advantage != 0), 1.0, 0.0), mask=real)
@@ -150,15 +163,15 @@ def clipped_terms(
     old_logprobs: Tensor,
     advantages: Tensor,
     reference_logprobs: Tensor | None,
-    low: float,
-    high: float,
+    clipping: Clipping,
     kl_coef: float,
+    kl_order: int,
 ) -> ClippedTerms:
     count = len(logprobs)
     result = torch.empty(4, count, device=logprobs.device, dtype=torch.float32)
     inputs = _dense(logprobs, old_logprobs, advantages, reference_logprobs)
     clipped_kernel[(triton.cdiv(count, TOKEN_BLOCK),)](
-        *inputs, result, count, low, high, kl_coef, TOKEN_BLOCK
+        *inputs, result, count, *astuple(clipping), kl_coef, kl_order, TOKEN_BLOCK
     )
     return ClippedTerms(*result)
 
@@ -193,6 +206,46 @@ def advantages_kernel(
 def group_advantages(returns: Tensor, offsets: Tensor, eps: float | None) -> Tensor:
     result = torch.empty(len(returns), device=returns.device, dtype=torch.float32)
     advantages_kernel[(len(offsets) - 1,)](*_dense(returns, offsets), result, eps, GROUP_BLOCK)
+    return result
+
+
+@triton.jit
+def _chain(
+    later_carry: tl.tensor, later_sum: tl.tensor, carry: tl.tensor, term: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return later_carry * carry, later_sum * carry + term
+
+
+@triton.jit
+def gae_kernel(
+    rewards: tl.tensor,
+    values: tl.tensor,
+    offsets: tl.tensor,
+    result: tl.tensor,
+    gamma: float,
+    decay: float,
+    BLOCK: tl.constexpr,
+) -> None:
+    begin = tl.load(offsets + tl.program_id(0))
+    end = tl.load(offsets + tl.program_id(0) + 1)
+    lanes = tl.arange(0, BLOCK)
+    following = tl.zeros([], tl.float32)
+    for done in range(0, end - begin, BLOCK):
+        tokens = end - 1 - done - lanes  # last first, so that a forward scan runs backwards in time
+        real = tokens >= begin
+        delta = tl.load(rewards + tokens, mask=real, other=0.0)
+        if values is not None:
+            delta += gamma * tl.load(values + tokens + 1, mask=real & (tokens + 1 < end), other=0.0)
+            delta -= tl.load(values + tokens, mask=real, other=0.0)
+        carries, sums = tl.associative_scan((tl.zeros([BLOCK], tl.float32) + decay, delta), 0, _chain)
+        advantages = sums + carries * following
+        tl.store(result + tokens, advantages, mask=real)
+        following = tl.sum(tl.where(lanes == BLOCK - 1, advantages, 0.0), 0)
+
+
+def gae(rewards: Tensor, values: Tensor | None, offsets: Tensor, gamma: float, lam: float) -> Tensor:
+    result = torch.empty(len(rewards), device=rewards.device, dtype=torch.float32)
+    gae_kernel[(len(offsets) - 1,)](*_dense(rewards, values, offsets), result, gamma, gamma * lam, SCAN_BLOCK)
     return result
 
 

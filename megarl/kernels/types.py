@@ -1,5 +1,6 @@
 """What the kernels and their twins take and return."""
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -16,6 +17,15 @@ class Softmax:
     log_mass: Tensor  # log of the sum of exp(scaled logit - peak)
     logprobs: Tensor  # of the labels
     entropy: Tensor
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """Bounds on the ratio: `high` for a positive advantage, `low` and `dual` for a negative one."""
+
+    low: float
+    high: float
+    dual: float = math.inf
 
 
 @dataclass(frozen=True)

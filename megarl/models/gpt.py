@@ -1,5 +1,6 @@
 """Builds this rank's Megatron model. All that depends on Megatron's model classes is here."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -16,9 +17,17 @@ from megarl.batching.forest import Forest
 from megarl.compat.megatron import prepare_router
 from megarl.distributed import Layout, Mesh
 from megarl.models.architecture import rotary_frequencies
-from megarl.models.layers import CoreAttention, FusedCoreAttention, PackedForest, RMSNorm
+from megarl.models.layers import CoreAttention, FusedCoreAttention, PackedForest, RMSNorm, ValueHead
 from megarl.models.placement import padded_vocab, stage_layers
 from megarl.models.pretrained import Pretrained
+
+
+@dataclass(frozen=True)
+class Build:
+    dtype: torch.dtype
+    te: bool
+    recompute: bool
+    value_head: bool  # instead of the output layer
 
 
 class Stage(GPTModel):
@@ -28,11 +37,13 @@ class Stage(GPTModel):
     amplitude: float
 
     def forward(self, forest: Forest) -> Tensor:
-        """[tokens, 1, hidden]; on the last stage [tokens, hidden], whose gradient is summed over TP."""
+        """[tokens, 1, hidden]; on the last stage values, or [tokens, hidden] with a TP-summed gradient."""
         hidden = self.embedding(forest.input_ids[None], None) if self.pre_process else None
         hidden = self.decoder(hidden, None, packed_seq_params=self._pack(forest))
         if not self.post_process:
             return hidden
+        if self.output_layer is None:
+            return self.value_head(hidden)
         if self.config.sequence_parallel:
             return tensor_parallel.gather_from_sequence_parallel_region(hidden).squeeze(1)
         return tensor_parallel.copy_to_tensor_model_parallel_region(hidden).squeeze(1)
@@ -60,13 +71,11 @@ class Stage(GPTModel):
         )
 
 
-def build_stages(
-    source: Pretrained, dtype: torch.dtype, te: bool, recompute: bool, mesh: Mesh
-) -> list[Stage]:
+def build_stages(source: Pretrained, build: Build, mesh: Mesh) -> list[Stage]:
     """This rank's stages, with their weights not yet loaded."""
-    model, layout = source.architecture, mesh.layout
+    model, layout, te = source.architecture, mesh.layout, build.te
     _start_megatron(mesh)
-    config = _transformer_config(source, dtype, te, recompute, layout)
+    config = _transformer_config(source, build, layout)
     frequencies, amplitude = rotary_frequencies(source.config)
     ranges = stage_layers(model.layers, layout)
     stages = []
@@ -79,10 +88,13 @@ def build_stages(
             max_sequence_length=source.config.max_position_embeddings,
             pre_process=number == 0,
             post_process=number == len(ranges) - 1,
-            share_embeddings_and_output_weights=model.tied,
+            share_embeddings_and_output_weights=model.tied and not build.value_head,
             position_embedding_type="none",
             vp_stage=chunk if layout.vpp > 1 else None,
-        ).to(mesh.device, dtype)
+        )
+        if build.value_head and stage.post_process:
+            stage.output_layer, stage.value_head = None, ValueHead(config)
+        stage.to(mesh.device, build.dtype)
         stage.frequencies, stage.amplitude = frequencies.to(mesh.device), amplitude
         for name, parameter in stage.named_parameters():
             # Megatron reduces experts' gradients over the experts' own replicas only when EP is on,
@@ -121,10 +133,8 @@ def _start_megatron(mesh: Mesh) -> None:
     )
 
 
-def _transformer_config(
-    source: Pretrained, dtype: torch.dtype, te: bool, recompute: bool, layout: Layout
-) -> TransformerConfig:
-    model = source.architecture
+def _transformer_config(source: Pretrained, build: Build, layout: Layout) -> TransformerConfig:
+    model, dtype, recompute = source.architecture, build.dtype, build.recompute
     stages = [["decoder"] * len(layers) for layers in stage_layers(model.layers, layout)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
@@ -138,7 +148,7 @@ def _transformer_config(
             moe_router_pre_softmax=not getattr(source.config, "norm_topk_prob", True),
             moe_router_dtype="fp32",
             moe_router_load_balancing_type="none",
-            moe_grouped_gemm=te,
+            moe_grouped_gemm=build.te,
         )
     return TransformerConfig(
         num_layers=model.layers,

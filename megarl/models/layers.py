@@ -33,6 +33,24 @@ class RMSNorm(torch.nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
+class ValueHead(torch.nn.Linear):
+    """Whole on every TP rank, like a norm. It starts at zero, and computes in fp32."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__(config.hidden_size, 1, dtype=config.params_dtype)
+        self._sequence_parallel = config.sequence_parallel
+        for parameter in self.parameters():
+            torch.nn.init.zeros_(parameter)
+            parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[tokens] from [this rank's tokens, 1, hidden]."""
+        values = torch.nn.functional.linear(hidden.float(), self.weight.float(), self.bias.float())
+        if self._sequence_parallel:
+            values = gather_from_sequence_parallel_region(values, tensor_parallel_output_grad=False)
+        return values.flatten()
+
+
 class CoreAttention(torch.nn.Module):
     """Megatron's local attention takes neither packed sequences nor context parallelism."""
 

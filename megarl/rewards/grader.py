@@ -1,21 +1,16 @@
 """Grades in a pool of processes, so that no reward can stall, crash or slow the trainer."""
 
 import asyncio
-import logging
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from megarl.config import RewardConfig
 from megarl.errors import UserError
+from megarl.failures import FailureLog
 from megarl.rewards.signatures import Attempt, Grade
 from megarl.rewards.worker import GradingFailed, Worker
 from megarl.samples import Dropped, Unusable
-
-logger = logging.getLogger(__name__)
-
-_HOPELESS_AFTER = 8  # prompts on which a reward has failed, without ever having worked
-_FAILURES_SHOWN = 5  # distinct ones
 
 
 class Grader:
@@ -27,8 +22,7 @@ class Grader:
         self._workers: set[Worker] = set()
         self._idle: list[Worker] = []
         self._closed = False
-        self._failed_prompts: set[str] | None = set()  # None once it has worked
-        self._shown: set[str] = set()
+        self._failures = FailureLog("reward.fn")
         try:
             self._idle.append(self._hire())
         except BaseException as error:
@@ -55,13 +49,14 @@ class Grader:
             worker = self._take() or self._hire()
             grade = worker.grade(attempt, self._config.timeout)
         except GradingFailed as failure:
-            self._report(failure, attempt)
+            if not self._closed:
+                self._failures.failed(repr(attempt.messages), str(failure))
             raise Unusable(Dropped.TIMEOUT if failure.timed_out else Dropped.REWARD_ERROR) from failure
         finally:
             if worker:
                 with self._lock:
                     self._idle.append(worker)
-        self._failed_prompts = None
+        self._failures.worked()
         if grade.score is None:
             raise Unusable(Dropped.UNSCORABLE)
         return grade
@@ -81,21 +76,6 @@ class Grader:
             self._workers.add(worker := Worker())
         self._any_async = worker.load(self._config, self._max_new_tokens)
         return worker
-
-    def _report(self, failure: GradingFailed, attempt: Attempt) -> None:
-        with self._lock:
-            if self._closed:
-                return
-            if (failed := self._failed_prompts) is not None:
-                failed.add(repr(attempt.messages))
-                if len(failed) >= _HOPELESS_AFTER:
-                    raise UserError(
-                        f"reward.fn has failed on {len(failed)} prompts and never worked: {failure}"
-                    )
-            kind = str(failure).rpartition("\n")[0] or str(failure)  # the place, whatever the values
-            if kind not in self._shown and len(self._shown) < _FAILURES_SHOWN:
-                self._shown.add(kind)
-                logger.warning(f"reward.fn failed, and such episodes are dropped: {failure}")
 
     def _kill_all(self) -> None:
         with self._lock:

@@ -25,6 +25,7 @@ class Rules:
     max_prompt_tokens: int
     max_context: int
     vocab: int
+    max_turns: int
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     abstained: frozenset[str] = frozenset()
+    cut_short: bool = False  # by the limit on turns or on the context
     dropped: Dropped | None = None
 
     @property
@@ -78,22 +80,26 @@ class Player:
 
     async def play(self, prompt: Prompt, attempt: int) -> Episode:
         episode = Episode(prompt.position, prompt.position * self.rules.group_size + attempt)
-        with self.engine.lane():
-            try:
-                await self._play(episode, prompt, attempt)
-            except Unusable as unusable:
-                episode.dropped = unusable.reason
+        task = self.new_task()
+        try:
+            with self.engine.lane():
+                await self._play(episode, task, prompt, attempt)
+        except Unusable as unusable:
+            episode.dropped = unusable.reason
+        finally:
+            await task.close()
         return episode
 
-    async def _play(self, episode: Episode, prompt: Prompt, attempt: int) -> None:
-        rules, task = self.rules, self.new_task()
+    async def _play(self, episode: Episode, task: Task, prompt: Prompt, attempt: int) -> None:
+        rules = self.rules
         # A group's episodes get one seed for the task, so that they face the same problem.
         episode.opening = await task.reset(prompt.example, prompt.seed)
-        context = Context(self.chat, episode.opening)
+        context = Context(self.chat, episode.opening, task.tools)
         if len(context.ids) > rules.max_prompt_tokens:
             raise Unusable(Dropped.PROMPT_TOO_LONG)
-        while (room := rules.max_context - len(context.ids)) > 0:
-            number = len(episode.turns)
+        for number in range(rules.max_turns):
+            if (room := rules.max_context - len(context.ids)) <= 0:
+                break
             if (highest := int(context.ids.max())) >= rules.vocab:  # it would kill an SGLang server
                 token = self.chat.decode([highest])
                 raise UserError(f"a prompt has the token {token!r}, which the model's embedding lacks")
@@ -112,12 +118,15 @@ class Player:
             _check(turn.completion)
             feedback = await task.step(reply)
             turn.reward = feedback.reward
+            if feedback.context is not None:
+                episode.continuation += [{"role": "history replaced by", "content": ""}, *feedback.context]
             episode.continuation += feedback.observation
             episode.metrics |= feedback.metrics
             episode.abstained |= feedback.abstained
             if feedback.done:
                 return
-            context.extend(reply, feedback.observation)
+            context.extend(reply, feedback)
+        episode.cut_short = True
 
     def _read(self, completion: Completion) -> Reply:
         spoken = completion.token_ids[:-1] if completion.finished else completion.token_ids

@@ -46,7 +46,7 @@ class EpisodeReport:
     def of(cls, episode: Episode) -> "EpisodeReport":
         completions = [turn.completion for turn in episode.turns]
         tokens = sum(len(completion.token_ids) for completion in completions)
-        truncated = not all(completion.finished for completion in completions)
+        truncated = episode.cut_short or not all(completion.finished for completion in completions)
         return cls(episode.score, episode.dropped, len(completions), tokens, truncated, episode.metrics)
 
 

@@ -17,9 +17,9 @@ from megarl.config.validation import walk
 from megarl.errors import RunError, UserError
 
 
-def launch(train: Callable[[Config], None], arguments: Sequence[str] | None = None) -> None:
-    """Calls `train` with the configuration in `[CONFIG.yaml] [key=value ...]`."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> None:
+    """Calls `train` with the configuration in `defaults` and then the command line."""
+    arguments = [*defaults, *sys.argv[1:]]
     if {"-h", "--help"} & set(arguments):
         print(usage())
         return

@@ -98,4 +98,8 @@ def _make_paths_absolute(config: Config) -> None:
     config.rollout.replay = config.rollout.replay and absolute(config.rollout.replay)
     config.rollout.store = config.rollout.store and absolute(config.rollout.store)
     config.reward.fn = list(map(plugin, config.reward.fn))
+    config.env.cls = config.env.cls and plugin(config.env.cls)
+    config.algorithm.estimator, config.algorithm.loss = map(
+        plugin, (config.algorithm.estimator, config.algorithm.loss)
+    )
     config.log.trajectories = list(map(plugin, config.log.trajectories))

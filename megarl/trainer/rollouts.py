@@ -4,18 +4,17 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
-from megarl.algorithms.estimators import Estimator
+from megarl.algorithms.algorithm import Algorithm
 from megarl.data.order import PromptOrder, derive_seed
+from megarl.data.rows import Example
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.protocol import Engine, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
-from megarl.envs.task import GradedReply
 from megarl.rollout.collector import Collector
 from megarl.rollout.episode import Player, Rules
 from megarl.rollout.groups import Acceptance, GroupReport, evaluation_metrics, training_metrics
@@ -25,7 +24,7 @@ from megarl.samples import SampleIndex
 from megarl.trainer.run import Run
 from megarl.workers.actor import Actor
 from megarl.workers.hybrid import HybridEngine
-from megarl.workers.policy import Policy
+from megarl.workers.model import ShardedModel
 
 logger = logging.getLogger(__name__)
 
@@ -37,19 +36,23 @@ class Rollouts(Protocol):
     def evaluate(self, step: int) -> Mapping[str, float]: ...
 
 
-def open_rollouts(run: Run, actor: Actor, estimator: Estimator, *others: Policy | None) -> Rollouts:
+def open_rollouts(run: Run, algorithm: Algorithm, actor: Actor, *others: ShardedModel | None) -> Rollouts:
     """Starts the engine, unless the run replays. `others` leave the device while it generates."""
     if run.config.rollout.replay:
         return _Replayed(run, Path(run.config.rollout.replay))
-    return _Live(run, actor, estimator, [other for other in others if other])
+    return _Live(run, algorithm, actor, [other for other in others if other])
 
 
 class _Live:
-    def __init__(self, run: Run, actor: Actor, estimator: Estimator, others: Sequence[Policy]) -> None:
+    def __init__(self, run: Run, algorithm: Algorithm, actor: Actor, others: Sequence[ShardedModel]) -> None:
         self._run, config = run, run.config
         engine = run.own(closing(_make_engine(run)))
         self._hybrid = HybridEngine(
-            engine, config.rollout, actor, [o.parameter_memory for o in others], run.clock
+            engine,
+            config.rollout,
+            actor,
+            [memory for other in others for memory in other.memories],
+            run.clock,
         )
         run.display.doing("starting the engine")
         if config.rollout.engine == "sglang":
@@ -66,10 +69,13 @@ class _Live:
             max_prompt,
             rollout.max_context,
             run.source.architecture.vocab,
+            config.env.max_turns,
         )
-        player = Player(engine, run.chat, partial(GradedReply, run.grader), rules)
-        prompts = PromptOrder(run.datasets["train"], config.run.seed, config.data.shuffle)
-        acceptance = Acceptance(complete=estimator.needs_groups, varied=rollout.filter_groups)
+        player = Player(engine, run.chat, run.new_task, rules)
+        prompts = PromptOrder(
+            run.datasets.get("train") or [Example({}, [], "env")], config.run.seed, config.data.shuffle
+        )
+        acceptance = Acceptance(complete=algorithm.needs_groups, varied=rollout.filter_groups)
         self._training = Collector(player, prompts, acceptance, rollout.max_concurrency, run.mesh)
         if "eval" in run.datasets:
             rules = replace(

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TypeVar
@@ -14,6 +15,8 @@ from megarl.data.chat import Chat
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.files import find_files
 from megarl.distributed import Layout, open_mesh, world_size
+from megarl.envs.hosted import Environments
+from megarl.envs.task import GradedReply, Task
 from megarl.kernels.selfcheck import check_kernels
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.export import export_model
@@ -97,13 +100,26 @@ class Run:
             directory.set_status(self.dir, "finished")
             logger.info(f"Finished. The model is in {self.dir / 'hf'}, beside its metrics and trajectories.")
 
+    def _open_tasks(self) -> Callable[[], Task]:
+        config = self.config
+        grader = (
+            self.own(closing(Grader(config.reward, config.rollout.max_new_tokens)))
+            if config.reward.fn
+            else None
+        )
+        return (
+            partial(GradedReply, grader)
+            if grader and not config.env.cls
+            else Environments(config.env, grader)
+        )
+
     def _open(self) -> None:
         config = self.config
         patterns = {} if config.rollout.replay else {"train": config.data.train, "eval": config.data.eval}
         files = {split: find_files(each, f"data.{split}") for split, each in patterns.items() if each}
         self.chat = Chat(self.source.tokenizer, config.data.chat_template, config.data.chat_template_kwargs)
         if not config.rollout.replay:
-            self.grader = self.own(closing(Grader(config.reward, config.rollout.max_new_tokens)))
+            self.new_task = self._open_tasks()
         self.mesh = mesh = self.own(open_mesh(Layout.of(config.parallel, world_size())))
         self.display = self.own(Display(config.train.steps, visible=mesh.rank == 0))
         check_kernels(mesh.device, getattr(torch, config.model.dtype))
@@ -112,10 +128,12 @@ class Run:
             self.own(directory.lock_directory(self.dir))
             cache = self.dir / ".data"
             folders = {
-                split: build_dataset(each, config.data, cache / split) for split, each in files.items()
+                split: build_dataset(each, config.data, cache / split, needs_prompt=not config.env.cls)
+                for split, each in files.items()
             }
             for folder in folders.values():
-                self.chat.render(Dataset(folder)[0].messages)  # a broken template fails here
+                if messages := Dataset(folder)[0].messages:
+                    self.chat.render(messages)  # a broken template fails here
             find_loggers(config.log)
             directory.begin(config)
             self.tracker = self.own(closing(Tracker(config)))

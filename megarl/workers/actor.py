@@ -1,50 +1,32 @@
 """The policy that is trained."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from megarl.algorithms.losses import Loss, PolicyTokens
+from megarl.algorithms.algorithm import Algorithm
+from megarl.algorithms.experience import Experience
+from megarl.algorithms.losses import PolicyTokens, TokenLosses
 from megarl.batching.batch import Batch, MicroBatch, build_batch
-from megarl.batching.forest import Partition
 from megarl.batching.plan import Limits
-from megarl.config import ModelConfig, TrainConfig
-from megarl.distributed import Mesh
-from megarl.models.pretrained import Pretrained
+from megarl.kernels.head import ChunkLoss, OutputHead
 from megarl.resharding.transfer import ShardedWeights
 from megarl.rollout.store import Rollout
-from megarl.workers.optimizer import Optimizer
+from megarl.workers.learner import Learner, Tally
 from megarl.workers.policy import Policy
 
-
-@dataclass
-class _Job:
-    """What the optimizer steps on one rollout share. Tensors are [trained]."""
-
-    batch: Batch
-    loss: Loss
-    advantages: Tensor
-    reference_logprobs: Tensor | None
-    old_logprobs: Tensor
-    totals: dict[str, Tensor | int] = field(default_factory=lambda: defaultdict(int))  # summed over tokens
+SlotLoss = Callable[[Tensor | slice, Tensor, Tensor], TokenLosses]
 
 
-class Actor(Policy):
-    def __init__(self, source: Pretrained, model: ModelConfig, config: TrainConfig, mesh: Mesh) -> None:
-        super().__init__(source, model, mesh, recompute=config.recompute)
-        self._config = config
-        self.optimizer = Optimizer(self.stages, config)
-        self._modules = self.optimizer.modules
-
+class Actor(Learner, Policy):
     def weights(self, bucket_mb: float) -> ShardedWeights:
         """A live view: it streams whatever the weights are at the time."""
         return ShardedWeights(self.placement, self.parameters, self.mesh, int(bucket_mb * 2**20))
 
     def prepare(self, rollout: Rollout) -> Batch:
         """Plans the rollout's optimizer steps and micro-batches, and packs this rank's."""
-        layout, at, config = self.mesh.layout, self.mesh.at, self._config
+        layout, config = self.mesh.layout, self._config
         limits = Limits(
             dp=layout.dp,
             micro_batch_tokens=config.micro_batch_tokens,
@@ -54,64 +36,70 @@ class Actor(Policy):
             multiple=layout.pp if layout.vpp > 1 else 1,
             attention_parity=6 * self.source.architecture.hidden,
         )
-        partition = Partition(layout.cp, at.cp, layout.tp if layout.sequence else 1)
-        return build_batch(
-            rollout.index, rollout.read, rollout.temperature, limits, at.dp, partition, self.mesh.device
-        )
+        return build_batch(rollout.index, rollout.read, rollout.temperature, limits, self.mesh)
 
-    def update(
-        self, batch: Batch, advantages: Tensor, loss: Loss, reference_logprobs: Tensor | None = None
-    ) -> dict[str, float]:
-        """Takes the batch's optimizer steps, each on the mean loss of its trained tokens. Returns metrics."""
+    def update(self, experience: Experience, advantages: Tensor, algorithm: Algorithm) -> dict[str, float]:
+        """Takes the batch's optimizer steps on the algorithm's loss. Returns metrics."""
+        batch, reference = experience.batch, experience.reference_logprobs
         # The first step sees the old policy itself, so only the others need a pass for old logprobs.
-        job = _Job(batch, loss, advantages, reference_logprobs, self.logprobs(batch, batch.updates[1:]))
-        norms = []
-        for number, update in enumerate(batch.updates * self._config.epochs):
-            self.optimizer.zero_gradients()
-            self._run(
-                update.micro_batches,
-                partial(self._objective, job, update.trained, number == 0),
-                backward=True,
-            )
-            norms.append(self.optimizer.step())
-        return {**self._metrics(job), "actor/grad_norm": sum(norms) / len(norms)}
+        old = (
+            self.logprobs(batch, batch.updates[1:])
+            if experience.old_logprobs is None
+            else experience.old_logprobs
+        )
+        tally = Tally(algorithm.weights(batch))
 
-    def _objective(
-        self, job: _Job, denominator: int, on_policy: bool, micro: MicroBatch, hidden: Tensor
-    ) -> Tensor:
-        def chunk_loss(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            slots = micro.slots[chunk]
-            if on_policy:
-                job.old_logprobs[slots] = logprobs.detach()
-            tokens = PolicyTokens(
-                logprobs=logprobs,
-                entropy=entropy,
-                old_logprobs=job.old_logprobs[slots],
-                rollout_logprobs=job.batch.rollout_logprobs[slots],
-                reference_logprobs=None if job.reference_logprobs is None else job.reference_logprobs[slots],
-                advantages=job.advantages[slots],
-            )
-            losses = job.loss(tokens)
-            for name, values in {"loss": losses.loss, "entropy": entropy, **losses.metrics}.items():
-                job.totals[f"actor/{name}"] += values.detach().sum()
-            job.totals["rollout/logprob_gap"] += (tokens.old_logprobs - tokens.rollout_logprobs).abs().sum()
-            return losses.loss.sum() / denominator
+        def objective(number: int, micro: MicroBatch, hidden: Tensor) -> Tensor:
+            def loss(slots: Tensor | slice, logprobs: Tensor, entropy: Tensor) -> TokenLosses:
+                if number == 0:
+                    old[slots] = logprobs.detach()
+                tokens = PolicyTokens(
+                    logprobs=logprobs,
+                    entropy=entropy,
+                    old_logprobs=old[slots],
+                    rollout_logprobs=batch.rollout_logprobs[slots],
+                    reference_logprobs=None if reference is None else reference[slots],
+                    advantages=advantages[slots],
+                    turn=batch.turn[slots],
+                )
+                result, gap = algorithm.loss(tokens), (tokens.old_logprobs - tokens.rollout_logprobs).abs()
+                return TokenLosses(result.loss, {**result.metrics, "entropy": entropy, "logprob_gap": gap})
 
+            head = self._head(batch)
+            if algorithm.loss.tokenwise:
+                slots = micro.slots
+                return self._through(
+                    head, micro, hidden, lambda c, *scores: tally.add(slots[c], loss(slots[c], *scores))
+                )
+            return self._through(head, micro, hidden, self._linearise(head, micro, hidden, loss, tally))
+
+        metrics = self._learn(batch, tally, objective)
+        return {
+            "rollout/logprob_gap": metrics.pop("logprob_gap"),
+            "tokens/total": int(batch.index.length.sum()),
+            "tokens/computed": sum(batch.gather(batch.computed)),
+            **{f"actor/{name}": value for name, value in metrics.items()},
+            **algorithm.metrics,
+        }
+
+    def _linearise(
+        self, head: OutputHead, micro: MicroBatch, hidden: Tensor, loss: SlotLoss, tally: Tally
+    ) -> ChunkLoss:
+        """For a loss that needs whole turns: scores all tokens first, at the price of a second projection."""
+        own = micro.slots - micro.span.start
+        scores = hidden.new_zeros(2, micro.span.stop - micro.span.start, dtype=torch.float32)
+        scores[:, own] = head.scores(hidden, micro.labels)
+        self._sum_over_cp(scores).requires_grad_()
+        objective = tally.add(micro.span, loss(micro.span, *scores), copies=self.mesh.layout.cp)
+        slopes = torch.autograd.grad(objective, scores)[0][:, own]
+        return lambda chunk, logprobs, entropy: (
+            slopes[0, chunk] * logprobs + slopes[1, chunk] * entropy
+        ).sum()
+
+    def _through(self, head: OutputHead, micro: MicroBatch, hidden: Tensor, loss: ChunkLoss) -> Tensor:
+        """Takes the loss's gradient through the head, and returns a scalar that hands it on to `hidden`."""
         weight = self.stages[-1].output_weight
-        d_hidden = self._head(job.batch).backpropagate(hidden, micro.labels, chunk_loss, weight.main_grad)
-        objective = (hidden * d_hidden).sum()  # has the gradient that the head found
+        objective = (hidden * head.backpropagate(hidden, micro.labels, loss, weight.main_grad)).sum()
         if self._config.overlap_grad_reduce:  # DDP starts reducing when autograd has visited every weight
             objective = objective + 0 * weight[0, 0]
         return objective
-
-    def _metrics(self, job: _Job) -> dict[str, float]:
-        own = {name: float(total) for name, total in job.totals.items()} if self.mesh.at.tp == 0 else {}
-        shares = self.mesh.gather((self.mesh.at.dp, job.batch.computed, own))
-        tokens = int(job.batch.index.trained.sum()) * self._config.epochs
-        metrics: dict[str, float] = defaultdict(float)
-        for _, _, totals in shares:
-            for name, total in totals.items():
-                metrics[name] += total / tokens
-        metrics["tokens/total"] = int(job.batch.index.length.sum())
-        metrics["tokens/computed"] = sum({dp: computed for dp, computed, _ in shares}.values())
-        return metrics

@@ -4,21 +4,22 @@ import megarl
 
 
 def train(config: megarl.Config) -> None:
-    estimator = megarl.load_estimator(config)
-    loss = megarl.load_loss(config.algorithm)
+    algorithm = megarl.Algorithm(config)
+    if algorithm.needs_critic:
+        raise megarl.UserError(
+            f"algorithm.estimator={config.algorithm.estimator} needs the ppo recipe's critic"
+        )
     with megarl.Run(config) as run:
         config = run.config  # with every `auto` resolved
         actor = megarl.Actor(run.source, config.model, config.train, run.mesh)
-        reference = megarl.Policy(run.source, config.model, run.mesh) if config.algorithm.kl_coef else None
-        rollouts = megarl.open_rollouts(run, actor, estimator, reference)
+        reference = megarl.Policy(run.source, config.model, run.mesh) if algorithm.needs_reference else None
+        rollouts = megarl.open_rollouts(run, algorithm, actor, reference)
 
         for step in run.steps(rollouts.evaluate):
             # The trainer sleeps, the engine gets its weights and generates, the trainer wakes.
             with rollouts.collect(step) as rollout:
-                batch = actor.prepare(rollout)
-                advantages = estimator.advantages(batch)
-                reference_logprobs = reference.logprobs(batch) if reference else None
-                run.log(actor.update(batch, advantages, loss, reference_logprobs))
+                experience = algorithm.observe(actor.prepare(rollout), actor, reference)
+                run.log(actor.update(experience, algorithm.advantages(experience), algorithm))
 
         run.finish(actor)
 

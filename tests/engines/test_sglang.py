@@ -51,7 +51,7 @@ def job(models, tmp_path_factory):
         train__steps=4,
     )
     before = set(Path("/dev/shm").iterdir())
-    command = [*torchrun(4), "-m", "tests.support.observed_sglang", "4", *overrides(settings)]
+    command = [*torchrun(4), "-m", "tests.support.observed_sglang", "grpo", "4", *overrides(settings)]
     output = run(command, env=os.environ | {"MEGARL_TEST_JOB": str(folder)})
     left = {path for path in set(Path("/dev/shm").iterdir()) - before if "megarl-store" not in path.name}
     return dict(folder=folder, run=folder / "run", model=models["llama"], left=left, output=output)

@@ -14,7 +14,7 @@ from tests.support import oracle
 from tests.support.running import ROOT, overrides, read_metrics, run, small_job, torchrun
 from tests.support.tiny import make_model
 
-OBSERVED = ["-m", "tests.support.observed_sglang", "0"]
+OBSERVED = ["-m", "tests.support.observed_sglang", "grpo", "0"]
 
 
 def expected_checksums(tensors, tp, rank):

@@ -7,6 +7,7 @@ import torch
 
 from megarl.kernels import ops_for
 from megarl.kernels.head import OutputHead, merge_shards
+from megarl.kernels.types import Clipping
 
 
 @pytest.fixture
@@ -89,7 +90,7 @@ def test_five_uniform_tokens_padded_to_eight_have_entropy_ln_5(ops):
 
 def test_the_head_applies_the_sampling_temperature(ops):
     output = OutputHead(torch.tensor([[0.0], [math.log(2)]]), vocab_size=2, temperature=0.5)
-    close(output.logprobs(torch.ones(2, 1), torch.tensor([0, 1])).exp(), [0.2, 0.8])
+    close(output.scores(torch.ones(2, 1), torch.tensor([0, 1]))[0].exp(), [0.2, 0.8])
 
 
 @pytest.mark.parametrize("rows_a_chunk", [1, 2, 100])
@@ -124,29 +125,34 @@ def test_the_head_holds_one_chunk_of_logits_however_many_tokens_there_are():
     assert max(event.self_cpu_memory_usage for event in profile.events()) == 8 * 2048 * 4
 
 
-@pytest.mark.parametrize("kl_coef", [0, 0.3])
-def test_the_clipped_loss_and_its_slope_match_fp64(ops, kl_coef):
+@pytest.mark.parametrize("dual", [math.inf, 1.5])
+@pytest.mark.parametrize(("kl_coef", "order"), [(0, 3), (0.3, 1), (0.3, 2), (0.3, 3)])
+def test_the_clipped_loss_and_its_slope_match_fp64(ops, kl_coef, order, dual):
     old, advantages = -randn(1500).abs(), randn(1500, seed=1)
     logprobs, reference = old + 0.3 * randn(1500, seed=2), old + 0.3 * randn(1500, seed=3)
     advantages[::7] = 0
     exact = logprobs.double().requires_grad_()
     ratio, gap = (exact - old).exp(), reference - exact
-    plain, clipped, kl = ratio * advantages, ratio.clamp(0.8, 1.28) * advantages, gap.exp() - gap - 1
-    loss = -torch.min(plain, clipped) + kl_coef * kl
+    plain, kl = ratio * advantages, {1: -gap, 2: gap**2 / 2, 3: gap.exp() - gap - 1}[order]
+    gain = torch.min(plain, ratio.clamp(0.8, 1.28) * advantages)
+    gain = torch.where((advantages < 0) & (ratio > dual), min(dual, 99) * advantages.double(), gain)
+    loss = -gain + kl_coef * kl
     loss.sum().backward()
 
-    terms = ops.clipped_terms(logprobs, old, advantages, reference if kl_coef else None, 0.8, 1.28, kl_coef)
+    terms = ops.clipped_terms(
+        logprobs, old, advantages, reference if kl_coef else None, Clipping(0.8, 1.28, dual), kl_coef, order
+    )
     close(terms.loss, loss)
     close(terms.slope, exact.grad)
     close(terms.kl, kl * bool(kl_coef))
-    assert torch.equal(terms.clipped.bool(), clipped < plain)
+    assert torch.equal(terms.clipped.bool(), gain != plain)
     assert 0.1 < terms.clipped.mean() < 0.5
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_ratio_that_overflows_is_simply_clipped(ops):
     terms = ops.clipped_terms(
-        torch.zeros(2), torch.full((2,), -200.0), torch.tensor([1.0, 0]), None, 0.8, 1.2, 0
+        torch.zeros(2), torch.full((2,), -200.0), torch.tensor([1.0, 0]), None, Clipping(0.8, 1.2), 0.0, 3
     )
     close(terms.loss, [-1.2, 0])
     close(terms.slope, [0, 0])
@@ -170,3 +176,20 @@ def test_group_advantages_match_fp64(ops):
         [(group - group.mean()) / (group.std() + 1e-6) for group in returns.double().split(sizes)]
     )
     close(ops.group_advantages(returns, torch.tensor([0, *sizes]).cumsum(0), 1e-6), exact)
+
+
+@pytest.mark.parametrize("with_values", [False, True])
+@pytest.mark.parametrize(("gamma", "lam"), [(1.0, 1.0), (0.99, 0.95), (0.5, 0.0)])
+def test_gae_over_packed_episodes_matches_a_loop_in_fp64(ops, gamma, lam, with_values):
+    sizes = [1, 700, 3, 256, 257]
+    rewards, values = 0.05 * randn(sum(sizes)), randn(sum(sizes), seed=1) * with_values
+    expected = []
+    for earned, worth in zip(rewards.split(sizes), values.split(sizes), strict=True):
+        backwards, following = [0.0], 0.0
+        for reward, value in zip(earned.tolist()[::-1], worth.tolist()[::-1], strict=True):
+            backwards.append(reward + gamma * following - value + gamma * lam * backwards[-1])
+            following = value
+        expected += backwards[:0:-1]
+    offsets = torch.tensor([0, *sizes]).cumsum(0)
+    close(ops.gae(rewards, values if with_values else None, offsets, gamma, lam), expected, 1e-5)
+    assert len(ops.gae(rewards[:0], None, offsets[:1], gamma, lam)) == 0

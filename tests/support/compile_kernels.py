@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from megarl.kernels import triton_ops
-from megarl.kernels.types import Softmax
+from megarl.kernels.types import Clipping, Softmax
 
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64", int: "i32", float: "fp32"}
@@ -46,8 +46,11 @@ def record_launches():
             logits, ids, valid, 1.0, Softmax(x, x, x, x), x, x if valid < width else None
         )
     for optional in (None, x):
-        triton_ops.clipped_terms(x, x, x, optional, 0.8, 1.2, 0.1)
+        triton_ops.clipped_terms(x, x, x, optional, Clipping(0.8, 1.2), 0.1, 3)
+        triton_ops.gae(x, optional, ids, 0.9, 0.8)
         triton_ops.group_advantages(x, ids, None if optional is None else 1e-6)
+    for order in (1, 2):
+        triton_ops.clipped_terms(x, x, x, x, Clipping(0.8, 1.2), 0.1, order)
     return launches
 
 

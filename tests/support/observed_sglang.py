@@ -1,19 +1,20 @@
-"""The GRPO recipe with its calls to SGLang written down, and with the sync left out at one step."""
+"""A recipe with its calls to SGLang written down, and with the sync left out at one step."""
 
 import asyncio
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 
 import megarl
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.sglang.server import Server
-from megarl.recipes.grpo.__main__ import train
 from megarl.rollout.collector import Collector
 from tests.support.collectives import Collectives
 
-stale_step, arguments = int(sys.argv[1]), sys.argv[2:]
+recipe, stale_step = sys.argv.pop(1), int(sys.argv.pop(1))
+arguments = sys.argv[1:]
 folder, rank = Path(megarl.load_config(arguments).run.dir), os.environ["RANK"]
 calls = []
 real_collect = Collector.collect
@@ -52,5 +53,5 @@ def collect(self, *arguments):
 
 
 Server.request, SGLangEngine.load, megarl.Run.steps, Collector.collect = request, load, steps, collect
-megarl.launch(train, arguments)
+runpy.run_module(f"megarl.recipes.{recipe}", run_name="__main__")
 (folder / f"calls-{rank}.json").write_text(json.dumps(calls))

@@ -1,4 +1,4 @@
-"""GRPO in plain transformers and autograd: one process, one sample at a time, whole logits.
+"""GRPO and PPO in plain transformers and autograd: one process, one sample at a time, whole logits.
 
 It shares no code with megarl, and reads only the documented format of saved rollouts.
 """
@@ -9,6 +9,8 @@ import statistics
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import pyarrow as pa
@@ -50,72 +52,195 @@ def token_scores(model, row, temperature):
     return log_p.gather(1, labels[labels != -100, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
 
-def grpo_advantages(rows):
-    returns = defaultdict(lambda: defaultdict(float))
-    for row in rows:
-        trained = zip(row["rewards"], row["labels"], strict=True)
-        returns[row["group_id"]][row["episode_id"]] += sum(r for r, label in trained if label != -100)
+def turns_of(row):
+    """The number of trained tokens in each of a sample's turns."""
+    return [len(list(run)) for trained, run in groupby(row["labels"], lambda label: label != -100) if trained]
 
-    def advantage(row):
-        group = list(returns[row["group_id"]].values())
-        spread = statistics.stdev(group) if len(group) > 1 else 0
-        return (returns[row["group_id"]][row["episode_id"]] - statistics.mean(group)) / (spread + 1e-6)
 
-    return [advantage(row) for row in rows]
+def by_episode(rows):
+    return [list(same) for _, same in groupby(rows, lambda row: row["episode_id"])]
+
+
+def estimate(rows, options):
+    """Sets each row's `advantage` and `target`, a token at a time."""
+    episodes = by_episode(rows)
+    rewards = [[reward for row in episode for reward in row["earned"].tolist()] for episode in episodes]
+    turns = [[size for row in episode for size in turns_of(row)] for episode in episodes]
+    to_go = [
+        _discounted([sum(part.tolist()) for part in torch.tensor(r).split(t)], options.gamma)
+        for r, t in zip(rewards, turns, strict=True)
+    ]
+    for number, episode in enumerate(episodes):
+        group = [n for n, other in enumerate(episodes) if other[0]["group_id"] == episode[0]["group_id"]]
+        if options.estimator == "grpo":
+            returns = [sum(rewards[n]) for n in group]
+            spread = statistics.stdev(returns) if len(group) > 1 else 0
+            advantages = [(sum(rewards[number]) - statistics.mean(returns)) / (spread + 1e-6)] * len(
+                rewards[number]
+            )
+        elif options.estimator == "turn_returns":
+            baselines = [
+                sum(sum(to_go[n][t : t + 1]) for n in group) / len(group) for t in range(len(turns[number]))
+            ]
+            advantages = [
+                g - b
+                for g, b, size in zip(to_go[number], baselines, turns[number], strict=True)
+                for _ in range(size)
+            ]
+        else:
+            values = [*(value for row in episode for value in row["value"].tolist()), 0]
+            deltas = [r + options.gamma * values[t + 1] - values[t] for t, r in enumerate(rewards[number])]
+            advantages = _discounted(deltas, options.gamma * options.lam)
+        for row, part in zip(
+            episode, torch.tensor(advantages).split([len(row["old"]) for row in episode]), strict=True
+        ):
+            row["advantage"], row["target"] = part, part + row.get("value", 0)
+    if options.estimator == "gae":
+        every = torch.cat([row["advantage"] for row in rows])
+        for row in rows:
+            row["advantage"] = (row["advantage"] - every.mean()) / (every.var() + 1e-8).sqrt()
+
+
+def _discounted(terms, factor):
+    return [sum(term * factor**k for k, term in enumerate(terms[t:])) for t in range(len(terms))]
+
+
+class Critic(torch.nn.Module):
+    def __init__(self, folder):
+        super().__init__()
+        self.language_model = load_model(folder)
+        self.head = torch.nn.Linear(self.language_model.config.hidden_size, 1)
+        for parameter in self.head.parameters():
+            torch.nn.init.zeros_(parameter)
+
+    def forward(self, row):
+        hidden = self.language_model.model(torch.tensor([row["input_ids"]])).last_hidden_state[0]
+        return self.head(hidden)[torch.tensor(row["labels"]) != -100, 0]
+
+    def gradients(self):
+        trunk = as_checkpoint(self.language_model, [p.grad for p in self.language_model.parameters()])
+        trunk.pop("lm_head.weight", None)
+        return trunk | {f"value_head.{name}": p.grad.clone() for name, p in self.head.named_parameters()}
+
+
+@dataclass(frozen=True)
+class Options:
+    decay: float = 0.0
+    kl: float = 0.0
+    kl_in_reward: float = 0.0
+    entropy: float = 0.0
+    groups: int | None = None
+    epochs: int = 1
+    estimator: str = "grpo"
+    gamma: float = 1.0
+    lam: float = 1.0
+    gspo: bool = False
+    clip: float = 0.2
+    value_clip: float = 0.5
+    episode_mean: bool = False
 
 
 @dataclass
 class Trace:
     gradients: list = field(default_factory=list)  # of each optimizer step, before clipping
+    critic_gradients: list = field(default_factory=list)
     metrics: list = field(default_factory=list)  # of each rollout
     logprobs: list = field(default_factory=list)  # of each rollout's samples, before it is trained on
     logits: torch.Tensor | None = None  # of the first rollout's trained positions
     weights: dict = field(default_factory=dict)
 
 
-def train(folder, rollouts, temperature, lr, eps, max_norm=1.0, decay=0.0, kl=0.0, groups=None, epochs=1):
-    model, reference, trace = load_model(folder), load_model(folder), Trace()
-    matrices = [p for p in model.parameters() if p.dim() > 1]
-    vectors = [p for p in model.parameters() if p.dim() == 1]
-    adam = torch.optim.AdamW(
-        [{"params": matrices, "weight_decay": decay}, {"params": vectors, "weight_decay": 0}], lr=lr, eps=eps
-    )
+def train(folder, rollouts, temperature, lr, eps, **settings):
+    options, trace = Options(**settings), Trace()
+    model, reference = load_model(folder), load_model(folder)
+    critic = Critic(folder) if options.estimator == "gae" else None
+
+    def adam_for(module):
+        decays = [{"params": [p], "weight_decay": options.decay * (p.dim() > 1)} for p in module.parameters()]
+        return torch.optim.AdamW(decays, lr=lr, eps=eps)
+
+    def learn(name, module, adam, rows, token_losses, note_gradients):
+        ids = sorted({row["group_id"] for row in rows})
+        size, seen = options.groups or len(ids), defaultdict(list)
+        for start in list(range(0, len(ids), size)) * options.epochs:
+            adam.zero_grad()
+            chosen = by_episode([row for row in rows if row["group_id"] in ids[start : start + size]])
+            losses = [torch.cat([token_losses(row, seen) for row in episode]) for episode in chosen]
+            loss = (
+                torch.stack([each.mean() for each in losses]) if options.episode_mean else torch.cat(losses)
+            ).mean()
+            loss.backward()
+            note_gradients()
+            seen["loss"].append(loss.detach()[None])
+            seen["grad_norm"].append(torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)[None])
+            adam.step()
+        trace.metrics[-1] |= {
+            f"{name}/{key}": torch.cat(values).mean().item() for key, values in seen.items()
+        }
+
+    adam, critic_adam = adam_for(model), critic and adam_for(critic)
     for path in rollouts:
         rows = pq.read_table(path).to_pylist()
         with torch.no_grad():
             if trace.logits is None:
                 trace.logits = torch.cat([trained_logits(model, row) for row in rows])
-            for row, advantage in zip(rows, grpo_advantages(rows), strict=True):
-                row["advantage"] = advantage
-                row["old"] = token_scores(model, row, temperature)[0]
-                row["reference"] = token_scores(reference, row, temperature)[0]
+            for row in rows:
+                row["old"], row["reference"] = (
+                    token_scores(m, row, temperature)[0] for m in (model, reference)
+                )
+                earned = torch.tensor(row["rewards"])[torch.tensor(row["labels"]) != -100]
+                row["earned"] = earned - options.kl_in_reward * (row["old"] - row["reference"])
+                row |= {"value": critic(row)} if critic else {}
+        estimate(rows, options)
         trace.logprobs.append([row["old"] for row in rows])
-        ids = sorted({row["group_id"] for row in rows})
-        size = groups or len(ids)
-        seen, norms = defaultdict(list), []
-        for start in list(range(0, len(ids), size)) * epochs:
-            adam.zero_grad()
-            chosen = [row for row in rows if row["group_id"] in ids[start : start + size]]
-            torch.cat([_token_losses(model, row, temperature, kl, seen) for row in chosen]).mean().backward()
-            trace.gradients.append(as_checkpoint(model, [p.grad for p in model.parameters()]))
-            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm).item())
-            adam.step()
-        means = {f"actor/{name}": torch.cat(values).mean().item() for name, values in seen.items()}
-        trace.metrics.append({**means, "actor/grad_norm": statistics.mean(norms)})
+        trace.metrics.append({})
+        if critic:
+            targets, values = (torch.cat([row[key] for row in rows]) for key in ("target", "value"))
+            trace.metrics[-1]["critic/explained_variance"] = (
+                1 - ((targets - values).var() / targets.var()).item()
+            )
+            learn(
+                "critic",
+                critic,
+                critic_adam,
+                rows,
+                partial(_value_losses, critic, options),
+                lambda: trace.critic_gradients.append(critic.gradients()),
+            )
+        learn(
+            "actor",
+            model,
+            adam,
+            rows,
+            partial(_policy_losses, model, temperature, options),
+            lambda: trace.gradients.append(as_checkpoint(model, [p.grad for p in model.parameters()])),
+        )
     trace.weights = as_checkpoint(model, model.parameters())
     return trace
 
 
-def _token_losses(model, row, temperature, kl, seen):
+def _policy_losses(model, temperature, options, row, seen):
     logprobs, entropy = token_scores(model, row, temperature)
-    ratio = (logprobs - row["old"]).exp()
-    plain, clipped = ratio * row["advantage"], ratio.clamp(0.8, 1.2) * row["advantage"]
+    change = logprobs - row["old"]
+    if options.gspo:  # the paper's token-level form, which allows an advantage for each token
+        means = torch.cat([turn.mean().expand(len(turn)) for turn in change.split(turns_of(row))])
+        change = means.detach() + logprobs - logprobs.detach()
+    plain = change.exp() * row["advantage"]
+    clipped = change.exp().clamp(1 - options.clip, 1 + options.clip) * row["advantage"]
     gap = row["reference"] - logprobs
-    losses = -torch.min(plain, clipped) + kl * (gap.exp() - gap - 1)
-    measured = {"loss": losses, "entropy": entropy, "clip_fraction": (clipped < plain).float()}
-    for name, values in (measured | ({"kl": gap.exp() - gap - 1} if kl else {})).items():
+    kl = gap.exp() - gap - 1
+    measured = {"entropy": entropy, "clip_fraction": (clipped < plain).float()} | (
+        {"kl": kl} if options.kl else {}
+    )
+    for name, values in measured.items():
         seen[name].append(values.detach())
-    return losses
+    return -torch.min(plain, clipped) + options.kl * kl - options.entropy * entropy
+
+
+def _value_losses(critic, options, row, seen):
+    values = critic(row)
+    held = row["value"] + (values - row["value"]).clamp(-options.value_clip, options.value_clip)
+    return 0.5 * torch.max((values - row["target"]) ** 2, (held - row["target"]) ** 2)
 
 
 def make_row(group, episode, prompt, response, reward, first_turn=0):
@@ -145,6 +270,30 @@ def random_rows(seed, groups=4, size=3):
         for _ in range(size):
             response = opening * rng.randint(0, 1) + tokens(1, 12)
             rows.append(make_row(group, len(rows), prompt, response, rng.random()))
+    return rows
+
+
+def multi_turn_rows(seed, groups=4, size=3):
+    """Episodes of one to four turns, each of which either extends the last or starts from a new context."""
+    rng, rows = random.Random(seed), []
+
+    def tokens(most):
+        return [rng.randrange(VOCAB) for _ in range(rng.randint(1, most))]
+
+    for group in range(groups):
+        prompt = tokens(6)
+        for episode in range(group * size, (group + 1) * size):
+            history = prompt
+            for turn in range(rng.randint(1, 4)):
+                extends = turn > 0 and rng.random() < 0.5
+                context, reply = (history if extends else prompt) + tokens(3) * bool(turn), tokens(5)
+                row, history = make_row(group, episode, context, reply, rng.random(), turn), context + reply
+                if extends:
+                    earlier = rows.pop()
+                    row["first_turn"] = earlier["first_turn"]
+                    for name in ("labels", "rollout_logprobs", "rewards"):
+                        row[name][: len(earlier[name])] = earlier[name]
+                rows.append(row)
     return rows
 
 

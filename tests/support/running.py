@@ -1,5 +1,6 @@
 """Starting real processes, and small jobs to give them."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -56,10 +57,11 @@ def small_job(model, folder, **changes):
     return settings | {key.replace("__", "."): value for key, value in changes.items()}
 
 
-def train_here(settings):
-    """Runs the GRPO recipe in this process, and returns its metrics."""
+def train_here(settings, recipe="grpo"):
+    """Runs a recipe in this process, and returns its metrics."""
     import megarl
-    from megarl.recipes.grpo.__main__ import train
 
-    train(megarl.load_config(overrides(settings)))
+    importlib.import_module(f"megarl.recipes.{recipe}.__main__").train(
+        megarl.load_config(overrides(settings))
+    )
     return read_metrics(settings["run.dir"])

@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 
 import megarl
-from megarl.algorithms.losses import TokenLosses
 from megarl.distributed import Layout, open_mesh, world_size
-from megarl.models.placement import checkpoint_placement
+from megarl.models.placement import Holding, Placement, checkpoint_placement
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.transfer import ShardedWeights
 from megarl.rollout.saved import load_rollout, step_file
@@ -20,18 +19,35 @@ from megarl.samples import SampleIndex
 from megarl.trainer.resolve import resolve
 
 
-def assemble(actor, tensors):
+def assemble(model, tensors):
     """Whole tensors. A rank prefers its own copy of anything, so replicas that drift apart show."""
-    mesh, whole = actor.mesh, {}
-    weights = ShardedWeights(actor.placement, tensors, mesh, 20_000)
-    target = checkpoint_placement(actor.source.architecture, range(mesh.size))
+    mesh, placements = (
+        model.mesh,
+        [model.placement, checkpoint_placement(model.source.architecture, range(model.mesh.size))],
+    )
+    if isinstance(model, megarl.Critic):
+        placements = list(map(without_output_layer, placements))
+    weights = ShardedWeights(placements[0], tensors, mesh, 20_000)
 
     def fresh(shards):
         return {shard.name: torch.full(shard.shape, torch.nan, dtype=weights.dtype) for shard in shards}
 
-    for bucket in weights.stream(target, fresh):
+    whole = {
+        name.partition(".")[2]: tensor.clone() for name, tensor in tensors.items() if "value_head" in name
+    }
+    whole = mesh.gather(whole)[-1] | whole
+    for bucket in weights.stream(placements[1], fresh):
         whole |= bucket
     return whole
+
+
+def without_output_layer(placement):
+    def kept(shards):
+        return tuple(
+            shard for shard in shards if not shard.name.endswith(("output_layer.weight", "lm_head.weight"))
+        )
+
+    return Placement(tuple(Holding(kept(holding.shards), holding.ranks) for holding in placement.holdings))
 
 
 def record_gradients(actor, into):
@@ -71,17 +87,23 @@ def whole_logits(actor, batch):
     return logits.flatten(1)
 
 
-def returns_as_losses(batch):
-    return torch.tensor(batch.index.returns)[batch.episode], lambda t: TokenLosses(
-        t.advantages + 0 * t.logprobs
-    )
+def return_of_episode(experience, config):
+    return experience.returns[experience.batch.episode]
 
 
-def play(scenario, config, source, mesh, store):
+def advantage_as_loss(tokens, config):
+    return tokens.advantages + 0 * tokens.logprobs
+
+
+def play(config, source, mesh, store):
     actor = megarl.Actor(source, config.model, config.train, mesh)
     reference = megarl.Policy(source, config.model, mesh) if config.algorithm.kl_coef else None
     result = {"gradients": [], "metrics": [], "logprobs": [], "at": vars(mesh.at), "work": []}
     record_gradients(actor, result["gradients"])
+    algorithm, critic, result["critic_gradients"] = megarl.Algorithm(config), None, []
+    if algorithm.needs_critic:
+        critic = megarl.Critic(source, config.model, config.train, config.critic, mesh)
+        record_gradients(critic, result["critic_gradients"])
     for step in range(1, config.train.steps + 1):
         with store.shelf(str(step)) as shelf:
             groups, _ = load_rollout(step_file(Path(config.rollout.replay), step), source.architecture.vocab)
@@ -91,15 +113,13 @@ def play(scenario, config, source, mesh, store):
             result["logits"] = whole_logits(actor, batch)
         result["logprobs"].append(actor.logprobs(batch))
         result["work"].append([micro.forest.size for micro in batch.updates[0].micro_batches])
-        advantages, loss = megarl.load_estimator(config).advantages(batch), megarl.load_loss(config.algorithm)
-        if scenario.get("returns_as_losses"):
-            advantages, loss = returns_as_losses(batch)
+        experience = algorithm.observe(batch, actor, reference, critic and critic.values(batch))
+        metrics = critic.update(experience, algorithm) if critic else {}
         result["metrics"].append(
-            dict(actor.update(batch, advantages, loss, reference and reference.logprobs(batch)))
+            metrics | actor.update(experience, algorithm.advantages(experience), algorithm)
         )
-        memories = [actor.optimizer.gradient_memory, actor.optimizer.state_memory, actor.parameter_memory]
         for action in ("offload", "restore"):
-            for memory in memories:
+            for memory in actor.memories + (critic.memories if critic else []):
                 getattr(memory, action)()
     return result | {"weights": assemble(actor, actor.parameters)}
 
@@ -107,14 +127,14 @@ def play(scenario, config, source, mesh, store):
 def main(folder):
     with ExitStack() as stack:
         mesh = None
-        for name, scenario in json.loads((folder / "scenarios.json").read_text()).items():
-            config = megarl.load_config(scenario["arguments"])
+        for name, arguments in json.loads((folder / "scenarios.json").read_text()).items():
+            config = megarl.load_config(arguments)
             source = Pretrained(config.model.path)
             config = resolve(config, source, world_size(), on_cuda=False)
             if mesh is None:
                 mesh = stack.enter_context(open_mesh(Layout.of(config.parallel, world_size())))
                 store = stack.enter_context(open_store(str(folder), folder, mesh))
-            torch.save(play(scenario, config, source, mesh, store), folder / f"{name}-{mesh.rank}.pt")
+            torch.save(play(config, source, mesh, store), folder / f"{name}-{mesh.rank}.pt")
 
 
 if __name__ == "__main__":

@@ -40,6 +40,11 @@ class ScriptedEngine:
 class ScriptedTask:
     """A row lists its episodes' scores; None is unscorable."""
 
+    tools = ()
+
+    async def close(self):
+        pass
+
     async def reset(self, example, seed):
         self.scores = example.row["scores"]
         return example.messages
@@ -52,7 +57,14 @@ class ScriptedTask:
 
 def make_player(engine, task=ScriptedTask, tokenizer=None, **rules):
     settings = (
-        dict(group_size=GROUP_SIZE, max_new_tokens=8, max_prompt_tokens=20, max_context=100, vocab=101)
+        dict(
+            group_size=GROUP_SIZE,
+            max_new_tokens=8,
+            max_prompt_tokens=20,
+            max_context=100,
+            vocab=101,
+            max_turns=8,
+        )
         | rules
     )
     return Player(

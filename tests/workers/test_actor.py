@@ -2,12 +2,24 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import megarl
 from megarl.errors import RunError
 from megarl.models.gpt import Stage
-from megarl.workers.policy import Policy
+from megarl.workers.model import ShardedModel
+from megarl.workers.optimizer import Optimizer
 from tests.support import oracle
 from tests.support.running import small_job, train_here
+
+OWN_ALGORITHM = """
+import torch
+
+def loss(tokens, config):
+    ratio = (tokens.logprobs - tokens.old_logprobs).exp()
+    return -torch.min(ratio * tokens.advantages, ratio.clamp(0.8, 1.2) * tokens.advantages)
+
+def estimator(experience, config):
+    returns = experience.returns.view(-1, 3)
+    return (returns - returns.mean(1, keepdim=True)).flatten()[experience.batch.episode]
+"""
 
 
 def replay_job(models, folder, rows=None, **changes):
@@ -27,9 +39,9 @@ def replay_job(models, folder, rows=None, **changes):
 def test_there_is_no_model_or_forward_pass_beyond_need(
     models, tmp_path, monkeypatch, changes, built, forward_only, trained
 ):
-    passes, policies, forward, build = [], [], Stage.forward, Policy.__init__
+    passes, policies, forward, build = [], [], Stage.forward, ShardedModel.__init__
     monkeypatch.setattr(Stage, "forward", lambda *a: passes.append(torch.is_grad_enabled()) or forward(*a))
-    monkeypatch.setattr(Policy, "__init__", lambda *a, **k: policies.append(1) or build(*a, **k))
+    monkeypatch.setattr(ShardedModel, "__init__", lambda *a, **k: policies.append(1) or build(*a, **k))
     train_here(replay_job(models, tmp_path, **changes))
     assert (len(policies), passes.count(False), passes.count(True)) == (built, forward_only, trained)
 
@@ -58,7 +70,7 @@ def test_bf16_training_follows_fp32(models, tmp_path):
 
 def test_nothing_waits_for_the_device_inside_the_micro_batch_loop(models, tmp_path, monkeypatch):
     """A device must be waited for whenever a value or a shape depends on a tensor's contents."""
-    waits, operators, run = [], [], Policy._run
+    waits, operators, run = [], [], ShardedModel._run
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -80,17 +92,34 @@ def test_nothing_waits_for_the_device_inside_the_micro_batch_loop(models, tmp_pa
                 patch.setattr(torch.Tensor, method, lambda *a, name=method: waits.append(name))
             run(*arguments, **options)
 
-    monkeypatch.setattr(Policy, "_run", watched)
+    monkeypatch.setattr(ShardedModel, "_run", watched)
     train_here(replay_job(models, tmp_path, algorithm__kl_coef=0.1, train__micro_batch_tokens=40))
     assert operators and not waits
 
 
-def test_a_gradient_that_is_not_finite_stops_the_run_before_the_update(models, tmp_path, monkeypatch):
-    from megarl.algorithms.losses import TokenLosses
-
-    monkeypatch.setattr(
-        megarl, "load_loss", lambda config: lambda tokens: TokenLosses(tokens.logprobs * torch.inf), False
-    )
+def test_a_gradient_that_is_not_finite_stops_the_run_before_the_update(models, tmp_path):
+    (tmp_path / "loss.py").write_text("def loss(tokens, config):\n    return tokens.logprobs / 0\n")
     with pytest.raises(RunError, match="gradient's norm is nan"):
-        train_here(replay_job(models, tmp_path))
+        train_here(replay_job(models, tmp_path, algorithm__loss=f"{tmp_path}/loss.py:loss"))
     assert not (tmp_path / "run/hf").exists()
+
+
+def test_a_loss_and_an_estimator_of_ones_own_get_the_kl_term_and_equal_the_built_in_ones(models, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_ALGORITHM)
+    shared = dict(algorithm__kl_coef=0.1, train__epochs=2, train__micro_batch_tokens=40)
+    own = dict(algorithm__loss=f"{tmp_path}/own.py:loss", algorithm__estimator=f"{tmp_path}/own.py:estimator")
+    train_here(replay_job(models, tmp_path / "own", **shared, **own))
+    train_here(replay_job(models, tmp_path / "built_in", **shared, algorithm__estimator="dr_grpo"))
+    weights = [oracle.read_tensors(tmp_path / name / "run/hf") for name in ("own", "built_in")]
+    assert oracle.worst_error(*weights) < (1e-5, "")
+
+
+def test_four_prompts_at_two_a_mini_batch_are_two_optimizer_steps_however_many_turns(
+    models, tmp_path, monkeypatch
+):
+    steps, step = [], Optimizer.step
+    monkeypatch.setattr(Optimizer, "step", lambda self: steps.append(1) or step(self))
+    rows = oracle.multi_turn_rows(0)
+    assert len(rows) > 12
+    train_here(replay_job(models, tmp_path, rows, train__prompts_per_update=2))
+    assert len(steps) == 2

@@ -34,6 +34,7 @@ OFF_POLICY = dict(
 )
 OVERLAP = {"train.overlap_grad_reduce": True}
 RECOMPUTE = {"train.recompute": True}
+GAE = {"algorithm.estimator": "gae", "algorithm.gamma": 0.9, "algorithm.lam": 0.8, "critic.lr": 0.003}
 SCENARIOS = {
     "llama": Scenario("llama"),
     "qwen2_flat": Scenario("qwen2", settings={"train.share_prefixes": False}),
@@ -49,10 +50,44 @@ SCENARIOS = {
     "mixtral": Scenario("mixtral", settings=OVERLAP),
     "idle": Scenario("llama", "lopsided"),
     "idle_moe": Scenario("qwen3_moe", "lopsided", OVERLAP),
-    "token_mean": Scenario("llama", "one_and_three", {"train.micro_batch_tokens": 4}),
+    "token_mean": Scenario(
+        "llama",
+        "one_and_three",
+        {
+            "train.micro_batch_tokens": 4,
+            "algorithm.estimator": "tests.support.scenarios:return_of_episode",
+            "algorithm.loss": "tests.support.scenarios:advantage_as_loss",
+        },
+    ),
+    "ppo": Scenario(
+        "llama",
+        "multi_turn",
+        GAE
+        | {
+            "algorithm.kl_coef": 0.1,
+            "algorithm.kl_in": "reward",
+            "train.prompts_per_update": 2,
+            "critic.clip": 0.02,
+        },
+        dict(estimator="gae", gamma=0.9, lam=0.8, kl_in_reward=0.1, groups=2, value_clip=0.02),
+    ),
+    "ppo_moe": Scenario("mixtral", "multi_turn", GAE | OVERLAP, dict(estimator="gae", gamma=0.9, lam=0.8)),
+    "gspo": Scenario(
+        "qwen2",
+        "multi_turn",
+        {
+            "algorithm.estimator": "turn_returns",
+            "algorithm.gamma": 0.9,
+            "algorithm.loss": "gspo",
+            "algorithm.aggregation": "episode_mean",
+            "algorithm.entropy_coef": 0.05,
+            "train.epochs": 2,
+        },
+        dict(estimator="turn_returns", gamma=0.9, gspo=True, episode_mean=True, entropy=0.05, epochs=2),
+    ),
 }
-DENSE = ["llama", "qwen2_flat", "off_policy", "mistral", "qwen3", "idle", "token_mean"]
-MOE = ["qwen3_moe", "mixed_moe", "mixtral", "idle_moe"]
+DENSE = ["llama", "qwen2_flat", "off_policy", "mistral", "qwen3", "idle", "token_mean", "ppo", "gspo"]
+MOE = ["qwen3_moe", "mixed_moe", "mixtral", "idle_moe", "ppo_moe"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +105,9 @@ JOBS = {
     "pp2": Job(2, dict(pp=2), DENSE + MOE),
     "cp2": Job(2, dict(cp=2), DENSE + MOE),
     "tp2_pp2": Job(4, dict(tp=2, pp=2), DENSE),
-    "tp4_no_sequence": Job(4, dict(tp=4, sequence=False), ["llama", "qwen2_flat", "qwen3"]),
+    "tp4_no_sequence": Job(4, dict(tp=4, sequence=False), ["llama", "qwen2_flat", "qwen3", "ppo"]),
     "pp2_vpp2_ep2": Job(4, dict(pp=2, vpp=2, ep=2), MOE),
-    "dp3": Job(3, {}, ["llama", "idle", "idle_moe"], slow=True),
+    "dp3": Job(3, {}, ["llama", "idle", "idle_moe", "ppo"], slow=True),
     "tp4": Job(4, dict(tp=4), DENSE + MOE, slow=True),
     "pp3": Job(3, dict(pp=3), DENSE + MOE, slow=True),
     "pp2_vpp2_dp2": Job(4, dict(pp=2, vpp=2), DENSE, slow=True),
@@ -110,6 +145,7 @@ class Lab:
         one_and_three = [oracle.make_row(0, 0, [4, 5], [6], 1), oracle.make_row(0, 1, [7, 8], [9, 9, 9], 3)]
         self.rollouts = {
             "random": oracle.write_rollouts(root / "random", oracle.random_rows(0), oracle.random_rows(1)),
+            "multi_turn": oracle.write_rollouts(root / "multi_turn", *map(oracle.multi_turn_rows, (0, 1))),
             "lopsided": oracle.write_rollouts(root / "lopsided", *lopsided_steps()),
             "one_and_three": oracle.write_rollouts(root / "one_and_three", one_and_three, one_and_three),
         }
@@ -148,7 +184,7 @@ class Lab:
             **{f"parallel.{key}": value for key, value in job.parallel.items()},
             **scenario.settings,
         }
-        return {"arguments": overrides(settings), "returns_as_losses": name == "token_mean"}
+        return overrides(settings)
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +197,8 @@ def test_logits_gradients_and_weights_equal_those_of_transformers(lab, job, name
     """Every rank is checked, so tied embeddings and replicated norms are checked in every copy."""
     expected, results = lab.expected(name), lab.results(job, name)
     for result in results:
-        for actual, wanted in zip(result["gradients"], expected.gradients, strict=True):
+        gradients = result["gradients"] + result["critic_gradients"]
+        for actual, wanted in zip(gradients, expected.gradients + expected.critic_gradients, strict=True):
             assert oracle.worst_error(actual, wanted) < (TOLERANCE, "")
         assert oracle.worst_error(result["weights"], expected.weights) < (TOLERANCE, "")
         for actual, wanted in zip(result["metrics"], expected.metrics, strict=True):
@@ -169,7 +206,7 @@ def test_logits_gradients_and_weights_equal_those_of_transformers(lab, job, name
     last_stage = max(result["at"]["pp"] for result in results)
     by_dp_rank = {r["at"]["dp"]: r["logprobs"][0] for r in results if r["at"]["pp"] == last_stage}
     logprobs = torch.cat(list(by_dp_rank.values()))
-    if name != "off_policy":  # whose samples are dealt out one optimizer step at a time
+    if "groups" not in SCENARIOS[name].oracle:  # else samples are dealt out one optimizer step at a time
         torch.testing.assert_close(logprobs, torch.cat(expected.logprobs[0]), rtol=0, atol=TOLERANCE)
         logits = torch.cat(
             list({r["at"]["dp"]: r["logits"] for r in results if r["at"]["pp"] == last_stage}.values())

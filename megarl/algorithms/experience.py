@@ -1,0 +1,57 @@
+"""What an estimator is given, and the sums across ranks that it may need."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megarl.batching.batch import Batch
+from megarl.kernels import ops_for
+
+
+@dataclass(frozen=True)
+class Experience:
+    """Tensors are [trained]: this DP rank's sampled tokens, whole episodes one after another.
+
+    All ranks must call its methods together. What models computed is right on the last pipeline
+    stage only, which is where it is used.
+    """
+
+    batch: Batch
+    rewards: Tensor  # less the KL penalty, if that is in the reward
+    values: Tensor | None = None
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+
+    @cached_property
+    def returns(self) -> Tensor:
+        """[episodes] The summed rewards of every rank's episodes. `batch.episode` indexes it."""
+        own = np.bincount(self.batch.episode.cpu(), self.rewards.cpu(), len(self.batch.index.returns))
+        return self.total(torch.tensor(own)).to(self.rewards)
+
+    def total(self, values: Tensor) -> Tensor:
+        """The elementwise sum of each DP rank's `values`, in fp64 on the host."""
+        return torch.tensor(sum(self.batch.gather(values.double().cpu().numpy())))
+
+    def mean(self, values: Tensor) -> float:
+        """Over every rank's tokens."""
+        return float(self.total(values.double().sum())) / int(self.batch.index.trained.sum())
+
+    def variance(self, values: Tensor) -> float:
+        """Over every rank's tokens, with n - 1."""
+        count = int(self.batch.index.trained.sum())
+        return self.mean((values.double() - self.mean(values)).square()) * count / max(count - 1, 1)
+
+    def whiten(self, values: Tensor) -> Tensor:
+        return (values - self.mean(values)) * (self.variance(values) + 1e-8) ** -0.5
+
+    def centre(self, eps: float | None = None) -> Tensor:
+        """Each token's episode return less its group's mean, and over `std + eps` if `eps` is given."""
+        offsets = torch.tensor(self.batch.index.group_offsets, device=self.returns.device)
+        return ops_for(self.returns).group_advantages(self.returns, offsets, eps)[self.batch.episode]
+
+    def discount(self, gamma: float, lam: float = 1.0, values: Tensor | None = None) -> Tensor:
+        """GAE over each episode's sampled tokens, across its turns. Without `values`, the discounted return."""
+        return ops_for(self.rewards).gae(self.rewards, values, self.batch.episode_offsets, gamma, lam)

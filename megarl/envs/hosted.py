@@ -1,0 +1,157 @@
+"""Runs a user's environment so that one that is slow, raises or hangs affects only its own episode."""
+
+import asyncio
+import contextlib
+import copy
+import inspect
+import math
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from megarl.config import EnvConfig
+from megarl.data.rows import Example
+from megarl.envs.adapters import GymnasiumEnv, SkyRLEnv
+from megarl.envs.calculator import CalculatorEnv
+from megarl.envs.doors import DoorsEnv
+from megarl.envs.step import Step
+from megarl.envs.task import Feedback, GradedReply
+from megarl.envs.tools import ToolEnv
+from megarl.errors import UserError
+from megarl.failures import FailureLog
+from megarl.plugins import load_plugin
+from megarl.rewards.grader import Grader
+from megarl.samples import Dropped, Message, Reply, Unusable
+
+BUILT_IN = {
+    "calculator": CalculatorEnv,
+    "doors": DoorsEnv,
+    "gymnasium": GymnasiumEnv,
+    "skyrl": SkyRLEnv,
+    "tools": ToolEnv,
+}
+
+
+class Environments:
+    """Makes one task an episode. With a grader, the final reply's score is added to the last reward."""
+
+    def __init__(self, config: EnvConfig, grader: Grader | None) -> None:
+        self.config, self.grader = config, grader
+        self.cls = load_plugin(str(config.cls), "env.cls", BUILT_IN)
+        self.failures = FailureLog("env.cls")
+        if not (hasattr(self.cls, "reset") and hasattr(self.cls, "step")):
+            raise UserError(f"env.cls: {config.cls} needs the methods reset(row, seed) and step(reply)")
+        try:
+            inspect.signature(self.cls).bind(**config.args)
+        except TypeError as error:
+            raise UserError(f"env.args do not fit {config.cls}: {error}") from error
+        if getattr(self.cls, "needs_reward", False) and not grader:
+            raise UserError(f"env.cls={config.cls} needs reward.fn to grade the final reply")
+
+    def __call__(self) -> "HostedEnv":
+        return HostedEnv(self)
+
+
+class HostedEnv:
+    """Plain methods run on a thread of the episode's own, which is abandoned if it hangs."""
+
+    def __init__(self, kind: Environments) -> None:
+        self._kind = kind
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._env: Any = None
+        self._final = GradedReply(kind.grader) if kind.grader else None
+        self._healthy = True
+        self.tools: list[Any] = []
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    async def reset(self, example: Example, seed: int) -> list[Message]:
+        self._seed, cls = seed, self._kind.cls
+        row = example.row | ({"messages": example.messages} if example.messages else {})
+        async with self._guard():
+            on_loop = inspect.iscoroutinefunction(cls.reset)
+            self._env = await self._call(lambda: cls(**copy.deepcopy(self._kind.config.args)), on_loop)
+            messages = _messages(await self._call(lambda: self._env.reset(copy.deepcopy(row), seed), on_loop))
+            self.tools = list(getattr(self._env, "tools", []))
+            if not messages:
+                raise TypeError("reset must return the opening messages")
+        if self._final:
+            await self._final.reset(replace(example, messages=messages), seed)
+        return messages
+
+    async def step(self, reply: Reply) -> Feedback:
+        async with self._guard():
+            step = await self._call(
+                lambda: self._env.step(reply.text), inspect.iscoroutinefunction(self._env.step)
+            )
+            if not isinstance(step, Step):
+                raise TypeError(f"step must return megarl.Step(observation, reward, done), not {step!r}")
+            reward = math.nan if step.reward is None else float(step.reward)
+            context = None if step.context is None else _messages(step.context)
+            feedback = Feedback(reward, bool(step.done), _messages(step.observation), context=context)
+        self._kind.failures.worked()
+        if not abs(reward) < 1e30:
+            raise Unusable(Dropped.UNSCORABLE)
+        if self._final and feedback.done:
+            graded = await self._final.step(reply)
+            return replace(graded, reward=reward + graded.reward, observation=feedback.observation)
+        return feedback
+
+    async def close(self) -> None:
+        if self._healthy and hasattr(self._env, "close"):
+            with contextlib.suppress(Unusable):  # the episode itself is sound
+                async with self._guard():
+                    await self._call(self._env.close, inspect.iscoroutinefunction(self._env.close))
+        self._calls.put(None)
+
+    @contextlib.asynccontextmanager
+    async def _guard(self) -> Any:
+        seconds = self._kind.config.timeout
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                yield
+        except UserError:
+            raise
+        except (Exception, SystemExit) as error:
+            self._healthy = not deadline.expired()
+            detail = (
+                traceback.format_exc().rstrip()
+                if self._healthy
+                else f"no answer within {seconds:g} s (env.timeout)"
+            )
+            self._kind.failures.failed(self._seed, detail)
+            raise Unusable(Dropped.ENV_ERROR if self._healthy else Dropped.TIMEOUT) from error
+
+    async def _call(self, function: Callable[[], Any], on_loop: bool) -> Any:
+        if on_loop:
+            result = function()
+        else:
+            self._calls.put((future := Future[Any](), function))
+            result = await asyncio.wrap_future(future)
+        return await result if inspect.isawaitable(result) else result
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            future, function = call
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except BaseException as error:
+                    # Wrapped, because a future can carry neither SystemExit nor StopIteration safely.
+                    wrapped = RuntimeError(f"{type(error).__name__}: {error}")
+                    wrapped.__cause__ = error
+                    future.set_exception(error if isinstance(error, UserError) else wrapped)
+
+
+def _messages(value: Any) -> list[Message]:
+    if isinstance(value, str):
+        return [{"role": "user", "content": value}]
+    messages = [{"content": ""} | dict(message) for message in value or []]
+    if not all(
+        isinstance(message.get("role"), str) and isinstance(message["content"], str) for message in messages
+    ):
+        raise TypeError(f"expected text, or messages with a role and text content, not {value!r}")
+    return messages

@@ -1,0 +1,90 @@
+"""A transformer spread over the mesh, and passes of Megatron's pipeline schedule over it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from megarl.batching.batch import Batch, MicroBatch, Update
+from megarl.config import ModelConfig
+from megarl.distributed import Mesh
+from megarl.models.gpt import Build, build_stages
+from megarl.models.placement import megatron_placement
+from megarl.models.pretrained import Pretrained
+from megarl.models.table import OUTPUT
+from megarl.workers.offload import Offloadable
+
+Finish = Callable[[MicroBatch, Tensor], Tensor | None]
+"""Takes the last stage's output at the trained positions. Returns a scalar to differentiate, if any."""
+
+
+class ShardedModel:
+    def __init__(
+        self,
+        source: Pretrained,
+        config: ModelConfig,
+        mesh: Mesh,
+        recompute: bool = False,
+        value_head: bool = False,
+    ) -> None:
+        self.source, self.mesh = source, mesh
+        build = Build(getattr(torch, config.dtype), config.layers == "te", recompute, value_head)
+        self.stages = build_stages(source, build, mesh)
+        self.placement = megatron_placement(source.architecture, mesh.layout, build.te)
+        self.parameters: dict[str, Any] = {
+            f"{chunk}.{name}": parameter
+            for chunk, stage in enumerate(self.stages)
+            for name, parameter in stage.named_parameters()
+        }
+        shards = [s for s in self.placement.shards(mesh.rank) if not (value_head and s.name.endswith(OUTPUT))]
+        actual = {name: tuple(p.shape) for name, p in self.parameters.items() if "value_head" not in name}
+        differing = sorted({shard.name: shard.shape for shard in shards}.items() ^ actual.items())
+        assert not differing, f"the parameter table and Megatron disagree on {differing[:4]}"
+        source.load(shards, self.parameters)
+        self.parameter_memory = Offloadable(self.parameters.values)
+        self.memories = [self.parameter_memory]  # all that it keeps on the device
+        self._modules: list[Any] = list(self.stages)
+
+    def _score(
+        self, batch: Batch, updates: Sequence[Update], score: Callable[[MicroBatch, Tensor], Tensor]
+    ) -> Tensor:
+        """[trained] on the last pipeline stage; zeros elsewhere, and outside `updates`."""
+        result = torch.zeros_like(batch.rewards)
+
+        def record(micro: MicroBatch, output: Tensor) -> None:
+            result[micro.slots] = score(micro, output)
+
+        with torch.no_grad():
+            self._run([micro for update in updates for micro in update.micro_batches], record, backward=False)
+        return self._sum_over_cp(result)
+
+    def _sum_over_cp(self, values: Tensor) -> Tensor:
+        if self.mesh.layout.cp > 1 and values.numel():
+            dist.all_reduce(values, group=parallel_state.get_context_parallel_group())
+        return values
+
+    def _run(self, micro_batches: Sequence[MicroBatch], finish: Finish, backward: bool) -> None:
+        def conclude(micro: MicroBatch, hidden: Tensor) -> tuple[Tensor, int, None]:
+            objective = finish(micro, hidden.index_select(0, micro.rows))
+            return hidden.new_zeros(()) if objective is None else objective, 0, None
+
+        def forward(pending: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
+            micro = next(pending)
+            return module(micro.forest), partial(conclude, micro)
+
+        if micro_batches:
+            get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=[iter(micro_batches) for _ in self._modules],
+                model=self._modules,
+                num_microbatches=len(micro_batches),
+                seq_length=self.mesh.layout.tp
+                * self.mesh.layout.cp,  # unused: stages tell each other their shapes
+                micro_batch_size=1,
+                forward_only=not backward,
+            )

@@ -1,0 +1,1 @@
+"""Proximal Policy Optimization, with a critic."""

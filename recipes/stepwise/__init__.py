@@ -1,0 +1,1 @@
+"""Multi-turn training in an environment."""

@@ -1,0 +1,163 @@
+import json
+import math
+
+import pytest
+import torch
+
+from megarl import UserError
+from megarl.algorithms.losses import PolicyTokens, value_loss
+from tests.support.batches import make_algorithm, make_batch
+from tests.support.oracle import make_row
+from tests.support.running import run, torchrun
+
+
+def advantages(rows, mesh, values=None, **settings):
+    algorithm = make_algorithm(**settings)
+    return algorithm.advantages(algorithm.observe(make_batch(rows, mesh), None, None, values)).tolist()
+
+
+def turns(episode, *sizes_and_rewards):
+    """Separate samples, one a turn."""
+    return [
+        make_row(0, episode, [1, 2 + n], [7] * size, reward, n)
+        for n, (size, reward) in enumerate(sizes_and_rewards)
+    ]
+
+
+def tokens(logprobs, advantages=0.0, old=None, rollout=None, reference=None, turn=None):
+    def full(value, default):
+        return torch.as_tensor(default if value is None else value, dtype=torch.float32).expand(len(logprobs))
+
+    old = full(old, logprobs.detach())
+    reference = None if reference is None else full(reference, None)
+    entropy = torch.ones(len(logprobs))
+    return PolicyTokens(
+        logprobs, entropy, old, full(rollout, old), reference, full(advantages, 0), full(turn, 0).long()
+    )
+
+
+def test_whitening_uses_the_mean_of_all_shards_even_with_an_empty_one():
+    results = json.loads(run([*torchrun(3), "-m", "tests.support.whiten_shards"]).stdout)
+    assert [result[:2] for result in results] == [[3, []], [3, [0, 2]], [3, [4, 6]]]
+    spread = math.sqrt(20 / 3)
+    assert results[1][2] + results[2][2] == pytest.approx([x / spread for x in (-3, -1, 1, 3)])
+
+
+@pytest.mark.parametrize("observation", [1, 50])
+def test_an_observation_of_any_length_is_not_discounted_over(mesh, observation):
+    row = make_row(0, 0, [1] * (observation + 2), [5], 1)
+    row["labels"][0], row["rewards"][0], row["rollout_logprobs"][0] = 4, 0, -1
+    algorithm = make_algorithm(estimator="gae", gamma=0.5)
+    experience = algorithm.observe(make_batch([row], mesh), None, None, torch.tensor([0.3, -2]))
+    assert algorithm.value_targets(experience).tolist() == pytest.approx([0.5, 1])
+
+
+def test_every_token_of_every_turn_gets_the_episodes_advantage(mesh):
+    rows = turns(0, (3, 0), (1, 4)) + turns(1, (2, 0))
+    assert advantages(rows, mesh, estimator="dr_grpo") == [2, 2, 2, 2, -2, -2]
+
+
+@pytest.mark.parametrize("estimator", ["dr_grpo", "turn_returns"])
+def test_a_three_turn_success_and_a_one_turn_failure_have_a_baseline_of_a_half(mesh, estimator):
+    rows = turns(0, (1, 0), (1, 0), (1, 1)) + turns(1, (1, 0))
+    assert advantages(rows, mesh, estimator=estimator) == [0.5, 0.5, 0.5, -0.5]
+
+
+def test_turn_returns_credit_a_reward_to_its_turn_and_those_before(mesh):
+    rows = turns(0, (2, 4), (1, 0)) + turns(1, (1, 0), (1, 4))
+    assert advantages(rows, mesh, estimator="turn_returns", gamma=0.5) == [1, 1, -2, -1, 2]
+
+
+def test_the_other_estimators_give_what_their_formulas_say(mesh):
+    rows = turns(0, (1, 3)) + turns(1, (2, 0)) + turns(2, (1, 0))
+
+    def whitened(values):
+        values = torch.tensor(values)
+        return pytest.approx(((values - values.mean()) / values.std()).tolist())
+
+    assert advantages(rows, mesh, estimator="rloo") == [3, -1.5, -1.5, -1.5]
+    assert advantages(rows, mesh, estimator="reinforce_baseline") == whitened([2.0, -1, -1, -1])
+    assert advantages(turns(0, (3, 4)), mesh, estimator="reinforce_pp", gamma=0.5) == whitened([1.0, 2, 4])
+
+
+def test_estimators_declare_whether_they_need_whole_groups():
+    names = ["grpo", "dr_grpo", "rloo", "reinforce_baseline", "turn_returns", "reinforce_pp", "gae"]
+    assert [make_algorithm(estimator=name).needs_groups for name in names] == [True] * 5 + [False] * 2
+
+
+@pytest.mark.parametrize(
+    ("mode", "weights"),
+    [("token_mean", [1 / 4] * 4), ("episode_mean", [1 / 2, 1 / 6, 1 / 6, 1 / 6]), ("constant", [1 / 20] * 4)],
+)
+def test_aggregation_counts_episodes_not_samples(mesh, mode, weights):
+    batch = make_batch(turns(0, (1, 0)) + turns(1, (2, 0), (1, 0)), mesh)
+    assert make_algorithm(aggregation=mode).weights(batch).tolist() == pytest.approx(weights)
+
+
+@pytest.mark.parametrize("loss", ["clipped", "cispo"])
+@pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
+def test_the_kl_terms_expected_gradient_is_that_of_the_divergence_that_the_docs_name(estimator, loss):
+    logits, reference = torch.tensor([0.2, -1, 0.9], requires_grad=True), torch.tensor([0.5, 0.3, 0.2]).log()
+    policy = logits.log_softmax(0)
+    terms = make_algorithm(loss=loss, kl_coef=1, kl_estimator=estimator).loss(
+        tokens(policy, reference=reference)
+    )
+    (expected,) = torch.autograd.grad((policy.exp().detach() * terms.loss).sum(), logits, retain_graph=True)
+    reverse, forward = (
+        (policy.exp() * (policy - reference)).sum(),
+        (reference.exp() * (reference - policy)).sum(),
+    )
+    (named,) = torch.autograd.grad({"k1": 0 * reverse, "k2": reverse, "k3": forward}[estimator], logits)
+    torch.testing.assert_close(expected, named, rtol=0, atol=1e-6)
+
+
+class Fixed:
+    def __init__(self, logprobs):
+        self.logprobs = lambda batch: torch.tensor(logprobs)
+
+
+def test_kl_in_the_reward_is_not_also_in_the_loss_and_adapts_towards_its_target(mesh):
+    batch = make_batch(turns(0, (2, 1)) + turns(1, (1, 0)), mesh)
+    for target, factor in ((0.01, 1.04), (100, 0.96), (None, 1)):
+        algorithm = make_algorithm(kl_coef=0.5, kl_in="reward", kl_target=target or "null", kl_horizon=10)
+        experience = algorithm.observe(batch, Fixed([-1.0, -1, -1]), Fixed([-3.0, -1, -2]))
+        assert (experience.rewards.tolist(), experience.returns.tolist()) == ([-1, 1, -0.5], [0, -0.5])
+        algorithm.observe(batch, Fixed([-1.0, -1, -1]), Fixed([-3.0, -1, -2]))
+        assert algorithm.metrics == pytest.approx({"reward/kl": 1, "reward/kl_coef": 0.5 * factor})
+    assert not algorithm.loss(tokens(torch.zeros(2), reference=-1)).loss.any()
+
+
+def slopes(given, **settings):
+    logprobs = given.logprobs.requires_grad_()
+    return torch.autograd.grad(make_algorithm(**settings).loss(given).loss.sum(), logprobs)[0].tolist()
+
+
+def test_gspo_has_one_ratio_for_each_turn():
+    given = tokens(torch.tensor([0.5, -0.3, 0.6]), advantages=1, old=0, turn=[4, 4, 5])
+    assert slopes(given, loss="gspo") == pytest.approx([-math.exp(0.1), -math.exp(0.1), 0])
+
+
+def test_cispo_clips_the_weight_and_keeps_every_gradient():
+    given = tokens(torch.tensor([2.0, 1, 0.1]).log(), advantages=1, old=0)
+    assert slopes(given, loss="cispo") == pytest.approx([-1.2, -1, -0.8])
+
+
+@pytest.mark.parametrize(
+    ("mode", "weights"), [("none", [1, 1, 1]), ("truncate", [2, 1.5, 0.1]), ("mask", [0, 1.5, 0])]
+)
+def test_importance_weights_correct_for_the_engine(mode, weights):
+    given = tokens(torch.zeros(3), advantages=-1, rollout=-torch.tensor([5, 1.5, 0.1]).log())
+    assert slopes(given, importance=mode) == pytest.approx(weights)
+
+
+def test_a_value_that_has_moved_far_towards_its_target_is_clipped():
+    values = torch.tensor([0.1, 0.9, -0.9], requires_grad=True)
+    result = value_loss(values, torch.zeros(3), torch.ones(3), clip=0.5)
+    assert result.loss.tolist() == pytest.approx([0.405, 0.125, 1.805])
+    assert torch.autograd.grad(result.loss.sum(), values)[0].tolist() == pytest.approx([-0.9, 0, -1.9])
+
+
+def test_a_loss_that_returns_a_scalar_is_refused(tmp_path):
+    (tmp_path / "own.py").write_text("def loss(tokens, config):\n    return tokens.logprobs.mean()\n")
+    with pytest.raises(UserError, match="one loss for each token"):
+        make_algorithm(loss=f"{tmp_path}/own.py:loss").loss(tokens(torch.zeros(3)))

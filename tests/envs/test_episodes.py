@@ -1,0 +1,272 @@
+"""Multi-turn episodes, with an engine that says what each test needs it to."""
+
+import asyncio
+from contextlib import closing
+
+import pytest
+
+from megarl import UserError
+from megarl.config import EnvConfig, RewardConfig
+from megarl.data.order import Prompt
+from megarl.data.rows import Example
+from megarl.engines.protocol import Completion
+from megarl.envs.calculator import calculator
+from megarl.envs.hosted import Environments
+from megarl.envs.tools import find_calls
+from megarl.rewards.grader import Grader
+from megarl.samples import Dropped
+from tests.support import envs
+from tests.support.scripted import ScriptedEngine, make_player
+from tests.support.tiny import EOS, make_tokenizer
+
+TOKENIZER = make_tokenizer()
+STRIPPING = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content.split('</think>')[-1] | trim }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+WITH_TOOLS = "{% for tool in tools %}[{{ tool.function.name }}]{% endfor %}" + TOKENIZER.chat_template
+
+
+def spell(text):
+    """One id a character, though the tokenizer has a single token for "ab"."""
+    return TOKENIZER.convert_tokens_to_ids(list(text))
+
+
+def play(
+    cls, replies, rows=({},), template=TOKENIZER.chat_template, grader=None, rules=None, timeout=20, **args
+):
+    def answer(request):
+        turn = request.order[1]
+        text = (
+            replies(TOKENIZER.decode(request.prompt)) if callable(replies) else replies[turn % len(replies)]
+        )
+        return Completion([*spell(text), EOS], [-1.0] * (len(text) + 1), True)
+
+    name = cls if isinstance(cls, str) else f"tests.support.envs:{cls.__name__}"
+    tasks = Environments(EnvConfig(name, args, timeout=timeout), grader)
+    limits = dict(max_prompt_tokens=2000, max_context=4000) | (rules or {})
+    player = make_player(ScriptedEngine(answer=answer), tasks, make_tokenizer(template), **limits)
+
+    async def every():
+        question = [{"role": "user", "content": "Q"}]
+        return await asyncio.gather(
+            *(player.play(Prompt(n, Example(row, question, ""), n), 0) for n, row in enumerate(rows))
+        )
+
+    return asyncio.run(every())
+
+
+def prompts(episode):
+    return [TOKENIZER.decode(turn.prompt) for turn in episode.turns]
+
+
+def trained_contexts(episode):
+    """What stands before each run of trained positions."""
+    return [
+        sample.input_ids[: n + 1].tolist()
+        for sample in episode.samples()
+        for n, label in enumerate(sample.labels)
+        if label != -100 and (n == 0 or sample.labels[n - 1] == -100)
+    ]
+
+
+def test_turns_that_extend_one_another_are_one_sample_that_keeps_the_sampled_ids():
+    (episode,) = play(envs.Counting, ["ab", "c"])
+    (sample,) = episode.samples()
+    assert prompts(episode)[2] == "u:go</s>a:ab</s>u:more</s>a:c</s>u:more</s>a:"
+    assert TOKENIZER.encode("ab")[0] not in sample.input_ids
+    assert sample.labels[sample.labels != -100].tolist() == [
+        *spell("ab"),
+        EOS,
+        *spell("c"),
+        EOS,
+        *spell("ab"),
+        EOS,
+    ]
+    assert sample.rewards[sample.labels == EOS].tolist() == [turn.reward for turn in episode.turns]
+    assert trained_contexts(episode) == [turn.prompt.tolist() for turn in episode.turns]
+
+
+def test_with_reasoning_stripped_each_turn_trains_once_on_the_context_that_it_saw():
+    (episode,) = play(envs.Counting, ["why</think> ab\n", "a", "so</think>ab"], [{"turns": 4}], STRIPPING)
+    assert prompts(episode)[3] == "u:go</s>a:ab</s>u:more</s>a:a</s>u:more</s>a:ab</s>u:more</s>a:"
+    assert [sample.first_turn for sample in episode.samples()] == [0, 1, 3]
+    assert trained_contexts(episode) == [turn.prompt.tolist() for turn in episode.turns]
+    assert TOKENIZER.encode("ab")[0] not in episode.turns[3].prompt
+
+
+def test_an_environment_can_replace_the_context_and_the_history_stays_whole():
+    (episode,) = play(envs.Counting, ["x", "ab"], window=True)
+    assert prompts(episode)[1:] == ["u:...</s>a:x</s>u:more</s>a:", "u:...</s>a:ab</s>u:more</s>a:"]
+    assert trained_contexts(episode) == [turn.prompt.tolist() for turn in episode.turns]
+    assert TOKENIZER.encode("ab")[0] not in episode.turns[2].prompt
+    assert [m["content"] for m in episode.continuation if m["role"] == "assistant"] == [
+        "x",
+        "x",
+        "ab",
+        "ab",
+        "x",
+        "x",
+    ]
+
+
+@pytest.mark.parametrize("limit", [dict(max_turns=2), dict(max_context=30)])
+def test_a_limit_ends_that_episode_alone_and_keeps_what_it_earned(limit):
+    endless, short = play(envs.Counting, ["abc"], [{"turns": 99}, {"turns": 1}], rules=limit)
+    assert (len(endless.turns), endless.cut_short, endless.score) == (2, True, 2)
+    assert (short.cut_short, short.score) == (False, 1)
+
+
+@pytest.mark.parametrize(
+    ("cls", "fault", "reason"),
+    [
+        (envs.Faulty, "raise", Dropped.ENV_ERROR),
+        (envs.Faulty, "exit", Dropped.ENV_ERROR),
+        (envs.Faulty, "tuple", Dropped.ENV_ERROR),
+        (envs.Faulty, "hang", Dropped.TIMEOUT),
+        (envs.Faulty, "none", Dropped.UNSCORABLE),
+        (envs.Faulty, "nan", Dropped.UNSCORABLE),
+        (envs.FaultyAsync, "raise", Dropped.ENV_ERROR),
+        (envs.FaultyAsync, "exit", Dropped.ENV_ERROR),
+        (envs.FaultyAsync, "hang", Dropped.TIMEOUT),
+    ],
+)
+def test_a_fault_costs_one_episode(cls, fault, reason):
+    episodes = play(cls, ["x"], [{"fault": None}, {"fault": fault}, {"fault": None}], timeout=1)
+    assert [(episode.score, episode.dropped) for episode in episodes] == [
+        (1, None),
+        (None, reason),
+        (1, None),
+    ]
+
+
+def test_an_environment_that_never_works_stops_the_run_with_its_traceback():
+    with pytest.raises(UserError, match=r"(?s)env\.cls has failed on 8 prompts.*envs\.py.*KeyError: 'fault'"):
+        play(envs.Faulty, ["x"], [{}] * 10)
+
+
+def test_a_slow_step_does_not_hold_up_other_episodes():
+    assert [episode.dropped for episode in play(envs.Relay, ["x"], [{"turns": 1}, {"turns": 3}])] == [
+        None,
+        None,
+    ]
+
+
+def call(name, **arguments):
+    return f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'.replace("'", '"')
+
+
+@pytest.fixture(scope="module")
+def grader():
+    with closing(Grader(RewardConfig(fn=["math"]), 10)) as opened:
+        yield opened
+
+
+def observations(episode):
+    return [message["content"] for message in episode.continuation if message["role"] == "tool"]
+
+
+def test_tools_are_described_by_the_template_and_mistakes_come_back_as_observations(grader):
+    replies = [
+        call("absent"),
+        call("secret", word="x") + "<tool_call>{oops</tool_call>",
+        call("secret", word="life"),
+        "42",
+    ]
+    (episode,) = play(
+        "tools", replies, [{"answer": 42}], WITH_TOOLS, grader, tools="tests.support.envs:secret"
+    )
+    assert prompts(episode)[0] == "[secret]u:Q</s>a:"
+    unknown, raised, malformed, result = observations(episode)
+    assert "no tool 'absent'" in unknown and "KeyError" in raised and "must be JSON" in malformed
+    assert result == '{"answer": 42}'
+    assert [turn.reward for turn in episode.turns] == [0, 0, 0, 1]
+    assert len(list(episode.samples())) == 1
+
+
+@pytest.mark.parametrize(
+    ("last", "score"), [("It is 42.", 1), ("I give up.", 0), (call("calculator", expression="42"), 0)]
+)
+def test_tool_output_never_earns_reward_and_is_never_trained(grader, last, score):
+    replies = [call("calculator", expression="6 * 7"), last]
+    (episode,) = play("calculator", replies, [{"answer": "42"}], grader=grader, rules=dict(max_turns=2))
+    assert "You may call these tools" in prompts(episode)[0] and prompts(episode)[1].endswith("t:42</s>a:")
+    assert episode.score == score
+    (sample,) = episode.samples()
+    assert TOKENIZER.decode(sample.labels[sample.labels != -100]) == "</s>".join([*replies, ""])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '<|python_tag|>{"name": "f", "parameters": {}}',
+        '[TOOL_CALLS] [{"name": "f"}]',
+        'so</think><tool_call>{"name": "f"}',
+    ],
+)
+def test_the_call_formats_of_the_supported_families_are_read(reply):
+    assert [found["name"] for found in find_calls(reply)] == ["f"]
+
+
+def test_the_calculator_does_arithmetic_and_nothing_else():
+    assert [calculator(text) for text in ("(16 - 3) * 2.5", "0.1 + 0.2", "-2^3")] == ["32.5", "0.3", "-8"]
+    for text, error in (("9**9**9**9", OverflowError), ("len('a')", ValueError), ("1 +", SyntaxError)):
+        with pytest.raises(error):
+            calculator(text)
+
+
+def test_the_doors_game_is_won_only_by_reading_the_observations():
+    reading = play("doors", lambda seen: seen.rpartition("The ")[2].split()[0], [{}] * 40)
+    assert [episode.score for episode in reading] == pytest.approx([1] * 40)
+    assert sum(episode.score for episode in play("doors", ["red"], [{}] * 40)) < 0.25 * 40
+
+
+def test_a_real_gymnasium_game_can_be_won():
+    options = dict(
+        id="FrozenLake-v1", desc=["SF", "HG"], is_slippery=False, render_mode="ansi", instructions="Move."
+    )
+    (episode,) = play("gymnasium", ["hm", "I pick 2", "1"], **options)
+    assert episode.opening[-1]["content"] == "Move.\n\n[S]F\nHG"
+    assert episode.continuation[1]["content"] == "Reply with a number from 0 to 3."
+    assert [turn.reward for turn in episode.turns] == [0, 0, 1]
+
+
+def test_a_gymnasium_environment_with_text_spaces_gets_the_reply():
+    import gymnasium
+
+    class Echo(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Text(20)
+
+        def reset(self, seed=None, options=None):
+            super().reset(seed=seed)
+            return "ping", {}
+
+        def step(self, action):
+            return action, float(action == "ping"), action == "ping", False, {}
+
+    gymnasium.register("Echo-v0", Echo)
+    (episode,) = play("gymnasium", ["pong", " ping"], id="Echo-v0")
+    assert [turn.reward for turn in episode.turns] == [0, 1]
+
+
+def test_a_real_skyrl_environment_pays_turn_by_turn():
+    row = {
+        "env_class": "gsm8k_multi_turn",
+        "reward_spec": {"ground_truth": "18"},
+        "extra_info": {"max_turns": 4},
+    }
+    (episode,) = play("skyrl", ["#### 17", "#### 18"], [row])
+    assert [turn.reward for turn in episode.turns] == [0.05, 1]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (EnvConfig("json:JSONDecoder"), "needs the methods"),
+        (EnvConfig("doors", {"room": 2}), "env.args do not fit"),
+        (EnvConfig("calculator"), "needs reward.fn"),
+    ],
+)
+def test_an_environment_that_cannot_work_is_refused(config, message):
+    with pytest.raises(UserError, match=message):
+        Environments(config, None)

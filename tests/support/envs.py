@@ -1,0 +1,77 @@
+"""Environments and tools as users write them, and some that misbehave."""
+
+import asyncio
+import sys
+import threading
+
+import megarl
+
+
+class Counting:
+    """Asks for more, as many times as its row says, and pays a little each turn."""
+
+    def __init__(self, window=False):
+        self.window = window
+
+    def reset(self, row, seed):
+        self.left = int(row.get("turns", 3))
+        return [{"role": "user", "content": "go"}]
+
+    def step(self, reply):
+        self.left -= 1
+        context = (
+            [{"role": "user", "content": "..."}, {"role": "assistant", "content": reply}]
+            if self.window
+            else None
+        )
+        return megarl.Step("more", sum(map(ord, reply)) % 5 / 4, done=self.left == 0, context=context)
+
+
+class Faulty:
+    release = threading.Event()
+
+    def reset(self, row, seed):
+        self.fault = row["fault"]
+        return [{"role": "user", "content": "go"}]
+
+    def step(self, reply):
+        match self.fault:
+            case "raise":
+                next(iter([]))
+            case "exit":
+                sys.exit(0)
+            case "hang":
+                self.release.wait(60)
+            case "tuple":
+                return "more", 1, True
+        return megarl.Step(reward={"none": None, "nan": float("nan")}.get(self.fault, 1), done=True)
+
+
+class FaultyAsync(Faulty):
+    async def step(self, reply):
+        await asyncio.sleep(60 * (self.fault == "hang"))
+        return super().step(reply)
+
+
+class Relay(Counting):
+    """The episode of one turn waits in its step until the episode of three has ended."""
+
+    ended = threading.Event()
+
+    def step(self, reply):
+        if self.left == 1 and not hasattr(self, "busy"):
+            assert self.ended.wait(20)
+        self.busy = True
+        result = super().step(reply)
+        if result.done:
+            self.ended.set()
+        return result
+
+
+async def secret(word: str) -> dict:
+    """Looks a word up.
+
+    Args:
+        word: What to look up
+    """
+    return {"answer": {"life": 42}[word]}

@@ -1,0 +1,134 @@
+"""Compares the estimators and losses with verl's `core_algos` on random batches. Run `make compare-verl`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import OmegaConf
+from torch import Tensor
+from verl.trainer.ppo import core_algos as verl
+
+import megarl
+from megarl.algorithms.losses import PolicyTokens, value_loss
+from megarl.batching.batch import Batch, build_batch
+from megarl.batching.plan import Limits
+from megarl.distributed import Layout, Mesh, open_mesh
+from megarl.samples import IGNORED, Sample, SampleIndex, SampleInfo
+
+GROUPS, SIZE, WIDTH, TOLERANCE = 5, 4, 24, 1e-5
+MODES = {
+    "token_mean": "token-mean",
+    "episode_mean": "seq-mean-token-mean",
+    "constant": "seq-mean-token-sum-norm",
+}
+Pair = tuple[str, Tensor, Tensor]
+
+
+def algorithm(**settings: Any) -> megarl.Algorithm:
+    arguments = [f"algorithm.{key}={value}" for key, value in settings.items()]
+    return megarl.Algorithm(
+        megarl.load_config(["model.path=m", "env.cls=e", f"rollout.max_new_tokens={WIDTH}", *arguments])
+    )
+
+
+def pack(mask: Tensor, rewards: Tensor, mesh: Mesh) -> Batch:
+    """verl's padded rows as one sample each."""
+    ids, labels = np.zeros(WIDTH, np.int32), np.where(mask.numpy(), 0, IGNORED)
+    samples = [
+        Sample(n // SIZE, n, 0, ids, labels[n], np.zeros(WIDTH, np.float32), rewards[n].numpy())
+        for n in range(len(mask))
+    ]
+    infos = [
+        SampleInfo(n // SIZE, n, WIDTH, 0, int(mask[n].sum()), float(rewards[n].sum()), "", n)
+        for n in range(len(mask))
+    ]
+    return build_batch(
+        SampleIndex(infos), lambda wanted: [samples[i.row] for i in wanted], 1.0, Limits(1, 4096), mesh
+    )
+
+
+def estimators(mesh: Mesh) -> Iterator[Pair]:
+    mask = torch.rand(GROUPS * SIZE, WIDTH) < 0.6  # with gaps, as observations leave
+    rewards, values, groups = (
+        torch.randn(mask.shape) * mask,
+        torch.randn(mask.shape),
+        np.arange(len(mask)) // SIZE,
+    )
+    given, batch = (rewards, mask.float(), groups), pack(mask, rewards, mesh)
+    theirs = {
+        "grpo": verl.compute_grpo_outcome_advantage(*given),
+        "dr_grpo": verl.compute_grpo_outcome_advantage(*given, norm_adv_by_std_in_grpo=False),
+        "rloo": verl.compute_rloo_outcome_advantage(*given),
+        "reinforce_baseline": verl.compute_reinforce_plus_plus_baseline_outcome_advantage(*given),
+        "reinforce_pp": verl.compute_reinforce_plus_plus_outcome_advantage(
+            *given[:2], OmegaConf.create({"gamma": 0.9})
+        ),
+        "gae": verl.compute_gae_advantage_return(rewards, values, mask.float(), 0.9, 0.8),
+    }
+    for name, (advantages, _) in theirs.items():
+        ours = algorithm(estimator=name, gamma=0.9, lam=0.8)
+        experience = ours.observe(batch, None, None, values[mask])  # type: ignore[arg-type]
+        yield name, ours.advantages(experience), advantages[mask]
+    yield "value targets", ours.value_targets(experience), theirs["gae"][1][mask]
+
+
+def losses(mesh: Mesh) -> Iterator[Pair]:
+    """Each loss's value and gradient. A row is one turn here, as verl's GSPO has one ratio a row."""
+    mask = torch.arange(WIDTH) < torch.randint(1, WIDTH + 1, (GROUPS * SIZE, 1))
+    old, advantages, reference, rollout, change = 0.5 * torch.randn(5, *mask.shape)
+    new, batch, real = (old + change).requires_grad_(), pack(mask, 0 * old, mesh), mask.float()
+    tokens = PolicyTokens(
+        new[mask], 0 * old[mask], old[mask], rollout[mask], reference[mask], advantages[mask], batch.turn
+    )
+    clipping = dict(
+        clip_ratio=0.2, clip_ratio_low=0.2, clip_ratio_high=0.28, clip_ratio_c=1.5, global_batch_info={}
+    )
+    config = verl.ActorConfig(strategy="fsdp", rollout_n=1, ppo_micro_batch_size_per_gpu=1, **clipping)
+
+    def pair(name: str, ours: Tensor, theirs: Tensor) -> Pair:
+        both = [
+            torch.cat([x[None], torch.autograd.grad(x, new, retain_graph=True)[0].flatten()])
+            for x in (ours, theirs)
+        ]
+        return name, both[0], both[1]
+
+    def total(**settings: Any) -> Tensor:
+        ours = algorithm(clip_high=0.28, **settings)
+        return (ours.loss(tokens).loss * ours.weights(batch)).sum()
+
+    for mode, their_mode in MODES.items():
+        given = (old, new, advantages, real, their_mode, config)
+        yield pair(
+            "clipped", total(aggregation=mode, dual_clip=1.5), verl.compute_policy_loss_vanilla(*given)[0]
+        )
+        yield pair("gspo", total(aggregation=mode, loss="gspo"), verl.compute_policy_loss_gspo(*given)[0])
+        yield pair("cispo", total(aggregation=mode, loss="cispo"), verl.compute_policy_loss_cispo(*given)[0])
+    weights = (old - rollout).exp().clamp(max=2)
+    weighted = verl.compute_policy_loss_vanilla(old, new, advantages, real, "token-mean", config, weights)[0]
+    yield pair("importance weights", total(dual_clip=1.5, importance="truncate"), weighted)
+    for order in ("k1", "k2", "k3"):
+        near = old + change + reference.clamp(-1, 1)  # verl clamps k3 at 10
+        tokens = PolicyTokens(**vars(tokens) | {"reference_logprobs": near[mask]})
+        kl = verl.agg_loss(verl.kl_penalty(new, near, order), real, "token-mean")
+        yield pair(order, total(kl_coef=1, kl_estimator=order) - total(), kl)
+    ours = value_loss(new[mask], old[mask], advantages[mask], 0.5).loss.mean()
+    yield pair("value loss", ours, verl.compute_value_loss(new, advantages, old, real, 0.5)[0])
+
+
+def main() -> int:
+    worst: dict[str, float] = {}
+    with open_mesh(Layout()) as mesh:
+        for seed in range(20):
+            torch.manual_seed(seed)
+            for name, ours, theirs in (*estimators(mesh), *losses(mesh)):
+                error = float((ours - theirs).detach().abs().max().nan_to_num(torch.inf))
+                worst[name] = max(worst.get(name, 0), error)
+    for name, error in worst.items():
+        print(f"{name:<20} {error:.1e}")
+    return int(max(worst.values()) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
