@@ -33,24 +33,27 @@ def build_dataset(files: Sequence[Path], config: DataConfig, folder: Path, needs
         return folder
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
+    columns: set[str] = set()
     with (folder / "rows").open("wb") as rows, (folder / "offsets").open("wb") as offsets:
         offsets.write(_OFFSET.pack(end := 0))
         for path in files:
             start = end
-            for record in _records(path, RowReader(config, needs_prompt)):
+            for record in _records(path, RowReader(config, needs_prompt), columns):
                 offsets.write(_OFFSET.pack(end := end + rows.write(record)))
             if end == start:
                 raise UserError(f"{path} has no rows")
+    (folder / "columns").write_text(json.dumps(sorted(columns)))
     marker.write_text(fingerprint)
     return folder
 
 
-def _records(path: Path, reader: RowReader) -> Iterator[bytes]:
+def _records(path: Path, reader: RowReader, columns: set[str]) -> Iterator[bytes]:
     encode = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode
     source = re.sub(r"\.\w+(\.gz)?$", "", path.name, flags=re.IGNORECASE)
     for number, raw in read_rows(path, reader.is_prompt_column):
         try:
             example = reader.read(raw, source)
+            columns.update(raw)
             record = encode(list(vars(example).values())).encode()
             if len(record) > MAX_ROW_BYTES and len(encode(raw).encode()) > MAX_ROW_BYTES:
                 raise BadRow(TOO_LARGE)
@@ -60,10 +63,11 @@ def _records(path: Path, reader: RowReader) -> Iterator[bytes]:
 
 
 class Dataset:
-    """Holds nothing in memory."""
+    """Holds no row in memory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._columns = json.loads((folder / "columns").read_text())
         self._size = os.path.getsize(folder / "offsets") // _OFFSET.size - 1
 
     def __len__(self) -> int:
@@ -73,7 +77,9 @@ class Dataset:
         if not 0 <= number < self._size:
             raise IndexError(number)
         start, end = _SPAN.unpack(self._read("offsets", number * _OFFSET.size, _SPAN.size))
-        return Example(*json.loads(self._read("rows", start, end - start)))
+        example = Example(*json.loads(self._read("rows", start, end - start)))
+        absent = dict.fromkeys(name for name in self._columns if name not in example.row)
+        return dataclasses.replace(example, as_written=absent | example.as_written)
 
     def _read(self, name: str, offset: int, size: int) -> bytes:
         with (self._folder / name).open("rb") as file:

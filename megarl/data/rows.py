@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -34,6 +34,9 @@ class Example:
     messages: list[Message]
     source: str
     conversational: bool = True  # the file gave messages, not a string
+    as_written: Row = field(
+        default_factory=dict
+    )  # where `row` differs from the file; None for other files' columns
 
 
 class RowReader:
@@ -77,7 +80,12 @@ class RowReader:
             }
         if self._config.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
-        return Example(row, messages, source, not isinstance(prompt, str))
+        changed = {
+            name: value
+            for name, value in raw.items()
+            if name not in row or (name == "answer" and value and value != row[name])
+        }
+        return Example(row, messages, source, not isinstance(prompt, str), changed)
 
     def _canonical_names(self, names: tuple[str, ...]) -> list[str]:
         """The columns that we read may be in any case. Others stay as the file has them."""

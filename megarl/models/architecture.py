@@ -40,6 +40,7 @@ class Architecture:
     expert_layers: frozenset[int] = frozenset()
     experts: int = 0
     expert_ffn: int = 0
+    scaled_rope: bool = False
 
 
 def parse_config(raw: Mapping[str, Any]) -> PreTrainedConfig:
@@ -90,6 +91,7 @@ def read_architecture(config: PreTrainedConfig) -> Architecture:
         expert_layers=frozenset(sparse if experts else ()),
         experts=experts,
         expert_ffn=getattr(config, "moe_intermediate_size", config.intermediate_size) if experts else 0,
+        scaled_rope=(config.rope_parameters or {})["rope_type"] != "default",
     )
 
 
@@ -100,6 +102,17 @@ def rotary_frequencies(config: PreTrainedConfig) -> tuple[Tensor, float]:
         return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     size = _head_dim(config)
     return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
+
+
+def longest_context(config: PreTrainedConfig) -> int:
+    """YaRN is usually switched on without touching `max_position_embeddings`."""
+    rope: Any = config.rope_parameters
+    stretched = (
+        (rope.get("factor") or 0) * rope["original_max_position_embeddings"]
+        if rope["rope_type"] == "yarn"
+        else 0
+    )
+    return int(max(config.max_position_embeddings, stretched))
 
 
 def _head_dim(config: PreTrainedConfig) -> int:

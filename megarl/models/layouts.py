@@ -6,6 +6,7 @@ from megarl.config import RolloutConfig
 from megarl.distributed import Layout
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
+from megarl.models.families import FAMILIES
 
 
 def check_training_layout(model: Architecture, layout: Layout) -> None:
@@ -20,6 +21,8 @@ def check_training_layout(model: Architecture, layout: Layout) -> None:
 def check_engine_layout(model: Architecture, config: RolloutConfig, world: int) -> None:
     if config.engine == "local" and config.tp > 1:
         raise UserError("the local engine keeps a whole model on each rank; use rollout.tp=1 or SGLang")
+    if config.engine == "sglang" and (feature := _beyond_sglang(model)):
+        raise UserError(f"SGLang's {model.family.architecture} ignores {feature}; use rollout.engine=local")
     if problem := engine_problem(model, config.tp, world):
         working = ", ".join(str(tp) for tp in range(1, world + 1) if not engine_problem(model, tp, world))
         raise UserError(f"rollout.tp={config.tp} {problem}. With {_ranks(world)}, it can be: {working}")
@@ -56,6 +59,19 @@ def engine_problem(model: Architecture, tp: int, world: int) -> str | None:
     if model.expert_ffn % tp:
         return f"does not divide the experts' width of {model.expert_ffn}"
     return _tensor_problem(model, tp)
+
+
+def _beyond_sglang(model: Architecture) -> str | None:
+    """What its 1.0.1 model classes would compute differently from transformers'."""
+    if model.family.experts and len(model.expert_layers) < model.layers:
+        return "mlp_only_layers and decoder_sparse_step"
+    if model.family.experts and model.tied:
+        return "tie_word_embeddings"
+    if model.family is FAMILIES["mixtral"] and (
+        model.scaled_rope or model.head_dim * model.heads != model.hidden
+    ):
+        return "rope scaling and head_dim"
+    return None
 
 
 def _tensor_problem(model: Architecture, tp: int) -> str | None:

@@ -9,15 +9,20 @@ from typing import Any
 from megarl.rewards.builtin import references
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_MARKER = re.compile(r"(?:####|<answer>|^A:|(?i:answer)\**(?: is\b:?|\s*:))[\s*]*", re.MULTILINE)
-_STARTS_AS_MATHS = re.compile(r"[-+]?[\d$\\(\[{.]")
-_SENTENCE_END = re.compile(r"\n|</answer>|[.!?;]\s|,? (?:because|since|which|as|so)\s")
-_OR = r"(?:(?:or|maybe|perhaps|possibly)\b\W*?\s*)+"
-_NUMBER = r"-?\\?\$?\d[\d,./]*\$?"
-_ALTERNATIVES = re.compile(
-    r"(?:[\s,;$]|\\[()\[\]]|\b(?:and|or|maybe|perhaps|possibly)\b|\\text|\\q?quad|[{}])*"
+# GSM8K's #### counts only before a number that ends its line; otherwise it is a Markdown heading.
+_MARKER = re.compile(
+    r"(?:####(?= *[-$]*\d[\d,./%]*(?: [a-z]+)?\s*?$)|<answer>|^A:|(?i:answer)\**(?: is\b:?|\s*:))[\s*]*",
+    re.MULTILINE,
 )
-_HEDGED_NUMBERS = re.compile(rf"{_NUMBER}[\s,]*{_OR}{_NUMBER}\D*$|(?:{_NUMBER}(?:,\s+| +)){{2}}{_NUMBER}\D*$")
+_DISPLAYED = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+_SENTENCE_END = re.compile(r"\n|</answer>|[.!?;]\s|,? (?:because|since|which|as|so)\s")
+_STARTS_AS_MATHS = re.compile(r"[-+]?[\d$\\(\[{.]")
+_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}")
+_NUMBER = r"-?\\?\$?\d[\d,./]*+\$?"
+_OR = r"\b(?:or|maybe|perhaps|possibly)\b"
+_EITHER = rf"{_NUMBER}(?:[ a-zA-Z,*(]{{0,20}}?){_OR}[ a-zA-Z,*]{{0,20}}{_NUMBER}"
+_HEDGED_ENDING = re.compile(rf"{_EITHER}\D*$|(?:{_NUMBER},? ++){{2}}{_NUMBER}[^\d)\]}}$]*$")
+_SEVERAL = ["(several)"]  # equal to no reference
 
 
 def math_answer(response: str, row: dict[str, Any]) -> float | None:
@@ -29,7 +34,7 @@ def math_answer(response: str, row: dict[str, Any]) -> float | None:
     golds = [gold for answer in references(row) if (gold := _parse_reference(answer))]
     if not golds:
         return None
-    guess = _parse_response(response.rpartition("</think>")[2])
+    guess = _parse_response(response.rpartition("</think>")[2].partition("<think>")[0])
     return float(any(_equal(gold, guess) for gold in golds))
 
 
@@ -49,7 +54,9 @@ def boxes(text: str) -> Iterator[tuple[int, int, str]]:
 
 
 def _parse_reference(answer: Any) -> list[Any]:
-    text = format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer).strip()
+    text = str(answer).strip()
+    if re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,3}", text):  # in LaTeX, that e would be Euler's number
+        text = format(Decimal(text), "f")
     if _BOX.search(text) or _MARKER.search(text):  # a whole worked solution
         return _parse_response(text)
     return _parse_latex(text.strip("$"))
@@ -57,31 +64,50 @@ def _parse_reference(answer: Any) -> list[Any]:
 
 def _parse_response(text: str) -> list[Any]:
     found = list(boxes(text))
-    after = found[-1][1] if found else 0
-    statements = [
-        _SENTENCE_END.split(text[m.end() :], maxsplit=1)[0] for m in list(_MARKER.finditer(text, after))[-8:]
-    ]
-    if stated := [statement for statement in statements if _STARTS_AS_MATHS.match(statement)]:
-        return _parse_prose(stated[-1])
-    if found:
+    markers = list(_MARKER.finditer(text, found[-1][1] if found else 0))[-8:]
+    statements = [_statement(text[marker.end() :]) for marker in markers]
+    stated = [statement for statement in statements if _STARTS_AS_MATHS.match(statement)]
+    if found:  # only a plain value after a box takes it back; a check of the result does not
+        stated = [
+            statement for statement in stated if "=" not in statement and len(_WORD.findall(statement)) < 2
+        ]
+        if not stated:
+            return _parse_boxes(text, found)
+    if statements and (parsed := _parse_statement((stated or statements)[-1])):
+        return parsed
+    return _SEVERAL if _HEDGED_ENDING.search(text[-300:]) else _parse(text)
+
+
+def _statement(rest: str) -> str:
+    displayed = _DISPLAYED.match(rest)
+    return displayed[0] if displayed else _SENTENCE_END.split(rest, maxsplit=1)[0].strip().rstrip(".*")
+
+
+def _parse_statement(statement: str) -> list[Any]:
+    if re.search(_EITHER, statement[:300]):
+        return _SEVERAL
+    if leading := re.match(rf"({_NUMBER}%?)\** [a-zA-Z]{{2,}}", statement):  # "18 dollars for 9 eggs"
+        return _parse(leading[1])
+    if _WORD.search(statement) or re.search(r"\$|\\[(\[]", statement):
+        return _parse(statement)
+    return _parse_latex(statement)  # without delimiters, only its last number would be read
+
+
+def _parse_boxes(text: str, found: list[tuple[int, int, str]]) -> list[Any]:
+    """The last box, with those that are offered beside it."""
+    start, _, content = found.pop()
+    together = [content]
+    while found and _joins(text[found[-1][1] : start]):
         start, _, content = found.pop()
-        together = [content]
-        while found and _ALTERNATIVES.fullmatch(text, found[-1][1], start):
-            start, _, content = found.pop()
-            together.insert(0, content)
-        return _parse_latex(", ".join(dict.fromkeys(together)))
-    return (
-        statements and (_parse_prose(statements[-1]) or _parse_latex(statements[-1].strip(" .*")))
-    ) or _parse_prose(text)
+        together.insert(0, content)
+    answer = ", ".join(dict.fromkeys(together))
+    return _SEVERAL if re.search(rf"\\text\{{[^}}]*{_OR}[^}}]*\d", answer) else _parse_latex(answer)
 
 
-def _parse_prose(text: str) -> list[Any]:
-    if _HEDGED_NUMBERS.search(text[-300:]):
-        return ["(several)"]
-    bare = text.strip().rstrip(".*")
-    if re.search(r"[\\^{(\[]", bare) and not re.search(r"\$|\\[(\[]|(?<![\\a-zA-Z])[a-zA-Z]{3}", bare):
-        return _parse_latex(bare)  # LaTeX without delimiters, of which only a last number would be read
-    return _parse(text)
+def _joins(gap: str) -> bool:
+    if not re.search(r"[\w.!?=]", re.sub(rf"\\[a-z]+|\band\b|{_OR}", "", gap)):
+        return True
+    return len(gap) < 40 and bool(re.search(_OR, gap)) and not re.search(r"[.!?=\n]", gap)
 
 
 def _parse_latex(text: str) -> list[Any]:

@@ -22,6 +22,7 @@ class Attempt:
     messages: list[dict[str, Any]]
     source: str
     conversational: bool
+    as_written: dict[str, Any]
     response: str
     token_ids: list[int]
 
@@ -99,20 +100,18 @@ async def _wait_for(awaitable: Any) -> Any:
 
 def _adapt(function: Callable[..., Any], spec: str) -> tuple[Callable[[Attempt], Any], bool]:
     signature = inspect.signature(function)
-    required = [
-        name
-        for name, parameter in signature.parameters.items()
-        if parameter.default is parameter.empty
-        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    names = list(signature.parameters)
+    positional = [
+        p for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     ]
-    if "completions" in signature.parameters or "completion_ids" in signature.parameters:
-        return lambda attempt: function(
-            **accepted_keywords(function, _trl_arguments(attempt, required))
-        ), True
-    if "solution_str" in signature.parameters:
+    if "completions" in names or "completion_ids" in names:
+        return lambda attempt: function(**accepted_keywords(function, _trl_arguments(attempt))), True
+    if "solution_str" in names:
         return lambda attempt: function(**accepted_keywords(function, _verl_arguments(attempt))), False
-    if len(required) in (3, 4):
-        return lambda attempt: function(*list(_verl_arguments(attempt).values())[: len(required)]), False
+    if names[1:2] == ["ground_truth"]:  # verl's graders for single data sets
+        return lambda attempt: function(attempt.response, _verl_arguments(attempt)["ground_truth"]), False
+    if sum(parameter.default is parameter.empty for parameter in positional) in (3, 4):
+        return lambda attempt: function(*list(_verl_arguments(attempt).values())[: len(positional)]), False
     try:
         signature.bind("response", {})
     except TypeError:
@@ -134,11 +133,9 @@ def _verl_arguments(attempt: Attempt) -> dict[str, Any]:
     }
 
 
-def _trl_arguments(attempt: Attempt, required: list[str]) -> dict[str, Any]:
-    """A batch of one. As in TRL, a column that this row lacks is None."""
-    columns = dict.fromkeys(required) | {
-        name: value for name, value in attempt.row.items() if name != "prompt"
-    }
+def _trl_arguments(attempt: Attempt) -> dict[str, Any]:
+    """A batch of one, with the columns as the files have them."""
+    columns = {name: value for name, value in (attempt.row | attempt.as_written).items() if name != "prompt"}
     if attempt.conversational:
         columns |= {
             "prompts": attempt.messages,

@@ -10,6 +10,7 @@ from megarl.config import Config
 from megarl.distributed import Layout
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
+from megarl.models.architecture import longest_context
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.saved import step_file
@@ -34,7 +35,7 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
         _check_replay(Path(rollout.replay).expanduser(), config.train.steps)
     else:
         check_engine_layout(source.architecture, rollout, world)
-        _limit_lengths(config, source.config.max_position_embeddings)
+        _limit_lengths(config, longest_context(source.config))
         if rollout.engine == "sglang":
             find_python(rollout)
             check_allocator(os.environ if on_cuda else {})

@@ -104,6 +104,10 @@ def test_the_schemas_of_other_trainers_load_together(load):
     }
     examples = load(files)
     assert [example.row["answer"] for example in examples] == ["007", [1, 2], "2", "007", "1018"]
+    assert (
+        examples[-1].as_written["answer"] == "Add them.\n#### 1,018"
+        and examples[-1].as_written["label"] is None
+    )
     assert [example.source for example in examples] == ["openai/gsm8k"] * 2 + ["trl", "slime", "gsm8k"]
     assert [example.row.get("extra_info") for example in examples[:2]] == [{"n": 1}, {"split": ["x"]}]
     assert [example.messages[-1]["content"] for example in examples[2:]] == ["It's 1+1?", "1+1?", "How many?"]

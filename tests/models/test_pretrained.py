@@ -9,7 +9,7 @@ import megarl.models.pretrained
 from megarl import UserError
 from megarl.config import RolloutConfig
 from megarl.distributed import Layout
-from megarl.models.architecture import parse_config, rotary_frequencies
+from megarl.models.architecture import longest_context, parse_config, rotary_frequencies
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
@@ -171,3 +171,19 @@ def test_an_impossible_layout_is_refused_with_those_that_work(smol, layout, mess
 def test_an_impossible_engine_layout_is_refused_with_those_that_work(smol):
     with pytest.raises(UserError, match=r"it can be: 1, 3$"):
         check_engine_layout(smol, RolloutConfig(engine="sglang", tp=2), 6)
+
+
+def test_what_sglang_would_compute_differently_is_refused_for_it_alone(models):
+    model = Pretrained(str(models["mixed_moe"])).architecture
+    check_engine_layout(model, RolloutConfig(engine="local"), 1)
+    with pytest.raises(UserError, match="ignores mlp_only_layers"):
+        check_engine_layout(model, RolloutConfig(engine="sglang"), 1)
+
+
+def test_yarn_lengthens_the_context():
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100}
+    config = LLAMA | {"rope_theta": 1e4, "max_position_embeddings": 100}
+    assert [longest_context(parse_config(config | rope)) for rope in ({}, {"rope_scaling": yarn})] == [
+        100,
+        400,
+    ]

@@ -36,7 +36,9 @@ def grade(grader, *responses, conversational=False):
     async def one(number, response):
         messages = [{"role": "user", "content": f"q{number}"}]
         try:
-            return await grader.grade(Attempt(ROW, messages, "gsm8k", conversational, response, [1] * 5))
+            return await grader.grade(
+                Attempt(ROW, messages, "gsm8k", conversational, {"absent": None}, response, [1] * 5)
+            )
         except Unusable as unusable:
             return unusable.reason
 
@@ -46,7 +48,9 @@ def grade(grader, *responses, conversational=False):
     return asyncio.run(every())
 
 
-@pytest.mark.parametrize("name", ["ours", "ours_async", "verl", "verl_async", "trl", "trl_async", "math"])
+@pytest.mark.parametrize(
+    "name", ["ours", "ours_async", "verl", "verl_async", "verl_grader", "trl", "trl_async", "math"]
+)
 def test_every_signature_works_unchanged(name):
     with open_grader(name) as grader:
         assert [each.score for each in grade(grader, "42", "41", conversational=name == "trl")] == [1, 0]

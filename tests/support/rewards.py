@@ -31,6 +31,10 @@ async def verl_async(source, solution, truth, extra):
     return float(solution == truth)
 
 
+def verl_grader(model_output, ground_truth, timeout_score=0):
+    return model_output == ground_truth
+
+
 def trl(prompts, completions, answer, absent, **columns):
     assert prompts[0][0]["role"] == "user" and columns["level"] == [3] and absent == [None]
     return [float(completion[0]["content"] == a) for completion, a in zip(completions, answer, strict=True)]

@@ -8,6 +8,7 @@ from megarl.workers.model import ShardedModel
 from megarl.workers.optimizer import Optimizer
 from tests.support import oracle
 from tests.support.running import small_job, train_here
+from tests.support.tiny import make_model
 
 OWN_ALGORITHM = """
 import torch
@@ -53,12 +54,15 @@ def test_sharing_prefixes_computes_fewer_tokens(models, tmp_path):
     assert (shared["tokens/total"], shared["tokens/computed"], flat["tokens/computed"]) == (96, 36, 96)
 
 
-def test_bf16_training_follows_fp32(models, tmp_path):
-    (exact,) = train_here(replay_job(models, tmp_path / "fp32"))
-    (rough,) = train_here(replay_job(models, tmp_path / "bf16", model__dtype="bfloat16"))
+@pytest.mark.parametrize("experts", [False, True])
+def test_bf16_training_follows_fp32(models, tmp_path, experts):
+    # Every token goes to every expert, as rounding would otherwise change which are chosen.
+    model = make_model(tmp_path / "model", "qwen3_moe", num_experts_per_tok=4) if experts else models["llama"]
+    (exact,) = train_here(replay_job(models, tmp_path / "fp32", model__path=model))
+    (rough,) = train_here(replay_job(models, tmp_path / "bf16", model__path=model, model__dtype="bfloat16"))
     assert rough["actor/grad_norm"] == pytest.approx(exact["actor/grad_norm"], rel=0.02)
     initial, fp32, bf16 = map(
-        oracle.read_tensors, (models["llama"], tmp_path / "fp32/run/hf", tmp_path / "bf16/run/hf")
+        oracle.read_tensors, (model, tmp_path / "fp32/run/hf", tmp_path / "bf16/run/hf")
     )
     assert {tensor.dtype for tensor in bf16.values()} == {torch.bfloat16}
     moves = [
