@@ -18,7 +18,7 @@ rollout:
 critic:
   lr: 4.0e-5
 train:
-  steps: 30
+  steps: 24
   lr: 2.0e-5
 eval:
   temperature: 1.0
