@@ -59,7 +59,7 @@ test: $(INSTALLED) $(SGLANG)
 
 test-all: $(INSTALLED) $(SGLANG) $(CURRENT)/.installed
 	$(BIN)/python -m pytest
-	$(CURRENT)/bin/python -m pytest
+	$(CURRENT)/bin/python -m pytest -m "not slow or layout"
 
 # uv finds a Python 3.12, also under pyenv, and installs this large stack several times faster than pip.
 $(CURRENT)/.installed: setup.py requirements/python3.12.txt | $(INSTALLED)

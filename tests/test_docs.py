@@ -1,9 +1,11 @@
 import re
 import sys
 
+import pytest
+
 from megarl import Config
 from megarl.config.validation import walk
-from tests.support.running import ROOT, run
+from tests.support.running import ROOT, run, small_job, train_here
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
 
@@ -24,3 +26,23 @@ def test_the_docs_name_only_keys_and_pages_that_exist():
         } == set(), page
         for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), (page, link)
+
+
+def example(page, folder):
+    (path := folder / "example.py").write_text(
+        re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[0]
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("page", "plugins"),
+    [
+        ("README.md", {"reward.fn": "reward"}),
+        ("docs/multi-turn.md", {"env.cls": "Guess"}),
+        ("docs/algorithms.md", {"algorithm.loss": "loss", "algorithm.estimator": "estimator"}),
+    ],
+)
+def test_the_examples_train(models, tmp_path, page, plugins):
+    named = {key: f"{example(page, tmp_path)}:{name}" for key, name in plugins.items()}
+    assert len(train_here(small_job(models["llama"], tmp_path, env__max_turns=2) | named)) == 2

@@ -1,4 +1,4 @@
-"""SPMD computation: the actor, the reference model and the hybrid engine."""
+"""SPMD computation: the actor, the critic, the reference model and the hybrid engine."""
 
 from megarl.compat.megatron import prepare_megatron
 

@@ -11,6 +11,8 @@ from tests.support import oracle
 from tests.support.running import overrides, run, torchrun
 from tests.support.tiny import VOCAB
 
+pytestmark = pytest.mark.layout
+
 TOLERANCE = 1e-5
 TEMPERATURE = 0.7
 
