@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 ENGINE ?= local
-# Overrides for the demo, such as ARGS="train.steps=10".
+# Arguments for a demo or a benchmark, such as ARGS="train.steps=10".
 ARGS ?=
 
 BIN := $(VENV)/bin
@@ -10,7 +10,7 @@ INSTALLED := $(VENV)/.installed
 SGLANG := .venv-sglang/.installed
 CURRENT := .venv-3.12
 
-.PHONY: install install-sglang demo demo-grpo demo-ppo demo-stepwise compare-verl lint format test test-all
+.PHONY: install install-sglang demo demo-grpo demo-ppo demo-stepwise compare-verl benchmark gpu-wheels gpu-check lint format test test-all
 
 install: $(INSTALLED)
 
@@ -42,6 +42,24 @@ compare-verl: .venv-verl/.installed
 	.venv-verl/bin/python -m pip install --quiet --requirement $<
 	.venv-verl/bin/python -m pip install --quiet --no-deps verl==0.9.1
 	touch $@
+
+benchmark: $(INSTALLED) $(SGLANG) .venv-trl/.installed
+	$(BIN)/python -m tools.benchmarks.step $(or $(ARGS),short)
+
+.venv-trl/.installed: requirements/trl.txt
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+# For a GPU machine with no network: run this elsewhere, and take .wheels along.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --dest .wheels \
+		--platform manylinux_2_28_x86_64 --requirement requirements/gpu-check.txt
+
+gpu-check:
+	$(if $(wildcard .wheels/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade \
+		--target .wheels/site .wheels/*.whl)
+	$(if $(wildcard .wheels/*.whl),PYTHONPATH=$(CURDIR)/.wheels/site $(PYTHON),$(BIN)/python) -m tools.gpu_check $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

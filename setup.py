@@ -12,7 +12,8 @@ setup(
     python_requires=">=3.11,<3.13",
     # megarl/recipes is a symlink to recipes/, which is how they ship as megarl.recipes.
     packages=find_namespace_packages(include=["megarl", "megarl.*"], exclude=["*.__pycache__"]),
-    package_data={"": ["py.typed", "*.yaml", "*.md"]},
+    package_data={"": ["py.typed", "*.yaml", "*.md", "*.html", "*.css", "*.js"]},
+    entry_points={"console_scripts": ["megarl = megarl.cli.main:main"]},
     install_requires=[
         "aiohttp>=3.10",
         "huggingface-hub",
@@ -22,7 +23,7 @@ setup(
         "megatron-core==0.21.0; python_version >= '3.12'",
         "numpy",
         "omegaconf>=2.3",
-        "psutil",  # megatron-core 0.16.1 imports it without saying so
+        "psutil",
         "pyarrow>=17",
         "pyyaml",
         "rich",
@@ -42,6 +43,7 @@ setup(
             "hypothesis",
             "import-linter",
             "mypy",
+            "playwright",
             "pytest",
             "pytest-timeout",
             "ruff",

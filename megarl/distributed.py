@@ -4,11 +4,12 @@ import itertools
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -131,6 +132,15 @@ def local_device() -> torch.device:
     return torch.device("cuda", index)
 
 
+def _share_cores() -> None:
+    """torchrun gives each of several workers one thread, unless the user has set a number."""
+    workers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    with suppress(psutil.Error):
+        if workers > 1 and "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ():
+            cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+            torch.set_num_threads(max(1, cores // workers))
+
+
 @contextmanager
 def open_mesh(layout: Layout) -> Iterator[Mesh]:
     """Joins the job that torchrun started, or forms one of this process alone."""
@@ -141,6 +151,7 @@ def open_mesh(layout: Layout) -> Iterator[Mesh]:
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == layout.world:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    _share_cores()
     device = local_device()
     store: dist.Store = dist.HashStore()
     rank = 0

@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 IGNORED = -100
 """The label of a position that is not trained."""
 
+ROUNDING = 5e-7
+"""Returns this close, relatively, differ only by the fp32 rounding of their turns' rewards."""
+
 Message = dict[str, Any]
 Row = dict[str, Any]
 Integers = NDArray[np.integer[Any]]
@@ -64,13 +67,13 @@ class SampleIndex:
     @cached_property
     def returns(self) -> Floats:
         """[episodes] The sum of each episode's rewards."""
-        return np.bincount(self.episode, [info.reward for info in self.infos]).astype(np.float32)
+        return level(np.bincount(self.episode, [info.reward for info in self.infos]), self.group_offsets)
 
     @cached_property
     def group_offsets(self) -> Integers:
         """[groups + 1] Group `g` is episodes `offsets[g]` up to `offsets[g + 1]`."""
         firsts = np.flatnonzero(np.diff(self.group, prepend=-1))
-        return np.append(self.episode[firsts], len(self.returns))
+        return np.append(self.episode[firsts], self.episode[-1] + 1)
 
     def _column(self, name: str) -> Integers:
         return np.array([getattr(info, name) for info in self.infos], dtype=np.int64)
@@ -131,3 +134,10 @@ def common_prefix(first: Integers, second: Integers) -> int:
     size = min(len(first), len(second))
     differing = np.flatnonzero(first[:size] != second[:size])
     return int(differing[0]) if len(differing) else size
+
+
+def level(returns: Floats, offsets: Integers) -> Floats:
+    """In fp32. A group whose returns differ only by rounding gets equal ones, and so no advantages."""
+    low, high = np.minimum.reduceat(returns, offsets[:-1]), np.maximum.reduceat(returns, offsets[:-1])
+    equal, sizes = np.isclose(low, high, rtol=ROUNDING, atol=0), np.diff(offsets)
+    return np.where(equal.repeat(sizes), high.repeat(sizes), returns).astype(np.float32)

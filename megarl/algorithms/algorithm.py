@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.algorithms.estimators import ESTIMATORS
+from megarl.algorithms.estimators import CENTRED, ESTIMATORS
 from megarl.algorithms.experience import Experience
 from megarl.algorithms.losses import LOSSES, PolicyLoss
 from megarl.batching.batch import Batch
 from megarl.config import Config
 from megarl.errors import UserError
-from megarl.kernels import ops_for
+from megarl.kernels import ops_for, torch_ops
 from megarl.kernels.types import Clipping
 from megarl.plugins import load_plugin
+from megarl.samples import SampleIndex
 
 
 class Scorer(Protocol):
@@ -33,10 +34,35 @@ class Algorithm:
         self.loss = PolicyLoss(load_plugin(algorithm.loss, "algorithm.loss", LOSSES), algorithm)
         self.metrics: dict[str, float] = {}  # of the last `observe`
         self._kl_coef = algorithm.kl_coef
+        self._may_skip = (
+            config.train.skip_zero_advantage
+            and algorithm.estimator in CENTRED
+            and algorithm.loss in LOSSES
+            and not (algorithm.kl_coef or algorithm.entropy_coef)
+        )
         if self.needs_groups and config.rollout.group_size < 2 and not config.rollout.replay:
             raise UserError(
-                f"{algorithm.estimator} compares the episodes of a prompt, so rollout.group_size must be 2 or more"
+                f"{algorithm.estimator} compares the episodes of a prompt, "
+                "so rollout.group_size must be 2 or more"
             )
+
+    def skippable(self, index: SampleIndex) -> np.ndarray:
+        """[episodes] Those whose loss and gradient the metadata shows to be 0.
+
+        One always remains, on which the logprob gap and the entropy are measured.
+        """
+        centred = torch_ops.group_advantages(
+            torch.tensor(index.returns), torch.tensor(index.group_offsets), None
+        )
+        idle = (centred == 0).numpy() & self._may_skip
+        idle[0] &= not idle.all()
+        return idle
+
+    def state_dict(self) -> dict[str, float]:
+        return {"kl_coef": self._kl_coef}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._kl_coef = state["kl_coef"]
 
     def observe(
         self, batch: Batch, actor: Scorer, reference: Scorer | None, values: Tensor | None = None

@@ -14,6 +14,8 @@ from megarl.kernels import ops_for
 Estimator = Callable[[Experience, AlgorithmConfig], Tensor]
 
 ESTIMATORS: dict[str, Estimator] = {}
+CENTRED = ("grpo", "dr_grpo", "rloo")
+"""These give an episode whose return is its group's mean an advantage of 0."""
 
 
 def _estimator(needs_groups: bool, needs_critic: bool = False) -> Callable[[Estimator], Estimator]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megarl.batching.batch import Batch
 from megarl.kernels import ops_for
+from megarl.samples import level
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,10 @@ class Experience:
     @cached_property
     def returns(self) -> Tensor:
         """[episodes] The summed rewards of every rank's episodes. `batch.episode` indexes it."""
-        own = np.bincount(self.batch.episode.cpu(), self.rewards.cpu(), len(self.batch.index.returns))
-        return self.total(torch.tensor(own)).to(self.rewards)
+        batch, index = self.batch, self.batch.index
+        own = np.bincount(batch.episode.cpu(), self.rewards.cpu(), len(index.returns))
+        returns = np.where(batch.skipped, index.returns, self.total(torch.tensor(own)).numpy())
+        return torch.tensor(level(returns, index.group_offsets)).to(self.rewards)
 
     def total(self, values: Tensor) -> Tensor:
         """The elementwise sum of each DP rank's `values`, in fp64 on the host."""
@@ -37,11 +40,11 @@ class Experience:
 
     def mean(self, values: Tensor) -> float:
         """Over every rank's tokens."""
-        return float(self.total(values.double().sum())) / int(self.batch.index.trained.sum())
+        return float(self.total(values.double().sum())) / self.batch.trained
 
     def variance(self, values: Tensor) -> float:
         """Over every rank's tokens, with n - 1."""
-        count = int(self.batch.index.trained.sum())
+        count = self.batch.trained
         return self.mean((values.double() - self.mean(values)).square()) * count / max(count - 1, 1)
 
     def whiten(self, values: Tensor) -> Tensor:
@@ -53,5 +56,5 @@ class Experience:
         return ops_for(self.returns).group_advantages(self.returns, offsets, eps)[self.batch.episode]
 
     def discount(self, gamma: float, lam: float = 1.0, values: Tensor | None = None) -> Tensor:
-        """GAE over each episode's sampled tokens, across its turns. Without `values`, the discounted return."""
+        """GAE over each episode's sampled tokens, across turns. Without `values`, discounted returns."""
         return ops_for(self.rewards).gae(self.rewards, values, self.batch.episode_offsets, gamma, lam)

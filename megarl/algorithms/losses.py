@@ -89,7 +89,7 @@ class PolicyLoss:
 
     @property
     def tokenwise(self) -> bool:
-        """No token's loss depends on another's, so it may be given any run of tokens, not just whole turns."""
+        """No token's loss depends on another's, so it may be given any tokens, not just whole turns."""
         return self.term in (clipped, cispo)
 
     def __call__(self, tokens: PolicyTokens) -> TokenLosses:
@@ -109,6 +109,8 @@ class PolicyLoss:
                 {"importance_weight": weight},
             )
         result = self.term(tokens, config)
+        if not isinstance(result, Tensor | TokenLosses):
+            raise UserError(f"algorithm.loss must return a tensor, not {type(result).__name__}")
         loss, own = (result, {}) if isinstance(result, Tensor) else (result.loss, result.metrics)
         if loss.shape != tokens.logprobs.shape:
             raise UserError(

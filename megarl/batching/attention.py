@@ -4,11 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megarl.batching.flex import FlexForestAttention
 from megarl.batching.forest import BranchBatch, Forest
 
 
+def attention_for(forest: Forest, dtype: torch.dtype) -> "ForestAttention | FlexForestAttention":
+    sparse = forest.branched and forest.input_ids.is_cuda
+    return FlexForestAttention(forest, dtype) if sparse else ForestAttention(forest, dtype)
+
+
 class ForestAttention:
-    """Made once for a micro-batch, so that all layers share its masks."""
+    """Runs SDPA on each branch. Made once for a micro-batch, so that all layers share its masks."""
 
     def __init__(self, forest: Forest, dtype: torch.dtype) -> None:
         self._forest = forest

@@ -15,6 +15,9 @@ from megarl.samples import IGNORED, Sample, SampleIndex, SampleInfo
 
 T = TypeVar("T")
 
+# A pack that would save fewer of its tokens stays flat, as plain causal attention has the faster kernels.
+_WORTH_SHARING = 0.05
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -38,6 +41,7 @@ class Batch:
     """Per-token tensors here and in the workers are [trained]: this DP rank's trained tokens, in order."""
 
     index: SampleIndex  # all ranks' samples
+    skipped: np.ndarray  # [episodes] true for those that no rank computes
     updates: tuple[Update, ...]
     episode: Tensor  # [trained] numbered as in the index
     episode_offsets: Tensor  # [episodes here + 1] where each begins
@@ -48,9 +52,9 @@ class Batch:
     mesh: Mesh
 
     @property
-    def computed(self) -> int:
-        """Tokens that one pass computes on this DP rank."""
-        return sum(micro.forest.size for update in self.updates for micro in update.micro_batches)
+    def trained(self) -> int:
+        """Trained tokens on all ranks."""
+        return int(self.index.trained[~self.skipped[self.index.episode]].sum())
 
     def gather(self, value: T) -> list[T]:
         """One value for each DP rank, from its last pipeline stage. All ranks call this together."""
@@ -68,13 +72,14 @@ def build_batch(
     temperature: float,
     limits: Limits,
     mesh: Mesh,
+    skipped: np.ndarray | None = None,
 ) -> Batch:
     """Reads only the samples that the plan gives this DP rank."""
     layout, device = mesh.layout, mesh.device
     partition = Partition(layout.cp, mesh.at.cp, layout.tp if layout.sequence else 1)
     own: list[int] = []
     updates, filled, columns = [], 0, [np.empty((3, 0), np.float32)]
-    for planned in plan_updates(index, limits, mesh.at.dp):
+    for planned in plan_updates(index, limits, mesh.at.dp, skipped):
         micro_batches = []
         for numbers in planned.micro_batches:
             samples = read([index.infos[number] for number in numbers])
@@ -87,6 +92,7 @@ def build_batch(
     episode = np.repeat(index.episode[own], index.trained[own])
     return Batch(
         index=index,
+        skipped=np.zeros(len(index.returns), bool) if skipped is None else skipped,
         updates=tuple(updates),
         episode=to_device(episode, device),
         episode_offsets=to_device(np.append(np.flatnonzero(np.diff(episode, prepend=-1)), filled), device),
@@ -108,7 +114,10 @@ def _trained_columns(sample: Sample) -> np.ndarray:
 def _pack(
     samples: list[Sample], first_slot: int, share: bool, partition: Partition, device: torch.device
 ) -> MicroBatch:
-    forest, places = build_forest([sample.input_ids for sample in samples], share, partition, device)
+    sequences = [sample.input_ids for sample in samples]
+    forest, places = build_forest(sequences, share, partition, device)
+    if forest.branched and forest.size > (1 - _WORTH_SHARING) * sum(map(len, sequences)):
+        forest, places = build_forest(sequences, False, partition, device)
     none = np.empty(0, np.int64)
     labels = np.concatenate([none, *(sample.labels for sample in samples)])
     trained = labels != IGNORED

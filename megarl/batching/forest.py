@@ -46,6 +46,13 @@ class Forest:
     boundaries: Tensor  # [branches + 1] int32 offsets of the branches, counting all CP ranks' tokens
     longest: int  # tokens in the longest branch
     size: int  # tokens on all CP ranks, without padding
+    pairs: int  # of a token and one that it sees
+    # [tokens on all CP ranks] Token `j` is visible to `i` when `j <= i < subtree_end[j]`. None if flat.
+    subtree_end: Tensor | None
+
+    @property
+    def branched(self) -> bool:
+        return self.subtree_end is not None
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,10 @@ def build_forest(
         boundaries=to_device(np.cumsum([0, *lengths]), device).int(),
         longest=max(lengths),
         size=size,
+        pairs=int(positions.sum()) + len(positions),
+        subtree_end=to_device(_subtree_ends(branches), device).int()
+        if any(b.depth for b in branches)
+        else None,
     )
     return forest, [local[path] for path in paths]
 
@@ -116,6 +127,13 @@ def _grow(
             start, size = start + len(added), size + len(ids) - depth
         previous, paths[number] = ids, path[: len(ids)]  # type: ignore[assignment]
     return branches, [paths[number] for number in range(len(sequences))], size
+
+
+def _subtree_ends(branches: Sequence[_Branch]) -> Integers:
+    ends = np.empty(branches[-1].start + len(branches[-1].input_ids), np.int64)
+    for branch in branches:  # the last branch through a token ends its subtree
+        ends[branch.path] = branch.start + len(branch.input_ids)
+    return ends
 
 
 def _held(branch: _Branch, cp: int, rank: int) -> Integers:

@@ -1,7 +1,7 @@
 """Assigns samples to optimizer steps, DP ranks and micro-batches, from lengths alone.
 
-Samples stay in order throughout, so every assignment is a range and neighbours, which share a
-prompt, tend to stay together. Every rank derives the same plan without communicating.
+Samples stay in order throughout, so neighbours, which share a prompt, tend to stay together.
+Every rank derives the same plan without communicating.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from megarl.samples import Integers, SampleIndex
+from megarl.samples import Floats, Integers, SampleIndex
 
 
 @dataclass(frozen=True)
@@ -24,65 +24,89 @@ class Limits:
 
 @dataclass(frozen=True)
 class PlannedUpdate:
-    samples: range  # of the whole optimizer step, on all ranks
-    micro_batches: tuple[range, ...]  # of this rank; an empty one is padding
+    samples: range  # of the whole optimizer step, on all ranks, with those that are skipped
+    micro_batches: tuple[list[int], ...]  # of this rank; an empty one is padding
 
 
-def plan_updates(index: SampleIndex, limits: Limits, dp_rank: int) -> list[PlannedUpdate]:
-    """An episode stays on one rank. A sample over the token budget gets a micro-batch of its own."""
-    packer = _Packer(index, limits.share_prefixes)
+def plan_updates(
+    index: SampleIndex, limits: Limits, dp_rank: int, skipped: np.ndarray | None = None
+) -> list[PlannedUpdate]:
+    """An episode stays on one rank. A sample over the token budget gets a micro-batch of its own.
+
+    Episodes that are true in `skipped` are left out.
+    """
+    kept = np.arange(len(index)) if skipped is None else np.flatnonzero(~skipped[index.episode])
+    packer = _Packer(index, kept, limits)
     groups = int(index.group[-1]) + 1
     firsts = np.searchsorted(index.group, np.arange(0, groups, limits.prompts_per_update or groups))
-    cost = packer.added * (1 + (index.length - packer.added / 2) / limits.attention_parity)
     updates = []
-    for start, stop in pairwise([*firsts.tolist(), len(index)]):
-        cuts = start + _balanced_cuts(cost[start:stop], index.episode[start:stop], limits.dp)
-        shares = [range(*ends) for ends in pairwise(cuts.tolist())]
-        count = max(len(packer.fill(share, limits.micro_batch_tokens)) for share in shares)
+    for ends in pairwise([*firsts.tolist(), len(index)]):
+        start, stop = np.searchsorted(kept, ends)
+        cuts = start + _balanced_cuts(
+            packer.cost[start : stop + 1], index.episode[kept[start:stop]], limits.dp
+        )
+        shares = list(pairwise(cuts.tolist()))
+        count = max(1, *(len(packer.fill(*share)) for share in shares))
         count += -count % limits.multiple
-        own = packer.spread(shares[dp_rank], count, limits.micro_batch_tokens)
-        updates.append(PlannedUpdate(range(start, stop), (*own, *[range(0)] * (count - len(own)))))
+        own = [kept[part].tolist() for part in packer.spread(*shares[dp_rank], count)]
+        updates.append(PlannedUpdate(range(*ends), (*own, *[[]] * (count - len(own)))))
     return updates
 
 
-def _balanced_cuts(cost: np.ndarray, episode: Integers, parts: int) -> Integers:
+def _balanced_cuts(running_cost: Floats, episode: Integers, parts: int) -> Integers:
     """[parts + 1] The episode boundaries nearest to equal shares of the cost."""
-    boundaries = np.append(np.flatnonzero(np.diff(episode, prepend=-1)), len(cost))
-    reached = np.append(0, np.cumsum(cost))[boundaries]
+    boundaries = np.append(np.flatnonzero(np.diff(episode, prepend=-1)), len(episode))
+    reached = running_cost[boundaries] - running_cost[0]
     midpoints = (reached[:-1] + reached[1:]) / 2
     starts = boundaries[np.searchsorted(midpoints, reached[-1] * np.arange(parts) / parts)]
-    return np.append(starts, len(cost))
+    return np.append(starts, len(episode))
 
 
 class _Packer:
-    def __init__(self, index: SampleIndex, share_prefixes: bool) -> None:
-        self.added = index.length - index.shared * share_prefixes  # when its neighbour is in the pack
-        opens_group = np.diff(index.group, prepend=-1) != 0
-        group_tokens = np.bincount(index.group, self.added)[index.group]
-        self._length: list[int] = index.length.tolist()
-        self._added: list[int] = self.added.tolist()
-        self._whole_group: list[float] = (group_tokens * (opens_group & share_prefixes)).tolist()
+    """Cuts runs of the kept samples into micro-batches. The first of each pays for its prefix again."""
 
-    def fill(self, samples: range, budget: int) -> list[range]:
+    def __init__(self, index: SampleIndex, kept: Integers, limits: Limits) -> None:
+        def cost_of(tokens: Integers) -> Floats:
+            return tokens * (1 + tokens / (2 * limits.attention_parity))
+
+        length, group = index.length[kept], index.group[kept]
+        # What two samples share is at least the least that any neighbours between them do.
+        shared = np.minimum.reduceat(index.shared[: kept[-1] + 1], np.append(0, kept[:-1] + 1))
+        shared = shared * limits.share_prefixes
+        self._budget = limits.micro_batch_tokens
+        self._prefix, self._prefix_cost = shared, cost_of(shared)
+        self._tokens = np.append(0, np.cumsum(length - shared))  # running totals
+        self.cost = np.append(0, np.cumsum(cost_of(length) - cost_of(shared)))
+        fits = np.bincount(group, length - shared)[group] <= self._budget
+        may_cut = (np.diff(group, prepend=-1) != 0) | ~(fits & limits.share_prefixes)
+        self._cuts = np.append(np.flatnonzero(may_cut), len(kept))
+
+    def fill(self, start: int, stop: int, most_cost: float = np.inf) -> list[slice]:
         """As few micro-batches as greed finds. A group that fits into one is not split."""
-        starts: list[int] = []
-        used = 0
-        for sample in samples:
-            whole = self._whole_group[sample]
-            if not starts or used + (whole if 0 < whole <= budget else self._added[sample]) > budget:
-                starts.append(sample)
-                used = self._length[sample]
-            else:
-                used += self._added[sample]
-        return [range(*ends) for ends in pairwise([*starts, samples.stop])]
+        parts, cuts = [], self._cuts
+        while start < stop:
+            by_tokens = self._tokens.searchsorted(
+                self._tokens[start] - self._prefix[start] + self._budget, "right"
+            )
+            by_cost = self.cost.searchsorted(self.cost[start] - self._prefix_cost[start] + most_cost, "right")
+            end = int(min(by_tokens, by_cost)) - 1
+            if end < stop:
+                end = int(cuts[max(cuts.searchsorted(end, "right") - 1, cuts.searchsorted(start, "right"))])
+            parts.append(slice(start, min(end, stop)))
+            start = end
+        return parts
 
-    def spread(self, samples: range, count: int, budget: int) -> list[range]:
-        """At most `count` micro-batches, evened out by finding a small budget that still suffices."""
-        too_small, enough = 0, budget
-        while enough - too_small > max(1, enough // 64):
-            middle = (too_small + enough) // 2
-            if len(self.fill(samples, middle)) <= count:
-                enough = middle
+    def spread(self, start: int, stop: int, count: int) -> list[slice]:
+        """At most `count` micro-batches, with the dearest as cheap as bisection finds."""
+        best = self.fill(start, stop)
+        enough = max(
+            (self.cost[p.stop] - self.cost[p.start] + self._prefix_cost[p.start] for p in best), default=0
+        )
+        too_little = (self.cost[stop] - self.cost[start]) / count
+        while enough - too_little > enough / 32:
+            middle = (too_little + enough) / 2
+            if len(parts := self.fill(start, stop, middle)) <= count:
+                best, enough = parts, middle
             else:
-                too_small = middle
-        return self.fill(samples, enough)
+                too_little = middle
+        return best

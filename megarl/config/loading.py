@@ -27,6 +27,7 @@ _TYPE_NAMES = {
     bool: "true or false",
     str: "text",
     list[str]: "a list",
+    list[int]: "a list of integers",
     list[float]: "a list of numbers",
 }
 

@@ -193,6 +193,9 @@ class TrainConfig:
     recompute: bool = key(False, "Keep only each layer's input, and recompute the rest in backward.")
     overlap_grad_reduce: bool = key(False, "Reduce gradients over DP during the last backward pass.")
     share_prefixes: bool = key(True, "Compute the tokens that samples share once.")
+    skip_zero_advantage: bool = key(
+        True, "Leave out episodes with no advantage, where that changes no gradient."
+    )
 
 
 @dataclass
@@ -207,12 +210,21 @@ class EvalConfig:
 
 
 @dataclass
+class CheckpointConfig:
+    every: int = key(
+        25, "Steps between checkpoints; the last step and a stop save too. 0 saves none.", NOT_NEGATIVE
+    )
+    keep: int = key(2, "Checkpoints kept.", POSITIVE)
+
+
+@dataclass
 class LogConfig:
     trajectories: list[str] = key(
         ["csv"], "`csv`, `jsonl`, `tensorboard`, `wandb` or `file.py:name`; or a list."
     )
     wandb_project: str | None = key(None, "Also send the metrics to this Weights & Biases project.")
     max_trajectories: int | None = key(None, "Episodes logged a step; all by default.", NOT_NEGATIVE)
+    profile_steps: list[int] = key([], "Write a torch profiler trace of these steps under `profile/`.")
 
 
 @dataclass
@@ -228,4 +240,5 @@ class Config:
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)

@@ -42,6 +42,8 @@ def validate(config: Config) -> None:
         raise UserError("run.dir must name a folder")
     if config.algorithm.kl_target and not (config.algorithm.kl_in == "reward" and config.algorithm.kl_coef):
         raise UserError("algorithm.kl_target needs algorithm.kl_in=reward and a starting algorithm.kl_coef")
+    if config.critic.warmup_steps > config.train.steps:
+        raise UserError("critic.warmup_steps is beyond train.steps, so the actor would never learn")
     if config.rollout.replay:
         if config.data.eval:
             raise UserError("rollout.replay runs no engine, so it cannot evaluate; set data.eval=null")
@@ -53,6 +55,8 @@ def validate(config: Config) -> None:
             "reward.fn is required, or env.cls: a built-in name, file.py:name or package.module:name"
         )
     _validate_reward(config.reward)
+    if config.rollout.filter_groups and config.rollout.group_size == 1:
+        raise UserError("rollout.filter_groups would drop every group at rollout.group_size=1")
     per_update, per_step = config.train.prompts_per_update, config.rollout.prompts_per_step
     if per_update and per_step % per_update:
         raise UserError(

@@ -16,7 +16,7 @@ def _require(module: str, package: str) -> Any:
 
 
 class GymnasiumEnv:
-    """Observations are text, or the `ansi` rendering. Actions are the reply, or its first integer if discrete."""
+    """Observations are text, or the `ansi` rendering. An action is the reply, or its first integer."""
 
     def __init__(self, id: str, instructions: str = "", **options: Any) -> None:
         gymnasium = _require("gymnasium", "gymnasium")
@@ -52,13 +52,14 @@ class GymnasiumEnv:
 class SkyRLEnv:
     """The row's `env_class` names the environment unless `id` does, and the row is its `extras`."""
 
-    def __init__(self, id: str | None = None, **config: Any) -> None:
+    def __init__(self, id: str | None = None, max_turns: int | None = None, **config: Any) -> None:
+        self._limit = {"max_turns": max_turns} if max_turns else {}
         self._gym, self._id = _require("skyrl_gym", "skyrl-gym"), id
         self._config = importlib.import_module("omegaconf").OmegaConf.create(config)
         self._env: Any = None
 
     def reset(self, row: dict[str, Any], seed: int) -> list[dict[str, Any]]:
-        extras = {"reward_spec": {"ground_truth": row.get("answer")}, "extra_info": {}} | row
+        extras = {"reward_spec": {"ground_truth": row.get("answer")}, "extra_info": {}} | self._limit | row
         self._env = self._gym.make(self._id or row["env_class"], env_config=self._config, extras=extras)
         return list(self._env.init(row["messages"])[0])
 

@@ -11,7 +11,7 @@ RULES = "Each room has a red, a green, a blue and a white door. Reply with only 
 
 
 class DoorsEnv:
-    """Each room passed earns an equal share of 1. The first colour in a reply is tried, and a wrong one loses."""
+    """Each room passed earns an equal share of 1. A reply's first colour is tried; a wrong one loses."""
 
     def __init__(self, rooms: int = 3) -> None:
         self._rooms = rooms

@@ -42,7 +42,7 @@ class Environments:
     def __init__(self, config: EnvConfig, grader: Grader | None) -> None:
         self.config, self.grader = config, grader
         self.cls = load_plugin(str(config.cls), "env.cls", BUILT_IN)
-        self.failures = FailureLog("env.cls")
+        self.reset_failures, self.step_failures = FailureLog("env.cls"), FailureLog("env.cls")
         if not (hasattr(self.cls, "reset") and hasattr(self.cls, "step")):
             raise UserError(f"env.cls: {config.cls} needs the methods reset(row, seed) and step(reply)")
         try:
@@ -71,19 +71,20 @@ class HostedEnv:
     async def reset(self, example: Example, seed: int) -> list[Message]:
         self._seed, cls = seed, self._kind.cls
         row = example.row | ({"messages": example.messages} if example.messages else {})
-        async with self._guard():
+        async with self._guard(self._kind.reset_failures):
             on_loop = inspect.iscoroutinefunction(cls.reset)
             self._env = await self._call(lambda: cls(**copy.deepcopy(self._kind.config.args)), on_loop)
             messages = _messages(await self._call(lambda: self._env.reset(copy.deepcopy(row), seed), on_loop))
             self.tools = list(getattr(self._env, "tools", []))
             if not messages:
                 raise TypeError("reset must return the opening messages")
+        self._kind.reset_failures.worked()
         if self._final:
             await self._final.reset(replace(example, messages=messages), seed)
         return messages
 
     async def step(self, reply: Reply) -> Feedback:
-        async with self._guard():
+        async with self._guard(self._kind.step_failures):
             step = await self._call(
                 lambda: self._env.step(reply.text), inspect.iscoroutinefunction(self._env.step)
             )
@@ -92,7 +93,9 @@ class HostedEnv:
             reward = math.nan if step.reward is None else float(step.reward)
             context = None if step.context is None else _messages(step.context)
             feedback = Feedback(reward, bool(step.done), _messages(step.observation), context=context)
-        self._kind.failures.worked()
+            if context == [] and not (feedback.observation or feedback.done):
+                raise ValueError("an empty context needs an observation")
+        self._kind.step_failures.worked()
         if not abs(reward) < 1e30:
             raise Unusable(Dropped.UNSCORABLE)
         if self._final and feedback.done:
@@ -103,26 +106,28 @@ class HostedEnv:
     async def close(self) -> None:
         if self._healthy and hasattr(self._env, "close"):
             with contextlib.suppress(Unusable):  # the episode itself is sound
-                async with self._guard():
+                async with self._guard(self._kind.step_failures):
                     await self._call(self._env.close, inspect.iscoroutinefunction(self._env.close))
         self._calls.put(None)
 
     @contextlib.asynccontextmanager
-    async def _guard(self) -> Any:
+    async def _guard(self, failures: FailureLog) -> Any:
         seconds = self._kind.config.timeout
         try:
             async with asyncio.timeout(seconds) as deadline:
                 yield
         except UserError:
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():  # by us, not by the environment
+                raise
             self._healthy = not deadline.expired()
             detail = (
                 traceback.format_exc().rstrip()
                 if self._healthy
                 else f"no answer within {seconds:g} s (env.timeout)"
             )
-            self._kind.failures.failed(self._seed, detail)
+            failures.failed(self._seed, detail)
             raise Unusable(Dropped.ENV_ERROR if self._healthy else Dropped.TIMEOUT) from error
 
     async def _call(self, function: Callable[[], Any], on_loop: bool) -> Any:
@@ -148,10 +153,13 @@ class HostedEnv:
 
 def _messages(value: Any) -> list[Message]:
     if isinstance(value, str):
-        return [{"role": "user", "content": value}]
+        value = [{"role": "user", "content": value}]
     messages = [{"content": ""} | dict(message) for message in value or []]
     if not all(
         isinstance(message.get("role"), str) and isinstance(message["content"], str) for message in messages
     ):
         raise TypeError(f"expected text, or messages with a role and text content, not {value!r}")
-    return messages
+    # A tokenizer refuses the lone surrogates that stand for undecodable bytes.
+    return [
+        message | {"content": message["content"].encode(errors="replace").decode()} for message in messages
+    ]

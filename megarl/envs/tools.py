@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from megarl.envs.step import Step
@@ -12,9 +13,10 @@ from megarl.errors import UserError
 from megarl.plugins import load_plugin
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)  # Qwen and Hermes
+# Llama and Mistral. Without their marker, JSON is a call only if it has a name and arguments.
 _BARE = re.compile(
-    r'(?:<\|python_tag\|>|\[TOOL_CALLS\])?\s*(\[?\s*\{.*"name".*)', re.DOTALL
-)  # Llama and Mistral
+    r'(?:<\|python_tag\|>|\[TOOL_CALLS\]|(?=.*"(?:arguments|parameters)"))\s*(\[?\s*\{.*"name".*)', re.DOTALL
+)
 
 
 class ToolEnv:
@@ -24,7 +26,7 @@ class ToolEnv:
     describes it to the model.
     """
 
-    needs_reward = True
+    needs_reward = needs_prompt = True
 
     def __init__(self, tools: Sequence[str | Callable[..., Any]]) -> None:
         from transformers.utils import get_json_schema
@@ -42,11 +44,11 @@ class ToolEnv:
     def reset(self, row: dict[str, Any], seed: int) -> list[dict[str, Any]]:
         return list(row["messages"])
 
-    def step(self, reply: str) -> Step:
-        results = [{"role": "tool", "content": self._run(call)} for call in find_calls(reply)]
+    async def step(self, reply: str) -> Step:
+        results = [{"role": "tool", "content": await self._run(call)} for call in find_calls(reply)]
         return Step(results, done=not results)
 
-    def _run(self, call: Any) -> str:
+    async def _run(self, call: Any) -> str:
         """Whatever the model got wrong comes back to it as text."""
         if not isinstance(call, dict) or not isinstance(call.get("name"), str):
             return 'Error: a tool call must be JSON with "name" and "arguments".'
@@ -54,14 +56,12 @@ class ToolEnv:
             return f"Error: there is no tool {call['name']!r}. The tools are: {', '.join(self._functions)}."
         try:
             arguments = call.get("arguments", call.get("parameters", {}))
-            result = self._functions[call["name"]](
-                **json.loads(arguments) if isinstance(arguments, str) else arguments
-            )
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            result = await asyncio.to_thread(partial(self._functions[call["name"]], **arguments))
+            result = await result if inspect.isawaitable(result) else result
         except Exception as error:
             return f"Error: {type(error).__name__}: {error}"
-        text = result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
-        return text.encode(errors="replace").decode()
+        return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
 
 
 def find_calls(reply: str) -> list[Any]:

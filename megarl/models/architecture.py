@@ -41,6 +41,7 @@ class Architecture:
     experts: int = 0
     expert_ffn: int = 0
     scaled_rope: bool = False
+    active_experts: int = 0  # for each token
 
 
 def parse_config(raw: Mapping[str, Any]) -> PreTrainedConfig:
@@ -92,6 +93,7 @@ def read_architecture(config: PreTrainedConfig) -> Architecture:
         experts=experts,
         expert_ffn=getattr(config, "moe_intermediate_size", config.intermediate_size) if experts else 0,
         scaled_rope=(config.rope_parameters or {})["rope_type"] != "default",
+        active_experts=config.num_experts_per_tok if experts else 0,
     )
 
 

@@ -12,7 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
-from megarl.batching.attention import ForestAttention
+from megarl.batching.attention import attention_for
 from megarl.batching.forest import Forest
 from megarl.compat.megatron import prepare_router
 from megarl.distributed import Layout, Mesh
@@ -65,7 +65,8 @@ class Stage(GPTModel):
             cu_seqlens_kv_padded=forest.boundaries,
             max_seqlen_q=forest.longest,
             max_seqlen_kv=forest.longest,
-            attend=ForestAttention(forest, dtype),
+            attend=attention_for(forest, dtype),
+            branched=forest.branched,
             cos=torch.cat([cos, cos], -1),
             sin=torch.cat([-sin, sin], -1),
         )

@@ -1,5 +1,6 @@
 """The modules that we put into Megatron's transformer layer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +10,13 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megarl.batching.attention import ForestAttention
-
 
 @dataclass(kw_only=True)
 class PackedForest(PackedSeqParams):
     """Megatron hands this object to every layer's attention, also when it recomputes the layer."""
 
-    attend: ForestAttention
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    branched: bool
     cos: Tensor  # [tokens, 1, head_dim]
     sin: Tensor  # [tokens, 1, head_dim], its first half negated
 
@@ -76,7 +76,7 @@ class CoreAttention(torch.nn.Module):
 
 
 class FusedCoreAttention(torch.nn.Module):
-    """Transformer Engine's attention, for packs without shared prefixes."""
+    """Transformer Engine's attention, which takes only packs without shared prefixes."""
 
     def __init__(self, **arguments: Any) -> None:
         from megatron.core.extensions.transformer_engine import TEDotProductAttention
@@ -94,4 +94,6 @@ class FusedCoreAttention(torch.nn.Module):
         **rest: Any,
     ) -> Any:
         query, key = packed_seq_params.rotate(query), packed_seq_params.rotate(key)
+        if packed_seq_params.branched:
+            return packed_seq_params.attend(query, key, value).flatten(1)
         return self.fused(query, key, value.contiguous(), *mask, packed_seq_params=packed_seq_params, **rest)

@@ -9,6 +9,7 @@ from megarl.distributed import Mesh
 from megarl.errors import UserError
 from megarl.rollout.episode import Episode, Player
 from megarl.rollout.groups import Acceptance, EpisodeReport, GroupReport, drop_counts, drop_unevenly_graded
+from megarl.rollout.loop import run_to_end
 from megarl.rollout.store import Shelf
 from megarl.samples import Dropped, Message, Trajectory
 
@@ -60,9 +61,9 @@ class Collector:
         if self._mesh.rank in self._player.engine.leaders:
             label = f"{positions.start}-{self._mesh.rank}"
             if self._player.engine.lockstep:
-                groups = asyncio.run(self._play_share(positions))
+                groups = run_to_end(self._play_share(positions))
             else:
-                groups = asyncio.run(self._play_claimed(positions, claim))
+                groups = run_to_end(self._play_claimed(positions, claim))
             own = self._store(groups, shelf, label)
         return sorted(
             (report for part in self._mesh.gather(own) for report in part), key=lambda r: r.group_id

@@ -28,7 +28,7 @@ class Context:
         spoken = [*self._messages, {"role": "assistant", "content": reply.text}]
         self._messages = [*(spoken if feedback.context is None else feedback.context), *feedback.observation]
         known, self._text = (
-            self._text + self._chat.decode(reply.token_ids),
+            self._text + self._chat.spell(reply.token_ids),
             self._chat.render(self._messages, self._tools),
         )
         if self._text.startswith(known):
@@ -42,7 +42,7 @@ class Context:
         ids: list[int] = []
         done = 0
         for end, reply, length in self._reply_ends():
-            kept, size = self._surviving_ids(reply, self._text[max(done, end - length) : end])
+            kept, size = self._surviving_ids(reply, self._text[max(done, end - length - 1) : end])
             ids += [*self._chat.encode(self._text[done : end - size], opening=not ids), *kept]
             done = end
         return ids + self._chat.encode(self._text[done:], opening=not ids)
@@ -52,24 +52,23 @@ class Context:
 
         Searching for a short reply would find it inside the template, so a mark is rendered instead.
         """
-        marked, found = [], []
-        for message in self._messages:
+        marked: list[Message] = []
+        found: list[tuple[Reply, int]] = []
+        unclaimed = list(self._replies)
+        for message in reversed(self._messages):  # replies with equal text may differ in their ids
             said = message["content"].rstrip() if message["role"] == "assistant" else ""
-            reply = next(
-                (r for r in reversed(self._replies) if said and r.text.rstrip().endswith(said)), None
-            )
-            marked.append(
-                message | {"content": said + _MARK + message["content"][len(said) :]} if reply else message
-            )
-            found += [(reply, len(said))] if reply else []
+            if fitting := [n for n, r in enumerate(unclaimed) if said and r.text.rstrip().endswith(said)]:
+                found.insert(0, (unclaimed.pop(fitting[-1]), len(said)))
+                message = message | {"content": said + _MARK + message["content"][len(said) :]}
+            marked.insert(0, message)
         *parts, rest = self._chat.render(marked, self._tools).split(_MARK)
         if len(parts) != len(found) or "".join(parts) + rest != self._text:
             return []  # the template drops or alters the ends of replies
         return [(int(end), *each) for end, each in zip(np.cumsum(list(map(len, parts))), found, strict=True)]
 
     def _surviving_ids(self, reply: Reply, text: str) -> tuple[Sequence[int], int]:
-        """The longest ending of the reply's ids that spells the end of `text`, and its length in characters."""
-        ids, decode = list(reply.token_ids[: -1 if reply.finished else None]), self._chat.decode
+        """The longest ending of the reply's ids that spells the end of `text`, and its length as text."""
+        ids, decode = list(reply.token_ids[: -1 if reply.finished else None]), self._chat.spell
         while ids and decode(ids[-1:]).isspace():
             ids.pop()
 

@@ -93,7 +93,7 @@ class Player:
     async def _play(self, episode: Episode, task: Task, prompt: Prompt, attempt: int) -> None:
         rules = self.rules
         # A group's episodes get one seed for the task, so that they face the same problem.
-        episode.opening = await task.reset(prompt.example, prompt.seed)
+        episode.opening = await task.reset(prompt.example, prompt.seed % 2**31)  # as NumPy's old API needs
         context = Context(self.chat, episode.opening, task.tools)
         if len(context.ids) > rules.max_prompt_tokens:
             raise Unusable(Dropped.PROMPT_TOO_LONG)

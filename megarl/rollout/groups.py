@@ -1,12 +1,13 @@
 """Which groups are kept, and what the other ranks are told about them."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 
 from megarl.rollout.episode import Episode
-from megarl.samples import Dropped, SampleInfo
+from megarl.samples import ROUNDING, Dropped, SampleInfo
 
 
 @dataclass(frozen=True)
@@ -17,17 +18,18 @@ class Acceptance:
     varied: bool = False  # dynamic filtering, which cannot judge a group that it sees only in part
 
     def judge(self, episodes: Sequence[Episode]) -> Dropped | None:
-        scores = [episode.score for episode in episodes if not episode.dropped]
+        scores = [episode.score for episode in episodes if episode.score is not None]
         if all(episode.dropped is Dropped.PROMPT_TOO_LONG for episode in episodes):
             return Dropped.PROMPT_TOO_LONG
         if not scores or (len(scores) < len(episodes) and (self.complete or self.varied)):
             return Dropped.INCOMPLETE_GROUP
-        return Dropped.EQUAL_SCORES if self.varied and len(set(scores)) == 1 else None
+        equal = math.isclose(min(scores), max(scores), rel_tol=ROUNDING)
+        return Dropped.EQUAL_SCORES if self.varied and equal else None
 
 
 def drop_unevenly_graded(episodes: Sequence[Episode]) -> None:
     """A reward may sit out a whole group. For only some of its episodes, that would count as a score of 0."""
-    graded = [episode for episode in episodes if not episode.dropped]
+    graded = [episode for episode in episodes if not (episode.dropped or episode.cut_short)]
     for episode in graded:
         if any(episode.abstained - other.abstained for other in graded):
             episode.dropped = Dropped.UNSCORABLE

@@ -16,6 +16,9 @@ class Stopwatch:
         yield
         self._seconds[phase] += time.perf_counter() - started
 
+    def seconds(self, phase: str) -> float:
+        return self._seconds[phase]
+
     def take(self) -> dict[str, float]:
         """The totals since the last call, as metrics."""
         seconds, self._seconds = self._seconds, defaultdict(float)

@@ -20,6 +20,7 @@ _OUTPUTS = (
     "hf",
     "logs",
     "metrics.jsonl",
+    "profile",
     "rollouts",
     "status",
     "tensorboard",

@@ -100,6 +100,8 @@ def _make_paths_absolute(config: Config) -> None:
     config.rollout.store = config.rollout.store and absolute(config.rollout.store)
     config.reward.fn = list(map(plugin, config.reward.fn))
     config.env.cls = config.env.cls and plugin(config.env.cls)
+    if config.env.cls == "tools" and (tools := config.env.args.get("tools")):
+        config.env.args["tools"] = list(map(plugin, [tools] if isinstance(tools, str) else tools))
     config.algorithm.estimator, config.algorithm.loss = map(
         plugin, (config.algorithm.estimator, config.algorithm.loss)
     )

@@ -97,7 +97,9 @@ class _Live:
             with self._hybrid.serving(), run.clock.time("rollout"):
                 wanted = config.prompts_per_step
                 groups = self._training.collect(wanted, wanted * config.max_refill, shelf)
+            sampled = sum(episode.response_tokens for group in groups for episode in group.episodes)
             run.log(training_metrics(groups))
+            run.log({"speed/rollout_tokens_per_second": sampled / run.clock.seconds("rollout")})
             self._log_trajectories(step, "train", groups, shelf)
             index = SampleIndex([info for group in groups for info in group.samples])
             yield from _train_on(Rollout(index, shelf, config.temperature), step, run)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -17,12 +17,14 @@ from megarl.data.files import find_files
 from megarl.distributed import Layout, open_mesh, world_size
 from megarl.envs.hosted import Environments
 from megarl.envs.task import GradedReply, Task
+from megarl.errors import UserError
 from megarl.kernels.selfcheck import check_kernels
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.export import export_model
 from megarl.rewards.grader import Grader
 from megarl.rollout.store import open_store
 from megarl.tracking.progress import Display
+from megarl.tracking.resources import peak_memory, trace
 from megarl.tracking.timing import Stopwatch
 from megarl.tracking.tracker import Tracker, find_loggers
 from megarl.trainer import directory
@@ -72,9 +74,15 @@ class Run:
         for step in range(last + 1):
             self.clock.take()
             if step:
-                with self.clock.time("step"):
+                traced = step in self.config.log.profile_steps
+                with (
+                    trace(self.dir / "profile", step, self.mesh) if traced else nullcontext(),
+                    self.clock.time("step"),
+                ):
                     yield step
-                self.log({"time/rollout": 0.0, "time/sync": 0.0, **self.clock.take()})
+                self.log(
+                    {"time/rollout": 0.0, "time/sync": 0.0, **self.clock.take(), **peak_memory(self.mesh)}
+                )
             if "eval" in self.datasets and (step in (0, last) or (every and step % every == 0)):
                 with self.clock.time("eval"):
                     self.log(evaluate(step))
@@ -107,11 +115,12 @@ class Run:
             if config.reward.fn
             else None
         )
-        return (
-            partial(GradedReply, grader)
-            if grader and not config.env.cls
-            else Environments(config.env, grader)
-        )
+        if grader and not config.env.cls:
+            return partial(GradedReply, grader)
+        environments = Environments(config.env, grader)
+        if getattr(environments.cls, "needs_prompt", False) and not config.data.train:
+            raise UserError(f"env.cls={config.env.cls} takes its prompts from data.train, which is not set")
+        return environments
 
     def _open(self) -> None:
         config = self.config

@@ -1,6 +1,9 @@
 """The policy that is trained."""
 
+import logging
+import time
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,12 +12,17 @@ from megarl.algorithms.algorithm import Algorithm
 from megarl.algorithms.experience import Experience
 from megarl.algorithms.losses import PolicyTokens, TokenLosses
 from megarl.batching.batch import Batch, MicroBatch, build_batch
+from megarl.batching.flex import FlexForestAttention
 from megarl.batching.plan import Limits
+from megarl.batching.selfcheck import forest_problem
 from megarl.kernels.head import ChunkLoss, OutputHead
 from megarl.resharding.transfer import ShardedWeights
 from megarl.rollout.store import Rollout
 from megarl.workers.learner import Learner, Tally
 from megarl.workers.policy import Policy
+from megarl.workers.throughput import throughput
+
+logger = logging.getLogger(__name__)
 
 SlotLoss = Callable[[Tensor | slice, Tensor, Tensor], TokenLosses]
 
@@ -24,19 +32,36 @@ class Actor(Learner, Policy):
         """A live view: it streams whatever the weights are at the time."""
         return ShardedWeights(self.placement, self.parameters, self.mesh, int(bucket_mb * 2**20))
 
-    def prepare(self, rollout: Rollout) -> Batch:
+    def prepare(self, rollout: Rollout, algorithm: Algorithm) -> Batch:
         """Plans the rollout's optimizer steps and micro-batches, and packs this rank's."""
         layout, config = self.mesh.layout, self._config
         limits = Limits(
             dp=layout.dp,
             micro_batch_tokens=config.micro_batch_tokens,
             prompts_per_update=config.prompts_per_update,
-            # The fused attention kernels of GPUs take no forest, and are worth more than sharing.
-            share_prefixes=config.share_prefixes and self.mesh.device.type == "cpu",
+            share_prefixes=config.share_prefixes and self._can_share,
             multiple=layout.pp if layout.vpp > 1 else 1,
             attention_parity=6 * self.source.architecture.hidden,
         )
-        return build_batch(rollout.index, rollout.read, rollout.temperature, limits, self.mesh)
+        skipped = algorithm.skippable(rollout.index)
+        return build_batch(rollout.index, rollout.read, rollout.temperature, limits, self.mesh, skipped)
+
+    @cached_property
+    def _can_share(self) -> bool:
+        problem = next(filter(None, self.mesh.gather(self._sharing_problem())), None)
+        if problem and self.mesh.rank == 0:
+            logger.warning(f"prefixes are not shared, which is slower but gives the same update: {problem}")
+        return problem is None
+
+    def _sharing_problem(self) -> str | None:
+        model, layout, device = self.source.architecture, self.mesh.layout, self.mesh.device
+        if device.type == "cpu":
+            return None
+        if layout.cp > 1:
+            return "on GPUs, context parallelism needs flat packs"
+        shape = (model.heads // layout.tp, max(1, model.kv_heads // layout.tp), model.head_dim)
+        problem = forest_problem(FlexForestAttention, shape, self.stages[0].config.params_dtype, device)
+        return problem and f"FlexAttention failed its check ({problem})"
 
     def update(self, experience: Experience, advantages: Tensor, algorithm: Algorithm) -> dict[str, float]:
         """Takes the batch's optimizer steps on the algorithm's loss. Returns metrics."""
@@ -66,18 +91,19 @@ class Actor(Learner, Policy):
                 return TokenLosses(result.loss, {**result.metrics, "entropy": entropy, "logprob_gap": gap})
 
             head = self._head(batch)
-            if algorithm.loss.tokenwise:
+            if algorithm.loss.tokenwise or micro.span.start == micro.span.stop:
                 slots = micro.slots
                 return self._through(
                     head, micro, hidden, lambda c, *scores: tally.add(slots[c], loss(slots[c], *scores))
                 )
             return self._through(head, micro, hidden, self._linearise(head, micro, hidden, loss, tally))
 
+        started = time.perf_counter()
         metrics = self._learn(batch, tally, objective)
+        seconds = time.perf_counter() - started
         return {
             "rollout/logprob_gap": metrics.pop("logprob_gap"),
-            "tokens/total": int(batch.index.length.sum()),
-            "tokens/computed": sum(batch.gather(batch.computed)),
+            **throughput(batch, self.source.architecture, self._config.epochs / seconds),
             **{f"actor/{name}": value for name, value in metrics.items()},
             **algorithm.metrics,
         }

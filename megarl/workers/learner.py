@@ -54,7 +54,7 @@ class Learner(ShardedModel):
             self.optimizer.zero_gradients()
             self._run(update.micro_batches, partial(objective, number), backward=True)
             norms.append(self.optimizer.step())
-        tokens = int(batch.index.trained.sum()) * self._config.epochs
+        tokens = batch.trained * self._config.epochs
         metrics: dict[str, float] = defaultdict(float, grad_norm=sum(norms) / len(norms))
         own = {name: float(total) for name, total in tally.sums.items()} if self.mesh.at.tp == 0 else {}
         for sums in self.mesh.gather(own):

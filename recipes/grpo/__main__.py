@@ -18,7 +18,7 @@ def train(config: megarl.Config) -> None:
         for step in run.steps(rollouts.evaluate):
             # The trainer sleeps, the engine gets its weights and generates, the trainer wakes.
             with rollouts.collect(step) as rollout:
-                experience = algorithm.observe(actor.prepare(rollout), actor, reference)
+                experience = algorithm.observe(actor.prepare(rollout, algorithm), actor, reference)
                 run.log(actor.update(experience, algorithm.advantages(experience), algorithm))
 
         run.finish(actor)

@@ -18,7 +18,7 @@ def train(config: megarl.Config) -> None:
 
         for step in run.steps(rollouts.evaluate):
             with rollouts.collect(step) as rollout:
-                batch = actor.prepare(rollout)
+                batch = actor.prepare(rollout, algorithm)
                 experience = algorithm.observe(batch, actor, reference, critic.values(batch))
                 run.log(critic.update(experience, algorithm))
                 if step > config.critic.warmup_steps:

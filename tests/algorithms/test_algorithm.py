@@ -161,3 +161,10 @@ def test_a_loss_that_returns_a_scalar_is_refused(tmp_path):
     (tmp_path / "own.py").write_text("def loss(tokens, config):\n    return tokens.logprobs.mean()\n")
     with pytest.raises(UserError, match="one loss for each token"):
         make_algorithm(loss=f"{tmp_path}/own.py:loss").loss(tokens(torch.zeros(3)))
+
+
+def test_returns_that_differ_only_by_the_rounding_of_their_turns_have_no_advantage(mesh):
+    rows = [make_row(0, 0, [4], [5], reward, first_turn=n) for n, reward in enumerate([10.1, 20.2])]
+    batch = make_batch([*rows, make_row(0, 1, [4], [5], 30.3)], mesh)
+    algorithm = make_algorithm()
+    assert algorithm.advantages(algorithm.observe(batch, None, None)).tolist() == [0, 0, 0]

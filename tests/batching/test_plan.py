@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -52,13 +54,13 @@ def test_each_sample_is_planned_once_within_the_budget_and_ranks_keep_in_step(
 
 def test_a_last_episode_that_adds_no_token_is_still_planned():
     (update,) = plan_updates(make_index([[[(5, 0)], [(5, 5)]]]), Limits(1, 100), 0)
-    assert update.micro_batches == (range(2),)
+    assert update.micro_batches == ([0, 1],)
 
 
 def test_a_group_that_fits_is_not_split():
     group = [[(20, 0)], [(20, 15)], [(20, 15)]]
     (update,) = plan_updates(make_index([group] * 3), Limits(1, 55), 0)
-    assert update.micro_batches == (range(3), range(3, 6), range(6, 9))
+    assert update.micro_batches == ([0, 1, 2], [3, 4, 5], [6, 7, 8])
 
 
 def test_ranks_get_like_amounts_of_work():
@@ -67,3 +69,25 @@ def test_ranks_get_like_amounts_of_work():
     plans = [plan_updates(index, Limits(8, 2000), rank)[0] for rank in range(8)]
     tokens = [sum(index.length[micro].sum() for micro in plan.micro_batches) for plan in plans]
     assert max(tokens) < 1.05 * min(tokens)
+
+
+def test_micro_batches_are_evened_by_cost_with_attention_counted():
+    index = make_index([[[(length, 0)]] for length in [100] + [10] * 30])
+    (by_tokens,) = plan_updates(index, Limits(1, 300, attention_parity=1e9), 0)
+    (by_cost,) = plan_updates(index, Limits(1, 300, attention_parity=10), 0)
+    assert [len(update.micro_batches[0]) for update in (by_tokens, by_cost)] == [11, 1]
+
+
+@given(indices(), st.integers(1, 3), st.integers(1, 80), st.randoms())
+def test_skipped_episodes_are_planned_nowhere_and_no_optimizer_step_is_lost(index, dp, budget, random):
+    skipped = np.array([random.random() < 0.6 for _ in index.returns])
+    skipped[random.randrange(len(skipped))] = False
+    plans = [plan_updates(index, Limits(dp, budget, 1), rank, skipped) for rank in range(dp)]
+    micro_batches = [micro for plan in plans for update in plan for micro in update.micro_batches]
+    assert sorted(n for micro in micro_batches for n in micro) == list(
+        np.flatnonzero(~skipped[index.episode])
+    )
+    assert len(plans[0]) == index.group[-1] + 1 and all(update.micro_batches for update in plans[0])
+    for micro in (micro for micro in micro_batches if len(micro) > 1):
+        shared = [index.shared[a + 1 : b + 1].min() for a, b in pairwise(micro)]
+        assert index.length[micro].sum() - sum(shared) <= budget

@@ -4,17 +4,22 @@ import asyncio
 from contextlib import closing
 
 import pytest
+import transformers
 
 from megarl import UserError
 from megarl.config import EnvConfig, RewardConfig
+from megarl.data.chat import Chat
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion
 from megarl.envs.calculator import calculator
 from megarl.envs.hosted import Environments
+from megarl.envs.task import Feedback
 from megarl.envs.tools import find_calls
 from megarl.rewards.grader import Grader
-from megarl.samples import Dropped
+from megarl.rollout.context import Context
+from megarl.rollout.loop import run_to_end
+from megarl.samples import Dropped, Reply
 from tests.support import envs
 from tests.support.scripted import ScriptedEngine, make_player
 from tests.support.tiny import EOS, make_tokenizer
@@ -53,7 +58,7 @@ def play(
             *(player.play(Prompt(n, Example(row, question, ""), n), 0) for n, row in enumerate(rows))
         )
 
-    return asyncio.run(every())
+    return run_to_end(every())
 
 
 def prompts(episode):
@@ -129,6 +134,9 @@ def test_a_limit_ends_that_episode_alone_and_keeps_what_it_earned(limit):
         (envs.FaultyAsync, "raise", Dropped.ENV_ERROR),
         (envs.FaultyAsync, "exit", Dropped.ENV_ERROR),
         (envs.FaultyAsync, "hang", Dropped.TIMEOUT),
+        (envs.Awkward, "hang in a thread", Dropped.TIMEOUT),
+        (envs.Awkward, "cancel", Dropped.ENV_ERROR),
+        (envs.Awkward, "forget all", Dropped.ENV_ERROR),
     ],
 )
 def test_a_fault_costs_one_episode(cls, fault, reason):
@@ -270,3 +278,47 @@ def test_a_real_skyrl_environment_pays_turn_by_turn():
 def test_an_environment_that_cannot_work_is_refused(config, message):
     with pytest.raises(UserError, match=message):
         Environments(config, None)
+
+
+def test_async_state_that_episodes_share_lasts_from_one_collection_to_the_next():
+    for _ in range(2):
+        assert [episode.score for episode in play(envs.Awkward, ["x"], [{"fault": None}] * 4)] == [1] * 4
+
+
+def test_a_reset_that_sometimes_fails_does_not_stop_the_run():
+    episodes = play(envs.Awkward, ["x"], ([{"fault": None}] * 3 + [{}]) * 10)
+    assert [episode.score for episode in episodes] == [1, 1, 1, None] * 10
+
+
+def test_an_answer_in_json_is_not_a_call():
+    assert find_calls('{"name": "Alice", "age": 3}') == []
+
+
+def test_results_come_from_the_user_where_the_template_refuses_tool_messages(grader):
+    strict = "{% for m in messages if m.role == 'tool' %}{{ raise_exception('id') }}{% endfor %}" + WITH_TOOLS
+    replies = [call("calculator", expression="6 * 7"), "42"]
+    (episode,) = play("calculator", replies, [{"answer": "42"}], strict, grader)
+    assert prompts(episode)[1].endswith("u:42</s>a:") and episode.score == 1
+
+
+def test_replies_with_equal_text_keep_their_own_ids_after_a_rewrite():
+    asking, saying = {"role": "user", "content": "q"}, {"role": "assistant", "content": "ab"}
+    context = Context(Chat(TOKENIZER), [asking], [])
+    context.extend(Reply("ab", [*spell("ab"), EOS], True), Feedback(0, False, [asking]))
+    rewrite = Feedback(0, False, [asking], context=[saying, asking, saying])
+    context.extend(Reply("ab", [*TOKENIZER.encode("ab"), EOS], True), rewrite)
+    assert "|".join(TOKENIZER.convert_ids_to_tokens(context.ids)).startswith(
+        "a|:|a|b|</s>|u|:|q|</s>|a|:|ab|"
+    )
+
+
+def test_a_sentencepiece_conversation_grows_as_its_tokenizer_would_write_it():
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "q", "[", "]", "h", "▁h"]
+    tokenizer = transformers.LlamaTokenizer({piece: n for n, piece in enumerate(pieces)}, [("▁", "h")])
+    template = (
+        "{% for m in messages %}{{ '[q]' if m.role == 'user' else ' ' + m.content + '</s>' }}{% endfor %}"
+    )
+    asking = {"role": "user", "content": "q"}
+    context = Context(Chat(tokenizer, template), [asking], [])
+    context.extend(Reply("h", [9, 2], True), Feedback(0, False, [asking]))
+    assert context.ids.tolist() == tokenizer.encode("[q] h</s>[q]")

@@ -38,6 +38,7 @@ def record_launches():
     for dtype, width, valid in (
         (torch.float32, 49_152, 49_152),
         (torch.bfloat16, 128_256, 128_256),
+        (torch.bfloat16, 151_936, 151_936),
         (torch.bfloat16, 151_936 // 8, 151_936 // 8 - 3),
     ):
         logits = torch.empty(3, width, dtype=dtype)

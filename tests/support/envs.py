@@ -75,3 +75,20 @@ async def secret(word: str) -> dict:
         word: What to look up
     """
     return {"answer": {"life": 42}[word]}
+
+
+class Awkward:
+    limit = asyncio.Semaphore(1)
+
+    async def reset(self, row, seed):
+        self.fault = row["fault"]
+        return "undecodable \udcff"
+
+    async def step(self, reply):
+        async with self.limit:
+            await asyncio.sleep(0)
+        if self.fault == "hang in a thread":
+            await asyncio.to_thread(threading.Event().wait)
+        if self.fault == "cancel":
+            raise asyncio.CancelledError
+        return megarl.Step(context=[]) if self.fault == "forget all" else megarl.Step(reward=1, done=True)

@@ -108,7 +108,7 @@ def play(config, source, mesh, store):
         with store.shelf(str(step)) as shelf:
             groups, _ = load_rollout(step_file(Path(config.rollout.replay), step), source.architecture.vocab)
             infos = [info for each in shelf.write_samples(str(mesh.rank), groups) for info in each]
-            batch = actor.prepare(Rollout(SampleIndex(infos), shelf, config.rollout.temperature))
+            batch = actor.prepare(Rollout(SampleIndex(infos), shelf, config.rollout.temperature), algorithm)
         if step == 1:
             result["logits"] = whole_logits(actor, batch)
         result["logprobs"].append(actor.logprobs(batch))

@@ -1,9 +1,15 @@
+import gzip
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
+import megarl
 from megarl.errors import RunError
+from megarl.models.flops import peak_flops, training_flops
 from megarl.models.gpt import Stage
+from megarl.models.pretrained import Pretrained
 from megarl.workers.model import ShardedModel
 from megarl.workers.optimizer import Optimizer
 from tests.support import oracle
@@ -127,3 +133,78 @@ def test_four_prompts_at_two_a_mini_batch_are_two_optimizer_steps_however_many_t
     assert len(rows) > 12
     train_here(replay_job(models, tmp_path, rows, train__prompts_per_update=2))
     assert len(steps) == 2
+
+
+def test_a_pack_with_little_in_common_stays_flat(models, tmp_path):
+    rows = [oracle.make_row(0, n, [3, *[10 + n] * 40], [30] * 5, n) for n in range(4)]
+    (metrics,) = train_here(replay_job(models, tmp_path, rows))
+    assert metrics["tokens/computed"] == metrics["tokens/total"]
+
+
+def test_a_device_that_cannot_share_prefixes_says_so_once_and_packs_flat(
+    models, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(megarl.Actor, "_sharing_problem", lambda self: "injected")
+    for metrics in train_here(small_job(models["llama"], tmp_path, train__skip_zero_advantage=False)):
+        assert metrics["tokens/computed"] == metrics["tokens/total"]
+    assert capsys.readouterr().out.count("prefixes are not shared") == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "skips"),
+    [
+        ({}, {}, True),
+        ({"train__prompts_per_update": 1}, {"groups": 1}, True),
+        (
+            {"algorithm__loss": "gspo", "algorithm__aggregation": "episode_mean"},
+            {"gspo": True, "episode_mean": True},
+            True,
+        ),
+        ({"algorithm__kl_coef": 0.1}, {"kl": 0.1}, False),
+        ({"algorithm__entropy_coef": 0.1}, {"entropy": 0.1}, False),
+    ],
+)
+def test_episodes_without_advantage_are_skipped_only_where_the_update_is_the_same(
+    models, tmp_path, changes, options, skips
+):
+    def rows(*groups):
+        return [
+            oracle.make_row(g, n, [4 + g, 9, 8], [20 + n] * (2 + n), score)
+            for g, scores in enumerate(groups)
+            for n, score in enumerate(scores)
+        ]
+
+    files = oracle.write_rollouts(tmp_path / "saved", rows([0, 1, 2], [1, 1, 1]), rows([1, 1, 1], [0, 0, 0]))
+    settings = small_job(
+        models["llama"], tmp_path, rollout__replay=tmp_path / "saved", train__share_prefixes=False, **changes
+    )
+    computed = [step["tokens/computed"] for step in train_here(settings)]
+    assert computed == ([10, 4] if skips else [30, 30])
+    expected = oracle.train(models["llama"], files, 0.8, 0.01, 0.001, **options)
+    assert oracle.worst_error(oracle.read_tensors(tmp_path / "run/hf"), expected.weights) < (1e-5, "")
+
+
+def test_the_logged_arithmetic_is_what_torch_counts(models, tmp_path):
+    source = Pretrained(str(models["llama"]))
+    model, tokens = oracle.load_model(models["llama"]), 20
+    model.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, tokens, dtype=torch.long)).logits.sum().backward()
+    counted = counter.get_total_flops()
+    assert training_flops(source.architecture, tokens, tokens**2, tokens) == pytest.approx(counted, rel=1e-3)
+    assert [peak_flops(name) for name in ("NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "?")] == [
+        756e12,
+        989e12,
+        None,
+    ]
+
+
+def test_speed_and_memory_are_logged_and_a_chosen_step_is_traced(models, tmp_path):
+    _, last = train_here(small_job(models["llama"], tmp_path, log__profile_steps=2))
+    assert last["speed/train_tokens_per_second"] > last["tokens/total"] / last["time/train"]
+    assert last["speed/rollout_tokens_per_second"] * last["time/rollout"] == pytest.approx(
+        16 * last["rollout/response_tokens"]
+    )
+    assert 0.1 < last["memory/host_gib"] < 100
+    (path,) = (tmp_path / "run/profile").iterdir()
+    assert path.name == "step_000002_rank_0.json.gz" and b"aten::mm" in gzip.decompress(path.read_bytes())

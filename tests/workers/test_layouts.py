@@ -183,6 +183,7 @@ class Lab:
             "train.lr": 0.003,
             "train.eps": 0.003,
             "train.micro_batch_tokens": 40,
+            "train.skip_zero_advantage": False,  # every token's logits are compared
             **{f"parallel.{key}": value for key, value in job.parallel.items()},
             **scenario.settings,
         }

@@ -1,7 +1,7 @@
 """Resharding beside the usual colocated sync, which gathers each whole tensor on every rank.
 
-torchrun --nproc-per-node 4 tools/benchmark_resharding.py   # moves random weights
-python tools/benchmark_resharding.py                        # plans Qwen3-235B-A22B on 512 ranks
+torchrun --nproc-per-node 4 tools/benchmarks/resharding.py # moves random weights
+python tools/benchmarks/resharding.py # plans Qwen3-235B-A22B on 512 ranks
 """
 
 import re

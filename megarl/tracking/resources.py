@@ -1,0 +1,32 @@
+"""Peak memory, and traces of where a step's time goes."""
+
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from megarl.distributed import Mesh
+
+
+def peak_memory(mesh: Mesh) -> dict[str, float]:
+    """The worst rank's GiB: on the host since it started, and on the GPU since the last call."""
+    own = {"memory/host_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
+    if mesh.device.type == "cuda":
+        own["memory/device_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        torch.cuda.reset_peak_memory_stats()
+    ranks = mesh.gather(own)
+    return {name: max(rank[name] for rank in ranks) for name in own}
+
+
+@contextmanager
+def trace(folder: Path, step: int, mesh: Mesh) -> Iterator[None]:
+    """One rank of each pipeline stage writes a trace, which Perfetto opens."""
+    if mesh.rank % (mesh.size // mesh.layout.pp):
+        yield
+        return
+    with torch.profiler.profile() as profiler:
+        yield
+    folder.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(folder / f"step_{step:06}_rank_{mesh.rank}.json.gz"))

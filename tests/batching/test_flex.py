@@ -1,0 +1,67 @@
+"""The CUDA path of forest attention, as far as a CPU can take it: all but the backward kernel."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounter
+from torch.nn.attention.flex_attention import BlockMask
+
+from megarl.batching import flex
+from megarl.batching.attention import ForestAttention
+from megarl.batching.forest import Partition, build_forest
+from megarl.batching.selfcheck import forest_problem
+
+CPU = torch.device("cpu")
+RUNS = st.lists(st.tuples(st.integers(1, 2), st.sampled_from([1, 60, 128, 300])), min_size=1, max_size=3)
+
+
+@settings(max_examples=25)
+@given(st.lists(RUNS, min_size=1, max_size=4))
+def test_the_block_mask_lists_exactly_the_blocks_in_which_a_token_sees_an_ancestor(tails):
+    sequences = [
+        np.concatenate([[0], *(np.full(n, token) for token, n in tail)]) for tail in [*tails, [(3, 1)]]
+    ]
+    forest, paths = build_forest(sequences, True, Partition(multiple=4), CPU)
+    mask = flex.block_mask(forest.subtree_end)
+    size, real = mask.seq_lengths[0], forest.size
+    tokens = torch.arange(size)
+    sees = mask.mask_mod(0, 0, tokens[:, None], tokens)
+    expected = torch.zeros(real, size, dtype=torch.bool)
+    for path in map(torch.tensor, paths):
+        expected[path[:, None], path] |= torch.ones(len(path), len(path), dtype=torch.bool).tril()
+    assert torch.equal(sees[:real], expected) and sees.diagonal().all()
+    blocks = sees.view(size // 128, 128, -1, 128)
+    full = BlockMask.from_kv_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert torch.equal(mask.to_dense()[0, 0].bool(), blocks.any((1, 3)))
+    assert torch.equal(full.to_dense()[0, 0].bool(), blocks.all((1, 3)))
+
+
+def test_one_compilation_serves_every_length_and_equals_attention_by_branch(monkeypatch):
+    counter, real = CompileCounter(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend=counter, **options))
+    compiled = flex._compiled.__wrapped__()
+    monkeypatch.setattr(flex, "_compiled", lambda: compiled)
+    for shared in (600, 5, 200, 333, 900):
+        sequences = [np.r_[np.ones(shared, int), np.full(own, own)] for own in (7, 20)]
+        forest, _ = build_forest(sequences, True, Partition(), CPU)
+        states = [torch.randn(forest.size, heads, 16) for heads in (6, 3, 3)]
+        actual, expected = (
+            kind(forest, torch.float32)(*states) for kind in (flex.FlexForestAttention, ForestAttention)
+        )
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_start_up_check_passes_right_attention_and_names_what_is_wrong_with_another(dtype):
+    def leaky(forest, dtype):
+        return lambda q, k, v: ForestAttention(forest, dtype)(q, k + 0.1 * (k - k.detach()), v)
+
+    def broken(forest, dtype):
+        raise NotImplementedError("no backward\nhere")
+
+    assert forest_problem(ForestAttention, (4, 2, 16), dtype, CPU) is None
+    assert "key gradient is off" in forest_problem(leaky, (4, 2, 16), dtype, CPU)
+    assert forest_problem(broken, (4, 2, 16), dtype, CPU) == "NotImplementedError: no backward"

@@ -1,0 +1,113 @@
+"""An update with prefixes shared and without, and the time to plan a large step."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+import megarl
+from megarl.batching.plan import Limits, plan_updates
+from megarl.distributed import Layout, Mesh, open_mesh
+from megarl.models.pretrained import Pretrained
+from megarl.rollout.store import Rollout, Shelf
+from megarl.samples import IGNORED, Integers, Sample, SampleIndex, SampleInfo
+from megarl.trainer.resolve import resolve
+from tools.benchmarks.workloads import MODEL
+
+
+def sample(episode: int, turn: int, prompt: Integers, reply: Integers, reward: float) -> Sample:
+    labels = np.r_[np.full(len(prompt) - 1, IGNORED), reply]
+    rewards = np.r_[np.zeros(len(labels) - 1), reward]
+    return Sample(0, episode, turn, np.r_[prompt, reply[:-1]], labels, np.zeros(len(labels)), rewards)
+
+
+def one_prompt(prompt: int = 1024, replies: int = 8, reply: int = 128) -> list[Sample]:
+    tokens = np.random.default_rng(0).integers(3, 100, prompt + replies * reply)
+    return [
+        sample(n, 0, tokens[:prompt], own, n % 2) for n, own in enumerate(np.split(tokens[prompt:], replies))
+    ]
+
+
+def rewritten_history(opening: int = 256, turns: int = 10) -> list[Sample]:
+    """Each reply is 32 tokens of reasoning, which later turns do not see, and 16 of answer."""
+    draw = np.random.default_rng(0)
+    history, samples = draw.integers(3, 100, opening), []
+    for turn in range(turns):
+        reply = draw.integers(3, 100, 48)
+        samples.append(sample(0, turn, history, reply, turn % 2))
+        history = np.r_[history, reply[32:], draw.integers(3, 100, 48)]
+    return samples
+
+
+@dataclass(frozen=True)
+class Measured:
+    metrics: dict[str, float]
+    seconds: float  # of packing, forward and backward
+    gradient: torch.Tensor
+
+
+class Bench:
+    """An actor whose weights never move."""
+
+    def __init__(self, model: str, mesh: Mesh, *changes: str) -> None:
+        source = Pretrained(model)
+        settings = [f"model.path={model}", "env.cls=none", "rollout.engine=local", "rollout.max_new_tokens=1"]
+        config = megarl.load_config([*settings, "algorithm.estimator=reinforce_pp", *changes])
+        self._config = config = resolve(config, source, 1, mesh.device.type == "cuda")
+        self.actor = megarl.Actor(source, config.model, config.train, mesh)
+
+    def update(self, samples: Sequence[Sample], share: bool) -> Measured:
+        self._config.train.share_prefixes = share
+        actor, algorithm = self.actor, megarl.Algorithm(self._config)
+        with tempfile.TemporaryDirectory() as folder, patch.object(actor.optimizer, "step", lambda: 0.0):
+            shelf = Shelf(Path(folder))
+            rollout = Rollout(SampleIndex(shelf.write_samples("", [samples])[0]), shelf, 1.0)
+            began = time.perf_counter()
+            experience = algorithm.observe(actor.prepare(rollout, algorithm), actor, None)
+            metrics = actor.update(experience, algorithm.advantages(experience), algorithm)
+            seconds = time.perf_counter() - began  # reading the metrics has waited for the device
+        return Measured(
+            metrics, seconds, torch.cat([p.main_grad.flatten() for p in actor.parameters.values()])
+        )
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm())
+
+
+def time_plan(samples: int = 100_000) -> None:
+    lengths = np.random.default_rng(0).integers(600, 4000, samples).tolist()
+    infos = [SampleInfo(n // 8, n, size, 512 * bool(n % 8), 1, 0.0, "", 0) for n, size in enumerate(lengths)]
+    for dp in (1, 64, 512):
+        began = time.perf_counter()
+        plan_updates(SampleIndex(infos), Limits(dp, 32_768), 0)
+        print(f"{samples:,} samples at DP {dp} are planned in {time.perf_counter() - began:.2f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    model = parser.parse_args().model
+    time_plan()
+    print("| Batch | Tokens computed, off / on | Ratio | Seconds, off / on | Ratio | Gradient difference |")
+    with open_mesh(Layout()) as mesh:
+        bench = Bench(model, mesh, "train.micro_batch_tokens=2560")
+        for name, samples in {"one prompt": one_prompt(), "ten turns": rewritten_history()}.items():
+            bench.update(samples, True)  # warms up
+            off, on = bench.update(samples, False), bench.update(samples, True)
+            flat, shared = off.metrics["tokens/computed"], on.metrics["tokens/computed"]
+            print(
+                f"| {name} | {flat} / {shared} | {flat / shared:.2f} | {off.seconds:.1f} / {on.seconds:.1f} "
+                f"| {off.seconds / on.seconds:.2f} | {relative_error(on.gradient, off.gradient):.1e} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

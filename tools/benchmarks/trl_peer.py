@@ -1,0 +1,62 @@
+"""Trains a workload with TRL, in TRL's own environment: trl_peer WORKLOAD ROWS FOLDER STEPS"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import datasets
+import transformers
+import trl
+
+from tools.benchmarks.workloads import MODEL, WORKLOADS, reward
+
+MICRO_BATCH = 8
+
+
+class Recorder(transformers.TrainerCallback):
+    """Writes each step under megarl's names."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def on_step_begin(self, *unused: Any, **more: Any) -> None:
+        self._began = time.perf_counter()
+
+    def on_log(self, *unused: Any, logs: Any = None, **more: Any) -> None:
+        if length := logs.get("completions/mean_length"):
+            row = {"time/step": time.perf_counter() - self._began, "rollout/response_tokens": length}
+            with self._path.open("a") as file:
+                print(json.dumps(row), file=file)
+
+
+def score(completions: list[Any], expected: list[str], **unused: Any) -> list[float]:
+    return [
+        reward(said[0]["content"], {"expected": e}) for said, e in zip(completions, expected, strict=True)
+    ]
+
+
+def main(name: str, rows: str, folder: str, steps: str) -> None:
+    work = WORKLOADS[name]
+    sizes = dict(
+        num_generations=work.group_size,
+        max_completion_length=work.max_new_tokens,
+        per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=work.prompts * work.group_size // MICRO_BATCH,
+    )
+    learning = dict(max_steps=int(steps), learning_rate=work.lr, lr_scheduler_type="constant", beta=0.0)
+    # Its defaults of bf16 and recomputation would only slow it on a CPU.
+    device = dict(
+        use_cpu=True, bf16=False, gradient_checkpointing=False, model_init_kwargs={"dtype": "float32"}
+    )
+    output = dict(output_dir=folder, logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True)
+    options = trl.GRPOConfig(shuffle_dataset=False, **sizes, **learning, **device, **output)
+    prompts = datasets.Dataset.from_list([json.loads(line) for line in Path(rows).read_text().splitlines()])
+    trl.GRPOTrainer(
+        MODEL, score, options, prompts, callbacks=[Recorder(Path(folder) / "metrics.jsonl")]
+    ).train()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
