@@ -1,0 +1,158 @@
+// The second tab: choosing which episodes are listed.
+
+const AT_ONCE = 16; // files decoded between two looks at whether the search is still wanted
+
+const place = { run: null, files: [], position: 0 }; // `files` are those of one split
+let latestRequest = 0;
+
+const options = (pairs) => pairs.map(([value, text]) => element("option", { value }, text));
+
+/** Goes to the closest step that the report holds. Without a step, to the last. */
+function goTo(number, split, step) {
+  const run = runs[number] ?? place.run ?? runs.find((each) => each.files.length) ?? runs[0];
+  const splits = ["train", "eval"].filter((name) => run.files.some((file) => file.split === name));
+  split = [split, byId("split").value, ...splits].find((name) => splits.includes(name));
+  step ??= place.files[place.position]?.step ?? Number.MAX_SAFE_INTEGER;
+  const files = run.files.filter((file) => file.split === split);
+  Object.assign(place, {
+    run,
+    files,
+    position: nearest(
+      files.map((file) => file.step),
+      step,
+    ),
+  });
+  const file = files[place.position];
+
+  byId("run").value = run.number;
+  byId("split").replaceChildren(
+    ...options(splits.map((name) => [name, name === "eval" ? "Evaluation" : "Training"])),
+  );
+  byId("split").value = split;
+  byId("step").value = file?.step ?? "";
+  byId("slider").max = Math.max(0, files.length - 1);
+  byId("slider").value = place.position;
+  byId("group").value = "";
+  remember(file ? `#trajectories/${run.number}/${split}/${file.step}` : `#trajectories/${run.number}`);
+  refresh();
+}
+
+/** So that reloading a rewritten report comes back to the same step. */
+function remember(hash) {
+  clearTimeout(remember.timer); // browsers limit how often the address may change, and a slider is quicker
+  remember.timer = setTimeout(() => {
+    if (location.hash.startsWith("#trajectories")) history.replaceState(null, "", hash);
+  }, 200);
+}
+
+function goToPosition(position) {
+  const file = place.files[position];
+  if (file) goTo(file.run, file.split, file.step);
+}
+
+function showNotes(files) {
+  const { run } = place;
+  const partial = files.filter((file) => file.note);
+  const notes = [
+    !run.filesFound &&
+      "This run has no trajectory files. `log.trajectories` must include csv or jsonl to write them.",
+    run.files.length < run.filesFound &&
+      `To bound its size, this report holds ${formatted(run.files.length)} of this run's ` +
+        `${counted(run.filesFound, "trajectory file")}, spread over the run. The rest are in its trajectories folder.`,
+    partial.length > 1 ? `${counted(partial.length, "step")} are here only in part.` : partial[0]?.note,
+  ];
+  byId("notes").replaceChildren(
+    ...notes.filter(Boolean).map((text) => element("p", { class: "note" }, text)),
+  );
+}
+
+function enableControls(manySteps) {
+  const none = !place.files.length;
+  for (const id of ["split", "search", "everywhere"]) byId(id).disabled = none;
+  for (const id of ["step", "slider", "group"]) byId(id).disabled = none || manySteps;
+  byId("previous").disabled = none || manySteps || place.position === 0;
+  byId("next").disabled = none || manySteps || place.position === place.files.length - 1;
+}
+
+async function refresh() {
+  const request = ++latestRequest;
+  const manySteps = byId("everywhere").checked;
+  const files = manySteps ? place.files : place.files.slice(place.position, place.position + 1);
+  enableControls(manySteps);
+  showNotes(files);
+
+  const loaded = [];
+  for (let start = 0; start < files.length; start += AT_ONCE) {
+    loaded.push(...(await Promise.all(files.slice(start, start + AT_ONCE).map(episodesOf))));
+    if (request !== latestRequest) return;
+    byId("count").textContent = `Reading step ${files[loaded.length - 1].step}…`;
+  }
+  const all = loaded.flat();
+
+  const group = manySteps ? "" : byId("group").value;
+  const groups = manySteps ? [] : [...new Set(all.map((episode) => episode.group))];
+  byId("group").replaceChildren(...options([["", "All groups"], ...groups.map((id) => [id, `Group ${id}`])]));
+  byId("group").value = group;
+
+  const query = byId("search").value;
+  const pattern = query ? new RegExp(`(${query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i") : null;
+  const episodes = all.filter(
+    (each) =>
+      (!group || each.group === Number(group)) &&
+      (!pattern ||
+        [each.response, each.prompt, each.source, each.dropped].some((text) => pattern.test(text))),
+  );
+  const rewards = present(episodes.map(({ reward }) => reward));
+  byId("count").textContent =
+    (episodes.length < all.length ? `${formatted(episodes.length)} of ` : "") +
+    counted(all.length, "episode") +
+    (manySteps ? ` in ${counted(files.length, "step")}` : "") +
+    (rewards.length ? ` · mean reward ${formatted(sum(rewards) / rewards.length)}` : "");
+  showListing({ episodes, pattern, manySteps });
+}
+
+function onKey(event) {
+  const typing = event.target.matches("select, input:not([type=checkbox])");
+  if (
+    byId("trajectories-tab").hidden ||
+    typing ||
+    event.altKey ||
+    event.ctrlKey ||
+    event.metaKey ||
+    event.shiftKey
+  )
+    return;
+  const action = {
+    ArrowUp: () => moveSelection(-1),
+    ArrowDown: () => moveSelection(1),
+    ArrowLeft: () => byId("previous").click(),
+    ArrowRight: () => byId("next").click(),
+  }[event.key];
+  if (!action) return;
+  event.preventDefault();
+  action();
+}
+
+function setUpBrowser() {
+  const on = (id, event, action) => byId(id).addEventListener(event, ({ target }) => action(target.value));
+  byId("run").append(...options(runs.map((run) => [run.number, run.name])));
+  on("run", "change", (number) => goTo(number));
+  on("split", "change", (split) => goTo(place.run.number, split));
+  on("step", "change", (text) => {
+    // The field's own arrows move by one, which must get past the steps that are not here.
+    const by = Number(text) - place.files[place.position].step;
+    if (text && Math.abs(by) === 1 && place.files[place.position + by]) goToPosition(place.position + by);
+    else goTo(place.run.number, undefined, text ? Number(text) : undefined);
+  });
+  on("slider", "input", (position) => goToPosition(Number(position)));
+  on("previous", "click", () => goToPosition(place.position - 1));
+  on("next", "click", () => goToPosition(place.position + 1));
+  on("group", "change", refresh);
+  on("everywhere", "change", refresh);
+  let timer;
+  on("search", "input", () => {
+    clearTimeout(timer);
+    timer = setTimeout(refresh, 120);
+  });
+  addEventListener("keydown", onKey);
+}

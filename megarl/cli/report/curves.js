@@ -1,0 +1,236 @@
+// The first tab: the table of runs, and which charts there are.
+
+const SECTIONS = {
+  Learning: {
+    "reward/mean": "Reward",
+    "eval/mean": "Evaluation",
+    "rollout/response_tokens": "Response length",
+    "actor/entropy": "Entropy",
+    "actor/kl": "KL in the loss",
+    "reward/kl": "KL in the reward",
+    "rollout/logprob_gap": "Logprob gap",
+    "actor/grad_norm": "Gradient norm",
+    "actor/clip_fraction": "Clipped tokens",
+    "rollout/truncated": "Truncated episodes",
+  },
+  Critic: {
+    "critic/loss": "Value loss",
+    "critic/explained_variance": "Explained variance",
+    "critic/value": "Mean value",
+  },
+  Time: { "time/step": "Seconds a step" },
+};
+const PHASES = ["rollout", "train", "sync"];
+const DROPPED = "rollout/dropped/";
+
+const shownRuns = () => runs.filter((run) => run.shown);
+const metricKeys = (among) => [...new Set(among.flatMap((run) => [...run.curves.keys()]))].sort();
+const smoothingRadius = () => byId("smoothing").valueAsNumber;
+
+function overlaid(key, title) {
+  const having = shownRuns().filter((run) => run.curves.has(key));
+  const series = having.map((run) => ({ label: run.name, colour: run.colour, ...run.curves.get(key) }));
+  const split = /^eval\/|^time\/eval$/.test(key) ? "eval" : "train";
+  // Evaluations are few and far apart, so a mean over neighbours would hide what they say.
+  const radius = split === "eval" ? 0 : smoothingRadius();
+  return { title: title ?? key, caption: title && key, series, radius, split, runs: having };
+}
+
+/** A metric at each of `steps`, with 0 where it was not logged. */
+function valuesAt(run, key, steps) {
+  const curve = run.curves.get(key);
+  const byStep = new Map(curve?.steps.map((step, i) => [step, curve.values[i]]));
+  return steps.map((step) => byStep.get(step) ?? 0);
+}
+
+function timeLayers(run) {
+  const steps = run.curves.get("time/step")?.steps;
+  if (!steps) return [];
+  const series = PHASES.map((label, n) => ({
+    label,
+    colour: colour(n + 5),
+    steps,
+    values: valuesAt(run, `time/${label}`, steps),
+  }));
+  const rest = valuesAt(run, "time/step", steps).map((all, i) =>
+    Math.max(0, all - sum(series.map((s) => s.values[i]))),
+  );
+  return [...series, { label: "other", colour: "var(--faint)", steps, values: rest }];
+}
+
+function dropLayers(run) {
+  // Over all runs, so that a reason has one colour everywhere.
+  const reasons = metricKeys(runs).filter(
+    (key) => key.startsWith(DROPPED) && runs.some((each) => each.curves.get(key)?.values.some(Boolean)),
+  );
+  const steps = [...new Set(reasons.flatMap((key) => run.curves.get(key)?.steps ?? []))].sort(
+    (a, b) => a - b,
+  );
+  return reasons
+    .map((key, n) => ({
+      label: key.slice(DROPPED.length),
+      colour: colour(n + 5),
+      steps,
+      values: valuesAt(run, key, steps),
+    }))
+    .filter(({ values }) => values.some(Boolean));
+}
+
+/** Stacks cannot be overlaid, so each run gets its own, on one scale. */
+function stacks(title, layersOf, total, empty) {
+  const radius = smoothingRadius();
+  const charts = shownRuns().map((run) => {
+    const series = layersOf(run);
+    const all = sum(series.flatMap(({ values }) => values));
+    const legend = series.map((each) => ({ ...each, total: total(sum(each.values), all) }));
+    return {
+      title,
+      caption: run.name,
+      series,
+      legend,
+      empty,
+      stacked: true,
+      radius,
+      split: "train",
+      runs: [run],
+    };
+  });
+  const ceiling = largest(charts.flatMap(({ series }) => stackedEdges(series, radius).at(-1) ?? []));
+  return charts.map((chart) => ({ ...chart, ceiling }));
+}
+
+function mainSections() {
+  const named = (name) => Object.entries(SECTIONS[name]).map(([key, title]) => overlaid(key, title));
+  const percent = (part, all) => `${Math.round((100 * part) / (all || 1))}%`;
+  const counting = (run) => [...run.curves.keys()].some((key) => key.startsWith(DROPPED));
+  const sections = {
+    Learning: named("Learning"),
+    Critic: named("Critic"),
+    Drops: stacks("Drop reasons", dropLayers, formatted, "Nothing was dropped.").filter((c) =>
+      counting(c.runs[0]),
+    ),
+    Time: [...named("Time"), ...stacks("Time by phase", timeLayers, percent)],
+  };
+  return Object.entries(sections)
+    .map(([name, charts]) => [name, charts.filter((chart) => chart.series.length || chart.empty)])
+    .filter(([, charts]) => charts.length);
+}
+
+function otherCharts() {
+  const placed = [...Object.values(SECTIONS).flatMap(Object.keys), ...PHASES.map((phase) => `time/${phase}`)];
+  return metricKeys(shownRuns())
+    .filter((key) => !placed.includes(key) && !key.startsWith(DROPPED))
+    .map((key) => overlaid(key));
+}
+
+function chartCard({ title, caption, series, legend, empty }) {
+  const gaps = series.some(({ values }) => values.includes(null));
+  const keys = [
+    ...(legend ?? []).map((each) =>
+      element("span", {}, swatch(each.colour), `${each.label} `, element("b", {}, each.total)),
+    ),
+    ...(gaps ? [element("span", {}, swatch("var(--bad)"), "steps without a finite value")] : []),
+  ];
+  return element(
+    "figure",
+    { class: "card", "aria-label": title },
+    element(
+      "figcaption",
+      {},
+      element("b", {}, title),
+      caption && element("span", { class: "quiet" }, caption),
+    ),
+    element("div", { class: series.length ? "plot" : "empty" }, !series.length && empty),
+    keys.length > 0 && element("div", { class: "legend" }, keys),
+  );
+}
+
+function drawCharts() {
+  const cards = new Map();
+  const cardsOf = (charts) => charts.map((chart) => cards.set(chart, chartCard(chart)).get(chart));
+  const sections = mainSections().flatMap(([name, charts]) => [
+    element("h2", {}, name),
+    element("div", { class: "grid" }, cardsOf(charts)),
+  ]);
+  const nothing = shownRuns().length ? "No metrics to chart yet." : "Tick a run to chart it.";
+  const others = otherCharts();
+  const scrolled = scrollY;
+  byId("charts").replaceChildren(
+    ...(sections.length ? sections : [element("p", { class: "empty" }, nothing)]),
+  );
+  byId("others").hidden = !others.length;
+  byId("others").lastChild.replaceChildren(...cardsOf(byId("others").open ? others : []));
+
+  const firstSteps = shownRuns().flatMap((run) => [...run.curves.values()].map(({ steps }) => steps[0]));
+  const range = [smallest(firstSteps), largest(shownRuns().map((run) => run.step))];
+  const drawn = [...cards].filter(([chart]) => chart.series.length);
+  const holders = drawn.map(([, card]) => card.querySelector(".plot"));
+  const widths = holders.map((holder) => holder.clientWidth); // all at once, for a single layout
+  const onHover = (step) => plots.forEach(({ mark }) => mark(step));
+  const plots = drawn.map(([chart], i) =>
+    plot(chart, { width: widths[i], range, onHover, onPick: (step) => openStep(chart, step) }),
+  );
+  plots.forEach(({ svg }, i) => holders[i].append(svg));
+  scrollTo(0, scrolled);
+  const span = 2 * smoothingRadius() + 1;
+  byId("smoothing-text").value = span > 1 ? `over ${span} steps` : "off";
+}
+
+function openStep(chart, step) {
+  const having = chart.runs.filter((run) => run.files.some((file) => file.split === chart.split));
+  const run = having.find((each) => each.step >= step) ?? having[0];
+  if (run) location.hash = `trajectories/${run.number}/${chart.split}/${step}`;
+}
+
+function runRow(run) {
+  const differs = (key) =>
+    key !== "run.dir" &&
+    runs.some((other) => (other.settings[key] ?? run.settings[key]) !== run.settings[key]);
+  const settings = Object.keys(run.settings)
+    .filter((key) => differs(key) || key === "model.path" || key === "algorithm.estimator")
+    .map((key) =>
+      element(
+        "span",
+        { class: "setting" },
+        element("span", { class: "quiet" }, `${key}=`),
+        run.settings[key],
+      ),
+    );
+  const box = element("input", {
+    type: "checkbox",
+    checked: "",
+    change() {
+      run.shown = box.checked;
+      drawCharts();
+    },
+  });
+  box.style.accentColor = run.colour;
+  const latest = (key) => element("td", { class: "number" }, formatted(run.curves.get(key)?.values.at(-1)));
+  const planned = run.settings["train.steps"];
+  return element(
+    "tr",
+    {},
+    element("td", {}, element("label", {}, box, element("b", {}, run.name))),
+    element("td", {}, element("span", { class: "tag", "data-status": run.status }, run.status)),
+    element(
+      "td",
+      { class: "number" },
+      run.step,
+      planned && element("span", { class: "quiet" }, ` / ${planned}`),
+    ),
+    latest("reward/mean"),
+    latest("eval/mean"),
+    element("td", {}, settings),
+  );
+}
+
+function setUpCurves() {
+  byId("runs").tBodies[0].append(...runs.map(runRow));
+  const steps = largest(runs.map((run) => run.step));
+  byId("smoothing").max = Math.max(5, Math.min(100, Math.round(steps / 10)));
+  byId("smoothing").value = Math.min(25, Math.round(steps / 100));
+  byId("smoothing").addEventListener("input", drawCharts);
+  byId("others").addEventListener("toggle", drawCharts);
+  byId("click-hint").hidden = !files.length;
+  addEventListener("resize", () => byId("curves-tab").hidden || drawCharts());
+}

@@ -1,0 +1,21 @@
+// The address says what is shown: #curves, or #trajectories/RUN/SPLIT/STEP.
+
+function route() {
+  const [name, run, split, step] = location.hash.slice(1).split("/");
+  const tab = name === "trajectories" ? name : "curves";
+  for (const each of ["curves", "trajectories"]) {
+    byId(`${each}-tab`).hidden = each !== tab;
+    byId(`to-${each}`).setAttribute("aria-current", each === tab ? "page" : "false");
+  }
+  byId("tooltip").hidden = true;
+  if (tab === "curves") return drawCharts();
+  if (step) byId("everywhere").checked = false;
+  goTo(parseInt(run), split, /^\d+$/.test(step) ? Number(step) : undefined);
+}
+
+byId("written").textContent = `Written ${written}`;
+setUpCurves();
+setUpTable();
+setUpBrowser();
+addEventListener("hashchange", route);
+route();

@@ -1,0 +1,82 @@
+"""Assembles the page from its assets and the runs' data."""
+
+import base64
+import hashlib
+import html
+import json
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from megarl.cli.report.episodes import read_step
+from megarl.cli.report.runs import RunRecord, read_runs
+from megarl.cli.report.selection import Selection, select
+from megarl.errors import UserError
+
+# They become one module, in this order: a page on disk cannot import.
+_SCRIPTS = ("elements", "data", "chart", "curves", "transcript", "table", "browser", "main")
+
+
+def write_report(runs: Sequence[Path], out: Path) -> None:
+    """`out` is replaced whole or not at all, so it can be rewritten while someone reads it."""
+    if not runs:
+        raise UserError("a report needs at least one run folder")
+    folders = list(dict.fromkeys(Path(os.path.realpath(run)) for run in runs))
+    records = read_runs(folders)
+    target = Path(os.path.realpath(out))
+    partial = target.parent / f".report-{os.getpid()}.partial"
+    try:
+        if target.exists() and not target.is_file():
+            raise UserError(f"cannot write {out}: it is not a file. Give a name such as report.html")
+        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            file.writelines(_page(records, select(folders)))
+        partial.replace(target)
+    except OSError as error:
+        raise UserError(f"cannot write {out}: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _page(records: Sequence[RunRecord], selection: Selection) -> Iterator[str]:
+    script, style = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS), _asset("page.css")
+    before, after = _asset("page.html").split("$data")
+    title = html.escape(", ".join(record.name for record in records))
+    # Should text ever get in as markup, the browser would still run none of it and fetch nothing.
+    policy = f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; img-src data:"
+    yield Template(before).substitute(title=title, policy=policy, style=style)
+
+    # Each step is its own compressed element, which the page decodes only when someone looks at it.
+    included = []
+    for file in selection.chosen:
+        logged = read_step(file.path, selection.limit)
+        packed = base64.b64encode(zlib.compress(_json(logged.episodes).encode(), level=2)).decode()
+        yield f'<script type="text/plain" id="step-{file.run}-{file.split}-{file.step}">{packed}</script>\n'
+        included.append({"run": file.run, "split": file.split, "step": file.step, "note": logged.note})
+    found = Counter(file.run for file in selection.found)
+    index = {
+        "written": datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+        "runs": [vars(record) | {"filesFound": found[run]} for run, record in enumerate(records)],
+        "files": included,
+    }
+    inert = _json(index).replace("<", r"\u003c")  # no `</script>` and no `<!--`
+    yield f'<script type="application/json" id="index">{inert}</script>'
+    yield Template(after).substitute(script=script)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, default=vars, separators=(",", ":"), allow_nan=False)
+
+
+def _asset(name: str) -> str:
+    return files("megarl.cli.report").joinpath(name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,106 @@
+"""Reads what a run's folder says about the run, which may still be writing to it."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from megarl.errors import UserError
+
+# Reports get passed around, and these settings are free-form, so they may hold keys and tokens.
+_PRIVATE = ("env.args", "rollout.sglang_args")
+
+
+@dataclass(frozen=True)
+class Curve:
+    steps: list[int]
+    values: list[float | None]  # None where the run logged null, NaN or an infinity
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    name: str
+    status: str
+    step: int  # the last one logged
+    settings: dict[str, str]  # by dotted key
+    curves: dict[str, Curve]
+
+
+def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
+    try:
+        return [_read_run(folder, _name(folder, folders)) for folder in folders]
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _name(folder: Path, folders: Sequence[Path]) -> str:
+    """The shortest end of the path that tells it from the others."""
+    parts, others = folder.parts, [other.parts for other in folders if other != folder]
+    length = 1
+    while any(other[-length:] == parts[-length:] for other in others):
+        length += 1
+    return str(Path(*parts[-length:]))
+
+
+def _read_run(folder: Path, name: str) -> RunRecord:
+    status, metrics = folder / "status", folder / "metrics.jsonl"
+    if not folder.exists():
+        raise UserError(f"{folder} does not exist")
+    if not (status.is_file() or metrics.is_file()):
+        inside = sorted(str(file.parent) for file in folder.glob("*/metrics.jsonl"))
+        hint = f". Runs inside it: {', '.join(inside[:5])}" if inside else ""
+        raise UserError(f"{folder} is not a run folder: it has neither `status` nor `metrics.jsonl`{hint}")
+    rows = _read_metrics(metrics) if metrics.is_file() else {}
+    curves: dict[str, Curve] = defaultdict(lambda: Curve([], []))
+    for step in sorted(rows):
+        for key, value in rows[step].items():
+            curves[key].steps.append(step)
+            curves[key].values.append(value)
+    state = status.read_text(errors="replace").strip() if status.is_file() else ""
+    settings = _read_settings(folder / "config.yaml")
+    return RunRecord(name, state or "unknown", max(rows, default=0), settings, dict(curves))
+
+
+def _read_metrics(file: Path) -> dict[int, dict[str, float | None]]:
+    rows = {}
+    for number, line in enumerate(file.read_bytes().splitlines(keepends=True), 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except ValueError:
+            if not line.endswith(b"\n"):  # the run is in the middle of writing it
+                break
+            raise UserError(f"{file} is damaged: line {number} is not JSON") from None
+        if not isinstance(row, dict) or not isinstance(step := row.pop("step", None), int):
+            raise UserError(f"{file} is damaged: line {number} has no step number")
+        for key, value in row.items():
+            if not isinstance(value, int | float | None):
+                raise UserError(f"{file} is damaged: on line {number}, {key} is not a number")
+        rows[step] = {key: finite(value) for key, value in row.items()}
+    return rows
+
+
+def finite(value: float | None) -> float | None:
+    """A browser's JSON has no NaN and no infinity."""
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _read_settings(file: Path) -> dict[str, str]:
+    """They only label the run, so a report goes without them if need be."""
+    try:
+        config = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError):
+        return {}
+    return dict(_flatten(config)) if isinstance(config, dict) else {}
+
+
+def _flatten(config: dict[str, object]) -> Iterator[tuple[str, str]]:
+    for section, members in config.items():
+        for name, value in members.items() if isinstance(members, dict) else ():
+            if (key := f"{section}.{name}") not in _PRIVATE:
+                yield key, value if isinstance(value, str) else json.dumps(value, default=str)

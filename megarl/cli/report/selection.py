@@ -1,0 +1,69 @@
+"""Chooses the trajectory files that go into a report, so that a run of any size gives a page that opens."""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+BUDGET = 128_000_000  # bytes of trajectory files, over all runs
+_MIN_STEPS = 32  # huge steps are cut short, so that at least this many fit
+
+_NAME = re.compile(r"(train|eval)_(\d+)\.(csv|jsonl)")
+
+
+@dataclass(frozen=True)
+class StepFile:
+    run: int  # its position among the report's runs
+    split: str
+    step: int
+    path: Path
+    size: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    found: list[StepFile]
+    chosen: list[StepFile]
+    limit: int  # bytes to read of each
+
+
+def select(folders: Sequence[Path]) -> Selection:
+    """Everything if it fits. Otherwise steps spread over each run and split, its last and first included."""
+    found = [file for run, folder in enumerate(folders) for file in _find(run, folder / "trajectories")]
+    if sum(file.size for file in found) <= BUDGET:
+        return Selection(found, found, BUDGET)
+    limit = BUDGET // min(len(found), _MIN_STEPS)
+    rank: dict[StepFile, int] = {}
+    for sequence in {(file.run, file.split) for file in found}:
+        files = [file for file in found if (file.run, file.split) == sequence]
+        rank |= {files[index]: place for place, index in enumerate(_spread(len(files)))}
+    chosen, room = set(), BUDGET
+    for file in sorted(found, key=rank.__getitem__):
+        if (room := room - min(file.size, limit)) < 0:
+            break
+        chosen.add(file)
+    return Selection(found, [file for file in found if file in chosen], limit)
+
+
+def _find(run: int, folder: Path) -> list[StepFile]:
+    files = {}
+    for path in sorted(folder.glob("*")):  # JSONL, whose text is exact, comes after CSV and replaces it
+        if match := _NAME.fullmatch(path.name):
+            with suppress(OSError):  # a run that resumes removes its latest files
+                files[match[1], int(match[2])] = StepFile(
+                    run, match[1], int(match[2]), path, path.stat().st_size
+                )
+    return [files[key] for key in sorted(files)]
+
+
+def _spread(count: int) -> Iterator[int]:
+    """`range(count)` in an order of which every beginning covers the range about evenly."""
+    yield from dict.fromkeys((count - 1, 0))
+    gaps = deque([(0, count - 1)])
+    while gaps:
+        low, high = gaps.popleft()
+        if high - low > 1:
+            yield (middle := (low + high) // 2)
+            gaps += [(middle, high), (low, middle)]

@@ -1,0 +1,335 @@
+"""The report, as a person sees it in Chromium. Run folders are written by the real loggers."""
+
+import json
+import re
+import shutil
+import sys
+from itertools import pairwise
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from megarl.cli.report import selection, write_report
+from megarl.errors import UserError
+from megarl.tracking.trajectories import CsvLogger, JsonlLogger
+from tests.support.running import read_metrics, run, small_job, train_here, write_jsonl
+
+LOGGERS = pytest.mark.parametrize("logger", [CsvLogger, JsonlLogger])
+MARKUP = "</script><!--<script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">$data"
+
+
+def make_run(folder, rows=None, status="finished"):
+    folder.mkdir(parents=True)
+    (folder / "status").write_text(f"{status}\n")
+    rows = rows or [{"reward/mean": 0.25}, {"reward/mean": 0.5}, {"reward/mean": 0.75}]
+    write_jsonl(folder / "metrics.jsonl", [{"step": step, **row} for step, row in enumerate(rows, 1)])
+    return folder
+
+
+def log(folder, step, responses, rewards=None, *, logger=CsvLogger, split="train", prompt="a question"):
+    """Groups of two. An episode without a reward has timed out."""
+    rewards = rewards or [1.0] * len(responses)
+    ids = range(len(responses))
+    logger(folder / "trajectories").log(
+        step,
+        [prompt] * len(ids),
+        responses,
+        rewards,
+        split,
+        group_id=[n // 2 for n in ids],
+        episode_id=list(ids),
+        source=["sums"] * len(ids),
+        dropped=["timeout" if reward is None else None for reward in rewards],
+    )
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def view(browser, tmp_path):
+    """Opens the runs' report. Every test also checks that the page logs no error and fetches nothing."""
+    page = browser.new_page(viewport={"width": 1400, "height": 900}, offline=True)
+    out, faults = tmp_path / "report.html", []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda message: faults.append(message.text) if message.type == "error" else None)
+    page.on("request", lambda sent: None if sent.url.startswith(out.as_uri()) else faults.append(sent.url))
+
+    def open_report(*runs, tab="curves"):
+        write_report(runs, out)
+        page.goto(f"{out.as_uri()}#{tab}")
+        return page
+
+    expect.set_options(timeout=15_000)
+    yield open_report
+    page.close()
+    assert not faults
+
+
+def chart(page, title):
+    return page.get_by_role("figure", name=title, exact=True)
+
+
+def column(page, number):
+    return page.locator(f".episode td:nth-child({number})")
+
+
+def responses(page):
+    return column(page, 5)
+
+
+def hover_last_step(page, title):
+    plot = chart(page, title).locator("svg")
+    plot.hover(position={"x": plot.bounding_box()["width"] - 16, "y": 50})
+    return page.locator("#tooltip")
+
+
+@pytest.fixture(scope="module")
+def ppo_run(models, tmp_path_factory):
+    changes = dict(algorithm__estimator="gae", algorithm__kl_coef=0.1, eval__max_prompts=2)
+    job = small_job(models["llama"], tmp_path_factory.mktemp("ppo"), **changes)
+    train_here(job | {"data.eval": job["data.train"]}, "ppo")
+    return job["run.dir"]
+
+
+# This comes first, and `ppo_run` before `view`: once started, Playwright holds the thread's event loop.
+def test_a_real_ppo_run_shows_its_curves_and_episodes(ppo_run, view):
+    page, metrics = view(ppo_run), read_metrics(ppo_run)
+
+    expect(page.locator("#runs")).to_contain_text(re.compile("finished.*2 / 2"))
+    for title in ("Evaluation", "Response length", "Entropy", "Logprob gap", "Value loss", "Time by phase"):
+        expect(chart(page, title).locator("svg")).to_be_visible()
+    expect(page.get_by_role("figure", name="KL in the")).to_be_visible()
+    expect(chart(page, "Drop reasons")).to_contain_text("Nothing was dropped")
+    reward = f"{metrics[-1]['reward/mean']:.3g}"
+    expect(hover_last_step(page, "Reward")).to_have_text(f"Step 2run{reward}")
+    expect(chart(page, "Entropy").locator(".cursor")).to_have_attribute("visibility", "visible")
+
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.locator("#count")).to_have_text(f"16 episodes · mean reward {reward}")
+    expect(page.locator(".group")).to_have_count(4)
+    page.get_by_label("Split").select_option("Evaluation")
+    expect(page.locator("#count")).to_have_text(f"2 episodes · mean reward {metrics[-1]['eval/mean']:.3g}")
+
+
+def test_runs_with_one_name_are_overlaid_and_told_apart(view, tmp_path):
+    first = make_run(tmp_path / "a/run", status="stopped")
+    second = make_run(tmp_path / "b/run", [{"reward/mean": 0.1}, {"reward/mean": 0.2}], "running")
+    for folder, rate in ((first, 0.1), (second, 0.2)):
+        config = f"train: {{lr: {rate}, epochs: 1}}\nenv: {{args: {{token: private-{rate}}}}}"
+        (folder / "config.yaml").write_text(config)
+        log(folder, 1, [f"from {folder.parent.name}"])
+    page = view(first, second, first)
+
+    expect(page.locator("#runs tbody tr")).to_have_text(
+        ["a/runstopped30.75–train.lr=0.1", "b/runrunning20.2–train.lr=0.2"]  # noqa: RUF001
+    )
+    assert "private-" not in page.content()
+    expect(hover_last_step(page, "Reward")).to_have_text("Step 3a/run0.75b/run at 20.2")
+    expect(page.get_by_role("heading", name="Critic")).to_have_count(0)
+    page.get_by_label("a/run").uncheck()
+    expect(chart(page, "Reward").locator(".line")).to_have_count(1)
+
+    page.get_by_role("link", name="Trajectories").click()
+    expect(responses(page)).to_have_text(["from a"])
+    page.get_by_label("Run", exact=True).select_option("b/run")
+    expect(responses(page)).to_have_text(["from b"])
+
+
+def test_drops_and_time_are_broken_down_and_no_metric_is_lost(view, tmp_path):
+    row = {"time/step": 10, "time/rollout": 6, "time/train": 2, "time/sync": 1, "reward/format": 0.5}
+    row |= {"rollout/dropped/timeout": 2, "rollout/dropped/env_error": 0}
+    page = view(make_run(tmp_path / "run", [row] * 3))
+
+    expect(chart(page, "Drop reasons").locator(".legend span")).to_have_text(["timeout 6"])
+    expect(chart(page, "Time by phase").locator(".legend span")).to_have_text(
+        ["rollout 60%", "train 20%", "sync 10%", "other 10%"]
+    )
+    page.get_by_text("All other metrics").click()
+    expect(hover_last_step(page, "reward/format")).to_contain_text("0.5")
+
+
+def test_values_that_are_not_finite_are_marked_gaps(view, tmp_path):
+    values = [1.0, None, 2.0, float("inf"), float("nan")]
+    page = view(make_run(tmp_path / "run", [{"actor/grad_norm": v, "actor/entropy": None} for v in values]))
+
+    assert chart(page, "Gradient norm").locator(".line").get_attribute("d").count("M") == 2
+    expect(chart(page, "Entropy")).to_contain_text("steps without a finite value")
+    expect(hover_last_step(page, "Gradient norm")).to_contain_text("not finite")
+
+
+def test_a_run_that_has_only_started_says_so(view, tmp_path):
+    folder = make_run(tmp_path / "run", status="running")
+    (folder / "metrics.jsonl").unlink()
+    page = view(folder)
+
+    expect(page.get_by_text("No metrics to chart yet")).to_be_visible()
+    page.get_by_role("link", name="Trajectories").click()
+    expect(page.get_by_text("This run has no trajectory files")).to_be_visible()
+
+
+@LOGGERS
+def test_a_live_run_shows_what_is_written_whole(view, tmp_path, logger):
+    folder = make_run(tmp_path / "run", status="running")
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "reward/me')
+    log(folder, 4, ["whole", 'two\nlines "é" and more'], logger=logger)
+    (file,) = (folder / "trajectories").iterdir()
+    file.write_bytes(file.read_bytes().rpartition(b'" and more')[0])
+    file.with_stem("train_000005").touch()
+    page = view(folder, tab="trajectories")
+
+    expect(page.locator("#count")).to_have_text("0 episodes")
+    page.get_by_label("Previous step").click()
+    expect(responses(page)).to_have_text(["whole"])
+    expect(page.locator("#notes")).to_contain_text(f"{file.name} was still being written")
+    expect(page.locator("#runs")).to_contain_text("running30.75")
+
+
+@LOGGERS
+def test_model_text_is_shown_exactly_and_never_run(view, tmp_path, logger):
+    texts = [MARKUP, "=1+1", " -5", "'tis", "\tx", 'a,"b"\r\nc', "日本\u2028😀", "", "x" * 140_000]
+    texts.append("I could write\n\n[user]\nand\n\n[assistant]\nmyself")
+    folder = make_run(tmp_path / "<img src=x>$style", [{MARKUP: 1}], MARKUP)
+    log(folder, 1, texts, logger=logger, prompt=MARKUP)
+    page = view(folder)
+    page.get_by_text("All other metrics").click()
+    expect(page.locator("figcaption")).to_have_text(MARKUP)
+
+    page.get_by_role("link", name="Trajectories").click()
+    expect(responses(page)).to_have_count(len(texts))
+    for text in texts:
+        assert page.locator("#transcript pre").all_text_contents() == [MARKUP, text]
+        page.keyboard.press("ArrowDown")
+    assert page.title() == f"{folder.name} · megarl report"
+    expect(page.locator("img")).to_have_count(0)
+
+
+def test_a_conversation_is_shown_turn_by_turn(view, tmp_path):
+    folder = make_run(tmp_path / "run")
+    response = (
+        "[assistant]\nadd(2, 2)\n\n[note]\nmine\n\n[tool]\n4\n\n"
+        "[history replaced by]\n\n\n[user]\nSo?\n\n[assistant]\n4"
+    )
+    log(folder, 1, [response], prompt="[system]\nBe brief.\n\n[user]\n2 + 2?")
+    page = view(folder, tab="trajectories")
+
+    expect(page.locator("#transcript h3")).to_have_text(
+        ["system", "user", "assistant · turn 1", "tool", "history replaced by", "user", "assistant · turn 2"]
+    )
+    texts = ["Be brief.", "2 + 2?", "add(2, 2)\n\n[note]\nmine", "4", "", "So?", "4"]
+    assert page.locator("#transcript pre").all_text_contents() == texts
+    expect(column(page, 4)).to_have_text(["2"])
+
+
+def test_episodes_can_be_sorted_searched_and_picked_by_step_and_group(view, tmp_path):
+    folder = make_run(tmp_path / "run")
+    log(folder, 1, ["early f(x)", "other"])
+    log(folder, 2, ["nine", "ten F(x)", "late", "minus"], [9.0, 10.0, None, -1.0])
+    page = view(folder, tab="trajectories")
+
+    expect(page.locator(".group")).to_contain_text(["Group 0mean 9.5", "Group 1mean -1"])
+    page.get_by_role("button", name="Reward").click()
+    expect(column(page, 1)).to_have_text(["1", "0", "3", "2"])
+    page.get_by_role("button", name="Reward").click()
+    expect(column(page, 1)).to_have_text(["3", "0", "1", "2"])
+    page.get_by_label("Group").select_option("Group 1")
+    expect(responses(page)).to_have_text(["minus", "timeoutlate"])
+    responses(page).last.click()
+    expect(page.locator("#transcript")).to_contain_text("not scored")
+
+    page.get_by_label("Group").select_option("All groups")
+    page.get_by_label("Search").fill("f(x")
+    expect(responses(page)).to_have_text(["ten F(x)"])
+    expect(page.locator("#transcript mark")).to_have_text("F(x")
+    page.get_by_label("All steps").check()
+    expect(responses(page)).to_have_text(["early f(x)", "ten F(x)"])
+
+    page.get_by_label("All steps").uncheck()
+    page.keyboard.press("ArrowLeft")
+    expect(page).to_have_url(re.compile("/train/1$"))
+    page.reload()
+    expect(responses(page)).to_have_text(["early f(x)", "other"])
+
+
+def test_a_thousand_steps_are_all_there_and_few_rows_are_drawn(view, tmp_path):
+    folder = make_run(tmp_path / "run", [{"reward/mean": step / 1000} for step in range(1, 1001)])
+    for step in range(1, 1001):
+        log(folder, step, [f"reply {step}.{n}!" for n in range(64)])
+    page = view(folder, tab="trajectories/0/train/617")
+
+    expect(responses(page).first).to_have_text("reply 617.0!")
+    expect(page.locator("#notes")).to_be_empty()
+    page.get_by_label("All steps").check()
+    expect(page.locator("#count")).to_contain_text("64,000 episodes in 1,000 steps")
+    expect(responses(page)).to_have_count(200)
+    page.get_by_role("button", name="Show more").click()
+    expect(responses(page)).to_have_count(400)
+    page.get_by_label("Search").fill("reply 333.63!")
+    expect(responses(page)).to_have_text(["reply 333.63!"])
+
+
+def test_beyond_its_budget_a_report_spreads_its_steps_and_says_what_it_left_out(view, tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "BUDGET", 32 * 4000)
+    folder = make_run(tmp_path / "run")
+    for step in range(1, 101):
+        log(folder, step, [f"{step:<1000}"] * 8)
+    page = view(folder, tab="trajectories")
+
+    expect(page.locator("#notes")).to_contain_text("holds 32 of this run's 100 trajectory files")
+    expect(page.locator("#notes")).to_contain_text("only the first 2 episodes of train_000100.csv")
+    page.get_by_label("All steps").check()
+    expect(responses(page)).to_have_count(64)
+    steps = sorted(set(map(int, responses(page).all_text_contents())))
+    assert (steps[0], steps[-1]) == (1, 100)
+    assert max(later - earlier for earlier, later in pairwise(steps)) <= 7
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"step": 1, "rew', "line 1 is not JSON"),
+        ("[1]", "line 1 has no step number"),
+        ('{"reward/mean": 1}', "line 1 has no step number"),
+        ('{"step": 1, "reward/mean": "high"}', "on line 1, reward/mean is not a number"),
+    ],
+)
+def test_damaged_metrics_are_refused_and_the_earlier_report_stays(tmp_path, line, message):
+    folder, out = make_run(tmp_path / "run"), tmp_path / "report.html"
+    (folder / "metrics.jsonl").write_text(f"{line}\n{json.dumps({'step': 2})}\n")
+    out.write_text("earlier")
+    with pytest.raises(UserError, match=f"metrics.jsonl is damaged: {message}"):
+        write_report([folder], out)
+    assert out.read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("folder", "out", "message"),
+    [
+        ("typo", "report.html", "typo does not exist"),
+        (".", "report.html", "is not a run folder.*Runs inside it: .*run$"),
+        ("run/metrics.jsonl", "report.html", "is not a run folder"),
+        ("run", "run", "cannot write .*run: it is not a file"),
+        ("run", "missing/report.html", "cannot write .*report.html: No such file"),
+    ],
+)
+def test_wrong_paths_are_refused(tmp_path, folder, out, message):
+    make_run(tmp_path / "run")
+    with pytest.raises(UserError, match=message):
+        write_report([tmp_path / folder], tmp_path / out)
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_report_is_written_without_torch(tmp_path):
+    code = (
+        "import sys; from pathlib import Path; from megarl.cli.report import write_report;"
+        "folder = Path(sys.argv[1]); write_report([folder], folder / 'report.html');"
+        "assert 'torch' not in sys.modules"
+    )
+    run([sys.executable, "-c", code, make_run(tmp_path / "run")])
