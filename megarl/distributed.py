@@ -3,10 +3,13 @@
 import itertools
 import os
 import socket
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -14,13 +17,13 @@ import torch
 import torch.distributed as dist
 
 from megarl.config import ParallelConfig
-from megarl.errors import UserError
+from megarl.errors import RunError, UserError
 
 T = TypeVar("T")
 
 # Ranks wait here for the slowest rollout. Whatever they wait for has a deadline of its own.
 _HOST_TIMEOUT = timedelta(days=7)
-_meshes_opened = itertools.count()
+_SHOW_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class Mesh(HostGroup):
         self.layout = layout
         self.device = device
         self.at = layout.coordinates(self.rank)
-        self._store = store
+        self.store = store
         self._counters = itertools.count()
         names = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
@@ -116,7 +119,25 @@ class Mesh(HostGroup):
     def new_counter(self) -> Callable[[], int]:
         """All ranks call this together. Whichever of them calls the result gets the next of 0, 1, 2, ..."""
         key = f"counter/{next(self._counters)}"
-        return lambda: self._store.add(key, 1) - 1
+        return lambda: self.store.add(key, 1) - 1
+
+
+def check_shared(folder: Path, key: str, ranks: HostGroup) -> None:
+    """Rank 0 leaves a file, which all must see. A network file system may take a moment to show it."""
+    probe = ranks.broadcast(folder / f".probe-{uuid.uuid4().hex}")
+    if ranks.rank == 0:
+        with suppress(OSError):
+            probe.touch()
+    if not ranks.broadcast(probe.exists()):
+        raise UserError(f"{key}: cannot write to {folder}")
+    deadline = time.monotonic() + _SHOW_SECONDS
+    while not (seen := probe in folder.glob(".probe-*")) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = ranks.gather(None if seen else f"rank {ranks.rank} on {socket.gethostname()}")
+    if ranks.rank == 0:
+        probe.unlink()
+    if who := next(filter(None, blind), None):
+        raise UserError(f"{who} does not see rank 0's files in {folder}; {key} must be shared by all nodes")
 
 
 def world_size() -> int:
@@ -130,6 +151,26 @@ def local_device() -> torch.device:
     if index >= count:
         raise UserError(f"this node has {count} visible GPUs; start at most that many processes on it")
     return torch.device("cuda", index)
+
+
+def _fresh_keys(store: dist.Store, rank: int, world: int) -> dist.Store:
+    """torchrun's store keeps its keys across restarts, and its nodes count restarts differently.
+
+    So each rank draws a ticket, which rank 0 answers with a prefix for this launch.
+    """
+    if rank:
+        prefix = store.get(f"ticket/{store.add('tickets', 1)}").decode()
+        store.add(f"{prefix}/joined", 1)
+        return dist.PrefixStore(prefix, store)
+    prefix, answered = uuid.uuid4().hex, 0
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while (joined := 1 + store.add(f"{prefix}/joined", 0)) < world:
+        if time.monotonic() > deadline:
+            raise RunError(f"only {joined} of {world} ranks have started")
+        for ticket in range(answered + 1, (answered := store.add("tickets", 0)) + 1):
+            store.compare_set(f"ticket/{ticket}", "", prefix)
+        time.sleep(0.02)
+    return dist.PrefixStore(prefix, store)
 
 
 def _share_cores() -> None:
@@ -157,9 +198,7 @@ def open_mesh(layout: Layout) -> Iterator[Mesh]:
     rank = 0
     if layout.world > 1:
         store, rank, _ = next(dist.rendezvous("env://"))
-        # torchrun's store keeps its keys when it restarts the workers, and from one run to the next.
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        store = dist.PrefixStore(f"megarl/{restart}/{next(_meshes_opened)}", store)
+        store = _fresh_keys(dist.PrefixStore("megarl", store), rank, layout.world)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         dist.init_process_group("nccl", store=store, rank=rank, world_size=layout.world, device_id=device)

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -50,9 +51,12 @@ def main() -> int:
     write_prompts()
     recipe, *overrides = sys.argv[1:]
     arguments = [str(RECIPES / recipe / "demo.yaml"), *overrides]
+    signal.signal(signal.SIGINT, lambda *unused: None)  # the recipe gets it too, and saves before it ends
     status = subprocess.call([sys.executable, "-m", f"megarl.recipes.{recipe}", *arguments])
     if status == 0:
-        show_results(Path(megarl.load_config(arguments).run.dir))
+        folder = Path(megarl.load_config(arguments).run.dir)
+        if (folder / "status").read_text().strip() == "finished":
+            show_results(folder)
     return status
 
 

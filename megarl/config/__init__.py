@@ -3,6 +3,7 @@
 from megarl.config.loading import dump_config, load_config
 from megarl.config.schema import (
     AlgorithmConfig,
+    CheckpointConfig,
     Config,
     CriticConfig,
     DataConfig,
@@ -13,11 +14,13 @@ from megarl.config.schema import (
     ParallelConfig,
     RewardConfig,
     RolloutConfig,
+    RunConfig,
     TrainConfig,
 )
 
 __all__ = [
     "AlgorithmConfig",
+    "CheckpointConfig",
     "Config",
     "CriticConfig",
     "DataConfig",
@@ -28,6 +31,7 @@ __all__ = [
     "ParallelConfig",
     "RewardConfig",
     "RolloutConfig",
+    "RunConfig",
     "TrainConfig",
     "dump_config",
     "load_config",

@@ -36,8 +36,12 @@ def key(default: Any, meaning: str, rule: Rule | None = None) -> Any:
 
 @dataclass
 class RunConfig:
-    dir: str = key("runs/default", "Output folder.")
+    dir: str = key("runs/default", "Output folder. The same command resumes from its newest checkpoint.")
     seed: int = key(0, "Seeds the data order and every request.", NOT_NEGATIVE)
+    max_hours: float | None = key(None, "Save and stop before this launch has run so long.", POSITIVE)
+    heartbeat_timeout: float = key(
+        600.0, "End the job when a rank is silent for this many seconds.", POSITIVE
+    )
 
 
 @dataclass
@@ -105,6 +109,8 @@ class RolloutConfig:
     )
     stop_on_gap: bool = key(False, "Stop the run instead of warning.")
     timeout: float = key(1800.0, "Seconds that SGLang may take to start, or to answer a request.", POSITIVE)
+    stall_timeout: float = key(300.0, "Seconds that a generating server may fail its health check.", POSITIVE)
+    max_restarts: int = key(3, "Restarts of lost SGLang replicas within one step.", NOT_NEGATIVE)
     sglang_python: str | None = key(None, "Interpreter that has SGLang; found by itself if unset.")
     sglang_args: list[str] = key([], "Further command-line arguments for the SGLang server.")
     store: str | None = key(None, "Folder for samples in transit: `/dev/shm` on one node, else `run.dir`.")
@@ -181,11 +187,19 @@ class EnvConfig:
 class TrainConfig:
     steps: int = key(100, "Rollouts to train on.", POSITIVE)
     lr: float = key(1e-6, "AdamW's learning rate.", NOT_NEGATIVE)
+    schedule: str = key(
+        "constant", "How the rate falls after the warm-up.", one_of("constant", "linear", "cosine")
+    )
+    warmup_steps: int = key(0, "Steps over which the rate rises.", NOT_NEGATIVE)
+    final_lr_ratio: float = key(0.0, "The share of the rate towards which it falls.", UNIT)
     beta1: float = key(0.9, "AdamW's first-moment decay.", DECAY)
     beta2: float = key(0.999, "AdamW's second-moment decay.", DECAY)
     eps: float = key(1e-8, "AdamW's epsilon.", POSITIVE)
     weight_decay: float = key(0.0, "Decoupled weight decay; norms and biases are exempt.", NOT_NEGATIVE)
     max_grad_norm: float = key(1.0, "Clip the gradient to this norm; 0 turns clipping off.", NOT_NEGATIVE)
+    max_skipped_updates: int = key(
+        3, "Stop when more gradients in a row than this are not finite.", NOT_NEGATIVE
+    )
     prompts_per_update: int | None = key(None, "Groups in one optimizer step; all by default.", POSITIVE)
     epochs: int = key(1, "Passes over each rollout.", POSITIVE)
     micro_batch_tokens: int = key(4096, "Tokens computed in one micro-batch.", POSITIVE)

@@ -31,6 +31,7 @@ def build_dataset(files: Sequence[Path], config: DataConfig, folder: Path, needs
     marker = folder / "fingerprint"
     if marker.is_file() and marker.read_text() == fingerprint:
         return folder
+    marker.unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     columns: set[str] = set()
@@ -43,8 +44,17 @@ def build_dataset(files: Sequence[Path], config: DataConfig, folder: Path, needs
             if end == start:
                 raise UserError(f"{path} has no rows")
     (folder / "columns").write_text(json.dumps(sorted(columns)))
+    (folder / "digest").write_text(_digest(files))
     marker.write_text(fingerprint)
     return folder
+
+
+def _digest(files: Sequence[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
 
 
 def _records(path: Path, reader: RowReader, columns: set[str]) -> Iterator[bytes]:
@@ -68,6 +78,7 @@ class Dataset:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._columns = json.loads((folder / "columns").read_text())
+        self.digest = (folder / "digest").read_text()  # of the files' bytes
         self._size = os.path.getsize(folder / "offsets") // _OFFSET.size - 1
 
     def __len__(self) -> int:

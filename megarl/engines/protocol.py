@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Protocol
 
+from megarl.errors import RunError
 from megarl.resharding.transfer import ShardedWeights
 from megarl.samples import Integers
 
@@ -34,6 +35,10 @@ class Completion:
     finished: bool
 
 
+class EngineLost(RunError):
+    """A replica is dead or stalled."""
+
+
 class Memory(Enum):
     WEIGHTS = "weights"
     CACHE = "cache"  # the KV cache and CUDA graphs
@@ -54,7 +59,12 @@ class Generator(Protocol):
 class Engine(Generator, Protocol):
     """The side that the hand-over uses. All ranks call these methods together."""
 
-    def start(self) -> None: ...
+    @property
+    def lost(self) -> str | None:
+        """Why the replica that this rank leads is lost. Until it restarts, the hand-over passes it by."""
+
+    def start(self) -> None:
+        """Starts the replicas, or those that are lost, with the initial weights and all their memory."""
 
     def close(self) -> None:
         """Involves no other rank, so it is safe after an exception."""

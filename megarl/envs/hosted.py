@@ -8,18 +8,18 @@ import math
 import queue
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from megarl.config import EnvConfig
+from megarl.config import Config, EnvConfig
 from megarl.data.rows import Example
 from megarl.envs.adapters import GymnasiumEnv, SkyRLEnv
 from megarl.envs.calculator import CalculatorEnv
 from megarl.envs.doors import DoorsEnv
 from megarl.envs.step import Step
-from megarl.envs.task import Feedback, GradedReply
+from megarl.envs.task import Feedback, GradedReply, Task
 from megarl.envs.tools import ToolEnv
 from megarl.errors import UserError
 from megarl.failures import FailureLog
@@ -34,6 +34,20 @@ BUILT_IN = {
     "skyrl": SkyRLEnv,
     "tools": ToolEnv,
 }
+
+
+@contextlib.contextmanager
+def open_tasks(config: Config) -> Iterator[Callable[[], Task]]:
+    """Gives what makes each episode's task: the environment, or else one graded reply."""
+    grader = Grader(config.reward, config.rollout.max_new_tokens) if config.reward.fn else None
+    with contextlib.closing(grader) if grader else contextlib.nullcontext():
+        if grader and not config.env.cls:
+            yield lambda: GradedReply(grader)
+            return
+        environments = Environments(config.env, grader)
+        if getattr(environments.cls, "needs_prompt", False) and not config.data.train:
+            raise UserError(f"env.cls={config.env.cls} takes its prompts from data.train, which is not set")
+        yield environments
 
 
 class Environments:

@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint on disk or on the hub: its configuration, tokenizer and tensors."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -61,6 +62,17 @@ class Pretrained:
         ]
         ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
         return frozenset(token for token in ids if token is not None)
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells checkpoints of one shape apart, from 16 places in each file."""
+        digest = hashlib.sha256()
+        for path in sorted(set(self._files.values())):
+            with path.open("rb") as file:
+                for sixteenth in range(16):
+                    file.seek(path.stat().st_size * sixteenth // 16)
+                    digest.update(file.read(1 << 16))
+        return digest.hexdigest()[:16]
 
     def _read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""

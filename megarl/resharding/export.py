@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -20,25 +21,45 @@ FILE_BYTES = 2 << 30
 def export_model(
     weights: ShardedWeights, source: Pretrained, folder: Path, mesh: Mesh, file_bytes: int = FILE_BYTES
 ) -> None:
-    """All ranks call this, and rank 0 writes. The folder appears only when it is whole."""
+    """All ranks call this, and rank 0 writes."""
     target = checkpoint_placement(source.architecture, [0])
     buckets = weights.stream(target, partial(carve, weights.allocate(target)))
     if mesh.rank != 0:
         for _ in buckets:
             pass
         return
-    partial_folder = folder.with_name(f"{folder.name}.partial")
-    shutil.rmtree(partial_folder, ignore_errors=True)
-    partial_folder.mkdir(parents=True)
-    _write_weights(buckets, partial_folder, file_bytes)
+    write_model(buckets, weights.dtype, source, folder, file_bytes)
+
+
+def write_model(
+    buckets: Iterable[Tensors],
+    dtype: torch.dtype,
+    source: Pretrained,
+    folder: Path,
+    file_bytes: int = FILE_BYTES,
+) -> None:
+    """The folder appears, or replaces an older one, only when it is whole."""
+    unfinished, old = (folder.with_name(f".{folder.name}.{kind}") for kind in ("partial", "old"))
+    for leftover in (unfinished, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    write_description(source, dtype, unfinished)
+    _write_weights(buckets, unfinished, file_bytes)
+    if folder.exists():
+        folder.rename(old)
+    unfinished.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def write_description(source: Pretrained, dtype: torch.dtype, folder: Path) -> None:
+    """All of a Hugging Face folder but the weights."""
+    folder.mkdir(parents=True)
     config = dict(source.raw_config)
     # transformers 5 reads `dtype`, and older programs read `torch_dtype`.
-    config["dtype"] = config["torch_dtype"] = str(weights.dtype).removeprefix("torch.")
-    (partial_folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     if generation := source.generation_config:
-        (partial_folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
-    source.tokenizer.save_pretrained(partial_folder)
-    partial_folder.rename(folder)
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+    source.tokenizer.save_pretrained(folder)
 
 
 def _write_weights(buckets: Iterable[Tensors], folder: Path, file_bytes: int) -> None:

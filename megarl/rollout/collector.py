@@ -1,11 +1,14 @@
 """Plays groups on all replicas at once, until a step has enough of them."""
 
 import asyncio
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from megarl.data.order import PromptOrder
 from megarl.distributed import Mesh
+from megarl.engines.protocol import EngineLost
 from megarl.errors import UserError
 from megarl.rollout.episode import Episode, Player
 from megarl.rollout.groups import Acceptance, EpisodeReport, GroupReport, drop_counts, drop_unevenly_graded
@@ -26,7 +29,9 @@ class Collector:
         acceptance: Acceptance,
         concurrency: int,
         mesh: Mesh,
+        recover: Callable[[], None],
     ) -> None:
+        self._recover, self._waves = recover, itertools.count()
         self._player, self._prompts, self._acceptance, self._mesh = player, prompts, acceptance, mesh
         self._groups_at_once = max(1, concurrency // player.rules.group_size)
         self.cursor = 0  # the position of the next prompt
@@ -54,34 +59,39 @@ class Collector:
                     self.cursor += 1
         return groups
 
-    def play(self, positions: range, shelf: Shelf) -> list[GroupReport]:
-        """Plays exactly these prompts."""
-        own: list[GroupReport] = []
-        claim = self._mesh.new_counter()
-        if self._mesh.rank in self._player.engine.leaders:
-            label = f"{positions.start}-{self._mesh.rank}"
-            if self._player.engine.lockstep:
-                groups = run_to_end(self._play_share(positions))
-            else:
-                groups = run_to_end(self._play_claimed(positions, claim))
-            own = self._store(groups, shelf, label)
-        return sorted(
-            (report for part in self._mesh.gather(own) for report in part), key=lambda r: r.group_id
-        )
+    def play(self, positions: Sequence[int], shelf: Shelf) -> list[GroupReport]:
+        """Plays exactly these prompts. What a lost replica left unfinished is played again."""
+        reports: dict[int, GroupReport] = {}
+        engine = self._player.engine
+        while missing := [position for position in positions if position not in reports]:
+            groups: list[Group] = []
+            claim, label = self._mesh.new_counter(), f"{next(self._waves)}-{self._mesh.rank}"
+            if self._mesh.rank in engine.leaders:
+                with suppress(EngineLost):
+                    run_to_end(
+                        self._play_share(missing, groups)
+                        if engine.lockstep
+                        else self._play_claimed(missing, claim, groups)
+                    )
+            reports |= {
+                r.group_id: r for part in self._mesh.gather(self._store(groups, shelf, label)) for r in part
+            }
+            if len(reports) < len(positions):
+                self._recover()
+        return [reports[position] for position in positions]
 
-    async def _play_share(self, positions: range) -> list[Group]:
+    async def _play_share(self, positions: Sequence[int], groups: list[Group]) -> None:
         leaders = self._player.engine.leaders
         share = positions[leaders.index(self._mesh.rank) :: len(leaders)]
-        groups: list[Group] = []
         for start in range(0, len(share), self._groups_at_once):
             groups += await asyncio.gather(
                 *map(self._play_group, share[start : start + self._groups_at_once])
             )
-        return groups
 
-    async def _play_claimed(self, positions: range, claim: Callable[[], int]) -> list[Group]:
+    async def _play_claimed(
+        self, positions: Sequence[int], claim: Callable[[], int], groups: list[Group]
+    ) -> None:
         """A leader holds at most its fair share at a time, and claims more only as it finishes."""
-        groups = []
 
         async def work() -> None:
             while (claimed := claim()) < len(positions):
@@ -89,7 +99,6 @@ class Collector:
 
         fair_share = math.ceil(len(positions) / len(self._player.engine.leaders))
         await asyncio.gather(*(work() for _ in range(min(fair_share, self._groups_at_once))))
-        return groups
 
     async def _play_group(self, position: int) -> Group:
         prompt = self._prompts[position]

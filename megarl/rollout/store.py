@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from megarl.distributed import Mesh
+from megarl.distributed import Mesh, check_shared
 from megarl.errors import RunError, UserError
 from megarl.rollout.tables import from_row, to_table
 from megarl.samples import IGNORED, Sample, SampleIndex, SampleInfo, Trajectory, common_prefix
@@ -120,10 +120,7 @@ def open_store(folder: str | None, run_dir: Path, mesh: Mesh) -> Iterator[Sample
     parent = Path(folder) if folder else Path("/dev/shm") if in_memory else run_dir
     with contextlib.ExitStack() as stack:
         root = mesh.broadcast(stack.enter_context(_claim(parent)) if mesh.rank == 0 else None)
-        if blind := [rank for rank, sees in enumerate(mesh.gather(root.is_dir())) if not sees]:
-            raise UserError(
-                f"rank {blind[0]} cannot see {parent}; run.dir and rollout.store must be shared by all nodes"
-            )
+        check_shared(root, "rollout.store", mesh)
         try:
             yield SampleStore(root, mesh)
         except BaseException:
@@ -145,7 +142,8 @@ def _claim(parent: Path) -> Iterator[Path]:
             shutil.rmtree(marker.parent)
     try:
         with (root / "new").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):  # where nothing can be locked, nothing is removed either
+                fcntl.flock(lock, fcntl.LOCK_EX)
             (root / "new").rename(root / "lock")  # others never see it unlocked
             yield root
     finally:

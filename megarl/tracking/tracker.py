@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import json
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,19 +45,27 @@ def _log_method(plugin: Any, destination: Any) -> Any:
 class Tracker:
     """Rank 0 alone has one. Only a failure to write `metrics.jsonl` stops the run."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, first_step: int = 0) -> None:
+        """What TensorBoard has from `first_step` on is hidden."""
         self._folder, self._limit = Path(config.run.dir), config.log.max_trajectories
         self._failures: set[tuple[str, type]] = set()
-        self._tensorboard = SummaryWriter(self._folder / "tensorboard")
+        self._tensorboard = SummaryWriter(self._folder / "tensorboard", purge_step=first_step or None)
         self._wandb: Any = None
         if project := config.log.wandb_project:
             with self._tolerated("wandb"):
                 import wandb
 
-                settings = dataclasses.asdict(config)
+                settings, kept = dataclasses.asdict(config), self._folder / ".wandb-id"
+                earlier = kept.read_text() if first_step and kept.is_file() else None
                 self._wandb = wandb.init(
-                    project=project, name=self._folder.name, dir=self._folder, config=settings
+                    project=project,
+                    name=self._folder.name,
+                    dir=self._folder,
+                    config=settings,
+                    id=earlier,
+                    resume="allow" if earlier else None,
                 )
+                kept.write_text(self._wandb.id)
         self._loggers: dict[str, Callable[..., None]] = {}
         for name, plugin in find_loggers(config.log).items():
             destination = {"tensorboard": self._tensorboard, "wandb": self._wandb}.get(
@@ -67,8 +76,9 @@ class Tracker:
                     self._loggers[name] = _log_method(plugin, destination)
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        row = {name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}
         with (self._folder / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps({"step": step, **dict(sorted(metrics.items()))}) + "\n")
+            file.write(json.dumps({"step": step, **row}) + "\n")
         with self._tolerated("tensorboard"):
             for name, value in metrics.items():
                 self._tensorboard.add_scalar(name, value, step)

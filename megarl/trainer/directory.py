@@ -1,4 +1,4 @@
-"""The run's folder. Rank 0 alone manages it."""
+"""The run's folder, which rank 0 manages."""
 
 import contextlib
 import fcntl
@@ -6,6 +6,8 @@ import importlib.metadata
 import json
 import logging
 import platform
+import re
+import uuid
 from collections.abc import Iterator
 from itertools import count, filterfalse
 from pathlib import Path
@@ -16,16 +18,17 @@ from megarl.errors import UserError
 logger = logging.getLogger(__name__)
 
 _OUTPUTS = (
+    "checkpoints",
     "config.yaml",
     "hf",
     "logs",
     "metrics.jsonl",
     "profile",
     "rollouts",
-    "status",
     "tensorboard",
     "trajectories",
     "versions.json",
+    "status",  # moved last, as it marks the others as a run's
 )
 _PACKAGES = (
     "megarl",
@@ -51,11 +54,13 @@ def lock_directory(folder: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"run.dir: another job is writing to {folder}") from None
+        except OSError as error:  # such as Lustre mounted without `flock`
+            logger.warning(f"{folder} cannot be locked ({error.strerror}), so start only one job in it")
         yield
 
 
-def begin(config: Config) -> None:
-    """Records what runs. An earlier run's outputs are moved aside, never overwritten."""
+def start_afresh(config: Config) -> None:
+    """An earlier run's outputs are moved aside, never overwritten."""
     folder = Path(config.run.dir)
     if earlier := [folder / name for name in _OUTPUTS if (folder / name).exists()]:
         if not (folder / "status").is_file():
@@ -70,8 +75,28 @@ def begin(config: Config) -> None:
         for output in earlier:
             output.rename(archive / output.name)
         logger.info(f"The earlier run in {folder} was moved to {archive}.")
+
+
+def rewind(folder: Path, step: int) -> None:
+    """Removes what was logged after `step`, which is about to be run again."""
+    for path in [*folder.glob("trajectories/*_*"), *folder.glob("rollouts/step_*")]:
+        if (named := re.fullmatch(r"(train|eval|step)_(\d+)", path.stem)) and int(named[2]) > step:
+            path.unlink()
+    with contextlib.suppress(FileNotFoundError), (folder / "metrics.jsonl").open("r+b") as metrics:
+        end = 0
+        for line in metrics:
+            logged = re.match(rb'{"step": (\d+)', line)
+            if not line.endswith(b"\n") or (logged and int(logged[1]) > step):
+                break
+            end += len(line)
+        metrics.truncate(end)
+
+
+def begin(config: Config) -> None:
+    """Records what runs."""
+    folder = Path(config.run.dir)
     set_status(folder, "running")
-    (folder / "config.yaml").write_text(dump_config(config), encoding="utf-8")
+    _replace(folder / "config.yaml", dump_config(config))
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -80,5 +105,10 @@ def begin(config: Config) -> None:
 
 
 def set_status(folder: Path, status: str) -> None:
-    (folder / ".status").write_text(status + "\n")
-    (folder / ".status").replace(folder / "status")
+    _replace(folder / "status", status + "\n")
+
+
+def _replace(path: Path, text: str) -> None:
+    unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    unfinished.write_text(text, encoding="utf-8")
+    unfinished.replace(path)

@@ -26,18 +26,19 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
     if os.environ.get("LOCAL_RANK", "0") != "0" or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    where = f"on rank {os.environ['RANK']}: " if os.environ.get("WORLD_SIZE", "1") != "1" else ""
     try:
         train(load_config(arguments))
     except UserError as error:
-        _fail(f"error: {error}", 2)
+        fail(f"error: {error}", 2)
     except RunError as error:
-        _fail(f"error: {error}", 1)
+        fail(f"error: {where}{error}", 1)
     except KeyboardInterrupt:
-        _fail("interrupted", 130)
+        fail("interrupted", 130)
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            _fail(f"error: the disk is full: cannot write {error.filename or 'to run.dir'}", 1)
-        _fail(traceback.format_exc().rstrip(), 1)
+            fail(f"error: the disk is full: cannot write {error.filename or 'to run.dir'}", 1)
+        fail(where + traceback.format_exc().rstrip(), 1)
 
 
 def usage() -> str:
@@ -47,7 +48,7 @@ def usage() -> str:
     return "\n".join(lines)
 
 
-def _fail(message: str, status: int) -> NoReturn:
+def fail(message: str, status: int) -> NoReturn:
     if first_to_fail():
         print(message, file=sys.stderr)
     else:

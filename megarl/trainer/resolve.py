@@ -19,11 +19,24 @@ from megarl.trainer.gap import DEFAULT_LIMITS
 
 def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
     """A copy with no `auto` left and with absolute paths, which reruns from any folder."""
+    config = _settle(config, source, world, on_cuda)
+    config.model.layers = _layers(config.model.layers, on_cuda)
+    if config.rollout.engine == "sglang" and not config.rollout.replay:
+        find_python(config.rollout)
+        check_allocator(os.environ if on_cuda else {})
+    return config
+
+
+def resolve_for_gpus(config: Config, source: Pretrained, world: int) -> Config:
+    """For a dry run, which asks nothing of this machine."""
+    return _settle(config, source, world, on_cuda=True)
+
+
+def _settle(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
     config = copy.deepcopy(config)
     model, rollout = config.model, config.rollout
     if model.dtype == "auto":
         model.dtype = "bfloat16" if on_cuda else "float32"
-    model.layers = _layers(model.layers, on_cuda)
     if rollout.engine == "auto":
         rollout.engine = "sglang" if on_cuda else "local"
     rollout.max_logprob_gap = rollout.max_logprob_gap or DEFAULT_LIMITS[model.dtype]
@@ -36,9 +49,6 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
     else:
         check_engine_layout(source.architecture, rollout, world)
         _limit_lengths(config, longest_context(source.config))
-        if rollout.engine == "sglang":
-            find_python(rollout)
-            check_allocator(os.environ if on_cuda else {})
     _make_paths_absolute(config)
     return config
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -21,7 +22,7 @@ from megarl.rollout.groups import Acceptance, GroupReport, evaluation_metrics, t
 from megarl.rollout.saved import load_rollout, save_rollout, step_file
 from megarl.rollout.store import Rollout, Shelf
 from megarl.samples import SampleIndex
-from megarl.trainer.run import Run
+from megarl.trainer.run import Evaluator, Run
 from megarl.workers.actor import Actor
 from megarl.workers.hybrid import HybridEngine
 from megarl.workers.model import ShardedModel
@@ -29,11 +30,9 @@ from megarl.workers.model import ShardedModel
 logger = logging.getLogger(__name__)
 
 
-class Rollouts(Protocol):
+class Rollouts(Evaluator, Protocol):
     def collect(self, step: int) -> AbstractContextManager[Rollout]:
         """The step's samples, which are released when the block ends. The block is timed as training."""
-
-    def evaluate(self, step: int) -> Mapping[str, float]: ...
 
 
 def open_rollouts(run: Run, algorithm: Algorithm, actor: Actor, *others: ShardedModel | None) -> Rollouts:
@@ -76,7 +75,10 @@ class _Live:
             run.datasets.get("train") or [Example({}, [], "env")], config.run.seed, config.data.shuffle
         )
         acceptance = Acceptance(complete=algorithm.needs_groups, varied=rollout.filter_groups)
-        self._training = Collector(player, prompts, acceptance, rollout.max_concurrency, run.mesh)
+        collector = partial(
+            Collector, concurrency=rollout.max_concurrency, mesh=run.mesh, recover=self._hybrid.recover
+        )
+        self._training = collector(player, prompts, acceptance)
         if "eval" in run.datasets:
             rules = replace(
                 rules,
@@ -87,7 +89,7 @@ class _Live:
             seed = derive_seed(config.run.seed, "eval")
             prompts = PromptOrder(run.datasets["eval"], seed, shuffle=evaluation.max_prompts is not None)
             player = replace(player, rules=rules)
-            self._evaluation = Collector(player, prompts, Acceptance(), rollout.max_concurrency, run.mesh)
+            self._evaluation = collector(player, prompts, Acceptance())
 
     @contextmanager
     def collect(self, step: int) -> Iterator[Rollout]:
@@ -113,6 +115,12 @@ class _Live:
                 groups = self._evaluation.play(range(min(available, config.max_prompts or available)), shelf)
             self._log_trajectories(step, "eval", groups, shelf)
         return evaluation_metrics(groups, config.group_size)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"next_prompt": self._training.cursor}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._training.cursor = state.get("next_prompt", 0)
 
     def _log_trajectories(self, step: int, split: str, groups: Sequence[GroupReport], shelf: Shelf) -> None:
         if self._run.tracker:
@@ -148,6 +156,12 @@ class _Replayed:
 
     def evaluate(self, step: int) -> Mapping[str, float]:
         return {}
+
+    def state_dict(self) -> dict[str, int]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """The step alone says which file comes next."""
 
 
 def _train_on(rollout: Rollout, step: int, run: Run) -> Iterator[Rollout]:

@@ -32,6 +32,7 @@ class HostAdamW:
                     self._links.append((shard, master, weight_of.get(shard, shard)))
             for device_master in weight_of:
                 device_master.untyped_storage().resize_(0)
+        self.masters = {shard: master for shard, master, _ in self._links}
         self.adam = torch.optim.AdamW(groups, config.lr, (config.beta1, config.beta2), config.eps, fused=True)
 
     @torch.no_grad()
@@ -41,5 +42,9 @@ class HostAdamW:
             assert master.grad is not None and shard.grad is not None
             master.grad.copy_(shard.grad)
         self.adam.step()
+        self.publish()
+
+    @torch.no_grad()
+    def publish(self) -> None:
         for _, master, weight in self._links:
             weight.copy_(master)

@@ -1,8 +1,11 @@
 """What the actor and the critic share: an optimizer, and the steps that it takes on a batch."""
 
+import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from statistics import fmean
 
 from torch import Tensor
 
@@ -13,6 +16,8 @@ from megarl.distributed import Mesh
 from megarl.models.pretrained import Pretrained
 from megarl.workers.model import ShardedModel
 from megarl.workers.optimizer import Optimizer
+
+logger = logging.getLogger(__name__)
 
 
 class Tally:
@@ -45,6 +50,12 @@ class Learner(ShardedModel):
         self.memories += [self.optimizer.gradient_memory, self.optimizer.state_memory]
         self._modules = self.optimizer.modules
 
+    def state_dict(self) -> dict[str, int]:
+        return {"optimizer_steps": self.optimizer.steps}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.optimizer.resume(state["optimizer_steps"])
+
     def _learn(
         self, batch: Batch, tally: Tally, objective: Callable[[int, MicroBatch, Tensor], Tensor]
     ) -> dict[str, float]:
@@ -55,7 +66,11 @@ class Learner(ShardedModel):
             self._run(update.micro_batches, partial(objective, number), backward=True)
             norms.append(self.optimizer.step())
         tokens = batch.trained * self._config.epochs
-        metrics: dict[str, float] = defaultdict(float, grad_norm=sum(norms) / len(norms))
+        finite = list(filter(math.isfinite, norms))
+        if len(finite) < len(norms) and self.mesh.rank == 0:
+            logger.warning("a gradient was not finite, so its update was skipped")
+        metrics: dict[str, float] = defaultdict(float, lr=self.optimizer.lr, grad_norm=fmean(finite or norms))
+        metrics["skipped_updates"] = len(norms) - len(finite)
         own = {name: float(total) for name, total in tally.sums.items()} if self.mesh.at.tp == 0 else {}
         for sums in self.mesh.gather(own):
             for name, total in sums.items():

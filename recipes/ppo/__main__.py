@@ -2,13 +2,20 @@
 
 import megarl
 
+DEFAULTS = ["algorithm.estimator=gae"]
 
-def train(config: megarl.Config) -> None:
+
+def choose_algorithm(config: megarl.Config) -> megarl.Algorithm:
     algorithm = megarl.Algorithm(config)
     if not algorithm.needs_critic:
         raise megarl.UserError(
             f"algorithm.estimator={config.algorithm.estimator} has no use for a critic; see grpo"
         )
+    return algorithm
+
+
+def train(config: megarl.Config) -> None:
+    algorithm = choose_algorithm(config)
     with megarl.Run(config) as run:
         config = run.config  # with every `auto` resolved
         critic = megarl.Critic(run.source, config.model, config.train, config.critic, run.mesh)
@@ -16,7 +23,7 @@ def train(config: megarl.Config) -> None:
         reference = megarl.Policy(run.source, config.model, run.mesh) if algorithm.needs_reference else None
         rollouts = megarl.open_rollouts(run, algorithm, actor, reference, critic)
 
-        for step in run.steps(rollouts.evaluate):
+        for step in run.steps(rollouts, actor=actor, critic=critic, algorithm=algorithm):
             with rollouts.collect(step) as rollout:
                 batch = actor.prepare(rollout, algorithm)
                 experience = algorithm.observe(batch, actor, reference, critic.values(batch))
@@ -28,4 +35,4 @@ def train(config: megarl.Config) -> None:
 
 
 if __name__ == "__main__":
-    megarl.launch(train, defaults=["algorithm.estimator=gae"])
+    megarl.launch(train, DEFAULTS)

@@ -9,10 +9,14 @@ from megarl.recipes.grpo.__main__ import train as train_without_critic
 from megarl.recipes.ppo.__main__ import train as train_with_critic
 
 
-def train(config: megarl.Config) -> None:
+def choose_algorithm(config: megarl.Config) -> megarl.Algorithm:
     if not (config.env.cls or config.rollout.replay):
         raise megarl.UserError("env.cls is required: a built-in name, file.py:name or package.module:name")
-    (train_with_critic if megarl.Algorithm(config).needs_critic else train_without_critic)(config)
+    return megarl.Algorithm(config)
+
+
+def train(config: megarl.Config) -> None:
+    (train_with_critic if choose_algorithm(config).needs_critic else train_without_critic)(config)
 
 
 if __name__ == "__main__":

@@ -5,32 +5,14 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support import oracle
+from tests.support.processes import descendants, wait_for
 from tests.support.running import ROOT, overrides, read_metrics, run, small_job, torchrun, write_jsonl
-
-
-def descendants(marker):
-    """Processes that inherited `marker` from one that this test started."""
-    found = []
-    for process in psutil.process_iter(["environ", "status"]):
-        if (process.info["environ"] or {}).get("MEGARL_TEST_JOB") == marker and process.info[
-            "status"
-        ] != "zombie":
-            found.append(process)
-    return found
-
-
-def wait_for(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.2)
-    return condition()
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Faults that a real server will not produce on request, injected by a stand-in on loopback."""
 
+import asyncio
 import json
 import threading
 import time
@@ -10,6 +11,7 @@ import torch
 
 import megarl
 from megarl.config import ModelConfig, TrainConfig
+from megarl.engines.protocol import EngineLost
 from megarl.engines.sglang.launch import Site, server_environment
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender
@@ -23,7 +25,6 @@ class Handler(BaseHTTPRequestHandler):
         status, reply = self.server.replies.get(self.path.partition("?")[0], (200, {}))
         if "delay" in reply:
             time.sleep(reply["delay"])
-            return
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -54,11 +55,6 @@ def stand_in(models, mesh, tmp_path):
         ("/flush_cache", (400, {"message": "busy"}), "(?s)refused /flush_cache.*busy.*its last words"),
         ("/update_weights_from_tensor", (400, {}), "refused /update_weights_from_tensor"),
         ("/model_info", (200, {"weight_version": "6"}), "serves weight version 6 after being sent 7"),
-        (
-            "/end_weight_update",
-            (200, {"delay": 1.5}),
-            r"did not answer /end_weight_update within rollout\.timeout",
-        ),
     ],
 )
 def test_a_sync_that_may_not_have_taken_stops_the_run(stand_in, path, reply, message):
@@ -68,6 +64,24 @@ def test_a_sync_that_may_not_have_taken_stops_the_run(stand_in, path, reply, mes
     http.replies[path] = reply
     with pytest.raises(RunError, match=message):
         sender.send(weights, 7)
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [((200, {"delay": 1.5}), "did not answer /begin_weight_update"), ((500, {}), "status 500")],
+)
+def test_a_server_that_is_lost_in_a_sync_is_passed_by_and_never_asked_to_generate(stand_in, reply, message):
+    http, sender, weights = stand_in
+    http.replies = {"/begin_weight_update": reply}
+    sender.send(weights, 7)
+    with pytest.raises(EngineLost, match=message):
+        asyncio.run(sender.server.generate({}, 10))
+
+
+def test_a_slow_reply_is_waited_for_while_the_server_is_healthy(stand_in):
+    http, sender, _ = stand_in
+    http.replies = {"/generate": (200, {"delay": 0.8})}
+    assert asyncio.run(sender.server.generate({}, 0.2)) == {"delay": 0.8} and not sender.server.lost
 
 
 def test_a_checksum_that_differs_stops_the_run(stand_in):

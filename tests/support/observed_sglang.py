@@ -18,7 +18,7 @@ arguments = sys.argv[1:]
 folder, rank = Path(megarl.load_config(arguments).run.dir), os.environ["RANK"]
 calls = []
 real_collect = Collector.collect
-real_request, real_load, real_steps = Server.request, SGLangEngine.load, megarl.Run.steps
+real_request, real_load, real_steps = Server._request, SGLangEngine.load, megarl.Run.steps
 
 
 async def request(self, path, body):
@@ -38,8 +38,8 @@ def load(self, weights, version):
         (folder / f"checksums-{rank}.json").write_text(json.dumps([each["checksums"] for each in ranks]))
 
 
-def steps(self, evaluate):
-    for step in real_steps(self, evaluate):
+def steps(self, rollouts, **parts):
+    for step in real_steps(self, rollouts, **parts):
         calls.append(f"step {step}")
         yield step
 
@@ -52,6 +52,6 @@ def collect(self, *arguments):
     return groups
 
 
-Server.request, SGLangEngine.load, megarl.Run.steps, Collector.collect = request, load, steps, collect
+Server._request, SGLangEngine.load, megarl.Run.steps, Collector.collect = request, load, steps, collect
 runpy.run_module(f"megarl.recipes.{recipe}", run_name="__main__")
 (folder / f"calls-{rank}.json").write_text(json.dumps(calls))

@@ -1,7 +1,9 @@
 """Starting real processes, and small jobs to give them."""
 
+import hashlib
 import importlib
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -65,3 +67,14 @@ def train_here(settings, recipe="grpo"):
         megarl.load_config(overrides(settings))
     )
     return read_metrics(settings["run.dir"])
+
+
+def outcome(run_dir):
+    """All of a run that does not depend on the clock: its metrics, and the hash of each result file."""
+    metrics = [
+        {key: value for key, value in step.items() if not re.match("time|speed|memory", key)}
+        for step in read_metrics(run_dir)
+    ]
+    files = [*run_dir.glob("hf/*.safetensors"), *run_dir.glob("trajectories/*"), *run_dir.glob("rollouts/*")]
+    assert (run_dir / "status").read_text() == "finished\n"
+    return metrics, {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}

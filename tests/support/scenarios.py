@@ -121,6 +121,7 @@ def play(config, source, mesh, store):
         for action in ("offload", "restore"):
             for memory in actor.memories + (critic.memories if critic else []):
                 getattr(memory, action)()
+    result["bytes"] = [memory.resident_bytes for memory in actor.memories]
     return result | {"weights": assemble(actor, actor.parameters)}
 
 

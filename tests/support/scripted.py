@@ -83,5 +83,10 @@ def make_prompts(scores, texts=None):
 
 def make_collector(mesh, scores, acceptance, engine=None, texts=None, concurrency=64):
     return Collector(
-        make_player(engine or ScriptedEngine()), make_prompts(scores, texts), acceptance, concurrency, mesh
+        make_player(engine or ScriptedEngine()),
+        make_prompts(scores, texts),
+        acceptance,
+        concurrency,
+        mesh,
+        recover=None,
     )

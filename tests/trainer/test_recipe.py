@@ -106,8 +106,8 @@ def test_two_ranks_sample_the_same_episodes_and_learn_the_same(job, tmp_path):
     assert oracle.worst_error(two, one) < (1e-5, "")
 
 
-def test_a_second_run_in_a_folder_keeps_the_first(models, tmp_path):
-    settings = small_job(models["llama"], tmp_path, train__steps=1)
+def test_without_checkpoints_a_second_run_in_a_folder_keeps_the_first(models, tmp_path):
+    settings = small_job(models["llama"], tmp_path, train__steps=1, checkpoint__every=0)
     first = train_here(settings)
     train_here(settings | {"run.seed": 1})
     assert read_metrics(tmp_path / "run/previous/1") == first != read_metrics(tmp_path / "run")
@@ -160,7 +160,7 @@ def test_a_stale_engine_is_warned_about_and_can_stop_the_run(models, tmp_path, m
     monkeypatch.setattr(
         LocalEngine, "load", lambda self, weights, version: version > 1 or load(self, weights, 1)
     )
-    settings = small_job(models["llama"], tmp_path, train__steps=3)
+    settings = small_job(models["llama"], tmp_path, train__steps=3, checkpoint__every=0)
     assert len(train_here(settings)) == 3
     assert re.findall(r"warning: at step (\d) the engine's logprobs differ", capsys.readouterr().out) == [
         "2",

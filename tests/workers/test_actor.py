@@ -107,11 +107,16 @@ def test_nothing_waits_for_the_device_inside_the_micro_batch_loop(models, tmp_pa
     assert operators and not waits
 
 
-def test_a_gradient_that_is_not_finite_stops_the_run_before_the_update(models, tmp_path):
+def test_a_gradient_that_is_not_finite_reaches_no_weight_and_repeats_stop_the_run(models, tmp_path):
     (tmp_path / "loss.py").write_text("def loss(tokens, config):\n    return tokens.logprobs / 0\n")
-    with pytest.raises(RunError, match="gradient's norm is nan"):
-        train_here(replay_job(models, tmp_path, algorithm__loss=f"{tmp_path}/loss.py:loss"))
-    assert not (tmp_path / "run/hf").exists()
+    settings = small_job(models["llama"], tmp_path, algorithm__loss=f"{tmp_path}/loss.py:loss")
+    for step in train_here(settings):
+        assert (step["actor/skipped_updates"], step["actor/grad_norm"]) == (1, None)
+        assert step["rollout/logprob_gap"] < 1e-5
+    weights = [oracle.read_tensors(folder) for folder in (tmp_path / "run/hf", models["llama"])]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    with pytest.raises(RunError, match="not been finite in 4 updates"):
+        train_here(settings | {"train.steps": 9})
 
 
 def test_a_loss_and_an_estimator_of_ones_own_get_the_kl_term_and_equal_the_built_in_ones(models, tmp_path):

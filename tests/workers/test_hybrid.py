@@ -1,9 +1,12 @@
 """The hand-over, with a real actor and an engine that is as strict as SGLang is on a GPU."""
 
+from dataclasses import astuple
+
 import pytest
 import torch
 
 import megarl
+from megarl.cli.memory import model_state
 from megarl.config import ModelConfig, RolloutConfig, TrainConfig
 from megarl.engines.protocol import Memory
 from megarl.errors import RunError
@@ -16,6 +19,8 @@ from tests.support.running import small_job, train_here
 
 
 class StrictEngine:
+    lost = None
+
     def __init__(self, memories):
         self.memories, self.holding, self.seen, self.version = memories, set(), [], None
 
@@ -24,7 +29,7 @@ class StrictEngine:
 
     def start(self):
         self.note("start")
-        self.holding = set(Memory)
+        self.holding, self.lost, self.version = set(Memory), None, None
 
     def release(self, memory):
         self.note(f"release {memory.value}")
@@ -95,6 +100,8 @@ def test_what_is_offloaded_is_all_of_the_trainer(parts):
     assert per_parameter == pytest.approx(
         dict(parameters=2, gradients=4, optimizer=12, reference=2), rel=0.01
     )
+    estimate = model_state(actor.source.architecture, actor.mesh.layout, 0, width=2)
+    assert [memory.resident_bytes for memory in actor.memories] == pytest.approx(astuple(estimate), rel=0.01)
 
 
 def test_an_offloaded_optimizer_keeps_nothing_on_the_device(models, mesh):
@@ -128,3 +135,19 @@ def test_no_collective_runs_after_an_exception(models, tmp_path, monkeypatch):
         with pytest.raises(RunError, match="injected"):
             train_here(small_job(models["llama"], tmp_path, rollout__offload=True))
     assert not collectives.groups
+
+
+def test_a_lost_engine_restarts_on_an_empty_device_and_gets_the_current_weights_up_to_a_limit(parts):
+    hybrid, engine, _ = parts
+    hybrid.start()
+    with pytest.raises(RunError, match="max_restarts=3: it died"), hybrid.serving():
+        for _ in range(4):
+            engine.lost, engine.seen = "it died", []
+            hybrid.recover()
+            assert (engine.holding, engine.version) == (set(Memory), 1)
+            assert engine.seen == [
+                ("start", set()),
+                ("release cache", set()),
+                ("load", {"parameters"}),
+                ("resume cache", set()),
+            ]

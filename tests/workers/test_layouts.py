@@ -1,12 +1,16 @@
 """The layout never changes the maths: real Megatron under real torchrun against plain transformers."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cache
 
 import pytest
 import torch
 
+from megarl.cli.memory import model_state
+from megarl.config import ParallelConfig
+from megarl.distributed import Layout
+from megarl.models.pretrained import Pretrained
 from tests.support import oracle
 from tests.support.running import overrides, run, torchrun
 from tests.support.tiny import VOCAB
@@ -234,3 +238,13 @@ def test_the_lopsided_scenario_gives_ranks_three_micro_batches_one_and_none(lab,
     results = lab.results(job, name)
     assert {sum(map(bool, step)) for result in results for step in result["work"]} == {0, 1, 3}
     assert len({tuple(map(len, result["work"])) for result in results}) == 1
+
+
+@pytest.mark.parametrize(("job", "name"), cases(lambda name: name in ("llama", "qwen2_flat", "qwen3_moe")))
+def test_the_memory_estimate_is_what_each_rank_allocates(lab, job, name):
+    model = Pretrained(str(lab.models[SCENARIOS[name].model])).architecture
+    layout = Layout.of(ParallelConfig(**JOBS[job].parallel), JOBS[job].ranks)
+    for result in lab.results(job, name):
+        estimate = model_state(model, layout, result["at"]["pp"], width=4)
+        # Megatron pads its buffers a little, which shows in models this small.
+        assert result["bytes"] == pytest.approx(astuple(estimate), rel=0.05)

@@ -23,6 +23,7 @@ class LocalEngine:
     """Every rank is a replica with a whole copy of the model."""
 
     lockstep = True
+    lost = None
 
     def __init__(self, source: Pretrained, dtype: torch.dtype, mesh: Mesh) -> None:
         self.leaders = range(mesh.layout.world)

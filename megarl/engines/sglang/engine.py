@@ -15,7 +15,7 @@ from megarl.config import RolloutConfig
 from megarl.distributed import Mesh
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.engines.sglang.launch import Site, find_python, node_address, server_arguments, server_environment
-from megarl.engines.sglang.server import Server
+from megarl.engines.sglang.server import Server, clear_leftovers
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError
 from megarl.models.pretrained import Pretrained
@@ -35,6 +35,7 @@ class SGLangEngine:
         self._replica = mesh.split(config.tp)
         self._process: Server | None = None  # the one that this rank started
         self.server: Server | None = None  # the one that it leads
+        self.sender = WeightSender(source.architecture, None, self._replica, mesh)
         self._prefills: dict[bytes, asyncio.Task[Any]] = {}
 
     def start(self) -> None:
@@ -46,7 +47,10 @@ class SGLangEngine:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         key = self._replica.broadcast(secrets.token_hex(16))
-        if site := self._site():
+        site = self._site()
+        if self._replica.broadcast(bool(self.lost or not self.server)) and site:
+            self.close()
+            clear_leftovers()
             self._process = Server(site.port, key, self._logs / f"sglang-{mesh.rank}.log", config.timeout)
             arguments = server_arguments(self._source.folder, self._dtype, config, site, key)
             python = find_python(config)
@@ -54,7 +58,11 @@ class SGLangEngine:
             if site.node == 0:
                 self.server = self._process
                 self.server.wait_until_healthy()
-        self.sender = WeightSender(self._source.architecture, self.server, self._replica, mesh)
+        self.sender.server = self.server
+
+    @property
+    def lost(self) -> str | None:
+        return self.server.lost if self.server else None
 
     def close(self) -> None:
         if self._process:
@@ -64,18 +72,19 @@ class SGLangEngine:
         if self.server:
             if memory is Memory.CACHE:
                 flush_cache(self.server)
-            self.server.call("/release_memory_occupation", tags=_TAGS[memory])
+            self.server.attempt("/release_memory_occupation", tags=_TAGS[memory])
 
     def resume(self, memory: Memory) -> None:
         if self.server:
-            self.server.call("/resume_memory_occupation", tags=_TAGS[memory])
+            self.server.attempt("/resume_memory_occupation", tags=_TAGS[memory])
 
     def prove_sync(self, initial: ShardedWeights) -> None:
         self.sender.prove(initial)
 
     def load(self, weights: ShardedWeights, version: int) -> None:
         self.sender.send(weights, version)
-        if self._config.verify_every and version % self._config.verify_every == 0:
+        due = self._config.verify_every and version % self._config.verify_every == 0
+        if due and not any(self._mesh.gather(self.lost)):
             self.sender.verify(weights, version)
 
     def lane(self) -> AbstractContextManager[None]:
@@ -95,7 +104,7 @@ class SGLangEngine:
             "stop_token_ids": sorted(self._source.stop_ids),
         }
         body = {"input_ids": prompt, "sampling_params": parameters, "return_logprob": True}
-        reply = await self.server.request("/generate", body)
+        reply = await self.server.generate(body, self._config.stall_timeout)
         ending = reply["meta_info"]["finish_reason"]
         if ending["type"] not in ("stop", "length"):
             raise RunError(f"SGLang gave up on a request: {ending}")
@@ -108,7 +117,7 @@ class SGLangEngine:
         """Caches a prompt once. Requests that arrived together would each compute it."""
         if key not in self._prefills:
             body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
-            self._prefills[key] = asyncio.create_task(server.request("/generate", body))
+            self._prefills[key] = asyncio.create_task(server.generate(body, self._config.stall_timeout))
             self._prefills[key].add_done_callback(lambda _: self._prefills.pop(key))
         await self._prefills[key]
 

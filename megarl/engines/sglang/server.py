@@ -13,7 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import psutil
 
+from megarl.compat.sglang_launcher import shared_files
+from megarl.engines.protocol import EngineLost
 from megarl.engines.sglang.launch import COMPAT
 from megarl.errors import RunError
 
@@ -28,6 +31,10 @@ class Server:
         self._headers = {"Authorization": f"Bearer {key}"}
         self._log, self._timeout = log, timeout
         self._process: subprocess.Popen[bytes] | None = None
+        self._files: list[Path] = []  # in shared memory
+        self._probe: asyncio.Future[None] | None = None
+        self._heard = time.monotonic()
+        self.lost: str | None = None
 
     def start(self, python: str, arguments: list[str], environment: Mapping[str, str]) -> None:
         self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -49,53 +56,114 @@ class Server:
         assert self._process
         deadline = time.monotonic() + self._timeout
         while self._process.poll() is None:
-            with contextlib.suppress(RunError):
-                asyncio.run(self.request("/health", None))
+            if asyncio.run(self._healthy(self._timeout)):
+                self._files = shared_files(self._members())
                 return
             if time.monotonic() > deadline:
-                raise self._failure(f"was not healthy within rollout.timeout ({self._timeout:g} s)")
+                raise RunError(
+                    self._describe(f"was not healthy within rollout.timeout ({self._timeout:g} s)")
+                )
             time.sleep(0.25)
-        raise self._failure("exited while starting")
+        raise RunError(self._describe("exited while starting"))
 
     def stop(self) -> None:
+        """A server that is frozen or half dead cannot clean up after itself, so this does."""
         if self._process is None:
             return
+        files = [*self._files, *shared_files(self._members())]
         process, self._process = self._process, None
         assert process.stdin
         process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(10)
-        with contextlib.suppress(ProcessLookupError):  # a frozen server cannot end itself
+            process.wait(0 if self.lost else 10)
+        with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        for path in files:
+            path.unlink(missing_ok=True)
 
     def call(self, path: str, **body: Any) -> Any:
-        return asyncio.run(self.request(path, body))
+        return asyncio.run(self._request(path, body))
 
-    def get(self, path: str) -> Any:
-        return asyncio.run(self.request(path, None))
+    def attempt(self, path: str, method: str = "POST", **body: Any) -> Any:
+        """None if the server is lost, for callers that other ranks are waiting for. A refusal still raises."""
+        with contextlib.suppress(EngineLost):
+            return asyncio.run(self._request(path, body if method == "POST" else None))
+        return None
 
-    async def request(self, path: str, body: Mapping[str, Any] | None) -> Any:
-        """POSTs `body`, or GETs. Anything but success is a `RunError`."""
-        method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(self._timeout)
+    async def generate(self, body: Mapping[str, Any], patience: float) -> Any:
+        """Replies may rightly take long, so a silent server is judged by its health check."""
+        request = asyncio.ensure_future(self._request("/generate", body))
         try:
-            async with aiohttp.request(
-                method, self._url + path, json=body, headers=self._headers, timeout=timeout
-            ) as response:
-                text = await response.text()
-        except TimeoutError as error:
-            raise self._failure(
-                f"did not answer {path} within rollout.timeout ({self._timeout:g} s)"
-            ) from error
-        except aiohttp.ClientError as error:
-            raise self._failure(f"is gone ({path}: {error})") from error
-        if response.status != 200:
-            raise self._failure(f"refused {path} with status {response.status}: {text.strip()[:500]}")
-        return json.loads(text) if response.content_type == "application/json" else text
+            while not (await asyncio.wait([request], timeout=min(patience / 4, 10)))[0]:
+                if time.monotonic() - self._heard > patience / 4 and (not self._probe or self._probe.done()):
+                    self._probe = asyncio.ensure_future(self._check_health(patience))
+            return request.result()
+        finally:
+            request.cancel()
 
-    def _failure(self, what: str) -> RunError:
+    async def _check_health(self, patience: float) -> None:
+        began = time.monotonic()
+        while not await self._healthy(patience) and self._heard < began and not self.lost:
+            if time.monotonic() - began >= patience:
+                self._lose(f"has stalled for rollout.stall_timeout ({patience:g} s)")
+            await asyncio.sleep(0.25)
+
+    async def _healthy(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError, aiohttp.ClientError):
+            return (await self._exchange("/health", None, seconds))[0] == 200
+        return False
+
+    async def _request(self, path: str, body: Mapping[str, Any] | None) -> Any:
+        if self.lost:
+            raise EngineLost(self.lost)
+        try:
+            status, reply = await self._exchange(path, body, self._timeout)
+        except TimeoutError as error:
+            raise self._lose(f"did not answer {path} within rollout.timeout ({self._timeout:g} s)") from error
+        except aiohttp.ClientError as error:
+            raise self._lose(f"is gone ({path}: {error})") from error
+        if status != 200:
+            refusal = f"refused {path} with status {status}: {str(reply).strip()[:500]}"
+            raise self._lose(refusal) if status >= 500 else RunError(self._describe(refusal))
+        return reply
+
+    async def _exchange(self, path: str, body: Mapping[str, Any] | None, seconds: float) -> tuple[int, Any]:
+        """POSTs `body`, or GETs."""
+        method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(seconds)
+        async with aiohttp.request(
+            method, self._url + path, json=body, headers=self._headers, timeout=timeout
+        ) as response:
+            text = await response.text()
+        if response.status == 200:
+            self._heard = time.monotonic()
+        return response.status, json.loads(text) if response.content_type == "application/json" else text
+
+    def _lose(self, what: str) -> EngineLost:
+        self.lost = self.lost or self._describe(what)
+        self.stop()  # the trainer may be about to need its memory
+        return EngineLost(self.lost)
+
+    def _members(self) -> list[int]:
+        """Its process group, which holds its children also after it has died."""
+        members = []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError):
+                if self._process and os.getpgid(pid) == self._process.pid:
+                    members.append(pid)
+        return members
+
+    def _describe(self, what: str) -> str:
         ending = []
         with contextlib.suppress(OSError), self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - 4096))
             ending = log.read().decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
-        return RunError("\n  ".join([f"SGLang {what}. {self._log} ends:", *ending]))
+        return "\n  ".join([f"SGLang {what}. {self._log} ends:", *ending])
+
+
+def clear_leftovers() -> None:
+    """Removes the message queues of this user's servers that were killed together with their trainer."""
+    for path in Path("/dev/shm").glob("sgl_shm_mq_*"):
+        with contextlib.suppress(OSError, ValueError):
+            if path.stat().st_uid == os.getuid() and not psutil.pid_exists(int(path.name.split("_")[3])):
+                path.unlink()

@@ -31,7 +31,7 @@ class WeightSender:
     """
 
     def __init__(self, model: Architecture, server: Server | None, replica: HostGroup, mesh: Mesh) -> None:
-        self._model, self._server, self._replica, self._mesh = model, server, replica, mesh
+        self._model, self.server, self._replica, self._mesh = model, server, replica, mesh
         self._placement = sglang_placement(model, replica.size, mesh.layout.world)
         self._buffer: Tensor | None = None
         self.direct = True
@@ -66,13 +66,13 @@ class WeightSender:
             raise RunError(f"after weight sync {version}, SGLang's {mismatch} differs from the trainer's")
 
     def send(self, weights: ShardedWeights, version: int) -> None:
-        server = self._server
+        server = self.server
         if server:
-            server.call("/begin_weight_update")
+            server.attempt("/begin_weight_update")
         for tensors in weights.stream(self._placement, partial(carve, self._bucket_buffer(weights))):
             handles = self._replica.gather(self._handle(tensors))
             if server:
-                server.call(
+                server.attempt(
                     "/update_weights_from_tensor",
                     serialized_named_tensors=handles,
                     load_format="direct" if self.direct else None,
@@ -81,19 +81,21 @@ class WeightSender:
                 )
             self._replica.barrier()  # the buffers are in use until the leader has its reply
         if server:
-            server.call("/end_weight_update")
+            server.attempt("/end_weight_update")
             flush_cache(server)
-            if (reported := server.get("/model_info")["weight_version"]) != str(version):
+            if (info := server.attempt("/model_info", "GET")) and (reported := info["weight_version"]) != str(
+                version
+            ):
                 raise RunError(f"SGLang serves weight version {reported} after being sent {version}")
 
     def checksums(self) -> Checksums:
         """The SHA-256 of each parameter of this rank's seat, as the server has it."""
-        ranks = self._server.call("/weights_checker", action="raw_checksum")["ranks"] if self._server else []
+        ranks = self.server.call("/weights_checker", action="raw_checksum")["ranks"] if self.server else []
         return dict(self._replica.gather(ranks)[0][self._replica.rank]["checksums"])
 
     def _restore(self, weights: ShardedWeights, version: int, expected: Checksums) -> str | None:
-        if self._server:
-            self._server.call("/weights_checker", action="reset_tensors")
+        if self.server:
+            self.server.call("/weights_checker", action="reset_tensors")
         self.send(weights, version)
         return self._first_mismatch(self.checksums(), expected)
 
@@ -127,7 +129,7 @@ class WeightSender:
 
 def flush_cache(server: Server) -> None:
     """The timeout lets the scheduler wind up its last request, during which it would refuse."""
-    server.call("/flush_cache?timeout=30")
+    server.attempt("/flush_cache?timeout=30")
 
 
 def sha256(tensor: Tensor) -> str:

@@ -1,0 +1,1 @@
+"""Resumable state that depends on no layout."""

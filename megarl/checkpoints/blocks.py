@@ -1,0 +1,69 @@
+"""Describes an optimizer's shards as blocks of the Hugging Face tensors.
+
+A checkpoint thereby depends neither on the layout nor on Megatron's names, fusing and padding.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor
+
+from megarl.compat.dist_checkpoint import ShardedTensor
+from megarl.models.placement import Piece, Shard
+from megarl.models.table import OUTPUT, Shape, Split, parameter_table
+from megarl.workers.learner import Learner
+
+
+def learner_blocks(name: str, learner: Learner) -> dict[str, Any]:
+    """Views of this rank's master weights and moments, under keys like `actor/exp_avg/model.norm.weight`."""
+    model, mesh = learner.source.architecture, learner.mesh
+    shapes = {tensor: shape for entry in parameter_table(model) for tensor, shape in entry.tensors.items()}
+    split = {
+        tensor
+        for entry in parameter_table(model)
+        if entry.split is not Split.NONE
+        for tensor in entry.tensors
+    }
+    shards = {shard.name: shard for shard in learner.placement.shards(mesh.rank)}
+    names = {parameter: own for own, parameter in learner.parameters.items()}
+    blocks = []
+    for parameter, start, states in learner.optimizer.owned():
+        if (shard := shards.get(names[parameter])) is None:  # the value head, which is in no table
+            tensor = names[parameter].partition(".")[2]
+            shapes[tensor] = shape = tuple(parameter.shape)
+            shard = Shard(tensor, shape, 0, (Piece(tensor, 0, shape[0], 0, None),))
+        # Of several copies only the first is written.
+        on_every_tp_rank = not any(piece.tensor in split for piece in shard.pieces)
+        copy = mesh.at.tp if on_every_tp_rank else int(model.tied and shard.name.endswith(OUTPUT))
+        for kind, flat in states.items():
+            for tensor, corner, data in _cut(shard, start, flat.detach()):
+                key, whole = f"{name}/{kind}/{tensor}", shapes[tensor]
+                blocks.append(
+                    ShardedTensor(key, data, data.dtype, tuple(data.shape), whole, corner, None, copy)
+                )
+    return {f"{name}{number}": block for number, block in enumerate(blocks)}
+
+
+def _cut(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, Shape, Tensor]]:
+    """The parts of `flat` that lie in each checkpoint tensor, and their corners there."""
+    for corner, data in _rectangles(shard.shape, start, flat):
+        begin = corner[shard.axis]
+        for piece in shard.pieces:
+            low = max(begin, piece.offset)
+            high = min(begin + data.shape[shard.axis], piece.offset + piece.stop - piece.start)
+            if low < high:
+                moved = list(corner)
+                moved[shard.axis] = piece.start + low - piece.offset
+                yield piece.tensor, tuple(moved), data.narrow(shard.axis, low - begin, high - low)
+
+
+def _rectangles(shape: Shape, start: int, flat: Tensor) -> Iterator[tuple[Shape, Tensor]]:
+    """A run of a matrix's elements is the end of a row, whole rows, and the beginning of a row."""
+    if len(shape) == 1:
+        yield (start,), flat
+        return
+    width, stop = shape[1], start + len(flat)
+    row_ends = (end for end in (start + -start % width, stop - stop % width) if start < end < stop)
+    for first, last in pairwise(sorted({start, *row_ends, stop})):
+        yield divmod(first, width), flat[first - start : last - start].view(-1, min(width, last - first))

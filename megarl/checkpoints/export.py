@@ -1,0 +1,38 @@
+"""Turns a checkpoint into a Hugging Face folder, in one process and a tensor at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megarl.checkpoints.folders import damage, newest_whole
+from megarl.checkpoints.state import MODEL, STATE_FILE, State, open_tensors
+from megarl.errors import UserError
+from megarl.models.pretrained import Pretrained
+from megarl.models.table import parameter_table
+from megarl.resharding.export import write_model
+
+
+def export_checkpoint(run: Path, out: Path) -> Path:
+    """`run` is a run's folder, for its newest checkpoint, or a checkpoint. Returns the one used."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists; name a new folder")
+    checkpoint = (
+        run if (run / STATE_FILE).exists() else newest_whole(run / "checkpoints") or newest_whole(run)
+    )
+    if checkpoint is None:
+        raise UserError(f"there is no checkpoint in {run}")
+    if checkpoint == run and (problem := damage(checkpoint)):
+        raise UserError(f"{checkpoint} is damaged: {problem}")
+    source, reader = Pretrained(str(checkpoint / MODEL)), open_tensors(checkpoint)
+    dtype = getattr(torch, State.read(checkpoint).dtype)
+
+    def tensors() -> Iterator[dict[str, Tensor]]:
+        for entry in parameter_table(source.architecture):
+            found = {name: torch.empty(shape) for name, shape in entry.tensors.items()}
+            reader.fill({f"actor/weight/{name}": tensor for name, tensor in found.items()})
+            yield {name: tensor.to(dtype) for name, tensor in found.items()}
+
+    write_model(tensors(), dtype, source, out.resolve())
+    return checkpoint

@@ -1,0 +1,1 @@
+"""The `megarl` command: `check`, `doctor`, `export` and `report`."""

@@ -1,0 +1,71 @@
+"""`megarl check`: what a run would do and need, found without weights or a GPU."""
+
+import importlib
+import math
+from collections.abc import Sequence
+
+from megarl.cli.memory import GIB, Job
+from megarl.cli.rehearsal import rehearse
+from megarl.config import Config, load_config
+from megarl.distributed import Layout
+from megarl.models.pretrained import Pretrained
+from megarl.tracking.tracker import find_loggers
+from megarl.trainer.resolve import resolve_for_gpus
+
+
+def check(name: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, per_node: int) -> bool:
+    """Prints its findings, and returns whether the run should fit. A mistake raises `UserError`."""
+    recipe = importlib.import_module(f"megarl.recipes.{name}.__main__")
+    config = load_config([*getattr(recipe, "DEFAULTS", ()), *settings])
+    algorithm, source = recipe.choose_algorithm(config), Pretrained(config.model.path)
+    find_loggers(config.log)
+    at = config.parallel
+    world = gpus or math.lcm(at.tp * at.pp * at.cp, (at.etp or at.tp) * at.ep * at.pp, config.rollout.tp)
+    config, layout = resolve_for_gpus(config, source, world), Layout.of(at, world)
+    print(
+        f"{config.model.path} in {config.model.dtype} on {world} x {gpu_gib} GiB: "
+        f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}, EP {layout.ep}"
+    )
+    longest = 0
+    if not config.rollout.replay:
+        _show_steps(config, layout)
+        longest = rehearse(config, source)
+    job = Job(source.architecture, config, gpu_gib * GIB, longest, algorithm.needs_critic)
+    _show_memory(job, layout, min(world, per_node))
+    if job.fits(layout):
+        print("\nThe configuration is valid, and should fit.")
+    elif suggestion := job.suggest(world, per_node):
+        print(f"\nThis is unlikely to fit. These settings should:\n  {suggestion}")
+    else:
+        print("\nThis is unlikely to fit at any layout. Use more GPUs, or shorter micro-batches or replies.")
+    return job.fits(layout)
+
+
+def _show_steps(config: Config, layout: Layout) -> None:
+    rollout, train = config.rollout, config.train
+    prompts, replicas = rollout.prompts_per_step, layout.world // rollout.tp
+    per_update = train.prompts_per_update or prompts
+    episodes, updates = prompts * rollout.group_size, prompts // per_update * train.epochs
+    print(f"Replicas of the {rollout.engine} engine: {replicas}, at TP {rollout.tp}")
+    print(f"\n{'':<10}{'prompts':>12}{'episodes':>12}{'optimizer steps':>18}")
+    for label, steps in (("A step", 1), ("The run", train.steps)):
+        print(f"{label:<10}{steps * prompts:>12,}{steps * episodes:>12,}{steps * updates:>18,}")
+    if prompts < replicas:
+        print(f"warning: {replicas - prompts} replicas would sit idle; raise rollout.prompts_per_step")
+    if per_update * rollout.group_size < layout.dp:
+        print(f"warning: an optimizer step has too few episodes to keep {layout.dp} DP ranks busy")
+
+
+def _show_memory(job: Job, layout: Layout, per_node: int) -> None:
+    estimate = job.estimate(layout)
+    parts = vars(estimate.state) | {"activations": estimate.activations}
+    shares = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
+    print("\nEstimated GiB on the fullest GPU")
+    print(f"  training {estimate.training / GIB:7.1f}  (the actor's {shares})")
+    if not job.config.rollout.replay:
+        print(f"  sync     {estimate.sync / GIB:7.1f}")
+        cache = (
+            f"{estimate.cache_tokens:,} tokens, or {estimate.cache_tokens // job.longest:,} longest episodes"
+        )
+        print(f"  rollout  {estimate.rollout / GIB:7.1f}  (a replica caches {cache})")
+    print(f"Estimated GiB of host memory on a node: {per_node * estimate.host / GIB:.0f}")

@@ -1,0 +1,93 @@
+"""Reads the command line. Each command imports what it needs only when it runs."""
+
+import argparse
+import importlib.metadata
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from megarl.errors import RunError, UserError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    # argparse would refuse settings that follow an option.
+    options, rest = parser.parse_known_args(arguments)
+    if rest and (options.run is not _check or any(each.startswith("-") for each in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.rest = rest
+    logging.basicConfig(format="warning: %(message)s")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        return int(options.run(options) or 0)
+    except (UserError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("megarl", epilog="To train: python -m megarl.recipes.grpo --help")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("megarl"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    check = commands.add_parser("check", help="try a configuration without weights or a GPU")
+    check.add_argument("recipe", choices=("grpo", "ppo", "stepwise"))
+    check.add_argument("settings", nargs="*", metavar="CONFIG.yaml | key=value")
+    check.add_argument("--gpus", type=_positive, help="in all; by default the fewest that the layout takes")
+    check.add_argument("--gpu-memory", type=_positive, default=80, metavar="GIB", help="of each (80)")
+    check.add_argument("--gpus-per-node", type=_positive, default=8, metavar="N", help="(8)")
+    check.set_defaults(run=_check)
+
+    doctor = commands.add_parser("doctor", help="examine this machine; under torchrun, the cluster too")
+    doctor.add_argument(
+        "folder", nargs="?", type=Path, default=Path(), help="that all nodes should share (.)"
+    )
+    doctor.set_defaults(run=_doctor)
+
+    export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
+    export.add_argument("source", type=Path, metavar="RUN", help="a run.dir, or one of its checkpoints")
+    export.add_argument("out", type=Path, metavar="OUT")
+    export.set_defaults(run=_export)
+
+    report = commands.add_parser("report", help="write curves and trajectories as one HTML file")
+    report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    report.add_argument("-o", "--output", type=Path, help="by default report.html in the first run")
+    report.set_defaults(run=_report)
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _check(options: argparse.Namespace) -> int:
+    from megarl.cli.check import check
+
+    settings = [*options.settings, *options.rest]
+    return not check(options.recipe, settings, options.gpus, options.gpu_memory, options.gpus_per_node)
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from megarl.cli.doctor import examine
+
+    return not examine(options.folder)
+
+
+def _export(options: argparse.Namespace) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from megarl.checkpoints.export import export_checkpoint
+
+    print(f"Wrote {options.out} from {export_checkpoint(options.source, options.out)}.")
+
+
+def _report(options: argparse.Namespace) -> None:
+    from megarl.cli.report import write_report
+
+    write_report(options.runs, out := options.output or options.runs[0] / "report.html")
+    print(f"Wrote {out}.")

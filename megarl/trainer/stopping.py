@@ -1,0 +1,65 @@
+"""Requests to stop at the next step boundary: a signal, the stop file or the time budget."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from megarl.config import RunConfig
+from megarl.distributed import Mesh
+from megarl.trainer.directory import set_status
+
+
+class StopRequests:
+    """While it is open, SIGTERM and Ctrl-C only note a request. A second Ctrl-C interrupts."""
+
+    def __init__(self, config: RunConfig, mesh: Mesh) -> None:
+        self._folder, self._mesh = Path(config.dir), mesh
+        age = time.time() - psutil.Process().create_time()
+        self._deadline = config.max_hours and time.monotonic() - age + 3600 * config.max_hours
+        self._signal: str | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequests":
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if isinstance(error, Exception):
+            self.retract()
+
+    def agreed(self, seconds_needed: float) -> str | None:
+        """Why to stop now, on all ranks alike. `seconds_needed` is for another step and its checkpoint."""
+        own = self._signal
+        if self._mesh.rank == 0 and (self._folder / "stop").exists():
+            (self._folder / "stop").unlink()
+            own = "the stop file"
+        if self._deadline and time.monotonic() + seconds_needed > self._deadline:
+            own = "run.max_hours"
+        return next(filter(None, self._mesh.gather(own)), None)
+
+    def finishing(self) -> None:
+        """The last step is done, so a signal changes nothing any more."""
+        for number in self._handlers:
+            signal.signal(number, lambda *unused: None)
+
+    def retract(self) -> None:
+        """torchrun also sends SIGTERM because a rank has failed, and that is no stop."""
+        if self._signal:
+            set_status(self._folder, "running")
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self._signal == "SIGINT":
+            raise KeyboardInterrupt
+        self._signal = signal.Signals(number).name
+        set_status(self._folder, "stopped")  # now, as SIGKILL may come before the step ends
+        if number == signal.SIGINT and self._mesh.rank == 0:
+            os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit at once.\n")

@@ -1,0 +1,78 @@
+"""Ends this rank when another is dead or frozen, since a collective might wait for it for ever."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+from megarl.distributed import Mesh
+from megarl.errors import RunError
+
+_LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe")
+
+
+class Watchdog:
+    """Each rank watches the processes on its node, and the heartbeat of the next rank."""
+
+    def __init__(self, mesh: Mesh, patience: float, abort: Callable[[str], None]) -> None:
+        self._mesh, self._patience, self._abort = mesh, patience, abort
+        self._neighbours = {
+            rank: pid
+            for rank, pid in enumerate(mesh.gather(os.getpid()))
+            if mesh.nodes[rank] == mesh.nodes[mesh.rank] and _alive(pid)
+        }
+        self._closed = threading.Event()
+        self._heard = time.monotonic()
+
+    def __enter__(self) -> "Watchdog":
+        if self._mesh.size > 1:
+            for work in (self._beat, self._watch):  # apart, as a store on a lost node blocks its caller
+                threading.Thread(target=work, daemon=True).start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._closed.set()
+        if isinstance(error, RuntimeError) and self._mesh.size > 1 and _LOST_CONTACT.search(str(error)):
+            time.sleep(0.5)  # a process closes its sockets before it counts as dead
+            elsewhere = "lost contact with another node, whose output has the first failure"
+            raise RunError(self._dead_neighbour() or elsewhere) from error
+
+    def _beat(self) -> None:
+        rank, last = self._mesh.rank, 0
+        try:
+            store = self._mesh.store.clone()
+            while not self._closed.wait(self._patience / 20):
+                store.add(f"heartbeat/{rank}", 1)
+                if (count := store.add(f"heartbeat/{(rank + 1) % self._mesh.size}", 0)) != last:
+                    last, self._heard = count, time.monotonic()
+        except RuntimeError:
+            pass  # the store's node is gone, which the silence will show
+
+    def _watch(self) -> None:
+        checked = time.monotonic()
+        while not self._closed.wait(1):
+            before, checked = checked, time.monotonic()
+            if checked - before > self._patience / 4:  # the whole job was suspended
+                self._heard = checked
+            problem = self._dead_neighbour()
+            if checked - self._heard > self._patience:
+                silent = (self._mesh.rank + 1) % self._mesh.size
+                problem = f"rank {silent} has been silent for {self._patience:g} s (run.heartbeat_timeout)"
+            if problem and not self._closed.is_set():
+                self._abort(problem)
+
+    def _dead_neighbour(self) -> str | None:
+        for rank, pid in self._neighbours.items():
+            if not _alive(pid):
+                return f"rank {rank} (process {pid}) was killed; the usual cause is a lack of host memory"
+        return None
+
+
+def _alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,91 @@
+import re
+
+import pytest
+import yaml
+
+from megarl.cli.main import main
+from tests.support.published import describe
+from tests.support.running import ROOT, overrides, small_job, write_jsonl
+
+REAL = sorted(ROOT.glob("recipes/*/qwen*.yaml"))
+
+
+def maths(folder):
+    rows = write_jsonl(folder / "maths.jsonl", [{"prompt": "6 x 7?", "answer": "42"}])
+    return [f"data.train={rows}", f"data.eval={rows}"]
+
+
+def test_it_shows_the_steps_a_prompt_the_lengths_and_the_rewards_and_writes_nothing(models, tmp_path, capsys):
+    settings = small_job(
+        models["llama"],
+        tmp_path,
+        reward__fn="exact_match",
+        train__prompts_per_update=2,
+        train__epochs=3,
+        data__max_prompt_tokens=14,
+    )
+    write_jsonl(
+        settings["data.train"], [{"prompt": "x" * (5 if n else 50), "answer": "7"} for n in range(16)]
+    )
+    assert main(["check", "grpo", "--gpus", "8", *overrides(settings)]) == 0
+    output = " ".join(capsys.readouterr().out.split())
+    for expected in (
+        "A step 4 16 6 The run 8 32 12",
+        "warning: 4 replicas would sit idle",
+        "Rows in data.train: 16; the run is 0.50 epochs",
+        "in 10 tokens: | u:xxxxx</s>a:",
+        "50% 10, 90% 10, 99% 55, 100% 55",
+        "Skipped for being over 14 tokens: 1 of those",
+        "reference answer: 1 on average; 16 of 16",
+        "an empty reply: 0 on average",
+    ):
+        assert expected in output
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "message"),
+    [
+        ("grpo", dict(train__step=1), "did you mean train.steps"),
+        ("grpo", dict(parallel__tp=3), "these layouts work"),
+        ("grpo", dict(algorithm__estimator="gae"), "needs the ppo recipe"),
+        ("grpo", dict(data__max_prompt_tokens=2), "every prompt is too long"),
+        ("grpo", dict(reward__fn="json:loads"), "reward.fn"),
+        ("stepwise", {}, "env.cls is required"),
+    ],
+)
+def test_a_mistake_gives_status_2_and_its_cause(models, tmp_path, capsys, recipe, changes, message):
+    assert main(["check", recipe, *overrides(small_job(models["llama"], tmp_path, **changes))]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_reward_that_cannot_tell_the_answer_from_silence_is_warned_about(models, tmp_path, capsys):
+    assert main(["check", "ppo", *overrides(small_job(models["llama"], tmp_path, reward__fn="format"))]) == 0
+    assert "no more than silence" in capsys.readouterr().out
+
+
+def test_a_layout_that_does_not_fit_comes_with_one_that_does(tmp_path, capsys):
+    model = describe("Qwen/Qwen3-8B", tmp_path / "model")
+    command = [
+        "check",
+        "grpo",
+        f"model.path={model}",
+        "reward.fn=exact_match",
+        *maths(tmp_path),
+        "--gpu-memory=40",
+    ]
+    assert main([*command, "--gpus=8"]) == 1
+    assert main([*command, "--gpus=8", *capsys.readouterr().out.splitlines()[-1].split()]) == 0
+    assert main([*command, "--gpus=1"]) == 1
+    assert "at any layout" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("path", REAL, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_the_recipes_for_real_hardware_pass(path, tmp_path, capsys):
+    (gpus,) = re.findall(r"for (\d+) GPUs? of 80 GiB\. Not yet run on GPUs", path.read_text())
+    model = describe(yaml.safe_load(path.read_text())["model"]["path"], tmp_path / "model")
+    assert (
+        main(["check", path.parent.name, str(path), f"model.path={model}", *maths(tmp_path), "--gpus", gpus])
+        == 0
+    )
+    assert "warning" not in capsys.readouterr().out

@@ -1,0 +1,30 @@
+"""Folders with the published shapes of real models, and no weights."""
+
+import json
+
+from tests.support.tiny import make_tokenizer
+
+_KEYS = "model_type num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
+SHAPES = {
+    "Qwen/Qwen2.5-0.5B-Instruct": (("qwen2", 24, 896, 4864, 14, 2, 64), dict(tie_word_embeddings=True)),
+    "Qwen/Qwen3-4B": (("qwen3", 36, 2560, 9728, 32, 8, 128), dict(tie_word_embeddings=True)),
+    "Qwen/Qwen3-8B": (("qwen3", 36, 4096, 12288, 32, 8, 128), {}),
+    "Qwen/Qwen3-30B-A3B": (
+        ("qwen3_moe", 48, 2048, 6144, 32, 4, 128),
+        dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
+    ),
+}
+
+
+def describe(name, folder):
+    sizes, more = SHAPES[name]
+    config = dict(
+        zip(_KEYS.split(), sizes, strict=True),
+        vocab_size=151_936,
+        rope_theta=1e6,
+        max_position_embeddings=32_768,
+        **more,
+    )
+    make_tokenizer().save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Submits with these arguments and waits for the job. With RUN_DIR set, the job is brought near its time
+# limit once it has logged a step, and gets 3 more steps to run when it has been requeued.
+set -euo pipefail
+job=$(sbatch --parsable --gres=none "$@")
+
+if [[ -n ${RUN_DIR:-} ]]; then
+    until [[ -s $RUN_DIR/metrics.jsonl || -z $(squeue -h) ]]; do sleep 0.5; done
+    scontrol update "JobId=$job" TimeLimit=20
+    until [[ $(squeue -h -o %T) != RUNNING ]]; do sleep 0.5; done
+    echo "train: {steps: $(($(wc -l <"$RUN_DIR/metrics.jsonl") + 3))}" >"$RUN_DIR/../steps.yaml"
+    until [[ $(squeue -h -o %T) != COMPLETING ]]; do sleep 0.5; done
+    scontrol update "JobId=$job" TimeLimit=120 StartTime=now
+fi
+until [[ -z $(squeue -h) ]]; do sleep 0.5; done
+scontrol show job "$job"
