@@ -19,6 +19,8 @@ from typing import Any
 
 import torch
 
+from megarl.compat.cpu_matmul import prefers_onednn, project
+
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
 
@@ -108,6 +110,13 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Megatron's linear layers call this with the transposed weight, inside autograd functions."""
+    if options or torch.is_grad_enabled() or right.dim() != 2 or not prefers_onednn(right):
+        return torch.matmul(left, right, **options)
+    return project(left, right.T).detach()  # autograd would take the result for a view
+
+
 def _torch_for_cpu() -> ModuleType:
     def rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
         return torch.get_rng_state()
@@ -131,6 +140,7 @@ def _torch_for_cpu() -> ModuleType:
     return _Overlay(
         torch,
         cuda=cuda,
+        matmul=_matmul,
         device=_DeviceType("device", (), {}),
         distributed=_Overlay(torch.distributed, all_gather=_all_gather),
         **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},

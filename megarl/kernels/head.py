@@ -7,11 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megarl.compat.cpu_matmul import prefers_onednn, project
 from megarl.kernels import ops_for
 from megarl.kernels.types import Softmax
 
 # Large enough that the matrix products run at full speed on that kind of device.
-_CHUNK_BYTES = {"cpu": 48 << 20, "cuda": 512 << 20}
+_CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 512 << 20}
+_CPU_TILE = 2048
 
 ChunkLoss = Callable[[slice, Tensor, Tensor], Tensor]
 """Maps a range of tokens, their logprobs and their entropies to their share of the loss, a scalar."""
@@ -74,10 +76,17 @@ class OutputHead:
         buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight))
         for start in range(0, len(hidden), size):
             tokens = slice(start, min(start + size, len(hidden)))
-            logits = torch.mm(hidden[tokens], self.weight.T, out=buffer[: tokens.stop - start])
+            logits = self._project(hidden[tokens], buffer[: tokens.stop - start])
             own_labels = labels[tokens] - self._first_row
             shard = ops_for(logits).softmax_statistics(logits, own_labels, self._valid, 1 / self.temperature)
             yield tokens, logits, own_labels, merge_shards(self._gather(shard))
+
+    def _project(self, hidden: Tensor, out: Tensor) -> Tensor:
+        if not prefers_onednn(self.weight):
+            return torch.mm(hidden, self.weight.T, out=out)
+        for weight, part in zip(self.weight.split(_CPU_TILE), out.split(_CPU_TILE, 1), strict=True):
+            part.copy_(project(hidden, weight))  # it cannot write in place, so its results are kept small
+        return out
 
     def _gather(self, shard: Tensor) -> Tensor:
         if self.group is None or self.group.size() == 1:

@@ -28,9 +28,11 @@ def softmax_statistics(logits: Tensor, labels: Tensor, valid: int, scale: float)
         peak.fill_(NO_LOGIT)
         return result
     for block in _blocks(logits):
-        scaled = logits[block, :valid].float() * scale
-        peak[block] = scaled.amax(1)
-        weights = scaled.sub_(peak[block, None]).exp()
+        real = logits[block, :valid].float()
+        top = real.amax(1, keepdim=True)
+        scaled = real - top if scale == 1 else (real - top).mul_(scale)
+        peak[block] = top[:, 0] * scale
+        weights = scaled.exp()
         mass[block] = weights.sum(1)
         moment[block] = weights.mul_(scaled).sum(1)
     own = labels.clamp(0, valid - 1)
@@ -58,7 +60,9 @@ def softmax_gradient_(
     pull = scale * d_logprobs[:, None]
     on_label = torch.where((own == labels)[:, None], pull, 0)
     for block in _blocks(logits):
-        log_p = logits[block, :valid].float() * scale
+        log_p = logits[block, :valid].float()  # in fp32 a view, which is worked on in place
+        if scale != 1:
+            log_p.mul_(scale)
         log_p.sub_(softmax.peak[block, None]).sub_(softmax.log_mass[block, None])
         push = -pull[block]
         if d_entropy is not None:

@@ -4,7 +4,8 @@ import json
 
 from tests.support.tiny import make_tokenizer
 
-_KEYS = "model_type num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
+_KEYS = "model_type num_hidden_layers hidden_size intermediate_size"
+_KEYS += " num_attention_heads num_key_value_heads head_dim"
 SHAPES = {
     "Qwen/Qwen2.5-0.5B-Instruct": (("qwen2", 24, 896, 4864, 14, 2, 64), dict(tie_word_embeddings=True)),
     "Qwen/Qwen3-4B": (("qwen3", 36, 2560, 9728, 32, 8, 128), dict(tie_word_embeddings=True)),

@@ -213,3 +213,19 @@ def test_speed_and_memory_are_logged_and_a_chosen_step_is_traced(models, tmp_pat
     assert 0.1 < last["memory/host_gib"] < 100
     (path,) = (tmp_path / "run/profile").iterdir()
     assert path.name == "step_000002_rank_0.json.gz" and b"aten::mm" in gzip.decompress(path.read_bytes())
+
+
+def test_a_model_wide_enough_for_onednn_samples_and_trains_as_transformers_does(tmp_path):
+    shape = dict(
+        hidden_size=128, intermediate_size=2048, vocab_size=4500, num_hidden_layers=1, initializer_range=0.02
+    )
+    model = make_model(tmp_path / "model", "qwen2", **shape)
+    (tmp_path / "own.py").write_text(
+        "def reward(completions, completion_ids, **rest):\n    return [sum(completion_ids[0]) % 3]\n"
+    )
+    (metrics,) = train_here(
+        small_job(model, tmp_path, train__steps=1, rollout__save=True, reward__fn=f"{tmp_path}/own.py:reward")
+    )
+    expected = oracle.train(model, list((tmp_path / "run/rollouts").iterdir()), 0.8, 0.01, 0.001)
+    assert metrics["rollout/logprob_gap"] < 1e-5 < metrics["actor/grad_norm"]
+    assert oracle.worst_error(oracle.read_tensors(tmp_path / "run/hf"), expected.weights) < (1e-5, "")

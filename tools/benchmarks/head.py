@@ -14,6 +14,8 @@ from megarl.algorithms.losses import PolicyTokens, clipped
 from megarl.config import AlgorithmConfig
 from megarl.kernels.head import OutputHead
 
+TEMPERATURE = 0.8
+
 
 class Problem:
     """Each way returns the gradients of the hidden states and the weight, and its memory includes both."""
@@ -37,13 +39,14 @@ class Problem:
             return clipped(tokens, AlgorithmConfig()).loss.sum() / len(self.labels)
 
         d_weight = torch.zeros_like(self.weight, dtype=torch.float32)
-        return OutputHead(self.weight, len(self.weight)).backpropagate(
+        return OutputHead(self.weight, len(self.weight), TEMPERATURE).backpropagate(
             self.hidden, self.labels, loss, d_weight
         ), d_weight
 
     def naive(self) -> tuple[Tensor, ...]:
         """Like `fused`, it gives the entropy for the log."""
-        distribution = (self.hidden @ self.weight.T).float().log_softmax(-1)
+        logits = (self.hidden @ self.weight.T).float() / TEMPERATURE
+        distribution = logits.log_softmax(-1)
         with torch.no_grad():
             self.entropy = -(distribution.exp() * distribution).sum(-1)
         logprobs = distribution.gather(1, self.labels[:, None])[:, 0]
@@ -54,7 +57,11 @@ class Problem:
     def liger(self) -> tuple[Tensor, ...]:
         module = importlib.import_module("liger_kernel.chunked_loss.grpo_loss")
         fused = module.LigerFusedLinearGRPOLoss(
-            beta=0.0, use_ref_model=False, loss_type="bnpo", compiled=self.hidden.is_cuda
+            beta=0.0,
+            temperature=TEMPERATURE,
+            use_ref_model=False,
+            loss_type="bnpo",
+            compiled=self.hidden.is_cuda,
         )
         labels = self.labels.view(self.sequences, -1)
         advantages = self.advantages.view(self.sequences, -1)[:, 0]

@@ -4,12 +4,14 @@ import asyncio
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
+from megarl.compat.cpu_matmul import prefers_onednn, project
 from megarl.distributed import Mesh
 from megarl.engines.local.attention import ATTENTION
 from megarl.engines.local.decoding import decode
@@ -42,6 +44,9 @@ class LocalEngine:
             )
         self.model.tie_weights()
         self.model.eval().requires_grad_(False)
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.Linear) and prefers_onednn(module.weight):
+                module.forward = partial(project, weight=module.weight, bias=module.bias)  # type: ignore[method-assign]
 
     def close(self) -> None:
         self.model = None

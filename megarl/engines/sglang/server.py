@@ -86,7 +86,7 @@ class Server:
         return asyncio.run(self._request(path, body))
 
     def attempt(self, path: str, method: str = "POST", **body: Any) -> Any:
-        """None if the server is lost, for callers that other ranks are waiting for. A refusal still raises."""
+        """None if the server is lost, for callers that other ranks wait for. A refusal still raises."""
         with contextlib.suppress(EngineLost):
             return asyncio.run(self._request(path, body if method == "POST" else None))
         return None
