@@ -93,8 +93,17 @@ def mean(steps: list[dict[str, float]], key: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100, help="of the run whose memory is watched")
-    steps = Watch().run(parser.parse_args().steps + 1, [])
+    parser.add_argument("--steps", type=int, default=100, help="for `phases`, which also watches the memory")
+    parser.add_argument("part", choices=("phases", "growth"))
+    options = parser.parse_args()
+    if options.part == "phases":
+        show_phases(options.steps)
+    else:
+        show_growth()
+
+
+def show_phases(count: int) -> None:
+    steps = Watch().run(count + 1, [])
     shares = {phase: mean(steps, phase) / mean(steps, "whole") for phase in PHASES}
     print(
         ", ".join(
@@ -107,6 +116,9 @@ def main() -> None:
         f"Most GiB resident in each {fifth} steps:",
         *(f"{max(s['resident'] for s in part):.2f}" for part in parts),
     )
+
+
+def show_growth() -> None:
     print("| Case | Seconds a step | Over the base | Tokens computed | Over the base |")
     results = {}
     with patch.object(Pretrained, "stop_ids", frozenset()):
