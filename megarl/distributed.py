@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 # Ranks wait here for the slowest rollout. Whatever they wait for has a deadline of its own.
 _HOST_TIMEOUT = timedelta(days=7)
-_SHOW_SECONDS = 10
+_SHOW_SECONDS, _JOIN_SECONDS = 10, 1800
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class HostGroup:
     """Ranks that exchange metadata and wait over gloo. A waiting NCCL kernel would occupy the GPU."""
 
     def __init__(self, group: Any) -> None:
-        self._group = group
+        self.group = group
         self.rank: int = group.rank()
         self.size: int = group.size()
 
@@ -84,18 +84,18 @@ class HostGroup:
         """Every member's value, on every member."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def broadcast(self, value: T | None) -> T:
         """The first member's value, on every member."""
         box: list[Any] = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, group_src=0, group=self._group)
+            dist.broadcast_object_list(box, group_src=0, group=self.group)
         return box[0]
 
     def barrier(self) -> None:
-        dist.barrier(group=self._group)
+        dist.barrier(group=self.group)
 
 
 class Mesh(HostGroup):
@@ -153,6 +153,28 @@ def local_device() -> torch.device:
     return torch.device("cuda", index)
 
 
+def node_address() -> str:
+    """Where other nodes reach this one: on the interface that leads to the job's rendezvous."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))  # sends nothing
+        return str(probe.getsockname()[0])
+
+
+def _choose_interface(world: int) -> None:
+    """gloo listens where the host's name points, which may be a loopback address that others cannot reach."""
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == world:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+        return
+    with suppress(OSError):
+        if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+            return
+    with suppress(OSError, KeyError):
+        own = node_address()
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(each.address == own for each in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
 def _fresh_keys(store: dist.Store, rank: int, world: int) -> dist.Store:
     """torchrun's store keeps its keys across restarts, and its nodes count restarts differently.
 
@@ -163,7 +185,7 @@ def _fresh_keys(store: dist.Store, rank: int, world: int) -> dist.Store:
         store.add(f"{prefix}/joined", 1)
         return dist.PrefixStore(prefix, store)
     prefix, answered = uuid.uuid4().hex, 0
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + _JOIN_SECONDS
     while (joined := 1 + store.add(f"{prefix}/joined", 0)) < world:
         if time.monotonic() > deadline:
             raise RunError(f"only {joined} of {world} ranks have started")
@@ -190,8 +212,7 @@ def open_mesh(layout: Layout) -> Iterator[Mesh]:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     # SGLang defaults to 0, and two NCCL users of one GPU should agree.
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == layout.world:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    _choose_interface(layout.world)
     _share_cores()
     device = local_device()
     store: dist.Store = dist.HashStore()

@@ -136,7 +136,7 @@ def common_prefix(first: Integers, second: Integers) -> int:
     return int(differing[0]) if len(differing) else size
 
 
-def level(returns: Floats, offsets: Integers) -> Floats:
+def level(returns: NDArray[Any], offsets: Integers) -> Floats:
     """In fp32. A group whose returns differ only by rounding gets equal ones, and so no advantages."""
     low, high = np.minimum.reduceat(returns, offsets[:-1]), np.maximum.reduceat(returns, offsets[:-1])
     equal, sizes = np.isclose(low, high, rtol=ROUNDING, atol=0), np.diff(offsets)

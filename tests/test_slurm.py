@@ -33,7 +33,7 @@ def submit(folder, template, *arguments, **environment):
         f"--output={folder}/output",
         TEMPLATES / template,
     ]
-    environment |= {"MEGARL_PYTHON": sys.executable, "MEGARL_PROCESSES": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment |= {"MEGARL_PYTHON": sys.executable, "MEGARL_PROCESSES": "1"}
     record = run([*cluster, *job, *arguments], env=os.environ | environment, timeout=600).stdout
     return record, (folder / "output").read_text()
 
@@ -69,4 +69,4 @@ def test_the_apptainer_template_starts_each_step_through_the_container_command(m
         tmp_path, "apptainer.sbatch", "grpo", *overrides(small_job(models["llama"], tmp_path)), **environment
     )
     assert "JobState=COMPLETED" in record and "Restarts=0" in record, output
-    assert (tmp_path / "calls").read_text().splitlines() == [f"exec --nv --bind {ROOT},/data x.sif"] * 3
+    assert (tmp_path / "calls").read_text().splitlines() == [f"exec --nv --bind {ROOT},/data x.sif"] * 4

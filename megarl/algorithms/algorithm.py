@@ -118,7 +118,8 @@ class Algorithm:
         )
         penalised = replace(experience, rewards=experience.rewards - self._kl_coef * kl)
         self.metrics = {"reward/kl": experience.mean(kl), "reward/kl_coef": self._kl_coef}
-        if config.kl_target:  # the controller of Ziegler et al., Fine-Tuning Language Models, 2019
+        # The controller of Ziegler et al., Fine-Tuning Language Models, 2019.
+        if config.kl_target and np.isfinite(self.metrics["reward/kl"]):
             error = min(max(self.metrics["reward/kl"] / config.kl_target - 1, -0.2), 0.2)
             self._kl_coef *= 1 + error * min(len(batch.index.returns) / config.kl_horizon, 1)
         return penalised

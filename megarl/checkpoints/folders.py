@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from megarl.distributed import HostGroup
-from megarl.errors import UserError
+from megarl.errors import RunError, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def new_checkpoint(root: Path, step: int, keep: int, ranks: HostGroup) -> Iterat
 
 
 def newest_whole(root: Path, ranks: HostGroup | None = None) -> Path | None:
-    """Damaged ones are named. With `ranks`, which share the reading, they are also set aside."""
+    """Damaged ones are named. `ranks` share the reading."""
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
     damaged: dict[Path, str] = {}
     for folder in ranks.broadcast(list_checkpoints(root)) if ranks else list_checkpoints(root):
@@ -61,14 +61,19 @@ def newest_whole(root: Path, ranks: HostGroup | None = None) -> Path | None:
             continue
         for bad, problem in damaged.items() if rank == 0 else ():
             logger.warning(f"the checkpoint {bad} is damaged ({problem}), so {folder.name} is used")
-            if ranks:
-                shutil.rmtree(bad.with_suffix(".damaged"), ignore_errors=True)
-                bad.rename(bad.with_suffix(".damaged"))
         return folder
     if damaged:
         problems = "; ".join(f"{bad.name}: {problem}" for bad, problem in damaged.items())
         raise UserError(f"every checkpoint in {root} is damaged ({problems}). Move them away to start over")
     return None
+
+
+def set_aside_after(whole: Path) -> None:
+    """The newer ones are damaged, and their steps are about to be saved again."""
+    found = list_checkpoints(whole.parent)
+    for bad in found[: found.index(whole)]:
+        shutil.rmtree(bad.with_suffix(".damaged"), ignore_errors=True)
+        bad.rename(bad.with_suffix(".damaged"))
 
 
 def damage(folder: Path, share: slice = slice(None)) -> str | None:
@@ -79,8 +84,10 @@ def damage(folder: Path, share: slice = slice(None)) -> str | None:
         for name, checksum in list(manifest["files"].items())[share]:
             if _checksum(folder / name) != checksum:
                 return f"{name} has changed since it was written"
-    except OSError as error:
-        return f"{Path(error.filename or folder).name}: {error.strerror}"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except OSError as error:  # the file system's fault, which may pass
+        raise RunError(f"cannot read the checkpoint {folder}: {error}") from error
     except (ValueError, LookupError, TypeError, AttributeError):
         return f"{MANIFEST} is unreadable"
     return None

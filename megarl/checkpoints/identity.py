@@ -1,5 +1,6 @@
 """What a run must keep from its start to be the same run."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from megarl.models.pretrained import Pretrained
 
 _FIXED = (
     "algorithm.",
+    "critic.clip",
     "data.answer_key",
     "data.chat_template_kwargs",
     "data.prompt_",
@@ -20,7 +22,10 @@ _FIXED = (
     "env.args",
     "env.cls",
     "reward.fn",
+    "reward.format_pattern",
+    "reward.overlong_buffer",
     "reward.weights",
+    "rollout.filter_groups",
     "rollout.group_size",
     "rollout.temperature",
     "run.seed",
@@ -34,10 +39,14 @@ def identify(config: Config, source: Pretrained, data_digest: str | None) -> dic
         if name not in ("_name_or_path", "transformers_version"):
             identity[f"the model's {name}"] = value
     identity |= {"the weights in model.path": source.digest, "the contents of data.train": data_digest}
+    template = repr((source.tokenizer.chat_template, config.data.chat_template == "none"))
+    identity["the chat template"] = hashlib.sha256(template.encode()).hexdigest()[:16]
     return json.loads(json.dumps(identity))
 
 
 def check_identity(saved: Mapping[str, Any], now: Mapping[str, Any], checkpoint: Path) -> None:
+    # A setting that a later release adds is no change, but a field added to the model is.
+    saved = {name: None for name in now if name.startswith("the model's")} | dict(saved)
     if changes := [
         f"  {name}: {was!r} -> {now.get(name)!r}" for name, was in saved.items() if now.get(name) != was
     ]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from megarl.checkpoints.blocks import learner_blocks
 from megarl.compat.dist_checkpoint import Reader, save_blocks
+from megarl.distributed import HostGroup
 from megarl.errors import UserError
 from megarl.workers.learner import Learner
 
@@ -38,16 +39,17 @@ class State:
         (checkpoint / STATE_FILE).write_text(json.dumps(asdict(self), indent=1))
 
 
-def save_tensors(checkpoint: Path, parts: Mapping[str, Stateful]) -> None:
+def save_tensors(checkpoint: Path, parts: Mapping[str, Stateful], ranks: HostGroup) -> None:
     (checkpoint / TENSORS).mkdir(exist_ok=True)
-    save_blocks(_blocks(parts), checkpoint / TENSORS)
+    save_blocks(_blocks(parts), checkpoint / TENSORS, ranks.group)
 
 
-def restore(checkpoint: Path, parts: Mapping[str, Stateful]) -> None:
+def restore(checkpoint: Path, parts: Mapping[str, Stateful], ranks: HostGroup) -> None:
     saved = State.read(checkpoint).parts
     if saved.keys() != parts.keys():
         raise UserError(f"{checkpoint} holds {sorted(saved)}, but this recipe has {sorted(parts)}")
     open_tensors(checkpoint).fill_blocks(_blocks(parts))
+    ranks.barrier()  # slow readers are waited for on the host
     for name, part in parts.items():
         part.load_state_dict(saved[name])
 

@@ -46,10 +46,19 @@ def _for_torch(blocks: Mapping[str, Any], loading: bool) -> dict[str, Any]:
 class _InProcess(strategies.TorchDistSaveShardedStrategy):
     """0.16.1 writes from forked processes, which outlive a killed trainer and hang it if one dies."""
 
+    def __init__(self, group: Any) -> None:
+        super().__init__("torch_dist", 1)
+        self._group = group
+
     def save(self, blocks: Mapping[str, Any], folder: Path) -> None:
         planner = strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         try:
-            dcp.save(_for_torch(blocks, False), storage_writer=dcp.FileSystemWriter(folder), planner=planner)
+            dcp.save(
+                _for_torch(blocks, False),
+                storage_writer=dcp.FileSystemWriter(folder),
+                planner=planner,
+                process_group=self._group,
+            )
         except dcp.CheckpointException as failure:
             raise _first_cause(failure) from None
 
@@ -59,11 +68,9 @@ def _first_cause(failure: dcp.CheckpointException) -> BaseException:
     return next(iter(failure.failures.values()))[0]
 
 
-def save_blocks(blocks: Mapping[str, Any], folder: Path) -> None:
+def save_blocks(blocks: Mapping[str, Any], folder: Path, group: Any) -> None:
     """All ranks call this together. Megatron's validation takes only regular grids; torch's still runs."""
-    dist_checkpointing.save(
-        dict(blocks), str(folder), _InProcess("torch_dist", 1), validate_access_integrity=False
-    )
+    dist_checkpointing.save(dict(blocks), str(folder), _InProcess(group), validate_access_integrity=False)
 
 
 class _MetadataUnpickler(pickle.Unpickler):

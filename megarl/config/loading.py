@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast, get_origin
+from typing import Any, TypeVar, cast, get_origin, overload
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -32,7 +32,11 @@ _TYPE_NAMES = {
 }
 
 
-def load_config(arguments: Sequence[str], schema: type[C] = Config) -> C:  # type: ignore[assignment]
+@overload
+def load_config(arguments: Sequence[str]) -> Config: ...
+@overload
+def load_config(arguments: Sequence[str], schema: type[C]) -> C: ...
+def load_config(arguments: Sequence[str], schema: type[Config] = Config) -> Config:
     """Merges `[CONFIG.yaml] [key=value ...]` over the defaults; a later argument wins."""
     types = {name: spec.type for name, spec, _ in walk(schema())}
     merged = OmegaConf.structured(schema)
@@ -40,7 +44,7 @@ def load_config(arguments: Sequence[str], schema: type[C] = Config) -> C:  # typ
         for name, value in _settings(argument, types):
             _assign(merged, name, value, types[name])
     try:
-        config = cast(C, OmegaConf.to_object(merged))
+        config = cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     validate(config)

@@ -39,6 +39,7 @@ class RunConfig:
     dir: str = key("runs/default", "Output folder. The same command resumes from its newest checkpoint.")
     seed: int = key(0, "Seeds the data order and every request.", NOT_NEGATIVE)
     max_hours: float | None = key(None, "Save and stop before this launch has run so long.", POSITIVE)
+    max_step_hours: float = key(6.0, "End a job of several ranks when one step takes this long.", POSITIVE)
     heartbeat_timeout: float = key(
         600.0, "End the job when a rank is silent for this many seconds.", POSITIVE
     )
@@ -108,7 +109,9 @@ class RolloutConfig:
         None, "Warn above this; 0.001 in float32 and 0.1 in bfloat16.", POSITIVE
     )
     stop_on_gap: bool = key(False, "Stop the run instead of warning.")
-    timeout: float = key(1800.0, "Seconds that SGLang may take to start, or to answer a request.", POSITIVE)
+    timeout: float = key(
+        1800.0, "Seconds that SGLang may take to start, or go without finishing a request.", POSITIVE
+    )
     stall_timeout: float = key(300.0, "Seconds that a generating server may fail its health check.", POSITIVE)
     max_restarts: int = key(3, "Restarts of lost SGLang replicas within one step.", NOT_NEGATIVE)
     sglang_python: str | None = key(None, "Interpreter that has SGLang; found by itself if unset.")

@@ -55,7 +55,7 @@ class ToolEnv:
         if call["name"] not in self._functions:
             return f"Error: there is no tool {call['name']!r}. The tools are: {', '.join(self._functions)}."
         try:
-            arguments = call.get("arguments", call.get("parameters", {}))
+            arguments: Any = call.get("arguments", call.get("parameters", {}))
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             result = await asyncio.to_thread(partial(self._functions[call["name"]], **arguments))
             result = await result if inspect.isawaitable(result) else result

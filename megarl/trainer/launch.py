@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
@@ -49,6 +50,9 @@ def usage() -> str:
 
 
 def fail(message: str, status: int) -> NoReturn:
+    with suppress(ValueError):  # which another thread than the main one gets
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
     if first_to_fail():
         print(message, file=sys.stderr)
     else:

@@ -2,13 +2,14 @@
 
 import logging
 import random
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from megarl.checkpoints.folders import new_checkpoint, newest_whole, sync
+from megarl.checkpoints.folders import new_checkpoint, newest_whole, set_aside_after, sync
 from megarl.checkpoints.identity import check_identity, identify
 from megarl.checkpoints.state import MODEL, State, Stateful, restore, save_tensors
 from megarl.config import Config
@@ -29,6 +30,7 @@ class Checkpoints:
         self._root = Path(config.run.dir, "checkpoints")
         self._identity = mesh.broadcast(identify(config, source, data_digest) if mesh.rank == 0 else None)
         self._found = newest_whole(self._root, mesh)
+        self.seconds = 0.0  # that the last save took
         self.step = 0  # of the newest
         if self._found:
             state = State.read(self._found)
@@ -36,14 +38,16 @@ class Checkpoints:
             if state.step > config.train.steps:
                 raise UserError(f"{self._found} is beyond train.steps={config.train.steps}")
             self.step = state.step
+            if mesh.rank == 0:
+                set_aside_after(self._found)
 
     def restore(self, parts: Mapping[str, Stateful]) -> None:
         if self._found:
-            restore(self._found, parts)
+            restore(self._found, parts, self._mesh)
             logger.info(f"Resuming after step {self.step}, from {self._found}.")
 
     def save(self, step: int, parts: Mapping[str, Stateful]) -> None:
-        dtype = self._config.model.dtype
+        dtype, began = self._config.model.dtype, time.monotonic()
         with new_checkpoint(self._root, step, self._config.checkpoint.keep, self._mesh) as folder:
             if self._mesh.rank == 0:
                 State(step, dtype, self._identity, {n: part.state_dict() for n, part in parts.items()}).write(
@@ -51,8 +55,8 @@ class Checkpoints:
                 )
                 write_description(self._source, getattr(torch, dtype), folder / MODEL)
                 sync(self._root.with_name("metrics.jsonl"))
-            save_tensors(folder, parts)
-        self.step = step
+            save_tensors(folder, parts, self._mesh)
+        self.step, self.seconds = step, time.monotonic() - began
 
 
 def seed_step(seed: int, step: int) -> None:

@@ -4,7 +4,7 @@ import logging
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Protocol, TypeVar
@@ -88,8 +88,10 @@ class Run:
         self._checkpoints.restore(kept)
         if self._checkpoints.step == 0:
             self._conclude(0, rollouts)
-        step, longest, saving = self._checkpoints.step, 0.0, 0.0
-        while step < last and not (reason := self._stop.agreed(1.25 * (longest + saving))):
+        step, longest = self._checkpoints.step, 0.0
+        while step < last and not (
+            reason := self._stop.agreed(1.25 * (longest + (self._checkpoints.seconds or longest)))
+        ):
             step, began = step + 1, time.monotonic()
             for learner in (part for part in kept.values() if isinstance(part, Learner)):
                 learner.optimizer.schedule(step)
@@ -98,12 +100,12 @@ class Run:
             self._conclude(step, rollouts)
             longest = max(longest, time.monotonic() - began)
             if every and step % every == 0:
-                saving = self._save(step, kept)
+                self._save(step, kept)
         if every and step > self._checkpoints.step:
             self._save(step, kept)
         self.stopped = step < last
         if self.stopped and self.mesh.rank == 0:
-            directory.set_status(self.dir, "stopped")
+            self._stop.granted()
             saved = self._checkpoints.step
             sequel = f"resumes after step {saved}" if saved else "starts over, as there is no checkpoint"
             logger.info(f"Stopped by {reason}. The same command {sequel}.")
@@ -126,6 +128,7 @@ class Run:
 
     @contextmanager
     def _measured(self, step: int) -> Iterator[None]:
+        self._watchdog.progressed()
         seed_step(self.config.run.seed, step)
         self.clock.take()
         traced = step in self.config.log.profile_steps
@@ -154,18 +157,16 @@ class Run:
                     metrics.get("rollout/logprob_gap", 0), step, self.config.rollout, self.mesh.rank == 0
                 )
 
-    def _save(self, step: int, parts: Mapping[str, Stateful]) -> float:
-        """Returns the seconds that it took."""
+    def _save(self, step: int, parts: Mapping[str, Stateful]) -> None:
         self.display.doing("saving")
-        began = time.monotonic()
         self._checkpoints.save(step, parts)
-        return time.monotonic() - began
 
     def _abort(self, problem: str) -> None:
         """From the watchdog's thread. Servers and graders end with this process."""
         first_to_fail()
-        self._stop.retract()
-        shutil.rmtree(self.store.root, ignore_errors=True)
+        with suppress(AttributeError):  # the run may not have got so far
+            shutil.rmtree(self.store.root, ignore_errors=True)
+            self._stop.retract()
         fail(f"error: {problem}", 1)
 
     def _open(self) -> None:
@@ -177,6 +178,7 @@ class Run:
             self.new_task = self.own(open_tasks(config))
         self.mesh = mesh = self.own(open_mesh(Layout.of(config.parallel, world_size())))
         self.display = self.own(Display(config.train.steps, visible=mesh.rank == 0))
+        self._watchdog = self.own(Watchdog(mesh, config.run, self._abort))
         check_kernels(mesh.device, getattr(torch, config.model.dtype))
         folders = None
         if mesh.rank == 0:
@@ -204,7 +206,6 @@ class Run:
             self.tracker = self.own(closing(Tracker(config, done and done + 1)))
         mesh.barrier()
         self._stop = self.own(StopRequests(config.run, mesh))
-        self.own(Watchdog(mesh, config.run.heartbeat_timeout, self._abort))
         layout = mesh.layout
         engine = "replaying saved rollouts" if config.rollout.replay else f"{config.rollout.engine} engine"
         logger.info(

@@ -20,7 +20,8 @@ class StopRequests:
 
     def __init__(self, config: RunConfig, mesh: Mesh) -> None:
         self._folder, self._mesh = Path(config.dir), mesh
-        age = time.time() - psutil.Process().create_time()
+        launch = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid()  # across restarts
+        age = time.time() - psutil.Process(launch).create_time()
         self._deadline = config.max_hours and time.monotonic() - age + 3600 * config.max_hours
         self._signal: str | None = None
         self._handlers: dict[int, Any] = {}
@@ -40,14 +41,19 @@ class StopRequests:
         """Why to stop now, on all ranks alike. `seconds_needed` is for another step and its checkpoint."""
         own = self._signal
         if self._mesh.rank == 0 and (self._folder / "stop").exists():
-            (self._folder / "stop").unlink()
             own = "the stop file"
         if self._deadline and time.monotonic() + seconds_needed > self._deadline:
             own = "run.max_hours"
         return next(filter(None, self._mesh.gather(own)), None)
 
+    def granted(self) -> None:
+        """Only now, so that the request outlasts a failure while saving."""
+        (self._folder / "stop").unlink(missing_ok=True)
+        set_status(self._folder, "stopped")
+
     def finishing(self) -> None:
-        """The last step is done, so a signal changes nothing any more."""
+        """The last step is done, so a request changes nothing any more."""
+        (self._folder / "stop").unlink(missing_ok=True)
         for number in self._handlers:
             signal.signal(number, lambda *unused: None)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import psutil
 
+from megarl.config import RunConfig
 from megarl.distributed import Mesh
 from megarl.errors import RunError
 
@@ -17,15 +18,19 @@ _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe")
 class Watchdog:
     """Each rank watches the processes on its node, and the heartbeat of the next rank."""
 
-    def __init__(self, mesh: Mesh, patience: float, abort: Callable[[str], None]) -> None:
-        self._mesh, self._patience, self._abort = mesh, patience, abort
+    def __init__(self, mesh: Mesh, config: RunConfig, abort: Callable[[str], None]) -> None:
+        self._mesh, self._patience, self._abort = mesh, config.heartbeat_timeout, abort
+        self._step_hours = config.max_step_hours
         self._neighbours = {
             rank: pid
             for rank, pid in enumerate(mesh.gather(os.getpid()))
             if mesh.nodes[rank] == mesh.nodes[mesh.rank] and _alive(pid)
         }
         self._closed = threading.Event()
-        self._heard = time.monotonic()
+        self._heard = self._progressed = time.monotonic()
+
+    def progressed(self) -> None:
+        self._progressed = time.monotonic()
 
     def __enter__(self) -> "Watchdog":
         if self._mesh.size > 1:
@@ -43,7 +48,7 @@ class Watchdog:
     def _beat(self) -> None:
         rank, last = self._mesh.rank, 0
         try:
-            store = self._mesh.store.clone()
+            store = self._mesh.store.clone()  # type: ignore[attr-defined]
             while not self._closed.wait(self._patience / 20):
                 store.add(f"heartbeat/{rank}", 1)
                 if (count := store.add(f"heartbeat/{(rank + 1) % self._mesh.size}", 0)) != last:
@@ -56,11 +61,13 @@ class Watchdog:
         while not self._closed.wait(1):
             before, checked = checked, time.monotonic()
             if checked - before > self._patience / 4:  # the whole job was suspended
-                self._heard = checked
+                self._heard = self._progressed = checked
             problem = self._dead_neighbour()
             if checked - self._heard > self._patience:
                 silent = (self._mesh.rank + 1) % self._mesh.size
                 problem = f"rank {silent} has been silent for {self._patience:g} s (run.heartbeat_timeout)"
+            if checked - self._progressed > 3600 * self._step_hours:  # a hung device stops no heartbeat
+                problem = f"no step has begun for {self._step_hours:g} h (run.max_step_hours)"
             if problem and not self._closed.is_set():
                 self._abort(problem)
 

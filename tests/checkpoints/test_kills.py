@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support.running import ROOT, outcome, overrides, read_metrics, run, small_job, write_jsonl
 
-# About how often each place is passed in a step and a half.
-CALLS = {"rollout": 18, "update": 3, "sync": 150, "save": 150, "commit": 14, "log": 2}
+# About how often each place is passed in a step.
+CALLS = {"rollout": 12, "update": 2, "sync": 80, "save": 100, "commit": 13, "log": 1}
 RECIPES = {
     "grpo": dict(
         algorithm__kl_coef=0.1, train__schedule="cosine", train__warmup_steps=2, model__dtype="bfloat16"
@@ -51,13 +51,16 @@ def test_a_run_killed_at_seeded_points_ends_bit_identical(models, tmp_path, reci
     settings = small_job(models["llama"], tmp_path, train__steps=steps, **changes, **RECIPES[recipe])
     settings["data.eval"] = write_jsonl(tmp_path / "eval.jsonl", [{"prompt": "say"}])
     draw = random.Random(0)
-    points = [(place, draw.randint(1, CALLS[place])) for place in (list(CALLS) * kills)[:kills]]
+    points = [
+        (place, step, draw.randint(1, CALLS[place]))
+        for step, place in enumerate((list(CALLS) * kills)[:kills], 1)
+    ]
     jobs = [
         (recipe, deaths, overrides(settings | {"run.dir": tmp_path / name}))
         for name, deaths in (("whole", []), ("killed", points))
     ]
     output = run([sys.executable, "-m", "tests.support.kills", json.dumps(jobs)]).stdout
-    assert output.count("Resuming after step") >= kills // 3
+    assert output.count("Resuming after step") >= kills - 1
     assert outcome(tmp_path / "killed") == outcome(tmp_path / "whole")
     assert [step["step"] for step in read_metrics(tmp_path / "killed")] == list(range(steps + 1))
     assert [path.name for path in (tmp_path / "killed/checkpoints").iterdir()] == [f"step_{steps:06}"]

@@ -1,6 +1,6 @@
 """Runs a recipe again and again, killing it with SIGKILL at each given point in turn, and then to its end.
 
-A point is the n-th call of a function. Every try is a fork of this process, which has only imported.
+A point is the n-th call of a function from some step on. Every try is a fork of this process, which has only imported.
 """
 
 import importlib
@@ -23,13 +23,16 @@ PLACES = {
 }
 
 
-def arm(place, call):
+def arm(place, step, call):
     module, _, name = PLACES[place].rpartition(".")
     module = importlib.import_module(module)
     real, calls = getattr(module, name), count(1)
 
+    begun, seed_step = [], megarl.trainer.run.seed_step
+    megarl.trainer.run.seed_step = lambda seed, number: begun.append(number) or seed_step(seed, number)
+
     def deadly(*args, **kwargs):
-        if next(calls) == call:
+        if max(begun, default=0) >= step and next(calls) == call:
             os.kill(os.getpid(), signal.SIGKILL)
         return real(*args, **kwargs)
 

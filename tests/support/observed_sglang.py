@@ -47,7 +47,7 @@ def steps(self, rollouts, **parts):
 def collect(self, *arguments):
     with Collectives() as collectives:
         groups = real_collect(self, *arguments)
-    on_host = {group.group_name == self._mesh._group.group_name for group in collectives.groups}
+    on_host = {group.group_name == self._mesh.group.group_name for group in collectives.groups}
     (folder / f"on-host-{rank}.json").write_text(json.dumps(list(on_host)))
     return groups
 

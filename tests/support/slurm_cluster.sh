@@ -17,7 +17,6 @@ ClusterName=test
 SlurmUser=root
 SlurmctldHost=$(hostname -s)(127.0.0.1)
 AuthInfo=socket=$state/munge
-CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
 StateSaveLocation=$state/saved
@@ -26,9 +25,9 @@ SlurmctldPidFile=$state/controller.pid
 SlurmdPidFile=$state/%n.pid
 SlurmctldLogFile=$state/controller.log
 SlurmdLogFile=$state/%n.log
-NodeName=DEFAULT NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000
-NodeName=a Port=17001
-NodeName=b Port=17002
+NodeName=DEFAULT CPUs=2 RealMemory=4000
+NodeName=a NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=17001
+NodeName=b NodeHostname=$(hostname -s) NodeAddr=127.0.0.2 Port=17002
 PartitionName=all Nodes=a,b Default=YES
 CONF
 slurmctld

@@ -21,7 +21,7 @@ from megarl.workers.model import ShardedModel
 from megarl.workers.optimizer import Optimizer
 from tools.benchmarks.workloads import read_steps, settings, write_rows
 
-PHASES = {
+PHASES: dict[str, list[tuple[type, str]]] = {
     "generation": [(LocalEngine, "_run")],
     "passes": [(ShardedModel, "_run")],
     "optimizer": [(Optimizer, "step"), (Optimizer, "zero_gradients")],

@@ -21,8 +21,12 @@ declare -a step_options container
 time_is_up=false
 trap 'time_is_up=true' USR1
 
+inside() {
+    srun --nodes=1 --ntasks=1 "${step_options[@]}" "${container[@]}" "$@"
+}
+
 # This also refuses a mistyped key before anything else starts.
-run_dir=$(srun --nodes=1 --ntasks=1 "${step_options[@]}" "${container[@]}" "$python" -c '
+run_dir=$(inside "$python" -c '
 import sys, megarl
 try:
     print(megarl.load_config(sys.argv[1:]).run.dir)
@@ -32,38 +36,62 @@ run_dir=${run_dir/#\~/$HOME}
 mkdir -p "$run_dir"
 rm -f "$run_dir/stop"
 
-ask_to_stop() {
-    time_is_up=true
-    echo "The time limit is near. Stopping at the next step."
-    touch "$run_dir/stop"
+# A folder that the container does not mount would take the checkpoints with it when the job ends.
+probe=$(mktemp "$run_dir/.probe-XXXXXX")
+inside test -e "$probe" || unseen=true
+rm "$probe"
+if ${unseen:-false}; then
+    echo "error: the job does not see $run_dir; mount it at the same path with MEGARL_MOUNTS" >&2
+    exit 2
+fi
+
+newest_checkpoint() {
+    compgen -G "$run_dir/checkpoints/step_*[0-9]" | sort | tail -n 1 || true
 }
-trap ask_to_stop USR1
-if $time_is_up; then ask_to_stop; fi
+resumed_from=$(newest_checkpoint)
 
 # A node's name need not resolve, but its NodeAddr does.
-nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-address=$(scontrol show node "${nodes%%$'\n'*}" | grep -oP 'NodeAddr=\K\S+')
-port=$((20000 + SLURM_JOB_ID % 10000))
+addresses=()
+for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
+    addresses+=("$(scontrol show node "$node" | grep -oP 'NodeAddr=\K\S+')")
+done
+export MEGARL_ADDRESSES=${addresses[*]}
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-1800} # else 30 s to save after SIGTERM
 
-# torchrun recognises the rendezvous host by name, which fails where names and addresses differ.
+# torchrun would find its own address and the rendezvous host by name, so each node is told.
 # shellcheck disable=SC2016
-launcher='exec "$0" -m torch.distributed.run --rdzv-conf "is_host=$((SLURM_NODEID == 0))" "$@"'
+launcher='addresses=($MEGARL_ADDRESSES)
+    exec "$0" -m torch.distributed.run --local-addr "${addresses[SLURM_NODEID]}" \
+        --rdzv-conf "is_host=$((SLURM_NODEID == 0))" "$@"'
 
 srun --ntasks-per-node=1 --kill-on-bad-exit "${step_options[@]}" "${container[@]}" \
     bash -c "$launcher" "$python" \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${MEGARL_PROCESSES:-gpu}" \
-    --rdzv-backend c10d --rdzv-endpoint "$address:$port" --local-addr "$address" \
+    --rdzv-backend c10d --rdzv-endpoint "${addresses[0]}:$((20000 + SLURM_JOB_ID % 10000))" \
     --rdzv-id "$SLURM_JOB_ID" --max-restarts "${MEGARL_RESTARTS:-2}" \
     -m "megarl.recipes.$recipe" "$@" &
 step=$!
 
-# A trapped signal ends `wait` early, so wait again for as long as the step lives.
-while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
-status=0
-wait "$step" || status=$?
-
-if $time_is_up && ((status == 0)) && [[ $(<"$run_dir/status") == stopped ]]; then
+requeue() {
+    if [[ $(newest_checkpoint) == "$resumed_from" ]]; then
+        echo "error: no new checkpoint was saved, so the job is not requeued;" \
+            "check --time, --signal and checkpoint.every" >&2
+        exit 1
+    fi
     echo "Requeueing."
     scontrol requeue "$SLURM_JOB_ID"
-fi
-exit "$status"
+    exit 0
+}
+
+while kill -0 "$step" 2>/dev/null; do
+    if $time_is_up && [[ -z ${deadline:-} ]]; then
+        echo "The time limit is near. Stopping at the next step."
+        touch "$run_dir/stop"
+        deadline=$(($(date +%s --date "$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %e)") - 60))
+    fi
+    # Slurm does not requeue a job that reaches its limit, so a step that is too slow is given up.
+    if [[ -n ${deadline:-} ]] && (($(date +%s) > deadline)); then requeue; fi
+    sleep 1
+done
+wait "$step"
+if $time_is_up && [[ $(<"$run_dir/status") == stopped ]]; then requeue; fi

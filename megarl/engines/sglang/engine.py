@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config import RolloutConfig
-from megarl.distributed import Mesh
+from megarl.distributed import Mesh, node_address
 from megarl.engines.protocol import Completion, Memory, Request
-from megarl.engines.sglang.launch import Site, find_python, node_address, server_arguments, server_environment
+from megarl.engines.sglang.launch import Site, find_python, server_arguments, server_environment
 from megarl.engines.sglang.server import Server, clear_leftovers
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError

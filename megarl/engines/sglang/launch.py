@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import shutil
-import socket
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,13 +57,6 @@ def check_allocator(environment: Mapping[str, str]) -> None:
                 f"remove expandable_segments from {name}: SGLang cannot release such memory, "
                 "and CUDA IPC cannot share it in most containers"
             )
-
-
-def node_address() -> str:
-    """Where other nodes reach this one: on the interface that leads to the job's rendezvous."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))  # sends nothing
-        return str(probe.getsockname()[0])
 
 
 def find_python(config: RolloutConfig) -> str:

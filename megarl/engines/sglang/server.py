@@ -33,7 +33,7 @@ class Server:
         self._process: subprocess.Popen[bytes] | None = None
         self._files: list[Path] = []  # in shared memory
         self._probe: asyncio.Future[None] | None = None
-        self._heard = time.monotonic()
+        self._heard = self._generated = time.monotonic()
         self.lost: str | None = None
 
     def start(self, python: str, arguments: list[str], environment: Mapping[str, str]) -> None:
@@ -94,10 +94,14 @@ class Server:
     async def generate(self, body: Mapping[str, Any], patience: float) -> Any:
         """Replies may rightly take long, so a silent server is judged by its health check."""
         request = asyncio.ensure_future(self._request("/generate", body))
+        began = time.monotonic()
         try:
             while not (await asyncio.wait([request], timeout=min(patience / 4, 10)))[0]:
+                if time.monotonic() - max(began, self._generated) > self._timeout:
+                    raise self._lose(f"has finished no request in rollout.timeout ({self._timeout:g} s)")
                 if time.monotonic() - self._heard > patience / 4 and (not self._probe or self._probe.done()):
                     self._probe = asyncio.ensure_future(self._check_health(patience))
+            self._generated = time.monotonic()
             return request.result()
         finally:
             request.cancel()
@@ -118,7 +122,7 @@ class Server:
         if self.lost:
             raise EngineLost(self.lost)
         try:
-            status, reply = await self._exchange(path, body, self._timeout)
+            status, reply = await self._exchange(path, body, None if path == "/generate" else self._timeout)
         except TimeoutError as error:
             raise self._lose(f"did not answer {path} within rollout.timeout ({self._timeout:g} s)") from error
         except aiohttp.ClientError as error:
@@ -128,7 +132,9 @@ class Server:
             raise self._lose(refusal) if status >= 500 else RunError(self._describe(refusal))
         return reply
 
-    async def _exchange(self, path: str, body: Mapping[str, Any] | None, seconds: float) -> tuple[int, Any]:
+    async def _exchange(
+        self, path: str, body: Mapping[str, Any] | None, seconds: float | None
+    ) -> tuple[int, Any]:
         """POSTs `body`, or GETs."""
         method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(seconds)
         async with aiohttp.request(

@@ -1,0 +1,166 @@
+"""On a CPU the host and the run's device are one, so this keeps them apart by where each tensor came from."""
+
+import sys
+import weakref
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # registers a backend whose collectives reach nobody
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megarl.algorithms.estimators import ESTIMATORS
+from megarl.distributed import Layout, Mesh
+from megarl.models.placement import checkpoint_placement
+from megarl.resharding.transfer import carve
+from tests.support.running import small_job, train_here
+from tools.benchmarks.sharing import Bench, one_prompt
+
+# These take host tensors beside device tensors on CUDA too.
+MAY_MIX = {"copy_", "__getitem__"}
+
+
+def tensors_in(*values):
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+def our_line():
+    """The innermost line outside torch and Megatron's CPU stand-in, if it is megarl's or this file's."""
+    frame = sys._getframe(2)
+    while frame.f_globals.get("__name__", "").startswith(("torch", "megarl.compat.megatron")):
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "")
+    return f"{module}:{frame.f_lineno}" if module.startswith(("megarl.", __name__)) else None
+
+
+class Devices(TorchFunctionMode):
+    """A tensor is the host's if our code made it without a device, moved it there, or derived it from such.
+
+    The host is named by a string, and the run's device by a `torch.device` or a tensor.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.faults, self.collectives, self._host = set(), set(), weakref.WeakSet()
+
+    def on_host(self, tensor):
+        return type(tensor) is torch.Tensor and tensor.untyped_storage() in self._host
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, function.__name__
+        result, inputs = function(*args, **kwargs), tensors_in(args, kwargs)
+        places = [*args[1:], *kwargs.values()] if name == "to" else [kwargs.get("device")]
+        line = our_line()
+        if name == "cpu" or any(isinstance(place, str) and place == "cpu" for place in places):
+            return self._moved(result, to_host=True) if line else result
+        if any(isinstance(place, torch.device | torch.Tensor) for place in places):
+            return self._moved(result, to_host=False) if name == "to" and self.on_host(result) else result
+        sides = {self.on_host(tensor) for tensor in inputs if tensor.dim()}
+        if line and len(sides) == 2 and name not in MAY_MIX:
+            self.faults.add(f"{line}: {name} mixes the host's tensors with the device's")
+        if line and name in ("numpy", "__array__") and not self.on_host(args[0]):
+            self.faults.add(f"{line}: numpy cannot read the device")
+        if all(map(self.on_host, inputs)) and (inputs or line):
+            self._host.update(tensor.untyped_storage() for tensor in tensors_in(result))
+        return result
+
+    def _moved(self, tensor, to_host):
+        copy = tensor.clone()
+        if to_host:
+            self._host.add(copy.untyped_storage())
+        return copy
+
+
+class DeviceCollectives(TorchDispatchMode):
+    """Collectives of pickled objects pass, as torch makes their tensors."""
+
+    def __init__(self, devices):
+        super().__init__()
+        self._devices = devices
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "c10d":
+            frame, callers = sys._getframe(), []
+            while frame := frame.f_back:
+                callers.append(frame.f_globals.get("__name__", ""))
+            caller = next(name for name in callers if name.startswith(("megarl.", "megatron.", "tests.")))
+            self._devices.collectives.update(name for name in callers[:12] if name.startswith("megarl."))
+            with torch._C.DisableTorchFunction():
+                if any(map(self._devices.on_host, tensors_in(args))):
+                    self._devices.faults.add(f"{caller}: {operator} is given a tensor of the host")
+        return operator(*args, **kwargs or {})
+
+
+@contextmanager
+def kept_apart():
+    with Devices() as devices, DeviceCollectives(devices):
+        yield devices
+
+
+@pytest.fixture
+def first_of_four(monkeypatch):
+    """Rank 0 of TP 2 x CP 2. The other ranks do not exist, so the numbers mean nothing."""
+    store, new_group = dist.HashStore(), dist.new_group
+    monkeypatch.setattr(dist, "new_group", lambda ranks=None, **unused: new_group(ranks, backend="fake"))
+    dist.init_process_group("fake", store=store, rank=0, world_size=4)
+    yield Mesh(Layout(4, tp=2, cp=2, etp=2, sequence=True), torch.device("cpu"), store)
+    dist.destroy_process_group()
+
+
+def test_what_cuda_would_refuse_is_noticed(mesh):
+    with kept_apart() as devices:
+        here = torch.ones(2, device=mesh.device)
+        dist.all_reduce(here * torch.ones(2).to(here) * torch.tensor(2.0))
+        np.asarray(here.cpu())
+        assert not devices.faults
+        here.add(torch.ones(2))
+        here.numpy()
+        dist.all_reduce(torch.ones(4)[:2] * 2)
+    assert len(devices.faults) == 3
+
+
+def test_our_collectives_are_given_tensors_of_the_device(models, first_of_four):
+    with kept_apart() as devices:
+        bench = Bench(str(models["qwen3"]), first_of_four, "algorithm.loss=gspo")
+        bench.update(one_prompt(12, 2, 4), share=True)
+        weights = bench.actor.weights(1)
+        whole = checkpoint_placement(bench.actor.source.architecture, range(4))
+        list(weights.stream(whole, partial(carve, weights.allocate(whole))))
+    assert not devices.faults
+    assert {
+        "megarl.kernels.head",
+        "megarl.workers.model",
+        "megarl.resharding.transfer",
+    } <= devices.collectives
+
+
+def test_a_run_that_offloads_saves_and_resumes_keeps_them_apart(models, tmp_path):
+    settings = small_job(
+        models["mixed_moe"],
+        tmp_path,
+        model__dtype="bfloat16",
+        algorithm__estimator="gae",
+        algorithm__kl_coef=0.1,
+        algorithm__kl_in="reward",
+        rollout__offload=True,
+        rollout__prompts_per_step=1,
+        rollout__max_new_tokens=3,
+        train__optimizer_offload=True,
+    )
+    with Devices() as devices:
+        for steps in (1, 2):
+            train_here(settings | {"train.steps": steps}, "ppo")
+    assert not devices.faults
+
+
+@pytest.mark.parametrize("name", [name for name in ESTIMATORS if name != "gae"])
+def test_the_other_estimators_keep_them_apart(models, mesh, name):
+    bench = Bench(str(models["qwen3"]), mesh, f"algorithm.estimator={name}")
+    with Devices() as devices:
+        bench.update(one_prompt(12, 2, 4), share=True)
+    assert not devices.faults
