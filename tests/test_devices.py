@@ -1,6 +1,7 @@
 """On a CPU the host and the run's device are one, so this keeps them apart by where each tensor came from."""
 
 import sys
+import traceback
 import weakref
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +13,6 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers a backend whose collectives reach nobody
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from megarl.algorithms.estimators import ESTIMATORS
 from megarl.distributed import Layout, Mesh
@@ -24,9 +24,15 @@ from tools.benchmarks.sharing import Bench, one_prompt
 # These take host tensors beside device tensors on CUDA too.
 MAY_MIX = {"copy_", "__getitem__"}
 
+pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")
+
 
 def tensors_in(*values):
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(*value)
 
 
 def our_line():
@@ -46,14 +52,14 @@ class Devices(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.faults, self.collectives, self._host = set(), set(), weakref.WeakSet()
+        self.faults, self.callers, self._host = set(), set(), weakref.WeakSet()
 
     def on_host(self, tensor):
         return type(tensor) is torch.Tensor and tensor.untyped_storage() in self._host
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, function.__name__
-        result, inputs = function(*args, **kwargs), tensors_in(args, kwargs)
+        result, inputs = function(*args, **kwargs), list(tensors_in(*args, *kwargs.values()))
         places = [*args[1:], *kwargs.values()] if name == "to" else [kwargs.get("device")]
         line = our_line()
         if name == "cpu" or any(isinstance(place, str) and place == "cpu" for place in places):
@@ -77,7 +83,7 @@ class Devices(TorchFunctionMode):
 
 
 class DeviceCollectives(TorchDispatchMode):
-    """Collectives of pickled objects pass, as torch makes their tensors."""
+    """Those of `megarl.distributed` are the host's own, and run over gloo."""
 
     def __init__(self, devices):
         super().__init__()
@@ -85,13 +91,11 @@ class DeviceCollectives(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "c10d":
-            frame, callers = sys._getframe(), []
-            while frame := frame.f_back:
-                callers.append(frame.f_globals.get("__name__", ""))
-            caller = next(name for name in callers if name.startswith(("megarl.", "megatron.", "tests.")))
-            self._devices.collectives.update(name for name in callers[:12] if name.startswith("megarl."))
+            modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+            caller = next((name for name in modules if name.startswith("megarl.")), __name__)
+            self._devices.callers.add(caller)
             with torch._C.DisableTorchFunction():
-                if any(map(self._devices.on_host, tensors_in(args))):
+                if caller != "megarl.distributed" and any(map(self._devices.on_host, tensors_in(args))):
                     self._devices.faults.add(f"{caller}: {operator} is given a tensor of the host")
         return operator(*args, **kwargs or {})
 
@@ -136,7 +140,7 @@ def test_our_collectives_are_given_tensors_of_the_device(models, first_of_four):
         "megarl.kernels.head",
         "megarl.workers.model",
         "megarl.resharding.transfer",
-    } <= devices.collectives
+    } <= devices.callers
 
 
 def test_a_run_that_offloads_saves_and_resumes_keeps_them_apart(models, tmp_path):

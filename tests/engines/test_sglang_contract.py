@@ -96,14 +96,14 @@ def requests(models, tmp_path_factory):
 @pytest.fixture(scope="module")
 def answers(requests):
     python = find_python(CONFIG)
+    environment, on_gpus = (server_environment(os.environ, python, 1, SITES[at]) for at in ("cpu", "cuda"))
     pickles = {"cuda": CUDA_HANDLE, "other": Fraction(1)}
     asked = {
         "commands": COMMANDS | {"mistaken": [*COMMANDS["cuda"], "--moe-runner-backend=trition"]},
         "requests": {"ours": requests, "mistaken": MISTAKES},
         "pickles": {name: base64.b64encode(pickle.dumps(each)).decode() for name, each in pickles.items()},
-        "variables": [name for name in server_environment({}, python, 4, SITES["cuda"]) if "SGLANG" in name],
+        "variables": list(on_gpus.keys() - environment.keys()),
     }
-    environment = server_environment(os.environ, python, 1, SITES["cpu"])
     command = [python, "-P", ROOT / "tests/support/sglang_contract.py"]
     return json.loads(run(command, input=json.dumps(asked), env=environment).stdout.splitlines()[-1])
 
@@ -126,7 +126,7 @@ def test_its_unpickler_admits_the_handle_of_a_cuda_tensor(answers):
     assert answers["pickles"]["cuda"] is None
 
 
-def test_it_knows_the_variables_that_we_set_for_gpus(answers):
+def test_it_knows_the_variables_that_we_set_only_for_gpus(answers):
     assert answers["variables"] and all(answers["variables"].values()), answers["variables"]
 
 

@@ -1,6 +1,7 @@
 """Runs a recipe again and again, killing it with SIGKILL at each given point in turn, and then to its end.
 
-A point is the n-th call of a function from some step on. Every try is a fork of this process, which has only imported.
+A point is the n-th call of a function from some step on.
+Every try is a fork of this process, which has only imported.
 """
 
 import importlib
