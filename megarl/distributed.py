@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 # Ranks wait here for the slowest rollout. Whatever they wait for has a deadline of its own.
 _HOST_TIMEOUT = timedelta(days=7)
+_DEVICE_TIMEOUT = timedelta(hours=1)  # an export waits for the disk
 _SHOW_SECONDS, _JOIN_SECONDS = 10, 1800
 
 
@@ -195,6 +196,15 @@ def _fresh_keys(store: dist.Store, rank: int, world: int) -> dist.Store:
     return dist.PrefixStore(prefix, store)
 
 
+def _start_cuda(device: torch.device, store: dist.Store, rank: int, world: int) -> None:
+    """Groups connect only when used, as under Megatron's own start: no offload frees NCCL's buffers."""
+    os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")  # torch 2.15's new back end connects them all
+    torch.cuda.set_device(device)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours never repeat
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=world, timeout=_DEVICE_TIMEOUT)
+    dist.all_reduce(torch.zeros(1, device=device))  # else the first batch of sends would need every rank
+
+
 def _share_cores() -> None:
     """torchrun gives each of several workers one thread, unless the user has set a number."""
     workers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -207,9 +217,6 @@ def _share_cores() -> None:
 @contextmanager
 def open_mesh(layout: Layout) -> Iterator[Mesh]:
     """Joins the job that torchrun started, or forms one of this process alone."""
-    if layout.tp > 1:
-        # Megatron orders its TP collectives by relying on one queue. CUDA reads this as it starts.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     # SGLang defaults to 0, and two NCCL users of one GPU should agree.
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
     _choose_interface(layout.world)
@@ -221,8 +228,7 @@ def open_mesh(layout: Layout) -> Iterator[Mesh]:
         store, rank, _ = next(dist.rendezvous("env://"))
         store = _fresh_keys(dist.PrefixStore("megarl", store), rank, layout.world)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        dist.init_process_group("nccl", store=store, rank=rank, world_size=layout.world, device_id=device)
+        _start_cuda(device, store, rank, layout.world)
     else:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=layout.world)
     mesh = Mesh(layout, device, store)

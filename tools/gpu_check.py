@@ -77,10 +77,12 @@ class Checks:
     def kernels_against_twins(self) -> str:
         for dtype in (torch.float32, torch.bfloat16):
             check_kernels(self._device, dtype)
-        problem = Problem(2, 64, 64, 1000, torch.float32, self._device)
-        error = max(map(relative_error, problem.fused(), problem.naive()))
-        assert error < 1e-4, error
-        return f"the fused head's gradients are within {error:.1e} of autograd's"
+        problems = [
+            Problem(2, 64, 64, 1000, dtype, self._device) for dtype in (torch.float32, torch.bfloat16)
+        ]
+        exact, rough = (max(map(relative_error, each.fused(), each.naive())) for each in problems)
+        assert exact < 1e-4 and rough < 0.02, (exact, rough)
+        return f"the fused head's gradients are within {exact:.1e} of autograd's, and {rough:.1e} in bf16"
 
     def forest_against_flat_attention(self) -> str:
         problem = forest_problem(attention_for, (16, 8, 128), torch.bfloat16, self._device)

@@ -25,6 +25,8 @@ class ForestAttention:
         outputs = []
         for batch, mask in zip(self._forest.batches, self._masks, strict=True):
             q, k, v = _pick(query, batch.queries), _pick(key, batch.keys), _pick(value, batch.keys)
+            if q.is_cuda and (mask is not None or q.dtype == torch.float32):  # no fused GQA in torch 2.11
+                k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
             output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._forest.order)

@@ -32,6 +32,7 @@ def prepare_megatron() -> None:
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", message=r".*`?torch\.jit\.script")
     warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")
+    warnings.filterwarnings("ignore", message=r".*was called without `pg_collection`")
     logging.getLogger("megatron").setLevel(logging.ERROR)
     if torch.cuda.is_available():
         return

@@ -57,6 +57,8 @@ class OutputHead:
             torch.mm(logits, self.weight, out=d_hidden[tokens])
             if logits.dtype == d_weight.dtype:
                 d_weight.addmm_(logits.T, hidden[tokens])
+            elif logits.is_cuda:
+                torch.addmm(d_weight, logits.T, hidden[tokens], out_dtype=torch.float32, out=d_weight)
             else:
                 d_weight.add_(logits.T @ hidden[tokens])
         return d_hidden

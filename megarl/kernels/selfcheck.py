@@ -39,4 +39,7 @@ def _exercise(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> dict
         ),
         "gae": ops.gae(first, second, torch.tensor([0, 1, 6], device=device), 0.9, 0.8),
         "group_advantages": ops.group_advantages(first, torch.tensor([0, 1, 6], device=device), 1e-6),
+        "group_advantages without eps": ops.group_advantages(
+            first, torch.tensor([0, 1, 6], device=device), None
+        ),
     }

@@ -178,8 +178,9 @@ def clipped_terms(
 
 @triton.jit
 def advantages_kernel(
-    returns: tl.tensor, offsets: tl.tensor, result: tl.tensor, eps: float, BLOCK: tl.constexpr
+    returns: tl.tensor, offsets: tl.tensor, result: tl.tensor, eps: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    # Triton types arguments by their annotations, and `eps: float` would rule out None.
     begin = tl.load(offsets + tl.program_id(0))
     end = tl.load(offsets + tl.program_id(0) + 1)
     size = (end - begin).to(tl.float32)

@@ -5,9 +5,10 @@ import math
 from megarl.models.architecture import Architecture
 from megarl.models.table import parameter_table
 
-# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first entry that is in the device's name counts.
+# Nominal dense bf16 TFLOP/s. The first entry that is in the device's name counts.
 _PEAKS = {
     "H100 PCIe": 756,
+    "H800 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
     "H100": 989,
@@ -22,7 +23,14 @@ _PEAKS = {
 
 
 def peak_flops(device_name: str) -> float | None:
-    return next((peak * 1e12 for name, peak in _PEAKS.items() if name in device_name), None)
+    return next(
+        (
+            peak * 1e12
+            for name, peak in _PEAKS.items()
+            if f" {name}" in device_name and "RTX" not in device_name
+        ),
+        None,
+    )
 
 
 def training_flops(model: Architecture, tokens: int, pairs: int, trained: int) -> float:

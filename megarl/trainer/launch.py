@@ -29,7 +29,11 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     where = f"on rank {os.environ['RANK']}: " if os.environ.get("WORLD_SIZE", "1") != "1" else ""
     try:
-        train(load_config(arguments))
+        config = load_config(arguments)
+        if config.parallel.tp > 1:
+            # Megatron orders its TP collectives by relying on one queue. CUDA reads this as it starts.
+            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        train(config)
     except UserError as error:
         fail(f"error: {error}", 2)
     except RunError as error:

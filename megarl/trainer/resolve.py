@@ -20,6 +20,8 @@ from megarl.trainer.gap import DEFAULT_LIMITS
 def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
     """A copy with no `auto` left and with absolute paths, which reruns from any folder."""
     config = _settle(config, source, world, on_cuda)
+    if config.model.layers == "auto" and config.model.dtype == "float32" and config.parallel.cp > 1:
+        config.model.layers = "local"  # Transformer Engine has no attention for this
     config.model.layers = _layers(config.model.layers, on_cuda)
     if config.rollout.engine == "sglang" and not config.rollout.replay:
         find_python(config.rollout)

@@ -89,9 +89,10 @@ class Run:
         if self._checkpoints.step == 0:
             self._conclude(0, rollouts)
         step, longest = self._checkpoints.step, 0.0
-        while step < last and not (
-            reason := self._stop.agreed(1.25 * (longest + (self._checkpoints.seconds or longest)))
-        ):
+        while step < last:
+            saving = self._checkpoints.seconds or longest  # a guess, until one has been timed
+            if reason := self._stop.agreed(1.25 * (longest + saving)):
+                break
             step, began = step + 1, time.monotonic()
             for learner in (part for part in kept.values() if isinstance(part, Learner)):
                 learner.optimizer.schedule(step)

@@ -28,7 +28,7 @@ class HostAdamW:
                 masters = [shard.detach().to("cpu", copy=True) for shard in group["params"]]
                 groups.append({"params": masters, "weight_decay": group["weight_decay"]})
                 for shard, master in zip(group["params"], masters, strict=True):
-                    master.grad = torch.empty(master.shape, pin_memory=shard.is_cuda)
+                    master.grad = torch.empty_like(master)
                     self._links.append((shard, master, weight_of.get(shard, shard)))
             for device_master in weight_of:
                 device_master.untyped_storage().resize_(0)

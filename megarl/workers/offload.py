@@ -4,7 +4,7 @@ Megatron's parameters, gradients and optimizer shards are views of a few flat bu
 storages that are emptied and refilled. The same code runs on CPU, where it gains nothing.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ class Offloadable:
     def __init__(self, tensors: Callable[[], Iterable[Tensor]], keep: bool = True) -> None:
         """With `keep` off the contents are dropped, and undefined after `restore`."""
         self._tensors, self._keep = tensors, keep
-        self._away: list[tuple[torch.UntypedStorage, int, Tensor | None]] = []
-        self._host: dict[torch.UntypedStorage, Tensor] = {}  # reused, as pinning memory is slow
+        self._away: list[tuple[torch.UntypedStorage, int, list[Tensor] | None]] = []
+        self._host: dict[torch.UntypedStorage, list[Tensor]] = {}  # reused, as pinning memory is slow
 
     @property
     def resident_bytes(self) -> int:
@@ -33,17 +33,19 @@ class Offloadable:
         for storage, size, saved in self._away:
             storage.resize_(size)
             if saved is not None:
-                _bytes(storage).copy_(saved, non_blocking=True)
+                for piece, host in zip(_pieces(storage), saved, strict=True):
+                    piece.copy_(host, non_blocking=True)
         self._away = []
 
     def _storages(self) -> list[torch.UntypedStorage]:
         return list(dict.fromkeys(tensor.untyped_storage() for tensor in self._tensors()))
 
-    def _save(self, storage: torch.UntypedStorage) -> Tensor:
-        host = self._host.get(storage)
-        if host is None:
-            host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=storage.device.type == "cuda")
-        return host.copy_(_bytes(storage), non_blocking=True)
+    def _save(self, storage: torch.UntypedStorage) -> list[Tensor]:
+        pieces = _pieces(storage)
+        hosts = self._host.get(storage) or [
+            torch.empty(len(piece), dtype=torch.uint8, pin_memory=piece.is_cuda) for piece in pieces
+        ]
+        return [host.copy_(piece, non_blocking=True) for host, piece in zip(hosts, pieces, strict=True)]
 
 
 def return_to_driver(device: torch.device) -> None:
@@ -54,5 +56,9 @@ def return_to_driver(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def _bytes(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+def _pieces(storage: torch.UntypedStorage) -> Sequence[Tensor]:
+    """Its bytes in runs that are powers of two, since torch rounds pinned memory up to those."""
+    size = storage.nbytes()
+    sizes = [1 << bit for bit in reversed(range(16, size.bit_length())) if size >> bit & 1]
+    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return whole.split([*sizes, size - sum(sizes)])

@@ -58,6 +58,7 @@ def record_launches():
 def specialise(kernel, arguments):
     signature, constants, attributes = {}, {}, {}
     for number, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
+        assert value is not None or not parameter.annotation_type, f"{parameter.name} cannot be None"
         if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
             continue

@@ -7,7 +7,7 @@ import resource
 import secrets
 import socket
 from collections import Counter
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -143,6 +143,11 @@ class SGLangEngine:
 
 
 def _bound_socket() -> socket.socket:
+    """Below the ports that the kernel hands out, since the server binds this one only much later."""
     bound = socket.socket()
-    bound.bind(("127.0.0.1", 0))
-    return bound
+    for port in secrets.SystemRandom().sample(range(10_000, 20_000), 100):
+        with suppress(OSError):
+            bound.bind(("127.0.0.1", port))
+            return bound
+    bound.close()
+    raise RunError("found no free port for SGLang between 10000 and 20000")
