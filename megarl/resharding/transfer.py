@@ -37,6 +37,17 @@ class ShardedWeights:
         size = max(sum(shard.size for shard in bucket.shards) for bucket in self.plan(target))
         return self._empty(size)
 
+    def views(self, target: Placement) -> dict[str, Tensor]:
+        """Those of this rank's shards under `target` that it already holds whole and in one piece."""
+        found = {}
+        for bucket in self.plan(target):
+            shapes = {shard.name: shard.shape for shard in bucket.shards}
+            for source, destination in bucket.copies:
+                held = view(self._tensors, source)
+                if held.shape == shapes[destination.shard] and held.is_contiguous():
+                    found[destination.shard] = held
+        return found
+
     def stream(self, target: Placement, into: Callable[[Sequence[Shard]], Tensors]) -> Iterator[Tensors]:
         """Yields this rank's shards under `target`, a bucket at a time. Every rank must run it to the end.
 

@@ -176,4 +176,4 @@ def _make_engine(run: Run) -> Engine:
     dtype = run.config.model.dtype
     if run.config.rollout.engine == "sglang":
         return SGLangEngine(run.source, dtype, run.config.rollout, run.dir / "logs", run.mesh)
-    return LocalEngine(run.source, getattr(torch, dtype), run.mesh)
+    return LocalEngine(run.source, getattr(torch, dtype), run.mesh, borrows=not run.config.rollout.offload)

@@ -102,3 +102,22 @@ def test_tokens_are_drawn_in_proportion_to_their_probability(sampling, shares):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(10_000, 4)
     tokens, _ = sample(logits, sampling, torch.arange(10_000, dtype=torch.float64) / 10_000)
     assert (tokens.bincount(minlength=4) / 10_000).tolist() == pytest.approx(shares, abs=2e-4)
+
+
+def test_without_offloading_the_engine_copies_only_the_weights_that_megatron_interleaves(models, mesh):
+    source = Pretrained(str(models["llama"]))
+    actor = megarl.Actor(source, ModelConfig(dtype="float32", layers="local"), TrainConfig(), mesh)
+    engine = LocalEngine(source, torch.float32, mesh, borrows=True)
+    engine.start()
+    engine.prove_sync(weights := actor.weights(1))
+    engine.load(weights, 1)
+    trainers = {parameter.untyped_storage().data_ptr() for parameter in actor.parameters.values()}
+    own = {
+        n.split(".")[-2]
+        for n, p in engine.model.named_parameters()
+        if p.untyped_storage().data_ptr() not in trainers
+    }
+    assert own == {"q_proj", "k_proj", "v_proj"}
+    torch.testing.assert_close(
+        engine.model.state_dict(), oracle.load_model(models["llama"]).state_dict(), rtol=0, atol=0
+    )

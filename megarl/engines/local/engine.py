@@ -22,12 +22,14 @@ from megarl.resharding.transfer import ShardedWeights
 
 
 class LocalEngine:
-    """Every rank is a replica with a whole copy of the model."""
+    """Every rank is a replica with the whole model."""
 
     lockstep = True
     lost = None
 
-    def __init__(self, source: Pretrained, dtype: torch.dtype, mesh: Mesh) -> None:
+    def __init__(self, source: Pretrained, dtype: torch.dtype, mesh: Mesh, borrows: bool = False) -> None:
+        """If it `borrows`, it reads the trainer's own memory where it can. Neither may then be offloaded."""
+        self._borrows = borrows
         self.leaders = range(mesh.layout.world)
         self._source, self._dtype, self._device = source, dtype, mesh.device
         self._placement = transformers_placement(source.architecture, self.leaders)
@@ -66,6 +68,8 @@ class LocalEngine:
         actual = {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()}
         differing = sorted(expected.items() ^ actual.items())
         assert not differing, f"the parameter table and transformers disagree on {differing[:4]}"
+        for name, held in initial.views(self._placement).items() if self._borrows else ():
+            self.model.get_parameter(name).data = held  # which makes its copy in `load` cost nothing
 
     def load(self, weights: ShardedWeights, version: int) -> None:
         parameters = dict(self.model.named_parameters())
