@@ -1,5 +1,6 @@
 """The data types that pass between rollout, batching and the workers."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -14,6 +15,8 @@ IGNORED = -100
 
 ROUNDING = 5e-7
 """Returns this close, relatively, differ only by the fp32 rounding of their turns' rewards."""
+
+_HASHED_LENGTHS = [round(16 * 2 ** (n / 6)) for n in range(73)]  # up to 65,536, 12% apart
 
 Message = dict[str, Any]
 Row = dict[str, Any]
@@ -46,6 +49,7 @@ class SampleInfo:
     reward: float
     file: str
     row: int
+    opening: bytes = b""  # for a group's first sample, `hash_opening` of its tokens
 
 
 class SampleIndex:
@@ -60,6 +64,7 @@ class SampleIndex:
         # Groups and episodes are renumbered from 0, so that they can index arrays.
         self.group: Integers = np.cumsum(opens_group) - 1
         self.episode: Integers = np.cumsum(opens_group | self._changes("episode_id")) - 1
+        self._share_across_groups(np.flatnonzero(opens_group))
 
     def __len__(self) -> int:
         return len(self.infos)
@@ -74,6 +79,17 @@ class SampleIndex:
         """[groups + 1] Group `g` is episodes `offsets[g]` up to `offsets[g + 1]`."""
         firsts = np.flatnonzero(np.diff(self.group, prepend=-1))
         return np.append(self.episode[firsts], self.episode[-1] + 1)
+
+    def _share_across_groups(self, firsts: Integers) -> None:
+        """Credits a group's first sample with what it surely shares with the one before: a system prompt."""
+        size = 4 * len(_HASHED_LENGTHS)
+        hashes = b"".join(self.infos[first].opening.ljust(size, b"\0") for first in firsts)
+        table = np.frombuffer(hashes, np.uint32).reshape(len(firsts), len(_HASHED_LENGTHS))
+        equal = np.logical_and.accumulate((table[1:] == table[:-1]) & (table[1:] != 0), axis=1)
+        self.shared[firsts] = self.length[firsts]
+        common_to_group = np.minimum.reduceat(self.shared, firsts)
+        across = np.append(0, _HASHED_LENGTHS)[equal.sum(1)]
+        self.shared[firsts] = np.append(0, np.minimum(across, common_to_group[:-1]))
 
     def _column(self, name: str) -> Integers:
         return np.array([getattr(info, name) for info in self.infos], dtype=np.int64)
@@ -127,6 +143,16 @@ class Trajectory:
     response: str  # everything after the prompt, observations included
     reward: float | None  # None where the episode could not be scored
     dropped: str | None  # why it was left out, if it was
+
+
+def hash_opening(input_ids: Integers) -> bytes:
+    """Checksums of its first 16, 18, 20, ... tokens, and 0 beyond its end."""
+    tokens, hashes, crc, done = input_ids.astype(np.int32), np.zeros(len(_HASHED_LENGTHS), np.uint32), 1, 0
+    for number, length in enumerate(_HASHED_LENGTHS):
+        if length <= len(tokens):
+            hashes[number] = crc = zlib.crc32(tokens[done:length].tobytes(), crc)
+            done = length
+    return hashes.tobytes()
 
 
 def common_prefix(first: Integers, second: Integers) -> int:

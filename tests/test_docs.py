@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 
@@ -5,7 +6,7 @@ import pytest
 
 from megarl import Config
 from megarl.config.validation import walk
-from tests.support.running import ROOT, run, small_job, train_here
+from tests.support.running import ROOT, run, small_job, train_here, write_jsonl
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
 
@@ -39,6 +40,7 @@ def example(page, folder):
     ("page", "plugins"),
     [
         ("README.md", {"reward.fn": "reward"}),
+        ("docs/outputs.md", {"log.trajectories": "log"}),
         ("docs/multi-turn.md", {"env.cls": "Guess"}),
         ("docs/algorithms.md", {"algorithm.loss": "loss", "algorithm.estimator": "estimator"}),
     ],
@@ -46,3 +48,13 @@ def example(page, folder):
 def test_the_examples_train(models, tmp_path, page, plugins):
     named = {key: f"{example(page, tmp_path)}:{name}" for key, name in plugins.items()}
     assert len(train_here(small_job(models["llama"], tmp_path, env__max_turns=2) | named)) == 2
+
+
+def test_the_commands_for_your_own_task_run_as_the_readme_gives_them(models, tmp_path):
+    example("README.md", tmp_path).rename(tmp_path / "reward.py")
+    write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "What is 6 x 7?", "answer": "4"}])
+    (block,) = re.findall(r"```bash\nsource .venv/bin/activate\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    script = re.sub(r"model\.path=\S+", f"model.path={models['llama']} train.steps=2", block)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path})
+    assert (tmp_path / "runs/mine/report.html").is_file() and (tmp_path / "runs/mine/hf").is_dir()

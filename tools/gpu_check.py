@@ -4,7 +4,6 @@ With `--toy`, the same steps run at a size that a CPU can take.
 """
 
 import argparse
-import importlib.util
 import json
 import multiprocessing
 import sys
@@ -166,11 +165,17 @@ class Checks:
         problem = Problem(
             *(2, 16, 32, 500) if self._toy else (16, 1024, 4096, 128_256), torch.bfloat16, self._device
         )
-        ways = ["fused", "naive", *["liger"] * bool(importlib.util.find_spec("liger_kernel"))]
-        measured = {way: measure(getattr(problem, way), self._device) for way in ways}
-        return "; ".join(
-            f"{way} {1000 * seconds:.1f} ms, {memory:.0f} MiB" for way, (seconds, memory) in measured.items()
-        )
+
+        def timed(way: str) -> str:
+            seconds, memory = measure(getattr(problem, way), self._device)
+            return f"{way} {1000 * seconds:.1f} ms, {memory:.0f} MiB"
+
+        figures = [timed("fused"), timed("naive")]
+        try:
+            figures.append(timed("liger"))
+        except Exception as error:  # it is optional, and must not cost the other figures
+            figures.append(f"liger did not run ({error!r})")
+        return "; ".join(figures)
 
     def time_of_a_training_pass(self) -> str:
         samples, figures = one_prompt(32, 2, 8) if self._toy else one_prompt(1024, 16, 512), []
@@ -181,7 +186,8 @@ class Checks:
                     (bench.update(samples, share) for _ in range(3)), key=lambda each: each.seconds
                 ).metrics
                 figures.append(
-                    f"{name} {best['speed/train_tokens_per_second']:.0f} tokens/s, "
+                    f"{name}, computing {best['tokens/computed']} tokens: "
+                    f"{best['speed/train_tokens_per_second']:.0f} tokens/s, "
                     f"{best['speed/tflops_per_rank']:.1f} TFLOP/s"
                 )
         return "; ".join(figures)

@@ -34,6 +34,7 @@ class Algorithm:
         self.loss = PolicyLoss(load_plugin(algorithm.loss, "algorithm.loss", LOSSES), algorithm)
         self.metrics: dict[str, float] = {}  # of the last `observe`
         self._kl_coef = algorithm.kl_coef
+        self._given: Tensor | None = None
         self._may_skip = (
             config.train.skip_zero_advantage
             and algorithm.estimator in CENTRED
@@ -81,7 +82,13 @@ class Algorithm:
         advantages = self._estimator(experience, self._config)
         if not isinstance(advantages, Tensor) or advantages.shape != experience.rewards.shape:
             raise UserError("algorithm.estimator must return a tensor with one advantage for each token")
-        return advantages.to(experience.rewards)
+        advantages = advantages.to(experience.rewards)
+        self._given = advantages.clone()
+        return advantages
+
+    def gave(self, advantages: Tensor) -> bool:
+        """Whether these are the estimator's latest, on which `skippable` relies."""
+        return self._given is not None and torch.equal(advantages, self._given)
 
     def value_targets(self, experience: Experience) -> Tensor:
         """The lambda-returns."""

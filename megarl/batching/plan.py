@@ -4,6 +4,7 @@ Samples stay in order throughout, so neighbours, which share a prompt, tend to s
 Every rank derives the same plan without communicating.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -42,24 +43,12 @@ def plan_updates(
     updates = []
     for ends in pairwise([*firsts.tolist(), len(index)]):
         start, stop = np.searchsorted(kept, ends)
-        cuts = start + _balanced_cuts(
-            packer.cost[start : stop + 1], index.episode[kept[start:stop]], limits.dp
-        )
-        shares = list(pairwise(cuts.tolist()))
+        shares = packer.deal(start, stop, limits.dp)
         count = max(1, *(len(packer.fill(*share)) for share in shares))
         count += -count % limits.multiple
         own = [kept[part].tolist() for part in packer.spread(*shares[dp_rank], count)]
         updates.append(PlannedUpdate(range(*ends), (*own, *[[]] * (count - len(own)))))
     return updates
-
-
-def _balanced_cuts(running_cost: Floats, episode: Integers, parts: int) -> Integers:
-    """[parts + 1] The episode boundaries nearest to equal shares of the cost."""
-    boundaries = np.append(np.flatnonzero(np.diff(episode, prepend=-1)), len(episode))
-    reached = running_cost[boundaries] - running_cost[0]
-    midpoints = (reached[:-1] + reached[1:]) / 2
-    starts = boundaries[np.searchsorted(midpoints, reached[-1] * np.arange(parts) / parts)]
-    return np.append(starts, len(episode))
 
 
 class _Packer:
@@ -76,10 +65,36 @@ class _Packer:
         self._budget = limits.micro_batch_tokens
         self._prefix, self._prefix_cost = shared, cost_of(shared)
         self._tokens = np.append(0, np.cumsum(length - shared))  # running totals
-        self.cost = np.append(0, np.cumsum(cost_of(length) - cost_of(shared)))
-        fits = np.bincount(group, length - shared)[group] <= self._budget
-        may_cut = (np.diff(group, prepend=-1) != 0) | ~(fits & limits.share_prefixes)
+        self._cost = np.append(0, np.cumsum(cost_of(length) - cost_of(shared)))
+        opens_group = np.diff(group, prepend=-1) != 0
+        fits = np.bincount(group, length - shared * ~opens_group)[group] <= self._budget
+        may_cut = opens_group | ~(fits & limits.share_prefixes)
+        self._episodes = np.append(np.flatnonzero(np.diff(index.episode[kept], prepend=-1)), len(kept))
         self._cuts = np.append(np.flatnonzero(may_cut), len(kept))
+
+    def deal(self, start: int, stop: int, ranks: int) -> list[tuple[int, int]]:
+        """A run of whole episodes for each rank, with the dearest as cheap as bisection finds."""
+        edges = self._episodes[slice(*self._episodes.searchsorted([start, stop + 1]))]
+        reached = self._cost[edges].tolist()
+        opened = (self._cost[edges[:-1]] - self._prefix_cost[edges[:-1]]).tolist()
+
+        def cuts(most_cost: float) -> list[int]:
+            found = [0]
+            for _ in range(ranks):
+                at = found[-1]
+                found.append(
+                    max(at, bisect_right(reached, opened[at] + most_cost) - 1) if at < len(opened) else at
+                )
+            return found
+
+        too_little, enough = (reached[-1] - reached[0]) / ranks, reached[-1] - min(opened, default=0) + 1
+        while enough - too_little > max(1, enough / 1024):
+            middle = (too_little + enough) / 2
+            if cuts(middle)[-1] == len(opened):
+                enough = middle
+            else:
+                too_little = middle
+        return list(pairwise(edges[cuts(enough)].tolist()))
 
     def fill(self, start: int, stop: int, most_cost: float = np.inf) -> list[slice]:
         """As few micro-batches as greed finds. A group that fits into one is not split."""
@@ -88,7 +103,9 @@ class _Packer:
             by_tokens = self._tokens.searchsorted(
                 self._tokens[start] - self._prefix[start] + self._budget, "right"
             )
-            by_cost = self.cost.searchsorted(self.cost[start] - self._prefix_cost[start] + most_cost, "right")
+            by_cost = self._cost.searchsorted(
+                self._cost[start] - self._prefix_cost[start] + most_cost, "right"
+            )
             end = int(min(by_tokens, by_cost)) - 1
             if end < stop:
                 end = int(cuts[max(cuts.searchsorted(end, "right") - 1, cuts.searchsorted(start, "right"))])
@@ -100,9 +117,9 @@ class _Packer:
         """At most `count` micro-batches, with the dearest as cheap as bisection finds."""
         best = self.fill(start, stop)
         enough = max(
-            (self.cost[p.stop] - self.cost[p.start] + self._prefix_cost[p.start] for p in best), default=0
+            (self._cost[p.stop] - self._cost[p.start] + self._prefix_cost[p.start] for p in best), default=0
         )
-        too_little = (self.cost[stop] - self.cost[start]) / count
+        too_little = (self._cost[stop] - self._cost[start]) / count
         while enough - too_little > enough / 32:
             middle = (too_little + enough) / 2
             if len(parts := self.fill(start, stop, middle)) <= count:

@@ -8,9 +8,11 @@ from megarl.cli.memory import GIB, Job
 from megarl.cli.rehearsal import rehearse
 from megarl.config import Config, load_config
 from megarl.distributed import Layout
+from megarl.errors import UserError
+from megarl.models.layouts import node_problem
 from megarl.models.pretrained import Pretrained
 from megarl.tracking.tracker import find_loggers
-from megarl.trainer.resolve import resolve_for_gpus
+from megarl.trainer.resolve import settle
 
 
 def check(name: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, per_node: int) -> bool:
@@ -21,15 +23,21 @@ def check(name: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, pe
     find_loggers(config.log)
     at = config.parallel
     world = gpus or math.lcm(at.tp * at.pp * at.cp, (at.etp or at.tp) * at.ep * at.pp, config.rollout.tp)
-    config, layout = resolve_for_gpus(config, source, world), Layout.of(at, world)
+    config, layout = settle(config, source, world, on_cuda=gpus != 0), Layout.of(at, world)
+    if problem := node_problem(config.rollout.tp, min(world, per_node)):
+        raise UserError(problem)
+    devices = "CPU" if gpus == 0 else f"{world} x {gpu_gib} GiB"
     print(
-        f"{config.model.path} in {config.model.dtype} on {world} x {gpu_gib} GiB: "
+        f"{config.model.path} in {config.model.dtype} on {devices}: "
         f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}, EP {layout.ep}"
     )
     longest = 0
     if not config.rollout.replay:
         _show_steps(config, layout)
         longest = rehearse(config, source)
+    if gpus == 0:
+        print("\nThe configuration is valid. Memory is estimated only for GPUs.")
+        return True
     job = Job(source.architecture, config, gpu_gib * GIB, longest, algorithm.needs_critic)
     _show_memory(job, layout, min(world, per_node))
     if job.fits(layout):

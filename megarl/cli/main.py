@@ -37,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="try a configuration without weights or a GPU")
     check.add_argument("recipe", choices=("grpo", "ppo", "stepwise"))
     check.add_argument("settings", nargs="*", metavar="CONFIG.yaml | key=value")
-    check.add_argument("--gpus", type=_positive, help="in all; by default the fewest that the layout takes")
+    check.add_argument(
+        "--gpus", type=_count, help="in all, or 0 for CPU; by default the fewest that the layout takes"
+    )
     check.add_argument("--gpu-memory", type=_positive, default=80, metavar="GIB", help="of each (80)")
     check.add_argument("--gpus-per-node", type=_positive, default=8, metavar="N", help="(8)")
     check.set_defaults(run=_check)
@@ -58,6 +60,10 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("-o", "--output", type=Path, help="by default report.html in the first run")
     report.set_defaults(run=_report)
     return parser
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else _positive(text)
 
 
 def _positive(text: str) -> int:

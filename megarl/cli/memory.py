@@ -1,5 +1,6 @@
 """Estimates memory from shapes alone. Weights and optimizer state are counted; the rest is a rough model."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -7,16 +8,18 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
-from megarl.config import Config
+from megarl.config import Config, ParallelConfig
+from megarl.config.validation import walk
 from megarl.distributed import Layout
+from megarl.kernels.head import CHUNK_BYTES
 from megarl.models.architecture import Architecture
-from megarl.models.layouts import engine_problem, training_problem
+from megarl.models.layouts import engine_problem, node_problem, training_problem
 from megarl.models.placement import padded_vocab, sglang_placement, stage_layers
 from megarl.models.table import Split, parameter_table
 
 GIB = 2**30
 _CONTEXTS = 4 * GIB  # CUDA contexts and NCCL buffers of the trainer and the engine, which never leave
-_LOGITS = GIB // 2
+_SERVING = 4 * GIB  # the engine's activations and CUDA graphs
 _HOST_PROCESSES = 6 * GIB  # a trainer and an SGLang rank, with their libraries
 
 
@@ -84,37 +87,42 @@ class Job:
             + max(staying, state.weights)
             + max(idle_engine, weights)
             + 3 * rollout.bucket_mb * 2**20,
-            rollout=_CONTEXTS + staying + engine * (not rollout.replay),
+            rollout=_CONTEXTS + staying + (engine + _SERVING) * (not rollout.replay),
             cache_tokens=int((engine - weights) // per_token),
             host=_HOST_PROCESSES + learners * on_host + kept * bool(rollout.offload),
         )
 
     def fits(self, layout: Layout) -> bool:
-        estimate = self.estimate(layout)
-        room = bool(self.config.rollout.replay) or estimate.cache_tokens >= self.longest
-        return room and max(estimate.training, estimate.sync, estimate.rollout) <= self.gpu
+        """The engine must have room for a whole group."""
+        estimate, rollout = self.estimate(layout), self.config.rollout
+        room = (
+            rollout.replay
+            or rollout.engine == "local"
+            or estimate.cache_tokens >= rollout.group_size * self.longest
+        )
+        return bool(room) and max(estimate.training, estimate.sync, estimate.rollout) <= self.gpu
 
     def suggest(self, world: int, per_node: int) -> str | None:
-        """The settings that fit with the least model parallelism, and with the fewest other changes."""
-        sizes = [n for n in range(1, world + 1) if world % n == 0]
-        for recompute, offload in ((False, False), (True, False), (True, True)):
-            train = replace(self.config.train, recompute=recompute, optimizer_offload=offload)
-            for layout in sorted(
-                self._layouts(world, sizes, per_node), key=lambda c: (c.tp * c.pp, c.pp, c.ep)
-            ):
-                for engine_tp in sizes if self.config.rollout.engine == "sglang" else [1]:
-                    config = replace(
-                        self.config, train=train, rollout=replace(self.config.rollout, tp=engine_tp)
-                    )
-                    if not engine_problem(self.model, engine_tp, world) and replace(self, config=config).fits(
-                        layout
-                    ):
-                        experts = f" parallel.ep={layout.ep} parallel.etp=1" * bool(self.model.experts)
-                        return (
-                            f"parallel.tp={layout.tp} parallel.pp={layout.pp} parallel.vpp=1 "
-                            f"parallel.cp=1{experts} rollout.tp={engine_tp} "
-                            f"train.recompute={recompute} train.optimizer_offload={offload}"
-                        ).lower()
+        """Tries more model parallelism first, then recomputation, and then offloading the optimizer."""
+        sizes, given = [n for n in range(1, world + 1) if world % n == 0], self.config
+        layouts = sorted(self._layouts(world, sizes, per_node), key=lambda c: (c.tp * c.pp, c.pp, c.ep))
+        engines = [
+            replace(given.rollout, tp=tp, memory_fraction=min(given.rollout.memory_fraction, 0.8))
+            for tp in (sizes if given.rollout.engine == "sglang" else [1])
+            if not (engine_problem(self.model, tp, world) or node_problem(tp, min(world, per_node)))
+        ]
+        recomputing = replace(given.train, recompute=True)
+        trains = [given.train, recomputing, replace(recomputing, optimizer_offload=True)]
+        for train, layout, rollout in product(trains, layouts, engines):
+            config = replace(given, train=train, rollout=rollout)
+            if replace(self, config=config).fits(layout):
+                config.parallel = ParallelConfig(
+                    layout.tp, layout.pp, ep=layout.ep, etp=1 if self.model.experts else None
+                )
+                pairs = zip(walk(config), walk(given), strict=True)
+                return " ".join(
+                    f"{key}={json.dumps(new)}" for (key, _, new), (_, _, old) in pairs if new != old
+                )
         return None
 
     def _layouts(self, world: int, sizes: list[int], per_node: int) -> Iterator[Layout]:
@@ -132,7 +140,7 @@ class Job:
         mlp = model.active_experts * (4 * model.expert_ffn + 2 * model.hidden) or 4 * model.ffn
         layer = 6 * stream + (attention + mlp) / layout.tp
         kept = model.layers * stream + 2 * layer if train.recompute else (model.layers + 1) * layer
-        return width * (tokens * kept + model.vocab * model.hidden / layout.tp) + _LOGITS
+        return width * (tokens * kept + model.vocab * model.hidden / layout.tp) + CHUNK_BYTES["cuda"]
 
 
 def model_state(model: Architecture, layout: Layout, pp_rank: int, width: int) -> State:

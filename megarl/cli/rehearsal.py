@@ -1,5 +1,6 @@
 """The part of `megarl check` that tries the real data, template, environment and reward."""
 
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,13 +15,14 @@ from megarl.data.chat import Chat
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.files import find_files
 from megarl.data.order import PromptOrder
-from megarl.data.rows import Example
+from megarl.data.rows import NO_ROWS, Example
 from megarl.envs.hosted import open_tasks
 from megarl.envs.task import Task
 from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
+from megarl.rewards.builtin import references
 from megarl.rollout.loop import run_to_end
-from megarl.samples import Reply, Unusable
+from megarl.samples import Dropped, Reply, Unusable
 
 _MEASURED, _PLAYED, _SHOWN = 2000, 16, 1500
 
@@ -40,27 +42,31 @@ def rehearse(config: Config, source: Pretrained) -> int:
             for split, files in {"train": data.train, "eval": data.eval}.items()
             if files
         }
-        order = PromptOrder(rows.get("train") or [Example({}, [], "env")], config.run.seed, True)
-        examples = [
-            order[n].example for n in range(min(len(order.dataset), _PLAYED if config.env.cls else _MEASURED))
-        ]
         print()
         for split, dataset in rows.items():
             epochs = f"; the run is {config.train.steps * rollout.prompts_per_step / len(dataset):.2f} epochs"
             print(f"Rows in data.{split}: {len(dataset):,}{epochs * (split == 'train')}")
-        openings = [run_to_end(_opening(new_task(), example, chat)) for example in examples]
-        longest = _show_prompts([text for text in openings if text is not None], chat, config)
-        _show_rewards(new_task, examples[:_PLAYED], chat, config)
-    return (
-        rollout.max_context if config.env.cls else min(longest + rollout.max_new_tokens, rollout.max_context)
-    )
+        order = PromptOrder(rows.get("train") or NO_ROWS, config.run.seed, True)
+        count = _PLAYED if config.env.cls else min(len(order.dataset), _MEASURED)
+        examples = [order[n].example for n in range(count)]
+
+        def render(some: Sequence[Example]) -> list[str]:
+            texts = (run_to_end(_opening(new_task(), each, seed, chat)) for seed, each in enumerate(some))
+            return [text for text in texts if text is not None]
+
+        longest = _show_prompts(render(examples), chat, config)
+        _show_rewards(new_task, examples[:_PLAYED], chat)
+        if config.env.cls:
+            return rollout.max_context
+        largest = (len(chat.encode(text, opening=True)) for text in render(rows["train"].largest(_PLAYED)))
+        longest = min(max(longest, *largest), config.prompt_limit)
+    return min(longest + rollout.max_new_tokens, rollout.max_context)
 
 
 def _show_prompts(texts: Sequence[str], chat: Chat, config: Config) -> int:
     if not texts:
         raise UserError("env.cls failed to reset on every row that was tried")
-    assert config.rollout.max_context
-    limit = config.data.max_prompt_tokens or config.rollout.max_context - config.rollout.max_new_tokens
+    limit = config.prompt_limit
     lengths = np.array([len(chat.encode(text, opening=True)) for text in texts])
     text = (
         texts[0] if len(texts[0]) <= _SHOWN else f"{texts[0][: _SHOWN // 2]} [...] {texts[0][-_SHOWN // 2 :]}"
@@ -73,50 +79,55 @@ def _show_prompts(texts: Sequence[str], chat: Chat, config: Config) -> int:
     print(f"Skipped for being over {limit:,} tokens: {(lengths > limit).sum():,} of those")
     if lengths.min() > limit:
         raise UserError("every prompt is too long; raise data.max_prompt_tokens or rollout.max_context")
+    if np.median(lengths) > 0.75 * config.train.micro_batch_tokens:
+        print("warning: a prompt fills most of train.micro_batch_tokens, so a group could not share it")
     return int(lengths[lengths <= limit].max())
 
 
-def _show_rewards(
-    new_task: Callable[[], Task], examples: Sequence[Example], chat: Chat, config: Config
-) -> None:
+def _show_rewards(new_task: Callable[[], Task], examples: Sequence[Example], chat: Chat) -> None:
     answered = [
-        (example, str(example.row["answer"])) for example in examples if example.row.get("answer") is not None
+        (example, references(example.row)[0])
+        for example in examples
+        if example.row.get("answer") not in (None, "", [])
     ]
-    means = {}
-    print()
-    for label, replies in {
+    trials = {
         "the reference answer": answered,
-        "an empty reply": [(e, "") for e in examples],
-    }.items():
-        scores = [run_to_end(_score(new_task(), example, text, chat)) for example, text in replies]
-        if usable := [score for score in scores if score is not None]:
-            means[label] = fmean(usable)
+        "the same in \\boxed{}": [(example, f"\\boxed{{{answer}}}") for example, answer in answered],
+        "an empty reply": [(example, "") for example in examples],
+    }
+    means, outcomes = [], set()
+    print()
+    for label, replies in trials.items():
+        results = [run_to_end(_score(new_task(), *reply, seed, chat)) for seed, reply in enumerate(replies)]
+        scores = [result for result in results if not isinstance(result, Dropped)]
+        means.append(fmean(scores) if scores else -math.inf)
+        outcomes |= set(results)
         if replies:
-            mean = f"{means[label]:.3g} on average" if usable else "none"
-            print(f"Reward for {label}: {mean}; {len(usable)} of {len(replies)} rows scored")
-    if not (means or config.env.cls):
-        raise UserError("reward.fn gave no score for any reply that was tried")
-    if len(means) == 2 and means["the reference answer"] <= means["an empty reply"]:
+            mean = f"{means[-1]:.3g} on average" if scores else "none"
+            print(f"Reward for {label}: {mean}; {len(scores)} of {len(replies)} rows scored")
+    if outcomes <= {Dropped.ENV_ERROR, Dropped.REWARD_ERROR, Dropped.TIMEOUT}:
+        raise UserError("reward.fn or env.cls failed on every reply that was tried")
+    if answered and max(means[:2]) <= means[2]:
         print(
-            "warning: the answer earns no more than silence. Unless the reward wants a format, it is wrong."
+            "warning: the answer earns no more than silence. Unless it needs a format, the reward is wrong."
         )
 
 
-async def _opening(task: Task, example: Example, chat: Chat) -> str | None:
+async def _opening(task: Task, example: Example, seed: int, chat: Chat) -> str | None:
     try:
-        return chat.render(await task.reset(example, 0), task.tools)
+        return chat.render(await task.reset(example, seed), task.tools)
     except Unusable:
         return None
     finally:
         await task.close()
 
 
-async def _score(task: Task, example: Example, text: str, chat: Chat) -> float | None:
+async def _score(task: Task, example: Example, text: str, seed: int, chat: Chat) -> float | Dropped:
     """Of the first turn."""
     try:
-        await task.reset(example, 0)
+        await task.reset(example, seed)
         return (await task.step(Reply(text, chat.encode(text, opening=False), True))).reward
-    except Unusable:
-        return None
+    except Unusable as unusable:
+        return unusable.reason
     finally:
         await task.close()

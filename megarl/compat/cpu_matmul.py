@@ -1,4 +1,4 @@
-"""PyTorch multiplies fp32 matrices with MKL, which on AMD processors takes up to thrice oneDNN's time."""
+"""torch 2.13 multiplies fp32 matrices with MKL, which on AMD processors takes up to 3x oneDNN's time."""
 
 import platform
 
@@ -11,9 +11,8 @@ _FEW_ROWS = 64
 
 
 def prefers_onednn(weight: Tensor) -> bool:
-    return (
-        _AVAILABLE and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _WORTH_THE_CALL
-    )
+    suited = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _WORTH_THE_CALL
+    return suited and _AVAILABLE and bool(torch.backends.mkldnn.enabled)
 
 
 def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast, get_origin, overload
+from typing import Any, cast, get_origin
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -13,8 +13,6 @@ from omegaconf.errors import OmegaConfBaseException
 from megarl.config.schema import Config
 from megarl.config.validation import validate, walk
 from megarl.errors import UserError
-
-C = TypeVar("C", bound=Config)
 
 _TRUNCATION = (
     "training samples from the whole distribution, because a truncated one would bias the gradient; "
@@ -32,14 +30,10 @@ _TYPE_NAMES = {
 }
 
 
-@overload
-def load_config(arguments: Sequence[str]) -> Config: ...
-@overload
-def load_config(arguments: Sequence[str], schema: type[C]) -> C: ...
-def load_config(arguments: Sequence[str], schema: type[Config] = Config) -> Config:
+def load_config(arguments: Sequence[str]) -> Config:
     """Merges `[CONFIG.yaml] [key=value ...]` over the defaults; a later argument wins."""
-    types = {name: spec.type for name, spec, _ in walk(schema())}
-    merged = OmegaConf.structured(schema)
+    types = {name: spec.type for name, spec, _ in walk(Config())}
+    merged = OmegaConf.structured(Config)
     for argument in arguments:
         for name, value in _settings(argument, types):
             _assign(merged, name, value, types[name])

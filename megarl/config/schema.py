@@ -259,3 +259,9 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
+
+    @property
+    def prompt_limit(self) -> int:
+        """Once `rollout.max_context` is resolved."""
+        assert self.rollout.max_context
+        return self.data.max_prompt_tokens or self.rollout.max_context - self.rollout.max_new_tokens

@@ -10,6 +10,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from megarl.config import DataConfig
 from megarl.data.files import locate, read_rows
 from megarl.data.rows import MAX_ROW_BYTES, TOO_LARGE, BadRow, Example, RowReader
@@ -91,6 +93,11 @@ class Dataset:
         example = Example(*json.loads(self._read("rows", start, end - start)))
         absent = dict.fromkeys(name for name in self._columns if name not in example.row)
         return dataclasses.replace(example, as_written=absent | example.as_written)
+
+    def largest(self, count: int) -> list[Example]:
+        """By their bytes."""
+        sizes = np.diff(np.fromfile(self._folder / "offsets", "<i8"))
+        return [self[int(number)] for number in sizes.argsort()[-count:]]
 
     def _read(self, name: str, offset: int, size: int) -> bytes:
         with (self._folder / name).open("rb") as file:

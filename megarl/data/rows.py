@@ -39,6 +39,10 @@ class Example:
     )  # where `row` differs from the file; None for other files' columns
 
 
+NO_ROWS = (Example({}, [], "env"),)
+"""What an environment without data is reset with."""
+
+
 class RowReader:
     def __init__(self, config: DataConfig, needs_prompt: bool = True) -> None:
         """An environment makes its own prompts, so its rows may hold anything."""

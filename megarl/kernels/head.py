@@ -12,7 +12,7 @@ from megarl.kernels import ops_for
 from megarl.kernels.types import Softmax
 
 # Large enough that the matrix products run at full speed on that kind of device.
-_CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 512 << 20}
+CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 512 << 20}
 _CPU_TILE = 2048
 
 ChunkLoss = Callable[[slice, Tensor, Tensor], Tensor]
@@ -73,7 +73,7 @@ class OutputHead:
 
     def _chunks(self, hidden: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Softmax]]:
         """Each chunk's range, logits, labels counted from this shard, and distribution."""
-        budget = self.chunk_bytes or _CHUNK_BYTES[hidden.device.type]
+        budget = self.chunk_bytes or CHUNK_BYTES[hidden.device.type]
         size = max(1, budget // (len(self.weight) * hidden.element_size()))
         buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight))
         for start in range(0, len(hidden), size):

@@ -61,6 +61,12 @@ def engine_problem(model: Architecture, tp: int, world: int) -> str | None:
     return _tensor_problem(model, tp)
 
 
+def node_problem(tp: int, per_node: int) -> str | None:
+    if tp % per_node and per_node % tp:
+        return f"rollout.tp={tp} spreads a replica unevenly over nodes of {per_node} GPUs"
+    return None
+
+
 def _beyond_sglang(model: Architecture) -> str | None:
     """What its 1.0.1 model classes would compute differently from transformers'."""
     if model.family.experts and len(model.expert_layers) < model.layers:

@@ -18,7 +18,7 @@ import pyarrow as pa
 from megarl.distributed import Mesh, check_shared
 from megarl.errors import RunError, UserError
 from megarl.rollout.tables import from_row, to_table
-from megarl.samples import IGNORED, Sample, SampleIndex, SampleInfo, Trajectory, common_prefix
+from megarl.samples import IGNORED, Sample, SampleIndex, SampleInfo, Trajectory, common_prefix, hash_opening
 
 _PREFIX = "megarl-store-"
 
@@ -161,4 +161,5 @@ def _describe(group: Sequence[Sample], file: str, first_row: int) -> Iterator[Sa
             reward=float(sample.rewards[sample.labels != IGNORED].sum(dtype=np.float64)),
             file=file,
             row=first_row + number,
+            opening=b"" if number else hash_opening(sample.input_ids),
         )

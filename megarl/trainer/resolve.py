@@ -19,7 +19,7 @@ from megarl.trainer.gap import DEFAULT_LIMITS
 
 def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
     """A copy with no `auto` left and with absolute paths, which reruns from any folder."""
-    config = _settle(config, source, world, on_cuda)
+    config = settle(config, source, world, on_cuda)
     if config.model.layers == "auto" and config.model.dtype == "float32" and config.parallel.cp > 1:
         config.model.layers = "local"  # Transformer Engine has no attention for this
     config.model.layers = _layers(config.model.layers, on_cuda)
@@ -29,12 +29,8 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
     return config
 
 
-def resolve_for_gpus(config: Config, source: Pretrained, world: int) -> Config:
-    """For a dry run, which asks nothing of this machine."""
-    return _settle(config, source, world, on_cuda=True)
-
-
-def _settle(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
+def settle(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
+    """The part that asks nothing of this machine."""
     config = copy.deepcopy(config)
     model, rollout = config.model, config.rollout
     if model.dtype == "auto":

@@ -12,7 +12,7 @@ import torch
 
 from megarl.algorithms.algorithm import Algorithm
 from megarl.data.order import PromptOrder, derive_seed
-from megarl.data.rows import Example
+from megarl.data.rows import NO_ROWS
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.protocol import Engine, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
@@ -60,20 +60,17 @@ class _Live:
 
         rollout, evaluation = config.rollout, config.eval
         assert rollout.max_context and rollout.max_concurrency
-        max_prompt = config.data.max_prompt_tokens or rollout.max_context - rollout.max_new_tokens
         rules = Rules(
             rollout.group_size,
             Sampling(rollout.temperature),
             rollout.max_new_tokens,
-            max_prompt,
+            config.prompt_limit,
             rollout.max_context,
             run.source.architecture.vocab,
             config.env.max_turns,
         )
         player = Player(engine, run.chat, run.new_task, rules)
-        prompts = PromptOrder(
-            run.datasets.get("train") or [Example({}, [], "env")], config.run.seed, config.data.shuffle
-        )
+        prompts = PromptOrder(run.datasets.get("train") or NO_ROWS, config.run.seed, config.data.shuffle)
         acceptance = Acceptance(complete=algorithm.needs_groups, varied=rollout.filter_groups)
         collector = partial(
             Collector, concurrency=rollout.max_concurrency, mesh=run.mesh, recover=self._hybrid.recover

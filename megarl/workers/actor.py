@@ -15,6 +15,7 @@ from megarl.batching.batch import Batch, MicroBatch, build_batch
 from megarl.batching.flex import FlexForestAttention
 from megarl.batching.plan import Limits
 from megarl.batching.selfcheck import forest_problem
+from megarl.errors import UserError
 from megarl.kernels.head import ChunkLoss, OutputHead
 from megarl.resharding.transfer import ShardedWeights
 from megarl.rollout.store import Rollout
@@ -28,6 +29,8 @@ SlotLoss = Callable[[Tensor | slice, Tensor, Tensor], TokenLosses]
 
 
 class Actor(Learner, Policy):
+    _advised = False
+
     def weights(self, bucket_mb: float) -> ShardedWeights:
         """A live view: it streams whatever the weights are at the time."""
         return ShardedWeights(self.placement, self.parameters, self.mesh, int(bucket_mb * 2**20))
@@ -43,15 +46,28 @@ class Actor(Learner, Policy):
             multiple=layout.pp if layout.vpp > 1 else 1,
             attention_parity=6 * self.source.architecture.hidden,
         )
+        if (
+            limits.share_prefixes
+            and not self._advised
+            and (prefix := rollout.index.shared.max()) > 0.75 * limits.micro_batch_tokens
+        ):
+            self._advised = True
+            self._warn(
+                f"a shared prefix of {prefix} tokens is computed many times; raise train.micro_batch_tokens"
+            )
         skipped = algorithm.skippable(rollout.index)
         return build_batch(rollout.index, rollout.read, rollout.temperature, limits, self.mesh, skipped)
 
     @cached_property
     def _can_share(self) -> bool:
         problem = next(filter(None, self.mesh.gather(self._sharing_problem())), None)
-        if problem and self.mesh.rank == 0:
-            logger.warning(f"prefixes are not shared, which is slower but gives the same update: {problem}")
+        if problem:
+            self._warn(f"prefixes are not shared, which is slower but gives the same update: {problem}")
         return problem is None
+
+    def _warn(self, message: str) -> None:
+        if self.mesh.rank == 0:
+            logger.warning(message)
 
     def _sharing_problem(self) -> str | None:
         model, layout, device = self.source.architecture, self.mesh.layout, self.mesh.device
@@ -66,6 +82,10 @@ class Actor(Learner, Policy):
     def update(self, experience: Experience, advantages: Tensor, algorithm: Algorithm) -> dict[str, float]:
         """Takes the batch's optimizer steps on the algorithm's loss. Returns metrics."""
         batch, reference = experience.batch, experience.reference_logprobs
+        if batch.skipped.any() and not algorithm.gave(advantages):
+            raise UserError(
+                "this loop changes the estimator's advantages, so set train.skip_zero_advantage=false"
+            )
         # The first step sees the old policy itself, so only the others need a pass for old logprobs.
         old = (
             self.logprobs(batch, batch.updates[1:])

@@ -1,6 +1,7 @@
 from itertools import pairwise
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -91,3 +92,10 @@ def test_skipped_episodes_are_planned_nowhere_and_no_optimizer_step_is_lost(inde
     for micro in (micro for micro in micro_batches if len(micro) > 1):
         shared = [index.shared[a + 1 : b + 1].min() for a, b in pairwise(micro)]
         assert index.length[micro].sum() - sum(shared) <= budget
+
+
+@pytest.mark.parametrize(("groups", "each"), [(4, 4), (1, 1)])
+def test_a_rank_that_starts_inside_a_group_is_charged_for_its_prompt(groups, each):
+    index = make_index([[[(1152, 1024 * bool(n))] for n in range(8)]] * groups)
+    plans = [plan_updates(index, Limits(8, 4096), rank)[0] for rank in range(8)]
+    assert [sum(map(len, plan.micro_batches)) for plan in plans] == [each] * 8

@@ -89,3 +89,23 @@ def test_the_recipes_for_real_hardware_pass(path, tmp_path, capsys):
         == 0
     )
     assert "warning" not in capsys.readouterr().out
+
+
+def test_an_environment_whose_step_always_raises_is_refused(models, tmp_path, capsys):
+    (tmp_path / "env.py").write_text("class Env:\n    reset = lambda *a: 'go'\n    step = lambda *a: 1 / 0\n")
+    settings = [f"model.path={models['llama']}", f"env.cls={tmp_path}/env.py:Env", "rollout.max_new_tokens=8"]
+    assert main(["check", "stepwise", *settings]) == 2
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_without_gpus_it_checks_the_run_that_a_laptop_would_make(models, tmp_path, capsys):
+    command = ["check", "grpo", "--gpus=0", *overrides(small_job(models["llama"], tmp_path))]
+    assert (main(command), main([*command, "rollout.tp=2"])) == (0, 2)
+    assert "in float32 on CPU" in capsys.readouterr().out
+
+
+def test_one_long_row_among_many_decides_whether_it_fits(tmp_path):
+    model, rows = describe("Qwen/Qwen3-8B", tmp_path / "model"), [{"prompt": "q", "answer": "1"}] * 50_000
+    command = ["check", "grpo", f"model.path={model}", "reward.fn=exact_match", "parallel.tp=2", "--gpus=8"]
+    for more, status in (([], 0), ([{"prompt": "x" * 29_000, "answer": "1"}], 1)):
+        assert main([*command, f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows + more)}"]) == status

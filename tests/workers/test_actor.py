@@ -229,3 +229,20 @@ def test_a_model_wide_enough_for_onednn_samples_and_trains_as_transformers_does(
     expected = oracle.train(model, list((tmp_path / "run/rollouts").iterdir()), 0.8, 0.01, 0.001)
     assert metrics["rollout/logprob_gap"] < 1e-5 < metrics["actor/grad_norm"]
     assert oracle.worst_error(oracle.read_tensors(tmp_path / "run/hf"), expected.weights) < (1e-5, "")
+
+
+def test_a_system_prompt_is_shared_among_groups(models, tmp_path):
+    system = [3 + n % 50 for n in range(64)]
+    rows = [oracle.make_row(n, 0, [*system, 60 + n], [30, 31], n % 2) for n in range(12)]
+    settings = replay_job(
+        models, tmp_path, rows, algorithm__estimator="reinforce_pp", train__micro_batch_tokens=100
+    )
+    assert train_here(settings)[0]["tokens/computed"] == 64 + 12 * 2
+
+
+def test_a_loop_that_changes_the_advantages_cannot_skip_unawares(models, tmp_path, monkeypatch):
+    real = megarl.Algorithm.advantages
+    monkeypatch.setattr(megarl.Algorithm, "advantages", lambda *arguments: real(*arguments).sub_(0.01))
+    rows = [oracle.make_row(0, n, [4], [5], n) for n in range(3)]
+    with pytest.raises(megarl.UserError, match="skip_zero_advantage=false"):
+        train_here(replay_job(models, tmp_path, rows))

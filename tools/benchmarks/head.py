@@ -43,6 +43,11 @@ class Problem:
             self.hidden, self.labels, loss, d_weight
         ), d_weight
 
+    def fused_with_mkl(self) -> tuple[Tensor, ...]:
+        """With the matrix library that `naive` gets on a CPU."""
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return self.fused()
+
     def naive(self) -> tuple[Tensor, ...]:
         """Like `fused`, it gives the entropy for the log."""
         logits = (self.hidden @ self.weight.T).float() / TEMPERATURE
@@ -96,7 +101,7 @@ def measure(way: Callable[[], object], device: torch.device, repeats: int = 3) -
 
 def main() -> None:
     print("| Tokens | Way | Seconds | MiB | Of those, the hidden states' gradient |")
-    for sequences, ways, repeats in ((4, ("fused", "naive"), 3), (40, ("fused",), 1)):
+    for sequences, ways, repeats in ((4, ("fused", "fused_with_mkl", "naive"), 3), (40, ("fused",), 1)):
         problem = Problem(sequences, 1024, 576, 49_152, torch.float32, torch.device("cpu"))
         for way in ways:
             seconds, memory = measure(getattr(problem, way), problem.device, repeats)

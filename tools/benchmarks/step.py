@@ -14,6 +14,13 @@ import psutil
 
 from tools.benchmarks.workloads import WORKLOADS, read_steps, settings, write_rows
 
+# With the matrix library that TRL gets, which leaves only the difference in work.
+WITH_MKL = """
+import runpy, torch
+torch.backends.mkldnn.enabled = False
+runpy.run_module("megarl.recipes.grpo", run_name="__main__")
+"""
+
 
 def peak_gib(command: list[str]) -> float:
     """Runs it, and returns the most that it and its children had resident, sampled 10 times a second."""
@@ -37,7 +44,7 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=5, help="the first is not counted")
     parser.add_argument(
-        "--trainers", nargs="+", default=["trl", "local", "sglang"], help="the first is the base"
+        "--trainers", nargs="+", default=["trl", "local", "local-mkl", "sglang"], help="the first is the base"
     )
     parser.add_argument("--trl-python", default=".venv-trl/bin/python")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl")
@@ -54,7 +61,9 @@ def main() -> None:
                 command = [options.trl_python, "-m", "tools.benchmarks.trl_peer"]
                 command += map(str, (options.workload, rows, folder, options.steps))
             else:
-                command = [sys.executable, "-m", "megarl.recipes.grpo", f"rollout.engine={trainer}"]
+                engine, _, mkl = trainer.partition("-")
+                command = [sys.executable, *(["-c", WITH_MKL] if mkl else ["-m", "megarl.recipes.grpo"])]
+                command.append(f"rollout.engine={engine}")
                 command += settings(options.workload, rows, folder, options.steps)
             memory, steps = peak_gib(command), read_steps(folder)[1:]
             seconds, length = (

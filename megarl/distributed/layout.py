@@ -1,0 +1,51 @@
+"""How ranks are divided among the kinds of parallelism."""
+
+from dataclasses import dataclass
+
+from megarl.config import ParallelConfig
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    tp: int
+    cp: int
+    dp: int
+    pp: int
+    etp: int
+    ep: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the trainer divides `world` ranks. It needs no process group, so it can plan any size."""
+
+    world: int = 1
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    cp: int = 1
+    ep: int = 1
+    etp: int = 1
+    sequence: bool = False
+
+    @classmethod
+    def of(cls, config: ParallelConfig, world: int) -> "Layout":
+        sequence = config.sequence and config.tp > 1
+        etp = config.etp or config.tp
+        return cls(world, config.tp, config.pp, config.vpp, config.cp, config.ep, etp, sequence)
+
+    @property
+    def dp(self) -> int:
+        return self.world // (self.tp * self.cp * self.pp)
+
+    def coordinates(self, rank: int) -> Coordinates:
+        """Megatron's default order: TP varies fastest and PP slowest, for dense and expert layers."""
+        pp, within = divmod(rank, self.world // self.pp)
+        return Coordinates(
+            tp=within % self.tp,
+            cp=within // self.tp % self.cp,
+            dp=within // (self.tp * self.cp),
+            pp=pp,
+            etp=within % self.etp,
+            ep=within // self.etp % self.ep,
+        )
