@@ -95,7 +95,9 @@ class DeviceCollectives(TorchDispatchMode):
             caller = next((name for name in modules if name.startswith("megarl.")), __name__)
             self._devices.callers.add(caller)
             with torch._C.DisableTorchFunction():
-                if caller != "megarl.distributed" and any(map(self._devices.on_host, tensors_in(args))):
+                if caller != "megarl.distributed.groups" and any(
+                    map(self._devices.on_host, tensors_in(args))
+                ):
                     self._devices.faults.add(f"{caller}: {operator} is given a tensor of the host")
         return operator(*args, **kwargs or {})
 

@@ -86,9 +86,10 @@ def _show_prompts(texts: Sequence[str], chat: Chat, config: Config) -> int:
 
 def _show_rewards(new_task: Callable[[], Task], examples: Sequence[Example], chat: Chat) -> None:
     answered = [
-        (example, references(example.row)[0])
-        for example in examples
-        if example.row.get("answer") not in (None, "", [])
+        (each, str(answer))
+        for each in examples
+        if "answer" in each.row
+        for answer in references(each.row)[:1]
     ]
     trials = {
         "the reference answer": answered,

@@ -5,10 +5,10 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
@@ -16,6 +16,8 @@ from typing import NoReturn
 from megarl.config import Config, load_config
 from megarl.config.validation import walk
 from megarl.errors import RunError, UserError
+
+_failing = threading.Event()
 
 
 def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> None:
@@ -26,7 +28,7 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
         return
     if os.environ.get("LOCAL_RANK", "0") != "0" or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _interrupt)
     where = f"on rank {os.environ['RANK']}: " if os.environ.get("WORLD_SIZE", "1") != "1" else ""
     try:
         config = load_config(arguments)
@@ -53,10 +55,13 @@ def usage() -> str:
     return "\n".join(lines)
 
 
+def _interrupt(number: int, frame: object) -> None:
+    """When one rank fails, torchrun sends this to the others, which may be reporting that failure."""
+    if not _failing.is_set():
+        raise KeyboardInterrupt
+
+
 def fail(message: str, status: int) -> NoReturn:
-    with suppress(ValueError):  # which another thread than the main one gets
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, signal.SIG_IGN)
     if first_to_fail():
         print(message, file=sys.stderr)
     else:
@@ -71,6 +76,7 @@ def fail(message: str, status: int) -> NoReturn:
 @cache
 def first_to_fail() -> bool:
     """On this node. The other ranks would repeat the message, or report what the first one broke."""
+    _failing.set()
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")  # <attempt>/<local rank>/error.json
     if not error_file:
         return True
