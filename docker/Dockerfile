@@ -67,5 +67,7 @@ RUN python3 docker/pip_install.py "$MEGARL_STACK" --no-deps --force-reinstall . 
 
 # Apptainer and Pyxis mount the user's home, whose ~/.local packages would hide the image's.
 ENV PYTHONNOUSERSITE=1
+# Else torchrun gives a step only 30 s to end and save after SIGTERM.
+ENV TORCH_ELASTIC_SHUTDOWN_TIMEOUT=1800
 WORKDIR /workspace
 CMD ["bash"]
