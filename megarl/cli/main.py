@@ -14,7 +14,7 @@ from megarl.errors import RunError, UserError
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     # argparse would refuse settings that follow an option.
-    options, rest = parser.parse_known_args(arguments)
+    options, rest = parser.parse_known_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
     if rest and (options.run is not _check or any(each.startswith("-") for each in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.rest = rest
