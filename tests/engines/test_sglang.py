@@ -54,7 +54,8 @@ def test_the_run_ends_with_the_weights_that_transformers_gets_from_its_rollouts(
 
 
 def test_each_replica_gets_its_own_shards_in_buckets_between_a_release_and_a_resume(job):
-    assert "warning" not in job["output"].stdout
+    (warning,) = (line for line in job["output"].stdout.splitlines() if line.startswith("warning"))
+    assert "at step 4 the engine's logprobs differ" in warning  # and none about the direct route
     for leader in (0, 2):
         calls = json.loads((job["run"] / f"calls-{leader}.json").read_text())
         step = calls[calls.index("step 2") + 1 : calls.index("step 3")]
