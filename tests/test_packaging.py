@@ -26,7 +26,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [built_wheel, git_url])
+@pytest.mark.parametrize("package", [built_wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_the_recipe_runs_outside_the_checkout(models, tmp_path, package):
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=NOT_SOURCE)
     venv.create(tmp_path / "env", symlinks=True)

@@ -121,6 +121,7 @@ def test_a_replica_may_span_nodes(models, tmp_path):
     assert_servers_hold_the_export(models["mistral"], tmp_path, 2, 2)
 
 
+@pytest.mark.slow
 def test_where_sglang_lays_weights_out_differently_the_run_says_so_and_uses_hugging_face_names(tmp_path):
     """On CPU it pads an MLP whose width 32 does not divide. Our own shards would kill it."""
     model = make_model(tmp_path / "model", "llama", intermediate_size=40)

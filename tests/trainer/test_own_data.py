@@ -54,6 +54,7 @@ def test_a_trl_reward_that_sits_out_only_part_of_a_group_does_not_count_as_zero(
     )
     metrics = train_here(settings | {"reward.fn": f"[{settings['reward.fn']},{tmp_path}/trl.py:never]"})
     assert metrics[0]["reward/reward"] == metrics[0]["reward/mean"]
+    settings["run.dir"] = tmp_path / "other"
     with pytest.raises(UserError, match="unscorable"):
         train_here(settings | {"reward.fn": f"[{settings['reward.fn']},{tmp_path}/trl.py:sometimes]"})
 
