@@ -52,10 +52,12 @@ class Algorithm:
 
         One always remains, on which the logprob gap and the entropy are measured.
         """
+        if not self._may_skip:
+            return np.zeros(len(index.returns), bool)
         centred = torch_ops.group_advantages(
             torch.tensor(index.returns), torch.tensor(index.group_offsets), None
         )
-        idle = (centred == 0).numpy() & self._may_skip
+        idle = (centred == 0).numpy()
         idle[0] &= not idle.all()
         return idle
 
@@ -83,7 +85,7 @@ class Algorithm:
         if not isinstance(advantages, Tensor) or advantages.shape != experience.rewards.shape:
             raise UserError("algorithm.estimator must return a tensor with one advantage for each token")
         advantages = advantages.to(experience.rewards)
-        self._given = advantages.clone()
+        self._given = advantages.clone() if experience.batch.skipped.any() else None
         return advantages
 
     def gave(self, advantages: Tensor) -> bool:

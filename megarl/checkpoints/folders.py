@@ -56,7 +56,7 @@ def newest_whole(root: Path, ranks: HostGroup | None = None) -> Path | None:
     damaged: dict[Path, str] = {}
     for folder in ranks.broadcast(list_checkpoints(root)) if ranks else list_checkpoints(root):
         own = damage(folder, slice(rank, None, size))
-        if problem := next(filter(None, ranks.gather(own) if ranks else [own]), None):
+        if problem := (ranks.first(own) if ranks else own):
             damaged[folder] = problem
             continue
         for bad, problem in damaged.items() if rank == 0 else ():

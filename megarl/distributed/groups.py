@@ -39,6 +39,10 @@ class HostGroup:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def first(self, problem: str | None) -> str | None:
+        """The problem of the first member that has one, on every member, so that all act alike."""
+        return next(filter(None, self.gather(problem)), None)
+
     def broadcast(self, value: T | None) -> T:
         """The first member's value, on every member."""
         box: list[Any] = [value]
@@ -85,8 +89,8 @@ def check_shared(folder: Path, key: str, ranks: HostGroup) -> None:
     deadline = time.monotonic() + _SHOW_SECONDS
     while not (seen := probe in folder.glob(".probe-*")) and time.monotonic() < deadline:
         time.sleep(0.2)
-    blind = ranks.gather(None if seen else f"rank {ranks.rank} on {socket.gethostname()}")
+    blind = ranks.first(None if seen else f"rank {ranks.rank} on {socket.gethostname()}")
     if ranks.rank == 0:
         probe.unlink()
-    if who := next(filter(None, blind), None):
-        raise UserError(f"{who} does not see rank 0's files in {folder}; {key} must be shared by all nodes")
+    if blind:
+        raise UserError(f"{blind} does not see rank 0's files in {folder}; {key} must be shared by all nodes")

@@ -44,7 +44,7 @@ class StopRequests:
             own = "the stop file"
         if self._deadline and time.monotonic() + seconds_needed > self._deadline:
             own = "run.max_hours"
-        return next(filter(None, self._mesh.gather(own)), None)
+        return self._mesh.first(own)
 
     def granted(self) -> None:
         """Only now, so that the request outlasts a failure while saving."""

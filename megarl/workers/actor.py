@@ -60,7 +60,7 @@ class Actor(Learner, Policy):
 
     @cached_property
     def _can_share(self) -> bool:
-        problem = next(filter(None, self.mesh.gather(self._sharing_problem())), None)
+        problem = self.mesh.first(self._sharing_problem())
         if problem:
             self._warn(f"prefixes are not shared, which is slower but gives the same update: {problem}")
         return problem is None

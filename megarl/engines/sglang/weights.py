@@ -106,7 +106,7 @@ class WeightSender:
     def _first_mismatch(self, found: Checksums, expected: Checksums) -> str | None:
         """The same answer on every rank, so that all take the same route."""
         differing = next((name for name in found if found[name] != expected.get(name)), None)
-        return next(filter(None, self._mesh.gather(differing)), None)
+        return self._mesh.first(differing)
 
     def _bucket_buffer(self, weights: ShardedWeights) -> Tensor:
         if self._mesh.device.type == "cuda":
