@@ -1,6 +1,7 @@
 """The arithmetic in a training pass, and what known GPUs can do in a second."""
 
 import math
+from functools import cache
 
 from megarl.models.architecture import Architecture
 from megarl.models.table import parameter_table
@@ -35,11 +36,16 @@ def peak_flops(device_name: str) -> float | None:
 
 def training_flops(model: Architecture, tokens: int, pairs: int, trained: int) -> float:
     """Forward and backward, without recomputation. Only `trained` positions pass the output layer."""
-    weights = sum(
+    weights = _weights_per_token(model)
+    attention = 2 * model.layers * model.heads * model.head_dim
+    return 6.0 * (weights * tokens + attention * pairs + model.vocab * model.hidden * trained)
+
+
+@cache
+def _weights_per_token(model: Architecture) -> float:
+    return sum(
         math.prod(shape) * (1 if entry.expert is None else model.active_experts / model.experts)
         for entry in parameter_table(model)
         for shape in entry.tensors.values()
         if entry.layer is not None and len(shape) == 2
     )
-    attention = 2 * model.layers * model.heads * model.head_dim
-    return 6.0 * (weights * tokens + attention * pairs + model.vocab * model.hidden * trained)
