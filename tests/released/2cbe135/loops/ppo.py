@@ -1,0 +1,38 @@
+"""PPO: a critic learns what each position is worth, and the actor moves towards tokens that beat it."""
+
+import megarl
+
+DEFAULTS = ["algorithm.estimator=gae"]
+
+
+def choose_algorithm(config: megarl.Config) -> megarl.Algorithm:
+    algorithm = megarl.Algorithm(config)
+    if not algorithm.needs_critic:
+        raise megarl.UserError(
+            f"algorithm.estimator={config.algorithm.estimator} has no use for a critic; see grpo"
+        )
+    return algorithm
+
+
+def train(config: megarl.Config) -> None:
+    algorithm = choose_algorithm(config)
+    with megarl.Run(config) as run:
+        config = run.config  # with every `auto` resolved
+        critic = megarl.Critic(run.source, config.model, config.train, config.critic, run.mesh)
+        actor = megarl.Actor(run.source, config.model, config.train, run.mesh)
+        reference = megarl.Policy(run.source, config.model, run.mesh) if algorithm.needs_reference else None
+        rollouts = megarl.open_rollouts(run, algorithm, actor, reference, critic)
+
+        for step in run.steps(rollouts, actor=actor, critic=critic, algorithm=algorithm):
+            with rollouts.collect(step) as rollout:
+                batch = actor.prepare(rollout, algorithm)
+                experience = algorithm.observe(batch, actor, reference, critic.values(batch))
+                run.log(critic.update(experience, algorithm))
+                if step > config.critic.warmup_steps:
+                    run.log(actor.update(experience, algorithm.advantages(experience), algorithm))
+
+        run.finish(actor)
+
+
+if __name__ == "__main__":
+    megarl.launch(train, DEFAULTS)

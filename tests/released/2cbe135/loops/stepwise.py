@@ -1,0 +1,23 @@
+"""Step-wise training: episodes of several turns in `env.cls`, with credit assigned across the turns.
+
+Rollout treats one turn and many alike, and the estimators span an episode's turns. So this recipe
+only picks a loop: PPO's where the estimator needs a critic, else GRPO's.
+"""
+
+import megarl
+from megarl.recipes.grpo.__main__ import train as train_without_critic
+from megarl.recipes.ppo.__main__ import train as train_with_critic
+
+
+def choose_algorithm(config: megarl.Config) -> megarl.Algorithm:
+    if not (config.env.cls or config.rollout.replay):
+        raise megarl.UserError("env.cls is required: a built-in name, file.py:name or package.module:name")
+    return megarl.Algorithm(config)
+
+
+def train(config: megarl.Config) -> None:
+    (train_with_critic if choose_algorithm(config).needs_critic else train_without_critic)(config)
+
+
+if __name__ == "__main__":
+    megarl.launch(train)
