@@ -1,7 +1,8 @@
-"""Failures of users' code that cost an episode: shows the first few, and gives up on hopeless code."""
+"""Failures that a run outlives: of users' code, which cost an episode, and of self-checks."""
 
 import logging
 import threading
+from collections.abc import Callable
 
 from megarl.errors import UserError
 
@@ -33,3 +34,13 @@ class FailureLog:
             if place not in self._shown and len(self._shown) < _SHOWN:
                 self._shown.add(place)
                 logger.warning(f"{self._key} failed, and such episodes are dropped: {detail}")
+
+
+def failure_of(check: Callable[[], object]) -> str | None:
+    """The first line of what `check` raises, if it does. Compilers' errors share no base class."""
+    try:
+        check()
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        return f"{type(error).__name__}: {first_line}"
+    return None

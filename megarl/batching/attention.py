@@ -1,29 +1,42 @@
 """Causal attention within a forest, at the cost of the pairs that are visible."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megarl.batching.flex import FlexForestAttention
-from megarl.batching.forest import BranchBatch, Forest
+from megarl.batching.forest import Forest
+from megarl.compat.varlen import causal_varlen_attention
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes queries, keys and values of [tokens, heads, head_dim]; the last two hold every CP rank's tokens.
+
+One is made for each micro-batch, so that all layers share its masks.
+"""
 
 
-def attention_for(forest: Forest, dtype: torch.dtype) -> "ForestAttention | FlexForestAttention":
-    sparse = forest.branched and forest.input_ids.is_cuda
-    return FlexForestAttention(forest, dtype) if sparse else ForestAttention(forest, dtype)
+def attention_for(forest: Forest, varlen: bool) -> Attention:
+    if forest.branched:
+        return FlexForestAttention(forest) if forest.input_ids.is_cuda else ForestAttention(forest)
+    return VarlenAttention(forest) if varlen else ForestAttention(forest)
 
 
 class ForestAttention:
-    """Runs SDPA on each branch. Made once for a micro-batch, so that all layers share its masks."""
+    """Runs SDPA on each branch. Masks are made on first use, as Transformer Engine never makes one."""
 
-    def __init__(self, forest: Forest, dtype: torch.dtype) -> None:
+    def __init__(self, forest: Forest) -> None:
         self._forest = forest
-        self._masks = [None if batch.square else self._mask(batch, dtype) for batch in forest.batches]
+        self._masks: dict[int, Tensor] = {}  # [branches, 1, queries, keys], by batch
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All are [tokens, heads, head_dim]; `key` and `value` hold the tokens of every CP rank."""
         outputs = []
-        for batch, mask in zip(self._forest.batches, self._masks, strict=True):
+        for number, batch in enumerate(self._forest.batches):
+            if not (batch.square or number in self._masks):
+                positions = self._forest.positions[batch.queries]  # a key's index on its path is its position
+                self._masks[number] = additive_mask(positions[:, None], batch.keys.shape[1], query.dtype)
+            mask = self._masks.get(number)
             q, k, v = _pick(query, batch.queries), _pick(key, batch.keys), _pick(value, batch.keys)
             if q.is_cuda and (mask is not None or q.dtype == torch.float32):  # no fused GQA in torch 2.11
                 k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
@@ -31,11 +44,27 @@ class ForestAttention:
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._forest.order)
 
-    def _mask(self, batch: BranchBatch, dtype: torch.dtype) -> Tensor:
-        """[branches, 1, queries, keys], additive. A key's index on its path is its position."""
-        positions = self._forest.positions[batch.queries]
-        unseen = torch.arange(batch.keys.shape[1], device=positions.device) > positions[:, None, :, None]
-        return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
+
+class VarlenAttention:
+    """FlashAttention on a flat pack, with no padding and no mask. It needs CUDA and bf16."""
+
+    def __init__(self, forest: Forest) -> None:
+        self._forest = forest
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        forest, chunks = self._forest, self._forest.chunks
+        if chunks is None:
+            offsets = forest.boundaries, forest.boundaries
+            return causal_varlen_attention(query, key, value, *offsets, forest.longest)
+        key, value = key.index_select(0, chunks.keys), value.index_select(0, chunks.keys)
+        offsets = chunks.query_offsets, chunks.key_offsets
+        return causal_varlen_attention(query, key, value, *offsets, forest.longest)
+
+
+def additive_mask(positions: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
+    """[*positions.shape, keys] It hides the keys beyond each position."""
+    unseen = torch.arange(keys, device=positions.device) > positions[..., None]
+    return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
 
 
 def _pick(states: Tensor, indices: Tensor) -> Tensor:

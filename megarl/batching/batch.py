@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from megarl.batching.forest import Forest, Partition, build_forest, to_device
-from megarl.batching.plan import Limits, plan_updates
+from megarl.batching.plan import Limits, Work, plan_updates
 from megarl.distributed import Mesh
 from megarl.samples import IGNORED, Sample, SampleIndex, SampleInfo
 
 T = TypeVar("T")
 
-# A pack that would save fewer of its tokens stays flat, as plain causal attention has the faster kernels.
-_WORTH_SHARING = 0.05
+# A pack that is faster flat may pass the token budget by this share.
+_LEEWAY = 0.05
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,14 @@ def build_batch(
     """Reads only the samples that the plan gives this DP rank."""
     layout, device = mesh.layout, mesh.device
     partition = Partition(layout.cp, mesh.at.cp, layout.tp if layout.sequence else 1)
+    limits = limits.suited_to(index)
     own: list[int] = []
     updates, filled, columns = [], 0, [np.empty((3, 0), np.float32)]
     for planned in plan_updates(index, limits, mesh.at.dp, skipped):
         micro_batches = []
         for numbers in planned.micro_batches:
             samples = read([index.infos[number] for number in numbers])
-            micro_batches.append(_pack(samples, filled, limits.share_prefixes, partition, device))
+            micro_batches.append(_pack(samples, filled, limits, partition, device))
             columns += map(_trained_columns, samples)
             filled = micro_batches[-1].span.stop
             own += numbers
@@ -112,11 +113,13 @@ def _trained_columns(sample: Sample) -> np.ndarray:
 
 
 def _pack(
-    samples: list[Sample], first_slot: int, share: bool, partition: Partition, device: torch.device
+    samples: list[Sample], first_slot: int, limits: Limits, partition: Partition, device: torch.device
 ) -> MicroBatch:
     sequences = [sample.input_ids for sample in samples]
-    forest, places = build_forest(sequences, share, partition, device)
-    if forest.branched and forest.size > (1 - _WORTH_SHARING) * sum(map(len, sequences)):
+    forest, places = build_forest(sequences, limits.share_prefixes, partition, device)
+    flat = Work.of(np.array(list(map(len, sequences))))
+    fits_flat = flat.tokens <= (1 + _LEEWAY) * limits.micro_batch_tokens
+    if forest.branched and fits_flat and not limits.sharing_pays(Work(forest.size, forest.pairs), flat):
         forest, places = build_forest(sequences, False, partition, device)
     none = np.empty(0, np.int64)
     labels = np.concatenate([none, *(sample.labels for sample in samples)])

@@ -23,7 +23,7 @@ def _compiled() -> Callable[..., Any]:
 class FlexForestAttention:
     """Made once for a micro-batch, like `ForestAttention`. It does not do context parallelism."""
 
-    def __init__(self, forest: Forest, dtype: torch.dtype) -> None:
+    def __init__(self, forest: Forest) -> None:
         assert forest.subtree_end is not None
         self.mask = block_mask(forest.subtree_end)
 
@@ -33,7 +33,9 @@ class FlexForestAttention:
         q, k, v = (
             F.pad(states, padding).contiguous().transpose(0, 1)[None] for states in (query, key, value)
         )
-        output = _compiled()(q, k, v, block_mask=self.mask, enable_gqa=True)
+        # Lengths are padded to whole blocks, which a kernel compiled for all lengths cannot know by itself.
+        options = {"IS_DIVISIBLE": True}
+        output = _compiled()(q, k, v, block_mask=self.mask, enable_gqa=True, kernel_options=options)
         return output[0].transpose(0, 1)[: len(query)].contiguous()
 
 

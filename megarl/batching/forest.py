@@ -16,6 +16,9 @@ from torch import Tensor
 
 from megarl.samples import Integers, common_prefix
 
+# For a pack of one token, Transformer Engine misreads the strides, and cuDNN has no causal kernel.
+_FEWEST_IN_LONGEST = 2
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -36,6 +39,15 @@ class BranchBatch:
 
 
 @dataclass(frozen=True)
+class Chunks:
+    """Under CP, a rank holds two runs of each branch. Each is the end of a sequence of keys."""
+
+    query_offsets: Tensor  # [2 * branches + 1] int32, among this rank's tokens
+    key_offsets: Tensor  # [2 * branches + 1] int32, in `keys`
+    keys: Tensor  # indices among all CP ranks' tokens
+
+
+@dataclass(frozen=True)
 class Forest:
     """This rank's tokens of a micro-batch."""
 
@@ -49,6 +61,7 @@ class Forest:
     pairs: int  # of a token and one that it sees
     # [tokens on all CP ranks] Token `j` is visible to `i` when `j <= i < subtree_end[j]`. None if flat.
     subtree_end: Tensor | None
+    chunks: Chunks | None  # under CP
 
     @property
     def branched(self) -> bool:
@@ -73,7 +86,10 @@ def build_forest(
     branches, paths, size = _grow(sequences, share, chunks)
     total = sum(len(branch.input_ids) for branch in branches)
     unit = chunks * partition.multiple
-    if padding := -total % unit if total else unit:
+    longest = max((len(branch.input_ids) for branch in branches), default=0)
+    padding = 0 if longest >= _FEWEST_IN_LONGEST * partition.cp else _FEWEST_IN_LONGEST * partition.cp
+    padding += -(total + padding) % unit
+    if padding:
         branches.append(_Branch(total, 0, np.zeros(padding, np.int64), total + np.arange(padding)))
 
     held = [[_held(branch, partition.cp, rank) for branch in branches] for rank in range(partition.cp)]
@@ -82,7 +98,8 @@ def build_forest(
     local = np.full(len(gathered), -1)
     local[own] = np.arange(len(own))
     queries = [local[tokens] for tokens in held[partition.cp_rank]]
-    batches, order = _batch(queries, [gathered[branch.path] for branch in branches], device)
+    keys = [gathered[branch.path] for branch in branches]
+    batches, order = _batch(queries, keys, device)
 
     lengths = [len(branch.input_ids) for branch in branches]
     positions = np.concatenate([b.depth + np.arange(n) for b, n in zip(branches, lengths, strict=True)])
@@ -98,6 +115,7 @@ def build_forest(
         subtree_end=to_device(_subtree_ends(branches), device).int()
         if any(b.depth for b in branches)
         else None,
+        chunks=_chunks(lengths, keys, partition, device) if partition.cp > 1 else None,
     )
     return forest, [local[path] for path in paths]
 
@@ -139,6 +157,20 @@ def _subtree_ends(branches: Sequence[_Branch]) -> Integers:
 def _held(branch: _Branch, cp: int, rank: int) -> Integers:
     tokens = branch.start + np.arange(len(branch.input_ids))
     return tokens if cp == 1 else tokens.reshape(2 * cp, -1)[[rank, -1 - rank]].ravel()
+
+
+def _chunks(lengths: list[int], keys: list[Integers], partition: Partition, device: torch.device) -> Chunks:
+    sizes, seen = [], []
+    for length, path in zip(lengths, keys, strict=True):
+        size = length // (2 * partition.cp)
+        for chunks_after in (2 * partition.cp - 1 - partition.cp_rank, partition.cp_rank):
+            sizes.append(size)
+            seen.append(path[: len(path) - chunks_after * size])
+    return Chunks(
+        query_offsets=to_device(np.cumsum([0, *sizes]), device).int(),
+        key_offsets=to_device(np.cumsum([0, *map(len, seen)]), device).int(),
+        keys=to_device(np.concatenate(seen), device),
+    )
 
 
 def _batch(

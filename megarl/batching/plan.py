@@ -5,12 +5,27 @@ Every rank derives the same plan without communicating.
 """
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
 from megarl.samples import Floats, Integers, SampleIndex
+
+# What a pair of tokens costs in a forest, over its cost in plain causal attention. This is an assumption:
+# `make gpu-check` measures it. On CPU, masked attention takes between once and twice the work.
+FOREST_PAIR_COST = 1.5
+
+
+@dataclass(frozen=True)
+class Work:
+    tokens: float
+    pairs: float  # of a token and one that it sees
+
+    @classmethod
+    def of(cls, lengths: Integers, shared: Integers | int = 0) -> "Work":
+        """Of sequences whose first `shared` tokens are computed elsewhere."""
+        return cls(np.sum(lengths - shared), np.sum(lengths * (lengths + 1) - shared * (shared + 1)) / 2)
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,17 @@ class Limits:
     share_prefixes: bool = True
     multiple: int = 1  # the number of micro-batches must be a multiple of this
     attention_parity: float = 4096  # the context length at which attention doubles a token's cost
+
+    def sharing_pays(self, forest: Work, flat: Work) -> bool:
+        """With long replies a forest saves some tokens, but hardly any pairs, and pays more for each."""
+        forest_cost = forest.tokens + FOREST_PAIR_COST * forest.pairs / self.attention_parity
+        return forest_cost < flat.tokens + flat.pairs / self.attention_parity
+
+    def suited_to(self, index: SampleIndex) -> "Limits":
+        """Without sharing if the step as a whole loses by it, so that its micro-batches are cut to be flat."""
+        known = index.shared.any()  # the metadata misses short prefixes, which each pack then judges itself
+        loses = known and not self.sharing_pays(Work.of(index.length, index.shared), Work.of(index.length))
+        return replace(self, share_prefixes=False) if loses else self
 
 
 @dataclass(frozen=True)

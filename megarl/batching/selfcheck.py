@@ -1,50 +1,48 @@
-"""Compares attention within a forest with flat attention on the user's own device."""
+"""Compares attention over a pack with attention to each sequence alone, on the user's own device."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.batching.forest import Partition, build_forest
+from megarl.batching.attention import Attention
+from megarl.batching.forest import Forest, Partition, build_forest, to_device
+from megarl.kernels.selfcheck import compare_with_fp32
 
 
-def forest_problem(
-    attention: Callable[..., Any], shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device
-) -> str | None:
-    """Why `attention` cannot be trusted with this many query heads, KV heads and dimensions, if so."""
+def check_attention(
+    attention: Callable[[Forest], Attention],
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    share: bool = True,
+    cp: int = 1,
+) -> None:
+    """Raises unless `attention` is right for this many query heads, KV heads and dimensions."""
     heads, kv_heads, head_dim = shape
     sequences = [np.r_[np.ones(300, int), np.full(own, own)] for own in (7, 150, 90)] + [np.full(40, 2)]
-    forest, paths = build_forest(sequences, True, Partition(), device)
-    generator = torch.Generator().manual_seed(0)
-    *inputs, slope = (
-        torch.randn(forest.size, count, head_dim, generator=generator).to(device, dtype)
-        for count in (heads, kv_heads, kv_heads, heads)
-    )
+    built = [build_forest(sequences, share, Partition(cp, rank), device) for rank in range(cp)]
+    size = len(built[0][0].input_ids)  # on each CP rank
+    paths = []  # among all CP ranks' tokens
+    for places in zip(*(places for _, places in built), strict=True):
+        by_rank = [np.where(own < 0, -1, rank * size + own) for rank, own in enumerate(places)]
+        paths.append(to_device(np.max(by_rank, axis=0), device))
+    real = torch.cat(paths).unique()
 
-    def results(attend: Callable[..., Tensor], precision: torch.dtype) -> list[Tensor]:
-        leaves = [states.to(precision).detach().requires_grad_() for states in inputs]
-        output = attend(*leaves)
-        return [output.detach(), *torch.autograd.grad(output, leaves, slope.to(precision))]
+    def packed(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        shares = zip(built, query.split(size), strict=True)
+        return torch.cat([attention(forest)(own, key, value) for (forest, _), own in shares])[real]
 
     def one_by_one(*states: Tensor) -> Tensor:
         output = torch.zeros_like(states[0])
-        for path in (torch.tensor(path, device=device) for path in paths):
+        for path in paths:
             q, k, v = (each[path].transpose(0, 1)[None] for each in states)
-            output[path] = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[
-                0
-            ].transpose(0, 1)
-        return output
+            alone = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            output[path] = alone[0].transpose(0, 1)
+        return output[real]
 
-    try:
-        actual = results(attention(forest, dtype), dtype)
-    except Exception as error:  # the compiler's errors share no base class
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    names = ("output", "query gradient", "key gradient", "value gradient")
-    for name, found, expected in zip(names, actual, results(one_by_one, torch.float32), strict=True):
-        difference = float((found.float() - expected).norm() / expected.norm())
-        if not difference < max(1e-4, 2 * torch.finfo(dtype).eps):
-            return f"its {name} is off by {difference:.1e}"
-    return None
+    counts = {"query": heads, "key": kv_heads, "value": kv_heads}
+    shapes = {name: (cp * size, count, head_dim) for name, count in counts.items()}
+    compare_with_fp32(packed, one_by_one, shapes, dtype, device)

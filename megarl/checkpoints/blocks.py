@@ -4,18 +4,17 @@ A checkpoint thereby depends neither on the layout nor on Megatron's names, fusi
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any
+from itertools import groupby, pairwise
 
 from torch import Tensor
 
-from megarl.compat.dist_checkpoint import ShardedTensor
+from megarl.compat.dist_checkpoint import Block
 from megarl.models.placement import Piece, Shard
 from megarl.models.table import OUTPUT, Shape, Split, parameter_table
 from megarl.workers.learner import Learner
 
 
-def learner_blocks(name: str, learner: Learner) -> dict[str, Any]:
+def learner_blocks(name: str, learner: Learner) -> list[Block]:
     """Views of this rank's master weights and moments, under keys like `actor/exp_avg/model.norm.weight`."""
     model, mesh = learner.source.architecture, learner.mesh
     shapes = {tensor: shape for entry in parameter_table(model) for tensor, shape in entry.tensors.items()}
@@ -35,18 +34,18 @@ def learner_blocks(name: str, learner: Learner) -> dict[str, Any]:
             shard = Shard(tensor, shape, 0, (Piece(tensor, 0, shape[0], 0, None),))
         # Of several copies only the first is written.
         on_every_tp_rank = not any(piece.tensor in split for piece in shard.pieces)
-        copy = mesh.at.tp if on_every_tp_rank else int(model.tied and shard.name.endswith(OUTPUT))
+        is_copy = mesh.at.tp > 0 if on_every_tp_rank else model.tied and shard.name.endswith(OUTPUT)
         for kind, flat in states.items():
             for tensor, corner, data in _cut(shard, start, flat.detach()):
-                key, whole = f"{name}/{kind}/{tensor}", shapes[tensor]
-                blocks.append(
-                    ShardedTensor(key, data, data.dtype, tuple(data.shape), whole, corner, None, copy)
-                )
-    return {f"{name}{number}": block for number, block in enumerate(blocks)}
+                blocks.append(Block(f"{name}/{kind}/{tensor}", shapes[tensor], corner, data, is_copy))
+    return blocks
 
 
 def _cut(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, Shape, Tensor]]:
     """The parts of `flat` that lie in each checkpoint tensor, and their corners there."""
+    if len(shard.shape) == 3:
+        yield from _cut_experts(shard, start, flat)
+        return
     for corner, data in _rectangles(shard.shape, start, flat):
         begin = corner[shard.axis]
         for piece in shard.pieces:
@@ -56,6 +55,15 @@ def _cut(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, Shape, T
                 moved = list(corner)
                 moved[shard.axis] = piece.start + low - piece.offset
                 yield piece.tensor, tuple(moved), data.narrow(shard.axis, low - begin, high - low)
+
+
+def _cut_experts(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, Shape, Tensor]]:
+    size = shard.size // shard.shape[0]
+    for expert, pieces in groupby(shard.pieces, lambda piece: piece.expert or 0):
+        low, high = max(start, expert * size), min(start + len(flat), (expert + 1) * size)
+        if low < high:
+            own = Shard(shard.name, shard.shape[1:], shard.axis, tuple(pieces))
+            yield from _cut(own, low - expert * size, flat[low - start : high - start])
 
 
 def _rectangles(shape: Shape, start: int, flat: Tensor) -> Iterator[tuple[Shape, Tensor]]:

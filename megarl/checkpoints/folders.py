@@ -6,10 +6,9 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
+from megarl.compat.dist_checkpoint import WrittenFile
 from megarl.distributed import HostGroup
 from megarl.errors import RunError, UserError
 
@@ -25,33 +24,39 @@ def list_checkpoints(root: Path) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step_")))
 
 
-@contextmanager
-def new_checkpoint(root: Path, step: int, keep: int, ranks: HostGroup) -> Iterator[Path]:
-    """All ranks fill the folder. Older checkpoints go only once this one is on the disk."""
-    final = root / f"step_{step:06}"
-    partial = final.with_suffix(".partial")
+def begin_checkpoint(root: Path, step: int, ranks: HostGroup) -> Path:
+    """A folder for all ranks to fill, which counts for nothing until it is committed."""
+    partial = root / f"step_{step:06}.partial"
     if ranks.rank == 0:
         for leftover in root.glob("step_*.partial"):
             shutil.rmtree(leftover)
         partial.mkdir(parents=True)
     ranks.barrier()
-    yield partial
-    names = ranks.broadcast(sorted(str(p.relative_to(partial)) for p in partial.rglob("*") if p.is_file()))
-    own = {name: _checksum(partial / name) for name in names[ranks.rank :: ranks.size]}
-    files = {name: checksum for part in ranks.gather(own) for name, checksum in part.items()}
+    return partial
+
+
+def commit_checkpoint(partial: Path, own: WrittenFile, keep: int, ranks: HostGroup) -> None:
+    """Older checkpoints go only once this one is on the disk. Rank 0 wrote all but the ranks' `own` files."""
+    large = {each.path: _describe(each.size, each.crc) for each in ranks.gather(own)}
     if ranks.rank == 0:
+        small = {path: _checksum(path) for path in partial.rglob("*") if path.is_file() and path not in large}
+        files = {str(path.relative_to(partial)): checksum for path, checksum in (large | small).items()}
         (partial / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
         for path in (*partial.rglob("*"), partial):
             sync(path)
-        partial.rename(final)
-        sync(root)
-        for old in list_checkpoints(root)[keep:]:
+        partial.rename(partial.with_suffix(""))
+        sync(partial.parent)
+        for old in list_checkpoints(partial.parent)[keep:]:
             shutil.rmtree(old.rename(old.with_suffix(".partial")))
     ranks.barrier()
 
 
 def newest_whole(root: Path, ranks: HostGroup | None = None) -> Path | None:
-    """Damaged ones are named. `ranks` share the reading."""
+    """Damaged ones are named. `ranks` share the reading.
+
+    The manifest lists the ranks' files first and in order. So at the same layout each rank checks the
+    file that it will load, and the load finds it in the node's page cache.
+    """
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
     damaged: dict[Path, str] = {}
     for folder in ranks.broadcast(list_checkpoints(root)) if ranks else list_checkpoints(root):
@@ -106,4 +111,8 @@ def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             crc = zlib.crc32(block, crc)
-        return f"{file.tell()}:{crc:08x}"
+        return _describe(file.tell(), crc)
+
+
+def _describe(size: int, crc: int) -> str:
+    return f"{size}:{crc:08x}"

@@ -144,7 +144,7 @@ class Job:
 
 
 def model_state(model: Architecture, layout: Layout, pp_rank: int, width: int) -> State:
-    layers = [layer for stage in stage_layers(model.layers, layout)[pp_rank :: layout.pp] for layer in stage]
+    layers = [layer for stage in stage_layers(model, layout)[pp_rank :: layout.pp] for layer in stage]
     counts = _layer_parameters(model)
     dense = sum(counts[layer, "whole"] + counts[layer, "split"] / layout.tp for layer in layers)
     experts = sum(counts[layer, "experts"] for layer in layers) / (layout.ep * layout.etp)

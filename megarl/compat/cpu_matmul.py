@@ -1,27 +1,63 @@
-"""torch 2.13 multiplies fp32 matrices with MKL, which on AMD processors takes up to 3x oneDNN's time."""
+"""Picks the fastest of torch 2.13's ways to multiply by a weight on a CPU.
+
+Its default for fp32 is MKL, which on AMD processors takes up to 3x oneDNN's time. Both libraries
+rearrange their second operand on every call, and with few rows that costs more than the arithmetic.
+"""
 
 import platform
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-_AVAILABLE = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+_HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+_ON_INTEL = _HAS_ONEDNN and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 _WORTH_THE_CALL = 1 << 18  # elements in the weight
-_FEW_ROWS = 64
+_FEW_ROWS = {"mkl": 48, "onednn": 64}
+
+
+def has_fast_bf16() -> bool:
+    """Without these instructions oneDNN emulates bf16, which is slower than fp32."""
+    features = Path("/proc/cpuinfo").read_text().split()
+    return any(name in features for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def _is_large(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.numel() >= _WORTH_THE_CALL
+
+
+def _onednn_is_on() -> bool:
+    return _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
 
 
 def prefers_onednn(weight: Tensor) -> bool:
-    suited = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _WORTH_THE_CALL
-    return suited and _AVAILABLE and bool(torch.backends.mkldnn.enabled)
+    return _is_large(weight) and weight.dtype == torch.float32 and _onednn_is_on() and not _ON_INTEL
+
+
+def pack(weight: Tensor, rows: int) -> Tensor | None:
+    """A copy in the order in which oneDNN reads it for about so many rows; None if there is no such."""
+    if not (_is_large(weight) and _onednn_is_on() and (weight.dtype == torch.float32 or has_fast_bf16())):
+        return None
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
 def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, without a gradient."""
-    if not (prefers_onednn(weight) and inputs.numel()):
+    """`torch.nn.functional.linear`, without a gradient. `weight` may come from `pack`."""
+    if weight.is_mkldnn:
+        return _onednn(inputs, weight, bias)
+    if not (_is_large(weight) and weight.dtype == torch.float32 and inputs.numel()):
         return torch.nn.functional.linear(inputs, weight, bias)
-    rows, linear = inputs.reshape(-1, inputs.shape[-1]), torch.ops.mkldnn._linear_pointwise
-    if len(rows) <= _FEW_ROWS and bias is None:  # it repacks its second operand, so that is the smaller one
-        result = linear(weight, rows, None, "none", [], "").T.contiguous()
-    else:
-        result = linear(rows, weight, bias, "none", [], "")
+    library = "onednn" if prefers_onednn(weight) else "mkl"
+    multiply = _onednn if library == "onednn" else torch.nn.functional.linear
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if len(rows) > _FEW_ROWS[library]:
+        result = multiply(rows, weight, bias)
+    else:  # the rows are the second operand, being the smaller
+        result = multiply(weight, rows, None).T.contiguous()
+        if bias is not None:
+            result += bias
     return result.view(*inputs.shape[:-1], len(weight))
+
+
+def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

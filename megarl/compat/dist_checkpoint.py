@@ -1,24 +1,34 @@
-"""Megatron's distributed checkpoints, written without helper processes and read without trusting pickles."""
+"""Megatron's `torch_dist` checkpoints, written a block at a time and read without trusting pickles.
+
+Megatron 0.16.1 writes from forked processes, which outlive a killed trainer. torch 2.13's own writer
+copies every tensor to pinned memory and keeps them all until its file is done.
+"""
 
 import io
+import os
 import pickle
 import warnings
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from megarl.compat.megatron import prepare_megatron
 
 prepare_megatron()
 
-from megatron.core import dist_checkpointing  # noqa: E402
-from megatron.core.dist_checkpointing.strategies import torch as strategies  # noqa: E402
-
-ShardedTensor = dist_checkpointing.ShardedTensor
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config  # noqa: E402
 
 _METADATA_CLASSES = {
     "pathlib": {"PosixPath"},
@@ -38,29 +48,93 @@ _METADATA_CLASSES = {
 }
 
 
-def _for_torch(blocks: Mapping[str, Any], loading: bool) -> dict[str, Any]:
-    by_key, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(blocks, not loading)
-    return dict(strategies.mcore_to_pyt_state_dict(by_key, loading))
+@dataclass(frozen=True)
+class Block:
+    """A rectangle of the stored tensor `key`."""
+
+    key: str
+    whole: tuple[int, ...]  # the stored tensor's shape
+    corner: tuple[int, ...]
+    data: Tensor
+    is_copy: bool = False  # another rank writes the same
+
+    @property
+    def index(self) -> MetadataIndex:
+        return MetadataIndex(self.key, self.corner)
+
+    @property
+    def chunk(self) -> dcp.ChunkStorageMetadata:
+        return dcp.ChunkStorageMetadata(torch.Size(self.corner), self.data.shape)
 
 
-class _InProcess(strategies.TorchDistSaveShardedStrategy):
-    """0.16.1 writes from forked processes, which outlive a killed trainer and hang it if one dies."""
+@dataclass(frozen=True)
+class WrittenFile:
+    path: Path
+    size: int
+    crc: int
 
-    def __init__(self, group: Any) -> None:
-        super().__init__("torch_dist", 1)
-        self._group = group
 
-    def save(self, blocks: Mapping[str, Any], folder: Path) -> None:
-        planner = strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        try:
-            dcp.save(
-                _for_torch(blocks, False),
-                storage_writer=dcp.FileSystemWriter(folder),
-                planner=planner,
-                process_group=self._group,
+def save_blocks(
+    blocks: Sequence[Block], to_host: Callable[[Tensor], Tensor], folder: Path, group: Any
+) -> WrittenFile:
+    """All ranks call this together, and each writes one file. `to_host` gives a compact copy of a block."""
+    writer = _Writer(folder)
+    try:
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(blocks, to_host), process_group=group)
+    except dcp.CheckpointException as failure:
+        raise _first_cause(failure) from None
+    if group.rank() == 0:  # what Megatron's own loader looks for
+        torch.save({}, folder / "common.pt")
+        save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+    return writer.written
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, blocks: Sequence[Block], to_host: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._blocks = {block.index: block for block in blocks if not block.is_copy}
+        self._to_host = to_host
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for index, block in self._blocks.items():
+            described = TensorWriteData(
+                block.chunk, TensorProperties(block.data.dtype), torch.Size(block.whole)
             )
-        except dcp.CheckpointException as failure:
-            raise _first_cause(failure) from None
+            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=described))
+        return dcp.SavePlan(items)
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        return self._to_host(self._blocks[write_item.index].data)
+
+
+class _Writer(dcp.FileSystemWriter):
+    """It sums the bytes as they pass, so that the file need not be read back."""
+
+    written: WrittenFile
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[Any]:
+        path, results, crc = Path(self.path, f"{plan.storage_data.prefix}0.distcp"), [], 0
+        with path.open("wb") as file:
+            for item in plan.items:
+                record = serialise(planner.resolve_data(item))
+                results.append(
+                    WriteResult(item.index, len(record), _StorageInfo(path.name, file.tell(), len(record)))
+                )
+                file.write(record)
+                crc = zlib.crc32(record, crc)
+            file.flush()
+            os.fsync(file.fileno())
+            self.written = WrittenFile(path, file.tell(), crc)
+        done: torch.futures.Future[Any] = torch.futures.Future()
+        done.set_result(results)
+        return done
+
+
+def serialise(tensor: object) -> memoryview:
+    record = io.BytesIO()
+    torch.save(tensor, record)
+    return record.getbuffer()
 
 
 def _first_cause(failure: dcp.CheckpointException) -> BaseException:
@@ -68,16 +142,32 @@ def _first_cause(failure: dcp.CheckpointException) -> BaseException:
     return next(iter(failure.failures.values()))[0]
 
 
-def save_blocks(blocks: Mapping[str, Any], folder: Path, group: Any) -> None:
-    """All ranks call this together. Megatron's validation takes only regular grids; torch's still runs."""
-    dist_checkpointing.save(dict(blocks), str(folder), _InProcess(group), validate_access_integrity=False)
-
-
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _METADATA_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which a checkpoint has no use for")
         return super().find_class(module, name)
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._blocks = blocks
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata
+        items = []
+        for number, block in enumerate(self._blocks):
+            stored = self.metadata.state_dict_metadata.get(block.key)
+            if not isinstance(stored, dcp.TensorStorageMetadata) or stored.size != block.whole:
+                raise ValueError(f"the checkpoint has no {block.key} of shape {block.whole}")
+            for item in create_read_items_for_chunk_list(block.key, stored, [block.chunk]):
+                items.append(replace(item, dest_index=MetadataIndex(block.key, index=number)))
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        assert index.index is not None
+        return self._blocks[index.index].data
 
 
 class Reader(dcp.FileSystemReader):
@@ -90,15 +180,11 @@ class Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self.metadata
 
-    def fill_blocks(self, blocks: Mapping[str, Any]) -> None:
-        self.fill(_for_torch(blocks, True))
-
     @torch.no_grad()
-    def fill(self, tensors: dict[str, Any]) -> None:
+    def fill(self, blocks: Sequence[Block]) -> None:
         """Involves no other rank."""
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         with warnings.catch_warnings(action="ignore"):  # that it is not distributed
             try:
-                dcp.load(tensors, storage_reader=self, planner=planner, no_dist=True)
+                dcp.load({}, storage_reader=self, planner=_LoadPlanner(blocks), no_dist=True)
             except dcp.CheckpointException as failure:
                 raise _first_cause(failure) from None

@@ -2,7 +2,7 @@
 
 Megatron asks `torch.cuda` for its device, streams and random state. Without a GPU, each of its
 modules is handed a view of `torch` in which those requests are answered for the CPU. The real
-`torch.cuda` is untouched, and with a GPU nothing here but the silencing applies.
+`torch.cuda` is untouched, and with a GPU only the silencing and `supply_missing_extensions` apply.
 """
 
 import contextlib
@@ -14,12 +14,13 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from megarl.compat.cpu_matmul import prefers_onednn, project
+from megarl.compat.cpu_matmul import project
+from megarl.compat.weight_gradient import add_weight_gradient
 
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
@@ -113,7 +114,7 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
 
 def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Tensor:
     """Megatron's linear layers call this with the transposed weight, inside autograd functions."""
-    if options or torch.is_grad_enabled() or right.dim() != 2 or not prefers_onednn(right):
+    if options or torch.is_grad_enabled() or right.dim() != 2:
         return torch.matmul(left, right, **options)
     return project(left, right.T).detach()  # autograd would take the result for a view
 
@@ -174,6 +175,8 @@ def _adapt(module: Any) -> None:
     match module.__name__.removeprefix("megatron.core."):
         case "jit":  # torch.compile would need a C++ compiler, and recompile for each length
             module.disable_jit_fuser()
+        case "fusions.fused_bias_swiglu":  # not being compiled, its backward would take twelve passes
+            module.swiglu_back = _swiglu_backward
         case "distributed.param_and_grad_buffer":
             module.dist_all_gather_func = _unless_alone(module.dist_all_gather_func)
             module.dist_reduce_scatter_func = _unless_alone(module.dist_reduce_scatter_func)
@@ -211,8 +214,21 @@ class _Finder(importlib.abc.MetaPathFinder):
         return spec
 
 
-def prepare_router() -> None:
-    """0.16.1's MoE router reads a name that only Transformer Engine's presence defines."""
+def _swiglu_backward(d_output: torch.Tensor, gate_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    result = torch.empty_like(gate_up)
+    d_gate, d_up = result.chunk(2, -1)
+    torch.ops.aten.silu.out(gate, out=d_up).mul_(d_output)
+    torch.ops.aten.silu_backward.grad_input(torch.mul(d_output, up, out=d_gate), gate, grad_input=d_gate)
+    return result
+
+
+def supply_missing_extensions() -> None:
+    """On any device, for a Megatron without Transformer Engine or apex."""
+    from megatron.core.tensor_parallel import layers
     from megatron.core.transformer.moe import moe_utils
 
-    vars(moe_utils).setdefault("te_general_gemm", None)
+    vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16.1's router reads it, but only TE defines it
+    if not layers._grad_accum_fusion_available:
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+        layers._grad_accum_fusion_available = True

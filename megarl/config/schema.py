@@ -94,6 +94,12 @@ class RolloutConfig:
     max_new_tokens: int = key(512, "Limit on the tokens sampled in one turn.", POSITIVE)
     max_context: int | None = key(None, "Limit on prompt plus response; the model's by default.", POSITIVE)
     temperature: float = key(1.0, "Sampling temperature; the trainer uses it too.", POSITIVE)
+    dtype: str | None = key(
+        None, "The local engine's precision; `model.dtype` by default.", one_of("float32", "bfloat16")
+    )
+    seeded: bool | None = key(
+        None, "Give SGLang each request's seed, which slows its sampler on GPUs; on by default on CPU."
+    )
     max_concurrency: int | None = key(
         None, "Episodes that a replica runs at once: by default 64 locally and 1,024 on SGLang.", POSITIVE
     )

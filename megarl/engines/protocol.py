@@ -20,12 +20,16 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    order: tuple[int, ...]  # unique; fixes the request's place in a lockstep batch
+    order: tuple[int, ...]  # the episode and the turn, which fix the request's place in a lockstep batch
     prompt: Integers
     max_new_tokens: int
     sampling: Sampling
     seed: int
     shared_prompt: bool = False  # other requests are about to send the same prompt
+
+    @property
+    def episode(self) -> int:
+        return self.order[0]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The output projection fused with its softmax, so that only a chunk of logits ever exists."""
+"""The output projection fused with its softmax, so that only a chunk of logits ever exists.
+
+Logits are in fp32 whatever the model's precision: near 16, bf16 would round them in steps of 0.125.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.compat.cpu_matmul import prefers_onednn, project
+from megarl.compat.weight_gradient import add_weight_gradient
 from megarl.kernels import ops_for
 from megarl.kernels.types import Softmax
 
 # Large enough that the matrix products run at full speed on that kind of device.
-CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 512 << 20}
+CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 1 << 30}
 _CPU_TILE = 2048
 
 ChunkLoss = Callable[[slice, Tensor, Tensor], Tensor]
@@ -45,22 +49,23 @@ class OutputHead:
         gradient of `hidden`; the caller sums it over `group`.
         """
         d_hidden = torch.empty_like(hidden)
+        narrow = None  # the logits' gradient, where it cannot take their place
         for tokens, logits, own_labels, softmax in self._chunks(hidden, labels):
             with torch.enable_grad():
                 inputs = [scores.detach().requires_grad_() for scores in (softmax.logprobs, softmax.entropy)]
                 d_logprobs, d_entropy = torch.autograd.grad(loss(tokens, *inputs), inputs, allow_unused=True)
             if d_logprobs is None:
                 d_logprobs = torch.zeros_like(softmax.logprobs)
+            d_logits = logits
+            if hidden.dtype != logits.dtype:
+                narrow = torch.empty_like(logits, dtype=hidden.dtype) if narrow is None else narrow
+                d_logits = narrow[: len(logits)]
+            scale = 1 / self.temperature
             ops_for(logits).softmax_gradient_(
-                logits, own_labels, self._valid, 1 / self.temperature, softmax, d_logprobs, d_entropy
+                logits, own_labels, self._valid, scale, softmax, d_logprobs, d_entropy, d_logits
             )
-            torch.mm(logits, self.weight, out=d_hidden[tokens])
-            if logits.dtype == d_weight.dtype:
-                d_weight.addmm_(logits.T, hidden[tokens])
-            elif logits.is_cuda:
-                torch.addmm(d_weight, logits.T, hidden[tokens], out_dtype=torch.float32, out=d_weight)
-            else:
-                d_weight.add_(logits.T @ hidden[tokens])
+            torch.mm(d_logits, self.weight, out=d_hidden[tokens])
+            add_weight_gradient(hidden[tokens], d_logits, d_weight)
         return d_hidden
 
     @property
@@ -74,8 +79,8 @@ class OutputHead:
     def _chunks(self, hidden: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Softmax]]:
         """Each chunk's range, logits, labels counted from this shard, and distribution."""
         budget = self.chunk_bytes or CHUNK_BYTES[hidden.device.type]
-        size = max(1, budget // (len(self.weight) * hidden.element_size()))
-        buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight))
+        size = max(1, budget // (len(self.weight) * torch.float32.itemsize))
+        buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight), dtype=torch.float32)
         for start in range(0, len(hidden), size):
             tokens = slice(start, min(start + size, len(hidden)))
             logits = self._project(hidden[tokens], buffer[: tokens.stop - start])
@@ -84,10 +89,14 @@ class OutputHead:
             yield tokens, logits, own_labels, merge_shards(self._gather(shard))
 
     def _project(self, hidden: Tensor, out: Tensor) -> Tensor:
-        if not prefers_onednn(self.weight):
+        if self.weight.dtype == torch.float32 and not prefers_onednn(self.weight):
             return torch.mm(hidden, self.weight.T, out=out)
+        if self.weight.is_cuda:
+            return torch.mm(hidden, self.weight.T, out_dtype=torch.float32, out=out)
+        # oneDNN cannot write in place, and a CPU has no product of bf16 into fp32. Tiles keep the copies small.
+        hidden = hidden.float()
         for weight, part in zip(self.weight.split(_CPU_TILE), out.split(_CPU_TILE, 1), strict=True):
-            part.copy_(project(hidden, weight))  # it cannot write in place, so its results are kept small
+            part.copy_(project(hidden, weight.float()))
         return out
 
     def _gather(self, shard: Tensor) -> Tensor:

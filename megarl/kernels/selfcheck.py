@@ -1,5 +1,6 @@
-"""Compares the Triton kernels with their twins on the user's own device, before training trusts them."""
+"""Compares fused code with plain PyTorch on the user's own device, before training trusts them."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from types import ModuleType
 
@@ -18,22 +19,52 @@ def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
         return
     expected = _exercise(torch_ops, device, dtype)
     for name, actual in _exercise(fused, device, dtype).items():
-        # The gradient is stored in the logits' dtype, where the last bit may round either way.
+        # The gradient is stored in the model's dtype, where the last bit may round either way.
         tolerance = max(1e-4, 2 * torch.finfo(actual.dtype).eps)
         if not torch.allclose(actual, expected[name], rtol=tolerance, atol=1e-5):
             raise RunError(f"the Triton kernel {name} disagrees with PyTorch on {device}")
 
 
+def compare_with_fp32(
+    fused: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    shapes: Mapping[str, tuple[int, ...]],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    """Raises unless `fused` in `dtype` has the output and gradients of `plain` in fp32, on random inputs."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes.values()]
+
+    @torch.enable_grad()
+    def results(function: Callable[..., Tensor], precision: torch.dtype) -> list[Tensor]:
+        leaves = [each.to(precision).detach().requires_grad_() for each in inputs]
+        output = function(*leaves)
+        slope = torch.randn(output.shape, generator=generator.manual_seed(1)).to(device, dtype)
+        return [output.detach(), *torch.autograd.grad(output, leaves, slope.to(precision))]
+
+    names = ["output", *(f"{name} gradient" for name in shapes)]
+    for each in zip(names, results(fused, dtype), results(plain, torch.float32), strict=True):
+        require_close(*each, dtype)
+
+
+def require_close(name: str, found: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    difference = float((found.float() - expected).norm() / expected.norm())
+    if not difference < max(1e-4, 2 * torch.finfo(dtype).eps):
+        raise ValueError(f"its {name} is off by {difference:.1e}")
+
+
 def _exercise(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
-    logits = torch.randn(6, 4160, generator=generator).to(device, dtype)
+    logits = torch.randn(6, 4160, generator=generator).to(device)
+    gradient = torch.empty_like(logits, dtype=dtype)
     first, second, third, fourth = torch.randn(4, 6, generator=generator).to(device)
     labels = torch.tensor([0, 1, 77, 4095, 4096, 4149], device=device)
     statistics = ops.softmax_statistics(logits, labels, 4150, 1.25)
-    ops.softmax_gradient_(logits, labels, 4150, 1.25, merge_shards(statistics[None]), first, second)
+    ops.softmax_gradient_(logits, labels, 4150, 1.25, merge_shards(statistics[None]), first, second, gradient)
     return {
         "softmax_statistics": statistics,
-        "softmax_gradient": logits,
+        "softmax_gradient": gradient,
         "clipped_terms": torch.stack(
             astuple(ops.clipped_terms(first, second, third, fourth, Clipping(0.8, 1.2), 0.1, 3))
         ),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megarl.kernels.types import NO_LOGIT, ClippedTerms, Clipping, Softmax
@@ -48,12 +49,15 @@ def softmax_gradient_(
     softmax: Softmax,
     d_logprobs: Tensor,
     d_entropy: Tensor | None,
+    out: Tensor | None = None,
 ) -> None:
-    """Overwrites `logits` with their gradient, given those of the logprobs and the entropy.
+    """Overwrites `logits`, or `out`, with their gradient, given those of the logprobs and the entropy.
 
     That is `scale * (d_logprob * (onehot - p) - d_entropy * p * (log p + entropy))`, and 0 in padding.
+    Either way, the logits are lost.
     """
-    logits[:, valid:] = 0
+    out = logits if out is None else out
+    out[:, valid:] = 0
     if valid == 0:
         return
     own = labels.clamp(0, valid - 1)
@@ -68,7 +72,7 @@ def softmax_gradient_(
         if d_entropy is not None:
             push = push - scale * d_entropy[block, None] * (log_p + softmax.entropy[block, None])
         gradient = log_p.exp_().mul_(push)
-        logits[block, :valid] = gradient.scatter_add_(1, own[block, None], on_label[block])
+        out[block, :valid] = gradient.scatter_add_(1, own[block, None], on_label[block])
 
 
 def clipped_terms(
@@ -133,3 +137,25 @@ def group_advantages(returns: Tensor, offsets: Tensor, eps: float | None) -> Ten
     if eps is None:
         return centred
     return centred / ((total(centred.square()) / (sizes - 1).clamp(min=1)).sqrt() + eps)[group]
+
+
+def rotate(states: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    """Turns each pair `(x[i], x[i + head_dim / 2])` of `states` [tokens, heads, head_dim], in fp32.
+
+    `cos` and `sin` are [tokens, 1, head_dim / 2]. A `direction` of -1 turns back.
+    """
+    halves = states.unflatten(-1, (2, -1))
+    result = halves * cos[:, :, None]
+    result[:, :, 0].addcmul_(halves[:, :, 1], sin, value=-direction)
+    result[:, :, 1].addcmul_(halves[:, :, 0], sin, value=direction)
+    return result.flatten(-2).to(states.dtype)
+
+
+def attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
+    """Each row of `query` [rows, heads, head_dim] attends to its first `lengths` [rows] keys and values.
+
+    Those are [rows, kv heads, room, head_dim], and finite.
+    """
+    visible = torch.arange(keys.shape[2], device=keys.device) < lengths[:, None, None, None]
+    grouped = query.unflatten(1, (keys.shape[1], -1))
+    return F.scaled_dot_product_attention(grouped, keys, values, visible).flatten(1, 2)

@@ -18,6 +18,8 @@ VOCAB_WARPS = 8
 TOKEN_BLOCK = 1024
 GROUP_BLOCK = 128
 SCAN_BLOCK = 256
+HEAD_BLOCK = 8
+KEY_BLOCK = 32
 
 _NO_LOGIT = tl.constexpr(NO_LOGIT)
 
@@ -72,6 +74,7 @@ def softmax_statistics(logits: Tensor, labels: Tensor, valid: int, scale: float)
 @triton.jit
 def gradient_kernel(
     logits: tl.tensor,
+    out: tl.tensor,
     labels: tl.tensor,
     peak: tl.tensor,
     log_mass: tl.tensor,
@@ -85,15 +88,15 @@ def gradient_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    pointers = logits + row * width + columns
-    scaled = tl.load(pointers, mask=columns < width, other=0.0).to(tl.float32) * scale
+    places = row * width + columns
+    scaled = tl.load(logits + places, mask=columns < width, other=0.0).to(tl.float32) * scale
     log_p = scaled - tl.load(peak + row) - tl.load(log_mass + row)
     p = tl.exp(log_p)
     gradient = tl.load(d_logprobs + row) * (tl.where(columns == tl.load(labels + row), 1.0, 0.0) - p)
     if d_entropy is not None:
         gradient -= tl.load(d_entropy + row) * p * (log_p + tl.load(entropy + row))
     gradient = tl.where(columns < valid, gradient * scale, 0.0)
-    tl.store(pointers, gradient.to(logits.dtype.element_ty), mask=columns < width)
+    tl.store(out + places, gradient.to(out.dtype.element_ty), mask=columns < width)
 
 
 def softmax_gradient_(
@@ -104,12 +107,14 @@ def softmax_gradient_(
     softmax: Softmax,
     d_logprobs: Tensor,
     d_entropy: Tensor | None,
+    out: Tensor | None = None,
 ) -> None:
-    assert logits.is_contiguous()
+    out = logits if out is None else out
+    assert logits.is_contiguous() and out.is_contiguous()
     rows, width = logits.shape
     per_row = _dense(labels, softmax.peak, softmax.log_mass, softmax.entropy, d_logprobs, d_entropy)
     gradient_kernel[(rows, triton.cdiv(width, VOCAB_BLOCK))](
-        logits, *per_row, width, valid, scale, VOCAB_BLOCK, num_warps=VOCAB_WARPS
+        logits, out, *per_row, width, valid, scale, VOCAB_BLOCK, num_warps=VOCAB_WARPS
     )
 
 
@@ -247,6 +252,95 @@ def gae_kernel(
 def gae(rewards: Tensor, values: Tensor | None, offsets: Tensor, gamma: float, lam: float) -> Tensor:
     result = torch.empty(len(rewards), device=rewards.device, dtype=torch.float32)
     gae_kernel[(len(offsets) - 1,)](*_dense(rewards, values, offsets), result, gamma, gamma * lam, SCAN_BLOCK)
+    return result
+
+
+@triton.jit
+def rotate_kernel(
+    states: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    result: tl.tensor,
+    token_stride: int,
+    head_stride: int,
+    direction: float,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    lanes = tl.arange(0, BLOCK)[None, :]
+    real = (heads < HEADS) & (lanes < HALF)
+    cosine = tl.load(cos + token * HALF + lanes, mask=lanes < HALF, other=0.0)
+    sine = tl.load(sin + token * HALF + lanes, mask=lanes < HALF, other=0.0) * direction
+    sources = states + token * token_stride + heads * head_stride + lanes
+    first = tl.load(sources, mask=real, other=0.0).to(tl.float32)
+    second = tl.load(sources + HALF, mask=real, other=0.0).to(tl.float32)
+    targets = result + (token * HEADS + heads) * 2 * HALF + lanes
+    tl.store(targets, (first * cosine - second * sine).to(result.dtype.element_ty), mask=real)
+    tl.store(targets + HALF, (second * cosine + first * sine).to(result.dtype.element_ty), mask=real)
+
+
+def rotate(states: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    states = states if states.stride(2) == 1 else states.contiguous()
+    tokens, heads, half = len(states), states.shape[1], states.shape[2] // 2
+    result = torch.empty(states.shape, device=states.device, dtype=states.dtype)
+    sizes = heads, half, HEAD_BLOCK, triton.next_power_of_2(half)
+    rotate_kernel[(tokens, triton.cdiv(heads, HEAD_BLOCK))](
+        states, *_dense(cos, sin), result, *states.stride()[:2], direction, *sizes
+    )
+    return result
+
+
+@triton.jit
+def cache_attention_kernel(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    lengths: tl.tensor,
+    result: tl.tensor,
+    room: int,
+    scale: float,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    # Heads come first in the grid, so that those that share a KV head read it at about the same time.
+    row = tl.program_id(1).to(tl.int64)
+    head = row * tl.num_programs(0) + tl.program_id(0)
+    length = tl.load(lengths + row)
+    lanes = tl.arange(0, DIM_BLOCK)
+    asked = tl.load(query + head * DIM + lanes, mask=lanes < DIM, other=0.0).to(tl.float32) * scale
+    peak = tl.full([], _NO_LOGIT, tl.float32)
+    mass = tl.zeros([], tl.float32)
+    total = tl.zeros([DIM_BLOCK], tl.float32)
+    for start in range(0, length, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        places = (head // GROUP * room + tokens[:, None]) * DIM + lanes[None, :]
+        real = (tokens[:, None] < length) & (lanes[None, :] < DIM)
+        scores = tl.sum(tl.load(keys + places, mask=real, other=0.0).to(tl.float32) * asked[None, :], 1)
+        scores = tl.where(tokens < length, scores, _NO_LOGIT)
+        new_peak = tl.maximum(peak, tl.max(scores, 0))
+        decay = tl.exp(peak - new_peak)
+        weights = tl.exp(scores - new_peak)
+        held = tl.load(values + places, mask=real, other=0.0).to(tl.float32)
+        total = decay * total + tl.sum(weights[:, None] * held, 0)
+        mass = decay * mass + tl.sum(weights, 0)
+        peak = new_peak
+    tl.store(result + head * DIM + lanes, (total / mass).to(result.dtype.element_ty), mask=lanes < DIM)
+
+
+def attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
+    assert keys.is_contiguous() and values.is_contiguous()
+    rows, heads, dim = query.shape
+    result = torch.empty(query.shape, device=query.device, dtype=query.dtype)
+    sizes = heads // keys.shape[1], dim, triton.next_power_of_2(dim), KEY_BLOCK
+    cache_attention_kernel[(heads, rows)](
+        query.contiguous(), keys, values, lengths.contiguous(), result, keys.shape[2], dim**-0.5, *sizes
+    )
     return result
 
 

@@ -43,6 +43,10 @@ class Architecture:
     scaled_rope: bool = False
     active_experts: int = 0  # for each token
 
+    def attention_shape(self, tp: int) -> tuple[int, int, int]:
+        """The query heads, KV heads and dimensions of a TP rank's attention."""
+        return self.heads // tp, max(1, self.kv_heads // tp), self.head_dim
+
 
 def parse_config(raw: Mapping[str, Any]) -> PreTrainedConfig:
     """transformers' view of `config.json`, once we know that we implement all of it."""

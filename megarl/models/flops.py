@@ -36,13 +36,14 @@ def peak_flops(device_name: str) -> float | None:
 
 def training_flops(model: Architecture, tokens: int, pairs: int, trained: int) -> float:
     """Forward and backward, without recomputation. Only `trained` positions pass the output layer."""
-    weights = _weights_per_token(model)
+    weights = layer_weights_per_token(model)
     attention = 2 * model.layers * model.heads * model.head_dim
     return 6.0 * (weights * tokens + attention * pairs + model.vocab * model.hidden * trained)
 
 
 @cache
-def _weights_per_token(model: Architecture) -> float:
+def layer_weights_per_token(model: Architecture) -> float:
+    """The weights of all layers by which a token is multiplied."""
     return sum(
         math.prod(shape) * (1 if entry.expert is None else model.active_experts / model.experts)
         for entry in parameter_table(model)

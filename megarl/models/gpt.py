@@ -1,7 +1,7 @@
 """Builds this rank's Megatron model. All that depends on Megatron's model classes is here."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -9,14 +9,18 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
 from megarl.batching.attention import attention_for
 from megarl.batching.forest import Forest
-from megarl.compat.megatron import prepare_router
+from megarl.compat.megatron import supply_missing_extensions
 from megarl.distributed import Layout, Mesh
+from megarl.kernels import ops_for, torch_ops
 from megarl.models.architecture import rotary_frequencies
+from megarl.models.experts import GatheringDispatcher, StackedExperts
+from megarl.models.fusions import Fusions, working_fusions
 from megarl.models.layers import CoreAttention, FusedCoreAttention, PackedForest, RMSNorm, ValueHead
 from megarl.models.placement import padded_vocab, stage_layers
 from megarl.models.pretrained import Pretrained
@@ -35,6 +39,7 @@ class Stage(GPTModel):
 
     frequencies: Tensor  # [head_dim / 2]; not a buffer, so that it stays in fp32
     amplitude: float
+    fusions: Fusions
 
     def forward(self, forest: Forest) -> Tensor:
         """[tokens, 1, hidden]; on the last stage values, or [tokens, hidden] with a TP-summed gradient."""
@@ -54,9 +59,7 @@ class Stage(GPTModel):
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
     def _pack(self, forest: Forest) -> PackedForest:
-        dtype = self.config.params_dtype
         angles = forest.positions[:, None, None].float() * self.frequencies
-        cos, sin = (angles.cos() * self.amplitude).to(dtype), (angles.sin() * self.amplitude).to(dtype)
         return PackedForest(
             qkv_format="thd",
             cu_seqlens_q=forest.boundaries,
@@ -65,10 +68,11 @@ class Stage(GPTModel):
             cu_seqlens_kv_padded=forest.boundaries,
             max_seqlen_q=forest.longest,
             max_seqlen_kv=forest.longest,
-            attend=attention_for(forest, dtype),
+            attend=attention_for(forest, self.fusions.varlen_attention),
             branched=forest.branched,
-            cos=torch.cat([cos, cos], -1),
-            sin=torch.cat([-sin, sin], -1),
+            cos=angles.cos() * self.amplitude,
+            sin=angles.sin() * self.amplitude,
+            ops=ops_for(angles) if self.fusions.rope else torch_ops,
         )
 
 
@@ -76,9 +80,10 @@ def build_stages(source: Pretrained, build: Build, mesh: Mesh) -> list[Stage]:
     """This rank's stages, with their weights not yet loaded."""
     model, layout, te = source.architecture, mesh.layout, build.te
     _start_megatron(mesh)
-    config = _transformer_config(source, build, layout)
+    fusions = working_fusions(model, build.dtype, te, mesh)
+    config = _transformer_config(source, build, fusions, layout)
     frequencies, amplitude = rotary_frequencies(source.config)
-    ranges = stage_layers(model.layers, layout)
+    ranges = stage_layers(model, layout)
     stages = []
     for chunk, number in enumerate(range(mesh.at.pp, len(ranges), layout.pp)):
         specs = [_layer_spec(config, layer in model.expert_layers, te) for layer in ranges[number]]
@@ -97,6 +102,9 @@ def build_stages(source: Pretrained, build: Build, mesh: Mesh) -> list[Stage]:
             stage.output_layer, stage.value_head = None, ValueHead(config)
         stage.to(mesh.device, build.dtype)
         stage.frequencies, stage.amplitude = frequencies.to(mesh.device), amplitude
+        stage.fusions = fusions
+        if not fusions.permutation:
+            _replace_dispatchers(stage)
         for name, parameter in stage.named_parameters():
             # Megatron reduces experts' gradients over the experts' own replicas only when EP is on,
             # though their replicas also differ from the dense layers' when ETP is not TP.
@@ -104,6 +112,14 @@ def build_stages(source: Pretrained, build: Build, mesh: Mesh) -> list[Stage]:
                 parameter.allreduce = False
         stages.append(stage)
     return stages
+
+
+def _replace_dispatchers(stage: Stage) -> None:
+    """Megatron's layer specs have no place for one."""
+    for layer in (module for module in stage.modules() if isinstance(module, MoELayer)):
+        layer.token_dispatcher = GatheringDispatcher(
+            layer.num_local_experts, layer.local_expert_indices, stage.config, stage.pg_collection
+        )
 
 
 @lru_cache(maxsize=1)
@@ -120,7 +136,7 @@ def _start_megatron(mesh: Mesh) -> None:
         expert_tensor_parallel_size=layout.etp,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # unused, as nothing is random, but required
-    prepare_router()
+    supply_missing_extensions()
     megatron = (
         parallel_state.get_tensor_model_parallel_rank(),
         parallel_state.get_context_parallel_rank(),
@@ -134,9 +150,11 @@ def _start_megatron(mesh: Mesh) -> None:
     )
 
 
-def _transformer_config(source: Pretrained, build: Build, layout: Layout) -> TransformerConfig:
+def _transformer_config(
+    source: Pretrained, build: Build, fusions: Fusions, layout: Layout
+) -> TransformerConfig:
     model, dtype, recompute = source.architecture, build.dtype, build.recompute
-    stages = [["decoder"] * len(layers) for layers in stage_layers(model.layers, layout)]
+    stages = [["decoder"] * len(layers) for layers in stage_layers(model, layout)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
     experts = {}
@@ -149,7 +167,8 @@ def _transformer_config(source: Pretrained, build: Build, layout: Layout) -> Tra
             moe_router_pre_softmax=not getattr(source.config, "norm_topk_prob", True),
             moe_router_dtype="fp32",
             moe_router_load_balancing_type="none",
-            moe_grouped_gemm=build.te,
+            moe_grouped_gemm=build.te or fusions.grouped_experts,
+            moe_permute_fusion=fusions.permutation,
         )
     return TransformerConfig(
         num_layers=model.layers,
@@ -162,6 +181,8 @@ def _transformer_config(source: Pretrained, build: Build, layout: Layout) -> Tra
         layernorm_epsilon=source.config.rms_norm_eps,
         gated_linear_unit=True,
         activation_func=F.silu,
+        bias_activation_fusion=fusions.swiglu,
+        gradient_accumulation_fusion=fusions.gradient_accumulation,
         add_bias_linear=False,
         add_qkv_bias=model.family.qkv_bias,
         qk_layernorm=model.family.qk_norm,
@@ -221,6 +242,9 @@ def _layer_spec(config: TransformerConfig, sparse: bool, te: bool) -> Any:
     layer, attention = spec.submodules, spec.submodules.self_attention.submodules
     layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
     attention.core_attention = CoreAttention
+    if sparse:  # a partial in 0.21.0, and a ModuleSpec in 0.16.1
+        mlp = layer.mlp.keywords["submodules"] if isinstance(layer.mlp, partial) else layer.mlp.submodules
+        mlp.experts = StackedExperts
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
     return spec

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,12 +18,25 @@ class PackedForest(PackedSeqParams):
 
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
     branched: bool
-    cos: Tensor  # [tokens, 1, head_dim]
-    sin: Tensor  # [tokens, 1, head_dim], its first half negated
+    cos: Tensor  # [tokens, 1, head_dim / 2], in fp32
+    sin: Tensor
+    ops: ModuleType  # `triton_ops` or `torch_ops`
 
     def rotate(self, states: Tensor) -> Tensor:
         """Rotary embedding by each token's depth in the forest, which Megatron's own cannot do."""
-        return torch.addcmul(states * self.cos, states.roll(states.shape[-1] // 2, -1), self.sin)
+        return Rotate.apply(states, self.cos, self.sin, self.ops)
+
+
+class Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor, ops: ModuleType) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.ops = ops
+        return ops.rotate(states, cos, sin, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, d_rotated: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.ops.rotate(d_rotated, *ctx.saved_tensors, -1.0), None, None, None
 
 
 class RMSNorm(torch.nn.RMSNorm):

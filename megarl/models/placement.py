@@ -8,11 +8,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, product
 from typing import NamedTuple
 
 from megarl.distributed import Layout
 from megarl.models.architecture import Architecture
+from megarl.models.flops import layer_weights_per_token
 from megarl.models.table import EMBEDDING, OUTPUT, Entry, Shape, Split, parameter_table
 
 
@@ -75,10 +76,19 @@ def padded_vocab(vocab: int, tp: int) -> int:
     return math.ceil(vocab / unit) * unit
 
 
-def stage_layers(layers: int, layout: Layout) -> list[range]:
-    """The layers of each pipeline stage. The last stage, which also has the output head, gets fewest."""
-    stages = layout.pp * layout.vpp
-    return [range(*ends) for ends in pairwise(-(-layers * stage // stages) for stage in range(stages + 1))]
+def stage_layers(model: Architecture, layout: Layout) -> list[range]:
+    """The layers of each pipeline stage. The last gets fewer, by as many as its output head is worth."""
+    layers, others = model.layers, layout.pp * layout.vpp - 1
+    if not others:
+        return [range(layers)]
+    head = model.vocab * model.hidden * layers / layer_weights_per_token(model)
+
+    def slowest_stage(last: int) -> float:
+        return max(math.ceil((layers - last) / others), last + head)
+
+    last = min(range(layers // (others + 1), 0, -1), key=slowest_stage)
+    ends = [math.ceil((layers - last) * stage / others) for stage in range(others + 1)]
+    return [range(*pair) for pair in pairwise([*ends, layers])]
 
 
 def megatron_placement(model: Architecture, layout: Layout, te: bool) -> Placement:
@@ -89,19 +99,17 @@ def megatron_placement(model: Architecture, layout: Layout, te: bool) -> Placeme
         dense[at.pp, at.tp].append(rank)
         sparse[at.pp, at.ep, at.etp].append(rank)
     shards: dict[tuple[int, ...], list[Shard]] = defaultdict(list)
-    for stage, name, entry in _staged(model, layout, te):
-        chunk, pp = divmod(stage, layout.pp)
-        if entry.expert is None:
+    for (stage, name), members in groupby(_staged(model, layout, te), lambda each: each[:2]):
+        (chunk, pp), entries = divmod(stage, layout.pp), [entry for _, _, entry in members]
+        if entries[0].expert is None:
             for tp in range(layout.tp):
-                ranges = _megatron_ranges(model, entry, layout.tp, tp)
-                shards[pp, tp].append(_shard(f"{chunk}.{name}", [entry], [ranges], layout.tp))
-        else:
-            ep, local = divmod(entry.expert, model.experts // layout.ep)
-            for etp in range(layout.etp):
-                ranges = _even_ranges(entry, layout.etp, etp)
-                shards[pp, ep, etp].append(
-                    _shard(f"{chunk}.{name.format(local)}", [entry], [ranges], layout.etp)
-                )
+                ranges = _megatron_ranges(model, entries[0], layout.tp, tp)
+                shards[pp, tp].append(_shard(f"{chunk}.{name}", entries, [ranges], layout.tp))
+            continue
+        count = model.experts // layout.ep
+        for ep, etp in product(range(layout.ep), range(layout.etp)):
+            own = entries[ep * count : (ep + 1) * count]
+            shards[pp, ep, etp] += _expert_shards(f"{chunk}.{name}", own, layout.etp, etp, stacked=not te)
     holders = [*dense.items(), *sparse.items()]
     return Placement(tuple(Holding(tuple(shards[at]), tuple(ranks)) for at, ranks in holders if shards[at]))
 
@@ -134,7 +142,7 @@ def checkpoint_placement(model: Architecture, ranks: Iterable[int]) -> Placement
 
 def _staged(model: Architecture, layout: Layout, te: bool) -> Iterator[tuple[int, str, Entry]]:
     """Each entry's pipeline stage and its name there."""
-    stages = stage_layers(model.layers, layout)
+    stages = stage_layers(model, layout)
     homes = {layer: (stage, n) for stage, layers in enumerate(stages) for n, layer in enumerate(layers)}
     last = len(stages) - 1
     for entry in parameter_table(model):
@@ -148,6 +156,13 @@ def _staged(model: Architecture, layout: Layout, te: bool) -> Iterator[tuple[int
             yield 0, name, entry
             if model.tied and last > 0:
                 yield last, OUTPUT, entry
+
+
+def _expert_shards(name: str, entries: Sequence[Entry], etp: int, rank: int, stacked: bool) -> list[Shard]:
+    ranges = [_even_ranges(entry, etp, rank) for entry in entries]
+    if stacked:
+        return [_shard(name, entries, ranges, etp, stacked)]
+    return [_shard(name.format(n), [entry], [ranges[n]], etp) for n, entry in enumerate(entries)]
 
 
 def _even_ranges(entry: Entry, size: int, rank: int) -> list[_Range]:
@@ -195,11 +210,11 @@ def _shard(
     name: str, entries: Sequence[Entry], ranges: Sequence[list[_Range]], tp: int, stacked: bool = False
 ) -> Shard:
     pieces = []
-    for entry, parts in zip(entries, ranges, strict=True):
+    for number, (entry, parts) in enumerate(zip(entries, ranges, strict=True)):
         offset = 0
         for tensor, start, stop in parts:
             if start < stop:
-                pieces.append(Piece(tensor, start, stop, offset, entry.expert if stacked else None))
+                pieces.append(Piece(tensor, start, stop, offset, number if stacked else None))
             offset += stop - start
     shape = list(next(iter(entry.tensors.values())))
     shape[entry.axis] = padded_vocab(shape[0], tp) // tp if entry.split is Split.VOCAB else offset

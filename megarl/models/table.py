@@ -28,12 +28,14 @@ class Entry:
 
     tensors: Mapping[str, Shape]  # in the checkpoint
     split: Split
-    megatron: str  # with the local layer spec; `{}` stands for an expert's number on its rank
+    megatron: str  # with the local layer spec
     sglang: str
-    te: str | None = None  # where Transformer Engine's layer spec has another name
+    te: str | None = (
+        None  # where Transformer Engine's spec has another name; `{}` is an expert's local number
+    )
     transformers: str | None = None  # where transformers fuses the tensors too
     layer: int | None = None
-    expert: int | None = None  # SGLang and transformers stack a layer's experts along a first axis
+    expert: int | None = None  # all but Transformer Engine stack a layer's experts along a first axis
 
     @property
     def axis(self) -> int:
@@ -120,14 +122,14 @@ def _experts(model: Architecture, layer: int, names: Experts) -> Iterator[Entry]
         ((names.gate, names.up), (model.expert_ffn, model.hidden), Split.ROWS, "fc1", "w13", "gate_up_proj"),
         ((names.down,), (model.hidden, model.expert_ffn), Split.COLUMNS, "fc2", "w2", "down_proj"),
     )
-    for parts, shape, split, megatron, sglang, transformers in projections:
+    for parts, shape, split, te, sglang, transformers in projections:
         for expert in range(model.experts):
             yield Entry(
                 {f"{at}.experts.{expert}.{part}.weight": shape for part in parts},
                 split,
-                f"mlp.experts.local_experts.{{}}.linear_{megatron}.weight",
+                f"mlp.experts.{transformers.removesuffix('_proj')}",
                 f"{at}.experts.{sglang}_weight",
-                te=f"mlp.experts.linear_{megatron}.weight{{}}",
+                te=f"mlp.experts.linear_{te}.weight{{}}",
                 transformers=f"{module}.experts.{transformers}",
                 layer=layer,
                 expert=expert,

@@ -32,10 +32,10 @@ class Context:
             self._chat.render(self._messages, self._tools),
         )
         if self._text.startswith(known):
-            ids = [*self.ids, *reply.token_ids, *self._chat.encode(self._text[len(known) :], opening=False)]
+            added = [*reply.token_ids, *self._chat.encode(self._text[len(known) :], opening=False)]
+            self.ids = np.append(self.ids, np.array(added, dtype=np.int32))
         else:
-            ids = self._rebuild()
-        self.ids = np.array(ids, dtype=np.int32)
+            self.ids = np.array(self._rebuild(), dtype=np.int32)
 
     def _rebuild(self) -> list[int]:
         """Tokenises the text anew, around what is left of the replies."""

@@ -37,7 +37,13 @@ def settle(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Con
         model.dtype = "bfloat16" if on_cuda else "float32"
     if rollout.engine == "auto":
         rollout.engine = "sglang" if on_cuda else "local"
-    rollout.max_logprob_gap = rollout.max_logprob_gap or DEFAULT_LIMITS[model.dtype]
+    engine_dtype = rollout.dtype or model.dtype
+    if engine_dtype != model.dtype and rollout.engine == "sglang" and not rollout.replay:
+        raise UserError("rollout.dtype may differ from model.dtype only with rollout.engine=local")
+    usual_gap = max(DEFAULT_LIMITS[model.dtype], DEFAULT_LIMITS[engine_dtype])
+    rollout.max_logprob_gap = rollout.max_logprob_gap or usual_gap
+    if rollout.seeded is None:
+        rollout.seeded = not on_cuda
     if rollout.offload is None:
         rollout.offload = on_cuda
     rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)

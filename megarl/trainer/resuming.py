@@ -4,14 +4,21 @@ import logging
 import random
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from megarl.checkpoints.folders import new_checkpoint, newest_whole, set_aside_after, sync
+from megarl.checkpoints.folders import (
+    begin_checkpoint,
+    commit_checkpoint,
+    newest_whole,
+    set_aside_after,
+    sync,
+)
 from megarl.checkpoints.identity import check_identity, identify
-from megarl.checkpoints.state import MODEL, State, Stateful, restore, save_tensors
+from megarl.checkpoints.state import MODEL, State, Stateful, learners, restore, tensor_writer
 from megarl.config import Config
 from megarl.data.order import derive_seed
 from megarl.distributed import Mesh
@@ -23,7 +30,14 @@ logger = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """All ranks call these methods together. Making one refuses a checkpoint of another run."""
+    """All ranks call these methods together. Making one refuses a checkpoint of another run.
+
+    A thread writes the tensors behind the next step, straight from the optimizers' memory:
+
+    - No optimizer steps until that is done, and no other save begins.
+    - The thread has a process group to itself, so its collectives never mix with the run's.
+    - Its failure is raised by the next `wait`. A run that fails for another reason lets it finish.
+    """
 
     def __init__(self, config: Config, source: Pretrained, data_digest: str | None, mesh: Mesh) -> None:
         self._config, self._source, self._mesh = config, source, mesh
@@ -31,7 +45,9 @@ class Checkpoints:
         self._identity = mesh.broadcast(identify(config, source, data_digest) if mesh.rank == 0 else None)
         self._found = newest_whole(self._root, mesh)
         self.seconds = 0.0  # that the last save took
-        self.step = 0  # of the newest
+        self.step = 0  # of the newest, which may still be being written
+        self._writers, self._thread = mesh.split(mesh.size), ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
         if self._found:
             state = State.read(self._found)
             check_identity(state.identity, self._identity, self._found)
@@ -41,22 +57,51 @@ class Checkpoints:
             if mesh.rank == 0:
                 set_aside_after(self._found)
 
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._thread.shutdown(wait=False)
+        if error is None:
+            self.wait()
+        elif (
+            self._writing
+            and not isinstance(error, KeyboardInterrupt)
+            and (failure := self._writing.exception())
+        ):
+            logger.warning(f"the checkpoint of step {self.step} was not saved: {failure}")
+
     def restore(self, parts: Mapping[str, Stateful]) -> None:
         if self._found:
             restore(self._found, parts, self._mesh)
             logger.info(f"Resuming after step {self.step}, from {self._found}.")
 
     def save(self, step: int, parts: Mapping[str, Stateful]) -> None:
+        """Returns before the checkpoint is on the disk."""
+        self.wait()
         dtype, began = self._config.model.dtype, time.monotonic()
-        with new_checkpoint(self._root, step, self._config.checkpoint.keep, self._mesh) as folder:
-            if self._mesh.rank == 0:
-                State(step, dtype, self._identity, {n: part.state_dict() for n, part in parts.items()}).write(
-                    folder
-                )
-                write_description(self._source, getattr(torch, dtype), folder / MODEL)
-                sync(self._root.with_name("metrics.jsonl"))
-            save_tensors(folder, parts, self._mesh)
-        self.step, self.seconds = step, time.monotonic() - began
+        folder = begin_checkpoint(self._root, step, self._mesh)
+        if self._mesh.rank == 0:
+            states = {name: part.state_dict() for name, part in parts.items()}
+            State(step, dtype, self._identity, states).write(folder)
+            write_description(self._source, getattr(torch, dtype), folder / MODEL)
+            sync(self._root.with_name("metrics.jsonl"))
+        write_tensors = tensor_writer(folder, parts)
+        for learner in learners(parts).values():
+            learner.optimizer.wait_for_readers = self.wait
+
+        def finish() -> None:
+            written = write_tensors(self._writers)
+            commit_checkpoint(folder, written, self._config.checkpoint.keep, self._writers)
+            self.seconds = time.monotonic() - began
+
+        self.step, self._writing = step, self._thread.submit(finish)
+
+    def wait(self) -> None:
+        """Until the last save is on the disk. It involves no other rank's main thread."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
 
 def seed_step(seed: int, step: int) -> None:

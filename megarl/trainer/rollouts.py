@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 
 from megarl.algorithms.algorithm import Algorithm
+from megarl.compat.cpu_matmul import has_fast_bf16
 from megarl.data.order import PromptOrder, derive_seed
 from megarl.data.rows import NO_ROWS
 from megarl.engines.local.engine import LocalEngine
@@ -170,7 +171,12 @@ def _train_on(rollout: Rollout, step: int, run: Run) -> Iterator[Rollout]:
 
 
 def _make_engine(run: Run) -> Engine:
-    dtype = run.config.model.dtype
+    dtype = run.config.rollout.dtype or run.config.model.dtype
     if run.config.rollout.engine == "sglang":
         return SGLangEngine(run.source, dtype, run.config.rollout, run.dir / "logs", run.mesh)
+    is_slower = (
+        run.config.rollout.dtype == "bfloat16" and run.mesh.device.type == "cpu" and not has_fast_bf16()
+    )
+    if is_slower and run.mesh.rank == 0:
+        logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
     return LocalEngine(run.source, getattr(torch, dtype), run.mesh, borrows=not run.config.rollout.offload)

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from megarl.checkpoints.state import Stateful
+from megarl.checkpoints.state import Stateful, learners
 from megarl.config import Config
 from megarl.data.chat import Chat
 from megarl.data.dataset import Dataset, build_dataset
@@ -34,7 +34,6 @@ from megarl.trainer.resuming import Checkpoints, seed_step
 from megarl.trainer.stopping import StopRequests
 from megarl.trainer.watchdog import Watchdog
 from megarl.workers.actor import Actor
-from megarl.workers.learner import Learner
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +93,7 @@ class Run:
             if reason := self._stop.agreed(1.25 * (longest + saving)):
                 break
             step, began = step + 1, time.monotonic()
-            for learner in (part for part in kept.values() if isinstance(part, Learner)):
+            for learner in learners(kept).values():
                 learner.optimizer.schedule(step)
             with self._measured(step):
                 yield step
@@ -104,6 +103,7 @@ class Run:
                 self._save(step, kept)
         if every and step > self._checkpoints.step:
             self._save(step, kept)
+        self._checkpoints.wait()
         self.stopped = step < last
         if self.stopped and self.mesh.rank == 0:
             self._stop.granted()
@@ -197,7 +197,7 @@ class Run:
         self.store = self.own(open_store(config.rollout.store, self.dir, mesh))
         self.datasets = {split: Dataset(folder) for split, folder in mesh.broadcast(folders).items()}
         digest = self.datasets["train"].digest if "train" in self.datasets else None
-        self._checkpoints = Checkpoints(config, self.source, digest, mesh)
+        self._checkpoints = self.own(Checkpoints(config, self.source, digest, mesh))
         if mesh.rank == 0:
             if done := self._checkpoints.step:
                 directory.rewind(self.dir, done)

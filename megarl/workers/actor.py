@@ -14,8 +14,9 @@ from megarl.algorithms.losses import PolicyTokens, TokenLosses
 from megarl.batching.batch import Batch, MicroBatch, build_batch
 from megarl.batching.flex import FlexForestAttention
 from megarl.batching.plan import Limits
-from megarl.batching.selfcheck import forest_problem
+from megarl.batching.selfcheck import check_attention
 from megarl.errors import UserError
+from megarl.failures import failure_of
 from megarl.kernels.head import ChunkLoss, OutputHead
 from megarl.resharding.transfer import ShardedWeights
 from megarl.rollout.store import Rollout
@@ -75,8 +76,8 @@ class Actor(Learner, Policy):
             return None
         if layout.cp > 1:
             return "on GPUs, context parallelism needs flat packs"
-        shape = (model.heads // layout.tp, max(1, model.kv_heads // layout.tp), model.head_dim)
-        problem = forest_problem(FlexForestAttention, shape, self.stages[0].config.params_dtype, device)
+        shape, dtype = model.attention_shape(layout.tp), self.stages[0].config.params_dtype
+        problem = failure_of(lambda: check_attention(FlexForestAttention, shape, dtype, device))
         return problem and f"FlexAttention failed its check ({problem})"
 
     def update(self, experience: Experience, advantages: Tensor, algorithm: Algorithm) -> dict[str, float]:

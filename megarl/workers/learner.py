@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from megarl.config import ModelConfig, TrainConfig
 from megarl.distributed import Mesh
 from megarl.models.pretrained import Pretrained
 from megarl.workers.model import ShardedModel
-from megarl.workers.optimizer import Optimizer
+from megarl.workers.optimizer import Optimizer, wrap_in_ddp
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +45,13 @@ class Learner(ShardedModel):
         mesh: Mesh,
         value_head: bool = False,
     ) -> None:
-        super().__init__(source, model, mesh, config.recompute, value_head)
         self._config = config
-        self.optimizer = Optimizer(self.stages, config)
+        super().__init__(source, model, mesh, config.recompute, value_head)
+        self.optimizer = Optimizer(self._modules, config, mesh)
         self.memories += [self.optimizer.gradient_memory, self.optimizer.state_memory]
-        self._modules = self.optimizer.modules
+
+    def _wrap(self) -> list[Any]:
+        return wrap_in_ddp(self.stages, self._config)
 
     def state_dict(self) -> dict[str, int]:
         return {"optimizer_steps": self.optimizer.steps}

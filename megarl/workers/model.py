@@ -45,10 +45,14 @@ class ShardedModel:
         actual = {name: tuple(p.shape) for name, p in self.parameters.items() if "value_head" not in name}
         differing = sorted({shard.name: shard.shape for shard in shards}.items() ^ actual.items())
         assert not differing, f"the parameter table and Megatron disagree on {differing[:4]}"
+        self._modules = self._wrap()
         source.load(shards, self.parameters)
         self.parameter_memory = Offloadable(self.parameters.values)
         self.memories = [self.parameter_memory]  # all that it keeps on the device
-        self._modules: list[Any] = list(self.stages)
+
+    def _wrap(self) -> list[Any]:
+        """What the pipeline schedule runs. The weights are loaded afterwards."""
+        return list(self.stages)
 
     def _score(
         self, batch: Batch, updates: Sequence[Update], score: Callable[[MicroBatch, Tensor], Tensor]

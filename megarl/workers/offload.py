@@ -4,10 +4,13 @@ Megatron's parameters, gradients and optimizer shards are views of a few flat bu
 storages that are emptied and refilled. The same code runs on CPU, where it gains nothing.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+_MOVING = threading.Lock()  # a checkpoint's thread reads tensors while the run moves them
 
 
 class Offloadable:
@@ -24,18 +27,27 @@ class Offloadable:
     def offload(self) -> None:
         if self._away:
             return
-        for storage in self._storages():
-            self._away.append((storage, storage.nbytes(), self._save(storage) if self._keep else None))
-            storage.resize_(0)
-        self._host = {storage: saved for storage, _, saved in self._away if saved is not None}
+        with _MOVING:
+            storages = self._storages()
+            for storage in storages:
+                self._away.append((storage, storage.nbytes(), self._save(storage) if self._keep else None))
+                storage.resize_(0)
+            self._host = {storage: saved for storage, _, saved in self._away if saved is not None}
+            if any(storage.device.type == "cuda" for storage in storages):
+                torch.cuda.synchronize()  # only then do the host's copies hold the contents
 
     def restore(self) -> None:
-        for storage, size, saved in self._away:
-            storage.resize_(size)
-            if saved is not None:
-                for piece, host in zip(_pieces(storage), saved, strict=True):
-                    piece.copy_(host, non_blocking=True)
-        self._away = []
+        with _MOVING:
+            for storage, size, saved in self._away:
+                storage.resize_(size)
+                if saved is not None:
+                    for piece, host in zip(_pieces(storage), saved, strict=True):
+                        piece.copy_(host, non_blocking=True)
+            self._away = []
+
+    def offloaded_bytes(self, storage: torch.UntypedStorage) -> list[Tensor] | None:
+        """The storage's contents in pieces, if it is one of these and is away."""
+        return self._host.get(storage) if self._away else None
 
     def _storages(self) -> list[torch.UntypedStorage]:
         return list(dict.fromkeys(tensor.untyped_storage() for tensor in self._tensors()))
@@ -46,6 +58,25 @@ class Offloadable:
             torch.empty(len(piece), dtype=torch.uint8, pin_memory=piece.is_cuda) for piece in pieces
         ]
         return [host.copy_(piece, non_blocking=True) for host, piece in zip(hosts, pieces, strict=True)]
+
+
+def copy_to_host(memories: Sequence[Offloadable], view: Tensor) -> Tensor:
+    """A compact copy in memory that is not pinned, whether `view` is on the device now or offloaded."""
+    with _MOVING:
+        for memory in memories:
+            if pieces := memory.offloaded_bytes(view.untyped_storage()):
+                view = _read(pieces, view)
+                break
+        return view.to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def _read(pieces: Sequence[Tensor], view: Tensor) -> Tensor:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    start, size, parts = int(view.storage_offset()) * view.itemsize, span * view.itemsize, []
+    for piece in pieces:
+        parts.append(piece[max(start, 0) : max(start + size, 0)])
+        start -= len(piece)
+    return torch.cat(parts).view(view.dtype).as_strided(view.shape, view.stride())
 
 
 def return_to_driver(device: torch.device) -> None:

@@ -11,7 +11,8 @@ from torch.nn.attention.flex_attention import BlockMask
 from megarl.batching import flex
 from megarl.batching.attention import ForestAttention
 from megarl.batching.forest import Partition, build_forest
-from megarl.batching.selfcheck import forest_problem
+from megarl.batching.selfcheck import check_attention
+from megarl.failures import failure_of
 
 CPU = torch.device("cpu")
 RUNS = st.lists(st.tuples(st.integers(1, 2), st.sampled_from([1, 60, 128, 300])), min_size=1, max_size=3)
@@ -47,21 +48,22 @@ def test_one_compilation_serves_every_length_and_equals_attention_by_branch(monk
         sequences = [np.r_[np.ones(shared, int), np.full(own, own)] for own in (7, 20)]
         forest, _ = build_forest(sequences, True, Partition(), CPU)
         states = [torch.randn(forest.size, heads, 16) for heads in (6, 3, 3)]
-        actual, expected = (
-            kind(forest, torch.float32)(*states) for kind in (flex.FlexForestAttention, ForestAttention)
-        )
+        actual, expected = (kind(forest)(*states) for kind in (flex.FlexForestAttention, ForestAttention))
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
     assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_start_up_check_passes_right_attention_and_names_what_is_wrong_with_another(dtype):
-    def leaky(forest, dtype):
-        return lambda q, k, v: ForestAttention(forest, dtype)(q, k + 0.1 * (k - k.detach()), v)
+    def leaky(forest):
+        return lambda q, k, v: ForestAttention(forest)(q, k + 0.1 * (k - k.detach()), v)
 
-    def broken(forest, dtype):
+    def broken(forest):
         raise NotImplementedError("no backward\nhere")
 
-    assert forest_problem(ForestAttention, (4, 2, 16), dtype, CPU) is None
-    assert "key gradient is off" in forest_problem(leaky, (4, 2, 16), dtype, CPU)
-    assert forest_problem(broken, (4, 2, 16), dtype, CPU) == "NotImplementedError: no backward"
+    def problem(attention, **options):
+        return failure_of(lambda: check_attention(attention, (4, 2, 16), dtype, CPU, **options))
+
+    assert problem(ForestAttention) is None and problem(ForestAttention, share=False, cp=3) is None
+    assert "key gradient is off" in problem(leaky)
+    assert problem(broken) == "NotImplementedError: no backward"

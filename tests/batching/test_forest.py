@@ -37,10 +37,7 @@ def test_attention_in_a_forest_is_that_of_each_sequence_alone(sequences, share, 
     assert size > 0 and size % multiple == 0
     inputs = [project(forest.input_ids, forest.positions) for forest, _ in built]
     keys, values = (torch.cat([each[n] for each in inputs]) for n in (1, 2))
-    outputs = [
-        ForestAttention(f, torch.float64)(q, keys, values)
-        for (f, _), (q, _, _) in zip(built, inputs, strict=True)
-    ]
+    outputs = [ForestAttention(f)(q, keys, values) for (f, _), (q, _, _) in zip(built, inputs, strict=True)]
 
     for number, sequence in enumerate(sequences):
         alone = (x.transpose(0, 1) for x in project(torch.tensor(sequence), torch.arange(len(sequence))))

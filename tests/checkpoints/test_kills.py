@@ -51,9 +51,10 @@ def test_a_run_killed_at_seeded_points_ends_bit_identical(models, tmp_path, reci
     settings = small_job(models["llama"], tmp_path, train__steps=steps, **changes, **RECIPES[recipe])
     settings["data.eval"] = write_jsonl(tmp_path / "eval.jsonl", [{"prompt": "say"}])
     draw = random.Random(0)
+    # A checkpoint is written behind the next step, so the first is sure to stand only from step 3 on.
     points = [
         (place, step, draw.randint(1, CALLS[place]))
-        for step, place in enumerate((list(CALLS) * kills)[:kills], 1)
+        for step, place in zip([1, *range(3, kills + 2)], list(CALLS) * kills, strict=False)
     ]
     jobs = [
         (recipe, deaths, overrides(settings | {"run.dir": tmp_path / name}))

@@ -177,6 +177,7 @@ def test_with_one_kept_and_each_write_failing_in_turn_a_whole_checkpoint_remains
                     patch.setattr(module, name, fallible(getattr(module, name)))
                 with contextlib.suppress(OSError):
                     run._checkpoints.save(1 + failing, parts)
+                    run._checkpoints.wait()
             assert folders.damage(folders.list_checkpoints(root)[0]) is None
             if next(calls) <= failing:
                 break

@@ -7,8 +7,8 @@ import torch
 
 import megarl
 from megarl.config import ModelConfig, TrainConfig
-from megarl.engines.local.decoding import sample
 from megarl.engines.local.engine import LocalEngine
+from megarl.engines.local.sampling import sample
 from megarl.engines.protocol import Request, Sampling
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle
@@ -70,7 +70,7 @@ def test_shared_tokens_are_prefilled_once_and_then_one_token_is_fed_at_a_time(mo
         lambda _, ids, out: shapes.append(tuple(ids[0].shape))
     )
     generate(engine, requests_for(PROMPTS, 8, 3))
-    assert shapes == [(1, 8), (24, 1), (24, 1)]
+    assert shapes == [(1, 8), (1, 24), (1, 24)]
 
 
 def test_replies_repeat_to_the_bit_in_whatever_order_they_are_asked_for(models, mesh):

@@ -193,3 +193,36 @@ def test_gae_over_packed_episodes_matches_a_loop_in_fp64(ops, gamma, lam, with_v
     offsets = torch.tensor([0, *sizes]).cumsum(0)
     close(ops.gae(rewards, values if with_values else None, offsets, gamma, lam), expected, 1e-5)
     assert len(ops.gae(rewards[:0], None, offsets[:1], gamma, lam)) == 0
+
+
+def test_a_bf16_head_never_rounds_its_logits(ops):
+    """The logits are near 20, where bf16 has steps of 0.125."""
+    hidden, weight = (1 + randn(6, 32) / 4).bfloat16(), (0.6 + randn(300, 32, seed=1) / 4).bfloat16()
+    labels, exact = torch.arange(6) * 50, [each.double().requires_grad_() for each in (hidden, weight)]
+    logprobs, entropy = exact_scores(exact[0] @ exact[1].T, labels, 1.0)
+    logprobs.sum().backward()
+    output, d_weight = OutputHead(weight, 300, chunk_bytes=4 * 300 * 4), torch.zeros(300, 32)
+    close(output.scores(hidden, labels), torch.stack([logprobs, entropy]), 1e-5)
+    d_hidden = output.backpropagate(hidden, labels, lambda _, logprobs, entropy: logprobs.sum(), d_weight)
+    for found, expected in ((d_hidden, exact[0].grad), (d_weight, exact[1].grad)):
+        assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize(("heads", "dim"), [(1, 2), (9, 24), (16, 128)])
+def test_rotating_multiplies_each_pair_by_a_complex_unit_and_can_be_undone(ops, heads, dim):
+    states, angles = randn(5, heads + 1, 2 * dim)[:, 1:, dim:], randn(5, 1, dim // 2, seed=1)
+    expected = torch.complex(*states.double().chunk(2, -1)) * (1j * angles.double()).exp()
+    rotated = ops.rotate(states, angles.cos(), angles.sin(), 1.0)
+    close(rotated, torch.cat([expected.real, expected.imag], -1))
+    close(ops.rotate(rotated, angles.cos(), angles.sin(), -1.0), states)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 16), (6, 2, 24)])
+def test_a_query_attends_to_its_own_rows_first_keys(ops, heads, kv_heads, dim):
+    query, (keys, values) = randn(3, heads, dim), randn(2, 3, kv_heads, 70, dim, seed=1)
+    lengths = torch.tensor([1, 70, 33])
+    output = ops.attend_to_cache(query, keys, values, lengths)
+    for row, length in enumerate(lengths):
+        for head in range(heads):
+            k, v = (each[row, head * kv_heads // heads, :length].double() for each in (keys, values))
+            close(output[row, head], (k @ query[row, head].double() / dim**0.5).softmax(0) @ v)

@@ -41,11 +41,18 @@ def record_launches():
         (torch.bfloat16, 151_936, 151_936),
         (torch.bfloat16, 151_936 // 8, 151_936 // 8 - 3),
     ):
-        logits = torch.empty(3, width, dtype=dtype)
+        logits, out = torch.empty(3, width), torch.empty(3, width, dtype=dtype)
         triton_ops.softmax_statistics(logits, ids, valid, 1.0)
         triton_ops.softmax_gradient_(
-            logits, ids, valid, 1.0, Softmax(x, x, x, x), x, x if valid < width else None
+            logits, ids, valid, 1.0, Softmax(x, x, x, x), x, x if valid < width else None, out
         )
+    for dtype, heads, kv_heads, dim in ((torch.float32, 9, 3, 64), (torch.bfloat16, 16, 8, 128)):
+        states, cache = (
+            torch.empty(3, heads, dim, dtype=dtype),
+            torch.empty(3, kv_heads, 100, dim, dtype=dtype),
+        )
+        triton_ops.rotate(states, x, x, 1.0)
+        triton_ops.attend_to_cache(states, cache, cache, ids)
     for optional in (None, x):
         triton_ops.clipped_terms(x, x, x, optional, Clipping(0.8, 1.2), 0.1, 3)
         triton_ops.gae(x, optional, ids, 0.9, 0.8)

@@ -18,7 +18,7 @@ PLACES = {
     "rollout": "megarl.engines.local.decoding.sample",
     "update": "megarl.kernels.torch_ops.softmax_gradient_",
     "sync": "megarl.resharding.transfer.view",
-    "save": "torch.distributed.checkpoint.filesystem._write_item",
+    "save": "megarl.compat.dist_checkpoint.serialise",
     "commit": "megarl.checkpoints.folders.sync",
     "log": "megarl.trainer.run.check_gap",
 }

@@ -1,6 +1,12 @@
-"""The local engine's KV cache, plugged into transformers as an attention function."""
+"""Attention over the KV cache, plugged into transformers as an attention function.
 
-from collections.abc import Callable
+Each class here is made once for a forward pass, and called by every layer with its number and with
+queries, keys and values of [1, heads, tokens, head_dim]. It returns [1, tokens, heads, head_dim].
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,22 +15,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from megarl.batching.attention import ForestAttention
-from megarl.batching.forest import Forest, to_device
+from megarl.batching.attention import ForestAttention, additive_mask
+from megarl.batching.forest import Partition, build_forest, to_device
+from megarl.engines.local.cache import KVCache
+from megarl.kernels import ops_for
 from megarl.samples import Integers
 
 ATTENTION = "megarl"
-_GROWTH = 128  # tokens of room added at a time
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+# A prompt whose new tokens would need a larger mask than this is computed from its start, with none.
+_LARGEST_MASK = 1 << 24
 
 
 def _dispatch(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    attend: Callable[..., Tensor],
-    **unused: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, attend: Attend, **unused: Any
 ) -> tuple[Tensor, None]:
     return attend(module.layer_idx, query, key, value), None
 
@@ -32,52 +37,128 @@ def _dispatch(
 AttentionInterface.register(ATTENTION, _dispatch)
 
 
-class KVCache:
-    """Keys and values: [2, sequences, kv heads, room, head_dim] a layer. Prompts align on the right."""
+def _by_token(states: Tensor) -> Tensor:
+    """[tokens, heads, head_dim]"""
+    return states[0].transpose(0, 1)
 
-    def __init__(self, forest: Forest, paths: list[Integers], dtype: torch.dtype) -> None:
-        device = forest.input_ids.device
-        self._length = max(map(len, paths))
-        padded = [np.pad(path, (self._length - len(path), 0), constant_values=-1) for path in paths]
-        slots = to_device(np.stack(padded), device)
-        self._prompt_tokens = slots.clamp(min=0)
-        self._first = (slots < 0).sum(1)  # [sequences] where each begins
-        self._attend_forest = ForestAttention(forest, dtype)
-        self._layers: list[Tensor] = []
-        self._visible = torch.empty(0)
 
-    def prefill(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Takes [1, heads, forest tokens, head_dim], and gives each sequence a copy of its path."""
-        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        self._layers.append(
-            self._with_room(torch.stack([key, value])[:, self._prompt_tokens].transpose(2, 3))
+@dataclass(frozen=True)
+class Prompt:
+    slot: int
+    tokens: Integers
+    cached: int  # leading tokens that the slot holds already
+
+    @property
+    def continues(self) -> bool:
+        return self.cached > 0 and (len(self.tokens) - self.cached) * len(self.tokens) <= _LARGEST_MASK
+
+
+@dataclass(frozen=True)
+class _Continuation:
+    slot: int
+    tokens: slice  # in the pass
+    mask: Tensor  # [new tokens, all tokens]
+
+
+class Prefill:
+    """A pass over a forest of the new prompts, followed by the new tokens of those that continue a slot."""
+
+    def __init__(self, cache: KVCache, prompts: Sequence[Prompt]) -> None:
+        self._cache, device = cache, cache.device
+        fresh = [prompt.tokens for prompt in prompts if not prompt.continues]
+        input_ids, positions, paths = [], [], []
+        self._attend_forest, self._forest_size = None, 0
+        if fresh:
+            forest, paths = build_forest(fresh, True, Partition(), device)
+            self._attend_forest, self._forest_size = ForestAttention(forest), len(forest.input_ids)
+            input_ids, positions = [forest.input_ids], [forest.positions]
+
+        self._continuations: list[_Continuation] = []
+        sources, targets = [], []  # each prompt's computed tokens: in the pass, and in its slot
+        remaining_paths, filled = iter(paths), self._forest_size
+        for prompt in prompts:
+            length = len(prompt.tokens)
+            targets.append(np.arange(prompt.cached if prompt.continues else 0, length))
+            if not prompt.continues:
+                sources.append(next(remaining_paths))
+                continue
+            new = slice(filled, filled + length - prompt.cached)
+            sources.append(np.arange(new.start, new.stop))
+            input_ids.append(to_device(prompt.tokens[prompt.cached :], device))
+            positions.append(to_device(targets[-1], device))
+            mask = additive_mask(positions[-1], length, cache.dtype)
+            self._continuations.append(_Continuation(prompt.slot, new, mask))
+            filled = new.stop
+
+        self.input_ids, self.positions = torch.cat(input_ids), torch.cat(positions)
+        self.last_tokens = to_device(np.array([source[-1] for source in sources]), device)
+        self._sources = to_device(np.concatenate(sources), device)
+        self._targets = to_device(np.concatenate(targets), device)
+        self._slots = to_device(np.repeat([p.slot for p in prompts], list(map(len, sources))), device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = map(_by_token, (query, key, value))
+        self._cache.write(layer, self._slots, self._targets, key[self._sources], value[self._sources])
+        outputs = [self._continue(layer, query[each.tokens], each) for each in self._continuations]
+        if self._attend_forest:
+            outputs.insert(0, self._attend_forest(*(x[: self._forest_size] for x in (query, key, value))))
+        return torch.cat(outputs)[None]
+
+    def _continue(self, layer: int, query: Tensor, continuation: _Continuation) -> Tensor:
+        """KV heads serve as the batch, so that those of a group are views of one."""
+        slot, length = continuation.slot, continuation.mask.shape[1]
+        keys, values = self._cache.keys[layer], self._cache.values[layer]
+        grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
+        keys, values = (
+            x[slot, :, None, :length].expand(-1, grouped.shape[1], -1, -1) for x in (keys, values)
         )
-        return self._attend_forest(query, key, value)[None]
+        output = F.scaled_dot_product_attention(grouped, keys, values, continuation.mask)
+        return output.flatten(0, 1).transpose(0, 1)
 
-    def advance(self) -> Tensor:
-        """Makes room for one more token of each sequence, and returns its position, [sequences, 1]."""
-        if self._length == self._layers[0].shape[3]:
-            self.keep(slice(None))
-        self._length += 1
-        columns = torch.arange(self._length, device=self._first.device)
-        self._visible = columns >= self._first[:, None, None, None]
-        return self._length - 1 - self._first[:, None]
 
-    def extend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Takes [sequences, heads, 1, head_dim]."""
-        keys, values = self._layers[layer][:, :, :, : self._length]
-        keys[:, :, -1:], values[:, :, -1:] = key, value
+@dataclass(frozen=True)
+class _Neighbours:
+    rows: slice
+    slots: slice
+    mask: Tensor  # [rows, 1, 1, the longest's tokens]
+
+
+class DecodeSome:
+    """One token for each of some slots, in rising order. Each run of neighbours is one view of the cache."""
+
+    def __init__(self, cache: KVCache, slots: Integers, positions: Integers) -> None:
+        self._cache = cache
+        self._slots, self.positions = to_device(slots, cache.device), to_device(positions, cache.device)
+        self._runs = []
+        for start, stop in pairwise([0, *(np.flatnonzero(np.diff(slots) > 1) + 1), len(slots)]):
+            rows = slice(start, stop)
+            mask = additive_mask(self.positions[rows, None, None], positions[rows].max() + 1, cache.dtype)
+            self._runs.append(_Neighbours(rows, slice(slots[start], slots[stop - 1] + 1), mask))
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = map(_by_token, (query, key, value))
+        self._cache.write(layer, self._slots, self.positions, key, value)
         # Heads that share a KV head act as its several queries, so the cache is read once.
-        grouped = query.reshape(*key.shape[:2], -1, query.shape[-1])
-        output = F.scaled_dot_product_attention(grouped, keys, values, self._visible)
-        return output.reshape(len(query), 1, -1, query.shape[-1])
+        grouped, outputs = query.unflatten(1, (key.shape[1], -1)), []
+        for run in self._runs:
+            held = run.slots, slice(None), slice(run.mask.shape[-1])
+            keys, values = self._cache.keys[layer][held], self._cache.values[layer][held]
+            outputs.append(F.scaled_dot_product_attention(grouped[run.rows], keys, values, run.mask))
+        return torch.cat(outputs).flatten(1, 2)[None]
 
-    def keep(self, sequences: Tensor | slice) -> None:
-        self._first = self._first[sequences]
-        for layer, states in enumerate(self._layers):
-            self._layers[layer] = self._with_room(states[:, sequences, :, : self._length])
 
-    def _with_room(self, states: Tensor) -> Tensor:
-        larger = states.new_empty(*states.shape[:3], self._length + _GROWTH, states.shape[4])
-        larger[:, :, :, : self._length] = states
-        return larger
+class DecodeAll:
+    """One token for every slot, with shapes that never change, as a CUDA graph needs.
+
+    `positions` and `lengths` are [slots]: where a token is written, and how many it attends to.
+    """
+
+    def __init__(self, cache: KVCache, positions: Tensor, lengths: Tensor) -> None:
+        self._cache, self.positions, self._lengths = cache, positions, lengths
+        self._slots = torch.arange(cache.slots, device=cache.device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = map(_by_token, (query, key, value))
+        self._cache.write(layer, self._slots, self.positions, key, value)
+        keys, values = self._cache.keys[layer], self._cache.values[layer]
+        return ops_for(query).attend_to_cache(query, keys, values, self._lengths)[None]

@@ -1,81 +1,143 @@
-"""Decodes a batch of requests: one prefill of all their distinct tokens, then a token at a time."""
+"""Decodes a batch of requests: one prefill of the tokens that are not cached, then a token at a time."""
 
+import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from megarl.batching.forest import Partition, build_forest, to_device
-from megarl.engines.local.attention import KVCache
+from megarl.batching.forest import to_device
+from megarl.engines.local.attention import DecodeSome, Prefill, Prompt
+from megarl.engines.local.cache import KVCache
+from megarl.engines.local.graph import Drawn, Feed, GraphedStep
+from megarl.engines.local.network import Network
+from megarl.engines.local.sampling import sample
 from megarl.engines.protocol import Completion, Request, Sampling
+from megarl.failures import failure_of
+from megarl.models.pretrained import Pretrained
+from megarl.samples import Floats
 
-# Ended sequences ride along until this share of the batch is left, as dropping them copies the cache.
-_COMPACT_AT = 0.75
+logger = logging.getLogger(__name__)
 
 
-@torch.no_grad()
-def decode(
-    model: Any, requests: Sequence[Request], stop_ids: frozenset[int]
-) -> Iterator[dict[int, Completion]]:
-    """After each token, yields the completions that it ended, by the request's number."""
-    if not requests:
-        return
-    (sampling,) = {request.sampling for request in requests}
-    device = model.device
-    forest, paths = build_forest([request.prompt for request in requests], True, Partition(), device)
-    cache = KVCache(forest, paths, model.dtype)
-    hidden = _forward(model, forest.input_ids[None], forest.positions[None], cache.prefill)[0]
-    hidden = hidden[to_device(np.array([path[-1] for path in paths]), device)]
+@dataclass
+class _Sequence:
+    number: int  # of its request
+    request: Request
+    slot: int
+    randomness: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
-    randomness = [np.random.default_rng(request.seed) for request in requests]
-    unfinished: dict[int, tuple[list[int], list[float]]] = {n: ([], []) for n in range(len(requests))}
-    rows = list(unfinished)  # the request in each row of the cache
-    while True:
-        draws = torch.tensor(
-            [randomness[number].random() for number in rows], dtype=torch.float64, device=device
-        )
-        tokens, logprobs = sample(model.lm_head(hidden), sampling, draws)
-        ended = {}
-        for number, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            if number in unfinished:
-                unfinished[number][0].append(token)
-                unfinished[number][1].append(logprob)
-                if token in stop_ids or len(unfinished[number][0]) == requests[number].max_new_tokens:
-                    ended[number] = Completion(*unfinished.pop(number), finished=token in stop_ids)
-        yield ended
-        if not unfinished:
+
+class Decoder:
+    """Between batches it keeps each episode's keys and values, until `forget`."""
+
+    def __init__(self, source: Pretrained, dtype: torch.dtype, device: torch.device) -> None:
+        self.network = Network(source, dtype, device)
+        self._source, self._dtype, self._device = source, dtype, device
+        self.uses_graphs, self._graphs_checked = device.type == "cuda", False
+        self.forget()
+
+    def forget(self) -> None:
+        """Frees all that was derived from the weights, which may then change."""
+        self.network.forget()
+        self.cache = KVCache(self._source.architecture, self._dtype, self._device)
+        self._graph: GraphedStep | None = None
+
+    @torch.no_grad()
+    def decode(self, requests: Sequence[Request]) -> Iterator[dict[int, Completion]]:
+        """After each token, yields the completions that it ended, by the request's number.
+
+        There is one request for every episode that is still running.
+        """
+        if not requests:
             return
-        if len(unfinished) <= _COMPACT_AT * len(rows):
-            kept = torch.tensor(
-                [row for row, number in enumerate(rows) if number in unfinished], device=device
-            )
-            cache.keep(kept)
-            rows, tokens = list(unfinished), tokens[kept]
-        hidden = _forward(model, tokens[:, None], cache.advance(), cache.extend)[:, 0]
+        (sampling,) = {request.sampling for request in requests}
+        slots = self.cache.assign([request.episode for request in requests])
+        running = [
+            _Sequence(number, request, slots[number], np.random.default_rng(request.seed))
+            for number, request in enumerate(requests)
+        ]
+        running.sort(key=lambda sequence: sequence.slot)
+        drawn = self._prefill(running, sampling)
+        while True:
+            ended = {}
+            for sequence, (token, logprob) in zip(running, drawn, strict=True):
+                sequence.tokens.append(token)
+                sequence.logprobs.append(logprob)
+                request, finished = sequence.request, token in self._source.stop_ids
+                if finished or len(sequence.tokens) == request.max_new_tokens:
+                    ended[sequence.number] = Completion(sequence.tokens, sequence.logprobs, finished)
+                    self.cache.remember(request.episode, np.append(request.prompt, sequence.tokens)[:-1])
+            yield ended
+            running = [sequence for sequence in running if sequence.number not in ended]
+            if not running:
+                return
+            drawn = self._advance(running, sampling)
+
+    def _prefill(self, running: Sequence[_Sequence], sampling: Sampling) -> list[tuple[int, float]]:
+        cache, requests = self.cache, [sequence.request for sequence in running]
+        # A graph cannot follow a cache that grows, so it gets all the room at once.
+        ahead = max(request.max_new_tokens for request in requests) if self.uses_graphs else 0
+        cache.reserve(running[-1].slot + 1, max(len(request.prompt) for request in requests) + ahead)
+        prompts = [
+            Prompt(sequence.slot, request.prompt, cache.take_prefix(request.episode, request.prompt))
+            for sequence, request in zip(running, requests, strict=True)
+        ]
+        prefill = Prefill(cache, prompts)
+        hidden = self.network.hidden(prefill.input_ids, prefill.positions, prefill)
+        return _listed(self._draw(hidden[prefill.last_tokens], sampling, _draws(running)))
+
+    def _advance(self, running: Sequence[_Sequence], sampling: Sampling) -> list[tuple[int, float]]:
+        feed = Feed(
+            slots=np.array([sequence.slot for sequence in running]),
+            tokens=np.array([sequence.tokens[-1] for sequence in running]),
+            positions=np.array([len(each.request.prompt) + len(each.tokens) - 1 for each in running]),
+            draws=_draws(running),
+        )
+        self.cache.reserve(0, int(feed.positions.max()) + 1)
+        if self.uses_graphs and not self._graphs_checked:
+            self._check_graphs(feed, sampling)
+        if not self.uses_graphs:
+            return _listed(self._step(feed, sampling))
+        every_slot = _listed(self._graphed_step(feed, sampling))
+        return [every_slot[slot] for slot in feed.slots]
+
+    def _step(self, feed: Feed, sampling: Sampling) -> Drawn:
+        attend = DecodeSome(self.cache, feed.slots, feed.positions)
+        hidden = self.network.hidden(to_device(feed.tokens, self._device), attend.positions, attend)
+        return self._draw(hidden, sampling, feed.draws)
+
+    def _graphed_step(self, feed: Feed, sampling: Sampling) -> Drawn:
+        if not (self._graph and self._graph.serves(self.cache, sampling)):
+            self._graph = GraphedStep(self.network, self.cache, sampling)
+        return self._graph(feed)
+
+    def _check_graphs(self, feed: Feed, sampling: Sampling) -> None:
+        """Takes one step both ways. The plain way comes last, so that its keys and values stand."""
+
+        def compare() -> None:
+            found = self._graphed_step(feed, sampling).logits[to_device(feed.slots, self._device)]
+            expected = self._step(feed, sampling).logits
+            error = float((found - expected).norm() / expected.norm())
+            if not error < max(1e-4, 8 * torch.finfo(self._dtype).eps):
+                raise ValueError(f"its logits are off by {error:.1e}")
+
+        self._graphs_checked = True
+        if problem := failure_of(compare):
+            self.uses_graphs, self._graph = False, None
+            logger.warning(f"the local engine decodes without a CUDA graph, which is slower: {problem}")
+
+    def _draw(self, hidden: torch.Tensor, sampling: Sampling, draws: Floats) -> Drawn:
+        logits = self.network.logits(hidden)
+        return Drawn(logits, *sample(logits, sampling, torch.tensor(draws, device=self._device)))
 
 
-def sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens and their logprobs from `logits` [rows, vocab], by inverting the CDF at `draws` in [0, 1)."""
-    logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(-1)
-    if sampling.temperature == 0:
-        tokens = logprobs.argmax(-1, keepdim=True)
-    else:
-        cumulative = _truncate(logprobs.exp(), sampling).cumsum(-1, dtype=torch.float64)
-        tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
-        tokens.clamp_(max=logits.shape[1] - 1)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+def _draws(running: Sequence[_Sequence]) -> Floats:
+    return np.array([sequence.randomness.random() for sequence in running])
 
 
-def _truncate(probabilities: Tensor, sampling: Sampling) -> Tensor:
-    if sampling.top_k is None and sampling.top_p == 1:
-        return probabilities
-    top, tokens = probabilities.topk(min(sampling.top_k or probabilities.shape[1], probabilities.shape[1]))
-    top = top.masked_fill(top.cumsum(-1) - top > sampling.top_p, 0)
-    return torch.zeros_like(probabilities).scatter_(1, tokens, top)
-
-
-def _forward(model: Any, input_ids: Tensor, positions: Tensor, attend: Any) -> Tensor:
-    output = model.model(input_ids=input_ids, position_ids=positions, use_cache=False, attend=attend)
-    return output.last_hidden_state
+def _listed(drawn: Drawn) -> list[tuple[int, float]]:
+    return list(zip(drawn.tokens.tolist(), drawn.logprobs.tolist(), strict=True))

@@ -1,20 +1,13 @@
 """Gathers requests into lockstep batches, which makes generation repeatable to the bit."""
 
 import asyncio
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
-from transformers.initialization import no_init_weights
 
-from megarl.compat.cpu_matmul import prefers_onednn, project
 from megarl.distributed import Mesh
-from megarl.engines.local.attention import ATTENTION
-from megarl.engines.local.decoding import decode
+from megarl.engines.local.decoding import Decoder
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.models.placement import transformers_placement
 from megarl.models.pretrained import Pretrained
@@ -36,42 +29,41 @@ class LocalEngine:
         self._lanes = 0
         self._waiting: list[tuple[Request, asyncio.Future[Completion]]] = []
         self._runner: asyncio.Task[None] | None = None
-        self.model: Any = None
+        self._released: dict[torch.UntypedStorage, int] = {}  # and their sizes
 
     def start(self) -> None:
-        """The weights come from the trainer, so none are read or drawn."""
-        with no_init_weights(), self._device:
-            self.model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(self._source.config), dtype=self._dtype, attn_implementation=ATTENTION
-            )
-        self.model.tie_weights()
-        self.model.eval().requires_grad_(False)
-        for module in self.model.modules():
-            if isinstance(module, torch.nn.Linear) and prefers_onednn(module.weight):
-                module.forward = partial(project, weight=module.weight, bias=module.bias)  # type: ignore[method-assign]
+        self.decoder = Decoder(self._source, self._dtype, self._device)
+        self.model = self.decoder.network.model
 
     def close(self) -> None:
-        self.model = None
+        vars(self).pop("decoder", None)
+        vars(self).pop("model", None)
 
     def release(self, memory: Memory) -> None:
-        if memory is Memory.WEIGHTS:  # a KV cache lives only as long as its batch
-            for parameter in self.model.parameters():
-                parameter.untyped_storage().resize_(0)
+        self.decoder.forget()
+        if memory is Memory.WEIGHTS:
+            storages = {parameter.untyped_storage() for parameter in self.model.parameters()}
+            self._released = {storage: storage.nbytes() for storage in storages}
+            for storage in storages:
+                storage.resize_(0)
 
     def resume(self, memory: Memory) -> None:
         if memory is Memory.WEIGHTS:
-            for parameter in self.model.parameters():
-                parameter.untyped_storage().resize_(parameter.nbytes)
+            for storage, size in self._released.items():
+                storage.resize_(size)
+            self._released = {}
 
     def prove_sync(self, initial: ShardedWeights) -> None:
         expected = {shard.name: shard.shape for shard in self._placement.shards(0)}
         actual = {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()}
         differing = sorted(expected.items() ^ actual.items())
         assert not differing, f"the parameter table and transformers disagree on {differing[:4]}"
-        for name, held in initial.views(self._placement).items() if self._borrows else ():
-            self.model.get_parameter(name).data = held  # which makes its copy in `load` cost nothing
+        if self._borrows and initial.dtype == self._dtype:
+            for name, held in initial.views(self._placement).items():
+                self.model.get_parameter(name).data = held  # which makes its copy in `load` cost nothing
 
     def load(self, weights: ShardedWeights, version: int) -> None:
+        self.decoder.forget()
         parameters = dict(self.model.named_parameters())
         for _ in weights.stream(self._placement, lambda shards: parameters):
             pass
@@ -83,6 +75,8 @@ class LocalEngine:
             yield
         finally:
             self._lanes -= 1
+            if not self._lanes:  # training may need the memory
+                self.decoder.forget()
             self._wake()
 
     async def generate(self, request: Request) -> Completion:
@@ -101,7 +95,7 @@ class LocalEngine:
             batch = sorted((pair for pair in self._waiting if not pair[1].done()), key=lambda p: p[0].order)
             self._waiting = []
             try:
-                for ended in decode(self.model, [request for request, _ in batch], self._source.stop_ids):
+                for ended in self.decoder.decode([request for request, _ in batch]):
                     for number, completion in ended.items():
                         if not batch[number][1].done():
                             batch[number][1].set_result(completion)

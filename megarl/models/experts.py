@@ -1,0 +1,103 @@
+"""A layer's experts as two stacked weights, and a way to and from them that adds in fp32."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from torch import Tensor
+
+
+class StackedExperts(torch.nn.Module):
+    """Without Transformer Engine, Megatron would launch each expert's products one by one."""
+
+    def __init__(
+        self, experts: int, config: TransformerConfig, pg_collection: Any, name: str | None = None
+    ) -> None:
+        super().__init__()
+        width, hidden = config.moe_ffn_hidden_size // pg_collection.expt_tp.size(), config.hidden_size
+        self.gate_up = _stack((experts, 2 * width, hidden), 1, config)
+        self.down = _stack((experts, hidden, width), 2, config)
+        self._fused_swiglu, self._grouped = config.bias_activation_fusion, config.moe_grouped_gemm
+
+    def forward(self, hidden: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        """`hidden` [rows, hidden] is sorted by expert, `counts` [experts] is on the host, `weights` is [rows]."""
+        multiply = grouped_product if self._grouped and len(hidden) else product_by_expert
+        activate = fused_swiglu if self._fused_swiglu else swiglu
+        activated = activate(multiply(hidden, self.gate_up, counts), weights[:, None])
+        return multiply(activated, self.down, counts), None
+
+
+def _stack(shape: tuple[int, int, int], split_axis: int, config: TransformerConfig) -> torch.nn.Parameter:
+    # It gets its memory with the stage's move to the device.
+    weight: Any = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device="cpu"))
+    set_tensor_model_parallel_attributes(weight, True, split_axis, 1)
+    weight.allreduce = config.expert_model_parallel_size == 1  # else over the experts' own replicas
+    return weight
+
+
+def grouped_product(hidden: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    ends = counts.cumsum(0, dtype=torch.int32).to(hidden.device, non_blocking=True)
+    return F.grouped_mm(hidden, weight.transpose(1, 2), offs=ends)
+
+
+def product_by_expert(hidden: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    return torch.cat(list(map(F.linear, hidden.split(counts.tolist()), weight.unbind())))
+
+
+def fused_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
+    return weighted_bias_swiglu_impl(gate_up, None, weights)
+
+
+def swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return (F.silu(gate) * up * weights).to(gate_up.dtype)
+
+
+class GatheringDispatcher(MoEAlltoAllTokenDispatcher):
+    """Sums a token's copies in fp32 and in a fixed order, forward and backward.
+
+    Megatron's unfused way scatters them with atomic adds, which round each partial sum to bf16.
+    """
+
+    def dispatch_preprocess(
+        self, hidden: Tensor, routing_map: Tensor, probs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        # Megatron finds the order, and needs no more than one column for that.
+        _, probs = super().dispatch_preprocess(hidden.detach()[..., :1].contiguous(), routing_map, probs)
+        self._shape, self._order = hidden.shape, self.reversed_local_input_permutation_mapping
+        self._copies = self._order.argsort(stable=True).view(len(routing_map), -1)
+        return Spread.apply(hidden.flatten(0, -2), self._order, self._copies), probs
+
+    def combine_postprocess(self, rows: Tensor) -> Tensor:
+        self.probs = None
+        return Combine.apply(rows, self._order, self._copies).view(self._shape)
+
+
+class Spread(torch.autograd.Function):
+    """`order` [rows] is each row's token, and `copies` [tokens, k] each token's rows."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, order: Tensor, copies: Tensor) -> Tensor:
+        ctx.save_for_backward(copies)
+        return tokens.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor, None, None]:
+        return F.embedding_bag(ctx.saved_tensors[0], d_rows.contiguous(), mode="sum"), None, None
+
+
+class Combine(torch.autograd.Function):
+    """The transpose of `Spread`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, copies: Tensor) -> Tensor:
+        ctx.save_for_backward(order)
+        return F.embedding_bag(copies, rows.detach(), mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, d_tokens: Tensor) -> tuple[Tensor, None, None]:
+        return d_tokens.index_select(0, ctx.saved_tensors[0]), None, None
