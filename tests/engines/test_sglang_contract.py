@@ -94,12 +94,19 @@ def requests(models, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def answers(requests):
+def answers(requests, models):
+    def on_one_gpu(concurrency):
+        config = RolloutConfig(max_context=256, max_concurrency=concurrency)
+        return server_arguments(models["qwen2"], "bfloat16", config, SITES["cuda"], "key")
+
+    graphs = {str(concurrency): on_one_gpu(concurrency) for concurrency in (100, 1024, 5000)}
+    graphs["unlimited"] = [flag for flag in graphs["1024"] if "max-running-requests" not in flag]
     python = find_python(CONFIG)
     environment, on_gpus = (server_environment(os.environ, python, 1, SITES[at]) for at in ("cpu", "cuda"))
     pickles = {"cuda": CUDA_HANDLE, "other": Fraction(1)}
     asked = {
         "commands": COMMANDS | {"mistaken": [*COMMANDS["cuda"], "--moe-runner-backend=trition"]},
+        "graphs": graphs,
         "requests": {"ours": requests, "mistaken": MISTAKES},
         "pickles": {name: base64.b64encode(pickle.dumps(each)).decode() for name, each in pickles.items()},
         "variables": list(on_gpus.keys() - environment.keys()),
@@ -113,6 +120,25 @@ def test_each_flag_becomes_the_setting_of_its_name(answers, site):
     flags = (argument.removeprefix("--").partition("=") for argument in COMMANDS[site])
     parsed = {name: str(value) for name, value in answers["commands"][site].items()}
     assert parsed == {name: value or "True" for name, _, value in flags}
+
+
+def test_its_cuda_graphs_cover_every_batch_that_it_may_run(answers):
+    assert answers["graphs"] == {"100": 100, "1024": 1024, "5000": 1024, "unlimited": 256}
+
+
+@pytest.mark.parametrize("site", SITES)
+def test_logits_stay_in_float32(answers, site):
+    assert answers["commands"][site]["enable-fp32-lm-head"] is True
+
+
+@pytest.mark.parametrize(("seeded", "sent"), [(None, 7), (True, 7), (False, None)])
+def test_a_request_carries_its_seed_unless_that_is_turned_off(models, mesh, tmp_path, seeded, sent):
+    source = Pretrained(str(models["qwen2"]))
+    engine = SGLangEngine(source, "float32", RolloutConfig(seeded=seeded), tmp_path, mesh)
+    engine.server = listener = Listener()
+    asyncio.run(engine.generate(Request((0,), np.array([5, 6]), 8, Sampling(0.8), 7)))
+    ((_, _, body),) = listener.requests
+    assert body["sampling_params"].get("sampling_seed") == sent
 
 
 def test_each_request_fits_the_schema_of_its_route(requests, answers):

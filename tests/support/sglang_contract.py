@@ -8,10 +8,13 @@ import io
 import json
 import sys
 from types import ModuleType
+from unittest.mock import patch
 from urllib.parse import parse_qs, urlsplit
 
 sys.modules["torchvision._meta_registrations"] = ModuleType("torchvision._meta_registrations")
 
+from sglang.srt.arg_groups import cuda_graph_hook, memory_hook  # noqa: E402
+from sglang.srt.arg_groups.model_override_base import resolving_view  # noqa: E402
 from sglang.srt.constants import GPU_MEMORY_ALL_TYPES  # noqa: E402
 from sglang.srt.entrypoints.api_contract import generate_contract_error  # noqa: E402
 from sglang.srt.entrypoints.http_server import app  # noqa: E402
@@ -29,6 +32,15 @@ def settings(arguments):
         return None
     names = (argument.removeprefix("--").partition("=")[0] for argument in arguments)
     return {name: getattr(parsed, name.replace("-", "_"), None) for name in names}
+
+
+def largest_graph(arguments):
+    """The largest batch that it would decode as a CUDA graph on an 80 GB GPU."""
+    parsed = prepare_server_args([*arguments, "--device=cuda"])
+    with patch.object(memory_hook, "get_device_memory_capacity", return_value=80 * 1024):
+        cuda_graph_hook.parse_cuda_graph_config(parsed)
+        memory_hook.handle_gpu_memory_settings(parsed)
+    return max(resolving_view(parsed).cuda_graph_config.decode.bs)
 
 
 def objection(method, target, body):
@@ -73,6 +85,7 @@ if __name__ == "__main__":
     asked = json.load(sys.stdin)
     answers = {
         "commands": {name: settings(arguments) for name, arguments in asked["commands"].items()},
+        "graphs": {name: largest_graph(arguments) for name, arguments in asked["graphs"].items()},
         "requests": {name: [objection(*each) for each in sent] for name, sent in asked["requests"].items()},
         "pickles": {name: unpickling_objection(text) for name, text in asked["pickles"].items()},
         "variables": {name: hasattr(envs, name) for name in asked["variables"]},

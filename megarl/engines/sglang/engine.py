@@ -8,13 +8,17 @@ import secrets
 import socket
 from collections import Counter
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from megarl.config import RolloutConfig
 from megarl.distributed import Mesh, node_address
 from megarl.engines.protocol import Completion, Memory, Request
-from megarl.engines.sglang.launch import Site, find_python, server_arguments, server_environment
+from megarl.engines.sglang.installation import check_cuda_build
+from megarl.engines.sglang.launch import MemoryBudget, Site, find_python, server_arguments, server_environment
 from megarl.engines.sglang.server import Server, clear_leftovers
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError
@@ -37,9 +41,10 @@ class SGLangEngine:
         self.server: Server | None = None  # the one that it leads
         self.sender = WeightSender(source.architecture, None, self._replica, mesh)
         self._prefills: dict[bytes, asyncio.Task[Any]] = {}
+        self._budget = MemoryBudget(config.memory_fraction)
 
     def start(self) -> None:
-        config, mesh = self._config, self._mesh
+        mesh = self._mesh
         # The server fetches shared memory from every seat under multiprocessing's key, so all need the same.
         process = multiprocessing.current_process()
         process.authkey = mesh.broadcast(bytes(process.authkey))
@@ -48,16 +53,11 @@ class SGLangEngine:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         key = self._replica.broadcast(secrets.token_hex(16))
         site = self._site()
-        if self._replica.broadcast(bool(self.lost or not self.server)) and site:
+        if self._replica.broadcast(bool(self.lost or not self.server)):
             self.close()
-            clear_leftovers()
-            self._process = Server(site.port, key, self._logs / f"sglang-{mesh.rank}.log", config.timeout)
-            arguments = server_arguments(self._source.folder, self._dtype, config, site, key)
-            python = find_python(config)
-            self._process.start(python, arguments, server_environment(os.environ, python, config.tp, site))
-            if site.node == 0:
-                self.server = self._process
-                self.server.wait_until_healthy()
+            config = replace(self._config, memory_fraction=self._memory_fraction())
+            if site:
+                self._launch(config, site, key)
         self.sender.server = self.server
 
     @property
@@ -73,6 +73,8 @@ class SGLangEngine:
             if memory is Memory.CACHE:
                 flush_cache(self.server)
             self.server.attempt("/release_memory_occupation", tags=_TAGS[memory])
+        if self._replica.broadcast(self.lost):
+            self.close()  # a lost replica's other nodes would keep the memory that the trainer takes next
 
     def resume(self, memory: Memory) -> None:
         if self.server:
@@ -100,9 +102,11 @@ class SGLangEngine:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
-            "sampling_seed": request.seed,
             "stop_token_ids": sorted(self._source.stop_ids),
         }
+        # One seed makes the whole batch draw its noise in float64, and sort the vocabulary if it truncates.
+        if self._config.seeded is not False:
+            parameters["sampling_seed"] = request.seed
         body = {"input_ids": prompt, "sampling_params": parameters, "return_logprob": True}
         reply = await self.server.generate(body, self._config.stall_timeout)
         ending = reply["meta_info"]["finish_reason"]
@@ -120,6 +124,26 @@ class SGLangEngine:
             self._prefills[key] = asyncio.create_task(server.generate(body, self._config.stall_timeout))
             self._prefills[key].add_done_callback(lambda _: self._prefills.pop(key))
         await self._prefills[key]
+
+    def _launch(self, config: RolloutConfig, site: Site, key: str) -> None:
+        python = find_python(config)
+        if site.device.type == "cuda":
+            check_cuda_build(python)
+        clear_leftovers()
+        self._process = Server(site.port, key, self._logs / f"sglang-{self._mesh.rank}.log", config.timeout)
+        arguments = server_arguments(self._source.folder, self._dtype, config, site, key)
+        self._process.start(python, arguments, server_environment(os.environ, python, config.tp, site))
+        if site.node == 0:
+            self.server = self._process
+            self.server.wait_until_healthy()
+
+    def _memory_fraction(self) -> float:
+        """The replica's ranks call this together. SGLang, too, goes by the fullest of their GPUs."""
+        if self._mesh.device.type != "cuda":
+            return self._config.memory_fraction
+        self._replica.barrier()  # until the old server has left every GPU
+        free, _ = torch.cuda.mem_get_info(self._mesh.device)
+        return self._budget.fraction_of(min(self._replica.gather(free)))
 
     def _site(self) -> Site | None:
         """Where this rank starts a server, if it does."""

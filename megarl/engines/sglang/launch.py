@@ -1,5 +1,6 @@
 """The interpreter, arguments and environment of an SGLang server."""
 
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -12,12 +13,17 @@ import torch
 
 import megarl.compat
 from megarl.config import RolloutConfig
+from megarl.engines.sglang.installation import VERSION
 from megarl.errors import UserError
 
 COMPAT = Path(megarl.compat.__file__).parent
 
 # SGLang refuses requests that come within a few tokens of its context length.
 _CONTEXT_MARGIN = 8
+# Further requests wait in its queue. It reckons 2 MiB of CUDA graphs for each, outside its memory fraction.
+_MOST_RUNNING = 1024
+# What a restarted server may take of the free memory. The rest is for its activations and graphs.
+_LARGEST_FRACTION = 0.9
 # With torchrun's variables it would join the trainer's rendezvous and hang. The others tune Megatron,
 # or would give its processes other device numbers than ours, which CUDA IPC handles carry.
 _NOT_INHERITED = (
@@ -50,6 +56,24 @@ class Site:
     node: int = 0
 
 
+class MemoryBudget:
+    """Gives a restarted server as many bytes as the first one had.
+
+    SGLang takes a fraction of the memory that is free as it starts. By the time of a restart, the trainer
+    has added NCCL's buffers and, with `rollout.offload` off, Adam's state.
+    """
+
+    def __init__(self, fraction: float) -> None:
+        self._fraction = fraction
+        self._first_free: int | None = None
+
+    def fraction_of(self, free: int) -> float:
+        if self._first_free is None:
+            self._first_free = free
+        scaled = self._fraction * (self._first_free / free)
+        return min(scaled, max(self._fraction, _LARGEST_FRACTION))
+
+
 def check_allocator(environment: Mapping[str, str]) -> None:
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         if "expandable_segments:true" in environment.get(name, "").lower().replace(" ", ""):
@@ -64,6 +88,10 @@ def find_python(config: RolloutConfig) -> str:
         if found := shutil.which(os.path.expanduser(config.sglang_python)):
             return found
         raise UserError(f"rollout.sglang_python: no such interpreter: {config.sglang_python}")
+    # Ahead of any checkout, because one that is mounted into the image brings the host's environment along.
+    own = importlib.metadata.distributions(name="sglang")
+    if any(each.version.partition("+")[0] == VERSION for each in own):
+        return sys.executable
     for folder in (COMPAT.parents[1], Path.cwd()):
         if (python := folder / ".venv-sglang/bin/python").exists():
             return str(python)
@@ -90,6 +118,8 @@ def server_arguments(model: Path, dtype: str, config: RolloutConfig, site: Site,
         "log-level-http": "warning",
     }
     switches = ["skip-tokenizer-init", "sleep-on-idle"]
+    if dtype != "float32":
+        switches.append("enable-fp32-lm-head")  # else logits are rounded to `dtype` before the softmax
     if site.nodes > 1:
         rendezvous = f"{site.leader_address}:{site.rendezvous_port}"
         options |= {"nnodes": site.nodes, "node-rank": site.node, "dist-init-addr": rendezvous}
@@ -98,6 +128,8 @@ def server_arguments(model: Path, dtype: str, config: RolloutConfig, site: Site,
     if site.device.type == "cuda":
         options |= {"base-gpu-id": site.device.index, "mem-fraction-static": config.memory_fraction}
         options["moe-runner-backend"] = "triton"  # others reorder the experts' weights after loading
+        # It captures graphs up to this batch. Left unset, they end at 256 on an H100 and batches do not.
+        options["max-running-requests"] = min(config.max_concurrency or _MOST_RUNNING, _MOST_RUNNING)
         switches.append("enable-memory-saver")
     else:
         options |= {"device": "cpu", "attention-backend": "torch_native"}
@@ -117,6 +149,8 @@ def server_environment(inherited: Mapping[str, str], python: str, tp: int, site:
     environment["no_proxy"] = environment["NO_PROXY"] = ",".join(filter(None, [unproxied, "127.0.0.1"]))
     if site.device.type == "cuda":
         environment["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"  # else releasing the graphs does nothing
+        # The trainer's stages leave unequal room. It sizes by the fullest GPU, so a warning is enough.
+        environment.setdefault("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "0")
     else:
         cores = ",".join(map(str, range(os.cpu_count() or 1)))
         search_path = [str(COMPAT / "sglang_cpu"), *filter(None, [inherited.get("PYTHONPATH")])]

@@ -21,6 +21,7 @@ from megarl.engines.sglang.launch import COMPAT
 from megarl.errors import RunError
 
 _LOG_LINES_SHOWN = 12
+_EXIT_SECONDS = 60  # a process that is stuck in the driver may never end
 
 
 class Server:
@@ -70,7 +71,8 @@ class Server:
         """A server that is frozen or half dead cannot clean up after itself, so this does."""
         if self._process is None:
             return
-        files = [*self._files, *shared_files(self._members())]
+        members = self._members()
+        files = [*self._files, *shared_files(members)]
         process, self._process = self._process, None
         assert process.stdin
         process.stdin.close()
@@ -79,6 +81,10 @@ class Server:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        # Its children hold the GPUs' memory until they have ended, and the trainer may need that next.
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while not all(map(_has_ended, members)) and time.monotonic() < deadline:
+            time.sleep(0.02)
         for path in files:
             path.unlink(missing_ok=True)
 
@@ -165,6 +171,15 @@ class Server:
             log.seek(max(0, self._log.stat().st_size - 4096))
             ending = log.read().decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
         return "\n  ".join([f"SGLang {what}. {self._log} ends:", *ending])
+
+
+def _has_ended(pid: int) -> bool:
+    """A zombie holds nothing once its other threads are gone, and a container may never reap it."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+    except psutil.NoSuchProcess:
+        return True
 
 
 def clear_leftovers() -> None:

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import logging
 import shutil
+from collections.abc import Iterator, Sequence
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 
@@ -15,7 +16,7 @@ from megarl.distributed import HostGroup, Mesh
 from megarl.engines.sglang.server import Server
 from megarl.errors import RunError, UserError
 from megarl.models.architecture import Architecture
-from megarl.models.placement import checkpoint_placement, sglang_placement
+from megarl.models.placement import Placement, Shard, checkpoint_placement, sglang_placement
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,11 @@ class WeightSender:
         server = self.server
         if server:
             server.attempt("/begin_weight_update")
-        for tensors in weights.stream(self._placement, partial(carve, self._bucket_buffer(weights))):
+        # torch never frees CUDA memory whose handle is not opened, so a lost server is given none.
+        lost = self._replica.broadcast(server and server.lost)
+        for tensors in self._buckets(weights):
+            if lost:
+                continue  # other replicas still need this rank's part of each bucket
             handles = self._replica.gather(self._handle(tensors))
             if server:
                 server.attempt(
@@ -79,7 +84,8 @@ class WeightSender:
                     weight_version=str(version),
                     flush_cache=False,
                 )
-            self._replica.barrier()  # the buffers are in use until the leader has its reply
+            # This also waits: the buffers are in use until the leader has its reply.
+            lost = self._replica.broadcast(server and server.lost)
         if server:
             server.attempt("/end_weight_update")
             flush_cache(server)
@@ -100,7 +106,7 @@ class WeightSender:
         return self._first_mismatch(self.checksums(), expected)
 
     def _hash(self, weights: ShardedWeights) -> Checksums:
-        buckets = weights.stream(self._placement, partial(carve, self._bucket_buffer(weights)))
+        buckets = self._buckets(weights)
         return {name: sha256(tensor) for tensors in buckets for name, tensor in tensors.items()}
 
     def _first_mismatch(self, found: Checksums, expected: Checksums) -> str | None:
@@ -108,9 +114,12 @@ class WeightSender:
         differing = next((name for name in found if found[name] != expected.get(name)), None)
         return self._mesh.first(differing)
 
-    def _bucket_buffer(self, weights: ShardedWeights) -> Tensor:
+    def _buckets(self, weights: ShardedWeights) -> Iterator[Tensors]:
         if self._mesh.device.type == "cuda":
-            return weights.allocate(self._placement)  # freed afterwards, as the KV cache needs the room
+            return separate_buckets(weights, self._placement, self._mesh.device)
+        return weights.stream(self._placement, partial(carve, self._shared_buffer(weights)))
+
+    def _shared_buffer(self, weights: ShardedWeights) -> Tensor:
         if self._buffer is None:
             buffer = weights.allocate(self._placement)
             if shutil.disk_usage("/dev/shm").free < buffer.nbytes:
@@ -125,6 +134,25 @@ class WeightSender:
         if self._mesh.device.type == "cuda":
             torch.cuda.synchronize()  # the server's process reads on another stream
         return base64.b64encode(ForkingPickler.dumps(list(tensors.items()))).decode()
+
+
+def separate_buckets(
+    weights: ShardedWeights, placement: Placement, device: torch.device
+) -> Iterator[Tensors]:
+    """Streams each bucket into an allocation of its own, having dropped the one before.
+
+    SGLang waits for its copies only as a side effect of dropping the last reference to our tensors, so its
+    reply alone does not make a buffer safe to overwrite. torch's allocator does wait for that drop.
+    """
+    pattern = weights.allocate(placement).to("meta")  # one size for all, so that one block serves
+    bucket: dict[str, Tensor] = {}
+
+    def renew(shards: Sequence[Shard]) -> Tensors:
+        bucket.clear()
+        bucket.update(carve(torch.empty_like(pattern, device=device), shards))
+        return bucket
+
+    return weights.stream(placement, renew)
 
 
 def flush_cache(server: Server) -> None:
