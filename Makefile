@@ -10,6 +10,18 @@ INSTALLED := $(VENV)/.installed
 SGLANG := .venv-sglang/.installed
 CURRENT := .venv-3.12
 
+SGLANG_DEVICE ?= auto
+# PyPI's torch is not the CUDA build that SGLang is tested with. Empty leaves it to pip's configuration.
+SGLANG_TORCH_INDEX ?= https://download.pytorch.org/whl/cu134
+SGLANG_BUILT := $(if $(wildcard .venv-sglang/lib/*/site-packages/sglang_kernel-*),cuda,cpu)
+# A login node has no GPU, but Slurm knows of the cluster's.
+HAS_GPUS = nvidia-smi -L >/dev/null 2>&1 || timeout 20 sinfo --noheader --format=%G 2>/dev/null | grep -q gpu
+SGLANG_GUESS = $(shell if test $(SGLANG_BUILT) = cuda || $(HAS_GPUS); then echo cuda; else echo cpu; fi)
+# Worked out once, and only if something is installed.
+SGLANG_TARGET = $(eval SGLANG_TARGET := $(or $(filter-out auto,$(SGLANG_DEVICE)),$(SGLANG_GUESS)))$(SGLANG_TARGET)
+SGLANG_PACKAGES_cpu = --no-deps --requirement $<
+SGLANG_PACKAGES_cuda = $(addprefix --extra-index-url=,$(SGLANG_TORCH_INDEX)) $(shell grep '^sglang==' $<)
+
 .PHONY: install install-sglang demo demo-grpo demo-ppo demo-stepwise compare-verl benchmark gpu-wheels gpu-check lint format test test-all
 
 install: $(INSTALLED)
@@ -22,12 +34,17 @@ $(INSTALLED): setup.py $(wildcard $(STACK))
 
 install-sglang: $(SGLANG)
 
-$(SGLANG): requirements/sglang-cpu.txt
-	$(PYTHON) -m venv .venv-sglang
-	if nvidia-smi -L >/dev/null 2>&1; \
-	then .venv-sglang/bin/python -m pip install --quiet "$$(grep '^sglang==' $<)" torch-memory-saver; \
-	else .venv-sglang/bin/python -m pip install --quiet --no-deps --requirement $<; fi
+# SGLANG_DEVICE=cuda or cpu replaces an environment that was built for the other.
+$(SGLANG): requirements/sglang-cpu.txt $(if $(filter-out auto $(SGLANG_BUILT),$(SGLANG_DEVICE)),FORCE)
+	@case "$(SGLANG_DEVICE)" in auto|cuda|cpu) ;; *) echo "SGLANG_DEVICE must be auto, cuda or cpu"; exit 2;; esac
+	@getconf GNU_LIBC_VERSION | { echo "glibc 2.34"; cat; } | sort -VC \
+		|| { echo "SGLang needs glibc 2.34 or later; use the image (docs/image.md)"; exit 2; }
+	@echo "Installing SGLang for $(SGLANG_TARGET). SGLANG_DEVICE=cuda or cpu chooses."
+	$(PYTHON) -m venv $(if $(filter-out $(SGLANG_BUILT),$(SGLANG_TARGET)),--clear) .venv-sglang
+	.venv-sglang/bin/python -m pip install --quiet $(SGLANG_PACKAGES_$(SGLANG_TARGET))
 	touch $@
+
+FORCE:
 
 demo: demo-grpo
 

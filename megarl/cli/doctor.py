@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import socket
 import subprocess
@@ -19,6 +20,7 @@ import torch.distributed as dist
 
 from megarl.config import RolloutConfig
 from megarl.distributed import Layout, Mesh, check_shared, open_mesh, world_size
+from megarl.engines.sglang import installation
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
 from megarl.kernels.selfcheck import check_kernels
@@ -28,7 +30,8 @@ STACKS = {
     "3.11": {"torch": "2.13.0", "megatron-core": "0.16.1"},
     "3.12": {"torch": "2.15.0", "megatron-core": "0.21.0"},
 }
-SGLANG = "1.0.1"
+SGLANG = installation.VERSION
+_OLDEST_DRIVER = 580  # for CUDA 13
 _SHARED_MEMORY_GIB = 4
 
 
@@ -73,7 +76,7 @@ def _show(findings: list[Finding]) -> bool:
 
 
 def _machine() -> list[Finding]:
-    return [*_versions(), *_cuda(), _transformer_engine(), _apex(), _sglang(), _shared_memory()]
+    return [*_versions(), *_cuda(), _transformer_engine(), _apex(), *_sglang(), _cores(), _shared_memory()]
 
 
 def _version(package: str) -> str | None:
@@ -162,15 +165,73 @@ def _apex() -> Finding:
     return Finding("apex", _version("apex") or "installed")
 
 
-def _sglang() -> Finding:
+def _sglang() -> Iterator[Finding]:
     try:
         python = find_python(RolloutConfig())
     except UserError:
-        return Finding("SGLang", "not installed", "make install-sglang, or set rollout.engine=local")
-    ask = [python, "-c", "import importlib.metadata as m; print(m.version('sglang'))"]
-    found = subprocess.run(ask, capture_output=True, text=True).stdout.strip() or "missing"
-    fix = None if found == SGLANG else f"make install-sglang, or install sglang=={SGLANG} there"
-    return Finding("SGLang", f"{found} under {python}", fix)
+        yield Finding("SGLang", "not installed", "make install-sglang, or set rollout.engine=local")
+        return
+    has = installation.describe(python)
+    fix = None if has.version == SGLANG else f"make install-sglang, or install sglang=={SGLANG} there"
+    yield Finding("SGLang", f"{has.version or 'missing'} under {python}", fix)
+    if has.version and torch.cuda.is_available():
+        yield from [_sglang_build(has), _driver(), _nvcc(), _compiler(has)]
+
+
+def _sglang_build(has: installation.Installation) -> Finding:
+    install, tested = installation.INSTALL_FOR_CUDA, installation.TESTED_CUDA
+    if has.for_cpu_only:
+        return Finding("SGLang's build", "for the CPU only", install, True)
+    if has.cuda != tested:
+        found = f"CUDA {has.cuda}; SGLang is tested with {tested}"
+        return Finding("SGLang's build", found, f"remove .venv-sglang, and {install}")
+    return Finding("SGLang's build", f"CUDA {has.cuda}")
+
+
+def _driver() -> Finding:
+    version = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader") or ""
+    major = re.match(r"\d+", version)
+    if not major:
+        return Finding("Driver", "nvidia-smi does not say", f"see that it is {_OLDEST_DRIVER} or later")
+    fix = f"SGLang needs CUDA 13, and so driver {_OLDEST_DRIVER} or later"
+    return Finding("Driver", version.split()[0], fix if int(major[0]) < _OLDEST_DRIVER else None)
+
+
+def _nvcc() -> Finding:
+    """Looks where SGLang does. Only if there is none does it take the one among its own packages."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    release = re.search(r"release (\d+\.\d+)", _output(nvcc, "--version") or "")
+    fix = "SGLang compiles kernels as it runs; point CUDA_HOME at a CUDA 13 toolkit"
+    if not release:
+        return Finding("nvcc", f"none at {nvcc}", fix)
+    return Finding("nvcc", f"{release[1]} at {nvcc}", None if release[1].startswith("13.") else fix)
+
+
+def _compiler(has: installation.Installation) -> Finding:
+    compiler = os.environ.get("CXX", "c++")
+    if _output(compiler, "-std=c++20", "-fsyntax-only", "-x", "c++", os.devnull) is None:
+        fix = "SGLang compiles kernels as it runs; install or load a recent g++"
+        return Finding("C++ compiler", f"{compiler} is missing or has no C++20", fix)
+    if not has.headers:
+        return Finding("C++ compiler", "SGLang's Python has no Python.h", "install Python's headers")
+    return Finding("C++ compiler", f"{compiler} has C++20")
+
+
+def _output(*command: str) -> str | None:
+    """None if the program is missing, fails or hangs."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _cores() -> Finding:
+    """Each GPU has a trainer and an SGLang scheduler, which both keep a core busy."""
+    usable = len(os.sched_getaffinity(0))
+    few = usable < 2 * torch.cuda.device_count()
+    fix = "allow at least two a GPU; under Slurm, pass --cpu-bind=none to srun" if few else None
+    return Finding("CPU cores", f"{usable} of {os.cpu_count()} usable", fix)
 
 
 def _shared_memory() -> Finding:

@@ -2,9 +2,11 @@ import re
 import sys
 
 import pytest
+import torch
 
 from megarl.cli import doctor
 from megarl.cli.main import main
+from megarl.engines.sglang import installation
 from tests.support.running import ROOT, run, torchrun
 
 
@@ -36,6 +38,77 @@ def test_a_wrong_package_is_named_with_its_fix(tmp_path, monkeypatch, capsys, fo
     assert main(["doctor"]) == 1
     sys.modules.pop("transformer_engine", None)
     assert message in capsys.readouterr().out
+
+
+@pytest.fixture
+def gpu_node(tmp_path, monkeypatch):
+    """Stand-ins for a GPU node's programs. Returns a function that writes one."""
+
+    def program(name, script):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+
+    program("nvidia-smi", "echo 580.95.05; echo 580.95.05")
+    program("nvcc", "echo 'Cuda compilation tools, release 13.4, V13.4.1'")
+    program("c++", "true")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("CUDA_HOME", "CUDA_PATH", "CXX"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(doctor, "_cuda", list)
+    have(monkeypatch)
+    return program
+
+
+def have(monkeypatch, kernels="0.4.12", cuda="13.4", headers=True):
+    found = installation.Installation(doctor.SGLANG, kernels, cuda, headers)
+    monkeypatch.setattr(installation, "describe", lambda python: found)
+
+
+def test_a_gpu_node_with_all_that_sglang_needs_passes(gpu_node, capsys):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    for subject in ("SGLang's build", "Driver", "nvcc", "C++ compiler"):
+        assert f"ok    {subject}" in output, output
+
+
+@pytest.mark.parametrize(
+    ("build", "status", "message"),
+    [
+        ({"kernels": None, "cuda": None}, 1, r"FAIL +SGLang's build.*\n.*SGLANG_DEVICE=cuda"),
+        ({"kernels": None}, 1, r"FAIL +SGLang's build"),
+        ({"cuda": "13.2"}, 0, r"warn +SGLang's build +CUDA 13.2; SGLang is tested with 13.4"),
+        ({"headers": False}, 0, r"warn .*no Python.h"),
+    ],
+)
+def test_on_a_gpu_node_a_wrong_build_of_sglang_is_named(
+    gpu_node, monkeypatch, capsys, build, status, message
+):
+    have(monkeypatch, **build)
+    assert main(["doctor"]) == status
+    assert re.search(message, capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "message"),
+    [
+        ("nvidia-smi", "echo 550.54.15", r"warn +Driver +550.54.15\n.*580 or later"),
+        ("nvidia-smi", "exit 9", r"warn +Driver +nvidia-smi does not say"),
+        ("nvcc", "echo 'Cuda compilation tools, release 12.4, V12.4.1'", r"warn +nvcc +12.4"),
+        ("c++", "exit 1", r"warn .*has no C\+\+20"),
+    ],
+)
+def test_on_a_gpu_node_an_old_driver_or_compiler_is_named(gpu_node, capsys, name, script, message):
+    gpu_node(name, script)
+    assert main(["doctor"]) == 0
+    assert re.search(message, capsys.readouterr().out)
+
+
+def test_a_task_that_is_bound_to_one_core_is_named(gpu_node, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0})
+    main(["doctor"])
+    assert re.search(r"warn +CPU cores +1 of.*\n.*--cpu-bind=none", capsys.readouterr().out)
 
 
 @pytest.mark.slow
