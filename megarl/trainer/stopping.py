@@ -14,6 +14,8 @@ from megarl.config import RunConfig
 from megarl.distributed import Mesh
 from megarl.trainer.directory import set_status
 
+_OUT_OF_TIME = "run.max_hours"  # tools/slurm/job.sh looks for these words in `stop_reason`
+
 
 class StopRequests:
     """While it is open, SIGTERM and Ctrl-C only note a request. A second Ctrl-C interrupts."""
@@ -24,9 +26,12 @@ class StopRequests:
         age = time.time() - psutil.Process(launch).create_time()
         self._deadline = config.max_hours and time.monotonic() - age + 3600 * config.max_hours
         self._signal: str | None = None
+        self._reason: str | None = None
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequests":
+        if self._mesh.rank == 0:
+            (self._folder / "stop_reason").unlink(missing_ok=True)
         if threading.current_thread() is threading.main_thread():
             self._handlers = {n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)}
         return self
@@ -39,15 +44,19 @@ class StopRequests:
 
     def agreed(self, seconds_needed: float) -> str | None:
         """Why to stop now, on all ranks alike. `seconds_needed` is for another step and its checkpoint."""
-        own = self._signal
-        if self._mesh.rank == 0 and (self._folder / "stop").exists():
-            own = "the stop file"
-        if self._deadline and time.monotonic() + seconds_needed > self._deadline:
-            own = "run.max_hours"
-        return self._mesh.first(own)
+        own = self._request()
+        if not own and self._deadline and time.monotonic() + seconds_needed > self._deadline:
+            own = _OUT_OF_TIME
+        reasons = [reason for reason in self._mesh.gather(own) if reason]
+        # A request outranks the time budget, after which the job may be requeued.
+        requests = [reason for reason in reasons if reason != _OUT_OF_TIME]
+        self._reason = next(iter(requests or reasons), None)
+        return self._reason
 
     def granted(self) -> None:
         """Only now, so that the request outlasts a failure while saving."""
+        reason = self._request() or self._reason  # one may have come during the save
+        (self._folder / "stop_reason").write_text(f"{reason}\n")
         (self._folder / "stop").unlink(missing_ok=True)
         set_status(self._folder, "stopped")
 
@@ -61,6 +70,11 @@ class StopRequests:
         """torchrun also sends SIGTERM because a rank has failed, and that is no stop."""
         if self._signal:
             set_status(self._folder, "running")
+
+    def _request(self) -> str | None:
+        if self._mesh.rank == 0 and (self._folder / "stop").exists():
+            return "the stop file"
+        return self._signal
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self._signal == "SIGINT":

@@ -18,6 +18,7 @@ SlurmUser=root
 SlurmctldHost=$(hostname -s)(127.0.0.1)
 AuthInfo=socket=$state/munge
 ProctrackType=proctrack/linuxproc
+TaskPlugin=task/affinity
 SlurmdParameters=config_overrides
 StateSaveLocation=$state/saved
 SlurmdSpoolDir=$state/spool/%n

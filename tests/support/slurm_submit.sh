@@ -12,5 +12,9 @@ if [[ -n ${RUN_DIR:-} ]]; then
     until [[ $(squeue -h -o %T) != COMPLETING ]]; do sleep 0.5; done
     scontrol update "JobId=$job" TimeLimit=120 StartTime=now
 fi
-until [[ -z $(squeue -h) ]]; do sleep 0.5; done
+until [[ -z $(squeue -h) ]]; do
+    # A requeued job would wait for two minutes.
+    if [[ $(squeue -h -o %r) == BeginTime ]]; then scontrol update "JobId=$job" StartTime=now || true; fi
+    sleep 0.5
+done
 scontrol show job "$job"
