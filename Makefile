@@ -60,7 +60,7 @@ compare-verl: .venv-verl/.installed
 	.venv-verl/bin/python -m pip install --quiet --no-deps verl==0.9.1
 	touch $@
 
-benchmark: $(INSTALLED) $(SGLANG) .venv-trl/.installed
+benchmark: $(INSTALLED) $(if $(filter sglang,$(ARGS)),$(SGLANG)) .venv-trl/.installed
 	$(BIN)/python -m tools.benchmarks.step $(or $(ARGS),short)
 
 .venv-trl/.installed: requirements/trl.txt
@@ -70,13 +70,23 @@ benchmark: $(INSTALLED) $(SGLANG) .venv-trl/.installed
 
 # For a GPU machine with no network: run this elsewhere, and take .wheels along.
 gpu-wheels:
+	rm -rf .wheels
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --dest .wheels \
-		--platform manylinux_2_28_x86_64 --requirement requirements/gpu-check.txt
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --requirement requirements/gpu-check.txt
 
-gpu-check:
-	$(if $(wildcard .wheels/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade \
-		--target .wheels/site .wheels/*.whl)
-	$(if $(wildcard .wheels/*.whl),PYTHONPATH=$(CURDIR)/.wheels/site $(PYTHON),$(BIN)/python) -m tools.gpu_check $(ARGS)
+# The wheels are unpacked outside .wheels, so that it stays small enough to carry.
+ifneq ($(wildcard .wheels/*.whl),)
+gpu-check: build/gpu-check/.installed
+	PYTHONPATH=$(CURDIR)/build/gpu-check $(PYTHON) -m tools.gpu_check $(ARGS)
+else
+gpu-check: $(INSTALLED)
+	$(BIN)/python -m tools.gpu_check $(ARGS)
+endif
+
+build/gpu-check/.installed: $(wildcard .wheels/*.whl)
+	rm -rf $(@D)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $(@D) $^
+	touch $@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,7 +1,45 @@
+"""`make gpu-check` at toy size, on a CPU."""
+
+import importlib
+import json
 import sys
 
+import pytest
+
 from tests.support.running import run
+from tools.gpu_check.__main__ import CHECKS
+from tools.gpu_check.lab import Lab
+
+COMMAND = [sys.executable, "-m", "tools.gpu_check"]
+START_PROCESSES = ("shared_tensor", "time_step")
 
 
-def test_the_gpu_check_runs_at_toy_size_on_a_cpu():
-    assert run([sys.executable, "-m", "tools.gpu_check", "--toy"]).stdout.count("\nok: ") == 7
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in START_PROCESSES)) for name in CHECKS]
+)
+def test_each_check_passes_and_gives_figures(tmp_path, name):
+    lab = Lab(tmp_path, name, toy=True)
+    getattr(importlib.import_module(f"tools.gpu_check.{CHECKS[name]}"), name)(lab)
+    assert json.loads(json.dumps(lab.figures)) and lab.describe()["peak_reserved_gib"] > 0
+
+
+def test_a_check_that_runs_out_of_time_does_not_stop_the_next(tmp_path):
+    output = run(
+        [*COMMAND, "grpo", "kernels", "--toy", "--timeout=0.2", f"--out={tmp_path}/out.json"], 1
+    ).stdout
+    checks = json.loads((tmp_path / "out.json").read_text())["checks"]
+    assert {name: each["error"] for name, each in checks.items()} == dict.fromkeys(
+        ["grpo", "kernels"], "it took longer than 0.2 s"
+    )
+    assert "FAILED: kernels" in output
+
+
+def test_an_unknown_check_is_refused_with_the_known_ones():
+    assert "long_sequence" in run([*COMMAND, "kernel", "--toy"], 2).stderr
+
+
+@pytest.mark.slow
+def test_a_check_runs_alone_by_name_and_its_figures_land_in_one_file(tmp_path):
+    run([*COMMAND, "kernels", "--toy", f"--out={tmp_path}/out.json"])
+    ((name, result),) = json.loads((tmp_path / "out.json").read_text())["checks"].items()
+    assert (name, result["ok"], result["device"], len(result["figures"])) == ("kernels", True, "CPU", 2)

@@ -43,7 +43,7 @@ class Limits:
         return forest_cost < flat.tokens + flat.pairs / self.attention_parity
 
     def suited_to(self, index: SampleIndex) -> "Limits":
-        """Without sharing if the step as a whole loses by it, so that its micro-batches are cut to be flat."""
+        """Without sharing if the whole step loses by it, so that its micro-batches are cut to fit flat."""
         known = index.shared.any()  # the metadata misses short prefixes, which each pack then judges itself
         loses = known and not self.sharing_pays(Work.of(index.length, index.shared), Work.of(index.length))
         return replace(self, share_prefixes=False) if loses else self

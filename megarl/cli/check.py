@@ -4,7 +4,7 @@ import importlib
 import math
 from collections.abc import Sequence
 
-from megarl.cli.memory import GIB, Job
+from megarl.cli.memory import CONTEXTS, FRAGMENTATION, GIB, Job
 from megarl.cli.rehearsal import rehearse
 from megarl.config import Config, load_config
 from megarl.distributed import Layout
@@ -35,11 +35,12 @@ def check(name: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, pe
     if not config.rollout.replay:
         _show_steps(config, layout)
         longest = rehearse(config, source)
-    if gpus == 0:
-        print("\nThe configuration is valid. Memory is estimated only for GPUs.")
-        return True
-    job = Job(source.architecture, config, gpu_gib * GIB, longest, algorithm.needs_critic)
+    gpu = None if gpus == 0 else gpu_gib * GIB
+    job = Job(source.architecture, config, gpu, longest, algorithm.needs_critic)
     _show_memory(job, layout, min(world, per_node))
+    if gpu is None:
+        print("\nThe configuration is valid.")
+        return True
     if job.fits(layout):
         print("\nThe configuration is valid, and should fit.")
     elif suggestion := job.suggest(world, per_node):
@@ -68,12 +69,18 @@ def _show_memory(job: Job, layout: Layout, per_node: int) -> None:
     estimate = job.estimate(layout)
     parts = vars(estimate.state) | {"activations": estimate.activations}
     shares = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
-    print("\nEstimated GiB on the fullest GPU")
+    print(f"\nEstimated GiB {'on the fullest GPU' if job.gpu else 'in the fullest trainer process'}")
     print(f"  training {estimate.training / GIB:7.1f}  (the actor's {shares})")
     if not job.config.rollout.replay:
-        print(f"  sync     {estimate.sync / GIB:7.1f}")
+        if job.gpu:
+            print(f"  sync     {estimate.sync / GIB:7.1f}")
         cache = (
             f"{estimate.cache_tokens:,} tokens, or {estimate.cache_tokens // job.longest:,} longest episodes"
         )
         print(f"  rollout  {estimate.rollout / GIB:7.1f}  (a replica caches {cache})")
-    print(f"Estimated GiB of host memory on a node: {per_node * estimate.host / GIB:.0f}")
+    if job.gpu:
+        print(
+            f"Each includes {CONTEXTS / GIB:.1f} for CUDA and NCCL, "
+            f"and {FRAGMENTATION * job.gpu / GIB:.1f} for fragmentation."
+        )
+        print(f"Estimated GiB of host memory on a node: {per_node * estimate.host / GIB:.0f}")

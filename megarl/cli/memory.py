@@ -1,4 +1,4 @@
-"""Estimates memory from shapes alone. Weights and optimizer state are counted; the rest is a rough model."""
+"""Estimates memory from shapes alone. On a CPU, "device" means the memory of one process."""
 
 import json
 import math
@@ -8,19 +8,22 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
+from megarl.cli.activations import Pass
 from megarl.config import Config, ParallelConfig
 from megarl.config.validation import walk
 from megarl.distributed import Layout
-from megarl.kernels.head import CHUNK_BYTES
 from megarl.models.architecture import Architecture
 from megarl.models.layouts import engine_problem, node_problem, training_problem
 from megarl.models.placement import padded_vocab, sglang_placement, stage_layers
 from megarl.models.table import Split, parameter_table
 
 GIB = 2**30
-_CONTEXTS = 4 * GIB  # CUDA contexts and NCCL buffers of the trainer and the engine, which never leave
+CONTEXTS = 4 * GIB  # CUDA contexts and NCCL buffers of the trainer and the engine, which never leave
+FRAGMENTATION = 0.05  # the share of a GPU that the allocator is assumed to hold without using it
+LIBRARIES = 0.75 * GIB  # a CPU process before it has a model
 _SERVING = 4 * GIB  # the engine's activations and CUDA graphs
 _HOST_PROCESSES = 6 * GIB  # a trainer and an SGLang rank, with their libraries
+_WIDTHS = {"bfloat16": 2, "float32": 4}
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class State:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes on the fullest GPU in each phase."""
+    """Bytes on the fullest device in each phase, with the margins."""
 
     state: State
     activations: float
@@ -46,54 +49,84 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class EngineMemory:
+    """Bytes on one rank."""
+
+    weights: float
+    idle: float  # through the other phases, if it does not take turns with the trainer
+    generating: float
+    cache_tokens: int
+
+
+@dataclass(frozen=True)
 class Job:
     model: Architecture
     config: Config
-    gpu: float  # bytes
+    gpu: float | None  # bytes; None on a CPU
     longest: int  # tokens in a sample
     critic: bool
 
+    @property
+    def margin(self) -> float:
+        return LIBRARIES if self.gpu is None else CONTEXTS + FRAGMENTATION * self.gpu
+
     def estimate(self, layout: Layout) -> Estimate:
-        model, config, rollout = self.model, self.config, self.config.rollout
-        width = 2 if config.model.dtype == "bfloat16" else 4
-        states = [model_state(model, layout, stage, width) for stage in range(layout.pp)]
-        state = max(states, key=lambda each: each.weights + each.gradients + each.optimizer)
-        on_host = state.optimizer * 16 / (12 if width == 2 else 8) if config.train.optimizer_offload else 0
-        if on_host:
-            state = replace(state, optimizer=0)
+        stages = [self._stage(layout, pp_rank) for pp_rank in range(layout.pp)]
+        worst = {name: max(getattr(stage, name) for stage in stages) for name in ("sync", "rollout", "host")}
+        return replace(max(stages, key=lambda stage: stage.training), **worst)
+
+    def _stage(self, layout: Layout, pp_rank: int) -> Estimate:
+        model, config, rollout, train = self.model, self.config, self.config.rollout, self.config.train
+        width, on_cuda = _WIDTHS[config.model.dtype], self.gpu is not None
+        state, on_host = model_state(model, layout, pp_rank, width), 0.0
+        if train.optimizer_offload:  # the host has masters, moments and a copy of the gradient
+            on_host = state.optimizer * 16 / (12 if width == 2 else 8)
+            state = replace(state, optimizer=0 if on_cuda else on_host)
         learners, reference = 1 + self.critic, state.weights * (config.algorithm.kl_coef > 0)
         kept = learners * (state.weights + state.optimizer) + reference
         trainer = kept + learners * state.gradients
-        activations = self._activations(layout, width)
+        tokens = max(train.micro_batch_tokens, self.longest)
+        if not rollout.replay:
+            episodes = (train.prompts_per_update or rollout.prompts_per_step) * rollout.group_size
+            tokens = min(tokens, episodes * self.longest)
+        activations = Pass(model, layout, tokens, width, train.recompute, on_cuda).peak_bytes(pp_rank)
 
-        weights = 0 if rollout.replay else width * _engine_parameters(model, rollout.tp)
-        per_token = 2 * width * model.layers * max(1, model.kv_heads // rollout.tp) * model.head_dim
-        if rollout.engine == "sglang":
-            engine = max(weights, rollout.memory_fraction * (self.gpu - _CONTEXTS))
-        else:
-            episodes = min(
-                rollout.max_concurrency or 1,
-                -(-rollout.prompts_per_step // layout.world) * rollout.group_size,
-            )
-            engine = weights + episodes * self.longest * per_token
-        staying = 0 if rollout.offload else trainer
-        # Without taking turns, the engine keeps all its memory through the other phases.
-        idle_engine = 0 if rollout.offload or rollout.replay else engine
+        engine = self._engine(layout)
+        staying = 0 if rollout.offload and on_cuda else trainer
+        idle = 0 if rollout.offload else engine.idle
+        sending = max(staying, state.weights) + max(idle, engine.weights) + 3 * rollout.bucket_mb * 2**20
         return Estimate(
             state,
             activations,
-            training=_CONTEXTS + trainer + activations + idle_engine,
-            sync=_CONTEXTS
-            + max(staying, state.weights)
-            + max(idle_engine, weights)
-            + 3 * rollout.bucket_mb * 2**20,
-            rollout=_CONTEXTS + staying + (engine + _SERVING) * (not rollout.replay),
-            cache_tokens=int((engine - weights) // per_token),
+            training=self.margin + trainer + activations + idle,
+            sync=self.margin + sending,
+            rollout=self.margin + staying + engine.generating,
+            cache_tokens=engine.cache_tokens,
             host=_HOST_PROCESSES + learners * on_host + kept * bool(rollout.offload),
         )
 
+    def _engine(self, layout: Layout) -> EngineMemory:
+        model, rollout = self.model, self.config.rollout
+        if rollout.replay:
+            return EngineMemory(0, 0, 0, 0)
+        width = _WIDTHS[rollout.dtype or self.config.model.dtype]
+        weights = width * _engine_parameters(model, rollout.tp)
+        per_token = 2 * width * model.layers * max(1, model.kv_heads // rollout.tp) * model.head_dim
+        if rollout.engine == "sglang" and self.gpu:
+            pool = max(weights, rollout.memory_fraction * (self.gpu - CONTEXTS))
+            return EngineMemory(weights, pool, pool + _SERVING, int((pool - weights) // per_token))
+        episodes = math.ceil(rollout.prompts_per_step / layout.world) * rollout.group_size
+        tokens = min(rollout.max_concurrency or 1, episodes) * self.longest
+        own = weights
+        alike = width == _WIDTHS[self.config.model.dtype] and layout.tp == layout.pp == 1
+        if rollout.engine == "local" and alike and not rollout.offload:
+            own = width * _never_borrowed(model)
+        extra = _SERVING if self.gpu else weights  # on a CPU, the packed copy
+        return EngineMemory(own, own, own + extra + tokens * per_token, tokens)
+
     def fits(self, layout: Layout) -> bool:
         """The engine must have room for a whole group."""
+        assert self.gpu
         estimate, rollout = self.estimate(layout), self.config.rollout
         room = (
             rollout.replay
@@ -131,17 +164,6 @@ class Job:
             if tp <= per_node and not training_problem(self.model, layout):
                 yield layout
 
-    def _activations(self, layout: Layout, width: int) -> float:
-        """The first stage keeps a micro-batch for each stage, which is as much as all layers of one."""
-        model, train = self.model, self.config.train
-        tokens = max(train.micro_batch_tokens, self.longest) / layout.cp
-        stream = model.hidden / (layout.tp if layout.sequence else 1)
-        attention = 4 * (model.heads + model.kv_heads) * model.head_dim
-        mlp = model.active_experts * (4 * model.expert_ffn + 2 * model.hidden) or 4 * model.ffn
-        layer = 6 * stream + (attention + mlp) / layout.tp
-        kept = model.layers * stream + 2 * layer if train.recompute else (model.layers + 1) * layer
-        return width * (tokens * kept + model.vocab * model.hidden / layout.tp) + CHUNK_BYTES["cuda"]
-
 
 def model_state(model: Architecture, layout: Layout, pp_rank: int, width: int) -> State:
     layers = [layer for stage in stage_layers(model, layout)[pp_rank :: layout.pp] for layer in stage]
@@ -168,3 +190,10 @@ def _layer_parameters(model: Architecture) -> Counter[tuple[int | None, str]]:
 @cache
 def _engine_parameters(model: Architecture, tp: int) -> int:
     return sum(shard.size for shard in sglang_placement(model, tp, tp).shards(0))
+
+
+@cache
+def _never_borrowed(model: Architecture) -> int:
+    """The parameters that the local engine lays out differently from Megatron."""
+    entries = [e for e in parameter_table(model) if e.split is Split.QKV or e.expert is not None]
+    return sum(math.prod(shape) for entry in entries for shape in entry.tensors.values())

@@ -98,7 +98,7 @@ class RolloutConfig:
         None, "The local engine's precision; `model.dtype` by default.", one_of("float32", "bfloat16")
     )
     seeded: bool | None = key(
-        None, "Give SGLang each request's seed, which slows its sampler on GPUs; on by default on CPU."
+        None, "Let `run.seed` fix SGLang's samples, which slows its sampler on GPUs; on by default on CPU."
     )
     max_concurrency: int | None = key(
         None, "Episodes that a replica runs at once: by default 64 locally and 1,024 on SGLang.", POSITIVE

@@ -93,7 +93,7 @@ class OutputHead:
             return torch.mm(hidden, self.weight.T, out=out)
         if self.weight.is_cuda:
             return torch.mm(hidden, self.weight.T, out_dtype=torch.float32, out=out)
-        # oneDNN cannot write in place, and a CPU has no product of bf16 into fp32. Tiles keep the copies small.
+        # oneDNN cannot write in place, nor a CPU multiply bf16 into fp32. Tiles keep the copies small.
         hidden = hidden.float()
         for weight, part in zip(self.weight.split(_CPU_TILE), out.split(_CPU_TILE, 1), strict=True):
             part.copy_(project(hidden, weight.float()))

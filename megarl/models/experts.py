@@ -24,7 +24,7 @@ class StackedExperts(torch.nn.Module):
         self._fused_swiglu, self._grouped = config.bias_activation_fusion, config.moe_grouped_gemm
 
     def forward(self, hidden: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        """`hidden` [rows, hidden] is sorted by expert, `counts` [experts] is on the host, `weights` is [rows]."""
+        """`hidden` [rows, hidden] is sorted by expert, as `weights` [rows] is. `counts` is on the host."""
         multiply = grouped_product if self._grouped and len(hidden) else product_by_expert
         activate = fused_swiglu if self._fused_swiglu else swiglu
         activated = activate(multiply(hidden, self.gate_up, counts), weights[:, None])

@@ -209,8 +209,8 @@ def _fused(
 def _shard(
     name: str, entries: Sequence[Entry], ranges: Sequence[list[_Range]], tp: int, stacked: bool = False
 ) -> Shard:
-    pieces = []
-    for number, (entry, parts) in enumerate(zip(entries, ranges, strict=True)):
+    entry, pieces = entries[0], []
+    for number, parts in enumerate(ranges):
         offset = 0
         for tensor, start, stop in parts:
             if start < stop:

@@ -15,6 +15,7 @@ def peak_memory(mesh: Mesh) -> dict[str, float]:
     own = {"memory/host_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
     if mesh.device.type == "cuda":
         own["memory/device_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        own["memory/reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
         torch.cuda.reset_peak_memory_stats()
     ranks = mesh.gather(own)
     return {name: max(rank[name] for rank in ranks) for name in own}

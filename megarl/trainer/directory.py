@@ -25,6 +25,7 @@ _OUTPUTS = (
     "metrics.jsonl",
     "profile",
     "rollouts",
+    "stop_reason",
     "tensorboard",
     "trajectories",
     "versions.json",

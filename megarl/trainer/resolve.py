@@ -8,6 +8,7 @@ import torch
 
 from megarl.config import Config
 from megarl.distributed import Layout
+from megarl.engines.sglang.installation import check_cuda_build
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
 from megarl.models.architecture import longest_context
@@ -22,10 +23,12 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
     config = settle(config, source, world, on_cuda)
     if config.model.layers == "auto" and config.model.dtype == "float32" and config.parallel.cp > 1:
         config.model.layers = "local"  # Transformer Engine has no attention for this
-    config.model.layers = _layers(config.model.layers, on_cuda)
+    config.model.layers = choose_layers(config.model.layers, on_cuda)
     if config.rollout.engine == "sglang" and not config.rollout.replay:
-        find_python(config.rollout)
-        check_allocator(os.environ if on_cuda else {})
+        python = find_python(config.rollout)
+        if on_cuda:
+            check_allocator(os.environ)
+            check_cuda_build(python)
     return config
 
 
@@ -57,7 +60,7 @@ def settle(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Con
     return config
 
 
-def _layers(choice: str, on_cuda: bool) -> str:
+def choose_layers(choice: str, on_cuda: bool) -> str:
     if choice == "local":
         return choice
     problem = "there is no GPU"

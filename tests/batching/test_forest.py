@@ -1,11 +1,16 @@
+from itertools import pairwise
+
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention.bias import causal_lower_right
 
-from megarl.batching.attention import ForestAttention
+from megarl.batching.attention import ForestAttention, VarlenAttention
 from megarl.batching.forest import Partition, build_forest
+from megarl.batching.selfcheck import check_attention
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=20), max_size=7)
 
@@ -46,3 +51,39 @@ def test_attention_in_a_forest_is_that_of_each_sequence_alone(sequences, share, 
         assert (sum(place >= 0 for place in places) == 1).all()
         for output, place in zip(outputs, places, strict=True):
             torch.testing.assert_close(output[place[place >= 0]], expected[place >= 0])
+
+
+def flash_attention(query, key, value, query_offsets, key_offsets, max_q, max_k, window_size, **options):
+    """What torch documents for `varlen_attn`, which does not run on a CPU."""
+    assert window_size == (-1, 0) and query_offsets.dtype == key_offsets.dtype == torch.int32
+    assert query_offsets.diff().max() <= max_q and key_offsets.diff().max() <= max_k
+    outputs = []
+    for own, seen in zip(pairwise(query_offsets), pairwise(key_offsets), strict=True):
+        q, k, v = (x.transpose(0, 1) for x in (query[slice(*own)], key[slice(*seen)], value[slice(*seen)]))
+        mask = causal_lower_right(q.shape[1], k.shape[1])._materialize()
+        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("cp", [1, 2, 3])
+def test_flash_attention_is_told_the_right_sequences_at_any_cp(monkeypatch, cp):
+    monkeypatch.setattr("megarl.compat.varlen.varlen_attn", flash_attention)
+    check_attention(VarlenAttention, (4, 2, 8), torch.float32, torch.device("cpu"), share=False, cp=cp)
+    monkeypatch.setattr("megarl.compat.varlen.varlen_attn", lambda query, key, value, *a, **k: query)
+    with pytest.raises((ValueError, RuntimeError)):
+        check_attention(VarlenAttention, (4, 2, 8), torch.float32, torch.device("cpu"), share=False, cp=cp)
+
+
+def test_no_mask_is_made_for_attention_that_is_never_called():
+    """Transformer Engine attends by itself, and at 128k tokens and CP 4 a mask would take 8 GiB."""
+    (forest, _), *_ = forests([[1] * 4096], share=False, cp=4)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        ForestAttention(forest)
+    assert sum(event.self_cpu_memory_usage for event in profile.events()) == 0
+
+
+@pytest.mark.parametrize("sequences", [[], [[5]], [[5], [6]]])
+@pytest.mark.parametrize("cp", [1, 2])
+def test_every_rank_has_a_sequence_of_more_than_one_token_as_transformer_engine_needs(sequences, cp):
+    for forest, _ in forests(sequences, share=False, cp=cp):
+        assert forest.longest // cp >= 2

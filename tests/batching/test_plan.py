@@ -99,3 +99,11 @@ def test_a_rank_that_starts_inside_a_group_is_charged_for_its_prompt(groups, eac
     index = make_index([[[(1152, 1024 * bool(n))] for n in range(8)]] * groups)
     plans = [plan_updates(index, Limits(8, 4096), rank)[0] for rank in range(8)]
     assert [sum(map(len, plan.micro_batches)) for plan in plans] == [each] * 8
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "shares"), [(2000, 500, True), (1000, 500, True), (1000, 16_000, False)]
+)
+def test_prefixes_are_shared_unless_the_dearer_attention_outweighs_the_tokens_saved(prompt, reply, shares):
+    index = make_index([[[(prompt + reply, prompt * bool(n))] for n in range(8)]])
+    assert Limits(1, 32_768, attention_parity=6 * 1024).suited_to(index).share_prefixes == shares

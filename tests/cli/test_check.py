@@ -88,7 +88,15 @@ def test_the_recipes_for_real_hardware_pass(path, tmp_path, capsys):
         main(["check", path.parent.name, str(path), f"model.path={model}", *maths(tmp_path), "--gpus", gpus])
         == 0
     )
-    assert "warning" not in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "warning" not in output and "4.0 for CUDA and NCCL, and 4.0 for fragmentation" in output
+
+
+def test_llama_70b_fits_on_one_node_only_with_its_optimizer_on_the_host(tmp_path):
+    model = describe("meta-llama/Llama-3.1-70B", tmp_path / "model")
+    command = ["check", "grpo", f"model.path={model}", "reward.fn=exact_match", *maths(tmp_path), "--gpus=8"]
+    command += ["parallel.tp=8", "rollout.tp=8", "train.recompute=true"]
+    assert [main([*command, f"train.optimizer_offload={on}"]) for on in (False, True)] == [1, 0]
 
 
 def test_an_environment_whose_step_always_raises_is_refused(models, tmp_path, capsys):
@@ -101,7 +109,8 @@ def test_an_environment_whose_step_always_raises_is_refused(models, tmp_path, ca
 def test_without_gpus_it_checks_the_run_that_a_laptop_would_make(models, tmp_path, capsys):
     command = ["check", "grpo", "--gpus=0", *overrides(small_job(models["llama"], tmp_path))]
     assert (main(command), main([*command, "rollout.tp=2"])) == (0, 2)
-    assert "in float32 on CPU" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "in float32 on CPU" in output and "Estimated GiB in the fullest trainer process" in output
 
 
 def test_one_long_row_among_many_decides_whether_it_fits(tmp_path):

@@ -1,5 +1,6 @@
 import asyncio
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,12 +8,14 @@ import torch
 
 import megarl
 from megarl.config import ModelConfig, TrainConfig
+from megarl.engines.local import graph
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.local.sampling import sample
 from megarl.engines.protocol import Request, Sampling
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle
-from tests.support.tiny import END, EOS, KINDS
+from tests.support.running import small_job, train_here
+from tests.support.tiny import END, EOS, KINDS, make_model
 
 
 def start(folder, mesh, bucket_mb=1):
@@ -121,3 +124,126 @@ def test_without_offloading_the_engine_copies_only_the_weights_that_megatron_int
     torch.testing.assert_close(
         engine.model.state_dict(), oracle.load_model(models["llama"]).state_dict(), rtol=0, atol=0
     )
+
+
+def decode(engine, requests):
+    done = {number: each for ended in engine.decoder.decode(requests) for number, each in ended.items()}
+    return [done[number] for number in range(len(requests))]
+
+
+def assert_like_transformers(folder, requests, completions):
+    model = oracle.load_model(folder)
+    for request, completion in zip(requests, completions, strict=True):
+        row = oracle.make_row(0, 0, request.prompt.tolist(), list(completion.token_ids), 0)
+        expected = oracle.token_scores(model, row, 0.7)[0]
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=2e-5)
+
+
+def tokens_fed(engine):
+    counts = []
+    engine.model.model.embed_tokens.register_forward_hook(lambda _, ids, out: counts.append(ids[0].numel()))
+    return counts
+
+
+def next_turn(request, completion, observation):
+    prompt = np.r_[request.prompt, completion.token_ids, observation]
+    return replace(request, order=(request.episode, request.order[-1] + 1), prompt=prompt)
+
+
+def replay_by_calling(monkeypatch):
+    """A CPU has no graphs. This keeps their rule that the inputs are fixed tensors, and counts captures."""
+    captures = []
+    monkeypatch.setattr(graph, "capture", lambda step: captures.append(1) or step)
+    return captures
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_later_turn_computes_only_its_new_tokens_whoever_ends_joins_or_rewrites_history(
+    models, mesh, monkeypatch, graphs
+):
+    replay_by_calling(monkeypatch)
+    engine = start(models["qwen3"], mesh)
+    engine.decoder.uses_graphs, fed = graphs, tokens_fed(engine)
+    first = [replace(r, max_new_tokens=2 + 3 * (r.seed % 3)) for r in requests_for(PROMPTS, 2, 0)]
+    replies = decode(engine, first)
+    second = [next_turn(first[n], replies[n], [20, 21]) for n in (0, 2, 5)]
+    second[1].prompt[4] = 30  # of the opening's 7 tokens, 4 still stand
+    second.append(Request((9, 0), np.array([40, 41, 42]), 5, Sampling(0.7), 9))
+    second.append(next_turn(first[4], replies[4], [50] * 90))  # for which the cache grows
+    fed.clear()
+    assert_like_transformers(models["qwen3"], first + second, replies + decode(engine, second))
+    assert fed[0] == 3 + (len(second[1].prompt) - 4) + 3 + 3 + 91
+    assert engine.decoder.uses_graphs == graphs
+
+
+def test_finished_sequences_leave_the_batch_and_the_cache_stays_where_it_is(models, mesh):
+    engine = start(models["llama"], mesh)
+    requests = [replace(r, max_new_tokens=[4, 1, 3, 2][r.seed]) for r in requests_for([[5, 6, 7]], 4, 0)]
+    fed = tokens_fed(engine)
+    places = {engine.decoder.cache.keys[0].data_ptr() for _ in engine.decoder.decode(requests)}
+    assert (fed, len(places)) == ([3, 3, 2, 1], 1)
+
+
+def test_new_weights_and_the_end_of_all_episodes_empty_the_cache(models, mesh):
+    engine, requests = start(models["llama"], mesh), requests_for(PROMPTS, 1, 3)
+    generate(engine, requests)
+    assert engine.decoder.cache.slots == 0
+    decode(engine, requests)
+    source = Pretrained(str(make_model(models.root / "other llama", "llama", seed=1)))
+    actor = megarl.Actor(source, ModelConfig(dtype="float32", layers="local"), TrainConfig(), mesh)
+    engine.load(actor.weights(1), 2)
+    assert_like_transformers(source.folder, requests, decode(engine, requests))
+
+
+def test_one_graph_serves_a_whole_batch_and_draws_the_same_tokens(models, mesh, monkeypatch):
+    captures, requests = replay_by_calling(monkeypatch), requests_for(PROMPTS, 4, 100)
+    engine = start(models["mixtral"], mesh)
+    plain = generate(engine, requests)
+    engine.decoder.uses_graphs = True
+    assert [c.token_ids for c in generate(engine, requests)] == [c.token_ids for c in plain]
+    assert len(captures) == 1
+
+
+def test_a_graph_that_computes_something_else_is_given_up_with_a_warning(models, mesh, monkeypatch, caplog):
+    replay_by_calling(monkeypatch)
+    monkeypatch.setattr("megarl.kernels.torch_ops.attend_to_cache", lambda query, *rest: query)
+    engine, requests = start(models["llama"], mesh), requests_for(PROMPTS, 1, 6)
+    engine.decoder.uses_graphs = True
+    assert_like_transformers(models["llama"], requests, generate(engine, requests))
+    assert "without a CUDA graph" in caplog.text and "logits are off" in caplog.text
+
+
+@pytest.mark.parametrize("on_intel", [False, True])
+def test_wide_weights_are_fused_and_packed_and_give_the_same_logprobs(tmp_path, mesh, monkeypatch, on_intel):
+    monkeypatch.setattr("megarl.compat.cpu_matmul._ON_INTEL", on_intel)
+    shape = dict(hidden_size=512, intermediate_size=512, vocab_size=600, num_hidden_layers=1)
+    folder = make_model(tmp_path, "qwen2", initializer_range=0.02, **shape)
+    engine, requests = start(folder, mesh), requests_for([[5, 6, 7], range(10, 90)], 2, 20)
+    with torch.profiler.profile() as profile:
+        completions = generate(engine, requests)
+    assert_like_transformers(folder, requests, completions)
+    counts = {event.key: event.count for event in profile.key_averages()}
+    if torch.backends.mkldnn.is_available():  # QKV, the output, gate and up, down, and the head
+        assert counts["mkldnn::_reorder_linear_weight"] == 5
+
+
+def test_draws_fall_where_the_cumulative_distribution_says_in_a_large_vocabulary():
+    logits = 4 * torch.randn(1, 1001, generator=torch.Generator().manual_seed(0))
+    logits[0, [0, 127, 128, 1000]] = -math.inf
+    draws = torch.cat([torch.arange(5000, dtype=torch.float64) / 5000, torch.tensor([1.0]).double() - 2**-53])
+    tokens, logprobs = sample(logits.expand(len(draws), -1), Sampling(1.0), draws)
+    exact = logits[0].double().softmax(0)
+    assert (exact[tokens] > 0).all()
+    assert (exact.cumsum(0)[tokens] > draws - 1e-6).all()
+    assert ((exact.cumsum(0) - exact)[tokens] < draws + 1e-6).all()
+    torch.testing.assert_close(logprobs.double(), exact[tokens].log(), rtol=0, atol=1e-5)
+
+
+def test_generation_in_bf16_beside_training_in_fp32(models, tmp_path, capsys):
+    settings = small_job(models["llama"], tmp_path, rollout__dtype="bfloat16")
+    for step in train_here(settings):
+        assert 1e-4 < step["rollout/logprob_gap"] < 0.03
+    assert "differ from the trainer's" not in capsys.readouterr().out
+    assert {tensor.dtype for tensor in oracle.read_tensors(tmp_path / "run/hf").values()} == {torch.float32}
+    with pytest.raises(megarl.UserError, match=r"rollout\.dtype may differ"):
+        train_here(settings | {"rollout.engine": "sglang"})

@@ -1,7 +1,9 @@
 import pytest
 
 from megarl.distributed import Layout
-from megarl.models.placement import megatron_placement
+from megarl.models.architecture import Architecture
+from megarl.models.families import FAMILIES
+from megarl.models.placement import megatron_placement, stage_layers
 from megarl.models.pretrained import Pretrained
 
 
@@ -19,3 +21,21 @@ def test_transformer_engine_names_are_those_that_megatron_maps_the_local_ones_to
     for old, new in renames.items():
         local = [name.replace(f".{old}", f".{new}") for name in local]
     assert local == te
+
+
+@pytest.mark.parametrize(
+    ("vocab", "pp", "vpp", "sizes"),
+    [
+        (151_936, 1, 1, [36]),
+        (151_936, 2, 1, [20, 16]),  # the head is worth 3.2 layers
+        (151_936, 4, 1, [10, 10, 10, 6]),
+        (151_936, 4, 2, [5, 5, 5, 5, 5, 5, 5, 1]),
+        (151_936, 18, 2, [1] * 36),
+        (1000, 4, 1, [9, 9, 9, 9]),
+    ],
+)
+def test_the_last_stage_of_qwen3_8b_gives_up_layers_for_its_head(vocab, pp, vpp, sizes):
+    model = Architecture(FAMILIES["qwen3"], 36, 4096, 32, 8, 128, 12_288, vocab, tied=False)
+    stages = stage_layers(model, Layout(pp, pp=pp, vpp=vpp))
+    assert list(map(len, stages)) == sizes
+    assert [layer for stage in stages for layer in stage] == list(range(36))

@@ -1,9 +1,14 @@
-"""Folders with the published shapes of real models, and no weights."""
+"""Folders that describe real models and hold no weights: their real config.json, or else their shapes."""
 
 import json
+import shutil
 
+import pytest
+
+from tests.support.running import ROOT
 from tests.support.tiny import make_tokenizer
 
+CONFIGS = ROOT.parent / "shared/data/configs"  # third parties' files
 _KEYS = "model_type num_hidden_layers hidden_size intermediate_size"
 _KEYS += " num_attention_heads num_key_value_heads head_dim"
 SHAPES = {
@@ -18,6 +23,12 @@ SHAPES = {
 
 
 def describe(name, folder):
+    make_tokenizer().save_pretrained(folder)
+    if (real := CONFIGS / f"{name.partition('/')[2]}.json").exists():
+        shutil.copy(real, folder / "config.json")
+        return folder
+    if name not in SHAPES:
+        pytest.skip(f"needs {real}")
     sizes, more = SHAPES[name]
     config = dict(
         zip(_KEYS.split(), sizes, strict=True),
@@ -26,6 +37,5 @@ def describe(name, folder):
         max_position_embeddings=32_768,
         **more,
     )
-    make_tokenizer().save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -131,10 +131,19 @@ def test_no_collective_runs_after_an_exception(models, tmp_path, monkeypatch):
             collectives.groups.clear()
             raise RunError("injected")
 
-        monkeypatch.setattr("megarl.engines.local.engine.decode", fail)
+        monkeypatch.setattr("megarl.engines.local.decoding.sample", fail)
         with pytest.raises(RunError, match="injected"):
             train_here(small_job(models["llama"], tmp_path, rollout__offload=True))
     assert not collectives.groups
+
+
+def test_an_engine_that_is_lost_between_rollouts_restarts_on_an_empty_device(parts):
+    hybrid, engine, _ = parts
+    hybrid.start()
+    engine.lost, engine.seen = "it died during training", []
+    with hybrid.serving():
+        assert ("start", set()) in engine.seen
+        assert (engine.holding, engine.version) == (set(Memory), 1)
 
 
 def test_a_lost_engine_restarts_on_an_empty_device_and_gets_the_current_weights_up_to_a_limit(parts):
@@ -151,3 +160,11 @@ def test_a_lost_engine_restarts_on_an_empty_device_and_gets_the_current_weights_
                 ("load", {"parameters"}),
                 ("resume cache", set()),
             ]
+
+
+def test_an_offloaded_optimizer_never_makes_a_master_weight_on_the_device(models, mesh):
+    """Megatron's optimizer would leave one on each parameter."""
+    source, model = Pretrained(str(models["llama"])), ModelConfig(dtype="bfloat16", layers="local")
+    for on_host in (False, True):
+        actor = megarl.Actor(source, model, TrainConfig(optimizer_offload=on_host), mesh)
+        assert {hasattr(parameter, "main_param") for parameter in actor.parameters.values()} == {not on_host}

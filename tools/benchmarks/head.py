@@ -76,27 +76,35 @@ class Problem:
         return torch.autograd.grad(loss, [self.hidden, self.weight])
 
 
-def measure(way: Callable[[], object], device: torch.device, repeats: int = 3) -> tuple[float, float]:
-    """The median seconds, and the most MiB beyond what was in use before."""
-
-    def kibibytes(field: str) -> int:
-        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-    if on_cuda := device.type == "cuda":
-        way()  # compiles
+def reset_peak(device: torch.device) -> int:
+    """Returns the bytes in use: resident on a CPU, and reserved on a GPU."""
+    if device.type == "cuda":
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     else:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before, seconds = torch.cuda.memory_allocated() if on_cuda else kibibytes("VmRSS") << 10, []
+        Path("/proc/self/clear_refs").write_text("5")
+    return peak_bytes(device)
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved()
+    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+
+def measure(way: Callable[[], object], device: torch.device, repeats: int = 3) -> tuple[float, float]:
+    """The median seconds, and the most MiB beyond what was in use before."""
+    if on_cuda := device.type == "cuda":
+        way()  # compiles
+    before, seconds = reset_peak(device), []
     for _ in range(repeats):
         began = time.perf_counter()
         way()
         if on_cuda:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - began)
-    peak = torch.cuda.max_memory_allocated() if on_cuda else kibibytes("VmHWM") << 10
-    return median(seconds), (peak - before) / 2**20
+    return median(seconds), (peak_bytes(device) - before) / 2**20
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +13,7 @@ import torch
 
 import megarl
 from megarl.batching.plan import Limits, plan_updates
+from megarl.cli.memory import Job
 from megarl.distributed import Layout, Mesh, open_mesh
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.store import Rollout, Shelf
@@ -53,7 +54,7 @@ class Measured:
 
 
 class Bench:
-    """An actor whose weights never move."""
+    """An actor whose updates only compute the gradient."""
 
     def __init__(self, model: str, mesh: Mesh, *changes: str) -> None:
         source = Pretrained(model)
@@ -62,7 +63,7 @@ class Bench:
         self._config = config = resolve(config, source, 1, mesh.device.type == "cuda")
         self.actor = megarl.Actor(source, config.model, config.train, mesh)
 
-    def update(self, samples: Sequence[Sample], share: bool) -> Measured:
+    def update(self, samples: Sequence[Sample], share: bool, keep_gradient: bool = True) -> Measured:
         self._config.train.share_prefixes = share
         actor, algorithm = self.actor, megarl.Algorithm(self._config)
         with tempfile.TemporaryDirectory() as folder, patch.object(actor.optimizer, "step", lambda: 0.0):
@@ -72,9 +73,22 @@ class Bench:
             experience = algorithm.observe(actor.prepare(rollout, algorithm), actor, None)
             metrics = actor.update(experience, algorithm.advantages(experience), algorithm)
             seconds = time.perf_counter() - began  # reading the metrics has waited for the device
-        return Measured(
-            metrics, seconds, torch.cat([p.main_grad.flatten() for p in actor.parameters.values()])
-        )
+        kept = [p.main_grad.flatten() for p in actor.parameters.values()] if keep_gradient else []
+        return Measured(metrics, seconds, torch.cat(kept) if kept else torch.empty(0))
+
+    def step(self) -> None:
+        """One on a gradient of zero, after which Adam has all its memory."""
+        self.actor.optimizer.zero_gradients()
+        self.actor.optimizer.step()
+
+    def estimate(self, longest: int) -> tuple[float, float]:
+        """The bytes that `megarl check` expects in training, less its margin; and the activations."""
+        mesh, config = self.actor.mesh, self._config
+        gpu = torch.cuda.mem_get_info()[1] if mesh.device.type == "cuda" else None
+        without_engine = replace(config, rollout=replace(config.rollout, replay="anything"))
+        job = Job(self.actor.source.architecture, without_engine, gpu, longest, critic=False)
+        estimate = job.estimate(mesh.layout)
+        return estimate.training - job.margin, estimate.activations
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

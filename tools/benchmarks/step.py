@@ -1,32 +1,35 @@
-"""Seconds a step and peak memory on a workload, beside TRL."""
+"""Seconds a step and peak memory on a workload, beside TRL and the last release."""
 
 import argparse
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import psutil
 
-from tools.benchmarks.workloads import WORKLOADS, read_steps, settings, write_rows
+from tools.benchmarks.releases import RELEASE, tree_of
+from tools.benchmarks.workloads import read_steps, settings, write_rows
 
-# With the matrix library that TRL gets, which leaves only the difference in work.
-WITH_MKL = """
-import runpy, torch
-torch.backends.mkldnn.enabled = False
-runpy.run_module("megarl.recipes.grpo", run_name="__main__")
-"""
+TRAINERS = {
+    RELEASE: ["rollout.engine=local"],
+    "local": ["rollout.engine=local"],
+    "local-bf16": ["rollout.engine=local", "rollout.dtype=bfloat16"],
+    "sglang": ["rollout.engine=sglang"],
+}
 
 
-def peak_gib(command: list[str]) -> float:
+def peak_gib(command: list[str], folder: Path) -> float:
     """Runs it, and returns the most that it and its children had resident, sampled 10 times a second."""
     with tempfile.TemporaryFile("w+") as log:
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        process, peak = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment), 0
+        process = psutil.Popen(command, cwd=folder, stdout=log, stderr=subprocess.STDOUT, env=environment)
+        peak = 0
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 peak = max(
@@ -39,41 +42,47 @@ def peak_gib(command: list[str]) -> float:
     return peak / 2**30
 
 
+def command_for(trainer: str, rows: Path, folder: Path, options: argparse.Namespace) -> list[str]:
+    if trainer == "trl":
+        arguments = options.workload, rows, folder, options.steps
+        return [os.path.abspath(options.trl_python), "-m", "tools.benchmarks.trl_peer", *map(str, arguments)]
+    ours = settings(options.workload, rows, folder, options.steps)
+    return [sys.executable, "-m", "megarl.recipes.grpo", *ours, *TRAINERS[trainer]]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--steps", type=int, default=5, help="the first is not counted")
+    parser.add_argument("workload", choices=["short", "gsm8k"])
+    parser.add_argument("--steps", type=int, default=5, help="in a run; the first is not counted")
+    parser.add_argument("--rounds", type=int, default=3, help="in each, every trainer runs once")
     parser.add_argument(
-        "--trainers", nargs="+", default=["trl", "local", "local-mkl", "sglang"], help="the first is the base"
+        "--trainers", nargs="+", choices=["trl", *TRAINERS], default=["trl", RELEASE, "local"]
     )
     parser.add_argument("--trl-python", default=".venv-trl/bin/python")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl")
     options = parser.parse_args()
     if options.workload == "gsm8k" and not options.gsm8k:
         parser.error("this workload needs --gsm8k")
-    print("| Trainer | Seconds a step | Speed-up | Tokens a reply | Peak GiB |")
-    base = 0.0
+    steps: dict[str, list[dict[str, float]]] = {trainer: [] for trainer in options.trainers}
+    memory = dict.fromkeys(options.trainers, 0.0)
     with tempfile.TemporaryDirectory() as scratch:
         rows = write_rows(options.workload, Path(scratch, "rows.jsonl"), options.gsm8k)
-        for trainer in options.trainers:
-            folder = Path(scratch, trainer)
-            if trainer == "trl":
-                command = [options.trl_python, "-m", "tools.benchmarks.trl_peer"]
-                command += map(str, (options.workload, rows, folder, options.steps))
-            else:
-                engine, _, mkl = trainer.partition("-")
-                command = [sys.executable, *(["-c", WITH_MKL] if mkl else ["-m", "megarl.recipes.grpo"])]
-                command.append(f"rollout.engine={engine}")
-                command += settings(options.workload, rows, folder, options.steps)
-            memory, steps = peak_gib(command), read_steps(folder)[1:]
-            seconds, length = (
-                fmean(s[key] for s in steps) for key in ("time/step", "rollout/response_tokens")
-            )
-            base = base or seconds
-            print(
-                f"| {trainer} | {seconds:.2f} | {base / seconds:.1f} | {length:.1f} | {memory:.2f} |",
-                flush=True,
-            )
+        for number, trainer in enumerate(options.trainers * options.rounds):
+            folder = Path(scratch, str(number))
+            peak = peak_gib(command_for(trainer, rows, folder, options), tree_of(trainer, Path(scratch)))
+            timed, memory[trainer] = read_steps(folder)[1:], max(memory[trainer], peak)
+            steps[trainer] += timed
+            print(trainer, *(f"{step['time/step']:.2f}" for step in timed), file=sys.stderr, flush=True)
+            shutil.rmtree(folder)
+    seconds = {trainer: median(step["time/step"] for step in each) for trainer, each in steps.items()}
+    bases = [trainer for trainer in ("trl", RELEASE) if trainer in seconds]
+    print(
+        "| Trainer | Seconds a step |", *(f"Over {base} |" for base in bases), "Tokens a reply | Peak GiB |"
+    )
+    for trainer, own in seconds.items():
+        ratios = (f"{seconds[base] / own:.2f} |" for base in bases)
+        length = fmean(step["rollout/response_tokens"] for step in steps[trainer])
+        print(f"| {trainer} | {own:.2f} |", *ratios, f"{length:.1f} | {memory[trainer]:.2f} |")
 
 
 if __name__ == "__main__":

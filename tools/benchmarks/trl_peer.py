@@ -1,4 +1,4 @@
-"""Trains a workload with TRL, in TRL's own environment: trl_peer WORKLOAD ROWS FOLDER STEPS"""
+"""Trains a workload with TRL, in TRL's own environment: trl_peer WORKLOAD ROWS FOLDER STEPS [MODEL]"""
 
 import json
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import torch
 import transformers
 import trl
 
@@ -27,6 +28,8 @@ class Recorder(transformers.TrainerCallback):
     def on_log(self, *unused: Any, logs: Any = None, **more: Any) -> None:
         if length := logs.get("completions/mean_length"):
             row = {"time/step": time.perf_counter() - self._began, "rollout/response_tokens": length}
+            if torch.cuda.is_available():
+                row["memory/reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
             with self._path.open("a") as file:
                 print(json.dumps(row), file=file)
 
@@ -37,7 +40,7 @@ def score(completions: list[Any], expected: list[str], **unused: Any) -> list[fl
     ]
 
 
-def main(name: str, rows: str, folder: str, steps: str) -> None:
+def main(name: str, rows: str, folder: str, steps: str, model: str = MODEL) -> None:
     work = WORKLOADS[name]
     sizes = dict(
         num_generations=work.group_size,
@@ -46,15 +49,16 @@ def main(name: str, rows: str, folder: str, steps: str) -> None:
         gradient_accumulation_steps=work.prompts * work.group_size // MICRO_BATCH,
     )
     learning = dict(max_steps=int(steps), learning_rate=work.lr, lr_scheduler_type="constant", beta=0.0)
-    # Its defaults of bf16 and recomputation would only slow it on a CPU.
+    # Its default of recomputation would only slow it, and so would bf16 on a CPU.
+    on_gpu = torch.cuda.is_available()
     device = dict(
-        use_cpu=True, bf16=False, gradient_checkpointing=False, model_init_kwargs={"dtype": "float32"}
+        use_cpu=not on_gpu, bf16=on_gpu, gradient_checkpointing=False, model_init_kwargs={"dtype": "float32"}
     )
     output = dict(output_dir=folder, logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True)
     options = trl.GRPOConfig(shuffle_dataset=False, **sizes, **learning, **device, **output)
     prompts = datasets.Dataset.from_list([json.loads(line) for line in Path(rows).read_text().splitlines()])
     trl.GRPOTrainer(
-        MODEL, score, options, prompts, callbacks=[Recorder(Path(folder) / "metrics.jsonl")]
+        model, score, options, prompts, callbacks=[Recorder(Path(folder) / "metrics.jsonl")]
     ).train()
 
 

@@ -18,12 +18,16 @@ class Workload:
     lr: float
 
 
-WORKLOADS = {"short": Workload(4, 8, 8, 2e-5), "gsm8k": Workload(2, 8, 128, 1e-6)}
+WORKLOADS = {
+    "short": Workload(4, 8, 8, 2e-5),
+    "gsm8k": Workload(2, 8, 128, 1e-6),
+    "synthetic": Workload(8, 8, 256, 1e-6),  # for a GPU and random weights, on the rows of `short`
+}
 
 
 def write_rows(name: str, path: Path, gsm8k: Path | None = None) -> Path:
     """`gsm8k` is a JSONL file with a `question` in each row, such as that set's test.jsonl."""
-    if name == "short":
+    if name != "gsm8k":
         draw = random.Random(0)
         pairs = [draw.sample(range(10, 100), 2) for _ in range(512)]
         asked = [

@@ -1,0 +1,68 @@
+"""Checkpoints with random weights, and a tokenizer of one token a character."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models
+
+from megarl.distributed import local_device
+
+Shape = Mapping[str, Any]
+
+QWEN3_06B: Shape = dict(
+    model_type="qwen3",
+    vocab_size=151_936,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_hidden_layers=28,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+    tie_word_embeddings=True,
+    max_position_embeddings=40_960,
+)
+SMALL: Shape = dict(
+    QWEN3_06B,
+    vocab_size=256,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+)
+
+_TEMPLATE = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
+
+
+def with_experts(shape: Shape, experts: int, active: int, width: int) -> Shape:
+    sizes = dict(num_experts=experts, num_experts_per_tok=active, moe_intermediate_size=width)
+    return dict(shape, model_type="qwen3_moe", norm_topk_prob=True, tie_word_embeddings=False, **sizes)
+
+
+def write_model(folder: Path, shape: Shape) -> str:
+    """Unless it is there already. Token 0 ends a reply."""
+    if not folder.exists():
+        torch.manual_seed(0)
+        config, partial = (
+            transformers.AutoConfig.for_model(**shape, eos_token_id=0),
+            folder.with_suffix(".new"),
+        )
+        with local_device():
+            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+                partial
+            )
+        # Letters stand for the whole vocabulary, so that any reply decodes to some text.
+        letters = Tokenizer(models.BPE({_letter(code): code for code in range(shape["vocab_size"])}, []))
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=letters, eos_token="\0", pad_token="\1", chat_template=_TEMPLATE
+        )
+        tokenizer.save_pretrained(partial)
+        partial.rename(folder)
+    return str(folder)
+
+
+def _letter(code: int) -> str:
+    return chr(code if code < 0xD800 else code + 0x800)  # surrogates are no text

@@ -1,0 +1,1 @@
+"""Checks and times every single-GPU path on random weights, with no network."""

@@ -1,0 +1,116 @@
+"""Runs the named checks, or all. Each has a process of its own, and a failure does not stop the rest."""
+
+import argparse
+import contextlib
+import importlib
+import importlib.metadata
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+# Each check's module. The most basic come first, in case the time runs out.
+CHECKS = {
+    "kernels": "correctness",
+    "fusions": "correctness",
+    "gradients": "correctness",
+    "experts": "correctness",
+    "forest": "correctness",
+    "decoding": "correctness",
+    "grpo": "correctness",
+    "shared_tensor": "memory",
+    "offload": "memory",
+    "optimizer_offload": "memory",
+    "recomputation": "memory",
+    "long_sequence": "memory",
+    "time_head": "speed",
+    "time_training": "speed",
+    "time_step": "speed",
+}
+PACKAGES = ("torch", "triton", "transformers", "megatron-core", "transformer-engine", "liger-kernel", "trl")
+
+
+def run_here(name: str, scratch: Path, toy: bool) -> None:
+    """Figures that a check noted before it failed are kept."""
+    from tools.gpu_check.lab import Lab
+
+    lab, result = Lab(scratch, name, toy), {}
+    try:
+        getattr(importlib.import_module(f"tools.gpu_check.{CHECKS[name]}"), name)(lab)
+    except Exception:
+        result["error"] = traceback.format_exc()
+    result |= {"ok": "error" not in result, "figures": lab.figures, **lab.describe()}  # type: ignore[dict-item]
+    (scratch / f"{name}.json").write_text(json.dumps(result))
+
+
+def run_apart(name: str, scratch: Path, options: argparse.Namespace) -> dict[str, Any]:
+    command = [sys.executable, "-m", "tools.gpu_check", name, f"--inside={scratch}", *["--toy"] * options.toy]
+    began, log, answer = time.perf_counter(), scratch / f"{name}.log", scratch / f"{name}.json"
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+    try:
+        ending = f"its process ended with status {process.wait(options.timeout)}"
+    except subprocess.TimeoutExpired:
+        ending = f"it took longer than {options.timeout:g} s"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # with whatever it started
+        process.wait()
+    result = json.loads(answer.read_text()) if answer.exists() else {"ok": False, "error": ending}
+    output_tail = log.read_text(errors="replace")[-4000:]
+    return result | {"seconds": round(time.perf_counter() - began, 1), "output": output_tail}
+
+
+def show(name: str, result: dict[str, Any]) -> None:
+    print(f"{'ok' if result['ok'] else 'FAILED'}: {name} ({result['seconds']:.0f} s)")
+    for label, value in result.get("figures", {}).items():
+        print(f"    {label}: {f'{value:.4g}' if isinstance(value, float) else value}")
+    if not result["ok"]:
+        print(result["output"], result["error"], sep="\n")
+    sys.stdout.flush()
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("make gpu-check ARGS=", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="CHECK", help=", ".join(CHECKS))
+    parser.add_argument("--toy", action="store_true", help="the same steps at a size that a CPU can take")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="rewritten after each check")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for each check (300)")
+    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in CHECKS]:
+        parser.error(f"there is no check {unknown[0]}; these are: {', '.join(CHECKS)}")
+    if options.inside:
+        run_here(options.names[0], options.inside, options.toy)
+        return 0
+    if not (options.toy or importlib.import_module("torch").cuda.is_available()):
+        parser.error("there is no GPU; --toy runs the same steps on a CPU")
+    results: dict[str, Any] = {}
+    report = {"toy": options.toy, "versions": versions(), "checks": results}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in dict.fromkeys(options.names or CHECKS):
+            results[name] = run_apart(name, Path(scratch), options)
+            options.out.write_text(json.dumps(report, indent=1) + "\n")
+            show(name, results[name])
+    passed = sum(result["ok"] for result in results.values())
+    print(f"{passed} passed, {len(results) - passed} failed\nThe figures are in {options.out}.")
+    return int(passed < len(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
