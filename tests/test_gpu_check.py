@@ -27,11 +27,18 @@ def test_a_check_that_runs_out_of_time_does_not_stop_the_next(tmp_path):
     output = run(
         [*COMMAND, "grpo", "kernels", "--toy", "--timeout=0.2", f"--out={tmp_path}/out.json"], 1
     ).stdout
-    checks = json.loads((tmp_path / "out.json").read_text())["checks"]
+    checks = json.loads((tmp_path / "out.json").read_text())
     assert {name: each["error"] for name, each in checks.items()} == dict.fromkeys(
         ["grpo", "kernels"], "it took longer than 0.2 s"
     )
     assert "FAILED: kernels" in output
+
+
+def test_when_the_time_is_up_the_rest_are_named_and_a_later_run_adds_to_the_file(tmp_path):
+    command = [*COMMAND, "--toy", "--minutes=0.003", f"--out={tmp_path}/out.json"]
+    assert 'ARGS="kernels forest"' in run([*command, "grpo", "kernels", "forest"], 1).stdout
+    run([*command, "kernels"], 1)
+    assert list(json.loads((tmp_path / "out.json").read_text())) == ["grpo", "kernels"]
 
 
 def test_an_unknown_check_is_refused_with_the_known_ones():
@@ -41,5 +48,5 @@ def test_an_unknown_check_is_refused_with_the_known_ones():
 @pytest.mark.slow
 def test_a_check_runs_alone_by_name_and_its_figures_land_in_one_file(tmp_path):
     run([*COMMAND, "kernels", "--toy", f"--out={tmp_path}/out.json"])
-    ((name, result),) = json.loads((tmp_path / "out.json").read_text())["checks"].items()
+    ((name, result),) = json.loads((tmp_path / "out.json").read_text()).items()
     assert (name, result["ok"], result["device"], len(result["figures"])) == ("kernels", True, "CPU", 2)

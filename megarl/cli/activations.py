@@ -51,8 +51,8 @@ class Pass:
 
     @property
     def _norm_copies(self) -> int:
-        """Beside its output, a fused norm keeps its input, and the CPU's also the unweighted result."""
-        return 1 if self.on_cuda else 2
+        """Beside its output, a norm keeps its input; on a CPU in bf16, two fp32 tensors instead."""
+        return 1 if self.on_cuda or self.width == 4 else 4
 
     def _in_flight(self, pp_rank: int) -> float:
         """Micro-batches whose activations a rank holds at once in Megatron's schedules."""

@@ -12,6 +12,7 @@ from megarl.cli.activations import Pass
 from megarl.config import Config, ParallelConfig
 from megarl.config.validation import walk
 from megarl.distributed import Layout
+from megarl.engines.local.cache import GROWTH
 from megarl.models.architecture import Architecture
 from megarl.models.layouts import engine_problem, node_problem, training_problem
 from megarl.models.placement import padded_vocab, sglang_placement, stage_layers
@@ -122,7 +123,7 @@ class Job:
         if rollout.engine == "local" and alike and not rollout.offload:
             own = width * _never_borrowed(model)
         extra = _SERVING if self.gpu else weights  # on a CPU, the packed copy
-        return EngineMemory(own, own, own + extra + tokens * per_token, tokens)
+        return EngineMemory(own, own, own + extra + GROWTH * tokens * per_token, tokens)
 
     def fits(self, layout: Layout) -> bool:
         """The engine must have room for a whole group."""

@@ -34,11 +34,11 @@ def prefers_onednn(weight: Tensor) -> bool:
     return _is_large(weight) and weight.dtype == torch.float32 and _onednn_is_on() and not _ON_INTEL
 
 
-def pack(weight: Tensor, rows: int) -> Tensor | None:
-    """A copy in the order in which oneDNN reads it for about so many rows; None if there is no such."""
+def pack(weight: Tensor) -> Tensor | None:
+    """A copy in the order in which oneDNN reads it for few rows; None if there is no such."""
     if not (_is_large(weight) and _onednn_is_on() and (weight.dtype == torch.float32 or has_fast_bf16())):
         return None
-    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
 
 
 def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

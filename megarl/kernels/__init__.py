@@ -5,6 +5,7 @@ The two modules have the same functions, and `ops_for` picks between them.
 
 import importlib
 import os
+from functools import cache
 from types import ModuleType
 
 import torch
@@ -13,4 +14,9 @@ import torch
 def ops_for(tensor: torch.Tensor) -> ModuleType:
     """Triton for CUDA tensors, and for all tensors under Triton's interpreter; else the twins."""
     fused = tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
-    return importlib.import_module(f"megarl.kernels.{'triton_ops' if fused else 'torch_ops'}")
+    return _load("triton_ops" if fused else "torch_ops")
+
+
+@cache
+def _load(name: str) -> ModuleType:
+    return importlib.import_module(f"megarl.kernels.{name}")

@@ -40,8 +40,13 @@ def _stack(shape: tuple[int, int, int], split_axis: int, config: TransformerConf
 
 
 def grouped_product(hidden: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    ends = counts.cumsum(0, dtype=torch.int32).to(hidden.device, non_blocking=True)
-    return F.grouped_mm(hidden, weight.transpose(1, 2), offs=ends)
+    ends = counts.to(hidden.device, non_blocking=True).cumsum(0, dtype=torch.int32)
+    transposed = weight.transpose(1, 2)
+    if transposed.requires_grad and not counts.all():
+        # On a B200, torch is reported to leave the gradient of a group without rows unwritten.
+        idle = (counts == 0).to(hidden.device, non_blocking=True)[:, None, None]
+        transposed.register_hook(lambda gradient: gradient.masked_fill(idle, 0))
+    return F.grouped_mm(hidden, transposed, offs=ends)
 
 
 def product_by_expert(hidden: Tensor, weight: Tensor, counts: Tensor) -> Tensor:

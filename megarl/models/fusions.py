@@ -56,7 +56,7 @@ def fusion_problems(
     checks: dict[str, Callable[[torch.dtype, torch.device], None]] = {
         "swiglu": _check_swiglu,
         "rope": partial(_check_rope, model.head_dim),
-        "gradient_accumulation": _check_gradient_accumulation,
+        "gradient_accumulation": partial(_check_gradient_accumulation, te),
     }
     if model.experts and te:
         checks["permutation"] = _check_permutation
@@ -94,11 +94,19 @@ def _check_rope(head_dim: int, dtype: torch.dtype, device: torch.device) -> None
     compare_with_fp32(fused, plain, {"input": (37, 3, 2 * head_dim)}, dtype, device)
 
 
-def _check_gradient_accumulation(dtype: torch.dtype, device: torch.device) -> None:
+def _check_gradient_accumulation(te: bool, dtype: torch.dtype, device: torch.device) -> None:
     inputs, slopes = torch.randn(2, 37, 48, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     total = torch.ones(48, 48, device=device)
-    megatron_layers.fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32(inputs, slopes, total)
-    require_close("sum", total, 1 + slopes.float().T @ inputs.float(), dtype)
+    if te:
+        from transformer_engine.pytorch import Linear
+
+        linear = Linear(48, 48, bias=False, fuse_wgrad_accumulation=True, params_dtype=dtype, device=device)
+        linear.weight.main_grad = total
+        with torch.enable_grad():
+            linear(inputs.requires_grad_()).backward(slopes)
+    else:
+        megatron_layers.fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32(inputs, slopes, total)
+    require_close("sum", total, 1 + slopes.float().T @ inputs.detach().float(), dtype)
 
 
 def _check_grouped(hidden: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
@@ -116,10 +124,13 @@ def _check_grouped(hidden: int, width: int, dtype: torch.dtype, device: torch.de
 def _check_permutation(dtype: torch.dtype, device: torch.device) -> None:
     chosen = (torch.arange(37, device=device)[:, None] + torch.tensor([0, 2], device=device)) % 5
     routes = F.one_hot(chosen, 6).any(1)
+    sizes, swap = torch.tensor([[30, 44], [1, 0]], device=device)
 
     def there_and_back(tokens: Tensor, probs: Tensor, fused: bool) -> Tensor:
         rows, weights, order, *_ = moe_utils.permute(tokens, routes, probs.float(), 2 * 37, fused=fused)
+        rows, weights = moe_utils.sort_chunks_by_idxs(rows, sizes, swap, probs=weights, fused=fused)
         rows = (rows * weights[:, None]).to(tokens.dtype)
+        rows, _ = moe_utils.sort_chunks_by_idxs(rows, sizes.flip(0), swap, fused=fused)
         return moe_utils.unpermute(rows, order, tokens.shape, routing_map=routes, fused=fused)
 
     shapes = {"input": (37, 64), "weight": (37, 6)}

@@ -11,6 +11,8 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from megarl.compat.cpu_norm import rms_norm
+
 
 @dataclass(kw_only=True)
 class PackedForest(PackedSeqParams):
@@ -45,6 +47,10 @@ class RMSNorm(torch.nn.RMSNorm):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, states: Tensor) -> Tensor:
+        assert self.eps is not None
+        return rms_norm(states, self.weight, self.eps)
 
 
 class ValueHead(torch.nn.Linear):

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from megarl.compat.device_memory import return_to_driver
 from megarl.config import RolloutConfig
 from megarl.engines.protocol import Engine, Memory
 from megarl.errors import RunError
 from megarl.tracking.timing import Stopwatch
 from megarl.workers.actor import Actor
-from megarl.workers.offload import Offloadable, return_to_driver
+from megarl.workers.offload import Offloadable
 
 logger = logging.getLogger(__name__)
 

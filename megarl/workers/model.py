@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, Update
+from megarl.compat.malloc import keep_freed_memory
 from megarl.config import ModelConfig
 from megarl.distributed import Mesh
 from megarl.models.gpt import Build, build_stages
@@ -33,6 +34,8 @@ class ShardedModel:
         value_head: bool = False,
     ) -> None:
         self.source, self.mesh = source, mesh
+        if mesh.device.type == "cpu":
+            keep_freed_memory()
         build = Build(getattr(torch, config.dtype), config.layers == "te", recompute, value_head)
         self.stages = build_stages(source, build, mesh)
         self.placement = megatron_placement(source.architecture, mesh.layout, build.te)

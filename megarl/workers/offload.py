@@ -4,13 +4,12 @@ Megatron's parameters, gradients and optimizer shards are views of a few flat bu
 storages that are emptied and refilled. The same code runs on CPU, where it gains nothing.
 """
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-_MOVING = threading.Lock()  # a checkpoint's thread reads tensors while the run moves them
+from megarl.distributed.exclusive import DEVICE_LOCK
 
 
 class Offloadable:
@@ -27,7 +26,7 @@ class Offloadable:
     def offload(self) -> None:
         if self._away:
             return
-        with _MOVING:
+        with DEVICE_LOCK:
             storages = self._storages()
             for storage in storages:
                 self._away.append((storage, storage.nbytes(), self._save(storage) if self._keep else None))
@@ -37,7 +36,7 @@ class Offloadable:
                 torch.cuda.synchronize()  # only then do the host's copies hold the contents
 
     def restore(self) -> None:
-        with _MOVING:
+        with DEVICE_LOCK:
             for storage, size, saved in self._away:
                 storage.resize_(size)
                 if saved is not None:
@@ -62,7 +61,7 @@ class Offloadable:
 
 def copy_to_host(memories: Sequence[Offloadable], view: Tensor) -> Tensor:
     """A compact copy in memory that is not pinned, whether `view` is on the device now or offloaded."""
-    with _MOVING:
+    with DEVICE_LOCK:
         for memory in memories:
             if pieces := memory.offloaded_bytes(view.untyped_storage()):
                 view = _read(pieces, view)
@@ -77,14 +76,6 @@ def _read(pieces: Sequence[Tensor], view: Tensor) -> Tensor:
         parts.append(piece[max(start, 0) : max(start + size, 0)])
         start -= len(piece)
     return torch.cat(parts).view(view.dtype).as_strided(view.shape, view.stride())
-
-
-def return_to_driver(device: torch.device) -> None:
-    """Lets another process have the memory that was freed here."""
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-        torch.cuda.ipc_collect()
-        torch.cuda.empty_cache()
 
 
 def _pieces(storage: torch.UntypedStorage) -> Sequence[Tensor]:

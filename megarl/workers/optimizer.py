@@ -13,6 +13,7 @@ from megatron.core.distributed import (
 )
 from torch import Tensor
 
+from megarl.compat.device_memory import return_to_driver
 from megarl.config import TrainConfig
 from megarl.distributed import Mesh
 from megarl.errors import RunError
@@ -27,6 +28,7 @@ def wrap_in_ddp(stages: Sequence[Stage], config: TrainConfig) -> list[Any]:
     for parameter in (parameter for stage in stages for parameter in stage.parameters()):
         # Else the weights would be on the device twice while the buffers are made.
         parameter.data = parameter.new_zeros(()).expand_as(parameter)
+    return_to_driver(parameter.device)
     transformer = stages[0].config
     ddp = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
@@ -112,7 +114,9 @@ class Optimizer:
     def _gradient_norm(self) -> float:
         """Without Transformer Engine or apex, Megatron's own would wait for the device at each tensor."""
         total = torch.zeros(1, dtype=torch.float64, device=self._device)
-        if self._counted:
+        if self._device.type == "cpu":  # where torch 2.13's norm is off by 0.05% at ten million elements
+            total += sum(float(gradient @ gradient) for gradient in self._counted)
+        elif self._counted:
             total += torch.stack(torch._foreach_norm(self._counted)).double().square().sum()
         dist.all_reduce(total)
         return math.sqrt(float(total))

@@ -73,7 +73,7 @@ def test_shared_tokens_are_prefilled_once_and_then_one_token_is_fed_at_a_time(mo
         lambda _, ids, out: shapes.append(tuple(ids[0].shape))
     )
     generate(engine, requests_for(PROMPTS, 8, 3))
-    assert shapes == [(1, 8), (1, 24), (1, 24)]
+    assert shapes == [(8,), (24,), (24,)]
 
 
 def test_replies_repeat_to_the_bit_in_whatever_order_they_are_asked_for(models, mesh):
@@ -180,7 +180,7 @@ def test_finished_sequences_leave_the_batch_and_the_cache_stays_where_it_is(mode
     engine = start(models["llama"], mesh)
     requests = [replace(r, max_new_tokens=[4, 1, 3, 2][r.seed]) for r in requests_for([[5, 6, 7]], 4, 0)]
     fed = tokens_fed(engine)
-    places = {engine.decoder.cache.keys[0].data_ptr() for _ in engine.decoder.decode(requests)}
+    places = {engine.decoder.cache.layers[0].data_ptr() for _ in engine.decoder.decode(requests)}
     assert (fed, len(places)) == ([3, 3, 2, 1], 1)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import importlib.metadata
 import json
+import math
 import os
 import signal
 import subprocess
@@ -49,15 +50,15 @@ def run_here(name: str, scratch: Path, toy: bool) -> None:
     (scratch / f"{name}.json").write_text(json.dumps(result))
 
 
-def run_apart(name: str, scratch: Path, options: argparse.Namespace) -> dict[str, Any]:
-    command = [sys.executable, "-m", "tools.gpu_check", name, f"--inside={scratch}", *["--toy"] * options.toy]
+def run_apart(name: str, scratch: Path, toy: bool, seconds: float) -> dict[str, Any]:
+    command = [sys.executable, "-m", "tools.gpu_check", name, f"--inside={scratch}", *["--toy"] * toy]
     began, log, answer = time.perf_counter(), scratch / f"{name}.log", scratch / f"{name}.json"
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
     try:
-        ending = f"its process ended with status {process.wait(options.timeout)}"
+        ending = f"its process ended with status {process.wait(seconds)}"
     except subprocess.TimeoutExpired:
-        ending = f"it took longer than {options.timeout:g} s"
+        ending = f"it took longer than {seconds:.3g} s"
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with whatever it started
@@ -84,12 +85,20 @@ def versions() -> dict[str, str]:
     return found
 
 
+def record(path: Path, name: str, result: dict[str, Any]) -> None:
+    """The file keeps the latest result of each check, also those of earlier runs."""
+    results = json.loads(path.read_text()) if path.exists() else {}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results | {name: result}, indent=1) + "\n")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("make gpu-check ARGS=", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CHECK", help=", ".join(CHECKS))
     parser.add_argument("--toy", action="store_true", help="the same steps at a size that a CPU can take")
-    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="rewritten after each check")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="added to after each check")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each check (300)")
+    parser.add_argument("--minutes", type=float, help="for all of them; those left over are named")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in CHECKS]:
@@ -99,17 +108,20 @@ def main() -> int:
         return 0
     if not (options.toy or importlib.import_module("torch").cuda.is_available()):
         parser.error("there is no GPU; --toy runs the same steps on a CPU")
-    results: dict[str, Any] = {}
-    report = {"toy": options.toy, "versions": versions(), "checks": results}
-    options.out.parent.mkdir(parents=True, exist_ok=True)
+    names = list(dict.fromkeys(options.names or CHECKS))
+    deadline = time.monotonic() + 60 * (options.minutes or math.inf)
+    passed = []
     with tempfile.TemporaryDirectory() as scratch:
-        for name in dict.fromkeys(options.names or CHECKS):
-            results[name] = run_apart(name, Path(scratch), options)
-            options.out.write_text(json.dumps(report, indent=1) + "\n")
-            show(name, results[name])
-    passed = sum(result["ok"] for result in results.values())
-    print(f"{passed} passed, {len(results) - passed} failed\nThe figures are in {options.out}.")
-    return int(passed < len(results))
+        while names and (left := deadline - time.monotonic()) > 0:
+            name = names.pop(0)
+            result = run_apart(name, Path(scratch), options.toy, min(options.timeout, left))
+            record(options.out, name, result | {"toy": options.toy, "versions": versions()})
+            show(name, result)
+            passed.append(result["ok"])
+    print(f"{sum(passed)} passed, {len(passed) - sum(passed)} failed\nThe figures are in {options.out}.")
+    if names:
+        print(f'The time is up. For the rest: make gpu-check ARGS="{" ".join(names)}"')
+    return int(bool(names) or not all(passed))
 
 
 if __name__ == "__main__":

@@ -66,7 +66,8 @@ def experts(lab: Lab) -> None:
 
 
 def _compare_gradients(lab: Lab, model: str, limit: float) -> None:
-    samples = one_prompt(24, 4, 12) if lab.toy else one_prompt(200, 4, 100)
+    # Megatron 0.21 has a kernel for an untied embedding's gradient, from 3,073 tokens on.
+    samples = one_prompt(24, 4, 12) if lab.toy else one_prompt(600, 4, 400)
     expected = _gradients_of_transformers(model, samples, lab.device)
     with open_mesh(Layout()) as mesh:
         for label, recompute, share in (("flat", False, False), ("forest, recomputed", True, True)):
@@ -136,11 +137,12 @@ def decoding(lab: Lab) -> None:
             )  # type: ignore[arg-type]
             for graphs in (False, True)[: 1 + lab.on_cuda]:
                 engine.decoder.uses_graphs, way = graphs, f"{label}, {'graph' if graphs else 'plain'}"
-                for _ in range(2):  # the first compiles
-                    engine.decoder.forget()
-                    began = time.perf_counter()
-                    done = {n: each for ended in engine.decoder.decode(requests) for n, each in ended.items()}
-                lab.figures[f"{way}: ms a token"] = 1000 * (time.perf_counter() - began) / length
+                engine.decoder.forget()
+                done, moments = {}, []
+                for ended in engine.decoder.decode(requests):
+                    done |= ended
+                    moments.append(time.perf_counter())
+                lab.figures[f"{way}: ms a token"] = 1000 * float(np.median(np.diff(moments)))
                 tokens = torch.tensor([*prompts[1], *done[1].token_ids], device=lab.device)
                 with torch.no_grad():
                     logprobs = exact(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])
@@ -173,4 +175,5 @@ def grpo(lab: Lab) -> None:
     first, last = logged[0]["reward/mean"], logged[-1]["reward/mean"]
     gap = max(step["rollout/logprob_gap"] for step in logged)
     lab.figures |= {"first reward": first, "last reward": last, "largest logprob gap": gap}
+    lab.note_peak(max(step.get("memory/reserved_gib", 0) for step in logged))
     assert len(logged) == 12 and last > first + 0.1 and gap < 0.1

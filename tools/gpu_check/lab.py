@@ -46,6 +46,10 @@ class Lab:
         gc.collect()
         return reset_peak(self.device)
 
+    def note_peak(self, gib: float) -> None:
+        """One that a run has measured itself."""
+        self._peak = max(self._peak, int(gib * GIB))
+
     def peak_gib(self, before: int = 0) -> float:
         return (peak_bytes(self.device) - before) / GIB
 

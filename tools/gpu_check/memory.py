@@ -12,8 +12,8 @@ import torch
 
 from megarl.checkpoints.state import tensor_writer
 from megarl.cli.memory import FRAGMENTATION, GIB
+from megarl.compat.device_memory import return_to_driver
 from megarl.distributed import Layout, Mesh, open_mesh
-from megarl.workers.offload import return_to_driver
 from tools.benchmarks.sharing import Bench, one_prompt, relative_error
 from tools.gpu_check.lab import BF16, Lab
 
@@ -82,7 +82,7 @@ def optimizer_offload(lab: Lab) -> None:
                 per_parameter
             )
             # A weight and its gradient are 6 bytes, and a master weight would be 4 more.
-            assert per_parameter < 9 or not on_host or lab.toy
+            assert per_parameter < 8 or not on_host or lab.toy
             bench.update(one_prompt(24, 2, 8), share=False, keep_gradient=False)
             bench.actor.optimizer.step()
             moves.append(_weights(bench).float() - start)

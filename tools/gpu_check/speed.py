@@ -117,5 +117,6 @@ def time_step(lab: Lab) -> None:
     ours = settings(workload, rows, lab.folder / "megarl", steps=3)
     ours += [f"model.path={path}", "model.dtype=auto", "rollout.engine=local", "rollout.offload=false"]
     note("megarl", "megarl.recipes.grpo", *ours, "train.micro_batch_tokens=8192")
+    lab.note_peak(lab.figures.get("megarl: memory/reserved_gib", 0))
     theirs = workload, rows, lab.folder / "trl", 3, path
     _peer(lab, "trl", "pandas", lambda: note("trl", "tools.benchmarks.trl_peer", *theirs))

@@ -1,1 +1,1 @@
-"""The embedded engine, on transformers' own model classes."""
+"""The embedded engine, with a whole model on each rank."""

@@ -1,19 +1,17 @@
-"""Attention over the KV cache, plugged into transformers as an attention function.
+"""Attention over the KV cache.
 
-Each class here is made once for a forward pass, and called by every layer with its number and with
-queries, keys and values of [1, heads, tokens, head_dim]. It returns [1, tokens, heads, head_dim].
+Each class here is made once for a forward pass. Every layer calls it with its number, and with queries,
+keys and values of [tokens, heads, head_dim].
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AttentionInterface
 
 from megarl.batching.attention import ForestAttention, additive_mask
 from megarl.batching.forest import Partition, build_forest, to_device
@@ -21,25 +19,10 @@ from megarl.engines.local.cache import KVCache
 from megarl.kernels import ops_for
 from megarl.samples import Integers
 
-ATTENTION = "megarl"
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 # A prompt whose new tokens would need a larger mask than this is computed from its start, with none.
 _LARGEST_MASK = 1 << 24
-
-
-def _dispatch(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, attend: Attend, **unused: Any
-) -> tuple[Tensor, None]:
-    return attend(module.layer_idx, query, key, value), None
-
-
-AttentionInterface.register(ATTENTION, _dispatch)
-
-
-def _by_token(states: Tensor) -> Tensor:
-    """[tokens, heads, head_dim]"""
-    return states[0].transpose(0, 1)
 
 
 @dataclass(frozen=True)
@@ -93,21 +76,20 @@ class Prefill:
         self.input_ids, self.positions = torch.cat(input_ids), torch.cat(positions)
         self.last_tokens = to_device(np.array([source[-1] for source in sources]), device)
         self._sources = to_device(np.concatenate(sources), device)
-        self._targets = to_device(np.concatenate(targets), device)
-        self._slots = to_device(np.repeat([p.slot for p in prompts], list(map(len, sources))), device)
+        slots = np.repeat([prompt.slot for prompt in prompts], list(map(len, sources)))
+        self._places = cache.places(to_device(slots, device), to_device(np.concatenate(targets), device))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        query, key, value = map(_by_token, (query, key, value))
-        self._cache.write(layer, self._slots, self._targets, key[self._sources], value[self._sources])
+        self._cache.write(layer, self._places, key[self._sources], value[self._sources])
         outputs = [self._continue(layer, query[each.tokens], each) for each in self._continuations]
         if self._attend_forest:
             outputs.insert(0, self._attend_forest(*(x[: self._forest_size] for x in (query, key, value))))
-        return torch.cat(outputs)[None]
+        return torch.cat(outputs)
 
     def _continue(self, layer: int, query: Tensor, continuation: _Continuation) -> Tensor:
         """KV heads serve as the batch, so that those of a group are views of one."""
         slot, length = continuation.slot, continuation.mask.shape[1]
-        keys, values = self._cache.keys[layer], self._cache.values[layer]
+        keys, values = self._cache.layers[layer]
         grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
         keys, values = (
             x[slot, :, None, :length].expand(-1, grouped.shape[1], -1, -1) for x in (keys, values)
@@ -128,7 +110,8 @@ class DecodeSome:
 
     def __init__(self, cache: KVCache, slots: Integers, positions: Integers) -> None:
         self._cache = cache
-        self._slots, self.positions = to_device(slots, cache.device), to_device(positions, cache.device)
+        self.positions = to_device(positions, cache.device)
+        self._places = cache.places(to_device(slots, cache.device), self.positions)
         self._runs = []
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(slots) > 1) + 1), len(slots)]):
             rows = slice(start, stop)
@@ -136,15 +119,13 @@ class DecodeSome:
             self._runs.append(_Neighbours(rows, slice(slots[start], slots[stop - 1] + 1), mask))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        query, key, value = map(_by_token, (query, key, value))
-        self._cache.write(layer, self._slots, self.positions, key, value)
+        self._cache.write(layer, self._places, key, value)
         # Heads that share a KV head act as its several queries, so the cache is read once.
         grouped, outputs = query.unflatten(1, (key.shape[1], -1)), []
         for run in self._runs:
-            held = run.slots, slice(None), slice(run.mask.shape[-1])
-            keys, values = self._cache.keys[layer][held], self._cache.values[layer][held]
+            keys, values = self._cache.layers[layer][:, run.slots, :, : run.mask.shape[-1]].unbind()
             outputs.append(F.scaled_dot_product_attention(grouped[run.rows], keys, values, run.mask))
-        return torch.cat(outputs).flatten(1, 2)[None]
+        return torch.cat(outputs).flatten(1, 2)
 
 
 class DecodeAll:
@@ -154,11 +135,10 @@ class DecodeAll:
     """
 
     def __init__(self, cache: KVCache, positions: Tensor, lengths: Tensor) -> None:
-        self._cache, self.positions, self._lengths = cache, positions, lengths
-        self._slots = torch.arange(cache.slots, device=cache.device)
+        self._cache, self._lengths = cache, lengths
+        self._places = cache.places(torch.arange(cache.slots, device=cache.device), positions)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        query, key, value = map(_by_token, (query, key, value))
-        self._cache.write(layer, self._slots, self.positions, key, value)
-        keys, values = self._cache.keys[layer], self._cache.values[layer]
-        return ops_for(query).attend_to_cache(query, keys, values, self._lengths)[None]
+        self._cache.write(layer, self._places, key, value)
+        keys, values = self._cache.layers[layer]
+        return ops_for(query).attend_to_cache(query, keys, values, self._lengths)

@@ -9,25 +9,25 @@ from torch import Tensor
 from megarl.models.architecture import Architecture
 from megarl.samples import Integers, common_prefix
 
+GROWTH = 1.25  # at least, so that copying costs a constant for each token
 _SPARE_TOKENS = 64
 
 
 class KVCache:
     def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
-        empty = torch.zeros(0, model.kv_heads, 0, model.head_dim, dtype=dtype, device=device)
-        self.keys = [empty] * model.layers  # each [slots, kv heads, room, head_dim]
-        self.values = [empty] * model.layers
+        empty = torch.zeros(2, 0, model.kv_heads, 0, model.head_dim, dtype=dtype, device=device)
+        self.layers = [empty] * model.layers  # keys and values: [2, slots, kv heads, room, head_dim]
         self.dtype, self.device = dtype, device
         self._slot_of: dict[int, int] = {}  # by episode
         self._tokens: dict[int, Integers] = {}  # by episode: those whose keys and values its slot holds
 
     @property
     def slots(self) -> int:
-        return self.keys[0].shape[0]
+        return self.layers[0].shape[1]
 
     @property
     def room(self) -> int:
-        return self.keys[0].shape[2]
+        return self.layers[0].shape[3]
 
     def assign(self, episodes: Sequence[int]) -> list[int]:
         """A slot for each. Any other episode has ended, so its slot is free."""
@@ -50,18 +50,21 @@ class KVCache:
         self._tokens[episode] = tokens
 
     def reserve(self, slots: int, tokens: int) -> None:
-        """Grows by a quarter at least, so that copying costs a constant for each token."""
         if slots <= self.slots and tokens <= self.room:
             return
         slots = max(slots, self.slots)
-        room = self.room if tokens <= self.room else max(tokens, self.room * 5 // 4) + _SPARE_TOKENS
-        for layers in (self.keys, self.values):
-            for layer, states in enumerate(layers):
-                # Zeros, because a masked NaN would still spoil attention's sums.
-                layers[layer] = larger = states.new_zeros(slots, states.shape[1], room, states.shape[3])
-                larger[: len(states), :, : states.shape[2]] = states
+        room = self.room if tokens <= self.room else max(tokens + _SPARE_TOKENS, int(GROWTH * self.room))
+        for layer, states in enumerate(self.layers):
+            # Zeros, because a masked NaN would still spoil attention's sums.
+            self.layers[layer] = larger = states.new_zeros(2, slots, states.shape[2], room, states.shape[4])
+            larger[:, : states.shape[1], :, : states.shape[3]] = states
 
-    def write(self, layer: int, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> None:
-        """`slots` and `positions` are [tokens]; the others are [tokens, kv heads, head_dim]."""
-        self.keys[layer][slots, :, positions] = key
-        self.values[layer][slots, :, positions] = value
+    def places(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """For `write`, from `slots` and `positions` of [tokens]. They hold until the cache grows."""
+        kv_heads = self.layers[0].shape[2]
+        heads = torch.arange(2 * self.slots * kv_heads, device=self.device).view(2, self.slots, kv_heads)
+        return (heads.index_select(1, slots) * self.room + positions[:, None]).flatten()
+
+    def write(self, layer: int, places: Tensor, key: Tensor, value: Tensor) -> None:
+        """`key` and `value` are [tokens, kv heads, head_dim]."""
+        self.layers[layer].flatten(0, 3).index_copy_(0, places, torch.cat([key, value]).flatten(0, 1))

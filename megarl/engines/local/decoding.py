@@ -80,8 +80,8 @@ class Decoder:
     def _prefill(self, running: Sequence[_Sequence], sampling: Sampling) -> list[tuple[int, float]]:
         cache, requests = self.cache, [sequence.request for sequence in running]
         # A graph cannot follow a cache that grows, so it gets all the room at once.
-        ahead = max(request.max_new_tokens for request in requests) if self.uses_graphs else 0
-        cache.reserve(running[-1].slot + 1, max(len(request.prompt) for request in requests) + ahead)
+        lengths = [len(each.prompt) + (each.max_new_tokens if self.uses_graphs else 0) for each in requests]
+        cache.reserve(running[-1].slot + 1, max(lengths))
         prompts = [
             Prompt(sequence.slot, request.prompt, cache.take_prefix(request.episode, request.prompt))
             for sequence, request in zip(running, requests, strict=True)

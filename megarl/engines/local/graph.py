@@ -1,5 +1,6 @@
 """A decode step as one CUDA graph, from the tokens that go in to those that are drawn."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megarl.distributed.exclusive import DEVICE_LOCK
 from megarl.engines.local.attention import DecodeAll
 from megarl.engines.local.cache import KVCache
 from megarl.engines.local.network import Network
@@ -36,11 +38,10 @@ class GraphedStep:
     """It computes every slot. An idle one attends to one token, and writes to the last place of its room."""
 
     def __init__(self, network: Network, cache: KVCache, sampling: Sampling) -> None:
-        self._network, self._sampling = network, sampling
+        self._network, self._cache, self._sampling = network, cache, sampling
         self._shape = cache.slots, cache.room
         self._indices = torch.zeros(3, cache.slots, dtype=torch.int64, device=cache.device)
         self._draws = torch.zeros(cache.slots, dtype=torch.float64, device=cache.device)
-        self._attend = DecodeAll(cache, positions=self._indices[1], lengths=self._indices[2])
         self._replay: Callable[[], Drawn] | None = None
 
     def serves(self, cache: KVCache, sampling: Sampling) -> bool:
@@ -55,18 +56,26 @@ class GraphedStep:
         draws[feed.slots] = feed.draws
         self._indices.copy_(torch.from_numpy(indices))
         self._draws.copy_(torch.from_numpy(draws))
-        self._replay = self._replay or capture(self._step)
+        if self._replay is None:
+            with DEVICE_LOCK:
+                self._replay = capture(self._step)
         return self._replay()
 
     def _step(self) -> Drawn:
-        network = self._network
-        logits = network.logits(network.hidden(self._indices[0], self._attend.positions, self._attend))
+        network, (tokens, positions, lengths) = self._network, self._indices
+        logits = network.logits(network.hidden(tokens, positions, DecodeAll(self._cache, positions, lengths)))
         return Drawn(logits, *sample(logits, self._sampling, self._draws))
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    """Always the same, as torch 2.11 keeps a cuBLAS workspace for every stream that it has seen."""
+    return torch.cuda.Stream()
 
 
 def capture(step: Callable[[], Drawn]) -> Callable[[], Drawn]:
     """`step` is run twice first, which does no harm, as it writes the same keys and values each time."""
-    stream = torch.cuda.Stream()
+    stream = _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()  # compiles kernels and makes the libraries' workspaces

@@ -1,26 +1,30 @@
-"""transformers' model, with its matrix products arranged for decoding."""
+"""The local engine's forward pass, over the parameters of transformers' model.
+
+Decoding multiplies few rows, so the count of operations matters as much as their size. transformers'
+own layer takes about three times as many as the one here.
+"""
 
 import copy
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from megarl.compat.cpu_matmul import pack, project
-from megarl.engines.local.attention import ATTENTION, Attend
+from megarl.compat.cpu_norm import rms_norm
+from megarl.engines.local.attention import Attend
+from megarl.kernels import ops_for
 from megarl.models.pretrained import Pretrained
 
-# Linear layers of one module that take the same input.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# Packed weights gain nothing for fewer rows. Packing costs what it saves in some tens of passes, so it
-# waits until this many have shown that generation will go on.
+# Packed weights gain nothing for fewer rows. Packing costs what it saves in about ten passes, so it
+# waits until as many have shown that generation will go on.
 _PACKED_ROWS = 3
-_PASSES_BEFORE_PACKING = 12
-_USUAL_ROWS = 64
+_PASSES_BEFORE_PACKING = 10
 
 
 class Network:
@@ -28,97 +32,119 @@ class Network:
 
     def __init__(self, source: Pretrained, dtype: torch.dtype, device: torch.device) -> None:
         with no_init_weights(), device:
-            self.model: Any = AutoModelForCausalLM.from_config(
-                copy.deepcopy(source.config), dtype=dtype, attn_implementation=ATTENTION
-            )
+            self.model: Any = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), dtype=dtype)
         self.model.tie_weights()
         self.model.eval().requires_grad_(False)
-        self._products = [
-            _Product(each) for module in self.model.model.modules() for each in _siblings(module)
-        ]
-        self._head = _Product([self.model.lm_head], in_fp32=True)
-        self._passes = 0
+        self._source = source
+        for layer in self.model.model.layers:
+            for linears in _fused_linears(layer).values():
+                _lay_end_to_end(linears)
+        self.forget()
 
     def forget(self) -> None:
         """Frees all that was derived from the weights, which may then change."""
         self._passes = 0
-        for product in (*self._products, self._head):
-            product.forget()
+        for name in ("_layers", "_head"):
+            vars(self).pop(name, None)
 
     def hidden(self, input_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[tokens, hidden] from [tokens]."""
-        self._passes += len(input_ids) >= _PACKED_ROWS
-        if self._passes == _PASSES_BEFORE_PACKING:
+        if len(input_ids) >= _PACKED_ROWS:
             self._passes += 1
-            for product in (*self._products, self._head):
-                product.pack(min(len(input_ids), _USUAL_ROWS))
-        output = self.model.model(
-            input_ids=input_ids[None], position_ids=positions[None], use_cache=False, attend=attend
-        )
-        return output.last_hidden_state[0]
+            if self._passes == _PASSES_BEFORE_PACKING:
+                self._pack()
+        trunk = self.model.model
+        hidden = trunk.embed_tokens(input_ids)
+        # The first argument gives the dtype. Each angle comes twice, once for each half of a head.
+        both_halves = trunk.rotary_emb(hidden[:0].float(), positions[:, None])
+        cos, sin = (each.chunk(2, -1)[0].contiguous() for each in both_halves)
+        for layer in self._layers:
+            hidden = layer(hidden, cos, sin, attend)
+        return trunk.norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32, never having been rounded to the model's precision."""
-        return self._head.multiply(hidden)
+        if self._head.weight.dtype == torch.float32:
+            return self._head(hidden.float())
+        return torch.mm(hidden, self._head.weight.T, out_dtype=torch.float32)
+
+    @cached_property
+    def _layers(self) -> list["_Layer"]:
+        return [_Layer(layer, number, self._source) for number, layer in enumerate(self.model.model.layers)]
+
+    @cached_property
+    def _head(self) -> "_Product":
+        weight = self.model.lm_head.weight
+        return _Product(weight.float() if weight.is_cpu else weight)  # only CUDA multiplies bf16 into fp32
+
+    def _pack(self) -> None:
+        for product in (self._head, *(each for layer in self._layers for each in layer.products.values())):
+            product.packed = pack(product.weight)
 
 
-def _siblings(module: nn.Module) -> list[list[nn.Linear]]:
-    """The module's own linear layers, with those that take the same input together."""
-    linears = {name: child for name, child in module.named_children() if isinstance(child, nn.Linear)}
-    fused = [[linears.pop(name) for name in names] for names in _FUSED if linears.keys() >= set(names)]
-    return [*fused, *([linear] for linear in linears.values())]
+class _Layer:
+    def __init__(self, layer: Any, number: int, source: Pretrained) -> None:
+        self.products = {name: _Product.of(linears) for name, linears in _fused_linears(layer).items()}
+        self._number, self._model, self._eps = number, source.architecture, source.config.rms_norm_eps
+        self._attention_norm = layer.input_layernorm.weight
+        self._mlp_norm = layer.post_attention_layernorm.weight
+        self._experts = None if "gate_up" in self.products else layer.mlp
+        self._head_norms = None  # [heads + kv heads, head_dim]
+        if self._model.family.qk_norm:
+            attention, model = layer.self_attn, self._model
+            weights = [attention.q_norm.weight] * model.heads + [attention.k_norm.weight] * model.kv_heads
+            self._head_norms = torch.stack(weights)
+
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        """Overwrites `hidden`."""
+        model, products = self._model, self.products
+        fused = products["qkv"](rms_norm(hidden, self._attention_norm, self._eps)).unflatten(
+            1, (-1, model.head_dim)
+        )
+        turned, value = fused.split_with_sizes([model.heads + model.kv_heads, model.kv_heads], 1)
+        if self._head_norms is not None:
+            turned = rms_norm(turned, self._head_norms, self._eps)
+        turned = ops_for(turned).rotate(turned, cos, sin, 1.0)
+        query, key = turned.split_with_sizes([model.heads, model.kv_heads], 1)
+        hidden += products["output"](attend(self._number, query, key, value).flatten(1))
+
+        normed = rms_norm(hidden, self._mlp_norm, self._eps)
+        if self._experts is not None:
+            return hidden.add_(self._experts(normed[None])[0])
+        gate, up = products["gate_up"](normed).chunk(2, -1)
+        return hidden.add_(products["down"](F.silu(gate).mul_(up)))
 
 
 class _Product:
-    """One matrix product in place of one or several linear layers, whose weights it lays end to end."""
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.weight, self._bias = weight, bias
+        self.packed: Tensor | None = None
 
-    def __init__(self, linears: Sequence[nn.Linear], in_fp32: bool = False) -> None:
-        self._linears, self._in_fp32 = linears, in_fp32
-        self._sizes = [linear.out_features for linear in linears]
-        if len(linears) > 1:
-            joint = linears[0].weight.new_empty(sum(self._sizes), linears[0].in_features)
-            for linear, part in zip(linears, joint.split(self._sizes), strict=True):
-                linear.weight.data = part
-        for number, linear in enumerate(linears):
-            linear.forward = partial(self._output, number)  # type: ignore[method-assign]
-        self.forget()
+    @classmethod
+    def of(cls, linears: Sequence[nn.Linear]) -> "_Product":
+        biases = [linear.bias for linear in linears if linear.bias is not None]
+        return cls(_join([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
 
-    def forget(self) -> None:
-        self._weight: Tensor | None = None
-        self._bias: Tensor | None = None
-        self._packed: Tensor | None = None
-        self._input: Tensor | None = None
-        self._outputs: dict[int, Tensor] = {}  # of `_input`, and not yet asked for
+    def __call__(self, rows: Tensor) -> Tensor:
+        if self.packed is not None and len(rows) >= _PACKED_ROWS:
+            return project(rows, self.packed, self._bias)
+        return project(rows, self.weight, self._bias)
 
-    def pack(self, rows: int) -> None:
-        self._packed = pack(self._joint_weight(), rows)
 
-    def multiply(self, inputs: Tensor) -> Tensor:
-        weight = self._joint_weight()
-        if self._in_fp32 and weight.dtype != torch.float32:
-            return torch.mm(inputs, weight.T, out_dtype=torch.float32)
-        if self._packed is not None and inputs.shape[-2] >= _PACKED_ROWS:
-            weight = self._packed
-        return project(inputs.float() if self._in_fp32 else inputs, weight, self._bias)
+def _fused_linears(layer: Any) -> dict[str, list[nn.Linear]]:
+    """A layer's linear layers, with those that take the same input together. Experts are left out."""
+    attention, mlp = layer.self_attn, layer.mlp
+    linears = {"qkv": [attention.q_proj, attention.k_proj, attention.v_proj], "output": [attention.o_proj]}
+    if hasattr(mlp, "gate_proj"):
+        linears |= {"gate_up": [mlp.gate_proj, mlp.up_proj], "down": [mlp.down_proj]}
+    return linears
 
-    def _output(self, number: int, inputs: Tensor) -> Tensor:
-        if len(self._linears) == 1:
-            return self.multiply(inputs)
-        if inputs is not self._input or number not in self._outputs:
-            self._input, self._outputs = inputs, dict(enumerate(self.multiply(inputs).split(self._sizes, -1)))
-        output = self._outputs.pop(number)
-        if not self._outputs:
-            self._input = None
-        return output
 
-    def _joint_weight(self) -> Tensor:
-        if self._weight is None:
-            self._weight = _join([linear.weight for linear in self._linears])
-            if self._in_fp32 and self._weight.is_cpu:  # only CUDA multiplies bf16 into fp32
-                self._weight = self._weight.float()
-            if self._linears[0].bias is not None:
-                self._bias = torch.cat([linear.bias for linear in self._linears])
-        return self._weight
+def _lay_end_to_end(linears: Sequence[nn.Linear]) -> None:
+    sizes = [linear.out_features for linear in linears]
+    joint = linears[0].weight.new_empty(sum(sizes), linears[0].in_features)
+    for linear, part in zip(linears, joint.split(sizes), strict=True):
+        linear.weight.data = part
 
 
 def _join(weights: Sequence[Tensor]) -> Tensor:

@@ -17,7 +17,6 @@ import torch
 from megarl.config import RolloutConfig
 from megarl.distributed import Mesh, node_address
 from megarl.engines.protocol import Completion, Memory, Request
-from megarl.engines.sglang.installation import check_cuda_build
 from megarl.engines.sglang.launch import MemoryBudget, Site, find_python, server_arguments, server_environment
 from megarl.engines.sglang.server import Server, clear_leftovers
 from megarl.engines.sglang.weights import WeightSender, flush_cache
@@ -127,8 +126,6 @@ class SGLangEngine:
 
     def _launch(self, config: RolloutConfig, site: Site, key: str) -> None:
         python = find_python(config)
-        if site.device.type == "cuda":
-            check_cuda_build(python)
         clear_leftovers()
         self._process = Server(site.port, key, self._logs / f"sglang-{self._mesh.rank}.log", config.timeout)
         arguments = server_arguments(self._source.folder, self._dtype, config, site, key)
