@@ -98,7 +98,7 @@ def build_forest(
     local = np.full(len(gathered), -1)
     local[own] = np.arange(len(own))
     queries = [local[tokens] for tokens in held[partition.cp_rank]]
-    keys = [gathered[branch.path] for branch in branches]
+    keys: list[Integers] = [gathered[branch.path] for branch in branches]
     batches, order = _batch(queries, keys, device)
 
     lengths = [len(branch.input_ids) for branch in branches]

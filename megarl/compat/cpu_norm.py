@@ -1,5 +1,6 @@
 """torch 2.13 has no RMSNorm kernel for the CPU, and composes one of seven operations and their backwards."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,18 +15,24 @@ def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
         return torch.rms_norm(states, states.shape[-1:], weight, eps)
     if torch.is_grad_enabled():
         return _RMSNorm.apply(states, weight, eps)
-    return (states * _inverse_rms(states, eps)).mul_(weight)
+    return (states / _rms(states, eps)).mul_(weight)
 
 
-def _inverse_rms(states: Tensor, eps: float) -> Tensor:
-    norms = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-    return torch.addcmul(torch.full_like(norms, eps), norms, norms, value=1 / states.shape[-1]).rsqrt_()
+def _rms(states: Tensor, eps: float) -> Tensor:
+    floor, scale = _constants(states.shape[-1], eps)
+    return torch.linalg.vector_norm(states, 2, -1, True).hypot_(floor).mul_(scale)
+
+
+@cache
+def _constants(size: int, eps: float) -> tuple[Tensor, Tensor]:
+    """As tensors, which torch would otherwise make of them in every call."""
+    return torch.tensor((size * eps) ** 0.5, device="cpu"), torch.tensor(size**-0.5, device="cpu")
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, eps: float) -> Tensor:
-        inverse = _inverse_rms(states, eps)
+        inverse = _rms(states, eps).reciprocal_()
         ctx.save_for_backward(states, weight, inverse)
         return (states * inverse).mul_(weight)
 

@@ -19,7 +19,7 @@ def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
         return
     expected = _exercise(torch_ops, device, dtype)
     for name, actual in _exercise(fused, device, dtype).items():
-        # Some results are stored in the model's dtype, where the last bit may round either way.
+        # The gradient is stored in the model's dtype, where the last bit may round either way.
         tolerance = max(1e-4, 2 * torch.finfo(actual.dtype).eps)
         if not torch.allclose(actual, expected[name], rtol=tolerance, atol=1e-5):
             raise RunError(f"the Triton kernel {name} disagrees with PyTorch on {device}")
@@ -60,14 +60,11 @@ def _exercise(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> dict
     gradient = torch.empty_like(logits, dtype=dtype)
     first, second, third, fourth = torch.randn(4, 6, generator=generator).to(device)
     labels = torch.tensor([0, 1, 77, 4095, 4096, 4149], device=device)
-    states = torch.randn(6, 3, 48, generator=generator).to(device, dtype)
-    angles = torch.randn(6, 1, 24, generator=generator).to(device)
     statistics = ops.softmax_statistics(logits, labels, 4150, 1.25)
     ops.softmax_gradient_(logits, labels, 4150, 1.25, merge_shards(statistics[None]), first, second, gradient)
     return {
         "softmax_statistics": statistics,
         "softmax_gradient": gradient,
-        "rotate": ops.rotate(states, angles.cos(), angles.sin(), 1.0),
         "clipped_terms": torch.stack(
             astuple(ops.clipped_terms(first, second, third, fourth, Clipping(0.8, 1.2), 0.1, 3))
         ),

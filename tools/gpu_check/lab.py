@@ -38,7 +38,7 @@ class Lab:
     def experts(self) -> str:
         """Two layers with the widths of Qwen3-30B-A3B's, and a quarter of its experts."""
         real = with_experts(dict(QWEN3_06B, hidden_size=2048, num_hidden_layers=2), 32, 8, 768)
-        return write_model(self._scratch / "experts", with_experts(SMALL, 4, 3, 32) if self.toy else real)
+        return write_model(self._scratch / "sparse", with_experts(SMALL, 4, 3, 32) if self.toy else real)
 
     def reset_peak(self) -> int:
         """Frees what is unreachable, and returns the bytes that are still reserved."""

@@ -1,7 +1,7 @@
 """Attention over the KV cache.
 
-Each class here is made once for a forward pass. Every layer calls it with its number, and with queries,
-keys and values of [tokens, heads, head_dim].
+Each class here is made once for a forward pass. Every layer calls it with its number, and with queries
+[tokens, heads, head_dim] and keys and values [tokens, 2 * kv heads, head_dim]. The result is [tokens, ...].
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from megarl.engines.local.cache import KVCache
 from megarl.kernels import ops_for
 from megarl.samples import Integers
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+Attend = Callable[[int, Tensor, Tensor], Tensor]
 
 # A prompt whose new tokens would need a larger mask than this is computed from its start, with none.
 _LARGEST_MASK = 1 << 24
@@ -79,11 +79,12 @@ class Prefill:
         slots = np.repeat([prompt.slot for prompt in prompts], list(map(len, sources)))
         self._places = cache.places(to_device(slots, device), to_device(np.concatenate(targets), device))
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self._cache.write(layer, self._places, key[self._sources], value[self._sources])
+    def __call__(self, layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+        self._cache.write(layer, self._places, key_value[self._sources])
         outputs = [self._continue(layer, query[each.tokens], each) for each in self._continuations]
         if self._attend_forest:
-            outputs.insert(0, self._attend_forest(*(x[: self._forest_size] for x in (query, key, value))))
+            size = self._forest_size
+            outputs.insert(0, self._attend_forest(query[:size], *key_value[:size].chunk(2, 1)))
         return torch.cat(outputs)
 
     def _continue(self, layer: int, query: Tensor, continuation: _Continuation) -> Tensor:
@@ -100,32 +101,39 @@ class Prefill:
 
 @dataclass(frozen=True)
 class _Neighbours:
-    rows: slice
-    slots: slice
-    mask: Tensor  # [rows, 1, 1, the longest's tokens]
+    mask: Tensor  # [slots, 1, 1, the longest's tokens]
+    layers: list[tuple[Tensor, ...]]  # views of their keys and values
 
 
 class DecodeSome:
-    """One token for each of some slots, in rising order. Each run of neighbours is one view of the cache."""
+    """One token for each of some slots, in rising order. Each run of neighbours is one view of the cache.
+
+    All views are made here at once. Between a layer's products, with the processor's caches full of
+    weights, each would take several times as long.
+    """
 
     def __init__(self, cache: KVCache, slots: Integers, positions: Integers) -> None:
         self._cache = cache
         self.positions = to_device(positions, cache.device)
         self._places = cache.places(to_device(slots, cache.device), self.positions)
-        self._runs = []
+        self._runs: list[_Neighbours] = []
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(slots) > 1) + 1), len(slots)]):
-            rows = slice(start, stop)
-            mask = additive_mask(self.positions[rows, None, None], positions[rows].max() + 1, cache.dtype)
-            self._runs.append(_Neighbours(rows, slice(slots[start], slots[stop - 1] + 1), mask))
+            own, length = slice(slots[start], slots[stop - 1] + 1), positions[start:stop].max() + 1
+            mask = additive_mask(self.positions[start:stop, None, None], length, cache.dtype)
+            self._runs.append(
+                _Neighbours(mask, [layer[:, own, :, :length].unbind() for layer in cache.layers])
+            )
+        self._sizes = [len(run.mask) for run in self._runs]
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self._cache.write(layer, self._places, key, value)
+    def __call__(self, layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+        self._cache.write(layer, self._places, key_value)
         # Heads that share a KV head act as its several queries, so the cache is read once.
-        grouped, outputs = query.unflatten(1, (key.shape[1], -1)), []
-        for run in self._runs:
-            keys, values = self._cache.layers[layer][:, run.slots, :, : run.mask.shape[-1]].unbind()
-            outputs.append(F.scaled_dot_product_attention(grouped[run.rows], keys, values, run.mask))
-        return torch.cat(outputs).flatten(1, 2)
+        grouped = query.view(len(query), key_value.shape[1] // 2, -1, query.shape[2])
+        outputs = [
+            F.scaled_dot_product_attention(own, *run.layers[layer], run.mask)
+            for own, run in zip(grouped.split_with_sizes(self._sizes), self._runs, strict=True)
+        ]
+        return torch.cat(outputs)
 
 
 class DecodeAll:
@@ -138,7 +146,7 @@ class DecodeAll:
         self._cache, self._lengths = cache, lengths
         self._places = cache.places(torch.arange(cache.slots, device=cache.device), positions)
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self._cache.write(layer, self._places, key, value)
+    def __call__(self, layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+        self._cache.write(layer, self._places, key_value)
         keys, values = self._cache.layers[layer]
         return ops_for(query).attend_to_cache(query, keys, values, self._lengths)

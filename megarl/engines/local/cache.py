@@ -63,8 +63,10 @@ class KVCache:
         """For `write`, from `slots` and `positions` of [tokens]. They hold until the cache grows."""
         kv_heads = self.layers[0].shape[2]
         heads = torch.arange(2 * self.slots * kv_heads, device=self.device).view(2, self.slots, kv_heads)
-        return (heads.index_select(1, slots) * self.room + positions[:, None]).flatten()
+        own = heads.transpose(0, 1).index_select(0, slots)
+        return (own * self.room + positions[:, None, None]).flatten()
 
-    def write(self, layer: int, places: Tensor, key: Tensor, value: Tensor) -> None:
-        """`key` and `value` are [tokens, kv heads, head_dim]."""
-        self.layers[layer].flatten(0, 3).index_copy_(0, places, torch.cat([key, value]).flatten(0, 1))
+    def write(self, layer: int, places: Tensor, key_value: Tensor) -> None:
+        """`key_value` is [tokens, 2 * kv heads, head_dim], with the keys first."""
+        size = key_value.shape[2]
+        self.layers[layer].view(-1, size).index_copy_(0, places, key_value.reshape(-1, size))

@@ -6,6 +6,7 @@ own layer takes about three times as many as the one here.
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,6 @@ from transformers.initialization import no_init_weights
 from megarl.compat.cpu_matmul import pack, project
 from megarl.compat.cpu_norm import rms_norm
 from megarl.engines.local.attention import Attend
-from megarl.kernels import ops_for
 from megarl.models.pretrained import Pretrained
 
 # Packed weights gain nothing for fewer rows. Packing costs what it saves in about ten passes, so it
@@ -55,11 +55,9 @@ class Network:
                 self._pack()
         trunk = self.model.model
         hidden = trunk.embed_tokens(input_ids)
-        # The first argument gives the dtype. Each angle comes twice, once for each half of a head.
-        both_halves = trunk.rotary_emb(hidden[:0].float(), positions[:, None])
-        cos, sin = (each.chunk(2, -1)[0].contiguous() for each in both_halves)
+        rotation = self._rotation(positions)
         for layer in self._layers:
-            hidden = layer(hidden, cos, sin, attend)
+            hidden = layer(hidden, rotation, attend)
         return trunk.norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -77,9 +75,29 @@ class Network:
         weight = self.model.lm_head.weight
         return _Product(weight.float() if weight.is_cpu else weight)  # only CUDA multiplies bf16 into fp32
 
+    def _rotation(self, positions: Tensor) -> "_Rotation":
+        model = self._source.architecture
+        cos, sin = self.model.model.rotary_emb(positions[:0].float(), positions[:, None])  # in fp32
+        first, second = sin.chunk(2, -1)
+        heads = torch.arange(model.heads + 2 * model.kv_heads, device=positions.device)
+        turns = heads[:, None] < model.heads + model.kv_heads
+        return _Rotation(cos.where(turns, 1), torch.cat([-first, second], -1).where(turns, 0))
+
     def _pack(self) -> None:
         for product in (self._head, *(each for layer in self._layers for each in layer.products.values())):
             product.packed = pack(product.weight)
+
+
+@dataclass(frozen=True)
+class _Rotation:
+    """Rope for queries, keys and values at once, by an angle of 0 for the last."""
+
+    cos: Tensor  # [tokens, heads + 2 * kv heads, head_dim]
+    sin: Tensor  # the same, with its first half negated
+
+    def __call__(self, states: Tensor) -> Tensor:
+        swapped = states.roll(states.shape[2] // 2, 2)
+        return (states * self.cos).addcmul_(swapped, self.sin).to(states.dtype)
 
 
 class _Layer:
@@ -95,18 +113,17 @@ class _Layer:
             weights = [attention.q_norm.weight] * model.heads + [attention.k_norm.weight] * model.kv_heads
             self._head_norms = torch.stack(weights)
 
-    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+    def __call__(self, hidden: Tensor, rotation: _Rotation, attend: Attend) -> Tensor:
         """Overwrites `hidden`."""
-        model, products = self._model, self.products
-        fused = products["qkv"](rms_norm(hidden, self._attention_norm, self._eps)).unflatten(
-            1, (-1, model.head_dim)
+        model, products, tokens = self._model, self.products, len(hidden)
+        fused = products["qkv"](rms_norm(hidden, self._attention_norm, self._eps)).view(
+            tokens, -1, model.head_dim
         )
-        turned, value = fused.split_with_sizes([model.heads + model.kv_heads, model.kv_heads], 1)
         if self._head_norms is not None:
-            turned = rms_norm(turned, self._head_norms, self._eps)
-        turned = ops_for(turned).rotate(turned, cos, sin, 1.0)
-        query, key = turned.split_with_sizes([model.heads, model.kv_heads], 1)
-        hidden += products["output"](attend(self._number, query, key, value).flatten(1))
+            queries_and_keys = fused[:, : len(self._head_norms)]
+            queries_and_keys.copy_(rms_norm(queries_and_keys, self._head_norms, self._eps))
+        query, key_value = rotation(fused).split_with_sizes([model.heads, 2 * model.kv_heads], 1)
+        hidden += products["output"](attend(self._number, query, key_value).reshape(tokens, -1))
 
         normed = rms_norm(hidden, self._mlp_norm, self._eps)
         if self._experts is not None:
