@@ -10,6 +10,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
 
+from megarl.distributed import local_device
+
 
 class StackedExperts(torch.nn.Module):
     """Without Transformer Engine, Megatron would launch each expert's products one by one."""
@@ -32,8 +34,7 @@ class StackedExperts(torch.nn.Module):
 
 
 def _stack(shape: tuple[int, int, int], split_axis: int, config: TransformerConfig) -> torch.nn.Parameter:
-    # It gets its memory with the stage's move to the device.
-    weight: Any = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device="cpu"))
+    weight: Any = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=local_device()))
     set_tensor_model_parallel_attributes(weight, True, split_axis, 1)
     weight.allreduce = config.expert_model_parallel_size == 1  # else over the experts' own replicas
     return weight

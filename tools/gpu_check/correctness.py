@@ -16,7 +16,7 @@ from megarl.batching.selfcheck import check_attention
 from megarl.compat.megatron import supply_missing_extensions
 from megarl.distributed import Layout, open_mesh
 from megarl.engines.local.engine import LocalEngine
-from megarl.engines.protocol import Request, Sampling
+from megarl.engines.protocol import Completion, Request, Sampling
 from megarl.kernels.selfcheck import check_kernels
 from megarl.models.fusions import fusion_problems
 from megarl.models.placement import transformers_placement
@@ -138,7 +138,8 @@ def decoding(lab: Lab) -> None:
             for graphs in (False, True)[: 1 + lab.on_cuda]:
                 engine.decoder.uses_graphs, way = graphs, f"{label}, {'graph' if graphs else 'plain'}"
                 engine.decoder.forget()
-                done, moments = {}, []
+                done: dict[int, Completion] = {}
+                moments = []
                 for ended in engine.decoder.decode(requests):
                     done |= ended
                     moments.append(time.perf_counter())

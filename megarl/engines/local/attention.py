@@ -49,7 +49,8 @@ class Prefill:
     def __init__(self, cache: KVCache, prompts: Sequence[Prompt]) -> None:
         self._cache, device = cache, cache.device
         fresh = [prompt.tokens for prompt in prompts if not prompt.continues]
-        input_ids, positions, paths = [], [], []
+        input_ids, positions = [], []
+        paths: list[Integers] = []
         self._attend_forest, self._forest_size = None, 0
         if fresh:
             forest, paths = build_forest(fresh, True, Partition(), device)
@@ -129,10 +130,10 @@ class DecodeSome:
         self._cache.write(layer, self._places, key_value)
         # Heads that share a KV head act as its several queries, so the cache is read once.
         grouped = query.view(len(query), key_value.shape[1] // 2, -1, query.shape[2])
-        outputs = [
-            F.scaled_dot_product_attention(own, *run.layers[layer], run.mask)
-            for own, run in zip(grouped.split_with_sizes(self._sizes), self._runs, strict=True)
-        ]
+        outputs = []
+        for own, run in zip(grouped.split_with_sizes(self._sizes), self._runs, strict=True):
+            keys, values = run.layers[layer]
+            outputs.append(F.scaled_dot_product_attention(own, keys, values, run.mask))
         return torch.cat(outputs)
 
 

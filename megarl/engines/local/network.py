@@ -1,7 +1,7 @@
 """The local engine's forward pass, over the parameters of transformers' model.
 
 Decoding multiplies few rows, so the count of operations matters as much as their size. transformers'
-own layer takes about three times as many as the one here.
+own layer takes about twice as many as the one here.
 """
 
 import copy
@@ -139,7 +139,7 @@ class _Product:
 
     @classmethod
     def of(cls, linears: Sequence[nn.Linear]) -> "_Product":
-        biases = [linear.bias for linear in linears if linear.bias is not None]
+        biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
         return cls(_join([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
 
     def __call__(self, rows: Tensor) -> Tensor:
