@@ -13,6 +13,8 @@ from megarl.models.placement import Piece, Shard
 from megarl.models.table import OUTPUT, Shape, Split, parameter_table
 from megarl.workers.learner import Learner
 
+BLOCK_BYTES = 64 << 20  # the writer holds a few copies of one block
+
 
 def learner_blocks(name: str, learner: Learner) -> list[Block]:
     """Views of this rank's master weights and moments, under keys like `actor/exp_avg/model.norm.weight`."""
@@ -37,7 +39,10 @@ def learner_blocks(name: str, learner: Learner) -> list[Block]:
         is_copy = mesh.at.tp > 0 if on_every_tp_rank else model.tied and shard.name.endswith(OUTPUT)
         for kind, flat in states.items():
             for tensor, corner, data in _cut(shard, start, flat.detach()):
-                blocks.append(Block(f"{name}/{kind}/{tensor}", shapes[tensor], corner, data, is_copy))
+                key, rows = f"{name}/{kind}/{tensor}", max(1, BLOCK_BYTES // data[0].nbytes)
+                for row in range(0, len(data), rows):
+                    moved = (corner[0] + row, *corner[1:])
+                    blocks.append(Block(key, shapes[tensor], moved, data[row : row + rows], is_copy))
     return blocks
 
 

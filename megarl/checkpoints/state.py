@@ -2,16 +2,17 @@
 
 import json
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
+
+from torch import Tensor
 
 from megarl.checkpoints.blocks import learner_blocks
 from megarl.compat.dist_checkpoint import Block, Reader, WrittenFile, save_blocks
 from megarl.distributed import HostGroup
-from megarl.errors import UserError
+from megarl.errors import RunError, UserError
 from megarl.workers.learner import Learner
 from megarl.workers.offload import copy_to_host
 
@@ -41,14 +42,22 @@ class State:
         (checkpoint / STATE_FILE).write_text(json.dumps(asdict(self), indent=1))
 
 
-def tensor_writer(checkpoint: Path, parts: Mapping[str, Stateful]) -> Callable[[HostGroup], WrittenFile]:
-    """The result copies nothing ahead, so no optimizer may step until it returns. Offloading may go on."""
-    (checkpoint / TENSORS).mkdir(exist_ok=True)
-    blocks = _blocks(parts)
-    memories = [memory for learner in learners(parts).values() for memory in learner.memories]
-    return lambda ranks: save_blocks(
-        blocks, partial(copy_to_host, memories), checkpoint / TENSORS, ranks.group
-    )
+class TensorWriter:
+    """It copies nothing ahead, so no optimizer may step until `write` returns. Offloading may go on."""
+
+    def __init__(self, checkpoint: Path, parts: Mapping[str, Stateful]) -> None:
+        self._folder, self._blocks = checkpoint / TENSORS, _blocks(parts)
+        self._memories = [memory for learner in learners(parts).values() for memory in learner.memories]
+        self.cancelled = False  # another thread may set this
+        self._folder.mkdir(exist_ok=True)
+
+    def write(self, ranks: HostGroup) -> WrittenFile:
+        return save_blocks(self._blocks, self._to_host, self._folder, ranks.group)
+
+    def _to_host(self, view: Tensor) -> Tensor:
+        if self.cancelled:
+            raise RunError("it was interrupted")
+        return copy_to_host(self._memories, view)
 
 
 def restore(checkpoint: Path, parts: Mapping[str, Stateful], ranks: HostGroup) -> None:

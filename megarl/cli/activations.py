@@ -19,6 +19,7 @@ class Pass:
     width: int  # bytes in a number
     recompute: bool
     on_cuda: bool
+    key_copies: float = 1  # on a CPU, each branch of a forest keeps the keys and values of its whole path
 
     def peak_bytes(self, pp_rank: int) -> float:
         """Either at the start of the backward pass, or at its end, when the embedding gets its gradient."""
@@ -26,13 +27,15 @@ class Pass:
         chunks = stage_layers(model, layout)[pp_rank :: layout.pp]
         layers = [layer for chunk in chunks for layer in chunk]
         sizes = [self._attention() + self._feed_forward(layer) for layer in layers]
-        one = len(layers) * self._stream if self.recompute else sum(sizes)
-        waiting = one * (self._in_flight(pp_rank) - 1)
-        working = max(sizes) * self.recompute + max(map(self._backward, layers))
+        micro_batch = len(layers) * self._stream if self.recompute else sum(sizes)
+        waiting = micro_batch * (self._in_flight(pp_rank) - 1)
+        working = max(map(self._backward, layers))
+        if self.recompute:
+            working += max(sizes)
         if pp_rank == layout.pp - 1:
             working = max(working, self._head())
         embedding = self._vocab * model.hidden * (pp_rank == 0)
-        return self.width * (waiting + max(one + working, embedding))
+        return self.width * (waiting + max(micro_batch + working, embedding))
 
     # The rest count numbers, not bytes.
 
@@ -63,7 +66,7 @@ class Pass:
         heads, kv_heads, head_dim = self.model.attention_shape(self.layout.tp)
         queries, keys = self._own_tokens * heads * head_dim, self._own_tokens * kv_heads * head_dim
         # The queries, the output before and after it is put in order, and all CP ranks' keys and values.
-        kept = 3 * queries + 2 * keys * self.layout.cp
+        kept = 3 * queries + 2 * keys * self.layout.cp * self.key_copies
         if self.model.family.qk_norm:  # the keys' norm holds on to the whole fused projection
             kept += self._norm_copies * (queries + keys) + queries + keys
         return (1 + self._norm_copies) * self._stream + kept

@@ -71,7 +71,8 @@ def _show_memory(job: Job, layout: Layout, per_node: int) -> None:
     shares = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
     print(f"\nEstimated GiB {'on the fullest GPU' if job.gpu else 'in the fullest trainer process'}")
     print(f"  training {estimate.training / GIB:7.1f}  (the actor's {shares})")
-    if not job.config.rollout.replay:
+    rollout = job.config.rollout
+    if not rollout.replay and (job.gpu or rollout.engine == "local"):
         if job.gpu:
             print(f"  sync     {estimate.sync / GIB:7.1f}")
         cache = (

@@ -25,6 +25,8 @@ LIBRARIES = 0.75 * GIB  # a CPU process before it has a model
 _SERVING = 4 * GIB  # the engine's activations and CUDA graphs
 _HOST_PROCESSES = 6 * GIB  # a trainer and an SGLang rank, with their libraries
 _WIDTHS = {"bfloat16": 2, "float32": 4}
+_ADAM_BYTES = {2: 12, 4: 8}  # for a parameter, by its width: two moments, and in bf16 a master weight
+_HOST_ADAM_BYTES = 16  # with a copy of the gradient
 
 
 @dataclass(frozen=True)
@@ -80,17 +82,13 @@ class Job:
         model, config, rollout, train = self.model, self.config, self.config.rollout, self.config.train
         width, on_cuda = _WIDTHS[config.model.dtype], self.gpu is not None
         state, on_host = model_state(model, layout, pp_rank, width), 0.0
-        if train.optimizer_offload:  # the host has masters, moments and a copy of the gradient
-            on_host = state.optimizer * 16 / (12 if width == 2 else 8)
+        if train.optimizer_offload:
+            on_host = state.optimizer / _ADAM_BYTES[width] * _HOST_ADAM_BYTES
             state = replace(state, optimizer=0 if on_cuda else on_host)
         learners, reference = 1 + self.critic, state.weights * (config.algorithm.kl_coef > 0)
         kept = learners * (state.weights + state.optimizer) + reference
         trainer = kept + learners * state.gradients
-        tokens = max(train.micro_batch_tokens, self.longest)
-        if not rollout.replay:
-            episodes = (train.prompts_per_update or rollout.prompts_per_step) * rollout.group_size
-            tokens = min(tokens, episodes * self.longest)
-        activations = Pass(model, layout, tokens, width, train.recompute, on_cuda).peak_bytes(pp_rank)
+        activations = self._pass(layout).peak_bytes(pp_rank)
 
         engine = self._engine(layout)
         staying = 0 if rollout.offload and on_cuda else trainer
@@ -106,9 +104,20 @@ class Job:
             host=_HOST_PROCESSES + learners * on_host + kept * bool(rollout.offload),
         )
 
+    def _pass(self, layout: Layout) -> Pass:
+        config, rollout, train = self.config, self.config.rollout, self.config.train
+        tokens, copies, on_cuda = max(train.micro_batch_tokens, self.longest), 1.0, self.gpu is not None
+        if not (rollout.replay or config.env.cls):  # then an update has one sample for each episode
+            group = flat = rollout.group_size * self.longest
+            if train.share_prefixes and not on_cuda:
+                group -= (rollout.group_size - 1) * max(0, self.longest - rollout.max_new_tokens)
+            tokens = min(tokens, (train.prompts_per_update or rollout.prompts_per_step) * group)
+            copies = flat / group
+        return Pass(self.model, layout, tokens, _WIDTHS[config.model.dtype], train.recompute, on_cuda, copies)
+
     def _engine(self, layout: Layout) -> EngineMemory:
         model, rollout = self.model, self.config.rollout
-        if rollout.replay:
+        if rollout.replay or (rollout.engine == "sglang" and not self.gpu):  # nothing in this process
             return EngineMemory(0, 0, 0, 0)
         width = _WIDTHS[rollout.dtype or self.config.model.dtype]
         weights = width * _engine_parameters(model, rollout.tp)
@@ -120,9 +129,11 @@ class Job:
         tokens = min(rollout.max_concurrency or 1, episodes) * self.longest
         own = weights
         alike = width == _WIDTHS[self.config.model.dtype] and layout.tp == layout.pp == 1
-        if rollout.engine == "local" and alike and not rollout.offload:
+        if alike and not rollout.offload:
             own = width * _never_borrowed(model)
-        extra = _SERVING if self.gpu else weights  # on a CPU, the packed copy
+        # On a CPU the weights are packed, and a narrower head is widened first.
+        widened_head = 6 * model.vocab * model.hidden if width == 2 else 0
+        extra = _SERVING if self.gpu else weights + widened_head
         return EngineMemory(own, own, own + extra + GROWTH * tokens * per_token, tokens)
 
     def fits(self, layout: Layout) -> bool:
@@ -175,8 +186,7 @@ def model_state(model: Architecture, layout: Layout, pp_rank: int, width: int) -
     tables = 1 if first and last and model.tied else first + last
     dense += (tables * padded_vocab(model.vocab, layout.tp) / layout.tp + last) * model.hidden
     owned = dense / (layout.dp * layout.cp) + experts / (layout.world / (layout.pp * layout.ep * layout.etp))
-    # Two moments, and in bf16 a master weight.
-    return State(width * (dense + experts), 4 * (dense + experts), (12 if width == 2 else 8) * owned)
+    return State(width * (dense + experts), 4 * (dense + experts), _ADAM_BYTES[width] * owned)
 
 
 @cache

@@ -5,6 +5,8 @@ rearrange their second operand on every call, and with few rows that costs more 
 """
 
 import platform
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -14,8 +16,10 @@ _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_availa
 _ON_INTEL = _HAS_ONEDNN and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 _WORTH_THE_CALL = 1 << 18  # elements in the weight
 _FEW_ROWS = {"mkl": 48, "onednn": 64}
+_USUAL_ROWS = 16  # a hint for packing
 
 
+@cache
 def has_fast_bf16() -> bool:
     """Without these instructions oneDNN emulates bf16, which is slower than fp32."""
     features = Path("/proc/cpuinfo").read_text().split()
@@ -34,17 +38,23 @@ def prefers_onednn(weight: Tensor) -> bool:
     return _is_large(weight) and weight.dtype == torch.float32 and _onednn_is_on() and not _ON_INTEL
 
 
-def pack(weight: Tensor) -> Tensor | None:
-    """A copy in the order in which oneDNN reads it for few rows; None if there is no such."""
-    if not (_is_large(weight) and _onednn_is_on() and (weight.dtype == torch.float32 or has_fast_bf16())):
+def pack(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+    """The linear map, on a copy of `weight` in the order in which the library reads it; or None."""
+    if not (_is_large(weight) and _onednn_is_on()):
         return None
-    return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+    if weight.dtype == torch.float32 and _ON_INTEL and torch.backends.mkl.is_available():
+        # Like CTranslate2, this uses one packed weight for any count of rows.
+        packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, _USUAL_ROWS)
+        return lambda rows: torch.ops.mkl._mkl_linear(rows, packed, weight, bias, len(rows))
+    if weight.dtype == torch.float32 or has_fast_bf16():
+        return partial(
+            _onednn, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS), bias=bias
+        )
+    return None
 
 
 def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, without a gradient. `weight` may come from `pack`."""
-    if weight.is_mkldnn:
-        return _onednn(inputs, weight, bias)
+    """`torch.nn.functional.linear`, without a gradient."""
     if not (_is_large(weight) and weight.dtype == torch.float32 and inputs.numel()):
         return torch.nn.functional.linear(inputs, weight, bias)
     library = "onednn" if prefers_onednn(weight) else "mkl"

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from megarl.checkpoints.folders import (
     sync,
 )
 from megarl.checkpoints.identity import check_identity, identify
-from megarl.checkpoints.state import MODEL, State, Stateful, learners, restore, tensor_writer
+from megarl.checkpoints.state import MODEL, State, Stateful, TensorWriter, learners, restore
 from megarl.config import Config
 from megarl.data.order import derive_seed
 from megarl.distributed import Mesh
@@ -28,6 +29,8 @@ from megarl.resharding.export import write_description
 
 logger = logging.getLogger(__name__)
 
+_CANCEL_SECONDS = 10  # other ranks may not have been interrupted
+
 
 class Checkpoints:
     """All ranks call these methods together. Making one refuses a checkpoint of another run.
@@ -36,7 +39,8 @@ class Checkpoints:
 
     - No optimizer steps until that is done, and no other save begins.
     - The thread has a process group to itself, so its collectives never mix with the run's.
-    - Its failure is raised by the next `wait`. A run that fails for another reason lets it finish.
+    - Its failure is raised by the next `wait`. A run that fails for another reason lets it finish,
+      and an interrupt cancels it.
     """
 
     def __init__(self, config: Config, source: Pretrained, data_digest: str | None, mesh: Mesh) -> None:
@@ -64,12 +68,11 @@ class Checkpoints:
         self._thread.shutdown(wait=False)
         if error is None:
             self.wait()
-        elif (
-            self._writing
-            and not isinstance(error, KeyboardInterrupt)
-            and (failure := self._writing.exception())
-        ):
-            logger.warning(f"the checkpoint of step {self.step} was not saved: {failure}")
+        elif self._writing:
+            interrupted = self._writer.cancelled = isinstance(error, KeyboardInterrupt)
+            with suppress(TimeoutError):
+                if failure := self._writing.exception(_CANCEL_SECONDS if interrupted else None):
+                    logger.warning(f"the checkpoint of step {self.step} was not saved: {failure}")
 
     def restore(self, parts: Mapping[str, Stateful]) -> None:
         if self._found:
@@ -86,12 +89,12 @@ class Checkpoints:
             State(step, dtype, self._identity, states).write(folder)
             write_description(self._source, getattr(torch, dtype), folder / MODEL)
             sync(self._root.with_name("metrics.jsonl"))
-        write_tensors = tensor_writer(folder, parts)
+        self._writer = TensorWriter(folder, parts)
         for learner in learners(parts).values():
             learner.optimizer.wait_for_readers = self.wait
 
         def finish() -> None:
-            written = write_tensors(self._writers)
+            written = self._writer.write(self._writers)
             commit_checkpoint(folder, written, self._config.checkpoint.keep, self._writers)
             self.seconds = time.monotonic() - began
 

@@ -119,6 +119,7 @@ class Run:
         """Unless the run was stopped, writes the model to `hf/` and marks the run as finished."""
         if self.stopped:
             return
+        self._checkpoints.wait()  # the loop may have been left early
         self._stop.finishing()
         self.display.doing("writing the model")
         export_model(actor.weights(self.config.rollout.bucket_mb), self.source, self.dir / "hf", self.mesh)

@@ -44,7 +44,7 @@ class Offloadable:
                         piece.copy_(host, non_blocking=True)
             self._away = []
 
-    def offloaded_bytes(self, storage: torch.UntypedStorage) -> list[Tensor] | None:
+    def host_copy(self, storage: torch.UntypedStorage) -> list[Tensor] | None:
         """The storage's contents in pieces, if it is one of these and is away."""
         return self._host.get(storage) if self._away else None
 
@@ -63,7 +63,7 @@ def copy_to_host(memories: Sequence[Offloadable], view: Tensor) -> Tensor:
     """A compact copy in memory that is not pinned, whether `view` is on the device now or offloaded."""
     with DEVICE_LOCK:
         for memory in memories:
-            if pieces := memory.offloaded_bytes(view.untyped_storage()):
+            if pieces := memory.host_copy(view.untyped_storage()):
                 view = _read(pieces, view)
                 break
         return view.to("cpu", memory_format=torch.contiguous_format, copy=True)

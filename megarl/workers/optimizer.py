@@ -25,10 +25,11 @@ from megarl.workers.schedule import learning_rate
 
 def wrap_in_ddp(stages: Sequence[Stage], config: TrainConfig) -> list[Any]:
     """Moves the parameters into DDP's flat buffers. Their values are lost, so load them afterwards."""
-    for parameter in (parameter for stage in stages for parameter in stage.parameters()):
+    parameters = [parameter for stage in stages for parameter in stage.parameters()]
+    for parameter in parameters:
         # Else the weights would be on the device twice while the buffers are made.
         parameter.data = parameter.new_zeros(()).expand_as(parameter)
-    return_to_driver(parameter.device)
+    return_to_driver(parameters[0].device)
     transformer = stages[0].config
     ddp = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,

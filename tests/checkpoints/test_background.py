@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import time
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from megarl.compat.dist_checkpoint import Block
 from megarl.engines.local.decoding import Decoder
 from megarl.workers.offload import Offloadable, copy_to_host
 from tests.support import oracle
-from tests.support.running import small_job, train_here
+from tests.support.running import overrides, small_job, train_here
 
 
 def stored(checkpoint):
@@ -90,6 +91,49 @@ def test_a_write_that_fails_ends_the_run_before_the_next_update(models, tmp_path
     assert (tmp_path / "run/metrics.jsonl").read_text().count("\n") == 1
     assert (tmp_path / "run/status").read_text() == "running\n"
     assert not folders.list_checkpoints(tmp_path / "run/checkpoints")
+
+
+def test_a_loop_that_leaves_early_is_not_finished_if_its_last_save_fails(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(dist_checkpoint, "serialise", lambda tensor: 1 / 0)
+    settings = small_job(models["llama"], tmp_path, checkpoint__every=1)
+    with pytest.raises(ZeroDivisionError), megarl.Run(megarl.load_config(overrides(settings))) as run:
+        actor = megarl.Actor(run.source, run.config.model, run.config.train, run.mesh)
+        for step in run.steps(megarl.open_rollouts(run, megarl.Algorithm(run.config), actor), actor=actor):
+            if step == 2:
+                break
+        run.finish(actor)
+    assert (tmp_path / "run/status").read_text() == "running\n"
+
+
+def test_an_interrupt_cancels_the_write(models, tmp_path, monkeypatch):
+    serialise, written, decode, rollouts = dist_checkpoint.serialise, [], Decoder.decode, []
+
+    def slow(tensor):
+        written.append(time.sleep(0.2))
+        return serialise(tensor)
+
+    def interrupting(*arguments):
+        if rollouts:
+            raise KeyboardInterrupt
+        rollouts.append(1)
+        return decode(*arguments)
+
+    monkeypatch.setattr(dist_checkpoint, "serialise", slow)
+    monkeypatch.setattr(Decoder, "decode", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        train_here(small_job(models["llama"], tmp_path, checkpoint__every=1))
+    count = len(written)
+    time.sleep(0.5)
+    assert len(written) == count and not folders.list_checkpoints(tmp_path / "run/checkpoints")
+
+
+def test_large_tensors_are_written_in_parts_that_join_up(models, tmp_path, monkeypatch):
+    train_here(small_job(models["mixtral"], tmp_path / "whole", train__steps=1))
+    monkeypatch.setattr("megarl.checkpoints.blocks.BLOCK_BYTES", 3000)
+    train_here(small_job(models["mixtral"], tmp_path / "parts", train__steps=1))
+    whole, parts = (tmp_path / name / "run/checkpoints/step_000001" for name in ("whole", "parts"))
+    assert len(open_tensors(parts).metadata.storage_data) > 2 * len(open_tensors(whole).metadata.storage_data)
+    torch.testing.assert_close(stored(parts), stored(whole), rtol=0, atol=0)
 
 
 def test_the_tensors_are_not_read_back_and_megatron_can_load_them(models, tmp_path, monkeypatch):

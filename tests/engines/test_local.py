@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import megarl
+from megarl.compat.cpu_matmul import pack
 from megarl.config import ModelConfig, TrainConfig
 from megarl.engines.local import graph
 from megarl.engines.local.engine import LocalEngine
@@ -224,7 +225,20 @@ def test_wide_weights_are_fused_and_packed_and_give_the_same_logprobs(tmp_path, 
     assert_like_transformers(folder, requests, completions)
     counts = {event.key: event.count for event in profile.key_averages()}
     if torch.backends.mkldnn.is_available():  # QKV, the output, gate and up, down, and the head
-        assert counts["mkldnn::_reorder_linear_weight"] == 5
+        assert (
+            counts["mkl::_mkl_reorder_linear_weight" if on_intel else "mkldnn::_reorder_linear_weight"] == 5
+        )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("on_intel", [False, True])
+def test_a_packed_weight_serves_any_count_of_rows(monkeypatch, on_intel):
+    monkeypatch.setattr("megarl.compat.cpu_matmul._ON_INTEL", on_intel)
+    torch.manual_seed(0)
+    weight, bias = torch.randn(1001, 333) / 18, torch.randn(1001)
+    linear = pack(weight, bias)
+    for rows in (torch.randn(count, 333) for count in (*range(1, 34), 64, 257, 3000)):
+        torch.testing.assert_close(linear(rows), rows @ weight.T + bias, rtol=0, atol=2e-5)
 
 
 def test_draws_fall_where_the_cumulative_distribution_says_in_a_large_vocabulary():

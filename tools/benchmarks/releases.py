@@ -2,6 +2,7 @@
 
 import io
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -14,7 +15,10 @@ def tree_of(trainer: str, scratch: Path) -> Path:
     if trainer != RELEASE:
         return ROOT
     if not (folder := scratch / f"{RELEASE}-code").exists():
-        archive = subprocess.check_output(["git", "archive", RELEASE, "megarl", "recipes"], cwd=ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        command = ["git", "archive", RELEASE, "megarl", "recipes"]
+        archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE)
+        if archive.returncode:
+            sys.exit(f"this checkout lacks commit {RELEASE}; fetch it, or leave it out of --trainers")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
             files.extractall(folder, filter="data")
     return folder

@@ -16,9 +16,16 @@ import psutil
 from tools.benchmarks.releases import RELEASE, tree_of
 from tools.benchmarks.workloads import read_steps, settings, write_rows
 
+# Without oneDNN, which TRL does not get either.
+WITH_MKL = """
+import runpy, torch
+torch.backends.mkldnn.enabled = False
+runpy.run_module("megarl.recipes.grpo", run_name="__main__")
+"""
 TRAINERS = {
     RELEASE: ["rollout.engine=local"],
     "local": ["rollout.engine=local"],
+    "local-mkl": ["rollout.engine=local"],
     "local-bf16": ["rollout.engine=local", "rollout.dtype=bfloat16"],
     "sglang": ["rollout.engine=sglang"],
 }
@@ -47,7 +54,8 @@ def command_for(trainer: str, rows: Path, folder: Path, options: argparse.Namesp
         arguments = options.workload, rows, folder, options.steps
         return [os.path.abspath(options.trl_python), "-m", "tools.benchmarks.trl_peer", *map(str, arguments)]
     ours = settings(options.workload, rows, folder, options.steps)
-    return [sys.executable, "-m", "megarl.recipes.grpo", *ours, *TRAINERS[trainer]]
+    program = ["-c", WITH_MKL] if trainer == "local-mkl" else ["-m", "megarl.recipes.grpo"]
+    return [sys.executable, *program, *ours, *TRAINERS[trainer]]
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import torch
 
-from megarl.checkpoints.state import tensor_writer
+from megarl.checkpoints.state import TensorWriter
 from megarl.cli.memory import FRAGMENTATION, GIB
 from megarl.compat.device_memory import return_to_driver
 from megarl.distributed import Layout, Mesh, open_mesh
@@ -47,11 +47,11 @@ def offload(lab: Lab) -> None:
             return (lab.reset_peak() if lab.on_cuda else sum(m.resident_bytes for m in actor.memories)) / GIB
 
         weights, before = _weights(bench), in_use()
-        write = tensor_writer(lab.folder, {"actor": actor})
+        writer = TensorWriter(lab.folder, {"actor": actor})
         for memory in actor.memories:
             memory.offload()
         after, pinned = in_use(), _pinned_gib(lab)
-        written = write(mesh)
+        written = writer.write(mesh)
         more_pinned = _pinned_gib(lab) - pinned
         for memory in actor.memories:
             memory.restore()

@@ -22,7 +22,7 @@ from megarl.samples import Integers
 Attend = Callable[[int, Tensor, Tensor], Tensor]
 
 # A prompt whose new tokens would need a larger mask than this is computed from its start, with none.
-_LARGEST_MASK = 1 << 24
+_LARGEST_MASK = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Prompt:
 class _Continuation:
     slot: int
     tokens: slice  # in the pass
-    mask: Tensor  # [new tokens, all tokens]
+    length: int  # with the cached ones
 
 
 class Prefill:
@@ -70,8 +70,7 @@ class Prefill:
             sources.append(np.arange(new.start, new.stop))
             input_ids.append(to_device(prompt.tokens[prompt.cached :], device))
             positions.append(to_device(targets[-1], device))
-            mask = additive_mask(positions[-1], length, cache.dtype)
-            self._continuations.append(_Continuation(prompt.slot, new, mask))
+            self._continuations.append(_Continuation(prompt.slot, new, length))
             filled = new.stop
 
         self.input_ids, self.positions = torch.cat(input_ids), torch.cat(positions)
@@ -90,13 +89,15 @@ class Prefill:
 
     def _continue(self, layer: int, query: Tensor, continuation: _Continuation) -> Tensor:
         """KV heads serve as the batch, so that those of a group are views of one."""
-        slot, length = continuation.slot, continuation.mask.shape[1]
+        slot, length = continuation.slot, continuation.length
+        # Made anew for each layer, as all episodes' masks together could take gigabytes.
+        mask = additive_mask(self.positions[continuation.tokens], length, query.dtype)
         keys, values = self._cache.layers[layer]
         grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
         keys, values = (
             x[slot, :, None, :length].expand(-1, grouped.shape[1], -1, -1) for x in (keys, values)
         )
-        output = F.scaled_dot_product_attention(grouped, keys, values, continuation.mask)
+        output = F.scaled_dot_product_attention(grouped, keys, values, mask)
         return output.flatten(0, 1).transpose(0, 1)
 
 

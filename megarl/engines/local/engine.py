@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -30,14 +31,16 @@ class LocalEngine:
         self._waiting: list[tuple[Request, asyncio.Future[Completion]]] = []
         self._runner: asyncio.Task[None] | None = None
         self._released: dict[torch.UntypedStorage, int] = {}  # and their sizes
+        self.model: Any = None  # until it starts
 
     def start(self) -> None:
         self.decoder = Decoder(self._source, self._dtype, self._device)
         self.model = self.decoder.network.model
 
     def close(self) -> None:
-        vars(self).pop("decoder", None)
-        vars(self).pop("model", None)
+        if self.model is not None:
+            self.decoder.forget()
+            self.model.to("meta")  # frees the weights, without touching those that are borrowed
 
     def release(self, memory: Memory) -> None:
         self.decoder.forget()

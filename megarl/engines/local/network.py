@@ -5,9 +5,8 @@ own layer takes about twice as many as the one here.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -44,36 +43,32 @@ class Network:
     def forget(self) -> None:
         """Frees all that was derived from the weights, which may then change."""
         self._passes = 0
-        for name in ("_layers", "_head"):
-            vars(self).pop(name, None)
+        self._prepared: _Prepared | None = None
 
     def hidden(self, input_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[tokens, hidden] from [tokens]."""
+        prepared = self._prepare()
         if len(input_ids) >= _PACKED_ROWS:
             self._passes += 1
             if self._passes == _PASSES_BEFORE_PACKING:
-                self._pack()
+                prepared.pack()
         trunk = self.model.model
         hidden = trunk.embed_tokens(input_ids)
         rotation = self._rotation(positions)
-        for layer in self._layers:
+        for layer in prepared.layers:
             hidden = layer(hidden, rotation, attend)
         return trunk.norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32, never having been rounded to the model's precision."""
-        if self._head.weight.dtype == torch.float32:
-            return self._head(hidden.float())
-        return torch.mm(hidden, self._head.weight.T, out_dtype=torch.float32)
+        head = self._prepare().head
+        if head.weight.dtype == torch.float32:
+            return head(hidden.float())
+        return torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
 
-    @cached_property
-    def _layers(self) -> list["_Layer"]:
-        return [_Layer(layer, number, self._source) for number, layer in enumerate(self.model.model.layers)]
-
-    @cached_property
-    def _head(self) -> "_Product":
-        weight = self.model.lm_head.weight
-        return _Product(weight.float() if weight.is_cpu else weight)  # only CUDA multiplies bf16 into fp32
+    def _prepare(self) -> "_Prepared":
+        self._prepared = self._prepared or _Prepared(self.model, self._source)
+        return self._prepared
 
     def _rotation(self, positions: Tensor) -> "_Rotation":
         model = self._source.architecture
@@ -83,9 +78,18 @@ class Network:
         turns = heads[:, None] < model.heads + model.kv_heads
         return _Rotation(cos.where(turns, 1), torch.cat([-first, second], -1).where(turns, 0))
 
-    def _pack(self) -> None:
-        for product in (self._head, *(each for layer in self._layers for each in layer.products.values())):
-            product.packed = pack(product.weight)
+
+class _Prepared:
+    """What is derived from one version of the weights."""
+
+    def __init__(self, model: Any, source: Pretrained) -> None:
+        self.layers = [_Layer(layer, number, source) for number, layer in enumerate(model.model.layers)]
+        weight = model.lm_head.weight
+        self.head = _Product(weight.float() if weight.is_cpu else weight)  # only CUDA takes bf16 into fp32
+
+    def pack(self) -> None:
+        for product in (self.head, *(each for layer in self.layers for each in layer.products.values())):
+            product.pack()
 
 
 @dataclass(frozen=True)
@@ -135,16 +139,19 @@ class _Layer:
 class _Product:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.weight, self._bias = weight, bias
-        self.packed: Tensor | None = None
+        self._packed: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
     def of(cls, linears: Sequence[nn.Linear]) -> "_Product":
         biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
         return cls(_join([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
 
+    def pack(self) -> None:
+        self._packed = pack(self.weight, self._bias)
+
     def __call__(self, rows: Tensor) -> Tensor:
-        if self.packed is not None and len(rows) >= _PACKED_ROWS:
-            return project(rows, self.packed, self._bias)
+        if self._packed and len(rows) >= _PACKED_ROWS:
+            return self._packed(rows)
         return project(rows, self.weight, self._bias)
 
 
