@@ -5,6 +5,9 @@ ENGINE ?= local
 ARGS ?=
 
 BIN := $(VENV)/bin
+# Tests in one file share their fixtures, so each worker takes whole files.
+WORKERS ?= 2
+PYTEST = -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 STACK := requirements/python$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])').txt
 INSTALLED := $(VENV)/.installed
 SGLANG := .venv-sglang/.installed
@@ -100,11 +103,11 @@ format: $(INSTALLED)
 	$(BIN)/python tools/config_reference.py > docs/configuration.md
 
 test: $(INSTALLED) $(SGLANG)
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python $(PYTEST) -m "not slow"
 
 test-all: $(INSTALLED) $(SGLANG) $(CURRENT)/.installed
-	$(BIN)/python -m pytest
-	$(CURRENT)/bin/python -m pytest -m "not slow or layout"
+	$(BIN)/python $(PYTEST)
+	$(CURRENT)/bin/python $(PYTEST) -m "not slow or layout"
 
 # uv finds a Python 3.12, also under pyenv, and installs this large stack several times faster than pip.
 $(CURRENT)/.installed: setup.py requirements/python3.12.txt | $(INSTALLED)

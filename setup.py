@@ -46,6 +46,7 @@ setup(
             "playwright",
             "pytest",
             "pytest-timeout",
+            "pytest-xdist>=3.8",
             "ruff",
             "setuptools>=77",
             "skyrl-gym",

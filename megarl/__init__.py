@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from megarl.config import load_config as load_config
     from megarl.envs.step import Step as Step
     from megarl.errors import UserError as UserError
+    from megarl.objective import Objective as Objective
     from megarl.trainer.launch import launch as launch
     from megarl.trainer.rollouts import open_rollouts as open_rollouts
     from megarl.trainer.run import Run as Run
@@ -25,6 +26,7 @@ _HOMES = {
     "Algorithm": "algorithms.algorithm",
     "Config": "config",
     "Critic": "workers.critic",
+    "Objective": "objective",
     "Policy": "workers.policy",
     "Run": "trainer.run",
     "Step": "envs.step",

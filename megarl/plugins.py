@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,6 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from megarl.errors import UserError
+
+_IMPORTING = threading.RLock()  # else one thread may get a module that another has only begun to run
 
 
 def load_plugin(spec: str, key: str, built_ins: Mapping[str, Any]) -> Any:
@@ -31,7 +34,11 @@ def load_plugin(spec: str, key: str, built_ins: Mapping[str, Any]) -> Any:
         raise UserError(f"{key}: importing {source} failed: {_describe(error, source)}") from error
     plugin = getattr(module, name, None)
     if not callable(plugin):
-        own = [n for n, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
+        own = [
+            defined
+            for defined, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__
+        ]
         raise UserError(f"{key}: {source} has no function or class {name!r}; it defines {own}")
     return plugin
 
@@ -44,15 +51,39 @@ def accepted_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) 
 
 
 def _import_file(path: Path) -> ModuleType:
+    """A file runs once, whether it is named as a plug-in, imported, or started as the script."""
     path = path.expanduser().resolve()
+    with _IMPORTING:
+        # The file may import its neighbours, as it could if it were run as a script.
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        importlib.invalidate_caches()
+        if name := _importable_name(path):
+            return importlib.import_module(name)
+        return _import_under_private_name(path)
+
+
+def _importable_name(path: Path) -> str | None:
+    """The name under which the file is loaded already, or else the one by which `import` finds it."""
+
+    def is_this_file(file: object) -> bool:
+        return isinstance(file, str) and file.endswith(path.name) and Path(file).resolve() == path
+
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and is_this_file(vars(module).get("__file__")):
+            return name
+    if path.stem.isidentifier() and path.stem not in sys.modules:
+        spec = importlib.util.find_spec(path.stem)
+        if spec and is_this_file(spec.origin):
+            return path.stem
+    return None
+
+
+def _import_under_private_name(path: Path) -> ModuleType:
+    """For a file such as `my-reward.py` or `math.py`, which `import` cannot reach."""
     name = f"megarl_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if name in sys.modules:
-        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    # The file may import its neighbours, as it could if it were run as a script.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)

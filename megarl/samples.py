@@ -1,14 +1,16 @@
 """The data types that pass between rollout, batching and the workers."""
 
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from megarl.columns import Alignment, Column, Columns, aligned, check_columns
 
 IGNORED = -100
 """The label of a position that is not trained."""
@@ -25,16 +27,36 @@ Floats = NDArray[np.floating[Any]]
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """What estimators can know of an episode beside its tokens' rewards."""
+
+    source: str = ""  # the row's `data_source`, or its file's name
+    function_rewards: Mapping[str, float] = field(default_factory=dict)  # by name, before their weights
+
+
+@dataclass(frozen=True)
 class Sample:
-    """One token sequence to train on. The arrays are equally long and aligned to the next token."""
+    """One token sequence to train on."""
 
     group_id: int
     episode_id: int
     first_turn: int
-    input_ids: Integers
-    labels: Integers  # the next token, or IGNORED
-    rollout_logprobs: Floats  # the engine's logprob of the label
-    rewards: Floats  # a turn's reward stands on its last trained position
+    input_ids: Integers  # [tokens]
+    labels: Integers  # [tokens] the next token, or IGNORED
+    columns: Columns = field(default_factory=dict)  # [tokens, ...] or [trained, ...], by their alignment
+    scoring: Scoring = Scoring()
+
+    def __post_init__(self) -> None:
+        check_columns(self.columns, len(self.input_ids), int(self.trained.sum()))
+
+    @property
+    def trained(self) -> NDArray[np.bool_]:
+        """[tokens]"""
+        return self.labels != IGNORED
+
+    @property
+    def inputs(self) -> Columns:
+        return aligned(self.columns, Alignment.INPUT)
 
 
 @dataclass(frozen=True)
@@ -50,16 +72,17 @@ class SampleInfo:
     file: str
     row: int
     opening: bytes = b""  # for a group's first sample, `hash_opening` of its tokens
+    scoring: Scoring = Scoring()
 
 
 class SampleIndex:
-    """A step's samples in order of group, episode and turn, as columns. Equal on every rank."""
+    """A step's samples in order of group, episode and turn, as arrays. Equal on every rank."""
 
     def __init__(self, infos: Sequence[SampleInfo]) -> None:
         self.infos = tuple(infos)
-        self.length = self._column("length")
-        self.shared = self._column("shared")
-        self.trained = self._column("trained")
+        self.length = self._integers("length")
+        self.shared = self._integers("shared")
+        self.trained = self._integers("trained")
         opens_group = self._changes("group_id")
         # Groups and episodes are renumbered from 0, so that they can index arrays.
         self.group: Integers = np.cumsum(opens_group) - 1
@@ -72,7 +95,13 @@ class SampleIndex:
     @cached_property
     def returns(self) -> Floats:
         """[episodes] The sum of each episode's rewards."""
-        return level(np.bincount(self.episode, [info.reward for info in self.infos]), self.group_offsets)
+        sums = np.bincount(self.episode, [info.reward for info in self.infos])
+        return without_rounding_noise(sums, self.group_offsets)
+
+    @cached_property
+    def scorings(self) -> list[Scoring]:
+        """[episodes]"""
+        return [self.infos[first].scoring for first in np.flatnonzero(np.diff(self.episode, prepend=-1))]
 
     @cached_property
     def group_offsets(self) -> Integers:
@@ -91,12 +120,24 @@ class SampleIndex:
         across = np.append(0, _HASHED_LENGTHS)[equal.sum(1)]
         self.shared[firsts] = np.append(0, np.minimum(across, common_to_group[:-1]))
 
-    def _column(self, name: str) -> Integers:
+    def _integers(self, name: str) -> Integers:
         return np.array([getattr(info, name) for info in self.infos], dtype=np.int64)
 
     def _changes(self, name: str) -> NDArray[np.bool_]:
-        column = self._column(name)
-        return np.diff(column, prepend=column[:1] - 1) != 0
+        values = self._integers(name)
+        return np.diff(values, prepend=values[:1] - 1) != 0
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A step's samples. Every rank has the index, and reads only the payloads that it needs."""
+
+    index: SampleIndex
+    columns: Sequence[Column]  # which every sample has
+    read: Callable[[Sequence[SampleInfo]], list[Sample]]
+    temperature: float  # at which the tokens were sampled
+    # An actor that trains on them passes it the logprob gap, and the revision of the weights that gave it.
+    guard: Callable[[float, int], None] | None = None
 
 
 class Dropped(StrEnum):
@@ -145,24 +186,31 @@ class Trajectory:
     dropped: str | None  # why it was left out, if it was
 
 
-def hash_opening(input_ids: Integers) -> bytes:
-    """Checksums of its first 16, 18, 20, ... tokens, and 0 beyond its end."""
-    tokens, hashes, crc, done = input_ids.astype(np.int32), np.zeros(len(_HASHED_LENGTHS), np.uint32), 1, 0
+def token_keys(input_ids: Integers, inputs: Columns) -> NDArray[np.uint8]:
+    """[tokens, bytes] All that the model is given for each token. Only equal tokens can be shared."""
+    parts = [input_ids.astype(">u4"), *map(np.ascontiguousarray, inputs.values())]
+    return np.hstack([part.reshape(len(input_ids), -1).view(np.uint8) for part in parts])
+
+
+def hash_opening(keys: NDArray[np.uint8]) -> bytes:
+    """Checksums of the first 16, 18, 20, ... of a sample's `token_keys`, and 0 beyond its end."""
+    hashes = np.zeros(len(_HASHED_LENGTHS), np.uint32)
+    crc, done = 1, 0
     for number, length in enumerate(_HASHED_LENGTHS):
-        if length <= len(tokens):
-            hashes[number] = crc = zlib.crc32(tokens[done:length].tobytes(), crc)
+        if length <= len(keys):
+            hashes[number] = crc = zlib.crc32(keys[done:length].tobytes(), crc)
             done = length
     return hashes.tobytes()
 
 
-def common_prefix(first: Integers, second: Integers) -> int:
-    """How many leading tokens two sequences share."""
+def common_prefix(first: NDArray[Any], second: NDArray[Any]) -> int:
+    """How many leading tokens two sequences of ids, or of `token_keys`, share."""
     size = min(len(first), len(second))
-    differing = np.flatnonzero(first[:size] != second[:size])
+    differing = (first[:size] != second[:size]).nonzero()[0]
     return int(differing[0]) if len(differing) else size
 
 
-def level(returns: NDArray[Any], offsets: Integers) -> Floats:
+def without_rounding_noise(returns: NDArray[Any], offsets: Integers) -> Floats:
     """In fp32. A group whose returns differ only by rounding gets equal ones, and so no advantages."""
     low, high = np.minimum.reduceat(returns, offsets[:-1]), np.maximum.reduceat(returns, offsets[:-1])
     equal, sizes = np.isclose(low, high, rtol=ROUNDING, atol=0), np.diff(offsets)

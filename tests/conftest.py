@@ -3,18 +3,28 @@ import os
 # The suite runs on CPU wherever it runs. Bytecode makes each of its many launches start sooner.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["OMP_NUM_THREADS"] = "1"  # each core has a pytest worker of its own
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from megarl.distributed import Layout, open_mesh
+from megarl.distributed.layout import Layout
+from megarl.distributed.startup import open_mesh
 from tests.support.tiny import TinyModels
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Workers take whole files in order. These few take minutes, so no worker should be left with one at the end.
+LONGEST_FIRST = ["test_sglang.py", "test_layouts.py", "test_sglang_weights.py", "test_triton.py"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +36,8 @@ def models(tmp_path_factory):
 def mesh():
     with open_mesh(Layout()) as opened:
         yield opened
+
+
+@pytest.fixture
+def replicas(mesh):
+    return mesh.job.replicas(range(1), tp=1)

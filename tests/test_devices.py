@@ -15,7 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megarl.algorithms.estimators import ESTIMATORS
-from megarl.distributed import Layout, Mesh
+from megarl.distributed.groups import HostGroup
+from megarl.distributed.layout import Layout
+from megarl.distributed.ranks import Job
 from megarl.models.placement import checkpoint_placement
 from megarl.resharding.transfer import carve
 from tests.support.running import small_job, train_here
@@ -114,7 +116,8 @@ def first_of_four(monkeypatch):
     store, new_group = dist.HashStore(), dist.new_group
     monkeypatch.setattr(dist, "new_group", lambda ranks=None, **unused: new_group(ranks, backend="fake"))
     dist.init_process_group("fake", store=store, rank=0, world_size=4)
-    yield Mesh(Layout(4, tp=2, cp=2, etp=2, sequence=True), torch.device("cpu"), store)
+    monkeypatch.setattr(HostGroup, "reduce", lambda group, value, combine: value)
+    yield Job(torch.device("cpu"), store).trainers(Layout(4, tp=2, cp=2, etp=2, sequence=True))
     dist.destroy_process_group()
 
 

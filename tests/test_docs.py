@@ -1,12 +1,15 @@
 import os
 import re
+import runpy
+import shlex
 import sys
 
 import pytest
 
-from megarl import Config
-from megarl.config.validation import walk
-from tests.support.running import ROOT, run, small_job, train_here, write_jsonl
+from megarl import Algorithm, Config, Run
+from megarl.cli.main import main
+from megarl.keys import walk
+from tests.support.running import ROOT, read_metrics, run, small_job, train_here, write_jsonl
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
 
@@ -19,6 +22,7 @@ def test_the_configuration_page_is_up_to_date():
 
 def test_the_docs_name_only_keys_and_pages_that_exist():
     keys = {name for name, _, _ in walk(Config())} | {"rollout.top_p", "rollout.top_k"}
+    keys |= {f"run.{name}" for name in dir(Run)} | {f"algorithm.{name}" for name in dir(Algorithm)}
     sections = "|".join({key.partition(".")[0] for key in keys})
     for page in PAGES:
         named = set(re.findall(rf"[` ]((?:{sections})\.[a-z_0-9]+)[`=]", page.read_text()))
@@ -58,3 +62,31 @@ def test_the_commands_for_your_own_task_run_as_the_readme_gives_them(models, tmp
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path})
     assert (tmp_path / "runs/mine/report.html").is_file() and (tmp_path / "runs/mine/hf").is_dir()
+
+
+def test_the_tutorial_runs_as_it_is_written(models, tmp_path, monkeypatch):
+    """With a tiny model in SmolLM2's place, and two steps."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("signal.signal", lambda *arguments: None)
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    for language, text in blocks:
+        if language != "bash":
+            text = re.sub(r"path: \S+", f"path: {models['llama']}", text).replace("steps: 10", "steps: 2")
+            (tmp_path / text.split()[1]).write_text(text)
+            continue
+        for program, *arguments in map(shlex.split, text.replace("\\\n", " ").splitlines()):
+            if program == "megarl":
+                assert main(arguments) == 0
+            elif arguments[0] == "-m":
+                monkeypatch.setattr(sys, "argv", arguments[1:])
+                runpy.run_module(arguments[1], run_name="__main__")
+            else:
+                monkeypatch.setattr(sys, "argv", arguments)
+                runpy.run_path(arguments[0], run_name="__main__")
+    reward, environment, loop = (
+        read_metrics(f"runs/{name}")[-1] for name in ("reward", "environment", "loop")
+    )
+    assert "reward/correct" in reward and (tmp_path / "runs/reward/report.html").is_file()
+    assert environment["rollout/turns"] > 1 and environment["actor/grad_norm"] > 0
+    assert 0 < loop["actor/chosen_share"] < 1 and loop["actor/grad_norm"] > 0

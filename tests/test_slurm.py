@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from torch.distributed.run import config_from_args, get_args_parser
 
-from megarl.config import RunConfig
+from megarl.trainer.config import RunConfig
+from megarl.trainer.folder import RunFolder
 from megarl.trainer.stopping import StopRequests
 from tests.support.running import ROOT, overrides, read_metrics, run, small_job
 
@@ -58,7 +59,7 @@ def stand_in_for_python(folder, step):
     return program(folder / "python", f'[ "$1" = -c ] && exec echo {folder}/run\ncd {folder}/run\n{step}')
 
 
-def run_job(folder, step, status=0, **environment):
+def run_job(folder, step, status=0, arguments=("grpo",), **environment):
     """Runs job.sh with no Slurm, and returns whether it asked for a requeue."""
     program(folder / "srun", 'while [[ $1 == --* ]]; do shift; done; SLURM_NODEID=0 exec "$@"')
     program(
@@ -74,7 +75,7 @@ def run_job(folder, step, status=0, **environment):
         "SLURM_JOB_NODELIST": "a",
         "SLURM_JOB_NUM_NODES": "1",
     }
-    batch = ["bash", "-c", f"export BATCH=$$; source {TEMPLATES}/job.sh", "batch", "grpo"]
+    batch = ["bash", "-c", f"export BATCH=$$; source {TEMPLATES}/job.sh", "batch", *arguments]
     run(batch, status, env=environment, timeout=60)
     return (folder / "requeued").exists()
 
@@ -119,7 +120,7 @@ def test_the_time_limit_does_not_bring_back_a_job_that_its_user_was_stopping(tmp
     ("touched", "reason"), [(None, "run.max_hours"), ("before", "the stop file"), ("saving", "the stop file")]
 )
 def test_a_run_blames_max_hours_only_if_nobody_asked_it_to_stop(tmp_path, mesh, touched, reason):
-    with StopRequests(RunConfig(dir=str(tmp_path), max_hours=1), mesh) as requests:
+    with StopRequests(RunConfig(dir=str(tmp_path), max_hours=1), RunFolder(tmp_path), mesh.job) as requests:
         if touched == "before":
             (tmp_path / "stop").touch()
         assert requests.agreed(seconds_needed=3601)
@@ -128,7 +129,7 @@ def test_a_run_blames_max_hours_only_if_nobody_asked_it_to_stop(tmp_path, mesh, 
         requests.granted()
     assert (tmp_path / "stop_reason").read_text() == f"{reason}\n"
     assert (tmp_path / "status").read_text() == "stopped\n"
-    with StopRequests(RunConfig(dir=str(tmp_path)), mesh):
+    with StopRequests(RunConfig(dir=str(tmp_path)), RunFolder(tmp_path), mesh.job):
         assert not (tmp_path / "stop_reason").exists()
 
 
@@ -161,6 +162,18 @@ def test_torchrun_waits_longer_for_a_node_than_that_node_may_take_to_stop_its_wo
     assert (given["is_host"], given["read_timeout"], given["join_timeout"]) == ("1", "600", "2400")
 
 
+@pytest.mark.parametrize(
+    ("given", "started"), [("ppo", ["-m", "megarl.recipes.ppo"]), ("my loop.py", ["my loop.py"])]
+)
+def test_torchrun_starts_a_recipe_by_name_or_a_script(tmp_path, given, started):
+    run_job(tmp_path, 'printf "%s\\n" "$@" > arguments', 0, [given, "a.b=c d"], MEGARL_CACHE=str(tmp_path))
+    assert (tmp_path / "run/arguments").read_text().splitlines()[-len(started) - 2 :] == [
+        "2",
+        *started,
+        "a.b=c d",
+    ]
+
+
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
 def test_shellcheck_passes():
     assert not run(["shellcheck", *TEMPLATES.iterdir(), *SUPPORT.glob("*.sh"), ROOT / ".ci/run"]).stdout
@@ -189,7 +202,11 @@ def test_the_apptainer_template_starts_each_step_through_the_container_command(m
     (tmp_path / "apptainer").chmod(0o755)
     environment = dict(PATH=f"{tmp_path}:{os.environ['PATH']}", MEGARL_IMAGE="x.sif", MEGARL_MOUNTS="/data")
     record, output = submit(
-        tmp_path, "apptainer.sbatch", "grpo", *overrides(small_job(models["llama"], tmp_path)), **environment
+        tmp_path,
+        "apptainer.sbatch",
+        ROOT / "tests/released/2cbe135/loops/grpo.py",
+        *overrides(small_job(models["llama"], tmp_path)),
+        **environment,
     )
     assert "JobState=COMPLETED" in record and "Restarts=0" in record, output
     assert (tmp_path / "calls").read_text().splitlines() == [f"exec --nv --bind {ROOT},/data x.sif"] * 5

@@ -11,11 +11,16 @@ from torch import Tensor
 from verl.trainer.ppo import core_algos as verl
 
 import megarl
-from megarl.algorithms.losses import PolicyTokens, value_loss
+from megarl.algorithms.experience import Experience
+from megarl.algorithms.losses import OLD_VALUES, VALUE_TARGETS, ValueTerm
 from megarl.batching.batch import Batch, build_batch
 from megarl.batching.plan import Limits
-from megarl.distributed import Layout, Mesh, open_mesh
-from megarl.samples import IGNORED, Sample, SampleIndex, SampleInfo
+from megarl.columns import REWARDS, ROLLOUT_LOGPROBS
+from megarl.distributed.layout import Layout
+from megarl.distributed.ranks import Mesh
+from megarl.distributed.startup import open_mesh
+from megarl.objective import Tokens, Values
+from megarl.samples import IGNORED, Rollout, Sample, SampleIndex, SampleInfo
 
 GROUPS, SIZE, WIDTH, TOLERANCE = 5, 4, 24, 1e-5
 MODES = {
@@ -37,16 +42,15 @@ def pack(mask: Tensor, rewards: Tensor, mesh: Mesh) -> Batch:
     """verl's padded rows as one sample each."""
     ids, labels = np.zeros(WIDTH, np.int32), np.where(mask.numpy(), 0, IGNORED)
     samples = [
-        Sample(n // SIZE, n, 0, ids, labels[n], np.zeros(WIDTH, np.float32), rewards[n].numpy())
+        Sample(n // SIZE, n, 0, ids, labels[n], {REWARDS: rewards[n][mask[n]].numpy()})
         for n in range(len(mask))
     ]
     infos = [
         SampleInfo(n // SIZE, n, WIDTH, 0, int(mask[n].sum()), float(rewards[n].sum()), "", n)
         for n in range(len(mask))
     ]
-    return build_batch(
-        SampleIndex(infos), lambda wanted: [samples[i.row] for i in wanted], 1.0, Limits(1, 4096), mesh
-    )
+    rollout = Rollout(SampleIndex(infos), [REWARDS], lambda wanted: [samples[i.row] for i in wanted], 1.0)
+    return build_batch(rollout, Limits(1, 4096), mesh)
 
 
 def estimators(mesh: Mesh) -> Iterator[Pair]:
@@ -79,9 +83,7 @@ def losses(mesh: Mesh) -> Iterator[Pair]:
     mask = torch.arange(WIDTH) < torch.randint(1, WIDTH + 1, (GROUPS * SIZE, 1))
     old, advantages, reference, rollout, change = 0.5 * torch.randn(5, *mask.shape)
     new, batch, real = (old + change).requires_grad_(), pack(mask, 0 * old, mesh), mask.float()
-    tokens = PolicyTokens(
-        new[mask], 0 * old[mask], old[mask], rollout[mask], reference[mask], advantages[mask], batch.turn
-    )
+    near = old + change + reference.clamp(-1, 1)  # verl clamps k3 at 10
     clipping = dict(
         clip_ratio=0.2, clip_ratio_low=0.2, clip_ratio_high=0.28, clip_ratio_c=1.5, global_batch_info={}
     )
@@ -95,8 +97,11 @@ def losses(mesh: Mesh) -> Iterator[Pair]:
         return name, both[0], both[1]
 
     def total(**settings: Any) -> Tensor:
-        ours = algorithm(clip_high=0.28, **settings)
-        return (ours.loss(tokens).loss * ours.weights(batch)).sum()
+        experience = Experience(batch, batch.rewards, None, old[mask], near[mask])
+        objective = algorithm(clip_high=0.28, **settings).policy_objective(experience, advantages[mask])
+        columns = {**objective.columns, ROLLOUT_LOGPROBS.name: rollout[mask]}
+        tokens = Tokens(new[mask], 0 * old[mask], columns, batch.turn)
+        return (objective.losses(tokens).loss * objective.weights(batch)).sum()
 
     for mode, their_mode in MODES.items():
         given = (old, new, advantages, real, their_mode, config)
@@ -109,11 +114,11 @@ def losses(mesh: Mesh) -> Iterator[Pair]:
     weighted = verl.compute_policy_loss_vanilla(old, new, advantages, real, "token-mean", config, weights)[0]
     yield pair("importance weights", total(dual_clip=1.5, importance="truncate"), weighted)
     for order in ("k1", "k2", "k3"):
-        near = old + change + reference.clamp(-1, 1)  # verl clamps k3 at 10
-        tokens = PolicyTokens(**vars(tokens) | {"reference_logprobs": near[mask]})
         kl = verl.agg_loss(verl.kl_penalty(new, near, order), real, "token-mean")
         yield pair(order, total(kl_coef=1, kl_estimator=order) - total(), kl)
-    ours = value_loss(new[mask], old[mask], advantages[mask], 0.5).loss.mean()
+    ours = ValueTerm(0.5)(
+        Values(new[mask], {OLD_VALUES: old[mask], VALUE_TARGETS: advantages[mask]})
+    ).loss.mean()
     yield pair("value loss", ours, verl.compute_value_loss(new, advantages, old, real, 0.5)[0])
 
 

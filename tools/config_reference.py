@@ -4,7 +4,7 @@ import json
 from itertools import groupby
 
 from megarl.config import Config
-from megarl.config.validation import walk
+from megarl.keys import walk
 
 INTRODUCTION = """\
 # Configuration
@@ -19,7 +19,10 @@ OmegaConf's interpolation, such as `${oc.env:HOME}`. `--help` lists the keys.
 A mistake ends the process with status 2 and one message, before any weights load. torchrun adds its own
 summary and turns the status into 1.
 
-`make format` generates this page from `megarl/config/schema.py`."""
+A key marked † must keep its value when a run resumes, unless
+[`run.allow_changes`](clusters.md#changing-a-run) names it.
+
+`make format` generates this page from each component's `config.py`."""
 
 
 def reference() -> str:
@@ -27,9 +30,11 @@ def reference() -> str:
     for section, keys in groupby(walk(Config()), lambda key: key[0].partition(".")[0]):
         lines += ["", f"## `{section}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for name, spec, default in keys:
-            rule = spec.metadata["rule"]
-            choices = f" Takes {rule.wanted}." if rule and rule.wanted.startswith("one of") else ""
-            lines.append(f"| `{name}` | `{json.dumps(default)}` | {spec.metadata['meaning']}{choices} |")
+            meaning, constraint = spec.metadata["meaning"], spec.metadata["constraint"]
+            if constraint and constraint.wanted.startswith("one of"):
+                meaning += f" Takes {constraint.wanted}."
+            mark = " †" if spec.metadata["fixed"] else ""
+            lines.append(f"| `{name}`{mark} | `{json.dumps(default)}` | {meaning} |")
     return "\n".join(lines)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from megarl.config import DataConfig
+from megarl.data.config import DataConfig
 from megarl.data.files import find_files, locate, read_rows
 from megarl.data.rows import BadRow, RowReader
 from megarl.errors import UserError

@@ -1,44 +1,55 @@
-"""The `algorithm` section made into objects: an estimator, a loss and a KL penalty."""
+"""The `algorithm` section at work: from a batch to advantages, and from those to objectives."""
 
 from dataclasses import replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from megarl.algorithms import losses
 from megarl.algorithms.estimators import CENTRED, ESTIMATORS
 from megarl.algorithms.experience import Experience
-from megarl.algorithms.losses import LOSSES, PolicyLoss
 from megarl.batching.batch import Batch
-from megarl.config import Config
 from megarl.errors import UserError
-from megarl.kernels import ops_for, torch_ops
-from megarl.kernels.types import Clipping
+from megarl.kernels import torch_ops
+from megarl.objective import OLD_LOGPROBS, Objective, Term
 from megarl.plugins import load_plugin
-from megarl.samples import SampleIndex
+from megarl.samples import ROUNDING, SampleIndex
+
+if TYPE_CHECKING:
+    from megarl.config import Config
 
 
-class Scorer(Protocol):
+class Reference(Protocol):
     def logprobs(self, batch: Batch) -> Tensor: ...
 
 
+class Sampler(Protocol):
+    """The model whose weights sampled the batch: the actor."""
+
+    def old_logprobs(self, batch: Batch) -> Tensor: ...
+
+
 class Algorithm:
-    def __init__(self, config: Config) -> None:
+    """In a step, all ranks call `observe`, `advantages` and `policy_objective`, in that order."""
+
+    restarts_with = ("algorithm.kl_coef", "algorithm.kl_target")  # an adapted coefficient gives way to these
+
+    def __init__(self, config: "Config") -> None:
         self._config = algorithm = config.algorithm
-        self._constant_length = config.rollout.max_new_tokens
         self._estimator = load_plugin(algorithm.estimator, "algorithm.estimator", ESTIMATORS)
+        self._loss = load_plugin(algorithm.loss, "algorithm.loss", losses.LOSSES)
         self.needs_groups: bool = getattr(self._estimator, "needs_groups", True)
         self.needs_critic: bool = getattr(self._estimator, "needs_critic", False)
         self.needs_reference = algorithm.kl_coef > 0
-        self.loss = PolicyLoss(load_plugin(algorithm.loss, "algorithm.loss", LOSSES), algorithm)
-        self.metrics: dict[str, float] = {}  # of the last `observe`
         self._kl_coef = algorithm.kl_coef
-        self._given: Tensor | None = None
+        is_constant = algorithm.aggregation == "constant"
+        self._denominator = config.rollout.max_new_tokens if is_constant else algorithm.aggregation
         self._may_skip = (
             config.train.skip_zero_advantage
             and algorithm.estimator in CENTRED
-            and algorithm.loss in LOSSES
+            and algorithm.loss in losses.LOSSES
             and not (algorithm.kl_coef or algorithm.entropy_coef)
         )
         if self.needs_groups and config.rollout.group_size < 2 and not config.rollout.replay:
@@ -46,6 +57,12 @@ class Algorithm:
                 f"{algorithm.estimator} compares the episodes of a prompt, "
                 "so rollout.group_size must be 2 or more"
             )
+
+    def state_dict(self) -> dict[str, float]:
+        return {"kl_coef": self._kl_coef}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._kl_coef = state["kl_coef"]
 
     def skippable(self, index: SampleIndex) -> np.ndarray:
         """[episodes] Those whose loss and gradient the metadata shows to be 0.
@@ -58,77 +75,102 @@ class Algorithm:
             torch.tensor(index.returns), torch.tensor(index.group_offsets), None
         )
         idle = (centred == 0).numpy()
-        idle[0] &= not idle.all()
+        if idle.all():
+            idle[0] = False
         return idle
 
-    def state_dict(self) -> dict[str, float]:
-        return {"kl_coef": self._kl_coef}
-
-    def load_state_dict(self, state: dict[str, float]) -> None:
-        self._kl_coef = state["kl_coef"]
-
     def observe(
-        self, batch: Batch, actor: Scorer, reference: Scorer | None, values: Tensor | None = None
+        self, batch: Batch, actor: Sampler, reference: Reference | None, values: Tensor | None = None
     ) -> Experience:
-        """Runs only the forward passes that this algorithm needs before it can estimate advantages."""
+        """Gathers what the estimator needs: rewards, the critic's `values`, and logprobs for the KL term.
+
+        It runs only the forward passes that this algorithm uses.
+        """
         if self.needs_critic and values is None:
             raise UserError(f"{self._config.estimator} needs a critic: use the ppo or stepwise recipe")
-        experience = Experience(
-            batch, batch.rewards, values, None, reference.logprobs(batch) if reference else None
-        )
-        if reference and self._config.kl_in == "reward":
-            return self._penalise(replace(experience, old_logprobs=actor.logprobs(batch)))
+        if self.needs_reference and reference in (None, actor):
+            raise self._lacks_reference()
+        if reference is None:
+            return Experience(batch, batch.rewards, values)
+        experience = Experience(batch, batch.rewards, values, reference_logprobs=reference.logprobs(batch))
+        if self._config.kl_in == "reward":
+            return self._penalise(replace(experience, old_logprobs=actor.old_logprobs(batch)))
         return experience
 
     def advantages(self, experience: Experience) -> Tensor:
+        """[trained] From `algorithm.estimator`."""
         advantages = self._estimator(experience, self._config)
         if not isinstance(advantages, Tensor) or advantages.shape != experience.rewards.shape:
             raise UserError("algorithm.estimator must return a tensor with one advantage for each token")
-        advantages = advantages.to(experience.rewards)
-        self._given = advantages.clone() if experience.batch.skipped.any() else None
-        return advantages
+        return advantages.to(experience.rewards)
 
-    def gave(self, advantages: Tensor) -> bool:
-        """Whether these are the estimator's latest, on which `skippable` relies."""
-        return self._given is not None and torch.equal(advantages, self._given)
+    def policy_objective(self, experience: Experience, advantages: Tensor) -> Objective:
+        """For `actor.learn`: `algorithm.loss`, and the KL and entropy terms that are switched on."""
+        config = self._config
+        if self.needs_reference and experience.reference_logprobs is None:
+            raise self._lacks_reference()
+        terms: list[Term] = [losses.PolicyTerm(self._loss, config)]
+        columns = {losses.ADVANTAGES: advantages}
+        if experience.old_logprobs is not None:
+            columns[OLD_LOGPROBS] = experience.old_logprobs
+        if experience.reference_logprobs is not None and config.kl_in == "loss":
+            terms.append(losses.KLTerm(config.kl_coef, config.kl_estimator or "k3"))
+            columns[losses.REFERENCE_LOGPROBS] = experience.reference_logprobs
+        if config.entropy_coef:
+            terms.append(losses.EntropyTerm(config.entropy_coef))
+        return Objective(
+            terms,
+            columns,
+            self._denominator,
+            whole_turns=self._loss not in losses.TOKENWISE,
+            skippable=self._still_skippable(experience, advantages),
+            metrics=experience.metrics,
+        )
+
+    def value_objective(self, experience: Experience, clip: float) -> Objective:
+        """For `critic.learn`: the clipped squared error from the lambda-returns."""
+        old, targets = experience.values, self.value_targets(experience)
+        assert old is not None
+        spread, unexplained = experience.variance(targets), experience.variance(targets - old)
+        metrics = {
+            "critic/explained_variance": 1 - unexplained / spread if spread > 1e-12 else 0,
+            "critic/value": experience.mean(old),
+        }
+        columns = {losses.OLD_VALUES: old, losses.VALUE_TARGETS: targets}
+        return Objective([losses.ValueTerm(clip)], columns, self._denominator, metrics=metrics)
 
     def value_targets(self, experience: Experience) -> Tensor:
-        """The lambda-returns."""
-        assert experience.values is not None
-        return experience.values + experience.discount(
-            self._config.gamma, self._config.lam, experience.values
+        """[trained] The lambda-returns."""
+        values = experience.values
+        if values is None:
+            raise UserError("the critic learns from its own values: pass critic.values(batch) to observe")
+        return values + experience.discount(self._config.gamma, self._config.lam, values)
+
+    def _lacks_reference(self) -> UserError:
+        return UserError(
+            f"algorithm.kl_coef={self._config.kl_coef:g} needs a reference model: make a megarl.Policy, "
+            "and pass it to open_rollouts and to observe"
         )
 
-    def weights(self, batch: Batch) -> Tensor:
-        """[trained] Each token's share in the loss of its optimizer step. The denominators are global."""
-        index = batch.index
-        tokens = np.bincount(index.episode, index.trained)
-        weights = np.empty(len(tokens))
-        for update in batch.updates:
-            episodes = np.unique(index.episode[update.samples])
-            denominators = {
-                "token_mean": tokens[episodes].sum(),
-                "episode_mean": len(episodes) * tokens[episodes],
-                "constant": len(episodes) * self._constant_length,
-            }
-            weights[episodes] = 1 / denominators[self._config.aggregation]
-        return torch.tensor(weights).to(batch.rewards)[batch.episode]
+    def _still_skippable(self, experience: Experience, advantages: Tensor) -> np.ndarray | None:
+        """`skippable` holds only for the stored rewards and the estimator's own advantages."""
+        index = experience.batch.index
+        if not experience.batch.skipped.any():
+            return None
+        same_rewards = np.allclose(experience.returns.cpu(), index.returns, rtol=ROUNDING, atol=0)
+        same_advantages = torch.equal(advantages, self._estimator(experience, self._config))
+        return self.skippable(index) if same_rewards and same_advantages else None
 
     def _penalise(self, experience: Experience) -> Experience:
-        config, old, batch = self._config, experience.old_logprobs, experience.batch
-        assert old is not None
-        order = int((config.kl_estimator or "k1")[1])
-        kl = (
-            ops_for(old)
-            .clipped_terms(
-                old, old, torch.zeros_like(old), experience.reference_logprobs, Clipping(0.0, 2.0), 1.0, order
-            )
-            .kl
-        )
-        penalised = replace(experience, rewards=experience.rewards - self._kl_coef * kl)
-        self.metrics = {"reward/kl": experience.mean(kl), "reward/kl_coef": self._kl_coef}
+        config, old, reference = self._config, experience.old_logprobs, experience.reference_logprobs
+        assert old is not None and reference is not None
+        kl = losses.estimate_kl(old, reference, config.kl_estimator or "k1").kl
+        mean_kl = experience.mean(kl)
+        metrics = {"reward/kl": mean_kl, "reward/kl_coef": self._kl_coef}
+        penalised = replace(experience, rewards=experience.rewards - self._kl_coef * kl, metrics=metrics)
         # The controller of Ziegler et al., Fine-Tuning Language Models, 2019.
-        if config.kl_target and np.isfinite(self.metrics["reward/kl"]):
-            error = min(max(self.metrics["reward/kl"] / config.kl_target - 1, -0.2), 0.2)
-            self._kl_coef *= 1 + error * min(len(batch.index.returns) / config.kl_horizon, 1)
+        if config.kl_target and np.isfinite(mean_kl):
+            error = min(max(mean_kl / config.kl_target - 1, -0.2), 0.2)
+            episodes = len(experience.batch.index.returns)
+            self._kl_coef *= 1 + error * min(episodes / config.kl_horizon, 1)
         return penalised

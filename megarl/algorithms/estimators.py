@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megarl.algorithms.config import AlgorithmConfig
 from megarl.algorithms.experience import Experience
-from megarl.config import AlgorithmConfig
 from megarl.kernels import ops_for
 
 Estimator = Callable[[Experience, AlgorithmConfig], Tensor]
@@ -73,14 +73,19 @@ def turn_returns(experience: Experience, config: AlgorithmConfig) -> Tensor:
     An episode that has already ended counts with a `G[t]` of 0, so each weighs the same in the baseline.
     """
     batch, index = experience.batch, experience.batch.index
-    own = batch.turn - batch.turn[batch.episode_offsets[:-1]].repeat_interleave(batch.episode_offsets.diff())
-    turns = max(batch.gather(int(own.max()) + 1 if len(own) else 0))
-    cells = batch.episode * turns + own
-    rewards = experience.rewards.new_zeros(len(index.returns) * turns).index_add_(
-        0, cells, experience.rewards
-    )
-    rewards, ops = experience.total(rewards).to(rewards), ops_for(rewards)
-    starts = torch.arange(0, len(rewards) + 1, turns, device=rewards.device)
-    returns = ops.gae(rewards, None, starts, config.gamma, 1.0).view(-1, turns)
-    groups = torch.tensor(index.group_offsets, device=rewards.device)
-    return torch.stack([ops.group_advantages(each, groups, None) for each in returns.T], 1).flatten()[cells]
+    first_turns = batch.turn[batch.episode_offsets[:-1]]
+    turn_in_episode = batch.turn - first_turns.repeat_interleave(batch.episode_offsets.diff())
+    turns = batch.reduce(int(turn_in_episode.max()) + 1 if len(turn_in_episode) else 0, max)
+
+    # Each token's cell in a flattened table of [episodes, turns].
+    cells = batch.episode * turns + turn_in_episode
+    own_rewards = experience.rewards.new_zeros(len(index.returns) * turns)
+    own_rewards.index_add_(0, cells, experience.rewards)
+    rewards = experience.total(own_rewards).to(own_rewards)
+
+    ops, device = ops_for(rewards), rewards.device
+    episode_starts = torch.arange(0, len(rewards) + 1, turns, device=device)
+    returns = ops.gae(rewards, None, episode_starts, config.gamma, 1.0).view(-1, turns)
+    groups = torch.tensor(index.group_offsets, device=device)
+    centred = [ops.group_advantages(at_one_turn, groups, None) for at_one_turn in returns.T]
+    return torch.stack(centred, 1).flatten()[cells]

@@ -1,6 +1,9 @@
 """What an estimator is given, and the sums across ranks that it may need."""
 
-from dataclasses import dataclass
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from megarl.batching.batch import Batch
 from megarl.kernels import ops_for
-from megarl.samples import level
+from megarl.samples import without_rounding_noise
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Experience:
     values: Tensor | None = None
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)  # of the KL penalty
 
     @cached_property
     def returns(self) -> Tensor:
@@ -32,11 +36,26 @@ class Experience:
         batch, index = self.batch, self.batch.index
         own = np.bincount(batch.episode.cpu(), self.rewards.cpu(), len(index.returns))
         returns = np.where(batch.skipped, index.returns, self.total(torch.tensor(own)).numpy())
-        return torch.tensor(level(returns, index.group_offsets)).to(self.rewards)
+        return torch.tensor(without_rounding_noise(returns, index.group_offsets)).to(self.rewards)
+
+    @cached_property
+    def function_rewards(self) -> dict[str, Tensor]:
+        """[episodes] for each function in `reward.fn`, by its name: its own score, or NaN if it gave none."""
+        scores = [scoring.function_rewards for scoring in self.batch.index.scorings]
+        names = dict.fromkeys(name for episode in scores for name in episode)
+        return {
+            name: torch.tensor([episode.get(name, math.nan) for episode in scores]).to(self.rewards)
+            for name in names
+        }
+
+    @property
+    def sources(self) -> list[str]:
+        """[episodes] The `data_source` of each one's row, or the name of its file."""
+        return [scoring.source for scoring in self.batch.index.scorings]
 
     def total(self, values: Tensor) -> Tensor:
         """The elementwise sum of each DP rank's `values`, in fp64 on the host."""
-        return torch.tensor(sum(self.batch.gather(values.double().cpu().numpy())))
+        return torch.tensor(self.batch.reduce(values.double().cpu().numpy(), operator.add))
 
     def mean(self, values: Tensor) -> float:
         """Over every rank's tokens."""

@@ -1,71 +1,48 @@
-"""Policy and value losses: functions of per-token scores, which never see logits."""
+"""The terms of the actor's and the critic's losses: functions of per-token scores, which never see logits."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from megarl.config import AlgorithmConfig
-from megarl.errors import UserError
+from megarl.algorithms.config import AlgorithmConfig
+from megarl.columns import ROLLOUT_LOGPROBS
 from megarl.kernels import ops_for
-from megarl.kernels.types import Clipping
+from megarl.kernels.types import Clipping, KLTerms
+from megarl.objective import OLD_LOGPROBS, TokenLosses, Tokens, Values, read_losses
+
+ADVANTAGES, REFERENCE_LOGPROBS = "advantages", "reference_logprobs"
+OLD_VALUES, VALUE_TARGETS = "old_values", "value_targets"
+
+_KL_ORDERS = {"k1": 1, "k2": 2, "k3": 3}
 
 
 @dataclass(frozen=True)
-class PolicyTokens:
-    """Some trained tokens. Every field is [tokens]; the first two carry gradients."""
+class PolicyTokens(Tokens):
+    """What `algorithm.loss` is given."""
 
-    logprobs: Tensor
-    entropy: Tensor
     old_logprobs: Tensor  # of the policy before this rollout's first optimizer step
     rollout_logprobs: Tensor  # the engine's
-    reference_logprobs: Tensor | None
-    advantages: Tensor
-    turn: Tensor  # equal within a turn, and one more in the next
-
-    def turn_mean(self, values: Tensor) -> Tensor:
-        """Gives each token the mean of `values` over its turn."""
-        turn = self.turn - self.turn[:1]
-        sums, counts = (
-            torch.zeros_like(values).index_add(0, turn, x) for x in (values, torch.ones_like(values))
-        )
-        return sums[turn] / counts[turn]
-
-
-@dataclass(frozen=True)
-class TokenLosses:
-    loss: Tensor  # [tokens]
-    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # [tokens] each, logged as means
+    reference_logprobs: Tensor | None  # with the KL term in the loss
+    advantages: Tensor  # times any importance weights
 
 
 def clipped(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
-    """`-min(r A, clip(r) A)` (Schulman et al., PPO, 2017), and the KL term, in one kernel."""
+    """`-min(r A, clip(r) A)` (Schulman et al., PPO, 2017)."""
     logprobs = tokens.logprobs.detach()
     clipping = Clipping(1 - config.clip_low, 1 + config.clip_high, config.dual_clip or math.inf)
-    terms = ops_for(logprobs).clipped_terms(
-        logprobs,
-        tokens.old_logprobs,
-        tokens.advantages,
-        tokens.reference_logprobs,
-        clipping,
-        config.kl_coef,
-        int((config.kl_estimator or "k3")[1]),
-    )
-    metrics = {"clip_fraction": terms.clipped}
-    if tokens.reference_logprobs is not None:
-        metrics["kl"] = terms.kl
-    # The second term is 0, and gives autograd the derivative that the kernel found.
-    return TokenLosses(terms.loss + terms.slope * (tokens.logprobs - logprobs), metrics)
+    terms = ops_for(logprobs).clipped_terms(logprobs, tokens.old_logprobs, tokens.advantages, clipping)
+    loss = _with_slope(terms.loss, terms.slope, tokens.logprobs)
+    return TokenLosses(loss, {"clip_fraction": terms.clipped})
 
 
 def gspo(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
     """`clipped`, with the geometric mean of a turn's ratios for each of them (Zheng et al., GSPO, 2025)."""
     logprobs = tokens.logprobs.detach()
-    return clipped(
-        replace(tokens, old_logprobs=logprobs - tokens.turn_mean(logprobs - tokens.old_logprobs)), config
-    )
+    mean_log_ratio = tokens.turn_mean(logprobs - tokens.old_logprobs)
+    return clipped(replace(tokens, old_logprobs=logprobs - mean_log_ratio), config)
 
 
 def cispo(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
@@ -78,63 +55,77 @@ def cispo(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
 
 
 LOSSES = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
+TOKENWISE = (clipped, cispo)
+"""In these, no token's loss depends on another's."""
 
 
 @dataclass(frozen=True)
-class PolicyLoss:
-    """A policy term, with the importance weights, KL term and entropy bonus that all of them share."""
+class PolicyTerm:
+    """A policy loss, built in or the user's, on advantages that carry the importance weights."""
 
-    term: Callable[[PolicyTokens, AlgorithmConfig], TokenLosses | Tensor]
+    loss: Callable[[PolicyTokens, AlgorithmConfig], object]
     config: AlgorithmConfig
 
-    @property
-    def tokenwise(self) -> bool:
-        """No token's loss depends on another's, so it may be given any tokens, not just whole turns."""
-        return self.term in (clipped, cispo)
+    def __call__(self, tokens: Tokens) -> TokenLosses:
+        columns, metrics = tokens.columns, {}
+        old, rollout, advantages = columns[OLD_LOGPROBS], columns[ROLLOUT_LOGPROBS.name], columns[ADVANTAGES]
+        if self.config.importance != "none":
+            metrics["importance_weight"] = self._importance_weights((old - rollout).exp())
+            advantages = advantages * metrics["importance_weight"]
+        given = PolicyTokens(
+            **vars(tokens),
+            old_logprobs=old,
+            rollout_logprobs=rollout,
+            reference_logprobs=columns.get(REFERENCE_LOGPROBS),
+            advantages=advantages,
+        )
+        result = read_losses(self.loss(given, self.config), tokens.logprobs, "algorithm.loss")
+        return TokenLosses(result.loss, {**metrics, **result.metrics})
 
-    def __call__(self, tokens: PolicyTokens) -> TokenLosses:
-        config, metrics = self.config, {}
-        if config.kl_in == "reward":
-            tokens = replace(tokens, reference_logprobs=None)
-        if config.importance != "none":
-            ratio = (tokens.old_logprobs - tokens.rollout_logprobs).exp()
-            within = (ratio <= config.importance_cap) & (ratio >= 1 / config.importance_cap)
-            weight = (
-                ratio.clamp(max=config.importance_cap)
-                if config.importance == "truncate"
-                else ratio.where(within, 0)
-            )
-            tokens, metrics = (
-                replace(tokens, advantages=tokens.advantages * weight),
-                {"importance_weight": weight},
-            )
-        result = self.term(tokens, config)
-        if not isinstance(result, Tensor | TokenLosses):
-            raise UserError(f"algorithm.loss must return a tensor, not {type(result).__name__}")
-        loss, own = (result, {}) if isinstance(result, Tensor) else (result.loss, result.metrics)
-        if loss.shape != tokens.logprobs.shape:
-            raise UserError(
-                f"algorithm.loss must return one loss for each token, not the shape {tuple(loss.shape)}"
-            )
-        if tokens.reference_logprobs is not None and self.term not in (clipped, gspo):
-            kl = kl_term(tokens, config)
-            loss, metrics = loss + kl.loss, metrics | {"kl": kl.metrics["kl"]}
-        if config.entropy_coef:
-            loss = loss - config.entropy_coef * tokens.entropy
-        return TokenLosses(loss, {**metrics, **own})
+    def _importance_weights(self, ratio: Tensor) -> Tensor:
+        cap = self.config.importance_cap
+        if self.config.importance == "truncate":
+            return ratio.clamp(max=cap)
+        return ratio.where((ratio <= cap) & (ratio >= 1 / cap), 0)
 
 
-def kl_term(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
-    idle = replace(
-        tokens, old_logprobs=tokens.logprobs.detach(), advantages=torch.zeros_like(tokens.advantages)
-    )
-    return clipped(idle, config)
+@dataclass(frozen=True)
+class KLTerm:
+    coef: float
+    estimator: str
+
+    def __call__(self, tokens: Tokens) -> TokenLosses:
+        terms = estimate_kl(tokens.logprobs.detach(), tokens.columns[REFERENCE_LOGPROBS], self.estimator)
+        return TokenLosses(self.coef * _with_slope(terms.kl, terms.slope, tokens.logprobs), {"kl": terms.kl})
 
 
-def value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float) -> TokenLosses:
+@dataclass(frozen=True)
+class EntropyTerm:
+    coef: float
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return -self.coef * tokens.entropy
+
+
+@dataclass(frozen=True)
+class ValueTerm:
     """Half the larger squared error of the value and of the value kept within `clip` of the old one."""
-    plain = (values - targets).square()
-    held = (values.clamp(old_values - clip, old_values + clip) - targets).square()
-    return TokenLosses(
-        0.5 * torch.where(held > plain, held, plain), {"clip_fraction": (held > plain).float()}
-    )
+
+    clip: float
+
+    def __call__(self, tokens: Values) -> TokenLosses:
+        values, old, targets = tokens.values, tokens.columns[OLD_VALUES], tokens.columns[VALUE_TARGETS]
+        plain = (values - targets).square()
+        held = (values.clamp(old - self.clip, old + self.clip) - targets).square()
+        is_clipped = held > plain
+        return TokenLosses(0.5 * torch.where(is_clipped, held, plain), {"clip_fraction": is_clipped.float()})
+
+
+def estimate_kl(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> KLTerms:
+    """`estimator` is `k1`, `k2` or `k3` (Schulman, Approximating KL Divergence, 2020)."""
+    return ops_for(logprobs).kl_terms(logprobs, reference_logprobs, _KL_ORDERS[estimator])
+
+
+def _with_slope(value: Tensor, slope: Tensor, logprobs: Tensor) -> Tensor:
+    """`value`, plus a term of 0 that gives autograd the derivative that a kernel has found."""
+    return value + slope * (logprobs - logprobs.detach())

@@ -1,6 +1,6 @@
 """This rank's share of a rollout, packed and on the device, ready for any number of passes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from megarl.batching.forest import Forest, Partition, build_forest, to_device
 from megarl.batching.plan import Limits, Work, plan_updates
-from megarl.distributed import Mesh
-from megarl.samples import IGNORED, Sample, SampleIndex, SampleInfo
+from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, Alignment, Column
+from megarl.distributed.ranks import Mesh
+from megarl.samples import IGNORED, Integers, Rollout, Sample, SampleIndex
 
 T = TypeVar("T")
 
@@ -40,87 +41,108 @@ class Update:
 class Batch:
     """Per-token tensors here and in the workers are [trained]: this DP rank's trained tokens, in order."""
 
-    index: SampleIndex  # all ranks' samples
+    rollout: Rollout
     skipped: np.ndarray  # [episodes] true for those that no rank computes
     updates: tuple[Update, ...]
     episode: Tensor  # [trained] numbered as in the index
     episode_offsets: Tensor  # [episodes here + 1] where each begins
     turn: Tensor  # [trained] counts up through this rank's turns
-    rewards: Tensor  # [trained]
-    rollout_logprobs: Tensor  # [trained]
-    temperature: float  # at which the tokens were sampled
+    columns: Mapping[str, Tensor]  # [trained, ...] the samples' columns on trained positions, by name
     mesh: Mesh
+
+    @property
+    def index(self) -> SampleIndex:
+        """All ranks' samples."""
+        return self.rollout.index
+
+    @property
+    def temperature(self) -> float:
+        return self.rollout.temperature
+
+    @property
+    def rewards(self) -> Tensor:
+        return self.columns[REWARDS.name]
+
+    @property
+    def rollout_logprobs(self) -> Tensor:
+        return self.columns[ROLLOUT_LOGPROBS.name]
 
     @property
     def trained(self) -> int:
         """Trained tokens on all ranks."""
         return int(self.index.trained[~self.skipped[self.index.episode]].sum())
 
-    def gather(self, value: T) -> list[T]:
-        """One value for each DP rank, from its last pipeline stage. All ranks call this together."""
-        at, last = self.mesh.at, self.mesh.layout.pp - 1
-        return [
-            each
-            for part in self.mesh.gather([value] * (at.tp == at.cp == 0 and at.pp == last))
-            for each in part
-        ]
+    def reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
+        """Combines one value for each DP rank, from its last pipeline stage. All ranks call this together."""
+        at = self.mesh.at
+        speaks_for_dp_rank = at.tp == at.cp == 0 and at.pp == self.mesh.layout.pp - 1
+        result = self.mesh.reduce(value if speaks_for_dp_rank else None, combine)
+        assert result is not None
+        return result
 
 
-def build_batch(
-    index: SampleIndex,
-    read: Callable[[Sequence[SampleInfo]], list[Sample]],
-    temperature: float,
-    limits: Limits,
-    mesh: Mesh,
-    skipped: np.ndarray | None = None,
-) -> Batch:
+def build_batch(rollout: Rollout, limits: Limits, mesh: Mesh, skipped: np.ndarray | None = None) -> Batch:
     """Reads only the samples that the plan gives this DP rank."""
-    layout, device = mesh.layout, mesh.device
+    index, layout, device = rollout.index, mesh.layout, mesh.device
     partition = Partition(layout.cp, mesh.at.cp, layout.tp if layout.sequence else 1)
     limits = limits.suited_to(index)
-    own: list[int] = []
-    updates, filled, columns = [], 0, [np.empty((3, 0), np.float32)]
+    inputs = [column for column in rollout.columns if column.on is Alignment.INPUT]
+    numbers: list[int] = []  # of this rank's samples
+    samples: list[Sample] = []
+    updates, filled = [], 0
     for planned in plan_updates(index, limits, mesh.at.dp, skipped):
         micro_batches = []
-        for numbers in planned.micro_batches:
-            samples = read([index.infos[number] for number in numbers])
-            micro_batches.append(_pack(samples, filled, limits, partition, device))
-            columns += map(_trained_columns, samples)
+        for members in planned.micro_batches:
+            packed = rollout.read([index.infos[number] for number in members])
+            micro_batches.append(_pack(packed, inputs, filled, limits, partition, device))
             filled = micro_batches[-1].span.stop
-            own += numbers
+            numbers += members
+            samples += packed
         updates.append(Update(tuple(micro_batches), planned.samples))
-    rewards, logprobs, opens_turn = torch.tensor(np.concatenate(columns, 1), device=device)
-    episode = np.repeat(index.episode[own], index.trained[own])
+    episode = np.repeat(index.episode[numbers], index.trained[numbers])
+    episode_starts = np.flatnonzero(np.diff(episode, prepend=-1))
     return Batch(
-        index=index,
+        rollout=rollout,
         skipped=np.zeros(len(index.returns), bool) if skipped is None else skipped,
         updates=tuple(updates),
         episode=to_device(episode, device),
-        episode_offsets=to_device(np.append(np.flatnonzero(np.diff(episode, prepend=-1)), filled), device),
-        turn=opens_turn.long().cumsum(0),
-        rewards=rewards,
-        rollout_logprobs=logprobs,
-        temperature=temperature,
+        episode_offsets=to_device(np.append(episode_starts, filled), device),
+        turn=to_device(_number_turns(samples), device),
+        columns={
+            column.name: _concatenate(column, samples, device)
+            for column in rollout.columns
+            if column.on is Alignment.TRAINED
+        },
         mesh=mesh,
     )
 
 
-def _trained_columns(sample: Sample) -> np.ndarray:
-    """[3, trained] A turn is a run of trained positions: samples merge turns only across an observation."""
-    trained = sample.labels != IGNORED
-    opens_turn = np.diff(trained.astype(np.float32), prepend=np.float32(0))
-    return np.stack([sample.rewards, sample.rollout_logprobs, opens_turn]).compress(trained, 1)
+def _concatenate(column: Column, samples: Sequence[Sample], device: torch.device) -> Tensor:
+    values = np.concatenate([column.zeros(0), *(sample.columns[column] for sample in samples)])
+    return torch.tensor(values, device=device)
+
+
+def _number_turns(samples: Sequence[Sample]) -> Integers:
+    """[trained] A turn is a run of trained positions: samples merge turns only across an observation."""
+    opens_turn = [np.diff(sample.trained, prepend=False)[sample.trained] for sample in samples]
+    return np.concatenate([np.empty(0, bool), *opens_turn]).cumsum()
 
 
 def _pack(
-    samples: list[Sample], first_slot: int, limits: Limits, partition: Partition, device: torch.device
+    samples: Sequence[Sample],
+    inputs: Sequence[Column],
+    first_slot: int,
+    limits: Limits,
+    partition: Partition,
+    device: torch.device,
 ) -> MicroBatch:
     sequences = [sample.input_ids for sample in samples]
-    forest, places = build_forest(sequences, limits.share_prefixes, partition, device)
+    values = {column: [sample.columns[column] for sample in samples] for column in inputs}
+    forest, places = build_forest(sequences, limits.share_prefixes, partition, device, values)
     flat = Work.of(np.array(list(map(len, sequences))))
     fits_flat = flat.tokens <= (1 + _LEEWAY) * limits.micro_batch_tokens
     if forest.branched and fits_flat and not limits.sharing_pays(Work(forest.size, forest.pairs), flat):
-        forest, places = build_forest(sequences, False, partition, device)
+        forest, places = build_forest(sequences, False, partition, device, values)
     none = np.empty(0, np.int64)
     labels = np.concatenate([none, *(sample.labels for sample in samples)])
     trained = labels != IGNORED

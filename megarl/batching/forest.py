@@ -7,14 +7,18 @@ Without sharing every branch is a root, which is ordinary packing.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from megarl.samples import Integers, common_prefix
+from megarl.columns import Column
+from megarl.samples import Integers, common_prefix, token_keys
 
 # For a pack of one token, Transformer Engine misreads the strides, and cuDNN has no causal kernel.
 _FEWEST_IN_LONGEST = 2
@@ -62,6 +66,7 @@ class Forest:
     # [tokens on all CP ranks] Token `j` is visible to `i` when `j <= i < subtree_end[j]`. None if flat.
     subtree_end: Tensor | None
     chunks: Chunks | None  # under CP
+    columns: Mapping[str, Tensor]  # [tokens, ...] the samples' input columns, by name; zero in padding
 
     @property
     def branched(self) -> bool:
@@ -77,13 +82,21 @@ class _Branch:
 
 
 def build_forest(
-    sequences: Sequence[Integers], share: bool, partition: Partition, device: torch.device
+    sequences: Sequence[Integers],
+    share: bool,
+    partition: Partition,
+    device: torch.device,
+    inputs: Mapping[Column, Sequence[NDArray[Any]]] | None = None,
 ) -> tuple[Forest, list[Integers]]:
-    """Also returns where each sequence's tokens lie among this rank's: -1 for another CP rank's."""
+    """Also returns where each sequence's tokens lie among this rank's: -1 for another CP rank's.
+
+    `inputs` has an array for each sequence. Tokens are shared only while their ids and inputs all agree.
+    """
+    inputs = inputs or {}
     # Each branch is dealt to the CP ranks in 2 * cp chunks, early and late ones paired, as
     # Transformer Engine expects. Padding follows a branch's last token, where nothing sees it.
     chunks = 2 * partition.cp if partition.cp > 1 else 1
-    branches, paths, size = _grow(sequences, share, chunks)
+    branches, paths, size = _grow(sequences, inputs, share, chunks)
     total = sum(len(branch.input_ids) for branch in branches)
     unit = chunks * partition.multiple
     longest = max((len(branch.input_ids) for branch in branches), default=0)
@@ -103,6 +116,8 @@ def build_forest(
 
     lengths = [len(branch.input_ids) for branch in branches]
     positions = np.concatenate([b.depth + np.arange(n) for b, n in zip(branches, lengths, strict=True)])
+    places: list[Integers] = [local[path] for path in paths]
+    branched = any(branch.depth for branch in branches)
     forest = Forest(
         input_ids=to_device(np.concatenate([branch.input_ids for branch in branches])[own], device),
         positions=to_device(positions[own], device),
@@ -112,12 +127,24 @@ def build_forest(
         longest=max(lengths),
         size=size,
         pairs=int(positions.sum()) + len(positions),
-        subtree_end=to_device(_subtree_ends(branches), device).int()
-        if any(b.depth for b in branches)
-        else None,
+        subtree_end=to_device(_subtree_ends(branches), device).int() if branched else None,
         chunks=_chunks(lengths, keys, partition, device) if partition.cp > 1 else None,
+        columns={
+            column.name: torch.tensor(_lay_out(column, values, places, len(own)), device=device)
+            for column, values in inputs.items()
+        },
     )
-    return forest, [local[path] for path in paths]
+    return forest, places
+
+
+def _lay_out(
+    column: Column, values: Sequence[NDArray[Any]], places: Sequence[Integers], tokens: int
+) -> NDArray[Any]:
+    laid_out = column.zeros(tokens)
+    for own_values, own_places in zip(values, places, strict=True):
+        here = own_places >= 0
+        laid_out[own_places[here]] = own_values[here]
+    return laid_out
 
 
 def to_device(indices: Integers, device: torch.device) -> Tensor:
@@ -125,25 +152,32 @@ def to_device(indices: Integers, device: torch.device) -> Tensor:
 
 
 def _grow(
-    sequences: Sequence[Integers], share: bool, chunks: int
+    sequences: Sequence[Integers], inputs: Mapping[Column, Sequence[NDArray[Any]]], share: bool, chunks: int
 ) -> tuple[list[_Branch], list[Integers], int]:
     """The branches, each sequence's pack indices, and the count of tokens before padding."""
     order = list(range(len(sequences)))
+    depths = [0] * len(order)  # the tokens that each shares with the one before it in `order`
     if share:
-        order.sort(key=lambda number: sequences[number].astype(">u4").tobytes())
+        keys = [
+            token_keys(ids, {column: values[number] for column, values in inputs.items()})
+            for number, ids in enumerate(sequences)
+        ]
+        order.sort(key=lambda number: keys[number].tobytes())
+        for earlier, later in pairwise(order):
+            depths[later] = common_prefix(keys[earlier], keys[later])
     branches: list[_Branch] = []
     paths: dict[int, Integers] = {}
-    previous = path = np.empty(0, np.int64)
+    path = np.empty(0, np.int64)
     start = size = 0
     for number in order:
-        ids = sequences[number]
-        depth = common_prefix(previous, ids) if share else 0
+        ids, depth = sequences[number], depths[number]
         if depth < len(ids):
             added = np.pad(ids[depth:], (0, (depth - len(ids)) % chunks))
             path = np.concatenate([path[:depth], start + np.arange(len(added))])
             branches.append(_Branch(start, depth, added, path))
-            start, size = start + len(added), size + len(ids) - depth
-        previous, paths[number] = ids, path[: len(ids)]  # type: ignore[assignment]
+            start += len(added)
+            size += len(ids) - depth
+        paths[number] = path[: len(ids)]
     return branches, [paths[number] for number in range(len(sequences))], size
 
 

@@ -9,8 +9,9 @@ from itertools import groupby, pairwise
 from torch import Tensor
 
 from megarl.compat.dist_checkpoint import Block
+from megarl.models.entries import Shape, Split
 from megarl.models.placement import Piece, Shard
-from megarl.models.table import OUTPUT, Shape, Split, parameter_table
+from megarl.models.table import OUTPUT, parameter_table
 from megarl.workers.learner import Learner
 
 BLOCK_BYTES = 64 << 20  # the writer holds a few copies of one block

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megarl.checkpoints.folders import damage, newest_whole
 from megarl.checkpoints.state import MODEL, STATE_FILE, State, open_tensors
-from megarl.compat.dist_checkpoint import Block
+from megarl.compat.dist_checkpoint import Block, Reader
 from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
 from megarl.models.table import parameter_table
@@ -27,13 +27,27 @@ def export_checkpoint(run: Path, out: Path) -> Path:
     if checkpoint == run and (problem := damage(checkpoint)):
         raise UserError(f"{checkpoint} is damaged: {problem}")
     source, reader = Pretrained(str(checkpoint / MODEL)), open_tensors(checkpoint)
-    dtype = getattr(torch, State.read(checkpoint).dtype)
+    dtype, actor = getattr(torch, State.read(checkpoint).dtype), _actor_in(reader, checkpoint)
 
     def tensors() -> Iterator[dict[str, Tensor]]:
         for entry in parameter_table(source.architecture):
             found = {name: torch.empty(shape) for name, shape in entry.tensors.items()}
-            reader.fill([Block(f"actor/weight/{n}", t.shape, (0,) * t.dim(), t) for n, t in found.items()])
+            reader.fill([Block(f"{actor}/weight/{n}", t.shape, (0,) * t.dim(), t) for n, t in found.items()])
             yield {name: tensor.to(dtype) for name, tensor in found.items()}
 
     write_model(tensors(), dtype, source, out.resolve())
     return checkpoint
+
+
+def _actor_in(reader: Reader, checkpoint: Path) -> str:
+    """Under whatever name the loop saved it. A critic is known by its value head."""
+    keys = reader.metadata.state_dict_metadata
+    learners = {key.partition("/")[0] for key in keys}
+    actors = sorted(name for name in learners if f"{name}/weight/value_head.weight" not in keys)
+    if "actor" in actors:
+        return "actor"
+    if not actors:
+        raise UserError(f"{checkpoint} holds no actor")
+    if len(actors) > 1:
+        raise UserError(f"{checkpoint} holds the actors {actors}; only one named `actor` could be exported")
+    return actors[0]

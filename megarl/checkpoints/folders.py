@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 
 from megarl.compat.dist_checkpoint import WrittenFile
-from megarl.distributed import HostGroup
+from megarl.distributed.groups import HostGroup
 from megarl.errors import RunError, UserError
 
 logger = logging.getLogger(__name__)

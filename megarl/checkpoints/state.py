@@ -1,30 +1,20 @@
-"""Saves and restores everything that a recipe's loop carries from step to step."""
+"""A checkpoint's contents: a small file of state, and the learners' tensors."""
 
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
-from megarl.checkpoints.blocks import learner_blocks
 from megarl.compat.dist_checkpoint import Block, Reader, WrittenFile, save_blocks
-from megarl.distributed import HostGroup
+from megarl.distributed.groups import HostGroup
 from megarl.errors import RunError, UserError
-from megarl.workers.learner import Learner
-from megarl.workers.offload import copy_to_host
+from megarl.workers.offload import Offloadable, copy_to_host
 
 STATE_FILE, TENSORS, MODEL = "state.json", "tensors", "model"
-
-
-class Stateful(Protocol):
-    """Its state is JSON, and equal on all ranks. A `Learner`'s tensors are saved beside it."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -45,9 +35,8 @@ class State:
 class TensorWriter:
     """It copies nothing ahead, so no optimizer may step until `write` returns. Offloading may go on."""
 
-    def __init__(self, checkpoint: Path, parts: Mapping[str, Stateful]) -> None:
-        self._folder, self._blocks = checkpoint / TENSORS, _blocks(parts)
-        self._memories = [memory for learner in learners(parts).values() for memory in learner.memories]
+    def __init__(self, checkpoint: Path, blocks: Sequence[Block], memories: Sequence[Offloadable]) -> None:
+        self._folder, self._blocks, self._memories = checkpoint / TENSORS, blocks, memories
         self.cancelled = False  # another thread may set this
         self._folder.mkdir(exist_ok=True)
 
@@ -60,16 +49,6 @@ class TensorWriter:
         return copy_to_host(self._memories, view)
 
 
-def restore(checkpoint: Path, parts: Mapping[str, Stateful], ranks: HostGroup) -> None:
-    saved = State.read(checkpoint).parts
-    if saved.keys() != parts.keys():
-        raise UserError(f"{checkpoint} holds {sorted(saved)}, but this recipe has {sorted(parts)}")
-    open_tensors(checkpoint).fill(_blocks(parts))
-    ranks.barrier()  # slow readers are waited for on the host
-    for name, part in parts.items():
-        part.load_state_dict(saved[name])
-
-
 def open_tensors(checkpoint: Path) -> Reader:
     reader = Reader(checkpoint / TENSORS)
     try:
@@ -77,11 +56,3 @@ def open_tensors(checkpoint: Path) -> Reader:
     except pickle.UnpicklingError as error:
         raise UserError(f"{checkpoint} is refused: {error}") from error
     return reader
-
-
-def learners(parts: Mapping[str, Stateful]) -> dict[str, Learner]:
-    return {name: part for name, part in parts.items() if isinstance(part, Learner)}
-
-
-def _blocks(parts: Mapping[str, Stateful]) -> list[Block]:
-    return [block for name, learner in learners(parts).items() for block in learner_blocks(name, learner)]

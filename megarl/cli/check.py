@@ -1,29 +1,32 @@
 """`megarl check`: what a run would do and need, found without weights or a GPU."""
 
-import importlib
 import math
 from collections.abc import Sequence
 
-from megarl.cli.memory import CONTEXTS, FRAGMENTATION, GIB, Job
+from megarl.algorithms.algorithm import Algorithm
+from megarl.cli.memory import CONTEXTS, FRAGMENTATION, GIB, MemoryModel
 from megarl.cli.rehearsal import rehearse
-from megarl.config import Config, load_config
-from megarl.distributed import Layout
+from megarl.config import Config
+from megarl.distributed.layout import Layout
 from megarl.errors import UserError
 from megarl.models.layouts import node_problem
 from megarl.models.pretrained import Pretrained
-from megarl.tracking.tracker import find_loggers
-from megarl.trainer.resolve import settle
+from megarl.tracking.trajectories import find_loggers
+from megarl.trainer.probe import configuration_of
+from megarl.trainer.resolve import resolve_for_any_machine
 
 
-def check(name: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, per_node: int) -> bool:
+def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, per_node: int) -> bool:
     """Prints its findings, and returns whether the run should fit. A mistake raises `UserError`."""
-    recipe = importlib.import_module(f"megarl.recipes.{name}.__main__")
-    config = load_config([*getattr(recipe, "DEFAULTS", ()), *settings])
-    algorithm, source = recipe.choose_algorithm(config), Pretrained(config.model.path)
+    config = configuration_of(program, settings)
+    algorithm, source = Algorithm(config), Pretrained(config.model.path)
     find_loggers(config.log)
-    at = config.parallel
-    world = gpus or math.lcm(at.tp * at.pp * at.cp, (at.etp or at.tp) * at.ep * at.pp, config.rollout.tp)
-    config, layout = settle(config, source, world, on_cuda=gpus != 0), Layout.of(at, world)
+    sizes = config.parallel
+    world = gpus or math.lcm(
+        sizes.tp * sizes.pp * sizes.cp, (sizes.etp or sizes.tp) * sizes.ep * sizes.pp, config.rollout.tp
+    )
+    config = resolve_for_any_machine(config, source, world, on_cuda=gpus != 0)
+    layout = Layout.of(sizes, world)
     if problem := node_problem(config.rollout.tp, min(world, per_node)):
         raise UserError(problem)
     devices = "CPU" if gpus == 0 else f"{world} x {gpu_gib} GiB"
@@ -36,18 +39,18 @@ def check(name: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, pe
         _show_steps(config, layout)
         longest = rehearse(config, source)
     gpu = None if gpus == 0 else gpu_gib * GIB
-    job = Job(source.architecture, config, gpu, longest, algorithm.needs_critic)
-    _show_memory(job, layout, min(world, per_node))
+    memory = MemoryModel(source.architecture, config, gpu, longest, algorithm.needs_critic)
+    _show_memory(memory, layout, min(world, per_node))
     if gpu is None:
         print("\nThe configuration is valid.")
         return True
-    if job.fits(layout):
+    if memory.fits(layout):
         print("\nThe configuration is valid, and should fit.")
-    elif suggestion := job.suggest(world, per_node):
+    elif suggestion := memory.suggest(world, per_node):
         print(f"\nThis is unlikely to fit. These settings should:\n  {suggestion}")
     else:
         print("\nThis is unlikely to fit at any layout. Use more GPUs, or shorter micro-batches or replies.")
-    return job.fits(layout)
+    return memory.fits(layout)
 
 
 def _show_steps(config: Config, layout: Layout) -> None:
@@ -65,23 +68,22 @@ def _show_steps(config: Config, layout: Layout) -> None:
         print(f"warning: an optimizer step has too few episodes to keep {layout.dp} DP ranks busy")
 
 
-def _show_memory(job: Job, layout: Layout, per_node: int) -> None:
-    estimate = job.estimate(layout)
+def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
+    estimate = memory.estimate(layout)
     parts = vars(estimate.state) | {"activations": estimate.activations}
     shares = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
-    print(f"\nEstimated GiB {'on the fullest GPU' if job.gpu else 'in the fullest trainer process'}")
+    print(f"\nEstimated GiB {'on the fullest GPU' if memory.gpu else 'in the fullest trainer process'}")
     print(f"  training {estimate.training / GIB:7.1f}  (the actor's {shares})")
-    rollout = job.config.rollout
-    if not rollout.replay and (job.gpu or rollout.engine == "local"):
-        if job.gpu:
+    rollout = memory.config.rollout
+    if not rollout.replay and (memory.gpu or rollout.engine == "local"):
+        if memory.gpu:
             print(f"  sync     {estimate.sync / GIB:7.1f}")
-        cache = (
-            f"{estimate.cache_tokens:,} tokens, or {estimate.cache_tokens // job.longest:,} longest episodes"
-        )
+        episodes = estimate.cache_tokens // memory.longest
+        cache = f"{estimate.cache_tokens:,} tokens, or {episodes:,} longest episodes"
         print(f"  rollout  {estimate.rollout / GIB:7.1f}  (a replica caches {cache})")
-    if job.gpu:
+    if memory.gpu:
         print(
             f"Each includes {CONTEXTS / GIB:.1f} for CUDA and NCCL, "
-            f"and {FRAGMENTATION * job.gpu / GIB:.1f} for fragmentation."
+            f"and {FRAGMENTATION * memory.gpu / GIB:.1f} for fragmentation."
         )
         print(f"Estimated GiB of host memory on a node: {per_node * estimate.host / GIB:.0f}")

@@ -18,8 +18,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megarl.config import RolloutConfig
-from megarl.distributed import Layout, Mesh, check_shared, open_mesh, world_size
+from megarl.distributed.groups import check_shared
+from megarl.distributed.ranks import Job
+from megarl.distributed.startup import open_job, world_size
+from megarl.engines.config import EngineConfig
 from megarl.engines.sglang import installation
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
@@ -53,10 +55,9 @@ def examine(folder: Path) -> bool:
     """Prints the findings, and returns whether none is fatal."""
     if world_size() == 1:
         return _show(_machine())
-    with open_mesh(Layout(world_size())) as mesh:
-        machines = mesh.gather(
-            (socket.gethostname(), _machine() if mesh.nodes.index(mesh.nodes[mesh.rank]) == mesh.rank else [])
-        )
+    with open_job(world_size()) as job:
+        is_first_on_node = job.nodes.index(job.nodes[job.rank]) == job.rank
+        machines = job.gather((socket.gethostname(), _machine() if is_first_on_node else []))
         findings = list(
             dict.fromkeys(finding for _, found in machines for finding in found if not finding.fix)
         )
@@ -66,8 +67,8 @@ def examine(folder: Path) -> bool:
             for each in found
             if each.fix
         ]
-        findings += [_collectives(mesh), _shared(folder, mesh)]
-        return _show(findings) if mesh.rank == 0 else True
+        findings += [_collectives(job), _shared(folder, job)]
+        return _show(findings) if job.rank == 0 else True
 
 
 def _show(findings: list[Finding]) -> bool:
@@ -167,7 +168,7 @@ def _apex() -> Finding:
 
 def _sglang() -> Iterator[Finding]:
     try:
-        python = find_python(RolloutConfig())
+        python = find_python(EngineConfig())
     except UserError:
         yield Finding("SGLang", "not installed", "make install-sglang, or set rollout.engine=local")
         return
@@ -240,25 +241,25 @@ def _shared_memory() -> Finding:
     return Finding("Shared memory", f"{free:.0f} GiB free", fix)
 
 
-def _collectives(mesh: Mesh) -> Finding:
-    values = torch.empty(1 << 24, device=mesh.device)
+def _collectives(job: Job) -> Finding:
+    values = torch.empty(1 << 24, device=job.device)
     for _ in range(2):  # the first sets up the connections
-        values.fill_(mesh.rank + 1)
-        mesh.barrier()
+        values.fill_(job.rank + 1)
+        job.barrier()
         began = time.perf_counter()
         dist.all_reduce(values)
-        right = bool((values == mesh.size * (mesh.size + 1) // 2).all())
-    found = f"{mesh.size} ranks sum 64 MiB over {dist.get_backend()} in {time.perf_counter() - began:.3f} s"
-    if all(mesh.gather(right)):
+        right = bool((values == job.size * (job.size + 1) // 2).all())
+    found = f"{job.size} ranks sum 64 MiB over {dist.get_backend()} in {time.perf_counter() - began:.3f} s"
+    if all(job.gather(right)):
         return Finding("Collectives", found)
     return Finding(
         "Collectives", "a sum is wrong", "run again with NCCL_DEBUG=INFO, and try NCCL_P2P_DISABLE=1", True
     )
 
 
-def _shared(folder: Path, mesh: Mesh) -> Finding:
+def _shared(folder: Path, job: Job) -> Finding:
     try:
-        check_shared(folder.resolve(), "run.dir", mesh)
+        check_shared(folder.resolve(), "run.dir", job)
     except UserError as error:
         return Finding("Shared folder", str(error), "put run.dir on a file system that all nodes mount", True)
     return Finding("Shared folder", f"all ranks see {folder.resolve()}")

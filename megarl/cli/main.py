@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     check = commands.add_parser("check", help="try a configuration without weights or a GPU")
-    check.add_argument("recipe", choices=("grpo", "ppo", "stepwise"))
+    check.add_argument("program", metavar="RECIPE | SCRIPT.py", help="such as grpo, or a loop of your own")
     check.add_argument("settings", nargs="*", metavar="CONFIG.yaml | key=value")
     check.add_argument(
         "--gpus", type=_count, help="in all, or 0 for CPU; by default the fewest that the layout takes"
@@ -76,7 +76,7 @@ def _check(options: argparse.Namespace) -> int:
     from megarl.cli.check import check
 
     settings = [*options.settings, *options.rest]
-    return not check(options.recipe, settings, options.gpus, options.gpu_memory, options.gpus_per_node)
+    return not check(options.program, settings, options.gpus, options.gpu_memory, options.gpus_per_node)
 
 
 def _doctor(options: argparse.Namespace) -> int:

@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
-from megarl.cli.activations import Pass
-from megarl.config import Config, ParallelConfig
-from megarl.config.validation import walk
-from megarl.distributed import Layout
+from megarl.cli.activations import TrainingPass
+from megarl.config import Config
+from megarl.distributed.config import ParallelConfig
+from megarl.distributed.layout import Layout
 from megarl.engines.local.cache import GROWTH
+from megarl.keys import walk
 from megarl.models.architecture import Architecture
+from megarl.models.entries import Split
 from megarl.models.layouts import engine_problem, node_problem, training_problem
 from megarl.models.placement import padded_vocab, sglang_placement, stage_layers
-from megarl.models.table import Split, parameter_table
+from megarl.models.table import parameter_table
 
 GIB = 2**30
 CONTEXTS = 4 * GIB  # CUDA contexts and NCCL buffers of the trainer and the engine, which never leave
@@ -30,7 +32,7 @@ _HOST_ADAM_BYTES = 16  # with a copy of the gradient
 
 
 @dataclass(frozen=True)
-class State:
+class ModelMemory:
     """Bytes of one trained model on one rank."""
 
     weights: float
@@ -42,7 +44,7 @@ class State:
 class Estimate:
     """Bytes on the fullest device in each phase, with the margins."""
 
-    state: State
+    state: ModelMemory
     activations: float
     training: float
     sync: float
@@ -62,7 +64,7 @@ class EngineMemory:
 
 
 @dataclass(frozen=True)
-class Job:
+class MemoryModel:
     model: Architecture
     config: Config
     gpu: float | None  # bytes; None on a CPU
@@ -85,7 +87,8 @@ class Job:
         if train.optimizer_offload:
             on_host = state.optimizer / _ADAM_BYTES[width] * _HOST_ADAM_BYTES
             state = replace(state, optimizer=0 if on_cuda else on_host)
-        learners, reference = 1 + self.critic, state.weights * (config.algorithm.kl_coef > 0)
+        learners = 2 if self.critic else 1
+        reference = state.weights if config.algorithm.kl_coef > 0 else 0
         kept = learners * (state.weights + state.optimizer) + reference
         trainer = kept + learners * state.gradients
         activations = self._pass(layout).peak_bytes(pp_rank)
@@ -101,10 +104,10 @@ class Job:
             sync=self.margin + sending,
             rollout=self.margin + staying + engine.generating,
             cache_tokens=engine.cache_tokens,
-            host=_HOST_PROCESSES + learners * on_host + kept * bool(rollout.offload),
+            host=_HOST_PROCESSES + learners * on_host + (kept if rollout.offload else 0),
         )
 
-    def _pass(self, layout: Layout) -> Pass:
+    def _pass(self, layout: Layout) -> TrainingPass:
         config, rollout, train = self.config, self.config.rollout, self.config.train
         tokens, copies, on_cuda = max(train.micro_batch_tokens, self.longest), 1.0, self.gpu is not None
         if not (rollout.replay or config.env.cls):  # then an update has one sample for each episode
@@ -113,7 +116,9 @@ class Job:
                 group -= (rollout.group_size - 1) * max(0, self.longest - rollout.max_new_tokens)
             tokens = min(tokens, (train.prompts_per_update or rollout.prompts_per_step) * group)
             copies = flat / group
-        return Pass(self.model, layout, tokens, _WIDTHS[config.model.dtype], train.recompute, on_cuda, copies)
+        return TrainingPass(
+            self.model, layout, tokens, _WIDTHS[config.model.dtype], train.recompute, on_cuda, copies
+        )
 
     def _engine(self, layout: Layout) -> EngineMemory:
         model, rollout = self.model, self.config.rollout
@@ -121,7 +126,8 @@ class Job:
             return EngineMemory(0, 0, 0, 0)
         width = _WIDTHS[rollout.dtype or self.config.model.dtype]
         weights = width * _engine_parameters(model, rollout.tp)
-        per_token = 2 * width * model.layers * max(1, model.kv_heads // rollout.tp) * model.head_dim
+        blocks = [block for layer in model.layers for block in layer.blocks]
+        per_token = width * sum(block.cached_per_token(rollout.tp) for block in blocks)
         if rollout.engine == "sglang" and self.gpu:
             pool = max(weights, rollout.memory_fraction * (self.gpu - CONTEXTS))
             return EngineMemory(weights, pool, pool + _SERVING, int((pool - weights) // per_token))
@@ -177,16 +183,19 @@ class Job:
                 yield layout
 
 
-def model_state(model: Architecture, layout: Layout, pp_rank: int, width: int) -> State:
+def model_state(model: Architecture, layout: Layout, pp_rank: int, width: int) -> ModelMemory:
     layers = [layer for stage in stage_layers(model, layout)[pp_rank :: layout.pp] for layer in stage]
     counts = _layer_parameters(model)
     dense = sum(counts[layer, "whole"] + counts[layer, "split"] / layout.tp for layer in layers)
     experts = sum(counts[layer, "experts"] for layer in layers) / (layout.ep * layout.etp)
     first, last = pp_rank == 0, pp_rank == layout.pp - 1
-    tables = 1 if first and last and model.tied else first + last
-    dense += (tables * padded_vocab(model.vocab, layout.tp) / layout.tp + last) * model.hidden
+    embedding = padded_vocab(model.vocab, layout.tp) / layout.tp * model.hidden
+    if first:
+        dense += embedding
+    if last:  # the final norm and the head
+        dense += model.hidden + (0 if first and model.tied else embedding)
     owned = dense / (layout.dp * layout.cp) + experts / (layout.world / (layout.pp * layout.ep * layout.etp))
-    return State(width * (dense + experts), 4 * (dense + experts), _ADAM_BYTES[width] * owned)
+    return ModelMemory(width * (dense + experts), 4 * (dense + experts), _ADAM_BYTES[width] * owned)
 
 
 @cache
@@ -200,7 +209,7 @@ def _layer_parameters(model: Architecture) -> Counter[tuple[int | None, str]]:
 
 @cache
 def _engine_parameters(model: Architecture, tp: int) -> int:
-    return sum(shard.size for shard in sglang_placement(model, tp, tp).shards(0))
+    return sum(shard.size for shard in sglang_placement(model, tp, range(tp)).shards(0))
 
 
 @cache

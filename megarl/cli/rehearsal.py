@@ -3,50 +3,43 @@
 import math
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from textwrap import indent
 
 import numpy as np
 
+from megarl.concurrency import run_to_end
 from megarl.config import Config
 from megarl.data.chat import Chat
-from megarl.data.dataset import Dataset, build_dataset
-from megarl.data.files import find_files
 from megarl.data.order import PromptOrder
 from megarl.data.rows import NO_ROWS, Example
-from megarl.envs.hosted import open_tasks
 from megarl.envs.task import Task
 from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
 from megarl.rewards.builtin import references
-from megarl.rollout.loop import run_to_end
 from megarl.samples import Dropped, Reply, Unusable
+from megarl.trainer.inputs import open_inputs
 
 _MEASURED, _PLAYED, _SHOWN = 2000, 16, 1500
 
 
 def rehearse(config: Config, source: Pretrained) -> int:
     """Prints its findings, and returns the most tokens that an episode can have."""
-    data, rollout = config.data, config.rollout
+    rollout = config.rollout
     assert rollout.max_context
-    chat = Chat(source.tokenizer, data.chat_template, data.chat_template_kwargs)
-    with ExitStack() as stack:
-        cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        new_task = stack.enter_context(open_tasks(config))
-        rows = {
-            split: Dataset(
-                build_dataset(find_files(files, f"data.{split}"), data, cache / split, not config.env.cls)
-            )
-            for split, files in {"train": data.train, "eval": data.eval}.items()
-            if files
-        }
+    with tempfile.TemporaryDirectory() as cache, open_inputs(config, source) as inputs:
+        inputs.check_rows(Path(cache))
+        inputs.use_rows(Path(cache))
+        chat, new_task = inputs.chat, inputs.new_task
+        assert new_task
         print()
-        for split, dataset in rows.items():
-            epochs = f"; the run is {config.train.steps * rollout.prompts_per_step / len(dataset):.2f} epochs"
-            print(f"Rows in data.{split}: {len(dataset):,}{epochs * (split == 'train')}")
-        order = PromptOrder(rows.get("train") or NO_ROWS, config.run.seed, True)
+        if inputs.train:
+            epochs = config.train.steps * rollout.prompts_per_step / len(inputs.train)
+            print(f"Rows in data.train: {len(inputs.train):,}; the run is {epochs:.2f} epochs")
+        if inputs.eval:
+            print(f"Rows in data.eval: {len(inputs.eval):,}")
+        order = PromptOrder(inputs.train or NO_ROWS, config.run.seed, True)
         count = _PLAYED if config.env.cls else min(len(order.dataset), _MEASURED)
         examples = [order[n].example for n in range(count)]
 
@@ -56,9 +49,9 @@ def rehearse(config: Config, source: Pretrained) -> int:
 
         longest = _show_prompts(render(examples), chat, config)
         _show_rewards(new_task, examples[:_PLAYED], chat)
-        if config.env.cls:
+        if config.env.cls or not inputs.train:
             return rollout.max_context
-        largest = (len(chat.encode(text, opening=True)) for text in render(rows["train"].largest(_PLAYED)))
+        largest = (len(chat.encode(text, opening=True)) for text in render(inputs.train.largest(_PLAYED)))
         longest = min(max(longest, *largest), config.prompt_limit)
     return min(longest + rollout.max_new_tokens, rollout.max_context)
 

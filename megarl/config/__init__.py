@@ -1,38 +1,6 @@
-"""Typed configuration: the schema, and loading it from YAML and `key=value` arguments."""
+"""Typed configuration: all components' sections together, loaded from YAML and `key=value` arguments."""
 
 from megarl.config.loading import dump_config, load_config
-from megarl.config.schema import (
-    AlgorithmConfig,
-    CheckpointConfig,
-    Config,
-    CriticConfig,
-    DataConfig,
-    EnvConfig,
-    EvalConfig,
-    LogConfig,
-    ModelConfig,
-    ParallelConfig,
-    RewardConfig,
-    RolloutConfig,
-    RunConfig,
-    TrainConfig,
-)
+from megarl.config.schema import Config
 
-__all__ = [
-    "AlgorithmConfig",
-    "CheckpointConfig",
-    "Config",
-    "CriticConfig",
-    "DataConfig",
-    "EnvConfig",
-    "EvalConfig",
-    "LogConfig",
-    "ModelConfig",
-    "ParallelConfig",
-    "RewardConfig",
-    "RolloutConfig",
-    "RunConfig",
-    "TrainConfig",
-    "dump_config",
-    "load_config",
-]
+__all__ = ["Config", "dump_config", "load_config"]

@@ -1,7 +1,6 @@
 """Reads YAML and `key=value` arguments into the schema, and words what is wrong with them."""
 
 import dataclasses
-import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast, get_origin
@@ -11,8 +10,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megarl.config.schema import Config
-from megarl.config.validation import validate, walk
+from megarl.config.validation import nearest_key, validate
 from megarl.errors import UserError
+from megarl.keys import walk
 
 _TRUNCATION = (
     "training samples from the whole distribution, because a truncated one would bias the gradient; "
@@ -114,9 +114,7 @@ def _flatten(tree: Mapping[Any, Any], prefix: str, types: Mapping[str, Any]) -> 
 def _unknown_key(name: str, known: list[str]) -> str:
     if name in _REFUSED:
         return f"{name} is not supported: {_REFUSED[name]}"
-    misplaced = [k for k in known if k.rpartition(".")[2] == name.rpartition(".")[2]]
-    nearest = difflib.get_close_matches(name.lstrip("-+"), misplaced or known, n=1, cutoff=0)
-    return f"unknown key {name}; did you mean {nearest[0]}?"
+    return f"unknown key {name}; did you mean {nearest_key(name, known)}?"
 
 
 def _assign(merged: DictConfig, name: str, value: Any, kind: Any) -> None:

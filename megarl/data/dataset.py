@@ -3,21 +3,22 @@
 import dataclasses
 import hashlib
 import json
-import os
 import re
 import shutil
-import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from megarl.config import DataConfig
+from megarl.data.config import DataConfig
 from megarl.data.files import locate, read_rows
 from megarl.data.rows import MAX_ROW_BYTES, TOO_LARGE, BadRow, Example, RowReader
 from megarl.errors import UserError
 
-_OFFSET, _SPAN = struct.Struct("<q"), struct.Struct("<qq")
+# Rows need not agree on their columns or types, so each is kept as JSON.
+_SCHEMA = pa.schema([("example", pa.large_binary())])
+_BATCH_BYTES = 4 << 20
 
 
 def build_dataset(files: Sequence[Path], config: DataConfig, folder: Path, needs_prompt: bool = True) -> Path:
@@ -37,13 +38,13 @@ def build_dataset(files: Sequence[Path], config: DataConfig, folder: Path, needs
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     columns: set[str] = set()
-    with (folder / "rows").open("wb") as rows, (folder / "offsets").open("wb") as offsets:
-        offsets.write(_OFFSET.pack(end := 0))
+    with pa.ipc.new_file(str(folder / "rows.arrow"), _SCHEMA) as writer:
         for path in files:
-            start = end
-            for record in _records(path, RowReader(config, needs_prompt), columns):
-                offsets.write(_OFFSET.pack(end := end + rows.write(record)))
-            if end == start:
+            count = 0
+            for batch in _batches(_records(path, RowReader(config, needs_prompt), columns)):
+                writer.write_batch(pa.record_batch([batch], schema=_SCHEMA))
+                count += len(batch)
+            if count == 0:
                 raise UserError(f"{path} has no rows")
     (folder / "columns").write_text(json.dumps(sorted(columns)))
     (folder / "digest").write_text(_digest(files))
@@ -74,32 +75,35 @@ def _records(path: Path, reader: RowReader, columns: set[str]) -> Iterator[bytes
         yield record
 
 
+def _batches(records: Iterator[bytes]) -> Iterator[list[bytes]]:
+    batch, size = [], 0
+    for record in records:
+        batch.append(record)
+        size += len(record)
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
 class Dataset:
-    """Holds no row in memory."""
+    """It maps the rows, and holds none in memory."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._rows = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()["example"]
         self._columns = json.loads((folder / "columns").read_text())
         self.digest = (folder / "digest").read_text()  # of the files' bytes
-        self._size = os.path.getsize(folder / "offsets") // _OFFSET.size - 1
 
     def __len__(self) -> int:
-        return self._size
+        return len(self._rows)
 
     def __getitem__(self, number: int) -> Example:
-        if not 0 <= number < self._size:
-            raise IndexError(number)
-        start, end = _SPAN.unpack(self._read("offsets", number * _OFFSET.size, _SPAN.size))
-        example = Example(*json.loads(self._read("rows", start, end - start)))
+        example = Example(*json.loads(self._rows[number].as_py()))
         absent = dict.fromkeys(name for name in self._columns if name not in example.row)
         return dataclasses.replace(example, as_written=absent | example.as_written)
 
     def largest(self, count: int) -> list[Example]:
         """By their bytes."""
-        sizes = np.diff(np.fromfile(self._folder / "offsets", "<i8"))
+        sizes = pc.binary_length(self._rows).to_numpy()
         return [self[int(number)] for number in sizes.argsort()[-count:]]
-
-    def _read(self, name: str, offset: int, size: int) -> bytes:
-        with (self._folder / name).open("rb") as file:
-            file.seek(offset)
-            return file.read(size)

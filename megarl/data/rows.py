@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from megarl.config import DataConfig
+from megarl.data.config import DataConfig
 from megarl.samples import Message, Row
 
 MAX_ROW_BYTES = 8 << 20

@@ -1,31 +1,28 @@
 """Communication among ranks on the host."""
 
-import itertools
-import os
+import operator
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
-from megarl.distributed.layout import Layout
 from megarl.errors import UserError
 
 T = TypeVar("T")
 
-# Ranks wait here for the slowest rollout. Whatever they wait for has a deadline of its own.
-_HOST_TIMEOUT = timedelta(days=7)
 _SHOW_SECONDS = 10
 
 
 class HostGroup:
-    """Ranks that exchange metadata and wait over gloo. A waiting NCCL kernel would occupy the GPU."""
+    """Ranks that exchange metadata and wait over gloo. A waiting NCCL kernel would occupy the GPU.
+
+    All members call each method together.
+    """
 
     def __init__(self, group: Any) -> None:
         self.group = group
@@ -33,15 +30,47 @@ class HostGroup:
         self.size: int = group.size()
 
     def gather(self, value: T) -> list[T]:
-        """Every member's value, on every member."""
+        """Every member's value, on every member. It grows with the group, so prefer `reduce`."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def gather_on_first(self, value: T) -> list[T]:
+        """Every member's value on the first, and none on the others. All of it passes through that one."""
+        values: list[Any] = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, group_dst=0, group=self.group)
+        return values
+
+    def merge(self, own: Mapping[int, T]) -> dict[int, T]:
+        """Every member's entries in order of key, on every member. It is for ids and lengths."""
+        return dict(sorted((self.reduce(dict(own), operator.or_) or {}).items()))
+
+    def reduce(self, value: T | None, combine: Callable[[T, T], T]) -> T | None:
+        """The members' values combined in order of rank, on every member. None stands for no value.
+
+        Values go up a binary tree and the result comes down, so no member handles more than six messages.
+        """
+        parent, children = _place_in_tree(self.rank, self.size)
+        for child in children:
+            theirs = self._receive(child)
+            if theirs is not None:
+                value = theirs if value is None else combine(value, theirs)
+        if parent is not None:
+            self._send(value, parent)
+            value = self._receive(parent)
+        for child in children:
+            self._send(value, child)
+        return value
+
     def first(self, problem: str | None) -> str | None:
         """The problem of the first member that has one, on every member, so that all act alike."""
-        return next(filter(None, self.gather(problem)), None)
+        return self.reduce(problem, lambda earlier, later: earlier)
+
+    def add_up(self, values: Mapping[str, float]) -> dict[str, float]:
+        """The sum under each name, over the members that have it."""
+        return self.reduce(dict(values), _add_by_name) or {}
 
     def broadcast(self, value: T | None) -> T:
         """The first member's value, on every member."""
@@ -53,29 +82,28 @@ class HostGroup:
     def barrier(self) -> None:
         dist.barrier(group=self.group)
 
+    def _send(self, value: object, member: int) -> None:
+        dist.send_object_list([value], group_dst=member, group=self.group)
 
-class Mesh(HostGroup):
-    """All the ranks of a job."""
+    def _receive(self, member: int) -> Any:
+        box = [None]
+        dist.recv_object_list(box, group_src=member, group=self.group)
+        return box[0]
 
-    def __init__(self, layout: Layout, device: torch.device, store: dist.Store) -> None:
-        super().__init__(dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT))
-        self.layout = layout
-        self.device = device
-        self.at = layout.coordinates(self.rank)
-        self.store = store
-        self._counters = itertools.count()
-        names = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        self.nodes = tuple(numbers[name] for name in names)  # each rank's node
 
-    def split(self, size: int) -> HostGroup:
-        """This rank's group, when all are divided into runs of `size`."""
-        return HostGroup(dist.new_subgroups(size, backend="gloo", timeout=_HOST_TIMEOUT)[0])
+def _place_in_tree(rank: int, size: int) -> tuple[int | None, list[int]]:
+    """A rank's parent and children. A subtree is a run of ranks: its root, and two halves of the rest."""
+    parent, subtree = None, range(size)
+    while True:
+        root, rest = subtree[0], subtree[1:]
+        halves = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+        if root == rank:
+            return parent, [half[0] for half in halves if half]
+        parent, subtree = root, halves[0] if rank in halves[0] else halves[1]
 
-    def new_counter(self) -> Callable[[], int]:
-        """All ranks call this together. Whichever of them calls the result gets the next of 0, 1, 2, ..."""
-        key = f"counter/{next(self._counters)}"
-        return lambda: self.store.add(key, 1) - 1
+
+def _add_by_name(first: dict[str, float], second: dict[str, float]) -> dict[str, float]:
+    return {name: first.get(name, 0) + second.get(name, 0) for name in first | second}
 
 
 def check_shared(folder: Path, key: str, ranks: HostGroup) -> None:

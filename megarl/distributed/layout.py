@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megarl.config import ParallelConfig
+from megarl.distributed.config import ParallelConfig
 
 
 @dataclass(frozen=True)

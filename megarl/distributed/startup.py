@@ -12,8 +12,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from megarl.distributed.groups import Mesh
 from megarl.distributed.layout import Layout
+from megarl.distributed.ranks import Job, Mesh
 from megarl.errors import RunError, UserError
 
 _DEVICE_TIMEOUT = timedelta(hours=1)  # an export waits for the disk
@@ -60,7 +60,7 @@ def _fresh_keys(store: dist.Store, rank: int, world: int) -> dist.Store:
 
     So each rank draws a ticket, which rank 0 answers with a prefix for this launch.
     """
-    if rank:
+    if rank > 0:
         prefix = store.get(f"ticket/{store.add('tickets', 1)}").decode()
         store.add(f"{prefix}/joined", 1)
         return dist.PrefixStore(prefix, store)
@@ -69,8 +69,10 @@ def _fresh_keys(store: dist.Store, rank: int, world: int) -> dist.Store:
     while (joined := 1 + store.add(f"{prefix}/joined", 0)) < world:
         if time.monotonic() > deadline:
             raise RunError(f"only {joined} of {world} ranks have started")
-        for ticket in range(answered + 1, (answered := store.add("tickets", 0)) + 1):
+        drawn = store.add("tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
             store.compare_set(f"ticket/{ticket}", "", prefix)
+        answered = drawn
         time.sleep(0.02)
     return dist.PrefixStore(prefix, store)
 
@@ -94,28 +96,37 @@ def _share_cores() -> None:
 
 
 @contextmanager
-def open_mesh(layout: Layout) -> Iterator[Mesh]:
+def open_job(world: int) -> Iterator[Job]:
     """Joins the job that torchrun started, or forms one of this process alone."""
     # SGLang defaults to 0, and two NCCL users of one GPU should agree.
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
-    _choose_interface(layout.world)
+    _choose_interface(world)
     _share_cores()
     device = local_device()
     store: dist.Store = dist.HashStore()
     rank = 0
-    if layout.world > 1:
+    if world > 1:
         store, rank, _ = next(dist.rendezvous("env://"))
-        store = _fresh_keys(dist.PrefixStore("megarl", store), rank, layout.world)
+        store = _fresh_keys(dist.PrefixStore("megarl", store), rank, world)
     if device.type == "cuda":
-        _start_cuda(device, store, rank, layout.world)
+        _start_cuda(device, store, rank, world)
     else:
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=layout.world)
-    mesh = Mesh(layout, device, store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+    job = Job(device, store)
     try:
-        yield mesh
+        yield job
     except BaseException:
-        if layout.world == 1:  # other ranks may never come, and tearing down would wait for them
+        if world == 1:  # other ranks may never come, and tearing down would wait for them
             dist.destroy_process_group()
         raise
-    mesh.barrier()
+    job.barrier()
     dist.destroy_process_group()
+
+
+@contextmanager
+def open_mesh(layout: Layout) -> Iterator[Mesh]:
+    """Joins a job in which every rank trains."""
+    with open_job(layout.world) as job:
+        mesh = job.trainers(layout)
+        assert mesh is not None
+        yield mesh

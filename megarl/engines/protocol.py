@@ -1,11 +1,12 @@
-"""What the rest of megarl asks of an engine."""
+"""The three things that megarl asks of an engine: to generate, to take weights, and to share its devices."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Protocol
 
+from megarl.columns import Columns
 from megarl.errors import RunError
 from megarl.resharding.transfer import ShardedWeights
 from megarl.samples import Integers
@@ -20,7 +21,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    order: tuple[int, ...]  # the episode and the turn, which fix the request's place in a lockstep batch
+    order: tuple[int, ...]  # the episode and the turn, which name the request and place it in a batch
     prompt: Integers
     max_new_tokens: int
     sampling: Sampling
@@ -36,7 +37,11 @@ class Request:
 class Completion:
     token_ids: Sequence[int]  # with the stop token, if there was one
     logprobs: Sequence[float]  # after temperature, and before top-p and top-k
-    finished: bool
+    finished: bool  # it ended on a stop token
+    interrupted: bool = False  # it ended on request, perhaps with no token, and can be continued
+    # A trained column has a value for each sampled token. An input column has one for each token of the
+    # prompt and for each sampled token but the last.
+    columns: Columns = field(default_factory=dict)
 
 
 class EngineLost(RunError):
@@ -49,23 +54,39 @@ class Memory(Enum):
 
 
 class Generator(Protocol):
-    """The side of an engine that rollout uses. Only a replica's leader generates."""
+    """Generating. Only a replica's leader calls these, on the event loop."""
 
     leaders: range  # one rank of each replica
-    lockstep: bool  # it waits until every open lane has a request, and runs them as one batch
+    lockstep: bool  # it waits until every open episode has a request, and runs them as one batch
 
-    def lane(self) -> AbstractContextManager[None]:
-        """Held for the length of an episode, which makes its requests one at a time."""
+    def episode(self) -> AbstractContextManager[None]:
+        """Held open for the length of an episode, which makes its requests one at a time."""
 
     async def generate(self, request: Request) -> Completion: ...
 
+    async def interrupt(self, request: Request) -> None:
+        """Makes its `generate` return soon with the tokens so far. A request that has ended is left alone."""
 
-class Engine(Generator, Protocol):
-    """The side that the hand-over uses. All ranks call these methods together."""
+
+class WeightReceiver(Protocol):
+    """Taking weights. All ranks call these together, while no request is running."""
+
+    def prove_sync(self, initial: ShardedWeights) -> None:
+        """Checks that `load` works, given the weights of the checkpoint that the engine started from."""
+
+    def load(self, weights: ShardedWeights, version: int) -> None:
+        """Replaces the weights, and forgets all that was cached under the old ones.
+
+        Version `v` is the weights after step `v`.
+        """
+
+
+class Deployment(Protocol):
+    """Processes and device memory. All ranks call these together."""
 
     @property
     def lost(self) -> str | None:
-        """Why the replica that this rank leads is lost. Until it restarts, the hand-over passes it by."""
+        """Why the replica that this rank leads is lost. Until it restarts, other calls do nothing to it."""
 
     def start(self) -> None:
         """Starts the replicas, or those that are lost, with the initial weights and all their memory."""
@@ -77,9 +98,3 @@ class Engine(Generator, Protocol):
         """Frees device memory. Released weights are lost."""
 
     def resume(self, memory: Memory) -> None: ...
-
-    def prove_sync(self, initial: ShardedWeights) -> None:
-        """Checks that `load` works, given the weights of the checkpoint that the engine started from."""
-
-    def load(self, weights: ShardedWeights, version: int) -> None:
-        """Replaces the weights, and forgets all that was cached under the old ones."""

@@ -5,18 +5,16 @@ import contextlib
 import copy
 import inspect
 import math
-import queue
-import threading
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from megarl.config import Config, EnvConfig
+from megarl.concurrency import DaemonThreads
 from megarl.data.rows import Example
 from megarl.envs.adapters import GymnasiumEnv, SkyRLEnv
 from megarl.envs.calculator import CalculatorEnv
+from megarl.envs.config import EnvConfig
 from megarl.envs.doors import DoorsEnv
 from megarl.envs.step import Step
 from megarl.envs.task import Feedback, GradedReply, Task
@@ -24,6 +22,7 @@ from megarl.envs.tools import ToolEnv
 from megarl.errors import UserError
 from megarl.failures import FailureLog
 from megarl.plugins import load_plugin
+from megarl.rewards.config import RewardConfig
 from megarl.rewards.grader import Grader
 from megarl.samples import Dropped, Message, Reply, Unusable
 
@@ -37,16 +36,18 @@ BUILT_IN = {
 
 
 @contextlib.contextmanager
-def open_tasks(config: Config) -> Iterator[Callable[[], Task]]:
-    """Gives what makes each episode's task: the environment, or else one graded reply."""
-    grader = Grader(config.reward, config.rollout.max_new_tokens) if config.reward.fn else None
+def open_tasks(
+    env: EnvConfig, reward: RewardConfig, max_new_tokens: int, has_prompts: bool
+) -> Iterator[Callable[[], Task]]:
+    """Gives a function that makes each episode's task: the environment, or else one graded reply."""
+    grader = Grader(reward, max_new_tokens) if reward.fn else None
     with contextlib.closing(grader) if grader else contextlib.nullcontext():
-        if grader and not config.env.cls:
+        if grader and not env.cls:
             yield lambda: GradedReply(grader)
             return
-        environments = Environments(config.env, grader)
-        if getattr(environments.cls, "needs_prompt", False) and not config.data.train:
-            raise UserError(f"env.cls={config.env.cls} takes its prompts from data.train, which is not set")
+        environments = Environments(env, grader)
+        if getattr(environments.cls, "needs_prompt", False) and not has_prompts:
+            raise UserError(f"env.cls={env.cls} takes its prompts from data.train, which is not set")
         yield environments
 
 
@@ -73,32 +74,33 @@ class Environments:
 class HostedEnv:
     """Plain methods run on a thread of the episode's own, which is abandoned if it hangs."""
 
-    def __init__(self, kind: Environments) -> None:
-        self._kind = kind
-        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+    def __init__(self, environments: Environments) -> None:
+        self._environments = environments
+        self._thread = DaemonThreads(limit=1)
         self._env: Any = None
-        self._final = GradedReply(kind.grader) if kind.grader else None
+        self._final_reply = GradedReply(environments.grader) if environments.grader else None
         self._healthy = True
         self.tools: list[Any] = []
-        threading.Thread(target=self._serve, daemon=True).start()
 
     async def reset(self, example: Example, seed: int) -> list[Message]:
-        self._seed, cls = seed, self._kind.cls
+        self._seed, cls = seed, self._environments.cls
         row = example.row | ({"messages": example.messages} if example.messages else {})
-        async with self._guard(self._kind.reset_failures):
+        async with self._guard(self._environments.reset_failures):
             on_loop = inspect.iscoroutinefunction(cls.reset)
-            self._env = await self._call(lambda: cls(**copy.deepcopy(self._kind.config.args)), on_loop)
+            self._env = await self._call(
+                lambda: cls(**copy.deepcopy(self._environments.config.args)), on_loop
+            )
             messages = _messages(await self._call(lambda: self._env.reset(copy.deepcopy(row), seed), on_loop))
             self.tools = list(getattr(self._env, "tools", []))
             if not messages:
                 raise TypeError("reset must return the opening messages")
-        self._kind.reset_failures.worked()
-        if self._final:
-            await self._final.reset(replace(example, messages=messages), seed)
+        self._environments.reset_failures.worked()
+        if self._final_reply:
+            await self._final_reply.reset(replace(example, messages=messages), seed)
         return messages
 
     async def step(self, reply: Reply) -> Feedback:
-        async with self._guard(self._kind.step_failures):
+        async with self._guard(self._environments.step_failures):
             step = await self._call(
                 lambda: self._env.step(reply.text), inspect.iscoroutinefunction(self._env.step)
             )
@@ -109,24 +111,24 @@ class HostedEnv:
             feedback = Feedback(reward, bool(step.done), _messages(step.observation), context=context)
             if context == [] and not (feedback.observation or feedback.done):
                 raise ValueError("an empty context needs an observation")
-        self._kind.step_failures.worked()
+        self._environments.step_failures.worked()
         if not abs(reward) < 1e30:
             raise Unusable(Dropped.UNSCORABLE)
-        if self._final and feedback.done:
-            graded = await self._final.step(reply)
+        if self._final_reply and feedback.done:
+            graded = await self._final_reply.step(reply)
             return replace(graded, reward=reward + graded.reward, observation=feedback.observation)
         return feedback
 
     async def close(self) -> None:
         if self._healthy and hasattr(self._env, "close"):
             with contextlib.suppress(Unusable):  # the episode itself is sound
-                async with self._guard(self._kind.step_failures):
+                async with self._guard(self._environments.step_failures):
                     await self._call(self._env.close, inspect.iscoroutinefunction(self._env.close))
-        self._calls.put(None)
+        self._thread.shutdown()
 
     @contextlib.asynccontextmanager
     async def _guard(self, failures: FailureLog) -> Any:
-        seconds = self._kind.config.timeout
+        seconds = self._environments.config.timeout
         try:
             async with asyncio.timeout(seconds) as deadline:
                 yield
@@ -145,24 +147,8 @@ class HostedEnv:
             raise Unusable(Dropped.ENV_ERROR if self._healthy else Dropped.TIMEOUT) from error
 
     async def _call(self, function: Callable[[], Any], on_loop: bool) -> Any:
-        if on_loop:
-            result = function()
-        else:
-            self._calls.put((future := Future[Any](), function))
-            result = await asyncio.wrap_future(future)
+        result = function() if on_loop else await self._thread.call(function)
         return await result if inspect.isawaitable(result) else result
-
-    def _serve(self) -> None:
-        while call := self._calls.get():
-            future, function = call
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except BaseException as error:
-                    # Wrapped, because a future can carry neither SystemExit nor StopIteration safely.
-                    wrapped = RuntimeError(f"{type(error).__name__}: {error}")
-                    wrapped.__cause__ = error
-                    future.set_exception(error if isinstance(error, UserError) else wrapped)
 
 
 def _messages(value: Any) -> list[Message]:

@@ -18,6 +18,7 @@ class Feedback:
     metrics: Mapping[str, float] = field(default_factory=dict)
     context: Sequence[Message] | None = None  # replaces the conversation so far
     abstained: frozenset[str] = frozenset()  # the rewards that had no part in it
+    function_rewards: Mapping[str, float] = field(default_factory=dict)  # each reward function's own score
 
 
 class Task(Protocol):
@@ -45,7 +46,13 @@ class GradedReply:
         attempt = Attempt(**vars(self._example), response=reply.text, token_ids=list(reply.token_ids))
         grade = await self._grader.grade(attempt)
         assert grade.score is not None
-        return Feedback(grade.score, done=True, metrics=grade.metrics, abstained=grade.abstained)
+        return Feedback(
+            grade.score,
+            done=True,
+            metrics=grade.metrics,
+            abstained=grade.abstained,
+            function_rewards=grade.function_rewards,
+        )
 
     async def close(self) -> None:
         pass

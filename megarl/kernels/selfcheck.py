@@ -65,9 +65,11 @@ def _exercise(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> dict
     return {
         "softmax_statistics": statistics,
         "softmax_gradient": gradient,
-        "clipped_terms": torch.stack(
-            astuple(ops.clipped_terms(first, second, third, fourth, Clipping(0.8, 1.2), 0.1, 3))
-        ),
+        "clipped_terms": torch.stack(astuple(ops.clipped_terms(first, second, third, Clipping(0.8, 1.2)))),
+        **{
+            f"kl_terms {order}": torch.stack(astuple(ops.kl_terms(first, fourth, order)))
+            for order in (1, 2, 3)
+        },
         "gae": ops.gae(first, second, torch.tensor([0, 1, 6], device=device), 0.9, 0.8),
         "group_advantages": ops.group_advantages(first, torch.tensor([0, 1, 6], device=device), 1e-6),
         "group_advantages without eps": ops.group_advantages(

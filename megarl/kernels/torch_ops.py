@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.kernels.types import NO_LOGIT, ClippedTerms, Clipping, Softmax
+from megarl.kernels.types import NO_LOGIT, ClippedTerms, Clipping, KLTerms, Softmax
 
 # A block of rows this large stays in cache through the several passes that a fused kernel avoids.
 _BLOCK_ELEMENTS = 1 << 18
@@ -76,31 +76,25 @@ def softmax_gradient_(
 
 
 def clipped_terms(
-    logprobs: Tensor,
-    old_logprobs: Tensor,
-    advantages: Tensor,
-    reference_logprobs: Tensor | None,
-    clipping: Clipping,
-    kl_coef: float,
-    kl_order: int,
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clipping: Clipping
 ) -> ClippedTerms:
-    """`-clip(r) A + kl_coef * k` and its derivative, with `r = exp(logprob - old)`.
-
-    With `d = reference - logprob`, `k` is `-d`, `d^2 / 2` or `exp(d) - 1 - d` for order 1, 2 or 3.
-    """
+    """`-clip(r) A` and its derivative, with `r = exp(logprob - old)`."""
     ratio = (logprobs - old_logprobs).exp()
     held = torch.where(
         advantages >= 0, ratio.clamp(max=clipping.high), ratio.clamp(clipping.low, clipping.dual)
     )
-    loss = -advantages * held
-    slope = torch.where(held != ratio, 0, loss)
-    kl = torch.zeros_like(loss)
-    if reference_logprobs is not None:
-        gap = reference_logprobs - logprobs
-        kl_slope = [torch.ones_like(gap), -gap, -gap.expm1()][kl_order - 1]
-        kl = [-gap, gap.square() / 2, gap.expm1() - gap][kl_order - 1]
-        loss, slope = loss + kl_coef * kl, slope + kl_coef * kl_slope
-    return ClippedTerms(loss, slope, ((held != ratio) & (advantages != 0)).float(), kl)
+    loss, clipped = -advantages * held, held != ratio
+    return ClippedTerms(loss, torch.where(clipped, 0, loss), (clipped & (advantages != 0)).float())
+
+
+def kl_terms(logprobs: Tensor, reference_logprobs: Tensor, order: int) -> KLTerms:
+    """With `d = reference - logprob`: `-d`, `d^2 / 2` or `exp(d) - 1 - d` for order 1, 2 or 3."""
+    gap = reference_logprobs - logprobs
+    if order == 1:
+        return KLTerms(-gap, torch.ones_like(gap))
+    if order == 2:
+        return KLTerms(gap.square() / 2, -gap)
+    return KLTerms(gap.expm1() - gap, -gap.expm1())
 
 
 def gae(rewards: Tensor, values: Tensor | None, offsets: Tensor, gamma: float, lam: float) -> Tensor:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megarl.kernels.types import NO_LOGIT, ClippedTerms, Clipping, Softmax
+from megarl.kernels.types import NO_LOGIT, ClippedTerms, Clipping, KLTerms, Softmax
 
 VOCAB_BLOCK = 4096
 VOCAB_WARPS = 8
@@ -123,14 +123,11 @@ def clipped_kernel(
     logprobs: tl.tensor,
     old_logprobs: tl.tensor,
     advantages: tl.tensor,
-    reference_logprobs: tl.tensor,
     result: tl.tensor,
     count: int,
     low: float,
     high: float,
     dual: float,
-    kl_coef: float,
-    KL_ORDER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -141,44 +138,56 @@ def clipped_kernel(
     held = tl.where(advantage >= 0, tl.minimum(ratio, high), tl.minimum(tl.maximum(ratio, low), dual))
     clipped = held != ratio
     loss = -advantage * held
-    slope = tl.where(clipped, 0.0, loss)
-    kl = tl.zeros([BLOCK], tl.float32)
-    if reference_logprobs is not None:
-        gap = tl.load(reference_logprobs + tokens, mask=real, other=0.0) - logprob
-        if KL_ORDER == 1:
-            kl = -gap
-            slope += kl_coef
-        elif KL_ORDER == 2:
-            kl = 0.5 * gap * gap
-            slope -= kl_coef * gap
-        else:
-            # Near 0, exp(gap) - 1 - gap cancels to rounding noise; its series does not.
-            series = gap * gap * (0.5 + gap * (1 / 6 + gap * (1 / 24 + gap * (1 / 120 + gap / 720))))
-            kl = tl.where(tl.abs(gap) < 0.2, series, tl.exp(gap) - 1 - gap)
-            slope -= kl_coef * (kl + gap)
-        loss += kl_coef * kl
     tl.store(result + tokens, loss, mask=real)
-    tl.store(result + count + tokens, slope, mask=real)
+    tl.store(result + count + tokens, tl.where(clipped, 0.0, loss), mask=real)
     tl.store(result + 2 * count + tokens, tl.where(clipped & (advantage != 0), 1.0, 0.0), mask=real)
-    tl.store(result + 3 * count + tokens, kl, mask=real)
 
 
 def clipped_terms(
-    logprobs: Tensor,
-    old_logprobs: Tensor,
-    advantages: Tensor,
-    reference_logprobs: Tensor | None,
-    clipping: Clipping,
-    kl_coef: float,
-    kl_order: int,
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clipping: Clipping
 ) -> ClippedTerms:
     count = len(logprobs)
-    result = torch.empty(4, count, device=logprobs.device, dtype=torch.float32)
-    inputs = _dense(logprobs, old_logprobs, advantages, reference_logprobs)
-    clipped_kernel[(triton.cdiv(count, TOKEN_BLOCK),)](
-        *inputs, result, count, *astuple(clipping), kl_coef, kl_order, TOKEN_BLOCK
-    )
+    result = torch.empty(3, count, device=logprobs.device, dtype=torch.float32)
+    inputs = _dense(logprobs, old_logprobs, advantages)
+    grid = (triton.cdiv(count, TOKEN_BLOCK),)
+    clipped_kernel[grid](*inputs, result, count, *astuple(clipping), TOKEN_BLOCK)
     return ClippedTerms(*result)
+
+
+@triton.jit
+def kl_kernel(
+    logprobs: tl.tensor,
+    reference_logprobs: tl.tensor,
+    result: tl.tensor,
+    count: int,
+    ORDER: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    real = tokens < count
+    logprob = tl.load(logprobs + tokens, mask=real, other=0.0)
+    gap = tl.load(reference_logprobs + tokens, mask=real, other=0.0) - logprob
+    if ORDER == 1:
+        kl = -gap
+        slope = tl.full([BLOCK], 1.0, tl.float32)
+    elif ORDER == 2:
+        kl = 0.5 * gap * gap
+        slope = -gap
+    else:
+        # Near 0, exp(gap) - 1 - gap cancels to rounding noise; its series does not.
+        series = gap * gap * (0.5 + gap * (1 / 6 + gap * (1 / 24 + gap * (1 / 120 + gap / 720))))
+        kl = tl.where(tl.abs(gap) < 0.2, series, tl.exp(gap) - 1 - gap)
+        slope = -(kl + gap)
+    tl.store(result + tokens, kl, mask=real)
+    tl.store(result + count + tokens, slope, mask=real)
+
+
+def kl_terms(logprobs: Tensor, reference_logprobs: Tensor, order: int) -> KLTerms:
+    count = len(logprobs)
+    result = torch.empty(2, count, device=logprobs.device, dtype=torch.float32)
+    grid = (triton.cdiv(count, TOKEN_BLOCK),)
+    kl_kernel[grid](*_dense(logprobs, reference_logprobs), result, count, order, TOKEN_BLOCK)
+    return KLTerms(*result)
 
 
 @triton.jit

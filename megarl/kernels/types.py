@@ -35,4 +35,11 @@ class ClippedTerms:
     loss: Tensor
     slope: Tensor  # d loss / d logprob
     clipped: Tensor  # 1 where clipping removed the policy gradient
+
+
+@dataclass(frozen=True)
+class KLTerms:
+    """Both fields are [tokens], in fp32."""
+
     kl: Tensor
+    slope: Tensor  # d kl / d logprob

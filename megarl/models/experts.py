@@ -10,7 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
 
-from megarl.distributed import local_device
+from megarl.distributed.startup import local_device
 
 
 class StackedExperts(torch.nn.Module):

@@ -1,10 +1,6 @@
 """The arithmetic in a training pass, and what known GPUs can do in a second."""
 
-import math
-from functools import cache
-
 from megarl.models.architecture import Architecture
-from megarl.models.table import parameter_table
 
 # Nominal dense bf16 TFLOP/s. The first entry that is in the device's name counts.
 _PEAKS = {
@@ -36,17 +32,12 @@ def peak_flops(device_name: str) -> float | None:
 
 def training_flops(model: Architecture, tokens: int, pairs: int, trained: int) -> float:
     """Forward and backward, without recomputation. Only `trained` positions pass the output layer."""
-    weights = layer_weights_per_token(model)
-    attention = 2 * model.layers * model.heads * model.head_dim
-    return 6.0 * (weights * tokens + attention * pairs + model.vocab * model.hidden * trained)
-
-
-@cache
-def layer_weights_per_token(model: Architecture) -> float:
-    """The weights of all layers by which a token is multiplied."""
-    return sum(
-        math.prod(shape) * (1 if entry.expert is None else model.active_experts / model.experts)
-        for entry in parameter_table(model)
-        for shape in entry.tensors.values()
-        if entry.layer is not None and len(shape) == 2
+    per_pair = sum(block.products_per_pair for layer in model.layers for block in layer.blocks)
+    return 6.0 * (
+        products_per_token(model) * tokens + per_pair * pairs + model.vocab * model.hidden * trained
     )
+
+
+def products_per_token(model: Architecture) -> int:
+    """In all layers, without the head."""
+    return sum(block.products_per_token for layer in model.layers for block in layer.blocks)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from megarl.batching.attention import VarlenAttention
 from megarl.batching.selfcheck import check_attention
-from megarl.distributed import Layout, Mesh
+from megarl.distributed.layout import Layout
+from megarl.distributed.ranks import Mesh
 from megarl.failures import failure_of
 from megarl.kernels import ops_for
 from megarl.kernels.selfcheck import compare_with_fp32, require_close
@@ -55,15 +56,15 @@ def fusion_problems(
     """For each field of `Fusions` that applies, why it cannot be trusted; None if it can."""
     checks: dict[str, Callable[[torch.dtype, torch.device], None]] = {
         "swiglu": _check_swiglu,
-        "rope": partial(_check_rope, model.head_dim),
+        "rope": partial(_check_rope, model.attention.head_dim),
         "gradient_accumulation": partial(_check_gradient_accumulation, te),
     }
     if model.experts and te:
         checks["permutation"] = _check_permutation
     elif model.experts:
-        checks["grouped_experts"] = partial(_check_grouped, model.hidden, model.expert_ffn // layout.etp)
+        checks["grouped_experts"] = partial(_check_grouped, model.hidden, model.experts.width // layout.etp)
     if device.type == "cuda" and dtype == torch.bfloat16 and not te:
-        shape = model.attention_shape(layout.tp)
+        shape = model.attention.shape(layout.tp)
         checks["varlen_attention"] = partial(
             check_attention, VarlenAttention, shape, share=False, cp=layout.cp
         )

@@ -1,13 +1,14 @@
 """Builds this rank's Megatron model. All that depends on Megatron's model classes is here."""
 
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
@@ -16,14 +17,15 @@ from torch import Tensor
 from megarl.batching.attention import attention_for
 from megarl.batching.forest import Forest
 from megarl.compat.megatron import supply_missing_extensions
-from megarl.distributed import Layout, Mesh
+from megarl.distributed.layout import Layout
+from megarl.distributed.ranks import Mesh
 from megarl.kernels import ops_for, torch_ops
-from megarl.models.architecture import rotary_frequencies
-from megarl.models.experts import GatheringDispatcher, StackedExperts
+from megarl.models.architecture import Architecture, Layer
+from megarl.models.blocks.rope import Rope
+from megarl.models.experts import GatheringDispatcher
 from megarl.models.fusions import Fusions, working_fusions
-from megarl.models.layers import CoreAttention, FusedCoreAttention, PackedForest, RMSNorm, ValueHead
+from megarl.models.layers import PackedForest, RMSNorm, ValueHead, stock_layer
 from megarl.models.placement import padded_vocab, stage_layers
-from megarl.models.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,7 @@ class Build:
 class Stage(GPTModel):
     """A pipeline stage that stops short of the output layer, whose work the fused head does."""
 
-    frequencies: Tensor  # [head_dim / 2]; not a buffer, so that it stays in fp32
-    amplitude: float
+    ropes: set[Rope]  # of its layers
     fusions: Fusions
 
     def forward(self, forest: Forest) -> Tensor:
@@ -59,7 +60,6 @@ class Stage(GPTModel):
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
     def _pack(self, forest: Forest) -> PackedForest:
-        angles = forest.positions[:, None, None].float() * self.frequencies
         return PackedForest(
             qkv_format="thd",
             cu_seqlens_q=forest.boundaries,
@@ -68,30 +68,29 @@ class Stage(GPTModel):
             cu_seqlens_kv_padded=forest.boundaries,
             max_seqlen_q=forest.longest,
             max_seqlen_kv=forest.longest,
+            forest=forest,
             attend=attention_for(forest, self.fusions.varlen_attention),
-            branched=forest.branched,
-            cos=angles.cos() * self.amplitude,
-            sin=angles.sin() * self.amplitude,
-            ops=ops_for(angles) if self.fusions.rope else torch_ops,
+            rotations={rope: rope.cos_sin(forest.positions) for rope in self.ropes},
+            ops=ops_for(forest.positions) if self.fusions.rope else torch_ops,
         )
 
 
-def build_stages(source: Pretrained, build: Build, mesh: Mesh) -> list[Stage]:
+def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
     """This rank's stages, with their weights not yet loaded."""
-    model, layout, te = source.architecture, mesh.layout, build.te
+    layout, te = mesh.layout, build.te
     _start_megatron(mesh)
     fusions = working_fusions(model, build.dtype, te, mesh)
-    config = _transformer_config(source, build, fusions, layout)
-    frequencies, amplitude = rotary_frequencies(source.config)
+    config = _transformer_config(model, build, fusions, layout)
     ranges = stage_layers(model, layout)
     stages = []
     for chunk, number in enumerate(range(mesh.at.pp, len(ranges), layout.pp)):
-        specs = [_layer_spec(config, layer in model.expert_layers, te) for layer in ranges[number]]
+        layers = [model.layers[each] for each in ranges[number]]
+        specs = [_layer_spec(layer, te) for layer in layers]
         stage = Stage(
             config,
             TransformerBlockSubmodules(layer_specs=specs, layer_norm=_final_norm(te)),
             vocab_size=padded_vocab(model.vocab, layout.tp),
-            max_sequence_length=source.config.max_position_embeddings,
+            max_sequence_length=model.context,
             pre_process=number == 0,
             post_process=number == len(ranges) - 1,
             share_embeddings_and_output_weights=model.tied and not build.value_head,
@@ -101,7 +100,7 @@ def build_stages(source: Pretrained, build: Build, mesh: Mesh) -> list[Stage]:
         if build.value_head and stage.post_process:
             stage.output_layer, stage.value_head = None, ValueHead(config)
         stage.to(mesh.device, build.dtype)
-        stage.frequencies, stage.amplitude = frequencies.to(mesh.device), amplitude
+        stage.ropes = {layer.attention.rope for layer in layers if layer.attention.rope}
         stage.fusions = fusions
         if not fusions.permutation:
             _replace_dispatchers(stage)
@@ -126,6 +125,7 @@ def _replace_dispatchers(stage: Stage) -> None:
 def _start_megatron(mesh: Mesh) -> None:
     """Once for each mesh. Megatron keeps its process groups in globals, perhaps an earlier run's."""
     parallel_state.destroy_model_parallel()
+    dist.group.WORLD = mesh.device_group  # Megatron takes the default group's ranks for the trainers
     layout = mesh.layout
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
@@ -151,41 +151,26 @@ def _start_megatron(mesh: Mesh) -> None:
 
 
 def _transformer_config(
-    source: Pretrained, build: Build, fusions: Fusions, layout: Layout
+    model: Architecture, build: Build, fusions: Fusions, layout: Layout
 ) -> TransformerConfig:
-    model, dtype, recompute = source.architecture, build.dtype, build.recompute
+    dtype, recompute = build.dtype, build.recompute
     stages = [["decoder"] * len(layers) for layers in stage_layers(model, layout)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
-    experts = {}
-    if model.experts:
-        experts = dict(
-            num_moe_experts=model.experts,
-            moe_ffn_hidden_size=model.expert_ffn,
-            moe_layer_freq=[int(layer in model.expert_layers) for layer in range(model.layers)],
-            moe_router_topk=source.config.num_experts_per_tok,
-            moe_router_pre_softmax=not getattr(source.config, "norm_topk_prob", True),
-            moe_router_dtype="fp32",
-            moe_router_load_balancing_type="none",
-            moe_grouped_gemm=build.te or fusions.grouped_experts,
-            moe_permute_fusion=fusions.permutation,
-        )
+    of_blocks: dict[str, Any] = {}
+    for block in model.blocks:
+        for name, value in block.megatron_settings(build.te, fusions).items():
+            assert of_blocks.setdefault(name, value) == value, f"Megatron needs one {name} for all layers"
     return TransformerConfig(
-        num_layers=model.layers,
+        num_layers=len(model.layers),
         hidden_size=model.hidden,
-        ffn_hidden_size=model.ffn,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
         normalization="RMSNorm",
-        layernorm_epsilon=source.config.rms_norm_eps,
+        layernorm_epsilon=model.norm_eps,
         gated_linear_unit=True,
         activation_func=F.silu,
         bias_activation_fusion=fusions.swiglu,
         gradient_accumulation_fusion=fusions.gradient_accumulation,
         add_bias_linear=False,
-        add_qkv_bias=model.family.qkv_bias,
-        qk_layernorm=model.family.qk_norm,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         # Not `perform_initialization=False`: that also skips marking weights as TP-sharded, and
@@ -212,7 +197,7 @@ def _transformer_config(
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
         calculate_per_token_loss=True,  # gradients are summed, never averaged; our weights do the dividing
-        **experts,
+        **of_blocks,
     )
 
 
@@ -228,23 +213,8 @@ def _leave(weight: Tensor) -> Tensor:
     return weight
 
 
-def _layer_spec(config: TransformerConfig, sparse: bool, te: bool) -> Any:
-    options = dict(
-        num_experts=config.num_moe_experts if sparse else None,
-        moe_grouped_gemm=sparse and te,
-        qk_layernorm=config.qk_layernorm,
-    )
-    if te:
-        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
-        spec.submodules.self_attention.submodules.core_attention = FusedCoreAttention
-        return spec
-    spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm", **options)
-    layer, attention = spec.submodules, spec.submodules.self_attention.submodules
-    layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
-    attention.core_attention = CoreAttention
-    if sparse:  # a partial in 0.21.0, and a ModuleSpec in 0.16.1
-        mlp = layer.mlp.keywords["submodules"] if isinstance(layer.mlp, partial) else layer.mlp.submodules
-        mlp.experts = StackedExperts
-    if config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = RMSNorm
+def _layer_spec(layer: Layer, te: bool) -> Any:
+    spec = stock_layer(te)
+    for block in layer.blocks:
+        spec.submodules = replace(spec.submodules, **block.megatron_modules(te))
     return spec

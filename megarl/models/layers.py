@@ -1,32 +1,47 @@
 """The modules that we put into Megatron's transformer layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import torch
+from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
+from megarl.batching.forest import Forest
 from megarl.compat.cpu_norm import rms_norm
+from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.rope import Rope
+
+
+def stock_layer(te: bool, **options: Any) -> Any:
+    """Megatron's own spec of a layer, from which each block takes its part."""
+    if te:
+        return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm", **options)
+    spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
+    return spec
 
 
 @dataclass(kw_only=True)
 class PackedForest(PackedSeqParams):
-    """Megatron hands this object to every layer's attention, also when it recomputes the layer."""
+    """Megatron hands this object to every layer, also when it recomputes the layer."""
 
+    forest: Forest
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
-    branched: bool
-    cos: Tensor  # [tokens, 1, head_dim / 2], in fp32
-    sin: Tensor
+    rotations: Mapping[Rope, tuple[Tensor, Tensor]]  # cosines and sines
     ops: ModuleType  # `triton_ops` or `torch_ops`
 
-    def rotate(self, states: Tensor) -> Tensor:
+    def rotate(self, states: Tensor, rope: Rope | None) -> Tensor:
         """Rotary embedding by each token's depth in the forest, which Megatron's own cannot do."""
-        return Rotate.apply(states, self.cos, self.sin, self.ops)
+        if rope is None:
+            return states.contiguous()
+        return Rotate.apply(states, *self.rotations[rope], self.ops)
 
 
 class Rotate(torch.autograd.Function):
@@ -44,7 +59,7 @@ class Rotate(torch.autograd.Function):
 class RMSNorm(torch.nn.RMSNorm):
     """Megatron's wrapper of this norm refuses sequence parallelism, which needs only a mark on the weight."""
 
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **unused: Any) -> None:
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
@@ -72,48 +87,60 @@ class ValueHead(torch.nn.Linear):
 
 
 class CoreAttention(torch.nn.Module):
-    """Megatron's local attention takes neither packed sequences nor context parallelism."""
+    """Megatron's local attention takes neither packs nor context parallelism, and neither takes a forest.
 
-    def __init__(self, pg_collection: Any, **unused: Any) -> None:
+    It names every argument that Megatron passes, so one that it would ignore is an error.
+    """
+
+    def __init__(
+        self,
+        block: Attention,
+        te: bool,
+        *,
+        config: TransformerConfig,
+        layer_number: int,
+        attn_mask_type: AttnMaskType,
+        attention_type: str,
+        cp_comm_type: str | None,
+        softmax_scale: float | None,
+        pg_collection: Any,
+    ) -> None:
         super().__init__()
-        self._cp_group = pg_collection.cp
+        assert attention_type == "self" and softmax_scale is None and config.window_size is None
+        self._block, self._cp_group = block, pg_collection.cp
+        self.fused = None  # Transformer Engine's, for packs without shared prefixes
+        if te:
+            from megatron.core.extensions.transformer_engine import TEDotProductAttention
+
+            self.fused = TEDotProductAttention(
+                config=config,
+                layer_number=layer_number,
+                attn_mask_type=attn_mask_type,
+                attention_type=attention_type,
+                cp_comm_type=cp_comm_type,
+                pg_collection=pg_collection,
+            )
 
     def forward(
         self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        *mask: Any,
+        mask: None,
+        *,
+        attn_mask_type: AttnMaskType,
+        attention_bias: None,
         packed_seq_params: PackedForest,
-        **unused: Any,
     ) -> Tensor:
         """All are [tokens, heads / tp, head_dim]."""
-        query, key = packed_seq_params.rotate(query), packed_seq_params.rotate(key)
+        assert mask is None and attention_bias is None and attn_mask_type == AttnMaskType.causal
+        block, pack = self._block, packed_seq_params
+        query, key = block.scaled(pack.rotate(query, block.rope)), pack.rotate(key, block.rope)
+        if self.fused and not pack.forest.branched:
+            return self.fused(
+                query, key, value.contiguous(), None, attn_mask_type=attn_mask_type, packed_seq_params=pack
+            )
         if self._cp_group.size() > 1:
             both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._cp_group)
             key, value = both.unbind(1)
-        return packed_seq_params.attend(query, key, value)
-
-
-class FusedCoreAttention(torch.nn.Module):
-    """Transformer Engine's attention, which takes only packs without shared prefixes."""
-
-    def __init__(self, **arguments: Any) -> None:
-        from megatron.core.extensions.transformer_engine import TEDotProductAttention
-
-        super().__init__()
-        self.fused = TEDotProductAttention(**arguments)
-
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *mask: Any,
-        packed_seq_params: PackedForest,
-        **rest: Any,
-    ) -> Any:
-        query, key = packed_seq_params.rotate(query), packed_seq_params.rotate(key)
-        if packed_seq_params.branched:
-            return packed_seq_params.attend(query, key, value).flatten(1)
-        return self.fused(query, key, value.contiguous(), *mask, packed_seq_params=packed_seq_params, **rest)
+        return pack.attend(query, key, value).flatten(1)

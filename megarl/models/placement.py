@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise, product
 from typing import NamedTuple
 
-from megarl.distributed import Layout
+from megarl.distributed.layout import Layout
 from megarl.models.architecture import Architecture
-from megarl.models.flops import layer_weights_per_token
-from megarl.models.table import EMBEDDING, OUTPUT, Entry, Shape, Split, parameter_table
+from megarl.models.entries import Entry, Shape, Split
+from megarl.models.flops import products_per_token
+from megarl.models.table import EMBEDDING, OUTPUT, parameter_table
 
 
 class Piece(NamedTuple):
@@ -78,10 +79,10 @@ def padded_vocab(vocab: int, tp: int) -> int:
 
 def stage_layers(model: Architecture, layout: Layout) -> list[range]:
     """The layers of each pipeline stage. The last gets fewer, by as many as its output head is worth."""
-    layers, others = model.layers, layout.pp * layout.vpp - 1
+    layers, others = len(model.layers), layout.pp * layout.vpp - 1
     if not others:
         return [range(layers)]
-    head = model.vocab * model.hidden * layers / layer_weights_per_token(model)
+    head = model.vocab * model.hidden * layers / products_per_token(model)
 
     def slowest_stage(last: int) -> float:
         return max(math.ceil((layers - last) / others), last + head)
@@ -103,10 +104,10 @@ def megatron_placement(model: Architecture, layout: Layout, te: bool) -> Placeme
         (chunk, pp), entries = divmod(stage, layout.pp), [entry for _, _, entry in members]
         if entries[0].expert is None:
             for tp in range(layout.tp):
-                ranges = _megatron_ranges(model, entries[0], layout.tp, tp)
+                ranges = _megatron_ranges(entries[0], layout.tp, tp)
                 shards[pp, tp].append(_shard(f"{chunk}.{name}", entries, [ranges], layout.tp))
             continue
-        count = model.experts // layout.ep
+        count = len(entries) // layout.ep
         for ep, etp in product(range(layout.ep), range(layout.etp)):
             own = entries[ep * count : (ep + 1) * count]
             shards[pp, ep, etp] += _expert_shards(f"{chunk}.{name}", own, layout.etp, etp, stacked=not te)
@@ -114,15 +115,15 @@ def megatron_placement(model: Architecture, layout: Layout, te: bool) -> Placeme
     return Placement(tuple(Holding(tuple(shards[at]), tuple(ranks)) for at, ranks in holders if shards[at]))
 
 
-def sglang_placement(model: Architecture, tp: int, world: int) -> Placement:
-    """SGLang's own fused parameters. Each run of `tp` consecutive ranks is a replica."""
+def sglang_placement(model: Architecture, tp: int, ranks: range) -> Placement:
+    """SGLang's own fused parameters. Each run of `tp` of the ranks is a replica."""
 
-    def holding(seat: int) -> Holding:
+    def holding(tp_rank: int) -> Holding:
         entries = parameter_table(model)
-        shards = _fused(entries, lambda e: e.sglang, lambda e: _sglang_ranges(model, e, tp, seat), tp)
-        return Holding(tuple(shards), tuple(range(seat, world, tp)))
+        shards = _fused(entries, lambda e: e.sglang, lambda e: _sglang_ranges(e, tp, tp_rank), tp)
+        return Holding(tuple(shards), tuple(ranks[tp_rank::tp]))
 
-    return Placement(tuple(holding(seat) for seat in range(tp)))
+    return Placement(tuple(holding(tp_rank) for tp_rank in range(tp)))
 
 
 def transformers_placement(model: Architecture, ranks: Iterable[int]) -> Placement:
@@ -175,14 +176,14 @@ def _even_ranges(entry: Entry, size: int, rank: int) -> list[_Range]:
     return ranges
 
 
-def _megatron_ranges(model: Architecture, entry: Entry, tp: int, rank: int) -> list[_Range]:
+def _megatron_ranges(entry: Entry, tp: int, rank: int) -> list[_Range]:
     """QKV is laid out KV head by KV head (its queries, key and value), then cut into equal parts."""
     if entry.split is not Split.QKV:
         return _even_ranges(entry, tp, rank)
     part = sum(shape[0] for shape in entry.tensors.values()) // tp
     ranges, offset = [], -rank * part
-    for head in range(model.kv_heads):
-        for tensor, start, stop in _even_ranges(entry, model.kv_heads, head):
+    for head in range(entry.kv_heads):
+        for tensor, start, stop in _even_ranges(entry, entry.kv_heads, head):
             first, last = max(start, start - offset), min(stop, start - offset + part)
             if first < last:
                 ranges.append((tensor, first, last))
@@ -190,11 +191,11 @@ def _megatron_ranges(model: Architecture, entry: Entry, tp: int, rank: int) -> l
     return ranges
 
 
-def _sglang_ranges(model: Architecture, entry: Entry, tp: int, rank: int) -> list[_Range]:
+def _sglang_ranges(entry: Entry, tp: int, rank: int) -> list[_Range]:
     """With more ranks than KV heads, each head is repeated."""
     ranges = _even_ranges(entry, tp, rank)
-    if entry.split is Split.QKV and tp > model.kv_heads:
-        ranges[1:] = _even_ranges(entry, model.kv_heads, rank * model.kv_heads // tp)[1:]
+    if entry.split is Split.QKV and tp > entry.kv_heads:
+        ranges[1:] = _even_ranges(entry, entry.kv_heads, rank * entry.kv_heads // tp)[1:]
     return ranges
 
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from megarl.errors import UserError
-from megarl.models.architecture import parse_config, read_architecture
+from megarl.models.families import read_architecture
+from megarl.models.fields import Fields
 from megarl.models.placement import Shard
 from megarl.models.table import parameter_table
 
@@ -37,8 +38,8 @@ class Pretrained:
         self.raw_config, self.generation_config = map(
             self._read_json, ("config.json", "generation_config.json")
         )
-        self.config = parse_config(self.raw_config)
-        self.architecture = read_architecture(self.config)
+        self.architecture = read_architecture(self.raw_config)
+        self.config = Fields(self.raw_config).parsed  # transformers' own
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:

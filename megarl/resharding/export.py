@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megarl.distributed import Mesh
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
@@ -19,12 +18,12 @@ FILE_BYTES = 2 << 30
 
 
 def export_model(
-    weights: ShardedWeights, source: Pretrained, folder: Path, mesh: Mesh, file_bytes: int = FILE_BYTES
+    weights: ShardedWeights, source: Pretrained, folder: Path, file_bytes: int = FILE_BYTES
 ) -> None:
     """All ranks call this, and rank 0 writes."""
     target = checkpoint_placement(source.architecture, [0])
     buckets = weights.stream(target, partial(carve, weights.allocate(target)))
-    if mesh.rank != 0:
+    if weights.job.rank != 0:
         for _ in buckets:
             pass
         return

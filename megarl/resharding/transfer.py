@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megarl.distributed import Mesh
+from megarl.distributed.ranks import Job
 from megarl.models.placement import Placement, Shard
 from megarl.resharding.plan import Bucket, Exchange, Message, Region, plan_transfer
 
@@ -14,22 +14,21 @@ Tensors = Mapping[str, Tensor]
 
 
 class ShardedWeights:
-    """A model's weights as the ranks of a job hold them between them."""
+    """A model's weights as a job's ranks hold them. A rank that does not train has no tensors."""
 
-    def __init__(self, placement: Placement, tensors: Tensors, mesh: Mesh, bucket_bytes: int) -> None:
+    def __init__(
+        self, placement: Placement, tensors: Tensors, dtype: torch.dtype, job: Job, bucket_bytes: int
+    ) -> None:
         self._placement = placement
         self._tensors = {name: tensor.detach() for name, tensor in tensors.items()}
-        self._mesh = mesh
-        self.dtype = next(iter(tensors.values())).dtype
+        self.dtype, self.job = dtype, job
         self._capacity = max(1, bucket_bytes // self.dtype.itemsize)
         self._plans: dict[Placement, list[Bucket]] = {}
 
     def plan(self, target: Placement) -> list[Bucket]:
         if target not in self._plans:
-            mesh = self._mesh
-            self._plans[target] = plan_transfer(
-                self._placement, target, mesh.rank, mesh.nodes, self._capacity
-            )
+            job = self.job
+            self._plans[target] = plan_transfer(self._placement, target, job.rank, job.nodes, self._capacity)
         return self._plans[target]
 
     def allocate(self, target: Placement) -> Tensor:
@@ -69,14 +68,14 @@ class ShardedWeights:
             yield tensors
 
     def _exchange(self, exchange: Exchange, tensors: Tensors, outbox: Tensor, inbox: Tensor) -> None:
-        send, receive = exchange.send, exchange.receive
+        send, receive, group = exchange.send, exchange.receive, self.job.device_group
         operations = []
         if send:
             for region, packed in _laid_out(send, self._tensors, outbox):
                 packed.copy_(region)
-            operations.append(dist.P2POp(dist.isend, outbox[: send.size], send.peer))
+            operations.append(dist.P2POp(dist.isend, outbox[: send.size], send.peer, group))
         if receive:
-            operations.append(dist.P2POp(dist.irecv, inbox[: receive.size], receive.peer))
+            operations.append(dist.P2POp(dist.irecv, inbox[: receive.size], receive.peer, group))
         for work in dist.batch_isend_irecv(operations):
             work.wait()
         if receive:
@@ -84,7 +83,7 @@ class ShardedWeights:
                 region.copy_(packed)
 
     def _empty(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=self.dtype, device=self._mesh.device)
+        return torch.empty(size, dtype=self.dtype, device=self.job.device)
 
 
 def carve(buffer: Tensor, shards: Sequence[Shard]) -> dict[str, Tensor]:

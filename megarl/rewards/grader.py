@@ -1,15 +1,15 @@
 """Grades in a pool of processes, so that no reward can stall, crash or slow the trainer."""
 
-import asyncio
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from megarl.config import RewardConfig
+from megarl.concurrency import DaemonThreads
 from megarl.errors import UserError
 from megarl.failures import FailureLog
+from megarl.rewards.config import RewardConfig
 from megarl.rewards.signatures import Attempt, Grade
-from megarl.rewards.worker import GradingFailed, Worker
+from megarl.rewards.worker import GradingFailed, GradingProcess
 from megarl.samples import Dropped, Unusable
 
 
@@ -19,34 +19,33 @@ class Grader:
     def __init__(self, config: RewardConfig, max_new_tokens: int) -> None:
         self._config, self._max_new_tokens = config, max_new_tokens
         self._lock = threading.Lock()
-        self._workers: set[Worker] = set()
-        self._idle: list[Worker] = []
+        self._workers: set[GradingProcess] = set()
+        self._idle: list[GradingProcess] = []
         self._closed = False
         self._failures = FailureLog("reward.fn")
         try:
-            self._idle.append(self._hire())
+            self._idle.append(self._start_worker())
         except BaseException as error:
             self._kill_all()
             if isinstance(error, GradingFailed):
                 raise UserError(f"reward.fn could not be loaded: {error}") from error
             raise
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self._threads = ThreadPoolExecutor(
-            config.workers or (32 if self._any_async else min(max(cores, 2), 8))
-        )
+        usual = 32 if self._any_async else min(max(cores, 2), 8)
+        self._threads = DaemonThreads(config.workers or usual)
 
     async def grade(self, attempt: Attempt) -> Grade:
         """Raises `Unusable` where there is no score."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._grade, attempt)
+        return await self._threads.call(partial(self._grade, attempt))
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
         self._kill_all()
 
     def _grade(self, attempt: Attempt) -> Grade:
         worker = None
         try:
-            worker = self._take() or self._hire()
+            worker = self._idle_worker() or self._start_worker()
             grade = worker.grade(attempt, self._config.timeout)
         except GradingFailed as failure:
             if not self._closed:
@@ -61,7 +60,7 @@ class Grader:
             raise Unusable(Dropped.UNSCORABLE)
         return grade
 
-    def _take(self) -> Worker | None:
+    def _idle_worker(self) -> GradingProcess | None:
         with self._lock:
             while self._idle:
                 if (worker := self._idle.pop()).alive:
@@ -69,11 +68,11 @@ class Grader:
                 self._workers.discard(worker)
         return None
 
-    def _hire(self) -> Worker:
+    def _start_worker(self) -> GradingProcess:
         with self._lock:
             if self._closed:
                 raise GradingFailed("the run is ending")
-            self._workers.add(worker := Worker())
+            self._workers.add(worker := GradingProcess())
         self._any_async = worker.load(self._config, self._max_new_tokens)
         return worker
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megarl.config import RewardConfig
 from megarl.errors import UserError
 from megarl.plugins import accepted_keywords, load_plugin
 from megarl.rewards.builtin import exact_match, follows_format, overlong_penalty
+from megarl.rewards.config import RewardConfig
 from megarl.rewards.maths import math_answer
 
 
@@ -32,6 +32,7 @@ class Grade:
     score: float | None
     metrics: Mapping[str, float] = field(default_factory=dict)
     abstained: frozenset[str] = frozenset()  # TRL rewards that said that they do not apply
+    function_rewards: Mapping[str, float] = field(default_factory=dict)  # before their weights
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Rewards:
 
     def grade(self, attempt: Attempt) -> Grade:
         metrics: dict[str, float] = {}
+        scores: dict[str, float] = {}
         total, abstained = 0.0, set()
         several = len(self._parts) > 1
         for part in self._parts:
@@ -84,14 +86,14 @@ class Rewards:
             if score is None or not math.isfinite(score):
                 return Grade(None)
             total += part.weight * score
-            metrics |= (
-                {part.name: score, **{f"{part.name}/{k}": v for k, v in extras.items()}}
-                if several
-                else extras
-            )
+            scores[part.name] = score
+            if several:
+                metrics |= {part.name: score} | {f"{part.name}/{key}": value for key, value in extras.items()}
+            else:
+                metrics |= extras
         # Rewards are stored in fp32, where a larger one would be infinite.
         usable = len(abstained) < len(self._parts) and abs(total) < 1e30
-        return Grade(total, metrics, frozenset(abstained)) if usable else Grade(None)
+        return Grade(total, metrics, frozenset(abstained), scores) if usable else Grade(None)
 
 
 async def _wait_for(awaitable: Any) -> Any:

@@ -10,8 +10,8 @@ import traceback
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from megarl.config import RewardConfig
 from megarl.errors import UserError
+from megarl.rewards.config import RewardConfig
 from megarl.rewards.signatures import Attempt, Grade, Rewards
 
 _IMPORT_SECONDS = 300
@@ -24,7 +24,7 @@ class GradingFailed(Exception):
         self.timed_out = timed_out
 
 
-class Worker:
+class GradingProcess:
     """It ends with the thread that made it, at the latest."""
 
     def __init__(self) -> None:

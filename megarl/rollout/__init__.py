@@ -1,1 +1,1 @@
-"""From prompts to stored samples: the episode loop, the group collector and the sample store."""
+"""From prompts to stored samples: episodes and their records, the group collector and the sample store."""

@@ -1,141 +1,137 @@
-"""Plays groups on all replicas at once, until a step has enough of them."""
+"""Runs groups on all replicas at once, until a step has enough of them.
+
+- A prompt's position in the data order is its group's id, and fixes its seeds.
+- A step gets the first accepted groups in data order, whichever finished first. Those beyond them count
+  nowhere, and are run again in the next step.
+- A group runs whole on one leader. If that leader's replica is lost, the whole group is run again.
+- Tokens go to the store and text stays with the leader. The other ranks learn ids, lengths and scores.
+- The ranks meet only between waves, and only on the host.
+"""
 
 import asyncio
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
+from megarl.concurrency import run_to_end
 from megarl.data.order import PromptOrder
-from megarl.distributed import Mesh
+from megarl.distributed.ranks import Job
 from megarl.engines.protocol import EngineLost
 from megarl.errors import UserError
-from megarl.rollout.episode import Episode, Player
-from megarl.rollout.groups import Acceptance, EpisodeReport, GroupReport, drop_counts, drop_unevenly_graded
-from megarl.rollout.loop import run_to_end
-from megarl.rollout.store import Shelf
-from megarl.samples import Dropped, Message, Trajectory
+from megarl.rollout.groups import Acceptance, Group
+from megarl.rollout.metrics import drop_counts
+from megarl.rollout.runner import EpisodeRunner
+from megarl.rollout.store import SampleFiles
+from megarl.samples import SampleInfo
 
-Group = list[Episode]
+
+@dataclass
+class Collection:
+    # Of all ranks' groups, by id and in data order. A dropped group has none.
+    samples: dict[int, tuple[SampleInfo, ...]] = field(default_factory=dict)
+    own: list[Group] = field(default_factory=list)  # those that this rank ran
+
+    @property
+    def infos(self) -> list[SampleInfo]:
+        return [info for group in self.samples.values() for info in group]
 
 
 class Collector:
-    """All ranks call its methods together. The leaders do the work, and everyone learns the outcome."""
+    """All ranks of the job call its methods together."""
 
     def __init__(
         self,
-        player: Player,
+        runner: EpisodeRunner,
         prompts: PromptOrder,
         acceptance: Acceptance,
         concurrency: int,
-        mesh: Mesh,
+        job: Job,
         recover: Callable[[], None],
     ) -> None:
-        self._recover, self._waves = recover, itertools.count()
-        self._player, self._prompts, self._acceptance, self._mesh = player, prompts, acceptance, mesh
-        self._groups_at_once = max(1, concurrency // player.rules.group_size)
+        self._runner, self._prompts, self._acceptance = runner, prompts, acceptance
+        self._job, self._recover = job, recover
+        self._groups_at_once = max(1, concurrency // runner.settings.group_size)
+        self._waves = itertools.count()
         self.cursor = 0  # the position of the next prompt
 
-    def collect(self, wanted: int, max_prompts: int, shelf: Shelf) -> list[GroupReport]:
-        """The groups from the cursor up to the `wanted`-th accepted one, in data order.
-
-        Which they are depends on no timing. Groups played beyond them count nowhere.
-        """
-        groups: list[GroupReport] = []
-        accepted = 0
+    def collect(self, wanted: int, max_prompts: int, files: SampleFiles) -> Collection:
+        """The groups from the cursor up to the `wanted`-th accepted one."""
+        collected, accepted = Collection(), 0
         while accepted < wanted:
-            if len(groups) >= max_prompts:
-                reasons = ", ".join(f"{n} {reason}" for reason, n in drop_counts(groups).items() if n)
-                raise UserError(
-                    f"only {accepted} of {len(groups)} prompts gave a group to train on, and a step needs "
-                    f"{wanted} (dropped: {reasons}). Fix the cause, or raise rollout.max_refill"
-                )
-            tries_per_success = (len(groups) + 1) / (accepted + 1)
-            count = min(math.ceil((wanted - accepted) * tries_per_success), max_prompts - len(groups))
-            for group in self.play(range(self.cursor, self.cursor + count), shelf):
+            tried = len(collected.samples)
+            if tried >= max_prompts:
+                raise self._too_few(collected, accepted, wanted)
+            tries_per_success = (tried + 1) / (accepted + 1)
+            count = min(math.ceil((wanted - accepted) * tries_per_success), max_prompts - tried)
+            wave = self.run(range(self.cursor, self.cursor + count), files)
+            for position, infos in wave.samples.items():
                 if accepted < wanted:
-                    groups.append(group)
-                    accepted += group.dropped is None
+                    collected.samples[position] = infos
+                    accepted += bool(infos)
                     self.cursor += 1
+            collected.own += [group for group in wave.own if group.group_id in collected.samples]
+        return collected
+
+    def run(self, positions: Sequence[int], files: SampleFiles | None) -> Collection:
+        """Runs exactly these prompts. Without `files`, as in evaluation, no samples are kept."""
+        done = Collection()
+        while missing := [position for position in positions if position not in done.samples]:
+            groups = self._run_wave(missing)
+            done.own += groups
+            done.samples |= self._job.merge(self._store(groups, files))
+            if len(done.samples) < len(positions):
+                self._recover()
+        in_order = {position: done.samples[position] for position in positions}
+        return Collection(in_order, sorted(done.own, key=lambda group: group.group_id))
+
+    def _run_wave(self, positions: Sequence[int]) -> list[Group]:
+        """This rank's share of the groups, or those that it finished before its replica was lost."""
+        groups: list[Group] = []
+        engine, claim = self._runner.engine, self._job.new_counter()
+        if self._job.rank in engine.leaders:
+            with suppress(EngineLost):
+                if engine.lockstep:
+                    run_to_end(self._run_fixed_share(positions, groups))
+                else:
+                    run_to_end(self._run_claimed(positions, claim, groups))
         return groups
 
-    def play(self, positions: Sequence[int], shelf: Shelf) -> list[GroupReport]:
-        """Plays exactly these prompts. What a lost replica left unfinished is played again."""
-        reports: dict[int, GroupReport] = {}
-        engine = self._player.engine
-        while missing := [position for position in positions if position not in reports]:
-            groups: list[Group] = []
-            claim, label = self._mesh.new_counter(), f"{next(self._waves)}-{self._mesh.rank}"
-            if self._mesh.rank in engine.leaders:
-                with suppress(EngineLost):
-                    run_to_end(
-                        self._play_share(missing, groups)
-                        if engine.lockstep
-                        else self._play_claimed(missing, claim, groups)
-                    )
-            reports |= {
-                r.group_id: r for part in self._mesh.gather(self._store(groups, shelf, label)) for r in part
-            }
-            if len(reports) < len(positions):
-                self._recover()
-        return [reports[position] for position in positions]
-
-    async def _play_share(self, positions: Sequence[int], groups: list[Group]) -> None:
-        leaders = self._player.engine.leaders
-        share = positions[leaders.index(self._mesh.rank) :: len(leaders)]
+    async def _run_fixed_share(self, positions: Sequence[int], groups: list[Group]) -> None:
+        leaders = self._runner.engine.leaders
+        share = positions[leaders.index(self._job.rank) :: len(leaders)]
         for start in range(0, len(share), self._groups_at_once):
-            groups += await asyncio.gather(
-                *map(self._play_group, share[start : start + self._groups_at_once])
-            )
+            together = share[start : start + self._groups_at_once]
+            groups += await asyncio.gather(*map(self._run_group, together))
 
-    async def _play_claimed(
+    async def _run_claimed(
         self, positions: Sequence[int], claim: Callable[[], int], groups: list[Group]
     ) -> None:
         """A leader holds at most its fair share at a time, and claims more only as it finishes."""
 
         async def work() -> None:
             while (claimed := claim()) < len(positions):
-                groups.append(await self._play_group(positions[claimed]))
+                groups.append(await self._run_group(positions[claimed]))
 
-        fair_share = math.ceil(len(positions) / len(self._player.engine.leaders))
+        fair_share = math.ceil(len(positions) / len(self._runner.engine.leaders))
         await asyncio.gather(*(work() for _ in range(min(fair_share, self._groups_at_once))))
 
-    async def _play_group(self, position: int) -> Group:
-        prompt = self._prompts[position]
-        attempts = range(self._player.rules.group_size)
-        group = await asyncio.gather(*(self._player.play(prompt, attempt) for attempt in attempts))
-        drop_unevenly_graded(group)
-        return group
+    async def _run_group(self, position: int) -> Group:
+        prompt, attempts = self._prompts[position], range(self._runner.settings.group_size)
+        episodes = await asyncio.gather(*(self._runner.run(prompt, attempt) for attempt in attempts))
+        return Group.of(episodes, self._acceptance)
 
-    def _store(self, groups: Sequence[Group], shelf: Shelf, label: str) -> list[GroupReport]:
-        if not groups:
-            return []
-        verdicts = [self._acceptance.judge(group) for group in groups]
-        sources = [self._prompts[group[0].group_id].example.source for group in groups]
-        kept, played, texts = [], [], []
-        for group, verdict, source in zip(groups, verdicts, sources, strict=True):
-            kept.append([s for e in group if not (verdict or e.dropped) for s in e.samples()])
-            played.append([] if verdict is Dropped.PROMPT_TOO_LONG else group)
-            texts += [_trajectory(episode, source, verdict) for episode in played[-1]]
-        infos = shelf.write_samples(label, kept)
-        file = shelf.write_trajectories(label, texts)
-        return [
-            GroupReport(
-                group[0].group_id, source, verdict, tuple(map(EpisodeReport.of, episodes)), samples, file
-            )
-            for group, source, verdict, episodes, samples in zip(
-                groups, sources, verdicts, played, infos, strict=True
-            )
-        ]
+    def _store(self, groups: Sequence[Group], files: SampleFiles | None) -> dict[int, tuple[SampleInfo, ...]]:
+        ids, label = [group.group_id for group in groups], f"{next(self._waves)}-{self._job.rank}"
+        if files is None or not groups:
+            return dict.fromkeys(ids, ())
+        return dict(zip(ids, files.write(label, [group.samples() for group in groups]), strict=True))
 
-
-def _trajectory(episode: Episode, source: str, verdict: Dropped | None) -> Trajectory:
-    prompt, response = _as_text(episode.opening), _as_text(episode.continuation)
-    dropped = episode.dropped or verdict
-    return Trajectory(episode.group_id, episode.episode_id, source, prompt, response, episode.score, dropped)
-
-
-def _as_text(messages: Sequence[Message]) -> str:
-    if len(messages) == 1:
-        return str(messages[0].get("content"))
-    return "\n\n".join(f"[{message['role']}]\n{message.get('content') or ''}" for message in messages)
+    def _too_few(self, collected: Collection, accepted: int, wanted: int) -> UserError:
+        counts = drop_counts(collected.own, self._job)
+        reasons = ", ".join(f"{count} {reason}" for reason, count in counts.items() if count)
+        return UserError(
+            f"only {accepted} of {len(collected.samples)} prompts gave a group to train on, and a step needs "
+            f"{wanted} (dropped: {reasons}). Fix the cause, or raise rollout.max_refill"
+        )

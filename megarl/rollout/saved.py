@@ -1,19 +1,43 @@
-"""Rollouts kept as Parquet, for `rollout.save` and `rollout.replay`."""
+"""Rollouts kept as Parquet, for `rollout.save` and `rollout.replay`. docs/outputs.md defines the format.
 
+Unlike the store's, a saved column has a value for every position, and zeros where nothing is trained.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
+from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, Alignment, Column
 from megarl.errors import UserError
-from megarl.rollout.store import Rollout
-from megarl.rollout.tables import IDS, SCHEMA, from_row, to_table
-from megarl.samples import IGNORED, Sample
+from megarl.rollout.tables import (
+    IDS,
+    TOKEN_FIELDS,
+    TOKENS,
+    declared_columns,
+    field_of,
+    list_array,
+    read_cell,
+    token_arrays,
+)
+from megarl.samples import IGNORED, Rollout, Sample, Scoring
 
 FORMAT = 1
+_REQUIRED = (ROLLOUT_LOGPROBS, REWARDS)  # which a file need not declare
 _ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class SavedRollout:
+    groups: list[list[Sample]]
+    temperature: float | None  # at which they were sampled, if the file says
 
 
 def step_file(folder: Path, step: int) -> Path:
@@ -23,53 +47,101 @@ def step_file(folder: Path, step: int) -> Path:
 def save_rollout(rollout: Rollout, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     partial, infos = path.with_suffix(".partial"), rollout.index.infos
-    schema = SCHEMA.with_metadata(
-        {"megarl.format": str(FORMAT), "megarl.temperature": repr(rollout.temperature)}
-    )
+    columns = _in_order(rollout.columns)
+    scorings = {_episode_key(info.group_id, info.episode_id): vars(info.scoring) for info in infos}
+    notes = {
+        "megarl.format": str(FORMAT),
+        "megarl.temperature": repr(rollout.temperature),
+        "megarl.episodes": json.dumps(scorings),
+    }
+    schema = _schema(columns).with_metadata(notes)
     with pq.ParquetWriter(partial, schema, compression="zstd") as writer:
         for start in range(0, len(infos), _ROWS_AT_ONCE):
-            writer.write_batch(to_table(rollout.read(infos[start : start + _ROWS_AT_ONCE])))
+            samples = rollout.read(infos[start : start + _ROWS_AT_ONCE])
+            arrays = [
+                list_array([_on_every_position(sample, column) for sample in samples], column.dtype)
+                for column in columns
+            ]
+            writer.write_batch(pa.record_batch([*token_arrays(samples), *arrays], schema=schema))
     partial.rename(path)
 
 
-def load_rollout(path: Path, vocab: int) -> tuple[list[list[Sample]], float | None]:
-    """The samples by group, and the temperature that they were drawn at if the file says."""
+def load_rollout(path: Path, vocab: int) -> SavedRollout:
     try:
         table = pq.read_table(path)
         notes = table.schema.metadata or {}
         if int(notes.get(b"megarl.format", FORMAT)) > FORMAT:
             raise UserError(f"{path} was saved by a newer megarl")
-        if missing := [name for name in SCHEMA.names if name not in table.column_names]:
-            raise UserError(f"{path} is not a saved rollout: it has no column {missing[0]}")
-        if len(table) == 0 or any(table[name].null_count for name in SCHEMA.names):
-            raise UserError(f"{path} is empty or has empty cells")
-        ordered = table.select(SCHEMA.names).cast(SCHEMA).sort_by([(name, "ascending") for name in IDS])
-        (batch,) = ordered.combine_chunks().to_batches()
-        samples = [from_row(batch, row) for row in range(len(batch))]
-    except (OSError, pa.ArrowException) as error:
+        columns = _in_order(declared_columns(table.schema))
+        rows = _checked_rows(table, _schema(columns), path)
+        episodes = json.loads(notes.get(b"megarl.episodes", "{}"))
+        scorings = {key: Scoring(**fields) for key, fields in episodes.items()}
+        temperature = float(notes[b"megarl.temperature"]) if b"megarl.temperature" in notes else None
+    except (OSError, ValueError, TypeError, pa.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from error
-    for sample in samples:
-        if problem := _problem(sample, vocab):
-            raise UserError(f"{path}, episode {sample.episode_id}: {problem}")
-    temperature = notes.get(b"megarl.temperature")
+    samples = []
+    for row in range(len(rows)):
+        group_id, episode_id, first_turn = (rows[name][row].as_py() for name in IDS)
+        input_ids, labels = (read_cell(rows, name, row) for name in TOKENS)
+        values = {column: read_cell(rows, column.name, row, column.shape) for column in columns}
+        if problem := _problem(input_ids, labels, values, vocab):
+            raise UserError(f"{path}, episode {episode_id}: {problem}")
+        for column in columns:
+            if column.on is Alignment.TRAINED:
+                values[column] = values[column][labels != IGNORED]
+        scoring = scorings.get(_episode_key(group_id, episode_id), Scoring())
+        samples.append(Sample(group_id, episode_id, first_turn, input_ids, labels, values, scoring))
     groups = [list(members) for _, members in groupby(samples, lambda sample: sample.group_id)]
-    return groups, float(temperature) if temperature else None
+    return SavedRollout(groups, temperature)
 
 
-def _problem(sample: Sample, vocab: int) -> str | None:
-    if (
-        len({len(sample.input_ids), len(sample.labels), len(sample.rollout_logprobs), len(sample.rewards)})
-        > 1
-    ):
+def _in_order(columns: Sequence[Column]) -> list[Column]:
+    required = [column.name for column in _REQUIRED]
+    return [*_REQUIRED, *(column for column in columns if column.name not in required)]
+
+
+def _schema(columns: Sequence[Column]) -> pa.Schema:
+    return pa.schema([*TOKEN_FIELDS, *map(field_of, columns)])
+
+
+def _episode_key(group_id: int, episode_id: int) -> str:
+    return f"{group_id}/{episode_id}"
+
+
+def _on_every_position(sample: Sample, column: Column) -> NDArray[Any]:
+    if column.on is Alignment.INPUT:
+        return sample.columns[column]
+    values = column.zeros(len(sample.labels))
+    values[sample.trained] = sample.columns[column]
+    return values
+
+
+def _checked_rows(table: pa.Table, schema: pa.Schema, path: Path) -> pa.RecordBatch:
+    """With the schema's types, in order of group, episode and turn."""
+    if missing := [name for name in schema.names if name not in table.column_names]:
+        raise UserError(f"{path} is not a saved rollout: it has no column {missing[0]}")
+    if len(table) == 0 or any(table[name].null_count for name in schema.names):
+        raise UserError(f"{path} is empty or has empty cells")
+    ordered = table.select(schema.names).cast(schema).sort_by([(name, "ascending") for name in IDS])
+    (rows,) = ordered.combine_chunks().to_batches()
+    if any(rows[name].values.null_count for name in schema.names[len(IDS) :]):
+        raise UserError(f"{path} has lists with empty entries")
+    return rows
+
+
+def _problem(
+    input_ids: NDArray[Any], labels: NDArray[Any], values: dict[Column, NDArray[Any]], vocab: int
+) -> str | None:
+    if any(len(each) != len(labels) for each in (input_ids, *values.values())):
         return "its lists differ in length"
-    trained = sample.labels != IGNORED
+    trained = labels != IGNORED
     if not trained.any():
         return "it has no trained position"
-    tokens = np.append(sample.input_ids, sample.labels[trained])
+    tokens = np.append(input_ids, labels[trained])
     if tokens.min() < 0 or tokens.max() >= vocab:
         return f"it has tokens outside the model's vocabulary of {vocab}"
-    if not np.isfinite([sample.rollout_logprobs[trained], sample.rewards[trained]]).all():
+    if not np.isfinite([values[column][trained] for column in _REQUIRED]).all():
         return "a trained position's logprob or reward is not finite"
-    if np.nan_to_num(sample.rewards[~trained], posinf=0, neginf=0).any():
+    if np.nan_to_num(values[REWARDS][~trained], posinf=0, neginf=0).any():
         return "it has a reward on a position that is not trained"
     return None

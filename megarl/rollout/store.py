@@ -1,62 +1,61 @@
 """The sample store: Arrow files that one rank writes and others map, so that only metadata travels."""
 
 import contextlib
-import dataclasses
 import errno
 import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from megarl.distributed import Mesh, check_shared
+from megarl.columns import REWARDS, Column
+from megarl.distributed.groups import check_shared
+from megarl.distributed.ranks import Job
 from megarl.errors import RunError, UserError
-from megarl.rollout.tables import from_row, to_table
-from megarl.samples import IGNORED, Sample, SampleIndex, SampleInfo, Trajectory, common_prefix, hash_opening
+from megarl.rollout.tables import declared_columns, from_row, to_table
+from megarl.samples import Rollout, Sample, SampleIndex, SampleInfo, common_prefix, hash_opening, token_keys
 
 _PREFIX = "megarl-store-"
 
 
-class Shelf:
-    """The files of one rollout or evaluation."""
+class SampleFiles:
+    """The store's files for one step."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._mapped: dict[str, pa.RecordBatch] = {}
 
-    def write_samples(self, label: str, groups: Sequence[Sequence[Sample]]) -> list[tuple[SampleInfo, ...]]:
+    def write(self, label: str, groups: Sequence[Sequence[Sample]]) -> list[tuple[SampleInfo, ...]]:
         """Writes one file, and describes each group's samples."""
         file = f"samples-{label}.arrow"
         self._write(file, to_table([sample for group in groups for sample in group]))
-        rows = np.cumsum([0, *map(len, groups)]).tolist()
-        return [tuple(_describe(group, file, row)) for group, row in zip(groups, rows, strict=False)]
+        first_rows = np.cumsum([0, *map(len, groups)]).tolist()
+        return [tuple(_describe(group, file, row)) for group, row in zip(groups, first_rows, strict=False)]
 
-    def write_trajectories(self, label: str, trajectories: Sequence[Trajectory]) -> str:
-        file = f"text-{label}.arrow"
-        self._write(file, pa.RecordBatch.from_pylist([dataclasses.asdict(each) for each in trajectories]))
-        return file
+    def rollout(self, infos: Sequence[SampleInfo], temperature: float) -> Rollout:
+        columns = declared_columns(self._map(infos[0].file).schema)
+        return Rollout(SampleIndex(infos), columns, partial(self._read, columns), temperature)
 
-    def read_samples(self, infos: Sequence[SampleInfo]) -> list[Sample]:
+    def unmap(self) -> None:
+        self._mapped.clear()
+
+    def _read(self, columns: Sequence[Column], infos: Sequence[SampleInfo]) -> list[Sample]:
+        for file in {info.file for info in infos}:
+            if set(declared_columns(self._map(file).schema)) != set(columns):
+                raise RunError(f"the store's {file} has other columns than the step's first sample")
         samples = []
         for info in infos:
             table = self._map(info.file)
-            sample = from_row(table, info.row) if 0 <= info.row < len(table) else None
+            sample = from_row(table, info.row, columns, info.scoring) if 0 <= info.row < len(table) else None
             if sample is None or (sample.episode_id, len(sample.input_ids)) != (info.episode_id, info.length):
                 raise RunError(f"the store's {info.file} has no episode {info.episode_id} at row {info.row}")
             samples.append(sample)
         return samples
-
-    def read_trajectories(self, file: str) -> list[Trajectory]:
-        return [Trajectory(**row) for row in self._map(file).to_pylist()]
-
-    def unmap(self) -> None:
-        self._mapped.clear()
 
     def _write(self, file: str, table: pa.RecordBatch) -> None:
         try:
@@ -80,49 +79,37 @@ class Shelf:
         return self._mapped[file]
 
 
-@dataclass(frozen=True)
-class Rollout:
-    """A step's samples. Every rank has the index, and reads only the payloads that it needs."""
-
-    index: SampleIndex
-    shelf: Shelf
-    temperature: float
-
-    def read(self, infos: Sequence[SampleInfo]) -> list[Sample]:
-        return self.shelf.read_samples(infos)
-
-
 class SampleStore:
-    def __init__(self, root: Path, mesh: Mesh) -> None:
-        self.root, self._mesh = root, mesh
+    def __init__(self, root: Path, job: Job) -> None:
+        self.root, self._job = root, job
 
     @contextlib.contextmanager
-    def shelf(self, name: str) -> Iterator[Shelf]:
+    def files(self, name: str) -> Iterator[SampleFiles]:
         """All ranks enter this together. The files are gone however the block ends."""
-        shelf = Shelf(self.root / name)
+        files = SampleFiles(self.root / name)
         remove = partial(shutil.rmtree, self.root / name, ignore_errors=True)
         try:
-            yield shelf
+            yield files
         except BaseException:
-            if self._mesh.size == 1:  # else it goes with the store, once the failure has been noted
+            if self._job.size == 1:  # else it goes with the store, once the failure has been noted
                 remove()
             raise
-        shelf.unmap()
-        self._mesh.barrier()  # others may still be reading
-        if self._mesh.rank == 0:
+        files.unmap()
+        self._job.barrier()  # others may still be reading
+        if self._job.rank == 0:
             remove()
 
 
 @contextlib.contextmanager
-def open_store(folder: str | None, run_dir: Path, mesh: Mesh) -> Iterator[SampleStore]:
+def open_store(folder: str | None, run_dir: Path, job: Job) -> Iterator[SampleStore]:
     """In shared memory on one node, and in the run's folder, which all nodes see, on several."""
-    in_memory = len(set(mesh.nodes)) == 1 and os.access("/dev/shm", os.W_OK)
+    in_memory = len(set(job.nodes)) == 1 and os.access("/dev/shm", os.W_OK)
     parent = Path(folder) if folder else Path("/dev/shm") if in_memory else run_dir
     with contextlib.ExitStack() as stack:
-        root = mesh.broadcast(stack.enter_context(_claim(parent)) if mesh.rank == 0 else None)
-        check_shared(root, "rollout.store", mesh)
+        root = job.broadcast(stack.enter_context(_claim(parent)) if job.rank == 0 else None)
+        check_shared(root, "rollout.store", job)
         try:
-            yield SampleStore(root, mesh)
+            yield SampleStore(root, job)
         except BaseException:
             shutil.rmtree(root, ignore_errors=True)  # rank 0 may be killed before it can
             raise
@@ -151,15 +138,18 @@ def _claim(parent: Path) -> Iterator[Path]:
 
 
 def _describe(group: Sequence[Sample], file: str, first_row: int) -> Iterator[SampleInfo]:
+    keys = [token_keys(sample.input_ids, sample.inputs) for sample in group]
     for number, sample in enumerate(group):
+        is_first = number == 0
         yield SampleInfo(
             group_id=sample.group_id,
             episode_id=sample.episode_id,
             length=len(sample.input_ids),
-            shared=common_prefix(group[number - 1].input_ids, sample.input_ids) if number else 0,
-            trained=int((sample.labels != IGNORED).sum()),
-            reward=float(sample.rewards[sample.labels != IGNORED].sum(dtype=np.float64)),
+            shared=0 if is_first else common_prefix(keys[number - 1], keys[number]),
+            trained=int(sample.trained.sum()),
+            reward=float(sample.columns.get(REWARDS, REWARDS.zeros(0)).sum(dtype=np.float64)),
             file=file,
             row=first_row + number,
-            opening=b"" if number else hash_opening(sample.input_ids),
+            opening=hash_opening(keys[0]) if is_first else b"",
+            scoring=sample.scoring,
         )

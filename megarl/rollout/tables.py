@@ -1,34 +1,75 @@
-"""Samples as Arrow tables: the layout of the store's files and of saved rollouts."""
+"""Columns and samples as Arrow tables. A column's field says all about it, so a reader needs no list."""
 
+import json
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from megarl.samples import Sample
+from megarl.columns import Alignment, Column, common_columns
+from megarl.samples import Sample, Scoring
 
 IDS = ("group_id", "episode_id", "first_turn")
-ARRAYS = {
-    "input_ids": pa.int32(),
-    "labels": pa.int32(),
-    "rollout_logprobs": pa.float32(),
-    "rewards": pa.float32(),
-}
-SCHEMA = pa.schema(
-    [*((name, pa.int64()) for name in IDS), *((name, pa.large_list(item)) for name, item in ARRAYS.items())]
-)
+TOKENS = ("input_ids", "labels")
+TOKEN_FIELDS = [
+    *(pa.field(name, pa.int64()) for name in IDS),
+    *(pa.field(name, pa.large_list(pa.int32())) for name in TOKENS),
+]
+_DECLARATION = b"megarl.column"
+
+
+def field_of(column: Column) -> pa.Field:
+    """A cell is one sample's values, flattened."""
+    declaration = json.dumps({"shape": column.shape, "on": column.on})
+    items = pa.from_numpy_dtype(np.dtype(column.dtype))
+    return pa.field(column.name, pa.large_list(items), metadata={_DECLARATION: declaration})
+
+
+def declared_columns(schema: pa.Schema) -> list[Column]:
+    columns = []
+    for field in schema:
+        if text := (field.metadata or {}).get(_DECLARATION):
+            declared, dtype = json.loads(text), np.dtype(field.type.value_type.to_pandas_dtype())
+            columns.append(
+                Column(field.name, dtype.name, tuple(declared["shape"]), Alignment(declared["on"]))
+            )
+    return columns
+
+
+def list_array(cells: Sequence[NDArray[Any]], dtype: str) -> pa.Array:
+    offsets = np.cumsum([0, *(cell.size for cell in cells)])
+    values = np.concatenate([np.empty(0, dtype), *(cell.ravel() for cell in cells)]).astype(dtype)
+    return pa.LargeListArray.from_arrays(offsets, values)
+
+
+def token_arrays(samples: Sequence[Sample]) -> list[pa.Array]:
+    """For `TOKEN_FIELDS`."""
+    ids = [pa.array([getattr(sample, name) for sample in samples], pa.int64()) for name in IDS]
+    return ids + [list_array([getattr(sample, name) for sample in samples], "int32") for name in TOKENS]
+
+
+def read_cell(table: pa.RecordBatch, name: str, row: int, shape: tuple[int, ...] = ()) -> NDArray[Any]:
+    """[tokens, *shape] It is a view of the table's memory, except for booleans."""
+    values = table[name][row].values.to_numpy(zero_copy_only=False)
+    return values.reshape(len(values) // math.prod(shape), *shape)
 
 
 def to_table(samples: Sequence[Sample]) -> pa.RecordBatch:
-    columns = [pa.array([getattr(sample, name) for sample in samples], pa.int64()) for name in IDS]
-    offsets = np.cumsum([0, *(len(sample.input_ids) for sample in samples)])
-    for name, item in ARRAYS.items():
-        values = np.concatenate([getattr(sample, name) for sample in samples]) if samples else np.empty(0)
-        columns.append(pa.LargeListArray.from_arrays(offsets, pa.array(values, item)))
-    return pa.record_batch(columns, schema=SCHEMA)
+    """The store's layout, which may change from release to release."""
+    columns = common_columns([sample.columns for sample in samples])
+    arrays = [list_array([sample.columns[column] for sample in samples], column.dtype) for column in columns]
+    schema = pa.schema([*TOKEN_FIELDS, *map(field_of, columns)])
+    return pa.record_batch([*token_arrays(samples), *arrays], schema=schema)
 
 
-def from_row(table: pa.RecordBatch, row: int) -> Sample:
-    """The arrays are views of the table's memory."""
-    ids = {name: table[name][row].as_py() for name in IDS}
-    return Sample(**ids, **{name: table[name][row].values.to_numpy() for name in ARRAYS})
+def from_row(table: pa.RecordBatch, row: int, columns: Sequence[Column], scoring: Scoring) -> Sample:
+    return Sample(
+        **{name: table[name][row].as_py() for name in IDS},
+        input_ids=read_cell(table, "input_ids", row),
+        labels=read_cell(table, "labels", row),
+        columns={column: read_cell(table, column.name, row, column.shape) for column in columns},
+        scoring=scoring,
+    )

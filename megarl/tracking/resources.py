@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from megarl.distributed import Mesh
+from megarl.distributed.ranks import Mesh
 
 
 def peak_memory(mesh: Mesh) -> dict[str, float]:
@@ -17,8 +17,8 @@ def peak_memory(mesh: Mesh) -> dict[str, float]:
         own["memory/device_gib"] = torch.cuda.max_memory_allocated() / 2**30
         own["memory/reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
         torch.cuda.reset_peak_memory_stats()
-    ranks = mesh.gather(own)
-    return {name: max(rank[name] for rank in ranks) for name in own}
+    worst = mesh.reduce(own, lambda first, second: {name: max(first[name], second[name]) for name in own})
+    return worst or {}
 
 
 @contextmanager

@@ -1,118 +1,90 @@
-"""Sends each step's metrics and trajectories wherever the configuration asks."""
+"""Writes each step's metrics to `metrics.jsonl`, TensorBoard and Weights & Biases."""
 
-import dataclasses
 import importlib.util
-import inspect
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from megarl.config import Config, LogConfig
 from megarl.errors import UserError
-from megarl.plugins import accepted_keywords, load_plugin
-from megarl.samples import Trajectory
-from megarl.tracking.trajectories import CsvLogger, JsonlLogger, TensorBoardLogger, WandbLogger
+from megarl.tracking.config import LogConfig
 
 logger = logging.getLogger(__name__)
 
-_BUILT_IN = {"csv": CsvLogger, "jsonl": JsonlLogger, "tensorboard": TensorBoardLogger, "wandb": WandbLogger}
 
-
-def find_loggers(config: LogConfig) -> dict[str, Any]:
-    """Each trajectory logger's class or function."""
+def check_wandb(config: LogConfig) -> None:
     if "wandb" in config.trajectories and not config.wandb_project:
         raise UserError("log.trajectories=wandb needs log.wandb_project")
     if config.wandb_project and not importlib.util.find_spec("wandb"):
         raise UserError("log.wandb_project needs the wandb package: install megarl's `wandb` extra")
-    found = {name: load_plugin(name, "log.trajectories", _BUILT_IN) for name in config.trajectories}
-    for name, plugin in found.items():
-        if inspect.isclass(plugin) and not hasattr(plugin, "log"):
-            raise UserError(f"log.trajectories: {name} has no method log(step, prompts, responses, rewards)")
-    return found
-
-
-def _log_method(plugin: Any, destination: Any) -> Any:
-    arguments = [destination][: len(inspect.signature(plugin).parameters)]
-    return plugin(*arguments).log if isinstance(plugin, type) else plugin
 
 
 class Tracker:
     """Rank 0 alone has one. Only a failure to write `metrics.jsonl` stops the run."""
 
-    def __init__(self, config: Config, first_step: int = 0) -> None:
-        """What TensorBoard has from `first_step` on is hidden."""
-        self._folder, self._limit = Path(config.run.dir), config.log.max_trajectories
-        self._failures: set[tuple[str, type]] = set()
-        self._tensorboard = SummaryWriter(self._folder / "tensorboard", purge_step=first_step or None)
-        self._wandb: Any = None
-        if project := config.log.wandb_project:
-            with self._tolerated("wandb"):
-                import wandb
-
-                settings, kept = dataclasses.asdict(config), self._folder / ".wandb-id"
-                earlier = kept.read_text() if first_step and kept.is_file() else None
-                self._wandb = wandb.init(
-                    project=project,
-                    name=self._folder.name,
-                    dir=self._folder,
-                    config=settings,
-                    id=earlier,
-                    resume="allow" if earlier else None,
-                )
-                kept.write_text(self._wandb.id)
-        self._loggers: dict[str, Callable[..., None]] = {}
-        for name, plugin in find_loggers(config.log).items():
-            destination = {"tensorboard": self._tensorboard, "wandb": self._wandb}.get(
-                name, self._folder / "trajectories"
-            )
-            with self._tolerated(name):
-                if destination is not None:  # W&B may have failed to start
-                    self._loggers[name] = _log_method(plugin, destination)
+    def __init__(
+        self, config: LogConfig, folder: Path, settings: Mapping[str, Any], steps_done: int = 0
+    ) -> None:
+        """W&B shows the `settings`. What TensorBoard has beyond `steps_done` is hidden."""
+        self._folder = folder
+        self._failures: set[tuple[str, str]] = set()
+        self.tensorboard = SummaryWriter(
+            folder / "tensorboard", purge_step=steps_done + 1 if steps_done else None
+        )
+        self.wandb: Any = None
+        if config.wandb_project:
+            with self.tolerating("wandb"):
+                self._start_wandb(config.wandb_project, settings, resumes=steps_done > 0)
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         row = {name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}
         with (self._folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps({"step": step, **row}) + "\n")
-        with self._tolerated("tensorboard"):
+        with self.tolerating("tensorboard"):
             for name, value in metrics.items():
-                self._tensorboard.add_scalar(name, value, step)
-            self._tensorboard.flush()
-        if self._wandb:
-            with self._tolerated("wandb"):
-                self._wandb.log(dict(metrics), step=step, commit=True)
-
-    def log_trajectories(self, step: int, split: str, trajectories: Sequence[Trajectory]) -> None:
-        shown = trajectories[: self._limit]
-        for name, log in self._loggers.items() if shown else ():
-            columns = {
-                f.name: [getattr(each, f.name) for each in shown] for f in dataclasses.fields(Trajectory)
-            }
-            prompts, responses, rewards = map(columns.pop, ("prompt", "response", "reward"))
-            with self._tolerated(name):
-                more = accepted_keywords(log, {"split": split, **columns})
-                if split == "train" or "split" in more:
-                    log(step, prompts, responses, rewards, **more)
+                self.tensorboard.add_scalar(name, value, step)
+            self.tensorboard.flush()
+        if self.wandb:
+            with self.tolerating("wandb"):
+                self.wandb.log(dict(metrics), step=step, commit=True)
 
     def close(self) -> None:
-        with self._tolerated("tensorboard"):
-            self._tensorboard.close()
-        if self._wandb:
-            with self._tolerated("wandb"):
-                self._wandb.finish()
+        with self.tolerating("tensorboard"):
+            self.tensorboard.close()
+        if self.wandb:
+            with self.tolerating("wandb"):
+                self.wandb.finish()
 
     @contextmanager
-    def _tolerated(self, name: str) -> Iterator[None]:
+    def tolerating(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if (name, type(error)) not in self._failures:
-                self._failures.add((name, type(error)))
-                logger.warning(
-                    f"the logger {name} failed, and training goes on: {type(error).__name__}: {error}"
-                )
+            self.warn_of(name, f"{type(error).__name__}: {error}")
+
+    def warn_of(self, name: str, problem: str) -> None:
+        """Once for each logger and type of exception."""
+        kind = (name, problem.partition(":")[0])
+        if kind not in self._failures:
+            self._failures.add(kind)
+            logger.warning(f"the logger {name} failed, and training goes on: {problem}")
+
+    def _start_wandb(self, project: str, settings: Mapping[str, Any], resumes: bool) -> None:
+        import wandb
+
+        id_file = self._folder / ".wandb-id"
+        earlier = id_file.read_text() if resumes and id_file.is_file() else None
+        self.wandb = wandb.init(
+            project=project,
+            name=self._folder.name,
+            dir=self._folder,
+            config=dict(settings),
+            id=earlier,
+            resume="allow" if earlier else None,
+        )
+        id_file.write_text(self.wandb.id)

@@ -1,72 +1,31 @@
-"""Trajectory loggers. One is a single method, `log(step, prompts, responses, rewards)`.
+"""Sends each step's episodes to the loggers in `log.trajectories`.
 
-A logger that also takes `split` gets evaluation episodes too. It may take the lists `group_id`,
-`episode_id`, `source` and `dropped` as well.
+All ranks write `csv` and `jsonl` together. Any other logger runs on rank 0, which is sent the text. It is one
+call, `log(step, prompts, responses, rewards)`. If it also takes `split`, it gets evaluation episodes too. It
+may take the lists `group_id`, `episode_id`, `source` and `dropped` as well.
 """
 
-import csv
-import json
-from collections.abc import Iterator
+import inspect
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import accumulate, groupby
 from pathlib import Path
 from textwrap import indent
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+from megarl.distributed.groups import HostGroup
+from megarl.errors import UserError
+from megarl.plugins import accepted_keywords, load_plugin
+from megarl.samples import Trajectory
+from megarl.tracking.config import LogConfig
+from megarl.tracking.files import FORMATS, write_trajectories
+from megarl.tracking.tracker import Tracker, check_wandb
 
 Rewards = list[float | None]
 
 
-def _rows(
-    step: int, prompts: list[str], responses: list[str], rewards: Rewards, more: Any
-) -> Iterator[dict[str, Any]]:
-    columns = {**more, "reward": rewards, "prompt": prompts, "response": responses}
-    return (
-        {"step": step, **dict(zip(columns, cells, strict=True))}
-        for cells in zip(*columns.values(), strict=True)
-    )
-
-
-def _file(folder: Path, split: str, step: int, suffix: str) -> Path:
-    folder.mkdir(exist_ok=True)
-    return folder / f"{split}_{step:06}.{suffix}"
-
-
-class CsvLogger:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def log(
-        self, step: int, prompts: list[str], responses: list[str], rewards: Rewards, split: str, **more: Any
-    ) -> None:
-        rows = list(_rows(step, prompts, responses, rewards, more))
-        # The byte-order mark tells Excel that this is UTF-8.
-        with _file(self._folder, split, step, "csv").open("w", newline="", encoding="utf-8-sig") as file:
-            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-            writer.writerow(rows[0])
-            writer.writerows(map(_inert, row.values()) for row in rows)
-
-
-def _inert(cell: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running model text as a formula."""
-    risky = isinstance(cell, str) and (
-        cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    )
-    return f"'{cell}" if risky else cell
-
-
-class JsonlLogger:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def log(
-        self, step: int, prompts: list[str], responses: list[str], rewards: Rewards, split: str, **more: Any
-    ) -> None:
-        with _file(self._folder, split, step, "jsonl").open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(row) + "\n" for row in _rows(step, prompts, responses, rewards, more))
-
-
 class TensorBoardLogger:
-    def __init__(self, writer: SummaryWriter) -> None:
+    def __init__(self, writer: Any) -> None:
         self._writer = writer
 
     def log(self, step: int, prompts: list[str], responses: list[str], rewards: Rewards, split: str) -> None:
@@ -87,6 +46,83 @@ class WandbLogger:
     ) -> None:
         import wandb
 
-        rows = list(_rows(step, prompts, responses, rewards, more))
-        table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
-        self._run.log({f"trajectories/{split}": table}, step=step, commit=False)
+        columns = {
+            "step": [step] * len(prompts),
+            **more,
+            "reward": rewards,
+            "prompt": prompts,
+            "response": responses,
+        }
+        rows = [list(cells) for cells in zip(*columns.values(), strict=True)]
+        self._run.log({f"trajectories/{split}": wandb.Table(list(columns), rows)}, step=step, commit=False)
+
+
+def find_loggers(config: LogConfig) -> dict[str, Any]:
+    """The class or function of each one that runs on rank 0."""
+    check_wandb(config)
+    built_in = {**FORMATS, "tensorboard": TensorBoardLogger, "wandb": WandbLogger}
+    names = [name for name in config.trajectories if name not in FORMATS]
+    found = {name: load_plugin(name, "log.trajectories", built_in) for name in names}
+    for name, plugin in found.items():
+        if inspect.isclass(plugin) and not hasattr(plugin, "log"):
+            raise UserError(f"log.trajectories: {name} has no method log(step, prompts, responses, rewards)")
+    return found
+
+
+class TrajectoryLog:
+    """All ranks have one, and rank 0 alone has a `tracker`. A logger that fails is only warned about."""
+
+    def __init__(self, config: LogConfig, folder: Path, ranks: HostGroup, tracker: Tracker | None) -> None:
+        self._config, self._folder, self._ranks, self._tracker = config, folder, ranks, tracker
+        self._loggers: dict[str, Callable[..., None]] = {}
+        if tracker:
+            destinations = {"tensorboard": tracker.tensorboard, "wandb": tracker.wandb}
+            for name, plugin in find_loggers(config).items():
+                destination = destinations.get(name, folder)
+                with tracker.tolerating(name):
+                    if destination is not None:  # W&B may have failed to start
+                        self._loggers[name] = _log_method(plugin, destination)
+
+    def log(self, step: int, split: str, own: Sequence[Trajectory]) -> None:
+        """All ranks call this together, each with the episodes that it ran, in order."""
+        own = self._within_limit(own)
+        for name in dict.fromkeys(self._config.trajectories):
+            if name in FORMATS:
+                problem = write_trajectories(
+                    self._folder / f"{split}_{step:06}.{name}", step, own, self._ranks
+                )
+                if problem and self._tracker:
+                    self._tracker.warn_of(name, problem)
+        if set(self._config.trajectories) - FORMATS.keys():
+            everyones = [each for theirs in self._ranks.gather_on_first(own) for each in theirs]
+            if everyones:
+                self._call_loggers(step, split, sorted(everyones, key=lambda each: each.episode_id))
+
+    def _within_limit(self, own: Sequence[Trajectory]) -> Sequence[Trajectory]:
+        """Those among the first `log.max_trajectories` of all ranks'."""
+        limit = self._config.max_trajectories
+        if limit is None:
+            return own
+        sizes = self._ranks.merge(Counter(each.group_id for each in own))
+        earlier = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        kept = []
+        for group_id, members in groupby(own, lambda each: each.group_id):
+            kept += list(members)[: max(0, limit - earlier[group_id])]
+        return kept
+
+    def _call_loggers(self, step: int, split: str, trajectories: Sequence[Trajectory]) -> None:
+        def listed(field: str) -> list[Any]:
+            return [getattr(each, field) for each in trajectories]
+
+        assert self._tracker
+        for name, log in self._loggers.items():
+            optional = {field: listed(field) for field in ("group_id", "episode_id", "source", "dropped")}
+            with self._tracker.tolerating(name):
+                more = accepted_keywords(log, {"split": split, **optional})
+                if split == "train" or "split" in more:
+                    log(step, listed("prompt"), listed("response"), listed("reward"), **more)
+
+
+def _log_method(plugin: Any, destination: Any) -> Callable[..., None]:
+    arguments = [destination] if inspect.signature(plugin).parameters else []
+    return plugin(*arguments).log if isinstance(plugin, type) else plugin

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from megarl.config import Config, load_config
-from megarl.config.validation import walk
 from megarl.errors import RunError, UserError
+from megarl.keys import walk
+from megarl.trainer.probe import probing
 
 _failing = threading.Event()
 
@@ -25,6 +26,9 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
     arguments = [*defaults, *sys.argv[1:]]
     if {"-h", "--help"} & set(arguments):
         print(usage())
+        return
+    if probing.get():
+        train(load_config(arguments))
         return
     if os.environ.get("LOCAL_RANK", "0") != "0" or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -7,20 +7,20 @@ from pathlib import Path
 import torch
 
 from megarl.config import Config
-from megarl.distributed import Layout
+from megarl.distributed.layout import Layout
 from megarl.engines.sglang.installation import check_cuda_build
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
-from megarl.models.architecture import longest_context
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.saved import step_file
-from megarl.trainer.gap import DEFAULT_LIMITS
+
+_USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1}
 
 
 def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
     """A copy with no `auto` left and with absolute paths, which reruns from any folder."""
-    config = settle(config, source, world, on_cuda)
+    config = resolve_for_any_machine(config, source, world, on_cuda)
     if config.model.layers == "auto" and config.model.dtype == "float32" and config.parallel.cp > 1:
         config.model.layers = "local"  # Transformer Engine has no attention for this
     config.model.layers = choose_layers(config.model.layers, on_cuda)
@@ -32,8 +32,8 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
     return config
 
 
-def settle(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
-    """The part that asks nothing of this machine."""
+def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
+    """The part that `megarl check` can do on a login node."""
     config = copy.deepcopy(config)
     model, rollout = config.model, config.rollout
     if model.dtype == "auto":
@@ -43,7 +43,7 @@ def settle(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Con
     engine_dtype = rollout.dtype or model.dtype
     if engine_dtype != model.dtype and rollout.engine == "sglang" and not rollout.replay:
         raise UserError("rollout.dtype may differ from model.dtype only with rollout.engine=local")
-    usual_gap = max(DEFAULT_LIMITS[model.dtype], DEFAULT_LIMITS[engine_dtype])
+    usual_gap = max(_USUAL_GAP[model.dtype], _USUAL_GAP[engine_dtype])
     rollout.max_logprob_gap = rollout.max_logprob_gap or usual_gap
     if rollout.seeded is None:
         rollout.seeded = not on_cuda
@@ -54,8 +54,8 @@ def settle(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Con
     if rollout.replay:
         _check_replay(Path(rollout.replay).expanduser(), config.train.steps)
     else:
-        check_engine_layout(source.architecture, rollout, world)
-        _limit_lengths(config, longest_context(source.config))
+        check_engine_layout(source.architecture, rollout.engine, rollout.tp, world)
+        _limit_lengths(config, source.architecture.context)
     _make_paths_absolute(config)
     return config
 

@@ -1,14 +1,11 @@
 """A run's use of checkpoints: finding the one to resume from, and saving new ones."""
 
 import logging
-import random
 import time
-from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from megarl.checkpoints.folders import (
@@ -18,14 +15,15 @@ from megarl.checkpoints.folders import (
     set_aside_after,
     sync,
 )
-from megarl.checkpoints.identity import check_identity, identify
-from megarl.checkpoints.state import MODEL, State, Stateful, TensorWriter, learners, restore
+from megarl.checkpoints.parts import Parts
+from megarl.checkpoints.state import MODEL, State, TensorWriter
 from megarl.config import Config
-from megarl.data.order import derive_seed
-from megarl.distributed import Mesh
+from megarl.distributed.groups import HostGroup
+from megarl.distributed.ranks import Mesh, new_host_group
 from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.export import write_description
+from megarl.trainer.identity import Change, allowed_changes, identify
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +48,15 @@ class Checkpoints:
         self._found = newest_whole(self._root, mesh)
         self.seconds = 0.0  # that the last save took
         self.step = 0  # of the newest, which may still be being written
-        self._writers, self._thread = mesh.split(mesh.size), ThreadPoolExecutor(1, "checkpoint")
+        self.changes: list[Change] = []  # since the checkpoint, and allowed
+        self._writers = HostGroup(new_host_group(range(mesh.size)))
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         if self._found:
             state = State.read(self._found)
-            check_identity(state.identity, self._identity, self._found)
+            self.changes = allowed_changes(
+                state.identity, self._identity, config.run.allow_changes, self._found
+            )
             if state.step > config.train.steps:
                 raise UserError(f"{self._found} is beyond train.steps={config.train.steps}")
             self.step = state.step
@@ -74,23 +76,23 @@ class Checkpoints:
                 if failure := self._writing.exception(_CANCEL_SECONDS if interrupted else None):
                     logger.warning(f"the checkpoint of step {self.step} was not saved: {failure}")
 
-    def restore(self, parts: Mapping[str, Stateful]) -> None:
+    def restore(self, parts: Parts) -> None:
         if self._found:
-            restore(self._found, parts, self._mesh)
+            parts.restore(self._found, [change.key for change in self.changes], self._mesh)
             logger.info(f"Resuming after step {self.step}, from {self._found}.")
 
-    def save(self, step: int, parts: Mapping[str, Stateful]) -> None:
+    def save(self, step: int, parts: Parts) -> None:
         """Returns before the checkpoint is on the disk."""
         self.wait()
         dtype, began = self._config.model.dtype, time.monotonic()
         folder = begin_checkpoint(self._root, step, self._mesh)
         if self._mesh.rank == 0:
-            states = {name: part.state_dict() for name, part in parts.items()}
-            State(step, dtype, self._identity, states).write(folder)
+            State(step, dtype, self._identity, parts.states()).write(folder)
             write_description(self._source, getattr(torch, dtype), folder / MODEL)
             sync(self._root.with_name("metrics.jsonl"))
-        self._writer = TensorWriter(folder, parts)
-        for learner in learners(parts).values():
+        memories = [memory for learner in parts.learners.values() for memory in learner.memories]
+        self._writer = TensorWriter(folder, parts.blocks, memories)
+        for learner in parts.learners.values():
             learner.optimizer.wait_for_readers = self.wait
 
         def finish() -> None:
@@ -105,11 +107,3 @@ class Checkpoints:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
-
-
-def seed_step(seed: int, step: int) -> None:
-    """megarl draws nothing from the global generators, but a plug-in may. So they need no saving."""
-    derived = derive_seed(seed, "step", step) % 2**32
-    random.seed(derived)
-    np.random.seed(derived)
-    torch.manual_seed(derived)

@@ -4,27 +4,30 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
 from megarl.algorithms.algorithm import Algorithm
+from megarl.checkpoints.parts import Stateful
 from megarl.compat.cpu_matmul import has_fast_bf16
+from megarl.config import Config
 from megarl.data.order import PromptOrder, derive_seed
 from megarl.data.rows import NO_ROWS
 from megarl.engines.local.engine import LocalEngine
-from megarl.engines.protocol import Engine, Sampling
+from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
-from megarl.rollout.collector import Collector
-from megarl.rollout.episode import Player, Rules
-from megarl.rollout.groups import Acceptance, GroupReport, evaluation_metrics, training_metrics
+from megarl.rollout.collector import Collection, Collector
+from megarl.rollout.groups import Acceptance
+from megarl.rollout.metrics import evaluation_metrics, sampled_tokens, training_metrics
+from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
 from megarl.rollout.saved import load_rollout, save_rollout, step_file
-from megarl.rollout.store import Rollout, Shelf
-from megarl.samples import SampleIndex
-from megarl.trainer.run import Evaluator, Run
+from megarl.samples import Rollout
+from megarl.trainer.run import Run
+from megarl.trainer.steps import Evaluator
 from megarl.workers.actor import Actor
+from megarl.workers.critic import Critic
 from megarl.workers.hybrid import HybridEngine
 from megarl.workers.model import ShardedModel
 
@@ -38,81 +41,78 @@ class Rollouts(Evaluator, Protocol):
 
 def open_rollouts(run: Run, algorithm: Algorithm, actor: Actor, *others: ShardedModel | None) -> Rollouts:
     """Starts the engine, unless the run replays. `others` leave the device while it generates."""
+    models = [other for other in others if other is not None]
+    parts: dict[str, Stateful] = {"actor": actor, "algorithm": algorithm}
+    critics = [model for model in models if isinstance(model, Critic)]
+    for number, critic in enumerate(critics):
+        parts[f"critic_{number}" if number else "critic"] = critic
     if run.config.rollout.replay:
-        return _Replayed(run, Path(run.config.rollout.replay))
-    return _Live(run, algorithm, actor, [other for other in others if other])
+        return _Replayed(run, parts)
+    return _Live(run, parts, actor, models, algorithm.needs_groups)
 
 
 class _Live:
-    def __init__(self, run: Run, algorithm: Algorithm, actor: Actor, others: Sequence[ShardedModel]) -> None:
-        self._run, config = run, run.config
-        engine = run.own(closing(_make_engine(run)))
-        self._hybrid = HybridEngine(
-            engine,
-            config.rollout,
-            actor,
-            [memory for other in others for memory in other.memories],
-            run.clock,
-        )
-        run.display.doing("starting the engine")
-        if config.rollout.engine == "sglang":
-            logger.info(f"Starting SGLang, which takes a minute or so. Its logs are in {run.dir / 'logs'}.")
+    def __init__(
+        self,
+        run: Run,
+        parts: Mapping[str, Stateful],
+        actor: Actor,
+        others: Sequence[ShardedModel],
+        needs_groups: bool,
+    ) -> None:
+        self._run, self._actor, self.parts = run, actor, parts
+        config, engine = run.config, _make_engine(run)
+        run.own(closing(engine))
+        self._hybrid = HybridEngine(engine, engine, config.rollout, actor, others, run.reporter.clock)
+        run.reporter.display.doing("starting the engine")
         self._hybrid.start()
 
-        rollout, evaluation = config.rollout, config.eval
-        assert rollout.max_context and rollout.max_concurrency
-        rules = Rules(
-            rollout.group_size,
-            Sampling(rollout.temperature),
-            rollout.max_new_tokens,
-            config.prompt_limit,
-            rollout.max_context,
-            run.source.architecture.vocab,
-            config.env.max_turns,
-        )
-        player = Player(engine, run.chat, run.new_task, rules)
-        prompts = PromptOrder(run.datasets.get("train") or NO_ROWS, config.run.seed, config.data.shuffle)
-        acceptance = Acceptance(complete=algorithm.needs_groups, varied=rollout.filter_groups)
-        collector = partial(
-            Collector, concurrency=rollout.max_concurrency, mesh=run.mesh, recover=self._hybrid.recover
-        )
-        self._training = collector(player, prompts, acceptance)
-        if "eval" in run.datasets:
-            rules = replace(
-                rules,
-                group_size=evaluation.group_size,
-                sampling=Sampling(evaluation.temperature, evaluation.top_p, evaluation.top_k),
-                max_new_tokens=evaluation.max_new_tokens or rollout.max_new_tokens,
+        settings = _training_settings(config, run.source.architecture.vocab)
+        prompts = PromptOrder(run.inputs.train or NO_ROWS, config.run.seed, config.data.shuffle)
+        acceptance = Acceptance(complete=needs_groups, varied=config.rollout.filter_groups)
+        self._training = self._collector(engine, settings, prompts, acceptance)
+        if run.inputs.eval:
+            seed, is_subset = derive_seed(config.run.seed, "eval"), config.eval.max_prompts is not None
+            prompts = PromptOrder(run.inputs.eval, seed, shuffle=is_subset)
+            self._evaluation = self._collector(
+                engine, _for_evaluation(settings, config), prompts, Acceptance()
             )
-            seed = derive_seed(config.run.seed, "eval")
-            prompts = PromptOrder(run.datasets["eval"], seed, shuffle=evaluation.max_prompts is not None)
-            player = replace(player, rules=rules)
-            self._evaluation = collector(player, prompts, Acceptance())
 
     @contextmanager
     def collect(self, step: int) -> Iterator[Rollout]:
-        run, config = self._run, self._run.config.rollout
-        with run.store.shelf(f"train-{step}") as shelf:
-            run.display.doing("generating")
-            with self._hybrid.serving(), run.clock.time("rollout"):
+        run, config, reporter = self._run, self._run.config.rollout, self._run.reporter
+        sampled_by = self._actor.optimizer.revision
+
+        def guard(gap: float, revision: int) -> None:
+            if revision == sampled_by:  # else the difference is the actor's own progress
+                reporter.check_gap(step, gap)
+
+        with run.store.files(f"train-{step}") as files:
+            reporter.display.doing("generating")
+            with self._hybrid.serving(step - 1), reporter.clock.time("rollout"):
                 wanted = config.prompts_per_step
-                groups = self._training.collect(wanted, wanted * config.max_refill, shelf)
-            sampled = sum(episode.response_tokens for group in groups for episode in group.episodes)
-            run.log(training_metrics(groups))
-            run.log({"speed/rollout_tokens_per_second": sampled / run.clock.seconds("rollout")})
-            self._log_trajectories(step, "train", groups, shelf)
-            index = SampleIndex([info for group in groups for info in group.samples])
-            yield from _train_on(Rollout(index, shelf, config.temperature), step, run)
+                collected = self._training.collect(wanted, wanted * config.max_refill, files)
+            self._hybrid.give_back()
+            speed = sampled_tokens(collected.own, run.job) / reporter.clock.seconds("rollout")
+            reporter.log(
+                {**training_metrics(collected.own, run.job), "speed/rollout_tokens_per_second": speed}
+            )
+            self._log_trajectories(step, "train", collected)
+            rollout = replace(files.rollout(collected.infos, config.temperature), guard=guard)
+            with _training_on(rollout, step, run):
+                yield rollout
 
     def evaluate(self, step: int) -> Mapping[str, float]:
+        """The engine keeps its weights afterwards, so the next rollout needs no sync."""
         run, config = self._run, self._run.config.eval
-        available = len(run.datasets["eval"])
-        with run.store.shelf(f"eval-{step}") as shelf:
-            run.display.doing("evaluating")
-            with self._hybrid.serving():
-                groups = self._evaluation.play(range(min(available, config.max_prompts or available)), shelf)
-            self._log_trajectories(step, "eval", groups, shelf)
-        return evaluation_metrics(groups, config.group_size)
+        if not run.inputs.eval:
+            return {}
+        count = min(len(run.inputs.eval), config.max_prompts or len(run.inputs.eval))
+        run.reporter.display.doing("evaluating")
+        with self._hybrid.serving(step):
+            collected = self._evaluation.run(range(count), files=None)
+        self._log_trajectories(step, "eval", collected)
+        return evaluation_metrics(collected.own, config.group_size, run.job)
 
     def state_dict(self) -> dict[str, int]:
         return {"next_prompt": self._training.cursor}
@@ -120,37 +120,38 @@ class _Live:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._training.cursor = state.get("next_prompt", 0)
 
-    def _log_trajectories(self, step: int, split: str, groups: Sequence[GroupReport], shelf: Shelf) -> None:
-        if self._run.tracker:
-            counted = {group.group_id for group in groups}
-            stored = (t for file in {g.trajectories for g in groups} for t in shelf.read_trajectories(file))
-            ordered = sorted((t for t in stored if t.group_id in counted), key=lambda t: t.episode_id)
-            self._run.tracker.log_trajectories(step, split, ordered)
+    def _collector(
+        self, engine: Generator, settings: EpisodeSettings, prompts: PromptOrder, acceptance: Acceptance
+    ) -> Collector:
+        inputs, concurrency = self._run.inputs, self._run.config.rollout.max_concurrency
+        assert inputs.new_task and concurrency
+        runner = EpisodeRunner(engine, inputs.chat, inputs.new_task, settings)
+        return Collector(runner, prompts, acceptance, concurrency, self._run.job, self._hybrid.recover)
+
+    def _log_trajectories(self, step: int, split: str, collected: Collection) -> None:
+        own = [trajectory for group in collected.own for trajectory in group.trajectories()]
+        self._run.reporter.trajectories.log(step, split, own)
 
 
 class _Replayed:
-    def __init__(self, run: Run, folder: Path) -> None:
-        self._run, self._folder = run, folder
+    """Its samples may come from another policy, so their logprob gap is logged and not judged."""
+
+    def __init__(self, run: Run, parts: Mapping[str, Stateful]) -> None:
+        self._run, self.parts = run, parts
 
     @contextmanager
     def collect(self, step: int) -> Iterator[Rollout]:
-        run = self._run
-        with run.store.shelf(f"replay-{step}") as shelf:
+        run, config = self._run, self._run.config.rollout
+        with run.store.files(f"replay-{step}") as files:
             loaded = None
-            if run.mesh.rank == 0:
-                groups, temperature = load_rollout(
-                    step_file(self._folder, step), run.source.architecture.vocab
-                )
-                loaded = (
-                    [info for infos in shelf.write_samples("saved", groups) for info in infos],
-                    temperature,
-                )
-            infos, temperature = run.mesh.broadcast(loaded)
-            index = SampleIndex(infos)
-            run.log({"reward/mean": float(index.returns.mean())})
-            yield from _train_on(
-                Rollout(index, shelf, temperature or run.config.rollout.temperature), step, run
-            )
+            if run.job.rank == 0:
+                saved = load_rollout(step_file(Path(str(config.replay)), step), run.source.architecture.vocab)
+                infos = [info for group in files.write("saved", saved.groups) for info in group]
+                loaded = infos, saved.temperature or config.temperature
+            rollout = files.rollout(*run.job.broadcast(loaded))
+            run.log({"reward/mean": float(rollout.index.returns.mean())})
+            with _training_on(rollout, step, run):
+                yield rollout
 
     def evaluate(self, step: int) -> Mapping[str, float]:
         return {}
@@ -162,21 +163,45 @@ class _Replayed:
         """The step alone says which file comes next."""
 
 
-def _train_on(rollout: Rollout, step: int, run: Run) -> Iterator[Rollout]:
-    if run.config.rollout.save and run.mesh.rank == 0:
+@contextmanager
+def _training_on(rollout: Rollout, step: int, run: Run) -> Iterator[None]:
+    if run.config.rollout.save and run.job.rank == 0:
         save_rollout(rollout, step_file(run.dir / "rollouts", step))
-    run.display.doing("training")
-    with run.clock.time("train"):
-        yield rollout
+    run.reporter.display.doing("training")
+    with run.reporter.clock.time("train"):
+        yield
 
 
-def _make_engine(run: Run) -> Engine:
-    dtype = run.config.rollout.dtype or run.config.model.dtype
-    if run.config.rollout.engine == "sglang":
-        return SGLangEngine(run.source, dtype, run.config.rollout, run.dir / "logs", run.mesh)
-    is_slower = (
-        run.config.rollout.dtype == "bfloat16" and run.mesh.device.type == "cpu" and not has_fast_bf16()
+def _training_settings(config: Config, vocab: int) -> EpisodeSettings:
+    rollout = config.rollout
+    assert rollout.max_context
+    return EpisodeSettings(
+        group_size=rollout.group_size,
+        sampling=Sampling(rollout.temperature),
+        max_new_tokens=rollout.max_new_tokens,
+        max_prompt_tokens=config.prompt_limit,
+        max_context=rollout.max_context,
+        vocab=vocab,
+        max_turns=config.env.max_turns,
     )
-    if is_slower and run.mesh.rank == 0:
+
+
+def _for_evaluation(training: EpisodeSettings, config: Config) -> EpisodeSettings:
+    return replace(
+        training,
+        group_size=config.eval.group_size,
+        sampling=Sampling(config.eval.temperature, config.eval.top_p, config.eval.top_k),
+        max_new_tokens=config.eval.max_new_tokens or training.max_new_tokens,
+    )
+
+
+def _make_engine(run: Run) -> LocalEngine | SGLangEngine:
+    job, config = run.job, run.config.rollout
+    dtype, replicas = config.dtype or run.config.model.dtype, job.replicas(range(job.size), config.tp)
+    assert replicas
+    if config.engine == "sglang":
+        logger.info(f"Starting SGLang, which takes a minute or so. Its logs are in {run.dir / 'logs'}.")
+        return SGLangEngine(run.source, dtype, config, run.dir / "logs", replicas)
+    if config.dtype == "bfloat16" and job.device.type == "cpu" and not has_fast_bf16() and job.rank == 0:
         logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
-    return LocalEngine(run.source, getattr(torch, dtype), run.mesh, borrows=not run.config.rollout.offload)
+    return LocalEngine(run.source, getattr(torch, dtype), replicas, borrows=not config.offload)

@@ -1,67 +1,70 @@
-"""What surrounds a recipe's loop: process groups, inputs, outputs and clean-up."""
+"""What surrounds a loop. `Run` opens the parts in order, and closes them however the loop ends."""
 
 import logging
 import shutil
-import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from megarl.checkpoints.state import Stateful, learners
 from megarl.config import Config
-from megarl.data.chat import Chat
-from megarl.data.dataset import Dataset, build_dataset
-from megarl.data.files import find_files
-from megarl.distributed import Layout, check_shared, open_mesh, world_size
-from megarl.envs.hosted import open_tasks
+from megarl.distributed.groups import check_shared
+from megarl.distributed.layout import Layout
+from megarl.distributed.startup import open_mesh, world_size
 from megarl.kernels.selfcheck import check_kernels
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.export import export_model
 from megarl.rollout.store import open_store
 from megarl.tracking.progress import Display
-from megarl.tracking.resources import peak_memory, trace
-from megarl.tracking.timing import Stopwatch
-from megarl.tracking.tracker import Tracker, find_loggers
-from megarl.trainer import directory
-from megarl.trainer.gap import check_gap
+from megarl.tracking.trajectories import find_loggers
+from megarl.trainer.folder import RunFolder
+from megarl.trainer.inputs import open_inputs
 from megarl.trainer.launch import fail, first_to_fail
+from megarl.trainer.probe import stop_if_probing
+from megarl.trainer.reporter import Reporter
 from megarl.trainer.resolve import resolve
-from megarl.trainer.resuming import Checkpoints, seed_step
 from megarl.trainer.stopping import StopRequests
 from megarl.trainer.watchdog import Watchdog
-from megarl.workers.actor import Actor
+
+if TYPE_CHECKING:
+    from megarl.checkpoints.parts import Stateful
+    from megarl.trainer.steps import Evaluator
+    from megarl.workers.actor import Actor
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-class Evaluator(Stateful, Protocol):
-    def evaluate(self, step: int) -> Mapping[str, float]: ...
-
-
 class Run:
-    """Entering it checks everything that can be checked before any weights load."""
+    """Entering it checks everything that can be checked before any weights load. For example:
+
+    with megarl.Run(config) as run:
+        actor = megarl.Actor(run.source, run.config.model, run.config.train, run.mesh)
+        rollouts = megarl.open_rollouts(run, algorithm, actor)
+        for step in run.steps(rollouts, actor=actor):
+            ...
+        run.finish(actor)
+    """
 
     def __init__(self, config: Config) -> None:
+        stop_if_probing(config)
         self.source = Pretrained(config.model.path)
         self.config = resolve(config, self.source, world_size(), torch.cuda.is_available())
         self.dir = Path(self.config.run.dir)
-        self.clock = Stopwatch()
-        self.tracker: Tracker | None = None  # on rank 0
-        self.datasets: dict[str, Dataset] = {}
-        self.stopped = False  # before its last step
-        self._metrics: dict[str, float] = {}
+        self._folder = RunFolder(self.dir)
         self._resources = ExitStack()
+        self._finished = False
 
     def __enter__(self) -> "Run":
         with self._resources:  # closes what was opened, if opening the rest fails
-            self._open()
+            self._open_inputs()
+            self._open_outputs()
             self._resources = self._resources.pop_all()
+        self._announce()
         return self
 
     def __exit__(
@@ -69,99 +72,106 @@ class Run:
     ) -> None:
         if error:
             first_to_fail()  # decided now, because cleaning up can make other ranks fail too
-        self._resources.__exit__(kind, error, traceback)
+            self._resources.__exit__(kind, error, traceback)
+            return
+        with self._resources:
+            if not (self._finished or self.stopped):
+                self._leave_unfinished()
+
+    @property
+    def stopped(self) -> bool:
+        """On request, before its last step."""
+        return self._steps.stopped
 
     def own(self, resource: AbstractContextManager[T]) -> T:
         """Enters `resource`, and leaves it when the run ends."""
         return self._resources.enter_context(resource)
 
-    def steps(self, rollouts: Evaluator, **parts: Stateful | None) -> Iterator[int]:
+    def steps(self, rollouts: "Evaluator", **parts: "Stateful | None") -> Iterator[int]:
         """Counts from 1, or on from the newest checkpoint, which holds `rollouts` and `parts`.
 
-        Between steps it evaluates, writes the metrics, saves, and ends early if asked to.
+        Between steps it evaluates, writes the metrics, saves, and ends early if asked to. A loop may
+        leave with `break`, on all ranks alike. That step then counts as the last.
         """
-        kept: dict[str, Stateful] = {"rollouts": rollouts} | {
-            name: part for name, part in parts.items() if part
-        }
-        last, every = self.config.train.steps, self.config.checkpoint.every
-        self._checkpoints.restore(kept)
-        if self._checkpoints.step == 0:
-            self._conclude(0, rollouts)
-        step, longest = self._checkpoints.step, 0.0
-        while step < last:
-            saving = self._checkpoints.seconds or longest  # a guess, until one has been timed
-            if reason := self._stop.agreed(1.25 * (longest + saving)):
-                break
-            step, began = step + 1, time.monotonic()
-            for learner in learners(kept).values():
-                learner.optimizer.schedule(step)
-            with self._measured(step):
-                yield step
-            self._conclude(step, rollouts)
-            longest = max(longest, time.monotonic() - began)
-            if every and step % every == 0:
-                self._save(step, kept)
-        if every and step > self._checkpoints.step:
-            self._save(step, kept)
-        self._checkpoints.wait()
-        self.stopped = step < last
-        if self.stopped and self.mesh.rank == 0:
-            self._stop.granted()
-            saved = self._checkpoints.step
-            sequel = f"resumes after step {saved}" if saved else "starts over, as there is no checkpoint"
-            logger.info(f"Stopped by {reason}. The same command {sequel}.")
+        return self._steps.count(rollouts, parts)
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Adds to this step's metrics. Rank 0's are the ones written."""
-        self._metrics |= metrics
+        self.reporter.log(metrics)
 
-    def finish(self, actor: Actor) -> None:
+    def finish(self, actor: "Actor") -> None:
         """Unless the run was stopped, writes the model to `hf/` and marks the run as finished."""
         if self.stopped:
             return
-        self._checkpoints.wait()  # the loop may have been left early
+        self._steps.settle()
+        if not self._steps.started:
+            self._warn(
+                "the loop did not use run.steps, so it had no schedule, metrics, evaluation or checkpoints"
+            )
+        if actor.optimizer.steps == 0:
+            self._warn(
+                "the actor has taken no optimizer step, so the model is the one that the run began with"
+            )
         self._stop.finishing()
-        self.display.doing("writing the model")
-        export_model(actor.weights(self.config.rollout.bucket_mb), self.source, self.dir / "hf", self.mesh)
+        self.reporter.display.doing("writing the model")
+        export_model(actor.weights(self.config.rollout.bucket_mb), self.source, self.dir / "hf")
         self.mesh.barrier()
+        self._finished = True
         if self.mesh.rank == 0:
-            directory.set_status(self.dir, "finished")
+            self._folder.set_status("finished")
             logger.info(f"Finished. The model is in {self.dir / 'hf'}, beside its metrics and trajectories.")
 
-    @contextmanager
-    def _measured(self, step: int) -> Iterator[None]:
-        self._watchdog.progressed()
-        seed_step(self.config.run.seed, step)
-        self.clock.take()
-        traced = step in self.config.log.profile_steps
-        with (
-            trace(self.dir / "profile", step, self.mesh) if traced else nullcontext(),
-            self.clock.time("step"),
-        ):
-            yield
-        self.log({"time/rollout": 0.0, "time/sync": 0.0, **self.clock.take(), **peak_memory(self.mesh)})
+    def _open_inputs(self) -> None:
+        config = self.config
+        self.inputs = self.own(open_inputs(config, self.source))
+        self.mesh = self.own(open_mesh(Layout.of(config.parallel, world_size())))
+        self.job = job = self.mesh.job
+        self._display = self.own(Display(config.train.steps, visible=job.rank == 0))
+        self._watchdog = self.own(Watchdog(job, config.run, self._abort))
+        check_kernels(job.device, getattr(torch, config.model.dtype))
+        if job.rank == 0:
+            self.own(self._folder.locked())
+            self.inputs.check_rows(self.dir / ".data")
+            find_loggers(config.log)
+        check_shared(self.dir, "run.dir", job)
+        self.inputs.use_rows(self.dir / ".data")
 
-    def _conclude(self, step: int, rollouts: Evaluator) -> None:
-        every = self.config.eval.every
-        if "eval" in self.datasets and (
-            step in (0, self.config.train.steps) or (every and step % every == 0)
-        ):
-            with self.clock.time("eval"):
-                self.log(rollouts.evaluate(step))
-            self.log({"time/eval": self.clock.take()["time/eval"]})
-        metrics, self._metrics = self._metrics, {}
-        if metrics:
-            if self.tracker:
-                self.tracker.log_metrics(step, metrics)
-            self.display.finished(step, metrics)
-            if not self.config.rollout.replay:  # whose samples may come from another policy
-                check_gap(
-                    metrics.get("rollout/logprob_gap", 0), step, self.config.rollout, self.mesh.rank == 0
-                )
+    def _open_outputs(self) -> None:
+        # These load Megatron, which `megarl check` must do without.
+        from megarl.trainer.resuming import Checkpoints
+        from megarl.trainer.steps import Steps
 
-    def _save(self, step: int, parts: Mapping[str, Stateful]) -> None:
-        self.display.doing("saving")
-        self._checkpoints.save(step, parts)
+        config, job, rows = self.config, self.job, self.inputs.train
+        self.store = self.own(open_store(config.rollout.store, self.dir, job))
+        checkpoints = self.own(Checkpoints(config, self.source, rows.digest if rows else None, self.mesh))
+        if job.rank == 0:
+            self._folder.begin(config, checkpoints.step)
+            for change in checkpoints.changes:
+                self._folder.record_change(checkpoints.step + 1, change)
+                logger.info(f"As allowed, {change.key} changes from {change.before!r} to {change.after!r}.")
+        self.reporter = self.own(closing(Reporter(config, job, self._display, checkpoints.step)))
+        job.barrier()
+        self._stop = self.own(StopRequests(config.run, self._folder, job))
+        self._steps = Steps(config, self.mesh, self.reporter, checkpoints, self._stop, self._watchdog)
+        self._resources.callback(self._steps.abandon)
+
+    def _announce(self) -> None:
+        config, layout = self.config, self.mesh.layout
+        engine = "replaying saved rollouts" if config.rollout.replay else f"{config.rollout.engine} engine"
+        logger.info(
+            f"{config.model.path} in {config.model.dtype} on {self.mesh.device.type}, "
+            f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}, {engine}. Output: {self.dir}"
+        )
+
+    def _leave_unfinished(self) -> None:
+        self._steps.settle()
+        self._warn(f"the loop did not call run.finish, so no model was written to {self.dir / 'hf'}")
+        if self.mesh.rank == 0:
+            self._folder.set_status("stopped")
+
+    def _warn(self, message: str) -> None:
+        if self.mesh.rank == 0:
+            logger.warning(message)
 
     def _abort(self, problem: str) -> None:
         """From the watchdog's thread. Servers and graders end with this process."""
@@ -170,47 +180,3 @@ class Run:
             shutil.rmtree(self.store.root, ignore_errors=True)
             self._stop.retract()
         fail(f"error: {problem}", 1)
-
-    def _open(self) -> None:
-        config = self.config
-        patterns = {} if config.rollout.replay else {"train": config.data.train, "eval": config.data.eval}
-        files = {split: find_files(each, f"data.{split}") for split, each in patterns.items() if each}
-        self.chat = Chat(self.source.tokenizer, config.data.chat_template, config.data.chat_template_kwargs)
-        if not config.rollout.replay:
-            self.new_task = self.own(open_tasks(config))
-        self.mesh = mesh = self.own(open_mesh(Layout.of(config.parallel, world_size())))
-        self.display = self.own(Display(config.train.steps, visible=mesh.rank == 0))
-        self._watchdog = self.own(Watchdog(mesh, config.run, self._abort))
-        check_kernels(mesh.device, getattr(torch, config.model.dtype))
-        folders = None
-        if mesh.rank == 0:
-            self.own(directory.lock_directory(self.dir))
-            cache = self.dir / ".data"
-            folders = {
-                split: build_dataset(each, config.data, cache / split, needs_prompt=not config.env.cls)
-                for split, each in files.items()
-            }
-            for folder in folders.values():
-                if messages := Dataset(folder)[0].messages:
-                    self.chat.render(messages)  # a broken template fails here
-            find_loggers(config.log)
-        check_shared(self.dir, "run.dir", mesh)
-        self.store = self.own(open_store(config.rollout.store, self.dir, mesh))
-        self.datasets = {split: Dataset(folder) for split, folder in mesh.broadcast(folders).items()}
-        digest = self.datasets["train"].digest if "train" in self.datasets else None
-        self._checkpoints = self.own(Checkpoints(config, self.source, digest, mesh))
-        if mesh.rank == 0:
-            if done := self._checkpoints.step:
-                directory.rewind(self.dir, done)
-            else:
-                directory.start_afresh(config)
-            directory.begin(config)
-            self.tracker = self.own(closing(Tracker(config, done and done + 1)))
-        mesh.barrier()
-        self._stop = self.own(StopRequests(config.run, mesh))
-        layout = mesh.layout
-        engine = "replaying saved rollouts" if config.rollout.replay else f"{config.rollout.engine} engine"
-        logger.info(
-            f"{config.model.path} in {config.model.dtype} on {mesh.device.type}, "
-            f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}, {engine}. Output: {self.dir}"
-        )

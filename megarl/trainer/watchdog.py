@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import psutil
 
-from megarl.config import RunConfig
-from megarl.distributed import Mesh
+from megarl.distributed.ranks import Job
 from megarl.errors import RunError
+from megarl.trainer.config import RunConfig
 
 _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe")
 
@@ -18,13 +18,13 @@ _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe")
 class Watchdog:
     """Each rank watches the processes on its node, and the heartbeat of the next rank."""
 
-    def __init__(self, mesh: Mesh, config: RunConfig, abort: Callable[[str], None]) -> None:
-        self._mesh, self._patience, self._abort = mesh, config.heartbeat_timeout, abort
+    def __init__(self, job: Job, config: RunConfig, abort: Callable[[str], None]) -> None:
+        self._job, self._patience, self._abort = job, config.heartbeat_timeout, abort
         self._step_hours = config.max_step_hours
         self._neighbours = {
             rank: pid
-            for rank, pid in enumerate(mesh.gather(os.getpid()))
-            if mesh.nodes[rank] == mesh.nodes[mesh.rank] and _alive(pid)
+            for rank, pid in enumerate(job.gather(os.getpid()))
+            if job.nodes[rank] == job.nodes[job.rank] and _alive(pid)
         }
         self._closed = threading.Event()
         self._heard = self._progressed = time.monotonic()
@@ -33,25 +33,25 @@ class Watchdog:
         self._progressed = time.monotonic()
 
     def __enter__(self) -> "Watchdog":
-        if self._mesh.size > 1:
+        if self._job.size > 1:
             for work in (self._beat, self._watch):  # apart, as a store on a lost node blocks its caller
                 threading.Thread(target=work, daemon=True).start()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._closed.set()
-        if isinstance(error, RuntimeError) and self._mesh.size > 1 and _LOST_CONTACT.search(str(error)):
+        if isinstance(error, RuntimeError) and self._job.size > 1 and _LOST_CONTACT.search(str(error)):
             time.sleep(0.5)  # a process closes its sockets before it counts as dead
             elsewhere = "lost contact with another node, whose output has the first failure"
             raise RunError(self._dead_neighbour() or elsewhere) from error
 
     def _beat(self) -> None:
-        rank, last = self._mesh.rank, 0
+        rank, last = self._job.rank, 0
         try:
-            store = self._mesh.store.clone()  # type: ignore[attr-defined]
+            store = self._job.store.clone()  # type: ignore[attr-defined]
             while not self._closed.wait(self._patience / 20):
                 store.add(f"heartbeat/{rank}", 1)
-                if (count := store.add(f"heartbeat/{(rank + 1) % self._mesh.size}", 0)) != last:
+                if (count := store.add(f"heartbeat/{(rank + 1) % self._job.size}", 0)) != last:
                     last, self._heard = count, time.monotonic()
         except RuntimeError:
             pass  # the store's node is gone, which the silence will show
@@ -64,7 +64,7 @@ class Watchdog:
                 self._heard = self._progressed = checked
             problem = self._dead_neighbour()
             if checked - self._heard > self._patience:
-                silent = (self._mesh.rank + 1) % self._mesh.size
+                silent = (self._job.rank + 1) % self._job.size
                 problem = f"rank {silent} has been silent for {self._patience:g} s (run.heartbeat_timeout)"
             if checked - self._progressed > 3600 * self._step_hours:  # a hung device stops no heartbeat
                 problem = f"no step has begun for {self._step_hours:g} h (run.max_step_hours)"

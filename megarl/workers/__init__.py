@@ -1,5 +1,5 @@
 """SPMD computation: the actor, the critic, the reference model and the hybrid engine."""
 
-from megarl.compat.megatron import prepare_megatron
+from megarl.compat.megatron_hook import prepare_megatron_on_import
 
-prepare_megatron()
+prepare_megatron_on_import()

@@ -1,17 +1,24 @@
 """The value model: the same transformer, with one output for each position."""
 
+import logging
 from dataclasses import replace
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from megarl.algorithms.algorithm import Algorithm
-from megarl.algorithms.experience import Experience
-from megarl.algorithms.losses import value_loss
 from megarl.batching.batch import Batch, MicroBatch
-from megarl.config import CriticConfig, ModelConfig, TrainConfig
-from megarl.distributed import Mesh
+from megarl.distributed.ranks import Mesh
+from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
-from megarl.workers.learner import Learner, Tally
+from megarl.objective import Objective, Values
+from megarl.workers.config import CriticConfig, TrainConfig
+from megarl.workers.learner import Learner, LossSums, columns_at
+
+logger = logging.getLogger(__name__)
+
+
+class ValueAlgorithm(Protocol):
+    def value_objective(self, experience: Any, clip: float) -> Objective: ...
 
 
 class Critic(Learner):
@@ -20,6 +27,10 @@ class Critic(Learner):
     def __init__(
         self, source: Pretrained, model: ModelConfig, train: TrainConfig, config: CriticConfig, mesh: Mesh
     ) -> None:
+        if config.warmup_steps >= train.steps and mesh.rank == 0:
+            logger.warning(
+                f"critic.warmup_steps={config.warmup_steps} lasts the whole run, so the actor will not learn"
+            )
         super().__init__(source, model, replace(train, lr=config.lr), mesh, value_head=True)
         self._clip = config.clip
 
@@ -27,20 +38,17 @@ class Critic(Learner):
         """[trained] The value of the state from which each token was sampled, on the last pipeline stage."""
         return self._score(batch, batch.updates, lambda micro, values: values)
 
-    def update(self, experience: Experience, algorithm: Algorithm) -> dict[str, float]:
-        old, targets = experience.values, algorithm.value_targets(experience)
-        assert old is not None
-        tally = Tally(algorithm.weights(experience.batch))
+    def learn(self, batch: Batch, objective: Objective) -> dict[str, float]:
+        """Takes the batch's optimizer steps on an objective whose terms take `Values`. Returns metrics."""
+        objective.check(batch)
+        columns, sums = {**batch.columns, **objective.columns}, LossSums(objective.weights(batch))
 
-        def objective(number: int, micro: MicroBatch, values: Tensor) -> Tensor:
-            return tally.add(
-                micro.slots, value_loss(values, old[micro.slots], targets[micro.slots], self._clip)
-            )
+        def loss(number: int, micro: MicroBatch, values: Tensor) -> Tensor:
+            return sums.add(micro.slots, objective.losses(Values(values, columns_at(columns, micro.slots))))
 
-        metrics = self._learn(experience.batch, tally, objective)
-        spread = experience.variance(targets)
-        metrics["explained_variance"] = (
-            1 - experience.variance(targets - old) / spread if spread > 1e-12 else 0
-        )
-        metrics["value"] = experience.mean(old)
-        return {f"critic/{name}": value for name, value in metrics.items()}
+        metrics = self._optimise(batch, sums, loss)
+        return {**{f"critic/{name}": value for name, value in metrics.items()}, **objective.metrics}
+
+    def update(self, experience: Any, algorithm: ValueAlgorithm) -> dict[str, float]:
+        """Short for `learn` on the algorithm's value objective."""
+        return self.learn(experience.batch, algorithm.value_objective(experience, self._clip))

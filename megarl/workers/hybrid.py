@@ -1,103 +1,137 @@
 """The trainer and the engine take turns on the same devices."""
 
 import logging
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from megarl.compat.device_memory import return_to_driver
-from megarl.config import RolloutConfig
-from megarl.engines.protocol import Engine, Memory
+from megarl.engines.config import EngineConfig
+from megarl.engines.protocol import Deployment, Memory, WeightReceiver
 from megarl.errors import RunError
 from megarl.tracking.timing import Stopwatch
 from megarl.workers.actor import Actor
+from megarl.workers.model import ShardedModel
 from megarl.workers.offload import Offloadable
 
 logger = logging.getLogger(__name__)
 
 
 class HybridEngine:
-    """Memory changes hands in one order, and the ranks meet on the host at each change.
+    """Hands the devices from the trainer to the engine and back. All ranks call its methods together.
 
-    The actor's parameters and the engine's weights are on the device together only for the sync.
-    The KV cache shares it with nothing of the trainer's.
+    - Memory changes hands in one order, and the ranks meet on the host at each change.
+    - The engine's weights share the device only with the actor's parameters, and the KV cache with neither
+      those nor anything else of the trainer's.
+    - Weights are sent only if they have changed, or if the engine has given them up.
+    - After `serving`, the engine keeps its weights until `give_back`. A model calls that before a pass.
     """
 
     def __init__(
         self,
-        engine: Engine,
-        config: RolloutConfig,
+        deployment: Deployment,
+        receiver: WeightReceiver,
+        config: EngineConfig,
         actor: Actor,
-        others: Sequence[Offloadable],
+        others: Sequence[ShardedModel],
         clock: Stopwatch,
     ) -> None:
-        self._engine, self._mesh, self._clock = engine, actor.mesh, clock
-        self._takes_turns = config.offload
+        self._deployment, self._receiver, self._config = deployment, receiver, config
+        self._job, self._optimizer, self._clock = actor.mesh.job, actor.optimizer, clock
         self._weights = actor.weights(config.bucket_mb)
         self._parameters = [actor.parameter_memory]
-        self._rest = [actor.optimizer.gradient_memory, actor.optimizer.state_memory, *others]
-        self._version, self._restarts, self._max_restarts = 0, 0, config.max_restarts
+        self._rest = [actor.optimizer.gradient_memory, actor.optimizer.state_memory]
+        self._rest += [memory for model in others for memory in model.memories]
+        for model in (actor, *others):
+            model.claim_device = self.give_back
+        self._lent = False  # the engine's weights are on the device, in the place of `_rest`
+        self._sent: int | None = None  # the revision of the actor's weights that the engine holds
+        self._version = self._restarts = 0
 
     def start(self) -> None:
         """SGLang sizes its cache from the memory that is free, so it starts on an empty device."""
         self._offload([*self._rest, *self._parameters])
-        self._engine.start()
+        self._deployment.start()
         self._release(Memory.CACHE)
         self._restore(self._parameters)
-        self._engine.prove_sync(self._weights)
+        self._receiver.prove_sync(self._weights)
         self._release(Memory.WEIGHTS)
         self._restore(self._rest)
 
     @contextmanager
-    def serving(self) -> Iterator[None]:
+    def serving(self, version: int) -> Iterator[None]:
         """Inside, the engine has the actor's current weights and no device collective may run."""
+        self._version, self._restarts = version, 0
         with self._clock.time("sync"):
-            self._offload(self._rest)
-            self._resume(Memory.WEIGHTS)
-            self._version += 1
-            self._restarts = 0
-            self._sync()
+            if not self._lent:
+                self._offload(self._rest)
+                self._resume(Memory.WEIGHTS)
+                self._lent = True
+            if self._sent != self._optimizer.revision:
+                self._send()
+            self._make_room_for_cache()
             self.recover()
         yield
         # Not in a `finally`: these steps wait for other ranks, which after an exception may never come.
         with self._clock.time("sync"):
             self._release(Memory.CACHE)
+            self._restore(self._parameters)
+
+    def give_back(self) -> None:
+        """Brings all of the trainer back to the device."""
+        if not self._lent:
+            return
+        with self._clock.time("sync"):
             self._release(Memory.WEIGHTS)
-            self._restore([*self._parameters, *self._rest])
+            self._restore(self._rest)
+        self._lent = False
+        if self._config.offload:
+            self._sent = None
 
     def recover(self) -> None:
-        """All ranks call this together while serving. Lost replicas come back with the current weights."""
-        while reasons := list(filter(None, self._mesh.gather(self._engine.lost))):
+        """While serving, lost replicas come back with the current weights."""
+        while reasons := self._lost_replicas():
             self._restarts += 1
-            if self._restarts > self._max_restarts:
-                raise RunError(f"giving up after rollout.max_restarts={self._max_restarts}: {reasons[0]}")
-            if self._mesh.rank == 0:
+            if self._restarts > self._config.max_restarts:
+                limit = self._config.max_restarts
+                raise RunError(f"giving up after rollout.max_restarts={limit}: {reasons[0]}")
+            if self._job.rank == 0:
                 logger.warning(f"restarting {len(reasons)} of the replicas: {reasons[0]}")
-            self._engine.start()
+            self._deployment.start()
             self._release(Memory.CACHE)
             self._restore(self._parameters)
-            self._sync()
+            self._send()
+            self._make_room_for_cache()
 
-    def _sync(self) -> None:
-        self._engine.load(self._weights, self._version)
+    def _lost_replicas(self) -> list[str] | None:
+        own = self._deployment.lost
+        return self._job.reduce([own] if own else None, operator.add)
+
+    def _send(self) -> None:
+        self._receiver.load(self._weights, self._version)
+        self._sent = self._optimizer.revision
+
+    def _make_room_for_cache(self) -> None:
         self._offload(self._parameters)
         self._resume(Memory.CACHE)
 
     def _offload(self, parts: Sequence[Offloadable]) -> None:
-        for part in parts if self._takes_turns else ():
-            part.offload()
-        return_to_driver(self._mesh.device)
-        self._mesh.barrier()
+        if self._config.offload:
+            for part in parts:
+                part.offload()
+        return_to_driver(self._job.device)
+        self._job.barrier()
 
     def _restore(self, parts: Sequence[Offloadable]) -> None:
         for part in parts:
             part.restore()
 
     def _release(self, memory: Memory) -> None:
-        if self._takes_turns:
-            self._engine.release(memory)
-        self._mesh.barrier()
+        if self._config.offload:
+            self._deployment.release(memory)
+        self._job.barrier()
 
     def _resume(self, memory: Memory) -> None:
-        if self._takes_turns:
-            self._engine.resume(memory)
-        self._mesh.barrier()
+        if self._config.offload:
+            self._deployment.resume(memory)
+        self._job.barrier()

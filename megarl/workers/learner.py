@@ -3,37 +3,45 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
-from megarl.algorithms.losses import TokenLosses
 from megarl.batching.batch import Batch, MicroBatch
-from megarl.config import ModelConfig, TrainConfig
-from megarl.distributed import Mesh
+from megarl.distributed.ranks import Mesh
+from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
+from megarl.objective import TokenLosses
+from megarl.workers.config import TrainConfig
 from megarl.workers.model import ShardedModel
 from megarl.workers.optimizer import Optimizer, wrap_in_ddp
 
 logger = logging.getLogger(__name__)
 
+Slots = Tensor | slice
+"""Places in a batch's per-token tensors."""
 
-class Tally:
+
+class LossSums:
     """Weighs token losses, and sums them and their metrics on the device."""
 
     def __init__(self, weights: Tensor) -> None:
         self._weights = weights
         self.sums: dict[str, Tensor | int] = defaultdict(int)
 
-    def add(self, slots: Tensor | slice, losses: TokenLosses, copies: int = 1) -> Tensor:
-        """`copies` ranks of one DP share add these same tokens, TP ranks aside."""
-        objective = (losses.loss * self._weights[slots]).sum()
-        for name, values in {**losses.metrics, "loss": objective}.items():
+    def add(self, slots: Slots, losses: TokenLosses, copies: int = 1) -> Tensor:
+        """Returns their share of the loss. `copies` is the number of CP ranks that add these same tokens."""
+        share = (losses.loss * self._weights[slots]).sum()
+        for name, values in {**losses.metrics, "loss": share}.items():
             self.sums[name] += values.detach().sum() / copies
-        return objective
+        return share
+
+
+def columns_at(columns: Mapping[str, Tensor], slots: Slots) -> dict[str, Tensor]:
+    return {name: values[slots] for name, values in columns.items()}
 
 
 class Learner(ShardedModel):
@@ -54,28 +62,32 @@ class Learner(ShardedModel):
         return wrap_in_ddp(self.stages, self._config)
 
     def state_dict(self) -> dict[str, int]:
-        return {"optimizer_steps": self.optimizer.steps}
+        return {"optimizer_steps": self.optimizer.steps, "first_step": self.optimizer.first_step}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.optimizer.resume(state["optimizer_steps"])
+        self.optimizer.resume(state["optimizer_steps"], state.get("first_step", 1))
 
-    def _learn(
-        self, batch: Batch, tally: Tally, objective: Callable[[int, MicroBatch, Tensor], Tensor]
+    def _optimise(
+        self, batch: Batch, sums: LossSums, loss: Callable[[int, MicroBatch, Tensor], Tensor]
     ) -> dict[str, float]:
-        """`objective` also gets the optimizer step's number. Metrics are means over steps or tokens."""
+        """Takes the batch's optimizer steps, and returns means over them or over their tokens.
+
+        `loss` gets the optimizer step's number, a micro-batch and the model's output. It adds to `sums`.
+        """
+        self.claim_device()
         norms = []
         for number, update in enumerate(batch.updates * self._config.epochs):
             self.optimizer.zero_gradients()
-            self._run(update.micro_batches, partial(objective, number), backward=True)
+            self._run(update.micro_batches, partial(loss, number), backward=True)
             norms.append(self.optimizer.step())
-        tokens = batch.trained * self._config.epochs
         finite = list(filter(math.isfinite, norms))
         if len(finite) < len(norms) and self.mesh.rank == 0:
             logger.warning("a gradient was not finite, so its update was skipped")
-        metrics: dict[str, float] = defaultdict(float, lr=self.optimizer.lr, grad_norm=fmean(finite or norms))
-        metrics["skipped_updates"] = len(norms) - len(finite)
-        own = {name: float(total) for name, total in tally.sums.items()} if self.mesh.at.tp == 0 else {}
-        for sums in self.mesh.gather(own):
-            for name, total in sums.items():
-                metrics[name] += total / (len(norms) if name == "loss" else tokens)
-        return metrics
+        own = {name: float(total) for name, total in sums.sums.items()} if self.mesh.at.tp == 0 else {}
+        totals, tokens = self.mesh.add_up(own), batch.trained * self._config.epochs
+        return {
+            **{name: total / (len(norms) if name == "loss" else tokens) for name, total in totals.items()},
+            "lr": self.optimizer.lr,
+            "grad_norm": fmean(finite or norms),
+            "skipped_updates": len(norms) - len(finite),
+        }

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, Update
 from megarl.compat.malloc import keep_freed_memory
-from megarl.config import ModelConfig
-from megarl.distributed import Mesh
+from megarl.distributed.ranks import Mesh
+from megarl.errors import UserError
+from megarl.models.config import ModelConfig
 from megarl.models.gpt import Build, build_stages
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
@@ -33,11 +34,15 @@ class ShardedModel:
         recompute: bool = False,
         value_head: bool = False,
     ) -> None:
-        self.source, self.mesh = source, mesh
+        if config.dtype == "auto":
+            raise UserError("model.dtype is still `auto`: build models from run.config, where it is resolved")
+        self.source, self.mesh, self.dtype = source, mesh, getattr(torch, config.dtype)
+        # Called before each pass. An engine that shares the device hands it back then.
+        self.claim_device: Callable[[], None] = lambda: None
         if mesh.device.type == "cpu":
             keep_freed_memory()
-        build = Build(getattr(torch, config.dtype), config.layers == "te", recompute, value_head)
-        self.stages = build_stages(source, build, mesh)
+        build = Build(self.dtype, config.layers == "te", recompute, value_head)
+        self.stages = build_stages(source.architecture, build, mesh)
         self.placement = megatron_placement(source.architecture, mesh.layout, build.te)
         self.parameters: dict[str, Any] = {
             f"{chunk}.{name}": parameter
@@ -61,7 +66,8 @@ class ShardedModel:
         self, batch: Batch, updates: Sequence[Update], score: Callable[[MicroBatch, Tensor], Tensor]
     ) -> Tensor:
         """[trained] on the last pipeline stage; zeros elsewhere, and outside `updates`."""
-        result = torch.zeros_like(batch.rewards)
+        self.claim_device()
+        result = torch.zeros_like(batch.episode, dtype=torch.float32)
 
         def record(micro: MicroBatch, output: Tensor) -> None:
             result[micro.slots] = score(micro, output)
@@ -84,14 +90,14 @@ class ShardedModel:
             micro = next(pending)
             return module(micro.forest), partial(conclude, micro)
 
+        layout = self.mesh.layout
         if micro_batches:
             get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=[iter(micro_batches) for _ in self._modules],
                 model=self._modules,
                 num_microbatches=len(micro_batches),
-                seq_length=self.mesh.layout.tp
-                * self.mesh.layout.cp,  # unused: stages tell each other their shapes
+                seq_length=layout.tp * layout.cp,  # unused: stages tell each other their shapes
                 micro_batch_size=1,
                 forward_only=not backward,
             )

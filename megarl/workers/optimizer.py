@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from megatron.core.distributed import (
 from torch import Tensor
 
 from megarl.compat.device_memory import return_to_driver
-from megarl.config import TrainConfig
-from megarl.distributed import Mesh
+from megarl.distributed.ranks import Mesh
 from megarl.errors import RunError
 from megarl.models.gpt import Stage
 from megarl.workers.adam import DeviceAdamW, HostAdamW, Share, owned_shares
+from megarl.workers.config import TrainConfig
 from megarl.workers.offload import Offloadable
 from megarl.workers.schedule import learning_rate
 
@@ -47,14 +48,18 @@ def wrap_in_ddp(stages: Sequence[Stage], config: TrainConfig) -> list[Any]:
 
 class Optimizer:
     def __init__(self, modules: Sequence[Any], config: TrainConfig, mesh: Mesh) -> None:
-        self.modules, self._config, self._device = modules, config, mesh.device
+        self.modules, self._config, self._mesh = modules, config, mesh
         self.steps = self._skipped_in_a_row = 0
+        self.revision = 0  # goes up whenever the weights change
+        self.first_step = 1  # of the run, in which it first updated; its schedule counts from there
         self.lr = config.lr
         # Returns once nobody reads the masters and moments any more, such as a checkpoint's writer.
         self.wait_for_readers: Callable[[], None] = lambda: None
         self._shares = list(owned_shares(modules))
         names = {parameter: name for module in modules for name, parameter in module.named_parameters()}
-        self._counted = [s.gradient for s in self._shares if _is_first_copy(s, names[s.parameter], mesh)]
+        self._in_norm = [
+            share.gradient for share in self._shares if _is_first_copy(share, names[share.parameter], mesh)
+        ]
         self._adam = (
             HostAdamW(modules, self._shares, config)
             if config.optimizer_offload
@@ -85,10 +90,15 @@ class Optimizer:
             gradients = [share.gradient for share in self._shares]
             torch._foreach_mul_(gradients, self._config.max_grad_norm / (norm + 1e-6))
         self._adam.step()
+        self.revision += 1
         return norm
 
     def schedule(self, step: int) -> None:
-        self.lr = learning_rate(self._config, step)
+        """Sets the rate for a step of the run. One that has been idle so far has its whole warm-up ahead."""
+        if self.steps == self._skipped_in_a_row == 0:
+            self.first_step = step
+        idle = self.first_step - 1
+        self.lr = learning_rate(replace(self._config, steps=self._config.steps - idle), step - idle)
         for adam in self._adam.adams:
             for group in adam.param_groups:
                 group["lr"] = self.lr
@@ -98,9 +108,10 @@ class Optimizer:
         return ((share.parameter, share.start, self._adam.state(share)) for share in self._shares)
 
     @torch.no_grad()
-    def resume(self, steps: int) -> None:
+    def resume(self, steps: int, first_step: int) -> None:
         """Call this after filling what `owned` gives. The model's weights then follow from the masters."""
-        self.steps = steps
+        self.steps, self.first_step = steps, first_step
+        self.revision += 1
         for adam in self._adam.adams:
             if isinstance(adam, torch.optim.AdamW):
                 for state in adam.state.values():
@@ -114,12 +125,12 @@ class Optimizer:
 
     def _gradient_norm(self) -> float:
         """Without Transformer Engine or apex, Megatron's own would wait for the device at each tensor."""
-        total = torch.zeros(1, dtype=torch.float64, device=self._device)
-        if self._device.type == "cpu":  # where torch 2.13's norm is off by 0.05% at ten million elements
-            total += sum(float(gradient @ gradient) for gradient in self._counted)
-        elif self._counted:
-            total += torch.stack(torch._foreach_norm(self._counted)).double().square().sum()
-        dist.all_reduce(total)
+        total = torch.zeros(1, dtype=torch.float64, device=self._mesh.device)
+        if self._mesh.device.type == "cpu":  # where torch 2.13's norm is off by 0.05% at ten million elements
+            total += sum(float(gradient @ gradient) for gradient in self._in_norm)
+        elif self._in_norm:
+            total += torch.stack(torch._foreach_norm(self._in_norm)).double().square().sum()
+        dist.all_reduce(total, group=self._mesh.device_group)
         return math.sqrt(float(total))
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from megarl.config import TrainConfig
+from megarl.workers.config import TrainConfig
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
@@ -10,5 +10,6 @@ def learning_rate(config: TrainConfig, step: int) -> float:
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     progress = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
-    height = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return config.lr * (1 - (1 - config.final_lr_ratio) * (1 - height[config.schedule]))
+    remaining = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    largest_fall = 1 - config.final_lr_ratio
+    return config.lr * (1 - largest_fall * (1 - remaining[config.schedule]))

@@ -1,5 +1,6 @@
 """How much work an update was, and how fast it went."""
 
+import numpy as np
 import torch
 
 from megarl.batching.batch import Batch
@@ -10,8 +11,8 @@ from megarl.models.flops import peak_flops, training_flops
 def throughput(batch: Batch, model: Architecture, passes_per_second: float) -> dict[str, float]:
     """All ranks call this together."""
     forests = [micro.forest for update in batch.updates for micro in update.micro_batches]
-    shares = batch.gather((sum(forest.size for forest in forests), sum(forest.pairs for forest in forests)))
-    computed, pairs = map(sum, zip(*shares, strict=True))
+    own = np.array([sum(forest.size for forest in forests), sum(forest.pairs for forest in forests)])
+    computed, pairs = batch.reduce(own, np.add).tolist()
     total, device = int(batch.index.length.sum()), batch.mesh.device
     flops = training_flops(model, computed, pairs, batch.trained) * passes_per_second / batch.mesh.size
     metrics = {

@@ -20,11 +20,15 @@ def train(config: megarl.Config) -> None:
         reference = megarl.Policy(run.source, config.model, run.mesh) if algorithm.needs_reference else None
         rollouts = megarl.open_rollouts(run, algorithm, actor, reference)
 
-        for step in run.steps(rollouts, actor=actor, algorithm=algorithm):  # what checkpoints hold
-            # The trainer sleeps, the engine gets its weights and generates, the trainer wakes.
+        # Between steps, the run evaluates, writes the metrics, and saves the parts named here.
+        for step in run.steps(rollouts, actor=actor, algorithm=algorithm):
+            # The engine gets the actor's weights, and samples and scores a group for each prompt.
             with rollouts.collect(step) as rollout:
-                experience = algorithm.observe(actor.prepare(rollout, algorithm), actor, reference)
-                run.log(actor.update(experience, algorithm.advantages(experience), algorithm))
+                batch = actor.prepare(rollout, algorithm)  # this rank's share, packed
+                experience = algorithm.observe(batch, actor, reference)  # rewards, and logprobs for the KL
+                advantages = algorithm.advantages(experience)
+                objective = algorithm.policy_objective(experience, advantages)
+                run.log(actor.learn(batch, objective))
 
         run.finish(actor)
 

@@ -23,13 +23,21 @@ def train(config: megarl.Config) -> None:
         reference = megarl.Policy(run.source, config.model, run.mesh) if algorithm.needs_reference else None
         rollouts = megarl.open_rollouts(run, algorithm, actor, reference, critic)
 
+        # Between steps, the run evaluates, writes the metrics, and saves the parts named here.
         for step in run.steps(rollouts, actor=actor, critic=critic, algorithm=algorithm):
+            # The engine gets the actor's weights, and samples and scores replies to each prompt.
             with rollouts.collect(step) as rollout:
-                batch = actor.prepare(rollout, algorithm)
-                experience = algorithm.observe(batch, actor, reference, critic.values(batch))
-                run.log(critic.update(experience, algorithm))
+                batch = actor.prepare(rollout, algorithm)  # this rank's share, packed
+                values = critic.values(batch)
+                experience = algorithm.observe(batch, actor, reference, values)  # adds rewards and the KL
+
+                value_objective = algorithm.value_objective(experience, config.critic.clip)
+                run.log(critic.learn(batch, value_objective))
+
                 if step > config.critic.warmup_steps:
-                    run.log(actor.update(experience, algorithm.advantages(experience), algorithm))
+                    advantages = algorithm.advantages(experience)
+                    policy_objective = algorithm.policy_objective(experience, advantages)
+                    run.log(actor.learn(batch, policy_objective))
 
         run.finish(actor)
 

@@ -16,7 +16,10 @@ def choose_algorithm(config: megarl.Config) -> megarl.Algorithm:
 
 
 def train(config: megarl.Config) -> None:
-    (train_with_critic if choose_algorithm(config).needs_critic else train_without_critic)(config)
+    if choose_algorithm(config).needs_critic:
+        train_with_critic(config)
+    else:
+        train_without_critic(config)
 
 
 if __name__ == "__main__":

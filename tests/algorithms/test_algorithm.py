@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from megarl import UserError
-from megarl.algorithms.losses import PolicyTokens, value_loss
+from megarl.algorithms.experience import Experience
+from megarl.algorithms.losses import ValueTerm
+from megarl.objective import Tokens, Values
 from tests.support.batches import make_algorithm, make_batch
+from tests.support.forking import run_ranks
 from tests.support.oracle import make_row
-from tests.support.running import run, torchrun
 
 
 def advantages(rows, mesh, values=None, **settings):
@@ -24,20 +26,39 @@ def turns(episode, *sizes_and_rewards):
     ]
 
 
-def tokens(logprobs, advantages=0.0, old=None, rollout=None, reference=None, turn=None):
-    def full(value, default):
-        return torch.as_tensor(default if value is None else value, dtype=torch.float32).expand(len(logprobs))
+@pytest.fixture
+def losses(mesh):
+    """Each token's loss under the algorithm's policy objective."""
 
-    old = full(old, logprobs.detach())
-    reference = None if reference is None else full(reference, None)
-    entropy = torch.ones(len(logprobs))
-    return PolicyTokens(
-        logprobs, entropy, old, full(rollout, old), reference, full(advantages, 0), full(turn, 0).long()
-    )
+    def compute(logprobs, advantages=0.0, old=None, rollout=None, reference=None, turn=None, **settings):
+        def full(value, default):
+            return torch.as_tensor(default if value is None else value, dtype=torch.float32).expand(
+                len(logprobs)
+            )
+
+        old, batch = full(old, logprobs.detach()), make_batch(turns(0, (len(logprobs), 0)), mesh)
+        experience = Experience(
+            batch, batch.rewards, None, old, None if reference is None else full(reference, 0)
+        )
+        objective = make_algorithm(**settings).policy_objective(experience, full(advantages, 0))
+        columns = {**objective.columns, "rollout_logprobs": full(rollout, old)}
+        return objective.losses(
+            Tokens(logprobs, torch.ones(len(logprobs)), columns, full(turn, 0).long())
+        ).loss
+
+    return compute
+
+
+@pytest.fixture
+def slopes(losses):
+    def compute(logprobs, **given):
+        return torch.autograd.grad(losses(logprobs.requires_grad_(), **given).sum(), logprobs)[0].tolist()
+
+    return compute
 
 
 def test_whitening_uses_the_mean_of_all_shards_even_with_an_empty_one():
-    results = json.loads(run([*torchrun(3), "-m", "tests.support.whiten_shards"]).stdout)
+    results = json.loads(run_ranks(3, "tests.support.whiten_shards").stdout)
     assert [result[:2] for result in results] == [[3, []], [3, [0, 2]], [3, [4, 6]]]
     spread = math.sqrt(20 / 3)
     assert results[1][2] + results[2][2] == pytest.approx([x / spread for x in (-3, -1, 1, 3)])
@@ -91,18 +112,19 @@ def test_estimators_declare_whether_they_need_whole_groups():
 )
 def test_aggregation_counts_episodes_not_samples(mesh, mode, weights):
     batch = make_batch(turns(0, (1, 0)) + turns(1, (2, 0), (1, 0)), mesh)
-    assert make_algorithm(aggregation=mode).weights(batch).tolist() == pytest.approx(weights)
+    objective = make_algorithm(aggregation=mode).policy_objective(
+        Experience(batch, batch.rewards), batch.rewards
+    )
+    assert objective.weights(batch).tolist() == pytest.approx(weights)
 
 
 @pytest.mark.parametrize("loss", ["clipped", "cispo"])
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
-def test_the_kl_terms_expected_gradient_is_that_of_the_divergence_that_the_docs_name(estimator, loss):
+def test_the_kl_terms_expected_gradient_is_that_of_the_divergence_that_the_docs_name(losses, estimator, loss):
     logits, reference = torch.tensor([0.2, -1, 0.9], requires_grad=True), torch.tensor([0.5, 0.3, 0.2]).log()
     policy = logits.log_softmax(0)
-    terms = make_algorithm(loss=loss, kl_coef=1, kl_estimator=estimator).loss(
-        tokens(policy, reference=reference)
-    )
-    (expected,) = torch.autograd.grad((policy.exp().detach() * terms.loss).sum(), logits, retain_graph=True)
+    terms = losses(policy, reference=reference, loss=loss, kl_coef=1, kl_estimator=estimator)
+    (expected,) = torch.autograd.grad((policy.exp().detach() * terms).sum(), logits, retain_graph=True)
     reverse, forward = (
         (policy.exp() * (policy - reference)).sum(),
         (reference.exp() * (reference - policy)).sum(),
@@ -113,54 +135,49 @@ def test_the_kl_terms_expected_gradient_is_that_of_the_divergence_that_the_docs_
 
 class Fixed:
     def __init__(self, logprobs):
-        self.logprobs = lambda batch: torch.tensor(logprobs)
+        self.logprobs = self.old_logprobs = lambda batch: torch.tensor(logprobs)
 
 
-def test_kl_in_the_reward_is_not_also_in_the_loss_and_adapts_towards_its_target(mesh):
+def test_kl_in_the_reward_is_not_also_in_the_loss_and_adapts_towards_its_target(mesh, losses):
     batch = make_batch(turns(0, (2, 1)) + turns(1, (1, 0)), mesh)
     for target, factor in ((0.01, 1.04), (100, 0.96), (None, 1)):
         algorithm = make_algorithm(kl_coef=0.5, kl_in="reward", kl_target=target or "null", kl_horizon=10)
         experience = algorithm.observe(batch, Fixed([-1.0, -1, -1]), Fixed([-3.0, -1, -2]))
         assert (experience.rewards.tolist(), experience.returns.tolist()) == ([-1, 1, -0.5], [0, -0.5])
-        algorithm.observe(batch, Fixed([-1.0, -1, -1]), Fixed([-3.0, -1, -2]))
-        assert algorithm.metrics == pytest.approx({"reward/kl": 1, "reward/kl_coef": 0.5 * factor})
-    assert not algorithm.loss(tokens(torch.zeros(2), reference=-1)).loss.any()
+        later = algorithm.observe(batch, Fixed([-1.0, -1, -1]), Fixed([-3.0, -1, -2]))
+        assert later.metrics == pytest.approx({"reward/kl": 1, "reward/kl_coef": 0.5 * factor})
+    assert not losses(torch.zeros(2), reference=-1, kl_coef=0.5, kl_in="reward").any()
 
 
-def slopes(given, **settings):
-    logprobs = given.logprobs.requires_grad_()
-    return torch.autograd.grad(make_algorithm(**settings).loss(given).loss.sum(), logprobs)[0].tolist()
+def test_gspo_has_one_ratio_for_each_turn(slopes):
+    found = slopes(torch.tensor([0.5, -0.3, 0.6]), advantages=1, old=0, turn=[4, 4, 5], loss="gspo")
+    assert found == pytest.approx([-math.exp(0.1), -math.exp(0.1), 0])
 
 
-def test_gspo_has_one_ratio_for_each_turn():
-    given = tokens(torch.tensor([0.5, -0.3, 0.6]), advantages=1, old=0, turn=[4, 4, 5])
-    assert slopes(given, loss="gspo") == pytest.approx([-math.exp(0.1), -math.exp(0.1), 0])
-
-
-def test_cispo_clips_the_weight_and_keeps_every_gradient():
-    given = tokens(torch.tensor([2.0, 1, 0.1]).log(), advantages=1, old=0)
-    assert slopes(given, loss="cispo") == pytest.approx([-1.2, -1, -0.8])
+def test_cispo_clips_the_weight_and_keeps_every_gradient(slopes):
+    found = slopes(torch.tensor([2.0, 1, 0.1]).log(), advantages=1, old=0, loss="cispo")
+    assert found == pytest.approx([-1.2, -1, -0.8])
 
 
 @pytest.mark.parametrize(
     ("mode", "weights"), [("none", [1, 1, 1]), ("truncate", [2, 1.5, 0.1]), ("mask", [0, 1.5, 0])]
 )
-def test_importance_weights_correct_for_the_engine(mode, weights):
-    given = tokens(torch.zeros(3), advantages=-1, rollout=-torch.tensor([5, 1.5, 0.1]).log())
-    assert slopes(given, importance=mode) == pytest.approx(weights)
+def test_importance_weights_correct_for_the_engine(slopes, mode, weights):
+    engine = -torch.tensor([5, 1.5, 0.1]).log()
+    assert slopes(torch.zeros(3), advantages=-1, rollout=engine, importance=mode) == pytest.approx(weights)
 
 
 def test_a_value_that_has_moved_far_towards_its_target_is_clipped():
     values = torch.tensor([0.1, 0.9, -0.9], requires_grad=True)
-    result = value_loss(values, torch.zeros(3), torch.ones(3), clip=0.5)
+    result = ValueTerm(0.5)(Values(values, {"old_values": torch.zeros(3), "value_targets": torch.ones(3)}))
     assert result.loss.tolist() == pytest.approx([0.405, 0.125, 1.805])
     assert torch.autograd.grad(result.loss.sum(), values)[0].tolist() == pytest.approx([-0.9, 0, -1.9])
 
 
-def test_a_loss_that_returns_a_scalar_is_refused(tmp_path):
+def test_a_loss_that_returns_a_scalar_is_refused(losses, tmp_path):
     (tmp_path / "own.py").write_text("def loss(tokens, config):\n    return tokens.logprobs.mean()\n")
     with pytest.raises(UserError, match="one loss for each token"):
-        make_algorithm(loss=f"{tmp_path}/own.py:loss").loss(tokens(torch.zeros(3)))
+        losses(torch.zeros(3), loss=f"{tmp_path}/own.py:loss")
 
 
 def test_returns_that_differ_only_by_the_rounding_of_their_turns_have_no_advantage(mesh):

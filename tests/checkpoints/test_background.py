@@ -146,7 +146,8 @@ def test_the_tensors_are_not_read_back_and_megatron_can_load_them(models, tmp_pa
 
     from megatron.core import dist_checkpointing
 
-    from megarl.distributed import Layout, open_mesh
+    from megarl.distributed.layout import Layout
+    from megarl.distributed.startup import open_mesh
 
     with open_mesh(Layout()):
         loaded = dist_checkpointing.load_plain_tensors(str(checkpoint / "tensors"))

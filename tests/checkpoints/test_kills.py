@@ -2,15 +2,15 @@
 
 import json
 import random
-import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support.running import ROOT, outcome, overrides, read_metrics, run, small_job, write_jsonl
+from tests.support.forking import run_ranks
+from tests.support.running import ROOT, outcome, overrides, read_metrics, small_job, write_jsonl
 
 # About how often each place is passed in a step.
-CALLS = {"rollout": 12, "update": 2, "sync": 80, "save": 100, "commit": 13, "log": 1}
+CALLS = {"rollout": 12, "update": 2, "sync": 80, "save": 100, "commit": 13, "log": 2}
 RECIPES = {
     "grpo": dict(
         algorithm__kl_coef=0.1, train__schedule="cosine", train__warmup_steps=2, model__dtype="bfloat16"
@@ -60,7 +60,7 @@ def test_a_run_killed_at_seeded_points_ends_bit_identical(models, tmp_path, reci
         (recipe, deaths, overrides(settings | {"run.dir": tmp_path / name}))
         for name, deaths in (("whole", []), ("killed", points))
     ]
-    output = run([sys.executable, "-m", "tests.support.kills", json.dumps(jobs)]).stdout
+    output = run_ranks(1, "tests.support.kills", json.dumps(jobs)).stdout
     assert output.count("Resuming after step") >= kills - 1
     assert outcome(tmp_path / "killed") == outcome(tmp_path / "whole")
     assert [step["step"] for step in read_metrics(tmp_path / "killed")] == list(range(steps + 1))

@@ -4,7 +4,8 @@ import pytest
 
 from megarl.cli.main import main
 from tests.support import oracle
-from tests.support.running import overrides, read_metrics, run, torchrun
+from tests.support.forking import run_ranks
+from tests.support.running import overrides, read_metrics
 
 pytestmark = pytest.mark.layout
 
@@ -30,7 +31,7 @@ def test_actor_critic_and_optimizers_carry_over(models, tmp_path, kind, layouts)
     settings |= {"train.lr": 0.003, "train.eps": 0.003, "critic.lr": 0.003, "train.epochs": 2}
     for step, (ranks, layout) in enumerate(layouts, 1):
         here = settings | {"train.steps": step} | {f"parallel.{key}": size for key, size in layout.items()}
-        run([*torchrun(ranks), "-m", "megarl.recipes.ppo", *overrides(here)])
+        run_ranks(ranks, "megarl.recipes.ppo", *overrides(here))
     expected = oracle.train(models[kind], files, 1.0, 0.003, 0.003, estimator="gae", epochs=2)
     for actual, wanted in zip(read_metrics(tmp_path / "run"), expected.metrics, strict=True):
         assert {key: actual[key] for key in wanted} == pytest.approx(wanted, rel=1e-5, abs=1e-6)

@@ -14,8 +14,9 @@ import transformers
 
 import megarl
 from megarl.checkpoints import folders
+from megarl.checkpoints.parts import Parts
 from megarl.cli.main import main
-from megarl.config import TrainConfig
+from megarl.workers.config import TrainConfig
 from megarl.workers.schedule import learning_rate
 from tests.support import oracle
 from tests.support.running import outcome, small_job, train_here, write_jsonl
@@ -154,7 +155,8 @@ def test_with_one_kept_and_each_write_failing_in_turn_a_whole_checkpoint_remains
     train_here(settings)
     root = tmp_path / "run/checkpoints"
     with megarl.Run(megarl.load_config([str(tmp_path / "run/config.yaml")])) as run:
-        parts = {"actor": megarl.Actor(run.source, run.config.model, run.config.train, run.mesh)}
+        parts = Parts({"actor": megarl.Actor(run.source, run.config.model, run.config.train, run.mesh)})
+        checkpoints = run._steps._checkpoints
         for failing in count(1):
             calls = count(1)
 
@@ -176,8 +178,8 @@ def test_with_one_kept_and_each_write_failing_in_turn_a_whole_checkpoint_remains
                 ):
                     patch.setattr(module, name, fallible(getattr(module, name)))
                 with contextlib.suppress(OSError):
-                    run._checkpoints.save(1 + failing, parts)
-                    run._checkpoints.wait()
+                    checkpoints.save(1 + failing, parts)
+                    checkpoints.wait()
             assert folders.damage(folders.list_checkpoints(root)[0]) is None
             if next(calls) <= failing:
                 break

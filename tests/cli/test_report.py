@@ -11,10 +11,12 @@ from playwright.sync_api import expect, sync_playwright
 
 from megarl.cli.report import selection, write_report
 from megarl.errors import UserError
-from megarl.tracking.trajectories import CsvLogger, JsonlLogger
+from megarl.samples import Trajectory
+from megarl.tracking.files import write_trajectories
 from tests.support.running import read_metrics, run, small_job, train_here, write_jsonl
+from tests.support.simulated import SimulatedRank
 
-LOGGERS = pytest.mark.parametrize("logger", [CsvLogger, JsonlLogger])
+LOGGERS = pytest.mark.parametrize("logger", ["csv", "jsonl"])
 MARKUP = "</script><!--<script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">$data"
 
 
@@ -26,21 +28,15 @@ def make_run(folder, rows=None, status="finished"):
     return folder
 
 
-def log(folder, step, responses, rewards=None, *, logger=CsvLogger, split="train", prompt="a question"):
+def log(folder, step, responses, rewards=None, *, logger="csv", split="train", prompt="a question"):
     """Groups of two. An episode without a reward has timed out."""
     rewards = rewards or [1.0] * len(responses)
-    ids = range(len(responses))
-    logger(folder / "trajectories").log(
-        step,
-        [prompt] * len(ids),
-        responses,
-        rewards,
-        split,
-        group_id=[n // 2 for n in ids],
-        episode_id=list(ids),
-        source=["sums"] * len(ids),
-        dropped=["timeout" if reward is None else None for reward in rewards],
-    )
+    episodes = [
+        Trajectory(n // 2, n, "sums", prompt, response, reward, "timeout" if reward is None else None)
+        for n, (response, reward) in enumerate(zip(responses, rewards, strict=True))
+    ]
+    path = folder / f"trajectories/{split}_{step:06}.{logger}"
+    assert write_trajectories(path, step, episodes, SimulatedRank(0, 1, [])) is None
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megarl import UserError
-from megarl.config import DataConfig
+from megarl.data.config import DataConfig
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.files import find_files
 from megarl.data.rows import MAX_ROW_BYTES
@@ -181,9 +181,9 @@ def test_an_oversized_row_is_refused_without_being_read_to_its_end(load, name):
 
 def test_the_checked_copy_is_reused_until_the_file_changes(load, tmp_path):
     load({"a.jsonl": ROWS})
-    made = (tmp_path / "copy/rows").stat().st_mtime_ns
+    made = (tmp_path / "copy/rows.arrow").stat().st_mtime_ns
     build_dataset([tmp_path / "a.jsonl"], DataConfig(), tmp_path / "copy")
-    assert (tmp_path / "copy/rows").stat().st_mtime_ns == made
+    assert (tmp_path / "copy/rows.arrow").stat().st_mtime_ns == made
     assert [example.row for example in load({"a.jsonl": ROWS[::-1]})] == ROWS[::-1]
 
 

@@ -8,12 +8,13 @@ import torch
 
 import megarl
 from megarl.compat.cpu_matmul import pack
-from megarl.config import ModelConfig, TrainConfig
 from megarl.engines.local import graph
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.local.sampling import sample
 from megarl.engines.protocol import Request, Sampling
+from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
+from megarl.workers.config import TrainConfig
 from tests.support import oracle
 from tests.support.running import small_job, train_here
 from tests.support.tiny import END, EOS, KINDS, make_model
@@ -22,7 +23,7 @@ from tests.support.tiny import END, EOS, KINDS, make_model
 def start(folder, mesh, bucket_mb=1):
     source = Pretrained(str(folder))
     actor = megarl.Actor(source, ModelConfig(dtype="float32", layers="local"), TrainConfig(), mesh)
-    engine = LocalEngine(source, torch.float32, mesh)
+    engine = LocalEngine(source, torch.float32, mesh.job.replicas(range(1), tp=1))
     engine.start()
     for parameter in engine.model.parameters():
         parameter.fill_(math.nan)
@@ -33,7 +34,7 @@ def start(folder, mesh, bucket_mb=1):
 
 def generate(engine, requests):
     async def one(request):
-        with engine.lane():
+        with engine.episode():
             return await engine.generate(request)
 
     async def every():
@@ -111,7 +112,7 @@ def test_tokens_are_drawn_in_proportion_to_their_probability(sampling, shares):
 def test_without_offloading_the_engine_copies_only_the_weights_that_megatron_interleaves(models, mesh):
     source = Pretrained(str(models["llama"]))
     actor = megarl.Actor(source, ModelConfig(dtype="float32", layers="local"), TrainConfig(), mesh)
-    engine = LocalEngine(source, torch.float32, mesh, borrows=True)
+    engine = LocalEngine(source, torch.float32, mesh.job.replicas(range(1), tp=1), borrows=True)
     engine.start()
     engine.prove_sync(weights := actor.weights(1))
     engine.load(weights, 1)

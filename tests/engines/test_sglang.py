@@ -5,14 +5,14 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support import oracle
-from tests.support.processes import descendants, wait_for
-from tests.support.running import ROOT, overrides, read_metrics, run, small_job, torchrun, write_jsonl
+from tests.support.forking import run_ranks
+from tests.support.processes import descendants, left_in_shared_memory, shared_memory, wait_for
+from tests.support.running import ROOT, overrides, read_metrics, small_job, write_jsonl
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +32,10 @@ def job(models, tmp_path_factory):
         rollout__save=True,
         train__steps=4,
     )
-    before = set(Path("/dev/shm").iterdir())
-    command = [*torchrun(4), "-m", "tests.support.observed_sglang", "grpo", "4", *overrides(settings)]
-    output = run(command, env=os.environ | {"MEGARL_TEST_JOB": str(folder)})
-    left = {path for path in set(Path("/dev/shm").iterdir()) - before if "megarl-store" not in path.name}
+    before = shared_memory()
+    arguments, marked = ["grpo", "4", *overrides(settings)], os.environ | {"MEGARL_TEST_JOB": str(folder)}
+    output = run_ranks(4, "tests.support.observed_sglang", *arguments, env=marked)
+    left = left_in_shared_memory(before)
     return dict(folder=folder, run=folder / "run", model=models["llama"], left=left, output=output)
 
 
@@ -115,5 +115,5 @@ def test_a_server_that_cannot_start_is_reported_with_its_own_words(models, tmp_p
     settings = small_job(
         models["qwen2"], tmp_path, rollout__engine="sglang", rollout__sglang_args="--no-such-flag"
     )
-    error = run([sys.executable, "-m", "megarl.recipes.grpo", *overrides(settings)], status=1).stderr
+    error = run_ranks(1, "megarl.recipes.grpo", *overrides(settings), status=1).stderr
     assert "SGLang exited while starting" in error and "--no-such-flag" in error and "Traceback" not in error

@@ -1,6 +1,5 @@
 """What we would say to SGLang, also on GPUs, put to its own parser, schemas and unpickler."""
 
-import asyncio
 import base64
 import json
 import os
@@ -13,8 +12,9 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
-from megarl.config import RolloutConfig
-from megarl.distributed import Layout, open_mesh
+from megarl.concurrency import run_to_end
+from megarl.distributed.layout import Layout
+from megarl.distributed.startup import open_mesh
 from megarl.engines.protocol import Memory, Request, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.sglang.launch import Site, find_python, server_arguments, server_environment
@@ -22,6 +22,7 @@ from megarl.engines.sglang.server import Server
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.transfer import ShardedWeights
+from megarl.rollout.config import RolloutConfig
 from tests.support import oracle
 from tests.support.running import ROOT, run
 
@@ -80,8 +81,11 @@ def requests(models, tmp_path_factory):
     source = Pretrained(str(models["qwen2"]))
     with open_mesh(Layout()) as mesh:
         placement = checkpoint_placement(source.architecture, [0])
-        weights = ShardedWeights(placement, oracle.read_tensors(models["qwen2"]), mesh, 1 << 20)
-        engine = SGLangEngine(source, "float32", RolloutConfig(), tmp_path_factory.mktemp("logs"), mesh)
+        weights = ShardedWeights(
+            placement, oracle.read_tensors(models["qwen2"]), torch.float32, mesh.job, 1 << 20
+        )
+        replicas = mesh.job.replicas(range(1), tp=1)
+        engine = SGLangEngine(source, "float32", RolloutConfig(), tmp_path_factory.mktemp("logs"), replicas)
         engine.server = engine.sender.server = listener = Listener()
         engine.load(weights, 1)
         engine.prove_sync(weights)
@@ -89,7 +93,7 @@ def requests(models, tmp_path_factory):
             engine.release(memory)
             engine.resume(memory)
         for sampling in (Sampling(0.0), Sampling(0.8), Sampling(0.6, 0.95, 20)):
-            asyncio.run(engine.generate(Request((0,), np.array([5, 6]), 8, sampling, 2**63 - 1, True)))
+            run_to_end(engine.generate(Request((0,), np.array([5, 6]), 8, sampling, 2**63 - 1, True)))
     return listener.requests
 
 
@@ -132,11 +136,11 @@ def test_logits_stay_in_float32(answers, site):
 
 
 @pytest.mark.parametrize(("seeded", "sent"), [(None, 7), (True, 7), (False, None)])
-def test_a_request_carries_its_seed_unless_that_is_turned_off(models, mesh, tmp_path, seeded, sent):
+def test_a_request_carries_its_seed_unless_that_is_turned_off(models, replicas, tmp_path, seeded, sent):
     source = Pretrained(str(models["qwen2"]))
-    engine = SGLangEngine(source, "float32", RolloutConfig(seeded=seeded), tmp_path, mesh)
+    engine = SGLangEngine(source, "float32", RolloutConfig(seeded=seeded), tmp_path, replicas)
     engine.server = listener = Listener()
-    asyncio.run(engine.generate(Request((0,), np.array([5, 6]), 8, Sampling(0.8), 7)))
+    run_to_end(engine.generate(Request((0,), np.array([5, 6]), 8, Sampling(0.8), 7)))
     ((_, _, body),) = listener.requests
     assert body["sampling_params"].get("sampling_seed") == sent
 

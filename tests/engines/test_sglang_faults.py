@@ -1,6 +1,5 @@
 """Faults that a real server will not produce on request, injected by a stand-in on loopback."""
 
-import asyncio
 import json
 import threading
 import time
@@ -10,13 +9,15 @@ import pytest
 import torch
 
 import megarl
-from megarl.config import ModelConfig, TrainConfig
+from megarl.concurrency import run_to_end
 from megarl.engines.protocol import EngineLost
 from megarl.engines.sglang.launch import Site, server_environment
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender
 from megarl.errors import RunError
+from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
+from megarl.workers.config import TrainConfig
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -34,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def stand_in(models, mesh, tmp_path):
+def stand_in(models, mesh, replicas, tmp_path):
     source = Pretrained(str(models["llama"]))
     weights = megarl.Actor(source, ModelConfig(dtype="float32", layers="local"), TrainConfig(), mesh).weights(
         1
@@ -43,9 +44,10 @@ def stand_in(models, mesh, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
         sender = WeightSender(
-            source.architecture, Server(http.server_port, "key", tmp_path / "log", 1), mesh, mesh
+            source.architecture, Server(http.server_port, "key", tmp_path / "log", 1), replicas
         )
         yield http, sender, weights
+        sender.server.stop()
         http.shutdown()
 
 
@@ -75,13 +77,13 @@ def test_a_server_that_is_lost_in_a_sync_is_passed_by_and_never_asked_to_generat
     http.replies = {"/begin_weight_update": reply}
     sender.send(weights, 7)
     with pytest.raises(EngineLost, match=message):
-        asyncio.run(sender.server.generate({}, 10))
+        run_to_end(sender.server.generate({}, 10))
 
 
 def test_a_slow_reply_is_waited_for_while_the_server_is_healthy(stand_in):
     http, sender, _ = stand_in
     http.replies = {"/generate": (200, {"delay": 0.8})}
-    assert asyncio.run(sender.server.generate({}, 0.2)) == {"delay": 0.8} and not sender.server.lost
+    assert run_to_end(sender.server.generate({}, 0.2)) == {"delay": 0.8} and not sender.server.lost
 
 
 def test_a_checksum_that_differs_stops_the_run(stand_in):

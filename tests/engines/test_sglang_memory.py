@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from megarl.config import RolloutConfig
 from megarl.engines.protocol import Memory
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.sglang.launch import MemoryBudget
@@ -19,6 +18,7 @@ from megarl.engines.sglang.weights import WeightSender, separate_buckets
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.transfer import ShardedWeights
+from megarl.rollout.config import RolloutConfig
 from tests.support import oracle
 
 
@@ -29,7 +29,12 @@ def model(models, mesh):
         oracle.read_tensors(models["llama"]),
     )
     placement = checkpoint_placement(architecture, [0])
-    return architecture, tensors, placement, ShardedWeights(placement, tensors, mesh, 1 << 14)
+    return (
+        architecture,
+        tensors,
+        placement,
+        ShardedWeights(placement, tensors, torch.float32, mesh.job, 1 << 14),
+    )
 
 
 def test_a_bucket_that_the_server_still_holds_is_never_overwritten(model, mesh):
@@ -59,7 +64,7 @@ def test_a_bucket_is_dropped_before_the_next_is_allocated(model, mesh, monkeypat
 @pytest.mark.parametrize(
     ("lost_at", "handles"), [("/begin_weight_update", 0), ("/update_weights_from_tensor", 1)]
 )
-def test_a_lost_server_is_given_no_further_handles(model, mesh, tmp_path, monkeypatch, lost_at, handles):
+def test_a_lost_server_is_given_no_further_handles(model, replicas, tmp_path, monkeypatch, lost_at, handles):
     class Dying(Server):
         def attempt(self, path, method="POST", **body):
             if path == lost_at:
@@ -70,7 +75,7 @@ def test_a_lost_server_is_given_no_further_handles(model, mesh, tmp_path, monkey
     monkeypatch.setattr(
         "megarl.engines.sglang.weights.ForkingPickler.dumps", lambda it: made.append(it) or b""
     )
-    WeightSender(architecture, Dying(0, "key", tmp_path / "log", 1), mesh, mesh).send(weights, 1)
+    WeightSender(architecture, Dying(0, "key", tmp_path / "log", 1), replicas).send(weights, 1)
     assert len(made) == handles
 
 
@@ -84,10 +89,12 @@ def test_a_restarted_server_gets_the_bytes_that_the_first_had_as_far_as_they_fit
 
 
 @pytest.mark.parametrize("lost", [None, "it died"])
-def test_a_lost_replicas_other_nodes_give_their_memory_back(models, mesh, tmp_path, monkeypatch, lost):
-    engine = SGLangEngine(Pretrained(str(models["llama"])), "float32", RolloutConfig(), tmp_path, mesh)
+def test_a_lost_replicas_other_nodes_give_their_memory_back(models, replicas, tmp_path, monkeypatch, lost):
+    engine = SGLangEngine(Pretrained(str(models["llama"])), "float32", RolloutConfig(), tmp_path, replicas)
     closed = []
-    monkeypatch.setattr("megarl.distributed.HostGroup.broadcast", lambda group, value: lost)  # the leader's
+    monkeypatch.setattr(
+        "megarl.distributed.groups.HostGroup.broadcast", lambda group, value: lost
+    )  # the leader's
     monkeypatch.setattr(engine, "close", lambda: closed.append(True))
     engine.release(Memory.CACHE)
     assert bool(closed) == bool(lost)

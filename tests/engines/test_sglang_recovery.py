@@ -1,11 +1,10 @@
 """Real servers are killed and frozen in the middle of a rollout."""
 
 import csv
-from pathlib import Path
 
 import pytest
 
-from tests.support.processes import started
+from tests.support.processes import left_in_shared_memory, shared_memory, started
 from tests.support.running import overrides, read_metrics, small_job, torchrun
 
 # The first episode of steps 2 and 3 on rank 1 waits, with the rollout under way, until the test has struck.
@@ -42,7 +41,7 @@ def test_the_run_outlives_a_killed_server_and_a_frozen_one(models, tmp_path):
         rollout__offload=True,
         **changes,
     )
-    before = set(Path("/dev/shm").iterdir())
+    before = shared_memory()
     with started([*torchrun(2), "-m", "megarl.recipes.stepwise", *overrides(settings)], tmp_path) as job:
         for step, strike in ((2, "kill"), (3, "suspend")):
             job.until((tmp_path / f"waiting-{step}").exists)
@@ -66,4 +65,4 @@ def test_the_run_outlives_a_killed_server_and_a_frozen_one(models, tmp_path):
             assert [int(row["episode_id"]) for row in csv.DictReader(file)] == list(
                 range(16 * step, 16 * step + 16)
             )
-    assert set(Path("/dev/shm").iterdir()) <= before
+    assert not left_in_shared_memory(before)

@@ -7,21 +7,22 @@ import pytest
 import transformers
 
 from megarl import UserError
-from megarl.config import EnvConfig, RewardConfig
+from megarl.columns import REWARDS
+from megarl.concurrency import run_to_end
 from megarl.data.chat import Chat
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion
 from megarl.envs.calculator import calculator
+from megarl.envs.config import EnvConfig
 from megarl.envs.hosted import Environments
-from megarl.envs.task import Feedback
 from megarl.envs.tools import find_calls
+from megarl.rewards.config import RewardConfig
 from megarl.rewards.grader import Grader
-from megarl.rollout.context import Context
-from megarl.rollout.loop import run_to_end
-from megarl.samples import Dropped, Reply
+from megarl.rollout.record import EpisodeRecord
+from megarl.samples import Dropped
 from tests.support import envs
-from tests.support.scripted import ScriptedEngine, make_player
+from tests.support.scripted import ScriptedEngine, make_runner
 from tests.support.tiny import EOS, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -50,12 +51,12 @@ def play(
     name = cls if isinstance(cls, str) else f"tests.support.envs:{cls.__name__}"
     tasks = Environments(EnvConfig(name, args, timeout=timeout), grader)
     limits = dict(max_prompt_tokens=2000, max_context=4000) | (rules or {})
-    player = make_player(ScriptedEngine(answer=answer), tasks, make_tokenizer(template), **limits)
+    runner = make_runner(ScriptedEngine(answer=answer), tasks, make_tokenizer(template), **limits)
 
     async def every():
         question = [{"role": "user", "content": "Q"}]
         return await asyncio.gather(
-            *(player.play(Prompt(n, Example(row, question, ""), n), 0) for n, row in enumerate(rows))
+            *(runner.run(Prompt(n, Example(row, question, ""), n), 0) for n, row in enumerate(rows))
         )
 
     return run_to_end(every())
@@ -88,7 +89,9 @@ def test_turns_that_extend_one_another_are_one_sample_that_keeps_the_sampled_ids
         *spell("ab"),
         EOS,
     ]
-    assert sample.rewards[sample.labels == EOS].tolist() == [turn.reward for turn in episode.turns]
+    assert sample.columns[REWARDS][sample.labels[sample.trained] == EOS].tolist() == [
+        turn.reward for turn in episode.turns
+    ]
     assert trained_contexts(episode) == [turn.prompt.tolist() for turn in episode.turns]
 
 
@@ -303,11 +306,12 @@ def test_results_come_from_the_user_where_the_template_refuses_tool_messages(gra
 
 def test_replies_with_equal_text_keep_their_own_ids_after_a_rewrite():
     asking, saying = {"role": "user", "content": "q"}, {"role": "assistant", "content": "ab"}
-    context = Context(Chat(TOKENIZER), [asking], [])
-    context.extend(Reply("ab", [*spell("ab"), EOS], True), Feedback(0, False, [asking]))
-    rewrite = Feedback(0, False, [asking], context=[saying, asking, saying])
-    context.extend(Reply("ab", [*TOKENIZER.encode("ab"), EOS], True), rewrite)
-    assert "|".join(TOKENIZER.convert_ids_to_tokens(context.ids)).startswith(
+    record = EpisodeRecord(Chat(TOKENIZER))
+    node = record.root
+    for ids in (spell("ab"), TOKENIZER.encode("ab")):
+        node = record.add_reply(record.append(node, [asking]), Completion([*ids, EOS], [], True))
+    rewritten = record.append(record.root, [saying, asking, saying, asking])
+    assert "|".join(TOKENIZER.convert_ids_to_tokens(record.prompt(rewritten))).startswith(
         "a|:|a|b|</s>|u|:|q|</s>|a|:|ab|"
     )
 
@@ -319,6 +323,6 @@ def test_a_sentencepiece_conversation_grows_as_its_tokenizer_would_write_it():
         "{% for m in messages %}{{ '[q]' if m.role == 'user' else ' ' + m.content + '</s>' }}{% endfor %}"
     )
     asking = {"role": "user", "content": "q"}
-    context = Context(Chat(tokenizer, template), [asking], [])
-    context.extend(Reply("h", [9, 2], True), Feedback(0, False, [asking]))
-    assert context.ids.tolist() == tokenizer.encode("[q] h</s>[q]")
+    record = EpisodeRecord(Chat(tokenizer, template))
+    reply = record.add_reply(record.append(record.root, [asking]), Completion([9, 2], [], True))
+    assert record.prompt(record.append(reply, [asking])).tolist() == tokenizer.encode("[q] h</s>[q]")

@@ -126,33 +126,40 @@ def test_the_head_holds_one_chunk_of_logits_however_many_tokens_there_are():
 
 
 @pytest.mark.parametrize("dual", [math.inf, 1.5])
-@pytest.mark.parametrize(("kl_coef", "order"), [(0, 3), (0.3, 1), (0.3, 2), (0.3, 3)])
-def test_the_clipped_loss_and_its_slope_match_fp64(ops, kl_coef, order, dual):
+def test_the_clipped_loss_and_its_slope_match_fp64(ops, dual):
     old, advantages = -randn(1500).abs(), randn(1500, seed=1)
-    logprobs, reference = old + 0.3 * randn(1500, seed=2), old + 0.3 * randn(1500, seed=3)
+    logprobs = old + 0.3 * randn(1500, seed=2)
     advantages[::7] = 0
     exact = logprobs.double().requires_grad_()
-    ratio, gap = (exact - old).exp(), reference - exact
-    plain, kl = ratio * advantages, {1: -gap, 2: gap**2 / 2, 3: gap.exp() - gap - 1}[order]
+    ratio = (exact - old).exp()
+    plain = ratio * advantages
     gain = torch.min(plain, ratio.clamp(0.8, 1.28) * advantages)
     gain = torch.where((advantages < 0) & (ratio > dual), min(dual, 99) * advantages.double(), gain)
-    loss = -gain + kl_coef * kl
-    loss.sum().backward()
+    (-gain).sum().backward()
 
-    terms = ops.clipped_terms(
-        logprobs, old, advantages, reference if kl_coef else None, Clipping(0.8, 1.28, dual), kl_coef, order
-    )
-    close(terms.loss, loss)
+    terms = ops.clipped_terms(logprobs, old, advantages, Clipping(0.8, 1.28, dual))
+    close(terms.loss, -gain)
     close(terms.slope, exact.grad)
-    close(terms.kl, kl * bool(kl_coef))
     assert torch.equal(terms.clipped.bool(), gain != plain)
     assert 0.1 < terms.clipped.mean() < 0.5
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_each_kl_estimator_and_its_slope_match_fp64(ops, order):
+    logprobs = -randn(1500).abs()
+    reference, exact = logprobs + 0.4 * randn(1500, seed=3), logprobs.double().requires_grad_()
+    gap = reference - exact
+    kl = {1: -gap, 2: gap**2 / 2, 3: gap.exp() - gap - 1}[order]
+    kl.sum().backward()
+    terms = ops.kl_terms(logprobs, reference, order)
+    close(terms.kl, kl)
+    close(terms.slope, exact.grad)
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_ratio_that_overflows_is_simply_clipped(ops):
     terms = ops.clipped_terms(
-        torch.zeros(2), torch.full((2,), -200.0), torch.tensor([1.0, 0]), None, Clipping(0.8, 1.2), 0.0, 3
+        torch.zeros(2), torch.full((2,), -200.0), torch.tensor([1.0, 0]), Clipping(0.8, 1.2)
     )
     close(terms.loss, [-1.2, 0])
     close(terms.slope, [0, 0])

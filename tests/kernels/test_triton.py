@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.running import run
+from tests.support.running import ROOT, run
 
 INTERPRETED = {"TRITON_INTERPRET": "1"}
 SELF_CHECK = """
@@ -43,8 +43,9 @@ def test_the_start_up_check_finds_kernels_equal_to_twins_and_names_a_broken_one(
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+def compiled():
+    """Triton keys its cache by the source and the compiler, so it can be kept between runs."""
+    environment = os.environ | {"TRITON_CACHE_DIR": str(ROOT / "build/triton")}
     return json.loads(run([sys.executable, "-m", "tests.support.compile_kernels"], env=environment).stdout)
 
 

@@ -7,9 +7,8 @@ from safetensors.torch import load_file, save_file
 
 import megarl.models.pretrained
 from megarl import UserError
-from megarl.config import RolloutConfig
-from megarl.distributed import Layout
-from megarl.models.architecture import longest_context, parse_config, rotary_frequencies
+from megarl.distributed.layout import Layout
+from megarl.models.families import read_architecture
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
@@ -28,12 +27,14 @@ LLAMA = dict(model_type="llama", hidden_size=8, num_attention_heads=2)
     ],
 )
 def test_rope_theta_is_read_from_the_old_and_the_new_layout(rope):
-    assert rotary_frequencies(parse_config(LLAMA | rope))[0].tolist() == pytest.approx([1, 1 / 20])
+    assert read_architecture(LLAMA | rope).attention.rope.frequencies == pytest.approx([1, 1 / 20])
 
 
 def test_rope_scaling_in_the_old_layout_applies():
-    config = parse_config(LLAMA | {"rope_theta": 400.0, "rope_scaling": {"type": "linear", "factor": 2.0}})
-    assert rotary_frequencies(config)[0].tolist() == pytest.approx([1 / 2, 1 / 40])
+    model = read_architecture(
+        LLAMA | {"rope_theta": 400.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    )
+    assert model.attention.rope.frequencies == pytest.approx([1 / 2, 1 / 40])
 
 
 @pytest.mark.parametrize(
@@ -54,12 +55,12 @@ def test_rope_scaling_in_the_old_layout_applies():
 )
 def test_what_is_not_implemented_is_refused_by_name(change, named):
     with pytest.raises(UserError, match=named):
-        parse_config(LLAMA | {"rope_theta": 1e4} | change)
+        read_architecture(LLAMA | {"rope_theta": 1e4} | change)
 
 
 def test_a_sliding_window_that_is_switched_off_is_accepted():
     qwen = {"model_type": "qwen2", "rope_theta": 1e6, "use_sliding_window": False, "sliding_window": 32768}
-    assert parse_config(LLAMA | qwen).sliding_window is None
+    assert read_architecture(LLAMA | qwen).attention.qkv_bias
 
 
 def test_the_stop_ids_include_all_of_the_generation_config(models):
@@ -170,20 +171,20 @@ def test_an_impossible_layout_is_refused_with_those_that_work(smol, layout, mess
 
 def test_an_impossible_engine_layout_is_refused_with_those_that_work(smol):
     with pytest.raises(UserError, match=r"it can be: 1, 3$"):
-        check_engine_layout(smol, RolloutConfig(engine="sglang", tp=2), 6)
+        check_engine_layout(smol, "sglang", 2, 6)
 
 
 def test_what_sglang_would_compute_differently_is_refused_for_it_alone(models):
     model = Pretrained(str(models["mixed_moe"])).architecture
-    check_engine_layout(model, RolloutConfig(engine="local"), 1)
+    check_engine_layout(model, "local", 1, 1)
     with pytest.raises(UserError, match="ignores mlp_only_layers"):
-        check_engine_layout(model, RolloutConfig(engine="sglang"), 1)
+        check_engine_layout(model, "sglang", 1, 1)
 
 
 def test_yarn_lengthens_the_context():
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100}
     config = LLAMA | {"rope_theta": 1e4, "max_position_embeddings": 100}
-    assert [longest_context(parse_config(config | rope)) for rope in ({}, {"rope_scaling": yarn})] == [
+    assert [read_architecture(config | rope).context for rope in ({}, {"rope_scaling": yarn})] == [
         100,
         400,
     ]

@@ -1,8 +1,7 @@
 import pytest
 
-from megarl.distributed import Layout
-from megarl.models.architecture import Architecture
-from megarl.models.families import FAMILIES
+from megarl.distributed.layout import Layout
+from megarl.models.families import read_architecture
 from megarl.models.placement import megatron_placement, stage_layers
 from megarl.models.pretrained import Pretrained
 
@@ -35,7 +34,8 @@ def test_transformer_engine_names_are_those_that_megatron_maps_the_local_ones_to
     ],
 )
 def test_the_last_stage_of_qwen3_8b_gives_up_layers_for_its_head(vocab, pp, vpp, sizes):
-    model = Architecture(FAMILIES["qwen3"], 36, 4096, 32, 8, 128, 12_288, vocab, tied=False)
+    sizes_8b = dict(num_hidden_layers=36, hidden_size=4096, intermediate_size=12_288, num_key_value_heads=8)
+    model = read_architecture(dict(sizes_8b, model_type="qwen3", rope_theta=1e6, vocab_size=vocab))
     stages = stage_layers(model, Layout(pp, pp=pp, vpp=vpp))
     assert list(map(len, stages)) == sizes
     assert [layer for stage in stages for layer in stage] == list(range(36))

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import megarl
 from megarl.cli.main import main
-from megarl.config.validation import walk
+from megarl.keys import walk
 from tests.support import oracle
 from tests.support.running import read_metrics
 
@@ -116,3 +116,17 @@ def test_a_copied_loop_starts_as_a_script(project, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *arguments: None)
     runpy.run_path("loops/ppo.py", run_name="__main__")
     assert (project / "run/status").read_text() == "finished\n"
+
+
+def test_a_key_that_the_checkpoint_predates_counts_as_its_default_and_a_copied_loop_honours_the_door(project):
+    shutil.copytree(RESULTS / "ppo/checkpoints", project / "run/checkpoints")
+    settings = [resolved_config("ppo", project), "parallel.tp=1", "algorithm.args.scale=2"]
+    with pytest.raises(megarl.UserError, match=r"algorithm.args: {} -> {'scale': 2}"):
+        run_loop("ppo", *settings)
+    (project / "scaled.py").write_text(
+        "def loss(tokens, config):\n    return 0 * tokens.logprobs + config.args['scale']"
+    )
+    run_loop(
+        "ppo", *settings, "algorithm.loss=scaled.py:loss", "run.allow_changes=[algorithm.args,algorithm.loss]"
+    )
+    assert read_metrics("run")[-1]["actor/loss"] == pytest.approx(2)

@@ -5,9 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import megarl
-from megarl.config import ModelConfig, TrainConfig
+from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.export import export_model
+from megarl.workers.config import TrainConfig
 from tests.support import oracle
 from tests.support.tiny import KINDS, make_model
 
@@ -15,7 +16,7 @@ from tests.support.tiny import KINDS, make_model
 def export(model, folder, mesh, **options):
     source = Pretrained(str(model))
     actor = megarl.Actor(source, ModelConfig(dtype="float32", layers="local"), TrainConfig(), mesh)
-    export_model(actor.weights(0.01), source, folder, mesh, **options)
+    export_model(actor.weights(0.01), source, folder, **options)
     return oracle.read_tensors(folder)
 
 

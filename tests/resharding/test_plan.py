@@ -8,10 +8,12 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from megarl.distributed import Layout
+from megarl.distributed.layout import Layout
 from megarl.models import placement
-from megarl.models.architecture import Architecture
-from megarl.models.families import FAMILIES
+from megarl.models.architecture import Architecture, Layer
+from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.experts import ExpertNames, Experts
+from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.layouts import engine_problem, training_problem
 from megarl.models.table import parameter_table
 from megarl.resharding.plan import plan_transfer
@@ -23,13 +25,12 @@ def jobs(draw):
     def pick(*options):
         return draw(st.sampled_from(options))
 
-    family, layers, kv_heads = pick(*FAMILIES.values()), pick(1, 2, 3, 5), pick(1, 2, 3, 4)
-    sparse = frozenset(draw(st.sets(st.integers(0, layers - 1), min_size=1)) if family.experts else ())
-    experts = dict(expert_layers=sparse, experts=pick(2, 4), expert_ffn=12) if sparse else {}
-    heads, vocab = kv_heads * pick(1, 2, 4), pick(5, 64, 101, 200)
-    model = Architecture(
-        family, layers, 3, heads, kv_heads, pick(2, 4), 12, vocab, pick(True, False), **experts
-    )
+    layers, kv_heads, extras = pick(1, 2, 3, 5), pick(1, 2, 3, 4), (pick(True, False), pick(True, False))
+    attention = Attention(3, kv_heads * pick(1, 2, 4), kv_heads, pick(2, 4), None, *extras)
+    experts = Experts(3, 12, pick(2, 4), 2, names=pick(ExpertNames(), ExpertNames("moe", "w1", "w3", "w2")))
+    sparse = draw(st.sets(st.integers(0, layers - 1)))
+    stack = tuple(Layer(attention, experts if n in sparse else DenseMLP(3, 12)) for n in range(layers))
+    model = Architecture(stack, 3, pick(5, 64, 101, 200), pick(True, False), 1e-6, 100)
     world = pick(1, 2, 4, 6, 8, 12)
     sizes = [n for n in (1, 2, 3, 4) if world % n == 0]
     layouts = [
@@ -115,7 +116,7 @@ def test_each_engine_rank_gets_each_of_its_elements_exactly_once(job, te):
     model, layout, engine_tp, nodes, capacity = job
     checkpoint, target = (
         numbered_checkpoint(model),
-        placement.sglang_placement(model, engine_tp, layout.world),
+        placement.sglang_placement(model, engine_tp, range(layout.world)),
     )
     results, _ = simulate(
         placement.megatron_placement(model, layout, te), target, checkpoint, nodes, capacity
@@ -136,16 +137,17 @@ def test_import_then_export_is_the_identity(job, te):
 @given(jobs())
 def test_nothing_moves_between_ranks_when_the_layouts_coincide(job):
     model, layout, tp, nodes, capacity = job
-    assume(tp <= model.kv_heads)  # above that, SGLang repeats the KV heads that Megatron cuts up
+    assume(tp <= model.attention.kv_heads)  # above that, SGLang repeats the KV heads that Megatron cuts up
     source = placement.megatron_placement(model, Layout(layout.world, tp=tp, etp=tp), te=False)
-    target = placement.sglang_placement(model, tp, layout.world)
+    target = placement.sglang_placement(model, tp, range(layout.world))
     assert not simulate(source, target, numbered_checkpoint(model), nodes, capacity)[1]
 
 
 @pytest.mark.parametrize("engine_tp", [1, 2, 4])
 def test_nothing_leaves_a_node_that_holds_a_whole_copy(engine_tp):
-    model, nodes = Architecture(FAMILIES["qwen2"], 2, 8, 4, 2, 2, 12, 101, False), [0] * 4 + [1] * 4
+    layer = Layer(Attention(8, 4, 2, 2, None, qkv_bias=True), DenseMLP(8, 12))
+    model, nodes = Architecture((layer, layer), 8, 101, False, 1e-6, 100), [0] * 4 + [1] * 4
     source = placement.megatron_placement(model, Layout(8, tp=4, etp=4), te=False)
-    target = placement.sglang_placement(model, engine_tp, 8)
+    target = placement.sglang_placement(model, engine_tp, range(8))
     _, traffic = simulate(source, target, numbered_checkpoint(model), nodes, 100)
     assert traffic and all(nodes[sender] == nodes[receiver] for sender, receiver in traffic)

@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from megarl.config import RewardConfig
 from megarl.rewards import exact_match, math_answer
 from megarl.rewards.builtin import follows_format, overlong_penalty
+from megarl.rewards.config import RewardConfig
 from tests.support.running import GSM8K
 
 FILLER = " I hope that helps, and thank you for these 3 questions." * 20

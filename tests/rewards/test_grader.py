@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from megarl import UserError
-from megarl.config import RewardConfig
+from megarl.rewards.config import RewardConfig
 from megarl.rewards.grader import Grader
 from megarl.rewards.signatures import Attempt
 from megarl.samples import Dropped, Unusable

@@ -1,8 +1,8 @@
 import pytest
 
-from megarl.rollout.store import Shelf
+from megarl.rollout.store import SampleFiles
 
 
 @pytest.fixture
-def shelf(tmp_path):
-    return Shelf(tmp_path / "shelf")
+def files(tmp_path):
+    return SampleFiles(tmp_path / "files")

@@ -5,8 +5,9 @@ import pytest
 
 from megarl import UserError
 from megarl.engines.protocol import Completion
-from megarl.rollout.groups import Acceptance, evaluation_metrics, training_metrics
-from tests.support.running import run, torchrun
+from megarl.rollout.groups import Acceptance
+from megarl.rollout.metrics import evaluation_metrics, training_metrics
+from tests.support.forking import run_ranks
 from tests.support.scripted import ScriptedEngine, make_collector
 from tests.support.tiny import make_tokenizer
 
@@ -15,87 +16,87 @@ FILTERED_PER_SAMPLE = Acceptance(varied=True)
 WHOLE, SHORT, EQUAL = [1, 0, 0], [1, 0, None], [1, 1, 1]
 
 
-def trained(groups):
-    return {g.group_id: [info.reward for info in g.samples] for g in groups if g.samples}
+def trained(collected):
+    return {group: [info.reward for info in infos] for group, infos in collected.samples.items() if infos}
 
 
 @pytest.mark.parametrize("acceptance", [GROUP_ESTIMATOR, FILTERED_PER_SAMPLE, Acceptance(True, True)])
-def test_an_incomplete_group_is_replaced_for_a_group_estimator_or_under_filtering(mesh, shelf, acceptance):
-    groups = make_collector(mesh, [SHORT, WHOLE], acceptance).collect(1, 10, shelf)
+def test_an_incomplete_group_is_replaced_for_a_group_estimator_or_under_filtering(mesh, files, acceptance):
+    groups = make_collector(mesh, [SHORT, WHOLE], acceptance).collect(1, 10, files)
     assert trained(groups) == {1: WHOLE}
 
 
-def test_a_per_sample_estimator_keeps_the_usable_part_and_invents_no_score(mesh, shelf):
-    assert trained(make_collector(mesh, [SHORT, WHOLE], PER_SAMPLE).collect(1, 10, shelf)) == {0: [1, 0]}
+def test_a_per_sample_estimator_keeps_the_usable_part_and_invents_no_score(mesh, files):
+    assert trained(make_collector(mesh, [SHORT, WHOLE], PER_SAMPLE).collect(1, 10, files)) == {0: [1, 0]}
 
 
-def test_evaluation_keeps_the_usable_part_and_never_refills(mesh, shelf):
+def test_evaluation_keeps_the_usable_part_and_never_refills(mesh, files):
     engine = ScriptedEngine()
-    groups = make_collector(mesh, [SHORT, [None] * 3, [0, 0, 0], WHOLE], EVALUATION, engine).play(
-        range(3), shelf
-    )
-    metrics = evaluation_metrics(groups, 3)
+    collector = make_collector(mesh, [SHORT, [None] * 3, [0, 0, 0], WHOLE], EVALUATION, engine)
+    metrics = evaluation_metrics(collector.run(range(3), None).own, 3, mesh)
     assert len(engine.requests) == 9
     assert (metrics["eval/mean"], metrics["eval/pass@3"], metrics["eval/length"]) == (0.2, 0.5, 2)
     assert metrics["eval/dropped/unscorable"] == 4
 
 
-def test_a_complete_group_is_kept_and_only_filtering_drops_one_with_equal_scores(mesh, shelf):
-    assert trained(make_collector(mesh, [EQUAL, WHOLE], GROUP_ESTIMATOR).collect(1, 10, shelf)) == {0: EQUAL}
-    assert trained(make_collector(mesh, [EQUAL, WHOLE], Acceptance(True, True)).collect(1, 10, shelf)) == {
+def test_a_complete_group_is_kept_and_only_filtering_drops_one_with_equal_scores(mesh, files):
+    assert trained(make_collector(mesh, [EQUAL, WHOLE], GROUP_ESTIMATOR).collect(1, 10, files)) == {0: EQUAL}
+    assert trained(make_collector(mesh, [EQUAL, WHOLE], Acceptance(True, True)).collect(1, 10, files)) == {
         1: WHOLE
     }
 
 
-def test_dropped_groups_count_in_the_reward_and_each_reason_is_a_metric(mesh, shelf):
+def test_dropped_groups_count_in_the_reward_and_each_reason_is_a_metric(mesh, files):
     texts = ["q", "q", "far too long a prompt for the limit", "q"]
     collector = make_collector(mesh, [SHORT, EQUAL, WHOLE, WHOLE], Acceptance(True, True), texts=texts)
-    metrics = training_metrics(collector.collect(1, 10, shelf))
+    metrics = training_metrics(collector.collect(1, 10, files).own, mesh)
     assert metrics["reward/mean"] == 5 / 8
     dropped = {name.split("/")[-1]: count for name, count in metrics.items() if "dropped" in name and count}
     assert dropped == {"unscorable": 1, "incomplete_group": 1, "equal_scores": 1, "prompt_too_long": 1}
 
 
-def test_the_batch_is_the_first_accepted_groups_and_overshoot_counts_nowhere(mesh, shelf):
+def test_the_batch_is_the_first_accepted_groups_and_overshoot_counts_nowhere(mesh, files):
     engine = ScriptedEngine(delay=lambda request: 0.05 - 0.001 * request.order[0])  # the last finish first
     scores = [SHORT, SHORT, WHOLE, WHOLE, [7, 0, 0], WHOLE, WHOLE, WHOLE]
     collector = make_collector(mesh, scores, GROUP_ESTIMATOR, engine)
-    first = collector.collect(2, 20, shelf)
-    assert len(engine.requests) > 3 * len(first)
-    assert [group.group_id for group in first] == [0, 1, 2, 3]
-    assert training_metrics(first)["reward/mean"] == 0.4
-    shelf.unmap()
-    assert trained(collector.collect(2, 20, shelf)) == {4: [7, 0, 0], 5: WHOLE}
+    first = collector.collect(2, 20, files)
+    assert len(engine.requests) > 3 * len(first.own)
+    assert [group.group_id for group in first.own] == [0, 1, 2, 3]
+    assert training_metrics(first.own, mesh)["reward/mean"] == 0.4
+    files.unmap()
+    assert trained(collector.collect(2, 20, files)) == {4: [7, 0, 0], 5: WHOLE}
 
 
-def test_refilling_ends_in_an_error_that_gives_the_reasons(mesh, shelf):
+def test_refilling_ends_in_an_error_that_gives_the_reasons(mesh, files):
     with pytest.raises(UserError, match=r"only 0 of 7 prompts .* 7 equal_scores.*rollout\.max_refill"):
-        make_collector(mesh, [EQUAL], Acceptance(varied=True)).collect(2, 7, shelf)
+        make_collector(mesh, [EQUAL], Acceptance(varied=True)).collect(2, 7, files)
 
 
 @pytest.mark.parametrize("lockstep", [False, True])
-def test_no_more_episodes_run_at_once_than_allowed(mesh, shelf, lockstep):
+def test_no_more_episodes_run_at_once_than_allowed(mesh, files, lockstep):
     engine = ScriptedEngine(lockstep=lockstep, delay=lambda request: 0.01)
-    make_collector(mesh, [WHOLE], PER_SAMPLE, engine, concurrency=7).collect(5, 5, shelf)
+    make_collector(mesh, [WHOLE], PER_SAMPLE, engine, concurrency=7).collect(5, 5, files)
     assert engine.most_at_once == 6
 
 
-def test_what_ranks_exchange_does_not_grow_with_the_length_of_responses(mesh, shelf):
+def test_what_ranks_exchange_does_not_grow_with_the_length_of_responses(mesh, files):
     def exchanged(length):
         ids = make_tokenizer().encode("1" * length)
         engine = ScriptedEngine(answer=lambda request: Completion(ids, [-1.0] * length, False))
-        return len(pickle.dumps(make_collector(mesh, [WHOLE], PER_SAMPLE, engine).play(range(4), shelf)))
+        return len(
+            pickle.dumps(make_collector(mesh, [WHOLE], PER_SAMPLE, engine).run(range(4), files).samples)
+        )
 
     assert exchanged(300) == exchanged(30_000)
 
 
-def test_requests_get_distinct_seeds_that_do_not_depend_on_the_replicas(mesh, shelf, tmp_path):
+def test_requests_get_distinct_seeds_that_do_not_depend_on_the_replicas(mesh, files, tmp_path):
     engine = ScriptedEngine()
-    make_collector(mesh, [WHOLE] * 4, PER_SAMPLE, engine).collect(12, 12, shelf)  # three epochs
+    make_collector(mesh, [WHOLE] * 4, PER_SAMPLE, engine).collect(12, 12, files)  # three epochs
     alone = {str(request.order): request.seed for request in engine.requests}
     assert len(set(alone.values())) == 36
 
-    run([*torchrun(2), "-m", "tests.support.two_replicas", tmp_path])
+    run_ranks(2, "tests.support.two_replicas", tmp_path)
     slow, fast = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     for mode in ("shares", "claims"):
         assert slow[mode] | fast[mode] == alone

@@ -4,19 +4,20 @@ import math
 import pytest
 
 from megarl import UserError
+from megarl.columns import REWARDS, ROLLOUT_LOGPROBS
 from megarl.engines.protocol import Completion
 from megarl.samples import Dropped
-from tests.support.scripted import ScriptedEngine, make_player, make_prompts
+from tests.support.scripted import ScriptedEngine, make_prompts, make_runner
 from tests.support.tiny import EOS, make_tokenizer
 
 ZERO, A, B, X, Y, Z = make_tokenizer().convert_tokens_to_ids(list("0abxyz"))
 
 
 def play(completion, **options):
-    player = make_player(
+    runner = make_runner(
         ScriptedEngine(answer=lambda request: completion), tokenizer=make_tokenizer(None), **options
     )
-    return asyncio.run(player.play(make_prompts([[0.25]], ["xyz"])[0], 0))
+    return asyncio.run(runner.run(make_prompts([[0.25]], ["xyz"])[0], 0))
 
 
 def test_a_prompt_of_3_and_a_response_of_2_train_outputs_2_and_3_with_the_eos_that_equals_pad():
@@ -24,8 +25,8 @@ def test_a_prompt_of_3_and_a_response_of_2_train_outputs_2_and_3_with_the_eos_th
     (sample,) = play(Completion([ZERO, EOS], [-1.0, -2.0], finished=True)).samples()
     assert sample.input_ids.tolist() == [X, Y, Z, ZERO]
     assert sample.labels.tolist() == [-100, -100, ZERO, EOS]
-    assert sample.rollout_logprobs.tolist() == [0, 0, -1, -2]
-    assert sample.rewards.tolist() == [0, 0, 0, 0.25]
+    assert sample.columns[ROLLOUT_LOGPROBS].tolist() == [-1, -2]
+    assert sample.columns[REWARDS].tolist() == [0, 0.25]
 
 
 def test_sampled_tokens_are_trained_as_they_were_sampled():
@@ -50,8 +51,8 @@ def test_a_faulty_completion_makes_the_episode_unusable(completion, reason):
 
 def test_a_reply_is_limited_to_the_room_left_in_the_context():
     engine = ScriptedEngine()
-    player = make_player(engine, tokenizer=make_tokenizer(None), max_context=5)
-    asyncio.run(player.play(make_prompts([[0]], ["xyz"])[0], 0))
+    runner = make_runner(engine, tokenizer=make_tokenizer(None), max_context=5)
+    asyncio.run(runner.run(make_prompts([[0]], ["xyz"])[0], 0))
     assert engine.requests[0].max_new_tokens == 2
 
 

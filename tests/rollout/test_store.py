@@ -16,43 +16,45 @@ from megarl.tracking.tracker import Tracker
 from tests.support import oracle
 from tests.support.running import run, small_job, train_here
 
-SAMPLE = Sample(0, 5, 0, *np.array([[1, 2], [-100, 3]], np.int32), *np.array([[0, -1], [0, 1]], np.float32))
+SAMPLE = Sample(0, 5, 0, *np.array([[1, 2], [-100, 3]], np.int32))
 KILLED_RUN = """
 import os, pathlib, sys
-from megarl.distributed import Layout, open_mesh
+from megarl.distributed.layout import Layout
+from megarl.distributed.startup import open_mesh
 from megarl.rollout.store import open_store
-with open_mesh(Layout()) as mesh, open_store(sys.argv[1], pathlib.Path(), mesh):
+with open_mesh(Layout()) as mesh, open_store(sys.argv[1], pathlib.Path(), mesh.job):
     os.kill(os.getpid(), 9)
 """
 
 
-def test_metadata_that_points_at_no_payload_is_refused(shelf):
-    ((info,),) = shelf.write_samples("a", [[SAMPLE]])
-    assert shelf.read_samples([info])[0].labels.tolist() == [-100, 3]
+def test_metadata_that_points_at_no_payload_is_refused(files):
+    ((info,),) = files.write("a", [[SAMPLE]])
+    read = files.rollout([info], 1.0).read
+    assert read([info])[0].labels.tolist() == [-100, 3]
     for change in (dict(file="absent.arrow"), dict(row=1), dict(row=-1), dict(episode_id=6), dict(length=3)):
         with pytest.raises(RunError, match="the store"):
-            shelf.read_samples([dataclasses.replace(info, **change)])
+            read([dataclasses.replace(info, **change)])
 
 
-def test_a_full_disk_is_a_clear_error(shelf, tmp_path):
-    (tmp_path / "shelf").mkdir()
-    (tmp_path / "shelf/samples-a.arrow").symlink_to("/dev/full")
+def test_a_full_disk_is_a_clear_error(files, tmp_path):
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/samples-a.arrow").symlink_to("/dev/full")
     with pytest.raises(UserError, match=r"no room for .*--shm-size.*rollout\.store"):
-        shelf.write_samples("a", [[SAMPLE]])
+        files.write("a", [[SAMPLE]])
 
 
 def test_a_killed_run_leaves_nothing_after_the_next_start_which_spares_a_live_one(mesh, tmp_path):
-    with open_store(str(tmp_path), tmp_path, mesh) as live:
+    with open_store(str(tmp_path), tmp_path, mesh.job) as live:
         run([sys.executable, "-c", KILLED_RUN, tmp_path], status=-signal.SIGKILL)
         assert len(list(tmp_path.iterdir())) == 2
-        with open_store(str(tmp_path), tmp_path, mesh) as new:
+        with open_store(str(tmp_path), tmp_path, mesh.job) as new:
             assert set(tmp_path.iterdir()) == {live.root, new.root}
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("case", ["train_and_evaluate", "dropped_groups", "replay", "exception"])
 def test_the_store_is_empty_again(models, tmp_path, monkeypatch, case):
-    store, left, update, log = tmp_path / "store", [], megarl.Actor.update, Tracker.log_metrics
+    store, left, update, log = tmp_path / "store", [], megarl.Actor.learn, Tracker.log_metrics
     settings = small_job(models["llama"], tmp_path, rollout__store=store)
     if case == "replay":
         oracle.write_rollouts(tmp_path / "saved", oracle.random_rows(0), oracle.random_rows(1))
@@ -70,7 +72,7 @@ def test_the_store_is_empty_again(models, tmp_path, monkeypatch, case):
             raise RunError("injected")
         return update(*arguments)
 
-    monkeypatch.setattr(megarl.Actor, "update", checked_update)
+    monkeypatch.setattr(megarl.Actor, "learn", checked_update)
     monkeypatch.setattr(
         "megarl.tracking.tracker.Tracker.log_metrics",
         lambda *a: left.append(list(store.glob("*/*/"))) or log(*a),

@@ -1,27 +1,28 @@
 """A batch made straight from rows in the format of saved rollouts, with no model."""
 
 import tempfile
-from itertools import groupby
 from pathlib import Path
 
-import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import megarl
 from megarl.batching.batch import build_batch
 from megarl.batching.plan import Limits
-from megarl.rollout.store import Shelf
-from megarl.samples import Sample, SampleIndex
+from megarl.rollout.saved import load_rollout
+from megarl.rollout.store import SampleFiles
+
+
+def store_groups(groups, folder, temperature=1.0, label=""):
+    files = SampleFiles(Path(folder))
+    return files.rollout([info for group in files.write(label, groups) for info in group], temperature)
 
 
 def make_batch(rows, mesh):
-    samples = [
-        Sample(**{k: np.array(v) if isinstance(v, list) else v for k, v in row.items()}) for row in rows
-    ]
     with tempfile.TemporaryDirectory() as folder:
-        shelf = Shelf(Path(folder))
-        groups = shelf.write_samples("", [list(same) for _, same in groupby(samples, lambda s: s.group_id)])
-        index = SampleIndex([info for group in groups for info in group])
-        return build_batch(index, shelf.read_samples, 1.0, Limits(mesh.layout.dp, 4096), mesh)
+        pq.write_table(pa.Table.from_pylist(rows), saved := Path(folder, "saved.parquet"))
+        rollout = store_groups(load_rollout(saved, vocab=1000).groups, folder)
+        return build_batch(rollout, Limits(mesh.layout.dp, 4096), mesh)
 
 
 def make_algorithm(**settings):

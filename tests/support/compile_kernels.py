@@ -54,11 +54,11 @@ def record_launches():
         triton_ops.rotate(states, x, x, 1.0)
         triton_ops.attend_to_cache(states, cache, cache, ids)
     for optional in (None, x):
-        triton_ops.clipped_terms(x, x, x, optional, Clipping(0.8, 1.2), 0.1, 3)
         triton_ops.gae(x, optional, ids, 0.9, 0.8)
         triton_ops.group_advantages(x, ids, None if optional is None else 1e-6)
-    for order in (1, 2):
-        triton_ops.clipped_terms(x, x, x, x, Clipping(0.8, 1.2), 0.1, order)
+    triton_ops.clipped_terms(x, x, x, Clipping(0.8, 1.2))
+    for order in (1, 2, 3):
+        triton_ops.kl_terms(x, x, order)
     return launches
 
 

@@ -20,7 +20,7 @@ PLACES = {
     "sync": "megarl.resharding.transfer.view",
     "save": "megarl.compat.dist_checkpoint.serialise",
     "commit": "megarl.checkpoints.folders.sync",
-    "log": "megarl.trainer.run.check_gap",
+    "log": "megarl.trainer.steps._is_due",
 }
 
 
@@ -29,8 +29,8 @@ def arm(place, step, call):
     module = importlib.import_module(module)
     real, calls = getattr(module, name), count(1)
 
-    begun, seed_step = [], megarl.trainer.run.seed_step
-    megarl.trainer.run.seed_step = lambda seed, number: begun.append(number) or seed_step(seed, number)
+    begun, seed_step = [], megarl.trainer.steps.seed_step
+    megarl.trainer.steps.seed_step = lambda seed, number: begun.append(number) or seed_step(seed, number)
 
     def deadly(*args, **kwargs):
         if max(begun, default=0) >= step and next(calls) == call:

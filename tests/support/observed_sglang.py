@@ -1,6 +1,5 @@
 """A recipe with its calls to SGLang written down, and with the sync left out at one step."""
 
-import asyncio
 import json
 import os
 import runpy
@@ -8,6 +7,7 @@ import sys
 from pathlib import Path
 
 import megarl
+from megarl.concurrency import run_to_end
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.sglang.server import Server
 from megarl.rollout.collector import Collector
@@ -18,7 +18,7 @@ arguments = sys.argv[1:]
 folder, rank = Path(megarl.load_config(arguments).run.dir), os.environ["RANK"]
 calls = []
 real_collect = Collector.collect
-real_request, real_load, real_steps = Server._request, SGLangEngine.load, megarl.Run.steps
+real_request, real_load, real_steps = Server.request, SGLangEngine.load, megarl.Run.steps
 
 
 async def request(self, path, body):
@@ -29,12 +29,10 @@ async def request(self, path, body):
 
 
 def load(self, weights, version):
-    if version != stale_step:
+    if version + 1 != stale_step:
         real_load(self, weights, version)
     if self.server:
-        ranks = asyncio.run(real_request(self.server, "/weights_checker", {"action": "raw_checksum"}))[
-            "ranks"
-        ]
+        ranks = run_to_end(real_request(self.server, "/weights_checker", {"action": "raw_checksum"}))["ranks"]
         (folder / f"checksums-{rank}.json").write_text(json.dumps([each["checksums"] for each in ranks]))
 
 
@@ -47,11 +45,11 @@ def steps(self, rollouts, **parts):
 def collect(self, *arguments):
     with Collectives() as collectives:
         groups = real_collect(self, *arguments)
-    on_host = {group.group_name == self._mesh.group.group_name for group in collectives.groups}
+    on_host = {group.group_name == self._job.group.group_name for group in collectives.groups}
     (folder / f"on-host-{rank}.json").write_text(json.dumps(list(on_host)))
     return groups
 
 
-Server._request, SGLangEngine.load, megarl.Run.steps, Collector.collect = request, load, steps, collect
+Server.request, SGLangEngine.load, megarl.Run.steps, Collector.collect = request, load, steps, collect
 runpy.run_module(f"megarl.recipes.{recipe}", run_name="__main__")
 (folder / f"calls-{rank}.json").write_text(json.dumps(calls))

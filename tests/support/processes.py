@@ -4,6 +4,7 @@ import os
 import subprocess
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 
@@ -69,3 +70,14 @@ def started(command, folder):
         for survivor in descendants(str(folder)):
             survivor.kill()
         process.wait()
+
+
+def shared_memory():
+    return set(Path("/dev/shm").iterdir())
+
+
+def left_in_shared_memory(before):
+    """What is new and stays. That of a test on another worker goes when that test ends."""
+    new = shared_memory() - before
+    wait_for(lambda: not new & shared_memory(), 240)
+    return new & shared_memory()

@@ -1,4 +1,4 @@
-"""Under torchrun: trains on saved rollouts for each scenario, and keeps what every rank ends up with."""
+"""On several ranks: trains on saved rollouts for each scenario, and keeps what every rank ends up with."""
 
 import json
 import sys
@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 
 import megarl
-from megarl.distributed import Layout, open_mesh, world_size
+from megarl.distributed.layout import Layout
+from megarl.distributed.startup import open_mesh, world_size
 from megarl.models.placement import Holding, Placement, checkpoint_placement
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.transfer import ShardedWeights
 from megarl.rollout.saved import load_rollout, step_file
-from megarl.rollout.store import Rollout, open_store
-from megarl.samples import SampleIndex
+from megarl.rollout.store import open_store
 from megarl.trainer.resolve import resolve
 
 
@@ -27,7 +27,7 @@ def assemble(model, tensors):
     )
     if isinstance(model, megarl.Critic):
         placements = list(map(without_output_layer, placements))
-    weights = ShardedWeights(placements[0], tensors, mesh, 20_000)
+    weights = ShardedWeights(placements[0], tensors, torch.float32, mesh.job, 20_000)
 
     def fresh(shards):
         return {shard.name: torch.full(shard.shape, torch.nan, dtype=weights.dtype) for shard in shards}
@@ -105,10 +105,10 @@ def play(config, source, mesh, store):
         critic = megarl.Critic(source, config.model, config.train, config.critic, mesh)
         record_gradients(critic, result["critic_gradients"])
     for step in range(1, config.train.steps + 1):
-        with store.shelf(str(step)) as shelf:
-            groups, _ = load_rollout(step_file(Path(config.rollout.replay), step), source.architecture.vocab)
-            infos = [info for each in shelf.write_samples(str(mesh.rank), groups) for info in each]
-            batch = actor.prepare(Rollout(SampleIndex(infos), shelf, config.rollout.temperature), algorithm)
+        with store.files(str(step)) as files:
+            saved = load_rollout(step_file(Path(config.rollout.replay), step), source.architecture.vocab)
+            infos = [info for each in files.write(str(mesh.rank), saved.groups) for info in each]
+            batch = actor.prepare(files.rollout(infos, config.rollout.temperature), algorithm)
         if step == 1:
             result["logits"] = whole_logits(actor, batch)
         result["logprobs"].append(actor.logprobs(batch))
@@ -134,7 +134,7 @@ def main(folder):
             config = resolve(config, source, world_size(), on_cuda=False)
             if mesh is None:
                 mesh = stack.enter_context(open_mesh(Layout.of(config.parallel, world_size())))
-                store = stack.enter_context(open_store(str(folder), folder, mesh))
+                store = stack.enter_context(open_store(str(folder), folder, mesh.job))
             torch.save(play(config, source, mesh, store), folder / f"{name}-{mesh.rank}.pt")
 
 

@@ -9,7 +9,7 @@ from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Sampling
 from megarl.envs.task import Feedback
 from megarl.rollout.collector import Collector
-from megarl.rollout.episode import Player, Rules
+from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
 from megarl.samples import Dropped, Unusable
 from tests.support.tiny import EOS, make_tokenizer
 
@@ -24,7 +24,7 @@ class ScriptedEngine:
         self.requests, self.running, self.most_at_once = [], 0, 0
         self._tokenizer = make_tokenizer()
 
-    def lane(self):
+    def episode(self):
         return nullcontext()
 
     async def generate(self, request):
@@ -55,7 +55,7 @@ class ScriptedTask:
         return Feedback(score, done=True)
 
 
-def make_player(engine, task=ScriptedTask, tokenizer=None, **rules):
+def make_runner(engine, task=ScriptedTask, tokenizer=None, **limits):
     settings = (
         dict(
             group_size=GROUP_SIZE,
@@ -65,10 +65,10 @@ def make_player(engine, task=ScriptedTask, tokenizer=None, **rules):
             vocab=101,
             max_turns=8,
         )
-        | rules
+        | limits
     )
-    return Player(
-        engine, Chat(tokenizer or make_tokenizer()), task, Rules(sampling=Sampling(1.0), **settings)
+    return EpisodeRunner(
+        engine, Chat(tokenizer or make_tokenizer()), task, EpisodeSettings(sampling=Sampling(1.0), **settings)
     )
 
 
@@ -83,10 +83,10 @@ def make_prompts(scores, texts=None):
 
 def make_collector(mesh, scores, acceptance, engine=None, texts=None, concurrency=64):
     return Collector(
-        make_player(engine or ScriptedEngine()),
+        make_runner(engine or ScriptedEngine()),
         make_prompts(scores, texts),
         acceptance,
         concurrency,
-        mesh,
+        mesh.job,
         recover=None,
     )

@@ -1,9 +1,10 @@
-"""Under torchrun with three ranks: two hold [0, 2] and [4, 6], and one holds nothing."""
+"""On three ranks: two hold [0, 2] and [4, 6], and one holds nothing."""
 
 import torch
 
 from megarl.algorithms.experience import Experience
-from megarl.distributed import Layout, open_mesh
+from megarl.distributed.layout import Layout
+from megarl.distributed.startup import open_mesh
 from tests.support.batches import make_batch
 from tests.support.oracle import make_row
 

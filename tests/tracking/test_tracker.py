@@ -6,8 +6,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megarl import UserError, load_config
+from megarl.distributed.startup import open_job
 from megarl.samples import Trajectory
-from megarl.tracking.tracker import Tracker, find_loggers
+from megarl.tracking.tracker import Tracker
+from megarl.tracking.trajectories import TrajectoryLog, find_loggers
 
 RESPONSES = ['=HYPERLINK("x")', " +1", "-2", "@a", 'é, "quoted"\r\nnext', "x" * 100_000]
 EPISODES = [Trajectory(0, n, "set", "ask", text, -0.5, None) for n, text in enumerate(RESPONSES)]
@@ -33,9 +35,11 @@ def configure(folder, *arguments):
 
 
 def log_step(folder, *arguments):
-    with closing(Tracker(configure(folder, *arguments))) as tracker:
-        tracker.log_trajectories(7, "train", EPISODES)
-        tracker.log_trajectories(7, "eval", EPISODES[:1])
+    config = configure(folder, *arguments).log
+    with open_job(1) as job, closing(Tracker(config, folder, {})) as tracker:
+        trajectories = TrajectoryLog(config, folder / "trajectories", job, tracker)
+        trajectories.log(7, "train", EPISODES)
+        trajectories.log(7, "eval", EPISODES[:1])
         tracker.log_metrics(7, {"reward/mean": 0.25})
 
 

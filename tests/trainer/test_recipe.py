@@ -17,7 +17,7 @@ from megarl.engines.local.engine import LocalEngine
 from megarl.errors import RunError
 from megarl.models.pretrained import Pretrained
 from megarl.recipes.grpo.__main__ import train
-from megarl.trainer.directory import lock_directory
+from megarl.trainer.folder import RunFolder
 from tests.support import oracle
 from tests.support.running import overrides, read_metrics, run, small_job, torchrun, train_here
 from tests.support.tiny import END, EOS, TEMPLATE, VOCAB
@@ -113,7 +113,7 @@ def test_without_checkpoints_a_second_run_in_a_folder_keeps_the_first(models, tm
     assert read_metrics(tmp_path / "run/previous/1") == first != read_metrics(tmp_path / "run")
     with pytest.raises(megarl.UserError, match=r"model\.path is an output of the earlier run"):
         train_here(settings | {"model.path": tmp_path / "run/hf"})
-    with lock_directory(tmp_path / "run"), pytest.raises(megarl.UserError, match="another job"):
+    with RunFolder(tmp_path / "run").locked(), pytest.raises(megarl.UserError, match="another job"):
         train_here(settings)
 
 
@@ -158,7 +158,7 @@ def test_under_torchrun_a_mistake_that_one_rank_finds_is_said_once(models, tmp_p
 def test_a_stale_engine_is_warned_about_and_can_stop_the_run(models, tmp_path, monkeypatch, capsys):
     load = LocalEngine.load
     monkeypatch.setattr(
-        LocalEngine, "load", lambda self, weights, version: version > 1 or load(self, weights, 1)
+        LocalEngine, "load", lambda self, weights, version: version > 0 or load(self, weights, 0)
     )
     settings = small_job(models["llama"], tmp_path, train__steps=3, checkpoint__every=0)
     assert len(train_here(settings)) == 3

@@ -2,12 +2,11 @@
 
 import signal
 import time
-from pathlib import Path
 
 import pytest
 
 import megarl
-from tests.support.processes import started
+from tests.support.processes import left_in_shared_memory, shared_memory, started
 from tests.support.running import outcome, overrides, read_metrics, small_job, torchrun, train_here
 
 RECIPE = ["-m", "megarl.recipes.grpo"]
@@ -76,7 +75,7 @@ def endless(models, folder, **changes):
 def test_torchrun_restarts_after_a_killed_rank_which_is_named_and_a_signal_then_stops_it_cleanly(
     models, tmp_path
 ):
-    before = set(Path("/dev/shm").iterdir())
+    before = shared_memory()
     with started([*torchrun(2), "--max-restarts=1", *RECIPE, *endless(models, tmp_path)], tmp_path) as job:
         job.until(lambda: job.steps >= 3)
         job.worker(1).kill()
@@ -96,7 +95,7 @@ def test_torchrun_restarts_after_a_killed_rank_which_is_named_and_a_signal_then_
         and (tmp_path / f"run/checkpoints/step_{steps[-1]:06}").is_dir()
     )
     assert (tmp_path / "run/status").read_text() == "stopped\n"
-    assert set(Path("/dev/shm").iterdir()) <= before
+    assert not left_in_shared_memory(before)
 
 
 @pytest.mark.slow
@@ -104,7 +103,7 @@ def test_torchrun_restarts_after_a_killed_rank_which_is_named_and_a_signal_then_
     ("strike", "message"), [("kill", "rank 0 (process"), ("suspend", "rank 0 has been silent")]
 )
 def test_a_lost_rank_ends_the_job_within_a_minute_and_leaves_nothing(models, tmp_path, strike, message):
-    before = set(Path("/dev/shm").iterdir())
+    before = shared_memory()
     with started(
         [*torchrun(2), *RECIPE, *endless(models, tmp_path, run__heartbeat_timeout=8)], tmp_path
     ) as job:
@@ -112,4 +111,4 @@ def test_a_lost_rank_ends_the_job_within_a_minute_and_leaves_nothing(models, tmp
         getattr(job.worker(0), strike)()
         job.ends(1, seconds=60)
     assert message in job.output and (tmp_path / "run/status").read_text() == "running\n"
-    assert set(Path("/dev/shm").iterdir()) <= before
+    assert not left_in_shared_memory(before)

@@ -12,6 +12,7 @@ from megarl.models.gpt import Stage
 from megarl.models.pretrained import Pretrained
 from megarl.workers.model import ShardedModel
 from megarl.workers.optimizer import Optimizer
+from megarl.workers.packing import BatchPacker
 from tests.support import oracle
 from tests.support.running import small_job, train_here
 from tests.support.tiny import make_model
@@ -149,7 +150,7 @@ def test_a_pack_with_little_in_common_stays_flat(models, tmp_path):
 def test_a_device_that_cannot_share_prefixes_says_so_once_and_packs_flat(
     models, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(megarl.Actor, "_sharing_problem", lambda self: "injected")
+    monkeypatch.setattr(BatchPacker, "_sharing_problem", lambda self: "injected")
     for metrics in train_here(small_job(models["llama"], tmp_path, train__skip_zero_advantage=False)):
         assert metrics["tokens/computed"] == metrics["tokens/total"]
     assert capsys.readouterr().out.count("prefixes are not shared") == 1

@@ -7,13 +7,16 @@ import torch
 
 import megarl
 from megarl.cli.memory import model_state
-from megarl.config import ModelConfig, RolloutConfig, TrainConfig
 from megarl.engines.protocol import Memory
 from megarl.errors import RunError
+from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
+from megarl.rollout.config import RolloutConfig
 from megarl.tracking.timing import Stopwatch
+from megarl.workers.config import TrainConfig
 from megarl.workers.hybrid import HybridEngine
 from tests.support import oracle
+from tests.support.batches import make_batch
 from tests.support.collectives import Collectives
 from tests.support.running import small_job, train_here
 
@@ -63,9 +66,7 @@ def parts(models, mesh):
         "reference": reference.parameter_memory,
     }
     engine = StrictEngine(memories)
-    hybrid = HybridEngine(
-        engine, RolloutConfig(offload=True), actor, [reference.parameter_memory], Stopwatch()
-    )
+    hybrid = HybridEngine(engine, engine, RolloutConfig(offload=True), actor, [reference], Stopwatch())
     return hybrid, engine, actor
 
 
@@ -80,17 +81,29 @@ def test_memory_changes_hands_in_one_order(parts):
     ]
     for version in (1, 2):
         engine.seen.clear()
-        with hybrid.serving():
+        with hybrid.serving(version):
             assert (engine.holding, engine.version) == (set(Memory), version)
+        hybrid.give_back()
         engine.note("train")
         assert engine.seen == [
             ("resume weights", {"parameters"}),
             ("load", {"parameters"}),
             ("resume cache", set()),
             ("release cache", set()),
-            ("release weights", set()),
+            ("release weights", {"parameters"}),
             ("train", set(engine.memories)),
         ]
+
+
+def test_an_engine_that_still_has_the_weights_is_not_sent_them_again_and_a_pass_takes_the_device_back(parts):
+    hybrid, engine, actor = parts
+    hybrid.start()
+    for _ in range(3):
+        with hybrid.serving(1):
+            assert engine.holding == set(Memory)
+    assert [event for event, _ in engine.seen].count("load") == 1
+    actor.logprobs(make_batch(oracle.random_rows(0), actor.mesh))
+    assert not engine.holding and all(memory.resident_bytes for memory in engine.memories.values())
 
 
 def test_what_is_offloaded_is_all_of_the_trainer(parts):
@@ -141,7 +154,7 @@ def test_an_engine_that_is_lost_between_rollouts_restarts_on_an_empty_device(par
     hybrid, engine, _ = parts
     hybrid.start()
     engine.lost, engine.seen = "it died during training", []
-    with hybrid.serving():
+    with hybrid.serving(1):
         assert ("start", set()) in engine.seen
         assert (engine.holding, engine.version) == (set(Memory), 1)
 
@@ -149,7 +162,7 @@ def test_an_engine_that_is_lost_between_rollouts_restarts_on_an_empty_device(par
 def test_a_lost_engine_restarts_on_an_empty_device_and_gets_the_current_weights_up_to_a_limit(parts):
     hybrid, engine, _ = parts
     hybrid.start()
-    with pytest.raises(RunError, match="max_restarts=3: it died"), hybrid.serving():
+    with pytest.raises(RunError, match="max_restarts=3: it died"), hybrid.serving(1):
         for _ in range(4):
             engine.lost, engine.seen = "it died", []
             hybrid.recover()

@@ -1,4 +1,4 @@
-"""The layout never changes the maths: real Megatron under real torchrun against plain transformers."""
+"""The layout never changes the maths: real Megatron on real ranks against plain transformers."""
 
 import json
 from dataclasses import astuple, dataclass, field
@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from megarl.cli.memory import model_state
-from megarl.config import ParallelConfig
-from megarl.distributed import Layout
+from megarl.distributed.config import ParallelConfig
+from megarl.distributed.layout import Layout
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle
-from tests.support.running import overrides, run, torchrun
+from tests.support.forking import run_ranks
+from tests.support.running import overrides
 from tests.support.tiny import VOCAB
 
 pytestmark = pytest.mark.layout
@@ -173,7 +174,7 @@ class Lab:
         described = {name: self._describe(JOBS[job], name) for name in JOBS[job].scenarios}
         (folder / "scenarios.json").write_text(json.dumps(described))
         try:
-            run([*torchrun(JOBS[job].ranks), "-m", "tests.support.scenarios", folder])
+            run_ranks(JOBS[job].ranks, "tests.support.scenarios", folder)
         except AssertionError as failure:
             return str(failure)
 

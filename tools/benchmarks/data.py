@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow.json
 import pyarrow.parquet
 
-from megarl.config import DataConfig
+from megarl.data.config import DataConfig
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.order import PromptOrder
 

@@ -10,8 +10,8 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from megarl.algorithms.config import AlgorithmConfig
 from megarl.algorithms.losses import PolicyTokens, clipped
-from megarl.config import AlgorithmConfig
 from megarl.kernels.head import OutputHead
 
 TEMPERATURE = 0.8
@@ -33,9 +33,7 @@ class Problem:
     def fused(self) -> tuple[Tensor, ...]:
         def loss(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
             old = logprobs.detach()
-            tokens = PolicyTokens(
-                logprobs, entropy, old, old, None, self.advantages[chunk], self.labels[chunk]
-            )
+            tokens = PolicyTokens(logprobs, entropy, {}, None, old, old, None, self.advantages[chunk])
             return clipped(tokens, AlgorithmConfig()).loss.sum() / len(self.labels)
 
         d_weight = torch.zeros_like(self.weight, dtype=torch.float32)

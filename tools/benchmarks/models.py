@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
-from megarl.distributed import local_device
+from megarl.distributed.startup import local_device
 
 Shape = Mapping[str, Any]
 

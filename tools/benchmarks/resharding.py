@@ -15,17 +15,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megarl.distributed import Layout, Mesh, open_mesh, world_size
+from megarl.distributed.layout import Layout
+from megarl.distributed.ranks import Mesh
+from megarl.distributed.startup import open_mesh, world_size
 from megarl.models.architecture import Architecture
-from megarl.models.families import FAMILIES
+from megarl.models.families import read_architecture
 from megarl.models.placement import Placement, megatron_placement, sglang_placement
 from megarl.models.table import parameter_table
 from megarl.resharding.plan import Bucket, plan_transfer
 from megarl.resharding.transfer import ShardedWeights, carve
 
-SMALL = Architecture(FAMILIES["qwen3"], 16, 1024, 16, 8, 128, 3072, 32_000, False)  # 317M parameters
-LARGE = Architecture(
-    FAMILIES["qwen3_moe"], 94, 4096, 64, 4, 128, 12_288, 151_936, False, frozenset(range(94)), 128, 1536
+_QWEN3 = dict(model_type="qwen3", rope_theta=1e6, head_dim=128)
+SMALL = read_architecture(  # 317M parameters
+    _QWEN3
+    | dict(num_hidden_layers=16, hidden_size=1024, intermediate_size=3072, vocab_size=32_000)
+    | dict(num_attention_heads=16, num_key_value_heads=8)
+)
+LARGE = read_architecture(
+    _QWEN3
+    | dict(model_type="qwen3_moe", num_hidden_layers=94, hidden_size=4096, vocab_size=151_936)
+    | dict(num_attention_heads=64, num_key_value_heads=4, num_experts=128, moe_intermediate_size=1536)
 )
 BUCKET_BYTES = 64 << 20
 DTYPE = torch.bfloat16
@@ -111,10 +120,10 @@ def move(layout: Layout, engine_tp: int) -> None:
     with open_mesh(layout) as mesh:
         source, target = (
             megatron_placement(SMALL, layout, te=False),
-            sglang_placement(SMALL, engine_tp, mesh.size),
+            sglang_placement(SMALL, engine_tp, range(mesh.size)),
         )
         own = {s.name: torch.ones(s.shape, dtype=DTYPE, device=mesh.device) for s in source.shards(mesh.rank)}
-        weights = ShardedWeights(source, own, mesh, BUCKET_BYTES)
+        weights = ShardedWeights(source, own, DTYPE, mesh.job, BUCKET_BYTES)
 
         def ours() -> None:
             for _ in weights.stream(target, partial(carve, weights.allocate(target))):
@@ -135,7 +144,10 @@ def move(layout: Layout, engine_tp: int) -> None:
 def plan_large() -> None:
     layout, engine_tp, rank = Layout(512, tp=4, pp=8, ep=16, etp=1, sequence=True), 16, 275
     started = time.perf_counter()
-    source, target = megatron_placement(LARGE, layout, te=True), sglang_placement(LARGE, engine_tp, 512)
+    source, target = (
+        megatron_placement(LARGE, layout, te=True),
+        sglang_placement(LARGE, engine_tp, range(512)),
+    )
     plan = plan_transfer(source, target, rank, [n // 8 for n in range(512)], (512 << 20) // DTYPE.itemsize)
     print(
         f"{layout} to rollout.tp={engine_tp}: rank {rank}'s plan took {time.perf_counter() - started:.1f} s"

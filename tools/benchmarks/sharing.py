@@ -13,10 +13,13 @@ import torch
 
 import megarl
 from megarl.batching.plan import Limits, plan_updates
-from megarl.cli.memory import Job
-from megarl.distributed import Layout, Mesh, open_mesh
+from megarl.cli.memory import MemoryModel
+from megarl.columns import REWARDS, ROLLOUT_LOGPROBS
+from megarl.distributed.layout import Layout
+from megarl.distributed.ranks import Mesh
+from megarl.distributed.startup import open_mesh
 from megarl.models.pretrained import Pretrained
-from megarl.rollout.store import Rollout, Shelf
+from megarl.rollout.store import SampleFiles
 from megarl.samples import IGNORED, Integers, Sample, SampleIndex, SampleInfo
 from megarl.trainer.resolve import resolve
 from tools.benchmarks.workloads import MODEL
@@ -24,8 +27,10 @@ from tools.benchmarks.workloads import MODEL
 
 def sample(episode: int, turn: int, prompt: Integers, reply: Integers, reward: float) -> Sample:
     labels = np.r_[np.full(len(prompt) - 1, IGNORED), reply]
-    rewards = np.r_[np.zeros(len(labels) - 1), reward]
-    return Sample(0, episode, turn, np.r_[prompt, reply[:-1]], labels, np.zeros(len(labels)), rewards)
+    rewards = REWARDS.zeros(len(reply))
+    rewards[-1] = reward
+    columns = {ROLLOUT_LOGPROBS: ROLLOUT_LOGPROBS.zeros(len(reply)), REWARDS: rewards}
+    return Sample(0, episode, turn, np.r_[prompt, reply[:-1]], labels, columns)
 
 
 def one_prompt(prompt: int = 1024, replies: int = 8, reply: int = 128) -> list[Sample]:
@@ -67,8 +72,8 @@ class Bench:
         self._config.train.share_prefixes = share
         actor, algorithm = self.actor, megarl.Algorithm(self._config)
         with tempfile.TemporaryDirectory() as folder, patch.object(actor.optimizer, "step", lambda: 0.0):
-            shelf = Shelf(Path(folder))
-            rollout = Rollout(SampleIndex(shelf.write_samples("", [samples])[0]), shelf, 1.0)
+            files = SampleFiles(Path(folder))
+            rollout = files.rollout(files.write("", [samples])[0], temperature=1.0)
             began = time.perf_counter()
             experience = algorithm.observe(actor.prepare(rollout, algorithm), actor, None)
             metrics = actor.update(experience, algorithm.advantages(experience), algorithm)
@@ -86,9 +91,9 @@ class Bench:
         mesh, config = self.actor.mesh, self._config
         gpu = torch.cuda.mem_get_info()[1] if mesh.device.type == "cuda" else None
         without_engine = replace(config, rollout=replace(config.rollout, replay="anything"))
-        job = Job(self.actor.source.architecture, without_engine, gpu, longest, critic=False)
-        estimate = job.estimate(mesh.layout)
-        return estimate.training - job.margin, estimate.activations
+        memory = MemoryModel(self.actor.source.architecture, without_engine, gpu, longest, critic=False)
+        estimate = memory.estimate(mesh.layout)
+        return estimate.training - memory.margin, estimate.activations
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +14,10 @@ from torch import Tensor
 import megarl
 from megarl.batching.attention import attention_for
 from megarl.batching.selfcheck import check_attention
+from megarl.columns import REWARDS
 from megarl.compat.megatron import supply_missing_extensions
-from megarl.distributed import Layout, open_mesh
+from megarl.distributed.layout import Layout
+from megarl.distributed.startup import open_mesh
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.protocol import Completion, Request, Sampling
 from megarl.kernels.selfcheck import check_kernels
@@ -84,13 +87,17 @@ def _gradients_of_transformers(
 ) -> dict[str, Tensor]:
     """Of the mean over tokens of minus the logprob times the whitened return."""
     model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(device)  # type: ignore[arg-type]
-    returns = np.concatenate([np.full((s.labels != IGNORED).sum(), s.rewards.sum()) for s in samples])
+    returns = np.concatenate(
+        [np.full((s.labels != IGNORED).sum(), s.columns[REWARDS].sum()) for s in samples]
+    )
     for sample in samples:
         logits = model(torch.tensor(sample.input_ids, device=device)[None]).logits[0]
         loss = torch.nn.functional.cross_entropy(
             logits, torch.tensor(sample.labels, device=device), reduction="sum"
         )
-        (loss * (sample.rewards.sum() - returns.mean()) / returns.std(ddof=1) / len(returns)).backward()
+        (
+            loss * (sample.columns[REWARDS].sum() - returns.mean()) / returns.std(ddof=1) / len(returns)
+        ).backward()
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
@@ -99,7 +106,8 @@ def _gradients_of(bench: Bench, like: dict[str, Tensor]) -> Tensor:
     own = {name: parameter.main_grad for name, parameter in actor.parameters.items()}
     found = {name: torch.empty_like(tensor) for name, tensor in like.items()}
     target = transformers_placement(actor.source.architecture, [0])
-    for _ in ShardedWeights(actor.placement, own, actor.mesh, 1 << 30).stream(target, lambda shards: found):
+    gradients = ShardedWeights(actor.placement, own, torch.float32, actor.mesh.job, 1 << 30)
+    for _ in gradients.stream(target, lambda shards: found):
         pass
     return _flat(found)
 
@@ -128,13 +136,14 @@ def decoding(lab: Lab) -> None:
     prompts = np.random.default_rng(0).integers(3, 100, (count, 32))
     requests = [Request((n,), prompts[n], length - n % 3, Sampling(1.0), n) for n in range(count)]
     with open_mesh(Layout()) as mesh:
+        replicas = mesh.job.replicas(range(1), tp=1)
+        assert replicas
         for label, path in (("dense", lab.large()), ("experts", lab.experts())):
-            engine = LocalEngine(Pretrained(path), torch.bfloat16, mesh)
+            engine = LocalEngine(Pretrained(path), torch.bfloat16, replicas)
             engine.start()
             engine.load(Bench(path, mesh, BF16).actor.weights(512), 1)
-            exact = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(
-                lab.device
-            )  # type: ignore[arg-type]
+            exact: Any = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+            exact.to(lab.device)
             for graphs in (False, True)[: 1 + lab.on_cuda]:
                 engine.decoder.uses_graphs, way = graphs, f"{label}, {'graph' if graphs else 'plain'}"
                 engine.decoder.forget()

@@ -10,10 +10,13 @@ from multiprocessing.reduction import ForkingPickler
 
 import torch
 
+from megarl.checkpoints.blocks import learner_blocks
 from megarl.checkpoints.state import TensorWriter
 from megarl.cli.memory import FRAGMENTATION, GIB
 from megarl.compat.device_memory import return_to_driver
-from megarl.distributed import Layout, Mesh, open_mesh
+from megarl.distributed.layout import Layout
+from megarl.distributed.ranks import Mesh
+from megarl.distributed.startup import open_mesh
 from tools.benchmarks.sharing import Bench, one_prompt, relative_error
 from tools.gpu_check.lab import BF16, Lab
 
@@ -47,7 +50,7 @@ def offload(lab: Lab) -> None:
             return (lab.reset_peak() if lab.on_cuda else sum(m.resident_bytes for m in actor.memories)) / GIB
 
         weights, before = _weights(bench), in_use()
-        writer = TensorWriter(lab.folder, {"actor": actor})
+        writer = TensorWriter(lab.folder, learner_blocks("actor", actor), actor.memories)
         for memory in actor.memories:
             memory.offload()
         after, pinned = in_use(), _pinned_gib(lab)

@@ -14,7 +14,8 @@ import transformers
 
 from megarl.batching.attention import Attention, attention_for
 from megarl.batching.forest import Partition, build_forest
-from megarl.distributed import Layout, open_mesh
+from megarl.distributed.layout import Layout
+from megarl.distributed.startup import open_mesh
 from megarl.failures import failure_of
 from megarl.samples import Sample
 from tools.benchmarks.head import Problem, measure

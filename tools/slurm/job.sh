@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What the templates share. One may set `step_options` for srun and a `container` command, and then
 # sources this with its own arguments:
-#   RECIPE [CONFIG.yaml] [key=value ...]
+#   RECIPE|SCRIPT.py [CONFIG.yaml] [key=value ...]
 #
 # MEGARL_PYTHON     the interpreter that has megarl (python)
 # MEGARL_PROCESSES  processes on each node (one a GPU)
@@ -11,15 +11,15 @@
 set -euo pipefail
 
 if (($# == 0)); then
-    echo "usage: sbatch TEMPLATE RECIPE [CONFIG.yaml] [key=value ...]" >&2
+    echo "usage: sbatch TEMPLATE RECIPE|SCRIPT.py [CONFIG.yaml] [key=value ...]" >&2
     exit 2
 fi
 if [[ ${MEGARL_REQUEUE:-0} != [01] ]]; then
     echo "error: MEGARL_REQUEUE must be 0 or 1" >&2
     exit 2
 fi
-recipe=$1
-shift
+program=(-m "megarl.recipes.$1")
+if [[ $1 == *.py ]]; then program=("$1"); fi
 python=${MEGARL_PYTHON:-python}
 declare -a step_options container
 
@@ -37,11 +37,12 @@ on_each_node() {
         --cpu-bind=none --kill-on-bad-exit "${step_options[@]}" "${container[@]}" "$@"
 }
 
-# This also refuses a mistyped key before anything else starts.
+# This runs the program up to its megarl.Run, and so refuses a mistyped key before anything else starts.
 run_dir=$(inside "$python" -c '
 import sys, megarl
+from megarl.trainer.probe import configuration_of
 try:
-    print(megarl.load_config(sys.argv[1:]).run.dir)
+    print(configuration_of(sys.argv[1], sys.argv[2:]).run.dir)
 except megarl.UserError as error:
     sys.exit(f"error: {error}")' "$@" | tail -n 1)
 run_dir=${run_dir/#\~/$HOME}
@@ -109,7 +110,7 @@ on_each_node bash -c "$launcher" megarl "$python" \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${MEGARL_PROCESSES:-gpu}" \
     --rdzv-backend c10d --rdzv-endpoint "${addresses[0]}:$((20000 + SLURM_JOB_ID % 10000))" \
     --rdzv-id "$SLURM_JOB_ID" --max-restarts "${MEGARL_RESTARTS:-2}" \
-    -m "megarl.recipes.$recipe" "$@" &
+    "${program[@]}" "${@:2}" &
 step=$!
 
 requeue() {

@@ -15,8 +15,9 @@ _SPARE_TOKENS = 64
 
 class KVCache:
     def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
-        empty = torch.zeros(2, 0, model.kv_heads, 0, model.head_dim, dtype=dtype, device=device)
-        self.layers = [empty] * model.layers  # keys and values: [2, slots, kv heads, room, head_dim]
+        _, kv_heads, head_dim = model.attention.shape(tp=1)
+        empty = torch.zeros(2, 0, kv_heads, 0, head_dim, dtype=dtype, device=device)
+        self.layers = [empty] * len(model.layers)  # keys and values: [2, slots, kv heads, room, head_dim]
         self.dtype, self.device = dtype, device
         self._slot_of: dict[int, int] = {}  # by episode
         self._tokens: dict[int, Integers] = {}  # by episode: those whose keys and values its slot holds

@@ -38,6 +38,7 @@ class Decoder:
         self.network = Network(source, dtype, device)
         self._source, self._dtype, self._device = source, dtype, device
         self.uses_graphs, self._graphs_checked = device.type == "cuda", False
+        self.interrupted: set[tuple[int, ...]] = set()  # requests, by `order`, to end after the next token
         self.forget()
 
     def forget(self) -> None:
@@ -68,8 +69,12 @@ class Decoder:
                 sequence.tokens.append(token)
                 sequence.logprobs.append(logprob)
                 request, finished = sequence.request, token in self._source.stop_ids
-                if finished or len(sequence.tokens) == request.max_new_tokens:
-                    ended[sequence.number] = Completion(sequence.tokens, sequence.logprobs, finished)
+                is_whole = finished or len(sequence.tokens) == request.max_new_tokens
+                if is_whole or request.order in self.interrupted:
+                    self.interrupted.discard(request.order)
+                    ended[sequence.number] = Completion(
+                        sequence.tokens, sequence.logprobs, finished, interrupted=not is_whole
+                    )
                     self.cache.remember(request.episode, np.append(request.prompt, sequence.tokens)[:-1])
             yield ended
             running = [sequence for sequence in running if sequence.number not in ended]

@@ -1,4 +1,4 @@
-"""This rank's seat in an SGLang replica."""
+"""This rank's part in an SGLang replica."""
 
 import asyncio
 import multiprocessing
@@ -8,14 +8,15 @@ import secrets
 import socket
 from collections import Counter
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from megarl.config import RolloutConfig
-from megarl.distributed import Mesh, node_address
+from megarl.distributed.ranks import Replicas
+from megarl.distributed.startup import node_address
+from megarl.engines.config import EngineConfig
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.engines.sglang.launch import MemoryBudget, Site, find_python, server_arguments, server_environment
 from megarl.engines.sglang.server import Server, clear_leftovers
@@ -27,26 +28,35 @@ from megarl.resharding.transfer import ShardedWeights
 _TAGS = {Memory.WEIGHTS: ["weights"], Memory.CACHE: ["kv_cache", "cuda_graph"]}
 
 
+@dataclass
+class _InFlight:
+    id: str | None = None  # once it is sent; all are equally long, as SGLang aborts by prefix
+    interrupted: bool = False
+
+
 class SGLangEngine:
     """`rollout.tp` consecutive ranks form a replica, and its first rank on each node starts a server."""
 
     lockstep = False
 
-    def __init__(self, source: Pretrained, dtype: str, config: RolloutConfig, logs: Path, mesh: Mesh) -> None:
-        self.leaders = range(0, mesh.size, config.tp)
-        self._source, self._dtype, self._config, self._logs, self._mesh = source, dtype, config, logs, mesh
-        self._replica = mesh.split(config.tp)
+    def __init__(
+        self, source: Pretrained, dtype: str, config: EngineConfig, logs: Path, replicas: Replicas
+    ) -> None:
+        self.leaders = replicas.leaders
+        self._source, self._dtype, self._config, self._logs = source, dtype, config, logs
+        self._replicas, self._replica = replicas, replicas.own
         self._process: Server | None = None  # the one that this rank started
         self.server: Server | None = None  # the one that it leads
-        self.sender = WeightSender(source.architecture, None, self._replica, mesh)
+        self.sender = WeightSender(source.architecture, None, replicas)
         self._prefills: dict[bytes, asyncio.Task[Any]] = {}
+        self._in_flight: dict[tuple[int, ...], _InFlight] = {}  # by the request's `order`
         self._budget = MemoryBudget(config.memory_fraction)
+        self._syncs = 0
 
     def start(self) -> None:
-        mesh = self._mesh
-        # The server fetches shared memory from every seat under multiprocessing's key, so all need the same.
+        # The server fetches shared memory from all its ranks under multiprocessing's key, so they share it.
         process = multiprocessing.current_process()
-        process.authkey = mesh.broadcast(bytes(process.authkey))
+        process.authkey = self._replicas.broadcast(bytes(process.authkey))
         # Each request in flight has a socket, and 1,024 is a common soft limit.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -84,37 +94,60 @@ class SGLangEngine:
 
     def load(self, weights: ShardedWeights, version: int) -> None:
         self.sender.send(weights, version)
-        due = self._config.verify_every and version % self._config.verify_every == 0
-        if due and not any(self._mesh.gather(self.lost)):
+        self._syncs += 1
+        due = self._config.verify_every and self._syncs % self._config.verify_every == 0
+        if due and not self._replicas.first(self.lost):
             self.sender.verify(weights, version)
 
-    def lane(self) -> AbstractContextManager[None]:
+    def episode(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     async def generate(self, request: Request) -> Completion:
         assert self.server, "only a replica's leader generates"
-        prompt, sampling = request.prompt.tolist(), request.sampling
-        if request.shared_prompt:
-            await self._prefill(self.server, request.prompt.tobytes(), prompt)
+        prompt = request.prompt.tolist()
+        flight = self._in_flight[request.order] = _InFlight()
+        try:
+            if request.shared_prompt:
+                await self._prefill(self.server, request.prompt.tobytes(), prompt)
+            if flight.interrupted:
+                return Completion([], [], finished=False, interrupted=True)
+            flight.id = secrets.token_hex(16)
+            body = {
+                "rid": flight.id,
+                "input_ids": prompt,
+                "sampling_params": self._sampling_parameters(request),
+                "return_logprob": True,
+            }
+            reply = await self.server.generate(body, self._config.stall_timeout)
+        finally:
+            del self._in_flight[request.order]
+        ending, token_ids = reply["meta_info"]["finish_reason"], reply["output_ids"]
+        aborted = ending["type"] == "abort" and flight.interrupted
+        if not aborted and ending["type"] not in ("stop", "length"):
+            raise RunError(f"SGLang gave up on a request: {ending}")
+        logprobs = [entry[0] for entry in reply["meta_info"].get("output_token_logprobs", [])]
+        finished = not self._source.stop_ids.isdisjoint(token_ids[-1:])
+        is_whole = finished or len(token_ids) == request.max_new_tokens
+        return Completion(token_ids, logprobs, finished, interrupted=aborted and not is_whole)
+
+    async def interrupt(self, request: Request) -> None:
+        if self.server and (flight := self._in_flight.get(request.order)):
+            flight.interrupted = True
+            if flight.id:
+                await self.server.request("/abort_request", {"rid": flight.id})
+
+    def _sampling_parameters(self, request: Request) -> dict[str, Any]:
         parameters = {
             "max_new_tokens": request.max_new_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "top_k": request.sampling.top_k or -1,
             "stop_token_ids": sorted(self._source.stop_ids),
         }
         # One seed makes the whole batch draw its noise in float64, and sort the vocabulary if it truncates.
         if self._config.seeded is not False:
             parameters["sampling_seed"] = request.seed
-        body = {"input_ids": prompt, "sampling_params": parameters, "return_logprob": True}
-        reply = await self.server.generate(body, self._config.stall_timeout)
-        ending = reply["meta_info"]["finish_reason"]
-        if ending["type"] not in ("stop", "length"):
-            raise RunError(f"SGLang gave up on a request: {ending}")
-        logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
-        return Completion(
-            reply["output_ids"], logprobs, not self._source.stop_ids.isdisjoint(reply["output_ids"][-1:])
-        )
+        return parameters
 
     async def _prefill(self, server: Server, key: bytes, prompt: list[int]) -> None:
         """Caches a prompt once. Requests that arrived together would each compute it."""
@@ -124,10 +157,11 @@ class SGLangEngine:
             self._prefills[key].add_done_callback(lambda _: self._prefills.pop(key))
         await self._prefills[key]
 
-    def _launch(self, config: RolloutConfig, site: Site, key: str) -> None:
+    def _launch(self, config: EngineConfig, site: Site, key: str) -> None:
         python = find_python(config)
         clear_leftovers()
-        self._process = Server(site.port, key, self._logs / f"sglang-{self._mesh.rank}.log", config.timeout)
+        log = self._logs / f"sglang-{self._replicas.job.rank}.log"
+        self._process = Server(site.port, key, log, config.timeout)
         arguments = server_arguments(self._source.folder, self._dtype, config, site, key)
         self._process.start(python, arguments, server_environment(os.environ, python, config.tp, site))
         if site.node == 0:
@@ -136,31 +170,32 @@ class SGLangEngine:
 
     def _memory_fraction(self) -> float:
         """The replica's ranks call this together. SGLang, too, goes by the fullest of their GPUs."""
-        if self._mesh.device.type != "cuda":
+        if self._replicas.device.type != "cuda":
             return self._config.memory_fraction
         self._replica.barrier()  # until the old server has left every GPU
-        free, _ = torch.cuda.mem_get_info(self._mesh.device)
+        free, _ = torch.cuda.mem_get_info(self._replicas.device)
         return self._budget.fraction_of(min(self._replica.gather(free)))
 
     def _site(self) -> Site | None:
         """Where this rank starts a server, if it does."""
-        mesh, replica = self._mesh, self._replica
-        nodes = list(mesh.nodes[mesh.rank - replica.rank :][: replica.size])
-        seats = Counter(nodes)
-        if len(set(seats.values())) > 1:
+        job, replica = self._replicas.job, self._replica
+        leader = job.rank - replica.rank
+        nodes = list(job.nodes[leader : leader + replica.size])
+        ranks_by_node = Counter(nodes)
+        if len(set(ranks_by_node.values())) > 1:
             raise UserError(
                 f"rollout.tp={replica.size} spreads a replica unevenly over nodes; "
                 "make it a divisor or a multiple of the processes on a node"
             )
-        address = node_address() if len(seats) > 1 else "127.0.0.1"
+        address = node_address() if len(ranks_by_node) > 1 else "127.0.0.1"
         with ExitStack() as held:  # until all ranks have chosen, so that no two get the same port
             port, rendezvous_port = (held.enter_context(_bound_socket()).getsockname()[1] for _ in range(2))
-            mesh.barrier()
+            self._replicas.barrier()
         leader_address, rendezvous_port = replica.broadcast((address, rendezvous_port))
         if nodes.index(nodes[replica.rank]) != replica.rank:
             return None
-        node = list(seats).index(nodes[replica.rank])
-        return Site(mesh.device, port, rendezvous_port, address, leader_address, len(seats), node)
+        node = list(ranks_by_node).index(nodes[replica.rank])
+        return Site(job.device, port, rendezvous_port, address, leader_address, len(ranks_by_node), node)
 
 
 def _bound_socket() -> socket.socket:

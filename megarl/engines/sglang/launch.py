@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 
 import megarl.compat
-from megarl.config import RolloutConfig
+from megarl.engines.config import EngineConfig
 from megarl.engines.sglang.installation import VERSION
 from megarl.errors import UserError
 
 COMPAT = Path(megarl.compat.__file__).parent
+KEEP_ALIVE_SECONDS = 86_400  # for which a server keeps an idle connection; its own default is 5
 
 # SGLang refuses requests that come within a few tokens of its context length.
 _CONTEXT_MARGIN = 8
@@ -83,7 +84,7 @@ def check_allocator(environment: Mapping[str, str]) -> None:
             )
 
 
-def find_python(config: RolloutConfig) -> str:
+def find_python(config: EngineConfig) -> str:
     if config.sglang_python:
         if found := shutil.which(os.path.expanduser(config.sglang_python)):
             return found
@@ -103,7 +104,7 @@ def find_python(config: RolloutConfig) -> str:
     )
 
 
-def server_arguments(model: Path, dtype: str, config: RolloutConfig, site: Site, key: str) -> list[str]:
+def server_arguments(model: Path, dtype: str, config: EngineConfig, site: Site, key: str) -> list[str]:
     assert config.max_context
     options: dict[str, object] = {
         "model-path": model,
@@ -143,6 +144,7 @@ def server_environment(inherited: Mapping[str, str], python: str, tp: int, site:
     environment = {name: value for name, value in inherited.items() if not name.startswith(_NOT_INHERITED)}
     environment["SGLANG_HOST_IP"] = site.address  # else it finds one by connecting to a public host
     environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"  # for the margin
+    environment["SGLANG_TIMEOUT_KEEP_ALIVE"] = str(KEEP_ALIVE_SECONDS)
     # It compiles kernels with the `ninja` of its own environment, and warms up by calling itself.
     environment["PATH"] = os.pathsep.join([os.path.dirname(python), inherited.get("PATH", os.defpath)])
     unproxied = inherited.get("no_proxy") or inherited.get("NO_PROXY")

@@ -16,8 +16,9 @@ import aiohttp
 import psutil
 
 from megarl.compat.sglang_launcher import shared_files
+from megarl.concurrency import event_loop
 from megarl.engines.protocol import EngineLost
-from megarl.engines.sglang.launch import COMPAT
+from megarl.engines.sglang.launch import COMPAT, KEEP_ALIVE_SECONDS
 from megarl.errors import RunError
 
 _LOG_LINES_SHOWN = 12
@@ -33,6 +34,7 @@ class Server:
         self._log, self._timeout = log, timeout
         self._process: subprocess.Popen[bytes] | None = None
         self._files: list[Path] = []  # in shared memory
+        self._session: aiohttp.ClientSession | None = None
         self._probe: asyncio.Future[None] | None = None
         self._heard = self._generated = time.monotonic()
         self.lost: str | None = None
@@ -57,7 +59,7 @@ class Server:
         assert self._process
         deadline = time.monotonic() + self._timeout
         while self._process.poll() is None:
-            if asyncio.run(self._healthy(self._timeout)):
+            if event_loop().run_until_complete(self._healthy(self._timeout)):
                 self._files = shared_files(self._members())
                 return
             if time.monotonic() > deadline:
@@ -69,6 +71,7 @@ class Server:
 
     def stop(self) -> None:
         """A server that is frozen or half dead cannot clean up after itself, so this does."""
+        self._close_session()
         if self._process is None:
             return
         members = self._members()
@@ -89,20 +92,20 @@ class Server:
             path.unlink(missing_ok=True)
 
     def call(self, path: str, **body: Any) -> Any:
-        return asyncio.run(self._request(path, body))
+        return event_loop().run_until_complete(self.request(path, body))
 
     def attempt(self, path: str, method: str = "POST", **body: Any) -> Any:
         """None if the server is lost, for callers that other ranks wait for. A refusal still raises."""
         with contextlib.suppress(EngineLost):
-            return asyncio.run(self._request(path, body if method == "POST" else None))
+            return event_loop().run_until_complete(self.request(path, body if method == "POST" else None))
         return None
 
     async def generate(self, body: Mapping[str, Any], patience: float) -> Any:
         """Replies may rightly take long, so a silent server is judged by its health check."""
-        request = asyncio.ensure_future(self._request("/generate", body))
+        request = asyncio.ensure_future(self.request("/generate", body))
         began = time.monotonic()
         try:
-            while not (await asyncio.wait([request], timeout=min(patience / 4, 10)))[0]:
+            while not await _ends_within(request, min(patience / 4, 10)):
                 if time.monotonic() - max(began, self._generated) > self._timeout:
                     raise self._lose(f"has finished no request in rollout.timeout ({self._timeout:g} s)")
                 if time.monotonic() - self._heard > patience / 4 and (not self._probe or self._probe.done()):
@@ -124,7 +127,7 @@ class Server:
             return (await self._exchange("/health", None, seconds))[0] == 200
         return False
 
-    async def _request(self, path: str, body: Mapping[str, Any] | None) -> Any:
+    async def request(self, path: str, body: Mapping[str, Any] | None) -> Any:
         if self.lost:
             raise EngineLost(self.lost)
         try:
@@ -143,13 +146,22 @@ class Server:
     ) -> tuple[int, Any]:
         """POSTs `body`, or GETs."""
         method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(seconds)
-        async with aiohttp.request(
-            method, self._url + path, json=body, headers=self._headers, timeout=timeout
-        ) as response:
+        if self._session is None:
+            # We drop idle connections long before the server would, so none is closed under a request.
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS / 100)
+            self._session = aiohttp.ClientSession(self._url, connector=connector, headers=self._headers)
+        async with self._session.request(method, path, json=body, timeout=timeout) as response:
             text = await response.text()
         if response.status == 200:
             self._heard = time.monotonic()
         return response.status, json.loads(text) if response.content_type == "application/json" else text
+
+    def _close_session(self) -> None:
+        session, self._session = self._session, None
+        if session and event_loop().is_running():
+            self._closing = event_loop().create_task(session.close())
+        elif session:
+            event_loop().run_until_complete(session.close())
 
     def _lose(self, what: str) -> EngineLost:
         self.lost = self.lost or self._describe(what)
@@ -171,6 +183,11 @@ class Server:
             log.seek(max(0, self._log.stat().st_size - 4096))
             ending = log.read().decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
         return "\n  ".join([f"SGLang {what}. {self._log} ends:", *ending])
+
+
+async def _ends_within(task: asyncio.Future[Any], seconds: float) -> bool:
+    await asyncio.wait([task], timeout=seconds)
+    return task.done()
 
 
 def _has_ended(pid: int) -> bool:

@@ -12,7 +12,7 @@ import torch
 import torch.multiprocessing  # teaches ForkingPickler to pass tensors by handle
 from torch import Tensor
 
-from megarl.distributed import HostGroup, Mesh
+from megarl.distributed.ranks import Replicas
 from megarl.engines.sglang.server import Server
 from megarl.errors import RunError, UserError
 from megarl.models.architecture import Architecture
@@ -25,15 +25,15 @@ Checksums = dict[str, str]
 
 
 class WeightSender:
-    """Each rank fills a buffer for its own seat in the replica, and the leader passes on the handles.
+    """Each rank fills a buffer for its own shard of the replica, and the leader passes on the handles.
 
     The direct route sends SGLang's fused shards. The fallback sends whole tensors under their
     Hugging Face names, for SGLang to slice.
     """
 
-    def __init__(self, model: Architecture, server: Server | None, replica: HostGroup, mesh: Mesh) -> None:
-        self._model, self.server, self._replica, self._mesh = model, server, replica, mesh
-        self._placement = sglang_placement(model, replica.size, mesh.layout.world)
+    def __init__(self, model: Architecture, server: Server | None, replicas: Replicas) -> None:
+        self._model, self.server, self._replicas, self._replica = model, server, replicas, replicas.own
+        self._placement = sglang_placement(model, self._replica.size, replicas.ranks)
         self._buffer: Tensor | None = None
         self.direct = True
 
@@ -53,7 +53,7 @@ class WeightSender:
             "their Hugging Face names, which moves more bytes."
         )
         self.direct, self._buffer = False, None
-        self._placement = checkpoint_placement(self._model, range(self._mesh.layout.world))
+        self._placement = checkpoint_placement(self._model, self._replicas.ranks)
         if mismatch := self._restore(initial, 0, from_disk):
             raise RunError(f"weight sync does not work with this SGLang: {mismatch} differs after an update")
 
@@ -64,14 +64,16 @@ class WeightSender:
         else:
             mismatch = self._restore(weights, version, self.checksums())
         if mismatch:
-            raise RunError(f"after weight sync {version}, SGLang's {mismatch} differs from the trainer's")
+            raise RunError(
+                f"after being sent version {version}, SGLang's {mismatch} differs from the trainer's"
+            )
 
     def send(self, weights: ShardedWeights, version: int) -> None:
         server = self.server
         if server:
             server.attempt("/begin_weight_update")
         # torch never frees CUDA memory whose handle is not opened, so a lost server is given none.
-        lost = self._replica.broadcast(server and server.lost)
+        lost = self._replica.broadcast(server.lost if server else None)
         for tensors in self._buckets(weights):
             if lost:
                 continue  # other replicas still need this rank's part of each bucket
@@ -85,19 +87,20 @@ class WeightSender:
                     flush_cache=False,
                 )
             # This also waits: the buffers are in use until the leader has its reply.
-            lost = self._replica.broadcast(server and server.lost)
+            lost = self._replica.broadcast(server.lost if server else None)
         if server:
             server.attempt("/end_weight_update")
             flush_cache(server)
-            if (info := server.attempt("/model_info", "GET")) and (reported := info["weight_version"]) != str(
-                version
-            ):
-                raise RunError(f"SGLang serves weight version {reported} after being sent {version}")
+            info = server.attempt("/model_info", "GET")
+            if info and info["weight_version"] != str(version):
+                raise RunError(
+                    f"SGLang serves weight version {info['weight_version']} after being sent {version}"
+                )
 
     def checksums(self) -> Checksums:
-        """The SHA-256 of each parameter of this rank's seat, as the server has it."""
+        """The SHA-256 of each parameter of this rank's shard, as the server has it."""
         ranks = self.server.call("/weights_checker", action="raw_checksum")["ranks"] if self.server else []
-        return dict(self._replica.gather(ranks)[0][self._replica.rank]["checksums"])
+        return dict(self._replica.broadcast(ranks)[self._replica.rank]["checksums"])
 
     def _restore(self, weights: ShardedWeights, version: int, expected: Checksums) -> str | None:
         if self.server:
@@ -112,11 +115,11 @@ class WeightSender:
     def _first_mismatch(self, found: Checksums, expected: Checksums) -> str | None:
         """The same answer on every rank, so that all take the same route."""
         differing = next((name for name in found if found[name] != expected.get(name)), None)
-        return self._mesh.first(differing)
+        return self._replicas.first(differing)
 
     def _buckets(self, weights: ShardedWeights) -> Iterator[Tensors]:
-        if self._mesh.device.type == "cuda":
-            return separate_buckets(weights, self._placement, self._mesh.device)
+        if self._replicas.device.type == "cuda":
+            return separate_buckets(weights, self._placement, self._replicas.device)
         return weights.stream(self._placement, partial(carve, self._shared_buffer(weights)))
 
     def _shared_buffer(self, weights: ShardedWeights) -> Tensor:
@@ -131,7 +134,7 @@ class WeightSender:
         return self._buffer
 
     def _handle(self, tensors: Tensors) -> str:
-        if self._mesh.device.type == "cuda":
+        if self._replicas.device.type == "cuda":
             torch.cuda.synchronize()  # the server's process reads on another stream
         return base64.b64encode(ForkingPickler.dumps(list(tensors.items()))).decode()
 

@@ -1,0 +1,82 @@
+"""Everything that a loop carries from step to step, and so a checkpoint holds."""
+
+import json
+import logging
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from megarl.checkpoints.blocks import learner_blocks
+from megarl.checkpoints.state import State, open_tensors
+from megarl.compat.dist_checkpoint import Block
+from megarl.distributed.groups import HostGroup
+from megarl.errors import UserError
+from megarl.workers.learner import Learner
+
+logger = logging.getLogger(__name__)
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Its state is JSON, and equal on all ranks. A `Learner`'s tensors are saved beside it.
+
+    It may list keys in `restarts_with`. When a resume changes one of those, its state is not loaded.
+    """
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Parts:
+    def __init__(self, named: Mapping[str, Stateful]) -> None:
+        self._named = named
+        self.learners = {name: part for name, part in named.items() if isinstance(part, Learner)}
+        self._warned_of: set[str] = set()
+        for name, part in named.items():
+            if not isinstance(part, Stateful):
+                raise UserError(f"run.steps cannot save {name}: it needs state_dict() and load_state_dict()")
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """Views of the learners' state. They must first be asked for while that is on the device."""
+        for learner in self.learners.values():
+            learner.claim_device()
+        return [block for name, learner in self.learners.items() for block in learner_blocks(name, learner)]
+
+    def states(self) -> dict[str, Any]:
+        return {name: self._as_json(name, part.state_dict()) for name, part in self._named.items()}
+
+    def restore(self, checkpoint: Path, changed_keys: Collection[str], ranks: HostGroup) -> None:
+        saved = State.read(checkpoint).parts
+        if saved.keys() - self._named.keys() or self.learners.keys() - saved.keys():
+            raise UserError(f"{checkpoint} holds {sorted(saved)}, but this loop has {sorted(self._named)}")
+        open_tensors(checkpoint).fill(self.blocks)
+        ranks.barrier()  # slow readers are waited for on the host
+        for name, part in self._named.items():
+            if name not in saved:
+                if ranks.rank == 0:
+                    logger.warning(f"{checkpoint} has no state for {name}, which starts afresh")
+            elif set(changed_keys).isdisjoint(getattr(part, "restarts_with", ())):
+                part.load_state_dict(saved[name])
+
+    def _as_json(self, name: str, state: object) -> Any:
+        try:
+            stored = json.loads(json.dumps(state))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"run.steps cannot save {name}: its state must be JSON ({error})") from error
+        if _has_other_keys_than_text(state) and name not in self._warned_of:
+            self._warned_of.add(name)
+            logger.warning(
+                f"the state of {name} has keys that are not text; a resume gives them back as text"
+            )
+        return stored
+
+
+def _has_other_keys_than_text(state: object) -> bool:
+    if isinstance(state, dict):
+        return any(
+            not isinstance(key, str) or _has_other_keys_than_text(value) for key, value in state.items()
+        )
+    return isinstance(state, list | tuple) and any(map(_has_other_keys_than_text, state))

@@ -1,0 +1,80 @@
+"""The three kinds of ranks: all of a job's, those that train, and those that generate."""
+
+import itertools
+import os
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megarl.distributed.groups import HostGroup
+from megarl.distributed.layout import Layout
+
+# Ranks wait here for the slowest rollout. Whatever they wait for has a deadline of its own.
+_HOST_TIMEOUT = timedelta(days=7)
+
+
+def new_host_group(ranks: range) -> Any:
+    return dist.new_group(list(ranks), backend="gloo", timeout=_HOST_TIMEOUT)
+
+
+class Job(HostGroup):
+    """Every process that torchrun started.
+
+    All ranks call `trainers` and `replicas` together. If some do not train, that must be before any model
+    is built: from then on, torch's default group on a trainer holds the trainers alone.
+    """
+
+    def __init__(self, device: torch.device, store: dist.Store) -> None:
+        super().__init__(new_host_group(range(dist.get_world_size())))
+        self.device, self.store = device, store
+        self.device_group: Any = dist.group.WORLD  # the same ranks, over NCCL on GPUs
+        self._counters = itertools.count()
+        names = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        self.nodes = tuple(numbers[name] for name in names)  # each rank's node
+
+    def trainers(self, layout: Layout) -> "Mesh | None":
+        """The first `layout.world` ranks train. The others get None."""
+        if layout.world == self.size:
+            return Mesh(self, layout, self.group, self.device_group)
+        ranks = range(layout.world)
+        on_host, on_device = new_host_group(ranks), dist.new_group(list(ranks))
+        return Mesh(self, layout, on_host, on_device) if self.rank in ranks else None
+
+    def replicas(self, ranks: range, tp: int) -> "Replicas | None":
+        """These ranks generate, and each run of `tp` of them is a replica. The others get None."""
+        everyone = self.group if len(ranks) == self.size else new_host_group(ranks)
+        each = [new_host_group(ranks[start : start + tp]) for start in range(0, len(ranks), tp)]
+        if self.rank not in ranks:
+            return None
+        return Replicas(self, ranks, everyone, HostGroup(each[ranks.index(self.rank) // tp]))
+
+    def new_counter(self) -> Callable[[], int]:
+        """All ranks call this together. Whichever of them calls the result gets the next of 0, 1, 2, ..."""
+        key = f"counter/{next(self._counters)}"
+        return lambda: self.store.add(key, 1) - 1
+
+
+class Mesh(HostGroup):
+    """The ranks that train, divided by a layout. A rank has the same number here as in the job."""
+
+    def __init__(self, job: Job, layout: Layout, group: Any, device_group: Any) -> None:
+        super().__init__(group)
+        self.job, self.layout, self.device = job, layout, job.device
+        self.at = layout.coordinates(self.rank)
+        self.device_group = device_group
+
+
+class Replicas(HostGroup):
+    """The ranks that generate. Each replica is one copy of the model, and its first rank leads it."""
+
+    def __init__(self, job: Job, ranks: range, group: Any, own: HostGroup) -> None:
+        super().__init__(group)
+        self.job, self.device = job, job.device
+        self.ranks = ranks  # as numbered in the job
+        self.leaders = ranks[:: own.size]
+        self.own = own  # this rank's replica

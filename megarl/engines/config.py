@@ -1,0 +1,32 @@
+"""The keys of the `rollout` section that concern the engine."""
+
+from dataclasses import dataclass
+
+from megarl.keys import FRACTION, NOT_NEGATIVE, POSITIVE, key, one_of
+
+
+@dataclass
+class EngineConfig:
+    engine: str = key("auto", "`auto` is SGLang on CUDA, else local.", one_of("auto", "sglang", "local"))
+    tp: int = key(1, "The tensor-parallel size of SGLang: the ranks in one replica.", POSITIVE)
+    max_context: int | None = key(None, "Limit on prompt plus response; the model's by default.", POSITIVE)
+    dtype: str | None = key(
+        None, "The local engine's precision; `model.dtype` by default.", one_of("float32", "bfloat16")
+    )
+    seeded: bool | None = key(
+        None, "Let `run.seed` fix SGLang's samples, which slows its sampler on GPUs; on by default on CPU."
+    )
+    max_concurrency: int | None = key(
+        None, "Episodes that a replica runs at once: by default 64 locally and 1,024 on SGLang.", POSITIVE
+    )
+    memory_fraction: float = key(0.7, "Share of a GPU for SGLang's weights and KV cache.", FRACTION)
+    offload: bool | None = key(None, "Move the trainer to host memory during rollout; on by default on CUDA.")
+    bucket_mb: float = key(512.0, "MiB of weights handed to an engine rank at a time.", POSITIVE)
+    verify_every: int = key(50, "Compare SGLang's checksums every so many syncs; 0 never does.", NOT_NEGATIVE)
+    timeout: float = key(
+        1800.0, "Seconds that SGLang may take to start, or go without finishing a request.", POSITIVE
+    )
+    stall_timeout: float = key(300.0, "Seconds that a generating server may fail its health check.", POSITIVE)
+    max_restarts: int = key(3, "Restarts of lost SGLang replicas within one step.", NOT_NEGATIVE)
+    sglang_python: str | None = key(None, "Interpreter that has SGLang; found by itself if unset.")
+    sglang_args: list[str] = key([], "Further command-line arguments for the SGLang server.")

@@ -1,0 +1,48 @@
+"""Linear layers that take the same input, as one matrix product."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from megarl.compat.cpu_matmul import pack, project
+
+PACKED_ROWS = 3
+"""Packed weights gain nothing for fewer rows."""
+
+
+class Product:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.weight, self._bias = weight, bias
+        self._packed: Callable[[Tensor], Tensor] | None = None
+
+    @classmethod
+    def of(cls, linears: Sequence[nn.Linear]) -> "Product":
+        biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
+        return cls(_join([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
+
+    def pack(self) -> None:
+        self._packed = pack(self.weight, self._bias)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        if self._packed and len(rows) >= PACKED_ROWS:
+            return self._packed(rows)
+        return project(rows, self.weight, self._bias)
+
+
+def lay_end_to_end(linears: Sequence[nn.Linear]) -> None:
+    sizes = [linear.out_features for linear in linears]
+    joint = linears[0].weight.new_empty(sum(sizes), linears[0].in_features)
+    for linear, part in zip(linears, joint.split(sizes), strict=True):
+        linear.weight.data = part
+
+
+def _join(weights: Sequence[Tensor]) -> Tensor:
+    """A view where they lie end to end, as also the trainer's do when they are borrowed; else a copy."""
+    first, rows = weights[0], 0
+    for weight in weights:
+        follows = weight.storage_offset() == first.storage_offset() + rows * first.shape[1]
+        if not (follows and weight.untyped_storage() is first.untyped_storage()):
+            return torch.cat(list(weights))
+        rows += len(weight)
+    return first.as_strided((rows, first.shape[1]), first.stride())

@@ -1,0 +1,50 @@
+"""How a component declares its configuration keys: a default, a meaning and the values accepted."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraint:
+    """What a value must satisfy beyond its type. `None` is never checked."""
+
+    wanted: str
+    accepts: Callable[[Any], bool]
+
+
+POSITIVE = Constraint("above 0", lambda value: 0 < value < math.inf)
+NOT_NEGATIVE = Constraint("0 or more", lambda value: 0 <= value < math.inf)
+FRACTION = Constraint("above 0 and at most 1", lambda value: 0 < value <= 1)
+UNIT = Constraint("from 0 to 1", lambda value: 0 <= value <= 1)
+ABOVE_ONE = Constraint("above 1", lambda value: 1 < value < math.inf)
+DECAY = Constraint("at least 0 and below 1", lambda value: 0 <= value < 1)
+
+
+def one_of(*choices: str) -> Constraint:
+    return Constraint(f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+def key(default: Any, meaning: str, constraint: Constraint | None = None, fixed: bool = False) -> Any:
+    """A field of a section's dataclass."""
+    metadata = {"meaning": meaning, "constraint": constraint, "fixed": fixed}
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def fixed_key(default: Any, meaning: str, constraint: Constraint | None = None) -> Any:
+    """A key that changes the data or the maths, so a resumed run must keep it or allow the change."""
+    return key(default, meaning, constraint, fixed=True)
+
+
+def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
+    """Each key's dotted name, declaration and value."""
+    for spec in dataclasses.fields(section):
+        value = getattr(section, spec.name)
+        if dataclasses.is_dataclass(value):
+            yield from walk(value, f"{prefix}{spec.name}.")
+        else:
+            yield prefix + spec.name, spec, value

@@ -1,0 +1,132 @@
+"""Causal attention with grouped queries."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from megarl.distributed.layout import Layout
+from megarl.models.blocks import PassSize
+from megarl.models.blocks.rope import Rope
+from megarl.models.entries import Entry, Split, single_tensor
+from megarl.models.fields import Fields, not_implemented
+
+if TYPE_CHECKING:
+    from megarl.models.fusions import Fusions
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Its rope and scale may differ from layer to layer."""
+
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None
+    qkv_bias: bool = False
+    qk_norm: bool = False  # each head's queries and keys are normalised
+    scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
+
+    @classmethod
+    def of(cls, fields: Fields, qkv_bias: bool = False, qk_norm: bool = False) -> "Attention":
+        if window := fields.get("sliding_window"):
+            raise not_implemented(sliding_window=window)
+        if other_types := set(fields.get("layer_types") or []) - {"full_attention"}:
+            raise not_implemented(layer_types=other_types)
+        hidden, heads = fields.hidden_size, fields.num_attention_heads
+        head_dim = fields.get("head_dim") or hidden // heads
+        rope = Rope.of(fields, head_dim)
+        return cls(hidden, heads, fields.num_key_value_heads, head_dim, rope, qkv_bias, qk_norm)
+
+    def shape(self, tp: int) -> tuple[int, int, int]:
+        """The query heads, KV heads and dimensions on one TP rank."""
+        return self.heads // tp, max(1, self.kv_heads // tp), self.head_dim
+
+    def scaled(self, query: Tensor) -> Tensor:
+        """For the attention kernels, which all divide the scores by sqrt(head_dim)."""
+        return query if self.scale is None else query * (self.scale * self.head_dim**0.5)
+
+    def entries(self, layer: int) -> Iterator[Entry]:
+        hidden, module = self.hidden, f"model.layers.{layer}.self_attn"
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        norm, fused_norm = "input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"
+        yield single_tensor(norm, (hidden,), Split.NONE, norm, layer, te=fused_norm)
+        for kind in ("weight", "bias") if self.qkv_bias else ("weight",):
+            inputs = (hidden,) if kind == "weight" else ()
+            rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+            yield Entry(
+                tensors={f"{module}.{name}.{kind}": (count, *inputs) for name, count in rows.items()},
+                split=Split.QKV,
+                megatron=f"self_attention.linear_qkv.{kind}",
+                sglang=f"{module}.qkv_proj.{kind}",
+                layer=layer,
+                kv_heads=self.kv_heads,
+            )
+        for side in ("q", "k") if self.qk_norm else ():
+            megatron = f"self_attention.{side}_layernorm.weight"
+            yield single_tensor(
+                f"self_attn.{side}_norm.weight", (self.head_dim,), Split.NONE, megatron, layer
+            )
+        megatron = "self_attention.linear_proj.weight"
+        yield single_tensor("self_attn.o_proj.weight", (hidden, queries), Split.COLUMNS, megatron, layer)
+
+    def megatron_settings(self, te: bool, fusions: "Fusions") -> dict[str, Any]:
+        return {
+            "num_attention_heads": self.heads,
+            "num_query_groups": self.kv_heads,
+            "kv_channels": self.head_dim,
+            "add_qkv_bias": self.qkv_bias,
+            "qk_layernorm": self.qk_norm,
+        }
+
+    def megatron_modules(self, te: bool) -> dict[str, Any]:
+        from megarl.models import layers
+
+        stock = layers.stock_layer(te, qk_layernorm=self.qk_norm).submodules
+        parts = stock.self_attention.submodules
+        parts.core_attention = partial(layers.CoreAttention, self, te)
+        if self.qk_norm and not te:
+            parts.q_layernorm = parts.k_layernorm = layers.RMSNorm
+        return {"input_layernorm": stock.input_layernorm, "self_attention": stock.self_attention}
+
+    def training_problem(self, layout: Layout) -> str | None:
+        if problem := self.serving_problem(layout.tp):
+            return f"parallel.tp={layout.tp} {problem}"
+        if (self.heads + 2 * self.kv_heads) * self.head_dim % layout.tp:
+            return f"parallel.tp={layout.tp} does not divide the rows of the fused QKV projection"
+        return None
+
+    def serving_problem(self, tp: int) -> str | None:
+        if self.heads % tp:
+            return f"does not divide the model's {self.heads} attention heads"
+        if self.kv_heads % tp and tp % self.kv_heads:
+            return f"is neither a divisor nor a multiple of the model's {self.kv_heads} KV heads"
+        return None
+
+    @property
+    def products_per_token(self) -> int:
+        return 2 * (self.heads + self.kv_heads) * self.head_dim * self.hidden
+
+    @property
+    def products_per_pair(self) -> int:
+        return 2 * self.heads * self.head_dim
+
+    def kept_activations(self, size: PassSize) -> float:
+        heads, kv_heads, head_dim = self.shape(size.layout.tp)
+        queries, keys = size.tokens * heads * head_dim, size.tokens * kv_heads * head_dim
+        # The queries, the output before and after it is put in order, and all CP ranks' keys and values.
+        kept = 3 * queries + 2 * keys * size.layout.cp * size.key_copies
+        if self.qk_norm:  # the keys' norm holds on to the whole fused projection
+            kept += (1 + size.norm_copies) * (queries + keys)
+        return size.normed_input(self.hidden) + kept
+
+    def working_activations(self, size: PassSize) -> float:
+        heads, kv_heads, head_dim = self.shape(size.layout.tp)
+        return size.tokens * (heads + 2 * kv_heads) * head_dim
+
+    def cached_per_token(self, tp: int) -> int:
+        _, kv_heads, head_dim = self.shape(tp)
+        return 2 * kv_heads * head_dim

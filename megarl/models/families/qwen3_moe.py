@@ -1,0 +1,29 @@
+"""Qwen3-MoE: Qwen3's attention, and experts in some or all layers."""
+
+from megarl.models.architecture import Architecture, Layer
+from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.experts import Experts
+from megarl.models.blocks.mlp import DenseMLP
+from megarl.models.fields import Fields
+
+ARCHITECTURE = "Qwen3MoeForCausalLM"
+
+
+def describe(fields: Fields) -> Architecture:
+    attention, dense = Attention.of(fields, qk_norm=True), DenseMLP.of(fields)
+    experts = Experts(
+        hidden=fields.hidden_size,
+        width=fields.moe_intermediate_size,
+        count=fields.num_experts,
+        active=fields.num_experts_per_tok,
+        renormalise=fields.norm_topk_prob,
+    )
+    period, dense_layers = fields.decoder_sparse_step, fields.mlp_only_layers or []
+    layers = []
+    for number in range(fields.num_hidden_layers):
+        is_sparse = experts.count > 0 and (number + 1) % period == 0 and number not in dense_layers
+        layers.append(Layer(attention, experts if is_sparse else dense))
+    sglang_ignores = "tie_word_embeddings" if fields.tie_word_embeddings else None
+    if any(layer.mlp is dense for layer in layers):
+        sglang_ignores = "mlp_only_layers and decoder_sparse_step"
+    return Architecture.of(fields, layers, sglang_ignores)

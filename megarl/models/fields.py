@@ -1,0 +1,76 @@
+"""A model's `config.json`, read so that no field can change the maths unnoticed.
+
+A family reads the fields that it implements. Any other must have its default, or the model is refused.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from megarl.errors import UserError
+
+_HARMLESS = {
+    # These do not concern the forward pass.
+    "bos_token_id",
+    "eos_token_id",
+    "initializer_range",
+    "output_router_logits",
+    "pad_token_id",
+    "pretraining_tp",
+    "use_cache",
+    # The trainer must compute what the engine does, so it has no dropout, noise or auxiliary loss.
+    "attention_dropout",
+    "router_aux_loss_coef",
+    "router_jitter_noise",
+    # transformers has folded these into `sliding_window` and `layer_types`.
+    "max_window_layers",
+    "use_sliding_window",
+}
+# These count also where they are the default, or where only SGLang or the model's own code reads them.
+_MUST_BE_OFF = (
+    "attention_bias",
+    "compression_config",
+    "dual_chunk_attention_config",
+    "mlp_bias",
+    "quantization_config",
+    "rope_interleaved",
+    "sliding_window",
+)
+
+
+class Fields:
+    """transformers' view of the file. It notes each attribute that is read, as in `fields.hidden_size`."""
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        try:
+            self.parsed: PreTrainedConfig = AutoConfig.for_model(**copy.deepcopy(raw))
+        except Exception as error:  # its validators raise types of their own
+            raise UserError(f"transformers refuses config.json: {' '.join(str(error).split())}") from error
+        self._read: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        self._read.add(name)
+        return getattr(self.parsed, name)
+
+    def get(self, name: str) -> Any:
+        """None if the model has no such field."""
+        return getattr(self, name, None)
+
+    def refuse_unread(self) -> None:
+        unread = {name: value for name in _MUST_BE_OFF if (value := getattr(self.parsed, name, None))}
+        common = {spec.name for spec in dataclasses.fields(PreTrainedConfig)}
+        for spec in dataclasses.fields(self.parsed):
+            value = getattr(self.parsed, spec.name)
+            is_off = spec.name in _MUST_BE_OFF and not value
+            if value != spec.default and not is_off and spec.name not in common | _HARMLESS:
+                unread[spec.name] = value
+        if unread := {name: value for name, value in unread.items() if name not in self._read}:
+            raise not_implemented(**unread)
+
+
+def not_implemented(**fields: object) -> UserError:
+    listed = ", ".join(f"{name}={value!r}" for name, value in fields.items())
+    return UserError(f"config.json sets {listed}, which megarl does not implement")

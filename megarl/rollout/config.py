@@ -1,0 +1,32 @@
+"""The `rollout` section: the engine's keys, and those for collecting groups."""
+
+from dataclasses import dataclass
+
+from megarl.engines.config import EngineConfig
+from megarl.errors import UserError
+from megarl.keys import POSITIVE, fixed_key, key
+
+
+@dataclass
+class RolloutConfig(EngineConfig):
+    prompts_per_step: int = key(8, "Groups trained on in a step, over all ranks.", POSITIVE)
+    group_size: int = fixed_key(8, "Episodes sampled for each prompt.", POSITIVE)
+    max_new_tokens: int = key(512, "Limit on the tokens sampled in one turn.", POSITIVE)
+    temperature: float = fixed_key(1.0, "Sampling temperature; the trainer uses it too.", POSITIVE)
+    filter_groups: bool = fixed_key(False, "Dynamic filtering: drop groups whose scores are all equal.")
+    max_refill: int = key(
+        16, "A step fails after trying this many times `prompts_per_step` prompts.", POSITIVE
+    )
+    max_logprob_gap: float | None = key(
+        None,
+        "Warn if `rollout/logprob_gap` is above this; by default 0.001 in float32 and 0.1 in bfloat16.",
+        POSITIVE,
+    )
+    stop_on_gap: bool = key(False, "Stop the run if the logprob gap is above its limit.")
+    store: str | None = key(None, "Folder for samples in transit: `/dev/shm` on one node, else `run.dir`.")
+    save: bool = key(False, "Keep each step's trained samples under `rollouts/`.")
+    replay: str | None = key(None, "Train from this folder of kept samples, with no engine.")
+
+    def validate(self) -> None:
+        if self.filter_groups and self.group_size == 1:
+            raise UserError("rollout.filter_groups would drop every group at rollout.group_size=1")

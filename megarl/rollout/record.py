@@ -1,0 +1,206 @@
+"""An episode as a tree of messages with their tokens. Whatever drives the episode appends to it.
+
+- What the model sampled comes back to it as the same ids, also after history is rewritten.
+- Each turn is trained once, on the tokens that it saw.
+- In a long conversation, a turn renders only a window: the opening and the last two exchanges.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, Columns, join_requests
+from megarl.data.chat import Chat
+from megarl.engines.protocol import Completion
+from megarl.rollout.tokenising import tokenise
+from megarl.samples import IGNORED, Integers, Message, Reply, Sample, Scoring, common_prefix
+
+logger = logging.getLogger(__name__)
+
+# Up to this many replies a window saves little, so the whole is rendered. The two are compared here, and
+# again whenever the count has doubled.
+_WINDOW_AFTER = 8
+
+
+@dataclass
+class Turn:
+    prompt: Integers
+    completion: Completion
+    reply: Reply
+    reward: float = 0.0
+
+    @property
+    def tokens(self) -> Integers:
+        return np.append(self.prompt, self.completion.token_ids).astype(np.int32)
+
+    @property
+    def columns(self) -> Columns:
+        rewards = REWARDS.zeros(len(self.completion.token_ids))
+        rewards[-1] = self.reward
+        logprobs = np.array(self.completion.logprobs, ROLLOUT_LOGPROBS.dtype)
+        return {ROLLOUT_LOGPROBS: logprobs, REWARDS: rewards, **self.completion.columns}
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    ids: Integers
+    last_reply_end: int | None = None  # in `ids`, if the template rewrote that reply
+
+
+@dataclass(eq=False)
+class Node:
+    """A message, and through its parents the conversation that leads to it."""
+
+    parent: "Node | None"
+    message: Message
+    turn: Turn | None = None  # if the model sampled the message
+    children: list["Node"] = field(default_factory=list)
+    prompt: _Prompt | None = None  # once the model has been asked to reply to it
+
+
+class EpisodeRecord:
+    """For example:
+
+    question = record.append(record.root, [{"role": "user", "content": "Hello"}])
+    answer = record.add_reply(question, await generate(record.prompt(question)))
+    """
+
+    def __init__(self, chat: Chat, tools: Sequence[Any] = ()) -> None:
+        self._chat, self._tools = chat, tools
+        self.root = Node(None, {})  # before any message
+        self.turns: list[Turn] = []  # in the order in which they ended
+        self._windows_agree = True
+        self._last_rendered: tuple[list[Message], str] = ([], "")
+
+    def append(self, after: Node, messages: Sequence[Message]) -> Node:
+        """Returns the last one's node. Messages that are there already are followed; others branch off."""
+        for message in messages:
+            known = next((child for child in reversed(after.children) if child.message == message), None)
+            after = known or _add_child(after, message)
+        return after
+
+    def prompt(self, node: Node) -> Integers:
+        """The tokens from which the model replies to the conversation that ends in `node`."""
+        if node.prompt is None:
+            node.prompt = self._tokenise(_path_to(node))
+        return node.prompt.ids
+
+    def add_reply(self, after: Node, completion: Completion) -> Node:
+        spoken = completion.token_ids[:-1] if completion.finished else completion.token_ids
+        reply = Reply(self._chat.decode(spoken), completion.token_ids, completion.finished)
+        self.turns.append(Turn(self.prompt(after), completion, reply))
+        return _add_child(after, {"role": "assistant", "content": reply.text}, self.turns[-1])
+
+    def samples(self, group_id: int, episode_id: int, scoring: Scoring) -> Iterator[Sample]:
+        """Turns merge into one sample for as long as each prompt extends the tokens before it."""
+        first = 0
+        for following in range(1, len(self.turns) + 1):
+            tokens = self.turns[following - 1].tokens
+            if following < len(self.turns) and _extends(self.turns[following].prompt, tokens):
+                continue
+            merged = self.turns[first:following]
+            labels = np.full(len(tokens) - 1, IGNORED, np.int32)
+            for turn in merged:
+                start, sampled = len(turn.prompt) - 1, turn.completion.token_ids
+                labels[start : start + len(sampled)] = sampled
+            columns = join_requests([turn.columns for turn in merged])
+            yield Sample(group_id, episode_id, first, tokens[:-1], labels, columns, scoring)
+            first = following
+
+    def _tokenise(self, path: list[Node]) -> _Prompt:
+        replies = [number for number, node in enumerate(path) if node.turn]
+        windowed = None
+        if len(replies) >= _WINDOW_AFTER and self._windows_agree and _repeats_roles(path, replies):
+            windowed = self._from_window(path[: replies[0]], path[replies[-2] :])
+        is_compared = len(replies).bit_count() == 1  # a power of two
+        if windowed and not is_compared:
+            return windowed
+        whole = self._from_whole(path)
+        if windowed and not np.array_equal(windowed.ids, whole.ids):
+            self._windows_agree = False
+            if len(replies) > _WINDOW_AFTER:
+                _warn_of_distant_history()
+        return whole
+
+    def _from_whole(self, path: list[Node]) -> _Prompt:
+        messages, last = [node.message for node in path], _last_reply(path)
+        before = "" if last is None else self._render(messages[:last])
+        text = self._render(messages)
+        if last is not None and (extended := self._extend(path[last], before, text)):
+            return extended
+        result = tokenise(self._chat, self._tools, messages, text, [turn.reply for turn in self.turns])
+        end = None if last is None else result.reply_ends.get(last)
+        return _Prompt(np.array(result.ids, np.int32), end.tokens if end else None)
+
+    def _from_window(self, opening: list[Node], recent: list[Node]) -> _Prompt | None:
+        """`recent` begins with the last reply but one. None if the change reaches further back than that."""
+        window = [*opening, *recent]
+        messages, previous, last = [node.message for node in window], len(opening), _last_reply(window)
+        assert last is not None
+        before, text = self._render(messages[:last]), self._render(messages)
+        if extended := self._extend(window[last], before, text):
+            return extended
+        earlier = window[last - 1].prompt
+        if earlier is None or earlier.last_reply_end is None:
+            return None
+        replies = [node.turn.reply for node in recent if node.turn]
+        result = tokenise(self._chat, self._tools, messages, text, replies)
+        kept, end = result.reply_ends.get(previous), result.reply_ends.get(last)
+        if kept is None or end is None or text[: kept.characters] != before[: kept.characters]:
+            return None
+        ids = np.append(earlier.ids[: earlier.last_reply_end], result.ids[kept.tokens :])
+        return _Prompt(ids.astype(np.int32), earlier.last_reply_end + end.tokens - kept.tokens)
+
+    def _extend(self, node: Node, before: str, text: str) -> _Prompt | None:
+        """The tokens of the node's turn and what follows, unless the template has rewritten them."""
+        assert node.turn
+        known = before + self._chat.spell(node.turn.reply.token_ids)
+        if not text.startswith(known):
+            return None
+        added = self._chat.encode(text[len(known) :], opening=False)
+        return _Prompt(np.append(node.turn.tokens, added).astype(np.int32))
+
+    def _render(self, messages: list[Message]) -> str:
+        """A turn first asks for the text that the turn before it ended with."""
+        if messages != self._last_rendered[0] or not messages:
+            self._last_rendered = messages, self._chat.render(messages, self._tools)
+        return self._last_rendered[1]
+
+
+def _add_child(parent: Node, message: Message, turn: Turn | None = None) -> Node:
+    parent.children.append(Node(parent, message, turn))
+    return parent.children[-1]
+
+
+def _path_to(node: Node) -> list[Node]:
+    path = []
+    while node.parent is not None:
+        path.append(node)
+        node = node.parent
+    return path[::-1]
+
+
+def _last_reply(path: Sequence[Node]) -> int | None:
+    return next((number for number in reversed(range(len(path))) if path[number].turn), None)
+
+
+def _repeats_roles(path: Sequence[Node], replies: Sequence[int]) -> bool:
+    """Qwen3's template, for one, rewrites a whole run of tool calls when a user's message follows it."""
+    previous, last = path[replies[-2] : replies[-1]], path[replies[-1] :]
+    return {node.message["role"] for node in previous} == {node.message["role"] for node in last}
+
+
+def _extends(prompt: Integers, tokens: Integers) -> bool:
+    return len(prompt) > len(tokens) == common_prefix(tokens, prompt)
+
+
+@cache
+def _warn_of_distant_history() -> None:
+    logger.warning(
+        "the chat template's output depends on messages far back in the conversation, so some prompts of a "
+        "long episode differed from it. Each turn is still trained on the tokens that it saw"
+    )

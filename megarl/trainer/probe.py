@@ -1,0 +1,54 @@
+"""Finds the configuration that a recipe or a user's script would run with, by running it up to `Run`."""
+
+import pkgutil
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from unittest.mock import patch
+
+import megarl.recipes
+from megarl.config import Config
+from megarl.errors import UserError
+
+probing = ContextVar("probing", default=False)
+
+
+class _Reached(BaseException):
+    """A script's `except Exception` must not catch it."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+
+def stop_if_probing(config: Config) -> None:
+    if probing.get():
+        raise _Reached(config)
+
+
+def configuration_of(program: str, arguments: Sequence[str]) -> Config:
+    """`program` is a recipe's name, or the path of a script that ends in `.py`."""
+    recipes = [module.name for module in pkgutil.iter_modules(megarl.recipes.__path__) if module.ispkg]
+    is_script = program.endswith(".py")
+    if is_script and not Path(program).is_file():
+        raise UserError(f"no such script: {program}")
+    if not is_script and program not in recipes:
+        raise UserError(f"{program} is neither a recipe ({', '.join(recipes)}) nor a script that ends in .py")
+    script = Path(program) if is_script else Path(megarl.recipes.__path__[0], program, "__main__.py")
+    if is_script:
+        sys.path.insert(0, str(script.resolve().parent))  # as Python does for a script
+    token = probing.set(True)
+    try:
+        with patch.object(sys, "argv", [program, *arguments]):
+            runpy.run_path(str(script), run_name="__main__")
+    except _Reached as reached:
+        return reached.config
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{program} failed before it made a megarl.Run:\n{traceback.format_exc()}") from error
+    finally:
+        probing.reset(token)
+    raise UserError(f"{program} ended without making a megarl.Run; it should call megarl.launch(train)")

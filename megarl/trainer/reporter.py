@@ -1,0 +1,65 @@
+"""What a run tells its user: metrics, trajectories, progress, and a logprob gap that is too large."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from megarl.config import Config
+from megarl.distributed.ranks import Job
+from megarl.errors import RunError, UserError
+from megarl.tracking.progress import Display
+from megarl.tracking.timing import Stopwatch
+from megarl.tracking.tracker import Tracker
+from megarl.tracking.trajectories import TrajectoryLog
+
+logger = logging.getLogger(__name__)
+
+
+class Reporter:
+    """Every rank has one, and rank 0's metrics are the ones written."""
+
+    def __init__(self, config: Config, job: Job, display: Display, steps_done: int) -> None:
+        folder = Path(config.run.dir)
+        self._rollout, self.display, self.clock = config.rollout, display, Stopwatch()
+        self._metrics: dict[str, float] = {}
+        self._tracker = None
+        if job.rank == 0:
+            self._tracker = Tracker(config.log, folder, dataclasses.asdict(config), steps_done)
+        self.trajectories = TrajectoryLog(config.log, folder / "trajectories", job, self._tracker)
+
+    def close(self) -> None:
+        if self._tracker:
+            self._tracker.close()
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            try:
+                self._metrics[name] = value if isinstance(value, int) else float(value)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise UserError(f"run.log takes one number for each name, and {name} is {value!r}") from error
+
+    def write(self, step: int) -> None:
+        """All that was logged since the last call."""
+        metrics, self._metrics = self._metrics, {}
+        if metrics and self._tracker:
+            self._tracker.log_metrics(step, metrics)
+            self.display.finished(step, metrics)
+
+    def check_gap(self, step: int, gap: float) -> None:
+        """The mean absolute difference between the trainer's logprobs and the engine's."""
+        self.log({"rollout/logprob_gap": gap})
+        limit = self._rollout.max_logprob_gap
+        assert limit
+        if gap <= limit:
+            return
+        problem = (
+            f"at step {step} the engine's logprobs differ from the trainer's by {gap:.3g}, over "
+            f"rollout.max_logprob_gap={limit:g}. They do not compute the same model, "
+            "so the gradient is biased"
+        )
+        if self._rollout.stop_on_gap:
+            self.write(step)
+            raise RunError(problem)
+        if self._tracker:
+            logger.warning(problem)

@@ -1,0 +1,177 @@
+"""What happens around each step of a loop: the schedule, evaluation, metrics, checkpoints and stopping."""
+
+import logging
+import random
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from megarl.checkpoints.parts import Parts, Stateful
+from megarl.config import Config
+from megarl.data.order import derive_seed
+from megarl.distributed.ranks import Mesh
+from megarl.tracking.resources import peak_memory, trace
+from megarl.trainer.reporter import Reporter
+from megarl.trainer.resuming import Checkpoints
+from megarl.trainer.stopping import StopRequests
+from megarl.trainer.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+
+
+class Evaluator(Stateful, Protocol):
+    """What the steps need of `Rollouts`."""
+
+    parts: Mapping[str, Stateful]  # that it was opened with, under their usual names
+
+    def evaluate(self, step: int) -> Mapping[str, float]: ...
+
+
+@dataclass
+class _OpenStep:
+    """One that the loop has been given, and has not come back from."""
+
+    began: float
+    revisions: list[int]  # of the learners' weights when it began
+    profiler: ExitStack
+
+
+class Steps:
+    """All ranks call its methods together."""
+
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh,
+        reporter: Reporter,
+        checkpoints: Checkpoints,
+        stop: StopRequests,
+        watchdog: Watchdog,
+    ) -> None:
+        self._config, self._mesh, self._reporter = config, mesh, reporter
+        self._checkpoints, self._stop, self._watchdog = checkpoints, stop, watchdog
+        self.done = checkpoints.step
+        self.started = False  # the loop has asked for steps
+        self.stopped = False  # on request, before the last
+        self._open: _OpenStep | None = None
+        self._longest = 0.0  # seconds of a step with its evaluation
+
+    def count(self, rollouts: Evaluator, named: Mapping[str, Stateful | None]) -> Iterator[int]:
+        self.settle()
+        self._rollouts, self._parts = rollouts, _all_parts(rollouts, named)
+        if self._config.checkpoint.every:  # what cannot be saved is found now, not at the first save
+            _ = self._parts.states(), self._parts.blocks
+        if not self.started:
+            self._start()
+        while self.done < self._config.train.steps:
+            saving = self._checkpoints.seconds or self._longest  # a guess, until one has been timed
+            if reason := self._stop.agreed(1.25 * (self._longest + saving)):
+                self._stop_early(reason)
+                return
+            self._begin_step()
+            yield self.done + 1
+            self._end_step(is_last=self.done + 1 == self._config.train.steps)
+        self.settle()
+
+    def settle(self) -> None:
+        """Keeps all that has been done, also of a step that the loop left with `break`."""
+        if self._open and self._has_done_work(self._open):
+            self._end_step(is_last=True)
+        elif self._open:
+            self.abandon()
+            self._reporter.write(self.done + 1)
+        if self.started and self._config.checkpoint.every and self.done > self._checkpoints.step:
+            self._save()
+        self._checkpoints.wait()
+
+    def abandon(self) -> None:
+        """It involves no other rank, so it is safe after an exception."""
+        if self._open:
+            self._open.profiler.close()
+        self._open = None
+
+    def _start(self) -> None:
+        self.started = True
+        self._checkpoints.restore(self._parts)
+        if self.done == 0:
+            self._evaluate()
+            self._reporter.write(0)
+
+    def _begin_step(self) -> None:
+        step, profiler = self.done + 1, ExitStack()
+        self._watchdog.progressed()
+        seed_step(self._config.run.seed, step)
+        for learner in self._parts.learners.values():
+            learner.optimizer.schedule(step)
+        self._reporter.clock.take()
+        if step in self._config.log.profile_steps:
+            profiler.enter_context(trace(Path(self._config.run.dir, "profile"), step, self._mesh))
+        self._open = _OpenStep(time.monotonic(), self._revisions(), profiler)
+
+    def _has_done_work(self, step: _OpenStep) -> bool:
+        """It has taken a rollout or changed weights."""
+        return self._reporter.clock.seconds("train") > 0 or self._revisions() != step.revisions
+
+    def _end_step(self, is_last: bool) -> None:
+        assert self._open, "the loop has gone on after run.finish"
+        config, reporter, began = self._config, self._reporter, self._open.began
+        seconds = {"time/rollout": 0.0, "time/sync": 0.0, "time/step": time.monotonic() - began}
+        self.abandon()
+        self.done += 1
+        reporter.log({**seconds, **reporter.clock.take(), **peak_memory(self._mesh)})
+        if is_last or _is_due(self.done, config.eval.every):
+            self._evaluate()
+        reporter.write(self.done)
+        self._longest = max(self._longest, time.monotonic() - began)
+        if _is_due(self.done, config.checkpoint.every):
+            self._save()
+
+    def _evaluate(self) -> None:
+        if self._config.data.eval:
+            began = time.perf_counter()
+            self._reporter.log(self._rollouts.evaluate(self.done))
+            self._reporter.log({"time/eval": time.perf_counter() - began})
+
+    def _save(self) -> None:
+        self._reporter.display.doing("saving")
+        self._checkpoints.save(self.done, self._parts)
+
+    def _stop_early(self, reason: str) -> None:
+        self.settle()
+        self.stopped = True
+        if self._mesh.rank == 0:
+            self._stop.granted()
+            saved = self._checkpoints.step
+            sequel = f"resumes after step {saved}" if saved else "starts over, as there is no checkpoint"
+            logger.info(f"Stopped by {reason}. The same command {sequel}.")
+
+    def _revisions(self) -> list[int]:
+        return [learner.optimizer.revision for learner in self._parts.learners.values()]
+
+
+def seed_step(seed: int, step: int) -> None:
+    """megarl draws nothing from the global generators, but a plug-in may. So they need no saving."""
+    derived = derive_seed(seed, "step", step) % 2**32
+    random.seed(derived)
+    np.random.seed(derived)
+    torch.manual_seed(derived)
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _all_parts(rollouts: Evaluator, named: Mapping[str, Stateful | None]) -> Parts:
+    """The actor, the critic and the algorithm are saved and scheduled, even if the loop omits them."""
+    parts: dict[str, Stateful] = {"rollouts": rollouts}
+    parts |= {name: part for name, part in named.items() if part is not None}
+    for name, part in getattr(rollouts, "parts", {}).items():
+        if not any(part is other for other in parts.values()):
+            parts[f"{name}_of_rollouts" if name in parts else name] = part
+    return Parts(parts)

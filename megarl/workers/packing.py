@@ -1,0 +1,64 @@
+"""Packs rollouts for one model on one mesh, sharing prefixes where the device can."""
+
+import logging
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from megarl.batching.batch import Batch, build_batch
+from megarl.batching.flex import FlexForestAttention
+from megarl.batching.plan import Limits
+from megarl.batching.selfcheck import check_attention
+from megarl.distributed.ranks import Mesh
+from megarl.failures import failure_of
+from megarl.models.architecture import Architecture
+from megarl.samples import Rollout
+from megarl.workers.config import TrainConfig
+
+logger = logging.getLogger(__name__)
+
+
+class BatchPacker:
+    def __init__(self, model: Architecture, dtype: torch.dtype, config: TrainConfig, mesh: Mesh) -> None:
+        self._model, self._dtype, self._config, self._mesh = model, dtype, config, mesh
+        self._warned_of_budget = False
+
+    def pack(self, rollout: Rollout, skipped: np.ndarray | None) -> Batch:
+        layout, config = self._mesh.layout, self._config
+        limits = Limits(
+            dp=layout.dp,
+            micro_batch_tokens=config.micro_batch_tokens,
+            prompts_per_update=config.prompts_per_update,
+            share_prefixes=config.share_prefixes and self._can_share,
+            multiple=layout.pp if layout.vpp > 1 else 1,
+            attention_parity=6 * self._model.hidden,
+        )
+        prefix = rollout.index.shared.max()
+        if limits.share_prefixes and prefix > 0.75 * limits.micro_batch_tokens and not self._warned_of_budget:
+            self._warned_of_budget = True
+            self._warn(
+                f"a shared prefix of {prefix} tokens is computed many times; raise train.micro_batch_tokens"
+            )
+        return build_batch(rollout, limits, self._mesh, skipped)
+
+    @cached_property
+    def _can_share(self) -> bool:
+        problem = self._mesh.first(self._sharing_problem())
+        if problem:
+            self._warn(f"prefixes are not shared, which is slower but gives the same update: {problem}")
+        return problem is None
+
+    def _sharing_problem(self) -> str | None:
+        layout, device = self._mesh.layout, self._mesh.device
+        if device.type == "cpu":
+            return None
+        if layout.cp > 1:
+            return "on GPUs, context parallelism needs flat packs"
+        shape = self._model.attention.shape(layout.tp)
+        problem = failure_of(lambda: check_attention(FlexForestAttention, shape, self._dtype, device))
+        return f"FlexAttention failed its check ({problem})" if problem else None
+
+    def _warn(self, message: str) -> None:
+        if self._mesh.rank == 0:
+            logger.warning(message)
