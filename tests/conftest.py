@@ -1,3 +1,4 @@
+import gc
 import os
 
 # The suite runs on CPU wherever it runs. Bytecode makes each of its many launches start sooner.
@@ -19,12 +20,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Workers take whole files in order. These few take minutes, so no worker should be left with one at the end.
-LONGEST_FIRST = ["test_sglang.py", "test_layouts.py", "test_sglang_weights.py", "test_triton.py"]
+LONGEST_FIRST = [
+    "test_sglang.py",
+    "test_layouts.py",
+    "test_sglang_weights.py",
+    "test_triton.py",
+    "test_stopping.py",
+    "test_recipe.py",
+    "test_interrupting.py",
+]
 
 
 def pytest_collection_modifyitems(items):
     places = {name: place for place, name in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
+    gc.freeze()  # else each full collection walks through torch, Megatron and transformers
 
 
 @pytest.fixture(scope="session")

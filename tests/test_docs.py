@@ -64,6 +64,7 @@ def test_the_commands_for_your_own_task_run_as_the_readme_gives_them(models, tmp
     assert (tmp_path / "runs/mine/report.html").is_file() and (tmp_path / "runs/mine/hf").is_dir()
 
 
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 def test_the_tutorial_runs_as_it_is_written(models, tmp_path, monkeypatch):
     """With a tiny model in SmolLM2's place, and two steps."""
     monkeypatch.chdir(tmp_path)

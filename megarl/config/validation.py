@@ -35,11 +35,13 @@ def nearest_key(name: str, known: Sequence[str]) -> str:
 
 def _validate_allowed_changes(config: Config) -> None:
     known = [name for name, _, _ in walk(config)]
+    fixed = [name for name, spec, _ in walk(config) if spec.metadata["fixed"]]
+    fixed += ["data.train", "data.chat_template", "model.path"]  # by their contents
     for name in config.run.allow_changes:
         if name not in known:
             raise UserError(
                 f"run.allow_changes takes a list of whole keys, and {name} is none; "
-                f"did you mean [{nearest_key(name, known)}]?"
+                f"did you mean [{nearest_key(name, fixed)}]?"
             )
 
 

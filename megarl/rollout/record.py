@@ -152,6 +152,8 @@ class EpisodeRecord:
         kept, end = result.reply_ends.get(previous), result.reply_ends.get(last)
         if kept is None or end is None or text[: kept.characters] != before[: kept.characters]:
             return None
+        if before[kept.characters :] != self._chat.spell(earlier.ids[earlier.last_reply_end :].tolist()):
+            return None  # DeepSeek's templates, for one, write a conversation's first tool result differently
         ids = np.append(earlier.ids[: earlier.last_reply_end], result.ids[kept.tokens :])
         return _Prompt(ids.astype(np.int32), earlier.last_reply_end + end.tokens - kept.tokens)
 

@@ -148,7 +148,7 @@ def test_a_system_prompt_and_a_template_are_applied(load):
         ),
         ("a.jsonl", '{"prompt": "\\ud800"}', "line 1: .*surrogates"),
         ("a.jsonl", "\n", "a.jsonl has no rows"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cannot read .*a.jsonl.gz"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "cannot read .*a.jsonl.gz"),
         ("a.json", '[\n{"prompt": "x"},\n{"prompt" "y"}]', "line 3: not valid JSON"),
         ("a.json", '[\n{"prompt": "x"},\n', "ends before its closing"),
         (

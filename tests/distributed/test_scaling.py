@@ -54,7 +54,8 @@ def busiest_bytes(size, reply_tokens, folder):
         experience = Experience(batch, batch.rewards)
         experience.whiten(batch.rewards)
         ranks.phase = "returns"
-        assert experience.returns.tolist() == [1] * size * GROUP_SIZE
+        returns = Experience.returns.func(experience)  # in Python 3.11, all threads share its cache's lock
+        assert returns.tolist() == [1] * size * GROUP_SIZE
 
     _, busiest = simulate(size, step)
     with (folder / "train_000001.csv").open(newline="", encoding="utf-8-sig") as file:

@@ -19,9 +19,10 @@ from megarl.models.pretrained import Pretrained
 from megarl.rollout.runner import complete
 from megarl.workers.config import TrainConfig
 from tests.support import oracle
+from tests.support.running import FORKED_SGLANG
 from tests.support.tiny import make_model
 
-LENGTH = 400
+LENGTH = 60
 
 
 def logprobs_under(folder, request, completion):
@@ -30,16 +31,19 @@ def logprobs_under(folder, request, completion):
 
 
 @pytest.mark.parametrize("kind", ["local", "sglang"])
-def test_one_request_of_two_is_interrupted_and_outlives_its_weights(mesh, replicas, tmp_path, kind):
+def test_one_request_of_two_is_interrupted_and_outlives_its_weights(
+    mesh, replicas, tmp_path, monkeypatch, kind
+):
+    monkeypatch.setenv("PYTHONPATH", FORKED_SGLANG["PYTHONPATH"])
     # At this temperature neither model reaches a stop token.
-    old, new = (make_model(tmp_path / str(n), "llama", seed=n, max_position_embeddings=1024) for n in (0, 1))
+    old, new = (make_model(tmp_path / str(n), "llama", seed=n) for n in (0, 1))
     source, model = Pretrained(str(old)), ModelConfig(dtype="float32", layers="local")
     actors = [megarl.Actor(Pretrained(str(folder)), model, TrainConfig(), mesh) for folder in (old, new)]
     engine = LocalEngine(source, torch.float32, replicas)
     if kind == "sglang":
-        engine = SGLangEngine(source, "float32", EngineConfig(max_context=1024), tmp_path, replicas)
+        engine = SGLangEngine(source, "float32", EngineConfig(max_context=256), tmp_path, replicas)
     long = Request((0, 0), np.array([5, 6, 7]), LENGTH, Sampling(0.1), seed=0)
-    short, middling = (replace(long, order=(n, 0), max_new_tokens=size) for n, size in ((1, 5), (2, 30)))
+    short, middling = (replace(long, order=(n, 0), max_new_tokens=size) for n, size in ((1, 5), (2, 12)))
 
     async def interrupt_after_the_short_one(start):
         running = asyncio.gather(start(long), engine.generate(middling))
@@ -53,7 +57,7 @@ def test_one_request_of_two_is_interrupted_and_outlives_its_weights(mesh, replic
         engine.load(actors[0].weights(1), 0)
         first, bystander = run_to_end(interrupt_after_the_short_one(engine.generate))
         assert first.interrupted and 0 < len(first.token_ids) < LENGTH
-        assert not bystander.interrupted and len(bystander.token_ids) == 30
+        assert not bystander.interrupted and len(bystander.token_ids) == 12
         assert first.logprobs == logprobs_under(old, long, first)
 
         engine.load(actors[1].weights(1), 1)

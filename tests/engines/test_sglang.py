@@ -12,7 +12,7 @@ import pytest
 from tests.support import oracle
 from tests.support.forking import run_ranks
 from tests.support.processes import descendants, left_in_shared_memory, shared_memory, wait_for
-from tests.support.running import ROOT, overrides, read_metrics, small_job, write_jsonl
+from tests.support.running import FORKED_SGLANG, ROOT, overrides, read_metrics, small_job, write_jsonl
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def job(models, tmp_path_factory):
     )
     before = shared_memory()
     arguments, marked = ["grpo", "4", *overrides(settings)], os.environ | {"MEGARL_TEST_JOB": str(folder)}
-    output = run_ranks(4, "tests.support.observed_sglang", *arguments, env=marked)
+    output = run_ranks(4, "tests.support.observed_sglang", *arguments, env=marked | FORKED_SGLANG)
     left = left_in_shared_memory(before)
     return dict(folder=folder, run=folder / "run", model=models["llama"], left=left, output=output)
 

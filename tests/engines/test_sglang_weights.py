@@ -12,7 +12,7 @@ import torch
 
 from tests.support import oracle
 from tests.support.forking import run_ranks
-from tests.support.running import ROOT, overrides, read_metrics, run, small_job
+from tests.support.running import FORKED_SGLANG, ROOT, overrides, read_metrics, run, small_job
 from tests.support.tiny import make_model
 
 OBSERVED = ["-m", "tests.support.observed_sglang", "grpo", "0"]
@@ -91,7 +91,8 @@ def slow(*values):
     ids=["moe_below_pp2", "moe_equal", "moe_above", "dense_below_pp2_bf16", "dense_above"],
 )
 def test_each_rank_of_the_server_holds_its_shard_bit_for_bit(models, tmp_path, kind, engine_tp, changes):
-    output = run_ranks(2, *OBSERVED[1:], *job(models[kind], tmp_path, engine_tp, **changes)).stdout
+    arguments = job(models[kind], tmp_path, engine_tp, **changes)
+    output = run_ranks(2, *OBSERVED[1:], *arguments, env=os.environ | FORKED_SGLANG).stdout
     assert "warning" not in output  # of a fallback, or of a logprob gap
     assert_servers_hold_the_export(models[kind], tmp_path, 2, engine_tp)
 

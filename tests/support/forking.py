@@ -1,5 +1,6 @@
 """Starts ranks as torchrun would, but forked from a process that has done the imports, which take 10 s."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -67,6 +68,7 @@ def _first_failure(processes, deadline):
 
 
 def _rank(command, environment, folder):
+    gc.freeze()  # else a collection would copy all of the parent's pages
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(ROOT)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 GSM8K = ROOT.parent / "shared/data/gsm8k"  # OpenAI's files; tests that need them skip without
+FORKED_SGLANG = {"PYTHONPATH": str(ROOT / "tests/support/forked_sglang")}
 
 
 def torchrun(ranks):

@@ -21,7 +21,7 @@ class SimulatedRank(HostGroup):
         self._inboxes[member].setdefault(self.rank, queue.SimpleQueue()).put(message)
 
     def _receive(self, member):
-        message = self._inboxes[self.rank].setdefault(member, queue.SimpleQueue()).get(timeout=120)
+        message = self._inboxes[self.rank].setdefault(member, queue.SimpleQueue()).get(timeout=60)
         self.bytes[self.phase] += len(message)
         return pickle.loads(message)
 

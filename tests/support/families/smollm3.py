@@ -12,5 +12,6 @@ ARCHITECTURE = "SmolLM3ForCausalLM"
 def describe(fields):
     with_rope, mlp = Attention.of(fields), DenseMLP.of(fields)
     without_rope = replace(with_rope, rope=None)
-    layers = [Layer(with_rope if uses_rope else without_rope, mlp) for uses_rope in fields.no_rope_layers]
+    uses_rope = fields.no_rope_layers[: fields.num_hidden_layers]
+    layers = [Layer(with_rope if flag else without_rope, mlp) for flag in uses_rope]
     return Architecture.of(fields, layers)
