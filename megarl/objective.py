@@ -114,7 +114,12 @@ class Objective:
         like = tokens.logprobs if isinstance(tokens, Tokens) else tokens.values
         results = [read_losses(term(tokens), like, "a term of the objective") for term in self.terms]
         loss = sum((result.loss for result in results[1:]), results[0].loss)
-        return TokenLosses(loss, {name: each for result in results for name, each in result.metrics.items()})
+        metrics: dict[str, Tensor] = {}
+        for result in results:
+            if repeated := sorted(metrics.keys() & result.metrics.keys()):
+                raise UserError(f"two terms of the objective return a metric named {repeated[0]}; rename one")
+            metrics |= result.metrics
+        return TokenLosses(loss, metrics)
 
 
 def read_losses(result: object, like: Tensor, author: str) -> TokenLosses:

@@ -25,7 +25,7 @@ class Reference(Protocol):
     def logprobs(self, batch: Batch) -> Tensor: ...
 
 
-class Sampler(Protocol):
+class SamplingPolicy(Protocol):
     """The model whose weights sampled the batch: the actor."""
 
     def old_logprobs(self, batch: Batch) -> Tensor: ...
@@ -80,7 +80,7 @@ class Algorithm:
         return idle
 
     def observe(
-        self, batch: Batch, actor: Sampler, reference: Reference | None, values: Tensor | None = None
+        self, batch: Batch, actor: SamplingPolicy, reference: Reference | None, values: Tensor | None = None
     ) -> Experience:
         """Gathers what the estimator needs: rewards, the critic's `values`, and logprobs for the KL term.
 

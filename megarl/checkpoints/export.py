@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megarl.checkpoints.folders import damage, newest_whole
 from megarl.checkpoints.state import MODEL, STATE_FILE, State, open_tensors
-from megarl.compat.dist_checkpoint import Block, Reader
+from megarl.compat.dist_checkpoint import Reader, TensorSlice
 from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
 from megarl.models.table import parameter_table
@@ -32,7 +32,9 @@ def export_checkpoint(run: Path, out: Path) -> Path:
     def tensors() -> Iterator[dict[str, Tensor]]:
         for entry in parameter_table(source.architecture):
             found = {name: torch.empty(shape) for name, shape in entry.tensors.items()}
-            reader.fill([Block(f"{actor}/weight/{n}", t.shape, (0,) * t.dim(), t) for n, t in found.items()])
+            reader.fill(
+                [TensorSlice(f"{actor}/weight/{n}", t.shape, (0,) * t.dim(), t) for n, t in found.items()]
+            )
             yield {name: tensor.to(dtype) for name, tensor in found.items()}
 
     write_model(tensors(), dtype, source, out.resolve())

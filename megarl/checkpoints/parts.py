@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from megarl.checkpoints.blocks import learner_blocks
+from megarl.checkpoints.slices import learner_slices
 from megarl.checkpoints.state import State, open_tensors
-from megarl.compat.dist_checkpoint import Block
+from megarl.compat.dist_checkpoint import TensorSlice
 from megarl.distributed.groups import HostGroup
 from megarl.errors import UserError
 from megarl.workers.learner import Learner
@@ -30,8 +30,9 @@ class Stateful(Protocol):
 
 
 class Parts:
-    def __init__(self, named: Mapping[str, Stateful]) -> None:
-        self._named = named
+    def __init__(self, named: Mapping[str, Stateful], optional: Collection[str] = ()) -> None:
+        """A checkpoint must hold every learner that is not `optional`."""
+        self._named, self._optional = named, optional
         self.learners = {name: part for name, part in named.items() if isinstance(part, Learner)}
         self._warned_of: set[str] = set()
         for name, part in named.items():
@@ -39,20 +40,21 @@ class Parts:
                 raise UserError(f"run.steps cannot save {name}: it needs state_dict() and load_state_dict()")
 
     @cached_property
-    def blocks(self) -> list[Block]:
+    def slices(self) -> list[TensorSlice]:
         """Views of the learners' state. They must first be asked for while that is on the device."""
         for learner in self.learners.values():
             learner.claim_device()
-        return [block for name, learner in self.learners.items() for block in learner_blocks(name, learner)]
+        return [each for name, learner in self.learners.items() for each in learner_slices(name, learner)]
 
     def states(self) -> dict[str, Any]:
         return {name: self._as_json(name, part.state_dict()) for name, part in self._named.items()}
 
     def restore(self, checkpoint: Path, changed_keys: Collection[str], ranks: HostGroup) -> None:
         saved = State.read(checkpoint).parts
-        if saved.keys() - self._named.keys() or self.learners.keys() - saved.keys():
+        missing = self.learners.keys() - saved.keys() - set(self._optional)
+        if missing or saved.keys() - self._named.keys():
             raise UserError(f"{checkpoint} holds {sorted(saved)}, but this loop has {sorted(self._named)}")
-        open_tensors(checkpoint).fill(self.blocks)
+        open_tensors(checkpoint).fill([each for each in self.slices if each.key.partition("/")[0] in saved])
         ranks.barrier()  # slow readers are waited for on the host
         for name, part in self._named.items():
             if name not in saved:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megarl.compat.dist_checkpoint import Block, Reader, WrittenFile, save_blocks
+from megarl.compat.dist_checkpoint import Reader, TensorSlice, WrittenFile, save_slices
 from megarl.distributed.groups import HostGroup
 from megarl.errors import RunError, UserError
 from megarl.workers.offload import Offloadable, copy_to_host
@@ -35,13 +35,15 @@ class State:
 class TensorWriter:
     """It copies nothing ahead, so no optimizer may step until `write` returns. Offloading may go on."""
 
-    def __init__(self, checkpoint: Path, blocks: Sequence[Block], memories: Sequence[Offloadable]) -> None:
-        self._folder, self._blocks, self._memories = checkpoint / TENSORS, blocks, memories
+    def __init__(
+        self, checkpoint: Path, slices: Sequence[TensorSlice], memories: Sequence[Offloadable]
+    ) -> None:
+        self._folder, self._slices, self._memories = checkpoint / TENSORS, slices, memories
         self.cancelled = False  # another thread may set this
         self._folder.mkdir(exist_ok=True)
 
     def write(self, ranks: HostGroup) -> WrittenFile:
-        return save_blocks(self._blocks, self._to_host, self._folder, ranks.group)
+        return save_slices(self._slices, self._to_host, self._folder, ranks.group)
 
     def _to_host(self, view: Tensor) -> Tensor:
         if self.cancelled:

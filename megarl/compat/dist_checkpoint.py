@@ -49,7 +49,7 @@ _METADATA_CLASSES = {
 
 
 @dataclass(frozen=True)
-class Block:
+class TensorSlice:
     """A rectangle of the stored tensor `key`."""
 
     key: str
@@ -74,13 +74,13 @@ class WrittenFile:
     crc: int
 
 
-def save_blocks(
-    blocks: Sequence[Block], to_host: Callable[[Tensor], Tensor], folder: Path, group: Any
+def save_slices(
+    slices: Sequence[TensorSlice], to_host: Callable[[Tensor], Tensor], folder: Path, group: Any
 ) -> WrittenFile:
     """All ranks call this together, and each writes one file. `to_host` gives a compact copy of a block."""
     writer = _Writer(folder)
     try:
-        dcp.save({}, storage_writer=writer, planner=_SavePlanner(blocks, to_host), process_group=group)
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(slices, to_host), process_group=group)
     except dcp.CheckpointException as failure:
         raise _first_cause(failure) from None
     if group.rank() == 0:  # what Megatron's own loader looks for
@@ -90,22 +90,20 @@ def save_blocks(
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, blocks: Sequence[Block], to_host: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, slices: Sequence[TensorSlice], to_host: Callable[[Tensor], Tensor]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._blocks = {block.index: block for block in blocks if not block.is_copy}
+        self._slices = {each.index: each for each in slices if not each.is_copy}
         self._to_host = to_host
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for index, block in self._blocks.items():
-            described = TensorWriteData(
-                block.chunk, TensorProperties(block.data.dtype), torch.Size(block.whole)
-            )
+        for index, each in self._slices.items():
+            described = TensorWriteData(each.chunk, TensorProperties(each.data.dtype), torch.Size(each.whole))
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=described))
         return dcp.SavePlan(items)
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self._to_host(self._blocks[write_item.index].data)
+        return self._to_host(self._slices[write_item.index].data)
 
 
 class _Writer(dcp.FileSystemWriter):
@@ -150,24 +148,24 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, blocks: Sequence[Block]) -> None:
+    def __init__(self, slices: Sequence[TensorSlice]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._blocks = blocks
+        self._slices = slices
 
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata
         items = []
-        for number, block in enumerate(self._blocks):
-            stored = self.metadata.state_dict_metadata.get(block.key)
-            if not isinstance(stored, dcp.TensorStorageMetadata) or stored.size != block.whole:
-                raise ValueError(f"the checkpoint has no {block.key} of shape {block.whole}")
-            for item in create_read_items_for_chunk_list(block.key, stored, [block.chunk]):
-                items.append(replace(item, dest_index=MetadataIndex(block.key, index=number)))
+        for number, each in enumerate(self._slices):
+            stored = self.metadata.state_dict_metadata.get(each.key)
+            if not isinstance(stored, dcp.TensorStorageMetadata) or stored.size != each.whole:
+                raise ValueError(f"the checkpoint has no {each.key} of shape {each.whole}")
+            for item in create_read_items_for_chunk_list(each.key, stored, [each.chunk]):
+                items.append(replace(item, dest_index=MetadataIndex(each.key, index=number)))
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         assert index.index is not None
-        return self._blocks[index.index].data
+        return self._slices[index.index].data
 
 
 class Reader(dcp.FileSystemReader):
@@ -181,10 +179,10 @@ class Reader(dcp.FileSystemReader):
         return self.metadata
 
     @torch.no_grad()
-    def fill(self, blocks: Sequence[Block]) -> None:
+    def fill(self, slices: Sequence[TensorSlice]) -> None:
         """Involves no other rank."""
         with warnings.catch_warnings(action="ignore"):  # that it is not distributed
             try:
-                dcp.load({}, storage_reader=self, planner=_LoadPlanner(blocks), no_dist=True)
+                dcp.load({}, storage_reader=self, planner=_LoadPlanner(slices), no_dist=True)
             except dcp.CheckpointException as failure:
                 raise _first_cause(failure) from None

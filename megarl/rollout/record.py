@@ -46,7 +46,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class _Prompt:
+class _PromptTokens:
     ids: Integers
     last_reply_end: int | None = None  # in `ids`, if the template rewrote that reply
 
@@ -59,7 +59,7 @@ class Node:
     message: Message
     turn: Turn | None = None  # if the model sampled the message
     children: list["Node"] = field(default_factory=list)
-    prompt: _Prompt | None = None  # once the model has been asked to reply to it
+    prompt: _PromptTokens | None = None  # once the model has been asked to reply to it
 
 
 class EpisodeRecord:
@@ -111,7 +111,7 @@ class EpisodeRecord:
             yield Sample(group_id, episode_id, first, tokens[:-1], labels, columns, scoring)
             first = following
 
-    def _tokenise(self, path: list[Node]) -> _Prompt:
+    def _tokenise(self, path: list[Node]) -> _PromptTokens:
         replies = [number for number, node in enumerate(path) if node.turn]
         windowed = None
         if len(replies) >= _WINDOW_AFTER and self._windows_agree and _repeats_roles(path, replies):
@@ -126,7 +126,7 @@ class EpisodeRecord:
                 _warn_of_distant_history()
         return whole
 
-    def _from_whole(self, path: list[Node]) -> _Prompt:
+    def _from_whole(self, path: list[Node]) -> _PromptTokens:
         messages, last = [node.message for node in path], _last_reply(path)
         before = "" if last is None else self._render(messages[:last])
         text = self._render(messages)
@@ -134,9 +134,9 @@ class EpisodeRecord:
             return extended
         result = tokenise(self._chat, self._tools, messages, text, [turn.reply for turn in self.turns])
         end = None if last is None else result.reply_ends.get(last)
-        return _Prompt(np.array(result.ids, np.int32), end.tokens if end else None)
+        return _PromptTokens(np.array(result.ids, np.int32), end.tokens if end else None)
 
-    def _from_window(self, opening: list[Node], recent: list[Node]) -> _Prompt | None:
+    def _from_window(self, opening: list[Node], recent: list[Node]) -> _PromptTokens | None:
         """`recent` begins with the last reply but one. None if the change reaches further back than that."""
         window = [*opening, *recent]
         messages, previous, last = [node.message for node in window], len(opening), _last_reply(window)
@@ -155,16 +155,16 @@ class EpisodeRecord:
         if before[kept.characters :] != self._chat.spell(earlier.ids[earlier.last_reply_end :].tolist()):
             return None  # DeepSeek's templates, for one, write a conversation's first tool result differently
         ids = np.append(earlier.ids[: earlier.last_reply_end], result.ids[kept.tokens :])
-        return _Prompt(ids.astype(np.int32), earlier.last_reply_end + end.tokens - kept.tokens)
+        return _PromptTokens(ids.astype(np.int32), earlier.last_reply_end + end.tokens - kept.tokens)
 
-    def _extend(self, node: Node, before: str, text: str) -> _Prompt | None:
+    def _extend(self, node: Node, before: str, text: str) -> _PromptTokens | None:
         """The tokens of the node's turn and what follows, unless the template has rewritten them."""
         assert node.turn
         known = before + self._chat.spell(node.turn.reply.token_ids)
         if not text.startswith(known):
             return None
         added = self._chat.encode(text[len(known) :], opening=False)
-        return _Prompt(np.append(node.turn.tokens, added).astype(np.int32))
+        return _PromptTokens(np.append(node.turn.tokens, added).astype(np.int32))
 
     def _render(self, messages: list[Message]) -> str:
         """A turn first asks for the text that the turn before it ended with."""

@@ -91,7 +91,7 @@ class Checkpoints:
             write_description(self._source, getattr(torch, dtype), folder / MODEL)
             sync(self._root.with_name("metrics.jsonl"))
         memories = [memory for learner in parts.learners.values() for memory in learner.memories]
-        self._writer = TensorWriter(folder, parts.blocks, memories)
+        self._writer = TensorWriter(folder, parts.slices, memories)
         for learner in parts.learners.values():
             learner.optimizer.wait_for_readers = self.wait
 

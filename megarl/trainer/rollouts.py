@@ -25,7 +25,7 @@ from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
 from megarl.rollout.saved import load_rollout, save_rollout, step_file
 from megarl.samples import Rollout
 from megarl.trainer.run import Run
-from megarl.trainer.steps import Evaluator
+from megarl.trainer.steps import RolloutSource
 from megarl.workers.actor import Actor
 from megarl.workers.critic import Critic
 from megarl.workers.hybrid import HybridEngine
@@ -34,7 +34,7 @@ from megarl.workers.model import ShardedModel
 logger = logging.getLogger(__name__)
 
 
-class Rollouts(Evaluator, Protocol):
+class Rollouts(RolloutSource, Protocol):
     def collect(self, step: int) -> AbstractContextManager[Rollout]:
         """The step's samples, which are released when the block ends. The block is timed as training."""
 

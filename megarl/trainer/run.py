@@ -31,7 +31,7 @@ from megarl.trainer.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from megarl.checkpoints.parts import Stateful
-    from megarl.trainer.steps import Evaluator
+    from megarl.trainer.steps import RolloutSource
     from megarl.workers.actor import Actor
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class Run:
         """Enters `resource`, and leaves it when the run ends."""
         return self._resources.enter_context(resource)
 
-    def steps(self, rollouts: "Evaluator", **parts: "Stateful | None") -> Iterator[int]:
+    def steps(self, rollouts: "RolloutSource", **parts: "Stateful | None") -> Iterator[int]:
         """Counts from 1, or on from the newest checkpoint, which holds `rollouts` and `parts`.
 
         Between steps it evaluates, writes the metrics, saves, and ends early if asked to. A loop may

@@ -25,7 +25,7 @@ from megarl.trainer.watchdog import Watchdog
 logger = logging.getLogger(__name__)
 
 
-class Evaluator(Stateful, Protocol):
+class RolloutSource(Stateful, Protocol):
     """What the steps need of `Rollouts`."""
 
     parts: Mapping[str, Stateful]  # that it was opened with, under their usual names
@@ -60,13 +60,16 @@ class Steps:
         self.started = False  # the loop has asked for steps
         self.stopped = False  # on request, before the last
         self._open: _OpenStep | None = None
+        self._evaluated = self.done  # the last step that needs no evaluation any more
         self._longest = 0.0  # seconds of a step with its evaluation
 
-    def count(self, rollouts: Evaluator, named: Mapping[str, Stateful | None]) -> Iterator[int]:
+    def count(self, rollouts: RolloutSource, named: Mapping[str, Stateful | None]) -> Iterator[int]:
+        if self.stopped:
+            return
         self.settle()
         self._rollouts, self._parts = rollouts, _all_parts(rollouts, named)
         if self._config.checkpoint.every:  # what cannot be saved is found now, not at the first save
-            _ = self._parts.states(), self._parts.blocks
+            _ = self._parts.states(), self._parts.slices
         if not self.started:
             self._start()
         while self.done < self._config.train.steps:
@@ -86,6 +89,9 @@ class Steps:
         elif self._open:
             self.abandon()
             self._reporter.write(self.done + 1)
+            if self._evaluated < self.done:
+                self._evaluate()
+                self._reporter.write(self.done)
         if self.started and self._config.checkpoint.every and self.done > self._checkpoints.step:
             self._save()
         self._checkpoints.wait()
@@ -133,6 +139,7 @@ class Steps:
             self._save()
 
     def _evaluate(self) -> None:
+        self._evaluated = self.done
         if self._config.data.eval:
             began = time.perf_counter()
             self._reporter.log(self._rollouts.evaluate(self.done))
@@ -167,11 +174,12 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _all_parts(rollouts: Evaluator, named: Mapping[str, Stateful | None]) -> Parts:
+def _all_parts(rollouts: RolloutSource, named: Mapping[str, Stateful | None]) -> Parts:
     """The actor, the critic and the algorithm are saved and scheduled, even if the loop omits them."""
     parts: dict[str, Stateful] = {"rollouts": rollouts}
     parts |= {name: part for name, part in named.items() if part is not None}
     for name, part in getattr(rollouts, "parts", {}).items():
         if not any(part is other for other in parts.values()):
             parts[f"{name}_of_rollouts" if name in parts else name] = part
-    return Parts(parts)
+    # Commit 2cbe135 saved only the parts that the loop named.
+    return Parts(parts, optional=parts.keys() - named.keys() - {"actor"})

@@ -1,9 +1,10 @@
 """The policy that is trained."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,8 @@ from megarl.workers.packing import BatchPacker
 from megarl.workers.policy import Policy
 from megarl.workers.throughput import throughput
 
+logger = logging.getLogger(__name__)
+
 SlotLoss = Callable[[Slots, Tensor, Tensor], TokenLosses]
 """Maps some of a batch's tokens, their logprobs and their entropies to their losses."""
 
@@ -36,6 +39,8 @@ class PolicyAlgorithm(Protocol):
 class _OldPolicy:
     logprobs: Tensor  # [trained]
     revision: int  # of the weights that gave them
+    complete: bool  # else the first update has yet to fill in its tokens
+    from_sampler: bool  # else the actor had trained on another batch of these samples already
     trained_on: bool = False
 
 
@@ -95,10 +100,15 @@ class Actor(Learner, Policy):
         passes_per_second = self._config.epochs / (time.perf_counter() - started)
         metrics = throughput(batch, self.source.architecture, passes_per_second)
         if old:
-            metrics["rollout/logprob_gap"] = gap = own.pop("logprob_gap")
+            gap = own.pop("logprob_gap")
+            if old.from_sampler:
+                metrics["rollout/logprob_gap"] = gap
             if batch.rollout.guard and not old.trained_on:
                 batch.rollout.guard(gap, old.revision)
-            old.trained_on = True
+            if not (old.complete or objective.whole_turns):  # each CP rank has filled in its own tokens only
+                for micro in batch.updates[0].micro_batches:
+                    self._sum_over_cp(old.logprobs[micro.span])
+            old.complete = old.trained_on = True
         return {**metrics, **{f"actor/{name}": value for name, value in own.items()}, **objective.metrics}
 
     def update(self, experience: Any, advantages: Tensor, algorithm: PolicyAlgorithm) -> dict[str, float]:
@@ -119,7 +129,10 @@ class Actor(Learner, Policy):
         known, skipped = self._old_policies.setdefault(batch.index, {}), batch.skipped.tobytes()
         if skipped not in known:
             logprobs = self.logprobs(batch, batch.updates[first_update:])
-            known[skipped] = _OldPolicy(logprobs, self.optimizer.revision)
+            from_sampler = all(other.revision == self.optimizer.revision for other in known.values())
+            if not from_sampler and self.mesh.rank == 0:
+                _warn_of_late_old_logprobs()
+            known[skipped] = _OldPolicy(logprobs, self.optimizer.revision, first_update == 0, from_sampler)
         return known[skipped]
 
     def _linearise(
@@ -151,3 +164,11 @@ class Actor(Learner, Policy):
         if self._config.overlap_grad_reduce:  # DDP starts reducing when autograd has visited every weight
             surrogate = surrogate + 0 * weight[0, 0]
         return surrogate
+
+
+@cache
+def _warn_of_late_old_logprobs() -> None:
+    logger.warning(
+        "this batch holds other episodes than the one that the actor has just trained on, so its old "
+        "logprobs come from the updated weights. Use one batch from actor.prepare(rollout) for both"
+    )

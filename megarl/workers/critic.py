@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch
 from megarl.distributed.ranks import Mesh
+from megarl.errors import UserError
 from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.objective import Objective, Values
@@ -41,6 +42,8 @@ class Critic(Learner):
     def learn(self, batch: Batch, objective: Objective) -> dict[str, float]:
         """Takes the batch's optimizer steps on an objective whose terms take `Values`. Returns metrics."""
         objective.check(batch)
+        if objective.whole_turns:
+            raise UserError("the critic's terms see arbitrary runs of tokens, so whole_turns must be off")
         columns, sums = {**batch.columns, **objective.columns}, LossSums(objective.weights(batch))
 
         def loss(number: int, micro: MicroBatch, values: Tensor) -> Tensor:

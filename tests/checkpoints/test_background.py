@@ -11,7 +11,7 @@ import megarl
 from megarl.checkpoints import folders
 from megarl.checkpoints.state import open_tensors
 from megarl.compat import dist_checkpoint
-from megarl.compat.dist_checkpoint import Block
+from megarl.compat.dist_checkpoint import TensorSlice
 from megarl.engines.local.decoding import Decoder
 from megarl.workers.offload import Offloadable, copy_to_host
 from tests.support import oracle
@@ -21,12 +21,12 @@ from tests.support.running import overrides, small_job, train_here
 def stored(checkpoint):
     reader = open_tensors(checkpoint)
     tensors = {key: torch.empty(each.size) for key, each in reader.metadata.state_dict_metadata.items()}
-    reader.fill([Block(key, t.shape, (0,) * t.dim(), t) for key, t in tensors.items()])
+    reader.fill([TensorSlice(key, t.shape, (0,) * t.dim(), t) for key, t in tensors.items()])
     return tensors
 
 
 def hold_writer_until_the_next_rollout(monkeypatch):
-    """That rollout in turn waits until half of the blocks are written. Returns those written meanwhile."""
+    """That rollout in turn waits until half of the slices are written. Returns those written meanwhile."""
     generating, half_written, early = threading.Event(), threading.Event(), []
     serialise, decode, rollouts = dist_checkpoint.serialise, Decoder.decode, []
 
@@ -129,7 +129,7 @@ def test_an_interrupt_cancels_the_write(models, tmp_path, monkeypatch):
 
 def test_large_tensors_are_written_in_parts_that_join_up(models, tmp_path, monkeypatch):
     train_here(small_job(models["mixtral"], tmp_path / "whole", train__steps=1))
-    monkeypatch.setattr("megarl.checkpoints.blocks.BLOCK_BYTES", 3000)
+    monkeypatch.setattr("megarl.checkpoints.slices.SLICE_BYTES", 3000)
     train_here(small_job(models["mixtral"], tmp_path / "parts", train__steps=1))
     whole, parts = (tmp_path / name / "run/checkpoints/step_000001" for name in ("whole", "parts"))
     assert len(open_tensors(parts).metadata.storage_data) > 2 * len(open_tensors(whole).metadata.storage_data)

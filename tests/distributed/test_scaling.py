@@ -69,7 +69,6 @@ def test_bytes_through_the_busiest_rank_are_flat_but_for_ids_and_lengths(tmp_pat
     monkeypatch.setattr("megarl.rollout.collector.run_to_end", asyncio.run)  # a loop for each thread
     few, wordy = busiest_bytes(8, 300, tmp_path / "few"), busiest_bytes(8, 3000, tmp_path / "wordy")
     large = busiest_bytes(many, 300, tmp_path / "many")
-    print(few, large)
     assert wordy == few
     assert large.sums < 1.02 * few.sums
     episodes = many * GROUP_SIZE

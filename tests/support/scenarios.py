@@ -104,6 +104,7 @@ def play(config, source, mesh, store):
     if algorithm.needs_critic:
         critic = megarl.Critic(source, config.model, config.train, config.critic, mesh)
         record_gradients(critic, result["critic_gradients"])
+    tolerance = 1e-4 if config.model.dtype == "float32" else 0.1
     for step in range(1, config.train.steps + 1):
         with store.files(str(step)) as files:
             saved = load_rollout(step_file(Path(config.rollout.replay), step), source.architecture.vocab)
@@ -118,6 +119,7 @@ def play(config, source, mesh, store):
         result["metrics"].append(
             metrics | actor.update(experience, algorithm.advantages(experience), algorithm)
         )
+        torch.testing.assert_close(actor.old_logprobs(batch), result["logprobs"][-1], rtol=0, atol=tolerance)
         for action in ("offload", "restore"):
             for memory in actor.memories + (critic.memories if critic else []):
                 getattr(memory, action)()

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -70,6 +71,7 @@ def test_plain_cross_entropy_trains_through_learn_as_it_does_in_transformers(mod
         (megarl.Objective([lambda tokens: tokens.logprobs.mean()]), "one loss for each token"),
         (megarl.Objective([lambda tokens: tokens.turn_mean(tokens.logprobs)]), "whole_turns=True"),
         (megarl.Objective([lambda tokens: (tokens.logprobs, {"lr": 1})]), "logs itself"),
+        (megarl.Objective([lambda tokens: (tokens.logprobs, {"n": 1})] * 2), "two terms .* named n"),
     ],
 )
 def test_an_objective_that_cannot_work_is_refused(settings, objective, message):
@@ -122,6 +124,31 @@ def test_a_loop_that_breaks_keeps_its_last_step_and_can_be_resumed(
     train_here(settings)
     train_here(settings | {"run.dir": tmp_path / "whole"})
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_a_loop_that_breaks_before_a_step_has_its_last_one_evaluated(settings, tmp_path):
+    with opened(settings, f"data.eval={settings['data.train']}", "eval.max_prompts=2") as loop:
+        for step in loop.run.steps(loop.rollouts):
+            if step == 2:
+                break
+            loop.step(step)
+        loop.run.finish(loop.actor)
+    assert [step["step"] for step in read_metrics(tmp_path / "run") if "eval/mean" in step] == [0, 1]
+
+
+def test_a_stop_holds_for_a_second_loop_over_the_steps(settings, tmp_path):
+    with opened(settings) as loop:
+        (tmp_path / "run/stop").touch()
+        assert [*loop.run.steps(loop.rollouts), *loop.run.steps(loop.rollouts)] == []
+
+
+def test_a_second_batch_with_other_episodes_is_warned_about_and_leaves_the_gap_alone(settings, capsys):
+    with opened(settings) as loop, loop.rollouts.collect(1) as rollout:
+        loop.actor.learn(loop.actor.prepare(rollout), CROSS_ENTROPY)
+        skipped = np.arange(16) == 3
+        batch = loop.actor.prepare(rollout, SimpleNamespace(skippable=lambda index: skipped))
+        metrics = loop.actor.learn(batch, megarl.Objective(CROSS_ENTROPY.terms, skippable=skipped))
+    assert "rollout/logprob_gap" not in metrics and "from the updated weights" in capsys.readouterr().out
 
 
 def test_a_loop_that_never_finishes_is_told_so_and_loses_nothing(settings, tmp_path, capsys):

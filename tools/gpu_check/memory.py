@@ -10,7 +10,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import torch
 
-from megarl.checkpoints.blocks import learner_blocks
+from megarl.checkpoints.slices import learner_slices
 from megarl.checkpoints.state import TensorWriter
 from megarl.cli.memory import FRAGMENTATION, GIB
 from megarl.compat.device_memory import return_to_driver
@@ -50,7 +50,7 @@ def offload(lab: Lab) -> None:
             return (lab.reset_peak() if lab.on_cuda else sum(m.resident_bytes for m in actor.memories)) / GIB
 
         weights, before = _weights(bench), in_use()
-        writer = TensorWriter(lab.folder, learner_blocks("actor", actor), actor.memories)
+        writer = TensorWriter(lab.folder, learner_slices("actor", actor), actor.memories)
         for memory in actor.memories:
             memory.offload()
         after, pinned = in_use(), _pinned_gib(lab)

@@ -66,7 +66,7 @@ def _read_run(folder: Path, name: str) -> RunRecord:
 
 
 def _read_metrics(file: Path) -> dict[int, dict[str, float | None]]:
-    rows = {}
+    rows: dict[int, dict[str, float | None]] = {}
     for number, line in enumerate(file.read_bytes().splitlines(keepends=True), 1):
         if not line.strip():
             continue
@@ -81,7 +81,7 @@ def _read_metrics(file: Path) -> dict[int, dict[str, float | None]]:
         for key, value in row.items():
             if not isinstance(value, int | float | None):
                 raise UserError(f"{file} is damaged: on line {number}, {key} is not a number")
-        rows[step] = {key: finite(value) for key, value in row.items()}
+        rows[step] = rows.get(step, {}) | {key: finite(value) for key, value in row.items()}
     return rows
 
 

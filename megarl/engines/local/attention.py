@@ -26,7 +26,7 @@ _LARGEST_MASK = 1 << 26
 
 
 @dataclass(frozen=True)
-class Prompt:
+class SlotPrompt:
     slot: int
     tokens: Integers
     cached: int  # leading tokens that the slot holds already
@@ -46,7 +46,7 @@ class _Continuation:
 class Prefill:
     """A pass over a forest of the new prompts, followed by the new tokens of those that continue a slot."""
 
-    def __init__(self, cache: KVCache, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, cache: KVCache, prompts: Sequence[SlotPrompt]) -> None:
         self._cache, device = cache, cache.device
         fresh = [prompt.tokens for prompt in prompts if not prompt.continues]
         input_ids, positions = [], []

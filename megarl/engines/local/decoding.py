@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from megarl.batching.forest import to_device
-from megarl.engines.local.attention import DecodeSome, Prefill, Prompt
+from megarl.engines.local.attention import DecodeSome, Prefill, SlotPrompt
 from megarl.engines.local.cache import KVCache
 from megarl.engines.local.graph import Drawn, Feed, GraphedStep
 from megarl.engines.local.network import Network
@@ -88,7 +88,7 @@ class Decoder:
         lengths = [len(each.prompt) + (each.max_new_tokens if self.uses_graphs else 0) for each in requests]
         cache.reserve(running[-1].slot + 1, max(lengths))
         prompts = [
-            Prompt(sequence.slot, request.prompt, cache.take_prefix(request.episode, request.prompt))
+            SlotPrompt(sequence.slot, request.prompt, cache.take_prefix(request.episode, request.prompt))
             for sequence, request in zip(running, requests, strict=True)
         ]
         prefill = Prefill(cache, prompts)

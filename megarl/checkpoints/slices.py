@@ -1,4 +1,4 @@
-"""Describes an optimizer's shards as blocks of the Hugging Face tensors.
+"""Describes an optimizer's shards as slices of the Hugging Face tensors.
 
 A checkpoint thereby depends neither on the layout nor on Megatron's names, fusing and padding.
 """
@@ -8,16 +8,16 @@ from itertools import groupby, pairwise
 
 from torch import Tensor
 
-from megarl.compat.dist_checkpoint import Block
+from megarl.compat.dist_checkpoint import TensorSlice
 from megarl.models.entries import Shape, Split
 from megarl.models.placement import Piece, Shard
 from megarl.models.table import OUTPUT, parameter_table
 from megarl.workers.learner import Learner
 
-BLOCK_BYTES = 64 << 20  # the writer holds a few copies of one block
+SLICE_BYTES = 64 << 20  # the writer holds a few copies of one slice
 
 
-def learner_blocks(name: str, learner: Learner) -> list[Block]:
+def learner_slices(name: str, learner: Learner) -> list[TensorSlice]:
     """Views of this rank's master weights and moments, under keys like `actor/exp_avg/model.norm.weight`."""
     model, mesh = learner.source.architecture, learner.mesh
     shapes = {tensor: shape for entry in parameter_table(model) for tensor, shape in entry.tensors.items()}
@@ -29,7 +29,7 @@ def learner_blocks(name: str, learner: Learner) -> list[Block]:
     }
     shards = {shard.name: shard for shard in learner.placement.shards(mesh.rank)}
     names = {parameter: own for own, parameter in learner.parameters.items()}
-    blocks = []
+    slices = []
     for parameter, start, states in learner.optimizer.owned():
         if (shard := shards.get(names[parameter])) is None:  # the value head, which is in no table
             tensor = names[parameter].partition(".")[2]
@@ -40,11 +40,11 @@ def learner_blocks(name: str, learner: Learner) -> list[Block]:
         is_copy = mesh.at.tp > 0 if on_every_tp_rank else model.tied and shard.name.endswith(OUTPUT)
         for kind, flat in states.items():
             for tensor, corner, data in _cut(shard, start, flat.detach()):
-                key, rows = f"{name}/{kind}/{tensor}", max(1, BLOCK_BYTES // data[0].nbytes)
+                key, rows = f"{name}/{kind}/{tensor}", max(1, SLICE_BYTES // data[0].nbytes)
                 for row in range(0, len(data), rows):
                     moved = (corner[0] + row, *corner[1:])
-                    blocks.append(Block(key, shapes[tensor], moved, data[row : row + rows], is_copy))
-    return blocks
+                    slices.append(TensorSlice(key, shapes[tensor], moved, data[row : row + rows], is_copy))
+    return slices
 
 
 def _cut(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, Shape, Tensor]]:
