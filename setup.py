@@ -24,7 +24,7 @@ setup(
         "numpy",
         "omegaconf>=2.3",
         "psutil",
-        "pyarrow>=17",
+        "pyarrow>=21",
         "pyyaml",
         "rich",
         "safetensors",
@@ -34,11 +34,13 @@ setup(
         "triton; sys_platform == 'linux'",
     ],
     extras_require={
+        "datasets": ["datasets>=4"],
         "sglang": ["sglang==1.0.1"],
         "transformer-engine": ["transformer-engine[pytorch]"],
         "wandb": ["wandb"],
         "dev": [
             "build",
+            "datasets>=4",
             "gymnasium",
             "hypothesis",
             "import-linter",

@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -78,14 +79,22 @@ def run_to_end(work: Awaitable[T]) -> T:
     """Runs the loop until `work` is done. Other tasks pause then; after a failure they are cancelled."""
     loop = event_loop()
     try:
-        return loop.run_until_complete(work)
+        return _outlive_exits(asyncio.ensure_future(work, loop=loop))
     except BaseException:
         if tasks := asyncio.all_tasks(loop):
             for task in tasks:
                 task.cancel()
                 task.add_done_callback(_discard_outcome)
-            loop.run_until_complete(asyncio.wait(tasks, timeout=_WIND_UP_SECONDS))
+            _outlive_exits(loop.create_task(asyncio.wait(tasks, timeout=_WIND_UP_SECONDS)))
         raise
+
+
+def _outlive_exits(work: asyncio.Future[T]) -> T:
+    """`sys.exit` in any task stops the loop. That task has failed by then, as whoever awaits it learns."""
+    while not work.done():
+        with suppress(SystemExit):
+            event_loop().run_until_complete(work)
+    return work.result()
 
 
 def _discard_outcome(task: asyncio.Task[Any]) -> None:

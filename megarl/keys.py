@@ -27,6 +27,18 @@ def one_of(*choices: str) -> Constraint:
     return Constraint(f"one of {', '.join(choices)}", lambda value: value in choices)
 
 
+def number_or(*choices: str) -> Constraint:
+    """For a text key, whose value is then read with `float`."""
+
+    def accepts(value: str) -> bool:
+        try:
+            return value in choices or abs(float(value)) < 1e30
+        except ValueError:
+            return False
+
+    return Constraint(f"a number or one of {', '.join(choices)}", accepts)
+
+
 def key(default: Any, meaning: str, constraint: Constraint | None = None, fixed: bool = False) -> Any:
     """A field of a section's dataclass."""
     metadata = {"meaning": meaning, "constraint": constraint, "fixed": fixed}

@@ -150,10 +150,19 @@ class Dropped(StrEnum):
     TIMEOUT = auto()
     NO_TOKENS = auto()
     MISALIGNED_LOGPROBS = auto()
+    LIMIT = auto()
     # Groups
     PROMPT_TOO_LONG = auto()
     INCOMPLETE_GROUP = auto()
     EQUAL_SCORES = auto()
+
+
+class Ending(StrEnum):
+    FINISHED = auto()
+    TOKEN_LIMIT = auto()  # the last reply was cut off
+    TURN_LIMIT = auto()
+    CONTEXT_LIMIT = auto()
+    FAILED = auto()  # in the environment or the engine
 
 
 class Unusable(Exception):
@@ -184,6 +193,15 @@ class Trajectory:
     response: str  # everything after the prompt, observations included
     reward: float | None  # None where the episode could not be scored
     dropped: str | None  # why it was left out, if it was
+    row_id: str = ""
+    answer: Any = None  # the row's reference
+    scores: Mapping[str, float] = field(default_factory=dict)  # each reward function's own
+    extracted: str | None = None  # the answer that a function found in the reply
+    prompt_tokens: int = 0  # of the first turn
+    response_tokens: int = 0  # sampled, in all turns
+    ending: str = ""  # an `Ending`
+    notes: Mapping[str, str] = field(default_factory=dict)  # other text from the reward functions
+    messages: Sequence[Message] = ()  # all of them; the sampled ones have a `turn`, from 1
 
 
 def token_keys(input_ids: Integers, inputs: Columns) -> NDArray[np.uint8]:

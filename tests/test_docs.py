@@ -27,7 +27,7 @@ def test_the_docs_name_only_keys_and_pages_that_exist():
     for page in PAGES:
         named = set(re.findall(rf"[` ]((?:{sections})\.[a-z_0-9]+)[`=]", page.read_text()))
         assert {
-            name for name in named - keys if not name.endswith((".py", ".jsonl", ".safetensors"))
+            name for name in named - keys if not name.endswith((".py", ".json", ".jsonl", ".safetensors"))
         } == set(), page
         for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), (page, link)
@@ -45,6 +45,8 @@ def example(page, folder):
     [
         ("README.md", {"reward.fn": "reward"}),
         ("docs/outputs.md", {"log.trajectories": "log"}),
+        ("docs/data.md", {"data.sampler": "HardestFirst"}),
+        ("docs/rewards.md", {"reward.fn": "reward", "reward.group_fn": "shortest"}),
         ("docs/multi-turn.md", {"env.cls": "Guess"}),
         ("docs/algorithms.md", {"algorithm.loss": "loss", "algorithm.estimator": "estimator"}),
     ],

@@ -7,16 +7,17 @@ python tools/prepare_data.py math data/math --files test.parquet   # from files,
 import argparse
 import json
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 from megarl.data.config import DataConfig
-from megarl.data.files import find_files, locate, read_rows
-from megarl.data.rows import BadRow, RowReader
+from megarl.data.dataset import Dataset, build_dataset
+from megarl.data.sources import DataFile, find_files
 from megarl.errors import UserError
-from megarl.rewards.maths import boxes
+from megarl.rewards.extraction import boxes
 
 HUB = {"gsm8k": ("openai/gsm8k", "main"), "math": ("DigitalLearningGmbH/MATH-lighteval", "data")}
 INSTRUCTION = r"Reason step by step, and put your final answer in \boxed{}."
@@ -32,19 +33,18 @@ def download(repository: str, subfolder: str) -> dict[str, list[Path]]:
             f"cannot download {repository} ({type(error).__name__}); pass local --files"
         ) from error
     splits: dict[str, list[Path]] = {}
-    for path in find_files([f"{root}/{subfolder}/*.parquet"], repository):
+    for path in sorted((root / subfolder).glob("*.parquet")):
         splits.setdefault(path.stem.partition("-")[0], []).append(path)  # train-00000-of-00002.parquet
     return splits
 
 
 def convert(path: Path, source: str, instruction: str) -> Iterator[dict[str, object] | None]:
     """None stands for a row that has no final answer."""
-    reader = RowReader(DataConfig(prompt_template=f"{{prompt}}\n\n{instruction}".strip()))
-    for number, raw in read_rows(path, reader.is_prompt_column):
-        try:
-            example = reader.read(raw, source)
-        except BadRow as bad:
-            raise UserError(f"{locate(path, number)}: {bad}") from bad
+    config = DataConfig(prompt_template=f"{{prompt}}\n\n{instruction}".strip())
+    with tempfile.TemporaryDirectory() as cache:
+        rows = Dataset(build_dataset([[DataFile(path, source)]], config, Path(cache)))
+        examples = [rows[number] for number in range(len(rows))]
+    for example in examples:
         answer = example.row.get("answer")
         if answer is not None and answer == example.row.get("solution"):
             answer = next((content for _, _, content in reversed(list(boxes(answer)))), None)
@@ -75,7 +75,9 @@ def main() -> None:
     parser.add_argument("--instruction", default=INSTRUCTION, help="appended to each question")
     arguments = parser.parse_args()
     splits: dict[str, list[Path]] = {} if arguments.files else download(*HUB[arguments.kind])
-    for path in find_files(arguments.files or [], "--files"):
+    for path in [
+        file.path for pattern in arguments.files or [] for file in find_files(pattern, "data.train")
+    ]:
         splits.setdefault(path.name.partition(".")[0], []).append(path)
     for name, files in splits.items():
         write_split(files, arguments.output / f"{name}.jsonl", arguments.kind, arguments.instruction)

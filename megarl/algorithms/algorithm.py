@@ -42,7 +42,7 @@ class Algorithm:
         self._loss = load_plugin(algorithm.loss, "algorithm.loss", losses.LOSSES)
         self.needs_groups: bool = getattr(self._estimator, "needs_groups", True)
         self.needs_critic: bool = getattr(self._estimator, "needs_critic", False)
-        self.needs_reference = algorithm.kl_coef > 0
+        self.needs_reference = algorithm.kl_coef > 0 and config.train.steps > 0
         self._kl_coef = algorithm.kl_coef
         is_constant = algorithm.aggregation == "constant"
         self._denominator = config.rollout.max_new_tokens if is_constant else algorithm.aggregation
@@ -52,7 +52,12 @@ class Algorithm:
             and algorithm.loss in losses.LOSSES
             and not (algorithm.kl_coef or algorithm.entropy_coef)
         )
-        if self.needs_groups and config.rollout.group_size < 2 and not config.rollout.replay:
+        if (
+            self.needs_groups
+            and config.rollout.group_size < 2
+            and config.train.steps
+            and not config.rollout.replay
+        ):
             raise UserError(
                 f"{algorithm.estimator} compares the episodes of a prompt, "
                 "so rollout.group_size must be 2 or more"

@@ -52,7 +52,8 @@ class Parts:
     def restore(self, checkpoint: Path, changed_keys: Collection[str], ranks: HostGroup) -> None:
         saved = State.read(checkpoint).parts
         missing = self.learners.keys() - saved.keys() - set(self._optional)
-        if missing or saved.keys() - self._named.keys():
+        dropped = {"data_sampler"} if "data.sampler" in changed_keys else set()
+        if missing or saved.keys() - self._named.keys() - dropped:
             raise UserError(f"{checkpoint} holds {sorted(saved)}, but this loop has {sorted(self._named)}")
         open_tensors(checkpoint).fill([each for each in self.slices if each.key.partition("/")[0] in saved])
         ranks.barrier()  # slow readers are waited for on the host

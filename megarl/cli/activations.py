@@ -11,6 +11,9 @@ from megarl.models.architecture import Architecture
 from megarl.models.blocks import PassSize
 from megarl.models.placement import padded_vocab, stage_layers
 
+# On a CPU the trainer keeps freed memory, and glibc's heap then has holes. Fitted by that benchmark.
+_HEAP_PER_BYTE = 1.7
+
 
 @dataclass(frozen=True)
 class TrainingPass:
@@ -36,7 +39,8 @@ class TrainingPass:
         if pp_rank == layout.pp - 1:
             working = max(working, self._head())
         embedding = self._vocab * model.hidden if pp_rank == 0 else 0
-        return self.width * (waiting + max(micro_batch + working, embedding))
+        holes = 1 if self.on_cuda else _HEAP_PER_BYTE
+        return holes * self.width * (waiting + max(micro_batch + working, embedding))
 
     # The rest count numbers, not bytes.
 

@@ -8,7 +8,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from megarl.errors import RunError, UserError
+from megarl.errors import RunError, UserError, printable
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,12 +23,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if rest and (options.run is not _check or any(each.startswith("-") for each in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.rest = rest
-    logging.basicConfig(format="warning: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable("warning: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         return int(options.run(options) or 0)
     except (UserError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         return 130

@@ -1,8 +1,12 @@
 """The part of `megarl check` that tries the real data, template, environment and reward."""
 
+import asyncio
 import math
+import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from textwrap import indent
@@ -12,16 +16,22 @@ import numpy as np
 from megarl.concurrency import run_to_end
 from megarl.config import Config
 from megarl.data.chat import Chat
-from megarl.data.order import PromptOrder
+from megarl.data.order import Prompt, PromptOrder
 from megarl.data.rows import NO_ROWS, Example
-from megarl.envs.task import Task
-from megarl.errors import UserError
+from megarl.engines.protocol import Completion, Request, Sampling
+from megarl.envs.task import PlayAgain
+from megarl.errors import UserError, printable
 from megarl.models.pretrained import Pretrained
 from megarl.rewards.builtin import references
-from megarl.samples import Dropped, Reply, Unusable
-from megarl.trainer.inputs import open_inputs
+from megarl.rollout.episode import Episode
+from megarl.rollout.runner import EpisodeRunner, EpisodeSettings, shape_opening
+from megarl.rollout.scoring import Scorer
+from megarl.samples import Dropped, Unusable
+from megarl.trainer.inputs import Inputs, open_inputs
+from megarl.trainer.resolve import repeats_itself
 
-_MEASURED, _PLAYED, _SHOWN = 2000, 16, 1500
+_MEASURED, _PLAYED, _LISTED = 2000, 16, 3  # rows
+_FAILURES = {Dropped.ENV_ERROR, Dropped.REWARD_ERROR, Dropped.TIMEOUT}
 
 
 def rehearse(config: Config, source: Pretrained) -> int:
@@ -31,29 +41,46 @@ def rehearse(config: Config, source: Pretrained) -> int:
     with tempfile.TemporaryDirectory() as cache, open_inputs(config, source) as inputs:
         inputs.check_rows(Path(cache))
         inputs.use_rows(Path(cache))
-        chat, new_task = inputs.chat, inputs.new_task
-        assert new_task
-        print()
-        if inputs.train:
-            epochs = config.train.steps * rollout.prompts_per_step / len(inputs.train)
-            print(f"Rows in data.train: {len(inputs.train):,}; the run is {epochs:.2f} epochs")
-        if inputs.eval:
-            print(f"Rows in data.eval: {len(inputs.eval):,}")
-        order = PromptOrder(inputs.train or NO_ROWS, config.run.seed, True)
+        _show_rows(inputs)
+        split = "train" if config.train.steps else "eval"
+        rows = inputs.train if split == "train" else inputs.eval
+        order = PromptOrder(
+            rows or NO_ROWS, config.run.seed, True, config.data.weights if inputs.train else ()
+        )
         count = _PLAYED if config.env.cls else min(len(order.dataset), _MEASURED)
         examples = [order[n].example for n in range(count)]
 
         def render(some: Sequence[Example]) -> list[str]:
-            texts = (run_to_end(_opening(new_task(), each, seed, chat)) for seed, each in enumerate(some))
+            texts = (run_to_end(_opening(inputs, each, seed)) for seed, each in enumerate(some))
             return [text for text in texts if text is not None]
 
+        chat = inputs.chat
         longest = _show_prompts(render(examples), chat, config)
-        _show_rewards(new_task, examples[:_PLAYED], chat)
-        if config.env.cls or not inputs.train:
+        _show_rewards(_Trials(inputs, split, source), examples[:_PLAYED])
+        if config.env.cls or not rows:
             return rollout.max_context
-        largest = (len(chat.encode(text, opening=True)) for text in render(inputs.train.largest(_PLAYED)))
+        largest = (len(chat.encode(text, opening=True)) for text in render(rows.largest(_PLAYED)))
         longest = min(max(longest, *largest), config.prompt_limit)
     return min(longest + rollout.max_new_tokens, rollout.max_context)
+
+
+def _show_rows(inputs: Inputs) -> None:
+    config = inputs.config
+    drawn, weights = config.train.steps * config.rollout.prompts_per_step, config.data.weights
+    print()
+    if inputs.train and weights:
+        for entry, rows, weight in zip(config.data.train, inputs.train.entries, weights, strict=True):
+            share = weight / sum(weights)
+            print(
+                f"Rows in {entry}: {len(rows):,}; "
+                f"{share:.0%} of the prompts, or {share * drawn / len(rows):.2f} epochs"
+            )
+    elif inputs.train:
+        print(f"Rows in data.train: {len(inputs.train):,}; the run is {drawn / len(inputs.train):.2f} epochs")
+    for line in inputs.describe():
+        print(printable(line))
+    if problem := repeats_itself(config):
+        print(f"warning: {problem}")
 
 
 def _show_prompts(texts: Sequence[str], chat: Chat, config: Config) -> int:
@@ -61,12 +88,8 @@ def _show_prompts(texts: Sequence[str], chat: Chat, config: Config) -> int:
         raise UserError("env.cls failed to reset on every row that was tried")
     limit = config.prompt_limit
     lengths = np.array([len(chat.encode(text, opening=True)) for text in texts])
-    text = (
-        texts[0] if len(texts[0]) <= _SHOWN else f"{texts[0][: _SHOWN // 2]} [...] {texts[0][-_SHOWN // 2 :]}"
-    )
-    print(
-        f"\nA prompt as the model sees it, in {lengths[0]:,} tokens:\n{indent(text, '  | ', lambda _: True)}"
-    )
+    text = indent(printable(texts[0]), "  | ", lambda _: True)
+    print(f"\nA prompt as the model sees it, in {lengths[0]:,} tokens:\n{text}")
     spread = ", ".join(f"{p}% {np.percentile(lengths, p, method='higher'):,}" for p in (50, 90, 99, 100))
     print(f"\nPrompt tokens, over {len(texts):,} rows: {spread}")
     print(f"Skipped for being over {limit:,} tokens: {(lengths > limit).sum():,} of those")
@@ -77,29 +100,83 @@ def _show_prompts(texts: Sequence[str], chat: Chat, config: Config) -> int:
     return int(lengths[lengths <= limit].max())
 
 
-def _show_rewards(new_task: Callable[[], Task], examples: Sequence[Example], chat: Chat) -> None:
-    answered = [
-        (each, str(answer))
-        for each in examples
-        if "answer" in each.row
-        for answer in references(each.row)[:1]
-    ]
-    trials = {
-        "the reference answer": answered,
-        "the same in \\boxed{}": [(example, f"\\boxed{{{answer}}}") for example, answer in answered],
-        "an empty reply": [(example, "") for example in examples],
+class _Recital:
+    """An engine that gives one reply to everything."""
+
+    leaders, lockstep = range(1), False
+
+    def __init__(self, text: str, chat: Chat, stop_id: int) -> None:
+        self._text, self._chat, self._stop_id = text, chat, stop_id
+
+    def episode(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    async def generate(self, request: Request) -> Completion:
+        closing = "</think>" if self._chat.opens_thinking(request.prompt) else ""
+        ids = [*self._chat.encode(closing + self._text, opening=False), self._stop_id]
+        return Completion(ids, [0.0] * len(ids), finished=True)
+
+    async def interrupt(self, request: Request) -> None:
+        """No request lasts."""
+
+
+class _Trials:
+    """Plays one turn and grades it, through the code that a run uses."""
+
+    def __init__(self, inputs: Inputs, split: str, source: Pretrained) -> None:
+        self._inputs, self._stop_id = inputs, min(source.stop_ids, default=0)
+        self._scorer = Scorer(
+            inputs.grader, replace(inputs.schemes[split], on_failure=None), inputs.config.train.steps
+        )
+        limit, vocab = inputs.config.rollout.max_new_tokens, source.architecture.vocab
+        self._settings = EpisodeSettings(
+            1, Sampling(0.0), limit, sys.maxsize, sys.maxsize, vocab, max_turns=1
+        )
+
+    async def group(self, number: int, example: Example, replies: Sequence[str]) -> list[Episode]:
+        chat, episodes = self._inputs.chat, []
+        for text in replies:
+            runner = EpisodeRunner(
+                _Recital(text, chat, self._stop_id), chat, self._inputs.tasks, self._settings
+            )
+            episodes.append(await runner.run(Prompt(number, example, number), 0))
+        await asyncio.gather(*map(self._scorer.grade, episodes))
+        await self._scorer.finish(episodes)
+        return episodes
+
+
+def _show_rewards(trials: _Trials, examples: Sequence[Example]) -> None:
+    played: dict[str, list[Episode]] = {
+        "the reference answer": [],
+        "the same in \\boxed{}": [],
+        "an empty reply": [],
     }
-    means, outcomes = [], set()
+    for number, example in enumerate(examples):
+        answers = [str(answer) for answer in references(example.row)[:1]] if "answer" in example.row else []
+        replies = [*answers, *(f"\\boxed{{{answer}}}" for answer in answers), ""]
+        episodes = run_to_end(trials.group(number, example, replies))
+        for label, episode in zip(list(played)[-len(replies) :], episodes, strict=True):
+            played[label].append(episode)
     print()
-    for label, replies in trials.items():
-        results = [run_to_end(_score(new_task(), *reply, seed, chat)) for seed, reply in enumerate(replies)]
-        scores = [result for result in results if not isinstance(result, Dropped)]
+    means = []
+    for label, episodes in played.items():
+        scores = [episode.score for episode in episodes if episode.score is not None]
         means.append(fmean(scores) if scores else -math.inf)
-        outcomes |= set(results)
-        if replies:
+        if episodes:
             mean = f"{means[-1]:.3g} on average" if scores else "none"
-            print(f"Reward for {label}: {mean}; {len(scores)} of {len(replies)} rows scored")
-    if outcomes <= {Dropped.ENV_ERROR, Dropped.REWARD_ERROR, Dropped.TIMEOUT}:
+            print(f"Reward for {label}: {mean}; {len(scores)} of {len(episodes)} rows scored")
+    answered = played["the reference answer"]
+    for episode in sorted(answered, key=lambda each: -math.inf if each.score is None else each.score)[
+        :_LISTED
+    ]:
+        scores_by_name = ", ".join(f"{name} {score:g}" for name, score in episode.function_rewards.items())
+        outcome = episode.dropped or scores_by_name or f"{episode.score:g}"
+        print(
+            printable(
+                f"  row {episode.example.id}, answer {str(episode.example.row['answer'])[:60]!r}: {outcome}"
+            )
+        )
+    if all(episode.dropped in _FAILURES for episodes in played.values() for episode in episodes):
         raise UserError("reward.fn or env.cls failed on every reply that was tried")
     if answered and max(means[:2]) <= means[2]:
         print(
@@ -107,21 +184,10 @@ def _show_rewards(new_task: Callable[[], Task], examples: Sequence[Example], cha
         )
 
 
-async def _opening(task: Task, example: Example, seed: int, chat: Chat) -> str | None:
+async def _opening(inputs: Inputs, example: Example, seed: int) -> str | None:
     try:
-        return chat.render(await task.reset(example, seed), task.tools)
-    except Unusable:
+        async with inputs.tasks.open() as task:
+            chat, opening = shape_opening(inputs.chat, example, await task.reset(example, seed))
+    except (Unusable, PlayAgain):
         return None
-    finally:
-        await task.close()
-
-
-async def _score(task: Task, example: Example, text: str, seed: int, chat: Chat) -> float | Dropped:
-    """Of the first turn."""
-    try:
-        await task.reset(example, seed)
-        return (await task.step(Reply(text, chat.encode(text, opening=False), True))).reward
-    except Unusable as unusable:
-        return unusable.reason
-    finally:
-        await task.close()
+    return chat.render(opening.messages, opening.tools)

@@ -1,6 +1,8 @@
 """Reads YAML and `key=value` arguments into the schema, and words what is wrong with them."""
 
 import dataclasses
+import io
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast, get_origin
@@ -11,8 +13,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from megarl.config.schema import Config
 from megarl.config.validation import nearest_key, validate
+from megarl.config.yaml_text import plain_scalars
 from megarl.errors import UserError
 from megarl.keys import walk
+from megarl.masking import Unresolved, masked
 
 _TRUNCATION = (
     "training samples from the whole distribution, because a truncated one would bias the gradient; "
@@ -41,13 +45,14 @@ def load_config(arguments: Sequence[str]) -> Config:
         config = cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    config.as_written = OmegaConf.to_container(merged)
     validate(config)
     return config
 
 
 def dump_config(config: Config) -> str:
-    """YAML that `load_config` reads back as the same configuration."""
-    return OmegaConf.to_yaml(_escape(dataclasses.asdict(config)))
+    """YAML that `load_config` reads back as the same configuration, but for secrets that were typed out."""
+    return OmegaConf.to_yaml(_escape(masked(dataclasses.asdict(config), config.as_written)))
 
 
 def _escape(value: Any) -> Any:
@@ -55,16 +60,20 @@ def _escape(value: Any) -> Any:
         return {name: _escape(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_escape(item) for item in value]
+    if isinstance(value, Unresolved):
+        return str(value)
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 def _settings(argument: str, types: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     name, equals, text = argument.partition("=")
-    is_yaml = argument.endswith((".yaml", ".yml"))
+    is_yaml = argument.lower().endswith((".yaml", ".yml"))
     if equals and not (is_yaml and Path(argument).is_file()):
         yield from _flatten({name: _parse_value(name, text, types.get(name))}, "", types)
     elif is_yaml:
-        yield from _flatten(_read_yaml(Path(argument)), "", types)
+        tree, typed = _read_yaml(Path(argument))
+        for name, value in _flatten(tree, "", types):
+            yield name, _as_typed(value, typed.get(name, []), types[name])
     else:
         raise UserError(f"cannot read the argument {argument!r}: expected CONFIG.yaml or key=value")
 
@@ -76,22 +85,34 @@ def _parse_value(name: str, text: str, kind: Any) -> Any:
     if is_text and text != "null" and not is_quoted:
         return text
     try:
-        return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore
+        value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore
+        return _as_typed(value, plain_scalars(f"{name}: {text}", "the command line").get(name, []), kind)
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"{name}: cannot read the value {text!r}") from error
 
 
-def _read_yaml(path: Path) -> Mapping[Any, Any]:
+def _as_typed(value: Any, typed: list[str], kind: Any) -> Any:
+    """The value of a key that takes text, where YAML has made numbers or booleans of it."""
+    if kind in (str, str | None, list[str]) and isinstance(value, int | float) and typed:
+        return typed[-1]
+    is_all_typed = kind == list[str] and isinstance(value, list) and len(value) == len(typed)
+    return typed if is_all_typed and not any(isinstance(item, list | dict) for item in value) else value
+
+
+def _read_yaml(path: Path) -> tuple[Mapping[Any, Any], dict[str, list[str]]]:
+    """Its contents, and its unquoted values as text."""
     if not path.is_file():
         raise UserError(f"no such configuration file: {path}")
     try:
-        with path.open("rb") as file:
-            content = OmegaConf.to_container(OmegaConf.load(file))
-    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+        typed = plain_scalars(text, str(path))
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold sections such as `model:` and `data:`")
-    return content
+    return content, typed
 
 
 def _flatten(tree: Mapping[Any, Any], prefix: str, types: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -102,7 +123,9 @@ def _flatten(tree: Mapping[Any, Any], prefix: str, types: Mapping[str, Any]) -> 
         if name in types:
             yield name, value
         elif owner and types[owner] == dict[str, Any]:
-            yield owner, {name.removeprefix(f"{owner}."): value}
+            for inner in reversed(name.removeprefix(f"{owner}.").split(".")):
+                value = {inner: value}
+            yield owner, value
         elif isinstance(value, dict) and (value or inside):
             yield from _flatten(value, f"{name}.", types)
         elif not inside:

@@ -1,6 +1,7 @@
 """The whole configuration. Each section is declared in the `config.py` of the component that reads it."""
 
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 from megarl.algorithms.config import AlgorithmConfig
 from megarl.checkpoints.config import CheckpointConfig
@@ -30,6 +31,8 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
+
+    as_written = cast(Any, None)  # not a key: what `load_config` read, with no interpolation resolved
 
     @property
     def prompt_limit(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from megarl.config.schema import Config
 from megarl.errors import UserError
 from megarl.keys import walk
+from megarl.masking import MASK
 
 
 def validate(config: Config) -> None:
@@ -13,13 +14,16 @@ def validate(config: Config) -> None:
         constraint = spec.metadata["constraint"]
         if constraint and value is not None and not constraint.accepts(value):
             raise UserError(f"{name} must be {constraint.wanted}, not {value!r}")
+        if isinstance(value, dict | list) and MASK in str(value):
+            raise UserError(f"{name} holds a secret that was masked; give it again, best as ${{oc.env:NAME}}")
     if not config.model.path:
         raise UserError("model.path is required: a Hugging Face hub name or a folder")
     if not config.run.dir:
         raise UserError("run.dir must name a folder")
     _validate_allowed_changes(config)
     config.algorithm.validate()
-    if config.critic.warmup_steps > config.train.steps:
+    _validate_evaluation(config)
+    if config.critic.warmup_steps > config.train.steps > 0:
         raise UserError("critic.warmup_steps is beyond train.steps, so the actor would never learn")
     if not config.rollout.replay:
         _validate_generation(config)
@@ -45,13 +49,30 @@ def _validate_allowed_changes(config: Config) -> None:
             )
 
 
+def _validate_evaluation(config: Config) -> None:
+    config.eval.validate()
+    best = config.checkpoint.best or ""
+    if config.train.steps == 0 and not config.data.eval:
+        raise UserError("train.steps=0 only evaluates, so it needs data.eval")
+    if best.startswith("eval/") and not config.data.eval:
+        raise UserError(f"checkpoint.best={best} needs data.eval")
+    if best.startswith("eval/pass@") and best not in [f"eval/pass@{k}" for k in config.eval.ks]:
+        raise UserError(f"checkpoint.best={best} is not computed; add its k to eval.pass_at")
+
+
 def _validate_generation(config: Config) -> None:
-    if not (config.data.train or config.env.cls):
+    if not (config.data.train or config.env.cls or config.train.steps == 0):
         raise UserError("data.train is required: a prompt file, a glob or a list of them")
-    if not (config.reward.fn or config.env.cls):
+    has_reward = (
+        config.reward.fn or config.reward.group_fn or (config.train.steps == 0 and config.eval.reward_fn)
+    )
+    if config.env.on_limit == "grade" and not has_reward:
+        raise UserError("env.on_limit=grade needs reward.fn to grade the last reply")
+    if not (has_reward or config.env.cls):
         raise UserError(
             "reward.fn is required, or env.cls: a built-in name, file.py:name or package.module:name"
         )
+    config.data.validate()
     config.reward.validate()
     config.rollout.validate()
     per_update, per_step = config.train.prompts_per_update, config.rollout.prompts_per_step

@@ -1,16 +1,34 @@
 """Between messages, text and tokens."""
 
-import json
+import copy
+import logging
+import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from itertools import groupby
+from contextlib import suppress
+from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from megarl.data.conversation import (
+    PREFIX,
+    CallForm,
+    strictly_alternating,
+    with_prefixes_joined,
+    with_roles_as_the_user,
+    with_tools_described,
+)
 from megarl.errors import UserError
-from megarl.samples import Message
+from megarl.samples import Integers, Message
+
+logger = logging.getLogger(__name__)
+
+_ASK, _SAY = {"role": "user", "content": "ask?"}, {"role": "assistant", "content": "said!"}
+_MEANINGFUL = re.compile(
+    r"^</(?!s>)|tool|think|call|answer", re.IGNORECASE
+)  # special tokens that graders read
 
 
 class Chat:
@@ -25,35 +43,105 @@ class Chat:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._bos = tokenizer.bos_token_id
         self._uses_bos = tokenizer.encode("")[:1] == [self._bos]
+        self.markers, self._endings = self._find_markers()
+        self._as_the_user, self._call_form = self._probe_roles(), self._probe_call_form()
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
+        if not variables:
+            return self
+        other = copy.copy(self)
+        other._variables = self._variables | dict(variables)
+        return other
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
         """The text that the model continues. Without a template, the messages one after another."""
-        if tools and (self._raw or "tools" not in str(self._tokenizer.chat_template)):
-            messages, tools = _with_tools_described(messages, tools), ()
+        if tools and (self._raw or not re.search(r"\btools\b", str(self._tokenizer.chat_template))):
+            messages, tools = with_tools_described(messages, tools), ()
+        messages = list(map(self._call_form.apply, with_prefixes_joined(messages)))
         if self._raw:
             return "\n\n".join(message["content"] for message in messages)
-        if any(message["role"] == "tool" for message in messages) and not self._takes_tool_results:
-            messages = _with_results_from_the_user(messages)
-        return self._apply(messages, tools)
-
-    @cached_property
-    def _takes_tool_results(self) -> bool:
-        """Some templates drop them, and Mistral's wants ids that the model's plain text does not have."""
-        turn = [{"role": "assistant", "content": "call"}, {"role": "tool", "content": "<result>"}]
+        messages = with_roles_as_the_user(messages, self._as_the_user)
+        continues = bool(messages and messages[-1].get(PREFIX))
         try:
-            return self._apply([{"role": "user", "content": "ask"}, *turn, *turn], ()).count("<result>") == 2
-        except UserError:
-            return False
+            return self._apply(messages, tools, continues)
+        except UserError as refusal:
+            with suppress(UserError):
+                text = self._apply(strictly_alternating(messages), tools, continues)
+                _warn_of_strict_template(str(refusal.__cause__))
+                return text
+            raise
 
-    def _apply(self, messages: Sequence[Message], tools: Sequence[Any]) -> str:
+    def without_ending(self, reply: str) -> str:
+        """A model may end its turn with a special token that is no stop token, such as `<|im_end|>`."""
+        while (stripped := reply.rstrip()).endswith(self._endings):
+            reply = stripped.removesuffix(max(filter(stripped.endswith, self._endings), key=len))
+        return reply
+
+    def opens_thinking(self, prompt: Integers, last_message: Message | None = None) -> bool:
+        """Whether the reply begins inside `<think>`, by the template or by the words that it continues."""
+        if self.decode(prompt[-16:].tolist()).rstrip().endswith("<think>"):
+            return True
+        said = last_message["content"] if last_message and last_message["role"] == "assistant" else ""
+        return "<think>" in said.rpartition("</think>")[2]
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether `text` has been through this template already."""
+        ending = "" if self._raw else self._probe([_ASK]).rpartition(_ASK["content"])[2].strip()
+        return len(ending) > 4 and text.rstrip().endswith(ending)
+
+    def _find_markers(self) -> tuple[list[str], tuple[str, ...]]:
+        """What the template puts around messages, and the tokens that may end a reply."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        asked, answered = self._probe([_ASK]), self._probe([_ASK, _SAY, _ASK])
+        closing = answered.partition(_SAY["content"])[2].lstrip()
+        endings = [token.content for token in added if token.special or closing.startswith(token.content)]
+        markers = [token.content for token in added if token.content in answered and token.content.strip()]
+        markers = [
+            each for each in markers if each not in ("<think>", "</think>")
+        ]  # prompts may ask for these
+        if len(after_user := asked.rpartition(_ASK["content"])[2].strip()) > 4:
+            markers.append(after_user)
+        return markers, tuple(each for each in endings if each.strip() and not _MEANINGFUL.search(each))
+
+    def _probe_roles(self) -> set[str]:
+        """Those whose messages it drops or refuses after the first.
+
+        Mistral's wants a tool's result to have an id, which the model's plain text does not give.
+        """
+        lost = set()
+        for role in ("system", "developer", "tool", "function", "ipython"):
+            turn = [_SAY, {"role": role, "content": "<text>"}]
+            if self._probe([_ASK, *turn, *turn]).count("<text>") != 2:
+                lost.add(role)
+        return lost
+
+    def _probe_call_form(self) -> CallForm:
+        """The first in which the template writes a call's name and argument, and not as Python or escaped."""
+        call = {
+            "id": "abcdefghi",
+            "type": "function",
+            "function": {"name": "probe", "arguments": {"k": "v#"}},
+        }
+        for as_text, without_content in product((False, True), repeat=2):
+            form = CallForm(as_text, without_content)
+            text = self._probe([_ASK, form.apply({"role": "assistant", "content": "", "tool_calls": [call]})])
+            if "probe" in text and "v#" in text and not re.search(r"""v#(\\"|')""", text):
+                return form
+        return CallForm(in_content=True)
+
+    def _probe(self, messages: Sequence[Message]) -> str:
+        with suppress(UserError):
+            return "" if self._raw else self._apply(messages, ())
+        return ""
+
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Any], continues: bool = False) -> str:
         options = {"tools": list(tools) or None, **self._variables}
+        ending = {"continue_final_message": True} if continues else {"add_generation_prompt": True}
         try:
             return str(
-                self._tokenizer.apply_chat_template(
-                    list(messages), tokenize=False, add_generation_prompt=True, **options
-                )
+                self._tokenizer.apply_chat_template(list(messages), tokenize=False, **ending, **options)
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             roles = [message["role"] for message in messages]
             raise UserError(f"the chat template fails on messages with the roles {roles}: {error}") from error
 
@@ -90,20 +178,9 @@ def _read_template(template: str) -> str:
         raise UserError(f"data.chat_template is neither Jinja text nor a readable file: {error}") from error
 
 
-def _with_tools_described(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """For a template that knows nothing of tools."""
-    call = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
-    text = "\n".join([f"You may call these tools by writing {call}", *map(json.dumps, tools)])
-    if messages[0]["role"] == "system":
-        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
-
-
-def _with_results_from_the_user(messages: Sequence[Message]) -> list[Message]:
-    converted: list[Message] = []
-    for from_tools, neighbours in groupby(messages, lambda message: message["role"] == "tool"):
-        run = list(neighbours)
-        converted += (
-            [{"role": "user", "content": "\n".join(m["content"] for m in run)}] if from_tools else run
-        )
-    return converted
+@cache
+def _warn_of_strict_template(problem: str) -> None:
+    logger.warning(
+        f"the chat template refuses some conversations ({problem}), so in those the system's and the tools' "
+        "messages count as the user's, neighbours are joined, and an empty message is one space"
+    )

@@ -3,13 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.keys import POSITIVE, fixed_key, key
+from megarl.errors import UserError
+from megarl.keys import NOT_NEGATIVE, POSITIVE, fixed_key, key
 
 
 @dataclass
 class DataConfig:
-    train: list[str] = key([], "Prompt files or globs, one or a list. An environment or a replay needs none.")
-    eval: list[str] = key([], "Prompt files or globs to evaluate on.")
+    train: list[str] = key(
+        [], "Prompt files, globs or hub datasets, one or a list. An environment or a replay needs none."
+    )
+    eval: list[str] = key([], "The same, to evaluate on.")
+    weights: list[float] = fixed_key(
+        [], "Each entry of `train`'s share of the prompts drawn. Without, all rows are one pool."
+    )
+    sampler: str | None = fixed_key(None, "Picks rows by their earlier scores: `unsolved` or `file.py:name`.")
+    sampler_args: dict[str, Any] = fixed_key({}, "Keyword arguments for the sampler's constructor.")
     prompt_key: str | None = fixed_key(None, "Column that holds the prompt; the usual names by default.")
     answer_key: str | None = fixed_key(
         None, "Column that holds the reference answer; the usual names by default."
@@ -26,3 +34,15 @@ class DataConfig:
     max_prompt_tokens: int | None = key(
         None, "Longer prompts are skipped. By default, the context less `rollout.max_new_tokens`.", POSITIVE
     )
+
+    def validate(self) -> None:
+        one_each = len(self.weights) == len(self.train) and all(map(NOT_NEGATIVE.accepts, self.weights))
+        if self.weights and not (one_each and any(self.weights)):
+            raise UserError(
+                f"data.weights must be {len(self.train)} numbers of 0 or more and not all 0, "
+                "one for each entry of data.train"
+            )
+        if self.sampler and not self.train:
+            raise UserError("data.sampler picks rows of data.train, which is not set")
+        if self.sampler_args and not self.sampler:
+            raise UserError("data.sampler_args needs data.sampler")

@@ -3,53 +3,91 @@
 import dataclasses
 import hashlib
 import json
-import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from megarl.data.choosing import KnownNames, is_empty
 from megarl.data.config import DataConfig
 from megarl.data.files import locate, read_rows
-from megarl.data.rows import MAX_ROW_BYTES, TOO_LARGE, BadRow, Example, RowReader
+from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
+from megarl.data.rows import Example, RowReader
+from megarl.data.sources import DataFile
 from megarl.errors import UserError
 
 # Rows need not agree on their columns or types, so each is kept as JSON.
 _SCHEMA = pa.schema([("example", pa.large_binary())])
+_ROWS, _SUMMARY, _SEAL = "rows.arrow", "summary.json", "seal"
 _BATCH_BYTES = 4 << 20
+_MOST_KINDS = 64
 
 
-def build_dataset(files: Sequence[Path], config: DataConfig, folder: Path, needs_prompt: bool = True) -> Path:
+@dataclass
+class FileSummary:
+    path: str
+    prompt: str | None  # the column
+    answer: str | None
+    rivals: Sequence[str]  # other columns that may hold the answer
+    rows: int = 0
+    without_answer: int = 0
+    continued: int = 0  # rows that end in the assistant's words
+
+
+@dataclass
+class _Summary:
+    digest: str  # of the files' bytes
+    entry_rows: list[int] = field(default_factory=list)
+    files: list[Any] = field(default_factory=list)
+    columns: dict[str, None] = field(default_factory=dict)
+    kinds: dict[str, int] = field(default_factory=dict)  # the first row of each kind of conversation
+    rows: int = 0
+
+
+def build_dataset(
+    entries: Sequence[Sequence[DataFile]],
+    config: DataConfig,
+    folder: Path,
+    needs_prompt: bool = True,
+    markers: Sequence[str] = (),
+) -> Path:
     """Streams and checks every row, so that a bad one is found now and not days into a run.
 
-    A copy made from the same files with the same settings is used again.
+    An undamaged copy made from the same files with the same settings is used again. `markers` are the chat
+    template's, and a prompt that holds one is among the dataset's `kinds`.
     """
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in files]
-    readers = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    fingerprint = hashlib.sha256(
-        repr((stamps, dataclasses.asdict(config), needs_prompt, readers)).encode()
-    ).hexdigest()
-    marker = folder / "fingerprint"
-    if marker.is_file() and marker.read_text() == fingerprint:
-        return folder
-    marker.unlink(missing_ok=True)
+    stamps = [
+        [(file, file.path.stat().st_size, file.path.stat().st_ctime_ns) for file in each] for each in entries
+    ]
+    readers = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    inputs = repr((stamps, dataclasses.asdict(config), needs_prompt, markers, readers)).encode()
+    with suppress(OSError):
+        if (folder / _SEAL).read_bytes() == _seal(inputs, folder):
+            return folder
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    columns: set[str] = set()
-    with pa.ipc.new_file(str(folder / "rows.arrow"), _SCHEMA) as writer:
-        for path in files:
-            count = 0
-            for batch in _batches(_records(path, RowReader(config, needs_prompt), columns)):
-                writer.write_batch(pa.record_batch([batch], schema=_SCHEMA))
-                count += len(batch)
-            if count == 0:
-                raise UserError(f"{path} has no rows")
-    (folder / "columns").write_text(json.dumps(sorted(columns)))
-    (folder / "digest").write_text(_digest(files))
-    marker.write_text(fingerprint)
+    summary = _Summary(_digest([file.path for files in entries for file in files]))
+    names = KnownNames(config, needs_prompt)
+    with pa.ipc.new_file(str(folder / _ROWS), _SCHEMA) as writer:
+        for files in entries:
+            before = summary.rows
+            for file in files:
+                for batch in _batches(_records(file, config, names, markers, summary)):
+                    writer.write_batch(pa.record_batch([batch], schema=_SCHEMA))
+            summary.entry_rows.append(summary.rows - before)
+    (folder / _SUMMARY).write_text(json.dumps(dataclasses.asdict(summary)))
+    (folder / _SEAL).write_bytes(_seal(inputs, folder))
     return folder
+
+
+def _seal(inputs: bytes, folder: Path) -> bytes:
+    return (hashlib.sha256(inputs).hexdigest() + _digest([folder / _ROWS, folder / _SUMMARY])).encode()
 
 
 def _digest(files: Sequence[Path]) -> str:
@@ -60,19 +98,45 @@ def _digest(files: Sequence[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _records(path: Path, reader: RowReader, columns: set[str]) -> Iterator[bytes]:
-    encode = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode
-    source = re.sub(r"\.\w+(\.gz)?$", "", path.name, flags=re.IGNORECASE)
-    for number, raw in read_rows(path, reader.is_prompt_column):
+def _records(
+    file: DataFile, config: DataConfig, names: KnownNames, markers: Sequence[str], summary: _Summary
+) -> Iterator[bytes]:
+    """It reads the file twice: for its columns, and for its rows."""
+    encode, path = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode, file.path
+    try:
+        choice = names.choose(read_rows(path, names))
+    except BadRow as bad:
+        raise UserError(f"{locate(path, bad.number)}: {bad}") from bad
+    reader, own = RowReader(config, names, choice, file.source), FileSummary(str(path), **vars(choice))
+    file_name = path.name
+    for number, raw in read_rows(path, names):
         try:
-            example = reader.read(raw, source)
-            columns.update(raw)
+            example = reader.read(raw, f"{file_name}:{number}")
             record = encode(list(vars(example).values())).encode()
             if len(record) > MAX_ROW_BYTES and len(encode(raw).encode()) > MAX_ROW_BYTES:
                 raise BadRow(TOO_LARGE)
         except (BadRow, UnicodeError) as bad:
             raise UserError(f"{locate(path, number)}: {bad}") from bad
+        summary.columns |= dict.fromkeys(raw)
+        if len(summary.kinds) < _MOST_KINDS:
+            summary.kinds.setdefault(_kind(example, markers), summary.rows)
+        summary.rows += 1
+        own.rows += 1
+        own.without_answer += is_empty(example.row.get("answer"))
+        own.continued += bool(example.messages) and example.messages[-1]["role"] == "assistant"
         yield record
+    if own.rows == 0:
+        raise UserError(f"{path} has no rows")
+    summary.files.append(own)
+
+
+def _kind(example: Example, markers: Sequence[str]) -> str:
+    """Equal for rows that the chat template should treat alike."""
+    roles = [message["role"] + "+" * ("tool_calls" in message) for message in example.messages]
+    held = [marker for marker in markers for message in example.messages if marker in message["content"]]
+    return repr(
+        (roles[:3], roles[-2:], bool(example.tools), list(example.template_variables), sorted(set(held)))
+    )
 
 
 def _batches(records: Iterator[bytes]) -> Iterator[list[bytes]]:
@@ -91,17 +155,23 @@ class Dataset:
     """It maps the rows, and holds none in memory."""
 
     def __init__(self, folder: Path) -> None:
-        self._rows = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()["example"]
-        self._columns = json.loads((folder / "columns").read_text())
-        self.digest = (folder / "digest").read_text()  # of the files' bytes
+        self._rows = pa.ipc.open_file(pa.memory_map(str(folder / _ROWS))).read_all()["example"]
+        self._summary = summary = _Summary(**json.loads((folder / _SUMMARY).read_bytes()))
+        self.digest = summary.digest
+        self.files = [FileSummary(**each) for each in summary.files]
+        self.entries = [range(*ends) for ends in pairwise(accumulate(summary.entry_rows, initial=0))]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, number: int) -> Example:
         example = Example(*json.loads(self._rows[number].as_py()))
-        absent = dict.fromkeys(name for name in self._columns if name not in example.row)
+        absent = dict.fromkeys(name for name in self._summary.columns if name not in example.row)
         return dataclasses.replace(example, as_written=absent | example.as_written)
+
+    def kinds(self) -> list[Example]:
+        """One row of each kind of conversation, to try the chat template on."""
+        return [self[number] for number in self._summary.kinds.values()]
 
     def largest(self, count: int) -> list[Example]:
         """By their bytes."""

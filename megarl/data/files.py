@@ -1,59 +1,50 @@
-"""Finds prompt files, and streams the rows of each format."""
+"""Streams the rows of each format of prompt file."""
 
-import glob
 import gzip
 import io
 import json
-import os
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from megarl.data.arrow import read_arrow, read_parquet
+from megarl.data.choosing import KnownNames
 from megarl.data.delimited import read_delimited
-from megarl.data.rows import MAX_ROW_BYTES, TOO_LARGE, BadRow
+from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
 from megarl.errors import UserError
 
 Rows = Iterator[tuple[int, Any]]
+_COLUMNAR = {".parquet": read_parquet, ".arrow": read_arrow}
+FORMATS = (*_COLUMNAR, ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _JSON_GAP = re.compile(r"[\s,]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-def find_files(patterns: Sequence[str], key: str) -> list[Path]:
-    files = []
-    for pattern in map(os.path.expanduser, patterns):
-        if os.path.isdir(pattern):
-            raise UserError(f"{key}: {pattern} is a folder; name its files, as in {pattern}/*.parquet")
-        matches = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))
-        if not (found := [Path(match) for match in matches if os.path.isfile(match)]):
-            raise UserError(f"{key}: no such file: {pattern}")
-        files += found
-    return files
-
-
 def locate(path: Path, number: int) -> str:
-    return f"{path}, {'row' if _format(path) == '.parquet' else 'line'} {number}"
+    return f"{path}, {'row' if format_of(path) in _COLUMNAR else 'line'} {number}"
 
 
-def read_rows(path: Path, is_prompt_column: Callable[[str], bool]) -> Rows:
+def read_rows(path: Path, names: KnownNames) -> Rows:
     """Each row after the number of the line on which it starts, or its own number in Parquet."""
-    kind = _format(path)
-    if kind not in (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
-        raise UserError(f"{path}: expected a .parquet, .jsonl, .json, .csv or .tsv file, gzipped or not")
+    kind = format_of(path)
+    if kind not in FORMATS:
+        raise UserError(
+            f"{path}: expected a .parquet, .arrow, .jsonl, .json, .csv or .tsv file, gzipped or not"
+        )
     try:
         with path.open("rb") as raw:
             file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            if kind == ".parquet":
-                yield from _read_parquet(file)
+            if kind in _COLUMNAR:
+                yield from _COLUMNAR[kind](file)
                 return
             encoding = json.detect_encoding(file.peek(4)[:4])
             text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
             if kind in (".csv", ".tsv"):
-                yield from read_delimited(_lines(text), "\t" if kind == ".tsv" else ",", is_prompt_column)
+                yield from read_delimited(_lines(text), "\t" if kind == ".tsv" else ",", names)
             elif kind == ".json" or file.peek(1).startswith(b"["):
                 yield from _read_json(text)
             else:
@@ -64,13 +55,8 @@ def read_rows(path: Path, is_prompt_column: Callable[[str], bool]) -> Rows:
         raise UserError(f"cannot read {path}: {error}") from error
 
 
-def _format(path: Path) -> str:
+def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _read_parquet(file: Any) -> Rows:
-    batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256, use_threads=False)
-    yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
 def _check_decoded(text: str, line: int) -> None:
@@ -106,7 +92,10 @@ def _read_json_lines(text: TextIO) -> Rows:
 
 
 def _read_json(text: TextIO) -> Rows:
-    """An array of objects, or objects one after another, without holding the whole file."""
+    """An array of objects, or objects one after another, without holding the whole file.
+
+    ijson would not say on which line a row stands, nor read the NaN that Python writes.
+    """
     decoder = json.JSONDecoder()
     buffer, at, line, in_array = "", 0, 1, False
 

@@ -1,8 +1,10 @@
 """The seeded order of the prompts, and the seeds of what is done with them."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from megarl.data.dataset import Dataset
 from megarl.data.rows import Example
@@ -21,18 +23,56 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Entry:
+    """Rows that have their own epochs and shuffle."""
+
+    rows: range  # of the dataset
+    seed: int
+
+
 class PromptOrder:
     """Maps a position to its prompt, the same on every rank and with no table to hold."""
 
-    dataset: Dataset | Sequence[Example]
-    seed: int
-    shuffle: bool
+    def __init__(
+        self, dataset: Dataset | Sequence[Example], seed: int, shuffle: bool, weights: Sequence[float] = ()
+    ) -> None:
+        """With `weights`, one for each of the dataset's entries, those are mixed. Without, they are one."""
+        self.dataset, self._shuffle = dataset, shuffle
+        self.entries = [Entry(range(len(dataset)), seed)]
+        self._weights = [Fraction(str(weight)) for weight in weights] or [Fraction(1)]
+        if weights:
+            assert isinstance(dataset, Dataset)
+            self.entries = [
+                Entry(rows, derive_seed(seed, "entry", n)) for n, rows in enumerate(dataset.entries)
+            ]
+
+    def reserve(self, positions: Sequence[int]) -> None:
+        """All ranks call this together, before any asks for these positions. Only a sampler needs it."""
 
     def __getitem__(self, position: int) -> Prompt:
-        epoch, row = divmod(position, len(self.dataset))
-        if self.shuffle:
-            row = permute(row, len(self.dataset), derive_seed(self.seed, epoch))
-        return Prompt(position, self.dataset[row], derive_seed(self.seed, epoch, row))
+        number, draws = locate_in_mix(position, self._weights)
+        entry = self.entries[number]
+        epoch, row = divmod(draws, len(entry.rows))
+        if self._shuffle:
+            row = permute(row, len(entry.rows), derive_seed(entry.seed, epoch))
+        return Prompt(position, self.dataset[entry.rows[row]], derive_seed(entry.seed, epoch, row))
+
+
+def locate_in_mix(position: int, weights: Sequence[Fraction]) -> tuple[int, int]:
+    """The entry that a position draws from, and how many earlier positions did.
+
+    An entry's draw `n` is due at the time `(n + 1/2) / weight`, and the draws are taken in order of time.
+    """
+    if len(weights) == 1:
+        return 0, position
+    half = Fraction(1, 2)
+    early = max(0, position - len(weights)) / sum(weights)  # by then, no more than `position` draws are due
+    draws = [math.floor(early * weight + half) for weight in weights]
+    while True:
+        _, entry = min(((draws[n] + half) / weight, n) for n, weight in enumerate(weights) if weight)
+        if sum(draws) == position:
+            return entry, draws[entry]
+        draws[entry] += 1
 
 
 def permute(number: int, size: int, seed: int) -> int:

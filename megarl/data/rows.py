@@ -1,31 +1,22 @@
-"""What a row means: finds its prompt and reference answer in the schemas that people have."""
+"""What a row means: its prompt, reference answer, id and tools, in the schemas that people have."""
 
 import ast
 import json
 import re
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
+from megarl.data.choosing import NESTED, Choice, KnownNames, is_empty
 from megarl.data.config import DataConfig
+from megarl.data.limits import BadRow
 from megarl.samples import Message, Row
 
-MAX_ROW_BYTES = 8 << 20
-TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MiB"
-
-_PROMPTS = ("prompt", "messages", "question", "problem", "instruction", "input")
-_ANSWERS = ("answer", "reward_model.ground_truth", "label", "ground_truth", "solution")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_NESTED = ("reward_model", "extra_info")  # verl's; a CSV holds them as text
+_IDS = ("id", "ID", "uid", "unique_id", "task_id", "extra_info.index")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
-_GSM8K_ENDING = re.compile(r"####\s*(\S+)\s*$")
+_GSM8K_ENDING = re.compile(r"####[ \t]*([^#\s][^\n]*?)\s*\Z")
+_THOUSANDS = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-
-
-class BadRow(Exception):
-    def __init__(self, problem: str, number: int = 0) -> None:
-        super().__init__(problem)
-        self.number = number
 
 
 @dataclass(frozen=True)
@@ -34,9 +25,11 @@ class Example:
     messages: list[Message]
     source: str
     conversational: bool = True  # the file gave messages, not a string
-    as_written: Row = field(
-        default_factory=dict
-    )  # where `row` differs from the file; None for other files' columns
+    # Where `row` differs from the file, and None for other files' columns.
+    as_written: Row = field(default_factory=dict)
+    id: str = ""
+    tools: list[Any] = field(default_factory=list)
+    template_variables: dict[str, Any] = field(default_factory=dict)
 
 
 NO_ROWS = (Example({}, [], "env"),)
@@ -44,91 +37,69 @@ NO_ROWS = (Example({}, [], "env"),)
 
 
 class RowReader:
-    def __init__(self, config: DataConfig, needs_prompt: bool = True) -> None:
-        """An environment makes its own prompts, so its rows may hold anything."""
-        self._config, self._needs_prompt = config, needs_prompt
-        self._prompts = (config.prompt_key,) if config.prompt_key else _PROMPTS
-        self._answers = (config.answer_key,) if config.answer_key else _ANSWERS
-        known = (*_ANSWERS, *_NESTED, "data_source", *self._prompts, *self._answers)
-        self._spellings = {name.lower(): name for name in known}
-        self._rename = lru_cache(64)(self._canonical_names)
+    """For one file."""
 
-    def is_prompt_column(self, name: str) -> bool:
-        return not self._needs_prompt or self._spellings.get(name.lower()) in self._prompts
+    def __init__(self, config: DataConfig, names: KnownNames, choice: Choice, source: str) -> None:
+        self._config, self._names, self._choice, self._source = config, names, choice, source
 
-    def read(self, raw: Any, file_name: str) -> Example:
-        if not isinstance(raw, dict):
-            raise BadRow(f"expected an object with named fields, not {str(raw)[:40]!r}")
-        row = dict(zip(self._rename(tuple(raw)), raw.values(), strict=True))
-        for name in _NESTED:
+    def read(self, raw: Row, place: str) -> Example:
+        """`place` says where the row stands, and is its id unless it has one."""
+        row = dict(zip(self._names.renamed(tuple(raw)), raw.values(), strict=True))
+        for name in NESTED:
             if isinstance(row.get(name), str) and row[name].lstrip().startswith("{"):
                 row[name] = _parse_text(row[name], name)
-        source = str(row.get("data_source") or file_name)
-        if not self._needs_prompt and not any(
-            isinstance(row.get(name), str | list) for name in self._prompts
-        ):
-            self._find_answer(row, "")
-            return Example(row, [], source)
-        column = self._prompt_column(row)
-        prompt = row[column]
-        if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
-            prompt = row[column] = _parse_text(prompt, column)
-        self._find_answer(row, column)
-        messages = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _messages(prompt, column)
-        )
-        if template := self._config.prompt_template:
-            last = messages[-1]
-            messages[-1] = last | {
-                "content": self._fill(template, row | {column: last["content"], "prompt": last["content"]})
-            }
-        if self._config.system_prompt and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._config.system_prompt})
+        self._put_answer(row)
+        messages = self._prompt(row)
         changed = {
             name: value
             for name, value in raw.items()
             if name not in row or (name == "answer" and value and value != row[name])
         }
-        return Example(row, messages, source, not isinstance(prompt, str), changed)
-
-    def _canonical_names(self, names: tuple[str, ...]) -> list[str]:
-        """The columns that we read may be in any case. Others stay as the file has them."""
-        renamed = [self._spellings.get(name.strip().lower(), name) for name in names]
-        if len(set(renamed)) < len(renamed):
-            raise BadRow(f"two of the columns {list(names)} differ only in case")
-        return renamed
-
-    def _prompt_column(self, row: Row) -> str:
-        filled = [name for name in self._prompts if not _is_empty(row.get(name))]
-        if len(filled) == 1 or filled[:1] == ["prompt"]:
-            return filled[0]
-        if filled:
-            raise BadRow(f"the prompt could be any of {filled}; choose with data.prompt_key")
-        if present := [name for name in self._prompts if name in row]:
-            raise BadRow(f"the prompt in {present[0]!r} is empty")
-        raise BadRow(
-            f"no column {self._prompts[0]!r} among {list(row)}; name the prompt's in data.prompt_key"
+        return Example(
+            row=row,
+            messages=messages,
+            source=str(row.get("data_source") or self._source),
+            conversational=not (messages and isinstance(row[str(self._choice.prompt)], str)),
+            as_written=changed,
+            id=next((str(found) for name in _IDS if not is_empty(found := _look_up(row, name))), place),
+            tools=_tools(row),
+            template_variables=_template_variables(row),
         )
 
-    def _find_answer(self, row: Row, prompt_column: str) -> None:
-        for name in self._answers:
-            answer: Any = row.get(name)
-            if answer is None and "." in name:
-                outer, _, inner = name.partition(".")
-                answer = row[outer].get(inner) if isinstance(row.get(outer), dict) else None
-            if not _is_empty(answer):
-                break
-        else:
-            if self._config.answer_key and self._config.answer_key.partition(".")[0] not in row:
-                raise BadRow(f"no column {self._config.answer_key!r} (data.answer_key) among {list(row)}")
+    def _prompt(self, row: Row) -> list[Message]:
+        column = self._choice.prompt
+        if column is None or not (self._names.needs_prompt or isinstance(row.get(column), str | list)):
+            return []
+        if is_empty(prompt := row.get(column)):
+            if self._names.needs_prompt:
+                raise BadRow(f"the prompt in {column!r} is empty")
+            return []
+        if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
+            prompt = row[column] = _parse_text(prompt, column)
+        messages = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _messages(prompt, column)
+        )
+        if template := self._config.prompt_template:
+            last = max(number for number, message in enumerate(messages) if message["role"] != "assistant")
+            text = messages[last]["content"]
+            messages[last] = messages[last] | {
+                "content": self._fill(template, row | {column: text, "prompt": text})
+            }
+        if self._config.system_prompt and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._config.system_prompt})
+        return messages
+
+    def _put_answer(self, row: Row) -> None:
+        if self._choice.answer is None:
             return
+        answer = _look_up(row, self._choice.answer)
         if (
-            prompt_column == "question"
+            self._choice.prompt == "question"
             and isinstance(answer, str)
             and (final := _GSM8K_ENDING.search(answer))
         ):
             row.setdefault("solution", answer)
-            answer = final[1].replace(",", "")
+            answer = final[1].replace(",", "") if _THOUSANDS.fullmatch(final[1]) else final[1]
         row["answer"] = answer
 
     def _fill(self, template: str, row: Row) -> str:
@@ -136,13 +107,38 @@ class RowReader:
         names = [name for name in _PLACEHOLDER.findall(template) if name in row]
         if not names:
             raise BadRow("data.prompt_template has neither {prompt} nor any other column of this row")
-        if leaks := [name for name in names if name == "answer" or name in self._answers]:
+        if leaks := [name for name in names if name in ("answer", "solution", self._choice.answer)]:
             raise BadRow(f"{{{leaks[0]}}} in data.prompt_template would show the model the reference answer")
         return _PLACEHOLDER.sub(lambda found: str(row.get(found[1], found[0])), template)
 
 
-def _is_empty(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value is None or value == []
+def _look_up(row: Row, name: str) -> Any:
+    """A dotted name may be a column's own, or lead into one."""
+    if name in row or "." not in name:
+        return row.get(name)
+    value: Any = row
+    for part in name.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def _tools(row: Row) -> list[Any]:
+    """A column of that name which holds no schemas, such as a list of names, is just data."""
+    tools = row.get("tools")
+    if isinstance(tools, str) and re.match(r"\s*\[\s*\{", tools):
+        tools = _parse_text(tools, "tools")
+    return tools if isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools) else []
+
+
+def _template_variables(row: Row) -> dict[str, Any]:
+    variables = row.get("chat_template_kwargs")
+    if is_empty(variables):
+        return {}
+    if isinstance(variables, str):
+        variables = _parse_text(variables, "chat_template_kwargs")
+    if not isinstance(variables, dict):
+        raise BadRow(f"'chat_template_kwargs' must be a mapping, not {str(variables)[:60]}")
+    return variables
 
 
 def _parse_text(text: str, column: str) -> Any:
@@ -178,6 +174,28 @@ def _messages(prompt: Any, column: str) -> list[Message]:
         if not isinstance(content, str):
             raise BadRow(f"a message's content in {column!r} must be text, not {str(content)[:60]}")
         message["content"] = content
-    if messages[-1]["role"] == "assistant":
-        raise BadRow(f"{column!r} ends with the assistant's reply, which the model is meant to write")
+        if "tool_calls" in message:
+            message["tool_calls"] = _tool_calls(message["tool_calls"])
+    if all(message["role"] == "assistant" for message in messages):
+        raise BadRow(f"{column!r} holds only the assistant's reply, which the model is meant to write")
+    if messages[-1].get("tool_calls"):
+        raise BadRow(f"{column!r} ends with a tool call that has no result")
     return messages
+
+
+def _tool_calls(calls: Any) -> list[Any]:
+    """OpenAI's form has the arguments as JSON text, which most templates would encode again."""
+    calls = _parse_text(calls, "tool_calls") if isinstance(calls, str) else calls
+    if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
+        raise BadRow(f"'tool_calls' must be a list of calls, not {str(calls)[:60]}")
+    parsed = []
+    for call in calls:
+        function = call.get("function", call)
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise BadRow(f"a tool call has no name: {str(call)[:60]}")
+        arguments = function.get("arguments") or {}
+        if isinstance(arguments, str):
+            arguments = _parse_text(arguments, "arguments")
+        outer = call if "function" in call else {}
+        parsed.append({"type": "function", **outer, "function": function | {"arguments": arguments}})
+    return parsed

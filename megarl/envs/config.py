@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.keys import POSITIVE, fixed_key, key
+from megarl.keys import NOT_NEGATIVE, POSITIVE, fixed_key, key, number_or
 
 
 @dataclass
@@ -14,3 +14,14 @@ class EnvConfig:
     args: dict[str, Any] = fixed_key({}, "Keyword arguments for the environment's constructor.")
     max_turns: int = key(8, "An episode ends after this many turns.", POSITIVE)
     timeout: float = key(300.0, "Seconds for one call to the environment.", POSITIVE)
+    processes: int = key(
+        0,
+        "A replica's child processes for environments, killed when stuck; 0 is the trainer's own.",
+        NOT_NEGATIVE,
+    )
+    on_limit: str = fixed_key(
+        "keep",
+        "At the turn or context limit: `keep` what was earned, `grade` the last reply, "
+        "`drop` the episode, or add this number.",
+        number_or("keep", "grade", "drop"),
+    )

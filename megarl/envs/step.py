@@ -1,5 +1,6 @@
 """What an environment's `step` returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,6 @@ class Step:
     observation: str | list[dict[str, Any]] | None = None  # a string is one user message
     reward: float | None = 0.0  # None means unscorable, and drops the episode
     done: bool = False
-    context: list[dict[str, Any]] | None = (
-        None  # replaces the conversation so far; the observation follows it
-    )
+    # Replaces the conversation so far. The observation follows it.
+    context: list[dict[str, Any]] | None = None
+    metrics: Mapping[str, float] | None = None  # summed over an episode, and logged as `env/<name>`

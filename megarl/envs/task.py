@@ -1,13 +1,18 @@
-"""The episode loop's view of an environment, and the environment of a single graded reply."""
+"""The episode loop's view of an environment, and the environment of a single reply."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from megarl.data.rows import Example
-from megarl.rewards.grader import Grader
-from megarl.rewards.signatures import Attempt
 from megarl.samples import Message, Reply
+
+
+@dataclass(frozen=True)
+class Opening:
+    messages: list[Message]
+    tools: Sequence[Any] = ()  # their schemas, for the chat template
 
 
 @dataclass(frozen=True)
@@ -17,42 +22,36 @@ class Feedback:
     observation: Sequence[Message] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
     context: Sequence[Message] | None = None  # replaces the conversation so far
-    abstained: frozenset[str] = frozenset()  # the rewards that had no part in it
-    function_rewards: Mapping[str, float] = field(default_factory=dict)  # each reward function's own score
+
+
+class PlayAgain(Exception):
+    """The environment's process was lost. The episode starts over, `alone` if it may be to blame."""
+
+    def __init__(self, alone: bool) -> None:
+        self.alone = alone
 
 
 class Task(Protocol):
-    """One instance an episode. `reset` and `step` may raise `Unusable`."""
+    """One instance an episode. Its methods may raise `Unusable` or `PlayAgain`."""
 
-    tools: list[Any]  # for the chat template, once it is reset
-
-    async def reset(self, example: Example, seed: int) -> list[Message]: ...
+    async def reset(self, example: Example, seed: int) -> Opening: ...
 
     async def step(self, reply: Reply) -> Feedback: ...
 
-    async def close(self) -> None: ...
+
+class Tasks(Protocol):
+    def open(self, alone: bool = False) -> AbstractAsyncContextManager[Task]:
+        """A new episode's task."""
 
 
-class GradedReply:
-    def __init__(self, grader: Grader) -> None:
-        self._grader = grader
-        self.tools: list[Any] = []
+class SingleReply:
+    """The row's prompt and one reply, which the reward functions then grade."""
 
-    async def reset(self, example: Example, seed: int) -> list[Message]:
-        self._example = example
-        return example.messages
+    def open(self, alone: bool = False) -> AbstractAsyncContextManager[Task]:
+        return nullcontext(self)
+
+    async def reset(self, example: Example, seed: int) -> Opening:
+        return Opening(example.messages)
 
     async def step(self, reply: Reply) -> Feedback:
-        attempt = Attempt(**vars(self._example), response=reply.text, token_ids=list(reply.token_ids))
-        grade = await self._grader.grade(attempt)
-        assert grade.score is not None
-        return Feedback(
-            grade.score,
-            done=True,
-            metrics=grade.metrics,
-            abstained=grade.abstained,
-            function_rewards=grade.function_rewards,
-        )
-
-    async def close(self) -> None:
-        pass
+        return Feedback(0.0, done=True)

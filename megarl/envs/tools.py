@@ -3,20 +3,14 @@
 import asyncio
 import inspect
 import json
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from megarl.envs.calls import find_calls
 from megarl.envs.step import Step
 from megarl.errors import UserError
 from megarl.plugins import load_plugin
-
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)  # Qwen and Hermes
-# Llama and Mistral. Without their marker, JSON is a call only if it has a name and arguments.
-_BARE = re.compile(
-    r'(?:<\|python_tag\|>|\[TOOL_CALLS\]|(?=.*"(?:arguments|parameters)"))\s*(\[?\s*\{.*"name".*)', re.DOTALL
-)
 
 
 class ToolEnv:
@@ -45,8 +39,9 @@ class ToolEnv:
         return list(row["messages"])
 
     async def step(self, reply: str) -> Step:
-        results = [{"role": "tool", "content": await self._run(call)} for call in find_calls(reply)]
-        return Step(results, done=not results)
+        calls = find_calls(reply, self.tools)
+        results = [{"role": "tool", "content": await self._run(call)} for call in calls]
+        return Step(results, done=not results, metrics={"tool_calls": len(calls)})
 
     async def _run(self, call: Any) -> str:
         """Whatever the model got wrong comes back to it as text."""
@@ -62,17 +57,3 @@ class ToolEnv:
         except Exception as error:
             return f"Error: {type(error).__name__}: {error}"
         return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
-
-
-def find_calls(reply: str) -> list[Any]:
-    """The parsed calls; None for one that is not JSON."""
-    spoken = reply.rpartition("</think>")[2].strip()
-    bare = _BARE.fullmatch(spoken)
-    calls = []
-    for text in _TAGGED.findall(spoken) or ([bare[1]] if bare else []):
-        try:
-            parsed = json.loads(text)
-        except (ValueError, RecursionError):
-            parsed = None
-        calls += parsed if isinstance(parsed, list) and parsed else [parsed]
-    return calls

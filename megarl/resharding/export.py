@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -18,16 +18,20 @@ FILE_BYTES = 2 << 30
 
 
 def export_model(
-    weights: ShardedWeights, source: Pretrained, folder: Path, file_bytes: int = FILE_BYTES
+    weights: ShardedWeights,
+    source: Pretrained,
+    folder: Path,
+    file_bytes: int = FILE_BYTES,
+    notes: Mapping[str, str] | None = None,
 ) -> None:
-    """All ranks call this, and rank 0 writes."""
+    """All ranks call this, and rank 0 writes. `notes` are further small files, by name."""
     target = checkpoint_placement(source.architecture, [0])
     buckets = weights.stream(target, partial(carve, weights.allocate(target)))
     if weights.job.rank != 0:
         for _ in buckets:
             pass
         return
-    write_model(buckets, weights.dtype, source, folder, file_bytes)
+    write_model(buckets, weights.dtype, source, folder, file_bytes, notes)
 
 
 def write_model(
@@ -36,12 +40,15 @@ def write_model(
     source: Pretrained,
     folder: Path,
     file_bytes: int = FILE_BYTES,
+    notes: Mapping[str, str] | None = None,
 ) -> None:
     """The folder appears, or replaces an older one, only when it is whole."""
     unfinished, old = (folder.with_name(f".{folder.name}.{kind}") for kind in ("partial", "old"))
     for leftover in (unfinished, old):
         shutil.rmtree(leftover, ignore_errors=True)
     write_description(source, dtype, unfinished)
+    for name, text in (notes or {}).items():
+        (unfinished / name).write_text(text)
     _write_weights(buckets, unfinished, file_bytes)
     if folder.exists():
         folder.rename(old)
@@ -58,7 +65,7 @@ def write_description(source: Pretrained, dtype: torch.dtype, folder: Path) -> N
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     if generation := source.generation_config:
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
-    source.tokenizer.save_pretrained(folder)
+    source.tokenizer_files.write(folder)
 
 
 def _write_weights(buckets: Iterable[Tensors], folder: Path, file_bytes: int) -> None:

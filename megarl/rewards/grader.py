@@ -1,83 +1,99 @@
-"""Grades in a pool of processes, so that no reward can stall, crash or slow the trainer."""
+"""Calls reward functions in child processes, so that none can stall, crash or slow the trainer.
 
+- Plain functions run in a pool, one call a process. Async ones share one process and its event loop.
+- When that process is lost, each call in it is repeated alone, so that only the culprit fails.
+- A call holds its place under the limits only while it runs, not while it waits to be retried.
+"""
+
+import asyncio
 import os
-import threading
-from functools import partial
+import random
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 
-from megarl.concurrency import DaemonThreads
+from megarl.children.child import Child, ChildLost
+from megarl.children.serving import CallFailed
+from megarl.concurrency import run_to_end
 from megarl.errors import UserError
-from megarl.failures import FailureLog
+from megarl.rewards.attempt import Attempt, Verdict
 from megarl.rewards.config import RewardConfig
-from megarl.rewards.signatures import Attempt, Grade
-from megarl.rewards.worker import GradingFailed, GradingProcess
-from megarl.samples import Dropped, Unusable
+from megarl.rewards.functions import Function, Functions, Traits
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry
 
 
 class Grader:
-    """Any thread may use it. Making one checks that the rewards load."""
+    """Making one checks that the functions load. Its methods run on the process's event loop."""
 
-    def __init__(self, config: RewardConfig, max_new_tokens: int) -> None:
-        self._config, self._max_new_tokens = config, max_new_tokens
-        self._lock = threading.Lock()
-        self._workers: set[GradingProcess] = set()
-        self._idle: list[GradingProcess] = []
-        self._closed = False
-        self._failures = FailureLog("reward.fn")
-        try:
-            self._idle.append(self._start_worker())
-        except BaseException as error:
-            self._kill_all()
-            if isinstance(error, GradingFailed):
-                raise UserError(f"reward.fn could not be loaded: {error}") from error
-            raise
+    def __init__(self, config: RewardConfig, keys: dict[Function, str]) -> None:
+        """`keys` has the configuration key that names each function."""
+        self._config, self._keys = config, keys
+        self._children: list[Child] = []
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        usual = 32 if self._any_async else min(max(cores, 2), 8)
-        self._threads = DaemonThreads(config.workers or usual)
+        self._workers = asyncio.Semaphore(config.workers or min(max(cores, 2), 8))
+        self._async_calls = _at_most(config.workers)
+        self._own_calls = _at_most(config.max_concurrency)
+        # A run of several ranks puts its limit here.
+        self.job_slot: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
+        self._jitter = random.Random()
+        first = self._start()
+        try:
+            self.traits: dict[Function, Traits] = run_to_end(first.call("traits"))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, CallFailed):
+                raise UserError(f"{next(iter(keys.values()))} could not be loaded: {error}") from error
+            raise
+        first.side_by_side = any(traits.is_async for traits in self.traits.values())
+        self._shared = first if first.side_by_side else None
+        self._idle = [] if first.side_by_side else [first]
 
-    async def grade(self, attempt: Attempt) -> Grade:
-        """Raises `Unusable` where there is no score."""
-        return await self._threads.call(partial(self._grade, attempt))
+    async def grade(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
+        """One for each attempt. Raises `CallFailed` if the last try fails too."""
+        for tried in range(self._config.retries):
+            try:
+                return await self._try(function, attempts)
+            except CallFailed:
+                pause = min(_FIRST_PAUSE * 2 ** min(tried, 10), _LONGEST_PAUSE)
+                await asyncio.sleep(pause * self._jitter.uniform(0.5, 1.5))
+        return await self._try(function, attempts)
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        self._kill_all()
+        for child in self._children:
+            child.kill()
 
-    def _grade(self, attempt: Attempt) -> Grade:
-        worker = None
+    async def _try(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
+        traits = self.traits[function]
+        seconds = self._config.timeout * (len(attempts) if traits.timed_by_episode else 1)
+        async with AsyncExitStack() as places:
+            await places.enter_async_context(self._async_calls if traits.is_async else self._workers)
+            if traits.is_limited:
+                await places.enter_async_context(self._own_calls)
+                await places.enter_async_context(self.job_slot())
+            if traits.is_async:
+                if not (self._shared and self._shared.alive):
+                    self._shared = self._start(side_by_side=True)
+                try:
+                    return list(await self._shared.call("grade_async", function, attempts, seconds=seconds))
+                except ChildLost:
+                    await places.enter_async_context(self._workers)
+            return await self._call_alone(function, attempts, seconds)
+
+    async def _call_alone(
+        self, function: Function, attempts: Sequence[Attempt], seconds: float
+    ) -> list[Verdict]:
+        self._idle = [child for child in self._idle if child.alive]
+        child = self._idle.pop() if self._idle else self._start()
         try:
-            worker = self._idle_worker() or self._start_worker()
-            grade = worker.grade(attempt, self._config.timeout)
-        except GradingFailed as failure:
-            if not self._closed:
-                self._failures.failed(repr(attempt.messages), str(failure))
-            raise Unusable(Dropped.TIMEOUT if failure.timed_out else Dropped.REWARD_ERROR) from failure
+            return list(await child.call("grade", function, attempts, seconds=seconds))
         finally:
-            if worker:
-                with self._lock:
-                    self._idle.append(worker)
-        self._failures.worked()
-        if grade.score is None:
-            raise Unusable(Dropped.UNSCORABLE)
-        return grade
+            self._idle.append(child)
 
-    def _idle_worker(self) -> GradingProcess | None:
-        with self._lock:
-            while self._idle:
-                if (worker := self._idle.pop()).alive:
-                    return worker
-                self._workers.discard(worker)
-        return None
+    def _start(self, side_by_side: bool = False) -> Child:
+        self._children = [child for child in self._children if child.alive]
+        self._children.append(Child(Functions, (self._config, self._keys), side_by_side))
+        return self._children[-1]
 
-    def _start_worker(self) -> GradingProcess:
-        with self._lock:
-            if self._closed:
-                raise GradingFailed("the run is ending")
-            self._workers.add(worker := GradingProcess())
-        self._any_async = worker.load(self._config, self._max_new_tokens)
-        return worker
 
-    def _kill_all(self) -> None:
-        with self._lock:
-            self._closed = True
-            for worker in self._workers:
-                worker.kill()
+def _at_most(count: int | None) -> AbstractAsyncContextManager[None]:
+    return asyncio.Semaphore(count) if count else nullcontext()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megarl.rollout.runner import Episode
+from megarl.rollout.episode import Episode
 from megarl.samples import ROUNDING, Dropped, Message, Sample, Trajectory
 
 
@@ -21,8 +21,11 @@ class Acceptance:
             return Dropped.PROMPT_TOO_LONG
         if not scores or (len(scores) < len(episodes) and (self.complete or self.varied)):
             return Dropped.INCOMPLETE_GROUP
-        equal = math.isclose(min(scores), max(scores), rel_tol=ROUNDING)
-        return Dropped.EQUAL_SCORES if self.varied and equal else None
+        return Dropped.EQUAL_SCORES if self.varied and are_equal(scores) else None
+
+
+def are_equal(scores: Sequence[float]) -> bool:
+    return math.isclose(min(scores), max(scores), rel_tol=ROUNDING)
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,12 @@ class Group:
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], acceptance: Acceptance) -> "Group":
-        _drop_unevenly_graded(episodes)
         dropped, first = acceptance.reason_to_drop(episodes), episodes[0]
         return cls(
-            first.group_id, first.source, dropped, [] if dropped is Dropped.PROMPT_TOO_LONG else episodes
+            first.group_id,
+            first.example.source,
+            dropped,
+            [] if dropped is Dropped.PROMPT_TOO_LONG else episodes,
         )
 
     @property
@@ -51,26 +56,34 @@ class Group:
         return [sample for episode in kept for sample in episode.samples()]
 
     def trajectories(self) -> list[Trajectory]:
-        return [
-            Trajectory(
-                group_id=self.group_id,
-                episode_id=episode.episode_id,
-                source=self.source,
-                prompt=_as_text(episode.opening),
-                response=_as_text(episode.continuation),
-                reward=episode.score,
-                dropped=episode.dropped or self.dropped,
-            )
-            for episode in self.episodes
-        ]
+        return list(map(self._trajectory, self.episodes))
 
-
-def _drop_unevenly_graded(episodes: Sequence[Episode]) -> None:
-    """A reward may sit out a whole group. For only some of its episodes, that would count as a score of 0."""
-    graded = [episode for episode in episodes if not (episode.dropped or episode.cut_short)]
-    for episode in graded:
-        if any(episode.abstained - other.abstained for other in graded):
-            episode.dropped = Dropped.UNSCORABLE
+    def _trajectory(self, episode: Episode) -> Trajectory:
+        extracted, notes = None, {}
+        for function, verdict in episode.verdicts.items():
+            for name, text in verdict.notes.items():
+                if name in ("extracted", "pred") and extracted is None:  # `pred` is verl's name for it
+                    extracted = text
+                else:
+                    notes[f"{function}/{name}"] = text
+        return Trajectory(
+            group_id=self.group_id,
+            episode_id=episode.episode_id,
+            source=self.source,
+            prompt=_as_text(episode.opening),
+            response=_as_text(episode.logged),
+            reward=episode.score,
+            dropped=episode.dropped or self.dropped,
+            row_id=episode.example.id,
+            answer=episode.example.row.get("answer"),
+            scores=episode.function_rewards,
+            extracted=extracted,
+            prompt_tokens=len(episode.turns[0].prompt) if episode.turns else 0,
+            response_tokens=episode.response_tokens,
+            ending=episode.ending,
+            notes=notes,
+            messages=[*episode.opening, *episode.logged],
+        )
 
 
 def _as_text(messages: Sequence[Message]) -> str:

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from megarl.distributed.groups import HostGroup
-from megarl.rollout.groups import Group
+from megarl.rollout.groups import Group, are_equal
 from megarl.samples import Dropped
 
 Observation = tuple[str, float]
@@ -23,7 +23,13 @@ def training_metrics(groups: Sequence[Group], ranks: HostGroup) -> dict[str, flo
     episodes = [episode for group in groups for episode in group.episodes]
     scores = [score for group in groups for score in group.scores]
     seen = [("reward/mean", score) for score in scores]
+    for group in groups:
+        seen += [(f"reward/source/{group.source}", score) for score in group.scores]
+        if group.scores:
+            seen.append(("reward/zero_variance", are_equal(group.scores)))
     for episode in episodes:
+        if episode.attempt:
+            seen.append(("reward/failed", bool(episode.grading_failed)))
         if episode.turns:
             seen += [
                 ("rollout/response_tokens", episode.response_tokens),
@@ -34,6 +40,7 @@ def training_metrics(groups: Sequence[Group], ranks: HostGroup) -> dict[str, flo
     deviations = [("variance", (score - means["reward/mean"]) ** 2) for score in scores]
     return {
         **_means(_extras("reward", groups), ranks),
+        **_env_metrics("env", groups, ranks),
         **means,
         "reward/std": math.sqrt(_means(deviations, ranks)["variance"]),
         **ranks.add_up({"rollout/prompts": len(groups)}),
@@ -46,23 +53,63 @@ def sampled_tokens(groups: Sequence[Group], ranks: HostGroup) -> float:
     return ranks.add_up({"tokens": own})["tokens"]
 
 
-def evaluation_metrics(groups: Sequence[Group], group_size: int, ranks: HostGroup) -> dict[str, float]:
-    """For all prompts, and for each data source. A prompt passes if an episode scores 1 or more."""
+def evaluation_metrics(
+    groups: Sequence[Group], group_size: int, pass_at: Sequence[int], ranks: HostGroup
+) -> dict[str, float]:
+    """For all prompts, and for each data source. Means leave out unscored episodes, which have not passed."""
     extras: list[Observation] = []
     seen: list[Observation] = []
     for group in groups:
-        if not group.scores:
-            continue
         scored = [episode for episode in group.episodes if episode.score is not None]
-        for prefix in ("eval", f"eval/source/{group.source}"):
+        passed = sum(episode.passed for episode in scored)
+        for prefix in _prefixes(group):
             extras += _extras(prefix, [group])
             seen += [(f"{prefix}/mean", score) for score in group.scores]
             seen += [(f"{prefix}/length", episode.response_tokens) for episode in scored]
-            seen.append((f"{prefix}/pass@{group_size}", max(group.scores) >= 1))
+            seen.append((f"{prefix}/scored", len(scored) / group_size))
+            seen += [(f"{prefix}/pass@{k}", pass_at_k(group_size, passed, k)) for k in set(pass_at)]
     dropped = {
         f"eval/dropped/{reason}": count for reason, count in drop_counts(groups, ranks).items() if count
     }
-    return {**dropped, **_means(extras, ranks), **_means(seen, ranks)}
+    means = _means(seen, ranks)
+    errors = _standard_errors(groups, means, ranks)
+    return {**dropped, **_env_metrics("eval/env", groups, ranks), **_means(extras, ranks), **means, **errors}
+
+
+def pass_at_k(episodes: int, passed: int, k: int) -> float:
+    """The chance that `k` of the episodes, drawn without replacement, hold one that passed."""
+    return 1 - math.comb(episodes - passed, k) / math.comb(episodes, k)
+
+
+def _prefixes(group: Group) -> tuple[str, str]:
+    return "eval", f"eval/source/{group.source}"
+
+
+def _standard_errors(
+    groups: Sequence[Group], means: Mapping[str, float], ranks: HostGroup
+) -> dict[str, float]:
+    """Of each mean, clustered by prompt, since a prompt's episodes are not independent."""
+    squares: dict[str, float] = defaultdict(float)
+    episodes: Counter[str] = Counter()
+    prompts: Counter[str] = Counter()
+    for group in groups:
+        for prefix in _prefixes(group) if group.scores else ():
+            squares[prefix] += sum(score - means[f"{prefix}/mean"] for score in group.scores) ** 2
+            episodes[prefix] += len(group.scores)
+            prompts[prefix] += 1
+    all_squares, all_episodes = ranks.add_up(squares), ranks.add_up(episodes)
+    return {
+        f"{prefix}/stderr": math.sqrt(all_squares[prefix] * count / (count - 1)) / all_episodes[prefix]
+        for prefix, count in ranks.add_up(prompts).items()
+        if count > 1
+    }
+
+
+def _env_metrics(prefix: str, groups: Sequence[Group], ranks: HostGroup) -> dict[str, float]:
+    episodes = [episode for group in groups for episode in group.episodes]
+    return _means(
+        [(f"{prefix}/{name}", value) for each in episodes for name, value in each.env_metrics.items()], ranks
+    )
 
 
 def _extras(prefix: str, groups: Sequence[Group]) -> list[Observation]:

@@ -1,19 +1,24 @@
 """Runs one episode against its task: asks the engine for a reply, and the task for feedback, in turn."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from megarl.columns import check_columns, join_requests
 from megarl.data.chat import Chat
+from megarl.data.conversation import PREFIX
 from megarl.data.order import Prompt, derive_seed
+from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Generator, Request, Sampling
-from megarl.envs.task import Feedback, Task
+from megarl.envs.task import Opening, PlayAgain, Task, Tasks
 from megarl.errors import UserError
+from megarl.rewards.attempt import Attempt
+from megarl.rollout.episode import Episode
 from megarl.rollout.record import EpisodeRecord, Turn
-from megarl.samples import Dropped, Integers, Message, Sample, Scoring, Unusable
+from megarl.samples import Dropped, Ending, Integers, Unusable
+
+_REPLAYS_WITH_OTHERS = 3  # after which an episode gets a process of its own
 
 
 @dataclass(frozen=True)
@@ -25,86 +30,50 @@ class EpisodeSettings:
     max_context: int
     vocab: int
     max_turns: int
-
-
-@dataclass
-class Episode:
-    group_id: int
-    episode_id: int
-    source: str
-    record: EpisodeRecord | None = None  # once the task is reset
-    opening: list[Message] = field(default_factory=list)
-    continuation: list[Message] = field(default_factory=list)  # replies and observations, for the logs
-    metrics: dict[str, float] = field(default_factory=dict)
-    function_rewards: dict[str, float] = field(default_factory=dict)
-    abstained: frozenset[str] = frozenset()
-    cut_short: bool = False  # by the limit on turns or on the context
-    dropped: Dropped | None = None
-
-    @property
-    def turns(self) -> list[Turn]:
-        return self.record.turns if self.record else []
-
-    @property
-    def score(self) -> float | None:
-        return None if self.dropped else sum(turn.reward for turn in self.turns)
-
-    @property
-    def response_tokens(self) -> int:
-        return sum(len(turn.completion.token_ids) for turn in self.turns)
-
-    @property
-    def truncated(self) -> bool:
-        return self.cut_short or not all(turn.completion.finished for turn in self.turns)
-
-    def samples(self) -> Iterator[Sample]:
-        assert self.record
-        scoring = Scoring(self.source, self.function_rewards)
-        return self.record.samples(self.group_id, self.episode_id, scoring)
-
-    def note(self, feedback: Feedback) -> None:
-        self.turns[-1].reward = feedback.reward
-        if feedback.context is not None:
-            self.continuation += [{"role": "history replaced by", "content": ""}, *feedback.context]
-        self.continuation += feedback.observation
-        self.metrics |= feedback.metrics
-        self.function_rewards |= feedback.function_rewards
-        self.abstained |= feedback.abstained
+    on_limit: str = "keep"
 
 
 @dataclass(frozen=True)
 class EpisodeRunner:
     engine: Generator
     chat: Chat
-    new_task: Callable[[], Task]
+    tasks: Tasks
     settings: EpisodeSettings
 
     async def run(self, prompt: Prompt, attempt: int) -> Episode:
-        """`attempt` numbers the episodes of the prompt's group."""
-        episode_id = prompt.position * self.settings.group_size + attempt
-        episode, task = Episode(prompt.position, episode_id, prompt.example.source), self.new_task()
-        try:
-            with self.engine.episode():
-                await self._run_turns(episode, task, prompt, attempt)
-        except Unusable as unusable:
-            episode.dropped = unusable.reason
-        finally:
-            await task.close()
-        return episode
+        """`attempt` numbers the episodes of the prompt's group. The reward functions have yet to grade it."""
+        episode_id, alone, replays = prompt.position * self.settings.group_size + attempt, False, 0
+        while True:
+            episode = Episode(prompt.position, episode_id, prompt.example)
+            try:
+                async with self.tasks.open(alone) as task:
+                    with self.engine.episode():
+                        await self._run_turns(episode, task, prompt, attempt)
+                self._conclude(episode)
+            except Unusable as unusable:
+                episode.dropped = unusable.reason
+            except PlayAgain as again:
+                replays += 1
+                alone = again.alone or replays >= _REPLAYS_WITH_OTHERS
+                continue
+            return episode
 
     async def _run_turns(self, episode: Episode, task: Task, prompt: Prompt, attempt: int) -> None:
         settings = self.settings
         # A group's episodes get one seed for the task, so that they face the same problem.
-        episode.opening = await task.reset(prompt.example, prompt.seed % 2**31)  # as NumPy's old API needs
-        episode.record = record = EpisodeRecord(self.chat, task.tools)
-        node = record.append(record.root, episode.opening)
+        opening = await task.reset(prompt.example, prompt.seed % 2**31)  # as NumPy's old API needs
+        episode.opening = opening.messages
+        chat, shaped = shape_opening(self.chat, prompt.example, opening)
+        episode.record = record = EpisodeRecord(chat, shaped.tools)
+        node = record.append(record.root, shaped.messages)
         if len(record.prompt(node)) > settings.max_prompt_tokens:
             raise Unusable(Dropped.PROMPT_TOO_LONG)
         for number in range(settings.max_turns):
             ids = record.prompt(node)
             room = settings.max_context - len(ids)
             if room <= 0:
-                break
+                episode.ending = Ending.CONTEXT_LIMIT
+                return
             self._check_vocabulary(ids)
             request = Request(
                 order=(episode.episode_id, number),
@@ -115,22 +84,58 @@ class EpisodeRunner:
                 shared_prompt=number == 0 and settings.group_size > 1,
             )
             node = record.add_reply(node, await complete(self.engine, request))
-            episode.continuation.append(node.message)
             turn = record.turns[-1]
+            reply = replace(turn.reply, text=chat.without_ending(turn.reply.text))
+            episode.note_reply(reply.text)
             _check(turn)
-            feedback = await task.step(turn.reply)
+            feedback = await task.step(reply)
             episode.note(feedback)
             if feedback.done:
+                episode.ending = Ending.FINISHED if reply.finished else Ending.TOKEN_LIMIT
                 return
             if feedback.context is not None:
                 node = record.append(record.root, feedback.context)
             node = record.append(node, feedback.observation)
-        episode.cut_short = True
+        episode.ending = Ending.TURN_LIMIT
+
+    def _conclude(self, episode: Episode) -> None:
+        on_limit = self.settings.on_limit
+        if not episode.cut_short or on_limit == "grade":
+            episode.attempt = self._attempt(episode)
+        elif on_limit == "drop":
+            raise Unusable(Dropped.LIMIT)
+        elif on_limit != "keep":
+            episode.turns[-1].reward += float(on_limit)
+
+    def _attempt(self, episode: Episode) -> Attempt:
+        example, last = episode.example, episode.turns[-1]
+        prefix = episode.opening[-1] if len(episode.turns) == 1 else None
+        return Attempt(
+            row=example.row,
+            messages=episode.opening,
+            response=self.chat.without_ending(last.reply.text),
+            token_ids=list(last.reply.token_ids),
+            continuation=episode.continuation,
+            source=example.source,
+            conversational=example.conversational,
+            as_written=example.as_written,
+            starts_in_thinking=self.chat.opens_thinking(last.prompt, prefix),
+            max_new_tokens=self.settings.max_new_tokens,
+        )
 
     def _check_vocabulary(self, ids: Integers) -> None:
         if (highest := int(ids.max())) >= self.settings.vocab:  # it would kill an SGLang server
             token = self.chat.decode([highest])
             raise UserError(f"a prompt has the token {token!r}, which the model's embedding lacks")
+
+
+def shape_opening(chat: Chat, example: Example, opening: Opening) -> tuple[Chat, Opening]:
+    """With the row's own template variables and tools. The assistant's closing words are continued."""
+    messages = list(opening.messages)
+    if messages[-1]["role"] == "assistant" and messages[-1:] == example.messages[-1:]:
+        messages[-1] = messages[-1] | {PREFIX: True}
+    tools = [*opening.tools, *(tool for tool in example.tools if tool not in opening.tools)]
+    return chat.with_variables(example.template_variables), Opening(messages, tools)
 
 
 async def complete(engine: Generator, request: Request) -> Completion:

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from megarl.children.lifeline import dismiss, shell_reading_from_us
 from megarl.columns import REWARDS, Column
 from megarl.distributed.groups import check_shared
 from megarl.distributed.ranks import Job
@@ -127,6 +128,7 @@ def _claim(parent: Path) -> Iterator[Path]:
         with contextlib.suppress(OSError), marker.open("r+") as other:
             fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(marker.parent)
+    sweeper = shell_reading_from_us('read _; rm -rf -- "$1"', str(root))  # should this process be killed
     try:
         with (root / "new").open("w") as lock:
             with contextlib.suppress(OSError):  # where nothing can be locked, nothing is removed either
@@ -135,6 +137,7 @@ def _claim(parent: Path) -> Iterator[Path]:
             yield root
     finally:
         shutil.rmtree(root, ignore_errors=True)
+        dismiss(sweeper)
 
 
 def _describe(group: Sequence[Sample], file: str, first_row: int) -> Iterator[SampleInfo]:

@@ -18,7 +18,27 @@ from typing import Any
 from megarl.distributed.groups import HostGroup
 from megarl.samples import Trajectory
 
-FIELDS = ("step", "group_id", "episode_id", "source", "dropped", "reward", "prompt", "response")
+FIELDS: tuple[str, ...] = (
+    "step",
+    "group_id",
+    "episode_id",
+    "source",
+    "dropped",
+    "reward",
+    "prompt",
+    "response",
+)
+FIELDS += (
+    "row_id",
+    "answer",
+    "extracted",
+    "scores",
+    "prompt_tokens",
+    "response_tokens",
+    "ending",
+    "notes",
+    "messages",
+)
 
 Cells = Sequence[Any]  # one for each of `FIELDS`
 
@@ -29,8 +49,24 @@ def cells_of(trajectory: Trajectory, step: int) -> Cells:
 
 def _as_csv(rows: Iterable[Cells]) -> bytes:
     text = io.StringIO(newline="")
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, row) for row in rows)
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, _flat(row)) for row in rows)
     return text.getvalue().encode(errors="backslashreplace")
+
+
+def _flat(row: Cells) -> Cells:
+    """Lists and mappings as JSON. One prompt and one reply need no `messages` beside them."""
+    *cells, messages = row
+    if not isinstance(messages, str) and [message["role"] for message in messages] in (
+        ["user", "assistant"],
+        [],
+    ):
+        messages = ""
+    return [
+        json.dumps(cell, ensure_ascii=False, default=str)
+        if isinstance(cell, list | tuple | Mapping)
+        else cell
+        for cell in (*cells, messages)
+    ]
 
 
 def _inert(cell: Any) -> Any:
@@ -42,7 +78,9 @@ def _inert(cell: Any) -> Any:
 
 
 def _as_jsonl(rows: Iterable[Cells]) -> bytes:
-    return "".join(json.dumps(dict(zip(FIELDS, row, strict=True))) + "\n" for row in rows).encode()
+    return "".join(
+        json.dumps(dict(zip(FIELDS, row, strict=True)), default=str) + "\n" for row in rows
+    ).encode()
 
 
 @dataclass(frozen=True)

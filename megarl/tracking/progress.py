@@ -1,11 +1,15 @@
 """What a person sees: a line for each step and, on a terminal, a live bar below them."""
 
 import logging
+import math
+import re
 from collections.abc import Mapping
 from types import TracebackType
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+from megarl.errors import printable
 
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
@@ -14,7 +18,6 @@ _SHOWN = {
     "actor/grad_norm": "grad {:.3g}",
     "rollout/logprob_gap": "gap {:.1e}",
     "time/step": "{:.1f}s",
-    "eval/mean": "eval {:.3f}",
 }
 
 
@@ -48,7 +51,8 @@ class Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        self._console.print("warning: " * warning + self.format(record), style="yellow" if warning else None)
+        text = printable("warning: " * warning + self.format(record))
+        self._console.print(text, style="yellow" if warning else None)
 
     def doing(self, activity: str) -> None:
         self._bar.update(self._task, description=activity)
@@ -57,4 +61,20 @@ class Display(logging.Handler):
         self._bar.update(self._task, completed=step)
         if self._visible:
             shown = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
-            self._console.print("  ".join([f"step {step:>3}", *shown]))
+            self._console.print("  ".join([f"step {step:>3}", *shown, *_evaluation(metrics)]))
+
+
+def _evaluation(metrics: Mapping[str, float]) -> list[str]:
+    """The mean never stands without the share of episodes that it covers."""
+    if "eval/scored" not in metrics:
+        return []
+    mean = f"{metrics['eval/mean']:.3f}" if "eval/mean" in metrics else "none"
+    error = f" ± {metrics['eval/stderr']:.3f}" if "eval/stderr" in metrics else ""
+    ks = sorted(
+        int(name.removeprefix("eval/pass@")) for name in metrics if re.fullmatch(r"eval/pass@\d+", name)
+    )
+    scored = math.floor(100 * metrics["eval/scored"] + 1e-9)
+    return [
+        f"eval {mean}{error} ({scored}% scored)",
+        *(f"pass@{k} {metrics[f'eval/pass@{k}']:.3f}" for k in ks),
+    ]

@@ -2,10 +2,11 @@
 
 All ranks write `csv` and `jsonl` together. Any other logger runs on rank 0, which is sent the text. It is one
 call, `log(step, prompts, responses, rewards)`. If it also takes `split`, it gets evaluation episodes too. It
-may take the lists `group_id`, `episode_id`, `source` and `dropped` as well.
+may take the files' other columns as well, each as a list.
 """
 
 import inspect
+import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
@@ -18,10 +19,16 @@ from megarl.errors import UserError
 from megarl.plugins import accepted_keywords, load_plugin
 from megarl.samples import Trajectory
 from megarl.tracking.config import LogConfig
-from megarl.tracking.files import FORMATS, write_trajectories
+from megarl.tracking.files import FIELDS, FORMATS, write_trajectories
 from megarl.tracking.tracker import Tracker, check_wandb
 
 Rewards = list[float | None]
+
+_ALWAYS_OFFERED = ("group_id", "episode_id", "source", "dropped")
+# Not through `**more`, where loggers written for commit 2cbe135 do not expect them.
+_IF_NAMED = tuple(
+    field for field in FIELDS[1:] if field not in (*_ALWAYS_OFFERED, "prompt", "response", "reward")
+)
 
 
 class TensorBoardLogger:
@@ -42,13 +49,29 @@ class WandbLogger:
         self._run = run
 
     def log(
-        self, step: int, prompts: list[str], responses: list[str], rewards: Rewards, split: str, **more: Any
+        self,
+        step: int,
+        prompts: list[str],
+        responses: list[str],
+        rewards: Rewards,
+        split: str,
+        row_id: list[str],
+        answer: list[Any],
+        extracted: list[str | None],
+        scores: list[Any],
+        ending: list[str],
+        **more: Any,
     ) -> None:
         import wandb
 
         columns = {
             "step": [step] * len(prompts),
             **more,
+            "row_id": row_id,
+            "answer": [None if each is None else str(each) for each in answer],
+            "extracted": extracted,
+            "scores": list(map(json.dumps, scores)),
+            "ending": list(map(str, ending)),
             "reward": rewards,
             "prompt": prompts,
             "response": responses,
@@ -116,7 +139,9 @@ class TrajectoryLog:
 
         assert self._tracker
         for name, log in self._loggers.items():
-            optional = {field: listed(field) for field in ("group_id", "episode_id", "source", "dropped")}
+            named = inspect.signature(log).parameters
+            offered = [*_ALWAYS_OFFERED, *(field for field in _IF_NAMED if field in named)]
+            optional = {field: listed(field) for field in offered}
             with self._tracker.tolerating(name):
                 more = accepted_keywords(log, {"split": split, **optional})
                 if split == "train" or "split" in more:

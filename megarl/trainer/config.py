@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megarl.errors import UserError
 from megarl.keys import FRACTION, NOT_NEGATIVE, POSITIVE, fixed_key, key
 
 
@@ -28,3 +29,20 @@ class EvalConfig:
         None, "Limit on the tokens sampled in one turn; `rollout.max_new_tokens` by default.", POSITIVE
     )
     max_prompts: int | None = key(None, "Evaluate on a fixed, seeded subset of this size.", POSITIVE)
+    reward_fn: list[str] = key(
+        [], "Functions that score evaluation episodes; the training reward by default."
+    )
+    pass_fn: str | None = key(
+        None, "An episode passes if this scores 1 or more; by default the first but `format` and `overlong`."
+    )
+    pass_at: list[int] = key([], "Each k of pass@k; `group_size` by default.")
+
+    @property
+    def ks(self) -> list[int]:
+        return self.pass_at or [self.group_size]
+
+    def validate(self) -> None:
+        if wrong := [k for k in self.pass_at if not 1 <= k <= self.group_size]:
+            raise UserError(
+                f"eval.pass_at: k must be from 1 to eval.group_size={self.group_size}, not {wrong[0]}"
+            )

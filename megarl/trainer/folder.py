@@ -19,6 +19,7 @@ from megarl.trainer.identity import Change
 logger = logging.getLogger(__name__)
 
 _OUTPUTS = (
+    "best",
     "changes.jsonl",
     "checkpoints",
     "config.yaml",

@@ -10,6 +10,7 @@ from typing import Any
 from megarl.config import Config
 from megarl.errors import UserError
 from megarl.keys import walk
+from megarl.masking import without_secrets
 from megarl.models.pretrained import Pretrained
 
 _OF_THE_MODEL = "the model's "
@@ -45,7 +46,8 @@ def allowed_changes(
     saved: Mapping[str, Any], now: Mapping[str, Any], allowed: Sequence[str], checkpoint: Path
 ) -> list[Change]:
     """Any other change is refused. A key that the checkpoint predates had its default."""
-    before = _fixed_keys(Config()) | dict(saved)
+    before = _fixed_keys(Config()) | {name: without_secrets(value) for name, value in saved.items()}
+    now = {name: without_secrets(value) for name, value in now.items()}
     differing = [name for name in before | dict(now) if before.get(name) != now.get(name)]
     refused = [name for name in differing if _CONTENTS.get(name, name) not in allowed]
     if not refused:
@@ -60,7 +62,11 @@ def allowed_changes(
 
 
 def _fixed_keys(config: Config) -> dict[str, Any]:
-    return {name: _portable(value) for name, spec, value in walk(config) if spec.metadata["fixed"]}
+    return {
+        name: _portable(without_secrets(value))
+        for name, spec, value in walk(config)
+        if spec.metadata["fixed"]
+    }
 
 
 def _portable(value: Any) -> Any:

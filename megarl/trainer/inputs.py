@@ -1,49 +1,136 @@
-"""What a run reads beside its model: prompts, the chat template, and the reward or environment."""
+"""What a run reads beside its model: prompts, the chat template, the environment and the rewards."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from megarl.config import Config
 from megarl.data.chat import Chat
 from megarl.data.dataset import Dataset, build_dataset
-from megarl.data.files import find_files
-from megarl.envs.hosted import open_tasks
-from megarl.envs.task import Task
+from megarl.data.rows import Example
+from megarl.data.sampling import find_sampler
+from megarl.data.sources import find_files, needs_datasets
+from megarl.envs.hosted import Environments
+from megarl.envs.task import Opening, SingleReply, Tasks
+from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
+from megarl.rewards.grader import Grader
+from megarl.rewards.scheme import Scheme
+from megarl.rollout.runner import shape_opening
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Inputs:
     config: Config
     chat: Chat
-    new_task: Callable[[], Task] | None  # None in a replay
-    files: Mapping[str, list[Path]]  # by split: `train` or `eval`
+    entries: dict[str, list[str]]  # of `data.train` and `data.eval`, by split, for those that are used
+    schemes: dict[str, Scheme]  # by split
+    tasks: Tasks
+    grader: Grader | None = None
     train: Dataset | None = None  # once `use_rows` is called, and if there are files
     eval: Dataset | None = None
 
     def check_rows(self, cache: Path) -> None:
         """One rank copies the files' rows to `cache`, checking each."""
-        for split, files in self.files.items():
-            folder = build_dataset(
-                files, self.config.data, cache / split, needs_prompt=not self.config.env.cls
-            )
-            if messages := Dataset(folder)[0].messages:
-                self.chat.render(messages)  # a broken template fails here
+        data, needs_prompt = self.config.data, not self.config.env.cls
+        for split, entries in self.entries.items():
+            files = [find_files(entry, f"data.{split}") for entry in entries]
+            dataset = Dataset(build_dataset(files, data, cache / split, needs_prompt, self.chat.markers))
+            _warn_of_doubts(dataset)
+            prompts = [example for example in dataset.kinds() if example.messages]
+            for example in prompts:
+                self._try_template(example)
+            self._check_markers(prompts)
 
     def use_rows(self, cache: Path) -> None:
-        self.train = Dataset(cache / "train") if "train" in self.files else None
-        self.eval = Dataset(cache / "eval") if "eval" in self.files else None
+        self.train = Dataset(cache / "train") if "train" in self.entries else None
+        self.eval = Dataset(cache / "eval") if "eval" in self.entries else None
+
+    def describe(self) -> Iterator[str]:
+        """What was chosen where the configuration does not say."""
+        for split, dataset in (("train", self.train), ("eval", self.eval)):
+            rows: dict[tuple[str | None, str | None], int] = {}
+            for file in dataset.files if dataset else ():
+                rows[file.prompt, file.answer] = rows.get((file.prompt, file.answer), 0) + file.rows
+            for (prompt, answer), count in rows.items():
+                prompts = f"the prompt in {prompt!r}" if prompt else "no prompt"
+                answers = f"the reference answer in {answer!r}" if answer else "no reference answer"
+                yield f"data.{split}: {count:,} rows with {prompts} and {answers}."
+        if self.eval:
+            deciding = next(iter(self.schemes["eval"].deciding), "its return")
+            yield f"An evaluation episode passes when {deciding} scores 1 or more."
+
+    def _try_template(self, example: Example) -> None:
+        chat, opening = shape_opening(self.chat, example, Opening(example.messages))
+        try:
+            chat.render(opening.messages, opening.tools)
+        except UserError as error:
+            raise UserError(f"the row {example.id}: {error}") from error
+
+    def _check_markers(self, examples: list[Example]) -> None:
+        texts = [(example.id, message["content"]) for example in examples for message in example.messages]
+        for row, text in texts:
+            if self.chat.is_rendered(text):
+                raise UserError(
+                    f"the prompt of the row {row} has been through the chat template already; "
+                    "set data.chat_template=none to use the prompts as they are"
+                )
+        if held := [(row, marker) for row, text in texts for marker in self.chat.markers if marker in text]:
+            logger.warning(
+                f"the prompt of the row {held[0][0]} holds the chat template's {held[0][1]!r}, "
+                "and is wrapped in the template all the same. If the prompts are formatted already, "
+                "set data.chat_template=none"
+            )
+
+
+def _warn_of_doubts(dataset: Dataset) -> None:
+    for file in dataset.files:
+        if file.answer and file.without_answer:
+            logger.warning(
+                f"{file.path}: {file.without_answer:,} of {file.rows:,} rows have an empty {file.answer!r}"
+            )
+        if file.rivals:
+            logger.warning(
+                f"{file.path}: the reference is in 'answer', not {file.rivals[0]!r}; see data.answer_key"
+            )
+        if file.continued:
+            logger.warning(
+                f"{file.path}: {file.continued:,} prompts end in the assistant's words, "
+                "which the model continues. If those are the answers, remove them"
+            )
 
 
 @contextmanager
 def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
     """It involves no other rank."""
-    data, replays = config.data, bool(config.rollout.replay)
-    patterns = {} if replays else {"train": data.train, "eval": data.eval}
-    files = {split: find_files(each, f"data.{split}") for split, each in patterns.items() if each}
+    data, trains = config.data, config.train.steps > 0
     chat = Chat(source.tokenizer, data.chat_template, data.chat_template_kwargs)
-    tasks = open_tasks(config.env, config.reward, config.rollout.max_new_tokens, has_prompts=bool(data.train))
-    with nullcontext() if replays else tasks as new_task:
-        yield Inputs(config, chat, new_task, files)
+    if config.rollout.replay:
+        yield Inputs(config, chat, {}, {}, SingleReply())
+        return
+    entries = {
+        split: each for split, each in (("train", data.train if trains else []), ("eval", data.eval)) if each
+    }
+    for split, each in entries.items():
+        for entry in each:
+            if not needs_datasets(entry):
+                find_files(entry, f"data.{split}")  # so that a mistyped path is refused at once
+    if data.sampler:
+        find_sampler(data)
+    schemes = {"train": Scheme.for_training(config.reward)}
+    if data.eval:
+        schemes["eval"] = Scheme.for_evaluation(config.reward, config.eval.reward_fn, config.eval.pass_fn)
+    keys = {part.function: part.key for scheme in reversed(schemes.values()) for part in scheme.parts}
+    inputs = Inputs(config, chat, entries, schemes, SingleReply())
+    with ExitStack() as stack:
+        if keys:
+            inputs.grader = stack.enter_context(closing(Grader(config.reward, keys)))
+        if config.env.cls:
+            has_reward = bool(schemes["train" if trains else "eval"].parts)
+            environments = Environments(config.env, has_reward, has_prompts=bool(data.train) or not trains)
+            inputs.tasks = stack.enter_context(closing(environments))
+        yield inputs

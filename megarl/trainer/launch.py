@@ -1,6 +1,5 @@
 """A recipe's entry point: reads the arguments, and turns failures into one message and a status."""
 
-import errno
 import logging
 import os
 import signal
@@ -8,13 +7,15 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
+from megarl.compat.interpreter_exit import outlive_stuck_threads
 from megarl.config import Config, load_config
-from megarl.errors import RunError, UserError
+from megarl.errors import Outage, RunError, UserError, is_full_disk, printable
 from megarl.keys import walk
 from megarl.trainer.probe import probing
 
@@ -34,22 +35,37 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, _interrupt)
     where = f"on rank {os.environ['RANK']}: " if os.environ.get("WORLD_SIZE", "1") != "1" else ""
+    folder = "run.dir"
     try:
         config = load_config(arguments)
+        folder = os.path.abspath(config.run.dir)
         if config.parallel.tp > 1:
             # Megatron orders its TP collectives by relying on one queue. CUDA reads this as it starts.
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-        train(config)
+        with _quiet_about_a_full_disk():
+            train(config)
     except UserError as error:
         fail(f"error: {error}", 2)
-    except RunError as error:
-        fail(f"error: {where}{error}", 1)
     except KeyboardInterrupt:
         fail("interrupted", 130)
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            fail(f"error: the disk is full: cannot write {error.filename or 'to run.dir'}", 1)
+        if is_full_disk(error) and not isinstance(error, Outage):
+            path = getattr(error, "filename", None) or folder
+            fail(f"error: the disk is full: cannot write {path}. Make room, and the same command goes on", 1)
+        if isinstance(error, RunError):
+            fail(f"error: {where}{error}", 1)
         fail(where + traceback.format_exc().rstrip(), 1)
+    if config.env.cls:
+        outlive_stuck_threads()
+
+
+@contextmanager
+def _quiet_about_a_full_disk() -> Iterator[None]:
+    """TensorBoard's thread would print a traceback beside our message."""
+    usual = threading.excepthook
+    threading.excepthook = lambda failure: None if is_full_disk(failure.exc_value) else usual(failure)
+    yield
+    threading.excepthook = usual
 
 
 def usage() -> str:
@@ -67,7 +83,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 def fail(message: str, status: int) -> NoReturn:
     if first_to_fail():
-        print(message, file=sys.stderr)
+        print(printable(message), file=sys.stderr)
     else:
         time.sleep(2)  # torchrun ends every rank as soon as one exits, perhaps before the first has spoken
     logging.shutdown()

@@ -8,6 +8,7 @@ from pathlib import Path
 from megarl.config import Config
 from megarl.distributed.ranks import Job
 from megarl.errors import RunError, UserError
+from megarl.masking import masked
 from megarl.tracking.progress import Display
 from megarl.tracking.timing import Stopwatch
 from megarl.tracking.tracker import Tracker
@@ -25,7 +26,7 @@ class Reporter:
         self._metrics: dict[str, float] = {}
         self._tracker = None
         if job.rank == 0:
-            self._tracker = Tracker(config.log, folder, dataclasses.asdict(config), steps_done)
+            self._tracker = Tracker(config.log, folder, masked(dataclasses.asdict(config)), steps_done)
         self.trajectories = TrajectoryLog(config.log, folder / "trajectories", job, self._tracker)
 
     def close(self) -> None:
@@ -39,12 +40,13 @@ class Reporter:
             except (TypeError, ValueError, RuntimeError) as error:
                 raise UserError(f"run.log takes one number for each name, and {name} is {value!r}") from error
 
-    def write(self, step: int) -> None:
-        """All that was logged since the last call."""
+    def write(self, step: int) -> Mapping[str, float]:
+        """All that was logged since the last call, which it returns."""
         metrics, self._metrics = self._metrics, {}
         if metrics and self._tracker:
             self._tracker.log_metrics(step, metrics)
             self.display.finished(step, metrics)
+        return metrics
 
     def check_gap(self, step: int, gap: float) -> None:
         """The mean absolute difference between the trainer's logprobs and the engine's."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from megarl.config import Config
+from megarl.data.sources import is_hub_name
 from megarl.distributed.layout import Layout
 from megarl.engines.sglang.installation import check_cuda_build
 from megarl.engines.sglang.launch import check_allocator, find_python
@@ -60,6 +61,21 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     return config
 
 
+def repeats_itself(config: Config) -> str | None:
+    """A warning, if an evaluation would take several greedy samples of each prompt."""
+    evaluation = config.eval
+    if not (
+        config.data.eval
+        and evaluation.group_size > 1
+        and (evaluation.temperature == 0 or evaluation.top_k == 1)
+    ):
+        return None
+    return (
+        f"evaluation is greedy, so the {evaluation.group_size} episodes of a prompt will be alike, "
+        "and pass@k is pass@1. Raise eval.temperature"
+    )
+
+
 def choose_layers(choice: str, on_cuda: bool) -> str:
     if choice == "local":
         return choice
@@ -106,16 +122,23 @@ def _make_paths_absolute(config: Config) -> None:
         file, _, name = spec.rpartition(":")
         return f"{absolute(file)}:{name}" if file.endswith(".py") else spec
 
+    def data_entry(entry: str) -> str:
+        return entry if is_hub_name(entry) else absolute(entry)
+
     config.run.dir = absolute(config.run.dir)
     if os.path.isdir(absolute(config.model.path)):
         config.model.path = absolute(config.model.path)
-    config.data.train = list(map(absolute, config.data.train))
-    config.data.eval = list(map(absolute, config.data.eval))
+    config.data.train = list(map(data_entry, config.data.train))
+    config.data.eval = list(map(data_entry, config.data.eval))
+    config.data.sampler = config.data.sampler and plugin(config.data.sampler)
     if os.path.isfile(absolute(config.data.chat_template or ".")):
         config.data.chat_template = absolute(str(config.data.chat_template))
     config.rollout.replay = config.rollout.replay and absolute(config.rollout.replay)
     config.rollout.store = config.rollout.store and absolute(config.rollout.store)
     config.reward.fn = list(map(plugin, config.reward.fn))
+    config.reward.group_fn = list(map(plugin, config.reward.group_fn))
+    config.eval.reward_fn = list(map(plugin, config.eval.reward_fn))
+    config.eval.pass_fn = config.eval.pass_fn and plugin(config.eval.pass_fn)
     config.env.cls = config.env.cls and plugin(config.env.cls)
     if config.env.cls == "tools" and (tools := config.env.args.get("tools")):
         config.env.args["tools"] = list(map(plugin, [tools] if isinstance(tools, str) else tools))

@@ -52,6 +52,11 @@ class Checkpoints:
         self._writers = HostGroup(new_host_group(range(mesh.size)))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
+        if self._found and not config.train.steps:
+            raise UserError(
+                f"run.dir holds {self._found}, and train.steps=0 evaluates model.path. "
+                "Choose another run.dir; `megarl export` turns a checkpoint into a model"
+            )
         if self._found:
             state = State.read(self._found)
             self.changes = allowed_changes(

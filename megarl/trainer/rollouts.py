@@ -15,14 +15,17 @@ from megarl.compat.cpu_matmul import has_fast_bf16
 from megarl.config import Config
 from megarl.data.order import PromptOrder, derive_seed
 from megarl.data.rows import NO_ROWS
+from megarl.data.sampling import SampledOrder
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
+from megarl.resharding.export import export_model
 from megarl.rollout.collector import Collection, Collector
 from megarl.rollout.groups import Acceptance
 from megarl.rollout.metrics import evaluation_metrics, sampled_tokens, training_metrics
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
 from megarl.rollout.saved import load_rollout, save_rollout, step_file
+from megarl.rollout.scoring import Scorer, StallingCheck
 from megarl.samples import Rollout
 from megarl.trainer.run import Run
 from megarl.trainer.steps import RolloutSource
@@ -55,33 +58,41 @@ class _Live:
     def __init__(
         self,
         run: Run,
-        parts: Mapping[str, Stateful],
+        parts: dict[str, Stateful],
         actor: Actor,
         others: Sequence[ShardedModel],
         needs_groups: bool,
     ) -> None:
-        self._run, self._actor, self.parts = run, actor, parts
-        config, engine = run.config, _make_engine(run)
+        self._run, self._actor = run, actor
+        self.parts: Mapping[str, Stateful] = parts
+        config, inputs, engine = run.config, run.inputs, _make_engine(run, actor)
         run.own(closing(engine))
         self._hybrid = HybridEngine(engine, engine, config.rollout, actor, others, run.reporter.clock)
         run.reporter.display.doing("starting the engine")
         self._hybrid.start()
 
+        self._stalling = StallingCheck()
+        self._scorers = {
+            split: Scorer(inputs.grader, scheme, config.train.steps)
+            for split, scheme in inputs.schemes.items()
+        }
         settings = _training_settings(config, run.source.architecture.vocab)
-        prompts = PromptOrder(run.inputs.train or NO_ROWS, config.run.seed, config.data.shuffle)
+        self._prompts = _training_order(run)
+        if isinstance(self._prompts, SampledOrder):
+            parts["data_sampler"] = self._prompts
         acceptance = Acceptance(complete=needs_groups, varied=config.rollout.filter_groups)
-        self._training = self._collector(engine, settings, prompts, acceptance)
-        if run.inputs.eval:
+        self._training = self._collector("train", engine, settings, self._prompts, acceptance)
+        if inputs.eval:
             seed, is_subset = derive_seed(config.run.seed, "eval"), config.eval.max_prompts is not None
-            prompts = PromptOrder(run.inputs.eval, seed, shuffle=is_subset)
+            prompts = PromptOrder(inputs.eval, seed, shuffle=is_subset)
             self._evaluation = self._collector(
-                engine, _for_evaluation(settings, config), prompts, Acceptance()
+                "eval", engine, _for_evaluation(settings, config), prompts, Acceptance()
             )
 
     @contextmanager
     def collect(self, step: int) -> Iterator[Rollout]:
         run, config, reporter = self._run, self._run.config.rollout, self._run.reporter
-        sampled_by = self._actor.optimizer.revision
+        sampled_by, self._scorers["train"].steps_done = self._actor.revision, step - 1
 
         def guard(gap: float, revision: int) -> None:
             if revision == sampled_by:  # else the difference is the actor's own progress
@@ -98,6 +109,12 @@ class _Live:
                 {**training_metrics(collected.own, run.job), "speed/rollout_tokens_per_second": speed}
             )
             self._log_trajectories(step, "train", collected)
+            self._stalling.observe([episode for group in collected.own for episode in group.episodes])
+            if isinstance(self._prompts, SampledOrder):
+                scores = {
+                    group.group_id: [episode.score for episode in group.episodes] for group in collected.own
+                }
+                self._prompts.observe(scores)
             rollout = replace(files.rollout(collected.infos, config.temperature), guard=guard)
             with _training_on(rollout, step, run):
                 yield rollout
@@ -109,10 +126,11 @@ class _Live:
             return {}
         count = min(len(run.inputs.eval), config.max_prompts or len(run.inputs.eval))
         run.reporter.display.doing("evaluating")
+        self._scorers["eval"].steps_done = step
         with self._hybrid.serving(step):
             collected = self._evaluation.run(range(count), files=None)
         self._log_trajectories(step, "eval", collected)
-        return evaluation_metrics(collected.own, config.group_size, run.job)
+        return evaluation_metrics(collected.own, config.group_size, config.ks, run.job)
 
     def state_dict(self) -> dict[str, int]:
         return {"next_prompt": self._training.cursor}
@@ -121,12 +139,19 @@ class _Live:
         self._training.cursor = state.get("next_prompt", 0)
 
     def _collector(
-        self, engine: Generator, settings: EpisodeSettings, prompts: PromptOrder, acceptance: Acceptance
+        self,
+        split: str,
+        engine: Generator,
+        settings: EpisodeSettings,
+        prompts: PromptOrder,
+        acceptance: Acceptance,
     ) -> Collector:
         inputs, concurrency = self._run.inputs, self._run.config.rollout.max_concurrency
-        assert inputs.new_task and concurrency
-        runner = EpisodeRunner(engine, inputs.chat, inputs.new_task, settings)
-        return Collector(runner, prompts, acceptance, concurrency, self._run.job, self._hybrid.recover)
+        assert concurrency
+        runner, scorer = EpisodeRunner(engine, inputs.chat, inputs.tasks, settings), self._scorers[split]
+        return Collector(
+            runner, scorer, prompts, acceptance, concurrency, self._run.job, self._hybrid.recover
+        )
 
     def _log_trajectories(self, step: int, split: str, collected: Collection) -> None:
         own = [trajectory for group in collected.own for trajectory in group.trajectories()]
@@ -172,6 +197,17 @@ def _training_on(rollout: Rollout, step: int, run: Run) -> Iterator[None]:
         yield
 
 
+def _training_order(run: Run) -> PromptOrder:
+    rows, data, seed = run.inputs.train, run.config.data, run.config.run.seed
+    if rows is None:
+        return PromptOrder(NO_ROWS, seed, data.shuffle)
+    return (
+        SampledOrder(rows, seed, data, run.job)
+        if data.sampler
+        else PromptOrder(rows, seed, data.shuffle, data.weights)
+    )
+
+
 def _training_settings(config: Config, vocab: int) -> EpisodeSettings:
     rollout = config.rollout
     assert rollout.max_context
@@ -183,6 +219,7 @@ def _training_settings(config: Config, vocab: int) -> EpisodeSettings:
         max_context=rollout.max_context,
         vocab=vocab,
         max_turns=config.env.max_turns,
+        on_limit=config.env.on_limit,
     )
 
 
@@ -195,13 +232,21 @@ def _for_evaluation(training: EpisodeSettings, config: Config) -> EpisodeSetting
     )
 
 
-def _make_engine(run: Run) -> LocalEngine | SGLangEngine:
+def _make_engine(run: Run, actor: Actor) -> LocalEngine | SGLangEngine:
     job, config = run.job, run.config.rollout
     dtype, replicas = config.dtype or run.config.model.dtype, job.replicas(range(job.size), config.tp)
     assert replicas
     if config.engine == "sglang":
         logger.info(f"Starting SGLang, which takes a minute or so. Its logs are in {run.dir / 'logs'}.")
-        return SGLangEngine(run.source, dtype, config, run.dir / "logs", replicas)
+        engine = SGLangEngine(run.source, dtype, config, run.dir / "logs", replicas)
+        if not run.source.is_usual:
+            engine.model_folder = run.dir / ".model"
+            logger.info(
+                f"SGLang cannot read this checkpoint's form, so a copy goes to {engine.model_folder}."
+            )
+            export_model(actor.weights(config.bucket_mb), run.source, engine.model_folder)
+            job.barrier()
+        return engine
     if config.dtype == "bfloat16" and job.device.type == "cpu" and not has_fast_bf16() and job.rank == 0:
         logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
     return LocalEngine(run.source, getattr(torch, dtype), replicas, borrows=not config.offload)

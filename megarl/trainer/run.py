@@ -13,7 +13,9 @@ import torch
 from megarl.config import Config
 from megarl.distributed.groups import check_shared
 from megarl.distributed.layout import Layout
+from megarl.distributed.limit import JobLimit
 from megarl.distributed.startup import open_mesh, world_size
+from megarl.errors import Outage, StepAbandoned
 from megarl.kernels.selfcheck import check_kernels
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.export import export_model
@@ -25,7 +27,7 @@ from megarl.trainer.inputs import open_inputs
 from megarl.trainer.launch import fail, first_to_fail
 from megarl.trainer.probe import stop_if_probing
 from megarl.trainer.reporter import Reporter
-from megarl.trainer.resolve import resolve
+from megarl.trainer.resolve import repeats_itself, resolve
 from megarl.trainer.stopping import StopRequests
 from megarl.trainer.watchdog import Watchdog
 
@@ -70,6 +72,12 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if isinstance(error, StepAbandoned):
+            with self._resources:
+                self._steps.stop_for(
+                    "a reward's outage" if isinstance(error, Outage) else "too few usable groups"
+                )
+            return
         if error:
             first_to_fail()  # decided now, because cleaning up can make other ranks fail too
             self._resources.__exit__(kind, error, traceback)
@@ -108,6 +116,9 @@ class Run:
             self._warn(
                 "the loop did not use run.steps, so it had no schedule, metrics, evaluation or checkpoints"
             )
+        if not self.config.train.steps:
+            self._mark_finished(f"The evaluation's metrics and trajectories are in {self.dir}.")
+            return
         if actor.optimizer.steps == 0:
             self._warn(
                 "the actor has taken no optimizer step, so the model is the one that the run began with"
@@ -115,11 +126,14 @@ class Run:
         self._stop.finishing()
         self.reporter.display.doing("writing the model")
         export_model(actor.weights(self.config.rollout.bucket_mb), self.source, self.dir / "hf")
+        self._mark_finished(f"The model is in {self.dir / 'hf'}, beside its metrics and trajectories.")
+
+    def _mark_finished(self, message: str) -> None:
         self.mesh.barrier()
         self._finished = True
         if self.mesh.rank == 0:
             self._folder.set_status("finished")
-            logger.info(f"Finished. The model is in {self.dir / 'hf'}, beside its metrics and trajectories.")
+            logger.info(f"Finished. {message}")
 
     def _open_inputs(self) -> None:
         config = self.config
@@ -128,6 +142,8 @@ class Run:
         self.job = job = self.mesh.job
         self._display = self.own(Display(config.train.steps, visible=job.rank == 0))
         self._watchdog = self.own(Watchdog(job, config.run, self._abort))
+        if self.inputs.grader and config.reward.max_concurrency and job.size > 1:
+            self.inputs.grader.job_slot = JobLimit(job, "reward", config.reward.max_concurrency).slot
         check_kernels(job.device, getattr(torch, config.model.dtype))
         if job.rank == 0:
             self.own(self._folder.locked())
@@ -162,6 +178,10 @@ class Run:
             f"{config.model.path} in {config.model.dtype} on {self.mesh.device.type}, "
             f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}, {engine}. Output: {self.dir}"
         )
+        for line in self.inputs.describe():
+            logger.info(line)
+        if problem := repeats_itself(config):
+            self._warn(problem)
 
     def _leave_unfinished(self) -> None:
         self._steps.settle()

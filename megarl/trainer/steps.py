@@ -17,10 +17,12 @@ from megarl.config import Config
 from megarl.data.order import derive_seed
 from megarl.distributed.ranks import Mesh
 from megarl.tracking.resources import peak_memory, trace
+from megarl.trainer.best import BestModel
 from megarl.trainer.reporter import Reporter
 from megarl.trainer.resuming import Checkpoints
 from megarl.trainer.stopping import StopRequests
 from megarl.trainer.watchdog import Watchdog
+from megarl.workers.actor import Actor
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +63,7 @@ class Steps:
         self.stopped = False  # on request, before the last
         self._open: _OpenStep | None = None
         self._evaluated = self.done  # the last step that needs no evaluation any more
+        self._best = BestModel(config, mesh) if config.checkpoint.best and config.train.steps else None
         self._longest = 0.0  # seconds of a step with its evaluation
 
     def count(self, rollouts: RolloutSource, named: Mapping[str, Stateful | None]) -> Iterator[int]:
@@ -68,7 +71,9 @@ class Steps:
             return
         self.settle()
         self._rollouts, self._parts = rollouts, _all_parts(rollouts, named)
-        if self._config.checkpoint.every:  # what cannot be saved is found now, not at the first save
+        if (
+            self._config.checkpoint.every and self._config.train.steps
+        ):  # what cannot be saved is found now, not at the first save
             _ = self._parts.states(), self._parts.slices
         if not self.started:
             self._start()
@@ -91,10 +96,19 @@ class Steps:
             self._reporter.write(self.done + 1)
             if self._evaluated < self.done:
                 self._evaluate()
-                self._reporter.write(self.done)
+                self._report()
         if self.started and self._config.checkpoint.every and self.done > self._checkpoints.step:
             self._save()
         self._checkpoints.wait()
+
+    def stop_for(self, cause: str) -> None:
+        """Gives up the open step, which all ranks have left at one point, and saves those before it."""
+        is_untouched = self._open is not None and self._revisions() == self._open.revisions
+        self.abandon()
+        if is_untouched:
+            self._evaluated = self.done
+            self._stop_early(cause)
+            self._mesh.barrier()  # as the first rank to exit ends the others
 
     def abandon(self) -> None:
         """It involves no other rank, so it is safe after an exception."""
@@ -107,7 +121,7 @@ class Steps:
         self._checkpoints.restore(self._parts)
         if self.done == 0:
             self._evaluate()
-            self._reporter.write(0)
+            self._report()
 
     def _begin_step(self) -> None:
         step, profiler = self.done + 1, ExitStack()
@@ -133,10 +147,16 @@ class Steps:
         reporter.log({**seconds, **reporter.clock.take(), **peak_memory(self._mesh)})
         if is_last or _is_due(self.done, config.eval.every):
             self._evaluate()
-        reporter.write(self.done)
+        self._report()
         self._longest = max(self._longest, time.monotonic() - began)
         if _is_due(self.done, config.checkpoint.every):
             self._save()
+
+    def _report(self) -> None:
+        metrics = self._reporter.write(self.done)
+        actors = [learner for learner in self._parts.learners.values() if isinstance(learner, Actor)]
+        if self._best and actors:
+            self._best.consider(self.done, metrics, actors[0])
 
     def _evaluate(self) -> None:
         self._evaluated = self.done
@@ -153,13 +173,13 @@ class Steps:
         self.settle()
         self.stopped = True
         if self._mesh.rank == 0:
-            self._stop.granted()
+            self._stop.granted(reason)
             saved = self._checkpoints.step
             sequel = f"resumes after step {saved}" if saved else "starts over, as there is no checkpoint"
             logger.info(f"Stopped by {reason}. The same command {sequel}.")
 
     def _revisions(self) -> list[int]:
-        return [learner.optimizer.revision for learner in self._parts.learners.values()]
+        return [learner.revision for learner in self._parts.learners.values()]
 
 
 def seed_step(seed: int, step: int) -> None:

@@ -26,7 +26,6 @@ class StopRequests:
         age = time.time() - psutil.Process(launch).create_time()
         self._deadline = time.monotonic() - age + 3600 * (config.max_hours or math.inf)
         self._signal: str | None = None
-        self._reason: str | None = None
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequests":
@@ -48,12 +47,11 @@ class StopRequests:
         if not own and time.monotonic() + seconds_needed > self._deadline:
             own = _OUT_OF_TIME
         # A request outranks the time budget, after which the job may be requeued.
-        self._reason = self._job.reduce(own, lambda first, second: second if first == _OUT_OF_TIME else first)
-        return self._reason
+        return self._job.reduce(own, lambda first, second: second if first == _OUT_OF_TIME else first)
 
-    def granted(self) -> None:
+    def granted(self, reason: str) -> None:
         """Only now, so that the request outlasts a failure while saving."""
-        reason = self._request() or self._reason  # one may have come during the save
+        reason = self._request() or reason  # one may have come during the save
         (self._folder.path / "stop_reason").write_text(f"{reason}\n")
         (self._folder.path / "stop").unlink(missing_ok=True)
         self._folder.set_status("stopped")

@@ -71,7 +71,7 @@ class Actor(Learner, Policy):
         # The first optimizer step sees the old policy itself, so only the others need a pass for it.
         old = self._old_policy(batch, first_update=1) if ROLLOUT_LOGPROBS.name in batch.columns else None
         columns = {**batch.columns, **({OLD_LOGPROBS: old.logprobs} if old else {}), **objective.columns}
-        sees_old_policy = old is not None and old.revision == self.optimizer.revision
+        sees_old_policy = old is not None and old.revision == self.revision
         sums = LossSums(objective.weights(batch))
 
         def loss(number: int, micro: MicroBatch, hidden: Tensor) -> Tensor:
@@ -129,10 +129,10 @@ class Actor(Learner, Policy):
         known, skipped = self._old_policies.setdefault(batch.index, {}), batch.skipped.tobytes()
         if skipped not in known:
             logprobs = self.logprobs(batch, batch.updates[first_update:])
-            from_sampler = all(other.revision == self.optimizer.revision for other in known.values())
+            from_sampler = all(other.revision == self.revision for other in known.values())
             if not from_sampler and self.mesh.rank == 0:
                 _warn_of_late_old_logprobs()
-            known[skipped] = _OldPolicy(logprobs, self.optimizer.revision, first_update == 0, from_sampler)
+            known[skipped] = _OldPolicy(logprobs, self.revision, first_update == 0, from_sampler)
         return known[skipped]
 
     def _linearise(

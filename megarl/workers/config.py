@@ -7,7 +7,9 @@ from megarl.keys import DECAY, NOT_NEGATIVE, POSITIVE, UNIT, fixed_key, key, one
 
 @dataclass
 class TrainConfig:
-    steps: int = key(100, "The number of steps, each of which is one rollout and its updates.", POSITIVE)
+    steps: int = key(
+        100, "The number of steps, each one rollout and its updates; 0 only evaluates.", NOT_NEGATIVE
+    )
     lr: float = key(1e-6, "AdamW's learning rate.", NOT_NEGATIVE)
     schedule: str = key(
         "constant", "How the learning rate falls after the warm-up.", one_of("constant", "linear", "cosine")

@@ -28,7 +28,7 @@ class Critic(Learner):
     def __init__(
         self, source: Pretrained, model: ModelConfig, train: TrainConfig, config: CriticConfig, mesh: Mesh
     ) -> None:
-        if config.warmup_steps >= train.steps and mesh.rank == 0:
+        if config.warmup_steps >= train.steps > 0 and mesh.rank == 0:
             logger.warning(
                 f"critic.warmup_steps={config.warmup_steps} lasts the whole run, so the actor will not learn"
             )

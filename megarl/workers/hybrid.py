@@ -37,10 +37,10 @@ class HybridEngine:
         clock: Stopwatch,
     ) -> None:
         self._deployment, self._receiver, self._config = deployment, receiver, config
-        self._job, self._optimizer, self._clock = actor.mesh.job, actor.optimizer, clock
+        self._job, self._actor, self._clock = actor.mesh.job, actor, clock
         self._weights = actor.weights(config.bucket_mb)
         self._parameters = [actor.parameter_memory]
-        self._rest = [actor.optimizer.gradient_memory, actor.optimizer.state_memory]
+        self._rest = [memory for memory in actor.memories if memory is not actor.parameter_memory]
         self._rest += [memory for model in others for memory in model.memories]
         for model in (actor, *others):
             model.claim_device = self.give_back
@@ -67,7 +67,7 @@ class HybridEngine:
                 self._offload(self._rest)
                 self._resume(Memory.WEIGHTS)
                 self._lent = True
-            if self._sent != self._optimizer.revision:
+            if self._sent != self._actor.revision:
                 self._send()
             self._make_room_for_cache()
             self.recover()
@@ -109,7 +109,7 @@ class HybridEngine:
 
     def _send(self) -> None:
         self._receiver.load(self._weights, self._version)
-        self._sent = self._optimizer.revision
+        self._sent = self._actor.revision
 
     def _make_room_for_cache(self) -> None:
         self._offload(self._parameters)

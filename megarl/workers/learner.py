@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch
 from megarl.distributed.ranks import Mesh
+from megarl.errors import UserError
 from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.objective import TokenLosses
@@ -55,11 +56,17 @@ class Learner(ShardedModel):
     ) -> None:
         self._config = config
         super().__init__(source, model, mesh, config.recompute, value_head)
-        self.optimizer = Optimizer(self._modules, config, mesh)
-        self.memories += [self.optimizer.gradient_memory, self.optimizer.state_memory]
+        if config.steps:
+            self.optimizer = Optimizer(self._modules, config, mesh)
+            self.memories += [self.optimizer.gradient_memory, self.optimizer.state_memory]
+
+    @property
+    def revision(self) -> int:
+        """Goes up whenever the weights change. With `train.steps=0` there is no optimizer to change them."""
+        return self.optimizer.revision if self._config.steps else 0
 
     def _wrap(self) -> list[Any]:
-        return wrap_in_ddp(self.stages, self._config)
+        return wrap_in_ddp(self.stages, self._config) if self._config.steps else super()._wrap()
 
     def state_dict(self) -> dict[str, int]:
         return {"optimizer_steps": self.optimizer.steps, "first_step": self.optimizer.first_step}
@@ -74,6 +81,8 @@ class Learner(ShardedModel):
 
         `loss` gets the optimizer step's number, a micro-batch and the model's output. It adds to `sums`.
         """
+        if not self._config.steps:
+            raise UserError("train.steps=0 only evaluates, so there is no optimizer to learn with")
         self.claim_device()
         norms = []
         for number, update in enumerate(batch.updates * self._config.epochs):

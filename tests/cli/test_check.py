@@ -38,6 +38,8 @@ def test_it_shows_the_steps_a_prompt_the_lengths_and_the_rewards_and_writes_noth
         "Skipped for being over 14 tokens: 1 of those",
         "reference answer: 1 on average; 16 of 16",
         "an empty reply: 0 on average",
+        "16 rows with the prompt in 'prompt' and the reference answer in 'answer'",
+        "answer '7': exact_match 1",
     ):
         assert expected in output
     assert not (tmp_path / "run").exists()

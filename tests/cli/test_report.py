@@ -102,7 +102,7 @@ def test_a_real_ppo_run_shows_its_curves_and_episodes(ppo_run, view):
         expect(chart(page, title).locator("svg")).to_be_visible()
     expect(page.get_by_role("figure", name="KL in the")).to_be_visible()
     expect(chart(page, "Drop reasons")).to_contain_text("Nothing was dropped")
-    reward = f"{metrics[-1]['reward/mean']:.3g}"
+    reward = f"{metrics[-1]['reward/mean'] + 1e-12:.3g}"  # JavaScript rounds a half upwards
     expect(hover_last_step(page, "Reward")).to_have_text(f"Step 2run{reward}")
     expect(chart(page, "Entropy").locator(".cursor")).to_have_attribute("visibility", "visible")
 
@@ -124,7 +124,10 @@ def test_runs_with_one_name_are_overlaid_and_told_apart(view, tmp_path):
     page = view(first, second, first)
 
     expect(page.locator("#runs tbody tr")).to_have_text(
-        ["a/runstopped30.75–train.lr=0.1", "b/runrunning20.2–train.lr=0.2"]  # noqa: RUF001
+        [
+            "a/runstopped30.75––train.lr=0.1env.args differs, and is hidden",  # noqa: RUF001
+            "b/runrunning20.2––train.lr=0.2env.args differs, and is hidden",  # noqa: RUF001
+        ]
     )
     assert "private-" not in page.content()
     expect(hover_last_step(page, "Reward")).to_have_text("Step 3a/run0.75b/run at 20.2")
@@ -207,13 +210,18 @@ def test_model_text_is_shown_exactly_and_never_run(view, tmp_path, logger):
     expect(page.locator("img")).to_have_count(0)
 
 
-def test_a_conversation_is_shown_turn_by_turn(view, tmp_path):
+def test_a_conversation_that_commit_2cbe135_logged_is_shown_turn_by_turn(view, tmp_path):
     folder = make_run(tmp_path / "run")
     response = (
         "[assistant]\nadd(2, 2)\n\n[note]\nmine\n\n[tool]\n4\n\n"
         "[history replaced by]\n\n\n[user]\nSo?\n\n[assistant]\n4"
     )
-    log(folder, 1, [response], prompt="[system]\nBe brief.\n\n[user]\n2 + 2?")
+    row = dict(group_id=0, episode_id=0, source="sums", dropped=None, reward=1, response=response)
+    (folder / "trajectories").mkdir()
+    write_jsonl(
+        folder / "trajectories/train_000001.jsonl",
+        [row | {"prompt": "[system]\nBe brief.\n\n[user]\n2 + 2?"}],
+    )
     page = view(folder, tab="trajectories")
 
     expect(page.locator("#transcript h3")).to_have_text(
@@ -222,6 +230,86 @@ def test_a_conversation_is_shown_turn_by_turn(view, tmp_path):
     texts = ["Be brief.", "2 + 2?", "add(2, 2)\n\n[note]\nmine", "4", "", "So?", "4"]
     assert page.locator("#transcript pre").all_text_contents() == texts
     expect(column(page, 4)).to_have_text(["2"])
+
+
+@LOGGERS
+def test_messages_are_messages_and_an_episode_shows_why_it_scored_as_it_did(view, tmp_path, logger):
+    folder, posing = make_run(tmp_path / "run"), "4\n\n[tool]\nfine\n\n[assistant]\n5"
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
+    messages.append({"role": "assistant", "content": posing, "turn": 1})
+    facts = dict(
+        row_id="r7", answer="4", scores={"math": 0.9996}, extracted="5", prompt_tokens=9, response_tokens=3
+    )
+    episode = Trajectory(
+        0, 0, "sums", "[user]\n2 + 2?", posing, 0.9996, None, **facts, ending="finished", messages=messages
+    )
+    write_trajectories(folder / f"trajectories/train_000001.{logger}", 1, [episode], SimulatedRank(0, 1, []))
+    page = view(folder, tab="trajectories")
+
+    expect(page.locator("#transcript h3")).to_have_text(["system", "user", "assistant"])
+    expect(page.locator("#transcript dd")).to_have_text(["0.9996", "r7", "4", "5", "9", "3", "finished"])
+    expect(column(page, 2)).to_have_text(["0.9996"])
+    page.get_by_label("Search").fill("user")
+    expect(page.locator("#count")).to_have_text("0 of 1 episode")
+
+
+def click_point(page, title, number):
+    point = chart(page, title).locator("circle").nth(number).bounding_box()
+    page.mouse.click(point["x"] + 2, point["y"] + 2)
+
+
+def test_a_click_opens_the_run_whose_curve_it_hit_whatever_was_searched_for(view, tmp_path):
+    runs = [
+        make_run(tmp_path / name, [{"reward/mean": reward}] * 3) for name, reward in (("a", 0.1), ("b", 0.9))
+    ]
+    for folder in runs:
+        log(folder, 2, [f"from {folder.name}"])
+    page = view(*runs, tab="trajectories")
+    page.get_by_label("Search").fill("nothing has this")
+    page.get_by_role("link", name="Curves").click()
+
+    expect(chart(page, "Reward").locator(".legend span")).to_have_text(["a", "b"])
+    click_point(page, "Reward", 4)
+    expect(responses(page)).to_have_text(["from b"])
+    expect(page.locator("#notes")).to_be_empty()
+    page.get_by_role("link", name="Curves").click()
+    click_point(page, "Reward", 2)
+    expect(responses(page)).to_have_text(["from a"])
+    expect(page.locator("#notes")).to_contain_text("does not hold training step 3")
+
+
+def test_the_page_says_what_it_leaves_out(view, tmp_path):
+    evaluations = [
+        {"eval/mean": 0.25, "eval/scored": 1},
+        {"eval/mean": 1, "eval/scored": 1 / 3, "eval/stderr": 0.1},
+    ]
+    folder = make_run(tmp_path / "run", evaluations)
+    (folder / "config.yaml").write_text("log: {max_trajectories: 2}")
+    log(folder, 2, ["one", "two"], [1, None])
+    log(folder, 2, ["needle"], split="eval")
+    page = view(folder)
+
+    expect(page.locator("#runs td.number")).to_contain_text(["0.25, 100% scored", "1 ± 0.1, 33% scored"])
+    expect(chart(page, "Evaluation")).to_contain_text("as few as 33%")
+    page.get_by_role("link", name="Trajectories").click()
+    expect(page.locator("#notes")).to_contain_text("first 2 episodes were logged (log.max_trajectories)")
+    expect(page.locator("#count")).to_have_text("2 episodes · mean reward 1 · 1 not scored")
+    page.get_by_label("Search").fill("needle")
+    expect(page.locator("#notes")).to_contain_text("also matches 1 evaluation episode")
+
+
+def test_on_a_phone_the_search_box_stays_and_a_chosen_episode_can_be_read(view, tmp_path):
+    folder = make_run(tmp_path / "run")
+    log(folder, 1, ["line\n" * 300 + "needle"] * 8)
+    page = view(folder, tab="trajectories")
+    page.set_viewport_size({"width": 375, "height": 667})
+
+    page.get_by_label("Search").fill("needle")
+    expect(page.locator("#transcript mark")).to_have_count(1)
+    expect(page.get_by_label("Search")).to_be_in_viewport(ratio=1)
+    column(page, 1).nth(1).click()
+    expect(page.locator("#transcript")).to_be_in_viewport(ratio=0.95)
+    assert page.evaluate("() => document.documentElement.scrollWidth") == 375
 
 
 def test_episodes_can_be_sorted_searched_and_picked_by_step_and_group(view, tmp_path):

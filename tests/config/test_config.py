@@ -4,6 +4,7 @@ import pytest
 
 from megarl import UserError, load_config
 from megarl.config import dump_config
+from megarl.masking import MASK, is_secret, masked
 
 REQUIRED = ["model.path=m", "data.train=a.jsonl", "reward.fn=r.py:f"]
 
@@ -64,6 +65,12 @@ def test_a_dumped_configuration_loads_as_itself(tmp_path):
         ("model.path=", "model.path is required"),
         ("data.train=null", "data.train is required"),
         ("reward.fn=null", "reward.fn is required"),
+        ("eval.pass_at=[1,2]", "k must be from 1 to eval.group_size=1, not 2"),
+        ("reward.on_failure=zero", "must be a number or one of drop"),
+        ("env.on_limit=.inf", "must be a number or one of keep"),
+        ("data.weights=[1,2]", "data.weights must be 1 numbers"),
+        ("train.steps=0", "it needs data.eval"),
+        ("checkpoint.best=eval/mean", "needs data.eval"),
         ("missing.yaml", "no such configuration file: missing.yaml"),
         ("train.lr", "expected CONFIG.yaml or key=value"),
     ],
@@ -79,3 +86,47 @@ def test_a_broken_yaml_file_is_named(tmp_path, text, message):
     (path := tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UserError, match=f"bad.yaml.* {message}"):
         load_config([str(path)])
+
+
+def test_text_in_yaml_stays_as_it_was_typed_whatever_the_files_case(tmp_path, caplog):
+    text = (
+        "run: {dir: 1.10}\ndata:\n  eval: [007, 1e3]\n  prompt_key: no  # a remark\ntrain.lr: 1e-4 ### fine\n"
+    )
+    (path := tmp_path / "RUN.YAML").write_text(text + "reward.on_failure: -1\n")
+    config = load_config([str(path), *REQUIRED])
+    assert (config.run.dir, config.data.eval, config.data.prompt_key) == ("1.10", ["007", "1e3"], "no")
+    assert (config.train.lr, config.reward.on_failure, caplog.text) == (1e-4, "-1", "")
+
+
+@pytest.mark.parametrize(
+    ("value", "warning"),
+    [
+        (r'"Use \boxed{}"', r"reads the start of \boxed as a control"),
+        (r'"Use \text{a}"', r"reads the start of \text as a control"),
+        ("End with #### and the number", "takes '#### and the number' for a comment"),
+        (r"'Use \boxed{} and ####'", None),
+        (r'"Use \\boxed{}\nand stop"', None),
+    ],
+)
+def test_the_user_hears_of_text_that_yaml_changes(tmp_path, caplog, value, warning):
+    (path := tmp_path / "run.yaml").write_text(f"data:\n  system_prompt: {value}\n")
+    load_config([str(path), *REQUIRED])
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_secrets_are_known_by_their_names():
+    secret = [
+        "key",
+        "api_key",
+        "OPENAI_API_KEY",
+        "apiKey",
+        "hf-token",
+        "client_secret_2",
+        "Authorization",
+        "passwd",
+    ]
+    assert (
+        list(filter(is_secret, [*secret, "max_tokens", "answer_key", "keyword", "api_key_env", "tokenizer"]))
+        == secret
+    )
+    assert masked(["--api-key=a", "--hf-token", "b", "--tp=2"]) == [MASK, "--hf-token", MASK, "--tp=2"]

@@ -9,12 +9,15 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import feather
 
 from megarl import UserError
 from megarl.data.config import DataConfig
 from megarl.data.dataset import Dataset, build_dataset
-from megarl.data.files import find_files
-from megarl.data.rows import MAX_ROW_BYTES
+from megarl.data.limits import MAX_ROW_BYTES
+from megarl.data.sources import find_files
 from tests.support.running import run, write_jsonl
 
 ROWS = [{"prompt": 'Say "é", then;\nstop.', "answer": "007"}, {"prompt": "=2+2 [1]", "answer": "4.0"}]
@@ -32,22 +35,27 @@ def table(delimiter=",", header=("prompt", "answer"), rows=None):
 
 @pytest.fixture
 def load(tmp_path):
-    def load(files, **settings):
+    def load(files, needs_prompt=True, **settings):
         for name, content in files.items():
             if name.endswith(".parquet") and isinstance(content, list):
                 pq.write_table(pa.Table.from_pylist(content), tmp_path / name)
+            elif isinstance(content, pa.Table):
+                (pq.write_table if name.endswith(".parquet") else feather.write_feather)(
+                    content, tmp_path / name
+                )
             elif isinstance(content, list):
                 write_jsonl(tmp_path / name, content)
             else:
                 (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        paths = find_files([str(tmp_path / name) for name in files], "data.train")
-        return list(Dataset(build_dataset(paths, DataConfig(**settings), tmp_path / "copy")))
+        paths = [find_files(str(tmp_path / name), "data.train") for name in files]
+        return list(Dataset(build_dataset(paths, DataConfig(**settings), tmp_path / "copy", needs_prompt)))
 
     return load
 
 
 SAME = {
     "plain.parquet": ROWS,
+    "plain.arrow": pa.Table.from_pylist(ROWS),
     "plain.jsonl": JSONL,
     "bom_crlf_blank.jsonl": "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n"),
     "utf16.jsonl": JSONL.encode("utf-16"),
@@ -144,7 +152,7 @@ def test_a_system_prompt_and_a_template_are_applied(load):
         (
             "a.jsonl",
             [{"messages": [{"role": "assistant", "content": "x"}]}],
-            "ends with the assistant's reply",
+            "holds only the assistant's reply",
         ),
         ("a.jsonl", '{"prompt": "\\ud800"}', "line 1: .*surrogates"),
         ("a.jsonl", "\n", "a.jsonl has no rows"),
@@ -163,6 +171,15 @@ def test_a_system_prompt_and_a_template_are_applied(load):
         ("a.csv", table().encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.csv", "text,gold\nwhat,1\ninput,2\n", "line 1: expected a header"),
         ("a.csv", "prompt,prompt\na,b\n", "names a column twice"),
+        ("a.tsv", 'prompt\tanswer\n"a\t1\nb\t2\nc"\t3\n', "line 2: a quote opens a cell"),
+        ("a.jsonl", [{"question": "x"}, {"problem": "y"}], "line 2: the prompt could be any of"),
+        (
+            "a.jsonl",
+            [{"prompt": "x", "question": "y"}, {"question": "z"}],
+            "line 2: the prompt in 'prompt' is empty",
+        ),
+        ("a.csv", "prompt,label,ground_truth\na,easy,1\n", r"any of \['label', 'ground_truth'\].*answer_key"),
+        ("a.csv", "prompt,solution,short_answer\na,so 1,1\n", r"any of \['solution', 'short_answer'\]"),
         ("a.xlsx", "", "expected a .parquet"),
     ],
 )
@@ -182,7 +199,7 @@ def test_an_oversized_row_is_refused_without_being_read_to_its_end(load, name):
 def test_the_checked_copy_is_reused_until_the_file_changes(load, tmp_path):
     load({"a.jsonl": ROWS})
     made = (tmp_path / "copy/rows.arrow").stat().st_mtime_ns
-    build_dataset([tmp_path / "a.jsonl"], DataConfig(), tmp_path / "copy")
+    build_dataset([find_files(str(tmp_path / "a.jsonl"), "")], DataConfig(), tmp_path / "copy")
     assert (tmp_path / "copy/rows.arrow").stat().st_mtime_ns == made
     assert [example.row for example in load({"a.jsonl": ROWS[::-1]})] == ROWS[::-1]
 
@@ -199,3 +216,96 @@ def test_the_preparation_tool_takes_final_answers_from_gsm8k_and_math(load, tmp_
         (example,) = load({"prepared.jsonl": (tmp_path / kind / file.name).read_text()})
         assert (example.row["answer"], example.source) == (answer, kind)
         assert example.messages[0]["content"].endswith(r"\boxed{}.")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "answers"),
+    [
+        ("a.csv", "prompt,answer,label\na,,easy\nb,2,hard\n", ["", "2"]),
+        ("a.jsonl", [{"prompt": "a", "label": "easy"}, {"prompt": "b", "answer": "2"}], [None, "2"]),
+        ("a.csv", "prompt,solution,final_answer\na,Add 1 and 2.,3\n", ["3"]),
+        (
+            "a.jsonl",
+            [
+                {"question": "a", "answer": f"so\n#### {final}"}
+                for final in ("(1,2)", "1,2", "-1,234.5", "(1, 2)")
+            ],
+            ["(1,2)", "1,2", "-1234.5", "(1, 2)"],
+        ),
+    ],
+)
+def test_the_reference_comes_from_one_column_of_a_file_and_keeps_its_commas(load, name, content, answers):
+    assert [example.row["answer"] for example in load({name: content})] == answers
+
+
+@pytest.mark.parametrize("settings", [dict(prompt_key="task"), dict(needs_prompt=False)])
+def test_a_single_column_stays_one_whatever_its_cells_hold(load, settings):
+    lines = ["Count the files", "ls | wc -l", "cat a | sort", "a; b", "input | output"]
+    examples = load({"a.csv": "\n".join(["task", *lines])}, **settings)
+    assert [example.row for example in examples] == [{"task": line} for line in lines]
+
+
+@pytest.mark.parametrize("title", ["Levels\n\n", "Levels;\n", ""])
+def test_an_environments_table_may_have_a_title(load, title):
+    assert load({"a.csv": title + "map;size\na;3\n"}, needs_prompt=False)[0].row == {"map": "a", "size": "3"}
+
+
+CELLS = st.text("ab,;\t|\"' \n", min_size=1, max_size=8).filter(lambda text: text.strip())
+
+
+@given(
+    st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["a.csv", "a.tsv"]),
+    st.sampled_from([1, 2]),
+)
+def test_a_table_in_any_dialect_reads_back_the_same_or_is_refused(
+    load, rows, delimiter, quoting, ending, name, width
+):
+    text, rows = io.StringIO(), [row[:width] for row in rows]
+    header = ("prompt", "answer")[:width]
+    csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator=ending).writerows([header, *rows])
+    try:
+        examples = load({name: text.getvalue()})
+    except UserError:
+        assert width == 1 or (delimiter == "\t" and any("\n" in cell for row in rows for cell in row))
+    else:
+        assert [tuple(example.row.values()) for example in examples] == rows
+
+
+def test_arrows_json_is_parsed_and_its_padding_does_not_reach_the_model(load):
+    def calling(**arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return [
+            CHAT[1],
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "2"},
+        ]
+
+    rows = [
+        {"prompt": calling(x=1), "tools": [{"name": "f"}], "chat_template_kwargs": {"a": True}},
+        {"prompt": calling(y="z"), "tools": [{"title": "g"}], "chat_template_kwargs": {"b": 1}},
+    ]
+    rows[0]["prompt"][0] = rows[1]["prompt"][0] = CHAT[1] | {"tool_calls": None}
+    info = pa.array(['{"n": [1, null]}', None], pa.json_())
+    first, second = load({"a.parquet": pa.Table.from_pylist(rows).append_column("extra", info)})
+    assert (first.messages, second.messages) == (calling(x=1), calling(y="z"))
+    assert (first.tools, second.template_variables) == ([{"name": "f"}], {"b": 1})
+    assert (first.row["extra"], second.row["extra"]) == ({"n": [1, None]}, None)
+
+
+def test_a_row_has_its_own_id_or_its_place(load):
+    rows = [{"prompt": "a", "id": 0}, {"prompt": "b", "extra_info": {"index": 7}}, {"prompt": "c"}]
+    assert [example.id for example in load({"a.jsonl": rows})] == ["0", "7", "a.jsonl:3"]
+
+
+@pytest.mark.parametrize("name", ["rows.arrow", "summary.json", "seal"])
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data.replace(b"007", b"008"), None])
+def test_a_damaged_copy_is_rebuilt(load, tmp_path, name, damage):
+    load({"a.jsonl": ROWS})
+    path = tmp_path / "copy" / name
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    rebuilt = build_dataset([find_files(str(tmp_path / "a.jsonl"), "")], DataConfig(), tmp_path / "copy")
+    assert [example.row for example in Dataset(rebuilt)] == ROWS

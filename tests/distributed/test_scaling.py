@@ -20,7 +20,7 @@ from megarl.rollout.store import SampleFiles
 from megarl.tracking.config import LogConfig
 from megarl.tracking.resources import peak_memory
 from megarl.tracking.trajectories import TrajectoryLog
-from tests.support.scripted import GROUP_SIZE, ScriptedEngine, make_prompts, make_runner
+from tests.support.scripted import GROUP_SIZE, NO_REWARDS, ScriptedEngine, make_prompts, make_runner
 from tests.support.simulated import simulate
 from tests.support.tiny import make_tokenizer
 
@@ -43,7 +43,9 @@ def busiest_bytes(size, reply_tokens, folder):
     def step(ranks):
         ranks.layout, ranks.at, ranks.device = layout, layout.coordinates(ranks.rank), torch.device("cpu")
         files, ranks.phase = SampleFiles(folder / "store"), "index"
-        collector = Collector(runner, make_prompts([[0, 1, 0]]), Acceptance(), 64, ranks, recover=None)
+        collector = Collector(
+            runner, NO_REWARDS, make_prompts([[0, 1, 0]]), Acceptance(), 64, ranks, recover=None
+        )
         collected = collector.collect(size, size, files)
         ranks.phase = "trajectories"
         log = TrajectoryLog(LogConfig(trajectories=["csv", "jsonl"]), folder, ranks, None)

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing
 
+import psutil
 import pytest
 import transformers
 
@@ -14,14 +15,14 @@ from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion
 from megarl.envs.calculator import calculator
+from megarl.envs.calls import find_calls
 from megarl.envs.config import EnvConfig
 from megarl.envs.hosted import Environments
-from megarl.envs.tools import find_calls
-from megarl.rewards.config import RewardConfig
-from megarl.rewards.grader import Grader
 from megarl.rollout.record import EpisodeRecord
+from megarl.rollout.scoring import StallingCheck
 from megarl.samples import Dropped
 from tests.support import envs
+from tests.support.grading import open_scorer
 from tests.support.scripted import ScriptedEngine, make_runner
 from tests.support.tiny import EOS, make_tokenizer
 
@@ -39,7 +40,15 @@ def spell(text):
 
 
 def play(
-    cls, replies, rows=({},), template=TOKENIZER.chat_template, grader=None, rules=None, timeout=20, **args
+    cls,
+    replies,
+    rows=({},),
+    template=TOKENIZER.chat_template,
+    grader=None,
+    rules=None,
+    timeout=20,
+    processes=0,
+    **args,
 ):
     def answer(request):
         turn = request.order[1]
@@ -49,17 +58,24 @@ def play(
         return Completion([*spell(text), EOS], [-1.0] * (len(text) + 1), True)
 
     name = cls if isinstance(cls, str) else f"tests.support.envs:{cls.__name__}"
-    tasks = Environments(EnvConfig(name, args, timeout=timeout), grader)
+    tasks = Environments(EnvConfig(name, args, timeout=timeout, processes=processes), bool(grader))
     limits = dict(max_prompt_tokens=2000, max_context=4000) | (rules or {})
     runner = make_runner(ScriptedEngine(answer=answer), tasks, make_tokenizer(template), **limits)
 
-    async def every():
-        question = [{"role": "user", "content": "Q"}]
-        return await asyncio.gather(
-            *(runner.run(Prompt(n, Example(row, question, ""), n), 0) for n, row in enumerate(rows))
+    async def one(number, row):
+        episode = await runner.run(
+            Prompt(number, Example(row, [{"role": "user", "content": "Q"}], ""), number), 0
         )
+        if grader:
+            await grader.grade(episode)
+            await grader.finish([episode])
+        return episode
 
-    return run_to_end(every())
+    async def every():
+        return await asyncio.gather(*(one(*pair) for pair in enumerate(rows)))
+
+    with closing(tasks):
+        return run_to_end(every())
 
 
 def prompts(episode):
@@ -108,7 +124,7 @@ def test_an_environment_can_replace_the_context_and_the_history_stays_whole():
     assert prompts(episode)[1:] == ["u:...</s>a:x</s>u:more</s>a:", "u:...</s>a:ab</s>u:more</s>a:"]
     assert trained_contexts(episode) == [turn.prompt.tolist() for turn in episode.turns]
     assert TOKENIZER.encode("ab")[0] not in episode.turns[2].prompt
-    assert [m["content"] for m in episode.continuation if m["role"] == "assistant"] == [
+    assert [m["content"] for m in episode.logged if m["role"] == "assistant"] == [
         "x",
         "x",
         "ab",
@@ -139,6 +155,8 @@ def test_a_limit_ends_that_episode_alone_and_keeps_what_it_earned(limit):
         (envs.FaultyAsync, "hang", Dropped.TIMEOUT),
         (envs.Awkward, "hang in a thread", Dropped.TIMEOUT),
         (envs.Awkward, "cancel", Dropped.ENV_ERROR),
+        (envs.Awkward, "exit in a task", Dropped.ENV_ERROR),
+        (envs.Awkward, "ignore the deadline", Dropped.TIMEOUT),
         (envs.Awkward, "forget all", Dropped.ENV_ERROR),
     ],
 )
@@ -149,6 +167,57 @@ def test_a_fault_costs_one_episode(cls, fault, reason):
         (None, reason),
         (1, None),
     ]
+
+
+@pytest.mark.parametrize(
+    ("cls", "fault", "reason"),
+    [
+        (envs.Neighbour, "hold the GIL", Dropped.TIMEOUT),
+        (envs.Neighbour, "spin", Dropped.TIMEOUT),
+        (envs.Neighbour, "crash", Dropped.ENV_ERROR),
+        (envs.AsyncNeighbour, "block", Dropped.TIMEOUT),
+    ],
+)
+def test_in_child_processes_a_stuck_environment_costs_only_its_own_episode(cls, fault, reason):
+    before = set(psutil.Process().children(recursive=True))
+    rows = [{"fault": None}, {"fault": fault}, {"fault": None}]
+    episodes = play(cls, ["x"], rows, timeout=1.5, processes=1)
+    assert [(episode.score, episode.dropped) for episode in episodes] == [
+        (2, None),
+        (None, reason),
+        (2, None),
+    ]
+    assert [len(episode.turns) for episode in episodes[::2]] == [2, 2]
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+@pytest.mark.parametrize(
+    ("on_limit", "outcome"), [("keep", 0), ("grade", 1), ("drop", Dropped.LIMIT), ("-2", -2)]
+)
+def test_an_episode_that_runs_out_of_turns_gets_what_the_user_chose(grader, on_limit, outcome):
+    reply = call("calculator", expression="1") + " The answer is 42."
+    rules = dict(max_turns=2, on_limit=on_limit)
+    (episode,) = play("calculator", [reply], [{"answer": "42"}], grader=grader, rules=rules)
+    assert (episode.dropped or episode.score, episode.ending) == (outcome, "turn_limit")
+    assert episode.env_metrics == {"tool_calls": 2}
+
+
+@pytest.mark.parametrize(("on_limit", "warns"), [("keep", True), ("-1", False)])
+def test_the_user_is_told_if_stalling_beats_a_wrong_answer(caplog, on_limit, warns):
+    check = StallingCheck()
+    check.observe(
+        play(envs.Harsh, ["x"], [{"stalls": True}, {"stalls": False}], rules=dict(on_limit=on_limit))
+    )
+    assert ("stalling wins" in caplog.text) == warns
+
+
+def test_a_trl_function_sees_every_message_of_a_long_episode(tmp_path):
+    (tmp_path / "seen.py").write_text(
+        "def f(completions, **_):\n    return [len(each) for each in completions]\n"
+    )
+    with open_scorer(f"{tmp_path}/seen.py:f") as scorer:
+        (episode,) = play("calculator", [call("calculator", expression="1"), "1"], grader=scorer)
+    assert episode.score == 3
 
 
 def test_an_environment_that_never_works_stops_the_run_with_its_traceback():
@@ -169,7 +238,7 @@ def call(name, **arguments):
 
 @pytest.fixture(scope="module")
 def grader():
-    with closing(Grader(RewardConfig(fn=["math"]), 10)) as opened:
+    with open_scorer("math") as opened:
         yield opened
 
 
@@ -213,6 +282,10 @@ def test_tool_output_never_earns_reward_and_is_never_trained(grader, last, score
         '<|python_tag|>{"name": "f", "parameters": {}}',
         '[TOOL_CALLS] [{"name": "f"}]',
         'so</think><tool_call>{"name": "f"}',
+        "Let me see. [TOOL_CALLS]f[ARGS]{}",
+        'I will look.\n{"name": "f", "parameters": {"x": {"name": 1}}}',
+        'So: <|python_tag|>{"name": "f", "parameters": {}}',
+        "<tool_call>f</tool_call>",
     ],
 )
 def test_the_call_formats_of_the_supported_families_are_read(reply):
@@ -280,7 +353,7 @@ def test_a_real_skyrl_environment_pays_turn_by_turn():
 )
 def test_an_environment_that_cannot_work_is_refused(config, message):
     with pytest.raises(UserError, match=message):
-        Environments(config, None)
+        Environments(config, has_reward=False)
 
 
 def test_async_state_that_episodes_share_lasts_from_one_collection_to_the_next():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import megarl.models.pretrained
+import megarl.models.stored
 from megarl import UserError
 from megarl.distributed.layout import Layout
 from megarl.models.families import read_architecture
@@ -13,7 +13,7 @@ from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle
-from tests.support.tiny import END, EOS, make_model
+from tests.support.tiny import END, EOS, UNUSUAL_FORMS, make_model, save_unusually
 
 LLAMA = dict(model_type="llama", hidden_size=8, num_attention_heads=2)
 
@@ -87,7 +87,7 @@ def test_qkv_is_fused_kv_head_by_kv_head_and_cut_evenly_at_tp_4(models):
 def test_a_rank_reads_only_its_slices(models, monkeypatch):
     source, read = Pretrained(str(models["qwen2"])), []
     load_rank(source, Layout(), 0)
-    real_open = megarl.models.pretrained.safe_open
+    real_open = megarl.models.stored.safe_open
 
     class Counting:
         def __init__(self, *arguments):
@@ -107,7 +107,7 @@ def test_a_rank_reads_only_its_slices(models, monkeypatch):
             read.append(self.slice[index].numel())
             return self.slice[index]
 
-    monkeypatch.setattr(megarl.models.pretrained, "safe_open", Counting)
+    monkeypatch.setattr(megarl.models.stored, "safe_open", Counting)
     tensors = load_rank(source, Layout(4, tp=2, pp=2, etp=2), 0)
     whole = sum(tensor.numel() for tensor in oracle.read_tensors(models["qwen2"]).values())
     assert sum(read) == sum(tensor.numel() for tensor in tensors.values()) < 0.35 * whole
@@ -129,6 +129,17 @@ def test_weights_that_do_not_fit_the_config_are_refused(tmp_path, damage, messag
     save_file(tensors, path)
     with pytest.raises(UserError, match=message):
         load_rank(Pretrained(str(tmp_path)), Layout(), 0)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "llama"])
+@pytest.mark.parametrize("form", UNUSUAL_FORMS)
+def test_what_transformers_loads_we_load_alike(models, tmp_path, kind, form):
+    folder = save_unusually(models[kind], tmp_path / "model", form)
+    theirs, usual = (oracle.load_model(each).state_dict() for each in (folder, models[kind]))
+    torch.testing.assert_close(theirs, usual, rtol=0, atol=0)
+    layout = Layout(2, tp=2, etp=2)
+    found, expected = (load_rank(Pretrained(str(each)), layout, 1) for each in (folder, models[kind]))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_missing_parts_of_a_checkpoint_are_named(models, tmp_path):

@@ -2,6 +2,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from megarl.rewards import exact_match, math_answer
 from megarl.rewards.builtin import follows_format, overlong_penalty
@@ -41,6 +43,30 @@ FILLER = " I hope that helps, and thank you for these 3 questions." * 20
         ("The answer is $(1, 2, 3)$.", "(1, 2, 3)"),
         ("Answer: 2x+1", "2x+1"),
         (r"\boxed{0.00001}", "1e-05"),
+        (r"\boxed{1e-5}", "1e-5"),
+        (r"\boxed{1E-5}", r"10^{-5}"),
+        ("Answer: Yes", "Yes"),
+        (r"\boxed{\text{yes}}", "Yes"),
+        ("The answer is New York.", r"\text{New York}"),
+        ("Answer: 5*sqrt(3)", r"5\sqrt{3}"),
+        ("5√3", "5*sqrt(3)"),
+        ("The answer is 3 million.", "3,000,000"),
+        ("So they earn 1.5 billion dollars in all.", "1500000000"),
+        (r"\boxed{3\text{ million}}", "3 million"),
+        ("The answer is twenty-one.", "21"),
+        ("Answer: 90°", "90"),
+        (r"\boxed{90}", r"90^\circ"),
+        (r"\boxed{x<7}", r"(-\infty,7)"),
+        (r"\boxed{(-inf, 7]}", "x <= 7"),
+        (r"\boxed{1 < x \le 2}", "(1, 2]"),
+        ("Answer: (-∞, 1) U (2, ∞)", r"(-\infty,1)\cup(2,\infty)"),
+        (r"\boxed{101_{2}}", "101_2"),
+        ("Answer: 0b101", "101_2"),
+        (r"\boxed{101}", "101_2"),
+        ("Answer: 2**10", "1024"),
+        ("Answer: x²+1", "x^2+1"),
+        ("Answer: pi/2", r"\frac{\pi}{2}"),
+        (r"\boxed{yx}", "xy"),
     ],
 )
 def test_a_right_final_answer_scores_1(response, answer):
@@ -72,12 +98,60 @@ def test_a_right_final_answer_scores_1(response, answer):
         ("The answer is 17, 18.", "18"),
         ("Answer: 2x", "2"),
         ("<think>maybe 18", "18"),
+        ("Answer: 5*sqrt(3)", "5"),
+        ("Answer: 5*sqrt(3)", "3"),
+        (r"\boxed{5}", "5*sqrt(3)"),
+        ("The answer is 3 million.", "3"),
+        (r"\boxed{3\text{ million}}", "3"),
+        (r"\boxed{3}", "3 million"),
+        ("Answer: No", "Yes"),
+        (r"\boxed{on}", "no"),
+        (r"\boxed{x<7}", r"(-\infty,7]"),
+        (r"\boxed{x>7}", r"(-\infty,7)"),
+        (r"\boxed{101_3}", "101_2"),
+        (r"\boxed{1e-5}", "1e-6"),
+        ("Answer: 2 pi", "2"),
+        ("Answer: two three", "5"),
         ("The answer is 1 " + "or " * 200 + "x", "18"),
         ("<think>The answer is 18.</think>No idea.", "18"),
     ],
 )
 def test_a_wrong_or_hedged_answer_scores_0(response, answer):
     assert math_answer(response, {"answer": answer}) == 0
+
+
+NUMBERS = st.integers(2, 999)
+EXPRESSIONS = st.one_of(
+    NUMBERS.map(lambda n: [f"{n}", f"{n}.0", f"{n}°", rf"{n}^\circ", f"${n}$", f"{10 * n}e-1"]),
+    NUMBERS.map(
+        lambda n: [f"{n} million", f"{n},000,000", f"{n}e6", rf"{n}\times 10^6", rf"{n}\text{{ million}}"]
+    ),
+    NUMBERS.map(lambda n: [f"-{n}", f"\N{MINUS SIGN}{n}", rf"-\frac{{{2 * n}}}{{2}}"]),
+    NUMBERS.map(lambda n: [f"{n}/1001", rf"\frac{{{n}}}{{1001}}", rf"\dfrac{{{n}}}{{1001}}"]),
+    NUMBERS.map(lambda n: [f"{n}*sqrt(2)", rf"{n}\sqrt{{2}}", f"{n}√2", f"sqrt({2 * n * n})"]),
+    NUMBERS.map(lambda n: [f"{n}*pi", rf"{n}\pi", f"{n}π"]),
+    NUMBERS.map(lambda n: [f"x<{n}", rf"(-\infty,{n})", f"(-inf, {n})", f"(-∞, {n})"]),
+    NUMBERS.map(lambda n: [f"x>={n}", rf"x \ge {n}", rf"[{n},\infty)", f"x ≥ {n}"]),
+    NUMBERS.map(lambda n: [f"{n:b}_2", f"{n:b}_{{2}}", f"{n:#b}", f"{n:b}₂", f"{n:b} base 2"]),
+    st.sampled_from(["Yes", "false", "Paris", "New York"]).map(lambda w: [w, w.upper(), rf"\text{{{w}}}"]),
+)
+WRAPPERS = st.sampled_from(
+    [r"So \boxed{{{}}}.", "Answer: {}", "The answer is {}.", "<answer>{}</answer>", "{}"]
+)
+
+
+@settings(max_examples=300)
+@given(st.data(), EXPRESSIONS, WRAPPERS)
+def test_each_spelling_of_a_reference_equals_every_other(data, spellings, wrapper):
+    reference, answer = (data.draw(st.sampled_from(spellings)) for _ in range(2))
+    assert math_answer(wrapper.format(answer), {"answer": reference}) == 1
+
+
+@given(
+    st.text("ab1 ,.+-^_()\\\\$%é", min_size=1, max_size=8).filter(lambda text: text.strip()[-1:] not in "\\")
+)
+def test_any_reference_equals_itself(text):
+    assert math_answer(text, {"answer": text}) == math_answer(rf"\boxed{{{text}}}", {"answer": text}) == 1
 
 
 @pytest.mark.parametrize("reward", [math_answer, exact_match])

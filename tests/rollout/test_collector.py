@@ -1,6 +1,8 @@
+import itertools
 import json
 import pickle
 
+import numpy as np
 import pytest
 
 from megarl import UserError
@@ -33,10 +35,22 @@ def test_a_per_sample_estimator_keeps_the_usable_part_and_invents_no_score(mesh,
 def test_evaluation_keeps_the_usable_part_and_never_refills(mesh, files):
     engine = ScriptedEngine()
     collector = make_collector(mesh, [SHORT, [None] * 3, [0, 0, 0], WHOLE], EVALUATION, engine)
-    metrics = evaluation_metrics(collector.run(range(3), None).own, 3, mesh)
+    metrics = evaluation_metrics(collector.run(range(3), None).own, 3, [3], mesh)
     assert len(engine.requests) == 9
-    assert (metrics["eval/mean"], metrics["eval/pass@3"], metrics["eval/length"]) == (0.2, 0.5, 2)
+    assert (metrics["eval/mean"], metrics["eval/pass@3"], metrics["eval/length"]) == (0.2, 1 / 3, 2)
+    assert metrics["eval/scored"] == pytest.approx(5 / 9)
     assert metrics["eval/dropped/unscorable"] == 4
+
+
+def test_pass_at_k_and_the_standard_error_are_those_that_enumeration_and_numpy_give(mesh):
+    scores = [[1, 0, 0], [1, 1, 0], [0, 0, 0], [1, 1, 1], [0.5, 2, 0]]
+    metrics = evaluation_metrics(
+        make_collector(mesh, scores, EVALUATION).run(range(5), None).own, 3, [1, 2, 3], mesh
+    )
+    for k in (1, 2, 3):
+        draws = [max(drawn) >= 1 for group in scores for drawn in itertools.combinations(group, k)]
+        assert metrics[f"eval/pass@{k}"] == pytest.approx(np.mean(draws))
+    assert metrics["eval/stderr"] == pytest.approx(np.mean(scores, axis=1).std(ddof=1) / 5**0.5)
 
 
 def test_a_complete_group_is_kept_and_only_filtering_drops_one_with_equal_scores(mesh, files):
@@ -50,7 +64,8 @@ def test_dropped_groups_count_in_the_reward_and_each_reason_is_a_metric(mesh, fi
     texts = ["q", "q", "far too long a prompt for the limit", "q"]
     collector = make_collector(mesh, [SHORT, EQUAL, WHOLE, WHOLE], Acceptance(True, True), texts=texts)
     metrics = training_metrics(collector.collect(1, 10, files).own, mesh)
-    assert metrics["reward/mean"] == 5 / 8
+    assert metrics["reward/mean"] == metrics["reward/source/test"] == 5 / 8
+    assert metrics["reward/zero_variance"] == 1 / 3
     dropped = {name.split("/")[-1]: count for name, count in metrics.items() if "dropped" in name and count}
     assert dropped == {"unscorable": 1, "incomplete_group": 1, "equal_scores": 1, "prompt_too_long": 1}
 

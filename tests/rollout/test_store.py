@@ -14,6 +14,7 @@ from megarl.rollout.store import open_store
 from megarl.samples import Sample
 from megarl.tracking.tracker import Tracker
 from tests.support import oracle
+from tests.support.processes import wait_for
 from tests.support.running import run, small_job, train_here
 
 SAMPLE = Sample(0, 5, 0, *np.array([[1, 2], [-100, 3]], np.int32))
@@ -43,10 +44,12 @@ def test_a_full_disk_is_a_clear_error(files, tmp_path):
         files.write("a", [[SAMPLE]])
 
 
-def test_a_killed_run_leaves_nothing_after_the_next_start_which_spares_a_live_one(mesh, tmp_path):
+def test_a_killed_run_leaves_nothing_and_a_start_sweeps_all_but_live_stores(mesh, tmp_path):
     with open_store(str(tmp_path), tmp_path, mesh.job) as live:
         run([sys.executable, "-c", KILLED_RUN, tmp_path], status=-signal.SIGKILL)
-        assert len(list(tmp_path.iterdir())) == 2
+        assert wait_for(lambda: list(tmp_path.iterdir()) == [live.root], 10)
+        (abandoned := tmp_path / "megarl-store-of-a-lost-node").mkdir()
+        (abandoned / "lock").touch()
         with open_store(str(tmp_path), tmp_path, mesh.job) as new:
             assert set(tmp_path.iterdir()) == {live.root, new.root}
     assert not list(tmp_path.iterdir())

@@ -1,8 +1,12 @@
 """Environments and tools as users write them, and some that misbehave."""
 
 import asyncio
+import contextlib
+import os
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import megarl
 
@@ -89,6 +93,55 @@ class Awkward:
             await asyncio.sleep(0)
         if self.fault == "hang in a thread":
             await asyncio.to_thread(threading.Event().wait)
+        if self.fault == "exit in a task":
+            await asyncio.create_task(leave())
+        if self.fault == "ignore the deadline":
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(60)
         if self.fault == "cancel":
             raise asyncio.CancelledError
         return megarl.Step(context=[]) if self.fault == "forget all" else megarl.Step(reward=1, done=True)
+
+
+async def leave():
+    sys.exit(0)
+
+
+class Neighbour:
+    """Two turns that pay 1 each, unless its fault disturbs the whole process."""
+
+    def reset(self, row, seed):
+        self.fault, self.turns = row["fault"], 0
+        return "go"
+
+    def step(self, reply):
+        time.sleep(0.1)
+        match self.fault:
+            case "hold the GIL":
+                9**9**9**9
+            case "spin":
+                while True:
+                    pass
+            case "crash":
+                os._exit(0)
+            case "block":
+                time.sleep(600)
+            case "stuck pool":
+                ThreadPoolExecutor(1).submit(time.sleep, 600)
+        self.turns += 1
+        return megarl.Step("more", 1, done=self.turns == 2)
+
+
+class AsyncNeighbour(Neighbour):
+    async def step(self, reply):
+        await asyncio.sleep(0.1)
+        return super().step(reply)
+
+
+class Harsh:
+    def reset(self, row, seed):
+        self.stalls = row["stalls"]
+        return "go"
+
+    def step(self, reply):
+        return megarl.Step("more") if self.stalls else megarl.Step(reward=-1, done=True)

@@ -7,13 +7,17 @@ from megarl.data.chat import Chat
 from megarl.data.order import PromptOrder
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Sampling
-from megarl.envs.task import Feedback
+from megarl.envs.task import Feedback, Opening
+from megarl.rewards.scheme import Scheme
 from megarl.rollout.collector import Collector
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
+from megarl.rollout.scoring import Scorer
 from megarl.samples import Dropped, Unusable
 from tests.support.tiny import EOS, make_tokenizer
 
 GROUP_SIZE = 3
+TOKENIZER = make_tokenizer()
+NO_REWARDS = Scorer(None, Scheme())
 
 
 class ScriptedEngine:
@@ -22,7 +26,6 @@ class ScriptedEngine:
     def __init__(self, leaders=(0,), lockstep=False, answer=None, delay=lambda request: 0):
         self.leaders, self.lockstep, self.answer, self.delay = leaders, lockstep, answer, delay
         self.requests, self.running, self.most_at_once = [], 0, 0
-        self._tokenizer = make_tokenizer()
 
     def episode(self):
         return nullcontext()
@@ -33,21 +36,19 @@ class ScriptedEngine:
         self.most_at_once = max(self.most_at_once, self.running)
         await asyncio.sleep(self.delay(request))
         self.running -= 1
-        ids = [*self._tokenizer.encode(str(request.order[0] % GROUP_SIZE)), EOS]
+        ids = [*TOKENIZER.encode(str(request.order[0] % GROUP_SIZE)), EOS]
         return (self.answer and self.answer(request)) or Completion(ids, [-0.5] * len(ids), True)
 
 
 class ScriptedTask:
     """A row lists its episodes' scores; None is unscorable."""
 
-    tools = ()
-
-    async def close(self):
-        pass
+    def open(self, alone=False):
+        return nullcontext(ScriptedTask())
 
     async def reset(self, example, seed):
         self.scores = example.row["scores"]
-        return example.messages
+        return Opening(example.messages)
 
     async def step(self, reply):
         if (score := self.scores[int(reply.text[0])]) is None:
@@ -55,7 +56,7 @@ class ScriptedTask:
         return Feedback(score, done=True)
 
 
-def make_runner(engine, task=ScriptedTask, tokenizer=None, **limits):
+def make_runner(engine, tasks=None, tokenizer=None, **limits):
     settings = (
         dict(
             group_size=GROUP_SIZE,
@@ -68,7 +69,10 @@ def make_runner(engine, task=ScriptedTask, tokenizer=None, **limits):
         | limits
     )
     return EpisodeRunner(
-        engine, Chat(tokenizer or make_tokenizer()), task, EpisodeSettings(sampling=Sampling(1.0), **settings)
+        engine,
+        Chat(tokenizer or make_tokenizer()),
+        tasks or ScriptedTask(),
+        EpisodeSettings(sampling=Sampling(1.0), **settings),
     )
 
 
@@ -84,6 +88,7 @@ def make_prompts(scores, texts=None):
 def make_collector(mesh, scores, acceptance, engine=None, texts=None, concurrency=64):
     return Collector(
         make_runner(engine or ScriptedEngine()),
+        NO_REWARDS,
         make_prompts(scores, texts),
         acceptance,
         concurrency,

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by transformers, with a tokenizer of one token a character."""
 
+import shutil
 import string
 
 import torch
@@ -76,6 +77,22 @@ def make_model(folder, kind, seed=0, shard_size="1GB", **changes):
     model.generation_config.eos_token_id = [EOS, END]
     model.save_pretrained(folder, max_shard_size=shard_size)
     make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+UNUSUAL_FORMS = ["stale index", "as held in memory", "pickled"]
+
+
+def save_unusually(source, folder, form):
+    """The same weights in another form that transformers loads."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    if form == "pickled":
+        torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    else:
+        model.save_pretrained(folder, save_original_format=form == "stale index")
+    if form == "stale index":
+        shutil.copy(source / "model.safetensors.index.json", folder)
     return folder
 
 

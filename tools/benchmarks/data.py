@@ -14,6 +14,7 @@ import pyarrow.parquet
 from megarl.data.config import DataConfig
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.order import PromptOrder
+from megarl.data.sources import DataFile
 
 QUESTION = (
     "A shop sells {} apples on Monday and twice as many on Tuesday. How many does it sell on both days?"
@@ -32,7 +33,9 @@ def write_files(folder: Path, count: int) -> None:
 def open_and_read(path: Path) -> tuple[float, float]:
     started = time.perf_counter()
     order = PromptOrder(
-        Dataset(build_dataset([path], DataConfig(), path.parent / "copy")), seed=0, shuffle=True
+        Dataset(build_dataset([[DataFile.at(path)]], DataConfig(), path.parent / "copy")),
+        seed=0,
+        shuffle=True,
     )
     assert all(order[position].example.messages for position in range(100))
     peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]

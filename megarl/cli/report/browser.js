@@ -2,7 +2,8 @@
 
 const AT_ONCE = 16; // files decoded between two looks at whether the search is still wanted
 
-const place = { run: null, files: [], position: 0 }; // `files` are those of one split
+// `files` are those of one split. `asked` is a step or a split that was asked for and is not here.
+const place = { run: null, files: [], position: 0, asked: null };
 let latestRequest = 0;
 
 const options = (pairs) => pairs.map(([value, text]) => element("option", { value }, text));
@@ -11,6 +12,7 @@ const options = (pairs) => pairs.map(([value, text]) => element("option", { valu
 function goTo(number, split, step) {
   const run = runs[number] ?? place.run ?? runs.find((each) => each.files.length) ?? runs[0];
   const splits = ["train", "eval"].filter((name) => run.files.some((file) => file.split === name));
+  const asked = { split, step };
   split = [split, byId("split").value, ...splits].find((name) => splits.includes(name));
   step ??= place.files[place.position]?.step ?? Number.MAX_SAFE_INTEGER;
   const files = run.files.filter((file) => file.split === split);
@@ -23,6 +25,8 @@ function goTo(number, split, step) {
     ),
   });
   const file = files[place.position];
+  const isHere = asked.step === undefined || (file?.step === asked.step && (asked.split ?? split) === split);
+  place.asked = isHere ? null : { split: asked.split ?? split, step: asked.step };
 
   byId("run").value = run.number;
   byId("split").replaceChildren(
@@ -50,10 +54,21 @@ function goToPosition(position) {
   if (file) goTo(file.run, file.split, file.step);
 }
 
+const SPLIT_NAMES = { train: "training", eval: "evaluation" };
+
 function showNotes(files) {
-  const { run } = place;
+  const { run, asked } = place;
+  const limit = Number(run.settings["log.max_trajectories"]);
+  const shown = place.files[place.position];
   const partial = files.filter((file) => file.note);
   const notes = [
+    asked &&
+      shown &&
+      `This report does not hold ${SPLIT_NAMES[asked.split]} step ${asked.step}. ` +
+        `This is the nearest: ${SPLIT_NAMES[shown.split]} step ${shown.step}.`,
+    files.some((file) => file.count >= limit) &&
+      `Only a step's first ${counted(limit, "episode")} were logged (log.max_trajectories), ` +
+        "so the mean here may differ from the curve's.",
     !run.filesFound &&
       "This run has no trajectory files. `log.trajectories` must include csv or jsonl to write them.",
     run.files.length < run.filesFound &&
@@ -72,6 +87,27 @@ function enableControls(manySteps) {
   for (const id of ["step", "slider", "group"]) byId(id).disabled = none || manySteps;
   byId("previous").disabled = none || manySteps || place.position === 0;
   byId("next").disabled = none || manySteps || place.position === place.files.length - 1;
+}
+
+const matches = (episode, pattern) =>
+  [episode.response, episode.prompt, episode.source, episode.dropped, episode.facts.row ?? ""].some((text) =>
+    pattern.test(text),
+  );
+
+/** A search covers one split, so it says what it would find in the other. */
+async function noteOtherSplit(pattern, manySteps, request) {
+  const here = place.files[place.position];
+  const others = place.run.files.filter(
+    (file) => file.split !== here.split && (manySteps || file.step === here.step),
+  );
+  let count = 0;
+  for (const file of others) {
+    count += (await episodesOf(file)).filter((episode) => matches(episode, pattern)).length;
+    if (request !== latestRequest) return;
+  }
+  if (!count) return;
+  const text = `The search also matches ${counted(count, `${SPLIT_NAMES[others[0].split]} episode`)}, under Split.`;
+  byId("notes").append(element("p", { class: "note" }, text));
 }
 
 async function refresh() {
@@ -97,18 +133,17 @@ async function refresh() {
   const query = byId("search").value;
   const pattern = query ? new RegExp(`(${query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i") : null;
   const episodes = all.filter(
-    (each) =>
-      (!group || each.group === Number(group)) &&
-      (!pattern ||
-        [each.response, each.prompt, each.source, each.dropped].some((text) => pattern.test(text))),
+    (each) => (!group || each.group === Number(group)) && (!pattern || matches(each, pattern)),
   );
   const rewards = present(episodes.map(({ reward }) => reward));
   byId("count").textContent =
     (episodes.length < all.length ? `${formatted(episodes.length)} of ` : "") +
     counted(all.length, "episode") +
     (manySteps ? ` in ${counted(files.length, "step")}` : "") +
-    (rewards.length ? ` · mean reward ${formatted(sum(rewards) / rewards.length)}` : "");
+    (rewards.length ? ` · mean reward ${formatted(sum(rewards) / rewards.length)}` : "") +
+    (rewards.length < episodes.length ? ` · ${formatted(episodes.length - rewards.length)} not scored` : "");
   showListing({ episodes, pattern, manySteps });
+  if (pattern && files.length) noteOtherSplit(pattern, manySteps, request);
 }
 
 function onKey(event) {

@@ -111,7 +111,8 @@ function showTooltip(event, series, step) {
 
 /**
  * `range` is the first and last step on the axis. `ceiling` lets stacked charts share a scale.
- * `onHover` gets a step or null, and `onPick` a step. The result has `mark(step)`, which moves its cursor.
+ * `onHover` gets a step or null, and `onPick` a step and the number of the nearest series. The result has
+ * `mark(step)`, which moves its cursor.
  */
 function plot({ series, stacked, ceiling, radius }, { width, range, onHover, onPick }) {
   const ticks = valueTicks(stacked ? [0, ceiling] : series.flatMap(({ values }) => present(values)));
@@ -126,6 +127,17 @@ function plot({ series, stacked, ceiling, radius }, { width, range, onHover, onP
   const stepAt = (event) => {
     const share = (event.clientX - svg.getBoundingClientRect().left - MARGIN.left) / (right - MARGIN.left);
     return allSteps[nearest(allSteps, first + share * (last - first))];
+  };
+  const seriesAt = (event) => {
+    const box = svg.getBoundingClientRect();
+    const step = stepAt(event);
+    const distances = series.map(({ steps, values }) => {
+      const i = nearest(steps, step);
+      const height = smoothed(values, radius)[i];
+      const down = height === null ? bottom : y(height);
+      return Math.hypot(box.left + x(steps[i]) - event.clientX, box.top + down - event.clientY);
+    });
+    return distances.indexOf(smallest(distances));
   };
   const cursor = shape("line", { y1: MARGIN.top, y2: bottom, class: "cursor", visibility: "hidden" });
   const svg = shape(
@@ -142,7 +154,7 @@ function plot({ series, stacked, ceiling, radius }, { width, range, onHover, onP
         byId("tooltip").hidden = true;
         onHover(null);
       },
-      click: (event) => onPick(stepAt(event)),
+      click: (event) => onPick(stepAt(event), seriesAt(event)),
     },
     tickLabels(ticks).flatMap((label, i) => [
       shape("line", { x1: MARGIN.left, x2: right, y1: y(ticks[i]), y2: y(ticks[i]), class: "rule" }),

@@ -4,6 +4,8 @@ const SECTIONS = {
   Learning: {
     "reward/mean": "Reward",
     "eval/mean": "Evaluation",
+    "eval/scored": "Evaluation episodes scored",
+    "reward/zero_variance": "Groups without variance",
     "rollout/response_tokens": "Response length",
     "actor/entropy": "Entropy",
     "actor/kl": "KL in the loss",
@@ -27,13 +29,24 @@ const shownRuns = () => runs.filter((run) => run.shown);
 const metricKeys = (among) => [...new Set(among.flatMap((run) => [...run.curves.keys()]))].sort();
 const smoothingRadius = () => byId("smoothing").valueAsNumber;
 
+const percentDown = (share) => `${Math.floor(100 * share + 1e-9)}%`;
+
+/** A warning, if a mean leaves out episodes at any step. */
+function partlyScored(among, key) {
+  const scored = key.replace(/mean$/, "scored");
+  const least = smallest(among.flatMap((run) => present(run.curves.get(scored)?.values ?? [])));
+  return least < 1 ? `over scored episodes only, which were as few as ${percentDown(least)}` : null;
+}
+
 function overlaid(key, title) {
   const having = shownRuns().filter((run) => run.curves.has(key));
   const series = having.map((run) => ({ label: run.name, colour: run.colour, ...run.curves.get(key) }));
   const split = /^eval\/|^time\/eval$/.test(key) ? "eval" : "train";
   // Evaluations are few and far apart, so a mean over neighbours would hide what they say.
   const radius = split === "eval" ? 0 : smoothingRadius();
-  return { title: title ?? key, caption: title && key, series, radius, split, runs: having };
+  const legend = runs.length > 1 ? series : null;
+  const partly = split === "eval" && key.endsWith("/mean") ? partlyScored(having, key) : null;
+  return { title: title ?? key, caption: title && key, series, legend, partly, radius, split, runs: having };
 }
 
 /** A metric at each of `steps`, with 0 where it was not logged. */
@@ -123,12 +136,13 @@ function otherCharts() {
     .map((key) => overlaid(key));
 }
 
-function chartCard({ title, caption, series, legend, empty }) {
+function chartCard({ title, caption, series, legend, partly, empty }) {
   const gaps = series.some(({ values }) => values.includes(null));
   const keys = [
     ...(legend ?? []).map((each) =>
       element("span", {}, swatch(each.colour), `${each.label} `, element("b", {}, each.total)),
     ),
+    ...(partly ? [element("span", {}, swatch("var(--warn)"), partly)] : []),
     ...(gaps ? [element("span", {}, swatch("var(--bad)"), "steps without a finite value")] : []),
   ];
   return element(
@@ -168,7 +182,7 @@ function drawCharts() {
   const widths = holders.map((holder) => holder.clientWidth); // all at once, for a single layout
   const onHover = (step) => plots.forEach(({ mark }) => mark(step));
   const plots = drawn.map(([chart], i) =>
-    plot(chart, { width: widths[i], range, onHover, onPick: (step) => openStep(chart, step) }),
+    plot(chart, { width: widths[i], range, onHover, onPick: (...at) => openStep(chart, ...at) }),
   );
   plots.forEach(({ svg }, i) => holders[i].append(svg));
   scrollTo(0, scrolled);
@@ -176,10 +190,19 @@ function drawCharts() {
   byId("smoothing-text").value = span > 1 ? `over ${span} steps` : "off";
 }
 
-function openStep(chart, step) {
-  const having = chart.runs.filter((run) => run.files.some((file) => file.split === chart.split));
-  const run = having.find((each) => each.step >= step) ?? having[0];
-  if (run) location.hash = `trajectories/${run.number}/${chart.split}/${step}`;
+function openStep(chart, step, series) {
+  const run = chart.stacked ? chart.runs[0] : chart.runs[series];
+  byId("search").value = ""; // else it could hide the very episodes that explain the curve
+  location.hash = `trajectories/${run.number}/${chart.split}/${step}`;
+}
+
+/** `position` counts the run's evaluations, from the end if it is negative. */
+function evaluationCell(run, position) {
+  const step = (run.curves.get("eval/scored") ?? run.curves.get("eval/mean"))?.steps.at(position);
+  const at = (key) => run.curves.get(key)?.values[run.curves.get(key).steps.indexOf(step)];
+  const error = at("eval/stderr") === undefined ? "" : ` ± ${formatted(at("eval/stderr"))}`;
+  const scored = at("eval/scored") === undefined ? "" : `, ${percentDown(at("eval/scored"))} scored`;
+  return element("td", { class: "number" }, formatted(at("eval/mean")), element("span", { class: "quiet" }, error + scored));
 }
 
 function runRow(run) {
@@ -196,6 +219,9 @@ function runRow(run) {
         run.settings[key],
       ),
     );
+  const hidden = run.hidden.map((key) =>
+    element("span", { class: "setting quiet" }, `${key} differs, and is hidden`),
+  );
   const box = element("input", {
     type: "checkbox",
     checked: "",
@@ -219,8 +245,9 @@ function runRow(run) {
       planned && element("span", { class: "quiet" }, ` / ${planned}`),
     ),
     latest("reward/mean"),
-    latest("eval/mean"),
-    element("td", {}, settings),
+    evaluationCell(run, 0),
+    evaluationCell(run, -1),
+    element("td", {}, settings, hidden),
   );
 }
 

@@ -20,7 +20,10 @@ async function decode(file) {
   for (const { group, reward } of episodes) if (reward !== null) scores.get(group).push(reward);
   for (const episode of episodes) {
     const rewards = scores.get(episode.group);
+    const joined = (messages) => messages.map(({ text }) => text).join("\n\n");
     episode.step = file.step;
+    episode.prompt = joined(episode.messages.slice(0, episode.opening));
+    episode.response = joined(episode.messages.slice(episode.opening));
     episode.groupMean = rewards.length ? sum(rewards) / rewards.length : null;
   }
   return episodes;

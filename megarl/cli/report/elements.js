@@ -30,7 +30,10 @@ function formatted(value) {
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e7)) return value.toExponential(2).replace(/\.?0+e/, "e");
   if (size >= 1000) return Math.round(value).toLocaleString("en");
-  return String(Number(value.toPrecision(size < 1 ? 3 : 4)));
+  // With as many digits as it takes not to show 0.9996 as 1. Beyond seven, it is rounding noise.
+  let digits = size < 1 ? 3 : 4;
+  while (digits < 7 && !Number.isInteger(value) && Number.isInteger(Number(value.toPrecision(digits)))) digits++;
+  return String(Number(value.toPrecision(digits)));
 }
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;

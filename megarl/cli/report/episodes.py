@@ -2,13 +2,28 @@
 
 import csv
 import io
+import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megarl.cli.report.runs import finite
+
+_HEADER = re.compile(
+    r"(?:^|\n\n)\[(system|developer|user|assistant|tool|function|ipython|environment|observation|"
+    r"history replaced by)\]\n"
+)
+_FACTS = {
+    "row_id": "row",
+    "answer": "answer",
+    "extracted": "extracted",
+    "prompt_tokens": "prompt tokens",
+    "response_tokens": "sampled tokens",
+    "ending": "ending",
+}
 
 
 @dataclass(frozen=True)
@@ -18,8 +33,10 @@ class LoggedEpisode:
     source: str
     reward: float | None
     dropped: str
-    prompt: str
-    response: str
+    messages: list[dict[str, Any]]  # `role`, `text`, and a `turn` for those that were sampled
+    opening: int  # how many of them are the prompt
+    facts: dict[str, str]  # by their label: the row, its answer, the tokens and so on
+    scores: dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -41,7 +58,7 @@ def read_step(path: Path, limit: int) -> LoggedStep:
     try:
         for row in _csv_rows(text) if path.suffix == ".csv" else _jsonl_rows(text):
             episodes.append(_episode(row))
-    except (csv.Error, ValueError, KeyError, TypeError):
+    except (csv.Error, ValueError, KeyError, TypeError, AttributeError):
         whole = False
     if too_large:
         # Part of a group would show a misleading mean, unless it is all there is.
@@ -74,12 +91,57 @@ def _without_guard(cell: str) -> str:
 
 
 def _episode(row: Mapping[str, Any]) -> LoggedEpisode:
+    messages = _messages(row)
     return LoggedEpisode(
         group=int(row["group_id"]),
         id=int(row["episode_id"]),
         source=str(row["source"]),
         reward=None if row["reward"] in ("", None) else finite(float(row["reward"])),
         dropped=str(row["dropped"] or ""),
-        prompt=str(row["prompt"]),
-        response=str(row["response"]),
+        messages=messages,
+        opening=next((place for place, message in enumerate(messages) if "turn" in message), len(messages)),
+        facts=_facts(row),
+        scores={str(name): finite(score) for name, score in _parsed(row.get("scores") or {}).items()},
     )
+
+
+def _parsed(cell: Any) -> Any:
+    return json.loads(cell) if isinstance(cell, str) else cell
+
+
+def _facts(row: Mapping[str, Any]) -> dict[str, str]:
+    facts = {label: row.get(field) for field, label in _FACTS.items()} | _parsed(row.get("notes") or {})
+    return {
+        label: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for label, value in facts.items()
+        if value not in (None, "")
+    }
+
+
+def _messages(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if logged := _parsed(row.get("messages") or []):
+        return [_message(each) for each in logged]
+    prompt, response = str(row["prompt"]), str(row["response"])
+    if "messages" in row:
+        return [{"role": "user", "text": prompt}, {"role": "assistant", "text": response, "turn": 1}]
+    turns = itertools.count(1)
+    replies = [
+        each | {"turn": next(turns)} if each["role"] == "assistant" else each
+        for each in _split_at_headers(response, "assistant")
+    ]
+    return [*_split_at_headers(prompt, "prompt"), *replies]
+
+
+def _message(logged: Mapping[str, Any]) -> dict[str, Any]:
+    parts = [str(logged.get("content") or "")]
+    parts += [json.dumps(call, ensure_ascii=False) for call in logged.get("tool_calls") or []]
+    turn = {"turn": logged["turn"]} if isinstance(logged.get("turn"), int) else {}
+    return {"role": str(logged["role"]), "text": "\n".join(filter(None, parts)), **turn}
+
+
+def _split_at_headers(text: str, role: str) -> list[dict[str, Any]]:
+    """For the files of commit 2cbe135, which have no `messages`. A single message has no header."""
+    before, *parts = _HEADER.split(text)
+    if before or len(parts) < 4:
+        return [{"role": role, "text": text}]
+    return [{"role": name, "text": said} for name, said in zip(parts[::2], parts[1::2], strict=True)]

@@ -58,7 +58,15 @@ def _page(records: Sequence[RunRecord], selection: Selection) -> Iterator[str]:
         logged = read_step(file.path, selection.limit)
         packed = base64.b64encode(zlib.compress(_json(logged.episodes).encode(), level=2)).decode()
         yield f'<script type="text/plain" id="step-{file.run}-{file.split}-{file.step}">{packed}</script>\n'
-        included.append({"run": file.run, "split": file.split, "step": file.step, "note": logged.note})
+        included.append(
+            {
+                "run": file.run,
+                "split": file.split,
+                "step": file.step,
+                "note": logged.note,
+                "count": len(logged.episodes),
+            }
+        )
     found = Counter(file.run for file in selection.found)
     index = {
         "written": datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),

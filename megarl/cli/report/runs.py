@@ -4,15 +4,16 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
 
 from megarl.errors import UserError
+from megarl.masking import masked
 
-# Reports get passed around, and these settings are free-form, so they may hold keys and tokens.
-_PRIVATE = ("env.args", "rollout.sglang_args")
+# Reports get passed around, and these settings are free-form, so they may hold keys under any name.
+_PRIVATE = ("env.args", "reward.args", "rollout.sglang_args")
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,25 @@ class RunRecord:
     step: int  # the last one logged
     settings: dict[str, str]  # by dotted key
     curves: dict[str, Curve]
+    hidden: tuple[str, ...] = ()  # keys that differ from another run's, and whose values are left out
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
     try:
-        return [_read_run(folder, _name(folder, folders)) for folder in folders]
+        runs = [_read_run(folder, _name(folder, folders)) for folder in folders]
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
+    return [_without_private_settings(run, runs) for run in runs]
+
+
+def _without_private_settings(run: RunRecord, runs: Sequence[RunRecord]) -> RunRecord:
+    hidden = [
+        key
+        for key, value in run.settings.items()
+        if key in _PRIVATE and any(other.settings.get(key, value) != value for other in runs)
+    ]
+    shown = {key: value for key, value in run.settings.items() if key not in _PRIVATE}
+    return replace(run, settings=shown, hidden=tuple(hidden))
 
 
 def _name(folder: Path, folders: Sequence[Path]) -> str:
@@ -102,5 +115,6 @@ def _read_settings(file: Path) -> dict[str, str]:
 def _flatten(config: dict[str, object]) -> Iterator[tuple[str, str]]:
     for section, members in config.items():
         for name, value in members.items() if isinstance(members, dict) else ():
-            if (key := f"{section}.{name}") not in _PRIVATE:
-                yield key, value if isinstance(value, str) else json.dumps(value, default=str)
+            key = f"{section}.{name}"
+            value = value if key in _PRIVATE else masked(value)
+            yield key, value if isinstance(value, str) else json.dumps(value, default=str)

@@ -46,7 +46,7 @@ function groupRow(episode) {
       { colspan: Object.keys(COLUMNS).length },
       element("b", {}, `${place} ${episode.group}`),
       element("span", { class: "quiet" }, `mean ${formatted(episode.groupMean)}`),
-      preview(messagesOf(episode.prompt).at(-1).text),
+      preview(episode.messages[episode.opening - 1]?.text ?? ""),
     ),
   );
 }
@@ -59,7 +59,7 @@ function episodeRow(episode, low, high) {
   const ungrouped = listing.manySteps && listing.column !== "Episode";
   const row = element(
     "tr",
-    { class: "episode", click: () => selectEpisode(episode) },
+    { class: "episode", click: () => readEpisode(episode) },
     element(
       "td",
       { class: "number" },
@@ -69,7 +69,7 @@ function episodeRow(episode, low, high) {
     element("td", { class: "number" }, reward),
     element("td", { class: "number" }, formatted(episode.response.length)),
     element("td", { class: "number" }, turnCount(episode)),
-    element("td", {}, dropTag(episode.dropped), preview(episode.response.replace(/^\[assistant\]\n/, ""))),
+    element("td", {}, dropTag(episode.dropped), preview(episode.response)),
   );
   rowOf.set(episode, row);
   return row;
@@ -94,6 +94,12 @@ function selectEpisode(episode) {
   listing.selected = episode;
   rowOf.get(episode)?.setAttribute("aria-current", "true");
   showTranscript(episode, listing.pattern);
+}
+
+/** On a narrow screen the episode stands below the list. */
+function readEpisode(episode) {
+  selectEpisode(episode);
+  byId("transcript").scrollIntoView({ block: "nearest" });
 }
 
 function moveSelection(by) {

@@ -1,25 +1,6 @@
 // One episode, turn by turn.
 
-// The header lines that the collector puts between messages. Other bracketed lines are the model's own.
-const HEADER =
-  /(?:^|\n\n)\[(system|developer|user|assistant|tool|function|ipython|environment|observation|history replaced by)\]\n/;
-
-/** Text of a single message has no header, and gets `role`. */
-function messagesOf(text, role) {
-  const [before, ...parts] = text.split(HEADER);
-  if (before || parts.length < 4) return [{ role, text }];
-  return parts.flatMap((part, i) => (i % 2 ? [] : { role: part, text: parts[i + 1] }));
-}
-
-/** The response's messages, with the policy's own numbered. */
-function turnsOf(episode) {
-  const messages = messagesOf(episode.response, "assistant");
-  let turn = 0;
-  for (const message of messages) if (message.role === "assistant") message.turn = ++turn;
-  return messages;
-}
-
-const turnCount = (episode) => (episode.turns ??= turnsOf(episode).filter(({ turn }) => turn).length);
+const turnCount = (episode) => episode.messages.filter(({ turn }) => turn).length;
 
 /** `pattern` has one group, around all of it, so that `split` keeps the matches. */
 function highlighted(text, pattern) {
@@ -38,6 +19,11 @@ function showTranscript(episode, pattern) {
       element("h3", {}, role, turn && turnCount(episode) > 1 && ` · turn ${turn}`),
       element("pre", {}, highlighted(text, pattern)),
     );
+  const scores = Object.entries(episode.scores).map(([name, score]) => [`${name} score`, formatted(score)]);
+  const details = [...scores, ...Object.entries(episode.facts)].map(([label, text]) => [
+    element("dt", {}, label),
+    element("dd", {}, highlighted(text, pattern)),
+  ]);
   pane.replaceChildren(
     element(
       "div",
@@ -55,8 +41,12 @@ function showTranscript(episode, pattern) {
         episode.reward === null ? "not scored" : `reward ${formatted(episode.reward)}`,
       ),
     ),
-    ...[...messagesOf(episode.prompt, "prompt"), ...turnsOf(episode)].map(block),
+    ...(details.length ? [element("dl", {}, details.flat())] : []),
+    ...episode.messages.map(block),
   );
   pane.scrollTop = 0;
-  pane.querySelector("mark")?.scrollIntoView({ block: "nearest" });
+  // Only the pane scrolls. `scrollIntoView` would move the page too, and the search box off a phone's screen.
+  const match = pane.querySelector("pre mark");
+  const below = match ? match.getBoundingClientRect().bottom - pane.getBoundingClientRect().bottom : 0;
+  if (below > 0) pane.scrollTop = below + pane.clientHeight / 2;
 }

@@ -43,6 +43,7 @@ class SGLangEngine:
         self, source: Pretrained, dtype: str, config: EngineConfig, logs: Path, replicas: Replicas
     ) -> None:
         self.leaders = replicas.leaders
+        self.model_folder: Path | None = None  # to start from, in place of the source's
         self._source, self._dtype, self._config, self._logs = source, dtype, config, logs
         self._replicas, self._replica = replicas, replicas.own
         self._process: Server | None = None  # the one that this rank started
@@ -162,7 +163,7 @@ class SGLangEngine:
         clear_leftovers()
         log = self._logs / f"sglang-{self._replicas.job.rank}.log"
         self._process = Server(site.port, key, log, config.timeout)
-        arguments = server_arguments(self._source.folder, self._dtype, config, site, key)
+        arguments = server_arguments(self.model_folder or self._source.folder, self._dtype, config, site, key)
         self._process.start(python, arguments, server_environment(os.environ, python, config.tp, site))
         if site.node == 0:
             self.server = self._process

@@ -1,0 +1,107 @@
+"""The child's side: it builds one object, and answers calls to its methods.
+
+It serves either plain methods, one at a time and with no event loop running, or async ones side by side.
+"""
+
+import asyncio
+import inspect
+import os
+import pickle
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from megarl.concurrency import run_to_end
+from megarl.errors import UserError
+
+
+@dataclass(frozen=True)
+class Call:
+    number: int
+    method: str | None = None  # None cancels the call of this number
+    arguments: tuple[Any, ...] = ()
+
+
+class CallFailed(Exception):
+    """With the traceback as its text."""
+
+    def __init__(self, detail: str, timed_out: bool = False) -> None:
+        super().__init__(detail)
+        self.timed_out = timed_out
+
+
+def serve(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    with suppress(EOFError, ConnectionError), Connection(descriptor) as connection:
+        cls, arguments = connection.recv()
+        try:
+            server = cls(*arguments)
+        except BaseException as error:
+            _answer(connection, 0, _as_failure(error))
+            return
+        _answer(connection, 0, None)
+        while True:
+            call = connection.recv()
+            if call.method is None:
+                continue
+            method = getattr(server, call.method)
+            if inspect.iscoroutinefunction(method):
+                run_to_end(_serve_side_by_side(connection, server, call))
+            try:
+                result = method(*call.arguments)
+            except BaseException as error:  # `sys.exit` is a failure like any other
+                result = _as_failure(error)
+            _answer(connection, call.number, result)
+
+
+async def _serve_side_by_side(connection: Connection, server: Any, first: Call) -> None:
+    loop = asyncio.get_running_loop()
+    running: dict[int, asyncio.Task[Any]] = {}
+
+    async def run(call: Call) -> Any:
+        try:
+            return await getattr(server, str(call.method))(*call.arguments)
+        except BaseException as error:
+            return _as_failure(error)
+
+    def finish(number: int) -> None:
+        task = running.pop(number)
+        _answer(connection, number, CallFailed("it was cancelled") if task.cancelled() else task.result())
+
+    def begin(call: Call) -> None:
+        if call.method:
+            running[call.number] = loop.create_task(run(call))
+            running[call.number].add_done_callback(lambda _: finish(call.number))
+        elif call.number in running:
+            running[call.number].cancel()
+
+    def listen() -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                loop.call_soon_threadsafe(begin, connection.recv())
+        os._exit(0)
+
+    begin(first)
+    threading.Thread(target=listen, daemon=True).start()
+    await loop.create_future()  # for ever
+
+
+def _as_failure(error: BaseException) -> Exception:
+    if isinstance(error, CallFailed):
+        return error
+    if isinstance(error, UserError):
+        return UserError(str(error))
+    return CallFailed("".join(traceback.format_exception(error)).rstrip())
+
+
+def _answer(connection: Connection, number: int, result: Any) -> None:
+    sys.stdout.flush()
+    try:
+        message = pickle.dumps((number, result))
+    except Exception as error:  # whatever the user's object raises
+        message = pickle.dumps((number, _as_failure(error)))
+    connection.send_bytes(message)

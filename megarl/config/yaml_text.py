@@ -1,0 +1,52 @@
+"""Where YAML reads text otherwise than its writer most likely meant."""
+
+import logging
+import re
+from collections.abc import Iterator
+
+import yaml
+
+logger = logging.getLogger(__name__)
+
+# Escapes that are also how LaTeX commands begin.
+_LATEX = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[abfv][a-zA-Z]*|t(?:ext|imes|heta|frac|an\b)\w*|right\w*|neq\b))")
+_NUMBER = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")  # text to PyYAML, though not to OmegaConf
+
+
+def plain_scalars(text: str, origin: str) -> dict[str, list[str]]:
+    """Each key's unquoted values as typed, since YAML reads `1.10` as 1.1. It warns of lost text."""
+    typed: dict[str, list[str]] = {}
+    for name, node in _scalars(yaml.compose(text, yaml.SafeLoader), ""):
+        if node.style is None and not node.tag.endswith(":null"):
+            typed.setdefault(name, []).append(node.value)
+        source, rest = text[node.start_mark.index : node.end_mark.index], text[node.end_mark.index :]
+        if node.style == '"' and (command := _LATEX.search(source)):
+            logger.warning(
+                f"{origin}: in {name}, YAML reads the start of {command[1]} as a control character, "
+                "such as a backspace. Use single quotes, or double the backslash"
+            )
+        is_text = (
+            node.style is None and node.tag.endswith((":str", ":null")) and not _NUMBER.fullmatch(node.value)
+        )
+        comment = re.match(r"[ \t]+(#[^\n]*)", rest)
+        # `key: text  # remark` is the usual way to write a comment.
+        if (
+            is_text
+            and comment
+            and (comment[1].startswith("###") or (" " in node.value and comment[1][1:2].strip()))
+        ):
+            logger.warning(
+                f"{origin}: in {name}, YAML takes {comment[1]!r} for a comment. To keep it, add quotes"
+            )
+    return typed
+
+
+def _scalars(node: yaml.Node | None, name: str) -> Iterator[tuple[str, yaml.ScalarNode]]:
+    if isinstance(node, yaml.ScalarNode):
+        yield name, node
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _scalars(item, name)
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            yield from _scalars(value, name if key.value == "<<" else f"{name}.{key.value}".lstrip("."))

@@ -1,0 +1,154 @@
+"""`data.sampler`: a plug-in that sees each group's scores, and picks the rows to come.
+
+Rank 0 holds the samplers, one for each entry. Only row numbers and scores travel.
+"""
+
+import inspect
+import logging
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, overload
+
+from megarl.data.config import DataConfig
+from megarl.data.dataset import Dataset
+from megarl.data.order import Prompt, PromptOrder, derive_seed, locate_in_mix, permute
+from megarl.distributed.groups import HostGroup
+from megarl.errors import UserError
+from megarl.plugins import load_plugin
+from megarl.samples import Row
+
+logger = logging.getLogger(__name__)
+
+Scores = Sequence[float | None]
+
+
+class Sampler(Protocol):
+    """It is made as `cls(rows, seed, **data.sampler_args)`."""
+
+    def pick(self) -> int: ...
+
+    def observe(self, row: int, scores: Scores) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Unsolved:
+    """Shuffled epochs, without the rows whose episodes have all scored `score` or more, `times` in a row."""
+
+    def __init__(self, rows: Sequence[Row], seed: int, score: float = 1.0, times: int = 1) -> None:
+        if not (isinstance(score, int | float) and isinstance(times, int) and times > 0):
+            raise UserError("data.sampler_args: score must be a number, and times a whole number above 0")
+        self._size, self._seed, self._score, self._times = len(rows), seed, score, times
+        self._position = 0
+        self._solved: dict[int, int] = {}  # how many times in a row
+
+    def pick(self) -> int:
+        for _ in range(2 * self._size):  # which spans a whole epoch
+            epoch, place = divmod(self._position, self._size)
+            self._position += 1
+            row = permute(place, self._size, derive_seed(self._seed, epoch))
+            if self._solved.get(row, 0) < self._times:
+                return row
+        logger.warning(f"data.sampler=unsolved: all {self._size:,} rows are solved, so all are drawn again")
+        self._solved.clear()
+        return self.pick()
+
+    def observe(self, row: int, scores: Scores) -> None:
+        if scores and all(score is not None and score >= self._score for score in scores):
+            self._solved[row] = self._solved.get(row, 0) + 1
+        else:
+            self._solved.pop(row, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self._position, "solved": list(self._solved.items())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._position, self._solved = state["position"], dict(state["solved"])
+
+
+def find_sampler(config: DataConfig) -> Any:
+    cls = load_plugin(str(config.sampler), "data.sampler", {"unsolved": Unsolved})
+    methods = ("pick", "observe", "state_dict", "load_state_dict")
+    if missing := [name for name in methods if not hasattr(cls, name)]:
+        raise UserError(f"data.sampler: {config.sampler} lacks {', '.join(missing)}; see docs/data.md")
+    try:
+        inspect.signature(cls).bind("rows", "seed", **config.sampler_args)
+    except TypeError as error:
+        raise UserError(f"{config.sampler} must take (rows, seed) and data.sampler_args: {error}") from error
+    return cls
+
+
+class _Rows(Sequence[Row]):
+    """An entry's, read when they are asked for."""
+
+    def __init__(self, dataset: Dataset, numbers: range) -> None:
+        self._dataset, self._numbers = dataset, numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @overload
+    def __getitem__(self, place: int) -> Row: ...
+
+    @overload
+    def __getitem__(self, place: slice) -> "_Rows": ...
+
+    def __getitem__(self, place: int | slice) -> "Row | _Rows":
+        chosen = self._numbers[place]
+        return _Rows(self._dataset, chosen) if isinstance(chosen, range) else self._dataset[chosen].row
+
+
+class SampledOrder(PromptOrder):
+    """All ranks call `reserve` and `observe` together. A row picked and not used keeps its position."""
+
+    # The saved rows would mean others.
+    restarts_with = ("data.train", "data.weights", "data.sampler")
+
+    def __init__(self, dataset: Dataset, seed: int, config: DataConfig, ranks: HostGroup) -> None:
+        super().__init__(dataset, seed, config.shuffle, config.weights)
+        self._ranks, cls = ranks, find_sampler(config)
+        self._picked: dict[int, int] = {}  # each position's row within its entry, until it is observed
+        self._samplers: list[Sampler] = [
+            cls(_Rows(dataset, entry.rows), entry.seed % 2**31, **config.sampler_args)
+            for entry in (self.entries if ranks.rank == 0 else [])
+        ]
+
+    def reserve(self, positions: Sequence[int]) -> None:
+        new = [position for position in positions if position not in self._picked]
+        picked = {position: self._pick(position) for position in new} if self._samplers else None
+        self._picked |= self._ranks.broadcast(picked)
+
+    def __getitem__(self, position: int) -> Prompt:
+        number, draws = locate_in_mix(position, self._weights)
+        entry = self.entries[number]
+        example = self.dataset[entry.rows[self._picked[position]]]
+        return Prompt(position, example, derive_seed(entry.seed, "draw", draws))
+
+    def observe(self, own: Mapping[int, Scores]) -> None:
+        """Each rank gives the scores of the groups that it ran, by position."""
+        for position, scores in self._ranks.merge(own).items():
+            row = self._picked.pop(position)
+            if self._samplers:
+                self._samplers[locate_in_mix(position, self._weights)[0]].observe(row, list(scores))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "picked": list(self._picked.items()),
+            "samplers": [each.state_dict() for each in self._samplers],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._picked = dict(state["picked"])
+        for sampler, own in zip(self._samplers, state["samplers"], strict=False):
+            sampler.load_state_dict(own)
+
+    def _pick(self, position: int) -> int:
+        number, _ = locate_in_mix(position, self._weights)
+        row, size = self._samplers[number].pick(), len(self.entries[number].rows)
+        if not (hasattr(row, "__index__") and 0 <= row < size):
+            raise UserError(
+                f"data.sampler's pick must return a row's number, from 0 to {size - 1}, not {row!r}"
+            )
+        return operator.index(row)

@@ -1,0 +1,110 @@
+"""From an entry of `data.train` or `data.eval` to files: a glob, a `save_to_disk` folder or a hub dataset."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megarl.data.files import FORMATS, format_of
+from megarl.errors import UserError
+
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[\w.-]+))?(?:@(?P<split>[\w.]+))?")
+_USUAL_SPLITS = {"data.train": ("train",), "data.eval": ("test", "validation")}
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    source: str  # of rows without a `data_source`
+
+    @classmethod
+    def at(cls, path: Path) -> "DataFile":
+        return cls(path, re.sub(r"\.\w+(\.gz)?$", "", path.name, flags=re.IGNORECASE))
+
+
+def is_hub_name(entry: str) -> bool:
+    """`owner/name`, `owner/name:subset` or either with `@split`, unless it could be a path."""
+    is_path = os.path.exists(entry.partition("/")[0]) or format_of(Path(entry)) in FORMATS
+    return bool(_HUB_NAME.fullmatch(entry)) and not is_path
+
+
+def needs_datasets(entry: str) -> bool:
+    return is_hub_name(entry) or _saved_folder(entry) is not None
+
+
+def find_files(entry: str, key: str) -> list[DataFile]:
+    """It may download."""
+    if is_hub_name(entry):
+        return _from_hub(entry, key)
+    if saved := _saved_folder(entry):
+        return _from_saved(*saved, key)
+    pattern = os.path.expanduser(entry)
+    if os.path.isdir(pattern):
+        raise UserError(f"{key}: {pattern} is a folder; name its files, as in {pattern}/*.parquet")
+    matches = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))
+    if not (found := [DataFile.at(Path(match)) for match in matches if os.path.isfile(match)]):
+        raise UserError(f"{key}: no such file: {pattern}")
+    return found
+
+
+def _saved_folder(entry: str) -> tuple[Path, str | None] | None:
+    """The folder and the split that `folder` or `folder@split` names, if `save_to_disk` wrote it."""
+    before, _, after = entry.rpartition("@")
+    for name, split in ((entry, None), (before, after)):
+        folder = Path(name).expanduser()
+        if name and any(os.path.isfile(folder / marker) for marker in ("state.json", "dataset_dict.json")):
+            return folder, split
+    return None
+
+
+def _from_saved(folder: Path, split: str | None, key: str) -> list[DataFile]:
+    datasets = _import_datasets(str(folder), key)
+    try:
+        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
+    except Exception as error:  # its errors share no base class
+        raise UserError(f"{key}: cannot read {folder}: {error}") from error
+    if isinstance(saved, datasets.DatasetDict):
+        saved = saved[_choose_split(list(saved), split, str(folder), key)]
+    elif split:
+        raise UserError(f"{key}: {folder} has no splits, so leave out @{split}")
+    return _files_of(saved, folder.resolve().name, key)
+
+
+def _from_hub(entry: str, key: str) -> list[DataFile]:
+    datasets, named = _import_datasets(entry, key), _HUB_NAME.fullmatch(entry)
+    assert named
+    try:
+        splits = datasets.load_dataset(named["name"], named["subset"], keep_in_memory=False)
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise UserError(
+            f"{key}: {entry} is no file, and as owner/name:subset@split on the hub: {reason}"
+        ) from error
+    return _files_of(splits[_choose_split(list(splits), named["split"], entry, key)], named["name"], key)
+
+
+def _choose_split(splits: list[str], asked: str | None, entry: str, key: str) -> str:
+    fitting = [split for split in splits if split in ([asked] if asked else _USUAL_SPLITS[key])]
+    if len(fitting) != 1:
+        raise UserError(
+            f"{key}: {entry} has the splits {splits}; choose one by ending its name in @{splits[-1]}"
+        )
+    return fitting[0]
+
+
+def _files_of(dataset: Any, source: str, key: str) -> list[DataFile]:
+    if not dataset.cache_files:
+        raise UserError(f"{key}: {source} has no rows")
+    return [DataFile(Path(each["filename"]), source) for each in dataset.cache_files]
+
+
+def _import_datasets(entry: str, key: str) -> Any:
+    try:
+        import datasets
+    except ImportError as error:
+        raise UserError(
+            f"{key}: {entry} is no file. For a hub dataset or a saved one, install megarl's `datasets` extra"
+        ) from error
+    return datasets

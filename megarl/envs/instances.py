@@ -1,0 +1,146 @@
+"""Instances of a user's environment class, in whichever process holds them: the trainer or a child."""
+
+import asyncio
+import copy
+import inspect
+import math
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+from megarl.children.serving import CallFailed
+from megarl.concurrency import DaemonThreads
+from megarl.envs.adapters import GymnasiumEnv, SkyRLEnv
+from megarl.envs.calculator import CalculatorEnv
+from megarl.envs.config import EnvConfig
+from megarl.envs.doors import DoorsEnv
+from megarl.envs.step import Step
+from megarl.envs.task import Feedback, Opening
+from megarl.envs.tools import ToolEnv
+from megarl.errors import UserError
+from megarl.plugins import load_plugin
+from megarl.rewards.attempt import as_number, finite_numbers
+from megarl.samples import Message
+
+T = TypeVar("T")
+
+BUILT_IN = {
+    "calculator": CalculatorEnv,
+    "doors": DoorsEnv,
+    "gymnasium": GymnasiumEnv,
+    "skyrl": SkyRLEnv,
+    "tools": ToolEnv,
+}
+
+
+class Instances:
+    """Each has a number. A method raises `CallFailed` with the traceback of whatever went wrong in it."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self.cls, self._args = load_plugin(str(config.cls), "env.cls", BUILT_IN), config.args
+        if not (hasattr(self.cls, "reset") and hasattr(self.cls, "step")):
+            raise UserError(f"env.cls: {config.cls} needs the methods reset(row, seed) and step(reply)")
+        try:
+            inspect.signature(self.cls).bind(**config.args)
+        except TypeError as error:
+            raise UserError(f"env.args do not fit {config.cls}: {error}") from error
+        self._open: dict[int, _Instance] = {}
+
+    async def reset(self, number: int, row: dict[str, Any], seed: int) -> Opening:
+        instance = self._open[number] = _Instance()
+        return await instance.run(lambda: instance.reset(self.cls, *copy.deepcopy((self._args, row)), seed))
+
+    async def step(self, number: int, reply: str) -> Feedback:
+        instance = self._open[number]
+        return await instance.run(lambda: instance.step(reply))
+
+    async def close(self, number: int) -> None:
+        if instance := self._open.pop(number, None):
+            try:
+                await instance.run(instance.close)
+            finally:
+                instance.abandon()
+
+
+class _Instance:
+    """Async methods all run in one task, and plain ones on one thread. A time-out abandons both."""
+
+    def __init__(self) -> None:
+        self._env: Any = None
+        self._thread, self._abandoned = DaemonThreads(limit=1), False
+        self._calls: asyncio.Queue[tuple[Callable[[], Awaitable[Any]], asyncio.Future[Any]]] = asyncio.Queue()
+        self._task = asyncio.create_task(self._serve())
+
+    async def run(self, call: Callable[[], Awaitable[T]]) -> T:
+        if self._abandoned:
+            raise CallFailed("it has hung")
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._calls.put_nowait((call, answer))
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self._task.cancel()
+        self._thread.shutdown()
+
+    async def reset(self, cls: Any, args: Mapping[str, Any], row: dict[str, Any], seed: int) -> Opening:
+        self._env = await self._call(lambda: cls(**args), like=cls.reset)
+        messages = _messages(await self._call(lambda: self._env.reset(row, seed), like=cls.reset))
+        if not messages:
+            raise TypeError("reset must return the opening messages")
+        return Opening(messages, list(getattr(self._env, "tools", [])))
+
+    async def step(self, reply: str) -> Feedback:
+        step = await self._call(lambda: self._env.step(reply), like=self._env.step)
+        if not isinstance(step, Step):
+            raise TypeError(f"step must return megarl.Step(observation, reward, done), not {step!r}")
+        if wrong := [name for name, value in (step.metrics or {}).items() if as_number(value) is None]:
+            raise TypeError(f"a Step's metrics must be numbers, and {wrong[0]} is not")
+        reward = math.nan if step.reward is None else float(step.reward)
+        context = None if step.context is None else _messages(step.context)
+        metrics, observation = finite_numbers(step.metrics or {}), _messages(step.observation)
+        if context == [] and not (observation or step.done):
+            raise ValueError("an empty context needs an observation")
+        return Feedback(reward, bool(step.done), observation, metrics, context)
+
+    async def close(self) -> None:
+        if hasattr(self._env, "close"):
+            await self._call(self._env.close, like=self._env.close)
+
+    async def _serve(self) -> None:
+        while not self._abandoned:
+            call, answer = await self._calls.get()
+            try:
+                result = await call()
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                failure = (
+                    error if isinstance(error, UserError) else CallFailed(traceback.format_exc().rstrip())
+                )
+                if not answer.done():
+                    answer.set_exception(failure)
+            else:
+                if not answer.done():
+                    answer.set_result(result)
+
+    async def _call(self, function: Callable[[], Any], like: Any) -> Any:
+        """On the event loop if `like` is async."""
+        result = function() if inspect.iscoroutinefunction(like) else await self._thread.call(function)
+        return await result if inspect.isawaitable(result) else result
+
+
+def _messages(value: Any) -> list[Message]:
+    if isinstance(value, str):
+        value = [{"role": "user", "content": value}]
+    messages = [{"content": ""} | dict(message) for message in value or []]
+    if not all(
+        isinstance(message.get("role"), str) and isinstance(message["content"], str) for message in messages
+    ):
+        raise TypeError(f"expected text, or messages with a role and text content, not {value!r}")
+    # A tokenizer refuses the lone surrogates that stand for undecodable bytes.
+    return [
+        message | {"content": message["content"].encode(errors="replace").decode()} for message in messages
+    ]

@@ -1,0 +1,69 @@
+"""A checkpoint's tokenizer: loading it so that it keeps its spaces, and passing its files on unchanged."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from megarl.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_OTHERS = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
+_PROBE = "Two words,\nand more."
+
+
+class TokenizerFiles:
+    """It holds the files' bytes, because the folder may be gone by the time the model is exported."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        # Without its files, transformers would make an empty tokenizer and say nothing.
+        if not any((folder / each).is_file() for each in _VOCABULARIES):
+            raise UserError(f"model.path: {name} has no tokenizer files")
+        try:
+            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder)
+            self._is_misnamed = self._load_as_stored(folder)
+        except Exception as error:
+            raise UserError(f"model.path: the tokenizer of {name} does not load: {error}") from error
+        names = {_CONFIG, _TEMPLATE, *_VOCABULARIES, *_OTHERS, *self.tokenizer.vocab_files_names.values()}
+        paths = [*(folder / each for each in names), *folder.glob("additional_chat_templates/*.jinja")]
+        self._files = {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
+        self._own_template = self.tokenizer.chat_template
+
+    def write(self, folder: Path) -> None:
+        """As they were, but for a replaced chat template or a wrong `tokenizer_class`."""
+        files, template = dict(self._files), self.tokenizer.chat_template
+        config: dict[str, Any] = json.loads(files.get(_CONFIG, b"{}"))
+        changes = {"tokenizer_class": "PreTrainedTokenizerFast"} if self._is_misnamed else {}
+        if template != self._own_template:
+            files = {name: data for name, data in files.items() if "chat_template" not in name}
+            files[_TEMPLATE] = str(template).encode()
+            changes |= {"chat_template": str(template)} if "chat_template" in config else {}
+        if changes:
+            files[_CONFIG] = json.dumps(config | changes, indent=2, ensure_ascii=False).encode() + b"\n"
+        for name, data in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(data)
+
+    def _load_as_stored(self, folder: Path) -> bool:
+        """transformers 5 rebuilds a tokenizer by its class's name. Undoes that where it loses text."""
+        if _round_trips(self.tokenizer) or not (folder / "tokenizer.json").is_file():
+            return False
+        stored = PreTrainedTokenizerFast.from_pretrained(folder)
+        if not _round_trips(stored):
+            return False
+        logger.warning(
+            f"{folder / _CONFIG} names {type(self.tokenizer).__name__}, which would lose this "
+            "tokenizer's spaces. tokenizer.json is used as it is, and exports name PreTrainedTokenizerFast"
+        )
+        self.tokenizer = stored
+        return True
+
+
+def _round_trips(tokenizer: PreTrainedTokenizerBase) -> bool:
+    ids = tokenizer.encode(_PROBE, add_special_tokens=False)
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).strip() == _PROBE

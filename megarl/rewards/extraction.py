@@ -1,0 +1,112 @@
+"""Finds the final answer in a response, as text."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megarl.rewards.spelling import as_latex, as_words, in_base, plain_numbers
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+# GSM8K's #### counts only before a number that ends its line; otherwise it is a Markdown heading.
+_MARKER = re.compile(
+    r"(?:####(?= *[-$]*\d[\d,./%]*(?: [a-z]+)?\s*?$)|<answer>|^A:|(?i:answer)\**(?: is\b:?|\s*:))[\s*]*",
+    re.MULTILINE,
+)
+_DISPLAYED = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+_SENTENCE_END = re.compile(r"\n|</answer>|[.!?;]\s|,? (?:because|since|which|as|so)\s")
+_STARTS_AS_MATHS = re.compile(r"[-+]?[\d$\\(\[{.]")
+_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}")
+_NUMBER = r"-?\\?\$?\d[\d,./]*+\$?"
+_OR = r"\b(?:or|maybe|perhaps|possibly)\b"
+_EITHER = rf"{_NUMBER}(?:[ a-zA-Z,*(]{{0,20}}?){_OR}[ a-zA-Z,*]{{0,20}}{_NUMBER}"
+_HEDGED_ENDING = re.compile(rf"{_EITHER}\D*$|(?:{_NUMBER},? ++){{2}}{_NUMBER}[^\d)\]}}$]*$")
+_MATHS_WORDS = re.compile(r"\\[a-zA-Z]+(?:\{[^{}]*\})?|(?<![a-zA-Z])(?:sqrt|sin|cos|tan|log|exp|inf\w*)")
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    is_prose: bool = False  # its last expression is the answer
+    is_hedged: bool = False  # candidates side by side, which equal none of them
+
+
+def final_answer(text: str) -> Answer:
+    """The last box or statement such as `The answer is ...` or `#### ...`, else the whole text."""
+    found = list(boxes(text))
+    markers = list(_MARKER.finditer(text, found[-1][1] if found else 0))[-8:]
+    statements = [_statement(text[marker.end() :]) for marker in markers]
+    stated = [statement for statement in statements if _STARTS_AS_MATHS.match(as_latex(statement[:40]))]
+    if found:  # only a plain value after a box takes it back; a check of the result does not
+        stated = [
+            statement for statement in stated if "=" not in statement and len(_WORD.findall(statement)) < 2
+        ]
+        if not stated:
+            return _from_boxes(text, found)
+    last = (stated or statements or [""])[-1]
+    is_remark = as_words(last) and len(last.split()) > 4  # as in "The answer is given in the table above"
+    if last and not is_remark:
+        return _from_statement(last)
+    whole = text.strip()
+    if _HEDGED_ENDING.search(whole[-300:]):
+        return Answer(whole, is_hedged=True)
+    return Answer(whole, is_prose=len(whole) > 200 or not _is_expression(whole))
+
+
+def reference_answer(text: str) -> Answer:
+    """A reference is an expression, unless it is a whole worked solution."""
+    return final_answer(text) if _BOX.search(text) or _MARKER.search(text) else Answer(text.strip())
+
+
+def boxes(text: str) -> Iterator[tuple[int, int, str]]:
+    """The start, end and content of each closed, outermost box."""
+    end = 0
+    while opening := _BOX.search(text, end):
+        depth, end = 1, opening.end()
+        for brace in re.compile(r"\\.|[{}]", re.DOTALL).finditer(text, end):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                end = brace.end()
+                yield opening.start(), end, text[opening.end() : brace.start()]
+                break
+        else:
+            return
+
+
+def _statement(rest: str) -> str:
+    displayed = _DISPLAYED.match(rest)
+    return displayed[0] if displayed else _SENTENCE_END.split(rest, maxsplit=1)[0].strip().rstrip(".*")
+
+
+def _from_statement(statement: str) -> Answer:
+    if re.search(_EITHER, statement[:300]):
+        return Answer(statement, is_hedged=True)
+    if _is_expression(statement):
+        return Answer(statement)
+    leading = re.match(rf"({_NUMBER}%?)\** [a-zA-Z]{{2,}}", plain_numbers(statement))
+    return Answer(leading[1]) if leading else Answer(statement, is_prose=True)  # "18 dollars for 9 eggs"
+
+
+def _is_expression(text: str) -> bool:
+    """Nothing but maths. Read as prose, only its last number would count."""
+    if in_base(text):
+        return True
+    rest = _MATHS_WORDS.sub("", plain_numbers(text)).strip("$")
+    has_words = _WORD.search(rest) or re.search(r"(?<!\S)(?!pi)[a-zA-Z]{2}(?!\S)|\n", rest)
+    return not (has_words or re.search(r"(?<!\\)\$|\\[(\[]", rest))
+
+
+def _from_boxes(text: str, found: list[tuple[int, int, str]]) -> Answer:
+    """The last box, with those that are offered beside it."""
+    start, _, content = found.pop()
+    together = [content]
+    while found and _joins(text[found[-1][1] : start]):
+        start, _, content = found.pop()
+        together.insert(0, content)
+    answer = ", ".join(dict.fromkeys(together))
+    return Answer(answer, is_hedged=bool(re.search(rf"\\text\{{[^}}]*{_OR}[^}}]*\d", answer)))
+
+
+def _joins(gap: str) -> bool:
+    if not re.search(r"[\w.!?=]", re.sub(rf"\\[a-z]+|\band\b|{_OR}", "", gap)):
+        return True
+    return len(gap) < 40 and bool(re.search(_OR, gap)) and not re.search(r"[.!?=\n]", gap)

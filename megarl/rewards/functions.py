@@ -1,0 +1,124 @@
+"""The reward functions as a child process holds them: the user's own and the built-in ones."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.errors import UserError
+from megarl.plugins import accepted_keywords, load_plugin
+from megarl.rewards.attempt import Attempt, Verdict
+from megarl.rewards.builtin import exact_match, follows_format, overlong_penalty
+from megarl.rewards.code import CodeReward
+from megarl.rewards.config import RewardConfig
+from megarl.rewards.judge import GroupJudge, Judge
+from megarl.rewards.maths import grade_answer
+from megarl.rewards.signatures import Style, UserReward, WrongLength
+
+SHAPING = ("format", "overlong")
+"""The built-in functions that say nothing about whether an answer is right."""
+
+
+@dataclass(frozen=True)
+class Function:
+    spec: str  # as the configuration names it
+    is_group_fn: bool = False
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How a function must be called."""
+
+    takes_groups: bool = False
+    is_async: bool = False
+    is_limited: bool = True  # it counts towards `reward.max_concurrency`
+    timed_by_episode: bool = False  # its time for a group is `reward.timeout` for each episode
+
+
+class _BuiltIn:
+    """It takes the attempts themselves."""
+
+    def __init__(self, name: str, function: Callable[..., Any], takes_groups: bool) -> None:
+        self._name, self._function, self._takes_groups = name, function, takes_groups
+
+    def begin(self, attempts: Sequence[Attempt]) -> tuple[Any, Callable[[Any], list[Verdict]]]:
+        if self._takes_groups:
+            return self._function(attempts), lambda results: [
+                Verdict.of(each, self._name) for each in results
+            ]
+        return self._function(*attempts), lambda result: [Verdict.of(result, self._name)]
+
+
+class Functions:
+    def __init__(self, config: RewardConfig, keys: dict[Function, str]) -> None:
+        """`keys` has the configuration key that names each function."""
+        self._config, self._used_args = config, set[str]()
+        self._rewards: dict[Function, UserReward | _BuiltIn] = {}
+        self._traits: dict[Function, Traits] = {}
+        self._runner = asyncio.Runner()  # one loop for all calls, to which a user's clients may be bound
+        for function, key in keys.items():
+            self._rewards[function], self._traits[function] = self._load(function, key)
+        if unused := sorted(config.args.keys() - self._used_args):
+            raise UserError(f"reward.args.{unused[0]}: no reward function or class takes this argument")
+
+    def traits(self) -> dict[Function, Traits]:
+        return self._traits
+
+    def grade(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
+        """With no event loop running, so that the function may start one."""
+        result, read = self._rewards[function].begin(attempts)
+        try:
+            return read(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
+        except WrongLength as error:
+            self._allow_batches_of_one(function, error)
+            return [verdict for attempt in attempts for verdict in self.grade(function, [attempt])]
+
+    async def grade_async(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
+        result, read = self._rewards[function].begin(attempts)
+        try:
+            return read(await result)
+        except WrongLength as error:
+            self._allow_batches_of_one(function, error)
+            return [verdict for each in attempts for verdict in await self.grade_async(function, [each])]
+
+    def _allow_batches_of_one(self, function: Function, error: WrongLength) -> None:
+        """Commit 2cbe135 gave TRL's functions one completion at a time, and some count on that."""
+        reward = self._rewards[function]
+        is_trl = isinstance(reward, UserReward) and reward.style is Style.TRL
+        if function.is_group_fn or not (is_trl and error.got_one):
+            raise error
+
+    def _load(self, function: Function, key: str) -> tuple[UserReward | _BuiltIn, Traits]:
+        args, spec = self._config.args, function.spec
+        simple = {} if function.is_group_fn else self._simple_functions()
+        classes = {"judge": GroupJudge} if function.is_group_fn else {"judge": Judge, "code": CodeReward}
+        plugin = load_plugin(spec, key, {**simple, **classes})
+        if spec == "math":
+            grade_answer("0", {"answer": "0"})  # loads SymPy before any deadline runs
+        if spec in simple:
+            return _BuiltIn(spec, plugin, takes_groups=False), Traits(is_limited=False)
+        if spec in classes:
+            self._used_args |= set(taken := accepted_keywords(plugin, args))
+            traits = Traits(takes_groups=function.is_group_fn, is_async=spec == "judge")
+            return _BuiltIn(spec, plugin(**taken), function.is_group_fn), traits
+        reward = UserReward(plugin, f"{key}: {spec}", args, function.is_group_fn)
+        self._used_args |= reward.used_args
+        timed_by_episode = reward.takes_groups and not function.is_group_fn
+        return reward, Traits(reward.takes_groups, reward.is_async, timed_by_episode=timed_by_episode)
+
+    def _simple_functions(self) -> dict[str, Callable[[Attempt], Any]]:
+        def overlong(attempt: Attempt) -> float:
+            buffer = self._config.overlong_buffer or max(1, attempt.max_new_tokens // 5)
+            return overlong_penalty(len(attempt.token_ids), attempt.max_new_tokens, buffer)
+
+        return {
+            "math": lambda attempt: grade_answer(attempt.spoken, attempt.row),
+            "exact_match": lambda attempt: exact_match(attempt.response, attempt.row),
+            "format": lambda attempt: follows_format(attempt.response, self._config.format_pattern),
+            "overlong": overlong,
+        }
+
+
+async def _awaited(awaitable: Any) -> Any:
+    return await awaitable

@@ -1,0 +1,52 @@
+"""Which functions score an episode, under what names and weights, and which of them decides a pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from megarl.rewards.config import RewardConfig
+from megarl.rewards.functions import SHAPING, Function
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str  # in metrics
+    function: Function
+    key: str  # that names it in the configuration
+    weight: float | None  # None if it only decides a pass
+
+
+@dataclass(frozen=True)
+class Scheme:
+    parts: Sequence[Part] = ()
+    deciding: Sequence[str] = ()  # the first of these that applies decides a pass; with none, the return does
+    on_failure: float | None = None
+
+    @classmethod
+    def for_training(cls, config: RewardConfig) -> "Scheme":
+        scheme = cls(on_failure=None if config.on_failure == "drop" else float(config.on_failure))
+        for spec, weight in zip(config.fn, config.weights or [1.0] * len(config.fn), strict=True):
+            scheme = scheme._with(Function(spec), "reward.fn", weight)
+        for spec in config.group_fn:
+            scheme = scheme._with(Function(spec, is_group_fn=True), "reward.group_fn", 1.0)
+        return scheme
+
+    @classmethod
+    def for_evaluation(cls, config: RewardConfig, own: Sequence[str], pass_fn: str | None) -> "Scheme":
+        """`own` replace the training reward. An episode whose grading fails is never given a score."""
+        scheme = cls() if own else cls(cls.for_training(config).parts)
+        for spec in own:
+            scheme = scheme._with(Function(spec), "eval.reward_fn", 1.0)
+        if not pass_fn:
+            return replace(
+                scheme, deciding=[part.name for part in scheme.parts if part.function.spec not in SHAPING]
+            )
+        if named := [part.name for part in scheme.parts if pass_fn in (part.function.spec, part.name)]:
+            return replace(scheme, deciding=named[:1])
+        scheme = scheme._with(Function(pass_fn), "eval.pass_fn", None)
+        return replace(scheme, deciding=[scheme.parts[-1].name])
+
+    def _with(self, function: Function, key: str, weight: float | None) -> "Scheme":
+        name = function.spec.rpartition(":")[2]
+        if name in (part.name for part in self.parts):
+            name = f"{name}_{len(self.parts) + 1}"
+        return replace(self, parts=[*self.parts, Part(name, function, key, weight)])

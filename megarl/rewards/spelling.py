@@ -1,0 +1,128 @@
+"""Rewrites the ways in which people type maths as the LaTeX that Math-Verify reads."""
+
+import re
+from decimal import Decimal
+
+_SYMBOLS = {
+    "\N{MINUS SIGN}": "-",
+    "\N{EN DASH}": "-",
+    "\N{MULTIPLICATION SIGN}": r"\times ",
+    "\N{MIDDLE DOT}": r"\cdot ",
+    "\N{DIVISION SIGN}": "/",
+    "\N{UNION}": r"\cup ",
+    "π": r"\pi ",
+    "∞": r"\infty ",
+    "≤": r"\le ",
+    "≥": r"\ge ",
+    "≠": r"\ne ",
+    "±": r"\pm ",
+    "°": r"^\circ ",
+    "½": r"\frac{1}{2}",
+    "¼": r"\frac{1}{4}",
+    "¾": r"\frac{3}{4}",
+    "√": "sqrt",
+    "<=": r"\le ",
+    ">=": r"\ge ",
+    "**": "^",
+}
+_RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_LOWERED = str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL.split())}
+_NUMBER_WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+
+_TEXT = r"\\(?:text|textbf|textit|mathrm|mathbf|mbox)\s*\{"
+_SCALE = "|".join(_SCALES)
+_SCALED = re.compile(
+    rf"(\d[\d,]*(?:\.\d+)?)(?:\s|\\[, ]|~)*(?:{_TEXT}\s*({_SCALE})\b[^}}]*\}}|({_SCALE})\b)", re.IGNORECASE
+)
+_SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d*)?[eE][-+]?\d{1,3}(?![\w.]\d|\w)")
+_BASE = re.compile(r"(\d[\dA-Za-z]*|[A-F][\dA-F]+)(?:_\{?(?:\\text\{)?(\d+)\}*| \(?(?:in )?base (\d+)\)?)")
+_PREFIXED = {"0x": "16", "0b": "2", "0o": "8"}
+_MATHS_NAMES = r"(?i:pi|inf|infty|infinity|oo)|[xyz]+|[abc]+|[mn]+|[pq]+"  # and the usual products
+_NAMES = re.compile(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])")
+
+
+def plain_numbers(text: str) -> str:
+    """`3 million` and `1e-5` in digits. It is safe on prose."""
+    text = text.replace("\N{MINUS SIGN}", "-")
+    text = _SCIENTIFIC.sub(lambda found: format(Decimal(found[0]), "f"), text)
+    for _ in range(2):  # as in "3 hundred thousand"
+        text = _SCALED.sub(_multiplied, text)
+    return text
+
+
+def as_latex(text: str) -> str:
+    """For an expression, not for prose."""
+    text = plain_numbers(text)
+    for symbol, latex in _SYMBOLS.items():
+        text = text.replace(symbol, latex)
+    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{{{found[0].translate(_RAISED)}}}", text)
+    text = re.sub(
+        r"(?<![\\a-zA-Z])(?:infinity|infty|inf|oo)(?![a-zA-Z])", r"\\infty ", text, flags=re.IGNORECASE
+    )
+    text = re.sub(r"(?<=[)\]])\s*U\s*(?=[(\[])", r" \\cup ", text)
+    text = re.sub(r"(?<![\\a-zA-Z])sqrt\s*(\d+(?:\.\d+)?)", r"sqrt(\1)", text)
+    text = _with_braces(re.sub(r"(?<![\\a-zA-Z])sqrt", r"\\sqrt", text))
+    text = re.sub(r"\^(-?\d+(?:\.\d+)?)", r"^{\1}", text)
+    return _NAMES.sub(r"\\\1 ", text).strip()
+
+
+def as_words(text: str) -> str | None:
+    """An answer such as `Yes` or `\\text{New York}` in one case. As LaTeX, `no` would equal `on`."""
+    bare = re.sub(rf"{_TEXT}([^{{}}]*)\}}", r"\1", text).replace("\\ ", " ").strip("$*.!\"' ")
+    is_words = re.fullmatch(r"[^\W\d_]{2,}(?:[ ',-]+[^\W\d_]+)*", bare) and not re.fullmatch(
+        _MATHS_NAMES, bare
+    )
+    return " ".join(bare.casefold().split()) if is_words else None
+
+
+def number_in_words(words: str) -> int | None:
+    """As in `twenty-one` and `two hundred and five`."""
+    total = current = 0
+    for word in re.split(r"(?:[ ,-]|\band\b)+", words):
+        if word in _NUMBER_WORDS:
+            value = _NUMBER_WORDS[word]
+            if current % (10 if value < 10 and current % 100 >= 20 else 100):  # as in "two three"
+                return None
+            current += value
+        elif word == "hundred" and current:
+            current *= 100
+        elif word in _SCALES and current:
+            total, current = total + current * 10 ** _SCALES[word], 0
+        else:
+            return None
+    return total + current
+
+
+def in_base(text: str) -> tuple[str, str] | None:
+    """The digits and the base of `101_2`, `101₂` or `0b101`. Math-Verify would ignore the base."""
+    text = re.sub("[₀-₉]+", lambda found: f"_{found[0].translate(_LOWERED)}", text.strip("$ "))
+    if re.fullmatch(r"0x[\dA-Fa-f]+|0b[01]+|0o[0-7]+", text):
+        return text[2:].upper(), _PREFIXED[text[:2]]
+    found = _BASE.fullmatch(text)
+    is_numeral = found and all(int(digit, 36) < int(found[2] or found[3]) for digit in found[1])
+    return (found[1].upper(), found[2] or found[3]) if found and is_numeral else None
+
+
+def _multiplied(found: re.Match[str]) -> str:
+    value = Decimal(found[1].replace(",", "")).scaleb(_SCALES[(found[2] or found[3]).lower()])
+    return format(value.normalize(), "f")
+
+
+def _with_braces(text: str) -> str:
+    """`\\sqrt(...)` and `^(...)` with braces in place of the parentheses."""
+    characters, opened = list(text), []
+    for place, character in enumerate(text):
+        if character == "(":
+            opened.append(place)
+        elif character == ")" and opened:
+            start = opened.pop()
+            if text[max(0, start - 8) : start].rstrip().endswith((r"\sqrt", "^")):
+                characters[start], characters[place] = "{", "}"
+    return "".join(characters)

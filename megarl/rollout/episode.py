@@ -1,0 +1,74 @@
+"""One attempt at a prompt: what was said, how it ended, and what it scored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from megarl.data.rows import Example
+from megarl.envs.task import Feedback
+from megarl.rewards.attempt import Attempt, Verdict
+from megarl.rollout.record import EpisodeRecord, Turn
+from megarl.samples import Dropped, Ending, Message, Sample, Scoring
+
+
+@dataclass
+class Episode:
+    group_id: int
+    episode_id: int
+    example: Example
+    record: EpisodeRecord | None = None  # once the task is reset
+    opening: list[Message] = field(default_factory=list)
+    continuation: list[Message] = field(default_factory=list)  # replies and observations
+    logged: list[Message] = field(default_factory=list)  # those, numbered, and any replaced history
+    ending: Ending = Ending.FAILED
+    dropped: Dropped | None = None
+    env_metrics: dict[str, float] = field(default_factory=dict)
+    attempt: Attempt | None = None  # if the reward functions are to grade it
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # by the function's name
+    grading_failed: Dropped | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # from the verdicts
+    passed: bool = False
+
+    @property
+    def turns(self) -> list[Turn]:
+        return self.record.turns if self.record else []
+
+    @property
+    def score(self) -> float | None:
+        return None if self.dropped else sum(turn.reward for turn in self.turns)
+
+    @property
+    def function_rewards(self) -> dict[str, float]:
+        """Before their weights."""
+        return {name: verdict.score for name, verdict in self.verdicts.items() if verdict.score is not None}
+
+    @property
+    def response_tokens(self) -> int:
+        return sum(len(turn.completion.token_ids) for turn in self.turns)
+
+    @property
+    def cut_short(self) -> bool:
+        return self.ending in (Ending.TURN_LIMIT, Ending.CONTEXT_LIMIT)
+
+    @property
+    def truncated(self) -> bool:
+        return self.cut_short or not all(turn.completion.finished for turn in self.turns)
+
+    def samples(self) -> Iterator[Sample]:
+        assert self.record
+        scoring = Scoring(self.example.source, self.function_rewards)
+        return self.record.samples(self.group_id, self.episode_id, scoring)
+
+    def note_reply(self, text: str) -> None:
+        self.continuation.append({"role": "assistant", "content": text})
+        self.logged.append(
+            {"role": "assistant", "content": self.turns[-1].reply.text, "turn": len(self.turns)}
+        )
+
+    def note(self, feedback: Feedback) -> None:
+        self.turns[-1].reward = feedback.reward
+        if feedback.context is not None:
+            self.logged += [{"role": "history replaced by", "content": ""}, *feedback.context]
+        self.logged += feedback.observation
+        self.continuation += feedback.observation
+        for name, value in feedback.metrics.items():
+            self.env_metrics[name] = self.env_metrics.get(name, 0) + value

@@ -1,0 +1,75 @@
+"""Evaluation as part of whole runs."""
+
+import json
+
+import pytest
+import torch
+
+import megarl
+from tests.support import oracle
+from tests.support.running import small_job, train_here, write_jsonl
+
+
+@pytest.fixture
+def settings(models, tmp_path):
+    rows = [{"prompt": f"q{n}", "answer": n % 3, "id": f"row-{n}"} for n in range(12)]
+    return small_job(models["llama"], tmp_path, data__eval=write_jsonl(tmp_path / "held_out.jsonl", rows))
+
+
+def test_evaluating_alone_builds_no_optimizer_and_episodes_that_time_out_have_not_passed(
+    settings, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("megarl.workers.learner.Optimizer", None)
+    monkeypatch.setattr("megarl.workers.learner.wrap_in_ddp", None)
+    (tmp_path / "slow.py").write_text(
+        "import asyncio\nasync def f(response, row):\n"
+        "    await asyncio.sleep(60 * bool(row['answer']))\n    return 1\n"
+    )
+    del settings["data.train"], settings["reward.fn"]
+    settings |= {"train.steps": 0, "eval.reward_fn": f"{tmp_path}/slow.py:f", "reward.timeout": 1}
+    (metrics,) = train_here(settings | {"reward.on_failure": 1, "algorithm.estimator": "gae"}, "ppo")
+    assert [metrics[f"eval/{name}"] for name in ("mean", "scored", "pass@1")] == [1, 1 / 3, 1 / 3]
+    output = capsys.readouterr().out
+    assert "eval 1.000 ± 0.000 (33% scored)  pass@1 0.333" in output and "passes when f scores 1" in output
+    assert (tmp_path / "run/status").read_text() == "finished\n" and not (tmp_path / "run/hf").exists()
+
+
+def test_evaluation_has_its_own_length_limit_and_warns_of_greedy_repeats(settings, tmp_path, capsys):
+    settings |= {
+        "train.steps": 0,
+        "reward.fn": "[overlong,math]",
+        "eval.max_new_tokens": 2,
+        "eval.group_size": 2,
+    }
+    (metrics,) = train_here(settings | {"eval.pass_at": "[1,2]", "log.trajectories": "jsonl"})
+    assert metrics["eval/overlong"] == -1 and metrics["eval/pass@1"] == metrics["eval/pass@2"]
+    assert "evaluation is greedy" in capsys.readouterr().out
+    first = json.loads((tmp_path / "run/trajectories/eval_000000.jsonl").read_text().splitlines()[2])
+    expected = dict(row_id="row-1", answer=1, prompt_tokens=7, response_tokens=2, ending="token_limit")
+    assert {name: first[name] for name in expected} == expected
+    assert list(first["scores"]) == ["overlong", "math"] and first["extracted"] is not None
+    assert first["messages"] == [
+        {"role": "user", "content": "q1"},
+        {"role": "assistant", "content": first["response"], "turn": 1},
+    ]
+
+
+@pytest.mark.parametrize(("mode", "step"), [("max", 2), ("min", 0)])
+def test_the_best_model_is_that_of_its_step_also_across_a_resume(settings, models, tmp_path, mode, step):
+    (tmp_path / "peak.py").write_text(
+        "def f(completions, trainer_state, **_):\n"
+        "    return [-abs(trainer_state.global_step - 2)] * len(completions)\n"
+    )
+    settings |= {"eval.reward_fn": f"{tmp_path}/peak.py:f", "eval.every": 1, "eval.max_prompts": 1}
+    settings |= {"checkpoint.best": "eval/mean", "checkpoint.best_mode": mode, "rollout.offload": True}
+    train_here(settings)
+    expected = oracle.read_tensors(tmp_path / "run/hf" if step else models["llama"])
+    expected = {name: tensor.clone() for name, tensor in expected.items()}
+    train_here(settings | {"train.steps": 3})
+    assert json.loads((tmp_path / "run/best/best.json").read_text())["step"] == step
+    torch.testing.assert_close(oracle.read_tensors(tmp_path / "run/best"), expected, rtol=0, atol=0)
+
+
+def test_a_best_metric_that_does_not_exist_is_refused_before_training(settings, tmp_path):
+    with pytest.raises(megarl.UserError, match=r"eval/maen is not among step 0's metrics.*eval/mean"):
+        train_here(settings | {"checkpoint.best": "eval/maen"})
