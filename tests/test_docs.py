@@ -29,6 +29,7 @@ def test_the_docs_name_only_keys_and_pages_that_exist():
         assert {
             name for name in named - keys if not name.endswith((".py", ".json", ".jsonl", ".safetensors"))
         } == set(), page
+        assert not re.search(r"^[A-Z]+$", re.sub(r"(?s)```.*?```", "", page.read_text()), re.MULTILINE), page
         for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), (page, link)
 

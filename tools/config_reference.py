@@ -14,9 +14,9 @@ torchrun --nproc-per-node 8 -m megarl.recipes.grpo base.yaml train.lr=2e-6 'data
 ```
 
 Arguments are YAML files and `key=value` pairs, and a later one wins. `null` unsets a key. Values may use
-OmegaConf's interpolation, such as `${oc.env:HOME}`. `--help` lists the keys. Text stays as it was typed,
-so `run.dir: 1.10` is not 1.1. In YAML, put text with a backslash or a `#` in single quotes; a warning names
-any that was likely misread.
+OmegaConf's interpolation, such as `${oc.env:HOME}`. `--help` lists the keys. A key that takes text keeps it
+as typed, so `run.dir: 1.10` is not 1.1. In YAML, put text with a backslash or a `#` in single quotes; a
+warning names any that was likely misread.
 
 A mistake ends the process with status 2 and one message, before any weights load. torchrun adds its own
 summary and turns the status into 1.

@@ -105,14 +105,15 @@ class _Recital:
 
     leaders, lockstep = range(1), False
 
-    def __init__(self, text: str, chat: Chat, stop_id: int) -> None:
+    def __init__(self, text: str, example: Example, chat: Chat, stop_id: int) -> None:
         self._text, self._chat, self._stop_id = text, chat, stop_id
+        self._last_message = example.messages[-1] if example.messages else None
 
     def episode(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     async def generate(self, request: Request) -> Completion:
-        closing = "</think>" if self._chat.opens_thinking(request.prompt) else ""
+        closing = "</think>" if self._chat.opens_thinking(request.prompt, self._last_message) else ""
         ids = [*self._chat.encode(closing + self._text, opening=False), self._stop_id]
         return Completion(ids, [0.0] * len(ids), finished=True)
 
@@ -137,7 +138,7 @@ class _Trials:
         chat, episodes = self._inputs.chat, []
         for text in replies:
             runner = EpisodeRunner(
-                _Recital(text, chat, self._stop_id), chat, self._inputs.tasks, self._settings
+                _Recital(text, example, chat, self._stop_id), chat, self._inputs.tasks, self._settings
             )
             episodes.append(await runner.run(Prompt(number, example, number), 0))
         await asyncio.gather(*map(self._scorer.grade, episodes))

@@ -86,7 +86,7 @@ def _parse_value(name: str, text: str, kind: Any) -> Any:
         return text
     try:
         value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore
-        return _as_typed(value, plain_scalars(f"{name}: {text}", "the command line").get(name, []), kind)
+        return _as_typed(value, plain_scalars(text, "the command line", name).get(name, []), kind)
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"{name}: cannot read the value {text!r}") from error
 

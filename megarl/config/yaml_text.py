@@ -8,15 +8,16 @@ import yaml
 
 logger = logging.getLogger(__name__)
 
-# Escapes that are also how LaTeX commands begin.
-_LATEX = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[abfv][a-zA-Z]*|t(?:ext|imes|heta|frac|an\b)\w*|right\w*|neq\b))")
+# Escapes that nobody means, and those LaTeX commands that begin like a tab, a return or a new line.
+_COMMANDS = r"t(?:ext|imes|heta|frac|riangle|ilde)\w*|(?:tan|tau|to|rho|neq|nabla|notin)\b|right\w*"
+_LATEX = re.compile(rf"(?<!\\)(?:\\\\)*(\\(?:[abefvLNP][a-zA-Z]*|{_COMMANDS}))")
 _NUMBER = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")  # text to PyYAML, though not to OmegaConf
 
 
-def plain_scalars(text: str, origin: str) -> dict[str, list[str]]:
+def plain_scalars(text: str, origin: str, key: str = "") -> dict[str, list[str]]:
     """Each key's unquoted values as typed, since YAML reads `1.10` as 1.1. It warns of lost text."""
     typed: dict[str, list[str]] = {}
-    for name, node in _scalars(yaml.compose(text, yaml.SafeLoader), ""):
+    for name, node in _scalars(yaml.compose(text, yaml.SafeLoader), key):
         if node.style is None and not node.tag.endswith(":null"):
             typed.setdefault(name, []).append(node.value)
         source, rest = text[node.start_mark.index : node.end_mark.index], text[node.end_mark.index :]
@@ -29,12 +30,9 @@ def plain_scalars(text: str, origin: str) -> dict[str, list[str]]:
             node.style is None and node.tag.endswith((":str", ":null")) and not _NUMBER.fullmatch(node.value)
         )
         comment = re.match(r"[ \t]+(#[^\n]*)", rest)
-        # `key: text  # remark` is the usual way to write a comment.
-        if (
-            is_text
-            and comment
-            and (comment[1].startswith("###") or (" " in node.value and comment[1][1:2].strip()))
-        ):
+        # `key: some text  # remark`, with two spaces, is the usual way to write a comment.
+        is_cut = " " in node.value and not re.match(r"[ \t]{2,}# ", rest)
+        if is_text and comment and (is_cut or comment[1].startswith("###")):
             logger.warning(
                 f"{origin}: in {name}, YAML takes {comment[1]!r} for a comment. To keep it, add quotes"
             )
@@ -48,5 +46,5 @@ def _scalars(node: yaml.Node | None, name: str) -> Iterator[tuple[str, yaml.Scal
         for item in node.value:
             yield from _scalars(item, name)
     elif isinstance(node, yaml.MappingNode):
-        for key, value in node.value:
+        for key, value in sorted(node.value, key=lambda pair: pair[0].value != "<<"):  # merged ones give way
             yield from _scalars(value, name if key.value == "<<" else f"{name}.{key.value}".lstrip("."))

@@ -10,8 +10,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from megarl.data.conversation import (
     PREFIX,
     CallForm,
@@ -61,7 +59,18 @@ class Chat:
         if self._raw:
             return "\n\n".join(message["content"] for message in messages)
         messages = with_roles_as_the_user(messages, self._as_the_user)
-        continues = bool(messages and messages[-1].get(PREFIX))
+        prefix = messages[-1]["content"] if messages and messages[-1].get(PREFIX) else None
+        if prefix is None:
+            return self._apply_leniently(messages, tools, continues=False)
+        if "think>" not in prefix:
+            text = self._apply_leniently(messages, tools, continues=True)
+            return text.rstrip() + prefix[len(prefix.rstrip()) :]  # many templates trim a message
+        # Templates rewrite the reasoning in a message, so this one goes after the generation prompt.
+        text = self._apply_leniently(messages[:-1], tools, continues=False)
+        is_opened = text.rstrip().endswith("<think>") and prefix.lstrip().startswith("<think>")
+        return str(text + (prefix.lstrip().removeprefix("<think>").lstrip("\n") if is_opened else prefix))
+
+    def _apply_leniently(self, messages: Sequence[Message], tools: Sequence[Any], continues: bool) -> str:
         try:
             return self._apply(messages, tools, continues)
         except UserError as refusal:
@@ -86,8 +95,10 @@ class Chat:
 
     def is_rendered(self, text: str) -> bool:
         """Whether `text` has been through this template already."""
-        ending = "" if self._raw else self._probe([_ASK]).rpartition(_ASK["content"])[2].strip()
-        return len(ending) > 4 and text.rstrip().endswith(ending)
+        before, _, after = self._probe([_ASK]).partition(_ASK["content"])
+        opening, closing = before.strip()[-6:], after.strip()[:10]  # what stands around a user's message
+        head, found, tail = text.rpartition(closing or "\0")
+        return bool(opening and found) and opening in head and len(tail) < 80
 
     def _find_markers(self) -> tuple[list[str], tuple[str, ...]]:
         """What the template puts around messages, and the tokens that may end a reply."""
@@ -141,7 +152,7 @@ class Chat:
             return str(
                 self._tokenizer.apply_chat_template(list(messages), tokenize=False, **ending, **options)
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             roles = [message["role"] for message in messages]
             raise UserError(f"the chat template fails on messages with the roles {roles}: {error}") from error
 

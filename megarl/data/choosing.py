@@ -1,8 +1,8 @@
 """Which of a file's columns hold the prompt and the reference answer. The choice holds for all its rows."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -13,17 +13,26 @@ _PROMPTS = ("prompt", "messages", "question", "problem", "instruction", "input")
 _SURE_ANSWERS = ("answer", "reward_model.ground_truth")
 _LIKELY_ANSWERS = ("label", "ground_truth", "final_answer", "expected_answer")
 _WORKED_ANSWER = "solution"
-_ANSWERS = (*_SURE_ANSWERS, *_LIKELY_ANSWERS, _WORKED_ANSWER)
+ANSWERS = (*_SURE_ANSWERS, *_LIKELY_ANSWERS, _WORKED_ANSWER)
 _LIKE_AN_ANSWER = re.compile(r"(?i)(?:.*[ _-])?(?:answers?|target|gold)|finalanswer|ground[ -]?truth")
 NESTED = ("reward_model", "extra_info")  # verl's; a CSV holds them as text
-_OTHERS = (*NESTED, "data_source", "tools", "chat_template_kwargs")
+# Rewards and environments find these under the file's own spelling too.
+KEPT_AS_SPELLED = ("tools", "chat_template_kwargs", "final_answer", "expected_answer")
+_OTHERS = (*NESTED, "data_source", *KEPT_AS_SPELLED)
 
 
 @dataclass(frozen=True)
 class Choice:
     prompt: str | None  # None only for an environment
     answer: str | None
-    rivals: tuple[str, ...] = ()  # beside a column named `answer`, others that may be meant
+    rivals: tuple[str, ...] = ()  # other columns that may hold the answer
+
+
+@dataclass
+class _Survey:
+    present: dict[str, int] = field(default_factory=dict)  # the row in which each column first stands
+    filled: dict[str, int] = field(default_factory=dict)  # in which it first has a value
+    answers_differ: bool = False  # in some row, among `_LIKELY_ANSWERS`
 
 
 class KnownNames:
@@ -31,7 +40,7 @@ class KnownNames:
         """An environment makes its own prompts, so its rows may hold anything."""
         self._answer_key, self.needs_prompt = config.answer_key, needs_prompt
         self._prompts = (config.prompt_key,) if config.prompt_key else _PROMPTS
-        known = (*_ANSWERS, *_OTHERS, *self._prompts, *filter(None, [config.answer_key]))
+        known = (*ANSWERS, *_OTHERS, *self._prompts, *filter(None, [config.answer_key]))
         self._spellings = {name.lower(): name for name in known}
         self.renamed = lru_cache(64)(self._renamed)
 
@@ -43,63 +52,66 @@ class KnownNames:
 
     def choose(self, rows: Iterable[tuple[int, Any]]) -> Choice:
         """From all of a file's rows, each after its number."""
-        present: dict[str, int] = {}  # where each column first stands
-        filled: dict[str, int] = {}  # where each prompt column first holds a prompt
+        survey = _Survey()
         for number, raw in rows:
             try:
                 if not isinstance(raw, dict):
                     raise BadRow(f"expected an object with named fields, not {str(raw)[:40]!r}")
-                row = dict(zip(self.renamed(tuple(raw)), raw.values(), strict=True))
+                self._note(dict(zip(self.renamed(tuple(raw)), raw.values(), strict=True)), number, survey)
             except BadRow as bad:
                 raise BadRow(str(bad), number) from bad
-            for name, value in row.items():
-                present.setdefault(name, number)
-                is_usable = self.needs_prompt or isinstance(value, str | list)
-                if name in self._prompts and is_usable and not is_empty(value):
-                    filled.setdefault(name, number)
-            if isinstance(nested := row.get("reward_model"), dict | str) and "ground_truth" in nested:
-                present.setdefault("reward_model.ground_truth", number)
-        if not present:
+        if not survey.present:
             return Choice(None, None)
-        prompt, answer = self._choose_prompt(present, filled), self._choose_answer(present)
-        rivals = [name for name in _LIKELY_ANSWERS[1:] if name in present]
-        return Choice(prompt, answer, tuple(rivals) if answer == "answer" and not self._answer_key else ())
+        prompt, (answer, *rivals) = self._choose_prompt(survey), self._candidate_answers(survey)
+        return Choice(prompt, answer, tuple(map(str, rivals)))
 
-    def _choose_prompt(self, present: dict[str, int], filled: dict[str, int]) -> str | None:
-        if "prompt" in filled or len(filled) == 1:
-            return "prompt" if "prompt" in filled else next(iter(filled))
+    def _note(self, row: dict[str, Any], number: int, survey: _Survey) -> None:
+        for name, value in row.items():
+            survey.present.setdefault(name, number)
+            is_usable = self.needs_prompt or name not in self._prompts or isinstance(value, str | list)
+            if name not in survey.filled and is_usable and not is_empty(value):
+                survey.filled[name] = number
+        if isinstance(nested := row.get("reward_model"), dict | str) and "ground_truth" in nested:
+            survey.present.setdefault("reward_model.ground_truth", number)
+        if not survey.answers_differ:
+            survey.answers_differ = len({str(row[name]) for name in _LIKELY_ANSWERS if name in row}) > 1
+
+    def _choose_prompt(self, survey: _Survey) -> str | None:
+        filled = [name for name in self._prompts if name in survey.filled]
+        if len(filled) == 1 or filled[:1] == ["prompt"]:
+            return filled[0]
         if filled:
-            raise BadRow(
-                f"the prompt could be any of {list(filled)}; choose with data.prompt_key",
-                max(filled.values()),
-            )
+            problem = f"the prompt could be any of {filled}; choose with data.prompt_key"
+            raise BadRow(problem, max(survey.filled[name] for name in filled))
         if not self.needs_prompt:
             return None
-        if empty := [name for name in self._prompts if name in present]:
+        if empty := [name for name in self._prompts if name in survey.present]:
             return empty[0]
-        problem = (
-            f"no column {self._prompts[0]!r} among {list(present)}; name the prompt's in data.prompt_key"
-        )
-        raise BadRow(problem, min(present.values()))
+        problem = f"no column {self._prompts[0]!r} among {list(survey.present)}"
+        raise BadRow(f"{problem}; name the prompt's in data.prompt_key", min(survey.present.values()))
 
-    def _choose_answer(self, present: dict[str, int]) -> str | None:
+    def _candidate_answers(self, survey: _Survey) -> Sequence[str | None]:
+        """The column to use, and then others that the user should hear of."""
+        present = survey.present
         if key := self._answer_key:
             if key not in present and key.partition(".")[0] not in present:
-                raise BadRow(
-                    f"no column {key!r} (data.answer_key) among {list(present)}", min(present.values())
-                )
-            return key
-        if sure := [name for name in _SURE_ANSWERS if name in present]:
-            return sure[0]
-        candidates = [name for name in _LIKELY_ANSWERS if name in present]
-        if not candidates and _WORKED_ANSWER in present:
-            candidates = [_WORKED_ANSWER]
-        if candidates in ([_WORKED_ANSWER], ["label"]):  # these names have other meanings too
+                problem = f"no column {key!r} (data.answer_key) among {list(present)}"
+                raise BadRow(problem, min(present.values()))
+            return [key]
+        if "reward_model.ground_truth" in present and "answer" not in survey.filled:
+            return ["reward_model.ground_truth"]
+        if "answer" in present:
+            return ["answer", *(name for name in _LIKELY_ANSWERS if name in present and name != "label")]
+        worked = [_WORKED_ANSWER] if _WORKED_ANSWER in present else []
+        candidates = [name for name in _LIKELY_ANSWERS if name in present] or list(worked)
+        if candidates in (worked, ["label"]) and candidates:  # these names have other meanings too
             candidates += [name for name in present if _LIKE_AN_ANSWER.fullmatch(name)]
-        if len(candidates) > 1:
+        elif not survey.answers_differ and len({present[name] for name in candidates}) == 1:
+            return candidates[:1]
+        if len(candidates) > 1 and self.needs_prompt:  # an environment may not read it at all
             problem = f"the reference answer could be any of {candidates}; choose with data.answer_key"
             raise BadRow(problem, max(present[name] for name in candidates))
-        return candidates[0] if candidates else None
+        return [*candidates, *worked] if candidates == ["label"] else candidates or [None]
 
     def _renamed(self, names: tuple[str, ...]) -> list[str]:
         """The columns that we read may be in any case. Others stay as the file has them."""
@@ -110,4 +122,5 @@ class KnownNames:
 
 
 def is_empty(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value is None or value == []
+    """NaN is, too: pandas writes it for a missing value."""
+    return not value.strip() if isinstance(value, str) else value is None or value == [] or value != value

@@ -2,40 +2,41 @@
 
 import contextlib
 import csv
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, islice
 
 from megarl.data.choosing import KnownNames
 from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
 
+logger = logging.getLogger(__name__)
+
 _HEADER_WITHIN = 20  # lines
-_STRAY_QUOTE = (
-    "a quote opens a cell that runs over several lines, each of which could be a row of its own; "
-    "remove the quote, or save the table as CSV"
-)
+_STRAY_QUOTE = "a quote opens a cell that runs over several lines, each of which could be a row of its own"
 
 
 def read_delimited(
-    lines: Iterator[str], usual: str, known: KnownNames
+    lines: Iterator[str], usual: str, known: KnownNames, name: str
 ) -> Iterator[tuple[int, dict[str, str]]]:
     opening = list(islice(lines, _HEADER_WITHIN))
     if not any(line.strip() for line in opening):
         return
-    skipped, delimiter = _find_header(opening, usual, known)
+    skipped, delimiter = _find_header(opening, usual, known, name)
     csv.field_size_limit(MAX_ROW_BYTES)
     spaced = f"{delimiter} " in opening[skipped]  # typed by hand, with a space after each delimiter
     reader = csv.reader(
         chain(opening[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
-    number = skipped + 1
+    number, has_warned = skipped + 1, False
     try:
         header = _names(next(reader))
-        named = [name for name in header if name]
+        named = list(filter(None, header))
         if len(set(named)) < len(named):
             raise BadRow(f"the header names a column twice: {named}", number)
-        width = max(column for column, name in enumerate(header, 1) if name)
+        width = max(column for column, title in enumerate(header, 1) if title)
         number = skipped + reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells) and _names(cells) != header:  # joined files repeat it
@@ -43,8 +44,12 @@ def read_delimited(
                     hint = f"; put quotes around cells that contain {delimiter!r}" * (len(cells) > width)
                     hint += ", or a blank line below a title" * (width == 1)
                     raise BadRow(f"{len(cells)} cells under a header of {width}{hint}", number)
-                if delimiter == "\t" and _are_whole_rows(cells, width):
-                    raise BadRow(_STRAY_QUOTE, number)
+                if _are_whole_rows(cells, width, delimiter):
+                    if delimiter == "\t" and width > 1:  # tabs are rare within text
+                        raise BadRow(f"{_STRAY_QUOTE}; remove the quote, or save the table as CSV", number)
+                    if not has_warned:
+                        _warn_once(f"{name}, line {number}: {_STRAY_QUOTE}; they are read as one row")
+                    has_warned = True
                 # A line break inside a cell is the same text whichever system saved the file.
                 yield number, {n: c.replace("\r\n", "\n") for n, c in zip(header, cells, strict=False) if n}
             number = skipped + reader.line_num + 1
@@ -59,10 +64,9 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lstrip("\ufeff").strip('"') for cell in cells]
 
 
-def _are_whole_rows(cells: list[str], width: int) -> bool:
-    """Tabs are rare within text, so lines that each have a row's worth of them were most likely rows."""
-    lines = "\t".join(cells).split("\n")
-    return len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines if line.strip())
+def _are_whole_rows(cells: list[str], width: int, delimiter: str) -> bool:
+    lines = delimiter.join(cells).split("\n")
+    return len(lines) > 1 and all(line.count(delimiter) == width - 1 for line in lines if line.strip())
 
 
 @dataclass(frozen=True)
@@ -73,34 +77,49 @@ class _Line:
     stands_apart: bool  # as a title does: a blank line follows, or empty cells
 
 
-def _find_header(opening: list[str], usual: str, known: KnownNames) -> tuple[int, str]:
+def _find_header(opening: list[str], usual: str, known: KnownNames, name: str) -> tuple[int, str]:
     """The lines above the header, and the delimiter.
 
-    The header is the first line that names a column that we know, with only narrower lines above it. If
-    there is none, as may be for an environment, it is the first line that is not set apart as a title.
+    The header is the first line that names the prompt column, with only narrower lines above it. An
+    environment's columns may have any names, so there it is the first line that is not plainly a title.
     """
     lines = [line for number in range(len(opening)) if (line := _split(opening, number, usual, known))]
-    is_name = known.is_prompt if known.needs_prompt else known.is_known
     if not lines:
         raise BadRow(f"its first {_HEADER_WITHIN} lines hold no header", 1)
-    first, second = lines[0], lines[min(1, len(lines) - 1)]
-    if len(first.names) == 1 and sum(map(known.is_known, second.names)) > 1:
-        return second.number, second.delimiter  # the title may well be "Prompt"
+    header = _header_for_prompts(lines, known) if known.needs_prompt else _header_for_anything(lines, known)
+    if header is None:
+        first = opening[lines[0].number].strip()[:80]
+        problem = f"expected a header that names the prompt column, not {first!r}; see data.prompt_key"
+        raise BadRow(problem, lines[0].number + 1)
+    if header is not lines[0]:
+        _warn_once(f"{name}: line {header.number + 1} is read as the header, and what is above it as a title")
+    return header.number, header.delimiter
+
+
+def _header_for_prompts(lines: list[_Line], known: KnownNames) -> _Line | None:
+    if len(lines[0].names) == 1 and len(lines) > 1 and sum(map(known.is_known, lines[1].names)) > 1:
+        return lines[1]  # the title may well be "Prompt"
     for place, line in enumerate(lines):
         above = lines[:place]
         is_widest = all(len(other.names) < len(line.names) for other in above)
-        if any(map(is_name, line.names)) and (
-            is_widest or (len(above[-1].names) == 1 and above[-1].stands_apart)
-        ):
-            return line.number, line.delimiter
-    if known.needs_prompt:
-        problem = (
-            f"expected a header that names the prompt column, not {opening[first.number].strip()[:80]!r}"
-        )
-        raise BadRow(f"{problem}; see data.prompt_key", first.number + 1)
-    is_title = len(first.names) == 1 < len(second.names) and first.stands_apart
-    header = second if is_title else first
-    return header.number, header.delimiter
+        is_below_title = place == 1 and len(above[0].names) == 1 and above[0].stands_apart
+        if any(map(known.is_prompt, line.names)) and (is_widest or is_below_title):
+            return line
+    return None
+
+
+def _header_for_anything(lines: list[_Line], known: KnownNames) -> _Line:
+    """Below a line of one cell, a bar is more likely text than a delimiter."""
+    place, wide = next(((n, line) for n, line in enumerate(lines) if len(line.names) > 1), (0, lines[0]))
+    if place == 0 or wide.delimiter == "|":
+        return lines[0]
+    is_title = lines[place - 1].stands_apart or (place == 1 and any(map(known.is_known, wide.names)))
+    return wide if is_title else lines[0]
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def _split(opening: list[str], number: int, usual: str, known: KnownNames) -> _Line | None:

@@ -44,7 +44,7 @@ def read_rows(path: Path, names: KnownNames) -> Rows:
             encoding = json.detect_encoding(file.peek(4)[:4])
             text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
             if kind in (".csv", ".tsv"):
-                yield from read_delimited(_lines(text), "\t" if kind == ".tsv" else ",", names)
+                yield from read_delimited(_lines(text), "\t" if kind == ".tsv" else ",", names, str(path))
             elif kind == ".json" or file.peek(1).startswith(b"["):
                 yield from _read_json(text)
             else:

@@ -3,18 +3,20 @@
 import ast
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from megarl.data.choosing import NESTED, Choice, KnownNames, is_empty
+from megarl.data.choosing import ANSWERS, KEPT_AS_SPELLED, NESTED, Choice, KnownNames, is_empty
 from megarl.data.config import DataConfig
 from megarl.data.limits import BadRow
 from megarl.samples import Message, Row
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_SET_BY_US = ("messages", "conversation", "tokenize", "add_generation_prompt", "continue_final_message")
 _IDS = ("id", "ID", "uid", "unique_id", "task_id", "extra_info.index")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
-_GSM8K_ENDING = re.compile(r"####[ \t]*([^#\s][^\n]*?)\s*\Z")
+_GSM8K_ENDING = re.compile(r"####\s*(\S+|[^\na-zA-Z]+?)\s*\Z")  # words would be a Markdown heading
 _THOUSANDS = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -45,6 +47,7 @@ class RowReader:
     def read(self, raw: Row, place: str) -> Example:
         """`place` says where the row stands, and is its id unless it has one."""
         row = dict(zip(self._names.renamed(tuple(raw)), raw.values(), strict=True))
+        row |= {name: value for name, value in raw.items() if name.strip().lower() in KEPT_AS_SPELLED}
         for name in NESTED:
             if isinstance(row.get(name), str) and row[name].lstrip().startswith("{"):
                 row[name] = _parse_text(row[name], name)
@@ -107,7 +110,8 @@ class RowReader:
         names = [name for name in _PLACEHOLDER.findall(template) if name in row]
         if not names:
             raise BadRow("data.prompt_template has neither {prompt} nor any other column of this row")
-        if leaks := [name for name in names if name in ("answer", "solution", self._choice.answer)]:
+        answers = ("answer", self._config.answer_key) if self._config.answer_key else ANSWERS
+        if leaks := [name for name in names if name in answers]:
             raise BadRow(f"{{{leaks[0]}}} in data.prompt_template would show the model the reference answer")
         return _PLACEHOLDER.sub(lambda found: str(row.get(found[1], found[0])), template)
 
@@ -124,10 +128,23 @@ def _look_up(row: Row, name: str) -> Any:
 
 def _tools(row: Row) -> list[Any]:
     """A column of that name which holds no schemas, such as a list of names, is just data."""
-    tools = row.get("tools")
-    if isinstance(tools, str) and re.match(r"\s*\[\s*\{", tools):
-        tools = _parse_text(tools, "tools")
-    return tools if isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools) else []
+    tools = _parsed_or_kept(row.get("tools"))
+    schemas = list(map(_parsed_or_kept, tools if isinstance(tools, list) else [tools]))
+    return schemas if all(map(_is_schema, schemas)) else []
+
+
+def _is_schema(tool: Any) -> bool:
+    if not isinstance(tool, dict):
+        return False
+    described = "name" in tool and not tool.keys().isdisjoint(["description", "parameters", "input_schema"])
+    return described or isinstance(tool.get("function"), dict)
+
+
+def _parsed_or_kept(value: Any) -> Any:
+    with suppress(BadRow):
+        if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+            return _parse_text(value, "")
+    return value
 
 
 def _template_variables(row: Row) -> dict[str, Any]:
@@ -138,6 +155,8 @@ def _template_variables(row: Row) -> dict[str, Any]:
         variables = _parse_text(variables, "chat_template_kwargs")
     if not isinstance(variables, dict):
         raise BadRow(f"'chat_template_kwargs' must be a mapping, not {str(variables)[:60]}")
+    if reserved := [name for name in variables if name in _SET_BY_US]:
+        raise BadRow(f"'chat_template_kwargs' cannot set {reserved[0]}, which megarl sets itself")
     return variables
 
 
@@ -174,8 +193,8 @@ def _messages(prompt: Any, column: str) -> list[Message]:
         if not isinstance(content, str):
             raise BadRow(f"a message's content in {column!r} must be text, not {str(content)[:60]}")
         message["content"] = content
-        if "tool_calls" in message:
-            message["tool_calls"] = _tool_calls(message["tool_calls"])
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = _tool_calls(calls)
     if all(message["role"] == "assistant" for message in messages):
         raise BadRow(f"{column!r} holds only the assistant's reply, which the model is meant to write")
     if messages[-1].get("tool_calls"):
@@ -193,9 +212,7 @@ def _tool_calls(calls: Any) -> list[Any]:
         function = call.get("function", call)
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise BadRow(f"a tool call has no name: {str(call)[:60]}")
-        arguments = function.get("arguments") or {}
-        if isinstance(arguments, str):
-            arguments = _parse_text(arguments, "arguments")
+        arguments = _parsed_or_kept(function.get("arguments") or {})
         outer = call if "function" in call else {}
         parsed.append({"type": "function", **outer, "function": function | {"arguments": arguments}})
     return parsed

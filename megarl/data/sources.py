@@ -27,6 +27,7 @@ class DataFile:
 def is_hub_name(entry: str) -> bool:
     """`owner/name`, `owner/name:subset` or either with `@split`, unless it could be a path."""
     is_path = os.path.exists(entry.partition("/")[0]) or format_of(Path(entry)) in FORMATS
+    is_path &= ":" not in entry or os.path.exists(entry)
     return bool(_HUB_NAME.fullmatch(entry)) and not is_path
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from megarl.rewards.attempt import after_thinking
@@ -20,7 +21,7 @@ _NAMED = [
 ]
 _MARKED = re.compile(r"(?:<\|python_tag\|>|\[TOOL_CALLS\])\s*")  # Llama and older Mistral
 # Without a marker, JSON is a call only if it ends the reply and has a name and arguments.
-_BARE = re.compile(r'(?:\[\s*)?\{\s*"(?:name|type|arguments|parameters)"')
+_BARE = re.compile(r'(?:\[\s*)?\{\s*"')
 _ARGUMENTS = {"arguments", "parameters"}
 # The name and the arguments of Qwen3.5's and Qwen3-Coder's XML, and of GLM's.
 _XML = [
@@ -36,31 +37,35 @@ def find_calls(reply: str, tools: Sequence[Any] = ()) -> list[Any]:
     """The parsed calls; None for one that does not parse. `tools` give the types of XML's arguments."""
     spoken = after_thinking(reply).strip()
     if tagged := _TAGGED.findall(spoken):
-        return [call for text in tagged for call in _as_list(_from_xml(text, tools) or _json_in(text))]
+        parts = [part for text in tagged for part in re.split(r"(?<=</function>)\s*(?=<function=)", text)]
+        return [call for part in parts for call in _from_xml(part, tools) or _all_json(part) or [None]]
     for pattern in _NAMED:
         if openings := list(pattern.finditer(spoken)):
-            arguments = [_json_at(spoken, opening.end())[0] for opening in openings]
-            pairs = zip(openings, arguments, strict=True)
-            return [
-                None if given is None else {"name": opening[1], "arguments": given}
-                for opening, given in pairs
-            ]
-    if marker := _MARKED.search(spoken):
-        return _as_list(_json_at(spoken, marker.end())[0])
+            return [_named_call(opening[1], _json_at(spoken, opening.end())[0]) for opening in openings]
+    if _MARKED.search(spoken):
+        return [call for part in _MARKED.split(spoken)[1:] for call in _leading_json(part)[0] or [None]]
     for opening in list(_BARE.finditer(spoken))[:20]:
-        calls = _as_list(_json_in(spoken[opening.start() :]))
-        if all(isinstance(call, dict) and "name" in call and call.keys() & _ARGUMENTS for call in calls):
+        calls = _all_json(spoken[opening.start() :])
+        if calls and all(
+            isinstance(each, dict) and "name" in each and each.keys() & _ARGUMENTS for each in calls
+        ):
             return calls
-    is_broken = _BARE.match(spoken) and re.search('"(arguments|parameters)"', spoken) and not _json_in(spoken)
-    return [None] if is_broken else []
+    is_meant = _BARE.match(spoken) and '"name"' in spoken and re.search('"(arguments|parameters)"', spoken)
+    return [None] if is_meant and not _all_json(spoken) else []
 
 
-def _from_xml(text: str, tools: Sequence[Any]) -> Any:
+def _named_call(name: str, arguments: Any) -> Any:
+    return None if arguments is None else {"name": name, "arguments": arguments}
+
+
+def _from_xml(text: str, tools: Sequence[Any]) -> list[Any]:
+    """Nothing, unless all of the text is one well-formed call."""
     from transformers.utils.chat_parsing import parse_response
 
     closed = text + "</tool_call>"
     for name, argument in _XML:
-        if re.match(name, closed):
+        unread = re.sub(argument, "", re.sub(name, "", closed), flags=re.DOTALL)
+        if re.match(name, closed) and re.fullmatch(r"\s*(</function>\s*)?</tool_call>", unread):
             call = {
                 "open_pattern": name,
                 "close": "</tool_call>",
@@ -69,8 +74,10 @@ def _from_xml(text: str, tools: Sequence[Any]) -> Any:
                 "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
             }
             template = {"start_anchor": "<tool_call>", "fields": {"tool_calls": call | {"repeats": True}}}
-            return parse_response(closed, template, prefix="", tools=list(tools))["tool_calls"][0]["function"]
-    return None
+            with suppress(RecursionError):
+                parsed = parse_response(closed, template, prefix="", tools=list(tools))
+                return [parsed["tool_calls"][0]["function"]]
+    return []
 
 
 def _json_at(text: str, start: int) -> tuple[Any, int]:
@@ -80,11 +87,17 @@ def _json_at(text: str, start: int) -> tuple[Any, int]:
         return None, start
 
 
-def _json_in(text: str) -> Any:
-    """If it is all of the text."""
-    value, end = _json_at(text := text.strip(), 0)
-    return value if end == len(text) else None
+def _leading_json(text: str) -> tuple[list[Any], str]:
+    """The values with which the text begins, lists flattened, and the rest of it."""
+    values: list[Any] = []
+    while (text := text.lstrip(" ,;\t\r\n")).startswith(("{", "[")):
+        value, end = _json_at(text, 0)
+        if not end:
+            break
+        values, text = values + (value if isinstance(value, list) else [value]), text[end:]
+    return values, text
 
 
-def _as_list(parsed: Any) -> list[Any]:
-    return parsed if isinstance(parsed, list) and parsed else [parsed]
+def _all_json(text: str) -> list[Any]:
+    values, rest = _leading_json(text)
+    return [] if rest else values

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -130,4 +131,7 @@ class TensorReader:
 def _open(path: Path, stack: ExitStack) -> Any:
     if path.suffix == ".safetensors":
         return stack.enter_context(safe_open(path, "pt"))
-    return dict(torch.load(path, map_location="cpu", mmap=True, weights_only=True))
+    loaded = torch.load(path, map_location="cpu", mmap=zipfile.is_zipfile(path), weights_only=True)
+    if not (isinstance(loaded, dict) and all(isinstance(each, Tensor) for each in loaded.values())):
+        raise RuntimeError("it holds more than tensors by name")
+    return loaded

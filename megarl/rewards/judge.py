@@ -40,7 +40,7 @@ class _Client:
     ) -> None:
         for name, value in (("url", url), ("model", model), ("rubric", rubric)):
             if not (isinstance(value, str) and value.strip()):
-                raise UserError(f"the judge needs reward.args.{name}, as text")
+                raise UserError(f"the judge needs reward.args.{name}, as text; quote any that has a colon")
         if not url.startswith(("http://", "https://")):
             raise UserError("reward.args.url must start with http:// or https://")
         if not (isinstance(scale, int | float) and scale > 0):

@@ -1,5 +1,6 @@
 """What a run reads beside its model: prompts, the chat template, the environment and the rewards."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -40,6 +41,8 @@ class Inputs:
         for split, entries in self.entries.items():
             files = [find_files(entry, f"data.{split}") for entry in entries]
             dataset = Dataset(build_dataset(files, data, cache / split, needs_prompt, self.chat.markers))
+            if data.answer_key and all(file.without_answer == file.rows for file in dataset.files):
+                raise UserError(f"data.answer_key={data.answer_key} is empty in every row of data.{split}")
             _warn_of_doubts(dataset)
             prompts = [example for example in dataset.kinds() if example.messages]
             for example in prompts:
@@ -67,9 +70,18 @@ class Inputs:
     def _try_template(self, example: Example) -> None:
         chat, opening = shape_opening(self.chat, example, Opening(example.messages))
         try:
-            chat.render(opening.messages, opening.tools)
+            text = chat.render(opening.messages, opening.tools)
         except UserError as error:
             raise UserError(f"the row {example.id}: {error}") from error
+        calls = [call["function"]["name"] for each in opening.messages for call in each.get("tool_calls", [])]
+        said = [message["content"].rpartition("think>")[2].strip() for message in opening.messages]
+        lost = [
+            each for each in said if each not in text and json.dumps(each, ensure_ascii=False) not in text
+        ]
+        if lost := lost or [name for name in calls if text.count(name) < calls.count(name)]:
+            logger.warning(
+                f"the chat template leaves {lost[0][:60]!r} out of the prompt of the row {example.id}"
+            )
 
     def _check_markers(self, examples: list[Example]) -> None:
         texts = [(example.id, message["content"]) for example in examples for message in example.messages]
@@ -95,7 +107,8 @@ def _warn_of_doubts(dataset: Dataset) -> None:
             )
         if file.rivals:
             logger.warning(
-                f"{file.path}: the reference is in 'answer', not {file.rivals[0]!r}; see data.answer_key"
+                f"{file.path}: the reference is in {file.answer!r}, not {file.rivals[0]!r}; "
+                "data.answer_key settles it"
             )
         if file.continued:
             logger.warning(

@@ -223,6 +223,13 @@ def test_the_preparation_tool_takes_final_answers_from_gsm8k_and_math(load, tmp_
     [
         ("a.csv", "prompt,answer,label\na,,easy\nb,2,hard\n", ["", "2"]),
         ("a.jsonl", [{"prompt": "a", "label": "easy"}, {"prompt": "b", "answer": "2"}], [None, "2"]),
+        ("a.csv", "prompt,label,ground_truth\na,3,3\n", ["3"]),
+        ("a.jsonl", [{"prompt": "a", "answer": None, "reward_model": {"ground_truth": "4"}}], ["4"]),
+        (
+            "a.jsonl",
+            [{"question": "a", "answer": text} for text in ("####\n72", "#### Step 2")],
+            ["72", "#### Step 2"],
+        ),
         ("a.csv", "prompt,solution,final_answer\na,Add 1 and 2.,3\n", ["3"]),
         (
             "a.jsonl",
@@ -248,6 +255,27 @@ def test_a_single_column_stays_one_whatever_its_cells_hold(load, settings):
 @pytest.mark.parametrize("title", ["Levels\n\n", "Levels;\n", ""])
 def test_an_environments_table_may_have_a_title(load, title):
     assert load({"a.csv": title + "map;size\na;3\n"}, needs_prompt=False)[0].row == {"map": "a", "size": "3"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["word\ncat\n\nanswer\n", "word,kind,\ncat,noun,\nanswer,verb,x\n", "word\n\nls | wc\ninput | tools\n"],
+)
+def test_no_row_of_an_environments_table_is_taken_for_its_header(load, text):
+    assert ["word" in example.row for example in load({"a.csv": text}, needs_prompt=False)] == [True, True]
+
+
+def test_a_skipped_title_and_a_quote_that_may_have_merged_rows_are_named(load, caplog):
+    assert len(load({"a.csv": 'Sums\nprompt,answer\n"Hello,1\nb,2\nsize 5",3\n'})) == 1
+    assert "line 2 is read as the header" in caplog.text and "line 3: a quote opens a cell" in caplog.text
+
+
+def test_only_schemas_in_a_column_of_tools_reach_the_prompt(load):
+    schema = {"type": "function", "function": {"name": "f"}}
+    cells = [[{"name": "hammer", "price": 3}], "[{hammer}]", schema, [json.dumps(schema)]]
+    examples = load({"a.jsonl": [{"prompt": "a", "Tools": cell} for cell in cells]})
+    assert [example.tools for example in examples] == [[], [], [schema], [schema]]
+    assert [example.row["Tools"] for example in examples] == cells
 
 
 CELLS = st.text("ab,;\t|\"' \n", min_size=1, max_size=8).filter(lambda text: text.strip())
@@ -285,14 +313,18 @@ def test_arrows_json_is_parsed_and_its_padding_does_not_reach_the_model(load):
         ]
 
     rows = [
-        {"prompt": calling(x=1), "tools": [{"name": "f"}], "chat_template_kwargs": {"a": True}},
+        {
+            "prompt": calling(x=1),
+            "tools": [{"name": "f", "description": "d"}],
+            "chat_template_kwargs": {"a": True},
+        },
         {"prompt": calling(y="z"), "tools": [{"title": "g"}], "chat_template_kwargs": {"b": 1}},
     ]
     rows[0]["prompt"][0] = rows[1]["prompt"][0] = CHAT[1] | {"tool_calls": None}
     info = pa.array(['{"n": [1, null]}', None], pa.json_())
     first, second = load({"a.parquet": pa.Table.from_pylist(rows).append_column("extra", info)})
     assert (first.messages, second.messages) == (calling(x=1), calling(y="z"))
-    assert (first.tools, second.template_variables) == ([{"name": "f"}], {"b": 1})
+    assert (first.tools, second.template_variables) == ([{"name": "f", "description": "d"}], {"b": 1})
     assert (first.row["extra"], second.row["extra"]) == ({"n": [1, None]}, None)
 
 

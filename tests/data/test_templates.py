@@ -63,9 +63,10 @@ def test_a_call_is_read_as_the_template_writes_it_whichever_form_its_arguments_c
     assert (call["name"], call.get("arguments") or call["parameters"]) == ("lookup", ARGUMENTS)
 
 
-def test_a_prompt_that_ends_in_the_assistants_words_is_continued(path):
-    text = render(path, prompt=[ASK, {"role": "assistant", "content": "It is"}])
-    assert text.endswith("It is") and text.count("QUESTION") == 1
+@pytest.mark.parametrize("words", ["It is", "It is ", "<think>\nHmm", "<think>\nHmm</think>So"])
+def test_a_prompt_that_ends_in_the_assistants_words_is_continued(path, words):
+    text = render(path, prompt=[ASK, {"role": "assistant", "content": words}])
+    assert text.endswith(words) and text.count("QUESTION") == 1 and text.count("<think>") <= 1
 
 
 @pytest.mark.parametrize("roles", ["su", "ssu", "usu", "uu", "suau", "uatu", "sau", "uaau"])

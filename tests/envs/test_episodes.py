@@ -366,6 +366,21 @@ def test_a_reset_that_sometimes_fails_does_not_stop_the_run():
     assert [episode.score for episode in episodes] == [1, 1, 1, None] * 10
 
 
+@pytest.mark.parametrize(
+    ("reply", "names"),
+    [
+        ("<tool_call><function=f><parameter=x>abc", [None]),
+        ('<tool_call><function=f>{"x": "a"}</function></tool_call>', [None]),
+        ("<tool_call><function=f></function>\n<function=g></function></tool_call>", ["f", "g"]),
+        ('{"name": "f", "parameters": {}}; {"id": "1", "name": "g", "arguments": {}}', ["f", "g"]),
+        ('<|python_tag|>{"name": "f", "parameters": {}}\n{"name": "g", "parameters": {}}', ["f", "g"]),
+        ('{"name": "f", "arguments": {', [None]),
+    ],
+)
+def test_no_call_is_lost_and_a_malformed_one_is_not_run(reply, names):
+    assert [found and found["name"] for found in find_calls(reply)] == names
+
+
 def test_an_answer_in_json_is_not_a_call():
     assert find_calls('{"name": "Alice", "age": 3}') == []
 
