@@ -23,6 +23,10 @@ class Outage(StepAbandoned, RunError):
     """A reward function that has stopped answering."""
 
 
+class NeverWorked(StepAbandoned, UserError):
+    """A reward function that has only ever failed."""
+
+
 class TooFewGroups(StepAbandoned, UserError):
     """Nearly all prompts were dropped."""
 

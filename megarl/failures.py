@@ -30,6 +30,9 @@ class FailureLog:
             failed, timeouts = len(self._timed_out), sum(self._timed_out.values())
             if failed - timeouts >= HOPELESS_AFTER or failed >= _HOPELESS_AFTER_TIMEOUTS:
                 raise UserError(f"{self._key} has failed on {failed} prompts and never worked: {detail}")
+        self.show(detail)
+
+    def show(self, detail: str) -> None:
         place = detail.rpartition("\n")[0] or detail  # whatever the values in the message
         if place not in self._shown and len(self._shown) < _SHOWN:
             self._shown.add(place)

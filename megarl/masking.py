@@ -5,7 +5,10 @@ from typing import Any
 
 MASK = "<masked>"
 
-_ALWAYS = {"secret", "secrets", "password", "passwd", "passphrase", "credential", "credentials", "apikey"}
+_ALWAYS = {"secret", "secrets", "password", "passwd", "passphrase", "credential", "credentials"}
+_RUN_TOGETHER = re.compile(
+    r"(api|access|auth|bearer|hf|private)[_-]?(key|token)s?(?![a-z])(?![_-](env|var))|db_pass"
+)
 _AT_THE_END = {"key", "token", "auth", "authorization", "cookie"}
 # As in `answer_key`, which names a column, and `stop_token`.
 _HARMLESS_BEFORE = {"answer", "prompt", "question", "label", "column", "input", "output", "text", "sort"}
@@ -15,6 +18,8 @@ _HARMLESS_BEFORE |= {"stop", "eos", "bos", "pad", "end", "start", "per"}
 def is_secret(name: object) -> bool:
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))]
     is_harmless = len(words) > 1 and words[-2] in _HARMLESS_BEFORE
+    if _RUN_TOGETHER.search(str(name).lower()):
+        return True
     return bool(_ALWAYS.intersection(words)) or (
         bool(_AT_THE_END.intersection(words[-1:])) and not is_harmless
     )
@@ -29,7 +34,10 @@ def masked(value: Any, written: Any = None) -> Any:
             for name, item in value.items()
         }
     if not isinstance(value, list):
-        return value
+        is_signed_url = isinstance(value, str) and re.match(
+            r"\w+://([^/]*:[^/]*@|.*[?&](api_?)?(key|token)=)", value
+        )
+        return _stand_in(value, written) if is_signed_url else value
     items, is_flags_value = [], False
     for place, item in enumerate(value):
         as_typed = written[place] if isinstance(written, list) and place < len(written) else None
@@ -44,7 +52,7 @@ def masked(value: Any, written: Any = None) -> Any:
 def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: without_secrets(item) for name, item in value.items() if not is_secret(name)}
-    return list(map(without_secrets, value)) if isinstance(value, list) else value
+    return masked(list(map(without_secrets, value)) if isinstance(value, list) else value)
 
 
 class Unresolved(str):

@@ -1,5 +1,6 @@
 """The `code` reward: runs the reply's Python against the row's tests. docs/graders.md has its limits."""
 
+import ast
 import json
 import os
 import re
@@ -70,8 +71,8 @@ class CodeReward:
             tests = [{"input": given, "output": wanted} for given, wanted in pairs]
         tests = [tests] if isinstance(tests, str) else tests or []
         if all(isinstance(test, str) for test in tests):
-            source = "\n".join(map(textwrap.dedent, tests))
-            compile(source, "the row's tests", "exec")  # else their fault would count as the model's
+            source = textwrap.dedent("\n".join(tests))
+            _check_runnable(source, row.get("entry_point"))
             return [_Case(source)] if source.strip() else []
         if not all(isinstance(test[part], str) for test in tests for part in ("input", "output")):
             raise TypeError("a test's input and output must be text")
@@ -115,11 +116,31 @@ class CodeReward:
         return None if _lines(printed) == _lines(case.stdout) else f"it printed {printed[:200]!r}"
 
 
+def _check_runnable(source: str, entry_point: str | None) -> None:
+    """Tests that do not parse would fail every program, and tests that nothing calls would pass every one."""
+    tree = ast.parse(source, "the row's tests")
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    scopes: list[tuple[list[ast.stmt], int]] = [(tree.body, 0), *((each.body, 1) for each in classes)]
+    for statements, given in scopes:  # a method is given `self`
+        for node in statements:
+            if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.name in used:
+                continue
+            if node.name == "check" and not (entry_point or given):
+                raise ValueError("the row's tests define check(), so the row needs an entry_point column")
+            if node.name.startswith("test") and len(node.args.args) - len(node.args.defaults) > given:
+                raise ValueError(
+                    f"{node.name} takes arguments, but pytest's fixtures and marks do not run here"
+                )
+
+
 def _program_in(reply: str) -> str:
-    """The last fenced block of Python, else the last one with no language, else the whole reply."""
+    """The last fenced block of Python that is more than an example of use, else the whole reply."""
     blocks = [(language.lower(), text) for language, text in _FENCED.findall(reply)]
     python = [text for language, text in blocks if language in ("python", "python3", "py")]
-    return textwrap.dedent((python or [text for language, text in blocks if not language] or [reply])[-1])
+    python = python or [text for language, text in blocks if not language] or [reply]
+    programs = [text for text in python if re.search(r"\b(def|class|input|stdin)\b", text)]
+    return textwrap.dedent((programs or python)[-1])
 
 
 def _environment(folder: Path) -> dict[str, str]:

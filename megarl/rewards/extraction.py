@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from megarl.rewards.spelling import as_latex, as_words, in_base, plain_numbers
+from megarl.rewards.spelling import as_latex, as_words, in_base, plain_numbers, with_operators
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 # GSM8K's #### counts only before a number that ends its line; otherwise it is a Markdown heading.
@@ -21,6 +21,14 @@ _OR = r"\b(?:or|maybe|perhaps|possibly)\b"
 _EITHER = rf"{_NUMBER}(?:[ a-zA-Z,*(]{{0,20}}?){_OR}[ a-zA-Z,*]{{0,20}}{_NUMBER}"
 _HEDGED_ENDING = re.compile(rf"{_EITHER}\D*$|(?:{_NUMBER},? ++){{2}}{_NUMBER}[^\d)\]}}$]*$")
 _MATHS_WORDS = re.compile(r"\\[a-zA-Z]+(?:\{[^{}]*\})?|(?<![a-zA-Z])(?:sqrt|sin|cos|tan|log|exp|inf\w*)")
+_FIRST_WORD = re.compile(r" (?!(?:sqrt|pi|sin|cos|tan|log|ln|exp)\b)[a-zA-Z]{2,}")
+_UNIT = re.compile(
+    r"(?:(?<=[\d})]) (?:[ckm]?m|[km]?g|m?[lL]|ft|in|mi|s|h)(?:/[a-z]+)?(?:\^?[23²³])?|(?<=°) ?[CF])$"
+)
+_NOT_EXACTLY = re.compile(r"(?:not|(?:less|more|fewer|greater) than) \W*\d")
+_PART_OF_THE_VALUE = re.compile(
+    r" (?:to \d|(?:halve|third|quarter|fifth|tenth|hundredth|thousandth)s\b|factorial)"
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,9 @@ class Answer:
     text: str
     is_prose: bool = False  # its last expression is the answer
     is_hedged: bool = False  # candidates side by side, which equal none of them
+    otherwise: "Answer | None" = (
+        None  # if this is words, which may be a mere remark, and the reference is not
+    )
 
 
 def final_answer(text: str) -> Answer:
@@ -43,13 +54,11 @@ def final_answer(text: str) -> Answer:
         if not stated:
             return _from_boxes(text, found)
     last = (stated or statements or [""])[-1]
-    is_remark = as_words(last) and len(last.split()) > 4  # as in "The answer is given in the table above"
-    if last and not is_remark:
-        return _from_statement(last)
-    whole = text.strip()
-    if _HEDGED_ENDING.search(whole[-300:]):
-        return Answer(whole, is_hedged=True)
-    return Answer(whole, is_prose=len(whole) > 200 or not _is_expression(whole))
+    if not last:
+        return _from_whole(text.strip())
+    if as_words(last):
+        return Answer(last, otherwise=_from_whole(text.strip()))
+    return _from_statement(last)
 
 
 def reference_answer(text: str) -> Answer:
@@ -77,13 +86,32 @@ def _statement(rest: str) -> str:
     return displayed[0] if displayed else _SENTENCE_END.split(rest, maxsplit=1)[0].strip().rstrip(".*")
 
 
+def _from_whole(text: str) -> Answer:
+    if _HEDGED_ENDING.search(text[-300:]):
+        return Answer(text, is_hedged=True)
+    plain = _undecorated(text)
+    if len(text) <= 200 and _is_expression(bare := _UNIT.sub("", plain)):
+        return Answer(bare)
+    return Answer(text, is_prose=True)
+
+
 def _from_statement(statement: str) -> Answer:
-    if re.search(_EITHER, statement[:300]):
+    if re.search(_EITHER, statement[:300]) or _NOT_EXACTLY.match(statement):
         return Answer(statement, is_hedged=True)
-    if _is_expression(statement):
-        return Answer(statement)
-    leading = re.match(rf"({_NUMBER}%?)\** [a-zA-Z]{{2,}}", plain_numbers(statement))
-    return Answer(leading[1]) if leading else Answer(statement, is_prose=True)  # "18 dollars for 9 eggs"
+    plain = _UNIT.sub("", with_operators(plain_numbers(_undecorated(statement))))
+    if _is_expression(plain):
+        return Answer(plain)
+    words = _FIRST_WORD.search(plain)
+    head = plain[: words.start()].rstrip(",*") if words else ""
+    if words and _STARTS_AS_MATHS.match(as_latex(head)) and _is_expression(head):  # "18 dollars for 9 eggs"
+        is_part = _PART_OF_THE_VALUE.match(plain, words.start())
+        return Answer(statement, is_hedged=True) if is_part else Answer(head)
+    return Answer(statement, is_prose=True)
+
+
+def _undecorated(text: str) -> str:
+    """Without Markdown's bold and currency signs. In `2**3**2`, the stars are powers."""
+    return re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(-])|[€£¥₹]", "", text)
 
 
 def _is_expression(text: str) -> bool:
@@ -91,7 +119,7 @@ def _is_expression(text: str) -> bool:
     if in_base(text):
         return True
     rest = _MATHS_WORDS.sub("", plain_numbers(text)).strip("$")
-    has_words = _WORD.search(rest) or re.search(r"(?<!\S)(?!pi)[a-zA-Z]{2}(?!\S)|\n", rest)
+    has_words = _WORD.search(rest) or re.search(r"(?<!\S)(?!pi|ln)[a-zA-Z]{2}(?!\S)|\n", rest)
     return not (has_words or re.search(r"(?<!\\)\$|\\[(\[]", rest))
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import re
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +56,7 @@ class Functions:
     def __init__(self, config: RewardConfig, keys: dict[Function, str]) -> None:
         """`keys` has the configuration key that names each function."""
         self._config, self._used_args = config, set[str]()
+        self._named_args: set[str] = set()
         self._rewards: dict[Function, UserReward | _BuiltIn] = {}
         self._traits: dict[Function, Traits] = {}
         self._runner = asyncio.Runner()  # one loop for all calls, to which a user's clients may be bound
@@ -65,29 +68,41 @@ class Functions:
     def traits(self) -> dict[Function, Traits]:
         return self._traits
 
+    def unnamed_args(self) -> list[str]:
+        """Those that only a `**kwargs` takes, which would take a misspelt one too."""
+        return sorted(self._config.args.keys() - self._named_args)
+
     def grade(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
         """With no event loop running, so that the function may start one."""
-        result, read = self._rewards[function].begin(attempts)
         try:
+            result, read = self._rewards[function].begin(attempts)
             return read(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
-        except WrongLength as error:
-            self._allow_batches_of_one(function, error)
+        except (WrongLength, ValueError, AssertionError) as error:
+            if not self._expects_batches_of_one(function, attempts, error):
+                raise
             return [verdict for attempt in attempts for verdict in self.grade(function, [attempt])]
 
     async def grade_async(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
-        result, read = self._rewards[function].begin(attempts)
         try:
+            result, read = self._rewards[function].begin(attempts)
             return read(await result)
-        except WrongLength as error:
-            self._allow_batches_of_one(function, error)
+        except (WrongLength, ValueError, AssertionError) as error:
+            if not self._expects_batches_of_one(function, attempts, error):
+                raise
             return [verdict for each in attempts for verdict in await self.grade_async(function, [each])]
 
-    def _allow_batches_of_one(self, function: Function, error: WrongLength) -> None:
+    def _expects_batches_of_one(
+        self, function: Function, attempts: Sequence[Attempt], error: Exception
+    ) -> bool:
         """Commit 2cbe135 gave TRL's functions one completion at a time, and some count on that."""
         reward = self._rewards[function]
         is_trl = isinstance(reward, UserReward) and reward.style is Style.TRL
-        if function.is_group_fn or not (is_trl and error.got_one):
-            raise error
+        if function.is_group_fn or not is_trl or len(attempts) == 1:
+            return False
+        if isinstance(error, WrongLength):
+            return error.got_one
+        line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+        return "(expected 1" in str(error) or bool(re.search(r"assert len\(\w+\) == 1\b", line))
 
     def _load(self, function: Function, key: str) -> tuple[UserReward | _BuiltIn, Traits]:
         args, spec = self._config.args, function.spec
@@ -100,10 +115,12 @@ class Functions:
             return _BuiltIn(spec, plugin, takes_groups=False), Traits(is_limited=False)
         if spec in classes:
             self._used_args |= set(taken := accepted_keywords(plugin, args))
+            self._named_args |= set(taken)
             traits = Traits(takes_groups=function.is_group_fn, is_async=spec == "judge")
             return _BuiltIn(spec, plugin(**taken), function.is_group_fn), traits
         reward = UserReward(plugin, f"{key}: {spec}", args, function.is_group_fn)
         self._used_args |= reward.used_args
+        self._named_args |= reward.named_args
         timed_by_episode = reward.takes_groups and not function.is_group_fn
         return reward, Traits(reward.takes_groups, reward.is_async, timed_by_episode=timed_by_episode)
 

@@ -6,6 +6,7 @@
 """
 
 import asyncio
+import logging
 import os
 import random
 from collections.abc import Callable, Sequence
@@ -15,9 +16,12 @@ from megarl.children.child import Child, ChildLost
 from megarl.children.serving import CallFailed
 from megarl.concurrency import run_to_end
 from megarl.errors import UserError
+from megarl.failures import FailureLog
 from megarl.rewards.attempt import Attempt, Verdict
 from megarl.rewards.config import RewardConfig
 from megarl.rewards.functions import Function, Functions, Traits
+
+logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry
 
@@ -35,10 +39,12 @@ class Grader:
         self._own_calls = _at_most(config.max_concurrency)
         # A run of several ranks puts its limit here.
         self.job_slot: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
-        self._jitter = random.Random()
+        self._jitter, self._blocking = random.Random(), FailureLog("an async reward", "is called again alone")
         first = self._start()
         try:
             self.traits: dict[Function, Traits] = run_to_end(first.call("traits"))
+            if unnamed := run_to_end(first.call("unnamed_args")):
+                logger.warning(f"no reward function names the reward.args {unnamed}; they go to a **kwargs")
         except BaseException as error:
             self.close()
             if isinstance(error, CallFailed):
@@ -75,7 +81,11 @@ class Grader:
                     self._shared = self._start(side_by_side=True)
                 try:
                     return list(await self._shared.call("grade_async", function, attempts, seconds=seconds))
-                except ChildLost:
+                except ChildLost as lost:
+                    if lost.timed_out:
+                        self._blocking.show(
+                            f"{lost}, and held up the others; it must not block its event loop"
+                        )
                     await places.enter_async_context(self._workers)
             return await self._call_alone(function, attempts, seconds)
 

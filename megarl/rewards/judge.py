@@ -132,7 +132,8 @@ def _task(attempt: Attempt) -> dict[str, Any]:
 
 def _shown(attempt: Attempt) -> Any:
     """A single reply as text and without its reasoning; several turns as messages."""
-    return attempt.continuation if len(attempt.continuation) > 1 else attempt.spoken
+    turns = sum(message["role"] == "assistant" for message in attempt.continuation)
+    return attempt.continuation if turns > 1 else attempt.spoken
 
 
 def _closing_json(reply: str) -> dict[str, Any]:

@@ -28,6 +28,8 @@ def grade_answer(spoken: str, row: dict[str, Any]) -> dict[str, Any]:
     written = [str(answer).strip() for answer in references(row)]
     guess = final_answer(spoken)
     is_right = spoken.strip() in written or any(_equal(reference_answer(each), guess) for each in written)
+    if guess.otherwise and not any(map(as_words, written)) and _in_digits(guess) is guess:
+        guess = guess.otherwise
     extracted = guess.text
     if guess.is_prose and not as_words(guess.text):
         extracted = str((_parse(guess) or [""])[-1])
@@ -35,19 +37,25 @@ def grade_answer(spoken: str, row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _equal(gold: Answer, guess: Answer) -> bool:
-    if gold.text.split() == guess.text.split():
+    if _without_spacing(gold.text) == _without_spacing(guess.text):
         return bool(gold.text)
     if gold.is_hedged or guess.is_hedged:
         return False
     gold, guess = _in_digits(gold), _in_digits(guess)
-    if as_words(gold.text) or as_words(guess.text):
+    if as_words(gold.text) and as_words(guess.text):
         return as_words(gold.text) == as_words(guess.text)
+    if guess.otherwise:
+        return _equal(gold, guess.otherwise) or _equal_values(_parse(gold), _parse(guess))
     numerals = in_base(gold.text), in_base(guess.text)
     if all(numerals):
         return numerals[0] == numerals[1]
     if numeral := numerals[0] or numerals[1]:  # the question names the base, so one side may omit it
         return numeral[0] in (gold.text.upper(), guess.text.upper())
     return _equal_values(_parse(gold), _parse(guess))
+
+
+def _without_spacing(text: str) -> str:
+    return re.sub(r" ?([-+*/=^]) ?", r"\1", " ".join(text.split()))
 
 
 def _in_digits(answer: Answer) -> Answer:

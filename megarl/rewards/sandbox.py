@@ -5,6 +5,7 @@ It needs no privileges and no namespaces, which containers usually lack: only se
 
 import ctypes
 import errno
+import importlib
 import inspect
 import json
 import os
@@ -128,18 +129,34 @@ def _filter_system_calls() -> None:
 
 
 def _run_tests(source: str, entry_point: str | None, names: dict[str, Any]) -> None:
-    """Its statements, then HumanEval's `check`, functions named `test...` and unittest's cases."""
+    """Its statements, then HumanEval's `check`, and the functions and classes that pytest would collect."""
     before = dict(names)
+    names["__name__"] = "__main__"
+    if "unittest" in source:
+        vars(importlib.import_module("unittest"))["main"] = lambda *args, **kwargs: None  # it would exit
     exec(compile(source, "tests", "exec"), names)
     defined = {name: value for name, value in names.items() if before.get(name) is not value}
     if entry_point and "check" in defined:
         defined["check"](names[entry_point])
     unittest = sys.modules.get("unittest")
     for name, value in defined.items():
-        if name.startswith("test") and inspect.isfunction(value) and not inspect.signature(value).parameters:
-            value()
-        elif unittest and inspect.isclass(value) and issubclass(value, unittest.TestCase):
+        if getattr(value, "__module__", None) != "__main__":  # imported
+            continue
+        if unittest and inspect.isclass(value) and issubclass(value, unittest.TestCase):
             unittest.defaultTestLoader.loadTestsFromTestCase(value).debug()
+        elif inspect.isclass(value) and name.startswith("Test"):
+            for method in filter(lambda each: each.startswith("test"), dir(value)):
+                _call(getattr(value(), method))
+        elif inspect.isfunction(value) and name.startswith("test"):
+            _call(value)
+
+
+def _call(test: Any) -> None:
+    """One that needs arguments is a helper, which the tests' own statements have called."""
+    if all(each.default is not each.empty for each in inspect.signature(test).parameters.values()):
+        result = test()
+        if inspect.iscoroutine(result):
+            importlib.import_module("asyncio").run(result)
 
 
 def main() -> None:

@@ -36,6 +36,7 @@ class UserReward:
     def __init__(self, plugin: Any, name: str, args: Mapping[str, Any], is_group_fn: bool) -> None:
         """A class is made once, with the `args` that it takes. `name` is blamed in errors."""
         self._name, self.used_args = name, set()
+        self.named_args = set(inspect.signature(plugin).parameters)
         if inspect.isclass(plugin):
             self.used_args |= set(taken := accepted_keywords(plugin, args))
             try:
@@ -50,6 +51,7 @@ class UserReward:
         self.used_args |= set(self._args)
         self.is_async = any(map(inspect.iscoroutinefunction, (plugin, type(plugin).__call__)))
         signature = inspect.signature(plugin)
+        self.named_args |= set(signature.parameters)
         self._transcript_names = {"messages", "transcripts"} & signature.parameters.keys()
         by_keyword = {*self._transcript_names, *args}
         others = [each for each in signature.parameters.values() if each.name not in by_keyword]

@@ -20,6 +20,8 @@ _SYMBOLS = {
     "½": r"\frac{1}{2}",
     "¼": r"\frac{1}{4}",
     "¾": r"\frac{3}{4}",
+    "⅓": r"\frac{1}{3}",
+    "⅔": r"\frac{2}{3}",
     "√": "sqrt",
     "<=": r"\le ",
     ">=": r"\ge ",
@@ -36,13 +38,29 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL.split())}
 _NUMBER_WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
 
-_TEXT = r"\\(?:text|textbf|textit|mathrm|mathbf|mbox)\s*\{"
+_TEXT = r"\\(?:text|textrm|textbf|textit|mathrm|mathbf|mbox)\s*\{"
 _SCALE = "|".join(_SCALES)
 _SCALED = re.compile(
-    rf"(\d[\d,]*(?:\.\d+)?)(?:\s|\\[, ]|~)*(?:{_TEXT}\s*({_SCALE})\b[^}}]*\}}|({_SCALE})\b)", re.IGNORECASE
+    rf"(\d[\d,]*(?:\.\d+)?|\.\d+)(?:\s|\\[, ]|~)*(?:{_TEXT}\s*({_SCALE})s?\b[^}}]*\}}|({_SCALE})s?\b)",
+    re.IGNORECASE,
 )
-_SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d*)?[eE][-+]?\d{1,3}(?![\w.]\d|\w)")
-_BASE = re.compile(r"(\d[\dA-Za-z]*|[A-F][\dA-F]+)(?:_\{?(?:\\text\{)?(\d+)\}*| \(?(?:in )?base (\d+)\)?)")
+_SCIENTIFIC = re.compile(r"(?<![\w.])(?:\d+(?:\.\d*)?|\.\d+)[eE][-+]?\d{1,3}(?![\w.]\d|\w)")
+_BASE = re.compile(
+    r"\(?(-?(?:\d[\dA-Z.]*|[A-F][\dA-F]+))\)?(?:_\{?(?:\\text\{)?(\d+)\}*| \(?(?:in )?base (\d+)\)?)"
+)
+_OPERATIONS = {
+    r"^(?:negative|minus) ": "-",
+    r"(?<=[\d)}]) times (?=\d|sqrt|pi\b|\\)": "*",
+    r"(?<=\d) (?:over|divided by) (?=\d)": "/",
+    r"(?<=\d) plus (?=\d)": "+",
+    r"(?<=\d) minus (?=\d)": "-",
+    r"(?<=\d) and (?=-?\d[\d./]*$)": ", ",
+    r"(?<=\d) and a half\b": ".5",
+    r"(?<=\d) squared\b": "^2",
+    r"(?<=\d) cubed\b": "^3",
+    r"(?<=\d) dozen\b": "*12",
+}
+_SHORT_WORDS = {"an", "as", "at", "in", "is", "it", "no", "of", "on", "or", "to", "up"}
 _PREFIXED = {"0x": "16", "0b": "2", "0o": "8"}
 _MATHS_NAMES = r"(?i:pi|inf|infty|infinity|oo)|[xyz]+|[abc]+|[mn]+|[pq]+"  # and the usual products
 _NAMES = re.compile(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])")
@@ -51,15 +69,24 @@ _NAMES = re.compile(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])")
 def plain_numbers(text: str) -> str:
     """`3 million` and `1e-5` in digits. It is safe on prose."""
     text = text.replace("\N{MINUS SIGN}", "-")
-    text = _SCIENTIFIC.sub(lambda found: format(Decimal(found[0]), "f"), text)
+    if "e^" not in text:  # else that e is most likely Euler's number too
+        text = _SCIENTIFIC.sub(lambda found: format(Decimal(found[0]), "f"), text)
     for _ in range(2):  # as in "3 hundred thousand"
         text = _SCALED.sub(_multiplied, text)
     return text
 
 
+def with_operators(statement: str) -> str:
+    """`negative 5`, `3 over 4` and `5 squared` in symbols."""
+    for words, symbol in _OPERATIONS.items():
+        statement = re.sub(words, symbol, statement)
+    return statement
+
+
 def as_latex(text: str) -> str:
     """For an expression, not for prose."""
-    text = plain_numbers(text)
+    text = re.sub(r"(?<=\d)(?:\\,| )(?=\d{3}(?!\d))", "", plain_numbers(text))  # as in 1 000
+    text = re.sub(r"^(\d+) (\d+/\d+)$", r"\1+\2", text)
     for symbol, latex in _SYMBOLS.items():
         text = text.replace(symbol, latex)
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{{{found[0].translate(_RAISED)}}}", text)
@@ -76,10 +103,12 @@ def as_latex(text: str) -> str:
 def as_words(text: str) -> str | None:
     """An answer such as `Yes` or `\\text{New York}` in one case. As LaTeX, `no` would equal `on`."""
     bare = re.sub(rf"{_TEXT}([^{{}}]*)\}}", r"\1", text).replace("\\ ", " ").strip("$*.!\"' ")
-    is_words = re.fullmatch(r"[^\W\d_]{2,}(?:[ ',-]+[^\W\d_]+)*", bare) and not re.fullmatch(
-        _MATHS_NAMES, bare
-    )
-    return " ".join(bare.casefold().split()) if is_words else None
+    if not re.fullmatch(r"[^\W\d_]{2,}(?:[ ',-]+[^\W\d_]+)*", bare):
+        return None
+    words = " ".join(bare.casefold().split())
+    is_short = words.isascii() and max(map(len, re.findall(r"\w+", words))) < 3 and words not in _SHORT_WORDS
+    is_algebra = is_short or re.fullmatch(_MATHS_NAMES, bare) or re.match(r"(sin|cos|tan|log) \w$", bare)
+    return None if is_algebra and not re.search(_TEXT, text) else words
 
 
 def number_in_words(words: str) -> int | None:
@@ -106,7 +135,9 @@ def in_base(text: str) -> tuple[str, str] | None:
     if re.fullmatch(r"0x[\dA-Fa-f]+|0b[01]+|0o[0-7]+", text):
         return text[2:].upper(), _PREFIXED[text[:2]]
     found = _BASE.fullmatch(text)
-    is_numeral = found and all(int(digit, 36) < int(found[2] or found[3]) for digit in found[1])
+    is_numeral = found and all(
+        int(digit, 36) < int(found[2] or found[3]) for digit in re.findall(r"\w", found[1])
+    )
     return (found[1].upper(), found[2] or found[3]) if found and is_numeral else None
 
 

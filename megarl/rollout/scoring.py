@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from megarl.children.serving import CallFailed
 from megarl.distributed.groups import HostGroup
-from megarl.errors import Outage
+from megarl.errors import NeverWorked, Outage
 from megarl.failures import HOPELESS_AFTER, FailureLog
 from megarl.rewards.grader import Grader
 from megarl.rewards.scheme import Part, Scheme
@@ -38,6 +38,7 @@ class Scorer:
         self._failed_prompts: dict[str, set[int]] = defaultdict(set)
         self._last_failure: dict[str, str] = {}
         self._failed_in_a_row: Counter[str] = Counter()  # prompts, in the whole job
+        self._has_worked: set[str] = set()
 
     async def grade(self, episode: Episode) -> None:
         if episode.attempt:
@@ -60,6 +61,7 @@ class Scorer:
             return
         worked = ranks.add_up(self._worked)
         failed = ranks.add_up({name: len(prompts) for name, prompts in self._failed_prompts.items()})
+        self._has_worked |= worked.keys()
         self._worked.clear()
         self._failed_prompts.clear()
         for part in self._scheme.parts:
@@ -71,7 +73,10 @@ class Scorer:
             self._failed_in_a_row[part.name] = count
             if count >= HOPELESS_AFTER:
                 detail = ranks.first(self._last_failure.get(part.name))
-                raise Outage(f"{part.name} in {part.key} has failed on {count} prompts in a row: {detail}")
+                failure = f"{part.name} in {part.key} has failed on {count} prompts"
+                if part.name in self._has_worked:
+                    raise Outage(f"{failure} in a row: {detail}")
+                raise NeverWorked(f"{failure} and never worked: {detail}")
 
     async def _call(self, part: Part, episodes: Sequence[Episode]) -> None:
         assert self._grader
@@ -82,12 +87,11 @@ class Scorer:
             detail = f"{failure} (reward.timeout)" if failure.timed_out else str(failure)
             self._failed_prompts[part.name].add(prompt)
             self._last_failure[part.name] = detail
-            self._failures[part.name].failed(prompt, detail, failure.timed_out)
+            self._failures[part.name].show(detail)
             for episode in episodes:
                 episode.grading_failed = Dropped.TIMEOUT if failure.timed_out else Dropped.REWARD_ERROR
             return
         self._worked[part.name] += 1
-        self._failures[part.name].worked()
         for episode, verdict in zip(episodes, verdicts, strict=True):
             episode.verdicts[part.name] = verdict
 
@@ -130,9 +134,10 @@ class Scorer:
     def _has_passed(self, episode: Episode) -> bool:
         if episode.score is None:
             return False
-        if not self._scheme.deciding:
-            return episode.score >= 1 - ROUNDING
         scores = episode.function_rewards
+        if not self._scheme.deciding:
+            shaping = sum(scores.get(part.name, 0) * (part.weight or 0) for part in self._scheme.parts)
+            return episode.score - shaping >= 1 - ROUNDING
         return next((scores[name] >= 1 for name in self._scheme.deciding if name in scores), False)
 
 

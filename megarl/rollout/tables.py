@@ -32,7 +32,9 @@ def declared_columns(schema: pa.Schema) -> list[Column]:
     columns = []
     for field in schema:
         if text := (field.metadata or {}).get(_DECLARATION):
-            declared, dtype = json.loads(text), np.dtype(field.type.value_type.to_pandas_dtype())
+            declared = json.loads(text)
+            # Not `to_pandas_dtype`, which needs pandas.
+            dtype = pa.nulls(0, field.type.value_type).to_numpy(zero_copy_only=False).dtype
             columns.append(
                 Column(field.name, dtype.name, tuple(declared["shape"]), Alignment(declared["on"]))
             )

@@ -130,6 +130,8 @@ class _Live:
         with self._hybrid.serving(step):
             collected = self._evaluation.run(range(count), files=None)
         self._log_trajectories(step, "eval", collected)
+        if step == 0:  # later, an evaluation that fails shows in `eval/scored`, and training goes on
+            self._scorers["eval"].check_outage(run.job)
         return evaluation_metrics(collected.own, config.group_size, config.ks, run.job)
 
     def state_dict(self) -> dict[str, int]:

@@ -15,7 +15,7 @@ from megarl.distributed.groups import check_shared
 from megarl.distributed.layout import Layout
 from megarl.distributed.limit import JobLimit
 from megarl.distributed.startup import open_mesh, world_size
-from megarl.errors import Outage, StepAbandoned
+from megarl.errors import StepAbandoned, TooFewGroups
 from megarl.kernels.selfcheck import check_kernels
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.export import export_model
@@ -75,7 +75,7 @@ class Run:
         if isinstance(error, StepAbandoned):
             with self._resources:
                 self._steps.stop_for(
-                    "a reward's outage" if isinstance(error, Outage) else "too few usable groups"
+                    "too few usable groups" if isinstance(error, TooFewGroups) else "a failing reward"
                 )
             return
         if error:

@@ -124,9 +124,12 @@ def test_secrets_are_known_by_their_names():
         "client_secret_2",
         "Authorization",
         "passwd",
+        "api_keys",
+        "accesstoken",
     ]
     assert (
         list(filter(is_secret, [*secret, "max_tokens", "answer_key", "keyword", "api_key_env", "tokenizer"]))
         == secret
     )
+    assert masked({"url": "https://me:pw@host/v1", "other": "https://host:80/v1"})["url"] == MASK
     assert masked(["--api-key=a", "--hf-token", "b", "--tp=2"]) == [MASK, "--hf-token", MASK, "--tp=2"]

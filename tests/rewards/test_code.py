@@ -19,7 +19,7 @@ def reward():
 
 
 def run(reward, program, row=ASSERTS):
-    return reward(Attempt(row, [], f"Here:\n```python\n{program}\n```\nRun it:\n```bash\npython a.py\n```"))
+    return reward(Attempt(row, [], f"Here:\n```python\n{program}\n```\nUse:\n```python\nadd(1, 2)\n```"))
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,10 @@ def run(reward, program, row=ASSERTS):
             "    def test(self): self.assertEqual(add(1, 2), 3)"
         },
         {"tests": [{"input": "0 0\n", "output": "0"}, {"input": "1 2\n", "output": "3 \n"}]},
+        {"tests": "class TestIt:\n    async def test_a(self, n=1):\n        assert add(n, 2) == 3"},
+        {"tests": "def main():\n    assert add(1, 2) == 3\nif __name__ == '__main__':\n    main()"},
+        {"tests": "import unittest\nassert add(1, 2) == 3\nunittest.main()"},
+        {"tests": ["for n in range(3):", "    assert add(0, n) == n"]},
         {"tests": {"inputs": ["1 2"], "outputs": ["3"]}},
     ],
 )
@@ -88,5 +92,6 @@ def test_a_program_may_use_libraries_threads_and_its_own_folder(reward):
 def test_a_row_whose_tests_are_missing_or_broken_is_not_the_models_fault():
     with open_scorer("code") as scorer:
         rows = [ASSERTS, {"tests": ""}, {"tests": "assert ("}, {}]
+        rows += [{"tests": "def check(f): assert False"}, {"tests": "def test_it(fixture): assert False"}]
         results = [outcomes(grade_together(scorer, [RIGHT], ask(row)))[0] for row in rows]
-    assert results == [1, "unscorable", "reward_error", "reward_error"]
+    assert results == [1, "unscorable", *["reward_error"] * 4]

@@ -11,6 +11,7 @@ from megarl.rewards.scheme import Scheme
 from megarl.samples import Dropped
 from tests.support.grading import ask, grade_apart, grade_together, open_scorer, outcomes
 from tests.support.processes import descendants, started, wait_for
+from tests.support.simulated import SimulatedRank
 from tests.support.tiny import TEMPLATE, make_tokenizer
 
 ROW = {
@@ -107,22 +108,25 @@ def test_a_failed_call_is_retried_and_then_dropped_or_given_the_score_for_failur
     assert [(tmp_path / name).read_text() for name in "123"] == ["x", "xx", "xx"]
 
 
-def test_a_reward_that_never_works_stops_the_run_with_its_own_traceback():
-    with (
-        open_scorer("faulty") as scorer,
-        pytest.raises(UserError, match=r"(?s)never worked.*rewards\.py.*ValueError: broken"),
-    ):
-        grade_apart(scorer, ["raise"] * 20, EXAMPLE)
+def test_a_reward_that_never_works_stops_the_run_with_its_own_traceback_and_a_flaky_one_does_not():
+    alone = SimulatedRank(0, 1, [])
     with open_scorer("faulty", workers=1) as scorer:
-        assert outcomes(grade_apart(scorer, ["1", *["raise"] * 20], EXAMPLE))[-1] is Dropped.REWARD_ERROR
+        grade_apart(scorer, ["raise"] * 20, EXAMPLE)
+        with pytest.raises(UserError, match=r"(?s)never worked.*rewards\.py.*ValueError: broken"):
+            scorer.check_outage(alone)
+        assert outcomes(grade_apart(scorer, [*["raise"] * 20, "1"], EXAMPLE))[-2:] == [
+            Dropped.REWARD_ERROR,
+            1,
+        ]
+        scorer.check_outage(alone)
 
 
 def test_functions_get_the_transcript_the_group_and_their_own_settings():
-    names = ("sees_everything", "Scaled", "starts_its_own_loop", "one_at_a_time")
+    names = ("sees_everything", "Scaled", "starts_its_own_loop", "one_at_a_time", "unpacks_one")
     with open_scorer(*names, group_fn=["shortest_wins"], args={"bonus": 0.5, "factor": 10}) as scorer:
         short, long = grade_together(scorer, ["x", "xyz"], EXAMPLE)
-    assert list(short.function_rewards.values()) == [2.5, 10, 1, 1, 1] and short.score == 15.5
-    assert list(long.function_rewards.values()) == [2.5, 30, 1, 3, 0]
+    assert list(short.function_rewards.values()) == [2.5, 10, 1, 1, 1, 1] and short.score == 16.5
+    assert list(long.function_rewards.values()) == [2.5, 30, 1, 3, 3, 0]
     assert short.verdicts["sees_everything"].notes == {"roles": "user assistant"}
 
 
@@ -176,7 +180,7 @@ def test_a_reply_that_never_leaves_the_reasoning_which_the_template_opened_has_n
         ([], None, [1, 2], [False, True]),
         ([], "format", [1, 2], [True, True]),
         (["exact_match"], None, [0, 1], [False, True]),
-        (["format"], None, [1, 1], [True, True]),
+        (["format"], None, [1, 1], [False, False]),
         (["format"], "math", [1, 1], [False, True]),
     ],
 )

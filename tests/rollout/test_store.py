@@ -109,3 +109,17 @@ def test_a_saved_rollout_that_makes_no_sense_is_refused(tmp_path, change, messag
     )
     with pytest.raises(UserError, match=message):
         load_rollout(tmp_path / "a.parquet", vocab=100)
+
+
+WITHOUT_PANDAS = """
+import sys
+sys.modules["pandas"] = None
+import pyarrow
+from megarl.columns import REWARDS
+from megarl.rollout.tables import declared_columns, field_of
+assert declared_columns(pyarrow.schema([field_of(REWARDS)])) == [REWARDS]
+"""
+
+
+def test_the_store_works_without_pandas_which_only_the_tests_install():
+    run([sys.executable, "-c", WITHOUT_PANDAS])

@@ -70,6 +70,16 @@ def test_the_best_model_is_that_of_its_step_also_across_a_resume(settings, model
     torch.testing.assert_close(oracle.read_tensors(tmp_path / "run/best"), expected, rtol=0, atol=0)
 
 
+def test_a_grader_that_fails_in_an_evaluation_after_a_resume_costs_no_step(settings, tmp_path):
+    (tmp_path / "down.py").write_text(
+        "def f(completions, trainer_state, **_):\n    return [1 / (trainer_state.global_step < 3)]\n"
+    )
+    settings |= {"eval.reward_fn": f"{tmp_path}/down.py:f"}
+    train_here(settings)
+    last = train_here(settings | {"train.steps": 3})[-1]
+    assert (last["step"], last["eval/scored"], last["eval/pass@1"]) == (3, 0, 0) and "eval/mean" not in last
+
+
 def test_a_best_metric_that_does_not_exist_is_refused_before_training(settings, tmp_path):
     with pytest.raises(megarl.UserError, match=r"eval/maen is not among step 0's metrics.*eval/mean"):
         train_here(settings | {"checkpoint.best": "eval/maen"})
