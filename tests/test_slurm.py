@@ -123,10 +123,10 @@ def test_a_run_blames_max_hours_only_if_nobody_asked_it_to_stop(tmp_path, mesh, 
     with StopRequests(RunConfig(dir=str(tmp_path), max_hours=1), RunFolder(tmp_path), mesh.job) as requests:
         if touched == "before":
             (tmp_path / "stop").touch()
-        assert requests.agreed(seconds_needed=3601)
+        agreed = requests.agreed(seconds_needed=3601)
         if touched == "saving":
             (tmp_path / "stop").touch()
-        requests.granted()
+        requests.granted(agreed)
     assert (tmp_path / "stop_reason").read_text() == f"{reason}\n"
     assert (tmp_path / "status").read_text() == "stopped\n"
     with StopRequests(RunConfig(dir=str(tmp_path)), RunFolder(tmp_path), mesh.job):

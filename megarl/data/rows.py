@@ -14,7 +14,7 @@ from megarl.samples import Message, Row
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _SET_BY_US = ("messages", "conversation", "tokenize", "add_generation_prompt", "continue_final_message")
-_IDS = ("id", "ID", "uid", "unique_id", "task_id", "extra_info.index")
+_IDS = ("id", "ID", "uid", "unique_id", "task_id")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 _GSM8K_ENDING = re.compile(r"####\s*(\S+|[^\na-zA-Z]+?)\s*\Z")  # words would be a Markdown heading
 _THOUSANDS = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
@@ -47,7 +47,9 @@ class RowReader:
     def read(self, raw: Row, place: str) -> Example:
         """`place` says where the row stands, and is its id unless it has one."""
         row = dict(zip(self._names.renamed(tuple(raw)), raw.values(), strict=True))
-        row |= {name: value for name, value in raw.items() if name.strip().lower() in KEPT_AS_SPELLED}
+        for name in raw.keys() - row.keys():
+            if name.strip().lower() in KEPT_AS_SPELLED:
+                row[name] = raw[name]
         for name in NESTED:
             if isinstance(row.get(name), str) and row[name].lstrip().startswith("{"):
                 row[name] = _parse_text(row[name], name)
@@ -64,9 +66,9 @@ class RowReader:
             source=str(row.get("data_source") or self._source),
             conversational=not (messages and isinstance(row[str(self._choice.prompt)], str)),
             as_written=changed,
-            id=next((str(found) for name in _IDS if not is_empty(found := _look_up(row, name))), place),
-            tools=_tools(row),
-            template_variables=_template_variables(row),
+            id=_id(row) or place,
+            tools=_tools(row["tools"]) if "tools" in row else [],
+            template_variables=_template_variables(row.get("chat_template_kwargs")),
         )
 
     def _prompt(self, row: Row) -> list[Message]:
@@ -126,9 +128,16 @@ def _look_up(row: Row, name: str) -> Any:
     return value
 
 
-def _tools(row: Row) -> list[Any]:
+def _id(row: Row) -> str | None:
+    found = [row[name] for name in _IDS if name in row]
+    if "extra_info" in row:
+        found.append(_look_up(row, "extra_info.index"))
+    return next((str(each) for each in found if not is_empty(each)), None) if found else None
+
+
+def _tools(cell: Any) -> list[Any]:
     """A column of that name which holds no schemas, such as a list of names, is just data."""
-    tools = _parsed_or_kept(row.get("tools"))
+    tools = _parsed_or_kept(cell)
     schemas = list(map(_parsed_or_kept, tools if isinstance(tools, list) else [tools]))
     return schemas if all(map(_is_schema, schemas)) else []
 
@@ -147,8 +156,7 @@ def _parsed_or_kept(value: Any) -> Any:
     return value
 
 
-def _template_variables(row: Row) -> dict[str, Any]:
-    variables = row.get("chat_template_kwargs")
+def _template_variables(variables: Any) -> dict[str, Any]:
     if is_empty(variables):
         return {}
     if isinstance(variables, str):

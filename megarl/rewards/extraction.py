@@ -89,8 +89,8 @@ def _statement(rest: str) -> str:
 def _from_whole(text: str) -> Answer:
     if _HEDGED_ENDING.search(text[-300:]):
         return Answer(text, is_hedged=True)
-    plain = _undecorated(text)
-    if len(text) <= 200 and _is_expression(bare := _UNIT.sub("", plain)):
+    bare = _UNIT.sub("", _undecorated(text).removesuffix("."))
+    if len(text) <= 200 and _is_expression(bare) and (as_latex(bare).isascii() or in_base(bare)):
         return Answer(bare)
     return Answer(text, is_prose=True)
 
@@ -116,7 +116,7 @@ def _undecorated(text: str) -> str:
 
 def _is_expression(text: str) -> bool:
     """Nothing but maths. Read as prose, only its last number would count."""
-    if in_base(text):
+    if in_base(text) or re.fullmatch("[a-zA-Z]{2}", text):
         return True
     rest = _MATHS_WORDS.sub("", plain_numbers(text)).strip("$")
     has_words = _WORD.search(rest) or re.search(r"(?<!\S)(?!pi|ln)[a-zA-Z]{2}(?!\S)|\n", rest)

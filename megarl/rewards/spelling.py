@@ -41,7 +41,7 @@ _NUMBER_WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2
 _TEXT = r"\\(?:text|textrm|textbf|textit|mathrm|mathbf|mbox)\s*\{"
 _SCALE = "|".join(_SCALES)
 _SCALED = re.compile(
-    rf"(\d[\d,]*(?:\.\d+)?|\.\d+)(?:\s|\\[, ]|~)*(?:{_TEXT}\s*({_SCALE})s?\b[^}}]*\}}|({_SCALE})s?\b)",
+    rf"(\d[\d,]*(?:\.\d+)?|\.\d+)(?:\s|\\[, ]|~)*(?:{_TEXT}\s*({_SCALE})s?\b[^}}]*\}}|({_SCALE})s?\b(?!-))",
     re.IGNORECASE,
 )
 _SCIENTIFIC = re.compile(r"(?<![\w.])(?:\d+(?:\.\d*)?|\.\d+)[eE][-+]?\d{1,3}(?![\w.]\d|\w)")
@@ -86,6 +86,7 @@ def with_operators(statement: str) -> str:
 def as_latex(text: str) -> str:
     """For an expression, not for prose."""
     text = re.sub(r"(?<=\d)(?:\\,| )(?=\d{3}(?!\d))", "", plain_numbers(text))  # as in 1 000
+    text = re.sub(r"(?<=\d) ?x ?(?=10\^)", r"\\times ", text)
     text = re.sub(r"^(\d+) (\d+/\d+)$", r"\1+\2", text)
     for symbol, latex in _SYMBOLS.items():
         text = text.replace(symbol, latex)
@@ -132,6 +133,7 @@ def number_in_words(words: str) -> int | None:
 def in_base(text: str) -> tuple[str, str] | None:
     """The digits and the base of `101_2`, `101₂` or `0b101`. Math-Verify would ignore the base."""
     text = re.sub("[₀-₉]+", lambda found: f"_{found[0].translate(_LOWERED)}", text.strip("$ "))
+    text = re.sub(r"(?<=_\{\\text\{)[a-z]+", lambda found: str(_NUMBER_WORDS.get(found[0], found[0])), text)
     if re.fullmatch(r"0x[\dA-Fa-f]+|0b[01]+|0o[0-7]+", text):
         return text[2:].upper(), _PREFIXED[text[:2]]
     found = _BASE.fullmatch(text)
