@@ -16,7 +16,7 @@ def follows_format(response: str, pattern: str) -> float:
 
 def overlong_penalty(tokens: int, limit: int, buffer: int) -> float:
     """0 until `buffer` tokens before the limit, then falling evenly to -1 (Yu et al., DAPO, 2025)."""
-    return -min(max(tokens - (limit - buffer), 0) / buffer, 1.0)
+    return max(min(limit - buffer - tokens, 0) / buffer, -1.0)
 
 
 def references(row: dict[str, Any]) -> list[Any]:

@@ -17,7 +17,7 @@ import megarl
 from megarl.cli.main import main
 from megarl.keys import walk
 from tests.support import oracle
-from tests.support.running import read_metrics
+from tests.support.running import read_metrics, write_jsonl
 
 PINNED = Path(__file__).with_name("2cbe135")
 RESULTS = PINNED / "results"
@@ -85,6 +85,19 @@ def test_the_checkpoint_resumes_with_its_critic_adam_states_and_kl_coefficient(
     (now,), then = read_metrics("run"), read_metrics(RESULTS / "ppo")[-1]
     for name in ("critic/loss", "critic/grad_norm", "actor/grad_norm", "reward/kl_coef"):
         assert now[name] == pytest.approx(then[name], rel=1e-4)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_copied_loop_honours_the_keys_that_came_later(project, recipe):
+    write_jsonl(project / "held_out.jsonl", [{"prompt": "q", "answer": "1", "turns": 2}])
+    settings = ["common.yaml", f"{recipe}.yaml", "data.eval=held_out.jsonl", "data.train=held_out.jsonl"]
+    settings += ["eval.reward_fn=exact_match", "checkpoint.best=eval/pass@1", "data.sampler=unsolved"]
+    run_loop(recipe, *settings, "train.steps=0")
+    assert [step["eval/scored"] for step in read_metrics("run")] == [1] and not (project / "run/hf").exists()
+    run_loop(recipe, *settings, "train.steps=1", "data.weights=[2]", "env.on_limit=-1")
+    state = json.loads((project / "run/checkpoints/step_000001/state.json").read_text())
+    assert state["parts"]["data_sampler"]["samplers"][0]["position"] > 0
+    assert (project / "run/best/best.json").is_file()
 
 
 def test_the_checkpoint_exports(tmp_path):

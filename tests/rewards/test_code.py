@@ -1,5 +1,6 @@
 """The real sandbox. Its programs reach only for files and sockets that these tests have made."""
 
+import ctypes
 import os
 import socket
 
@@ -8,6 +9,9 @@ import pytest
 from megarl.rewards.attempt import Attempt
 from megarl.rewards.code import CodeReward
 from tests.support.grading import ask, grade_together, open_scorer, outcomes
+
+LANDLOCK_VERSION = ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1)
+pytestmark = pytest.mark.skipif(LANDLOCK_VERSION < 1, reason="needs a kernel with Landlock")
 
 RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
 ASSERTS = {"tests": "assert add(1, 2) == 3"}
