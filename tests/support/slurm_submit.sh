@@ -10,11 +10,14 @@ if [[ -n ${RUN_DIR:-} ]]; then
     until [[ $(squeue -h -o %T) != RUNNING ]]; do sleep 0.5; done
     echo "train: {steps: $(($(wc -l <"$RUN_DIR/metrics.jsonl") + 3))}" >"$RUN_DIR/../steps.yaml"
     until [[ $(squeue -h -o %T) != COMPLETING ]]; do sleep 0.5; done
-    scontrol update "JobId=$job" TimeLimit=120 StartTime=now
+    scontrol update "JobId=$job" TimeLimit=120
 fi
 until [[ -z $(squeue -h) ]]; do
-    # A requeued job would wait for two minutes.
-    if [[ $(squeue -h -o %r) == BeginTime ]]; then scontrol update "JobId=$job" StartTime=now || true; fi
+    # A requeued job would wait for two minutes. Within the second of its requeue, a node refuses it as revoked.
+    if [[ $(squeue -h -o %r) == BeginTime ]]; then
+        sleep 2
+        scontrol update "JobId=$job" StartTime=now || true
+    fi
     sleep 0.5
 done
 scontrol show job "$job"
