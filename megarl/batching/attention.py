@@ -13,29 +13,34 @@ from megarl.compat.varlen import causal_varlen_attention
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes queries, keys and values of [tokens, heads, head_dim]; the last two hold every CP rank's tokens.
 
-One is made for each micro-batch, so that all layers share its masks.
+One is made for each micro-batch and window, so that layers share its masks. With a `window`, a token sees
+no more than that many, itself included.
 """
 
 
-def attention_for(forest: Forest, varlen: bool) -> Attention:
-    if forest.branched:
-        return FlexForestAttention(forest) if forest.input_ids.is_cuda else ForestAttention(forest)
-    return VarlenAttention(forest) if varlen else ForestAttention(forest)
+def attention_for(forest: Forest, varlen: bool, window: int | None = None) -> Attention:
+    if forest.branched and forest.input_ids.is_cuda:
+        return FlexForestAttention(forest, window)
+    return (
+        VarlenAttention(forest, window) if varlen and not forest.branched else ForestAttention(forest, window)
+    )
 
 
 class ForestAttention:
     """Runs SDPA on each branch. Masks are made on first use, as Transformer Engine never makes one."""
 
-    def __init__(self, forest: Forest) -> None:
-        self._forest = forest
+    def __init__(self, forest: Forest, window: int | None = None) -> None:
+        self._forest, self._window = forest, window
         self._masks: dict[int, Tensor] = {}  # [branches, 1, queries, keys], by batch
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         outputs = []
         for number, batch in enumerate(self._forest.batches):
-            if not (batch.square or number in self._masks):
+            keys = batch.keys.shape[1]
+            is_plain = batch.square and keys <= (self._window or keys)
+            if not (is_plain or number in self._masks):
                 positions = self._forest.positions[batch.queries]  # a key's index on its path is its position
-                self._masks[number] = additive_mask(positions[:, None], batch.keys.shape[1], query.dtype)
+                self._masks[number] = additive_mask(positions[:, None], keys, query.dtype, self._window)
             mask = self._masks.get(number)
             q, k, v = _pick(query, batch.queries), _pick(key, batch.keys), _pick(value, batch.keys)
             if q.is_cuda and (mask is not None or q.dtype == torch.float32):  # no fused GQA in torch 2.11
@@ -48,22 +53,25 @@ class ForestAttention:
 class VarlenAttention:
     """FlashAttention on a flat pack, with no padding and no mask. It needs CUDA and bf16."""
 
-    def __init__(self, forest: Forest) -> None:
-        self._forest = forest
+    def __init__(self, forest: Forest, window: int | None = None) -> None:
+        self._forest, self._window = forest, window
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         forest, chunks = self._forest, self._forest.chunks
         if chunks is None:
             offsets = forest.boundaries, forest.boundaries
-            return causal_varlen_attention(query, key, value, *offsets, forest.longest)
+            return causal_varlen_attention(query, key, value, *offsets, forest.longest, self._window)
         key, value = key.index_select(0, chunks.keys), value.index_select(0, chunks.keys)
         offsets = chunks.query_offsets, chunks.key_offsets
-        return causal_varlen_attention(query, key, value, *offsets, forest.longest)
+        return causal_varlen_attention(query, key, value, *offsets, forest.longest, self._window)
 
 
-def additive_mask(positions: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
-    """[*positions.shape, keys] It hides the keys beyond each position."""
-    unseen = torch.arange(keys, device=positions.device) > positions[..., None]
+def additive_mask(positions: Tensor, keys: int, dtype: torch.dtype, window: int | None = None) -> Tensor:
+    """[*positions.shape, keys] It hides the keys beyond each position, and those before its window."""
+    places = torch.arange(keys, device=positions.device)
+    unseen = places > positions[..., None]
+    if window:
+        unseen |= places <= positions[..., None] - window
     return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
 
 

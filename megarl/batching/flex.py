@@ -23,9 +23,9 @@ def _compiled() -> Callable[..., Any]:
 class FlexForestAttention:
     """Made once for a micro-batch, like `ForestAttention`. It does not do context parallelism."""
 
-    def __init__(self, forest: Forest) -> None:
+    def __init__(self, forest: Forest, window: int | None = None) -> None:
         assert forest.subtree_end is not None
-        self.mask = block_mask(forest.subtree_end)
+        self.mask = block_mask(forest.subtree_end, forest.positions, window)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All are [tokens, heads, head_dim]."""
@@ -39,7 +39,7 @@ class FlexForestAttention:
         return output[0].transpose(0, 1)[: len(query)].contiguous()
 
 
-def block_mask(subtree_end: Tensor) -> BlockMask:
+def block_mask(subtree_end: Tensor, positions: Tensor | None = None, window: int | None = None) -> BlockMask:
     """From each block's extreme ends, so that no table of token pairs is ever made.
 
     Padding tokens see only themselves. There are at least two blocks, since the compiler
@@ -56,8 +56,23 @@ def block_mask(subtree_end: Tensor) -> BlockMask:
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < ends[key])
 
+    rule = visible
+    if window and positions is not None:
+        depths = F.pad(positions.int(), (0, len(ends) - len(positions)))
+        expiries = depths + window  # the first depth that no longer sees each token
+        (first, last), (soonest, latest) = (
+            each.view(blocks, BLOCK).aminmax(dim=1) for each in (depths, expiries)
+        )
+        some &= first[:, None] < latest
+        every &= last[:, None] < soonest
+
+        def in_window(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return visible(batch, head, query, key) & (depths[query] < expiries[key])
+
+        rule = in_window
+
     partial, full = _listed(some & ~every), _listed(every)
-    return BlockMask.from_kv_blocks(*partial, *full, BLOCK_SIZE=BLOCK, mask_mod=visible)
+    return BlockMask.from_kv_blocks(*partial, *full, BLOCK_SIZE=BLOCK, mask_mod=rule)
 
 
 def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:

@@ -67,6 +67,9 @@ class Forest:
     subtree_end: Tensor | None
     chunks: Chunks | None  # under CP
     columns: Mapping[str, Tensor]  # [tokens, ...] the samples' input columns, by name; zero in padding
+    # On the host, and over all CP ranks' tokens in the pack's order:
+    parents: Integers  # the token before each, or -1
+    gathered: Integers  # where each lies when the CP ranks' tokens stand end to end
 
     @property
     def branched(self) -> bool:
@@ -133,6 +136,8 @@ def build_forest(
             column.name: torch.tensor(_lay_out(column, values, places, len(own)), device=device)
             for column, values in inputs.items()
         },
+        parents=_parents(branches, len(gathered)),
+        gathered=gathered,
     )
     return forest, places
 
@@ -179,6 +184,13 @@ def _grow(
             size += len(ids) - depth
         paths[number] = path[: len(ids)]
     return branches, [paths[number] for number in range(len(sequences))], size
+
+
+def _parents(branches: Sequence[_Branch], tokens: int) -> Integers:
+    parents = np.arange(tokens) - 1
+    for branch in branches:
+        parents[branch.start] = branch.path[branch.depth - 1] if branch.depth else -1
+    return parents
 
 
 def _subtree_ends(branches: Sequence[_Branch]) -> Integers:

@@ -10,6 +10,7 @@ from megarl.checkpoints.folders import damage, newest_whole
 from megarl.checkpoints.state import MODEL, STATE_FILE, State, open_tensors
 from megarl.compat.dist_checkpoint import Reader, TensorSlice
 from megarl.errors import UserError
+from megarl.models.form import StoredForm
 from megarl.models.pretrained import Pretrained
 from megarl.models.table import parameter_table
 from megarl.resharding.export import write_model
@@ -37,7 +38,7 @@ def export_checkpoint(run: Path, out: Path) -> Path:
             )
             yield {name: tensor.to(dtype) for name, tensor in found.items()}
 
-    write_model(tensors(), dtype, source, out.resolve())
+    write_model(tensors(), dtype, source, StoredForm.read(checkpoint / MODEL), out.resolve())
     return checkpoint
 
 

@@ -49,7 +49,7 @@ def learner_slices(name: str, learner: Learner) -> list[TensorSlice]:
 
 def _cut(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, Shape, Tensor]]:
     """The parts of `flat` that lie in each checkpoint tensor, and their corners there."""
-    if len(shard.shape) == 3:
+    if shard.pieces and shard.pieces[0].expert is not None:
         yield from _cut_experts(shard, start, flat)
         return
     for corner, data in _rectangles(shard.shape, start, flat):
@@ -68,7 +68,12 @@ def _cut_experts(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, 
     for expert, pieces in groupby(shard.pieces, lambda piece: piece.expert or 0):
         low, high = max(start, expert * size), min(start + len(flat), (expert + 1) * size)
         if low < high:
-            own = Shard(shard.name, shard.shape[1:], shard.axis, tuple(pieces))
+            own = Shard(
+                shard.name,
+                shard.shape[1:],
+                shard.axis,
+                tuple(piece._replace(expert=None) for piece in pieces),
+            )
             yield from _cut(own, low - expert * size, flat[low - start : high - start])
 
 
@@ -76,6 +81,10 @@ def _rectangles(shape: Shape, start: int, flat: Tensor) -> Iterator[tuple[Shape,
     """A run of a matrix's elements is the end of a row, whole rows, and the beginning of a row."""
     if len(shape) == 1:
         yield (start,), flat
+        return
+    if len(shape) == 3:  # a convolution's [channels, 1, taps]
+        for (row, column), data in _rectangles((shape[0], shape[2]), start, flat):
+            yield (row, 0, column), data[:, None]
         return
     width, stop = shape[1], start + len(flat)
     row_ends = (end for end in (start + -start % width, stop - stop % width) if start < end < stop)

@@ -30,7 +30,11 @@ class TrainingPass:
         model, layout, size = self.model, self.layout, self._size
         chunks = stage_layers(model, layout)[pp_rank :: layout.pp]
         layers = [model.layers[number] for chunk in chunks for number in chunk]
-        kept = [sum(block.kept_activations(size) for block in layer.blocks) for layer in layers]
+        output_norms = 2 * size.norm_copies * size.stream_tokens * model.hidden
+        kept = [
+            sum(block.kept_activations(size) for block in layer.blocks) + layer.output_norms * output_norms
+            for layer in layers
+        ]
         micro_batch = len(layers) * size.stream_tokens * model.hidden if self.recompute else sum(kept)
         waiting = micro_batch * (self._in_flight(pp_rank) - 1)
         working = max(block.working_activations(size) for layer in layers for block in layer.blocks)
@@ -47,7 +51,12 @@ class TrainingPass:
     @property
     def _size(self) -> PassSize:
         norm_copies = 1 if self.on_cuda or self.width == 4 else 4  # on a CPU in bf16, two fp32 tensors
-        return PassSize(self.layout, self.tokens / self.layout.cp, self.key_copies, norm_copies)
+        delta_rule_copies = (
+            2 if self.on_cuda and self.width == 2 else 16 * 4 / self.width
+        )  # the twin's are fp32
+        return PassSize(
+            self.layout, self.tokens / self.layout.cp, self.key_copies, norm_copies, delta_rule_copies
+        )
 
     @property
     def _vocab(self) -> int:

@@ -11,6 +11,7 @@ from megarl.distributed.layout import Layout
 from megarl.errors import UserError
 from megarl.models.layouts import node_problem
 from megarl.models.pretrained import Pretrained
+from megarl.models.table import parameter_count
 from megarl.tracking.trajectories import find_loggers
 from megarl.trainer.probe import configuration_of
 from megarl.trainer.resolve import resolve_for_any_machine
@@ -34,6 +35,7 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
         f"{config.model.path} in {config.model.dtype} on {devices}: "
         f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}, EP {layout.ep}"
     )
+    print(f"Parameters that are trained: {parameter_count(source.architecture):,}")
     longest = 0
     if not config.rollout.replay:
         _show_steps(config, layout)

@@ -15,6 +15,7 @@ from megarl.distributed.layout import Layout
 from megarl.engines.local.cache import GROWTH
 from megarl.keys import walk
 from megarl.models.architecture import Architecture
+from megarl.models.blocks.delta_net import DeltaNet
 from megarl.models.entries import Split
 from megarl.models.layouts import engine_problem, node_problem, training_problem
 from megarl.models.placement import padded_vocab, sglang_placement, stage_layers
@@ -26,6 +27,7 @@ FRAGMENTATION = 0.05  # the share of a GPU that the allocator is assumed to hold
 LIBRARIES = 0.75 * GIB  # a CPU process before it has a model
 _SERVING = 4 * GIB  # the engine's activations and CUDA graphs
 _HOST_PROCESSES = 6 * GIB  # a trainer and an SGLang rank, with their libraries
+_STATES_PER_CACHE = 0.9  # SGLang's default for the memory of delta nets' states, to that of keys and values
 _WIDTHS = {"bfloat16": 2, "float32": 4}
 _ADAM_BYTES = {2: 12, 4: 8}  # for a parameter, by its width: two moments, and in bf16 a master weight
 _HOST_ADAM_BYTES = 16  # with a copy of the gradient
@@ -127,10 +129,14 @@ class MemoryModel:
         width = _WIDTHS[rollout.dtype or self.config.model.dtype]
         weights = width * _engine_parameters(model, rollout.tp)
         blocks = [block for layer in model.layers for block in layer.blocks]
-        per_token = width * sum(block.cached_per_token(rollout.tp) for block in blocks)
         if rollout.engine == "sglang" and self.gpu:
+            per_token = width * sum(block.cached_per_token(rollout.tp) for block in blocks)
             pool = max(weights, rollout.memory_fraction * (self.gpu - CONTEXTS))
-            return EngineMemory(weights, pool, pool + _SERVING, int((pool - weights) // per_token))
+            for_tokens = (pool - weights) / (1 + _STATES_PER_CACHE if model.delta_net else 1)
+            return EngineMemory(weights, pool, pool + _SERVING, int(for_tokens // per_token))
+        _, kv_heads, head_dim = model.attention.shape(tp=1)
+        states = [block.state_size for block in blocks if isinstance(block, DeltaNet)]
+        per_token = width * 2 * kv_heads * head_dim * (len(model.layers) - len(states))
         episodes = math.ceil(rollout.prompts_per_step / layout.world) * rollout.group_size
         tokens = min(rollout.max_concurrency or 1, episodes) * self.longest
         own = weights
@@ -140,7 +146,8 @@ class MemoryModel:
         # On a CPU the weights are packed, and a narrower head is widened first.
         widened_head = 6 * model.vocab * model.hidden if width == 2 else 0
         extra = _SERVING if self.gpu else weights + widened_head
-        return EngineMemory(own, own, own + extra + GROWTH * tokens * per_token, tokens)
+        cache = GROWTH * tokens * per_token + 4 * sum(states) * tokens / self.longest
+        return EngineMemory(own, own, own + extra + cache, tokens)
 
     def fits(self, layout: Layout) -> bool:
         """The engine must have room for a whole group."""

@@ -18,6 +18,11 @@ def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (states / _rms(states, eps)).mul_(weight)
 
 
+def centred_rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """It multiplies by `1 + weight`, in fp32: in bf16 that sum would lose most of a small weight."""
+    return rms_norm(states.float(), 1 + weight.float(), eps).to(states.dtype)
+
+
 def _rms(states: Tensor, eps: float) -> Tensor:
     floor, scale = _constants(states.shape[-1], eps)
     return torch.linalg.vector_norm(states, 2, -1, True).hypot_(floor).mul_(scale)

@@ -18,6 +18,8 @@ _IDS = ("id", "ID", "uid", "unique_id", "task_id")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 _GSM8K_ENDING = re.compile(r"####\s*(\S+|[^\na-zA-Z]+?)\s*\Z")  # words would be a Markdown heading
 _THOUSANDS = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
+_MEDIA = re.compile("image|video|audio")
+_MEDIA_MARK = re.compile(r"<(image|video|start_of_image|\|image_pad\||\|video_pad\|)>")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -55,6 +57,7 @@ class RowReader:
                 row[name] = _parse_text(row[name], name)
         self._put_answer(row)
         messages = self._prompt(row)
+        _refuse_media_columns(row, messages)
         changed = {
             name: value
             for name, value in raw.items()
@@ -179,6 +182,20 @@ def _parse_text(text: str, column: str) -> Any:
             raise BadRow(f"{column!r} looks like JSON, but does not parse: {error}") from error
 
 
+def _refuse_media_columns(row: Row, messages: list[Message]) -> None:
+    """verl and TRL keep a prompt's images beside it. A mere name, such as a container's, is no image."""
+    for name in ("image", "images", "video", "videos") if messages else ():
+        cell = row.get(name)
+        if not (first := cell[0] if isinstance(cell, list) and cell else cell):
+            continue
+        is_data = isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
+        if is_data or any(_MEDIA_MARK.search(message["content"]) for message in messages):
+            raise BadRow(
+                f"the prompt comes with {name!r}, but megarl trains on text only; "
+                "rename that column if the model is not meant to see it"
+            )
+
+
 def _messages(prompt: Any, column: str) -> list[Message]:
     if not (
         isinstance(prompt, list)
@@ -194,6 +211,9 @@ def _messages(prompt: Any, column: str) -> list[Message]:
         if message["role"] not in _ROLES:  # many templates would leave the message out without a word
             raise BadRow(f"the role {message['role']!r} is none of {', '.join(_ROLES)}")
         content = message.get("content", "" if "tool_calls" in message else None)
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and (kind := _MEDIA.search(str(part.get("type")))):
+                raise BadRow(f"{column!r} holds a part of the type {kind[0]}, but megarl trains on text only")
         if isinstance(content, list) and all(
             isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
         ):

@@ -3,23 +3,40 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from megarl.models.blocks import Block
 from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.delta_net import DeltaNet
 from megarl.models.blocks.experts import Experts
+from megarl.models.blocks.latent import LatentAttention
 from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.blocks.rope import longest_context
 from megarl.models.fields import Fields
 
+SoftmaxAttention = Attention | LatentAttention
+
 
 @dataclass(frozen=True)
 class Layer:
-    attention: Attention
+    attention: SoftmaxAttention | DeltaNet
     mlp: DenseMLP | Experts
+    output_norms: bool = False  # each block's output is normalised before it is added
 
     @property
     def blocks(self) -> tuple[Block, Block]:
         return self.attention, self.mlp
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What SGLang 1.0.1 makes of a family."""
+
+    ignores: str | None = None  # fields with which it would compute another model
+    ignores_windows: bool = True
+    # It derives weights as it loads, or lays them out by rules of its own, so they must pass its loader.
+    by_name: bool = False
+    fields: tuple[tuple[str, Any], ...] = ()  # which it needs in config.json
 
 
 @dataclass(frozen=True)
@@ -30,10 +47,13 @@ class Architecture:
     tied: bool  # the head is the embedding
     norm_eps: float
     context: int  # the most tokens in a sequence
-    sglang_ignores: str | None = None  # fields with which SGLang 1.0.1 would compute another model
+    centred_norms: bool = False  # they multiply by 1 + weight
+    embedding_scale: float = 1.0
+    untrained: tuple[str, ...] = ()  # how the keys of a vision tower and the like begin
+    sglang: Serving = Serving()
 
     @classmethod
-    def of(cls, fields: Fields, layers: Sequence[Layer], sglang_ignores: str | None = None) -> "Architecture":
+    def of(cls, fields: Fields, layers: Sequence[Layer], **others: Any) -> "Architecture":
         return cls(
             layers=tuple(layers),
             hidden=fields.hidden_size,
@@ -41,7 +61,7 @@ class Architecture:
             tied=fields.tie_word_embeddings,
             norm_eps=fields.rms_norm_eps,
             context=longest_context(fields),
-            sglang_ignores=sglang_ignores,
+            **others,
         )
 
     @cached_property
@@ -49,12 +69,31 @@ class Architecture:
         """Each distinct one once."""
         return tuple(dict.fromkeys(block for layer in self.layers for block in layer.blocks))
 
+    @cached_property
+    def attentions(self) -> tuple[SoftmaxAttention, ...]:
+        return tuple(block for block in self.blocks if isinstance(block, SoftmaxAttention))
+
     @property
-    def attention(self) -> Attention:
-        """The first layer's. Megatron gives all layers the same heads."""
-        return self.layers[0].attention
+    def attention(self) -> SoftmaxAttention:
+        """The first. Megatron gives all layers the same heads."""
+        return self.attentions[0]
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        return tuple(sorted({block.window for block in self.attentions if block.window}))
 
     @property
     def experts(self) -> Experts | None:
         """Of the layers that have any. Megatron gives them all the same."""
         return next((block for block in self.blocks if isinstance(block, Experts)), None)
+
+    @property
+    def delta_net(self) -> DeltaNet | None:
+        return next((block for block in self.blocks if isinstance(block, DeltaNet)), None)
+
+
+def prediction_layers(fields: Fields) -> tuple[str, ...]:
+    """For `untrained`, where multi-token prediction is stored as further layers."""
+    first, count = fields.num_hidden_layers, fields.raw.get("num_nextn_predict_layers")
+    count = count or fields.get("num_mtp_layers") or 1
+    return tuple(f"model.layers.{number}." for number in range(first, first + count))

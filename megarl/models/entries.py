@@ -28,6 +28,7 @@ class Entry:
     layer: int | None = None
     expert: int | None = None  # all but Transformer Engine stack a layer's experts along a first axis
     kv_heads: int = 0  # for `Split.QKV`
+    sections: tuple[int, ...] = ()  # runs of the first tensor's rows, each of which TP splits by itself
 
     @property
     def axis(self) -> int:

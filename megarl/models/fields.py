@@ -17,6 +17,7 @@ _HARMLESS = {
     "bos_token_id",
     "eos_token_id",
     "initializer_range",
+    "num_mtp_layers",
     "output_router_logits",
     "pad_token_id",
     "pretraining_tp",
@@ -28,12 +29,16 @@ _HARMLESS = {
     # transformers has folded these into `sliding_window` and `layer_types`.
     "max_window_layers",
     "use_sliding_window",
+    # It is looked at apart.
+    "layer_types",
 }
 # These count also where they are the default, or where only SGLang or the model's own code reads them.
 _MUST_BE_OFF = (
     "attention_bias",
+    "attn_logit_softcapping",
     "compression_config",
     "dual_chunk_attention_config",
+    "final_logit_softcapping",
     "mlp_bias",
     "quantization_config",
     "rope_interleaved",
@@ -49,6 +54,7 @@ class Fields:
             self.parsed: PreTrainedConfig = AutoConfig.for_model(**copy.deepcopy(raw))
         except Exception as error:  # its validators raise types of their own
             raise UserError(f"transformers refuses config.json: {' '.join(str(error).split())}") from error
+        self.raw = raw
         self._read: set[str] = set()
 
     def __getattr__(self, name: str) -> Any:
@@ -59,6 +65,12 @@ class Fields:
         """None if the model has no such field."""
         return getattr(self, name, None)
 
+    def require(self, name: str, *implemented: object) -> None:
+        """For a field that only SGLang or the model's own code reads, or of which few values work here."""
+        value = self.get(name)
+        if value is not None and value not in implemented:
+            raise not_implemented(**{name: value})
+
     def refuse_unread(self) -> None:
         unread = {name: value for name in _MUST_BE_OFF if (value := getattr(self.parsed, name, None))}
         common = {spec.name for spec in dataclasses.fields(PreTrainedConfig)}
@@ -67,6 +79,8 @@ class Fields:
             is_off = spec.name in _MUST_BE_OFF and not value
             if value != spec.default and not is_off and spec.name not in common | _HARMLESS:
                 unread[spec.name] = value
+        if set(getattr(self.parsed, "layer_types", None) or []) - {"full_attention"}:
+            unread["layer_types"] = set(self.parsed.layer_types)
         if unread := {name: value for name, value in unread.items() if name not in self._read}:
             raise not_implemented(**unread)
 

@@ -1,6 +1,6 @@
 """The arithmetic in a training pass, and what known GPUs can do in a second."""
 
-from megarl.models.architecture import Architecture
+from megarl.models.architecture import Architecture, SoftmaxAttention
 
 # Nominal dense bf16 TFLOP/s. The first entry that is in the device's name counts.
 _PEAKS = {
@@ -32,10 +32,11 @@ def peak_flops(device_name: str) -> float | None:
 
 def training_flops(model: Architecture, tokens: int, pairs: int, trained: int) -> float:
     """Forward and backward, without recomputation. Only `trained` positions pass the output layer."""
-    per_pair = sum(block.products_per_pair for layer in model.layers for block in layer.blocks)
-    return 6.0 * (
-        products_per_token(model) * tokens + per_pair * pairs + model.vocab * model.hidden * trained
-    )
+    attending = 0
+    for block in (layer.attention for layer in model.layers):
+        window = block.window if isinstance(block, SoftmaxAttention) else None
+        attending += block.products_per_pair * (min(pairs, tokens * window) if window else pairs)
+    return 6.0 * (products_per_token(model) * tokens + attending + model.vocab * model.hidden * trained)
 
 
 def products_per_token(model: Architecture) -> int:

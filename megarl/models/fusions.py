@@ -1,6 +1,7 @@
 """The fused operations that a model may use. Each is first compared with plain fp32 on the user's device."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -12,16 +13,18 @@ from megatron.core.tensor_parallel import layers as megatron_layers
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
-from megarl.batching.attention import VarlenAttention
-from megarl.batching.selfcheck import check_attention
+from megarl.batching.attention import Attention, VarlenAttention
+from megarl.batching.forest import Forest
+from megarl.batching.selfcheck import check_attention, check_delta_rule
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
 from megarl.failures import failure_of
 from megarl.kernels import ops_for
+from megarl.kernels.delta_rule import fused_delta_rule
 from megarl.kernels.selfcheck import compare_with_fp32, require_close
 from megarl.models import experts
 from megarl.models.architecture import Architecture
-from megarl.models.layers import Rotate
+from megarl.models.layers import Rotate, te_can_attend
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ class Fusions:
     grouped_experts: bool = False  # torch's grouped product; Transformer Engine has its own
     permutation: bool = False  # Transformer Engine's, of tokens to experts
     varlen_attention: bool = False
+    delta_rule: bool = False  # flash-linear-attention's
 
 
 @lru_cache(maxsize=1)
@@ -54,21 +58,39 @@ def fusion_problems(
     model: Architecture, layout: Layout, dtype: torch.dtype, te: bool, device: torch.device
 ) -> dict[str, str | None]:
     """For each field of `Fusions` that applies, why it cannot be trusted; None if it can."""
+    rope = model.attention.rope
     checks: dict[str, Callable[[torch.dtype, torch.device], None]] = {
         "swiglu": _check_swiglu,
-        "rope": partial(_check_rope, model.attention.head_dim),
+        "rope": partial(_check_rope, rope.dimensions if rope else model.attention.head_dim),
         "gradient_accumulation": partial(_check_gradient_accumulation, te),
     }
     if model.experts and te:
         checks["permutation"] = _check_permutation
     elif model.experts:
         checks["grouped_experts"] = partial(_check_grouped, model.hidden, model.experts.width // layout.etp)
-    if device.type == "cuda" and dtype == torch.bfloat16 and not te:
-        shape = model.attention.shape(layout.tp)
-        checks["varlen_attention"] = partial(
-            check_attention, VarlenAttention, shape, share=False, cp=layout.cp
-        )
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        if not (te and all(map(te_can_attend, model.attentions))):
+            checks["varlen_attention"] = partial(check_attentions, VarlenAttention, model, layout, False)
+        if net := model.delta_net:
+            net = net.part(layout.tp)
+            net = net.part(math.gcd(net.key_heads, layout.cp))
+            shape = (net.key_heads, net.value_heads, net.key_dim, net.value_dim)
+            checks["delta_rule"] = partial(check_delta_rule, fused_delta_rule, shape)
     return {name: failure_of(partial(check, dtype, device)) for name, check in checks.items()}
+
+
+def check_attentions(
+    attention: Callable[[Forest, int | None], Attention],
+    model: Architecture,
+    layout: Layout,
+    share: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    """With and without a window, as the model has them."""
+    for windowed in sorted({block.window is not None for block in model.attentions}):
+        shape = model.attention.shape(layout.tp)
+        check_attention(attention, shape, dtype, device, share, layout.cp, windowed)
 
 
 def _check_swiglu(dtype: torch.dtype, device: torch.device) -> None:

@@ -10,22 +10,24 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
 from megarl.batching.attention import attention_for
 from megarl.batching.forest import Forest
+from megarl.batching.recurrence import Recurrence
 from megarl.compat.megatron import supply_missing_extensions
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
 from megarl.kernels import ops_for, torch_ops
+from megarl.kernels.delta_rule import chunked_delta_rule, fused_delta_rule
 from megarl.models.architecture import Architecture, Layer
-from megarl.models.blocks.rope import Rope
+from megarl.models.blocks.experts import Experts
 from megarl.models.experts import GatheringDispatcher
 from megarl.models.fusions import Fusions, working_fusions
-from megarl.models.layers import PackedForest, RMSNorm, ValueHead, stock_layer
+from megarl.models.layers import ForestLayer, PackedForest, RMSNorm, ValueHead, stock_layer
 from megarl.models.placement import padded_vocab, stage_layers
+from megarl.models.router import Replay, Router
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,13 @@ class Build:
 class Stage(GPTModel):
     """A pipeline stage that stops short of the output layer, whose work the fused head does."""
 
-    ropes: set[Rope]  # of its layers
+    architecture: Architecture
     fusions: Fusions
 
-    def forward(self, forest: Forest) -> Tensor:
+    def forward(self, forest: Forest, replay: Replay | None = None) -> Tensor:
         """[tokens, 1, hidden]; on the last stage values, or [tokens, hidden] with a TP-summed gradient."""
-        hidden = self.embedding(forest.input_ids[None], None) if self.pre_process else None
-        hidden = self.decoder(hidden, None, packed_seq_params=self._pack(forest))
+        hidden = self._embed(forest.input_ids) if self.pre_process else None
+        hidden = self.decoder(hidden, None, packed_seq_params=self.pack(forest, replay))
         if not self.post_process:
             return hidden
         if self.output_layer is None:
@@ -59,7 +61,25 @@ class Stage(GPTModel):
         tied = self.share_embeddings_and_output_weights
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
-    def _pack(self, forest: Forest) -> PackedForest:
+    @property
+    def routers(self) -> list[Router]:
+        return [layer.mlp.router for layer in self.decoder.layers if layer.is_moe_layer]
+
+    def _embed(self, input_ids: Tensor) -> Tensor:
+        hidden, scale = self.embedding(input_ids[None], None), self.architecture.embedding_scale
+        # Gemma rounds the scale to the model's precision.
+        return hidden if scale == 1 else hidden * torch.tensor(scale, dtype=hidden.dtype).item()
+
+    def pack(self, forest: Forest, replay: Replay | None = None) -> PackedForest:
+        model, fusions, recurrence = self.architecture, self.fusions, None
+        if model.delta_net:
+            recurrence = Recurrence(
+                forest.parents, model.delta_net.taps, forest.input_ids.device, forest.gathered
+            )
+        windows, ropes = (
+            {block.window for block in model.attentions},
+            {block.rope for block in model.attentions},
+        )
         return PackedForest(
             qkv_format="thd",
             cu_seqlens_q=forest.boundaries,
@@ -69,9 +89,12 @@ class Stage(GPTModel):
             max_seqlen_q=forest.longest,
             max_seqlen_kv=forest.longest,
             forest=forest,
-            attend=attention_for(forest, self.fusions.varlen_attention),
-            rotations={rope: rope.cos_sin(forest.positions) for rope in self.ropes},
-            ops=ops_for(forest.positions) if self.fusions.rope else torch_ops,
+            attend={window: attention_for(forest, fusions.varlen_attention, window) for window in windows},
+            rotations={rope: rope.cos_sin(forest.positions) for rope in ropes if rope},
+            ops=ops_for(forest.positions) if fusions.rope else torch_ops,
+            recurrence=recurrence,
+            delta_rule=fused_delta_rule if fusions.delta_rule else chunked_delta_rule,
+            replay=replay,
         )
 
 
@@ -84,8 +107,7 @@ def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
     ranges = stage_layers(model, layout)
     stages = []
     for chunk, number in enumerate(range(mesh.at.pp, len(ranges), layout.pp)):
-        layers = [model.layers[each] for each in ranges[number]]
-        specs = [_layer_spec(layer, te) for layer in layers]
+        specs = [_layer_spec(model.layers[each], te) for each in ranges[number]]
         stage = Stage(
             config,
             TransformerBlockSubmodules(layer_specs=specs, layer_norm=_final_norm(te)),
@@ -99,11 +121,9 @@ def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
         )
         if build.value_head and stage.post_process:
             stage.output_layer, stage.value_head = None, ValueHead(config)
+        stage.architecture, stage.fusions = model, fusions
+        _complete_layers(stage, ranges[number])
         stage.to(mesh.device, build.dtype)
-        stage.ropes = {layer.attention.rope for layer in layers if layer.attention.rope}
-        stage.fusions = fusions
-        if not fusions.permutation:
-            _replace_dispatchers(stage)
         for name, parameter in stage.named_parameters():
             # Megatron reduces experts' gradients over the experts' own replicas only when EP is on,
             # though their replicas also differ from the dense layers' when ETP is not TP.
@@ -113,12 +133,18 @@ def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
     return stages
 
 
-def _replace_dispatchers(stage: Stage) -> None:
-    """Megatron's layer specs have no place for one."""
-    for layer in (module for module in stage.modules() if isinstance(module, MoELayer)):
-        layer.token_dispatcher = GatheringDispatcher(
-            layer.num_local_experts, layer.local_expert_indices, stage.config, stage.pg_collection
-        )
+def _complete_layers(stage: Stage, numbers: range) -> None:
+    """With the parts for which Megatron's layer specs have no place, or another in each version."""
+    for number, built in zip(numbers, stage.decoder.layers, strict=True):
+        layer, moe = stage.architecture.layers[number], built.mlp
+        if layer.output_norms:
+            built.add_output_norms()
+        if isinstance(layer.mlp, Experts):
+            moe.router = Router(layer.mlp, number, stage.config)
+            if not stage.fusions.permutation:
+                moe.token_dispatcher = GatheringDispatcher(
+                    moe.num_local_experts, moe.local_expert_indices, stage.config, stage.pg_collection
+                )
 
 
 @lru_cache(maxsize=1)
@@ -167,8 +193,7 @@ def _transformer_config(
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
         gated_linear_unit=True,
-        activation_func=F.silu,
-        bias_activation_fusion=fusions.swiglu,
+        layernorm_zero_centered_gamma=model.centred_norms,
         gradient_accumulation_fusion=fusions.gradient_accumulation,
         add_bias_linear=False,
         hidden_dropout=0.0,
@@ -197,7 +222,7 @@ def _transformer_config(
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
         calculate_per_token_loss=True,  # gradients are summed, never averaged; our weights do the dividing
-        **of_blocks,
+        **{"activation_func": F.silu, "bias_activation_fusion": fusions.swiglu} | of_blocks,
     )
 
 
@@ -214,7 +239,7 @@ def _leave(weight: Tensor) -> Tensor:
 
 
 def _layer_spec(layer: Layer, te: bool) -> Any:
-    spec = stock_layer(te)
+    spec = replace(stock_layer(te), module=ForestLayer)
     for block in layer.blocks:
         spec.submodules = replace(spec.submodules, **block.megatron_modules(te))
     return spec

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -11,12 +12,17 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megarl.batching.forest import Forest
-from megarl.compat.cpu_norm import rms_norm
+from megarl.batching.recurrence import Recurrence
+from megarl.compat.cpu_norm import centred_rms_norm, rms_norm
+from megarl.kernels.delta_rule import DeltaRule
+from megarl.models.architecture import SoftmaxAttention
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.rope import Rope
+from megarl.models.router import Replay
 
 
 def stock_layer(te: bool, **options: Any) -> Any:
@@ -33,15 +39,43 @@ class PackedForest(PackedSeqParams):
     """Megatron hands this object to every layer, also when it recomputes the layer."""
 
     forest: Forest
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    attend: Mapping[int | None, Callable[[Tensor, Tensor, Tensor], Tensor]]  # by window
     rotations: Mapping[Rope, tuple[Tensor, Tensor]]  # cosines and sines
     ops: ModuleType  # `triton_ops` or `torch_ops`
+    recurrence: Recurrence | None  # if the model has delta nets
+    delta_rule: DeltaRule
+    replay: Replay | None  # if the routers are to follow the forest's routes
 
     def rotate(self, states: Tensor, rope: Rope | None) -> Tensor:
         """Rotary embedding by each token's depth in the forest, which Megatron's own cannot do."""
         if rope is None:
             return states.contiguous()
-        return Rotate.apply(states, *self.rotations[rope], self.ops)
+        if rope.dimensions == states.shape[2]:
+            return Rotate.apply(states, *self.rotations[rope], self.ops)
+        turned, rest = states.split([rope.dimensions, states.shape[2] - rope.dimensions], 2)
+        return torch.cat([Rotate.apply(turned, *self.rotations[rope], self.ops), rest], 2)
+
+
+class ForestLayer(TransformerLayer):
+    """Megatron's layer tells only its attention of the pack, and has no norms after its blocks."""
+
+    def add_output_norms(self) -> None:
+        config = self.config
+        self.attention_output_norm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+        self.mlp_output_norm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+        self.self_attention.register_forward_hook(partial(_normalise_output, self.attention_output_norm))
+        self.mlp.register_forward_hook(partial(_normalise_output, self.mlp_output_norm))
+
+    def forward(self, *arguments: Any, packed_seq_params: PackedForest, **others: Any) -> Any:
+        if self.is_moe_layer:
+            self.mlp.router.follow(packed_seq_params.replay)
+        return super().forward(*arguments, packed_seq_params=packed_seq_params, **others)
+
+
+def _normalise_output(
+    norm: "RMSNorm", block: Any, inputs: Any, result: tuple[Tensor, None]
+) -> tuple[Tensor, None]:
+    return norm(result[0]), None
 
 
 class Rotate(torch.autograd.Function):
@@ -61,11 +95,12 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        self._centred = config.layernorm_zero_centered_gamma
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, states: Tensor) -> Tensor:
         assert self.eps is not None
-        return rms_norm(states, self.weight, self.eps)
+        return (centred_rms_norm if self._centred else rms_norm)(states, self.weight, self.eps)
 
 
 class ValueHead(torch.nn.Linear):
@@ -86,6 +121,11 @@ class ValueHead(torch.nn.Linear):
         return values.flatten()
 
 
+def te_can_attend(block: SoftmaxAttention) -> bool:
+    """Megatron's wrapper of Transformer Engine's attention takes one window and shape for all layers."""
+    return isinstance(block, Attention) and not block.gated and block.window is None
+
+
 class CoreAttention(torch.nn.Module):
     """Megatron's local attention takes neither packs nor context parallelism, and neither takes a forest.
 
@@ -94,7 +134,7 @@ class CoreAttention(torch.nn.Module):
 
     def __init__(
         self,
-        block: Attention,
+        block: SoftmaxAttention,
         te: bool,
         *,
         config: TransformerConfig,
@@ -135,12 +175,21 @@ class CoreAttention(torch.nn.Module):
         """All are [tokens, heads / tp, head_dim]."""
         assert mask is None and attention_bias is None and attn_mask_type == AttnMaskType.causal
         block, pack = self._block, packed_seq_params
-        query, key = block.scaled(pack.rotate(query, block.rope)), pack.rotate(key, block.rope)
         if self.fused and not pack.forest.branched:
+            query, key = block.scaled(pack.rotate(query, block.rope)), pack.rotate(key, block.rope)
             return self.fused(
                 query, key, value.contiguous(), None, attn_mask_type=attn_mask_type, packed_seq_params=pack
             )
-        if self._cp_group.size() > 1:
-            both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._cp_group)
-            key, value = both.unbind(1)
-        return pack.attend(query, key, value).flatten(1)
+        return attend_in_forest(block, query, key, value, pack, self._cp_group).flatten(1)
+
+
+def attend_in_forest(
+    block: SoftmaxAttention, query: Tensor, key: Tensor, value: Tensor, pack: PackedForest, cp_group: Any
+) -> Tensor:
+    """All are [this CP rank's tokens, heads, head_dim], before rope."""
+    query, key = block.scaled(pack.rotate(query, block.rope)), pack.rotate(key, block.rope)
+    if cp_group.size() > 1:
+        key, value = gather_from_sequence_parallel_region(
+            torch.stack([key, value], 1), group=cp_group
+        ).unbind(1)
+    return pack.attend[block.window](query, key, value)

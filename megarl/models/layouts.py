@@ -1,5 +1,6 @@
 """Which layouts a model can be trained and served at."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -17,11 +18,20 @@ def check_training_layout(model: Architecture, layout: Layout) -> None:
         raise UserError(f"{problem}. With {_ranks(layout.world)}, these layouts work: {working}")
 
 
-def check_engine_layout(model: Architecture, engine: str, tp: int, world: int) -> None:
+def check_engine_layout(
+    model: Architecture, engine: str, tp: int, world: int, context: int | None = None
+) -> None:
+    """`context` is `rollout.max_context`."""
     if engine == "local" and tp > 1:
         raise UserError("the local engine keeps a whole model on each rank; use rollout.tp=1 or SGLang")
-    if engine == "sglang" and model.sglang_ignores:
-        raise UserError(f"for this family SGLang ignores {model.sglang_ignores}; use rollout.engine=local")
+    if engine == "sglang" and model.sglang.ignores:
+        raise UserError(f"for this family SGLang ignores {model.sglang.ignores}; use rollout.engine=local")
+    window = min(model.windows, default=math.inf)
+    if engine == "sglang" and model.sglang.ignores_windows and window < (context or model.context):
+        raise UserError(
+            f"for this family SGLang ignores sliding_window={window}; "
+            f"set rollout.max_context={window} or less, or use rollout.engine=local"
+        )
     if problem := engine_problem(model, tp, world):
         working = ", ".join(
             str(size) for size in range(1, world + 1) if not engine_problem(model, size, world)

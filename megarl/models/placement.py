@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise, product
+from itertools import accumulate, groupby, pairwise, product
 from typing import NamedTuple
 
 from megarl.distributed.layout import Layout
@@ -36,6 +36,7 @@ class Shard:
     shape: Shape
     axis: int  # not counting the axis that stacks experts
     pieces: tuple[Piece, ...]
+    follows: bool = False  # it must reach its receiver together with the shard before it
 
     @property
     def size(self) -> int:
@@ -167,8 +168,13 @@ def _expert_shards(name: str, entries: Sequence[Entry], etp: int, rank: int, sta
 
 
 def _even_ranges(entry: Entry, size: int, rank: int) -> list[_Range]:
-    ranges = []
+    ranges: list[_Range] = []
     for tensor, shape in entry.tensors.items():
+        if entry.sections and size > 1 and not ranges:
+            for start, stop in pairwise([0, *accumulate(entry.sections)]):
+                part = (stop - start) // size
+                ranges.append((tensor, start + rank * part, start + (rank + 1) * part))
+            continue
         length = shape[entry.axis]
         part = (padded_vocab(length, size) if entry.split is Split.VOCAB else length) // size
         start, stop = (0, length) if entry.split is Split.NONE else (rank * part, (rank + 1) * part)
@@ -223,5 +229,7 @@ def _shard(
 
 
 def _whole(entry: Entry) -> Iterator[Shard]:
-    for tensor, shape in entry.tensors.items():
-        yield Shard(tensor, shape, entry.axis, (Piece(tensor, 0, shape[entry.axis], 0, None),))
+    """SGLang 1.0.1 joins latent attention's two first projections only if one call brings both."""
+    for number, (tensor, shape) in enumerate(entry.tensors.items()):
+        pieces = (Piece(tensor, 0, shape[entry.axis], 0, None),)
+        yield Shard(tensor, shape, entry.axis, pieces, follows=number > 0 and entry.split is Split.NONE)

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,15 +15,18 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from megarl.errors import UserError
-from megarl.models.families import read_architecture
+from megarl.models.families import read_architecture, text_config
 from megarl.models.fields import Fields
+from megarl.models.form import NamedTensors, StoredForm
+from megarl.models.fp8 import block_size
 from megarl.models.placement import Shard
 from megarl.models.stored import StoredTensors
+from megarl.models.table import router_biases
 from megarl.models.tokenizer import TokenizerFiles
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.py"]
 
 
 class Pretrained:
@@ -38,7 +43,17 @@ class Pretrained:
             self._read_json, ("config.json", "generation_config.json")
         )
         self.architecture = read_architecture(self.raw_config)
-        self.config = Fields(self.raw_config).parsed  # transformers' own
+        self.config = Fields(text_config(self.raw_config)).parsed  # transformers' own, of the text model
+        self.side_files = {
+            path.name: path.read_bytes()
+            for pattern in self._side_patterns
+            for path in self.folder.glob(pattern)
+        }
+
+    @property
+    def _side_patterns(self) -> list[str]:
+        """Files that only other programs read: for images and video, and the code that `auto_map` names."""
+        return ["*processor_config.json", *(["*.py"] if "auto_map" in self.raw_config else [])]
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:
@@ -54,6 +69,7 @@ class Pretrained:
         named = [
             self.tokenizer.eos_token_id,
             self.config.eos_token_id,
+            self.raw_config.get("eos_token_id"),
             self.generation_config.get("eos_token_id"),
         ]
         ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
@@ -81,6 +97,7 @@ class Pretrained:
     @torch.no_grad()
     def load(self, shards: Iterable[Shard], into: Mapping[str, Tensor]) -> None:
         """Reads only the slices that `shards` are made of."""
+        _ = self.form
         with self._stored.opened() as reader:
             for shard in shards:
                 if shard.padded:
@@ -89,6 +106,31 @@ class Pretrained:
                     target = into[shard.name] if expert is None else into[shard.name][expert]
                     part = reader.read(tensor, shard.axis, start, stop)
                     target.narrow(shard.axis, offset, stop - start).copy_(part)
+
+    @cached_property
+    def fixed_tensors(self) -> dict[str, Tensor]:
+        """The routers' biases, by name and in fp32."""
+        if not router_biases(self.architecture):
+            return {}
+        with self._stored.opened() as reader:
+            return {
+                name: reader.whole(key).to(torch.float32, copy=True)
+                for name, key in self._stored.fixed.items()
+            }
+
+    @cached_property
+    def form(self) -> StoredForm:
+        """It keeps the files with untrained tensors open, as they may be gone by the time of the export."""
+        stored, files = self._stored, ExitStack()
+        weakref.finalize(self, files.close)
+        reader = stored.reader(stored.untrained, files)
+
+        def untrained(dtype: torch.dtype) -> NamedTensors:
+            return ((key, reader.whole(key, dtype)) for key in stored.untrained)
+
+        return StoredForm(
+            {name: place for name, place in stored.places.items() if place.key != name}, untrained
+        )
 
     @property
     def is_usual(self) -> bool:
@@ -106,7 +148,8 @@ class Pretrained:
             if found := [single] if (self.folder / single).is_file() else sharded:
                 self._fetch(names := found)
                 break
-        return StoredTensors([self.folder / name for name in names], self.architecture, self._name)
+        paths = [self.folder / name for name in names]
+        return StoredTensors(paths, self.architecture, self._name, block_size(self.raw_config))
 
     def _fetch(self, names: list[str]) -> None:
         if not self._is_local:

@@ -14,42 +14,58 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megarl.errors import UserError
+from megarl.models import fp8
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Entry, Shape
-from megarl.models.table import parameter_table
+from megarl.models.table import parameter_table, router_biases
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+# What may stand for `model.`: nothing in a bare trunk, and more in a model that also sees images.
+_TRUNKS = ("model.", "", "model.language_model.", "language_model.model.", "language_model.")
 
 
 @dataclass(frozen=True)
-class _Place:
+class Place:
     key: str  # in its file
     expert: int | None = None  # within a tensor that stacks the experts
     first_row: int = 0  # within gate and up together
+    stack: Shape = ()  # of that tensor
 
 
 class StoredTensors:
     """Making one checks that the files hold exactly the tensors that the table expects."""
 
-    def __init__(self, paths: Sequence[Path], model: Architecture, name: str) -> None:
-        self.paths = paths
+    def __init__(
+        self, paths: Sequence[Path], model: Architecture, name: str, fp8_block: tuple[int, int] | None = None
+    ) -> None:
+        self.paths, self._model, self._name, self._fp8_block = paths, model, name, fp8_block
         self._files: dict[str, Path] = {}
         self._shapes: dict[str, Shape] = {}
+        self._narrow: set[str] = set()  # the keys of tensors in FP8
         for path in paths:
             try:
                 self._list(path)
             except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
                 raise UserError(f"model.path: cannot read the weights in {path}: {error}") from error
-        self._places: dict[str, _Place] = {}
+        scales = self._checked_scales()
+        self.places: dict[str, Place] = {}
         for entry in parameter_table(model):
-            self._places |= self._locate(entry, model, name)
-        used = {place.key for place in self._places.values()}
+            self.places |= self._locate(entry)
+        experts = model.experts.count if model.experts else 0
+        self.fixed = {bias: self._find(bias, (experts,)) for bias in router_biases(model).values()}  # keys
+        used = {*scales, *self.fixed.values(), *(place.key for place in self.places.values())}
+        others = [key for key in self._shapes if key not in used]
+        # The keys that an export takes from here, as training does not change them.
+        self.untrained = [*self.fixed.values(), *(key for key in others if key.startswith(model.untrained))]
         # Some checkpoints also store a tied head, or frequencies that follow from the configuration.
         if extra := [
-            key for key in self._shapes if key not in used and not key.endswith((_HEAD, "inv_freq"))
+            key
+            for key in others
+            if not (key.startswith(model.untrained) or key.endswith((_HEAD, "inv_freq")))
         ]:
             raise UserError(f"{name} holds {extra[0]}, for which its config.json has no place")
-        if model.tied and _HEAD in self._shapes and not self._head_is_embedding():
+        head = next((key for key in self._keys(_HEAD) if key in self._shapes), None)
+        if model.tied and head and not self._is_embedding(head):
             raise UserError(
                 f"{name} has a head of its own; set tie_word_embeddings to false in its config.json"
             )
@@ -57,75 +73,122 @@ class StoredTensors:
     @property
     def is_usual(self) -> bool:
         """Safetensors under the table's own names, which is what SGLang reads."""
-        is_safe = all(path.suffix == ".safetensors" for path in self.paths)
-        return is_safe and all(place == _Place(tensor) for tensor, place in self._places.items())
+        is_safe = all(path.suffix == ".safetensors" for path in self.paths) and not self._fp8_block
+        return is_safe and all(place == Place(tensor) for tensor, place in self.places.items())
 
     @contextmanager
     def opened(self) -> Iterator["TensorReader"]:
         with ExitStack() as stack:
-            files = {path: _open(path, stack) for path in self.paths}
-            yield TensorReader({key: files[path] for key, path in self._files.items()}, self._places)
+            yield self.reader(list(self._files), stack)
+
+    def reader(self, keys: Sequence[str], stack: ExitStack) -> "TensorReader":
+        """For those keys, with its files open until `stack` closes."""
+        keys = [*keys, *(key + fp8.SCALE_SUFFIX for key in keys if key in self._narrow)]
+        files = {path: _open(path, stack) for path in {self._files[key] for key in keys}}
+        return TensorReader({key: files[self._files[key]] for key in keys}, self.places, self._fp8_block)
 
     def _list(self, path: Path) -> None:
         with ExitStack() as stack:
             file = _open(path, stack)
             for key in file.keys():  # noqa: SIM118 (it may be no mapping)
-                shape = file[key].shape if isinstance(file, dict) else file.get_slice(key).get_shape()
+                if isinstance(file, dict):
+                    shape, is_narrow = file[key].shape, "float8" in str(file[key].dtype)
+                else:
+                    header = file.get_slice(key)
+                    shape, is_narrow = header.get_shape(), header.get_dtype().startswith("F8")
                 self._files[key], self._shapes[key] = path, tuple(shape)
+                if is_narrow:
+                    self._narrow.add(key)
 
-    def _locate(self, entry: Entry, model: Architecture, name: str) -> dict[str, _Place]:
+    def _checked_scales(self) -> list[str]:
+        """Their keys."""
+        for key in sorted(self._narrow):
+            if not self._fp8_block:
+                raise UserError(
+                    f"{self._name} holds {key} in FP8, but its config.json has no weight_block_size"
+                )
+            scales, shape = key + fp8.SCALE_SUFFIX, fp8.scale_shape(self._shapes[key], self._fp8_block)
+            self._require(scales, scales, shape)
+        return [key + fp8.SCALE_SUFFIX for key in self._narrow]
+
+    def _keys(self, tensor: str) -> list[str]:
+        """Those under which it may be stored."""
+        if tensor == _HEAD:
+            return [tensor, f"language_model.{tensor}"]
+        keys = [trunk + tensor.removeprefix("model.") for trunk in _TRUNKS]
+        return [*keys, *self._keys(_HEAD)] if self._model.tied and tensor == _EMBEDDING else keys
+
+    def _find(self, tensor: str, shape: Shape, other_name: str | None = None) -> str:
+        keys = [*self._keys(tensor), *(self._keys(other_name) if other_name else ())]
+        key = next((each for each in keys if each in self._shapes), tensor)
+        self._require(tensor, key, shape)
+        return key
+
+    def _require(self, tensor: str, key: str, shape: Shape) -> None:
+        if (found := self._shapes.get(key, "missing")) != shape:
+            raise UserError(f"{self._name}: config.json implies {tensor} {shape}, but it is {found}")
+
+    def _locate(self, entry: Entry) -> dict[str, Place]:
         places, first_row = {}, 0
+        stacked = None if entry.expert is None else self._stacked(entry)
         for tensor, shape in entry.tensors.items():
-            # Without `model.` as a bare trunk saves them, or under the name of transformers' own parameter.
-            keys = [tensor, tensor.removeprefix("model.")]
-            keys += [_HEAD] if model.tied and tensor == _EMBEDDING else []
-            if entry.transformers and entry.expert is None and len(entry.tensors) == 1:
-                keys.append(entry.transformers)
-            key = next((each for each in keys if each in self._shapes), None)
-            if key is None and entry.expert is not None and (stacked := self._stacked(entry)):
-                places[tensor] = _Place(stacked, entry.expert, first_row)
-            elif key is not None and self._shapes[key] == shape:
-                places[tensor] = _Place(key)
-            else:
-                found = self._shapes[key] if key else "missing"
-                raise UserError(f"{name}: config.json implies {tensor} {shape}, but it is {found}")
+            if stacked:
+                places[tensor] = Place(stacked, entry.expert, first_row, self._shapes[stacked])
+            else:  # perhaps under the name of transformers' own parameter
+                is_renamed = entry.expert is None and len(entry.tensors) == 1
+                places[tensor] = Place(self._find(tensor, shape, entry.transformers if is_renamed else None))
             first_row += shape[0]
         return places
 
     def _stacked(self, entry: Entry) -> str | None:
         """The tensor [experts, rows, columns] that holds the entry, as transformers 5 keeps experts."""
+        assert self._model.experts
         shapes = list(entry.tensors.values())
-        wanted = (sum(shape[0] for shape in shapes), shapes[0][1])
+        wanted = (self._model.experts.count, sum(shape[0] for shape in shapes), shapes[0][1])
         beside_router = re.sub(r"experts\..*", "experts.", next(iter(entry.tensors)))
         own = str(entry.transformers)
-        for key in (own, beside_router + own.rpartition(".")[2]):
-            shape = self._shapes.get(key, ())
-            if shape[1:] == wanted and shape[0] > (entry.expert or 0):
-                return key
-        return None
+        keys = [*self._keys(own), *self._keys(beside_router + own.rpartition(".")[2])]
+        return next((key for key in keys if self._shapes.get(key) == wanted), None)
 
-    def _head_is_embedding(self) -> bool:
+    def _is_embedding(self, head: str) -> bool:
         """Judged by the first rows. Training moves every row of an untied head."""
-        rows = min(256, self._shapes[_HEAD][0])
+        rows = min(256, self._shapes[head][0])
         with self.opened() as reader:
-            return torch.equal(reader.read(_HEAD, 0, 0, rows), reader.read(_EMBEDDING, 0, 0, rows))
+            return torch.equal(reader.read(head, 0, 0, rows), reader.read(_EMBEDDING, 0, 0, rows))
 
 
 @dataclass(frozen=True)
 class TensorReader:
+    """What is stored in FP8 comes out in fp32."""
+
     _files: Mapping[str, Any]  # by key
-    _places: Mapping[str, _Place]
+    _places: Mapping[str, Place]
+    _fp8_block: tuple[int, int] | None
 
     def read(self, tensor: str, axis: int, start: int, stop: int) -> Tensor:
-        """Only those rows or columns."""
-        place = self._places.get(tensor, _Place(tensor))
-        file = self._files[place.key]
-        stored = file[place.key] if isinstance(file, dict) else file.get_slice(place.key)
-        if place.expert is None:
-            return stored[:, start:stop] if axis else stored[start:stop]
-        if axis:  # only the down projection is cut by columns, and it stands alone
-            return stored[place.expert, :, start:stop]
-        return stored[place.expert, place.first_row + start : place.first_row + stop]
+        """Only those rows or columns. Of stacked experts, only the down projection is cut by columns."""
+        place = self._places.get(tensor, Place(tensor))
+        expert = () if place.expert is None else (place.expert,)
+        first = start if axis else place.first_row + start
+        cut = (slice(None),) * axis + (slice(first, first + stop - start),)
+        return self._widen(
+            place.key, self._lazy(place.key)[*expert, *cut], expert, (0, first) if axis else (first, 0)
+        )
+
+    def whole(self, key: str, widened: torch.dtype = torch.float32) -> Tensor:
+        file = self._files[key]
+        stored = file[key] if isinstance(file, dict) else file.get_tensor(key)
+        values = self._widen(key, stored, (), (0, 0))
+        return stored if values is stored else values.to(widened)
+
+    def _widen(self, key: str, values: Tensor, expert: tuple[int, ...], corner: tuple[int, int]) -> Tensor:
+        if not self._fp8_block or key + fp8.SCALE_SUFFIX not in self._files:
+            return values
+        return fp8.widen(values, self._lazy(key + fp8.SCALE_SUFFIX)[*expert, :], self._fp8_block, corner)
+
+    def _lazy(self, key: str) -> Any:
+        file = self._files[key]
+        return file[key] if isinstance(file, dict) else file.get_slice(key)
 
 
 def _open(path: Path, stack: ExitStack) -> Any:

@@ -25,7 +25,9 @@ class TokenizerFiles:
         if not any((folder / each).is_file() for each in _VOCABULARIES):
             raise UserError(f"model.path: {name} has no tokenizer files")
         try:
-            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder)
+            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False
+            )
             self._is_misnamed = self._load_as_stored(folder)
         except Exception as error:
             raise UserError(f"model.path: the tokenizer of {name} does not load: {error}") from error

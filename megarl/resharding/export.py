@@ -1,15 +1,18 @@
 """Writes sharded weights as a Hugging Face folder, one file's worth in memory at a time."""
 
+import copy
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megarl.models.form import UNTRAINED, NamedTensors, StoredForm
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
@@ -31,13 +34,14 @@ def export_model(
         for _ in buckets:
             pass
         return
-    write_model(buckets, weights.dtype, source, folder, file_bytes, notes)
+    write_model(buckets, weights.dtype, source, source.form, folder, file_bytes, notes)
 
 
 def write_model(
     buckets: Iterable[Tensors],
     dtype: torch.dtype,
     source: Pretrained,
+    form: StoredForm,
     folder: Path,
     file_bytes: int = FILE_BYTES,
     notes: Mapping[str, str] | None = None,
@@ -49,7 +53,8 @@ def write_model(
     write_description(source, dtype, unfinished)
     for name, text in (notes or {}).items():
         (unfinished / name).write_text(text)
-    _write_weights(buckets, unfinished, file_bytes)
+    trained = (each for bucket in buckets for each in bucket.items())
+    _write_weights(form.arrange(trained, dtype), unfinished, file_bytes)
     if folder.exists():
         folder.rename(old)
     unfinished.rename(folder)
@@ -59,18 +64,31 @@ def write_model(
 def write_description(source: Pretrained, dtype: torch.dtype, folder: Path) -> None:
     """All of a Hugging Face folder but the weights."""
     folder.mkdir(parents=True)
-    config = dict(source.raw_config)
-    # transformers 5 reads `dtype`, and older programs read `torch_dtype`.
-    config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
+    config = copy.deepcopy(source.raw_config)
+    for part in filter(None, [config, config.get("text_config")]):
+        # transformers 5 reads `dtype`, and older programs read `torch_dtype`.
+        part["dtype"] = part["torch_dtype"] = str(dtype).removeprefix("torch.")
+        part.pop("quantization_config", None)
+    for name, data in source.side_files.items():
+        (folder / name).write_bytes(data)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     if generation := source.generation_config:
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
     source.tokenizer_files.write(folder)
 
 
-def _write_weights(buckets: Iterable[Tensors], folder: Path, file_bytes: int) -> None:
+def write_form(source: Pretrained, dtype: torch.dtype, folder: Path) -> None:
+    """With it and a description, a checkpoint can be exported without the source."""
+    source.form.write_places(folder)
+    untrained = source.form.untrained(dtype)
+    if first := next(untrained, None):
+        (folder / UNTRAINED).mkdir()
+        _write_weights(chain([first], untrained), folder / UNTRAINED, FILE_BYTES)
+
+
+def _write_weights(named: NamedTensors, folder: Path, file_bytes: int) -> None:
     contents, total = [], 0
-    for number, tensors in enumerate(_files(buckets, file_bytes)):
+    for number, tensors in enumerate(_files(named, file_bytes)):
         save_file(tensors, folder / str(number), metadata={"format": "pt"})
         contents.append(list(tensors))
         total += sum(tensor.nbytes for tensor in tensors.values())
@@ -86,16 +104,15 @@ def _write_weights(buckets: Iterable[Tensors], folder: Path, file_bytes: int) ->
     (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _files(buckets: Iterable[Tensors], file_bytes: int) -> Iterator[dict[str, Tensor]]:
+def _files(named: NamedTensors, file_bytes: int) -> Iterator[dict[str, Tensor]]:
     """Yields one dict, refilled for each file, so that two files are never in memory together."""
     tensors: dict[str, Tensor] = {}
     used = 0
-    for bucket in buckets:
-        for name, tensor in bucket.items():
-            if tensors and used + tensor.nbytes > file_bytes:
-                yield tensors
-                tensors.clear()
-                used = 0
-            tensors[name] = tensor.to("cpu", copy=True)
-            used += tensor.nbytes
+    for name, tensor in named:
+        if tensors and used + tensor.nbytes > file_bytes:
+            yield tensors
+            tensors.clear()
+            used = 0
+        tensors[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        used += tensor.nbytes
     yield tensors

@@ -142,7 +142,7 @@ class _Supply:
 def _fill(shards: Sequence[Shard], capacity: int) -> Iterator[slice]:
     start = used = 0
     for number, shard in enumerate(shards):
-        if used and used + shard.size > capacity:
+        if used and used + shard.size > capacity and not shard.follows:
             yield slice(start, number)
             start, used = number, 0
         used += shard.size

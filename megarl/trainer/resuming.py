@@ -22,7 +22,7 @@ from megarl.distributed.groups import HostGroup
 from megarl.distributed.ranks import Mesh, new_host_group
 from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
-from megarl.resharding.export import write_description
+from megarl.resharding.export import write_description, write_form
 from megarl.trainer.identity import Change, allowed_changes, identify
 
 logger = logging.getLogger(__name__)
@@ -94,6 +94,7 @@ class Checkpoints:
         if self._mesh.rank == 0:
             State(step, dtype, self._identity, parts.states()).write(folder)
             write_description(self._source, getattr(torch, dtype), folder / MODEL)
+            write_form(self._source, getattr(torch, dtype), folder / MODEL)
             sync(self._root.with_name("metrics.jsonl"))
         memories = [memory for learner in parts.learners.values() for memory in learner.memories]
         self._writer = TensorWriter(folder, parts.slices, memories)

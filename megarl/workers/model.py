@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, Update
+from megarl.batching.forest import Forest
 from megarl.compat.malloc import keep_freed_memory
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
@@ -18,7 +19,8 @@ from megarl.models.config import ModelConfig
 from megarl.models.gpt import Build, build_stages
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
-from megarl.models.table import OUTPUT
+from megarl.models.router import Replay
+from megarl.models.table import OUTPUT, router_biases
 from megarl.workers.offload import Offloadable
 
 Finish = Callable[[MicroBatch, Tensor], Tensor | None]
@@ -55,12 +57,19 @@ class ShardedModel:
         assert not differing, f"the parameter table and Megatron disagree on {differing[:4]}"
         self._modules = self._wrap()
         source.load(shards, self.parameters)
+        biases = router_biases(source.architecture)
+        for router in (router for stage in self.stages for router in stage.routers if router.layer in biases):
+            router.fixed_bias = source.fixed_tensors[biases[router.layer]].to(mesh.device)
         self.parameter_memory = Offloadable(self.parameters.values)
         self.memories = [self.parameter_memory]  # all that it keeps on the device
 
     def _wrap(self) -> list[Any]:
         """What the pipeline schedule runs. The weights are loaded afterwards."""
         return list(self.stages)
+
+    def _replay(self, forest: Forest) -> Replay | None:
+        """The routes that its routers must follow, if any."""
+        return None
 
     def _score(
         self, batch: Batch, updates: Sequence[Update], score: Callable[[MicroBatch, Tensor], Tensor]
@@ -88,7 +97,7 @@ class ShardedModel:
 
         def forward(pending: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
             micro = next(pending)
-            return module(micro.forest), partial(conclude, micro)
+            return module(micro.forest, self._replay(micro.forest)), partial(conclude, micro)
 
         layout = self.mesh.layout
         if micro_batches:

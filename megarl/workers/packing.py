@@ -9,10 +9,10 @@ import torch
 from megarl.batching.batch import Batch, build_batch
 from megarl.batching.flex import FlexForestAttention
 from megarl.batching.plan import Limits
-from megarl.batching.selfcheck import check_attention
 from megarl.distributed.ranks import Mesh
 from megarl.failures import failure_of
 from megarl.models.architecture import Architecture
+from megarl.models.fusions import check_attentions
 from megarl.samples import Rollout
 from megarl.workers.config import TrainConfig
 
@@ -55,8 +55,9 @@ class BatchPacker:
             return None
         if layout.cp > 1:
             return "on GPUs, context parallelism needs flat packs"
-        shape = self._model.attention.shape(layout.tp)
-        problem = failure_of(lambda: check_attention(FlexForestAttention, shape, self._dtype, device))
+        problem = failure_of(
+            lambda: check_attentions(FlexForestAttention, self._model, layout, True, self._dtype, device)
+        )
         return f"FlexAttention failed its check ({problem})" if problem else None
 
     def _warn(self, message: str) -> None:

@@ -39,7 +39,29 @@ def test_the_block_mask_lists_exactly_the_blocks_in_which_a_token_sees_an_ancest
     assert torch.equal(full.to_dense()[0, 0].bool(), blocks.all((1, 3)))
 
 
-def test_one_compilation_serves_every_length_and_equals_attention_by_branch(monkeypatch):
+@settings(max_examples=25)
+@given(st.lists(RUNS, min_size=1, max_size=4), st.sampled_from([1, 100, 128, 257, 400]))
+def test_with_a_window_the_blocks_and_the_rule_leave_exactly_the_nearest_ancestors(tails, window):
+    sequences = [
+        np.concatenate([[0], *(np.full(n, token) for token, n in tail)]) for tail in [*tails, [(3, 1)]]
+    ]
+    forest, paths = build_forest(sequences, True, Partition(), CPU)
+    mask = flex.block_mask(forest.subtree_end, forest.positions, window)
+    tokens = torch.arange(mask.seq_lengths[0])
+    full = BlockMask.from_kv_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
+    listed, unmasked = (
+        torch.kron(m.to_dense()[0, 0].int(), torch.ones(128, 128).int()).bool() for m in (mask, full)
+    )
+    sees = unmasked | (listed & mask.mask_mod(0, 0, tokens[:, None], tokens))
+    expected = torch.eye(len(tokens), dtype=torch.bool)
+    for path in map(torch.tensor, paths):
+        expected[path[:, None], path] |= torch.ones(len(path), len(path)).bool().tril().triu(1 - window)
+    assert torch.equal(sees, expected)
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_one_compilation_serves_every_length_and_equals_attention_by_branch(monkeypatch, window):
+    torch.compiler.reset()
     counter, real = CompileCounter(), torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend=counter, **options))
     compiled = flex._compiled.__wrapped__()
@@ -48,22 +70,26 @@ def test_one_compilation_serves_every_length_and_equals_attention_by_branch(monk
         sequences = [np.r_[np.ones(shared, int), np.full(own, own)] for own in (7, 20)]
         forest, _ = build_forest(sequences, True, Partition(), CPU)
         states = [torch.randn(forest.size, heads, 16) for heads in (6, 3, 3)]
-        actual, expected = (kind(forest)(*states) for kind in (flex.FlexForestAttention, ForestAttention))
+        actual, expected = (
+            kind(forest, window)(*states) for kind in (flex.FlexForestAttention, ForestAttention)
+        )
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
     assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_start_up_check_passes_right_attention_and_names_what_is_wrong_with_another(dtype):
-    def leaky(forest):
+    def leaky(forest, window):
         return lambda q, k, v: ForestAttention(forest)(q, k + 0.1 * (k - k.detach()), v)
 
-    def broken(forest):
+    def broken(forest, window):
         raise NotImplementedError("no backward\nhere")
 
     def problem(attention, **options):
         return failure_of(lambda: check_attention(attention, (4, 2, 16), dtype, CPU, **options))
 
     assert problem(ForestAttention) is None and problem(ForestAttention, share=False, cp=3) is None
+    assert problem(ForestAttention, windowed=True) is None
+    assert "output is off" in problem(lambda forest, window: ForestAttention(forest), windowed=True)
     assert "key gradient is off" in problem(leaky)
     assert problem(broken) == "NotImplementedError: no backward"

@@ -23,6 +23,12 @@ DP2, TP2_PP2 = (2, {}), (4, dict(tp=2, pp=2))
             [(4, dict(pp=2, vpp=2, ep=2)), (4, dict(tp=2, etp=1, ep=2)), (2, dict(tp=2))],
             marks=pytest.mark.slow,
         ),
+        ("qwen3_5", [(3, {}), (2, dict(tp=2))]),
+        pytest.param("gemma3", [TP2_PP2, (3, {})], marks=pytest.mark.slow),
+        *(
+            pytest.param(kind, [(4, dict(pp=2, ep=2)), (3, {}), (2, dict(tp=2))], marks=pytest.mark.slow)
+            for kind in ("qwen3_5_moe", "glm4_moe", "deepseek_v3", "glm4_moe_lite")
+        ),
     ],
 )
 def test_actor_critic_and_optimizers_carry_over(models, tmp_path, kind, layouts):
@@ -37,4 +43,4 @@ def test_actor_critic_and_optimizers_carry_over(models, tmp_path, kind, layouts)
         assert {key: actual[key] for key in wanted} == pytest.approx(wanted, rel=1e-5, abs=1e-6)
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "exported")]) == 0
     for folder in ("run/hf", "exported"):
-        assert oracle.worst_error(oracle.read_tensors(tmp_path / folder), expected.weights) < (1e-5, "")
+        assert oracle.worst_error(oracle.read_trained(tmp_path / folder), expected.weights) < (1e-5, "")

@@ -1,12 +1,17 @@
-"""A family made of known blocks is one file."""
+"""A family made of known blocks is one file, which reads real configurations or refuses them by name."""
 
 import json
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import megarl
 from megarl import UserError
 from megarl.models import families
+from megarl.models.layouts import check_engine_layout
+from megarl.models.pretrained import Pretrained
+from megarl.models.table import parameter_count
 from tests.support import oracle, scenarios, tiny
 from tests.support.published import CONFIGS
 from tests.support.running import ROOT, small_job, train_here
@@ -48,10 +53,67 @@ def test_a_field_that_the_family_does_not_read_must_have_its_default(new_familie
         families.read_architecture(config | {field: 8.0})
 
 
+PUBLISHED = sorted(
+    path.stem
+    for path in CONFIGS.glob("*.json")
+    if json.loads(path.read_text())["model_type"] in families.model_types()
+)
+
+
 @pytest.mark.skipif(not CONFIGS.is_dir(), reason="needs the published configurations")
-def test_every_published_model_of_a_supported_family_is_read():
-    configs = [json.loads(path.read_text()) for path in CONFIGS.glob("*.json")]
-    supported = [config for config in configs if config["model_type"] in families.model_types()]
-    assert len(supported) >= 8
-    for config in supported:
-        assert len(families.read_architecture(config).layers) == config["num_hidden_layers"]
+def test_published_models_of_all_the_newer_families_are_among_those_read():
+    for name in (
+        "Qwen3.5-9B",
+        "Qwen3.5-35B-A3B",
+        "GLM-4.5-Air",
+        "GLM-4.7-Flash",
+        "DeepSeek-V3",
+        "gemma-3-1b-it",
+    ):
+        assert name in PUBLISHED
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_model_has_the_parameters_of_transformers_text_model(name):
+    raw = json.loads((CONFIGS / f"{name}.json").read_text())
+    as_known = raw | {"model_type": raw["model_type"].replace("kimi_k2", "deepseek_v3"), "auto_map": {}}
+    with torch.device("meta"):
+        theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**as_known).get_text_config())
+    assert parameter_count(families.read_architecture(raw)) == theirs.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "named"),
+    [
+        ("gemma3", dict(final_logit_softcapping=30.0), "final_logit_softcapping"),
+        ("gemma3", dict(attn_logit_softcapping=50.0), "attn_logit_softcapping"),
+        ("gemma3", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
+        ("gemma3", dict(hidden_activation="gelu"), "hidden_activation"),
+        ("qwen3_5", dict(attn_output_gate=False), "attn_output_gate"),
+        ("qwen3_5", dict(attention_bias=True), "attention_bias"),
+        ("qwen3_5", dict(hidden_act="relu"), "hidden_act"),
+        ("qwen3_5", dict(linear_num_value_heads=6), "linear_num_value_heads"),
+        ("qwen3_5", dict(layer_types=["sliding_attention"] * 4), "layer_types"),
+        ("qwen3_5", dict(model_type="qwen3_5", architectures=None), "text_config"),
+        ("qwen3_5_moe", dict(mlp_only_layers=[1]), "mlp_only_layers"),
+        ("qwen3_5_moe", dict(norm_topk_prob=False), "norm_topk_prob"),
+        ("glm4_moe", dict(n_group=5), "n_group"),
+        ("deepseek_v3", dict(scoring_func="softmax"), "scoring_func"),
+        ("deepseek_v3", dict(topk_method="greedy"), "topk_method"),
+        ("deepseek_v3", dict(moe_layer_freq=2), "moe_layer_freq"),
+        ("deepseek_v3", dict(attention_bias=True), "attention_bias"),
+        ("deepseek_v3", dict(num_key_value_heads=2), "num_key_value_heads"),
+        ("glm4_moe_lite", dict(first_k_dense_replace=2), "first_k_dense_replace"),
+    ],
+)
+def test_a_field_that_changes_the_maths_of_a_newer_family_is_refused_by_name(models, kind, change, named):
+    with pytest.raises(UserError, match=named):
+        families.read_architecture(json.loads((models[kind] / "config.json").read_text()) | change)
+
+
+def test_sglang_serves_a_window_that_it_ignores_only_while_no_sequence_outgrows_it(models):
+    windows, gemma = (Pretrained(str(models[kind])).architecture for kind in ("windows", "gemma3"))
+    check_engine_layout(windows, "sglang", 1, 1, context=5)
+    check_engine_layout(gemma, "sglang", 1, 1, context=200)
+    with pytest.raises(UserError, match=r"ignores sliding_window=5; set rollout\.max_context=5"):
+        check_engine_layout(windows, "sglang", 1, 1, context=6)

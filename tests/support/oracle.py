@@ -18,8 +18,15 @@ import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from transformers.models.qwen3_5 import modeling_qwen3_5
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
 from tests.support.tiny import VOCAB
+
+# transformers' chunked delta rule sums decays in fp32, which puts the gradient of `A_log` off by over 1e-5
+# from one in fp64. Its token-by-token rule is within 2e-6, and is the definition.
+for _module in (modeling_qwen3_5, modeling_qwen3_5_moe):
+    _module.torch_chunk_gated_delta_rule = _module.torch_recurrent_gated_delta_rule
 
 
 def load_model(folder):
@@ -31,6 +38,10 @@ def read_tensors(folder):
     return {name: t for path in Path(folder).glob("*.safetensors") for name, t in load_file(path).items()}
 
 
+def read_trained(folder):
+    return {name: t for name, t in read_tensors(folder).items() if "e_score_correction_bias" not in name}
+
+
 def as_checkpoint(model, tensors):
     """Tensors for a model's parameters, under the names that transformers saves them by."""
     holder = copy.deepcopy(model)
@@ -38,7 +49,7 @@ def as_checkpoint(model, tensors):
         parameter.data = torch.zeros_like(parameter) if tensor is None else tensor.detach().clone()
     with tempfile.TemporaryDirectory() as folder:
         holder.save_pretrained(folder)
-        return {name: tensor.clone() for name, tensor in read_tensors(folder).items()}
+        return {name: tensor.clone() for name, tensor in read_trained(folder).items()}
 
 
 def trained_logits(model, row):

@@ -1,10 +1,13 @@
 """Tiny random checkpoints, written by transformers, with a tokenizer of one token a character."""
 
+import copy
+import json
 import shutil
 import string
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, processors
 
 SPECIAL = ["<s>", "</s>", "<|end|>"]
@@ -39,6 +42,32 @@ LLAMA3_ROPE = dict(
 )
 YARN = dict(rope_type="yarn", rope_theta=300.0, factor=4.0, original_max_position_embeddings=64)
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
+DELTA_NET = dict(
+    # Its norm magnifies small outputs. With larger weights, transformers' own gradients move by more than
+    # 1e-5 when the weights change in their last bit.
+    initializer_range=0.05,
+    rms_norm_eps=1e-4,
+    head_dim=16,
+    linear_num_key_heads=4,
+    linear_num_value_heads=8,
+    linear_key_head_dim=6,
+    linear_value_head_dim=10,
+    full_attention_interval=2,
+    rope_parameters=dict(rope_type="default", rope_theta=300.0, partial_rotary_factor=0.5),
+)
+SIGMOID_EXPERTS = dict(
+    n_routed_experts=12,
+    num_experts_per_tok=3,
+    moe_intermediate_size=24,
+    n_group=3,
+    topk_group=2,
+    routed_scaling_factor=1.7,
+)
+LATENT = dict(num_key_value_heads=4, kv_lora_rank=20, qk_rope_head_dim=8, qk_nope_head_dim=10)
+GEMMA_ROPES = dict(
+    full_attention=dict(rope_type="linear", rope_theta=900.0, factor=8.0),
+    sliding_attention=dict(rope_type="default", rope_theta=50.0),
+)
 KINDS = {
     "llama": ("llama", dict(tie_word_embeddings=True, head_dim=16, rope_parameters=LLAMA3_ROPE)),
     "qwen2": ("qwen2", dict(num_hidden_layers=5)),
@@ -47,7 +76,54 @@ KINDS = {
     "qwen3_moe": ("qwen3_moe", dict(**EXPERTS, head_dim=16, norm_topk_prob=True)),
     "mixed_moe": ("qwen3_moe", dict(**EXPERTS, norm_topk_prob=False, mlp_only_layers=[0, 3])),
     "mixtral": ("mixtral", dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=64)),
+    "windows": ("qwen2", dict(use_sliding_window=True, sliding_window=5, max_window_layers=1)),
+    "qwen3_5": ("qwen3_5_text", dict(**DELTA_NET, tie_word_embeddings=True)),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        dict(
+            DELTA_NET,
+            **EXPERTS,
+            shared_expert_intermediate_size=40,
+            linear_num_key_heads=4,
+            full_attention_interval=4,
+        ),
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        dict(**SIGMOID_EXPERTS, head_dim=16, attention_bias=True, use_qk_norm=True, n_shared_experts=2),
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        dict(
+            **SIGMOID_EXPERTS,
+            **LATENT,
+            q_lora_rank=14,
+            v_head_dim=12,
+            first_k_dense_replace=1,
+            rope_parameters=dict(YARN, mscale=1.0, mscale_all_dim=0.7),
+        ),
+    ),
+    "dense_latent": (
+        "deepseek_v3",
+        dict(**LATENT, q_lora_rank=14, first_k_dense_replace=4, rope_interleave=False),
+    ),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        dict(SIGMOID_EXPERTS, **LATENT, q_lora_rank=None, v_head_dim=22, n_group=1, topk_group=1),
+    ),
+    "gemma3": (
+        "gemma3_text",
+        dict(
+            head_dim=16,
+            num_key_value_heads=1,
+            query_pre_attn_scalar=11,
+            sliding_window=6,
+            sliding_window_pattern=2,
+            rope_parameters=GEMMA_ROPES,
+        ),
+    ),
 }
+NEWER_KINDS = ["qwen3_5", "qwen3_5_moe", "glm4_moe", "deepseek_v3", "glm4_moe_lite", "gemma3"]
 
 
 def make_tokenizer(template=TEMPLATE, adds_bos=False):
@@ -68,16 +144,75 @@ def make_tokenizer(template=TEMPLATE, adds_bos=False):
 
 def make_model(folder, kind, seed=0, shard_size="1GB", **changes):
     model_type, settings = KINDS[kind]
-    config = transformers.AutoConfig.for_model(model_type, **BASE | settings | changes)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(BASE | settings | changes))
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms of 1 and biases of 0 would hide mistakes
             parameter.data += 0.1 * torch.randn_like(parameter)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("e_score_correction_bias"):
+            tensor += 0.1 * torch.randn_like(tensor)
+        if name.endswith("A_log"):  # some heads remember for long, and some forget at once
+            tensor.copy_(torch.linspace(-4, 2, len(tensor)))
     model.generation_config.eos_token_id = [EOS, END]
     model.save_pretrained(folder, max_shard_size=shard_size)
     make_tokenizer().save_pretrained(folder)
     return folder
+
+
+_VISION = {
+    "qwen3_5": dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=32),
+    "gemma3": dict(
+        num_hidden_layers=1, hidden_size=16, intermediate_size=16, num_attention_heads=2, image_size=32
+    ),
+}
+
+
+def with_vision(source, folder, kind):
+    """The text model inside one that sees images, as published. Qwen's also has a prediction head."""
+    text = transformers.AutoModelForCausalLM.from_pretrained(source)
+    config = transformers.AutoConfig.for_model(
+        kind,
+        text_config=text.config.to_dict(),
+        vision_config=dict(_VISION[kind.removesuffix("_moe")]),
+        tie_word_embeddings=text.config.tie_word_embeddings,
+        **(dict(mm_tokens_per_image=4) if kind == "gemma3" else {}),
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.generation_config = text.generation_config
+    whole.save_pretrained(folder, save_original_format=kind == "gemma3")
+    make_tokenizer().save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text("{}")
+    if kind != "gemma3":
+        path = folder / "model.safetensors"
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        save_file(tensors | {"mtp.fc.weight": torch.randn(32, 64).half()}, path, {"format": "pt"})
+    return folder
+
+
+def in_fp8(source, folder, block=(5, 7), model_type=None):
+    """As DeepSeek publishes it, with a prediction layer. Returns what each tensor stands for."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
+    config, stored = json.loads((folder / "config.json").read_text()), {}
+    meant = {name: t for path in source.glob("*.safetensors") for name, t in load_file(path).items()}
+    meant[f"model.layers.{config['num_hidden_layers']}.eh_proj.weight"] = torch.randn(32, 64)
+    for name, tensor in meant.items():
+        stored[name] = tensor
+        if "_proj" in name and tensor.dim() == 2:
+            counts = [-(-size // each) for size, each in zip(tensor.shape, block, strict=True)]
+            scales = stored[f"{name}_scale_inv"] = (1 + torch.rand(counts)) / 64
+            spread = torch.kron(scales, torch.ones(block))[: len(tensor), : tensor.shape[1]]
+            stored[name] = (tensor / spread).to(torch.float8_e4m3fn)
+            meant[name] = stored[name].float() * spread
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    config["quantization_config"] = dict(quant_method="fp8", fmt="e4m3", weight_block_size=list(block))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": model_type or config["model_type"]})
+    )
+    return meant
 
 
 UNUSUAL_FORMS = ["stale index", "as held in memory", "pickled"]

@@ -55,6 +55,16 @@ SCENARIOS = {
         oracle=dict(decay=0.1),
     ),
     "mixtral": Scenario("mixtral", settings=OVERLAP),
+    "windows": Scenario("windows"),
+    "gemma3": Scenario("gemma3", settings=OVERLAP),
+    "qwen3_5": Scenario("qwen3_5", settings={"train.weight_decay": 0.1}, oracle=dict(decay=0.1)),
+    "qwen3_5_moe": Scenario("qwen3_5_moe", settings=RECOMPUTE),
+    "glm4_moe": Scenario("glm4_moe", settings=OVERLAP),
+    "deepseek_v3": Scenario("deepseek_v3", settings=RECOMPUTE),
+    "glm4_moe_lite": Scenario("glm4_moe_lite"),
+    "dense_latent": Scenario("dense_latent"),
+    "qwen3_5_flat": Scenario("qwen3_5", "lopsided", {"train.share_prefixes": False}),
+    "ppo_qwen3_5": Scenario("qwen3_5", "multi_turn", GAE, dict(estimator="gae", gamma=0.9, lam=0.8)),
     "idle": Scenario("llama", "lopsided"),
     "idle_moe": Scenario("qwen3_moe", "lopsided", OVERLAP),
     "token_mean": Scenario(
@@ -95,6 +105,9 @@ SCENARIOS = {
 }
 DENSE = ["llama", "qwen2_flat", "off_policy", "mistral", "qwen3", "idle", "token_mean", "ppo", "gspo"]
 MOE = ["qwen3_moe", "mixed_moe", "mixtral", "idle_moe", "ppo_moe"]
+NEWER_DENSE = ["windows", "gemma3", "qwen3_5", "qwen3_5_flat", "ppo_qwen3_5"]
+NEWER_MOE = ["qwen3_5_moe", "glm4_moe", "deepseek_v3", "glm4_moe_lite"]
+NEWER = NEWER_DENSE + NEWER_MOE
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +125,12 @@ JOBS = {
     "pp2": Job(2, dict(pp=2), DENSE + MOE, slow=True),
     "cp2": Job(2, dict(cp=2), DENSE + MOE),
     "tp2_pp2": Job(4, dict(tp=2, pp=2), DENSE),
-    "tp4_no_sequence": Job(4, dict(tp=4, sequence=False), ["llama", "qwen2_flat", "qwen3", "ppo"], slow=True),
+    "tp4_no_sequence": Job(
+        4,
+        dict(tp=4, sequence=False),
+        ["llama", "qwen2_flat", "qwen3", "ppo", *NEWER_DENSE, "dense_latent"],
+        slow=True,
+    ),
     "pp2_vpp2_ep2": Job(4, dict(pp=2, vpp=2, ep=2), MOE),
     "dp3": Job(3, {}, ["llama", "idle", "idle_moe", "ppo"], slow=True),
     "tp4": Job(4, dict(tp=4), DENSE + MOE, slow=True),
@@ -123,6 +141,15 @@ JOBS = {
     "tp2_cp2_ep4": Job(4, dict(tp=2, cp=2, etp=1, ep=4), MOE, slow=True),
     "tp2_pp2_dp2": Job(8, dict(tp=2, pp=2), DENSE + MOE, slow=True),
     "tp2_pp2_cp2_ep2": Job(8, dict(tp=2, pp=2, cp=2, ep=2), MOE, slow=True),
+    "newer_tp2_cp2": Job(4, dict(tp=2, cp=2), ["gemma3", "qwen3_5", "glm4_moe", "deepseek_v3"]),
+    "newer_single": Job(1, {}, NEWER, slow=True),
+    "newer_dp2": Job(2, {}, NEWER, slow=True),
+    "newer_tp4": Job(4, dict(tp=4), NEWER, slow=True),
+    "newer_cp2": Job(2, dict(cp=2), NEWER, slow=True),
+    "newer_cp3": Job(3, dict(cp=3), ["gemma3", "qwen3_5"], slow=True),  # which divides no heads
+    "newer_tp2_pp2_vpp2": Job(4, dict(tp=2, pp=2, vpp=2), NEWER_DENSE, slow=True),
+    "newer_pp2_vpp2_ep2": Job(4, dict(pp=2, vpp=2, ep=2), NEWER_MOE, slow=True),
+    "newer_tp2_cp2_ep4": Job(4, dict(tp=2, cp=2, etp=1, ep=4), NEWER_MOE, slow=True),
 }
 
 

@@ -33,6 +33,20 @@ SMALL: Shape = dict(
     num_attention_heads=4,
     num_key_value_heads=2,
 )
+QWEN3_5_08B: Shape = dict(
+    model_type="qwen3_5_text",
+    vocab_size=248_320,
+    hidden_size=1024,
+    intermediate_size=3584,
+    num_hidden_layers=24,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=16,
+    tie_word_embeddings=True,
+    max_position_embeddings=262_144,
+)
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
 

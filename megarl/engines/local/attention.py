@@ -1,12 +1,9 @@
-"""Attention over the KV cache.
+"""What a forward pass reads from and writes to the cache. Each class here is made once for a pass."""
 
-Each class here is made once for a forward pass. Every layer calls it with its number, and with queries
-[tokens, heads, head_dim] and keys and values [tokens, 2 * kv heads, head_dim]. The result is [tokens, ...].
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,13 +13,24 @@ from torch import Tensor
 from megarl.batching.attention import ForestAttention, additive_mask
 from megarl.batching.forest import Partition, build_forest, to_device
 from megarl.engines.local.cache import KVCache
+from megarl.engines.local.recurring import NetInputs, NewStates, continue_state, step_states
 from megarl.kernels import ops_for
+from megarl.models.architecture import Architecture
 from megarl.samples import Integers
-
-Attend = Callable[[int, Tensor, Tensor], Tensor]
 
 # A prompt whose new tokens would need a larger mask than this is computed from its start, with none.
 _LARGEST_MASK = 1 << 26
+
+
+class Attend(Protocol):
+    def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
+        """[tokens, ...] from [tokens, heads, head_dim] and [tokens, 2 * kv heads, head_dim]."""
+
+    def recur(self, layer: int, inputs: NetInputs) -> Tensor:
+        """[tokens, heads, value_dim] of a delta net."""
+
+    def note_routes(self, layer: int, chosen: Tensor) -> None:
+        """`chosen` is [tokens, active]."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,17 @@ class Prefill:
         fresh = [prompt.tokens for prompt in prompts if not prompt.continues]
         input_ids, positions = [], []
         paths: list[Integers] = []
-        self._attend_forest, self._forest_size = None, 0
+        self._attend_forest: dict[int | None, ForestAttention] = {}  # by window
+        self._new_states, self._forest_size = None, 0
         if fresh:
             forest, paths = build_forest(fresh, True, Partition(), device)
-            self._attend_forest, self._forest_size = ForestAttention(forest), len(forest.input_ids)
+            self._forest_size = len(forest.input_ids)
+            self._attend_forest = {
+                each: ForestAttention(forest, each) for each in (None, *cache.model.windows)
+            }
+            if cache.states:
+                new = [prompt.slot for prompt in prompts if not prompt.continues]
+                self._new_states = NewStates(cache, forest.parents, new, [path[-1] for path in paths])
             input_ids, positions = [forest.input_ids], [forest.positions]
 
         self._continuations: list[_Continuation] = []
@@ -66,32 +81,42 @@ class Prefill:
             if not prompt.continues:
                 sources.append(next(remaining_paths))
                 continue
-            new = slice(filled, filled + length - prompt.cached)
-            sources.append(np.arange(new.start, new.stop))
+            added = slice(filled, filled + length - prompt.cached)
+            sources.append(np.arange(added.start, added.stop))
             input_ids.append(to_device(prompt.tokens[prompt.cached :], device))
             positions.append(to_device(targets[-1], device))
-            self._continuations.append(_Continuation(prompt.slot, new, length))
-            filled = new.stop
+            self._continuations.append(_Continuation(prompt.slot, added, length))
+            filled = added.stop
 
         self.input_ids, self.positions = torch.cat(input_ids), torch.cat(positions)
         self.last_tokens = to_device(np.array([source[-1] for source in sources]), device)
         self._sources = to_device(np.concatenate(sources), device)
         slots = np.repeat([prompt.slot for prompt in prompts], list(map(len, sources)))
-        self._places = cache.places(to_device(slots, device), to_device(np.concatenate(targets), device))
+        self._targets = to_device(slots, device), to_device(np.concatenate(targets), device)
+        self._places = cache.places(*self._targets)
 
-    def __call__(self, layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
         self._cache.write(layer, self._places, key_value[self._sources])
-        outputs = [self._continue(layer, query[each.tokens], each) for each in self._continuations]
+        outputs = [self._continue(layer, query[each.tokens], each, window) for each in self._continuations]
         if self._attend_forest:
             size = self._forest_size
-            outputs.insert(0, self._attend_forest(query[:size], *key_value[:size].chunk(2, 1)))
+            outputs.insert(0, self._attend_forest[window](query[:size], *key_value[:size].chunk(2, 1)))
         return torch.cat(outputs)
 
-    def _continue(self, layer: int, query: Tensor, continuation: _Continuation) -> Tensor:
+    def recur(self, layer: int, inputs: NetInputs) -> Tensor:
+        outputs = [self._new_states(layer, inputs.of(slice(self._forest_size)))] if self._new_states else []
+        for each in self._continuations:
+            outputs.append(continue_state(self._cache, layer, each.slot, inputs.of(each.tokens)))
+        return torch.cat(outputs)
+
+    def note_routes(self, layer: int, chosen: Tensor) -> None:
+        self._cache.routes[*self._targets, layer] = chosen[self._sources].short()
+
+    def _continue(self, layer: int, query: Tensor, continuation: _Continuation, window: int | None) -> Tensor:
         """KV heads serve as the batch, so that those of a group are views of one."""
         slot, length = continuation.slot, continuation.length
         # Made anew for each layer, as all episodes' masks together could take gigabytes.
-        mask = additive_mask(self.positions[continuation.tokens], length, query.dtype)
+        mask = additive_mask(self.positions[continuation.tokens], length, query.dtype, window)
         keys, values = self._cache.layers[layer]
         grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
         keys, values = (
@@ -103,8 +128,10 @@ class Prefill:
 
 @dataclass(frozen=True)
 class _Neighbours:
-    mask: Tensor  # [slots, 1, 1, the longest's tokens]
-    layers: list[tuple[Tensor, ...]]  # views of their keys and values
+    slots: slice
+    rows: slice  # in the pass
+    masks: dict[int | None, Tensor]  # by window: [slots, 1, 1, the longest's tokens]
+    layers: dict[int, tuple[Tensor, ...]]  # views of their keys and values
 
 
 class DecodeSome:
@@ -117,25 +144,36 @@ class DecodeSome:
     def __init__(self, cache: KVCache, slots: Integers, positions: Integers) -> None:
         self._cache = cache
         self.positions = to_device(positions, cache.device)
-        self._places = cache.places(to_device(slots, cache.device), self.positions)
+        self._slots = to_device(slots, cache.device)
+        self._places = cache.places(self._slots, self.positions)
         self._runs: list[_Neighbours] = []
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(slots) > 1) + 1), len(slots)]):
             own, length = slice(slots[start], slots[stop - 1] + 1), positions[start:stop].max() + 1
-            mask = additive_mask(self.positions[start:stop, None, None], length, cache.dtype)
-            self._runs.append(
-                _Neighbours(mask, [layer[:, own, :, :length].unbind() for layer in cache.layers])
-            )
-        self._sizes = [len(run.mask) for run in self._runs]
+            masks = {
+                window: additive_mask(self.positions[start:stop, None, None], length, cache.dtype, window)
+                for window in (None, *cache.model.windows)
+            }
+            views = {layer: held[:, own, :, :length].unbind() for layer, held in cache.layers.items()}
+            self._runs.append(_Neighbours(own, slice(start, stop), masks, views))
+        self._sizes = [run.rows.stop - run.rows.start for run in self._runs]
 
-    def __call__(self, layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
         self._cache.write(layer, self._places, key_value)
         # Heads that share a KV head act as its several queries, so the cache is read once.
         grouped = query.view(len(query), key_value.shape[1] // 2, -1, query.shape[2])
         outputs = []
         for own, run in zip(grouped.split_with_sizes(self._sizes), self._runs, strict=True):
             keys, values = run.layers[layer]
-            outputs.append(F.scaled_dot_product_attention(own, keys, values, run.mask))
+            outputs.append(F.scaled_dot_product_attention(own, keys, values, run.masks[window]))
         return torch.cat(outputs)
+
+    def recur(self, layer: int, inputs: NetInputs) -> Tensor:
+        return torch.cat(
+            [step_states(self._cache, layer, run.slots, inputs.of(run.rows)) for run in self._runs]
+        )
+
+    def note_routes(self, layer: int, chosen: Tensor) -> None:
+        self._cache.routes[self._slots, self.positions, layer] = chosen.short()
 
 
 class DecodeAll:
@@ -145,10 +183,23 @@ class DecodeAll:
     """
 
     def __init__(self, cache: KVCache, positions: Tensor, lengths: Tensor) -> None:
+        assert self.serves(cache.model)
         self._cache, self._lengths = cache, lengths
-        self._places = cache.places(torch.arange(cache.slots, device=cache.device), positions)
+        self._targets = torch.arange(cache.slots, device=cache.device), positions
+        self._places = cache.places(*self._targets)
 
-    def __call__(self, layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+    @staticmethod
+    def serves(model: Architecture) -> bool:
+        """Its kernel has no window, and a step for an idle slot would spoil a delta net's state."""
+        return not (model.windows or model.delta_net)
+
+    def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
         self._cache.write(layer, self._places, key_value)
         keys, values = self._cache.layers[layer]
         return ops_for(query).attend_to_cache(query, keys, values, self._lengths)
+
+    def recur(self, layer: int, inputs: NetInputs) -> Tensor:
+        raise AssertionError("a model with delta nets is decoded without a graph")
+
+    def note_routes(self, layer: int, chosen: Tensor) -> None:
+        self._cache.routes[*self._targets, layer] = chosen.short()

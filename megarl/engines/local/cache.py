@@ -1,12 +1,14 @@
-"""The local engine's KV cache. An episode keeps one slot through all its turns, and never moves."""
+"""The local engine's cache. An episode keeps one slot through all its turns, and never moves."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megarl.models.architecture import Architecture
+from megarl.models.blocks.delta_net import DeltaNet
 from megarl.samples import Integers, common_prefix
 
 GROWTH = 1.25  # at least, so that copying costs a constant for each token
@@ -15,20 +17,38 @@ _SPARE_TOKENS = 64
 
 class KVCache:
     def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
+        self.model = model
         _, kv_heads, head_dim = model.attention.shape(tp=1)
-        empty = torch.zeros(2, 0, kv_heads, 0, head_dim, dtype=dtype, device=device)
-        self.layers = [empty] * len(model.layers)  # keys and values: [2, slots, kv heads, room, head_dim]
+        # By layer, keys and values: [2, slots, kv heads, room, head_dim]
+        self.layers: dict[int, Tensor] = {}
+        # By layer, states [slots, heads, key_dim, value_dim] and last inputs [slots, taps - 1, channels]
+        self.states: dict[int, Tensor] = {}
+        self.tails: dict[int, Tensor] = {}
+        for number, block in enumerate(layer.attention for layer in model.layers):
+            if isinstance(block, DeltaNet):
+                self.states[number] = torch.zeros(
+                    0, block.value_heads, block.key_dim, block.value_dim, device=device
+                )
+                self.tails[number] = torch.zeros(
+                    0, block.taps - 1, sum(block.sections), dtype=dtype, device=device
+                )
+            else:
+                self.layers[number] = torch.zeros(2, 0, kv_heads, 0, head_dim, dtype=dtype, device=device)
+        # [slots, room, layers, active] Each token's experts.
+        active = model.experts.active if model.experts else 0
+        self.routes = torch.zeros(0, 0, len(model.layers), active, dtype=torch.int16, device=device)
+        self._kv_heads = kv_heads
         self.dtype, self.device = dtype, device
         self._slot_of: dict[int, int] = {}  # by episode
         self._tokens: dict[int, Integers] = {}  # by episode: those whose keys and values its slot holds
 
     @property
     def slots(self) -> int:
-        return self.layers[0].shape[1]
+        return self.routes.shape[0]
 
     @property
     def room(self) -> int:
-        return self.layers[0].shape[3]
+        return self.routes.shape[1]
 
     def assign(self, episodes: Sequence[int]) -> list[int]:
         """A slot for each. Any other episode has ended, so its slot is free."""
@@ -45,7 +65,9 @@ class KVCache:
 
         The slot is about to be written, so it counts as empty until `remember`.
         """
-        return common_prefix(self._tokens.pop(episode, np.empty(0, np.int64)), prompt[:-1])
+        held = self._tokens.pop(episode, np.empty(0, np.int64))
+        common = common_prefix(held, prompt[:-1])
+        return 0 if self.states and common < len(held) else common  # a state cannot be wound back
 
     def remember(self, episode: int, tokens: Integers) -> None:
         self._tokens[episode] = tokens
@@ -55,14 +77,19 @@ class KVCache:
             return
         slots = max(slots, self.slots)
         room = self.room if tokens <= self.room else max(tokens + _SPARE_TOKENS, int(GROWTH * self.room))
-        for layer, states in enumerate(self.layers):
+        for layer, states in self.layers.items():
             # Zeros, because a masked NaN would still spoil attention's sums.
             self.layers[layer] = larger = states.new_zeros(2, slots, states.shape[2], room, states.shape[4])
             larger[:, : states.shape[1], :, : states.shape[3]] = states
+        if slots > self.slots:
+            for by_layer in (self.states, self.tails):
+                for layer, held in by_layer.items():
+                    by_layer[layer] = torch.cat([held, held.new_zeros(slots - len(held), *held.shape[1:])])
+        self.routes = F.pad(self.routes, (0, 0, 0, 0, 0, room - self.room, 0, slots - self.slots))
 
     def places(self, slots: Tensor, positions: Tensor) -> Tensor:
         """For `write`, from `slots` and `positions` of [tokens]. They hold until the cache grows."""
-        kv_heads = self.layers[0].shape[2]
+        kv_heads = self._kv_heads
         heads = torch.arange(2 * self.slots * kv_heads, device=self.device).view(2, self.slots, kv_heads)
         own = heads.transpose(0, 1).index_select(0, slots)
         return (own * self.room + positions[:, None, None]).flatten()

@@ -27,6 +27,8 @@ class Network:
             self.model: Any = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), dtype=dtype)
         self.model.tie_weights()
         self.model.eval().requires_grad_(False)
+        for name, bias in source.fixed_tensors.items():
+            self.model.get_buffer(name).data = bias.to(device)
         self._architecture = source.architecture
         for layer, module in zip(source.architecture.layers, self.model.model.layers, strict=True):
             for block in layer.blocks:
@@ -69,7 +71,7 @@ class _Prepared:
 
     def __init__(self, model: Any, architecture: Architecture) -> None:
         self.blocks = [
-            LOCAL_BLOCKS[type(block)](block, model.model.layers[number], number, architecture.norm_eps)
+            LOCAL_BLOCKS[type(block)](block, model.model.layers[number], number, architecture)
             for number, layer in enumerate(architecture.layers)
             for block in layer.blocks
         ]

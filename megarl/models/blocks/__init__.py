@@ -22,6 +22,7 @@ class PassSize:
     tokens: float  # of this CP rank
     key_copies: float  # on a CPU, each branch of a forest keeps the keys and values of its whole path
     norm_copies: int  # of its input, which a norm keeps beside its output
+    delta_rule_copies: float = 0  # of its values, which is about what the delta rule keeps
 
     @property
     def stream_tokens(self) -> float:
@@ -33,7 +34,7 @@ class PassSize:
 
 
 class Block(Protocol):
-    """It includes the norm before it."""
+    """It includes the norm before it. The local engine's side of a block is in `engines/local/blocks.py`."""
 
     def entries(self, layer: int) -> Iterator[Entry]:
         """Its rows of the parameter table."""

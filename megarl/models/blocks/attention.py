@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from megarl.distributed.layout import Layout
+from megarl.errors import UserError
 from megarl.models.blocks import PassSize
 from megarl.models.blocks.rope import Rope
 from megarl.models.entries import Entry, Split, single_tensor
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Attention:
-    """Its rope and scale may differ from layer to layer."""
+    """Its rope, scale and window may differ from layer to layer."""
 
     hidden: int
     heads: int
@@ -29,17 +30,22 @@ class Attention:
     qkv_bias: bool = False
     qk_norm: bool = False  # each head's queries and keys are normalised
     scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
+    window: int | None = None  # the most tokens that one sees, with itself
+    gated: bool = False  # each head's query is followed by a sigmoid gate for its output
 
     @classmethod
-    def of(cls, fields: Fields, qkv_bias: bool = False, qk_norm: bool = False) -> "Attention":
-        if window := fields.get("sliding_window"):
-            raise not_implemented(sliding_window=window)
-        if other_types := set(fields.get("layer_types") or []) - {"full_attention"}:
-            raise not_implemented(layer_types=other_types)
+    def of(
+        cls, fields: Fields, partial_rope: bool = False, layer_type: str | None = None, **others: Any
+    ) -> "Attention":
         hidden, heads = fields.hidden_size, fields.num_attention_heads
         head_dim = fields.get("head_dim") or hidden // heads
-        rope = Rope.of(fields, head_dim)
-        return cls(hidden, heads, fields.num_key_value_heads, head_dim, rope, qkv_bias, qk_norm)
+        rope = Rope.of(fields, head_dim, partial_rope, layer_type)
+        return cls(hidden, heads, fields.num_key_value_heads, head_dim, rope, **others)
+
+    @property
+    def query_heads(self) -> int:
+        """In the projection, where a gate counts as a head."""
+        return self.heads * (2 if self.gated else 1)
 
     def shape(self, tp: int) -> tuple[int, int, int]:
         """The query heads, KV heads and dimensions on one TP rank."""
@@ -53,10 +59,10 @@ class Attention:
         hidden, module = self.hidden, f"model.layers.{layer}.self_attn"
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         norm, fused_norm = "input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"
-        yield single_tensor(norm, (hidden,), Split.NONE, norm, layer, te=fused_norm)
+        yield single_tensor(norm, (hidden,), Split.NONE, norm, layer, te=None if self.gated else fused_norm)
         for kind in ("weight", "bias") if self.qkv_bias else ("weight",):
             inputs = (hidden,) if kind == "weight" else ()
-            rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+            rows = {"q_proj": self.query_heads * self.head_dim, "k_proj": keys, "v_proj": keys}
             yield Entry(
                 tensors={f"{module}.{name}.{kind}": (count, *inputs) for name, count in rows.items()},
                 split=Split.QKV,
@@ -83,11 +89,13 @@ class Attention:
         }
 
     def megatron_modules(self, te: bool) -> dict[str, Any]:
-        from megarl.models import layers
+        from megarl.models import layers, mixers
 
+        if self.gated:
+            return mixers.in_layer(mixers.GatedAttention, self)
         stock = layers.stock_layer(te, qk_layernorm=self.qk_norm).submodules
         parts = stock.self_attention.submodules
-        parts.core_attention = partial(layers.CoreAttention, self, te)
+        parts.core_attention = partial(layers.CoreAttention, self, te and layers.te_can_attend(self))
         if self.qk_norm and not te:
             parts.q_layernorm = parts.k_layernorm = layers.RMSNorm
         return {"input_layernorm": stock.input_layernorm, "self_attention": stock.self_attention}
@@ -95,7 +103,7 @@ class Attention:
     def training_problem(self, layout: Layout) -> str | None:
         if problem := self.serving_problem(layout.tp):
             return f"parallel.tp={layout.tp} {problem}"
-        if (self.heads + 2 * self.kv_heads) * self.head_dim % layout.tp:
+        if (self.query_heads + 2 * self.kv_heads) * self.head_dim % layout.tp:
             return f"parallel.tp={layout.tp} does not divide the rows of the fused QKV projection"
         return None
 
@@ -108,7 +116,7 @@ class Attention:
 
     @property
     def products_per_token(self) -> int:
-        return 2 * (self.heads + self.kv_heads) * self.head_dim * self.hidden
+        return (self.query_heads + self.heads + 2 * self.kv_heads) * self.head_dim * self.hidden
 
     @property
     def products_per_pair(self) -> int:
@@ -121,6 +129,8 @@ class Attention:
         kept = 3 * queries + 2 * keys * size.layout.cp * size.key_copies
         if self.qk_norm:  # the keys' norm holds on to the whole fused projection
             kept += (1 + size.norm_copies) * (queries + keys)
+        if self.gated:  # the gate, its sigmoid and the product
+            kept += 3 * queries
         return size.normed_input(self.hidden) + kept
 
     def working_activations(self, size: PassSize) -> float:
@@ -130,3 +140,17 @@ class Attention:
     def cached_per_token(self, tp: int) -> int:
         _, kv_heads, head_dim = self.shape(tp)
         return 2 * kv_heads * head_dim
+
+
+def layer_types(fields: Fields, *implemented: str) -> list[str]:
+    if others := set(fields.layer_types) - set(implemented):
+        raise not_implemented(layer_types=others)
+    return list(fields.layer_types[: fields.num_hidden_layers])
+
+
+def windows_by_layer(fields: Fields) -> list[int | None]:
+    """For a family whose `layer_types` say which layers have the `sliding_window`."""
+    types, window = layer_types(fields, "full_attention", "sliding_attention"), fields.sliding_window
+    if "sliding_attention" in types and not window:
+        raise UserError("config.json has layer_types with sliding_attention, but no sliding_window in use")
+    return [window if each == "sliding_attention" else None for each in types]

@@ -1,4 +1,4 @@
-"""A mixture of experts: a softmax router sends each token to a few gated MLPs."""
+"""A mixture of experts: a router sends each token to a few gated MLPs, and all pass any shared one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from megarl.distributed.layout import Layout
 from megarl.models.blocks import PassSize
-from megarl.models.blocks.mlp import norm_entry
-from megarl.models.entries import Entry, Split
+from megarl.models.blocks.mlp import norm_entry, projection_entries, require_silu
+from megarl.models.blocks.routing import Routing
+from megarl.models.entries import Entry, Split, single_tensor
+from megarl.models.fields import Fields
 
 if TYPE_CHECKING:
     from megarl.models.fusions import Fusions
@@ -22,6 +24,7 @@ class ExpertNames:
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
+    shared: str = "shared_experts"
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,30 @@ class Experts:
     hidden: int
     width: int  # of each expert
     count: int
-    active: int  # for each token
-    renormalise: bool = True  # the chosen experts' weights sum to 1
+    routing: Routing
+    shared_width: int = 0  # of the shared experts together
+    shared_gate: bool = False  # a sigmoid scales their output for each token
     names: ExpertNames = ExpertNames()
 
     products_per_pair = 0
+
+    @classmethod
+    def with_sigmoid(cls, fields: Fields) -> "Experts":
+        """As DeepSeek-V3 and GLM configure them."""
+        require_silu(fields)
+        fields.require("moe_layer_freq", 1)
+        width, routing = fields.moe_intermediate_size, Routing.with_sigmoid(fields)
+        return cls(
+            fields.hidden_size, width, fields.n_routed_experts, routing, width * fields.n_shared_experts
+        )
+
+    @property
+    def active(self) -> int:
+        return self.routing.active
+
+    def bias_name(self, layer: int) -> str | None:
+        """Of the router's fixed bias, [experts], which stays in fp32 and is in no entry."""
+        return f"model.layers.{layer}.mlp.gate.e_score_correction_bias" if self.routing.sigmoid else None
 
     def entries(self, layer: int) -> Iterator[Entry]:
         names = self.names
@@ -70,13 +92,21 @@ class Experts:
                 layer=layer,
                 expert=expert,
             )
+        if self.shared_width:
+            shared = f"{names.block}.{names.shared}"
+            yield from projection_entries(self.hidden, self.shared_width, layer, shared, "mlp.shared_experts")
+            if self.shared_gate:
+                gate = "mlp.shared_experts.gate_weight"
+                yield single_tensor(f"{shared}_gate.weight", (1, self.hidden), Split.NONE, gate, layer)
 
     def megatron_settings(self, te: bool, fusions: "Fusions") -> dict[str, Any]:
         return {
             "num_moe_experts": self.count,
             "moe_ffn_hidden_size": self.width,
             "moe_router_topk": self.active,
-            "moe_router_pre_softmax": not self.renormalise,
+            "moe_router_pre_softmax": True,  # else Megatron refuses one expert; the router is our own
+            "moe_shared_expert_intermediate_size": self.shared_width or None,
+            "moe_shared_expert_gate": self.shared_gate,
             "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "none",
             "moe_grouped_gemm": te or fusions.grouped_experts,
@@ -101,23 +131,27 @@ class Experts:
             return f"parallel.etp x ep x pp = {ranks} does not divide the number of ranks"
         if self.count % layout.ep:
             return f"parallel.ep={layout.ep} does not divide the model's {self.count} experts"
-        if problem := self.serving_problem(layout.etp):
-            return f"parallel.etp={layout.etp} {problem}"
+        if self.width % layout.etp:
+            return f"parallel.etp={layout.etp} does not divide the experts' width of {self.width}"
+        if self.shared_width % layout.tp:
+            return f"parallel.tp={layout.tp} does not divide the shared experts' width of {self.shared_width}"
         if layout.tp > 1 and not layout.sequence:
             return "Megatron's experts need parallel.sequence=true when parallel.tp is above 1"
         return None
 
     def serving_problem(self, tp: int) -> str | None:
-        return f"does not divide the experts' width of {self.width}" if self.width % tp else None
+        uneven = [width for width in (self.width, self.shared_width) if width % tp]
+        return f"does not divide the experts' width of {uneven[0]}" if uneven else None
 
     @property
     def products_per_token(self) -> int:
-        return (self.count + self.active * 3 * self.width) * self.hidden
+        return (self.count + 3 * (self.active * self.width + self.shared_width)) * self.hidden
 
     def kept_activations(self, size: PassSize) -> float:
         """Each token's copies, with their gate, up and product. Routing is taken to be even."""
         per_copy = self.hidden * size.layout.etp + 3 * self.width
-        return size.normed_input(self.hidden) + size.stream_tokens * self.active * per_copy
+        shared = size.tokens * 3 * self.shared_width / size.layout.tp
+        return size.normed_input(self.hidden) + size.stream_tokens * self.active * per_copy + shared
 
     def working_activations(self, size: PassSize) -> float:
         layout = size.layout

@@ -1,8 +1,11 @@
 """The dense feed-forward block: `down(silu(gate(x)) * up(x))`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+import torch.nn.functional as F
+from torch import Tensor
 
 from megarl.distributed.layout import Layout
 from megarl.models.blocks import PassSize
@@ -12,21 +15,38 @@ from megarl.models.fields import Fields, not_implemented
 if TYPE_CHECKING:
     from megarl.models.fusions import Fusions
 
+_USUAL_NORM = "post_attention_layernorm"
+
 
 def require_silu(fields: Fields) -> None:
     if fields.hidden_act != "silu":
         raise not_implemented(hidden_act=fields.hidden_act)
 
 
-def norm_entry(hidden: int, layer: int, te: str | None = None) -> Entry:
-    name = "post_attention_layernorm.weight"
-    return single_tensor(name, (hidden,), Split.NONE, "pre_mlp_layernorm.weight", layer, te)
+def norm_entry(hidden: int, layer: int, te: str | None = None, name: str = _USUAL_NORM) -> Entry:
+    return single_tensor(f"{name}.weight", (hidden,), Split.NONE, "pre_mlp_layernorm.weight", layer, te)
+
+
+def projection_entries(hidden: int, width: int, layer: int, stored: str, megatron: str) -> Iterator[Entry]:
+    """`stored` and `megatron` name the MLP within its layer."""
+    module = f"model.layers.{layer}.{stored}"
+    yield Entry(
+        tensors={f"{module}.{name}.weight": (width, hidden) for name in ("gate_proj", "up_proj")},
+        split=Split.ROWS,
+        megatron=f"{megatron}.linear_fc1.weight",
+        sglang=f"{module}.gate_up_proj.weight",
+        layer=layer,
+    )
+    down = f"{megatron}.linear_fc2.weight"
+    yield single_tensor(f"{stored}.down_proj.weight", (hidden, width), Split.COLUMNS, down, layer)
 
 
 @dataclass(frozen=True)
 class DenseMLP:
     hidden: int
     width: int
+    gelu: bool = False  # in its tanh form, in the place of SiLU
+    norm: str = _USUAL_NORM  # the checkpoint's name for the norm before it
 
     products_per_pair = 0
 
@@ -35,23 +55,19 @@ class DenseMLP:
         require_silu(fields)
         return cls(fields.hidden_size, fields.intermediate_size)
 
+    @property
+    def activation(self) -> Callable[[Tensor], Tensor]:
+        return _tanh_gelu if self.gelu else F.silu
+
     def entries(self, layer: int) -> Iterator[Entry]:
-        module = f"model.layers.{layer}.mlp"
-        yield norm_entry(self.hidden, layer, te="mlp.linear_fc1.layer_norm_weight")
-        yield Entry(
-            tensors={
-                f"{module}.{name}.weight": (self.width, self.hidden) for name in ("gate_proj", "up_proj")
-            },
-            split=Split.ROWS,
-            megatron="mlp.linear_fc1.weight",
-            sglang=f"{module}.gate_up_proj.weight",
-            layer=layer,
-        )
-        shape = (self.hidden, self.width)
-        yield single_tensor("mlp.down_proj.weight", shape, Split.COLUMNS, "mlp.linear_fc2.weight", layer)
+        yield norm_entry(self.hidden, layer, "mlp.linear_fc1.layer_norm_weight", self.norm)
+        yield from projection_entries(self.hidden, self.width, layer, "mlp", "mlp")
 
     def megatron_settings(self, te: bool, fusions: "Fusions") -> dict[str, Any]:
-        return {"ffn_hidden_size": self.width}
+        settings: dict[str, Any] = {"ffn_hidden_size": self.width}
+        if self.gelu:
+            settings |= {"activation_func": self.activation, "bias_activation_fusion": False}
+        return settings
 
     def megatron_modules(self, te: bool) -> dict[str, Any]:
         from megarl.models.layers import stock_layer
@@ -79,3 +95,7 @@ class DenseMLP:
 
     def cached_per_token(self, tp: int) -> int:
         return 0
+
+
+def _tanh_gelu(states: Tensor) -> Tensor:
+    return F.gelu(states, approximate="tanh")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from megarl.errors import UserError
 from megarl.models.fields import Fields, not_implemented
 
 # The others change their frequencies with the length of the sequence.
@@ -15,25 +16,41 @@ _TYPES = ("default", "linear", "llama3", "yarn")
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # [head_dim / 2] angles per position
+    frequencies: tuple[float, ...]  # [dimensions / 2] angles per position
     amplitude: float = 1.0  # of their sines and cosines
 
     @classmethod
-    def of(cls, fields: Fields, head_dim: int) -> "Rope":
-        parameters = fields.rope_parameters
+    def of(
+        cls, fields: Fields, head_dim: int, partial: bool = False, layer_type: str | None = None
+    ) -> "Rope":
+        """Only some families heed a `partial` factor, or have parameters for each `layer_type`."""
+        parameters = fields.rope_parameters[layer_type] if layer_type else fields.rope_parameters
+        written = fields.raw.get("rope_scaling") or fields.raw.get("rope_parameters") or {}
+        if not layer_type and written.get("rope_theta", fields.raw.get("rope_theta")) is None:
+            raise UserError(
+                "config.json gives no rope_theta; add it (models that predate the field use 10000)"
+            )
         if parameters["rope_type"] not in _TYPES:
             raise not_implemented(rope_type=parameters["rope_type"])
-        if parameters.get("partial_rotary_factor", 1) != 1:
-            raise not_implemented(partial_rotary_factor=parameters["partial_rotary_factor"])
+        factor = parameters.get("partial_rotary_factor", 1)
+        dimensions = int(head_dim * factor)
+        if factor != 1 and not (partial and 0 < dimensions < head_dim and dimensions % 2 == 0):
+            raise not_implemented(partial_rotary_factor=factor)
         if parameters["rope_type"] == "default":
-            exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+            exponents = torch.arange(0, dimensions, 2, dtype=torch.float32) / dimensions
             frequencies, amplitude = 1.0 / parameters["rope_theta"] ** exponents, 1.0
         else:
-            frequencies, amplitude = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](fields.parsed)
+            derive = ROPE_INIT_FUNCTIONS[parameters["rope_type"]]
+            frequencies, amplitude = derive(fields.parsed, layer_type=layer_type)
         return cls(tuple(frequencies.cpu().tolist()), amplitude)
 
+    @property
+    def dimensions(self) -> int:
+        """The first so many of each head are turned."""
+        return 2 * len(self.frequencies)
+
     def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, 1, head_dim / 2] each, in fp32."""
+        """[tokens, 1, dimensions / 2] each, in fp32."""
         angles = positions[:, None, None].float() * _on_device(self.frequencies, positions.device)
         return angles.cos() * self.amplitude, angles.sin() * self.amplitude
 
@@ -45,7 +62,7 @@ def _on_device(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
 
 def longest_context(fields: Fields) -> int:
     """YaRN is usually switched on without touching `max_position_embeddings`."""
-    parameters, stretched = fields.rope_parameters, 0
+    parameters, stretched = fields.rope_parameters.get("full_attention", fields.rope_parameters), 0
     if parameters["rope_type"] == "yarn":
         stretched = (parameters.get("factor") or 0) * parameters["original_max_position_embeddings"]
     return int(max(fields.max_position_embeddings, stretched))

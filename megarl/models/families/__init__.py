@@ -1,35 +1,58 @@
-"""The supported model families. Each is one file in this folder, named for its `model_type`.
+"""The supported model families. Each is one file in this folder, named for its text model's `model_type`.
 
-A file gives `ARCHITECTURE`, the name of transformers' class, and `describe`, which picks the blocks.
+A file gives `ARCHITECTURE`, the name of transformers' class, and `describe`, which picks the blocks. It may
+give `OTHER_TYPES`, with the class of each further `model_type` that holds the same text model.
 """
 
 import importlib
 import pkgutil
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.fields import Fields
+from megarl.models.fp8 import block_size
 
 
 def model_types() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(__path__))
+    return sorted(_families())
 
 
 def read_architecture(raw: Mapping[str, Any]) -> Architecture:
     """From the contents of `config.json`. What megarl would compute differently is refused by name."""
-    model_type = raw.get("model_type")
-    if model_type not in model_types():
-        raise UserError(f"model_type {model_type!r} is not supported; these are: {', '.join(model_types())}")
-    family = importlib.import_module(f"{__name__}.{model_type}")
-    named = raw.get("architectures")
-    if named and family.ARCHITECTURE not in named:
-        raise UserError(f"the architecture {named[0]} is not supported, only {family.ARCHITECTURE}")
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if rope.get("rope_theta", raw.get("rope_theta")) is None:
-        raise UserError("config.json gives no rope_theta; add it (models that predate the field use 10000)")
-    fields = Fields(raw)
-    architecture = family.describe(fields)
+    fields = Fields(text_config(raw))
+    architecture = _families()[raw["model_type"]].describe(fields)
     fields.refuse_unread()
     return architecture
+
+
+def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The `config.json` of the text model alone, unquantised and under transformers' own class."""
+    model_type, families = raw.get("model_type"), _families()
+    if not isinstance(model_type, str) or model_type not in families:
+        raise UserError(f"model_type {model_type!r} is not supported; these are: {', '.join(model_types())}")
+    family, named = families[model_type], raw.get("architectures")
+    expected = getattr(family, "OTHER_TYPES", {}).get(model_type, family.ARCHITECTURE)
+    if named and expected not in named:
+        raise UserError(f"the architecture {named[0]} is not supported, only {expected}")
+    text = dict(raw)
+    if expected != family.ARCHITECTURE:
+        if not isinstance(raw.get("text_config"), Mapping):
+            raise UserError(f"a config.json of the model_type {model_type} needs a text_config")
+        # The head belongs to the outer model.
+        outer = {name: raw[name] for name in ("tie_word_embeddings", "quantization_config") if name in raw}
+        text = {**raw["text_config"], **outer}
+    text.pop("auto_map", None)
+    if block_size(raw):
+        del text["quantization_config"]
+    return text | {"model_type": family.__name__.rpartition(".")[2], "architectures": [family.ARCHITECTURE]}
+
+
+def _families() -> dict[str, ModuleType]:
+    found: dict[str, ModuleType] = {}
+    for module in pkgutil.iter_modules(__path__):
+        family = importlib.import_module(f"{__name__}.{module.name}")
+        found |= dict.fromkeys([module.name, *getattr(family, "OTHER_TYPES", {})], family)
+    return found

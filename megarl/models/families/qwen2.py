@@ -1,7 +1,9 @@
 """Qwen2 and Qwen2.5: Llama's layers, with biases on the queries, keys and values."""
 
+from dataclasses import replace
+
 from megarl.models.architecture import Architecture, Layer
-from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.attention import Attention, windows_by_layer
 from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.fields import Fields
 
@@ -9,5 +11,6 @@ ARCHITECTURE = "Qwen2ForCausalLM"
 
 
 def describe(fields: Fields) -> Architecture:
-    layer = Layer(Attention.of(fields, qkv_bias=True), DenseMLP.of(fields))
-    return Architecture.of(fields, [layer] * fields.num_hidden_layers)
+    attention, mlp = Attention.of(fields, qkv_bias=True), DenseMLP.of(fields)
+    layers = [Layer(replace(attention, window=window), mlp) for window in windows_by_layer(fields)]
+    return Architecture.of(fields, layers)

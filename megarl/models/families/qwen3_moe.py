@@ -1,22 +1,22 @@
 """Qwen3-MoE: Qwen3's attention, and experts in some or all layers."""
 
-from megarl.models.architecture import Architecture, Layer
+from megarl.models.architecture import Architecture, Layer, Serving
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.mlp import DenseMLP
+from megarl.models.blocks.routing import Routing
 from megarl.models.fields import Fields
 
 ARCHITECTURE = "Qwen3MoeForCausalLM"
 
 
 def describe(fields: Fields) -> Architecture:
-    attention, dense = Attention.of(fields, qk_norm=True), DenseMLP.of(fields)
+    attention, dense = Attention.of(fields, qk_norm=True, window=fields.sliding_window), DenseMLP.of(fields)
     experts = Experts(
         hidden=fields.hidden_size,
         width=fields.moe_intermediate_size,
         count=fields.num_experts,
-        active=fields.num_experts_per_tok,
-        renormalise=fields.norm_topk_prob,
+        routing=Routing(fields.num_experts_per_tok, fields.norm_topk_prob),
     )
     period, dense_layers = fields.decoder_sparse_step, fields.mlp_only_layers or []
     layers = []
@@ -26,4 +26,4 @@ def describe(fields: Fields) -> Architecture:
     sglang_ignores = "tie_word_embeddings" if fields.tie_word_embeddings else None
     if any(layer.mlp is dense for layer in layers):
         sglang_ignores = "mlp_only_layers and decoder_sparse_step"
-    return Architecture.of(fields, layers, sglang_ignores)
+    return Architecture.of(fields, layers, sglang=Serving(sglang_ignores))

@@ -1,0 +1,129 @@
+"""The gated delta net (Yang et al., 2024): a short convolution, then a fixed-size state for each head."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megarl.distributed.layout import Layout
+from megarl.models.blocks import PassSize
+from megarl.models.entries import Entry, Split, single_tensor
+from megarl.models.fields import Fields, not_implemented
+
+if TYPE_CHECKING:
+    from megarl.models.fusions import Fusions
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    hidden: int
+    key_heads: int
+    value_heads: int  # a multiple of the key heads
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+
+    products_per_pair = 0
+
+    @classmethod
+    def of(cls, fields: Fields) -> "DeltaNet":
+        if fields.linear_num_value_heads % fields.linear_num_key_heads:
+            raise not_implemented(linear_num_value_heads=fields.linear_num_value_heads)
+        return cls(
+            hidden=fields.hidden_size,
+            key_heads=fields.linear_num_key_heads,
+            value_heads=fields.linear_num_value_heads,
+            key_dim=fields.linear_key_head_dim,
+            value_dim=fields.linear_value_head_dim,
+            taps=fields.linear_conv_kernel_dim,
+        )
+
+    def part(self, parts: int) -> "DeltaNet":
+        """One of so many equal shares of the heads."""
+        return replace(self, key_heads=self.key_heads // parts, value_heads=self.value_heads // parts)
+
+    @property
+    def sections(self) -> tuple[int, int, int]:
+        """The channels of the queries, keys and values, which pass the convolution together."""
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.value_heads * self.value_dim
+
+    @property
+    def projected(self) -> list[int]:
+        """The first projection gives those channels, the output's gate, the writing rates and the steps."""
+        return [sum(self.sections), self.sections[2], self.value_heads, self.value_heads]
+
+    @property
+    def state_size(self) -> int:
+        """The numbers that an engine keeps for a sequence."""
+        return self.value_heads * self.key_dim * self.value_dim + (self.taps - 1) * sum(self.sections)
+
+    def split_heads(self, convolved: Tensor) -> list[Tensor]:
+        """Queries, keys and values [tokens, heads, dimensions] from [tokens, channels]."""
+        parts, sizes = (
+            convolved.split_with_sizes(self.sections, 1),
+            (self.key_dim, self.key_dim, self.value_dim),
+        )
+        return [part.unflatten(1, (-1, size)) for part, size in zip(parts, sizes, strict=True)]
+
+    def entries(self, layer: int) -> Iterator[Entry]:
+        def own(name: str, shape: tuple[int, ...], split: Split, megatron: str) -> Entry:
+            return single_tensor(f"linear_attn.{name}", shape, split, f"self_attention.{megatron}", layer)
+
+        module, norm = f"model.layers.{layer}.linear_attn", "input_layernorm.weight"
+        yield single_tensor(norm, (self.hidden,), Split.NONE, norm, layer)
+        rows = dict(zip(("qkv", "z", "b", "a"), self.projected, strict=True))
+        yield Entry(
+            tensors={f"{module}.in_proj_{name}.weight": (count, self.hidden) for name, count in rows.items()},
+            split=Split.ROWS,
+            megatron="self_attention.linear_in.weight",
+            sglang=f"{module}.in_proj.weight",
+            layer=layer,
+            sections=self.sections,
+        )
+        convolution = own("conv1d.weight", (sum(self.sections), 1, self.taps), Split.ROWS, "convolution")
+        yield replace(convolution, sections=self.sections)
+        yield own("A_log", (self.value_heads,), Split.ROWS, "log_rate")
+        yield own("dt_bias", (self.value_heads,), Split.ROWS, "step_bias")
+        yield own("norm.weight", (self.value_dim,), Split.NONE, "head_norm")
+        yield own("out_proj.weight", (self.hidden, self.sections[2]), Split.COLUMNS, "linear_proj.weight")
+
+    def megatron_settings(self, te: bool, fusions: "Fusions") -> dict[str, Any]:
+        return {}
+
+    def megatron_modules(self, te: bool) -> dict[str, Any]:
+        from megarl.models import mixers
+
+        return mixers.in_layer(mixers.GatedDeltaNet, self)
+
+    def training_problem(self, layout: Layout) -> str | None:
+        problem = self.serving_problem(layout.tp)
+        return f"parallel.tp={layout.tp} {problem}" if problem else None
+
+    def serving_problem(self, tp: int) -> str | None:
+        return f"does not divide the delta net's {self.key_heads} key heads" if self.key_heads % tp else None
+
+    @property
+    def products_per_token(self) -> int:
+        """A token reads the state twice and writes it once."""
+        return (sum(self.projected) + self.sections[2]) * self.hidden + 3 * self.sections[2] * self.key_dim
+
+    def kept_activations(self, size: PassSize) -> float:
+        """The projection, three stages of the convolution, the gated norm, and what the rule keeps."""
+        values = self.sections[2]
+        copies = 4 + size.norm_copies + size.delta_rule_copies
+        per_token = sum(self.projected) + 3 * sum(self.sections) + copies * values
+        return size.normed_input(self.hidden) + size.tokens * per_token / size.layout.tp
+
+    def working_activations(self, size: PassSize) -> float:
+        return size.tokens * 3 * sum(self.sections) / size.layout.tp
+
+    def cached_per_token(self, tp: int) -> int:
+        return 0
+
+
+def log_decay(steps: Tensor, log_rate: Tensor, step_bias: Tensor) -> Tensor:
+    """[tokens, heads] in fp32: the logarithm of the share of its state that a head keeps at a token."""
+    return -log_rate.float().exp() * F.softplus(steps.float() + step_bias.float())

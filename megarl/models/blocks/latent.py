@@ -1,0 +1,158 @@
+"""DeepSeek's latent attention: keys and values, and mostly also queries, pass through a narrow layer."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megarl.distributed.layout import Layout
+from megarl.models.blocks import PassSize
+from megarl.models.blocks.rope import Rope
+from megarl.models.entries import Entry, Split, single_tensor
+from megarl.models.fields import Fields
+
+if TYPE_CHECKING:
+    from megarl.models.fusions import Fusions
+
+LATENT_EPS = 1e-6
+"""Of the two inner norms. transformers does not give them `rms_norm_eps`."""
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    hidden: int
+    heads: int
+    query_rank: int | None  # None if the queries come straight from the input
+    rank: int  # of the keys and values
+    plain_dim: int  # of a query or key, beside those that rope turns
+    value_dim: int
+    rope: Rope  # for dimensions that all heads' keys share
+    interleaved: bool  # rope pairs neighbours, not halves
+    scale: float  # of the scores
+
+    window = None
+
+    @classmethod
+    def of(cls, fields: Fields) -> "LatentAttention":
+        fields.require("num_key_value_heads", fields.num_attention_heads)
+        scale, rope = (fields.qk_nope_head_dim + fields.qk_rope_head_dim) ** -0.5, fields.rope_parameters
+        if rope["rope_type"] != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
+            scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])) ** 2
+        return cls(
+            hidden=fields.hidden_size,
+            heads=fields.num_attention_heads,
+            query_rank=fields.q_lora_rank,
+            rank=fields.kv_lora_rank,
+            plain_dim=fields.qk_nope_head_dim,
+            value_dim=fields.v_head_dim,
+            rope=Rope.of(fields, fields.qk_rope_head_dim),
+            interleaved=bool(fields.rope_interleave),
+            scale=scale,
+        )
+
+    @property
+    def key_dim(self) -> int:
+        return self.plain_dim + self.rope.dimensions
+
+    @property
+    def head_dim(self) -> int:
+        """The attention kernels want one size, so the narrower of keys and values is padded."""
+        return max(self.key_dim, self.value_dim)
+
+    @property
+    def down_sizes(self) -> list[int]:
+        """The first projection gives the queries' latent, the keys' and values', and the shared keys."""
+        return [self.query_rank or 0, self.rank, self.rope.dimensions]
+
+    def shape(self, tp: int) -> tuple[int, int, int]:
+        return self.heads // tp, self.heads // tp, self.head_dim
+
+    def scaled(self, query: Tensor) -> Tensor:
+        return query * (self.scale * self.head_dim**0.5)
+
+    def arrange(self, queries: Tensor, keys_and_values: Tensor, shared_keys: Tensor) -> list[Tensor]:
+        """From projections of [tokens, ...], the queries, keys and values [tokens, heads, head_dim].
+
+        The dimensions for rope come first and as halves, as in any other attention.
+        """
+        query, turned = queries.unflatten(1, (-1, self.key_dim)).split(
+            [self.plain_dim, self.rope.dimensions], 2
+        )
+        key, value = keys_and_values.unflatten(1, (query.shape[1], -1)).split(
+            [self.plain_dim, self.value_dim], 2
+        )
+        query = torch.cat([*self._halves(turned), query], 2)
+        key = torch.cat([*self._halves(shared_keys[:, None].expand_as(turned)), key], 2)
+        return [F.pad(each, (0, self.head_dim - each.shape[2])) for each in (query, key, value)]
+
+    def _halves(self, states: Tensor) -> list[Tensor]:
+        return [states[..., 0::2], states[..., 1::2]] if self.interleaved else [states]
+
+    def entries(self, layer: int) -> Iterator[Entry]:
+        def own(name: str, shape: tuple[int, ...], split: Split, megatron: str) -> Entry:
+            return single_tensor(
+                f"self_attn.{name}.weight", shape, split, f"self_attention.{megatron}.weight", layer
+            )
+
+        module, norm = f"model.layers.{layer}.self_attn", "input_layernorm.weight"
+        yield single_tensor(norm, (self.hidden,), Split.NONE, norm, layer)
+        rows = {"q_a_proj": self.query_rank, "kv_a_proj_with_mqa": self.rank + self.rope.dimensions}
+        yield Entry(
+            tensors={
+                f"{module}.{name}.weight": (count, self.hidden) for name, count in rows.items() if count
+            },
+            split=Split.NONE,
+            megatron="self_attention.down",
+            sglang=f"{module}.fused_qkv_a_proj_with_mqa.weight",
+            layer=layer,
+        )
+        if self.query_rank:
+            yield own("q_a_layernorm", (self.query_rank,), Split.NONE, "query_norm")
+        shape = (self.heads * self.key_dim, self.query_rank or self.hidden)
+        yield own("q_b_proj" if self.query_rank else "q_proj", shape, Split.ROWS, "query_up")
+        yield own("kv_a_layernorm", (self.rank,), Split.NONE, "latent_norm")
+        yield own("kv_b_proj", (self.heads * (self.plain_dim + self.value_dim), self.rank), Split.ROWS, "up")
+        yield own("o_proj", (self.hidden, self.heads * self.value_dim), Split.COLUMNS, "linear_proj")
+
+    def megatron_settings(self, te: bool, fusions: "Fusions") -> dict[str, Any]:
+        return {"num_attention_heads": self.heads, "kv_channels": self.head_dim}
+
+    def megatron_modules(self, te: bool) -> dict[str, Any]:
+        from megarl.models import mixers
+
+        return mixers.in_layer(mixers.LatentSelfAttention, self)
+
+    def training_problem(self, layout: Layout) -> str | None:
+        problem = self.serving_problem(layout.tp)
+        return f"parallel.tp={layout.tp} {problem}" if problem else None
+
+    def serving_problem(self, tp: int) -> str | None:
+        return f"does not divide the model's {self.heads} attention heads" if self.heads % tp else None
+
+    @property
+    def products_per_token(self) -> int:
+        per_head = self.key_dim * (self.query_rank or self.hidden) + self.value_dim * self.hidden
+        per_head += (self.plain_dim + self.value_dim) * self.rank
+        return sum(self.down_sizes) * self.hidden + self.heads * per_head
+
+    @property
+    def products_per_pair(self) -> int:
+        return self.heads * (self.key_dim + self.value_dim)
+
+    def kept_activations(self, size: PassSize) -> float:
+        per_head = size.tokens * self.heads / size.layout.tp * self.head_dim
+        latents = (1 + size.norm_copies) * size.stream_tokens * sum(self.down_sizes)
+        return (
+            size.normed_input(self.hidden) + latents + per_head * (3 + 2 * size.layout.cp * size.key_copies)
+        )
+
+    def working_activations(self, size: PassSize) -> float:
+        return 5 * size.tokens * self.heads / size.layout.tp * self.head_dim
+
+    def cached_per_token(self, tp: int) -> int:
+        """SGLang keeps the latent, whole on every rank."""
+        return self.rank + self.rope.dimensions

@@ -1,0 +1,28 @@
+"""Gemma 3: sliding windows with a rope of their own in most layers, and a norm on both sides of a block."""
+
+from megarl.models.architecture import Architecture, Layer, Serving
+from megarl.models.blocks.attention import Attention, windows_by_layer
+from megarl.models.blocks.mlp import DenseMLP
+from megarl.models.fields import Fields
+
+ARCHITECTURE = "Gemma3ForCausalLM"
+OTHER_TYPES = {"gemma3": "Gemma3ForConditionalGeneration"}
+_VISION = ("vision_tower.", "multi_modal_projector.")
+
+
+def describe(fields: Fields) -> Architecture:
+    fields.require("hidden_activation", "gelu_pytorch_tanh")
+    mlp = DenseMLP(fields.hidden_size, fields.intermediate_size, gelu=True, norm="pre_feedforward_layernorm")
+    scale, layers = fields.query_pre_attn_scalar**-0.5, []
+    for kind, window in zip(fields.layer_types, windows_by_layer(fields), strict=True):
+        attention = Attention.of(fields, layer_type=kind, qk_norm=True, scale=scale, window=window)
+        layers.append(Layer(attention, mlp, output_norms=True))
+    ignores = None if fields.tie_word_embeddings else "a head that is not the embedding"
+    return Architecture.of(
+        fields,
+        layers,
+        centred_norms=True,
+        embedding_scale=fields.hidden_size**0.5,
+        untrained=(*_VISION, *(f"model.{each}" for each in _VISION)),
+        sglang=Serving(ignores, ignores_windows=False, by_name=True),
+    )

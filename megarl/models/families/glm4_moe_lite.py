@@ -1,0 +1,16 @@
+"""GLM-4.7-Flash: DeepSeek-V3's blocks."""
+
+from megarl.errors import UserError
+from megarl.models.architecture import Architecture
+from megarl.models.families.deepseek_v3 import with_dense_layers
+from megarl.models.fields import Fields
+
+ARCHITECTURE = "Glm4MoeLiteForCausalLM"
+
+
+def describe(fields: Fields) -> Architecture:
+    is_dense = [each != "sparse" for each in fields.mlp_layer_types[: fields.num_hidden_layers]]
+    # transformers reads only the one field, and the model's own code only the other.
+    if (leading := fields.get("first_k_dense_replace")) not in (None, sum(is_dense)):
+        raise UserError(f"config.json sets first_k_dense_replace={leading}; give mlp_layer_types that agree")
+    return with_dense_layers(fields, is_dense)

@@ -1,0 +1,39 @@
+"""Qwen3.5: gated delta nets, with gated attention in every fourth layer or so."""
+
+from megarl.models.architecture import Architecture, Layer, Serving
+from megarl.models.blocks.attention import Attention, layer_types
+from megarl.models.blocks.delta_net import DeltaNet
+from megarl.models.blocks.experts import Experts
+from megarl.models.blocks.mlp import DenseMLP
+from megarl.models.fields import Fields, not_implemented
+
+ARCHITECTURE = "Qwen3_5ForCausalLM"
+OTHER_TYPES = {"qwen3_5": "Qwen3_5ForConditionalGeneration"}
+
+
+def describe(fields: Fields) -> Architecture:
+    return with_mlp(fields, DenseMLP.of(fields))
+
+
+def with_mlp(fields: Fields, mlp: DenseMLP | Experts) -> Architecture:
+    """For text, the three axes of its rope have the same positions, which leaves the usual rope."""
+    fields.require("attn_output_gate", True)
+    fields.require("output_gate_type", "silu", "swish")
+    fields.require("mlp_only_layers", [])
+    blocks: dict[str, Attention | DeltaNet] = {
+        "full_attention": Attention.of(fields, partial_rope=True, qk_norm=True, gated=True),
+        "linear_attention": DeltaNet.of(fields),
+    }
+    types = layer_types(fields, *blocks)
+    if "full_attention" not in types:
+        raise not_implemented(layer_types=types)
+    interval = types.index("full_attention") + 1
+    is_regular = all((each == "full_attention") == (n % interval == 0) for n, each in enumerate(types, 1))
+    sglang = Serving(
+        ignores=None if is_regular else "layer_types that follow no interval",
+        by_name=True,
+        fields=(("full_attention_interval", interval),),
+    )
+    layers = [Layer(blocks[each], mlp) for each in types]
+    untrained = ("model.visual.", "visual.", "mtp.")
+    return Architecture.of(fields, layers, centred_norms=True, untrained=untrained, sglang=sglang)

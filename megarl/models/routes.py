@@ -1,0 +1,24 @@
+"""The column that carries an engine's choices of experts to the trainer."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megarl.columns import Alignment, Column, Columns
+from megarl.models.architecture import Architecture
+
+ROUTES = "routed_experts"
+
+
+def routes_column(model: Architecture) -> Column:
+    assert model.experts
+    return Column(ROUTES, "int16", (len(model.layers), model.experts.active), Alignment.INPUT)
+
+
+def as_column(model: Architecture, chosen: NDArray[Any]) -> Columns:
+    """From [tokens, layers, active]. Equal choices get equal values, so that their tokens can be shared."""
+    column = routes_column(model)
+    values = np.sort(chosen, axis=2).astype(column.dtype)
+    values[:, [layer.mlp != model.experts for layer in model.layers]] = 0
+    return {column: values}

@@ -1,0 +1,91 @@
+"""Qwen3.5's layers: what sharing a prompt gains, a pass against transformers', and how time grows."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+
+from megarl.batching.forest import Partition, build_forest
+from megarl.distributed.layout import Layout
+from megarl.distributed.startup import open_mesh
+from megarl.samples import IGNORED, Sample
+from tools.benchmarks.models import QWEN3_5_08B, write_model
+from tools.benchmarks.sharing import Bench, one_prompt, relative_error
+
+# Three delta nets and one attention, with the vocabulary cut in step so that the head keeps its share.
+SHAPE = dict(QWEN3_5_08B, num_hidden_layers=4, vocab_size=41_344)
+
+
+def median_seconds(tasks: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+    """They take turns, so that a busy machine slows all alike. The first round warms up."""
+    times: list[list[float]] = [[] for _ in tasks]
+    for _ in range(repeats + 1):
+        for task, own in zip(tasks, times, strict=True):
+            began = time.perf_counter()
+            task()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            own.append(time.perf_counter() - began)
+    return [statistics.median(own[1:]) for own in times]
+
+
+def pass_of_transformers(model: Any, samples: Sequence[Sample]) -> None:
+    """Two samples at a time, as in our micro-batches, with logits for the trained positions only."""
+    model.zero_grad()
+    for start in range(0, len(samples), 2):
+        pair = samples[start : start + 2]
+        input_ids = torch.tensor(np.stack([each.input_ids for each in pair]), device=model.device)
+        labels = torch.tensor(
+            np.stack([each.labels[each.labels != IGNORED] for each in pair]), device=model.device
+        )
+        logits = model(input_ids, logits_to_keep=labels.shape[1], use_cache=False).logits
+        F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten()).backward()
+
+
+def pass_of_delta_net(bench: Bench, length: int) -> None:
+    """The first layer's, with its projections, on one sequence."""
+    stage, device = bench.actor.stages[0], bench.actor.mesh.device
+    forest, _ = build_forest([np.zeros(length, int)], False, Partition(), device)
+    hidden = torch.randn(length, 1, stage.architecture.hidden, dtype=bench.actor.dtype, device=device)
+    output, _ = stage.decoder.layers[0].self_attention(hidden.requires_grad_(), stage.pack(forest))
+    output.backward(torch.ones_like(output))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--length", type=int, default=1024, help="of the delta net's shorter sequence")
+    options, samples = parser.parse_args(), one_prompt()
+    with tempfile.TemporaryDirectory() as folder, open_mesh(Layout()) as mesh:
+        path = write_model(Path(folder, "model"), SHAPE)
+        bench = Bench(path, mesh, "train.micro_batch_tokens=2560")
+        theirs: Any = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=bench.actor.dtype)
+        off, on = bench.update(samples, False), bench.update(samples, True)
+        tokens = off.metrics["tokens/computed"] / on.metrics["tokens/computed"]
+        print(f"Sharing changes the gradient by {relative_error(on.gradient, off.gradient):.1e}")
+        ours = [partial(bench.update, samples, share, keep_gradient=False) for share in (False, True)]
+        peer_pass = partial(pass_of_transformers, theirs.to(mesh.device).train(), samples)
+        flat, shared, peer = median_seconds([*ours, peer_pass], options.repeats)
+        print(f"Flat {flat:.2f} s, shared {shared:.2f} s, transformers {peer:.2f} s")
+        print(
+            f"Sharing gains {flat / shared:.2f}x, {flat / shared / tokens:.0%} of the tokens' {tokens:.2f}x"
+        )
+        print(f"A flat pass is {peer / flat:.2f} times as fast as transformers'", flush=True)
+        lengths = (options.length, 10 * options.length)
+        short, long = median_seconds(
+            [partial(pass_of_delta_net, bench, n) for n in lengths], 2 * options.repeats
+        )
+        print(f"A delta net takes {short:.3f} s and {long:.3f} s for {lengths} tokens: {long / short:.1f}x")
+
+
+if __name__ == "__main__":
+    main()
