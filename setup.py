@@ -35,6 +35,8 @@ setup(
     ],
     extras_require={
         "datasets": ["datasets>=4"],
+        # Only for GPUs: transformers calls its kernels wherever it imports, also on a CPU.
+        "fla": ["fla-core>=0.6.2"],
         "sglang": ["sglang==1.0.1"],
         "transformer-engine": ["transformer-engine[pytorch]"],
         "wandb": ["wandb"],

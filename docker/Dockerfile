@@ -34,6 +34,9 @@ RUN ln -s "$(python3 -c 'import nvidia.cudnn as cudnn; print(cudnn.__path__[0])'
     NVTE_PYTORCH_FORCE_BUILD=TRUE python3 docker/pip_install.py docker/cuda.txt --no-build-isolation \
     "transformer-engine[core_cu13,pytorch]==${TRANSFORMER_ENGINE_VERSION}"
 
+# flash-linear-attention's kernels, for Qwen3.5.
+RUN python3 docker/pip_install.py docker/cuda.txt fla-core
+
 
 FROM ${CPU_BASE} AS cpu
 ENV MEGARL_STACK=requirements/python3.11.txt

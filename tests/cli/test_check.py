@@ -7,7 +7,7 @@ from megarl.cli.main import main
 from tests.support.published import describe
 from tests.support.running import ROOT, overrides, small_job, write_jsonl
 
-REAL = sorted(ROOT.glob("recipes/*/qwen*.yaml"))
+REAL = sorted([*ROOT.glob("recipes/*/qwen*.yaml"), *ROOT.glob("recipes/*/glm*.yaml")])
 
 
 def maths(folder):
@@ -92,6 +92,25 @@ def test_the_recipes_for_real_hardware_pass(path, tmp_path, capsys):
     )
     output = capsys.readouterr().out
     assert "warning" not in output and "4.0 for CUDA and NCCL, and 4.0 for fragmentation" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "parameters"),
+    [
+        ("Qwen3.5-0.8B", 1, "752,393,024"),
+        ("Qwen3.5-27B", 16, "26,895,998,464"),
+        ("gemma-3-1b-it", 1, "999,885,952"),
+        ("GLM-4.7-Flash", 16, "29,943,390,976"),
+        pytest.param("DeepSeek-V3", 512, "671,026,404,352", marks=pytest.mark.slow),
+        pytest.param("Kimi-K2-Instruct", 768, "1,026,408,209,408", marks=pytest.mark.slow),
+    ],
+)
+def test_a_published_model_is_counted_and_given_a_layout_that_fits(tmp_path, capsys, name, gpus, parameters):
+    model = describe(f"any/{name}", tmp_path / "model")
+    command = ["check", "grpo", f"model.path={model}", "reward.fn=exact_match", *maths(tmp_path), f"--gpus={gpus}"]
+    status, output = main(command), capsys.readouterr().out
+    assert f"Parameters that are trained: {parameters}\n" in output
+    assert status == 0 or main([*command, *output.splitlines()[-1].split()]) == 0
 
 
 def test_llama_70b_fits_on_one_node_only_with_its_optimizer_on_the_host(tmp_path):

@@ -14,6 +14,7 @@ from megarl.models.architecture import Architecture, Layer
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.experts import ExpertNames, Experts
 from megarl.models.blocks.mlp import DenseMLP
+from megarl.models.blocks.routing import Routing
 from megarl.models.layouts import engine_problem, training_problem
 from megarl.models.table import parameter_table
 from megarl.resharding.plan import plan_transfer
@@ -27,7 +28,7 @@ def jobs(draw):
 
     layers, kv_heads, extras = pick(1, 2, 3, 5), pick(1, 2, 3, 4), (pick(True, False), pick(True, False))
     attention = Attention(3, kv_heads * pick(1, 2, 4), kv_heads, pick(2, 4), None, *extras)
-    experts = Experts(3, 12, pick(2, 4), 2, names=pick(ExpertNames(), ExpertNames("moe", "w1", "w3", "w2")))
+    experts = Experts(3, 12, pick(2, 4), Routing(2), names=pick(ExpertNames(), ExpertNames("moe", "w1", "w3", "w2")))
     sparse = draw(st.sets(st.integers(0, layers - 1)))
     stack = tuple(Layer(attention, experts if n in sparse else DenseMLP(3, 12)) for n in range(layers))
     model = Architecture(stack, 3, pick(5, 64, 101, 200), pick(True, False), 1e-6, 100)

@@ -25,6 +25,11 @@ CHECKS = {
     "forest": "correctness",
     "decoding": "correctness",
     "grpo": "correctness",
+    "delta_rule": "families",
+    "qwen3_5": "families",
+    "deepseek": "families",
+    "gemma": "families",
+    "replay": "families",
     "shared_tensor": "memory",
     "offload": "memory",
     "optimizer_offload": "memory",
@@ -34,7 +39,7 @@ CHECKS = {
     "time_training": "speed",
     "time_step": "speed",
 }
-PACKAGES = ("torch", "triton", "transformers", "megatron-core", "transformer-engine", "liger-kernel", "trl")
+PACKAGES = ("torch", "triton", "transformers", "megatron-core", "transformer-engine", "fla-core", "liger-kernel", "trl")
 
 
 def run_here(name: str, scratch: Path, toy: bool) -> None:

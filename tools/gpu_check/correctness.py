@@ -60,15 +60,15 @@ def fusions(lab: Lab) -> None:
 
 def gradients(lab: Lab) -> None:
     """A dense model in bf16 against transformers in fp32."""
-    _compare_gradients(lab, lab.large(), limit=0.05)
+    compare_gradients(lab, lab.large(), limit=0.05)
 
 
 def experts(lab: Lab) -> None:
     """The same with experts, where rounding also changes some tokens' routes."""
-    _compare_gradients(lab, lab.experts(), limit=0.15)
+    compare_gradients(lab, lab.experts(), limit=0.15)
 
 
-def _compare_gradients(lab: Lab, model: str, limit: float) -> None:
+def compare_gradients(lab: Lab, model: str, limit: float) -> None:
     # Megatron 0.21 has a kernel for an untied embedding's gradient, from 3,073 tokens on.
     samples = one_prompt(24, 4, 12) if lab.toy else one_prompt(600, 4, 400)
     expected = _gradients_of_transformers(model, samples, lab.device)
@@ -78,8 +78,7 @@ def _compare_gradients(lab: Lab, model: str, limit: float) -> None:
             first, second = (bench.update(samples, share, keep_gradient=False).metrics for _ in range(2))
             lab.figures[f"{label}: forward repeats"] = first["actor/entropy"] == second["actor/entropy"]
             lab.figures[f"{label}: error"] = relative_error(_gradients_of(bench, expected), _flat(expected))
-    for label, figure in lab.figures.items():
-        assert figure < limit if label.endswith("error") else figure, label
+            assert lab.figures[f"{label}: forward repeats"] and lab.figures[f"{label}: error"] < limit, label
 
 
 def _gradients_of_transformers(
@@ -118,7 +117,9 @@ def _flat(tensors: dict[str, Tensor]) -> Tensor:
 
 def forest(lab: Lab) -> None:
     """Attention over shared prefixes against flat packs, at lengths that one compilation must serve."""
-    check_attention(partial(attention_for, varlen=False), (16, 8, 128), torch.bfloat16, lab.device)
+    check_attention(
+        lambda pack, window: attention_for(pack, False, window), (16, 8, 128), torch.bfloat16, lab.device
+    )
     with open_mesh(Layout()) as mesh:
         bench = Bench(lab.small(), mesh, BF16)
         for prompt in (40,) if lab.toy else (40, 300, 1111):

@@ -10,7 +10,7 @@ import torch
 from megarl.cli.memory import GIB
 from megarl.distributed.startup import local_device
 from tools.benchmarks.head import peak_bytes, reset_peak
-from tools.benchmarks.models import QWEN3_06B, SMALL, with_experts, write_model
+from tools.benchmarks.models import QWEN3_06B, SMALL, Shape, with_experts, write_model
 
 BF16 = "model.dtype=bfloat16"
 
@@ -39,6 +39,9 @@ class Lab:
         """Two layers with the widths of Qwen3-30B-A3B's, and a quarter of its experts."""
         real = with_experts(dict(QWEN3_06B, hidden_size=2048, num_hidden_layers=2), 32, 8, 768)
         return write_model(self._scratch / "sparse", with_experts(SMALL, 4, 3, 32) if self.toy else real)
+
+    def model(self, name: str, shape: Shape) -> str:
+        return write_model(self._scratch / name, shape)
 
     def reset_peak(self) -> int:
         """Frees what is unreachable, and returns the bytes that are still reserved."""

@@ -1,0 +1,108 @@
+"""Checks of the blocks beyond Llama's: the delta net, latent attention, windows, and replayed routes."""
+
+import inspect
+import json
+from functools import partial
+from unittest.mock import patch
+
+import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+import megarl
+from megarl.batching.attention import attention_for
+from megarl.batching.selfcheck import check_delta_rule
+from megarl.compat.megatron import supply_missing_extensions
+from megarl.distributed.layout import Layout
+from megarl.distributed.startup import open_mesh
+from megarl.kernels.delta_rule import chunked_delta_rule, fused_delta_rule
+from megarl.models.fusions import check_attentions, fusion_problems
+from megarl.models.pretrained import Pretrained
+from megarl.recipes.grpo.__main__ import train
+from tools.benchmarks.delta_net import median_seconds, pass_of_delta_net
+from tools.benchmarks.models import QWEN3_5_08B, SMALL
+from tools.benchmarks.sharing import Bench
+from tools.benchmarks.workloads import read_steps
+from tools.gpu_check.correctness import compare_gradients
+from tools.gpu_check.lab import BF16, Lab
+
+# A few layers, with the heads of Qwen3.5-9B's delta nets, of DeepSeek-V3 and of Gemma-3-1B.
+_QWEN = dict(QWEN3_5_08B, num_hidden_layers=4, vocab_size=32_000, linear_num_value_heads=32)
+_DEEPSEEK = dict(
+    model_type="deepseek_v3",
+    vocab_size=32_000,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_hidden_layers=2,
+    first_k_dense_replace=1,
+    num_attention_heads=16,
+    num_key_value_heads=16,
+    n_routed_experts=32,
+    moe_intermediate_size=256,
+)
+_GEMMA = dict(
+    model_type="gemma3_text",
+    vocab_size=32_000,
+    hidden_size=1152,
+    intermediate_size=6912,
+    num_hidden_layers=6,
+    num_attention_heads=4,
+    num_key_value_heads=1,
+    sliding_window=512,
+)
+_TOY = {name: SMALL[name] for name in ("vocab_size", "hidden_size", "intermediate_size")}
+_TOY_QWEN = dict(_QWEN, **_TOY, head_dim=16, linear_key_head_dim=8, linear_value_head_dim=8)
+_TOY_DEEPSEEK = dict(_DEEPSEEK, **_TOY, q_lora_rank=32, kv_lora_rank=32, moe_intermediate_size=16)
+_TOY_GEMMA = dict(_GEMMA, **_TOY, head_dim=16, sliding_window=16)
+
+
+def delta_rule(lab: Lab) -> None:
+    """flash-linear-attention against its twin in a forest, and how a delta net's time grows with length."""
+    rule, shape = (fused_delta_rule, (16, 32, 128, 128)) if lab.on_cuda else (chunked_delta_rule, (2, 4, 8, 8))
+    check_delta_rule(rule, shape, torch.bfloat16, lab.device)
+    with open_mesh(Layout()) as mesh:
+        bench = Bench(lab.model("qwen3_5", _TOY_QWEN if lab.toy else _QWEN), mesh, BF16)
+        lengths = (64, 640) if lab.toy else (4096, 40_960)
+        seconds = median_seconds([partial(pass_of_delta_net, bench, length) for length in lengths], repeats=3)
+    lab.figures |= {f"ms for {n} tokens": 1000 * each for n, each in zip(lengths, seconds, strict=True)}
+
+
+def qwen3_5(lab: Lab) -> None:
+    """Against transformers' own torch code, which would otherwise call the same kernels as we do."""
+    plain = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    with patch.object(modeling_qwen3_5, "torch_chunk_gated_delta_rule", plain):
+        _check_family(lab, lab.model("qwen3_5", _TOY_QWEN if lab.toy else _QWEN), limit=0.05)
+
+
+def deepseek(lab: Lab) -> None:
+    _check_family(lab, lab.model("deepseek", _TOY_DEEPSEEK if lab.toy else _DEEPSEEK), limit=0.15)
+
+
+def gemma(lab: Lab) -> None:
+    _check_family(lab, lab.model("gemma", _TOY_GEMMA if lab.toy else _GEMMA), limit=0.05)
+
+
+def _check_family(lab: Lab, path: str, limit: float) -> None:
+    """Its gradients, and its attention in flat packs and forests, where a run would warn and fall back."""
+    compare_gradients(lab, path, limit)
+    supply_missing_extensions()
+    model = Pretrained(path).architecture
+    problems = fusion_problems(model, Layout(), torch.bfloat16, False, lab.device)
+    lab.figures |= {name: problem or "works" for name, problem in problems.items()}
+    assert not any(problem for name, problem in problems.items() if name != "delta_rule")  # which has a check
+    check_attentions(
+        lambda pack, window: attention_for(pack, False, window), model, Layout(), True, torch.bfloat16, lab.device
+    )
+
+
+def replay(lab: Lab) -> None:
+    """A step in bf16 with routes replayed, and with those, top-p and top-k: their logprob gaps."""
+    rows = lab.folder / "rows.jsonl"
+    rows.write_text(json.dumps({"prompt": "Say something:", "answer": "a"}) + "\n")
+    settings = [f"model.path={lab.experts()}", f"data.train={rows}", "reward.fn=exact_match", BF16]
+    settings += ["rollout.engine=local", "rollout.max_new_tokens=16", "rollout.prompts_per_step=2"]
+    settings += ["train.steps=1", "train.skip_zero_advantage=false", "train.replay_routing=true"]
+    for label, more in (("replayed", []), ("truncated", ["rollout.top_p=0.8", "rollout.top_k=5"])):
+        train(megarl.load_config([*settings, *more, f"run.dir={lab.folder / label}"]))
+        (step,) = read_steps(lab.folder / label)
+        lab.figures |= {f"{label}: {name}": step[f"rollout/{name}"] for name in ("logprob_gap", "routing_mismatch")}
+        assert step["rollout/logprob_gap"] < 0.05 and step["rollout/routing_mismatch"] < 0.1, label
