@@ -7,6 +7,7 @@ saved rollouts carry whatever columns they are given, and name none.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,20 @@ class Column:
     dtype: str = "float32"  # NumPy's name for it
     shape: tuple[int, ...] = ()  # of one token's value
     on: Alignment = Alignment.TRAINED
+    # A token's value is a list of any length. The column is then a `ragged_array`, and its consumer finds
+    # it in `MicroBatch.ragged`.
+    ragged: bool = False
+
+    def __post_init__(self) -> None:
+        if self.ragged and (self.shape or self.on is Alignment.INPUT):
+            raise ValueError(f"the ragged column {self.name} must hold plain numbers on trained positions")
 
     def zeros(self, tokens: int) -> NDArray[Any]:
+        """Or empty lists, if it is ragged."""
+        if self.ragged:
+            lists = np.empty(tokens, object)
+            lists.fill(np.empty(0, self.dtype))
+            return lists
         return np.zeros((tokens, *self.shape), self.dtype)
 
 
@@ -37,6 +50,19 @@ Columns = Mapping[Column, NDArray[Any]]
 
 ROLLOUT_LOGPROBS = Column("rollout_logprobs")  # the engine's logprob of the label
 REWARDS = Column("rewards")  # a turn's reward stands on its last trained position
+# The ids that top-p and top-k left to draw the label from. Logprobs and entropy are normalised over them.
+KEPT_TOKENS = Column("kept_tokens", "int32", ragged=True)
+
+
+def ragged_array(items: NDArray[Any], sizes: NDArray[Any]) -> NDArray[np.object_]:
+    """[tokens] Each token's run of `items`, as a view. It is sliced, masked and joined like any column."""
+    bounds = pairwise([0, *np.cumsum(sizes).tolist()])
+    return np.fromiter((items[start:stop] for start, stop in bounds), object, len(sizes))
+
+
+def flatten_ragged(lists: NDArray[np.object_], dtype: str) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """The items in one array, and the offsets [tokens + 1] of the tokens' runs in it."""
+    return np.concatenate([np.empty(0, dtype), *lists], dtype=dtype), np.cumsum([0, *map(len, lists)])
 
 
 def aligned(columns: Columns, on: Alignment) -> Columns:

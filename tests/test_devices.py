@@ -148,7 +148,8 @@ def test_our_collectives_are_given_tensors_of_the_device(models, first_of_four):
     } <= devices.callers
 
 
-def test_a_run_that_offloads_saves_and_resumes_keeps_them_apart(models, tmp_path):
+@pytest.mark.parametrize("sampling", [{}, {"rollout.top_p": 0.8}], ids=["whole", "truncated"])
+def test_a_run_that_offloads_saves_and_resumes_keeps_them_apart(models, tmp_path, sampling):
     settings = small_job(
         models["mixed_moe"],
         tmp_path,
@@ -159,6 +160,7 @@ def test_a_run_that_offloads_saves_and_resumes_keeps_them_apart(models, tmp_path
         rollout__offload=True,
         rollout__prompts_per_step=1,
         rollout__max_new_tokens=3,
+        **sampling,
         train__optimizer_offload=True,
     )
     with Devices() as devices:

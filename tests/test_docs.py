@@ -21,7 +21,7 @@ def test_the_configuration_page_is_up_to_date():
 
 
 def test_the_docs_name_only_keys_and_pages_that_exist():
-    keys = {name for name, _, _ in walk(Config())} | {"rollout.top_p", "rollout.top_k"}
+    keys = {name for name, _, _ in walk(Config())}
     keys |= {f"run.{name}" for name in dir(Run)} | {f"algorithm.{name}" for name in dir(Algorithm)}
     sections = "|".join({key.partition(".")[0] for key in keys})
     for page in PAGES:

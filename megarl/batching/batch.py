@@ -10,8 +10,9 @@ from torch import Tensor
 
 from megarl.batching.forest import Forest, Partition, build_forest, to_device
 from megarl.batching.plan import Limits, Work, plan_updates
-from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, Alignment, Column
+from megarl.columns import KEPT_TOKENS, REWARDS, ROLLOUT_LOGPROBS, Alignment, Column, flatten_ragged
 from megarl.distributed.ranks import Mesh
+from megarl.kernels.types import RaggedTensor
 from megarl.samples import IGNORED, Integers, Rollout, Sample, SampleIndex
 
 T = TypeVar("T")
@@ -27,6 +28,12 @@ class MicroBatch:
     labels: Tensor  # [trained here]
     slots: Tensor  # [trained here] their places in the batch's per-token tensors
     span: slice  # the slots of all CP ranks together
+    ragged: Mapping[str, RaggedTensor]  # [trained here] the samples' ragged columns, by name
+
+    @property
+    def kept(self) -> RaggedTensor | None:
+        """The ids that each label was drawn from, unless that was the whole vocabulary."""
+        return self.ragged.get(KEPT_TOKENS.name)
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Batch:
     episode: Tensor  # [trained] numbered as in the index
     episode_offsets: Tensor  # [episodes here + 1] where each begins
     turn: Tensor  # [trained] counts up through this rank's turns
-    columns: Mapping[str, Tensor]  # [trained, ...] the samples' columns on trained positions, by name
+    columns: Mapping[str, Tensor]  # [trained, ...] the samples' columns of fixed shape on trained positions
     mesh: Mesh
 
     @property
@@ -86,7 +93,6 @@ def build_batch(rollout: Rollout, limits: Limits, mesh: Mesh, skipped: np.ndarra
     index, layout, device = rollout.index, mesh.layout, mesh.device
     partition = Partition(layout.cp, mesh.at.cp, layout.tp if layout.sequence else 1)
     limits = limits.suited_to(index)
-    inputs = [column for column in rollout.columns if column.on is Alignment.INPUT]
     numbers: list[int] = []  # of this rank's samples
     samples: list[Sample] = []
     updates, filled = [], 0
@@ -94,7 +100,7 @@ def build_batch(rollout: Rollout, limits: Limits, mesh: Mesh, skipped: np.ndarra
         micro_batches = []
         for members in planned.micro_batches:
             packed = rollout.read([index.infos[number] for number in members])
-            micro_batches.append(_pack(packed, inputs, filled, limits, partition, device))
+            micro_batches.append(_pack(packed, rollout.columns, filled, limits, partition, device))
             filled = micro_batches[-1].span.stop
             numbers += members
             samples += packed
@@ -111,7 +117,7 @@ def build_batch(rollout: Rollout, limits: Limits, mesh: Mesh, skipped: np.ndarra
         columns={
             column.name: _concatenate(column, samples, device)
             for column in rollout.columns
-            if column.on is Alignment.TRAINED
+            if column.on is Alignment.TRAINED and not column.ragged
         },
         mesh=mesh,
     )
@@ -122,6 +128,16 @@ def _concatenate(column: Column, samples: Sequence[Sample], device: torch.device
     return torch.tensor(values, device=device)
 
 
+def _select_ragged(
+    column: Column, samples: Sequence[Sample], chosen: Integers, device: torch.device
+) -> RaggedTensor:
+    """`chosen` counts through the samples' trained positions."""
+    lists = np.concatenate([column.zeros(0), *(sample.columns[column] for sample in samples)])
+    items, offsets = flatten_ragged(lists[chosen], column.dtype)
+    bounds, longest = to_device(offsets, device), int(np.diff(offsets).max(initial=0))
+    return RaggedTensor(torch.tensor(items, device=device), bounds[:-1], bounds[1:], longest)
+
+
 def _number_turns(samples: Sequence[Sample]) -> Integers:
     """[trained] A turn is a run of trained positions: samples merge turns only across an observation."""
     opens_turn = [np.diff(sample.trained, prepend=False)[sample.trained] for sample in samples]
@@ -130,13 +146,14 @@ def _number_turns(samples: Sequence[Sample]) -> Integers:
 
 def _pack(
     samples: Sequence[Sample],
-    inputs: Sequence[Column],
+    columns: Sequence[Column],
     first_slot: int,
     limits: Limits,
     partition: Partition,
     device: torch.device,
 ) -> MicroBatch:
     sequences = [sample.input_ids for sample in samples]
+    inputs = [column for column in columns if column.on is Alignment.INPUT]
     values = {column: [sample.columns[column] for sample in samples] for column in inputs}
     forest, places = build_forest(sequences, limits.share_prefixes, partition, device, values)
     flat = Work.of(np.array(list(map(len, sequences))))
@@ -154,4 +171,7 @@ def _pack(
         labels=to_device(labels[trained][here], device),
         slots=to_device(first_slot + here, device),
         span=slice(first_slot, first_slot + len(rows)),
+        ragged={
+            column.name: _select_ragged(column, samples, here, device) for column in columns if column.ragged
+        },
     )

@@ -18,11 +18,7 @@ from megarl.errors import UserError
 from megarl.keys import walk
 from megarl.masking import Unresolved, masked
 
-_TRUNCATION = (
-    "training samples from the whole distribution, because a truncated one would bias the gradient; "
-    "eval.top_p and eval.top_k apply to evaluation"
-)
-_REFUSED = {"rollout.top_p": _TRUNCATION, "rollout.top_k": _TRUNCATION, "rollout.min_p": _TRUNCATION}
+_REFUSED = {"rollout.min_p": "truncate sampling with rollout.top_p and rollout.top_k"}
 _TYPE_NAMES = {
     int: "an integer",
     float: "a number",

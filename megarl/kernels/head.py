@@ -13,7 +13,8 @@ from torch import Tensor
 from megarl.compat.cpu_matmul import prefers_onednn, project
 from megarl.compat.weight_gradient import add_weight_gradient
 from megarl.kernels import ops_for
-from megarl.kernels.types import Softmax
+from megarl.kernels.kept import WORKING_BYTES, KeptLogits
+from megarl.kernels.types import RaggedTensor, Softmax
 
 # Large enough that the matrix products run at full speed on that kind of device.
 CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 1 << 30}
@@ -24,8 +25,30 @@ ChunkLoss = Callable[[slice, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
+class _AllLogits:
+    """The counterpart of `KeptLogits` for the whole vocabulary."""
+
+    logits: Tensor  # [tokens, width]
+    labels: Tensor  # [tokens] counted from this shard
+    valid: int
+    scale: float
+
+    def statistics(self) -> Tensor:
+        return ops_for(self.logits).softmax_statistics(self.logits, self.labels, self.valid, self.scale)
+
+    def gradient_(self, softmax: Softmax, d_logprobs: Tensor, d_entropy: Tensor | None, out: Tensor) -> None:
+        ops_for(self.logits).softmax_gradient_(
+            self.logits, self.labels, self.valid, self.scale, softmax, d_logprobs, d_entropy, out
+        )
+
+
+@dataclass(frozen=True)
 class OutputHead:
-    """This rank's rows of the output layer. Every rank of `group` passes the same tokens."""
+    """This rank's rows of the output layer. Every rank of `group` passes the same tokens.
+
+    Where its methods are given `kept`, each token's distribution is normalised over those ids alone.
+    They are distinct, and include the token's label.
+    """
 
     weight: Tensor  # [padded vocabulary / tp, hidden]
     vocab_size: int  # rows from here on are padding
@@ -34,15 +57,22 @@ class OutputHead:
     chunk_bytes: int | None = None
 
     @torch.no_grad()
-    def scores(self, hidden: Tensor, labels: Tensor) -> Tensor:
+    def scores(self, hidden: Tensor, labels: Tensor, kept: RaggedTensor | None = None) -> Tensor:
         """[2, tokens], the logprobs and entropies, from `hidden` [tokens, hidden] and `labels` [tokens]."""
         result = torch.empty(2, len(labels), device=hidden.device, dtype=torch.float32)
-        for tokens, _, _, softmax in self._chunks(hidden, labels):
+        for tokens, _, _, softmax in self._chunks(hidden, labels, kept):
             result[0, tokens], result[1, tokens] = softmax.logprobs, softmax.entropy
         return result
 
     @torch.no_grad()
-    def backpropagate(self, hidden: Tensor, labels: Tensor, loss: ChunkLoss, d_weight: Tensor) -> Tensor:
+    def backpropagate(
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        loss: ChunkLoss,
+        d_weight: Tensor,
+        kept: RaggedTensor | None = None,
+    ) -> Tensor:
         """Differentiates `loss` while each chunk of logits is still there, so none is projected twice.
 
         Adds the weight's gradient to `d_weight`, which is fp32. Returns this shard's term of the
@@ -50,7 +80,7 @@ class OutputHead:
         """
         d_hidden = torch.empty_like(hidden)
         narrow = None  # the logits' gradient, where it cannot take their place
-        for tokens, logits, own_labels, softmax in self._chunks(hidden, labels):
+        for tokens, logits, shard, softmax in self._chunks(hidden, labels, kept):
             with torch.enable_grad():
                 inputs = [scores.detach().requires_grad_() for scores in (softmax.logprobs, softmax.entropy)]
                 d_logprobs, d_entropy = torch.autograd.grad(loss(tokens, *inputs), inputs, allow_unused=True)
@@ -60,10 +90,7 @@ class OutputHead:
             if hidden.dtype != logits.dtype:
                 narrow = torch.empty_like(logits, dtype=hidden.dtype) if narrow is None else narrow
                 d_logits = narrow[: len(logits)]
-            scale = 1 / self.temperature
-            ops_for(logits).softmax_gradient_(
-                logits, own_labels, self._valid, scale, softmax, d_logprobs, d_entropy, d_logits
-            )
+            shard.gradient_(softmax, d_logprobs, d_entropy, d_logits)
             torch.mm(d_logits, self.weight, out=d_hidden[tokens])
             add_weight_gradient(hidden[tokens], d_logits, d_weight)
         return d_hidden
@@ -76,17 +103,26 @@ class OutputHead:
     def _valid(self) -> int:
         return min(max(self.vocab_size - self._first_row, 0), len(self.weight))
 
-    def _chunks(self, hidden: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Softmax]]:
-        """Each chunk's range, logits, labels counted from this shard, and distribution."""
+    def _chunks(
+        self, hidden: Tensor, labels: Tensor, kept: RaggedTensor | None
+    ) -> Iterator[tuple[slice, Tensor, _AllLogits | KeptLogits, Softmax]]:
+        """Each chunk's range, its logits, those of them that count, and its distribution."""
         budget = self.chunk_bytes or CHUNK_BYTES[hidden.device.type]
-        size = max(1, budget // (len(self.weight) * torch.float32.itemsize))
+        token_bytes = len(self.weight) * torch.float32.itemsize + (
+            kept.longest * WORKING_BYTES if kept else 0
+        )
+        size, scale = max(1, budget // token_bytes), 1 / self.temperature
         buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight), dtype=torch.float32)
         for start in range(0, len(hidden), size):
             tokens = slice(start, min(start + size, len(hidden)))
             logits = self._project(hidden[tokens], buffer[: tokens.stop - start])
             own_labels = labels[tokens] - self._first_row
-            shard = ops_for(logits).softmax_statistics(logits, own_labels, self._valid, 1 / self.temperature)
-            yield tokens, logits, own_labels, merge_shards(self._gather(shard))
+            shard = (
+                KeptLogits(logits, own_labels, kept[tokens], self._first_row, scale)
+                if kept
+                else _AllLogits(logits, own_labels, self._valid, scale)
+            )
+            yield tokens, logits, shard, merge_shards(self._gather(shard.statistics()))
 
     def _project(self, hidden: Tensor, out: Tensor) -> Tensor:
         if self.weight.dtype == torch.float32 and not prefers_onednn(self.weight):

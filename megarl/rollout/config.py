@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 from megarl.engines.config import EngineConfig
 from megarl.errors import UserError
-from megarl.keys import POSITIVE, fixed_key, key
+from megarl.keys import FRACTION, POSITIVE, Constraint, fixed_key, key
+
+TOP_K_WITH_TOP_P = 1024
+_TOP_K = Constraint(
+    "from 2 to 4096 (1 leaves no gradient, and SGLang returns no larger kept set) or null",
+    lambda value: 2 <= value <= 4096,
+)
 
 
 @dataclass
@@ -13,6 +19,14 @@ class RolloutConfig(EngineConfig):
     group_size: int = fixed_key(8, "Episodes sampled for each prompt.", POSITIVE)
     max_new_tokens: int = key(512, "Limit on the tokens sampled in one turn.", POSITIVE)
     temperature: float = fixed_key(1.0, "Sampling temperature; the trainer uses it too.", POSITIVE)
+    top_p: float = fixed_key(
+        1.0,
+        "Sample among the likeliest tokens that hold this much probability; the trainer follows.",
+        FRACTION,
+    )
+    top_k: int | None = fixed_key(
+        None, "Sample among this many of the likeliest tokens; 1,024 if only `top_p` is set.", _TOP_K
+    )
     filter_groups: bool = fixed_key(False, "Dynamic filtering: drop groups whose scores are all equal.")
     max_refill: int = key(
         16, "A step fails after trying this many times `prompts_per_step` prompts.", POSITIVE
@@ -26,6 +40,11 @@ class RolloutConfig(EngineConfig):
     store: str | None = key(None, "Folder for samples in transit: `/dev/shm` on one node, else `run.dir`.")
     save: bool = key(False, "Keep each step's trained samples under `rollouts/`.")
     replay: str | None = key(None, "Train from this folder of kept samples, with no engine.")
+
+    @property
+    def most_kept(self) -> int | None:
+        """The top-k that training samples with. None if it samples from the whole distribution."""
+        return self.top_k or (TOP_K_WITH_TOP_P if self.top_p < 1 else None)
 
     def validate(self) -> None:
         if self.filter_groups and self.group_size == 1:

@@ -1,6 +1,7 @@
 """Rollouts kept as Parquet, for `rollout.save` and `rollout.replay`. docs/outputs.md defines the format.
 
-Unlike the store's, a saved column has a value for every position, and zeros where nothing is trained.
+Unlike the store's, a saved column has a value for every position, and zeros or an empty list where nothing
+is trained.
 """
 
 import json
@@ -15,16 +16,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, Alignment, Column
+from megarl.columns import KEPT_TOKENS, REWARDS, ROLLOUT_LOGPROBS, Alignment, Column, flatten_ragged
 from megarl.errors import UserError
 from megarl.rollout.tables import (
     IDS,
     TOKEN_FIELDS,
     TOKENS,
+    column_array,
     declared_columns,
     field_of,
-    list_array,
     read_cell,
+    read_column,
     token_arrays,
 )
 from megarl.samples import IGNORED, Rollout, Sample, Scoring
@@ -59,7 +61,7 @@ def save_rollout(rollout: Rollout, path: Path) -> None:
         for start in range(0, len(infos), _ROWS_AT_ONCE):
             samples = rollout.read(infos[start : start + _ROWS_AT_ONCE])
             arrays = [
-                list_array([_on_every_position(sample, column) for sample in samples], column.dtype)
+                column_array(column, [_on_every_position(sample, column) for sample in samples])
                 for column in columns
             ]
             writer.write_batch(pa.record_batch([*token_arrays(samples), *arrays], schema=schema))
@@ -73,6 +75,8 @@ def load_rollout(path: Path, vocab: int) -> SavedRollout:
         if int(notes.get(b"megarl.format", FORMAT)) > FORMAT:
             raise UserError(f"{path} was saved by a newer megarl")
         columns = _in_order(declared_columns(table.schema))
+        if KEPT_TOKENS.name in table.column_names:  # by name, as a tool may have dropped its declaration
+            columns = [*(column for column in columns if column.name != KEPT_TOKENS.name), KEPT_TOKENS]
         rows = _checked_rows(table, _schema(columns), path)
         episodes = json.loads(notes.get(b"megarl.episodes", "{}"))
         scorings = {key: Scoring(**fields) for key, fields in episodes.items()}
@@ -83,7 +87,7 @@ def load_rollout(path: Path, vocab: int) -> SavedRollout:
     for row in range(len(rows)):
         group_id, episode_id, first_turn = (rows[name][row].as_py() for name in IDS)
         input_ids, labels = (read_cell(rows, name, row) for name in TOKENS)
-        values = {column: read_cell(rows, column.name, row, column.shape) for column in columns}
+        values = {column: read_column(rows, column, row) for column in columns}
         if problem := _problem(input_ids, labels, values, vocab):
             raise UserError(f"{path}, episode {episode_id}: {problem}")
         for column in columns:
@@ -93,6 +97,13 @@ def load_rollout(path: Path, vocab: int) -> SavedRollout:
         samples.append(Sample(group_id, episode_id, first_turn, input_ids, labels, values, scoring))
     groups = [list(members) for _, members in groupby(samples, lambda sample: sample.group_id)]
     return SavedRollout(groups, temperature)
+
+
+def has_kept_sets(path: Path) -> bool:
+    try:
+        return KEPT_TOKENS.name in pq.read_schema(path).names
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
 
 
 def _in_order(columns: Sequence[Column]) -> list[Column]:
@@ -124,7 +135,9 @@ def _checked_rows(table: pa.Table, schema: pa.Schema, path: Path) -> pa.RecordBa
         raise UserError(f"{path} is empty or has empty cells")
     ordered = table.select(schema.names).cast(schema).sort_by([(name, "ascending") for name in IDS])
     (rows,) = ordered.combine_chunks().to_batches()
-    if any(rows[name].values.null_count for name in schema.names[len(IDS) :]):
+    entries = [rows[name].values for name in schema.names[len(IDS) :]]
+    entries += [each.values for each in entries if pa.types.is_nested(each.type)]
+    if any(each.null_count for each in entries):
         raise UserError(f"{path} has lists with empty entries")
     return rows
 
@@ -144,4 +157,18 @@ def _problem(
         return "a trained position's logprob or reward is not finite"
     if np.nan_to_num(values[REWARDS][~trained], posinf=0, neginf=0).any():
         return "it has a reward on a position that is not trained"
+    if KEPT_TOKENS in values:
+        return _kept_sets_problem(values[KEPT_TOKENS][trained], labels[trained], vocab)
+    return None
+
+
+def _kept_sets_problem(kept: NDArray[np.object_], labels: NDArray[Any], vocab: int) -> str | None:
+    ids, offsets = flatten_ragged(kept, KEPT_TOKENS.dtype)
+    if ((ids < 0) | (ids >= vocab)).any():
+        return f"it has kept tokens outside the model's vocabulary of {vocab}"
+    position = np.repeat(np.arange(len(kept)), np.diff(offsets))
+    if not np.diff(np.sort(position * vocab + ids)).all():
+        return "a kept set has a token twice"
+    if np.count_nonzero(ids == labels[position]) < len(labels):
+        return "a trained position's label is not in its kept set"
     return None

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from megarl.columns import Alignment, Column, common_columns
+from megarl.columns import Alignment, Column, common_columns, flatten_ragged, ragged_array
 from megarl.samples import Sample, Scoring
 
 IDS = ("group_id", "episode_id", "first_turn")
@@ -22,9 +22,11 @@ _DECLARATION = b"megarl.column"
 
 
 def field_of(column: Column) -> pa.Field:
-    """A cell is one sample's values, flattened."""
+    """A cell is one sample's values, flattened. That of a ragged column is a list of lists."""
     declaration = json.dumps({"shape": column.shape, "on": column.on})
     items = pa.from_numpy_dtype(np.dtype(column.dtype))
+    if column.ragged:
+        items = pa.large_list(items)
     return pa.field(column.name, pa.large_list(items), metadata={_DECLARATION: declaration})
 
 
@@ -33,10 +35,12 @@ def declared_columns(schema: pa.Schema) -> list[Column]:
     for field in schema:
         if text := (field.metadata or {}).get(_DECLARATION):
             declared = json.loads(text)
+            ragged = pa.types.is_nested(field.type.value_type)
+            items = field.type.value_type.value_type if ragged else field.type.value_type
             # Not `to_pandas_dtype`, which needs pandas.
-            dtype = pa.nulls(0, field.type.value_type).to_numpy(zero_copy_only=False).dtype
+            dtype = pa.nulls(0, items).to_numpy(zero_copy_only=False).dtype
             columns.append(
-                Column(field.name, dtype.name, tuple(declared["shape"]), Alignment(declared["on"]))
+                Column(field.name, dtype.name, tuple(declared["shape"]), Alignment(declared["on"]), ragged)
             )
     return columns
 
@@ -45,6 +49,15 @@ def list_array(cells: Sequence[NDArray[Any]], dtype: str) -> pa.Array:
     offsets = np.cumsum([0, *(cell.size for cell in cells)])
     values = np.concatenate([np.empty(0, dtype), *(cell.ravel() for cell in cells)]).astype(dtype)
     return pa.LargeListArray.from_arrays(offsets, values)
+
+
+def column_array(column: Column, cells: Sequence[NDArray[Any]]) -> pa.Array:
+    """For `field_of(column)`."""
+    if not column.ragged:
+        return list_array(cells, column.dtype)
+    items, offsets = flatten_ragged(np.concatenate([column.zeros(0), *cells]), column.dtype)
+    lists = pa.LargeListArray.from_arrays(offsets, items)
+    return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, cells)]), lists)
 
 
 def token_arrays(samples: Sequence[Sample]) -> list[pa.Array]:
@@ -59,10 +72,17 @@ def read_cell(table: pa.RecordBatch, name: str, row: int, shape: tuple[int, ...]
     return values.reshape(len(values) // math.prod(shape), *shape)
 
 
+def read_column(table: pa.RecordBatch, column: Column, row: int) -> NDArray[Any]:
+    if not column.ragged:
+        return read_cell(table, column.name, row, column.shape)
+    lists = table[column.name][row].values
+    return ragged_array(lists.flatten().to_numpy(zero_copy_only=False), np.diff(lists.offsets.to_numpy()))
+
+
 def to_table(samples: Sequence[Sample]) -> pa.RecordBatch:
     """The store's layout, which may change from release to release."""
     columns = common_columns([sample.columns for sample in samples])
-    arrays = [list_array([sample.columns[column] for sample in samples], column.dtype) for column in columns]
+    arrays = [column_array(column, [sample.columns[column] for sample in samples]) for column in columns]
     schema = pa.schema([*TOKEN_FIELDS, *map(field_of, columns)])
     return pa.record_batch([*token_arrays(samples), *arrays], schema=schema)
 
@@ -72,6 +92,6 @@ def from_row(table: pa.RecordBatch, row: int, columns: Sequence[Column], scoring
         **{name: table[name][row].as_py() for name in IDS},
         input_ids=read_cell(table, "input_ids", row),
         labels=read_cell(table, "labels", row),
-        columns={column: read_cell(table, column.name, row, column.shape) for column in columns},
+        columns={column: read_column(table, column, row) for column in columns},
         scoring=scoring,
     )

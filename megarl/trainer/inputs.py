@@ -63,6 +63,9 @@ class Inputs:
                 prompts = f"the prompt in {prompt!r}" if prompt else "no prompt"
                 answers = f"the reference answer in {answer!r}" if answer else "no reference answer"
                 yield f"data.{split}: {count:,} rows with {prompts} and {answers}."
+        rollout = self.config.rollout
+        if rollout.most_kept and not (rollout.top_k or rollout.replay):
+            yield f"rollout.top_p is set alone, so rollout.top_k is {rollout.most_kept}."
         if self.eval:
             deciding = next(iter(self.schemes["eval"].deciding), "its return")
             yield f"An evaluation episode passes when {deciding} scores 1 or more."

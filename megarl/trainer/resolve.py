@@ -14,7 +14,8 @@ from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.pretrained import Pretrained
-from megarl.rollout.saved import step_file
+from megarl.rollout.config import RolloutConfig
+from megarl.rollout.saved import has_kept_sets, step_file
 
 _USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1}
 
@@ -53,7 +54,7 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)
     check_training_layout(source.architecture, Layout.of(config.parallel, world))
     if rollout.replay:
-        _check_replay(Path(rollout.replay).expanduser(), config.train.steps)
+        _check_replay(rollout, config.train.steps)
     else:
         check_engine_layout(source.architecture, rollout.engine, rollout.tp, world)
         _limit_lengths(config, source.architecture.context)
@@ -107,11 +108,17 @@ def _limit_lengths(config: Config, positions: int) -> None:
         )
 
 
-def _check_replay(folder: Path, steps: int) -> None:
+def _check_replay(rollout: RolloutConfig, steps: int) -> None:
+    folder = Path(str(rollout.replay)).expanduser()
     for step in range(1, steps + 1):
         if not (path := step_file(folder, step)).is_file():
             hint = f"; set train.steps={step - 1}" if step > 1 else "; name the `rollouts` folder of a run"
             raise UserError(f"rollout.replay: no such file: {path}{hint}")
+        if rollout.most_kept and not has_kept_sets(path):
+            raise UserError(
+                f"{path} has no kept sets, so a replay cannot follow rollout.top_p or rollout.top_k; "
+                "set rollout.top_p=1 rollout.top_k=null"
+            )
 
 
 def _make_paths_absolute(config: Config) -> None:

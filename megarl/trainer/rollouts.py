@@ -215,7 +215,9 @@ def _training_settings(config: Config, vocab: int) -> EpisodeSettings:
     assert rollout.max_context
     return EpisodeSettings(
         group_size=rollout.group_size,
-        sampling=Sampling(rollout.temperature),
+        sampling=Sampling(
+            rollout.temperature, rollout.top_p, rollout.most_kept, returns_kept=rollout.most_kept is not None
+        ),
         max_new_tokens=rollout.max_new_tokens,
         max_prompt_tokens=config.prompt_limit,
         max_context=rollout.max_context,

@@ -144,7 +144,7 @@ class Actor(Learner, Policy):
         """
         own = micro.slots - micro.span.start
         scores = hidden.new_zeros(2, micro.span.stop - micro.span.start, dtype=torch.float32)
-        scores[:, own] = head.scores(hidden, micro.labels)
+        scores[:, own] = head.scores(hidden, micro.labels, micro.kept)
         self._sum_over_cp(scores).requires_grad_()
         share = sums.add(micro.span, loss(micro.span, *scores), copies=self.mesh.layout.cp)
         logprob_slopes, entropy_slopes = torch.autograd.grad(share, scores)[0][:, own]
@@ -159,7 +159,7 @@ class Actor(Learner, Policy):
     ) -> Tensor:
         """Takes the loss's gradient through the head, and returns a scalar that hands it on to `hidden`."""
         weight = self.stages[-1].output_weight
-        d_hidden = head.backpropagate(hidden, micro.labels, loss, weight.main_grad)
+        d_hidden = head.backpropagate(hidden, micro.labels, loss, weight.main_grad, micro.kept)
         surrogate = (hidden * d_hidden).sum()
         if self._config.overlap_grad_reduce:  # DDP starts reducing when autograd has visited every weight
             surrogate = surrogate + 0 * weight[0, 0]

@@ -15,7 +15,7 @@ class Policy(ShardedModel):
         """[trained] on the last pipeline stage; zeros elsewhere, and outside `updates`."""
         chosen = batch.updates if updates is None else updates
         return self._score(
-            batch, chosen, lambda micro, hidden: self._head(batch).scores(hidden, micro.labels)[0]
+            batch, chosen, lambda micro, hidden: self._head(batch).scores(hidden, micro.labels, micro.kept)[0]
         )
 
     def _head(self, batch: Batch) -> OutputHead:

@@ -100,6 +100,14 @@ def test_a_copied_loop_honours_the_keys_that_came_later(project, recipe):
     assert (project / "run/best/best.json").is_file()
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_copied_loop_trains_on_the_kept_sets(project, recipe):
+    run_loop(recipe, "common.yaml", f"{recipe}.yaml", "train.steps=1", "rollout.top_p=0.8", "rollout.top_k=5")
+    rows = pq.read_table(project / "run/rollouts/step_000001.parquet").to_pylist()
+    assert max(len(kept) for row in rows for kept in row["kept_tokens"]) == 5
+    assert read_metrics("run")[-1]["rollout/logprob_gap"] < 1e-4
+
+
 def test_the_checkpoint_exports(tmp_path):
     assert main(["export", str(RESULTS / "ppo"), str(tmp_path / "out")]) == 0
     then = load_file(RESULTS / "ppo/exported.safetensors")

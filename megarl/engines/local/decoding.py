@@ -8,17 +8,25 @@ import numpy as np
 import torch
 
 from megarl.batching.forest import to_device
+from megarl.columns import KEPT_TOKENS
 from megarl.engines.local.attention import DecodeSome, Prefill, SlotPrompt
 from megarl.engines.local.cache import KVCache
-from megarl.engines.local.graph import Drawn, Feed, GraphedStep
+from megarl.engines.local.graph import Feed, GraphedStep
 from megarl.engines.local.network import Network
-from megarl.engines.local.sampling import sample
+from megarl.engines.local.sampling import Drawn, draw
 from megarl.engines.protocol import Completion, Request, Sampling
 from megarl.failures import failure_of
 from megarl.models.pretrained import Pretrained
-from megarl.samples import Floats
+from megarl.samples import Floats, Integers
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Token:
+    id: int
+    logprob: float
+    kept: Integers | None  # the ids that it was drawn from, if the sampling returns them
 
 
 @dataclass
@@ -29,6 +37,17 @@ class _Sequence:
     randomness: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    kept: list[Integers] = field(default_factory=list)
+
+    def append(self, token: _Token) -> None:
+        self.tokens.append(token.id)
+        self.logprobs.append(token.logprob)
+        if token.kept is not None:
+            self.kept.append(token.kept)
+
+    def completion(self, finished: bool, interrupted: bool) -> Completion:
+        columns = {KEPT_TOKENS: np.fromiter(self.kept, object)} if self.kept else {}
+        return Completion(self.tokens, self.logprobs, finished, interrupted, columns)
 
 
 class Decoder:
@@ -65,16 +84,13 @@ class Decoder:
         drawn = self._prefill(running, sampling)
         while True:
             ended = {}
-            for sequence, (token, logprob) in zip(running, drawn, strict=True):
-                sequence.tokens.append(token)
-                sequence.logprobs.append(logprob)
-                request, finished = sequence.request, token in self._source.stop_ids
+            for sequence, token in zip(running, drawn, strict=True):
+                sequence.append(token)
+                request, finished = sequence.request, token.id in self._source.stop_ids
                 is_whole = finished or len(sequence.tokens) == request.max_new_tokens
                 if is_whole or request.order in self.interrupted:
                     self.interrupted.discard(request.order)
-                    ended[sequence.number] = Completion(
-                        sequence.tokens, sequence.logprobs, finished, interrupted=not is_whole
-                    )
+                    ended[sequence.number] = sequence.completion(finished, interrupted=not is_whole)
                     self.cache.remember(request.episode, np.append(request.prompt, sequence.tokens)[:-1])
             yield ended
             running = [sequence for sequence in running if sequence.number not in ended]
@@ -82,7 +98,7 @@ class Decoder:
                 return
             drawn = self._advance(running, sampling)
 
-    def _prefill(self, running: Sequence[_Sequence], sampling: Sampling) -> list[tuple[int, float]]:
+    def _prefill(self, running: Sequence[_Sequence], sampling: Sampling) -> list[_Token]:
         cache, requests = self.cache, [sequence.request for sequence in running]
         # A graph cannot follow a cache that grows, so it gets all the room at once.
         lengths = [len(each.prompt) + (each.max_new_tokens if self.uses_graphs else 0) for each in requests]
@@ -95,7 +111,7 @@ class Decoder:
         hidden = self.network.hidden(prefill.input_ids, prefill.positions, prefill)
         return _listed(self._draw(hidden[prefill.last_tokens], sampling, _draws(running)))
 
-    def _advance(self, running: Sequence[_Sequence], sampling: Sampling) -> list[tuple[int, float]]:
+    def _advance(self, running: Sequence[_Sequence], sampling: Sampling) -> list[_Token]:
         feed = Feed(
             slots=np.array([sequence.slot for sequence in running]),
             tokens=np.array([sequence.tokens[-1] for sequence in running]),
@@ -136,13 +152,14 @@ class Decoder:
             logger.warning(f"the local engine decodes without a CUDA graph, which is slower: {problem}")
 
     def _draw(self, hidden: torch.Tensor, sampling: Sampling, draws: Floats) -> Drawn:
-        logits = self.network.logits(hidden)
-        return Drawn(logits, *sample(logits, sampling, torch.tensor(draws, device=self._device)))
+        return draw(self.network.logits(hidden), sampling, torch.tensor(draws, device=self._device))
 
 
 def _draws(running: Sequence[_Sequence]) -> Floats:
     return np.array([sequence.randomness.random() for sequence in running])
 
 
-def _listed(drawn: Drawn) -> list[tuple[int, float]]:
-    return list(zip(drawn.tokens.tolist(), drawn.logprobs.tolist(), strict=True))
+def _listed(drawn: Drawn) -> list[_Token]:
+    tokens, logprobs = drawn.tokens.tolist(), drawn.logprobs.tolist()
+    kept = [None] * len(tokens) if drawn.kept is None else [row[row >= 0] for row in drawn.kept.cpu().numpy()]
+    return list(map(_Token, tokens, logprobs, kept))

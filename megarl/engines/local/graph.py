@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from megarl.distributed.exclusive import DEVICE_LOCK
 from megarl.engines.local.attention import DecodeAll
 from megarl.engines.local.cache import KVCache
 from megarl.engines.local.network import Network
-from megarl.engines.local.sampling import sample
+from megarl.engines.local.sampling import Drawn, draw
 from megarl.engines.protocol import Sampling
 from megarl.samples import Floats, Integers
 
@@ -25,13 +24,6 @@ class Feed:
     tokens: Integers
     positions: Integers
     draws: Floats
-
-
-@dataclass(frozen=True)
-class Drawn:
-    logits: Tensor  # [rows, vocab]
-    tokens: Tensor  # [rows]
-    logprobs: Tensor  # [rows]
 
 
 class GraphedStep:
@@ -64,7 +56,7 @@ class GraphedStep:
     def _step(self) -> Drawn:
         network, (tokens, positions, lengths) = self._network, self._indices
         logits = network.logits(network.hidden(tokens, positions, DecodeAll(self._cache, positions, lengths)))
-        return Drawn(logits, *sample(logits, self._sampling, self._draws))
+        return draw(logits, self._sampling, self._draws)
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from megarl.distributed.startup import node_address
 from megarl.engines.config import EngineConfig
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.engines.sglang.launch import MemoryBudget, Site, find_python, server_arguments, server_environment
+from megarl.engines.sglang.replies import ASK_FOR_KEPT_SETS, read_scores
 from megarl.engines.sglang.server import Server, clear_leftovers
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError
@@ -117,7 +118,7 @@ class SGLangEngine:
                 "rid": flight.id,
                 "input_ids": prompt,
                 "sampling_params": self._sampling_parameters(request),
-                "return_logprob": True,
+                **(ASK_FOR_KEPT_SETS if request.sampling.returns_kept else {"return_logprob": True}),
             }
             reply = await self.server.generate(body, self._config.stall_timeout)
         finally:
@@ -126,10 +127,12 @@ class SGLangEngine:
         aborted = ending["type"] == "abort" and flight.interrupted
         if not aborted and ending["type"] not in ("stop", "length"):
             raise RunError(f"SGLang gave up on a request: {ending}")
-        logprobs = [entry[0] for entry in reply["meta_info"].get("output_token_logprobs", [])]
+        logprobs, columns = read_scores(reply["meta_info"], request.sampling.returns_kept)
         finished = not self._source.stop_ids.isdisjoint(token_ids[-1:])
         is_whole = finished or len(token_ids) == request.max_new_tokens
-        return Completion(token_ids, logprobs, finished, interrupted=aborted and not is_whole)
+        return Completion(
+            token_ids, logprobs, finished, interrupted=aborted and not is_whole, columns=columns
+        )
 
     async def interrupt(self, request: Request) -> None:
         if self.server and (flight := self._in_flight.get(request.order)):

@@ -1,0 +1,33 @@
+"""Reads what SGLang's `/generate` returns."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megarl.columns import KEPT_TOKENS, Columns, ragged_array
+
+# As flat arrays. Nested JSON lists would be parsed into a Python integer for each kept token.
+ASK_FOR_KEPT_SETS = {
+    "return_sampling_mask": True,
+    "return_flat_raw_sampling_mask": True,
+    "return_flat_raw_sampling_mask_b64": True,
+}
+
+
+def read_scores(meta_info: Mapping[str, Any], with_kept_sets: bool) -> tuple[list[float], Columns]:
+    """The `logprobs` and `columns` of a `Completion`."""
+    if not with_kept_sets:
+        return [entry[0] for entry in meta_info.get("output_token_logprobs", [])], {}
+    ids = _read_array(meta_info, "output_token_sampling_mask_flat")
+    sizes = _read_array(meta_info, "output_token_sampling_mask_row_lengths")
+    logprobs = _read_array(meta_info, "output_token_sampling_logprobs_flat")
+    return logprobs.tolist(), {KEPT_TOKENS: ragged_array(ids, sizes)}
+
+
+def _read_array(meta_info: Mapping[str, Any], name: str) -> NDArray[Any]:
+    """A request that was aborted before it ran may lack the field."""
+    data = base64.b64decode(meta_info.get(f"{name}_b64", ""))
+    return np.frombuffer(data, meta_info.get(f"{name}_b64_dtype", "int32"))
