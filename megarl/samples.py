@@ -177,9 +177,16 @@ class Unusable(Exception):
 class Reply:
     """What the model said in one turn."""
 
-    text: str  # without the stop token
+    text: str  # without the stop token, and up to the end of the stop string
     token_ids: Sequence[int]
-    finished: bool  # it ended on a stop token, not at the length limit
+    finished: bool  # it ended on a stop token or a stop string, not at the length limit
+    stop_string: str | None = None
+    overrun: str = ""  # what the last token spells beyond the stop string
+
+    @property
+    def spoken_ids(self) -> Sequence[int]:
+        """Those that spell `text` and `overrun`."""
+        return self.token_ids[:-1] if self.finished and not self.stop_string else self.token_ids
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Protocol
 
-from megarl.columns import Columns
+import numpy as np
+
+from megarl.columns import Columns, join_requests
+from megarl.engines.stopping import StopStrings
 from megarl.errors import RunError
 from megarl.resharding.transfer import ShardedWeights
 from megarl.samples import Integers
@@ -29,21 +32,48 @@ class Request:
     sampling: Sampling
     seed: int
     shared_prompt: bool = False  # other requests are about to send the same prompt
+    stop: StopStrings | None = None
+    continued: int = 0  # so many of the prompt's last tokens were sampled in this turn
 
     @property
     def episode(self) -> int:
         return self.order[0]
+
+    @property
+    def sampled(self) -> list[int]:
+        """The turn's tokens so far, in which a stop string may have begun."""
+        return self.prompt[len(self.prompt) - self.continued :].tolist()
+
+    def after(self, tokens: Sequence[int]) -> "Request":
+        """The request for the rest of the turn, once this one has given `tokens`."""
+        return replace(
+            self,
+            prompt=np.append(self.prompt, tokens).astype(np.int32),
+            max_new_tokens=self.max_new_tokens - len(tokens),
+            shared_prompt=self.shared_prompt and not tokens,
+            continued=self.continued + len(tokens),
+        )
 
 
 @dataclass(frozen=True)
 class Completion:
     token_ids: Sequence[int]  # with the stop token, if there was one
     logprobs: Sequence[float]  # after temperature; after top-p and top-k only with `returns_kept`
-    finished: bool  # it ended on a stop token
+    finished: bool  # it ended on a stop token, or on the token that completed `stop_string`
     interrupted: bool = False  # it ended on request, perhaps with no token, and can be continued
     # A trained column has a value for each sampled token. An input column has one for each token of the
     # prompt and for each sampled token but the last.
     columns: Columns = field(default_factory=dict)
+    stop_string: str | None = None
+
+    def followed_by(self, rest: "Completion") -> "Completion":
+        """`rest` answers the request `after` this one's tokens."""
+        return replace(
+            rest,
+            token_ids=[*self.token_ids, *rest.token_ids],
+            logprobs=[*self.logprobs, *rest.logprobs],
+            columns=join_requests([part.columns for part in (self, rest) if part.token_ids]),
+        )
 
 
 class EngineLost(RunError):

@@ -11,6 +11,11 @@ _TOP_K = Constraint(
     "from 2 to 4096 (1 leaves no gradient, and SGLang returns no larger kept set) or null",
     lambda value: 2 <= value <= 4096,
 )
+# The bytes of an unfinished character decode to U+FFFD, so it would match inside other characters.
+_STOP = Constraint(
+    "a list of strings that are not empty and have no U+FFFD",
+    lambda strings: all(string and "\ufffd" not in string for string in strings),
+)
 
 
 @dataclass
@@ -26,6 +31,9 @@ class RolloutConfig(EngineConfig):
     )
     top_k: int | None = fixed_key(
         None, "Sample among this many of the likeliest tokens; 1,024 if only `top_p` is set.", _TOP_K
+    )
+    stop: list[str] = fixed_key(
+        [], "Strings that end a turn, in evaluation too. The reply's text ends with the string.", _STOP
     )
     filter_groups: bool = fixed_key(False, "Dynamic filtering: drop groups whose scores are all equal.")
     max_refill: int = key(

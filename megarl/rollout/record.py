@@ -1,13 +1,14 @@
 """An episode as a tree of messages with their tokens. Whatever drives the episode appends to it.
 
-- What the model sampled comes back to it as the same ids, also after history is rewritten.
+- What the model sampled comes back to it as the same ids, also after history is rewritten. That includes
+  a token that runs past a stop string, although the message's text ends with the string.
 - Each turn is trained once, on the tokens that it saw.
 - In a long conversation, a turn renders only a window: the opening and the last two exchanges.
 """
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -90,8 +91,7 @@ class EpisodeRecord:
         return node.prompt.ids
 
     def add_reply(self, after: Node, completion: Completion) -> Node:
-        spoken = completion.token_ids[:-1] if completion.finished else completion.token_ids
-        reply = Reply(self._chat.decode(spoken), completion.token_ids, completion.finished)
+        reply = _read_reply(self._chat, completion)
         self.turns.append(Turn(self.prompt(after), completion, reply))
         return _add_child(after, {"role": "assistant", "content": reply.text}, self.turns[-1])
 
@@ -160,7 +160,8 @@ class EpisodeRecord:
     def _extend(self, node: Node, before: str, text: str) -> _PromptTokens | None:
         """The tokens of the node's turn and what follows, unless the template has rewritten them."""
         assert node.turn
-        known = before + self._chat.spell(node.turn.reply.token_ids)
+        reply = node.turn.reply
+        known = before + self._chat.spell(reply.token_ids).removesuffix(reply.overrun)
         if not text.startswith(known):
             return None
         added = self._chat.encode(text[len(known) :], opening=False)
@@ -171,6 +172,15 @@ class EpisodeRecord:
         if messages != self._last_rendered[0] or not messages:
             self._last_rendered = messages, self._chat.render(messages, self._tools)
         return self._last_rendered[1]
+
+
+def _read_reply(chat: Chat, completion: Completion) -> Reply:
+    reply = Reply("", completion.token_ids, completion.finished, completion.stop_string)
+    text = chat.decode(reply.spoken_ids)
+    if not reply.stop_string:
+        return replace(reply, text=text)
+    before, string, overrun = text.partition(reply.stop_string)
+    return replace(reply, text=before + string, overrun=overrun)
 
 
 def _add_child(parent: Node, message: Message, turn: Turn | None = None) -> Node:

@@ -3,20 +3,19 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from megarl.columns import check_columns, join_requests
+from megarl.columns import check_columns
 from megarl.data.chat import Chat
 from megarl.data.conversation import PREFIX
 from megarl.data.order import Prompt, derive_seed
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Generator, Request, Sampling
+from megarl.engines.stopping import StopStrings
 from megarl.envs.task import Opening, PlayAgain, Task, Tasks
 from megarl.errors import UserError
 from megarl.rewards.attempt import Attempt
 from megarl.rollout.episode import Episode
 from megarl.rollout.record import EpisodeRecord, Turn
-from megarl.samples import Dropped, Ending, Integers, Unusable
+from megarl.samples import Dropped, Ending, Integers, Reply, Unusable
 
 _REPLAYS_WITH_OTHERS = 3  # after which an episode gets a process of its own
 
@@ -31,6 +30,7 @@ class EpisodeSettings:
     vocab: int
     max_turns: int
     on_limit: str = "keep"
+    stop: StopStrings | None = None
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,11 @@ class EpisodeRunner:
                 sampling=settings.sampling,
                 seed=derive_seed(prompt.seed, attempt, number),
                 shared_prompt=number == 0 and settings.group_size > 1,
+                stop=settings.stop,
             )
             node = record.add_reply(node, await complete(self.engine, request))
             turn = record.turns[-1]
-            reply = replace(turn.reply, text=chat.without_ending(turn.reply.text))
+            reply = replace(turn.reply, text=_text_to_grade(chat, turn.reply))
             episode.note_reply(reply.text)
             _check(turn)
             feedback = await task.step(reply)
@@ -113,7 +114,7 @@ class EpisodeRunner:
         return Attempt(
             row=example.row,
             messages=episode.opening,
-            response=self.chat.without_ending(last.reply.text),
+            response=_text_to_grade(self.chat, last.reply),
             token_ids=list(last.reply.token_ids),
             continuation=episode.continuation,
             source=example.source,
@@ -143,22 +144,15 @@ async def complete(engine: Generator, request: Request) -> Completion:
     completion = await engine.generate(request)
     while completion.interrupted:
         done = len(completion.token_ids)
-        rest = await engine.generate(
-            replace(
-                request,
-                prompt=np.append(request.prompt, completion.token_ids).astype(np.int32),
-                max_new_tokens=request.max_new_tokens - done,
-                seed=derive_seed(request.seed, done) if done else request.seed,
-                shared_prompt=request.shared_prompt and not done,
-            )
-        )
-        completion = replace(
-            rest,
-            token_ids=[*completion.token_ids, *rest.token_ids],
-            logprobs=[*completion.logprobs, *rest.logprobs],
-            columns=join_requests([part.columns for part in (completion, rest) if part.token_ids]),
-        )
+        seed = derive_seed(request.seed, done) if done else request.seed
+        rest = replace(request.after(completion.token_ids), seed=seed)
+        completion = completion.followed_by(await engine.generate(rest))
     return completion
+
+
+def _text_to_grade(chat: Chat, reply: Reply) -> str:
+    """A stop string stays, also if it is a special token."""
+    return reply.text if reply.stop_string else chat.without_ending(reply.text)
 
 
 def _check(turn: Turn) -> None:

@@ -41,8 +41,8 @@ def tokenise(
     reply_ends, done = {}, 0
     for occurrence, end in _locate(chat, tools, messages, text, _find_replies(messages, replies)):
         start = max(done, end - occurrence.longest - 1)
-        kept = _surviving_ids(chat, occurrence.reply, text[start:end])
-        ids += chat.encode(text[done : end - len(chat.spell(kept))], opening=not ids)
+        kept, characters = _surviving_ids(chat, occurrence.reply, text[start:end])
+        ids += chat.encode(text[done : end - characters], opening=not ids)
         ids += kept
         reply_ends[occurrence.message], done = ReplyEnd(end, len(ids)), end
     return Tokenised(ids + chat.encode(text[done:], opening=not ids), reply_ends)
@@ -81,13 +81,17 @@ def _locate(
     return list(zip(found, accumulate(map(len, parts)), strict=True))
 
 
-def _surviving_ids(chat: Chat, reply: Reply, text: str) -> list[int]:
-    """The longest ending of the reply's ids that spells the end of `text`."""
-    ids = list(reply.token_ids[:-1] if reply.finished else reply.token_ids)
-    while ids and chat.spell(ids[-1:]).isspace():
-        ids.pop()
+def _surviving_ids(chat: Chat, reply: Reply, text: str) -> tuple[list[int], int]:
+    """The longest ending of the reply's ids that spells the end of `text`, and how many characters of it."""
+    ids, overrun = list(reply.spoken_ids), reply.overrun
+
+    def spelled(start: int) -> str:
+        return chat.spell(ids[start:]).removesuffix(overrun)
 
     def fits(start: int) -> bool:
-        return text.endswith(chat.spell(ids[start:]))
+        return text.endswith(spelled(start))
 
-    return ids if fits(0) else ids[bisect_left(range(len(ids)), True, key=fits) :]
+    while ids and spelled(-1).isspace():
+        ids, overrun = ids[:-1], ""
+    first = 0 if fits(0) else bisect_left(range(len(ids)), True, key=fits)
+    return ids[first:], len(spelled(first))

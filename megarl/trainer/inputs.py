@@ -66,6 +66,8 @@ class Inputs:
         rollout = self.config.rollout
         if rollout.most_kept and not (rollout.top_k or rollout.replay):
             yield f"rollout.top_p is set alone, so rollout.top_k is {rollout.most_kept}."
+        if rollout.stop and not rollout.replay:  # as JSON, which tells a newline from a backslash and an n
+            yield f"A turn also ends at any of {json.dumps(rollout.stop, ensure_ascii=False)}."
         if self.eval:
             deciding = next(iter(self.schemes["eval"].deciding), "its return")
             yield f"An evaluation episode passes when {deciding} scores 1 or more."

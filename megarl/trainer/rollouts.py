@@ -13,12 +13,14 @@ from megarl.algorithms.algorithm import Algorithm
 from megarl.checkpoints.parts import Stateful
 from megarl.compat.cpu_matmul import has_fast_bf16
 from megarl.config import Config
+from megarl.data.chat import Chat
 from megarl.data.order import PromptOrder, derive_seed
 from megarl.data.rows import NO_ROWS
 from megarl.data.sampling import SampledOrder
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
+from megarl.engines.stopping import StopStrings
 from megarl.resharding.export import export_model
 from megarl.rollout.collector import Collection, Collector
 from megarl.rollout.groups import Acceptance
@@ -76,7 +78,7 @@ class _Live:
             split: Scorer(inputs.grader, scheme, config.train.steps)
             for split, scheme in inputs.schemes.items()
         }
-        settings = _training_settings(config, run.source.architecture.vocab)
+        settings = _training_settings(config, inputs.chat, run.source.architecture.vocab)
         self._prompts = _training_order(run)
         if isinstance(self._prompts, SampledOrder):
             parts["data_sampler"] = self._prompts
@@ -210,7 +212,7 @@ def _training_order(run: Run) -> PromptOrder:
     )
 
 
-def _training_settings(config: Config, vocab: int) -> EpisodeSettings:
+def _training_settings(config: Config, chat: Chat, vocab: int) -> EpisodeSettings:
     rollout = config.rollout
     assert rollout.max_context
     return EpisodeSettings(
@@ -224,6 +226,7 @@ def _training_settings(config: Config, vocab: int) -> EpisodeSettings:
         vocab=vocab,
         max_turns=config.env.max_turns,
         on_limit=config.env.on_limit,
+        stop=StopStrings(rollout.stop, chat) if rollout.stop else None,
     )
 
 

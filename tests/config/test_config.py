@@ -62,6 +62,7 @@ def test_a_dumped_configuration_loads_as_itself(tmp_path):
         ("rollout.top_k=4097", "rollout.top_k must be from 2 to 4096"),
         ("rollout.top_k=1", "1 leaves no gradient"),
         ("rollout.top_k=-1", "or null, not -1"),
+        ("rollout.stop=[a,'']", "rollout.stop must be a list of strings that are not empty"),
         ("rollout.min_p=0.1", "rollout.min_p is not supported"),
         ("train.prompts_per_update=3", "must divide rollout.prompts_per_step=8"),
         ("run.dir=${nowhere}", "run.dir"),

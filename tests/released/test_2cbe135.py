@@ -4,7 +4,9 @@ import inspect
 import json
 import runpy
 import shutil
+import string
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -16,6 +18,7 @@ from safetensors.torch import load_file
 import megarl
 from megarl.cli.main import main
 from megarl.keys import walk
+from megarl.models.pretrained import Pretrained
 from tests.support import oracle
 from tests.support.running import read_metrics, write_jsonl
 
@@ -106,6 +109,18 @@ def test_a_copied_loop_trains_on_the_kept_sets(project, recipe):
     rows = pq.read_table(project / "run/rollouts/step_000001.parquet").to_pylist()
     assert max(len(kept) for row in rows for kept in row["kept_tokens"]) == 5
     assert read_metrics("run")[-1]["rollout/logprob_gap"] < 1e-4
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_copied_loop_ends_turns_at_stop_strings(project, recipe):
+    letters = string.ascii_uppercase
+    run_loop(recipe, "common.yaml", f"{recipe}.yaml", "train.steps=1", f"rollout.stop=[{','.join(letters)}]")
+    stopping = set(Pretrained("model").tokenizer.convert_tokens_to_ids(list(letters)))
+    rows = pq.read_table(project / "run/rollouts/step_000001.parquet").to_pylist()
+    following = [
+        after for row in rows for label, after in pairwise([*row["labels"], -100]) if label in stopping
+    ]
+    assert set(following) == {-100}
 
 
 def test_the_checkpoint_exports(tmp_path):

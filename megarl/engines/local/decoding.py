@@ -45,9 +45,30 @@ class _Sequence:
         if token.kept is not None:
             self.kept.append(token.kept)
 
-    def completion(self, finished: bool, interrupted: bool) -> Completion:
+    def completion(self, stop_ids: frozenset[int], interrupted: bool) -> Completion | None:
+        """None if it goes on."""
+        on_stop_token = self.tokens[-1] in stop_ids
+        string = None if on_stop_token else self._stop_string()
+        finished = on_stop_token or string is not None
+        is_whole = finished or len(self.tokens) == self.request.max_new_tokens
+        if not (is_whole or interrupted):
+            return None
         columns = {KEPT_TOKENS: np.fromiter(self.kept, object)} if self.kept else {}
-        return Completion(self.tokens, self.logprobs, finished, interrupted, columns)
+        return Completion(
+            self.tokens,
+            self.logprobs,
+            finished,
+            interrupted=not is_whole,
+            columns=columns,
+            stop_string=string,
+        )
+
+    def _stop_string(self) -> str | None:
+        request = self.request
+        if not request.stop:
+            return None
+        sampled = request.sampled + self.tokens if request.continued else self.tokens
+        return request.stop.completed(sampled, len(sampled))
 
 
 class Decoder:
@@ -86,11 +107,12 @@ class Decoder:
             ended = {}
             for sequence, token in zip(running, drawn, strict=True):
                 sequence.append(token)
-                request, finished = sequence.request, token.id in self._source.stop_ids
-                is_whole = finished or len(sequence.tokens) == request.max_new_tokens
-                if is_whole or request.order in self.interrupted:
+                request = sequence.request
+                if completion := sequence.completion(
+                    self._source.stop_ids, request.order in self.interrupted
+                ):
                     self.interrupted.discard(request.order)
-                    ended[sequence.number] = sequence.completion(finished, interrupted=not is_whole)
+                    ended[sequence.number] = completion
                     self.cache.remember(request.episode, np.append(request.prompt, sequence.tokens)[:-1])
             yield ended
             running = [sequence for sequence in running if sequence.number not in ended]

@@ -9,6 +9,7 @@ import socket
 from collections import Counter
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from megarl.distributed.startup import node_address
 from megarl.engines.config import EngineConfig
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.engines.sglang.launch import MemoryBudget, Site, find_python, server_arguments, server_environment
+from megarl.engines.sglang.pieces import generate_in_pieces
 from megarl.engines.sglang.replies import ASK_FOR_KEPT_SETS, read_scores
 from megarl.engines.sglang.server import Server, clear_leftovers
 from megarl.engines.sglang.weights import WeightSender, flush_cache
@@ -106,23 +108,26 @@ class SGLangEngine:
 
     async def generate(self, request: Request) -> Completion:
         assert self.server, "only a replica's leader generates"
-        prompt = request.prompt.tolist()
         flight = self._in_flight[request.order] = _InFlight()
+        send = partial(self._send, self.server, flight)
         try:
             if request.shared_prompt:
-                await self._prefill(self.server, request.prompt.tobytes(), prompt)
-            if flight.interrupted:
-                return Completion([], [], finished=False, interrupted=True)
-            flight.id = secrets.token_hex(16)
-            body = {
-                "rid": flight.id,
-                "input_ids": prompt,
-                "sampling_params": self._sampling_parameters(request),
-                **(ASK_FOR_KEPT_SETS if request.sampling.returns_kept else {"return_logprob": True}),
-            }
-            reply = await self.server.generate(body, self._config.stall_timeout)
+                await self._prefill(self.server, request.prompt.tobytes(), request.prompt.tolist())
+            return await (generate_in_pieces(send, request) if request.stop else send(request))
         finally:
             del self._in_flight[request.order]
+
+    async def _send(self, server: Server, flight: _InFlight, request: Request) -> Completion:
+        if flight.interrupted:
+            return Completion([], [], finished=False, interrupted=True)
+        flight.id = secrets.token_hex(16)
+        body = {
+            "rid": flight.id,
+            "input_ids": request.prompt.tolist(),
+            "sampling_params": self._sampling_parameters(request),
+            **(ASK_FOR_KEPT_SETS if request.sampling.returns_kept else {"return_logprob": True}),
+        }
+        reply = await server.generate(body, self._config.stall_timeout)
         ending, token_ids = reply["meta_info"]["finish_reason"], reply["output_ids"]
         aborted = ending["type"] == "abort" and flight.interrupted
         if not aborted and ending["type"] not in ("stop", "length"):
