@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import megarl
+from megarl.columns import KEPT_TOKENS
 from megarl.compat.cpu_matmul import pack
 from megarl.engines.local import graph
 from megarl.engines.local.engine import LocalEngine
@@ -204,6 +205,16 @@ def test_one_graph_serves_a_whole_batch_and_draws_the_same_tokens(models, mesh, 
     engine.decoder.uses_graphs = True
     assert [c.token_ids for c in generate(engine, requests)] == [c.token_ids for c in plain]
     assert len(captures) == 1
+
+
+def test_a_graph_gives_the_same_kept_sets(models, mesh, monkeypatch):
+    requests = requests_for(PROMPTS, 2, 12, Sampling(0.2, 0.8, 5, returns_kept=True))
+    engine, kept = start(models["qwen2"], mesh), []
+    monkeypatch.setattr(graph, "capture", lambda step: step)
+    for engine.decoder.uses_graphs in (False, True):
+        completions = generate(engine, requests)
+        kept.append([set(each) for completion in completions for each in completion.columns[KEPT_TOKENS]])
+    assert engine.decoder.uses_graphs and kept[0] == kept[1]
 
 
 def test_a_graph_that_computes_something_else_is_given_up_with_a_warning(models, mesh, monkeypatch, caplog):
