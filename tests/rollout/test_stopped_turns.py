@@ -1,19 +1,25 @@
 """What the conversation, the samples and the rewards make of a turn that a stop string ends."""
 
+import asyncio
 import json
 
 import pytest
 
 import megarl
 from megarl.data.chat import Chat
+from megarl.data.order import Prompt
+from megarl.data.rows import Example
 from megarl.engines.protocol import Completion
+from megarl.envs.task import SingleReply
 from megarl.rollout.record import EpisodeRecord
 from megarl.samples import Scoring
 from tests.support.kept_oracle import read_rows, trained
 from tests.support.running import FORKED_SGLANG, ROOT, small_job, train_here, write_jsonl
-from tests.support.tiny import TEMPLATE, make_tokenizer
+from tests.support.scripted import ScriptedEngine, make_runner
+from tests.support.tiny import BOS, TEMPLATE, make_tokenizer
 
 STRIPPING = TEMPLATE.replace("m.content", "m.content.split('|')[-1]")
+EXAMPLE = Example({}, [{"role": "user", "content": "q"}], "test")
 TRIMMING = TEMPLATE.replace("m.content", "m.content | trim")
 
 
@@ -89,3 +95,9 @@ def test_a_run_stops_in_training_and_in_evaluation(models, tmp_path, monkeypatch
     assert megarl.load_config([str(tmp_path / "run/config.yaml")]).rollout.stop == strings
     with pytest.raises(megarl.UserError, match=r"rollout\.stop: .* -> \['b'\]"):
         train_here(settings | {"train.steps": 2, "rollout.stop": "b"})
+
+
+def test_a_special_token_that_is_the_stop_string_stays_in_the_graded_text():
+    engine = ScriptedEngine(answer=lambda request: Completion([3, BOS], [-1, -1], True, stop_string="<s>"))
+    episode = asyncio.run(make_runner(engine, SingleReply()).run(Prompt(0, EXAMPLE, 0), 0))
+    assert episode.attempt.response == episode.continuation[0]["content"] == "a<s>"
