@@ -67,6 +67,7 @@ class Forest:
     subtree_end: Tensor | None
     chunks: Chunks | None  # under CP
     columns: Mapping[str, Tensor]  # [tokens, ...] the samples' input columns, by name; zero in padding
+    is_real: Tensor  # [tokens] false in padding
     # On the host, and over all CP ranks' tokens in the pack's order:
     parents: Integers  # the token before each, or -1
     gathered: Integers  # where each lies when the CP ranks' tokens stand end to end
@@ -120,6 +121,9 @@ def build_forest(
     lengths = [len(branch.input_ids) for branch in branches]
     positions = np.concatenate([b.depth + np.arange(n) for b, n in zip(branches, lengths, strict=True)])
     places: list[Integers] = [local[path] for path in paths]
+    is_real = np.zeros(len(own), bool)
+    for own_places in places:
+        is_real[own_places[own_places >= 0]] = True
     branched = any(branch.depth for branch in branches)
     forest = Forest(
         input_ids=to_device(np.concatenate([branch.input_ids for branch in branches])[own], device),
@@ -136,6 +140,7 @@ def build_forest(
             column.name: torch.tensor(_lay_out(column, values, places, len(own)), device=device)
             for column, values in inputs.items()
         },
+        is_real=torch.tensor(is_real, device=device),
         parents=_parents(branches, len(gathered)),
         gathered=gathered,
     )

@@ -22,6 +22,7 @@ class Sampling:
     top_k: int | None = None
     # For training on truncated samples: a completion has the column `KEPT_TOKENS`. It needs a `top_k`.
     returns_kept: bool = False
+    returns_routes: bool = False  # a completion has the column of the experts that each token passed
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,14 @@ def in_layer(mixer: type["Mixer"], block: Any) -> dict[str, Any]:
     return {"input_layernorm": RMSNorm, "self_attention": ModuleSpec(mixer, params={"block": block})}
 
 
+def _summing_gradient(values: Tensor) -> Tensor:
+    """Over TP. Megatron 0.16.1 drops the sum of a gradient that is not contiguous."""
+    copied = tensor_parallel.copy_to_tensor_model_parallel_region(values)
+    if copied.requires_grad:
+        copied.register_hook(Tensor.contiguous)
+    return copied
+
+
 class Mixer(torch.nn.Module):
     def __init__(
         self,
@@ -122,7 +130,7 @@ class LatentSelfAttention(Mixer):
         if self.config.sequence_parallel:
             shared_keys = tensor_parallel.gather_from_sequence_parallel_region(shared_keys)
         else:
-            shared_keys = tensor_parallel.copy_to_tensor_model_parallel_region(shared_keys)
+            shared_keys = _summing_gradient(shared_keys)
         query, key, value = block.arrange(
             queries.squeeze(1), keys_and_values.squeeze(1), shared_keys.squeeze(1)
         )
@@ -159,7 +167,7 @@ class GatedDeltaNet(Mixer):
             output = self._for_all_heads(output)
         norm = self.head_norm
         if not self.config.sequence_parallel:  # it sees only this rank's heads
-            norm = tensor_parallel.copy_to_tensor_model_parallel_region(norm.clone())
+            norm = _summing_gradient(norm)
         return rms_norm(output, norm, self.config.layernorm_epsilon) * F.silu(gate).view_as(output)
 
     def _by_part(self, values: Tensor, sections: Sequence[int]) -> Tensor:

@@ -22,3 +22,10 @@ def as_column(model: Architecture, chosen: NDArray[Any]) -> Columns:
     values = np.sort(chosen, axis=2).astype(column.dtype)
     values[:, [layer.mlp != model.experts for layer in model.layers]] = 0
     return {column: values}
+
+
+def are_possible(model: Architecture, routes: NDArray[Any]) -> bool:
+    """Whether every token has distinct experts that exist, in each layer that has any."""
+    assert model.experts
+    chosen = np.sort(routes[:, [layer.mlp == model.experts for layer in model.layers]], axis=2)
+    return bool(((chosen >= 0) & (chosen < model.experts.count)).all() and np.diff(chosen, axis=2).all())

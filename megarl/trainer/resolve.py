@@ -53,10 +53,12 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
         rollout.offload = on_cuda
     rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)
     check_training_layout(source.architecture, Layout.of(config.parallel, world))
+    if config.train.replay_routing and not source.architecture.experts:
+        raise UserError("train.replay_routing needs a model with experts")
     if rollout.replay:
         _check_replay(rollout, config.train.steps)
     else:
-        check_engine_layout(source.architecture, rollout.engine, rollout.tp, world)
+        check_engine_layout(source.architecture, rollout.engine, rollout.tp, world, rollout.max_context)
         _limit_lengths(config, source.architecture.context)
     _make_paths_absolute(config)
     return config

@@ -218,7 +218,7 @@ def _training_settings(config: Config, chat: Chat, vocab: int) -> EpisodeSetting
     return EpisodeSettings(
         group_size=rollout.group_size,
         sampling=Sampling(
-            rollout.temperature, rollout.top_p, rollout.most_kept, returns_kept=rollout.most_kept is not None
+            rollout.temperature, rollout.top_p, rollout.most_kept, returns_kept=rollout.most_kept is not None, returns_routes=config.train.replay_routing
         ),
         max_new_tokens=rollout.max_new_tokens,
         max_prompt_tokens=config.prompt_limit,

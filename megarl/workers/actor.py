@@ -21,6 +21,9 @@ from megarl.samples import Rollout, SampleIndex
 from megarl.workers.learner import Learner, LossSums, Slots, columns_at
 from megarl.workers.packing import BatchPacker
 from megarl.workers.policy import Policy
+from megarl.batching.forest import Forest
+from megarl.models.router import Replay
+from megarl.workers.replay import RouteReplay
 from megarl.workers.throughput import throughput
 
 logger = logging.getLogger(__name__)
@@ -59,7 +62,10 @@ class Actor(Learner, Policy):
         With an `algorithm`, the episodes that cannot affect its policy objective are left out.
         """
         skipped = None if algorithm is None else algorithm.skippable(rollout.index)
-        return self._packer.pack(rollout, skipped)
+        batch = self._packer.pack(rollout, skipped)
+        if self._routes:
+            self._routes.check(batch)
+        return batch
 
     def old_logprobs(self, batch: Batch) -> Tensor:
         """[trained] As `logprobs`, but from before the actor first trained on these samples."""
@@ -99,6 +105,10 @@ class Actor(Learner, Policy):
         own = self._optimise(batch, sums, loss)
         passes_per_second = self._config.epochs / (time.perf_counter() - started)
         metrics = throughput(batch, self.source.architecture, passes_per_second)
+        if old and self._routes:
+            mismatch = self._routes.take_mismatch(old.revision)
+            if mismatch is not None and old.from_sampler:
+                metrics["rollout/routing_mismatch"] = mismatch
         if old:
             gap = own.pop("logprob_gap")
             if old.from_sampler:
@@ -118,6 +128,13 @@ class Actor(Learner, Policy):
     @cached_property
     def _packer(self) -> BatchPacker:
         return BatchPacker(self.source.architecture, self.dtype, self._config, self.mesh)
+
+    @cached_property
+    def _routes(self) -> RouteReplay | None:
+        return RouteReplay(self.source.architecture, self.mesh) if self._config.replay_routing else None
+
+    def _replay(self, forest: Forest) -> Replay | None:
+        return self._routes.of(forest, self.revision) if self._routes else None
 
     @cached_property
     def _old_policies(self) -> WeakKeyDictionary[SampleIndex, dict[bytes, _OldPolicy]]:

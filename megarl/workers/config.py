@@ -37,6 +37,7 @@ class TrainConfig:
     )
     overlap_grad_reduce: bool = key(False, "Reduce gradients over DP during the last backward pass.")
     share_prefixes: bool = key(True, "Compute a prefix that several samples share only once.")
+    replay_routing: bool = fixed_key(False, "The actor sends each token to the experts that the engine used.")
     skip_zero_advantage: bool = key(
         True, "Leave out episodes with no advantage, where that changes no gradient."
     )

@@ -8,6 +8,7 @@ import random
 import statistics
 import tempfile
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -53,7 +54,25 @@ def as_checkpoint(model, tensors):
 
 
 def trained_logits(model, row):
-    return model(torch.tensor([row["input_ids"]])).logits[0, torch.tensor(row["labels"]) != -100]
+    with ExitStack() as hooks:
+        if getattr(model, "replays", False):
+            layers = model.model.layers
+            routes = torch.tensor(row["routed_experts"]).view(len(row["input_ids"]), len(layers), -1)
+            for number, layer in enumerate(layers):
+                if hasattr(layer.mlp, "gate"):
+                    forced = partial(_forced_routing, routes[:, number])
+                    hooks.enter_context(layer.mlp.gate.register_forward_hook(forced))
+        return model(torch.tensor([row["input_ids"]])).logits[0, torch.tensor(row["labels"]) != -100]
+
+
+def _forced_routing(chosen, router, inputs, result):
+    """What transformers' routers return, had their top-k been `chosen`."""
+    logits = result[0]
+    scores = logits.sigmoid() if hasattr(router, "e_score_correction_bias") else logits.softmax(-1)
+    weights = scores.gather(1, chosen)
+    if getattr(router, "norm_topk_prob", True):
+        weights = weights / weights.sum(1, keepdim=True)
+    return logits, weights * getattr(router, "routed_scaling_factor", 1), chosen
 
 
 def token_scores(model, row, temperature):
@@ -149,6 +168,7 @@ class Options:
     clip: float = 0.2
     value_clip: float = 0.5
     episode_mean: bool = False
+    replay: bool = False  # the policy follows the rows' `routed_experts`
 
 
 @dataclass
@@ -164,6 +184,7 @@ class Trace:
 def train(folder, rollouts, temperature, lr, eps, **settings):
     options, trace = Options(**settings), Trace()
     model, reference = load_model(folder), load_model(folder)
+    model.replays = options.replay
     critic = Critic(folder) if options.estimator == "gae" else None
 
     def adam_for(module):

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from megarl.batching.forest import to_device
 from megarl.columns import KEPT_TOKENS
-from megarl.engines.local.attention import DecodeSome, Prefill, SlotPrompt
+from megarl.engines.local.attention import DecodeAll, DecodeSome, Prefill, SlotPrompt
 from megarl.engines.local.cache import KVCache
 from megarl.engines.local.graph import Feed, GraphedStep
 from megarl.engines.local.network import Network
@@ -17,6 +17,7 @@ from megarl.engines.local.sampling import Drawn, draw
 from megarl.engines.protocol import Completion, Request, Sampling
 from megarl.failures import failure_of
 from megarl.models.pretrained import Pretrained
+from megarl.models.routes import as_column
 from megarl.samples import Floats, Integers
 
 logger = logging.getLogger(__name__)
@@ -77,7 +78,8 @@ class Decoder:
     def __init__(self, source: Pretrained, dtype: torch.dtype, device: torch.device) -> None:
         self.network = Network(source, dtype, device)
         self._source, self._dtype, self._device = source, dtype, device
-        self.uses_graphs, self._graphs_checked = device.type == "cuda", False
+        self.uses_graphs = device.type == "cuda" and DecodeAll.serves(source.architecture)
+        self._graphs_checked = False
         self.interrupted: set[tuple[int, ...]] = set()  # requests, by `order`, to end after the next token
         self.forget()
 
@@ -112,13 +114,20 @@ class Decoder:
                     self._source.stop_ids, request.order in self.interrupted
                 ):
                     self.interrupted.discard(request.order)
-                    ended[sequence.number] = completion
+                    ended[sequence.number] = self._with_routes(completion, sequence)
                     self.cache.remember(request.episode, np.append(request.prompt, sequence.tokens)[:-1])
             yield ended
             running = [sequence for sequence in running if sequence.number not in ended]
             if not running:
                 return
             drawn = self._advance(running, sampling)
+
+    def _with_routes(self, completion: Completion, sequence: _Sequence) -> Completion:
+        if not sequence.request.sampling.returns_routes:
+            return completion
+        computed = len(sequence.request.prompt) + len(sequence.tokens) - 1
+        routes = as_column(self._source.architecture, self.cache.routes[sequence.slot, :computed].cpu().numpy())
+        return replace(completion, columns={**completion.columns, **routes})
 
     def _prefill(self, running: Sequence[_Sequence], sampling: Sampling) -> list[_Token]:
         cache, requests = self.cache, [sequence.request for sequence in running]

@@ -1,0 +1,41 @@
+"""`train.replay_routing`: hands a forest's routes to the actor's routers, and counts where they disagree."""
+
+import torch
+
+from megarl.batching.batch import Batch
+from megarl.batching.forest import Forest
+from megarl.distributed.ranks import Mesh
+from megarl.errors import UserError
+from megarl.models.architecture import Architecture
+from megarl.models.router import Replay
+from megarl.models.routes import ROUTES, routes_column
+
+
+class RouteReplay:
+    def __init__(self, model: Architecture, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
+        self._counts: dict[int, torch.Tensor] = {}  # by the revision of the weights
+
+    def check(self, batch: Batch) -> None:
+        if routes_column(self._model) not in batch.rollout.columns:
+            raise UserError(
+                f"train.replay_routing needs samples with the column {ROUTES}, "
+                "as this model's rollouts have when they are sampled with that key"
+            )
+
+    def of(self, forest: Forest, revision: int) -> Replay:
+        routes, is_real, layout = forest.columns[ROUTES], forest.is_real, self._mesh.layout
+        if layout.sequence:
+            routes, is_real = (each.chunk(layout.tp)[self._mesh.at.tp] for each in (routes, is_real))
+        if revision not in self._counts:
+            self._counts[revision] = torch.zeros(2, dtype=torch.int64, device=routes.device)
+        return Replay(routes, is_real, self._counts[revision])
+
+    def take_mismatch(self, revision: int) -> float | None:
+        """The share of replayed choices that those weights would not have made. All ranks call this together.
+
+        None if they have made no pass since the last call.
+        """
+        counts, self._counts = self._counts.get(revision, torch.zeros(2)), {}
+        totals = self._mesh.add_up(dict(zip(("others", "all"), counts.tolist(), strict=True)))
+        return totals["others"] / totals["all"] if totals["all"] else None
