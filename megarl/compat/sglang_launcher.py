@@ -6,6 +6,7 @@ the `authkey` under which the trainer's processes hand over shared memory.
 """
 
 import contextlib
+import importlib
 import json
 import multiprocessing
 import os
@@ -19,6 +20,8 @@ from types import ModuleType
 # torchvision, whose compiled operators do not load beside a CPU build of torch.
 if os.environ.get("SGLANG_USE_CPU_ENGINE"):
     sys.modules["torchvision._meta_registrations"] = ModuleType("torchvision._meta_registrations")
+    if __name__ in ("__main__", "__mp_main__"):  # the trainer imports this file too, for `shared_files`
+        importlib.import_module("sglang_patches.hook").install()
 
 
 def shared_files(pids: list[int]) -> list[Path]:
