@@ -74,9 +74,7 @@ def load_rollout(path: Path, vocab: int) -> SavedRollout:
         notes = table.schema.metadata or {}
         if int(notes.get(b"megarl.format", FORMAT)) > FORMAT:
             raise UserError(f"{path} was saved by a newer megarl")
-        columns = _in_order(declared_columns(table.schema))
-        if KEPT_TOKENS.name in table.column_names:  # by name, as a tool may have dropped its declaration
-            columns = [*(column for column in columns if column.name != KEPT_TOKENS.name), KEPT_TOKENS]
+        columns = _columns(table.schema)
         rows = _checked_rows(table, _schema(columns), path)
         episodes = json.loads(notes.get(b"megarl.episodes", "{}"))
         scorings = {key: Scoring(**fields) for key, fields in episodes.items()}
@@ -99,11 +97,18 @@ def load_rollout(path: Path, vocab: int) -> SavedRollout:
     return SavedRollout(groups, temperature)
 
 
-def has_kept_sets(path: Path) -> bool:
+def saved_columns(path: Path) -> list[Column]:
     try:
-        return KEPT_TOKENS.name in pq.read_schema(path).names
-    except (OSError, pa.ArrowException) as error:
+        return _columns(pq.read_schema(path))
+    except (OSError, ValueError, TypeError, pa.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from error
+
+
+def _columns(schema: pa.Schema) -> list[Column]:
+    columns = _in_order(declared_columns(schema))
+    if KEPT_TOKENS.name in schema.names:  # by name, as a tool may have dropped its declaration
+        return [*(column for column in columns if column.name != KEPT_TOKENS.name), KEPT_TOKENS]
+    return columns
 
 
 def _in_order(columns: Sequence[Column]) -> list[Column]:

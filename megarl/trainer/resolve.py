@@ -6,16 +6,18 @@ from pathlib import Path
 
 import torch
 
+from megarl.columns import KEPT_TOKENS
 from megarl.config import Config
 from megarl.data.sources import is_hub_name
 from megarl.distributed.layout import Layout
 from megarl.engines.sglang.installation import check_cuda_build
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
+from megarl.models.architecture import Architecture
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.pretrained import Pretrained
-from megarl.rollout.config import RolloutConfig
-from megarl.rollout.saved import has_kept_sets, step_file
+from megarl.models.routes import ROUTES, routes_column
+from megarl.rollout.saved import saved_columns, step_file
 
 _USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1}
 
@@ -56,7 +58,7 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     if config.train.replay_routing and not source.architecture.experts:
         raise UserError("train.replay_routing needs a model with experts")
     if rollout.replay:
-        _check_replay(rollout, config.train.steps)
+        _check_replay(config, source.architecture)
     else:
         check_engine_layout(source.architecture, rollout.engine, rollout.tp, world, rollout.max_context)
         _limit_lengths(config, source.architecture.context)
@@ -110,17 +112,19 @@ def _limit_lengths(config: Config, positions: int) -> None:
         )
 
 
-def _check_replay(rollout: RolloutConfig, steps: int) -> None:
-    folder = Path(str(rollout.replay)).expanduser()
-    for step in range(1, steps + 1):
+def _check_replay(config: Config, model: Architecture) -> None:
+    folder = Path(str(config.rollout.replay)).expanduser()
+    for step in range(1, config.train.steps + 1):
         if not (path := step_file(folder, step)).is_file():
             hint = f"; set train.steps={step - 1}" if step > 1 else "; name the `rollouts` folder of a run"
             raise UserError(f"rollout.replay: no such file: {path}{hint}")
-        if rollout.most_kept and not has_kept_sets(path):
+        if config.rollout.most_kept and KEPT_TOKENS not in saved_columns(path):
             raise UserError(
                 f"{path} has no kept sets, so a replay cannot follow rollout.top_p or rollout.top_k; "
                 "set rollout.top_p=1 rollout.top_k=null"
             )
+        if config.train.replay_routing and routes_column(model) not in saved_columns(path):
+            raise UserError(f"{path} has no {ROUTES} of this model; set train.replay_routing=false")
 
 
 def _make_paths_absolute(config: Config) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -21,12 +22,13 @@ from megarl.engines.local.engine import LocalEngine
 from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.stopping import StopStrings
-from megarl.resharding.export import export_model
+from megarl.errors import UserError
+from megarl.models.routes import ROUTES, are_possible, routes_column
 from megarl.rollout.collector import Collection, Collector
 from megarl.rollout.groups import Acceptance
 from megarl.rollout.metrics import evaluation_metrics, sampled_tokens, training_metrics
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
-from megarl.rollout.saved import load_rollout, save_rollout, step_file
+from megarl.rollout.saved import SavedRollout, load_rollout, save_rollout, step_file
 from megarl.rollout.scoring import Scorer, StallingCheck
 from megarl.samples import Rollout
 from megarl.trainer.run import Run
@@ -67,7 +69,7 @@ class _Live:
     ) -> None:
         self._run, self._actor = run, actor
         self.parts: Mapping[str, Stateful] = parts
-        config, inputs, engine = run.config, run.inputs, _make_engine(run, actor)
+        config, inputs, engine = run.config, run.inputs, _make_engine(run)
         run.own(closing(engine))
         self._hybrid = HybridEngine(engine, engine, config.rollout, actor, others, run.reporter.clock)
         run.reporter.display.doing("starting the engine")
@@ -174,13 +176,24 @@ class _Replayed:
         with run.store.files(f"replay-{step}") as files:
             loaded = None
             if run.job.rank == 0:
-                saved = load_rollout(step_file(Path(str(config.replay)), step), run.source.architecture.vocab)
+                saved = self._load(step_file(Path(str(config.replay)), step))
                 infos = [info for group in files.write("saved", saved.groups) for info in group]
                 loaded = infos, saved.temperature or config.temperature
             rollout = files.rollout(*run.job.broadcast(loaded))
             run.log({"reward/mean": float(rollout.index.returns.mean())})
             with _training_on(rollout, step, run):
                 yield rollout
+
+    def _load(self, path: Path) -> SavedRollout:
+        model = self._run.source.architecture
+        saved = load_rollout(path, model.vocab)
+        if self._run.config.train.replay_routing:
+            for sample in chain.from_iterable(saved.groups):
+                if not are_possible(model, sample.columns[routes_column(model)]):
+                    raise UserError(
+                        f"{path}, episode {sample.episode_id}: it has {ROUTES} that this model does not have"
+                    )
+        return saved
 
     def evaluate(self, step: int) -> Mapping[str, float]:
         return {}
@@ -218,7 +231,11 @@ def _training_settings(config: Config, chat: Chat, vocab: int) -> EpisodeSetting
     return EpisodeSettings(
         group_size=rollout.group_size,
         sampling=Sampling(
-            rollout.temperature, rollout.top_p, rollout.most_kept, returns_kept=rollout.most_kept is not None, returns_routes=config.train.replay_routing
+            rollout.temperature,
+            rollout.top_p,
+            rollout.most_kept,
+            returns_kept=rollout.most_kept is not None,
+            returns_routes=config.train.replay_routing,
         ),
         max_new_tokens=rollout.max_new_tokens,
         max_prompt_tokens=config.prompt_limit,
@@ -239,21 +256,14 @@ def _for_evaluation(training: EpisodeSettings, config: Config) -> EpisodeSetting
     )
 
 
-def _make_engine(run: Run, actor: Actor) -> LocalEngine | SGLangEngine:
+def _make_engine(run: Run) -> LocalEngine | SGLangEngine:
     job, config = run.job, run.config.rollout
     dtype, replicas = config.dtype or run.config.model.dtype, job.replicas(range(job.size), config.tp)
     assert replicas
     if config.engine == "sglang":
         logger.info(f"Starting SGLang, which takes a minute or so. Its logs are in {run.dir / 'logs'}.")
-        engine = SGLangEngine(run.source, dtype, config, run.dir / "logs", replicas)
-        if not run.source.is_usual:
-            engine.model_folder = run.dir / ".model"
-            logger.info(
-                f"SGLang cannot read this checkpoint's form, so a copy goes to {engine.model_folder}."
-            )
-            export_model(actor.weights(config.bucket_mb), run.source, engine.model_folder)
-            job.barrier()
-        return engine
+        returns_routes = run.config.train.replay_routing
+        return SGLangEngine(run.source, dtype, config, run.dir / "logs", replicas, returns_routes)
     if config.dtype == "bfloat16" and job.device.type == "cpu" and not has_fast_bf16() and job.rank == 0:
         logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
     return LocalEngine(run.source, getattr(torch, dtype), replicas, borrows=not config.offload)

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch
+from megarl.batching.forest import Forest
 from megarl.columns import ROLLOUT_LOGPROBS
 from megarl.kernels.head import ChunkLoss, OutputHead
+from megarl.models.router import Replay
 from megarl.objective import OLD_LOGPROBS, Objective, TokenLosses, Tokens
 from megarl.resharding.transfer import ShardedWeights
 from megarl.samples import Rollout, SampleIndex
 from megarl.workers.learner import Learner, LossSums, Slots, columns_at
 from megarl.workers.packing import BatchPacker
 from megarl.workers.policy import Policy
-from megarl.batching.forest import Forest
-from megarl.models.router import Replay
 from megarl.workers.replay import RouteReplay
 from megarl.workers.throughput import throughput
 

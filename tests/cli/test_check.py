@@ -107,7 +107,14 @@ def test_the_recipes_for_real_hardware_pass(path, tmp_path, capsys):
 )
 def test_a_published_model_is_counted_and_given_a_layout_that_fits(tmp_path, capsys, name, gpus, parameters):
     model = describe(f"any/{name}", tmp_path / "model")
-    command = ["check", "grpo", f"model.path={model}", "reward.fn=exact_match", *maths(tmp_path), f"--gpus={gpus}"]
+    command = [
+        "check",
+        "grpo",
+        f"model.path={model}",
+        "reward.fn=exact_match",
+        *maths(tmp_path),
+        f"--gpus={gpus}",
+    ]
     status, output = main(command), capsys.readouterr().out
     assert f"Parameters that are trained: {parameters}\n" in output
     assert status == 0 or main([*command, *output.splitlines()[-1].split()]) == 0

@@ -13,7 +13,6 @@ from tests.support import oracle
 from tests.support.forking import run_ranks
 from tests.support.processes import descendants, left_in_shared_memory, shared_memory, wait_for
 from tests.support.running import FORKED_SGLANG, ROOT, overrides, read_metrics, small_job, write_jsonl
-from tests.support.tiny import save_unusually
 
 
 @pytest.fixture(scope="module")
@@ -118,11 +117,3 @@ def test_a_server_that_cannot_start_is_reported_with_its_own_words(models, tmp_p
     )
     error = run_ranks(1, "megarl.recipes.grpo", *overrides(settings), status=1).stderr
     assert "SGLang exited while starting" in error and "--no-such-flag" in error and "Traceback" not in error
-
-
-@pytest.mark.slow
-def test_a_checkpoint_with_fused_experts_trains_through_sglang(models, tmp_path):
-    model = save_unusually(models["qwen3_moe"], tmp_path / "model", "as held in memory")
-    settings = small_job(model, tmp_path, rollout__engine="sglang", rollout__verify_every=1)
-    run_ranks(1, "megarl.recipes.grpo", *overrides(settings), env=os.environ | FORKED_SGLANG)
-    assert [step["rollout/logprob_gap"] < 1e-3 for step in read_metrics(tmp_path / "run")] == [True, True]

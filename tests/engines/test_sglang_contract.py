@@ -18,6 +18,7 @@ from megarl.distributed.startup import open_mesh
 from megarl.engines.protocol import Memory, Request, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.sglang.launch import Site, find_python, server_arguments, server_environment
+from megarl.engines.sglang.model import ServedModel
 from megarl.engines.sglang.server import Server
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import Pretrained
@@ -35,9 +36,10 @@ SITES = {
     "cuda, first node": Site(GPU, 21000, 22000, "127.0.0.1", "127.0.0.1", nodes=2, node=0),
     "cuda, second node": Site(GPU, 21000, 22000, "127.0.0.2", "127.0.0.1", nodes=2, node=1),
 }
-COMMANDS = {
-    name: server_arguments(Path("model"), "bfloat16", CONFIG, at, "key") for name, at in SITES.items()
-}
+MODEL = ServedModel(
+    Path("model"), "bfloat16", is_blank=True, returns_routes=True, is_recurrent=True, has_shared_experts=True
+)
+COMMANDS = {name: server_arguments(MODEL, CONFIG, at, "key") for name, at in SITES.items()}
 MISTAKES = [
     ("POST", "/release_memory", {}),
     ("POST", "/flush_cache?time_out=1", {}),
@@ -102,12 +104,14 @@ def requests(models, tmp_path_factory):
 def answers(requests, models):
     def on_one_gpu(concurrency):
         config = RolloutConfig(max_context=256, max_concurrency=concurrency)
-        return server_arguments(models["qwen2"], "bfloat16", config, SITES["cuda"], "key")
+        return server_arguments(ServedModel(models["qwen2"], "bfloat16"), config, SITES["cuda"], "key")
 
     graphs = {str(concurrency): on_one_gpu(concurrency) for concurrency in (100, 1024, 5000)}
     graphs["unlimited"] = [flag for flag in graphs["1024"] if "max-running-requests" not in flag]
     python = find_python(CONFIG)
-    environment, on_gpus = (server_environment(os.environ, python, 1, SITES[at]) for at in ("cpu", "cuda"))
+    environment, on_gpus = (
+        server_environment(os.environ, python, "bfloat16", 1, SITES[at]) for at in ("cpu", "cuda")
+    )
     pickles = {"cuda": CUDA_HANDLE, "other": Fraction(1)}
     asked = {
         "commands": COMMANDS | {"mistaken": [*COMMANDS["cuda"], "--moe-runner-backend=trition"]},

@@ -43,9 +43,7 @@ def stand_in(models, mesh, replicas, tmp_path):
     (tmp_path / "log").write_text("its last words\n")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
-        sender = WeightSender(
-            source.architecture, Server(http.server_port, "key", tmp_path / "log", 1), replicas
-        )
+        sender = WeightSender(source, Server(http.server_port, "key", tmp_path / "log", 1), replicas)
         yield http, sender, weights
         sender.server.stop()
         http.shutdown()
@@ -99,7 +97,9 @@ def test_the_server_inherits_nothing_of_torchrun_or_megatron():
     )
     ours |= {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     kept = {"CUDA_VISIBLE_DEVICES": "4,5", "NCCL_CUMEM_ENABLE": "0"}
-    environment = server_environment(ours | kept, "/env/bin/python", 1, Site(torch.device("cuda", 1), 1, 2))
+    environment = server_environment(
+        ours | kept, "/env/bin/python", "bfloat16", 1, Site(torch.device("cuda", 1), 1, 2)
+    )
     assert not ours.keys() & environment.keys()
     assert kept.items() <= environment.items() and environment["SGLANG_HOST_IP"] == "127.0.0.1"
     assert environment["PATH"].startswith("/env/bin:") and environment["no_proxy"] == "127.0.0.1"

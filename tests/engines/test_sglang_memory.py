@@ -64,18 +64,22 @@ def test_a_bucket_is_dropped_before_the_next_is_allocated(model, mesh, monkeypat
 @pytest.mark.parametrize(
     ("lost_at", "handles"), [("/begin_weight_update", 0), ("/update_weights_from_tensor", 1)]
 )
-def test_a_lost_server_is_given_no_further_handles(model, replicas, tmp_path, monkeypatch, lost_at, handles):
+def test_a_lost_server_is_given_no_further_handles(
+    models, model, replicas, tmp_path, monkeypatch, lost_at, handles
+):
     class Dying(Server):
         def attempt(self, path, method="POST", **body):
             if path == lost_at:
                 self.lost = "it died"
 
-    architecture, _, _, weights = model
+    *_, weights = model
     made = []
     monkeypatch.setattr(
         "megarl.engines.sglang.weights.ForkingPickler.dumps", lambda it: made.append(it) or b""
     )
-    WeightSender(architecture, Dying(0, "key", tmp_path / "log", 1), replicas).send(weights, 1)
+    WeightSender(Pretrained(str(models["llama"])), Dying(0, "key", tmp_path / "log", 1), replicas).send(
+        weights, 1
+    )
     assert len(made) == handles
 
 

@@ -117,3 +117,32 @@ def test_sglang_serves_a_window_that_it_ignores_only_while_no_sequence_outgrows_
     check_engine_layout(gemma, "sglang", 1, 1, context=200)
     with pytest.raises(UserError, match=r"ignores sliding_window=5; set rollout\.max_context=5"):
         check_engine_layout(windows, "sglang", 1, 1, context=6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "named"),
+    [
+        ("deepseek_v3", dict(tie_word_embeddings=True), "tie_word_embeddings"),
+        ("deepseek_v3", dict(rope_parameters=tiny.LLAMA3_ROPE), "llama3"),
+        ("deepseek_v3", dict(rope_parameters=dict(tiny.YARN, truncate=False)), "truncate"),
+        ("deepseek_v3", dict(rope_parameters=dict(tiny.YARN, attention_factor=2.0)), "attention_factor"),
+        ("deepseek_v3", dict(rope_parameters=dict(tiny.YARN, mscale=0.7)), "mscale_all_dim"),
+        ("deepseek_v3", dict(rope_parameters=dict(tiny.YARN, mscale_all_dim=0.7)), "mscale"),
+        ("glm4_moe", dict(tie_word_embeddings=True), "tie_word_embeddings"),
+        ("glm4_moe_lite", dict(mlp_layer_types=["sparse", "dense"] * 2, q_lora_rank=8), "dense layers after"),
+        ("glm4_moe_lite", dict(q_lora_rank=None), "q_proj"),
+        ("gemma3", dict(tie_word_embeddings=False), "a head"),
+        ("qwen3_5", dict(layer_types=["full_attention", *["linear_attention"] * 3]), "layer_types"),
+    ],
+)
+def test_what_sglang_would_compute_otherwise_is_left_to_the_local_engine(models, kind, change, named):
+    model = families.read_architecture(json.loads((models[kind] / "config.json").read_text()) | change)
+    check_engine_layout(model, "local", 1, 1)
+    with pytest.raises(UserError, match=f"SGLang ignores .*{named}"):
+        check_engine_layout(model, "sglang", 1, 1)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_sglang_serves_each_published_model(name):
+    model = families.read_architecture(json.loads((CONFIGS / f"{name}.json").read_text()))
+    assert model.sglang.ignores is None

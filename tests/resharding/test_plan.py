@@ -28,7 +28,9 @@ def jobs(draw):
 
     layers, kv_heads, extras = pick(1, 2, 3, 5), pick(1, 2, 3, 4), (pick(True, False), pick(True, False))
     attention = Attention(3, kv_heads * pick(1, 2, 4), kv_heads, pick(2, 4), None, *extras)
-    experts = Experts(3, 12, pick(2, 4), Routing(2), names=pick(ExpertNames(), ExpertNames("moe", "w1", "w3", "w2")))
+    experts = Experts(
+        3, 12, pick(2, 4), Routing(2), names=pick(ExpertNames(), ExpertNames("moe", "w1", "w3", "w2"))
+    )
     sparse = draw(st.sets(st.integers(0, layers - 1)))
     stack = tuple(Layer(attention, experts if n in sparse else DenseMLP(3, 12)) for n in range(layers))
     model = Architecture(stack, 3, pick(5, 64, 101, 200), pick(True, False), 1e-6, 100)

@@ -36,7 +36,12 @@ def disturbed_run(model, kind, folder, **changes):
         build(self, replace(block, routing=Disturbed(**vars(block.routing), noise=NOISE[kind])), *others)
 
     settings = small_job(model, folder, env__cls="tests.support.envs:Counting", rollout__save=True)
-    settings |= {"rollout.max_new_tokens": 5, "rollout.prompts_per_step": 2, "train.lr": 0.003, "train.eps": 0.003}
+    settings |= {
+        "rollout.max_new_tokens": 5,
+        "rollout.prompts_per_step": 2,
+        "train.lr": 0.003,
+        "train.eps": 0.003,
+    }
     del settings["reward.fn"]
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(blocks._Experts, "__init__", disturbed)
@@ -91,10 +96,17 @@ def test_the_gradient_is_that_of_the_forced_routes_while_the_reference_and_criti
 ):
     settings = {"rollout.temperature": 0.8, "train.steps": 2, "train.lr": 0.003, "train.eps": 0.003}
     settings |= {"train.micro_batch_tokens": 60, "train.recompute": True, "train.replay_routing": True}
-    settings |= {"algorithm.kl_coef": 0.1, "algorithm.estimator": "gae", "algorithm.lam": 1, "critic.lr": 0.003}
+    settings |= {
+        "algorithm.kl_coef": 0.1,
+        "algorithm.estimator": "gae",
+        "algorithm.lam": 1,
+        "critic.lr": 0.003,
+    }
     settings |= {f"parallel.{key}": size for key, size in parallel.items()}
     saved = {kind: sampled(kind)[0] / "rollouts" for kind in kinds}
-    scenarios = {k: overrides(settings | {"model.path": models[k], "rollout.replay": saved[k]}) for k in kinds}
+    scenarios = {
+        k: overrides(settings | {"model.path": models[k], "rollout.replay": saved[k]}) for k in kinds
+    }
     (tmp_path / "scenarios.json").write_text(json.dumps(scenarios))
     run_ranks(ranks, "tests.support.scenarios", tmp_path)
     for kind in kinds:

@@ -39,7 +39,16 @@ CHECKS = {
     "time_training": "speed",
     "time_step": "speed",
 }
-PACKAGES = ("torch", "triton", "transformers", "megatron-core", "transformer-engine", "fla-core", "liger-kernel", "trl")
+PACKAGES = (
+    "torch",
+    "triton",
+    "transformers",
+    "megatron-core",
+    "transformer-engine",
+    "fla-core",
+    "liger-kernel",
+    "trl",
+)
 
 
 def run_here(name: str, scratch: Path, toy: bool) -> None:

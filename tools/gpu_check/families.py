@@ -57,7 +57,9 @@ _TOY_GEMMA = dict(_GEMMA, **_TOY, head_dim=16, sliding_window=16)
 
 def delta_rule(lab: Lab) -> None:
     """flash-linear-attention against its twin in a forest, and how a delta net's time grows with length."""
-    rule, shape = (fused_delta_rule, (16, 32, 128, 128)) if lab.on_cuda else (chunked_delta_rule, (2, 4, 8, 8))
+    rule, shape = (
+        (fused_delta_rule, (16, 32, 128, 128)) if lab.on_cuda else (chunked_delta_rule, (2, 4, 8, 8))
+    )
     check_delta_rule(rule, shape, torch.bfloat16, lab.device)
     with open_mesh(Layout()) as mesh:
         bench = Bench(lab.model("qwen3_5", _TOY_QWEN if lab.toy else _QWEN), mesh, BF16)
@@ -90,7 +92,12 @@ def _check_family(lab: Lab, path: str, limit: float) -> None:
     lab.figures |= {name: problem or "works" for name, problem in problems.items()}
     assert not any(problem for name, problem in problems.items() if name != "delta_rule")  # which has a check
     check_attentions(
-        lambda pack, window: attention_for(pack, False, window), model, Layout(), True, torch.bfloat16, lab.device
+        lambda pack, window: attention_for(pack, False, window),
+        model,
+        Layout(),
+        True,
+        torch.bfloat16,
+        lab.device,
     )
 
 
@@ -104,5 +111,7 @@ def replay(lab: Lab) -> None:
     for label, more in (("replayed", []), ("truncated", ["rollout.top_p=0.8", "rollout.top_k=5"])):
         train(megarl.load_config([*settings, *more, f"run.dir={lab.folder / label}"]))
         (step,) = read_steps(lab.folder / label)
-        lab.figures |= {f"{label}: {name}": step[f"rollout/{name}"] for name in ("logprob_gap", "routing_mismatch")}
+        lab.figures |= {
+            f"{label}: {name}": step[f"rollout/{name}"] for name in ("logprob_gap", "routing_mismatch")
+        }
         assert step["rollout/logprob_gap"] < 0.05 and step["rollout/routing_mismatch"] < 0.1, label

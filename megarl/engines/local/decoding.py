@@ -126,7 +126,9 @@ class Decoder:
         if not sequence.request.sampling.returns_routes:
             return completion
         computed = len(sequence.request.prompt) + len(sequence.tokens) - 1
-        routes = as_column(self._source.architecture, self.cache.routes[sequence.slot, :computed].cpu().numpy())
+        routes = as_column(
+            self._source.architecture, self.cache.routes[sequence.slot, :computed].cpu().numpy()
+        )
         return replace(completion, columns={**completion.columns, **routes})
 
     def _prefill(self, running: Sequence[_Sequence], sampling: Sampling) -> list[_Token]:

@@ -20,8 +20,9 @@ from megarl.distributed.startup import node_address
 from megarl.engines.config import EngineConfig
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.engines.sglang.launch import MemoryBudget, Site, find_python, server_arguments, server_environment
+from megarl.engines.sglang.model import ServedModel
 from megarl.engines.sglang.pieces import generate_in_pieces
-from megarl.engines.sglang.replies import ASK_FOR_KEPT_SETS, read_scores
+from megarl.engines.sglang.replies import ASK_FOR_KEPT_SETS, read_routes, read_scores
 from megarl.engines.sglang.server import Server, clear_leftovers
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError
@@ -43,15 +44,21 @@ class SGLangEngine:
     lockstep = False
 
     def __init__(
-        self, source: Pretrained, dtype: str, config: EngineConfig, logs: Path, replicas: Replicas
+        self,
+        source: Pretrained,
+        dtype: str,
+        config: EngineConfig,
+        logs: Path,
+        replicas: Replicas,
+        returns_routes: bool = False,
     ) -> None:
         self.leaders = replicas.leaders
-        self.model_folder: Path | None = None  # to start from, in place of the source's
+        self._returns_routes = returns_routes
         self._source, self._dtype, self._config, self._logs = source, dtype, config, logs
         self._replicas, self._replica = replicas, replicas.own
         self._process: Server | None = None  # the one that this rank started
         self.server: Server | None = None  # the one that it leads
-        self.sender = WeightSender(source.architecture, None, replicas)
+        self.sender = WeightSender(source, None, replicas)
         self._prefills: dict[bytes, asyncio.Task[Any]] = {}
         self._in_flight: dict[tuple[int, ...], _InFlight] = {}  # by the request's `order`
         self._budget = MemoryBudget(config.memory_fraction)
@@ -111,8 +118,9 @@ class SGLangEngine:
         flight = self._in_flight[request.order] = _InFlight()
         send = partial(self._send, self.server, flight)
         try:
-            if request.shared_prompt:
-                await self._prefill(self.server, request.prompt.tobytes(), request.prompt.tolist())
+            # A request computes its last token in any case, and a delta net's state cannot be rewound.
+            if request.shared_prompt and len(prefix := request.prompt[:-1]):
+                await self._prefill(self.server, prefix.tobytes(), prefix.tolist())
             return await (generate_in_pieces(send, request) if request.stop else send(request))
         finally:
             del self._in_flight[request.order]
@@ -127,12 +135,17 @@ class SGLangEngine:
             "sampling_params": self._sampling_parameters(request),
             **(ASK_FOR_KEPT_SETS if request.sampling.returns_kept else {"return_logprob": True}),
         }
+        if request.sampling.returns_routes:
+            body["return_routed_experts"] = True
         reply = await server.generate(body, self._config.stall_timeout)
         ending, token_ids = reply["meta_info"]["finish_reason"], reply["output_ids"]
         aborted = ending["type"] == "abort" and flight.interrupted
         if not aborted and ending["type"] not in ("stop", "length"):
             raise RunError(f"SGLang gave up on a request: {ending}")
         logprobs, columns = read_scores(reply["meta_info"], request.sampling.returns_kept)
+        if request.sampling.returns_routes and token_ids:
+            computed = len(request.prompt) + len(token_ids) - 1
+            columns = {**columns, **read_routes(reply["meta_info"], self._source.architecture, computed)}
         finished = not self._source.stop_ids.isdisjoint(token_ids[-1:])
         is_whole = finished or len(token_ids) == request.max_new_tokens
         return Completion(
@@ -169,10 +182,11 @@ class SGLangEngine:
     def _launch(self, config: EngineConfig, site: Site, key: str) -> None:
         python = find_python(config)
         clear_leftovers()
-        log = self._logs / f"sglang-{self._replicas.job.rank}.log"
-        self._process = Server(site.port, key, log, config.timeout)
-        arguments = server_arguments(self.model_folder or self._source.folder, self._dtype, config, site, key)
-        self._process.start(python, arguments, server_environment(os.environ, python, config.tp, site))
+        name = f"sglang-{self._replicas.job.rank}"
+        model = ServedModel.of(self._source, self._dtype, self._logs / name, self._returns_routes)
+        self._process = Server(site.port, key, self._logs / f"{name}.log", config.timeout)
+        environment = server_environment(os.environ, python, self._dtype, config.tp, site)
+        self._process.start(python, server_arguments(model, config, site, key), environment)
         if site.node == 0:
             self.server = self._process
             self.server.wait_until_healthy()

@@ -14,6 +14,7 @@ import torch
 import megarl.compat
 from megarl.engines.config import EngineConfig
 from megarl.engines.sglang.installation import VERSION
+from megarl.engines.sglang.model import ServedModel
 from megarl.errors import UserError
 
 COMPAT = Path(megarl.compat.__file__).parent
@@ -23,6 +24,7 @@ KEEP_ALIVE_SECONDS = 86_400  # for which a server keeps an idle connection; its 
 _CONTEXT_MARGIN = 8
 # Further requests wait in its queue. It reckons 2 MiB of CUDA graphs for each, outside its memory fraction.
 _MOST_RUNNING = 1024
+_CPU_STATES = 256  # of a delta net, for running requests and cached prefixes
 # What a restarted server may take of the free memory. The rest is for its activations and graphs.
 _LARGEST_FRACTION = 0.9
 # With torchrun's variables it would join the trainer's rendezvous and hang. The others tune Megatron,
@@ -104,11 +106,11 @@ def find_python(config: EngineConfig) -> str:
     )
 
 
-def server_arguments(model: Path, dtype: str, config: EngineConfig, site: Site, key: str) -> list[str]:
+def server_arguments(model: ServedModel, config: EngineConfig, site: Site, key: str) -> list[str]:
     assert config.max_context
     options: dict[str, object] = {
-        "model-path": model,
-        "dtype": dtype,
+        "model-path": model.folder,
+        "dtype": model.dtype,
         "context-length": config.max_context + _CONTEXT_MARGIN,
         "tp-size": config.tp,
         "host": "127.0.0.1",  # only the leader, which is on this node, talks to it
@@ -119,7 +121,13 @@ def server_arguments(model: Path, dtype: str, config: EngineConfig, site: Site, 
         "log-level-http": "warning",
     }
     switches = ["skip-tokenizer-init", "sleep-on-idle"]
-    if dtype != "float32":
+    if model.is_blank:
+        options["load-format"] = "dummy"
+    if model.returns_routes:
+        switches.append("enable-return-routed-experts")
+    if model.has_shared_experts:
+        switches.append("disable-shared-experts-fusion")  # else they count among the routed ones
+    if model.dtype != "float32":
         switches.append("enable-fp32-lm-head")  # else logits are rounded to `dtype` before the softmax
     if site.nodes > 1:
         rendezvous = f"{site.leader_address}:{site.rendezvous_port}"
@@ -135,16 +143,21 @@ def server_arguments(model: Path, dtype: str, config: EngineConfig, site: Site, 
     else:
         options |= {"device": "cpu", "attention-backend": "torch_native"}
         options["max-total-tokens"] = config.max_context + 8192  # else it takes most of the host's memory
+        if model.is_recurrent:
+            options["max-mamba-cache-size"] = _CPU_STATES
         switches.append("disable-overlap-schedule")
     arguments = [f"--{name}={value}" for name, value in options.items()]
     return [*arguments, *(f"--{name}" for name in switches), *config.sglang_args]
 
 
-def server_environment(inherited: Mapping[str, str], python: str, tp: int, site: Site) -> dict[str, str]:
+def server_environment(
+    inherited: Mapping[str, str], python: str, dtype: str, tp: int, site: Site
+) -> dict[str, str]:
     environment = {name: value for name, value in inherited.items() if not name.startswith(_NOT_INHERITED)}
     environment["SGLANG_HOST_IP"] = site.address  # else it finds one by connecting to a public host
     environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"  # for the margin
     environment["SGLANG_TIMEOUT_KEEP_ALIVE"] = str(KEEP_ALIVE_SECONDS)
+    environment["SGLANG_MAMBA_CONV_DTYPE"] = dtype  # else a delta net's last inputs are kept in bf16
     # It compiles kernels with the `ninja` of its own environment, and warms up by calling itself.
     environment["PATH"] = os.pathsep.join([os.path.dirname(python), inherited.get("PATH", os.defpath)])
     unproxied = inherited.get("no_proxy") or inherited.get("NO_PROXY")

@@ -1,6 +1,7 @@
 """Reads what SGLang's `/generate` returns."""
 
 import base64
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.columns import KEPT_TOKENS, Columns, ragged_array
+from megarl.errors import RunError
+from megarl.models.architecture import Architecture
+from megarl.models.routes import are_possible, as_column
 
 # As flat arrays. Nested JSON lists would be parsed into a Python integer for each kept token.
 ASK_FOR_KEPT_SETS = {
@@ -25,6 +29,19 @@ def read_scores(meta_info: Mapping[str, Any], with_kept_sets: bool) -> tuple[lis
     sizes = _read_array(meta_info, "output_token_sampling_mask_row_lengths")
     logprobs = _read_array(meta_info, "output_token_sampling_logprobs_flat")
     return logprobs.tolist(), {KEPT_TOKENS: ragged_array(ids, sizes)}
+
+
+def read_routes(meta_info: Mapping[str, Any], model: Architecture, tokens: int) -> Columns:
+    """The experts that the first `tokens` of the prompt and the reply passed."""
+    assert model.experts
+    shape = (tokens, len(model.layers), model.experts.active)
+    chosen = np.frombuffer(base64.b64decode(meta_info.get("routed_experts") or ""), "int32")
+    if chosen.size != math.prod(shape) or not are_possible(model, chosen.reshape(shape)):
+        raise RunError(
+            "SGLang did not return the experts of every token, which train.replay_routing needs; "
+            "some of its MoE back ends do not record them"
+        )
+    return as_column(model, chosen.reshape(shape))
 
 
 def _read_array(meta_info: Mapping[str, Any], name: str) -> NDArray[Any]:

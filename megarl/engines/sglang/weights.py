@@ -6,6 +6,7 @@ import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from multiprocessing.reduction import ForkingPickler
 
 import torch
@@ -13,10 +14,11 @@ import torch.multiprocessing  # teaches ForkingPickler to pass tensors by handle
 from torch import Tensor
 
 from megarl.distributed.ranks import Replicas
+from megarl.engines.sglang.model import starts_blank
 from megarl.engines.sglang.server import Server
 from megarl.errors import RunError, UserError
-from megarl.models.architecture import Architecture
 from megarl.models.placement import Placement, Shard, checkpoint_placement, sglang_placement
+from megarl.models.pretrained import Pretrained
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
 
 logger = logging.getLogger(__name__)
@@ -27,34 +29,36 @@ Checksums = dict[str, str]
 class WeightSender:
     """Each rank fills a buffer for its own shard of the replica, and the leader passes on the handles.
 
-    The direct route sends SGLang's fused shards. The fallback sends whole tensors under their
+    The direct route sends SGLang's fused shards. The other sends whole tensors under their
     Hugging Face names, for SGLang to slice.
     """
 
-    def __init__(self, model: Architecture, server: Server | None, replicas: Replicas) -> None:
-        self._model, self.server, self._replicas, self._replica = model, server, replicas, replicas.own
-        self._placement = sglang_placement(model, self._replica.size, replicas.ranks)
+    def __init__(self, source: Pretrained, server: Server | None, replicas: Replicas) -> None:
+        self._source, self.server, self._replicas, self._replica = source, server, replicas, replicas.own
         self._buffer: Tensor | None = None
-        self.direct = True
+        self._choose_route(direct=not source.architecture.sglang.by_name)
 
     def prove(self, initial: ShardedWeights) -> None:
         """SGLang's layout varies with its back end, and it accepts names that it does not know.
 
-        So our shards are first compared with what it read from disk, because a wrong shape would
+        So our shards are first compared with what its own loader made, because a wrong shape would
         kill it. Then its weights are scrambled, and sending ours must restore them.
         """
-        from_disk = self.checksums()
-        mismatch = self._first_mismatch(self._hash(initial), from_disk)
-        mismatch = mismatch or self._restore(initial, 0, from_disk)
-        if mismatch is None:
-            return
-        logger.warning(
-            f"SGLang lays out {mismatch} differently than expected, so weights are sent whole under "
-            "their Hugging Face names, which moves more bytes."
-        )
-        self.direct, self._buffer = False, None
-        self._placement = checkpoint_placement(self._model, self._replicas.ranks)
-        if mismatch := self._restore(initial, 0, from_disk):
+        if starts_blank(self._source):
+            self._choose_route(direct=False)
+            self.send(initial, 0)
+        loaded = self.checksums()
+        if not self._source.architecture.sglang.by_name:
+            self._choose_route(direct=True)
+            mismatch = self._first_mismatch(self._hash(initial), loaded) or self._restore(initial, 0, loaded)
+            if mismatch is None:
+                return
+            logger.warning(
+                f"SGLang lays out {mismatch} differently than expected, so weights are sent whole under "
+                "their Hugging Face names, which moves more bytes."
+            )
+            self._choose_route(direct=False)
+        if mismatch := self._restore(initial, 0, loaded):
             raise RunError(f"weight sync does not work with this SGLang: {mismatch} differs after an update")
 
     def verify(self, weights: ShardedWeights, version: int) -> None:
@@ -74,7 +78,7 @@ class WeightSender:
             server.attempt("/begin_weight_update")
         # torch never frees CUDA memory whose handle is not opened, so a lost server is given none.
         lost = self._replica.broadcast(server.lost if server else None)
-        for tensors in self._buckets(weights):
+        for tensors in chain(self._buckets(weights), self._fixed()):
             if lost:
                 continue  # other replicas still need this rank's part of each bucket
             handles = self._replica.gather(self._handle(tensors))
@@ -101,6 +105,19 @@ class WeightSender:
         """The SHA-256 of each parameter of this rank's shard, as the server has it."""
         ranks = self.server.call("/weights_checker", action="raw_checksum")["ranks"] if self.server else []
         return dict(self._replica.broadcast(ranks)[self._replica.rank]["checksums"])
+
+    def _choose_route(self, direct: bool) -> None:
+        model, ranks = self._source.architecture, self._replicas.ranks
+        self.direct, self._buffer = direct, None
+        if direct:
+            self._placement = sglang_placement(model, self._replica.size, ranks)
+        else:
+            self._placement = checkpoint_placement(model, ranks)
+
+    def _fixed(self) -> Iterator[Tensors]:
+        """The routers' biases never change, but SGLang drops them when it releases its weights."""
+        if fixed := self._source.fixed_tensors:
+            yield {name: tensor.to(self._replicas.device, copy=True) for name, tensor in fixed.items()}
 
     def _restore(self, weights: ShardedWeights, version: int, expected: Checksums) -> str | None:
         if self.server:

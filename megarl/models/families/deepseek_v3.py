@@ -21,7 +21,7 @@ def with_dense_layers(fields: Fields, is_dense: Sequence[bool]) -> Architecture:
     attention, dense, experts = LatentAttention.of(fields), DenseMLP.of(fields), Experts.with_sigmoid(fields)
     layers = [Layer(attention, dense if each else experts) for each in is_dense]
     sglang = Serving(
-        ignores="dense layers after sparse ones" if any(is_dense[sum(is_dense) :]) else None,
+        ignores=_sglang_ignores(fields, is_dense),
         by_name=True,
         fields=(
             ("first_k_dense_replace", sum(is_dense)),
@@ -31,3 +31,20 @@ def with_dense_layers(fields: Fields, is_dense: Sequence[bool]) -> Architecture:
         ),
     )
     return Architecture.of(fields, layers, untrained=prediction_layers(fields), sglang=sglang)
+
+
+def _sglang_ignores(fields: Fields, is_dense: Sequence[bool]) -> str | None:
+    rope = fields.rope_parameters
+    if any(is_dense[sum(is_dense) :]):
+        return "dense layers after sparse ones"
+    if fields.tie_word_embeddings:
+        return "tie_word_embeddings"
+    if rope["rope_type"] not in ("default", "yarn"):
+        return f"rope_type={rope['rope_type']}"
+    if rope.get("attention_factor") is not None or not rope.get("truncate", True):
+        return "the rope's attention_factor and truncate"
+    if rope.get("mscale_all_dim") and not rope.get("mscale"):
+        return "the absence of mscale beside mscale_all_dim"
+    if rope.get("mscale", 1) != 1 and not rope.get("mscale_all_dim"):
+        return "the absence of mscale_all_dim beside mscale"
+    return None

@@ -17,12 +17,19 @@ def describe(fields: Fields) -> Architecture:
     for kind, window in zip(fields.layer_types, windows_by_layer(fields), strict=True):
         attention = Attention.of(fields, layer_type=kind, qk_norm=True, scale=scale, window=window)
         layers.append(Layer(attention, mlp, output_norms=True))
-    ignores = None if fields.tie_word_embeddings else "a head that is not the embedding"
     return Architecture.of(
         fields,
         layers,
         centred_norms=True,
         embedding_scale=fields.hidden_size**0.5,
         untrained=(*_VISION, *(f"model.{each}" for each in _VISION)),
-        sglang=Serving(ignores, ignores_windows=False, by_name=True),
+        sglang=Serving(_sglang_ignores(fields), ignores_windows=False, by_name=True),
     )
+
+
+def _sglang_ignores(fields: Fields) -> str | None:
+    if not fields.tie_word_embeddings:
+        return "a head that is not the embedding"
+    if fields.rope_parameters["sliding_attention"]["rope_type"] != "default":
+        return "rope scaling in the layers with a window"
+    return None

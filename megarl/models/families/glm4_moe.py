@@ -18,4 +18,5 @@ def describe(fields: Fields) -> Architecture:
         Layer(attention, dense if number < fields.first_k_dense_replace else experts)
         for number in range(fields.num_hidden_layers)
     ]
-    return Architecture.of(fields, layers, untrained=prediction_layers(fields), sglang=Serving(by_name=True))
+    sglang = Serving(ignores="tie_word_embeddings" if fields.tie_word_embeddings else None, by_name=True)
+    return Architecture.of(fields, layers, untrained=prediction_layers(fields), sglang=sglang)

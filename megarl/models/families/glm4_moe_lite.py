@@ -1,5 +1,7 @@
 """GLM-4.7-Flash: DeepSeek-V3's blocks."""
 
+from dataclasses import replace
+
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.families.deepseek_v3 import with_dense_layers
@@ -13,4 +15,9 @@ def describe(fields: Fields) -> Architecture:
     # transformers reads only the one field, and the model's own code only the other.
     if (leading := fields.get("first_k_dense_replace")) not in (None, sum(is_dense)):
         raise UserError(f"config.json sets first_k_dense_replace={leading}; give mlp_layer_types that agree")
-    return with_dense_layers(fields, is_dense)
+    model = with_dense_layers(fields, is_dense)
+    if fields.q_lora_rank is None:
+        return replace(
+            model, sglang=replace(model.sglang, ignores="the q_proj of a model without q_lora_rank")
+        )
+    return model

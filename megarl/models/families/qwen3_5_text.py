@@ -32,7 +32,10 @@ def with_mlp(fields: Fields, mlp: DenseMLP | Experts) -> Architecture:
     sglang = Serving(
         ignores=None if is_regular else "layer_types that follow no interval",
         by_name=True,
-        fields=(("full_attention_interval", interval),),
+        fields=(
+            ("full_attention_interval", interval),
+            ("partial_rotary_factor", fields.rope_parameters.get("partial_rotary_factor", 1)),
+        ),
     )
     layers = [Layer(blocks[each], mlp) for each in types]
     untrained = ("model.visual.", "visual.", "mtp.")

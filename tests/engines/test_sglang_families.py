@@ -1,0 +1,82 @@
+"""Real SGLang follows large updates of each newer family, in the form in which it is published."""
+
+import json
+import os
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from tests.support import oracle, tiny
+from tests.support.forking import run_ranks
+from tests.support.running import FORKED_SGLANG, overrides, read_metrics, small_job
+
+CHANGES = {"glm4_moe_lite": dict(q_lora_rank=14), "dense_latent": dict(q_lora_rank=None)}
+
+
+def published(plain, kind, folder):
+    if kind == "qwen3_moe":
+        return tiny.save_unusually(plain, folder, "as held in memory")
+    if kind == "deepseek_v3":
+        tiny.in_fp8(plain, folder, model_type="kimi_k2")
+        return folder
+    if kind not in ("qwen3_5", "qwen3_5_moe", "gemma3"):
+        return plain
+    tiny.with_vision(plain, folder, kind)
+    if kind != "gemma3":
+        config = json.loads((folder / "config.json").read_text())
+        config["text_config"]["rope_parameters"] |= dict(mrope_section=[2, 1, 1], mrope_interleaved=True)
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def train(model, folder, ranks, **changes):
+    """Four steps of three turns an episode. Offloading drops the server's weights between them."""
+    settings = small_job(model, folder, env__cls="tests.support.envs:Counting", rollout__engine="sglang")
+    settings |= {"rollout.offload": True, "rollout.verify_every": 2, "rollout.bucket_mb": 0.05}
+    settings |= {"rollout.tp": ranks, "rollout.save": True, "train.skip_zero_advantage": False}
+    settings |= {"rollout.prompts_per_step": 2, "rollout.max_new_tokens": 5, "train.steps": 4}
+    del settings["reward.fn"]
+    settings |= {key.replace("__", "."): value for key, value in changes.items()}
+    output = run_ranks(ranks, "megarl.recipes.grpo", *overrides(settings), env=os.environ | FORKED_SGLANG)
+    return read_metrics(folder / "run"), output.stdout
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks"),
+    [
+        ("qwen3_5_moe", 1),
+        ("deepseek_v3", 1),
+        *(
+            slow(kind, 1)
+            for kind in ("qwen3_5", "glm4_moe", "glm4_moe_lite", "dense_latent", "gemma3", "qwen3_moe")
+        ),
+        *(slow(kind, 2) for kind in ("qwen3_5_moe", "deepseek_v3", "glm4_moe", "gemma3")),
+    ],
+)
+def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks):
+    has_experts = "moe" in kind or kind == "deepseek_v3"
+    plain = tiny.make_model(tmp_path / "plain", kind, **CHANGES.get(kind, {}))
+    model = published(plain, kind, tmp_path / "model")
+    metrics, output = train(model, tmp_path, ranks, train__replay_routing=has_experts)
+    assert [step["rollout/logprob_gap"] < 1e-4 for step in metrics] == [True] * 4
+    assert "warning" not in output
+    if has_experts:
+        assert max(step["rollout/routing_mismatch"] for step in metrics) < 0.005
+
+    # The updates are large: the first weights are far from what the server gave at the last step.
+    first, row = oracle.load_model(plain), pq.read_table(tmp_path / "run/rollouts/step_000004.parquet")
+    row = row.to_pylist()[0]
+    served = torch.tensor(row["rollout_logprobs"])[torch.tensor(row["labels"]) != -100]
+    assert (oracle.token_scores(first, row, 0.8)[0] - served).abs().mean() > 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3_5_moe", "deepseek_v3"])
+def test_in_bf16_the_gap_is_that_of_rounding(models, tmp_path, kind):
+    metrics, _ = train(models[kind], tmp_path, 1, model__dtype="bfloat16", train__replay_routing=True)
+    assert [step["rollout/logprob_gap"] < 0.05 for step in metrics] == [True] * 4
