@@ -36,7 +36,7 @@ setup(
     extras_require={
         "datasets": ["datasets>=4"],
         # Only for GPUs: transformers calls its kernels wherever it imports, also on a CPU.
-        "fla": ["fla-core>=0.6.2"],
+        "fla": ["fla-core>=0.6.2", "triton>=3.7.1"],  # with an older Triton, it has no backward on Hopper
         "sglang": ["sglang==1.0.1"],
         "transformer-engine": ["transformer-engine[pytorch]"],
         "wandb": ["wandb"],

@@ -51,9 +51,8 @@ class TrainingPass:
     @property
     def _size(self) -> PassSize:
         norm_copies = 1 if self.on_cuda or self.width == 4 else 4  # on a CPU in bf16, two fp32 tensors
-        delta_rule_copies = (
-            2 if self.on_cuda and self.width == 2 else 16 * 4 / self.width
-        )  # the twin's are fp32
+        is_fused = self.on_cuda and self.width == 2
+        delta_rule_copies = 2 if is_fused else 16 * 4 / self.width  # the twin's are fp32
         return PassSize(
             self.layout, self.tokens / self.layout.cp, self.key_copies, norm_copies, delta_rule_copies
         )

@@ -88,4 +88,8 @@ def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
             f"Each includes {CONTEXTS / GIB:.1f} for CUDA and NCCL, "
             f"and {FRAGMENTATION * memory.gpu / GIB:.1f} for fragmentation."
         )
+        if memory.model.delta_net:
+            print(
+                "This assumes flash-linear-attention, the `fla` extra. Without it, training needs far more."
+            )
         print(f"Estimated GiB of host memory on a node: {per_node * estimate.host / GIB:.0f}")

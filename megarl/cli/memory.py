@@ -82,6 +82,12 @@ class MemoryModel:
         worst = {name: max(getattr(stage, name) for stage in stages) for name in ("sync", "rollout", "host")}
         return replace(max(stages, key=lambda stage: stage.training), **worst)
 
+    def _bucket(self, width: int) -> float:
+        """Sent by name, a tensor is never cut, and the embedding is the largest."""
+        model, rollout = self.model, self.config.rollout
+        is_whole = rollout.engine == "sglang" and model.sglang.by_name
+        return max(rollout.bucket_mb * 2**20, is_whole * width * model.vocab * model.hidden)
+
     def _stage(self, layout: Layout, pp_rank: int) -> Estimate:
         model, config, rollout, train = self.model, self.config, self.config.rollout, self.config.train
         width, on_cuda = _WIDTHS[config.model.dtype], self.gpu is not None
@@ -98,7 +104,7 @@ class MemoryModel:
         engine = self._engine(layout)
         staying = 0 if rollout.offload and on_cuda else trainer
         idle = 0 if rollout.offload else engine.idle
-        sending = max(staying, state.weights) + max(idle, engine.weights) + 3 * rollout.bucket_mb * 2**20
+        sending = max(staying, state.weights) + max(idle, engine.weights) + 3 * self._bucket(width)
         return Estimate(
             state,
             activations,

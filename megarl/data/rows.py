@@ -2,6 +2,7 @@
 
 import ast
 import json
+import mimetypes
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 _GSM8K_ENDING = re.compile(r"####\s*(\S+|[^\na-zA-Z]+?)\s*\Z")  # words would be a Markdown heading
 _THOUSANDS = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
 _MEDIA = re.compile("image|video|audio")
+_MEDIA_COLUMN = re.compile("(image|video|audio)(_url|_path)?s?", re.IGNORECASE)
 _MEDIA_MARK = re.compile(r"<(image|video|start_of_image|\|image_pad\||\|video_pad\|)>")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -183,17 +185,28 @@ def _parse_text(text: str, column: str) -> Any:
 
 
 def _refuse_media_columns(row: Row, messages: list[Message]) -> None:
-    """verl and TRL keep a prompt's images beside it. A mere name, such as a container's, is no image."""
-    for name in ("image", "images", "video", "videos") if messages else ():
-        cell = row.get(name)
-        if not (first := cell[0] if isinstance(cell, list) and cell else cell):
-            continue
-        is_data = isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
-        if is_data or any(_MEDIA_MARK.search(message["content"]) for message in messages):
-            raise BadRow(
-                f"the prompt comes with {name!r}, but megarl trains on text only; "
-                "rename that column if the model is not meant to see it"
-            )
+    """verl and TRL keep a prompt's images beside it, and some chat formats beside a message's content."""
+    for holder in (row, *messages) if messages else ():
+        for name in filter(_MEDIA_COLUMN.fullmatch, holder):
+            cell = holder[name]
+            if not (first := cell[0] if isinstance(cell, list) and cell else cell):
+                continue
+            is_marked = any(_MEDIA_MARK.search(message["content"]) for message in messages)
+            if holder is not row or is_marked or _is_media(first):
+                raise BadRow(
+                    f"the prompt comes with {name!r}, but megarl trains on text only; "
+                    "rename that field if the model is not meant to see it"
+                )
+
+
+def _is_media(value: Any) -> bool:
+    """A mere name, such as a container's, is no image."""
+    if isinstance(value, dict):
+        return any(map(_is_media, value.values()))
+    if isinstance(value, str):
+        kind, _ = mimetypes.guess_type(value)  # by its suffix, or the start of a data URL
+        return bool(kind and _MEDIA.match(kind))
+    return isinstance(value, bytes)
 
 
 def _messages(prompt: Any, column: str) -> list[Message]:

@@ -63,7 +63,8 @@ class Completion:
     finished: bool  # it ended on a stop token, or on the token that completed `stop_string`
     interrupted: bool = False  # it ended on request, perhaps with no token, and can be continued
     # A trained column has a value for each sampled token. An input column has one for each token of the
-    # prompt and for each sampled token but the last.
+    # prompt and for each sampled token but the last. In a continued turn, those that the earlier requests
+    # gave may be zeros.
     columns: Columns = field(default_factory=dict)
     stop_string: str | None = None
 

@@ -33,6 +33,7 @@ class Serving:
     """What SGLang 1.0.1 makes of a family."""
 
     ignores: str | None = None  # fields with which it would compute another model
+    differs: str | None = None  # a small difference that no field can remove, of which a run warns
     ignores_windows: bool = True
     # It derives weights as it loads, or lays them out by rules of its own, so they must pass its loader.
     by_name: bool = False

@@ -29,7 +29,7 @@ _HARMLESS = {
     # transformers has folded these into `sliding_window` and `layer_types`.
     "max_window_layers",
     "use_sliding_window",
-    # It is looked at apart.
+    # `refuse_unread` checks this separately.
     "layer_types",
 }
 # These count also where they are the default, or where only SGLang or the model's own code reads them.
@@ -39,10 +39,13 @@ _MUST_BE_OFF = (
     "compression_config",
     "dual_chunk_attention_config",
     "final_logit_softcapping",
+    "index_topk",
+    "llama_4_scaling",
     "mlp_bias",
     "quantization_config",
     "rope_interleaved",
     "sliding_window",
+    "swiglu_limit",
 )
 
 

@@ -70,7 +70,9 @@ def fusion_problems(
         checks["grouped_experts"] = partial(_check_grouped, model.hidden, model.experts.width // layout.etp)
     if device.type == "cuda" and dtype == torch.bfloat16:
         if not (te and all(map(te_can_attend, model.attentions))):
-            checks["varlen_attention"] = partial(check_attentions, VarlenAttention, model, layout, False)
+            checks["varlen_attention"] = partial(
+                check_attentions, VarlenAttention, model, layout, share=False
+            )
         if net := model.delta_net:
             net = net.part(layout.tp)
             net = net.part(math.gcd(net.key_heads, layout.cp))
@@ -83,9 +85,9 @@ def check_attentions(
     attention: Callable[[Forest, int | None], Attention],
     model: Architecture,
     layout: Layout,
-    share: bool,
     dtype: torch.dtype,
     device: torch.device,
+    share: bool,
 ) -> None:
     """With and without a window, as the model has them."""
     for windowed in sorted({block.window is not None for block in model.attentions}):

@@ -187,6 +187,8 @@ def _transformer_config(
     for block in model.blocks:
         for name, value in block.megatron_settings(build.te, fusions).items():
             assert of_blocks.setdefault(name, value) == value, f"Megatron needs one {name} for all layers"
+    of_blocks.setdefault("activation_func", F.silu)
+    of_blocks.setdefault("bias_activation_fusion", fusions.swiglu)
     return TransformerConfig(
         num_layers=len(model.layers),
         hidden_size=model.hidden,
@@ -222,7 +224,7 @@ def _transformer_config(
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
         calculate_per_token_loss=True,  # gradients are summed, never averaged; our weights do the dividing
-        **{"activation_func": F.silu, "bias_activation_fusion": fusions.swiglu} | of_blocks,
+        **of_blocks,
     )
 
 

@@ -169,8 +169,8 @@ def _expert_shards(name: str, entries: Sequence[Entry], etp: int, rank: int, sta
 
 def _even_ranges(entry: Entry, size: int, rank: int) -> list[_Range]:
     ranges: list[_Range] = []
-    for tensor, shape in entry.tensors.items():
-        if entry.sections and size > 1 and not ranges:
+    for number, (tensor, shape) in enumerate(entry.tensors.items()):
+        if entry.sections and size > 1 and number == 0:
             for start, stop in pairwise([0, *accumulate(entry.sections)]):
                 part = (stop - start) // size
                 ranges.append((tensor, start + rank * part, start + (rank + 1) * part))

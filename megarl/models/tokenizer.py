@@ -23,6 +23,11 @@ class TokenizerFiles:
     def __init__(self, folder: Path, name: str) -> None:
         # Without its files, transformers would make an empty tokenizer and say nothing.
         if not any((folder / each).is_file() for each in _VOCABULARIES):
+            if (folder / "tiktoken.model").is_file():
+                raise UserError(
+                    f"model.path: the tokenizer of {name} needs the repository's own code, which megarl does "
+                    "not run; give a copy with a tokenizer.json (docs/models.md)"
+                )
             raise UserError(f"model.path: {name} has no tokenizer files")
         try:
             self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(

@@ -94,7 +94,6 @@ class Checkpoints:
         if self._mesh.rank == 0:
             State(step, dtype, self._identity, parts.states()).write(folder)
             write_description(self._source, getattr(torch, dtype), folder / MODEL)
-            write_form(self._source, getattr(torch, dtype), folder / MODEL)
             sync(self._root.with_name("metrics.jsonl"))
         memories = [memory for learner in parts.learners.values() for memory in learner.memories]
         self._writer = TensorWriter(folder, parts.slices, memories)
@@ -102,6 +101,8 @@ class Checkpoints:
             learner.optimizer.wait_for_readers = self.wait
 
         def finish() -> None:
+            if self._mesh.rank == 0:
+                write_form(self._source, getattr(torch, dtype), folder / MODEL)
             written = self._writer.write(self._writers)
             commit_checkpoint(folder, written, self._config.checkpoint.keep, self._writers)
             self.seconds = time.monotonic() - began

@@ -262,6 +262,11 @@ def _make_engine(run: Run) -> LocalEngine | SGLangEngine:
     assert replicas
     if config.engine == "sglang":
         logger.info(f"Starting SGLang, which takes a minute or so. Its logs are in {run.dir / 'logs'}.")
+        if (difference := run.source.architecture.sglang.differs) and job.rank == 0:
+            logger.warning(
+                f"SGLang {difference}. That adds to rollout/logprob_gap; "
+                "algorithm.importance=truncate corrects for it"
+            )
         returns_routes = run.config.train.replay_routing
         return SGLangEngine(run.source, dtype, config, run.dir / "logs", replicas, returns_routes)
     if config.dtype == "bfloat16" and job.device.type == "cpu" and not has_fast_bf16() and job.rank == 0:

@@ -56,7 +56,9 @@ class BatchPacker:
         if layout.cp > 1:
             return "on GPUs, context parallelism needs flat packs"
         problem = failure_of(
-            lambda: check_attentions(FlexForestAttention, self._model, layout, True, self._dtype, device)
+            lambda: check_attentions(
+                FlexForestAttention, self._model, layout, self._dtype, device, share=True
+            )
         )
         return f"FlexAttention failed its check ({problem})" if problem else None
 

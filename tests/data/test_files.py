@@ -148,7 +148,14 @@ def test_a_system_prompt_and_a_template_are_applied(load):
         ("a.jsonl", [{"prompt": [{"role": "human", "content": "x"}]}], "the role 'human' is none of"),
         ("a.jsonl", [{"prompt": 3}], "must be text, or a list of messages"),
         ("a.jsonl", [{"prompt": '[{"role": "user", '}], "looks like JSON"),
-        ("a.jsonl", [{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}], "must be text"),
+        ("a.jsonl", [{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}], "of the type image"),
+        ("a.jsonl", [{"prompt": [{"role": "user", "content": [{"type": "x"}]}]}], "must be text"),
+        ("a.jsonl", [{"prompt": [{"role": "user", "content": "x", "images": ["aGk="]}]}], "with 'images'"),
+        ("a.jsonl", [{"prompt": "<image> What is it?", "image": "7"}], "with 'image'"),
+        ("a.jsonl", [{"prompt": "x", "images": ["cat.PNG"]}], "with 'images'"),
+        ("a.jsonl", [{"prompt": "x", "images": [{"image": "file:///a.png"}]}], "with 'images'"),
+        ("a.csv", 'prompt,Image\nx,"data:image/png;base64,aGk="\n', "with 'Image'"),
+        ("a.parquet", [{"prompt": "x", "audio": {"bytes": b"x", "path": None}}], "with 'audio'"),
         (
             "a.jsonl",
             [{"messages": [{"role": "assistant", "content": "x"}]}],
@@ -341,3 +348,8 @@ def test_a_damaged_copy_is_rebuilt(load, tmp_path, name, damage):
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     rebuilt = build_dataset([find_files(str(tmp_path / "a.jsonl"), "")], DataConfig(), tmp_path / "copy")
     assert [example.row for example in Dataset(rebuilt)] == ROWS
+
+
+@pytest.mark.parametrize("image", ["python:3.11", "org/task_1:latest", [], None])
+def test_a_container_or_an_empty_cell_is_no_image(load, image):
+    assert len(load({"a.jsonl": [{"prompt": "x", "image": image}]})) == 1

@@ -179,6 +179,20 @@ def test_a_later_turn_computes_only_its_new_tokens_whoever_ends_joins_or_rewrite
     assert engine.decoder.uses_graphs == graphs
 
 
+@pytest.mark.parametrize(("kind", "rewinds"), [("qwen3_5", False), ("gemma3", True), ("deepseek_v3", True)])
+def test_a_later_turn_continues_a_state_a_window_or_a_latent(models, mesh, kind, rewinds):
+    engine = start(models[kind], mesh)
+    first = [replace(r, max_new_tokens=2 + 3 * (r.seed % 3)) for r in requests_for(PROMPTS, 2, 0)]
+    replies = decode(engine, first)
+    second = [next_turn(first[n], replies[n], [20, 21]) for n in (0, 2, 5)]
+    second[1].prompt[4] = 30
+    second.append(Request((9, 0), np.array([40, 41, 42]), 5, Sampling(0.7), 9))  # in a used slot
+    second.append(next_turn(first[4], replies[4], [50] * 90))
+    fed = tokens_fed(engine)
+    assert_like_transformers(models[kind], first + second, replies + decode(engine, second))
+    assert fed[0] == 3 + (len(second[1].prompt) - 4 * rewinds) + 3 + 3 + 91
+
+
 def test_finished_sequences_leave_the_batch_and_the_cache_stays_where_it_is(models, mesh):
     engine = start(models["llama"], mesh)
     requests = [replace(r, max_new_tokens=[4, 1, 3, 2][r.seed]) for r in requests_for([[5, 6, 7]], 4, 0)]

@@ -11,7 +11,7 @@ from tests.support import oracle, tiny
 from tests.support.forking import run_ranks
 from tests.support.running import FORKED_SGLANG, overrides, read_metrics, small_job
 
-CHANGES = {"glm4_moe_lite": dict(q_lora_rank=14), "dense_latent": dict(q_lora_rank=None)}
+CHANGES = {"glm4_moe_lite": dict(q_lora_rank=14, rms_norm_eps=1e-5), "dense_latent": dict(q_lora_rank=None)}
 
 
 def published(plain, kind, folder):
@@ -62,9 +62,10 @@ def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks
     has_experts = "moe" in kind or kind == "deepseek_v3"
     plain = tiny.make_model(tmp_path / "plain", kind, **CHANGES.get(kind, {}))
     model = published(plain, kind, tmp_path / "model")
-    metrics, output = train(model, tmp_path, ranks, train__replay_routing=has_experts)
+    metrics, output = train(model, tmp_path, ranks, train__replay_routing=has_experts, rollout__stop="[q, Z]")
     assert [step["rollout/logprob_gap"] < 1e-4 for step in metrics] == [True] * 4
-    assert "warning" not in output
+    warnings = [line for line in output.splitlines() if line.startswith("warning")]
+    assert ["inner norms" in line for line in warnings] == [True] * (kind == "glm4_moe_lite")
     if has_experts:
         assert max(step["rollout/routing_mismatch"] for step in metrics) < 0.005
 
@@ -73,6 +74,14 @@ def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks
     row = row.to_pylist()[0]
     served = torch.tensor(row["rollout_logprobs"])[torch.tensor(row["labels"]) != -100]
     assert (oracle.token_scores(first, row, 0.8)[0] - served).abs().mean() > 0.02
+
+
+@pytest.mark.slow
+def test_routes_and_kept_sets_are_joined_over_the_pieces_of_a_long_turn(models, tmp_path):
+    changes = dict(rollout__max_new_tokens=60, rollout__stop="[never]", rollout__top_k=50, train__steps=1)
+    (step,), _ = train(models["qwen3_5_moe"], tmp_path, 1, train__replay_routing=True, **changes)
+    assert step["rollout/response_tokens"] > 32 * step["rollout/turns"]
+    assert step["rollout/logprob_gap"] < 1e-4 and step["rollout/routing_mismatch"] < 0.005
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A family made of known blocks is one file, which reads real configurations or refuses them by name."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -100,6 +101,10 @@ def test_a_published_model_has_the_parameters_of_transformers_text_model(name):
         ("glm4_moe", dict(n_group=5), "n_group"),
         ("deepseek_v3", dict(scoring_func="softmax"), "scoring_func"),
         ("deepseek_v3", dict(topk_method="greedy"), "topk_method"),
+        ("deepseek_v3", dict(swiglu_limit=7.0), "swiglu_limit"),
+        ("deepseek_v3", dict(index_topk=2048), "index_topk"),
+        ("deepseek_v3", dict(llama_4_scaling={"beta": 0.1}), "llama_4_scaling"),
+        ("qwen3_5", dict(linear_num_key_heads=0), "linear_num_key_heads"),
         ("deepseek_v3", dict(moe_layer_freq=2), "moe_layer_freq"),
         ("deepseek_v3", dict(attention_bias=True), "attention_bias"),
         ("deepseek_v3", dict(num_key_value_heads=2), "num_key_value_heads"),
@@ -146,3 +151,18 @@ def test_what_sglang_would_compute_otherwise_is_left_to_the_local_engine(models,
 def test_sglang_serves_each_published_model(name):
     model = families.read_architecture(json.loads((CONFIGS / f"{name}.json").read_text()))
     assert model.sglang.ignores is None
+
+
+def test_kimis_tokenizer_is_taken_only_as_a_tokenizer_json(models, tmp_path):
+    folder = shutil.copytree(models["deepseek_v3"], tmp_path / "kimi")
+    own_code = {
+        "model_type": "kimi_k2",
+        "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"},
+    }
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | own_code)
+    )
+    assert Pretrained(str(folder)).tokenizer.encode("ab") == tiny.make_tokenizer().encode("ab")
+    (folder / "tokenizer.json").rename(folder / "tiktoken.model")
+    with pytest.raises(UserError, match=r"own code.*tokenizer\.json"):
+        _ = Pretrained(str(folder)).tokenizer

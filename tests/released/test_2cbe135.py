@@ -123,6 +123,14 @@ def test_a_copied_loop_ends_turns_at_stop_strings(project, recipe):
     assert set(following) == {-100}
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_copied_loop_replays_routes_and_kept_sets(project, models, recipe):
+    settings = [f"model.path={models['qwen3_5_moe']}", "train.replay_routing=true", "rollout.top_k=5"]
+    run_loop(recipe, "common.yaml", f"{recipe}.yaml", *settings, "train.steps=1")
+    (step,) = (step for step in read_metrics("run") if step["step"] == 1)
+    assert step["rollout/logprob_gap"] < 1e-4 and step["rollout/routing_mismatch"] == 0
+
+
 def test_the_checkpoint_exports(tmp_path):
     assert main(["export", str(RESULTS / "ppo"), str(tmp_path / "out")]) == 0
     then = load_file(RESULTS / "ppo/exported.safetensors")

@@ -1,14 +1,12 @@
 """Checks of the blocks beyond Llama's: the delta net, latent attention, windows, and replayed routes."""
 
 import inspect
-import json
 from functools import partial
 from unittest.mock import patch
 
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-import megarl
 from megarl.batching.attention import attention_for
 from megarl.batching.selfcheck import check_delta_rule
 from megarl.compat.megatron import supply_missing_extensions
@@ -17,11 +15,10 @@ from megarl.distributed.startup import open_mesh
 from megarl.kernels.delta_rule import chunked_delta_rule, fused_delta_rule
 from megarl.models.fusions import check_attentions, fusion_problems
 from megarl.models.pretrained import Pretrained
-from megarl.recipes.grpo.__main__ import train
 from tools.benchmarks.delta_net import median_seconds, pass_of_delta_net
 from tools.benchmarks.models import QWEN3_5_08B, SMALL
+from tools.benchmarks.replay import one_step
 from tools.benchmarks.sharing import Bench
-from tools.benchmarks.workloads import read_steps
 from tools.gpu_check.correctness import compare_gradients
 from tools.gpu_check.lab import BF16, Lab
 
@@ -84,7 +81,7 @@ def gemma(lab: Lab) -> None:
 
 
 def _check_family(lab: Lab, path: str, limit: float) -> None:
-    """Its gradients, and its attention in flat packs and forests, where a run would warn and fall back."""
+    """Its gradients; its attention, where a run would warn and fall back; and its decoding."""
     compare_gradients(lab, path, limit)
     supply_missing_extensions()
     model = Pretrained(path).architecture
@@ -95,23 +92,26 @@ def _check_family(lab: Lab, path: str, limit: float) -> None:
         lambda pack, window: attention_for(pack, False, window),
         model,
         Layout(),
-        True,
         torch.bfloat16,
         lab.device,
+        share=True,
     )
+    step = _one_step(lab, path, "decoded")
+    lab.figures["logprob gap of the local engine"] = step["rollout/logprob_gap"]
+    assert step["rollout/logprob_gap"] < 0.05
 
 
 def replay(lab: Lab) -> None:
     """A step in bf16 with routes replayed, and with those, top-p and top-k: their logprob gaps."""
-    rows = lab.folder / "rows.jsonl"
-    rows.write_text(json.dumps({"prompt": "Say something:", "answer": "a"}) + "\n")
-    settings = [f"model.path={lab.experts()}", f"data.train={rows}", "reward.fn=exact_match", BF16]
-    settings += ["rollout.engine=local", "rollout.max_new_tokens=16", "rollout.prompts_per_step=2"]
-    settings += ["train.steps=1", "train.skip_zero_advantage=false", "train.replay_routing=true"]
     for label, more in (("replayed", []), ("truncated", ["rollout.top_p=0.8", "rollout.top_k=5"])):
-        train(megarl.load_config([*settings, *more, f"run.dir={lab.folder / label}"]))
-        (step,) = read_steps(lab.folder / label)
+        step = _one_step(lab, lab.experts(), label, "train.replay_routing=true", *more)
         lab.figures |= {
             f"{label}: {name}": step[f"rollout/{name}"] for name in ("logprob_gap", "routing_mismatch")
         }
         assert step["rollout/logprob_gap"] < 0.05 and step["rollout/routing_mismatch"] < 0.1, label
+
+
+def _one_step(lab: Lab, path: str, label: str, *settings: str) -> dict[str, float]:
+    """Its prompt is longer than Gemma's window."""
+    prompt_tokens = 30 if lab.toy else 600
+    return one_step(path, lab.folder / label, prompt_tokens, BF16, "rollout.engine=local", *settings)

@@ -135,8 +135,9 @@ class SGLangEngine:
             "sampling_params": self._sampling_parameters(request),
             **(ASK_FOR_KEPT_SETS if request.sampling.returns_kept else {"return_logprob": True}),
         }
+        known = len(request.prompt) - 1 if request.continued else 0  # the turn's earlier requests gave these
         if request.sampling.returns_routes:
-            body["return_routed_experts"] = True
+            body |= {"return_routed_experts": True, "routed_experts_start_len": known}
         reply = await server.generate(body, self._config.stall_timeout)
         ending, token_ids = reply["meta_info"]["finish_reason"], reply["output_ids"]
         aborted = ending["type"] == "abort" and flight.interrupted
@@ -145,7 +146,8 @@ class SGLangEngine:
         logprobs, columns = read_scores(reply["meta_info"], request.sampling.returns_kept)
         if request.sampling.returns_routes and token_ids:
             computed = len(request.prompt) + len(token_ids) - 1
-            columns = {**columns, **read_routes(reply["meta_info"], self._source.architecture, computed)}
+            routes = read_routes(reply["meta_info"], self._source.architecture, known, computed)
+            columns = {**columns, **routes}
         finished = not self._source.stop_ids.isdisjoint(token_ids[-1:])
         is_whole = finished or len(token_ids) == request.max_new_tokens
         return Completion(

@@ -31,17 +31,18 @@ def read_scores(meta_info: Mapping[str, Any], with_kept_sets: bool) -> tuple[lis
     return logprobs.tolist(), {KEPT_TOKENS: ragged_array(ids, sizes)}
 
 
-def read_routes(meta_info: Mapping[str, Any], model: Architecture, tokens: int) -> Columns:
-    """The experts that the first `tokens` of the prompt and the reply passed."""
+def read_routes(meta_info: Mapping[str, Any], model: Architecture, start: int, stop: int) -> Columns:
+    """The experts of those tokens of the prompt and the reply, after zeros for the earlier ones."""
     assert model.experts
-    shape = (tokens, len(model.layers), model.experts.active)
+    shape = (stop - start, len(model.layers), model.experts.active)
     chosen = np.frombuffer(base64.b64decode(meta_info.get("routed_experts") or ""), "int32")
     if chosen.size != math.prod(shape) or not are_possible(model, chosen.reshape(shape)):
         raise RunError(
             "SGLang did not return the experts of every token, which train.replay_routing needs; "
             "some of its MoE back ends do not record them"
         )
-    return as_column(model, chosen.reshape(shape))
+    routes = as_column(model, chosen.reshape(shape))
+    return {column: np.concatenate([column.zeros(start), values]) for column, values in routes.items()}
 
 
 def _read_array(meta_info: Mapping[str, Any], name: str) -> NDArray[Any]:

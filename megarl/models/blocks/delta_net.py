@@ -29,6 +29,8 @@ class DeltaNet:
 
     @classmethod
     def of(cls, fields: Fields) -> "DeltaNet":
+        if fields.linear_num_key_heads < 1:
+            raise not_implemented(linear_num_key_heads=fields.linear_num_key_heads)
         if fields.linear_num_value_heads % fields.linear_num_key_heads:
             raise not_implemented(linear_num_value_heads=fields.linear_num_value_heads)
         return cls(

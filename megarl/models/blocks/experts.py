@@ -46,7 +46,11 @@ class Experts:
         fields.require("moe_layer_freq", 1)
         width, routing = fields.moe_intermediate_size, Routing.with_sigmoid(fields)
         return cls(
-            fields.hidden_size, width, fields.n_routed_experts, routing, width * fields.n_shared_experts
+            hidden=fields.hidden_size,
+            width=width,
+            count=fields.n_routed_experts,
+            routing=routing,
+            shared_width=width * fields.n_shared_experts,
         )
 
     @property

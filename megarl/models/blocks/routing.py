@@ -31,7 +31,12 @@ class Routing:
                 f"{active} of {count} experts"
             )
         return cls(
-            active, bool(fields.norm_topk_prob), True, groups, active_groups, fields.routed_scaling_factor
+            active=active,
+            renormalise=bool(fields.norm_topk_prob),
+            sigmoid=True,
+            groups=groups,
+            active_groups=active_groups,
+            scale=fields.routed_scaling_factor,
         )
 
     @torch.no_grad()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from megarl.models.architecture import Architecture, Layer, Serving, prediction_layers
 from megarl.models.blocks.experts import Experts
-from megarl.models.blocks.latent import LatentAttention
+from megarl.models.blocks.latent import LATENT_EPS, LatentAttention
 from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.fields import Fields
 
@@ -20,7 +20,12 @@ def describe(fields: Fields) -> Architecture:
 def with_dense_layers(fields: Fields, is_dense: Sequence[bool]) -> Architecture:
     attention, dense, experts = LatentAttention.of(fields), DenseMLP.of(fields), Experts.with_sigmoid(fields)
     layers = [Layer(attention, dense if each else experts) for each in is_dense]
+    other_epsilon = (
+        f"gives latent attention's inner norms rms_norm_eps={fields.rms_norm_eps:g}, "
+        f"where megarl and transformers use {LATENT_EPS:g}"
+    )
     sglang = Serving(
+        differs=None if fields.rms_norm_eps == LATENT_EPS else other_epsilon,
         ignores=_sglang_ignores(fields, is_dense),
         by_name=True,
         fields=(
