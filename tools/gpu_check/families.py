@@ -59,7 +59,7 @@ def delta_rule(lab: Lab) -> None:
     )
     check_delta_rule(rule, shape, torch.bfloat16, lab.device)
     with open_mesh(Layout()) as mesh:
-        bench = Bench(lab.model("qwen3_5", _TOY_QWEN if lab.toy else _QWEN), mesh, BF16)
+        bench = Bench(lab.model("qwen3_5_model", _TOY_QWEN if lab.toy else _QWEN), mesh, BF16)
         lengths = (64, 640) if lab.toy else (4096, 40_960)
         seconds = median_seconds([partial(pass_of_delta_net, bench, length) for length in lengths], repeats=3)
     lab.figures |= {f"ms for {n} tokens": 1000 * each for n, each in zip(lengths, seconds, strict=True)}
@@ -69,15 +69,15 @@ def qwen3_5(lab: Lab) -> None:
     """Against transformers' own torch code, which would otherwise call the same kernels as we do."""
     plain = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
     with patch.object(modeling_qwen3_5, "torch_chunk_gated_delta_rule", plain):
-        _check_family(lab, lab.model("qwen3_5", _TOY_QWEN if lab.toy else _QWEN), limit=0.05)
+        _check_family(lab, lab.model("qwen3_5_model", _TOY_QWEN if lab.toy else _QWEN), limit=0.05)
 
 
 def deepseek(lab: Lab) -> None:
-    _check_family(lab, lab.model("deepseek", _TOY_DEEPSEEK if lab.toy else _DEEPSEEK), limit=0.15)
+    _check_family(lab, lab.model("deepseek_model", _TOY_DEEPSEEK if lab.toy else _DEEPSEEK), limit=0.15)
 
 
 def gemma(lab: Lab) -> None:
-    _check_family(lab, lab.model("gemma", _TOY_GEMMA if lab.toy else _GEMMA), limit=0.05)
+    _check_family(lab, lab.model("gemma_model", _TOY_GEMMA if lab.toy else _GEMMA), limit=0.05)
 
 
 def _check_family(lab: Lab, path: str, limit: float) -> None:
