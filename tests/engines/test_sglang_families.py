@@ -50,7 +50,7 @@ def slow(*values):
     ("kind", "ranks"),
     [
         ("qwen3_5_moe", 1),
-        ("deepseek_v3", 1),
+        slow("deepseek_v3", 1),
         *(
             slow(kind, 1)
             for kind in ("qwen3_5", "glm4_moe", "glm4_moe_lite", "dense_latent", "gemma3", "qwen3_moe")

@@ -15,7 +15,7 @@ import megarl
 import megarl.trainer.rollouts
 
 PLACES = {
-    "rollout": "megarl.engines.local.decoding.sample",
+    "rollout": "megarl.engines.local.decoding.draw",
     "update": "megarl.kernels.torch_ops.softmax_gradient_",
     "sync": "megarl.resharding.transfer.view",
     "save": "megarl.compat.dist_checkpoint.serialise",

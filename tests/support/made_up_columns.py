@@ -37,13 +37,13 @@ async def generate_with_columns(engine, request):
     return replace(completion, columns=columns)
 
 
-def checked_forward(stage, forest):
+def checked_forward(stage, forest, replay):
     tags = forest.columns["tag"]
     real = tags[:, 0] > 0  # the rest is padding
     assert torch.equal(tags[real], torch.stack([forest.input_ids, forest.positions], 1)[real].short() + 1)
     assert not forest.input_ids[~real].any()
     print(f"checked {int(real.sum())} tags, branched={forest.branched}", flush=True)
-    return forward(stage, forest)
+    return forward(stage, forest, replay)
 
 
 if __name__ == "__main__":

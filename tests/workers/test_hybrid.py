@@ -144,7 +144,7 @@ def test_no_collective_runs_after_an_exception(models, tmp_path, monkeypatch):
             collectives.groups.clear()
             raise RunError("injected")
 
-        monkeypatch.setattr("megarl.engines.local.decoding.sample", fail)
+        monkeypatch.setattr("megarl.engines.local.decoding.draw", fail)
         with pytest.raises(RunError, match="injected"):
             train_here(small_job(models["llama"], tmp_path, rollout__offload=True))
     assert not collectives.groups
