@@ -57,7 +57,7 @@ class Pretrained:
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:
-        return TokenizerFiles(self.folder, self._name)
+        return TokenizerFiles(self.folder, self._name, self.raw_config["model_type"])
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -5,7 +5,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import (
+    CONFIG_MAPPING,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
 from megarl.errors import UserError
 
@@ -20,7 +26,7 @@ _PROBE = "Two words,\nand more."
 class TokenizerFiles:
     """It holds the files' bytes, because the folder may be gone by the time the model is exported."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path, name: str, model_type: str) -> None:
         # Without its files, transformers would make an empty tokenizer and say nothing.
         if not any((folder / each).is_file() for each in _VOCABULARIES):
             if (folder / "tiktoken.model").is_file():
@@ -29,9 +35,11 @@ class TokenizerFiles:
                     "not run; give a copy with a tokenizer.json (docs/models.md)"
                 )
             raise UserError(f"model.path: {name} has no tokenizer files")
+        # transformers fails on `rope_scaling` in the config.json of a type that it lacks, such as Kimi's.
+        config = None if model_type in CONFIG_MAPPING else PreTrainedConfig()
         try:
             self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False
+                folder, config=config, trust_remote_code=False
             )
             self._is_misnamed = self._load_as_stored(folder)
         except Exception as error:

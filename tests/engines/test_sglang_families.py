@@ -18,7 +18,8 @@ def published(plain, kind, folder):
     if kind == "qwen3_moe":
         return tiny.save_unusually(plain, folder, "as held in memory")
     if kind == "deepseek_v3":
-        tiny.in_fp8(plain, folder, model_type="kimi_k2")
+        tiny.in_fp8(plain, folder)
+        tiny.rename_to_kimi(folder)
         return folder
     if kind not in ("qwen3_5", "qwen3_5_moe", "gemma3"):
         return plain

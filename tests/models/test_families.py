@@ -155,13 +155,7 @@ def test_sglang_serves_each_published_model(name):
 
 def test_kimis_tokenizer_is_taken_only_as_a_tokenizer_json(models, tmp_path):
     folder = shutil.copytree(models["deepseek_v3"], tmp_path / "kimi")
-    own_code = {
-        "model_type": "kimi_k2",
-        "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"},
-    }
-    (folder / "config.json").write_text(
-        json.dumps(json.loads((folder / "config.json").read_text()) | own_code)
-    )
+    tiny.rename_to_kimi(folder)
     assert Pretrained(str(folder)).tokenizer.encode("ab") == tiny.make_tokenizer().encode("ab")
     (folder / "tokenizer.json").rename(folder / "tiktoken.model")
     with pytest.raises(UserError, match=r"own code.*tokenizer\.json"):

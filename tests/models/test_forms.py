@@ -70,7 +70,8 @@ def test_fp8_slices_that_cut_through_blocks_are_those_of_the_widened_model(model
 
 
 def test_kimi_in_fp8_trains_in_bf16_and_exports_without_scales_and_with_its_biases_in_fp32(models, tmp_path):
-    meant = tiny.in_fp8(models["deepseek_v3"], tmp_path / "model", model_type="kimi_k2")
+    meant = tiny.in_fp8(models["deepseek_v3"], tmp_path / "model")
+    tiny.rename_to_kimi(tmp_path / "model")
     meant = {key: tensor.clone() for key, tensor in meant.items()}
     exported = trained_export(tmp_path / "model", tmp_path, model__dtype="bfloat16")
     assert exported.keys() == meant.keys()

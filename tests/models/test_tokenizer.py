@@ -41,7 +41,7 @@ def byte_level(models, tmp_path):
 def test_a_byte_level_tokenizer_under_a_wrong_name_keeps_its_spaces_also_when_exported(
     byte_level, tmp_path, caplog
 ):
-    text, files = "two  words\né", TokenizerFiles(byte_level, "")
+    text, files = "two  words\né", TokenizerFiles(byte_level, "", "llama")
     expected = Tokenizer.from_file(str(byte_level / "tokenizer.json")).encode(text).ids
     assert files.tokenizer.encode(text) == expected and "would lose this tokenizer's spaces" in caplog.text
     assert written(files, tmp_path / "out")["tokenizer.json"] == (byte_level / "tokenizer.json").read_bytes()
@@ -56,7 +56,7 @@ def test_the_files_are_exported_byte_for_byte_but_for_a_replaced_template(models
         json.dumps(config | {"tokenizer_class": "PreTrainedTokenizerFast"})
     )
     own = {path.name: path.read_bytes() for path in [*source.glob("token*"), source / "chat_template.jinja"]}
-    files = TokenizerFiles(source, "")
+    files = TokenizerFiles(source, "", "llama")
     shutil.rmtree(source)
     assert written(files, tmp_path / "same") == own
     Chat(files.tokenizer, "{{ messages[0].content }}")

@@ -193,7 +193,7 @@ def with_vision(source, folder, kind):
     return folder
 
 
-def in_fp8(source, folder, block=(5, 7), model_type=None):
+def in_fp8(source, folder, block=(5, 7)):
     """As DeepSeek publishes it, with a prediction layer. Returns what each tensor stands for."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
     config, stored = json.loads((folder / "config.json").read_text()), {}
@@ -209,10 +209,18 @@ def in_fp8(source, folder, block=(5, 7), model_type=None):
             meant[name] = stored[name].float() * spread
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     config["quantization_config"] = dict(quant_method="fp8", fmt="e4m3", weight_block_size=list(block))
-    (folder / "config.json").write_text(
-        json.dumps(config | {"model_type": model_type or config["model_type"]})
-    )
+    (folder / "config.json").write_text(json.dumps(config))
     return meant
+
+
+def rename_to_kimi(folder):
+    """Kimi's config.json names a type that transformers lacks, and spells rope as transformers 4 did."""
+    config = json.loads((folder / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    rope["type"] = rope.pop("rope_type")
+    config |= {"model_type": "kimi_k2", "rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    config["auto_map"] = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 UNUSUAL_FORMS = ["stale index", "as held in memory", "pickled"]
