@@ -41,7 +41,8 @@ class Mixer(torch.nn.Module):
         config: TransformerConfig,
         layer_number: int,
         pg_collection: Any,
-        name: str | None = None,
+        name: str | None = None,  # Megatron 0.21 passes these two
+        is_mtp_layer: bool = False,
     ) -> None:
         super().__init__()
         self.config, self._tp, self._cp = config, pg_collection.tp, pg_collection.cp
