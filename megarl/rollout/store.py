@@ -21,7 +21,7 @@ from megarl.errors import RunError, UserError
 from megarl.rollout.tables import declared_columns, from_row, to_table
 from megarl.samples import Rollout, Sample, SampleIndex, SampleInfo, common_prefix, hash_opening, token_keys
 
-_PREFIX = "megarl-store-"
+STORE_PREFIX = "megarl-store-"
 
 
 class SampleFiles:
@@ -121,10 +121,10 @@ def _claim(parent: Path) -> Iterator[Path]:
     """A new folder, locked while this process lives. An unlocked one is a killed run's, and is removed."""
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        root = Path(tempfile.mkdtemp(prefix=STORE_PREFIX, dir=parent))
     except OSError as error:
         raise UserError(f"cannot keep the sample store in {parent}: {error.strerror}") from error
-    for marker in parent.glob(f"{_PREFIX}*/lock"):
+    for marker in parent.glob(f"{STORE_PREFIX}*/lock"):
         with contextlib.suppress(OSError), marker.open("r+") as other:
             fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(marker.parent)

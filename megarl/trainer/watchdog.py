@@ -10,6 +10,7 @@ import psutil
 
 from megarl.distributed.ranks import Job
 from megarl.errors import RunError
+from megarl.rollout.store import STORE_PREFIX
 from megarl.trainer.config import RunConfig
 
 _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe")
@@ -44,6 +45,10 @@ class Watchdog:
             time.sleep(0.5)  # a process closes its sockets before it counts as dead
             elsewhere = "lost contact with another node, whose output has the first failure"
             raise RunError(self._dead_neighbour() or elsewhere) from error
+        if isinstance(error, FileNotFoundError) and STORE_PREFIX in str(error):  # it goes when rank 0 dies
+            time.sleep(0.5)
+            if dead := self._dead_neighbour():
+                raise RunError(dead) from error
 
     def _beat(self) -> None:
         rank, last = self._job.rank, 0

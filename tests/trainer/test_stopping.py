@@ -1,11 +1,16 @@
 """Stopping on request, and ending promptly when a rank is lost."""
 
 import signal
+import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import megarl
+from megarl.errors import RunError
+from megarl.trainer.config import RunConfig
+from megarl.trainer.watchdog import Watchdog
 from tests.support.processes import left_in_shared_memory, shared_memory, started
 from tests.support.running import outcome, overrides, read_metrics, small_job, torchrun, train_here
 
@@ -112,3 +117,16 @@ def test_a_lost_rank_ends_the_job_within_a_minute_and_leaves_nothing(models, tmp
         job.ends(1, seconds=60)
     assert message in job.output and (tmp_path / "run/status").read_text() == "running\n"
     assert not left_in_shared_memory(before)
+
+
+def test_a_store_that_went_with_rank_0_is_put_down_to_that_rank_but_no_other_missing_file_is(tmp_path):
+    def missing(name):
+        return watchdog.__exit__(FileNotFoundError, FileNotFoundError(2, "gone", str(tmp_path / name)), None)
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as leader:
+        job = SimpleNamespace(rank=1, size=2, nodes=[0, 0], gather=lambda own: [leader.pid, own])
+        watchdog = Watchdog(job, RunConfig(), abort=print)
+        assert not missing("megarl-store-a/train-3")
+    assert not missing("prompts.jsonl")
+    with pytest.raises(RunError, match=rf"rank 0 \(process {leader.pid}\) was killed"):
+        missing("megarl-store-a/train-3")
