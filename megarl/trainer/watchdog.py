@@ -41,14 +41,18 @@ class Watchdog:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._closed.set()
-        if isinstance(error, RuntimeError) and self._job.size > 1 and _LOST_CONTACT.search(str(error)):
-            time.sleep(0.5)  # a process closes its sockets before it counts as dead
-            elsewhere = "lost contact with another node, whose output has the first failure"
-            raise RunError(self._dead_neighbour() or elsewhere) from error
-        if isinstance(error, FileNotFoundError) and STORE_PREFIX in str(error):  # it goes when rank 0 dies
-            time.sleep(0.5)
-            if dead := self._dead_neighbour():
-                raise RunError(dead) from error
+        lost_contact = (
+            isinstance(error, RuntimeError) and self._job.size > 1 and _LOST_CONTACT.search(str(error))
+        )
+        # The sample store is removed when rank 0 dies.
+        lost_store = isinstance(error, FileNotFoundError) and STORE_PREFIX in str(error)
+        if not (lost_contact or lost_store):
+            return
+        time.sleep(0.5)  # a process closes its sockets and pipes before it counts as dead
+        if dead := self._dead_neighbour():
+            raise RunError(dead) from error
+        if lost_contact:
+            raise RunError("lost contact with another node, whose output has the first failure") from error
 
     def _beat(self) -> None:
         rank, last = self._job.rank, 0
