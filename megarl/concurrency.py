@@ -1,17 +1,24 @@
-"""The process's one event loop, and the one bridge from it to code that blocks."""
+"""The process's one event loop, and the one bridge from it to code that blocks.
+
+The loop runs on the main thread, and only while that waits for it. Inside `loop_in_background` it has a
+thread of its own instead, and never stops. Work on the device stays on the main thread either way.
+"""
 
 import asyncio
 import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _WIND_UP_SECONDS = 30
+
+_in_background = threading.Event()
+_main_thread_calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
 
 class DaemonThreads(ThreadPoolExecutor):
@@ -75,18 +82,66 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def run_to_end(work: Awaitable[T]) -> T:
-    """Runs the loop until `work` is done. Other tasks pause then; after a failure they are cancelled."""
+@contextmanager
+def loop_in_background() -> Iterator[None]:
+    """Tasks then go on while the main thread trains. They all stay on one thread, as SQLite needs."""
     loop = event_loop()
+    stop = loop.create_future()
+    thread = threading.Thread(target=_outlive_exits, args=(stop,), name="event loop", daemon=True)
+    _in_background.set()
+    thread.start()
     try:
-        return _outlive_exits(asyncio.ensure_future(work, loop=loop))
+        yield
+    finally:
+        loop.call_soon_threadsafe(stop.set_result, None)
+        thread.join(_WIND_UP_SECONDS)
+        _in_background.clear()
+
+
+def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    """Blocks the main thread until `work` is done on the loop."""
+    if not _in_background.is_set():
+        return _outlive_exits(event_loop().create_task(work))
+    outcome = asyncio.run_coroutine_threadsafe(work, event_loop())
+    outcome.add_done_callback(lambda _: _main_thread_calls.put(lambda: None))
+    while not outcome.done():
+        _main_thread_calls.get()()
+    return outcome.result()
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """As `wait_for`, but after a failure all other tasks are cancelled."""
+    try:
+        return wait_for(work)
     except BaseException:
-        if tasks := asyncio.all_tasks(loop):
-            for task in tasks:
-                task.cancel()
-                task.add_done_callback(_discard_outcome)
-            _outlive_exits(loop.create_task(asyncio.wait(tasks, timeout=_WIND_UP_SECONDS)))
+        wait_for(_cancel_other_tasks())
         raise
+
+
+async def on_main_thread(function: Callable[[], T]) -> T:
+    """For work on the device. Other tasks get a turn, and it may wait until the main thread is free."""
+    if not _in_background.is_set():
+        await asyncio.sleep(0)
+        return function()
+    outcome: Future[T] = Future()
+
+    def call() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(function())
+            except Exception as error:  # an interrupt is the main thread's own
+                outcome.set_exception(error)
+
+    _main_thread_calls.put(call)
+    return await asyncio.wrap_future(outcome)
+
+
+async def _cancel_other_tasks() -> None:
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+            task.add_done_callback(_discard_outcome)
+        await asyncio.wait(tasks, timeout=_WIND_UP_SECONDS)
 
 
 def _outlive_exits(work: asyncio.Future[T]) -> T:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +59,14 @@ class Sample:
         return aligned(self.columns, Alignment.INPUT)
 
 
+class Versions(NamedTuple):
+    """Of the weights that sampled a sample's trained tokens."""
+
+    oldest: int
+    newest: int
+    mean: float
+
+
 @dataclass(frozen=True)
 class SampleInfo:
     """All that other ranks learn about a sample. Its size does not depend on the sample's."""
@@ -73,6 +81,7 @@ class SampleInfo:
     row: int
     opening: bytes = b""  # for a group's first sample, `hash_opening` of its tokens
     scoring: Scoring = Scoring()
+    versions: Versions | None = None  # in a run with staleness
 
 
 class SampleIndex:
@@ -102,6 +111,12 @@ class SampleIndex:
     def scorings(self) -> list[Scoring]:
         """[episodes]"""
         return [self.infos[first].scoring for first in np.flatnonzero(np.diff(self.episode, prepend=-1))]
+
+    @cached_property
+    def freshest(self) -> Integers:
+        """The episodes that have tokens of the newest version among them. Without staleness, that is all."""
+        newest = np.array([info.versions.newest if info.versions else 0 for info in self.infos])
+        return np.unique(self.episode[newest == newest.max()])
 
     @cached_property
     def group_offsets(self) -> Integers:
@@ -138,6 +153,8 @@ class Rollout:
     temperature: float  # at which the tokens were sampled
     # An actor that trains on them passes it the logprob gap, and the revision of the weights that gave it.
     guard: Callable[[float, int], None] | None = None
+    # If the samples have `WEIGHT_VERSIONS`, the gap is measured on this version's tokens; with None, on none.
+    fresh_version: int | None = None
 
 
 class Dropped(StrEnum):

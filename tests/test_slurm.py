@@ -123,7 +123,7 @@ def test_a_run_blames_max_hours_only_if_nobody_asked_it_to_stop(tmp_path, mesh, 
     with StopRequests(RunConfig(dir=str(tmp_path), max_hours=1), RunFolder(tmp_path), mesh.job) as requests:
         if touched == "before":
             (tmp_path / "stop").touch()
-        agreed = requests.agreed(seconds_needed=3601)
+        agreed = requests.agreed(mesh, seconds_needed=3601)
         if touched == "saving":
             (tmp_path / "stop").touch()
         requests.granted(agreed)

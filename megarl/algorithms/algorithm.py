@@ -11,6 +11,7 @@ from megarl.algorithms import losses
 from megarl.algorithms.estimators import CENTRED, ESTIMATORS
 from megarl.algorithms.experience import Experience
 from megarl.batching.batch import Batch
+from megarl.columns import WEIGHT_VERSIONS
 from megarl.errors import UserError
 from megarl.kernels import torch_ops
 from megarl.objective import OLD_LOGPROBS, Objective, Term
@@ -38,6 +39,7 @@ class Algorithm:
 
     def __init__(self, config: "Config") -> None:
         self._config = algorithm = config.algorithm
+        self._allows_staleness = config.rollout.max_staleness > 0
         self._estimator = load_plugin(algorithm.estimator, "algorithm.estimator", ESTIMATORS)
         self._loss = load_plugin(algorithm.loss, "algorithm.loss", losses.LOSSES)
         self.needs_groups: bool = getattr(self._estimator, "needs_groups", True)
@@ -72,7 +74,7 @@ class Algorithm:
     def skippable(self, index: SampleIndex) -> np.ndarray:
         """[episodes] Those whose loss and gradient the metadata shows to be 0.
 
-        One always remains, on which the logprob gap and the entropy are measured.
+        One of the freshest always remains, on which the logprob gap and the entropy are measured.
         """
         if not self._may_skip:
             return np.zeros(len(index.returns), bool)
@@ -80,8 +82,8 @@ class Algorithm:
             torch.tensor(index.returns), torch.tensor(index.group_offsets), None
         )
         idle = (centred == 0).numpy()
-        if idle.all():
-            idle[0] = False
+        if idle[index.freshest].all():
+            idle[index.freshest[0]] = False
         return idle
 
     def observe(
@@ -112,6 +114,9 @@ class Algorithm:
     def policy_objective(self, experience: Experience, advantages: Tensor) -> Objective:
         """For `actor.learn`: `algorithm.loss`, and the KL and entropy terms that are switched on."""
         config = self._config
+        if config.importance == "auto":  # a loop makes its algorithm before the run resolves this
+            is_stale = self._allows_staleness or WEIGHT_VERSIONS.name in experience.batch.columns
+            config = replace(config, importance="truncate" if is_stale else "none")
         if self.needs_reference and experience.reference_logprobs is None:
             raise self._lacks_reference()
         terms: list[Term] = [losses.PolicyTerm(self._loss, config)]

@@ -25,9 +25,9 @@ class AlgorithmConfig:
     )
     entropy_coef: float = fixed_key(0.0, "Weight of the entropy bonus.", NOT_NEGATIVE)
     importance: str = fixed_key(
-        "none",
-        "Importance sampling: weigh each token by the trainer's probability over the engine's.",
-        one_of("none", "truncate", "mask"),
+        "auto",
+        "Weigh tokens by the trainer's probability over the engine's; `auto` truncates with staleness.",
+        one_of("auto", "none", "truncate", "mask"),
     )
     importance_cap: float = fixed_key(
         2.0, "Importance weights are truncated at this, or masked above it and below its inverse.", ABOVE_ONE

@@ -22,13 +22,11 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
     config = configuration_of(program, settings)
     algorithm, source = Algorithm(config), Pretrained(config.model.path)
     find_loggers(config.log)
-    sizes = config.parallel
-    world = gpus or math.lcm(
-        sizes.tp * sizes.pp * sizes.cp, (sizes.etp or sizes.tp) * sizes.ep * sizes.pp, config.rollout.tp
-    )
+    sizes, world = config.parallel, gpus or _fewest_ranks(config)
     config = resolve_for_any_machine(config, source, world, on_cuda=gpus != 0)
-    layout = Layout.of(sizes, world)
-    if problem := node_problem(config.rollout.tp, min(world, per_node)):
+    layout = Layout.of(sizes, world - config.rollout.ranks)
+    first_generating = layout.world if config.rollout.ranks and world > per_node else 0
+    if problem := node_problem(config.rollout.tp, min(world, per_node), first_generating):
         raise UserError(problem)
     devices = "CPU" if gpus == 0 else f"{world} x {gpu_gib} GiB"
     print(
@@ -48,24 +46,33 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
         return True
     if memory.fits(layout):
         print("\nThe configuration is valid, and should fit.")
-    elif suggestion := memory.suggest(world, per_node):
+    elif suggestion := memory.suggest(layout.world, per_node):
         print(f"\nThis is unlikely to fit. These settings should:\n  {suggestion}")
     else:
         print("\nThis is unlikely to fit at any layout. Use more GPUs, or shorter micro-batches or replies.")
     return memory.fits(layout)
 
 
+def _fewest_ranks(config: Config) -> int:
+    sizes, rollout = config.parallel, config.rollout
+    trainers = math.lcm(sizes.tp * sizes.pp * sizes.cp, (sizes.etp or sizes.tp) * sizes.ep * sizes.pp)
+    return (
+        trainers + rollout.ranks if rollout.ranks and not rollout.replay else math.lcm(trainers, rollout.tp)
+    )
+
+
 def _show_steps(config: Config, layout: Layout) -> None:
     rollout, train = config.rollout, config.train
-    prompts, replicas = rollout.prompts_per_step, layout.world // rollout.tp
+    prompts, replicas = rollout.prompts_per_step, (rollout.ranks or layout.world) // rollout.tp
     per_update = train.prompts_per_update or prompts
     episodes, updates = prompts * rollout.group_size, prompts // per_update * train.epochs
-    print(f"Replicas of the {rollout.engine} engine: {replicas}, at TP {rollout.tp}")
+    where = ", on ranks of their own" if rollout.ranks else ""
+    print(f"Replicas of the {rollout.engine} engine: {replicas}, at TP {rollout.tp}{where}")
     print(f"\n{'':<10}{'prompts':>12}{'episodes':>12}{'optimizer steps':>18}")
     for label, steps in (("A step", 1), ("The run", train.steps)):
         print(f"{label:<10}{steps * prompts:>12,}{steps * episodes:>12,}{steps * updates:>18,}")
-    if prompts < replicas:
-        print(f"warning: {replicas - prompts} replicas would sit idle; raise rollout.prompts_per_step")
+    if (at_once := prompts * (rollout.max_staleness + 1)) < replicas:
+        print(f"warning: {replicas - at_once} replicas would sit idle; raise rollout.prompts_per_step")
     if per_update * rollout.group_size < layout.dp:
         print(f"warning: an optimizer step has too few episodes to keep {layout.dp} DP ranks busy")
 

@@ -105,6 +105,8 @@ class MemoryModel:
         staying = 0 if rollout.offload and on_cuda else trainer
         idle = 0 if rollout.offload else engine.idle
         sending = max(staying, state.weights) + max(idle, engine.weights) + 3 * self._bucket(width)
+        if rollout.ranks:  # no device holds both
+            staying, idle, sending = 0, 0, max(trainer, engine.idle) + 3 * self._bucket(width)
         return Estimate(
             state,
             activations,
@@ -143,11 +145,12 @@ class MemoryModel:
         _, kv_heads, head_dim = model.attention.shape(tp=1)
         states = [block.state_size for block in blocks if isinstance(block, DeltaNet)]
         per_token = width * 2 * kv_heads * head_dim * (len(model.layers) - len(states))
-        episodes = math.ceil(rollout.prompts_per_step / layout.world) * rollout.group_size
+        groups = rollout.prompts_per_step * (rollout.max_staleness + 1)
+        episodes = math.ceil(groups / (rollout.ranks or layout.world)) * rollout.group_size
         tokens = min(rollout.max_concurrency or 1, episodes) * self.longest
         own = weights
         alike = width == _WIDTHS[self.config.model.dtype] and layout.tp == layout.pp == 1
-        if alike and not rollout.offload:
+        if alike and not (rollout.offload or rollout.ranks):
             own = width * _never_borrowed(model)
         # On a CPU the weights are packed, and a narrower head is widened first.
         widened_head = 6 * model.vocab * model.hidden if width == 2 else 0
@@ -167,13 +170,17 @@ class MemoryModel:
         return bool(room) and max(estimate.training, estimate.sync, estimate.rollout) <= self.gpu
 
     def suggest(self, world: int, per_node: int) -> str | None:
-        """Tries more model parallelism first, then recomputation, and then offloading the optimizer."""
+        """Tries more model parallelism first, then recomputation, and then offloading the optimizer.
+
+        `world` counts the ranks that train.
+        """
         sizes, given = [n for n in range(1, world + 1) if world % n == 0], self.config
+        generating = given.rollout.ranks or world
         layouts = sorted(self._layouts(world, sizes, per_node), key=lambda c: (c.tp * c.pp, c.pp, c.ep))
         engines = [
             replace(given.rollout, tp=tp, memory_fraction=min(given.rollout.memory_fraction, 0.8))
-            for tp in (sizes if given.rollout.engine == "sglang" else [1])
-            if not (engine_problem(self.model, tp, world) or node_problem(tp, min(world, per_node)))
+            for tp in (range(1, generating + 1) if given.rollout.engine == "sglang" else [1])
+            if not (engine_problem(self.model, tp, generating) or node_problem(tp, min(generating, per_node)))
         ]
         recomputing = replace(given.train, recompute=True)
         trains = [given.train, recomputing, replace(recomputing, optimizer_offload=True)]

@@ -109,7 +109,7 @@ class _Recital:
         self._text, self._chat, self._stop_id = text, chat, stop_id
         self._last_message = example.messages[-1] if example.messages else None
 
-    def episode(self) -> AbstractContextManager[None]:
+    def episode(self, episode_id: int) -> AbstractContextManager[None]:
         return nullcontext()
 
     async def generate(self, request: Request) -> Completion:
@@ -119,6 +119,9 @@ class _Recital:
 
     async def interrupt(self, request: Request) -> None:
         """No request lasts."""
+
+    def rest(self) -> None:
+        """Nothing is cached."""
 
 
 class _Trials:

@@ -72,11 +72,11 @@ class HostGroup:
         """The sum under each name, over the members that have it."""
         return self.reduce(dict(values), _add_by_name) or {}
 
-    def broadcast(self, value: T | None) -> T:
-        """The first member's value, on every member."""
+    def broadcast(self, value: T | None, source: int = 0) -> T:
+        """One member's value, by default the first's, on every member."""
         box: list[Any] = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, group_src=0, group=self.group)
+            dist.broadcast_object_list(box, group_src=source, group=self.group)
         return box[0]
 
     def barrier(self) -> None:

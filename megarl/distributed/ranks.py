@@ -1,9 +1,7 @@
 """The three kinds of ranks: all of a job's, those that train, and those that generate."""
 
-import itertools
 import os
 import socket
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -32,7 +30,6 @@ class Job(HostGroup):
         super().__init__(new_host_group(range(dist.get_world_size())))
         self.device, self.store = device, store
         self.device_group: Any = dist.group.WORLD  # the same ranks, over NCCL on GPUs
-        self._counters = itertools.count()
         names = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         self.nodes = tuple(numbers[name] for name in names)  # each rank's node
@@ -52,11 +49,6 @@ class Job(HostGroup):
         if self.rank not in ranks:
             return None
         return Replicas(self, ranks, everyone, HostGroup(each[ranks.index(self.rank) // tp]))
-
-    def new_counter(self) -> Callable[[], int]:
-        """All ranks call this together. Whichever of them calls the result gets the next of 0, 1, 2, ..."""
-        key = f"counter/{next(self._counters)}"
-        return lambda: self.store.add(key, 1) - 1
 
 
 class Mesh(HostGroup):

@@ -31,7 +31,7 @@ class Request:
     prompt: Integers
     max_new_tokens: int
     sampling: Sampling
-    seed: int
+    seed: int  # of the whole turn, so under equal weights an interruption changes no token
     shared_prompt: bool = False  # other requests are about to send the same prompt
     stop: StopStrings | None = None
     continued: int = 0  # so many of the prompt's last tokens were sampled in this turn
@@ -93,13 +93,16 @@ class Generator(Protocol):
     leaders: range  # one rank of each replica
     lockstep: bool  # it waits until every open episode has a request, and runs them as one batch
 
-    def episode(self) -> AbstractContextManager[None]:
+    def episode(self, episode_id: int) -> AbstractContextManager[None]:
         """Held open for the length of an episode, which makes its requests one at a time."""
 
     async def generate(self, request: Request) -> Completion: ...
 
     async def interrupt(self, request: Request) -> None:
         """Makes its `generate` return soon with the tokens so far. A request that has ended is left alone."""
+
+    def rest(self) -> None:
+        """No request runs, and none will for a while. It may free what it has cached."""
 
 
 class WeightReceiver(Protocol):

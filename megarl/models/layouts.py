@@ -58,8 +58,9 @@ def engine_problem(model: Architecture, tp: int, world: int) -> str | None:
     return _first(block.serving_problem(tp) for block in model.blocks)
 
 
-def node_problem(tp: int, per_node: int) -> str | None:
-    if tp % per_node and per_node % tp:
+def node_problem(tp: int, per_node: int, first: int = 0) -> str | None:
+    """`first` is the first rank that generates."""
+    if (tp % per_node and per_node % tp) or first % min(tp, per_node):
         return f"rollout.tp={tp} spreads a replica unevenly over nodes of {per_node} GPUs"
     return None
 

@@ -1,39 +1,43 @@
-"""Runs groups on all replicas at once, until a step has enough of them.
+"""Runs the scheduler's prompts on all replicas at once, until a step has its groups.
+
+The generating ranks work in rounds. In each, a leader starts what the scheduler has admitted for it, and
+then all ranks learn what has finished anywhere.
 
 - A prompt's position in the data order is its group's id, and fixes its seeds.
-- A step gets the first accepted groups in data order, whichever finished first. Those beyond them count
-  nowhere, and are run again in the next step.
-- A group runs whole on one leader. If that leader's replica is lost, the whole group is run again.
-- A group is graded while the next ones are played.
-- The cursor moves only when a step has all its groups.
+- A group runs whole on one leader. If that leader's replica is lost, its turns wait until it is back.
 - Tokens go to the store and text stays with the leader. The other ranks learn ids, lengths and scores.
-- The ranks meet only between waves, and only on the host.
+- The ranks meet only on the host, and on a thread, so a slow rank holds up no other's episodes.
 """
 
 import asyncio
-import itertools
-import math
-from collections.abc import Awaitable, Callable, Sequence
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
-from megarl.concurrency import run_to_end
+from megarl.concurrency import DaemonThreads, event_loop, run_to_end, wait_for
 from megarl.data.order import Prompt, PromptOrder
-from megarl.distributed.ranks import Job
-from megarl.engines.protocol import EngineLost
+from megarl.distributed.groups import HostGroup
 from megarl.errors import TooFewGroups
-from megarl.rollout.episode import Episode
+from megarl.rollout.gate import Gate
+from megarl.rollout.group_runner import GroupRunner
 from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.metrics import drop_counts
 from megarl.rollout.runner import EpisodeRunner
+from megarl.rollout.scheduler import Demand, Progress, Scheduler, Supply
 from megarl.rollout.scoring import Scorer
 from megarl.rollout.store import SampleFiles
 from megarl.samples import SampleInfo
 
-Play = Callable[[int], Awaitable[None]]
+ROUND_SECONDS = 0.05  # that a busy rank with no news lets the others wait
+_WIND_UP_SECONDS = 10  # for the tools and graders of a run that ends
 
 
-@dataclass
+@dataclass(frozen=True)
 class Collection:
     # Of all ranks' groups, by id and in data order. A dropped group has none.
     samples: dict[int, tuple[SampleInfo, ...]] = field(default_factory=dict)
@@ -44,8 +48,22 @@ class Collection:
         return [info for group in self.samples.values() for info in group]
 
 
+@dataclass(frozen=True)
+class _News:
+    progress: Progress
+    has_lost_engine: bool
+    goes_on: bool  # in `carry_on`, some rank has no reason to stop yet
+
+    def __or__(self, other: "_News") -> "_News":
+        return _News(
+            self.progress | other.progress,
+            self.has_lost_engine or other.has_lost_engine,
+            self.goes_on or other.goes_on,
+        )
+
+
 class Collector:
-    """All ranks of the job call its methods together."""
+    """All generating ranks call its methods together. The caller pauses it before the weights change."""
 
     def __init__(
         self,
@@ -53,112 +71,150 @@ class Collector:
         scorer: Scorer,
         prompts: PromptOrder,
         acceptance: Acceptance,
+        demand: Demand,
         concurrency: int,
-        job: Job,
+        ranks: HostGroup,
         recover: Callable[[], None],
     ) -> None:
-        self._runner, self._prompts, self._acceptance = runner, prompts, acceptance
-        self._scorer, self._job, self._recover = scorer, job, recover
-        self._groups_at_once = max(1, concurrency // runner.settings.group_size)
-        self._waves = itertools.count()
-        self.cursor = 0  # the position of the next prompt
+        self._scorer, self._prompts, self._ranks, self._recover = scorer, prompts, ranks, recover
+        self.gate = gate = Gate(runner.engine, stamps_versions=demand.staleness > 0)
+        self._groups = GroupRunner(replace(runner, engine=gate), scorer, acceptance, concurrency)
+        rank = gate.leaders[0] + ranks.rank  # in the job, of whose ranks these are the last
+        self._replica = gate.leaders.index(rank) if rank in gate.leaders else None
+        if gate.lockstep:  # a leader gets its whole share of a wave, and cuts it into batches
+            demand, concurrency = replace(demand, in_waves=True), sys.maxsize
+        self.scheduler = Scheduler(demand, Supply(len(gate.leaders), runner.settings.group_size, concurrency))
+        self._finished: dict[int, Group] = {}  # this rank's, until a step takes them
+        self._unchecked = 0  # groups that have finished since the last look for an outage
+        self._version = 0
+        self._messenger = DaemonThreads(limit=1)
 
-    def collect(self, wanted: int, max_prompts: int, files: SampleFiles) -> Collection:
-        """The groups from the cursor up to the `wanted`-th accepted one."""
-        collected, accepted = Collection(), 0
-        while accepted < wanted:
-            tried = len(collected.samples)
-            if tried >= max_prompts:
-                raise self._too_few(collected, accepted, wanted)
-            tries_per_success = (tried + 1) / (accepted + 1)
-            count = min(math.ceil((wanted - accepted) * tries_per_success), max_prompts - tried)
-            wave = self.run(range(self.cursor + tried, self.cursor + tried + count), files)
-            self._scorer.check_outage(self._job)
-            for position, infos in wave.samples.items():
-                if accepted < wanted:
-                    collected.samples[position] = infos
-                    accepted += bool(infos)
-            collected.own += [group for group in wave.own if group.group_id in collected.samples]
-        self.cursor += len(collected.samples)
-        return collected
+    def __enter__(self) -> "Collector":
+        return self
 
-    def run(self, positions: Sequence[int], files: SampleFiles | None) -> Collection:
-        """Runs exactly these prompts. Without `files`, as in evaluation, no samples are kept."""
-        done = Collection()
-        self._prompts.reserve(positions)
-        while missing := [position for position in positions if position not in done.samples]:
-            groups = self._run_wave(missing)
-            done.own += groups
-            done.samples |= self._job.merge(self._store(groups, files))
-            if len(done.samples) < len(positions):
-                self._recover()
-        in_order = {position: done.samples[position] for position in positions}
-        return Collection(in_order, sorted(done.own, key=lambda group: group.group_id))
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """It involves no other rank."""
+        if error is None:
+            with suppress(Exception):  # no step needs these episodes any more
+                wait_for(asyncio.wait_for(self._give_up(), _WIND_UP_SECONDS))
+        wait_for(self._groups.cancel(_WIND_UP_SECONDS))
+        self._messenger.shutdown()
 
-    def _run_wave(self, positions: Sequence[int]) -> list[Group]:
-        """This rank's share of the groups, or those that it finished before its replica was lost."""
-        groups: list[Group] = []
-        claim = self._job.new_counter()
-        if self._job.rank in self._runner.engine.leaders:
-            with suppress(EngineLost):
-                run_to_end(self._run_share(positions, claim, groups))
-        return groups
+    def collect(self, step: int, files: SampleFiles, pause: bool = True) -> Collection:
+        """The engine has version `step - 1`. Without `pause`, it goes on generating afterwards."""
+        self._version = step - 1
+        self.scheduler.begin(step)
+        if not (pause and self.scheduler.is_ready()):  # else the turns would only be prefilled
+            run_to_end(self.gate.open(self._version))
+        self._check_outage()
+        while not self.scheduler.is_ready():
+            if not self._round_in_step():
+                raise self._too_few()
+            self._check_outage()
+        if pause:
+            self.pause()
+        taken, own = self._take()
+        written = files.write(str(self._ranks.rank), [group.samples() for group in own]) if own else []
+        samples = self._ranks.merge(
+            {group.group_id: infos for group, infos in zip(own, written, strict=True)}
+        )
+        assert list(samples) == taken
+        return Collection(samples, own)
 
-    async def _run_share(
-        self, positions: Sequence[int], claim: Callable[[], int], groups: list[Group]
-    ) -> None:
-        grading: set[asyncio.Task[None]] = set()
+    def run_once(self) -> list[Group]:
+        """The first `per_step` prompts, with no refill, as in evaluation. Returns this rank's groups."""
+        self.scheduler.load_state_dict({})
+        self.scheduler.begin(1)
+        run_to_end(self.gate.open(self._version))
+        while self._round_in_step():
+            pass
+        finished, self._finished = self._finished, {}
+        return [finished[position] for position in sorted(finished)]
 
-        async def finish(episodes: Sequence[Episode], graded: Sequence[asyncio.Task[None]]) -> None:
-            await asyncio.gather(*graded)
-            await self._scorer.finish(episodes)
-            groups.append(Group.of(episodes, self._acceptance))
+    def carry_on(self, version: int, until: Future[Any]) -> None:
+        """Generates for later steps, until all ranks' `until` are done or admission allows no more.
 
-        async def play(position: int) -> None:
-            for task in [task for task in grading if task.done()]:
-                grading.remove(task)
-                task.result()  # a failure ends the wave now
-            prompt, attempts = self._prompts[position], range(self._runner.settings.group_size)
-            played = await asyncio.gather(*(self._play_episode(prompt, attempt) for attempt in attempts))
-            grading.add(asyncio.create_task(finish(*zip(*played, strict=True))))
+        A replica that is lost meanwhile waits for the next step.
+        """
+        loop = event_loop()
+        until.add_done_callback(lambda _: loop.call_soon_threadsafe(self._groups.wake))
+        run_to_end(self.gate.open(version))
+        while (news := self._round(until)) and news.goes_on:
+            pass
 
-        if self._runner.engine.lockstep:
-            await self._play_fixed_share(positions, play)
+    def pause(self) -> None:
+        """Turns stop where they are. Tools and graders go on."""
+        run_to_end(self.gate.close())
+        self.gate.rest()
+
+    def _round_in_step(self) -> bool:
+        news = self._round()
+        if news and news.has_lost_engine:
+            self.pause()
+            self._recover()
+            run_to_end(self.gate.open(self._version))
+        return news is not None
+
+    def _round(self, until: Future[Any] | None = None) -> _News | None:
+        """None if no group is running, and none may start."""
+        admitted = self.scheduler.admit()
+        if not self.scheduler.running:
+            return None
+        if admitted:
+            self._prompts.reserve(list(admitted))
+        own = [self._prompts[position] for position, replica in admitted.items() if replica == self._replica]
+        news = run_to_end(self._play(own, until))
+        self.scheduler.note(news.progress)
+        self._unchecked += len(news.progress.finished)
+        return news
+
+    async def _play(self, prompts: Sequence[Prompt], until: Future[Any] | None) -> _News:
+        if self.gate.lockstep:
+            await self._groups.run_in_lockstep(prompts)
         else:
-            await self._play_claimed(positions, claim, play)
-        await asyncio.gather(*grading)
+            self._groups.start(prompts)
+            may_wait = not until.done() if until else self._groups.is_busy
+            if may_wait:
+                await self._groups.wait_for_news(ROUND_SECONDS)
+        ended, groups = self._groups.progress()
+        self._finished |= {group.group_id: group for group in groups}
+        progress = Progress(
+            {self._replica: ended} if ended and self._replica is not None else {},
+            {group.group_id: not group.dropped for group in groups},
+        )
+        own = _News(progress, self.gate.has_lost_engine, goes_on=not (until and until.done()))
+        if self._ranks.size == 1:
+            return own
+        return await self._messenger.call(partial(self._ranks.reduce, own, operator.or_)) or own
 
-    async def _play_fixed_share(self, positions: Sequence[int], play: Play) -> None:
-        leaders = self._runner.engine.leaders
-        share = positions[leaders.index(self._job.rank) :: len(leaders)]
-        for start in range(0, len(share), self._groups_at_once):
-            await asyncio.gather(*map(play, share[start : start + self._groups_at_once]))
+    def _take(self) -> tuple[list[int], list[Group]]:
+        """The positions of the step's groups, and those of the groups that this rank ran."""
+        taken = self.scheduler.take()
+        own = [self._finished.pop(position) for position in taken if position in self._finished]
+        if not self.scheduler.demand.staleness:
+            run_to_end(self._give_up())
+            self._finished = {}
+        return taken, own
 
-    async def _play_claimed(self, positions: Sequence[int], claim: Callable[[], int], play: Play) -> None:
-        """A leader holds at most its fair share at a time, and claims more only as it finishes."""
+    async def _give_up(self) -> None:
+        """Episodes end at their next request. Cancelling a tool's call would leave its environment open."""
+        await self.gate.close()
+        await self.gate.open(None)
+        await self._groups.wait_until_idle()
+        self._groups.progress()
 
-        async def work() -> None:
-            while (claimed := claim()) < len(positions):
-                await play(positions[claimed])
+    def _check_outage(self) -> None:
+        """Over a step's worth of groups at least, as failures may come back sooner than answers."""
+        scheduler = self.scheduler
+        if self._unchecked >= scheduler.demand.per_step or (self._unchecked and not scheduler.running):
+            self._unchecked = 0
+            self._scorer.check_outage(self._ranks)
 
-        fair_share = math.ceil(len(positions) / len(self._runner.engine.leaders))
-        await asyncio.gather(*(work() for _ in range(min(fair_share, self._groups_at_once))))
-
-    async def _play_episode(self, prompt: Prompt, attempt: int) -> tuple[Episode, asyncio.Task[None]]:
-        episode = await self._runner.run(prompt, attempt)
-        return episode, asyncio.create_task(self._scorer.grade(episode))
-
-    def _store(self, groups: Sequence[Group], files: SampleFiles | None) -> dict[int, tuple[SampleInfo, ...]]:
-        groups = sorted(groups, key=lambda group: group.group_id)
-        ids, label = [group.group_id for group in groups], f"{next(self._waves)}-{self._job.rank}"
-        if files is None or not groups:
-            return dict.fromkeys(ids, ())
-        return dict(zip(ids, files.write(label, [group.samples() for group in groups]), strict=True))
-
-    def _too_few(self, collected: Collection, accepted: int, wanted: int) -> TooFewGroups:
-        counts = drop_counts(collected.own, self._job)
+    def _too_few(self) -> TooFewGroups:
+        scheduler, counts = self.scheduler, drop_counts(list(self._finished.values()), self._ranks)
         reasons = ", ".join(f"{count} {reason}" for reason, count in counts.items() if count)
         return TooFewGroups(
-            f"only {accepted} of {len(collected.samples)} prompts gave a group to train on, and a step needs "
-            f"{wanted} (dropped: {reasons}). Fix the cause, or raise rollout.max_refill"
+            f"only {scheduler.accepted} of {scheduler.open} prompts gave a group to train on, "
+            f"and a step needs {scheduler.demand.per_step} (dropped: {reasons}). "
+            "Fix the cause, or raise rollout.max_refill"
         )

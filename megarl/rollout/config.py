@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from megarl.engines.config import EngineConfig
 from megarl.errors import UserError
-from megarl.keys import FRACTION, POSITIVE, Constraint, fixed_key, key
+from megarl.keys import FRACTION, NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, key
 
 TOP_K_WITH_TOP_P = 1024
 _TOP_K = Constraint(
@@ -37,8 +37,12 @@ class RolloutConfig(EngineConfig):
     )
     filter_groups: bool = fixed_key(False, "Dynamic filtering: drop groups whose scores are all equal.")
     max_refill: int = key(
-        16, "A step fails after trying this many times `prompts_per_step` prompts.", POSITIVE
+        16, "A step fails after trying this many times the prompts that it may have under way.", POSITIVE
     )
+    max_staleness: int = fixed_key(
+        0, "Let episodes outlive a step: a trained token is at most this many versions old.", NOT_NEGATIVE
+    )
+    ranks: int = key(0, "The last so many ranks only generate, and the others only train.", NOT_NEGATIVE)
     max_logprob_gap: float | None = key(
         None,
         "Warn if `rollout/logprob_gap` is above this; by default 0.001 in float32 and 0.1 in bfloat16.",

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from megarl.distributed.groups import HostGroup
 from megarl.rollout.groups import Group, are_equal
-from megarl.samples import Dropped
+from megarl.samples import Dropped, SampleIndex
 
 Observation = tuple[str, float]
 
@@ -51,6 +51,18 @@ def training_metrics(groups: Sequence[Group], ranks: HostGroup) -> dict[str, flo
 def sampled_tokens(groups: Sequence[Group], ranks: HostGroup) -> float:
     own = sum(episode.response_tokens for group in groups for episode in group.episodes)
     return ranks.add_up({"tokens": own})["tokens"]
+
+
+def staleness_metrics(index: SampleIndex, step: int) -> dict[str, float]:
+    """By how many versions the step's sampled tokens lag behind the weights that it begins with."""
+    known = [(info.versions, info.trained) for info in index.infos if info.versions]
+    if not known:
+        return {"rollout/staleness_mean": 0.0, "rollout/staleness_max": 0}
+    lag = math.fsum((step - 1 - versions.mean) * tokens for versions, tokens in known)
+    return {
+        "rollout/staleness_mean": lag / int(index.trained.sum()),
+        "rollout/staleness_max": step - 1 - min(versions.oldest for versions, _ in known),
+    }
 
 
 def evaluation_metrics(

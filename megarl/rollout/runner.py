@@ -47,7 +47,7 @@ class EpisodeRunner:
             episode = Episode(prompt.position, episode_id, prompt.example)
             try:
                 async with self.tasks.open(alone) as task:
-                    with self.engine.episode():
+                    with self.engine.episode(episode_id):
                         await self._run_turns(episode, task, prompt, attempt)
                 self._conclude(episode)
             except Unusable as unusable:
@@ -143,10 +143,7 @@ async def complete(engine: Generator, request: Request) -> Completion:
     """A whole turn. Each time that it is interrupted, it goes on from the tokens that it has."""
     completion = await engine.generate(request)
     while completion.interrupted:
-        done = len(completion.token_ids)
-        seed = derive_seed(request.seed, done) if done else request.seed
-        rest = replace(request.after(completion.token_ids), seed=seed)
-        completion = completion.followed_by(await engine.generate(rest))
+        completion = completion.followed_by(await engine.generate(request.after(completion.token_ids)))
     return completion
 
 

@@ -59,11 +59,12 @@ class Scorer:
         """All ranks call this together. It raises if a function has failed on many prompts in a row."""
         if not self._scheme.parts:
             return
-        worked = ranks.add_up(self._worked)
-        failed = ranks.add_up({name: len(prompts) for name, prompts in self._failed_prompts.items()})
+        # Grading may go on meanwhile, on the event loop's thread.
+        own_worked, self._worked = self._worked, Counter()
+        own_failed, self._failed_prompts = self._failed_prompts, defaultdict(set)
+        worked = ranks.add_up(own_worked)
+        failed = ranks.add_up({name: len(prompts) for name, prompts in dict(own_failed).items()})
         self._has_worked |= worked.keys()
-        self._worked.clear()
-        self._failed_prompts.clear()
         for part in self._scheme.parts:
             count = (
                 0

@@ -14,12 +14,21 @@ import numpy as np
 import pyarrow as pa
 
 from megarl.children.lifeline import dismiss, shell_reading_from_us
-from megarl.columns import REWARDS, Column
-from megarl.distributed.groups import check_shared
+from megarl.columns import REWARDS, WEIGHT_VERSIONS, Column
+from megarl.distributed.groups import HostGroup, check_shared
 from megarl.distributed.ranks import Job
 from megarl.errors import RunError, UserError
 from megarl.rollout.tables import declared_columns, from_row, to_table
-from megarl.samples import Rollout, Sample, SampleIndex, SampleInfo, common_prefix, hash_opening, token_keys
+from megarl.samples import (
+    Rollout,
+    Sample,
+    SampleIndex,
+    SampleInfo,
+    Versions,
+    common_prefix,
+    hash_opening,
+    token_keys,
+)
 
 STORE_PREFIX = "megarl-store-"
 
@@ -81,36 +90,45 @@ class SampleFiles:
 
 
 class SampleStore:
-    def __init__(self, root: Path, job: Job) -> None:
-        self.root, self._job = root, job
+    def __init__(self, root: Path, readers: HostGroup) -> None:
+        self.root, self._readers = root, readers
+
+    def files_to_write(self, name: str) -> SampleFiles:
+        """For a rank that only generates, while the readers are inside `files`."""
+        return SampleFiles(self.root / name)
 
     @contextlib.contextmanager
     def files(self, name: str) -> Iterator[SampleFiles]:
-        """All ranks enter this together. The files are gone however the block ends."""
+        """All readers enter this together. The files are gone however the block ends."""
         files = SampleFiles(self.root / name)
         remove = partial(shutil.rmtree, self.root / name, ignore_errors=True)
         try:
             yield files
         except BaseException:
-            if self._job.size == 1:  # else it goes with the store, once the failure has been noted
+            if self._readers.size == 1:  # else it goes with the store, once the failure has been noted
                 remove()
             raise
         files.unmap()
-        self._job.barrier()  # others may still be reading
-        if self._job.rank == 0:
+        self._readers.barrier()  # others may still be reading
+        if self._readers.rank == 0:
             remove()
 
 
 @contextlib.contextmanager
-def open_store(folder: str | None, run_dir: Path, job: Job) -> Iterator[SampleStore]:
-    """In shared memory on one node, and in the run's folder, which all nodes see, on several."""
+def open_store(
+    folder: str | None, run_dir: Path, job: Job, readers: HostGroup | None = None
+) -> Iterator[SampleStore]:
+    """In shared memory on one node, and in the run's folder, which all nodes see, on several.
+
+    The `readers` are the ranks that train: by default, all.
+    """
     in_memory = len(set(job.nodes)) == 1 and os.access("/dev/shm", os.W_OK)
     parent = Path(folder) if folder else Path("/dev/shm") if in_memory else run_dir
     with contextlib.ExitStack() as stack:
         root = job.broadcast(stack.enter_context(_claim(parent)) if job.rank == 0 else None)
         check_shared(root, "rollout.store", job)
         try:
-            yield SampleStore(root, job)
+            yield SampleStore(root, readers or job)
         except BaseException:
             shutil.rmtree(root, ignore_errors=True)  # rank 0 may be killed before it can
             raise
@@ -155,4 +173,11 @@ def _describe(group: Sequence[Sample], file: str, first_row: int) -> Iterator[Sa
             row=first_row + number,
             opening=hash_opening(keys[0]) if is_first else b"",
             scoring=sample.scoring,
+            versions=_versions(sample),
         )
+
+
+def _versions(sample: Sample) -> Versions | None:
+    if (versions := sample.columns.get(WEIGHT_VERSIONS)) is None:
+        return None
+    return Versions(int(versions.min()), int(versions.max()), float(versions.mean()))

@@ -14,7 +14,10 @@ class Stopwatch:
     def time(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self._seconds[phase] += time.perf_counter() - started
+        self.add(phase, time.perf_counter() - started)
+
+    def add(self, phase: str, seconds: float) -> None:
+        self._seconds[phase] += seconds
 
     def seconds(self, phase: str) -> float:
         return self._seconds[phase]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from megarl.columns import KEPT_TOKENS
+from megarl.columns import KEPT_TOKENS, WEIGHT_VERSIONS
 from megarl.config import Config
 from megarl.data.sources import is_hub_name
 from megarl.distributed.layout import Layout
@@ -51,17 +51,24 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     rollout.max_logprob_gap = rollout.max_logprob_gap or usual_gap
     if rollout.seeded is None:
         rollout.seeded = not on_cuda
-    if rollout.offload is None:
-        rollout.offload = on_cuda
+    if rollout.replay:
+        rollout.ranks = 0  # there is no engine
+    if rollout.offload is None or rollout.ranks:
+        rollout.offload = on_cuda and not rollout.ranks
     rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)
-    check_training_layout(source.architecture, Layout.of(config.parallel, world))
+    _check_trainers(config, source.architecture, world)
     if config.train.replay_routing and not source.architecture.experts:
         raise UserError("train.replay_routing needs a model with experts")
     if rollout.replay:
         _check_replay(config, source.architecture)
     else:
-        check_engine_layout(source.architecture, rollout.engine, rollout.tp, world, rollout.max_context)
+        if rollout.ranks % rollout.tp:
+            raise UserError(f"rollout.ranks={rollout.ranks} must be a multiple of rollout.tp={rollout.tp}")
+        generating = rollout.ranks or world
+        check_engine_layout(source.architecture, rollout.engine, rollout.tp, generating, rollout.max_context)
         _limit_lengths(config, source.architecture.context)
+    if config.algorithm.importance == "auto":
+        config.algorithm.importance = "truncate" if _has_staleness(config) else "none"
     _make_paths_absolute(config)
     return config
 
@@ -81,6 +88,16 @@ def repeats_itself(config: Config) -> str | None:
     )
 
 
+def uncorrected_staleness(config: Config) -> str | None:
+    """A warning, if stale tokens would be trained on as if they were fresh."""
+    if not (config.algorithm.importance == "none" and config.train.steps and _has_staleness(config)):
+        return None
+    return (
+        "algorithm.importance=none with rollout.max_staleness trains on older versions' tokens as if they "
+        "were fresh, so the gradient is biased. Leave algorithm.importance at auto"
+    )
+
+
 def choose_layers(choice: str, on_cuda: bool) -> str:
     if choice == "local":
         return choice
@@ -95,6 +112,30 @@ def choose_layers(choice: str, on_cuda: bool) -> str:
     if choice == "te":
         raise UserError(f"model.layers=te needs Transformer Engine, but {problem}")
     return "local"
+
+
+def _has_staleness(config: Config) -> bool:
+    """A replay has it also if its files do."""
+    if config.rollout.max_staleness or not (config.rollout.replay and config.train.steps):
+        return config.rollout.max_staleness > 0
+    return WEIGHT_VERSIONS in saved_columns(step_file(Path(config.rollout.replay).expanduser(), 1))
+
+
+def _check_trainers(config: Config, model: Architecture, world: int) -> None:
+    generating = config.rollout.ranks
+    if generating >= world:
+        raise UserError(
+            f"rollout.ranks={generating} leaves no rank to train, of the {world} started; "
+            "start more with torchrun, or set rollout.ranks=0 to have every rank do both"
+        )
+    try:
+        check_training_layout(model, Layout.of(config.parallel, world - generating))
+    except UserError as error:
+        if not generating:
+            raise
+        raise UserError(
+            f"rollout.ranks={generating} leaves {world - generating} of {world} ranks to train, and {error}"
+        ) from error
 
 
 def _limit_lengths(config: Config, positions: int) -> None:

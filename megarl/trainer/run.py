@@ -6,15 +6,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import torch
 
+from megarl.compat.interpreter_exit import outlive_stuck_threads
 from megarl.config import Config
 from megarl.distributed.groups import check_shared
 from megarl.distributed.layout import Layout
 from megarl.distributed.limit import JobLimit
-from megarl.distributed.startup import open_mesh, world_size
+from megarl.distributed.startup import open_job, world_size
 from megarl.errors import StepAbandoned, TooFewGroups
 from megarl.kernels.selfcheck import check_kernels
 from megarl.models.pretrained import Pretrained
@@ -25,9 +26,10 @@ from megarl.tracking.trajectories import find_loggers
 from megarl.trainer.folder import RunFolder
 from megarl.trainer.inputs import open_inputs
 from megarl.trainer.launch import fail, first_to_fail
+from megarl.trainer.link import Link
 from megarl.trainer.probe import stop_if_probing
 from megarl.trainer.reporter import Reporter
-from megarl.trainer.resolve import repeats_itself, resolve
+from megarl.trainer.resolve import repeats_itself, resolve, uncorrected_staleness
 from megarl.trainer.stopping import StopRequests
 from megarl.trainer.watchdog import Watchdog
 
@@ -50,6 +52,9 @@ class Run:
         for step in run.steps(rollouts, actor=actor):
             ...
         run.finish(actor)
+
+    A rank that only generates, under `rollout.ranks`, never runs the block. It serves the others until they
+    leave theirs, and then exits.
     """
 
     def __init__(self, config: Config) -> None:
@@ -63,8 +68,10 @@ class Run:
 
     def __enter__(self) -> "Run":
         with self._resources:  # closes what was opened, if opening the rest fails
-            self._open_inputs()
-            self._open_outputs()
+            if self._open_inputs():
+                self._open_outputs()
+            else:
+                self._only_generate()
             self._resources = self._resources.pop_all()
         self._announce()
         return self
@@ -135,11 +142,16 @@ class Run:
             self._folder.set_status("finished")
             logger.info(f"Finished. {message}")
 
-    def _open_inputs(self) -> None:
-        config = self.config
+    def _open_inputs(self) -> bool:
+        """Returns whether this rank trains."""
+        config, world = self.config, world_size()
         self.inputs = self.own(open_inputs(config, self.source))
-        self.mesh = self.own(open_mesh(Layout.of(config.parallel, world_size())))
-        self.job = job = self.mesh.job
+        self.job = job = self.own(open_job(world))
+        trainers = world - config.rollout.ranks
+        if mesh := job.trainers(Layout.of(config.parallel, trainers)):
+            self.mesh = mesh
+        generating = range(trainers if config.rollout.ranks else 0, world)
+        self.replicas = None if config.rollout.replay else job.replicas(generating, config.rollout.tp)
         self._display = self.own(Display(config.train.steps, visible=job.rank == 0))
         self._watchdog = self.own(Watchdog(job, config.run, self._abort))
         if self.inputs.grader and config.reward.max_concurrency and job.size > 1:
@@ -151,6 +163,27 @@ class Run:
             find_loggers(config.log)
         check_shared(self.dir, "run.dir", job)
         self.inputs.use_rows(self.dir / ".data")
+        self.store = self.own(open_store(config.rollout.store, self.dir, job, mesh))
+        return mesh is not None
+
+    def _only_generate(self) -> NoReturn:
+        from megarl.trainer.split import serve
+
+        self.reporter = self.own(closing(Reporter(self.config, self.job, self._display, 0)))
+        self._open_stop_requests()
+        try:
+            serve(self, Link(self.job, self.config.rollout.ranks, self._stop), self._watchdog)
+        except BaseException:
+            first_to_fail()
+            raise
+        self._resources.close()
+        if self.config.env.cls:
+            outlive_stuck_threads()
+        raise SystemExit(0)
+
+    def _open_stop_requests(self) -> None:
+        self.job.barrier()
+        self._stop = self.own(StopRequests(self.config.run, self._folder, self.job))
 
     def _open_outputs(self) -> None:
         # These load Megatron, which `megarl check` must do without.
@@ -158,7 +191,6 @@ class Run:
         from megarl.trainer.steps import Steps
 
         config, job, rows = self.config, self.job, self.inputs.train
-        self.store = self.own(open_store(config.rollout.store, self.dir, job))
         checkpoints = self.own(Checkpoints(config, self.source, rows.digest if rows else None, self.mesh))
         if job.rank == 0:
             self._folder.begin(config, checkpoints.step)
@@ -166,21 +198,23 @@ class Run:
                 self._folder.record_change(checkpoints.step + 1, change)
                 logger.info(f"As allowed, {change.key} changes from {change.before!r} to {change.after!r}.")
         self.reporter = self.own(closing(Reporter(config, job, self._display, checkpoints.step)))
-        job.barrier()
-        self._stop = self.own(StopRequests(config.run, self._folder, job))
+        self._open_stop_requests()
+        self.link = self.own(Link(job, config.rollout.ranks, self._stop)) if config.rollout.ranks else None
         self._steps = Steps(config, self.mesh, self.reporter, checkpoints, self._stop, self._watchdog)
         self._resources.callback(self._steps.abandon)
 
     def _announce(self) -> None:
         config, layout = self.config, self.mesh.layout
         engine = "replaying saved rollouts" if config.rollout.replay else f"{config.rollout.engine} engine"
+        if config.rollout.ranks:
+            engine += f" on {config.rollout.ranks} more of the ranks"
         logger.info(
             f"{config.model.path} in {config.model.dtype} on {self.mesh.device.type}, "
             f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}, {engine}. Output: {self.dir}"
         )
         for line in self.inputs.describe():
             logger.info(line)
-        if problem := repeats_itself(config):
+        for problem in filter(None, (repeats_itself(config), uncorrected_staleness(config))):
             self._warn(problem)
 
     def _leave_unfinished(self) -> None:

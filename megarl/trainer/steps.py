@@ -79,7 +79,7 @@ class Steps:
             self._start()
         while self.done < self._config.train.steps:
             saving = self._checkpoints.seconds or self._longest  # a guess, until one has been timed
-            if reason := self._stop.agreed(1.25 * (self._longest + saving)):
+            if reason := self._stop.agreed(self._mesh, 1.25 * (self._longest + saving)):
                 self._stop_early(reason)
                 return
             self._begin_step()

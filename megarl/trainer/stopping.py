@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from megarl.distributed.groups import HostGroup
 from megarl.distributed.ranks import Job
 from megarl.trainer.config import RunConfig
 from megarl.trainer.folder import RunFolder
@@ -25,7 +26,7 @@ class StopRequests:
         launch = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid()  # across restarts
         age = time.time() - psutil.Process(launch).create_time()
         self._deadline = time.monotonic() - age + 3600 * (config.max_hours or math.inf)
-        self._signal: str | None = None
+        self.signal: str | None = None  # that this rank has got, or has heard of
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequests":
@@ -41,13 +42,13 @@ class StopRequests:
         if isinstance(error, Exception):
             self.retract()
 
-    def agreed(self, seconds_needed: float) -> str | None:
+    def agreed(self, ranks: HostGroup, seconds_needed: float) -> str | None:
         """Why to stop now, on all ranks alike. `seconds_needed` is for another step and its checkpoint."""
         own = self._request()
         if not own and time.monotonic() + seconds_needed > self._deadline:
             own = _OUT_OF_TIME
         # A request outranks the time budget, after which the job may be requeued.
-        return self._job.reduce(own, lambda first, second: second if first == _OUT_OF_TIME else first)
+        return ranks.reduce(own, lambda first, second: second if first == _OUT_OF_TIME else first)
 
     def granted(self, reason: str) -> None:
         """Only now, so that the request outlasts a failure while saving."""
@@ -64,18 +65,18 @@ class StopRequests:
 
     def retract(self) -> None:
         """torchrun also sends SIGTERM because a rank has failed, and that is no stop."""
-        if self._signal:
+        if self.signal:
             self._folder.set_status("running")
 
     def _request(self) -> str | None:
         if self._job.rank == 0 and (self._folder.path / "stop").exists():
             return "the stop file"
-        return self._signal
+        return self.signal
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and self._signal == "SIGINT":
+        if number == signal.SIGINT and self.signal == "SIGINT":
             raise KeyboardInterrupt
-        self._signal = signal.Signals(number).name
+        self.signal = signal.Signals(number).name
         self._folder.set_status("stopped")  # now, as SIGKILL may come before the step ends
         if number == signal.SIGINT and self._job.rank == 0:
             os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit at once.\n")

@@ -1,6 +1,7 @@
 """The policy that is trained."""
 
 import logging
+import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch
 from megarl.batching.forest import Forest
-from megarl.columns import ROLLOUT_LOGPROBS
+from megarl.columns import ROLLOUT_LOGPROBS, WEIGHT_VERSIONS
 from megarl.kernels.head import ChunkLoss, OutputHead
 from megarl.models.router import Replay
 from megarl.objective import OLD_LOGPROBS, Objective, TokenLosses, Tokens
@@ -78,7 +79,7 @@ class Actor(Learner, Policy):
         old = self._old_policy(batch, first_update=1) if ROLLOUT_LOGPROBS.name in batch.columns else None
         columns = {**batch.columns, **({OLD_LOGPROBS: old.logprobs} if old else {}), **objective.columns}
         sees_old_policy = old is not None and old.revision == self.revision
-        sums = LossSums(objective.weights(batch))
+        sums, is_fresh = LossSums(objective.weights(batch)), _fresh_tokens(batch)
 
         def loss(number: int, micro: MicroBatch, hidden: Tensor) -> Tensor:
             def token_losses(slots: Slots, logprobs: Tensor, entropy: Tensor) -> TokenLosses:
@@ -88,7 +89,8 @@ class Actor(Learner, Policy):
                 result = objective.losses(Tokens(logprobs, entropy, columns_at(columns, slots), turn))
                 metrics = {**result.metrics, "entropy": entropy}
                 if old:
-                    metrics["logprob_gap"] = (old.logprobs[slots] - batch.rollout_logprobs[slots]).abs()
+                    gaps = (old.logprobs[slots] - batch.rollout_logprobs[slots]).abs()
+                    metrics["logprob_gap"] = gaps if is_fresh is None else gaps.where(is_fresh[slots], 0)
                 return TokenLosses(result.loss, metrics)
 
             def chunk_loss(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
@@ -110,11 +112,14 @@ class Actor(Learner, Policy):
             if mismatch is not None and old.from_sampler:
                 metrics["rollout/routing_mismatch"] = mismatch
         if old:
-            gap = own.pop("logprob_gap")
-            if old.from_sampler:
-                metrics["rollout/logprob_gap"] = gap
-            if batch.rollout.guard and not old.trained_on:
-                batch.rollout.guard(gap, old.revision)
+            mean_over_all = own.pop("logprob_gap")
+            measured = batch.trained if is_fresh is None else batch.reduce(int(is_fresh.sum()), operator.add)
+            if measured:
+                gap = mean_over_all * (batch.trained / measured)
+                if old.from_sampler:
+                    metrics["rollout/logprob_gap"] = gap
+                if batch.rollout.guard and not old.trained_on:
+                    batch.rollout.guard(gap, old.revision)
             if not (old.complete or objective.whole_turns):  # each CP rank has filled in its own tokens only
                 for micro in batch.updates[0].micro_batches:
                     self._sum_over_cp(old.logprobs[micro.span])
@@ -124,6 +129,12 @@ class Actor(Learner, Policy):
     def update(self, experience: Any, advantages: Tensor, algorithm: PolicyAlgorithm) -> dict[str, float]:
         """Short for `learn` on the algorithm's policy objective."""
         return self.learn(experience.batch, algorithm.policy_objective(experience, advantages))
+
+    def logprob_gap(self, rollout: Rollout) -> float:
+        """The mean absolute difference of the engine's logprobs from those of the current weights."""
+        batch = self.prepare(rollout)
+        total = float((self.logprobs(batch) - batch.rollout_logprobs).abs().sum())
+        return batch.reduce(total, operator.add) / batch.trained
 
     @cached_property
     def _packer(self) -> BatchPacker:
@@ -181,6 +192,14 @@ class Actor(Learner, Policy):
         if self._config.overlap_grad_reduce:  # DDP starts reducing when autograd has visited every weight
             surrogate = surrogate + 0 * weight[0, 0]
         return surrogate
+
+
+def _fresh_tokens(batch: Batch) -> Tensor | None:
+    """[trained] Those on which the engine and the old policy should agree. None stands for all."""
+    versions, fresh = batch.columns.get(WEIGHT_VERSIONS.name), batch.rollout.fresh_version
+    if versions is None:
+        return None
+    return torch.zeros_like(versions, dtype=torch.bool) if fresh is None else versions == fresh
 
 
 @cache

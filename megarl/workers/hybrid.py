@@ -1,20 +1,16 @@
 """The trainer and the engine take turns on the same devices."""
 
-import logging
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from megarl.compat.device_memory import return_to_driver
 from megarl.engines.config import EngineConfig
 from megarl.engines.protocol import Deployment, Memory, WeightReceiver
-from megarl.errors import RunError
+from megarl.engines.restarts import Restarts
 from megarl.tracking.timing import Stopwatch
 from megarl.workers.actor import Actor
 from megarl.workers.model import ShardedModel
 from megarl.workers.offload import Offloadable
-
-logger = logging.getLogger(__name__)
 
 
 class HybridEngine:
@@ -46,7 +42,8 @@ class HybridEngine:
             model.claim_device = self.give_back
         self._lent = False  # the engine's weights are on the device, in the place of `_rest`
         self._sent: int | None = None  # the revision of the actor's weights that the engine holds
-        self._version = self._restarts = 0
+        self._version = 0
+        self._restarts = Restarts(deployment, self._job, config.max_restarts)
 
     def start(self) -> None:
         """SGLang sizes its cache from the memory that is free, so it starts on an empty device."""
@@ -61,7 +58,7 @@ class HybridEngine:
     @contextmanager
     def serving(self, version: int) -> Iterator[None]:
         """Inside, the engine has the actor's current weights and no device collective may run."""
-        self._version, self._restarts = version, 0
+        self._version, self._restarts.count = version, 0
         with self._clock.time("sync"):
             if not self._lent:
                 self._offload(self._rest)
@@ -90,22 +87,12 @@ class HybridEngine:
 
     def recover(self) -> None:
         """While serving, lost replicas come back with the current weights."""
-        while reasons := self._lost_replicas():
-            self._restarts += 1
-            if self._restarts > self._config.max_restarts:
-                limit = self._config.max_restarts
-                raise RunError(f"giving up after rollout.max_restarts={limit}: {reasons[0]}")
-            if self._job.rank == 0:
-                logger.warning(f"restarting {len(reasons)} of the replicas: {reasons[0]}")
+        while self._restarts.is_needed():
             self._deployment.start()
             self._release(Memory.CACHE)
             self._restore(self._parameters)
             self._send()
             self._make_room_for_cache()
-
-    def _lost_replicas(self) -> list[str] | None:
-        own = self._deployment.lost
-        return self._job.reduce([own] if own else None, operator.add)
 
     def _send(self) -> None:
         self._receiver.load(self._weights, self._version)

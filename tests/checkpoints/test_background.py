@@ -28,7 +28,7 @@ def stored(checkpoint):
 def hold_writer_until_the_next_rollout(monkeypatch):
     """That rollout in turn waits until half of the slices are written. Returns those written meanwhile."""
     generating, half_written, early = threading.Event(), threading.Event(), []
-    serialise, decode, rollouts = dist_checkpoint.serialise, Decoder.decode, []
+    serialise, decode, rollouts = dist_checkpoint.serialise, Decoder.start, []
 
     def held(tensor):
         assert generating.wait(60), "the next step did not begin"
@@ -46,7 +46,7 @@ def hold_writer_until_the_next_rollout(monkeypatch):
         return decode(*arguments)
 
     monkeypatch.setattr(dist_checkpoint, "serialise", held)
-    monkeypatch.setattr(Decoder, "decode", waiting)
+    monkeypatch.setattr(Decoder, "start", waiting)
     return early
 
 
@@ -64,7 +64,7 @@ def test_it_holds_its_own_step_though_the_trainer_is_offloaded_meanwhile(
 
 
 def test_a_step_that_fails_still_leaves_the_checkpoint_before_it(models, tmp_path, monkeypatch):
-    failed, serialise, decode, rollouts = threading.Event(), dist_checkpoint.serialise, Decoder.decode, []
+    failed, serialise, decode, rollouts = threading.Event(), dist_checkpoint.serialise, Decoder.start, []
 
     def failing(*arguments):
         if rollouts:
@@ -74,7 +74,7 @@ def test_a_step_that_fails_still_leaves_the_checkpoint_before_it(models, tmp_pat
         return decode(*arguments)
 
     monkeypatch.setattr(dist_checkpoint, "serialise", lambda tensor: failed.wait(60) and serialise(tensor))
-    monkeypatch.setattr(Decoder, "decode", failing)
+    monkeypatch.setattr(Decoder, "start", failing)
     with pytest.raises(megarl.UserError, match="injected"):
         train_here(small_job(models["llama"], tmp_path, checkpoint__every=1))
     assert folders.damage(tmp_path / "run/checkpoints/step_000001") is None
@@ -106,7 +106,7 @@ def test_a_loop_that_leaves_early_is_not_finished_if_its_last_save_fails(models,
 
 
 def test_an_interrupt_cancels_the_write(models, tmp_path, monkeypatch):
-    serialise, written, decode, rollouts = dist_checkpoint.serialise, [], Decoder.decode, []
+    serialise, written, decode, rollouts = dist_checkpoint.serialise, [], Decoder.start, []
 
     def slow(tensor):
         written.append(time.sleep(0.2))
@@ -119,7 +119,7 @@ def test_an_interrupt_cancels_the_write(models, tmp_path, monkeypatch):
         return decode(*arguments)
 
     monkeypatch.setattr(dist_checkpoint, "serialise", slow)
-    monkeypatch.setattr(Decoder, "decode", interrupting)
+    monkeypatch.setattr(Decoder, "start", interrupting)
     with pytest.raises(KeyboardInterrupt):
         train_here(small_job(models["llama"], tmp_path, checkpoint__every=1))
     count = len(written)

@@ -146,3 +146,13 @@ def test_one_long_row_among_many_decides_whether_it_fits(tmp_path):
     command = ["check", "grpo", f"model.path={model}", "reward.fn=exact_match", "parallel.tp=2", "--gpus=8"]
     for more, status in (([], 0), ([{"prompt": "x" * 29_000, "answer": "1"}], 1)):
         assert main([*command, f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows + more)}"]) == status
+
+
+def test_ranks_that_only_generate_are_counted_apart(models, tmp_path, capsys):
+    settings = small_job(models["llama"], tmp_path, rollout__ranks=6, rollout__tp=2, parallel__tp=2)
+    assert main(["check", "grpo", *overrides(settings)]) == 0
+    output = capsys.readouterr().out
+    assert "8 x 80 GiB: TP 2 x PP 1 x CP 1 x DP 1" in output and "3, at TP 2, on ranks of their own" in output
+    straddling = settings | {"parallel.tp": 1, "rollout.ranks": 12, "rollout.tp": 4}
+    assert main(["check", "grpo", "--gpus", "14", *overrides(straddling)]) == 2
+    assert "unevenly over nodes" in capsys.readouterr().err

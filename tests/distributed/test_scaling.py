@@ -3,6 +3,8 @@
 import asyncio
 import csv
 import operator
+import threading
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +18,7 @@ from megarl.engines.protocol import Completion
 from megarl.rollout.collector import Collector
 from megarl.rollout.groups import Acceptance
 from megarl.rollout.metrics import training_metrics
+from megarl.rollout.scheduler import Demand
 from megarl.rollout.store import SampleFiles
 from megarl.tracking.config import LogConfig
 from megarl.tracking.resources import peak_memory
@@ -44,9 +47,9 @@ def busiest_bytes(size, reply_tokens, folder):
         ranks.layout, ranks.at, ranks.device = layout, layout.coordinates(ranks.rank), torch.device("cpu")
         files, ranks.phase = SampleFiles(folder / "store"), "index"
         collector = Collector(
-            runner, NO_REWARDS, make_prompts([[0, 1, 0]]), Acceptance(), 64, ranks, recover=None
+            runner, NO_REWARDS, make_prompts([[0, 1, 0]]), Acceptance(), Demand(size), 64, ranks, recover=None
         )
-        collected = collector.collect(size, size, files)
+        collected = collector.collect(1, files)
         ranks.phase = "trajectories"
         log = TrajectoryLog(LogConfig(trajectories=["csv", "jsonl"]), folder, ranks, None)
         log.log(1, "train", [each for group in collected.own for each in group.trajectories()])
@@ -68,9 +71,12 @@ def busiest_bytes(size, reply_tokens, folder):
 
 @pytest.mark.parametrize("many", [64, pytest.param(512, marks=pytest.mark.slow)])
 def test_bytes_through_the_busiest_rank_are_flat_but_for_ids_and_lengths(tmp_path, monkeypatch, many):
-    monkeypatch.setattr("megarl.rollout.collector.run_to_end", asyncio.run)  # a loop for each thread
+    loops = defaultdict(asyncio.new_event_loop)  # one for each thread
+    monkeypatch.setattr("megarl.concurrency.event_loop", lambda: loops[threading.current_thread()])
     few, wordy = busiest_bytes(8, 300, tmp_path / "few"), busiest_bytes(8, 3000, tmp_path / "wordy")
     large = busiest_bytes(many, 300, tmp_path / "many")
+    for loop in loops.values():
+        loop.close()
     assert wordy == few
     assert large.sums < 1.02 * few.sums
     episodes = many * GROUP_SIZE

@@ -35,7 +35,7 @@ def start(folder, mesh, bucket_mb=1):
 
 def generate(engine, requests):
     async def one(request):
-        with engine.episode():
+        with engine.episode(request.episode):
             return await engine.generate(request)
 
     async def every():
@@ -129,9 +129,11 @@ def test_without_offloading_the_engine_copies_only_the_weights_that_megatron_int
     )
 
 
-def decode(engine, requests):
-    done = {number: each for ended in engine.decoder.decode(requests) for number, each in ended.items()}
-    return [done[number] for number in range(len(requests))]
+def decode(engine, requests, ended_episodes=()):
+    done = engine.decoder.start(requests, ended_episodes)
+    while len(done) < len(requests):
+        done |= engine.decoder.advance()
+    return [done[request.order] for request in requests]
 
 
 def assert_like_transformers(folder, requests, completions):
@@ -197,8 +199,11 @@ def test_finished_sequences_leave_the_batch_and_the_cache_stays_where_it_is(mode
     engine = start(models["llama"], mesh)
     requests = [replace(r, max_new_tokens=[4, 1, 3, 2][r.seed]) for r in requests_for([[5, 6, 7]], 4, 0)]
     fed = tokens_fed(engine)
-    places = {engine.decoder.cache.layers[0].data_ptr() for _ in engine.decoder.decode(requests)}
-    assert (fed, len(places)) == ([3, 3, 2, 1], 1)
+    engine.decoder.start(requests)
+    place = engine.decoder.cache.layers[0].data_ptr()
+    for _ in range(3):
+        engine.decoder.advance()
+    assert (fed, engine.decoder.cache.layers[0].data_ptr()) == ([3, 3, 2, 1], place)
 
 
 def test_new_weights_and_the_end_of_all_episodes_empty_the_cache(models, mesh):

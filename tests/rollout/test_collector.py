@@ -9,8 +9,10 @@ from megarl import UserError
 from megarl.engines.protocol import Completion
 from megarl.rollout.groups import Acceptance
 from megarl.rollout.metrics import evaluation_metrics, training_metrics
+from megarl.rollout.scheduler import Demand
+from megarl.rollout.store import SampleFiles
 from tests.support.forking import run_ranks
-from tests.support.scripted import ScriptedEngine, make_collector
+from tests.support.scripted import ScriptedEngine, collect, make_collector
 from tests.support.tiny import make_tokenizer
 
 GROUP_ESTIMATOR, PER_SAMPLE, EVALUATION = Acceptance(complete=True), Acceptance(), Acceptance()
@@ -24,18 +26,18 @@ def trained(collected):
 
 @pytest.mark.parametrize("acceptance", [GROUP_ESTIMATOR, FILTERED_PER_SAMPLE, Acceptance(True, True)])
 def test_an_incomplete_group_is_replaced_for_a_group_estimator_or_under_filtering(mesh, files, acceptance):
-    groups = make_collector(mesh, [SHORT, WHOLE], acceptance).collect(1, 10, files)
+    groups = collect(mesh, files, [SHORT, WHOLE], acceptance)
     assert trained(groups) == {1: WHOLE}
 
 
 def test_a_per_sample_estimator_keeps_the_usable_part_and_invents_no_score(mesh, files):
-    assert trained(make_collector(mesh, [SHORT, WHOLE], PER_SAMPLE).collect(1, 10, files)) == {0: [1, 0]}
+    assert trained(collect(mesh, files, [SHORT, WHOLE], PER_SAMPLE)) == {0: [1, 0]}
 
 
 def test_evaluation_keeps_the_usable_part_and_never_refills(mesh, files):
     engine = ScriptedEngine()
-    collector = make_collector(mesh, [SHORT, [None] * 3, [0, 0, 0], WHOLE], EVALUATION, engine)
-    metrics = evaluation_metrics(collector.run(range(3), None).own, 3, [3], mesh)
+    collector = make_collector(mesh, [SHORT, [None] * 3, [0, 0, 0], WHOLE], EVALUATION, Demand(3), engine)
+    metrics = evaluation_metrics(collector.run_once(), 3, [3], mesh)
     assert len(engine.requests) == 9
     assert (metrics["eval/mean"], metrics["eval/pass@3"], metrics["eval/length"]) == (0.2, 1 / 3, 2)
     assert metrics["eval/scored"] == pytest.approx(5 / 9)
@@ -45,7 +47,7 @@ def test_evaluation_keeps_the_usable_part_and_never_refills(mesh, files):
 def test_pass_at_k_and_the_standard_error_are_those_that_enumeration_and_numpy_give(mesh):
     scores = [[1, 0, 0], [1, 1, 0], [0, 0, 0], [1, 1, 1], [0.5, 2, 0]]
     metrics = evaluation_metrics(
-        make_collector(mesh, scores, EVALUATION).run(range(5), None).own, 3, [1, 2, 3], mesh
+        make_collector(mesh, scores, EVALUATION, Demand(5)).run_once(), 3, [1, 2, 3], mesh
     )
     for k in (1, 2, 3):
         draws = [max(drawn) >= 1 for group in scores for drawn in itertools.combinations(group, k)]
@@ -54,43 +56,54 @@ def test_pass_at_k_and_the_standard_error_are_those_that_enumeration_and_numpy_g
 
 
 def test_a_complete_group_is_kept_and_only_filtering_drops_one_with_equal_scores(mesh, files):
-    assert trained(make_collector(mesh, [EQUAL, WHOLE], GROUP_ESTIMATOR).collect(1, 10, files)) == {0: EQUAL}
-    assert trained(make_collector(mesh, [EQUAL, WHOLE], Acceptance(True, True)).collect(1, 10, files)) == {
-        1: WHOLE
-    }
+    assert trained(collect(mesh, files, [EQUAL, WHOLE], GROUP_ESTIMATOR)) == {0: EQUAL}
+    assert trained(collect(mesh, files, [EQUAL, WHOLE], Acceptance(True, True))) == {1: WHOLE}
 
 
 def test_dropped_groups_count_in_the_reward_and_each_reason_is_a_metric(mesh, files):
     texts = ["q", "q", "far too long a prompt for the limit", "q"]
-    collector = make_collector(mesh, [SHORT, EQUAL, WHOLE, WHOLE], Acceptance(True, True), texts=texts)
-    metrics = training_metrics(collector.collect(1, 10, files).own, mesh)
+    collected = collect(mesh, files, [SHORT, EQUAL, WHOLE, WHOLE], Acceptance(True, True), texts=texts)
+    metrics = training_metrics(collected.own, mesh)
     assert metrics["reward/mean"] == metrics["reward/source/test"] == 5 / 8
     assert metrics["reward/zero_variance"] == 1 / 3
     dropped = {name.split("/")[-1]: count for name, count in metrics.items() if "dropped" in name and count}
     assert dropped == {"unscorable": 1, "incomplete_group": 1, "equal_scores": 1, "prompt_too_long": 1}
 
 
-def test_the_batch_is_the_first_accepted_groups_and_overshoot_counts_nowhere(mesh, files):
-    engine = ScriptedEngine(delay=lambda request: 0.05 - 0.001 * request.order[0])  # the last finish first
-    scores = [SHORT, SHORT, WHOLE, WHOLE, [7, 0, 0], WHOLE, WHOLE, WHOLE]
-    collector = make_collector(mesh, scores, GROUP_ESTIMATOR, engine)
-    first = collector.collect(2, 20, files)
-    assert len(engine.requests) > 3 * len(first.own)
-    assert [group.group_id for group in first.own] == [0, 1, 2, 3]
-    assert training_metrics(first.own, mesh)["reward/mean"] == 0.4
-    files.unmap()
-    assert trained(collector.collect(2, 20, files)) == {4: [7, 0, 0], 5: WHOLE}
+@pytest.mark.parametrize("lockstep", [False, True])
+def test_the_batch_is_the_first_accepted_groups_and_overshoot_counts_nowhere(mesh, tmp_path, lockstep):
+    engine = ScriptedEngine(lockstep=lockstep, delay=lambda request: 0.05 - 0.001 * request.order[0])
+    scores = [SHORT, SHORT, WHOLE, WHOLE, [7, 0, 0], WHOLE, [9, 0, 0], WHOLE]  # the last finish first
+    collector = make_collector(mesh, scores, GROUP_ESTIMATOR, Demand(2, max_refill=10), engine)
+    steps = [collector.collect(step, SampleFiles(tmp_path / str(step))) for step in (1, 2, 3)]
+    assert len(engine.requests) > 3 * len(scores)
+    assert [[group.group_id for group in step.own] for step in steps] == [[0, 1, 2, 3], [4, 5], [6, 7]]
+    assert training_metrics(steps[0].own, mesh)["reward/mean"] == 0.4
+    assert trained(steps[1]) == {4: [7, 0, 0], 5: WHOLE}
+    assert collector.scheduler.state_dict() == {"next_prompt": 8}
+
+
+def test_a_dropped_group_is_replaced_while_a_slow_one_still_runs(mesh, files):
+    others = []
+
+    def answer(request):
+        others.append(engine.running)
+
+    engine = ScriptedEngine(answer=answer, delay=lambda request: 0.5 * (request.order[0] < 3))
+    collected = collect(mesh, files, [WHOLE, SHORT, SHORT, SHORT, WHOLE], GROUP_ESTIMATOR, 2, engine=engine)
+    assert trained(collected) == {0: WHOLE, 4: WHOLE}
+    assert min(others[:12]) >= 3  # all four later groups ended beside the first one's three episodes
 
 
 def test_refilling_ends_in_an_error_that_gives_the_reasons(mesh, files):
-    with pytest.raises(UserError, match=r"only 0 of 7 prompts .* 7 equal_scores.*rollout\.max_refill"):
-        make_collector(mesh, [EQUAL], Acceptance(varied=True)).collect(2, 7, files)
+    with pytest.raises(UserError, match=r"only 0 of 20 prompts .* 20 equal_scores.*rollout\.max_refill"):
+        collect(mesh, files, [EQUAL], Acceptance(varied=True), wanted=2)
 
 
 @pytest.mark.parametrize("lockstep", [False, True])
 def test_no_more_episodes_run_at_once_than_allowed(mesh, files, lockstep):
     engine = ScriptedEngine(lockstep=lockstep, delay=lambda request: 0.01)
-    make_collector(mesh, [WHOLE], PER_SAMPLE, engine, concurrency=7).collect(5, 5, files)
+    collect(mesh, files, [WHOLE], PER_SAMPLE, 5, engine=engine, concurrency=7)
     assert engine.most_at_once == 6
 
 
@@ -98,16 +111,14 @@ def test_what_ranks_exchange_does_not_grow_with_the_length_of_responses(mesh, fi
     def exchanged(length):
         ids = make_tokenizer().encode("1" * length)
         engine = ScriptedEngine(answer=lambda request: Completion(ids, [-1.0] * length, False))
-        return len(
-            pickle.dumps(make_collector(mesh, [WHOLE], PER_SAMPLE, engine).run(range(4), files).samples)
-        )
+        return len(pickle.dumps(collect(mesh, files, [WHOLE], PER_SAMPLE, 4, engine=engine).samples))
 
     assert exchanged(300) == exchanged(30_000)
 
 
 def test_requests_get_distinct_seeds_that_do_not_depend_on_the_replicas(mesh, files, tmp_path):
     engine = ScriptedEngine()
-    make_collector(mesh, [WHOLE] * 4, PER_SAMPLE, engine).collect(12, 12, files)  # three epochs
+    collect(mesh, files, [WHOLE] * 4, PER_SAMPLE, 12, engine=engine)  # three epochs
     alone = {str(request.order): request.seed for request in engine.requests}
     assert len(set(alone.values())) == 36
 

@@ -31,6 +31,22 @@ class Counting:
         return megarl.Step("more", sum(map(ord, reply)) % 5 / 4, done=self.left == 0, context=context)
 
 
+class Uneven:
+    """Episodes of one to three turns, whose tool takes a while. Those of every fifth row are slow."""
+
+    async def reset(self, row, seed):
+        self.number, self.left = int(row["answer"]), 1 + int(row["answer"]) % 3
+        self.thread = threading.current_thread()
+        return row["messages"]
+
+    async def step(self, reply):
+        assert threading.current_thread() is self.thread
+        score = sum(map(ord, reply)) % 7 / 6
+        await asyncio.sleep(score * (0.3 if self.number % 5 == 0 else 0.03))
+        self.left -= 1
+        return megarl.Step("more", score, done=self.left == 0)
+
+
 class Faulty:
     release = threading.Event()
 

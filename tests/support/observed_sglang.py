@@ -42,10 +42,10 @@ def steps(self, rollouts, **parts):
         yield step
 
 
-def collect(self, *arguments):
+def collect(self, *arguments, **options):
     with Collectives() as collectives:
-        groups = real_collect(self, *arguments)
-    on_host = {group.group_name == self._job.group.group_name for group in collectives.groups}
+        groups = real_collect(self, *arguments, **options)
+    on_host = {group.group_name == self._ranks.job.group.group_name for group in collectives.groups}
     (folder / f"on-host-{rank}.json").write_text(json.dumps(list(on_host)))
     return groups
 

@@ -169,6 +169,7 @@ class Options:
     value_clip: float = 0.5
     episode_mean: bool = False
     replay: bool = False  # the policy follows the rows' `routed_experts`
+    cap: float | None = None  # tokens are weighed by `min(old / sampler, cap)`
 
 
 @dataclass
@@ -179,6 +180,7 @@ class Trace:
     logprobs: list = field(default_factory=list)  # of each rollout's samples, before it is trained on
     logits: torch.Tensor | None = None  # of the first rollout's trained positions
     weights: dict = field(default_factory=dict)
+    versions: list = field(default_factory=list)  # with a `cap`, the model before each rollout
 
 
 def train(folder, rollouts, temperature, lr, eps, **settings):
@@ -213,6 +215,8 @@ def train(folder, rollouts, temperature, lr, eps, **settings):
     adam, critic_adam = adam_for(model), critic and adam_for(critic)
     for path in rollouts:
         rows = pq.read_table(path).to_pylist()
+        if options.cap:
+            trace.versions.append(copy.deepcopy(model))
         with torch.no_grad():
             if trace.logits is None:
                 trace.logits = torch.cat([trained_logits(model, row) for row in rows])
@@ -266,7 +270,11 @@ def _policy_losses(model, temperature, options, row, seen):
     )
     for name, values in measured.items():
         seen[name].append(values.detach())
-    return -torch.min(plain, clipped) + options.kl * kl - options.entropy * entropy
+    weight = 1
+    if options.cap:
+        sampler = torch.tensor(row["rollout_logprobs"])[torch.tensor(row["labels"]) != -100]
+        weight = (row["old"] - sampler).exp().clamp(max=options.cap)
+    return -weight * torch.min(plain, clipped) + options.kl * kl - options.entropy * entropy
 
 
 def _value_losses(critic, options, row, seen):

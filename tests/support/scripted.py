@@ -11,6 +11,7 @@ from megarl.envs.task import Feedback, Opening
 from megarl.rewards.scheme import Scheme
 from megarl.rollout.collector import Collector
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
+from megarl.rollout.scheduler import Demand
 from megarl.rollout.scoring import Scorer
 from megarl.samples import Dropped, Unusable
 from tests.support.tiny import EOS, make_tokenizer
@@ -27,8 +28,14 @@ class ScriptedEngine:
         self.leaders, self.lockstep, self.answer, self.delay = leaders, lockstep, answer, delay
         self.requests, self.running, self.most_at_once = [], 0, 0
 
-    def episode(self):
+    def episode(self, episode_id):
         return nullcontext()
+
+    async def interrupt(self, request):
+        pass
+
+    def rest(self):
+        pass
 
     async def generate(self, request):
         self.requests.append(request)
@@ -85,13 +92,21 @@ def make_prompts(scores, texts=None):
     return PromptOrder(examples, seed=0, shuffle=False)
 
 
-def make_collector(mesh, scores, acceptance, engine=None, texts=None, concurrency=64):
+def make_collector(mesh, scores, acceptance, demand, engine=None, texts=None, concurrency=64):
     return Collector(
         make_runner(engine or ScriptedEngine()),
         NO_REWARDS,
         make_prompts(scores, texts),
         acceptance,
+        demand,
         concurrency,
         mesh.job,
         recover=None,
+    )
+
+
+def collect(mesh, files, scores, acceptance, wanted=1, **options):
+    """The first step's groups."""
+    return make_collector(mesh, scores, acceptance, Demand(wanted, max_refill=10), **options).collect(
+        1, files
     )

@@ -25,9 +25,6 @@ class SimulatedRank(HostGroup):
         self.bytes[self.phase] += len(message)
         return pickle.loads(message)
 
-    def new_counter(self):
-        return None
-
 
 def simulate(size, program):
     """Returns each rank's result, and for each phase the bytes through its busiest rank."""

@@ -18,7 +18,7 @@ from megarl.compat.megatron import supply_missing_extensions
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
 from megarl.engines.local.engine import LocalEngine
-from megarl.engines.protocol import Completion, Request, Sampling
+from megarl.engines.protocol import Request, Sampling
 from megarl.kernels.selfcheck import check_kernels
 from megarl.models.fusions import fusion_problems
 from megarl.models.placement import transformers_placement
@@ -147,16 +147,16 @@ def decoding(lab: Lab) -> None:
             for graphs in (False, True)[: 1 + lab.on_cuda]:
                 engine.decoder.uses_graphs, way = graphs, f"{label}, {'graph' if graphs else 'plain'}"
                 engine.decoder.forget()
-                done: dict[int, Completion] = {}
-                moments = []
-                for ended in engine.decoder.decode(requests):
-                    done |= ended
+                done, moments = engine.decoder.start(requests), [time.perf_counter()]
+                while len(done) < len(requests):
+                    done |= engine.decoder.advance()
                     moments.append(time.perf_counter())
+                second = done[requests[1].order]
                 lab.figures[f"{way}: ms a token"] = 1000 * float(np.median(np.diff(moments)))
-                tokens = torch.tensor([*prompts[1], *done[1].token_ids], device=lab.device)
+                tokens = torch.tensor([*prompts[1], *second.token_ids], device=lab.device)
                 with torch.no_grad():
                     logprobs = exact(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])
-                gap = float((logprobs[31:, 0].cpu() - torch.tensor(done[1].logprobs)).abs().mean())
+                gap = float((logprobs[31:, 0].cpu() - torch.tensor(second.logprobs)).abs().mean())
                 lab.figures[f"{way}: logprob gap"] = gap
                 assert gap < 0.05 and engine.decoder.uses_graphs == graphs, way
 

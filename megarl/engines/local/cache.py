@@ -1,5 +1,6 @@
 """The local engine's cache. An episode keeps one slot through all its turns, and never moves."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -51,14 +52,17 @@ class KVCache:
         return self.routes.shape[1]
 
     def assign(self, episodes: Sequence[int]) -> list[int]:
-        """A slot for each. Any other episode has ended, so its slot is free."""
-        self._slot_of = {episode: self._slot_of[episode] for episode in episodes if episode in self._slot_of}
-        self._tokens = {episode: self._tokens[episode] for episode in episodes if episode in self._tokens}
-        free = iter(sorted(set(range(len(episodes))) - set(self._slot_of.values())))
+        """A slot for each: the one that it has, or else the lowest that is free."""
+        taken = set(self._slot_of.values())
+        free = (slot for slot in itertools.count() if slot not in taken)
         for episode in episodes:
             if episode not in self._slot_of:
                 self._slot_of[episode] = next(free)
         return [self._slot_of[episode] for episode in episodes]
+
+    def release(self, episode: int) -> None:
+        self._slot_of.pop(episode, None)
+        self._tokens.pop(episode, None)
 
     def take_prefix(self, episode: int, prompt: Integers) -> int:
         """How many of the prompt's tokens need no computing. The last always does, for its logits.

@@ -1,7 +1,7 @@
-"""Decodes a batch of requests: one prefill of the tokens that are not cached, then a token at a time."""
+"""Decodes a batch that requests join and leave. Those that join share one prefill of what is not cached."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,6 +22,9 @@ from megarl.samples import Floats, Integers
 
 logger = logging.getLogger(__name__)
 
+Order = tuple[int, ...]  # which names a request
+Ended = dict[Order, Completion]
+
 
 @dataclass(frozen=True)
 class _Token:
@@ -32,7 +35,6 @@ class _Token:
 
 @dataclass
 class _Sequence:
-    number: int  # of its request
     request: Request
     slot: int
     randomness: np.random.Generator
@@ -80,7 +82,6 @@ class Decoder:
         self._source, self._dtype, self._device = source, dtype, device
         self.uses_graphs = device.type == "cuda" and DecodeAll.serves(source.architecture)
         self._graphs_checked = False
-        self.interrupted: set[tuple[int, ...]] = set()  # requests, by `order`, to end after the next token
         self.forget()
 
     def forget(self) -> None:
@@ -88,39 +89,41 @@ class Decoder:
         self.network.forget()
         self.cache = KVCache(self._source.architecture, self._dtype, self._device)
         self._graph: GraphedStep | None = None
+        self._running: list[_Sequence] = []  # in order of slot
 
     @torch.no_grad()
-    def decode(self, requests: Sequence[Request]) -> Iterator[dict[int, Completion]]:
-        """After each token, yields the completions that it ended, by the request's number.
-
-        There is one request for every episode that is still running.
-        """
-        if not requests:
-            return
-        (sampling,) = {request.sampling for request in requests}
+    def start(self, requests: Sequence[Request], ended_episodes: Collection[int] = ()) -> Ended:
+        """Samples each one's first token. They join the running requests, whose sampling they must share."""
+        for episode in set(ended_episodes) - {sequence.request.episode for sequence in self._running}:
+            self.cache.release(episode)
         slots = self.cache.assign([request.episode for request in requests])
-        running = [
-            _Sequence(number, request, slots[number], np.random.default_rng(request.seed))
-            for number, request in enumerate(requests)
-        ]
-        running.sort(key=lambda sequence: sequence.slot)
-        drawn = self._prefill(running, sampling)
-        while True:
-            ended = {}
-            for sequence, token in zip(running, drawn, strict=True):
-                sequence.append(token)
+        joining = sorted(map(_Sequence, requests, slots, map(_randomness, requests)), key=_slot_of)
+        self._running = sorted([*self._running, *joining], key=_slot_of)
+        (self._sampling,) = {sequence.request.sampling for sequence in self._running}
+        return self._append(joining, self._prefill(joining, self._sampling))
+
+    @torch.no_grad()
+    def advance(self) -> Ended:
+        """Samples one more token for each running request."""
+        return self._append(self._running, self._advance(self._running, self._sampling))
+
+    def interrupt(self, orders: Collection[Order]) -> Ended:
+        return self._end([each for each in self._running if each.request.order in orders], interrupted=True)
+
+    def _append(self, sequences: Sequence[_Sequence], drawn: Sequence[_Token]) -> Ended:
+        for sequence, token in zip(sequences, drawn, strict=True):
+            sequence.append(token)
+        return self._end(sequences, interrupted=False)
+
+    def _end(self, sequences: Sequence[_Sequence], interrupted: bool) -> Ended:
+        ended = {}
+        for sequence in sequences:
+            if completion := sequence.completion(self._source.stop_ids, interrupted):
                 request = sequence.request
-                if completion := sequence.completion(
-                    self._source.stop_ids, request.order in self.interrupted
-                ):
-                    self.interrupted.discard(request.order)
-                    ended[sequence.number] = self._with_routes(completion, sequence)
-                    self.cache.remember(request.episode, np.append(request.prompt, sequence.tokens)[:-1])
-            yield ended
-            running = [sequence for sequence in running if sequence.number not in ended]
-            if not running:
-                return
-            drawn = self._advance(running, sampling)
+                ended[request.order] = self._with_routes(completion, sequence)
+                self.cache.remember(request.episode, np.append(request.prompt, sequence.tokens)[:-1])
+        self._running = [sequence for sequence in self._running if sequence.request.order not in ended]
+        return ended
 
     def _with_routes(self, completion: Completion, sequence: _Sequence) -> Completion:
         if not sequence.request.sampling.returns_routes:
@@ -186,6 +189,17 @@ class Decoder:
 
     def _draw(self, hidden: torch.Tensor, sampling: Sampling, draws: Floats) -> Drawn:
         return draw(self.network.logits(hidden), sampling, torch.tensor(draws, device=self._device))
+
+
+def _slot_of(sequence: _Sequence) -> int:
+    return sequence.slot
+
+
+def _randomness(request: Request) -> np.random.Generator:
+    """A continued turn has used a draw for each of its tokens."""
+    randomness = np.random.default_rng(request.seed)
+    randomness.random(request.continued)
+    return randomness
 
 
 def _draws(running: Sequence[_Sequence]) -> Floats:

@@ -1,14 +1,20 @@
-"""Gathers requests into lockstep batches, which makes generation repeatable to the bit."""
+"""Gathers requests into the decoder's batch.
+
+In lockstep, a batch begins when every open episode has a request, which makes generation repeatable to the
+bit. Otherwise a request joins the batch before its next token.
+"""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
+from megarl.concurrency import on_main_thread
 from megarl.distributed.ranks import Replicas
-from megarl.engines.local.decoding import Decoder
+from megarl.engines.local.decoding import Decoder, Ended, Order
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.models.placement import transformers_placement
 from megarl.models.pretrained import Pretrained
@@ -18,20 +24,27 @@ from megarl.resharding.transfer import ShardedWeights
 class LocalEngine:
     """Every rank is a replica with the whole model."""
 
-    lockstep = True
     lost = None
 
     def __init__(
-        self, source: Pretrained, dtype: torch.dtype, replicas: Replicas, borrows: bool = False
+        self,
+        source: Pretrained,
+        dtype: torch.dtype,
+        replicas: Replicas,
+        borrows: bool = False,
+        lockstep: bool = True,
     ) -> None:
         """If it `borrows`, it reads the trainer's own memory where it can. Neither may then be offloaded."""
-        self._borrows = borrows
+        self._borrows, self.lockstep = borrows, lockstep
         self.leaders = replicas.leaders
         self._source, self._dtype, self._device = source, dtype, replicas.device
         self._placement = transformers_placement(source.architecture, self.leaders)
         self._episodes = 0
-        self._waiting: list[tuple[Request, asyncio.Future[Completion]]] = []
-        self._running: set[tuple[int, ...]] = set()  # the `order` of each request in the batch
+        self._ended_episodes: list[int] = []  # whose slots the decoder has yet to free
+        self._waiting: dict[Order, Request] = {}
+        self._running: set[Order] = set()
+        self._interrupted: set[Order] = set()  # of those that are running
+        self._answers: dict[Order, asyncio.Future[Completion]] = {}
         self._runner: asyncio.Task[None] | None = None
         self._released: dict[torch.UntypedStorage, int] = {}  # and their sizes
         self.model: Any = None  # until it starts
@@ -75,30 +88,36 @@ class LocalEngine:
         for _ in weights.stream(self._placement, lambda shards: parameters):
             pass
 
+    def rest(self) -> None:
+        self.decoder.forget()
+
     @contextmanager
-    def episode(self) -> Iterator[None]:
+    def episode(self, episode_id: int) -> Iterator[None]:
         self._episodes += 1
         try:
             yield
         finally:
             self._episodes -= 1
-            if not self._episodes:  # training may need the memory
-                self.decoder.forget()
+            self._ended_episodes.append(episode_id)
+            if self.lockstep and not (self._episodes or self._running):  # training may need the memory
+                self.rest()
             self._wake()
 
     async def generate(self, request: Request) -> Completion:
-        future: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
-        self._waiting.append((request, future))
+        answer = self._answers[request.order] = asyncio.get_running_loop().create_future()
+        self._waiting[request.order] = request
         self._wake()
-        return await future
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            await self.interrupt(request)
+            raise
 
     async def interrupt(self, request: Request) -> None:
         if request.order in self._running:
-            self.decoder.interrupted.add(request.order)
-        for waiting, future in self._waiting:
-            if waiting.order == request.order and not future.done():
-                future.set_result(Completion([], [], finished=False, interrupted=True))
-        self._waiting = [(waiting, future) for waiting, future in self._waiting if not future.done()]
+            self._interrupted.add(request.order)
+        elif self._waiting.pop(request.order, None):
+            self._answer({request.order: Completion([], [], finished=False, interrupted=True)})
 
     def _wake(self) -> None:
         # As a task, it counts the open episodes only after all that were started together have opened.
@@ -106,24 +125,32 @@ class LocalEngine:
             self._runner = asyncio.get_running_loop().create_task(self._run())
 
     async def _run(self) -> None:
-        while self._waiting and len(self._waiting) >= self._episodes:
-            batch = [(request, future) for request, future in self._waiting if not future.done()]
-            batch.sort(key=lambda pair: pair[0].order)
-            self._waiting = []
-            await self._decode([request for request, _ in batch], [future for _, future in batch])
-
-    async def _decode(self, requests: list[Request], futures: list[asyncio.Future[Completion]]) -> None:
-        self._running = {request.order for request in requests}
         try:
-            for ended in self.decoder.decode(requests):
-                for number, completion in ended.items():
-                    self._running.remove(requests[number].order)
-                    if not futures[number].done():
-                        futures[number].set_result(completion)
-                await asyncio.sleep(0)  # finished episodes go on to be graded meanwhile
+            while work := self._next_work():
+                self._answer(await on_main_thread(work))
         except Exception as error:
-            for future in futures:
-                if not future.done():
-                    future.set_exception(error)
+            for answer in self._answers.values():
+                if not answer.done():
+                    answer.set_exception(error)
         finally:
-            self._running = set()
+            if self._running:  # after a failure
+                self._answers, self._waiting, self._running, self._interrupted = {}, {}, set(), set()
+                self.decoder.forget()
+
+    def _next_work(self) -> Callable[[], Ended] | None:
+        if self._interrupted:
+            return partial(self.decoder.interrupt, set(self._interrupted))
+        all_are_waiting = not self._running and len(self._waiting) >= self._episodes
+        if self._waiting and (all_are_waiting or not self.lockstep):
+            requests = [self._waiting.pop(order) for order in sorted(self._waiting)]
+            self._running.update(request.order for request in requests)
+            ended, self._ended_episodes = self._ended_episodes, []
+            return partial(self.decoder.start, requests, ended)
+        return self.decoder.advance if self._running else None
+
+    def _answer(self, ended: Ended) -> None:
+        for order, completion in ended.items():
+            self._running.discard(order)
+            self._interrupted.discard(order)
+            if not (answer := self._answers.pop(order)).done():
+                answer.set_result(completion)

@@ -110,8 +110,11 @@ class SGLangEngine:
         if due and not self._replicas.first(self.lost):
             self.sender.verify(weights, version)
 
-    def episode(self) -> AbstractContextManager[None]:
+    def episode(self, episode_id: int) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def rest(self) -> None:
+        """Its cache has a fixed size."""
 
     async def generate(self, request: Request) -> Completion:
         assert self.server, "only a replica's leader generates"
@@ -179,7 +182,7 @@ class SGLangEngine:
             body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
             self._prefills[key] = asyncio.create_task(server.generate(body, self._config.stall_timeout))
             self._prefills[key].add_done_callback(lambda _: self._prefills.pop(key))
-        await self._prefills[key]
+        await asyncio.shield(self._prefills[key])
 
     def _launch(self, config: EngineConfig, site: Site, key: str) -> None:
         python = find_python(config)

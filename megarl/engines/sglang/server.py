@@ -16,7 +16,7 @@ import aiohttp
 import psutil
 
 from megarl.compat.sglang_launcher import shared_files
-from megarl.concurrency import event_loop
+from megarl.concurrency import event_loop, wait_for
 from megarl.engines.protocol import EngineLost
 from megarl.engines.sglang.launch import COMPAT, KEEP_ALIVE_SECONDS
 from megarl.errors import RunError
@@ -59,7 +59,7 @@ class Server:
         assert self._process
         deadline = time.monotonic() + self._timeout
         while self._process.poll() is None:
-            if event_loop().run_until_complete(self._healthy(self._timeout)):
+            if wait_for(self._healthy(self._timeout)):
                 self._files = shared_files(self._members())
                 return
             if time.monotonic() > deadline:
@@ -92,12 +92,12 @@ class Server:
             path.unlink(missing_ok=True)
 
     def call(self, path: str, **body: Any) -> Any:
-        return event_loop().run_until_complete(self.request(path, body))
+        return wait_for(self.request(path, body))
 
     def attempt(self, path: str, method: str = "POST", **body: Any) -> Any:
         """None if the server is lost, for callers that other ranks wait for. A refusal still raises."""
         with contextlib.suppress(EngineLost):
-            return event_loop().run_until_complete(self.request(path, body if method == "POST" else None))
+            return wait_for(self.request(path, body if method == "POST" else None))
         return None
 
     async def generate(self, body: Mapping[str, Any], patience: float) -> Any:
@@ -158,10 +158,10 @@ class Server:
 
     def _close_session(self) -> None:
         session, self._session = self._session, None
-        if session and event_loop().is_running():
-            self._closing = event_loop().create_task(session.close())
+        if session and event_loop().is_running():  # on this thread or another
+            asyncio.run_coroutine_threadsafe(session.close(), event_loop())
         elif session:
-            event_loop().run_until_complete(session.close())
+            wait_for(session.close())
 
     def _lose(self, what: str) -> EngineLost:
         self.lost = self.lost or self._describe(what)

@@ -1,0 +1,108 @@
+"""Stands between episodes and the engine, so that the weights can change while episodes go on.
+
+- A request passes only while the gate is open, and the weights change only while it is closed.
+- `close` returns when no request is in the engine. A turn that it interrupts continues after `open`.
+- A lost engine closes the gate, and its requests are made again after `open`. No episode notices.
+- Its state is touched only on the event loop.
+"""
+
+import asyncio
+import time
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from megarl.columns import WEIGHT_VERSIONS
+from megarl.engines.protocol import Completion, EngineLost, Generator, Request
+
+# An interruption can overtake its request on the way to a server, so it is repeated this often.
+_REPEAT_SECONDS = 0.2
+
+
+class TurnedAway(Exception):
+    """Ends an episode that is no longer wanted. Its environment is closed as usual."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    tokens: int = 0  # sampled
+    busy_seconds: float = 0.0  # with at least one request in the engine
+
+
+class Gate:
+    """A `Generator`. It begins closed."""
+
+    def __init__(self, engine: Generator, stamps_versions: bool = False) -> None:
+        self._engine, self._stamps_versions = engine, stamps_versions
+        self.leaders, self.lockstep = engine.leaders, engine.lockstep
+        self.has_lost_engine = False
+        self._version: int | None = 0  # None while it turns requests away
+        self._is_open, self._is_empty = asyncio.Event(), asyncio.Event()
+        self._is_empty.set()
+        self._inside: dict[tuple[int, ...], Request] = {}
+        self._tokens, self._busy_seconds, self._counted_until = 0, 0.0, 0.0
+
+    async def open(self, version: int | None) -> None:
+        """The engine has that version. With None, every request raises `TurnedAway` instead."""
+        self._version, self.has_lost_engine = version, False
+        self._is_open.set()
+
+    async def close(self) -> None:
+        self._is_open.clear()
+        while self._inside:
+            await asyncio.gather(*map(self.interrupt, list(self._inside.values())))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._is_empty.wait(), _REPEAT_SECONDS)
+
+    async def take_usage(self) -> Usage:
+        """Since the last call."""
+        self._count_time()
+        usage = Usage(self._tokens, self._busy_seconds)
+        self._tokens, self._busy_seconds = 0, 0.0
+        return usage
+
+    def episode(self, episode_id: int) -> AbstractContextManager[None]:
+        return self._engine.episode(episode_id)
+
+    def rest(self) -> None:
+        self._engine.rest()
+
+    async def interrupt(self, request: Request) -> None:
+        with suppress(EngineLost):  # the request itself learns of it
+            await self._engine.interrupt(request)
+
+    async def generate(self, request: Request) -> Completion:
+        while True:
+            while not self._is_open.is_set():
+                await self._is_open.wait()
+            if self._version is None:
+                raise TurnedAway
+            try:
+                return await self._pass(request, self._version)
+            except EngineLost:
+                self.has_lost_engine = True
+                self._is_open.clear()
+
+    async def _pass(self, request: Request, version: int) -> Completion:
+        self._count_time()
+        self._inside[request.order] = request
+        self._is_empty.clear()
+        try:
+            completion = await self._engine.generate(request)
+        finally:
+            self._count_time()
+            del self._inside[request.order]
+            if not self._inside:
+                self._is_empty.set()
+        self._tokens += len(completion.token_ids)
+        if not self._stamps_versions:
+            return completion
+        versions = np.full(len(completion.token_ids), version, WEIGHT_VERSIONS.dtype)
+        return replace(completion, columns={**completion.columns, WEIGHT_VERSIONS: versions})
+
+    def _count_time(self) -> None:
+        now = time.monotonic()
+        if self._inside:
+            self._busy_seconds += now - self._counted_until
+        self._counted_until = now
