@@ -85,6 +85,9 @@ def event_loop() -> asyncio.AbstractEventLoop:
 @contextmanager
 def loop_in_background() -> Iterator[None]:
     """Tasks then go on while the main thread trains. They all stay on one thread, as SQLite needs."""
+    if _in_background.is_set():
+        yield
+        return
     loop = event_loop()
     stop = loop.create_future()
     thread = threading.Thread(target=_outlive_exits, args=(stop,), name="event loop", daemon=True)

@@ -8,7 +8,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,8 +18,6 @@ from megarl.envs.config import EnvConfig
 from megarl.envs.instances import Instances
 from megarl.envs.stalls import StallGuard
 from megarl.envs.task import PlayAgain
-
-_ALONE_AT_ONCE = 8
 
 
 class Host(Protocol):
@@ -68,21 +66,20 @@ class _ChildHost:
 
 class ChildProcesses:
     def __init__(self, config: EnvConfig) -> None:
-        self._config, self._places_alone = config, asyncio.Semaphore(_ALONE_AT_ONCE)
+        self._config = config
         self._hosts: list[_ChildHost] = []
 
     @asynccontextmanager
     async def host(self, alone: bool) -> AsyncIterator[Host]:
-        async with self._places_alone if alone else nullcontext():
-            host = self._start(alone) if alone else self._least_busy()
-            host.episodes += 1
-            try:
-                yield host
-            finally:
-                host.episodes -= 1
-                if not host.episodes and (host.alone or host.retired or not host.child.alive):
-                    host.child.kill()
-                    self._hosts.remove(host)
+        host = self._start(alone) if alone else self._least_busy()
+        host.episodes += 1
+        try:
+            yield host
+        finally:
+            host.episodes -= 1
+            if not host.episodes and (host.alone or host.retired or not host.child.alive):
+                host.child.kill()
+                self._hosts.remove(host)
 
     def close(self) -> None:
         for host in self._hosts:

@@ -19,15 +19,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from megarl.concurrency import DaemonThreads, event_loop, run_to_end, wait_for
+from megarl.concurrency import DaemonThreads, event_loop, loop_in_background, run_to_end, wait_for
 from megarl.data.order import Prompt, PromptOrder
 from megarl.distributed.groups import HostGroup
-from megarl.errors import TooFewGroups
+from megarl.errors import StepAbandoned, TooFewGroups
 from megarl.rollout.gate import Gate
 from megarl.rollout.group_runner import GroupRunner
 from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.metrics import drop_counts
-from megarl.rollout.runner import EpisodeRunner
+from megarl.rollout.runner import Runner
 from megarl.rollout.scheduler import Demand, Progress, Scheduler, Supply
 from megarl.rollout.scoring import Scorer
 from megarl.rollout.store import SampleFiles
@@ -67,7 +67,7 @@ class Collector:
 
     def __init__(
         self,
-        runner: EpisodeRunner,
+        runner: Runner,
         scorer: Scorer,
         prompts: PromptOrder,
         acceptance: Acceptance,
@@ -78,7 +78,7 @@ class Collector:
     ) -> None:
         self._scorer, self._prompts, self._ranks, self._recover = scorer, prompts, ranks, recover
         self.gate = gate = Gate(runner.engine, stamps_versions=demand.staleness > 0)
-        self._groups = GroupRunner(replace(runner, engine=gate), scorer, acceptance, concurrency)
+        self._groups = GroupRunner(runner.through(gate), scorer, acceptance, concurrency)
         rank = gate.leaders[0] + ranks.rank  # in the job, of whose ranks these are the last
         self._replica = gate.leaders.index(rank) if rank in gate.leaders else None
         if gate.lockstep:  # a leader gets its whole share of a wave, and cuts it into batches
@@ -86,6 +86,7 @@ class Collector:
         self.scheduler = Scheduler(demand, Supply(len(gate.leaders), runner.settings.group_size, concurrency))
         self._finished: dict[int, Group] = {}  # this rank's, until a step takes them
         self._unchecked = 0  # groups that have finished since the last look for an outage
+        self._outage: StepAbandoned | None = None  # found between steps
         self._version = 0
         self._messenger = DaemonThreads(limit=1)
 
@@ -101,10 +102,12 @@ class Collector:
         self._messenger.shutdown()
 
     def collect(self, step: int, files: SampleFiles, pause: bool = True) -> Collection:
-        """The engine has version `step - 1`. Without `pause`, it goes on generating afterwards."""
+        """The engine has version `step - 1`. Without `pause`, it may go on generating afterwards."""
         self._version = step - 1
         self.scheduler.begin(step)
-        if not (pause and self.scheduler.is_ready()):  # else the turns would only be prefilled
+        if self._outage:
+            raise self._outage
+        if not self.scheduler.is_ready():  # else the step would wait for prefills that it does not need
             run_to_end(self.gate.open(self._version))
         self._check_outage()
         while not self.scheduler.is_ready():
@@ -134,13 +137,18 @@ class Collector:
     def carry_on(self, version: int, until: Future[Any]) -> None:
         """Generates for later steps, until all ranks' `until` are done or admission allows no more.
 
-        A replica that is lost meanwhile waits for the next step.
+        A replica that is lost meanwhile waits for the next step, and so does news of a reward that is down.
         """
+        if self._outage:
+            return
         loop = event_loop()
         until.add_done_callback(lambda _: loop.call_soon_threadsafe(self._groups.wake))
         run_to_end(self.gate.open(version))
-        while (news := self._round(until)) and news.goes_on:
-            pass
+        try:
+            while (news := self._round(until)) and news.goes_on:
+                self._check_outage()
+        except StepAbandoned as outage:
+            self._outage = outage
 
     def pause(self) -> None:
         """Turns stop where they are. Tools and graders go on."""
@@ -151,7 +159,8 @@ class Collector:
         news = self._round()
         if news and news.has_lost_engine:
             self.pause()
-            self._recover()
+            with loop_in_background():  # or calls to tools and graders would time out meanwhile
+                self._recover()
             run_to_end(self.gate.open(self._version))
         return news is not None
 
@@ -198,10 +207,8 @@ class Collector:
 
     async def _give_up(self) -> None:
         """Episodes end at their next request. Cancelling a tool's call would leave its environment open."""
-        await self.gate.close()
-        await self.gate.open(None)
-        await self._groups.wait_until_idle()
-        self._groups.progress()
+        await self.gate.turn_away()
+        await self._groups.discard()
 
     def _check_outage(self) -> None:
         """Over a step's worth of groups at least, as failures may come back sooner than answers."""

@@ -43,9 +43,15 @@ class Gate:
         self._inside: dict[tuple[int, ...], Request] = {}
         self._tokens, self._busy_seconds, self._counted_until = 0, 0.0, 0.0
 
-    async def open(self, version: int | None) -> None:
-        """The engine has that version. With None, every request raises `TurnedAway` instead."""
+    async def open(self, version: int) -> None:
+        """The engine has that version."""
         self._version, self.has_lost_engine = version, False
+        self._is_open.set()
+
+    async def turn_away(self) -> None:
+        """Until `open`, every request raises `TurnedAway`."""
+        await self.close()
+        self._version = None
         self._is_open.set()
 
     async def close(self) -> None:

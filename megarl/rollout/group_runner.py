@@ -14,21 +14,19 @@ from megarl.data.order import Prompt
 from megarl.rollout.episode import Episode
 from megarl.rollout.gate import TurnedAway
 from megarl.rollout.groups import Acceptance, Group
-from megarl.rollout.runner import EpisodeRunner
+from megarl.rollout.runner import Runner
 from megarl.rollout.scoring import Scorer
 
 
 class GroupRunner:
     """Its methods are called on the event loop."""
 
-    def __init__(
-        self, runner: EpisodeRunner, scorer: Scorer, acceptance: Acceptance, concurrency: int
-    ) -> None:
+    def __init__(self, runner: Runner, scorer: Scorer, acceptance: Acceptance, concurrency: int) -> None:
         self._runner, self._scorer, self._acceptance = runner, scorer, acceptance
         self._groups_at_once = max(1, concurrency // runner.settings.group_size)
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
-        self._has_news = asyncio.Event()
+        self._has_news, self._is_discarding = asyncio.Event(), False
         self._ended = 0  # episodes, since the last `progress`
         self._finished: list[Group] = []  # likewise
 
@@ -61,6 +59,13 @@ class GroupRunner:
         while self._tasks:
             await self.wait_for_news(None)
 
+    async def discard(self) -> None:
+        """Waits for the episodes, which the gate turns away. No more of them are graded."""
+        self._is_discarding = True
+        await self.wait_until_idle()
+        self._is_discarding = False
+        self.progress()
+
     def wake(self) -> None:
         self._has_news.set()
 
@@ -89,6 +94,8 @@ class GroupRunner:
             episode = await self._runner.run(prompt, attempt)
         except TurnedAway:
             return None
+        if self._is_discarding:
+            return None
         self._ended += 1
         self.wake()
         await self._scorer.grade(episode)
@@ -96,7 +103,7 @@ class GroupRunner:
 
     async def _finish(self, played: Sequence[asyncio.Task[Episode | None]]) -> None:
         episodes = [episode for episode in await asyncio.gather(*played) if episode]
-        if len(episodes) == len(played):
+        if len(episodes) == len(played) and not self._is_discarding:
             await self._scorer.finish(episodes)
             self._finished.append(Group.of(episodes, self._acceptance))
 

@@ -1,7 +1,10 @@
 """Runs one episode against its task: asks the engine for a reply, and the task for feedback, in turn."""
 
+import asyncio
 import math
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from megarl.columns import check_columns
 from megarl.data.chat import Chat
@@ -18,6 +21,7 @@ from megarl.rollout.record import EpisodeRecord, Turn
 from megarl.samples import Dropped, Ending, Integers, Reply, Unusable
 
 _REPLAYS_WITH_OTHERS = 3  # after which an episode gets a process of its own
+_ALONE_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -33,20 +37,40 @@ class EpisodeSettings:
     stop: StopStrings | None = None
 
 
+class Runner(Protocol):
+    """`EpisodeRunner`, or what runs a user's agent."""
+
+    @property
+    def engine(self) -> Generator: ...
+
+    @property
+    def settings(self) -> EpisodeSettings: ...
+
+    def through(self, engine: Generator) -> "Runner":
+        """The same, but its requests go to `engine`."""
+
+    async def run(self, prompt: Prompt, attempt: int) -> Episode:
+        """`attempt` numbers the episodes of the prompt's group. The reward functions have yet to grade it."""
+
+
 @dataclass(frozen=True)
 class EpisodeRunner:
     engine: Generator
     chat: Chat
     tasks: Tasks
     settings: EpisodeSettings
+    # Its own, as training's episodes keep theirs while they wait for an evaluation.
+    _places_alone: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_ALONE_AT_ONCE))
+
+    def through(self, engine: Generator) -> "EpisodeRunner":
+        return replace(self, engine=engine)
 
     async def run(self, prompt: Prompt, attempt: int) -> Episode:
-        """`attempt` numbers the episodes of the prompt's group. The reward functions have yet to grade it."""
         episode_id, alone, replays = prompt.position * self.settings.group_size + attempt, False, 0
         while True:
             episode = Episode(prompt.position, episode_id, prompt.example)
             try:
-                async with self.tasks.open(alone) as task:
+                async with self._places_alone if alone else nullcontext(), self.tasks.open(alone) as task:
                     with self.engine.episode(episode_id):
                         await self._run_turns(episode, task, prompt, attempt)
                 self._conclude(episode)

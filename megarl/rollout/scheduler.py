@@ -71,7 +71,8 @@ class Scheduler:
         self._accepted: dict[int, int] = {}  # likewise
         self._dropped: list[int] = []
         self._episodes = [0] * supply.replicas  # that each is playing
-        self._step = self._due = 0  # the next step to take groups; when a prompt that starts now is due
+        self._step = 0  # the next to take groups
+        self._due = -1  # the step by which a prompt that starts now is due; none starts before `begin`
         self._wave = 0  # prompts of the current wave that have yet to start
         self._tries_per_group = 1.0  # in the step before
 
@@ -165,7 +166,7 @@ class Scheduler:
     def _wanted(self) -> int:
         """How many more prompts should start, given room on the replicas."""
         demand = self.demand
-        if not 0 < self._step <= self._due:
+        if self._step > self._due:
             return 0
         missing = demand.per_step - self.accepted
         if demand.staleness:

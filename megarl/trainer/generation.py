@@ -11,7 +11,7 @@ import torch
 
 from megarl.checkpoints.parts import Stateful
 from megarl.compat.cpu_matmul import has_fast_bf16
-from megarl.concurrency import loop_in_background, run_to_end
+from megarl.concurrency import event_loop, loop_in_background, run_to_end
 from megarl.config import Config
 from megarl.data.chat import Chat
 from megarl.data.order import PromptOrder, derive_seed
@@ -22,7 +22,7 @@ from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.stopping import StopStrings
 from megarl.rollout.collector import Collection, Collector
-from megarl.rollout.gap_probe import sample_probe
+from megarl.rollout.gap_probe import ENOUGH_TOKENS, sample_probe, tokens_of_version
 from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.metrics import evaluation_metrics, sampled_tokens, training_metrics
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
@@ -70,7 +70,9 @@ class Generation:
         self._overlaps = rollout.ranks > 0 and rollout.max_staleness > 0
         if rollout.max_staleness:
             run.own(loop_in_background())
-        self._version = 0  # that the engine has
+            if self._ranks.device.type == "cuda":  # each thread has its own current device
+                event_loop().call_soon_threadsafe(torch.cuda.set_device, self._ranks.device)
+        self._step = 0  # that has last collected
         self._stalling = StallingCheck()
         self._scorers = {
             split: Scorer(inputs.grader, scheme, config.train.steps)
@@ -99,7 +101,7 @@ class Generation:
             self._evaluation = self._collector("eval", settings, prompts, Acceptance(), demand)
 
     def collect(self, step: int, files: SampleFiles) -> Generated:
-        self._scorers["train"].steps_done = self._version = step - 1
+        self._scorers["train"].steps_done, self._step = step - 1, step
         self._training.pause()
         clock = self._run.reporter.clock
         earlier = clock.seconds("rollout")
@@ -126,7 +128,7 @@ class Generation:
     def evaluate(self, step: int) -> Generated:
         """Training's turns wait meanwhile, and the engine has version `step` throughout."""
         config, scorer = self._run.config.eval, self._scorers["eval"]
-        scorer.steps_done = self._version = step
+        scorer.steps_done = step
         self._training.pause()
         with self._host.serving(step):
             groups = self._evaluation.run_once()
@@ -136,16 +138,18 @@ class Generation:
         metrics = evaluation_metrics(groups, config.group_size, config.ks, self._ranks)
         return Generated(metrics, _trajectories(groups))
 
-    def carry_on(self, until: Future[Any]) -> None:
-        """On ranks that only generate, while the trainers work."""
+    def carry_on(self, until: Future[Any], has_update: bool) -> None:
+        """On ranks that only generate, while the trainers work. An evaluation may have brought the update."""
         if self._overlaps:
-            self._training.carry_on(self._version, until)
+            self._training.carry_on(self._step if has_update else self._step - 1, until)
 
     def _probe(self, step: int, collected: Collection, files: SampleFiles) -> list[SampleInfo]:
-        """A sample from each replica, unless the step has tokens that can show the gap."""
+        """Samples from each replica, unless the step has enough tokens that can show the gap."""
         config, infos, rank = self._run.config, collected.infos, self._ranks.job.rank
-        has_fresh = any(info.versions and info.versions.newest == step - 1 for info in infos)
-        if not config.rollout.max_staleness or (has_fresh and not config.train.replay_routing):
+        if not config.rollout.max_staleness:
+            return []
+        fresh = self._ranks.add_up({"tokens": tokens_of_version(collected.own, step - 1)})["tokens"]
+        if fresh >= ENOUGH_TOKENS and not config.train.replay_routing:
             return []
         while True:
             samples = []
@@ -153,11 +157,11 @@ class Generation:
                 (first,) = files.rollout(infos[:1], config.rollout.temperature).read(infos[:1])
                 seed = derive_seed(config.run.seed, "probe", step, rank)
                 samples = run_to_end(sample_probe(self._engine, self._settings, first.input_ids, seed, rank))
-            own = {rank: files.write(f"probe-{rank}", [samples])[0][0]} if samples else {}
+            own = {rank: files.write(f"probe-{rank}", [samples])[0]} if samples else {}
             if probe := self._ranks.merge(own):
                 if not self._overlaps:
                     self._engine.rest()
-                return list(probe.values())
+                return [info for each in probe.values() for info in each]
             self._training.pause()
             self._host.recover()
 

@@ -176,6 +176,7 @@ class Run:
         except BaseException:
             first_to_fail()
             raise
+        self._stop.finishing()
         self._resources.close()
         if self.config.env.cls:
             outlive_stuck_threads()

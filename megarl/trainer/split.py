@@ -134,13 +134,16 @@ def serve(run: "Run", link: Link, watchdog: Watchdog) -> None:
     host = DedicatedEngine(engine, engine, weights, run.replicas, config.max_restarts)
     generation, listener = Generation(run, engine, host, opening.needs_groups), DaemonThreads(limit=1)
     link.from_generators(_Reply(None, _states(generation)))
+    collected_under = host.revision
     while True:
         incoming = listener.submit(link.from_trainers)
-        generation.carry_on(until=incoming)
+        generation.carry_on(until=incoming, has_update=host.revision != collected_under)
         if not (command := incoming.result()):
             return
         watchdog.progressed()
         host.revision = command.revision
+        if command.split == "train":
+            collected_under = command.revision
         _obey(command, generation, run, link)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -68,3 +69,26 @@ def test_one_request_of_two_is_interrupted_and_outlives_its_weights(
         whole, _ = run_to_end(interrupt_after_the_short_one(lambda request: complete(engine, request)))
         assert len(whole.token_ids) == LENGTH and not whole.interrupted
         assert whole.logprobs == logprobs_under(new, long, whole)
+
+
+def test_turns_that_return_together_are_prefilled_a_few_at_a_time(models, mesh, replicas, monkeypatch):
+    monkeypatch.setattr("megarl.engines.local.engine.PREFILL_TOKENS", 25)
+    source = Pretrained(str(models["llama"]))
+    actor = megarl.Actor(source, ModelConfig(dtype="float32", layers="local"), TrainConfig(), mesh)
+    engine = LocalEngine(source, torch.float32, replicas, lockstep=False)
+    prompts = [
+        np.arange(start, start + size) for start, size in [(5, 10), (5, 10), (6, 10), (7, 30), (8, 10)]
+    ]
+    requests = [Request((n, 0), prompt, 3, Sampling(0.1), seed=n) for n, prompt in enumerate(prompts)]
+
+    async def generate_all():
+        return await asyncio.gather(*map(engine.generate, requests))
+
+    with closing(engine):
+        engine.start()
+        engine.load(actor.weights(1), 0)
+        with patch.object(engine.decoder, "start", wraps=engine.decoder.start) as start:
+            completions = run_to_end(generate_all())
+    assert [len(call.args[0]) for call in start.call_args_list] == [3, 1, 1]
+    for request, completion in zip(requests, completions, strict=True):
+        assert completion.logprobs == logprobs_under(models["llama"], request, completion)

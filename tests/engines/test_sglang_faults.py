@@ -1,5 +1,6 @@
 """Faults that a real server will not produce on request, injected by a stand-in on loopback."""
 
+import asyncio
 import json
 import threading
 import time
@@ -103,3 +104,18 @@ def test_the_server_inherits_nothing_of_torchrun_or_megatron():
     assert not ours.keys() & environment.keys()
     assert kept.items() <= environment.items() and environment["SGLANG_HOST_IP"] == "127.0.0.1"
     assert environment["PATH"].startswith("/env/bin:") and environment["no_proxy"] == "127.0.0.1"
+
+
+def test_a_server_that_answers_only_interruptions_has_stalled(stand_in):
+    http, sender, _ = stand_in
+    http.replies = {"/generate": (200, {"delay": 2}), "/health": (503, {})}
+
+    async def generate_and_interrupt():
+        request = asyncio.ensure_future(sender.server.generate({}, patience=0.3))
+        while not (request.done() or sender.server.lost):
+            await sender.server.request("/abort_request", {})
+            await asyncio.sleep(0.02)
+        await request
+
+    with pytest.raises(EngineLost, match="has stalled"):
+        run_to_end(generate_and_interrupt())

@@ -1,12 +1,14 @@
+import asyncio
 import itertools
 import json
 import pickle
+import threading
 
 import numpy as np
 import pytest
 
 from megarl import UserError
-from megarl.engines.protocol import Completion
+from megarl.engines.protocol import Completion, EngineLost
 from megarl.rollout.groups import Acceptance
 from megarl.rollout.metrics import evaluation_metrics, training_metrics
 from megarl.rollout.scheduler import Demand
@@ -129,3 +131,24 @@ def test_requests_get_distinct_seeds_that_do_not_depend_on_the_replicas(mesh, fi
         assert len(slow[mode]) + len(fast[mode]) == len(alone)
     assert len(slow["shares"]) == len(fast["shares"])
     assert len(slow["claims"]) < len(fast["claims"])
+
+
+def test_a_loop_may_count_its_steps_from_zero(mesh, files):
+    collected = make_collector(mesh, [WHOLE], GROUP_ESTIMATOR, Demand(1, last_step=3)).collect(0, files)
+    assert trained(collected) == {0: WHOLE}
+
+
+def test_tools_go_on_while_a_lost_engine_restarts(mesh, files):
+    answered = threading.Event()
+
+    def lose_once(request):
+        if len(engine.requests) == 3 and request.order[0] == 2:
+            asyncio.get_running_loop().call_later(0.3, answered.set)
+            raise EngineLost("it died")
+
+    def recover():
+        assert answered.wait(10)
+
+    engine = ScriptedEngine(answer=lose_once)
+    collected = collect(mesh, files, [WHOLE], GROUP_ESTIMATOR, engine=engine, recover=recover)
+    assert trained(collected) == {0: WHOLE} and len(engine.requests) == 4

@@ -92,7 +92,7 @@ def make_prompts(scores, texts=None):
     return PromptOrder(examples, seed=0, shuffle=False)
 
 
-def make_collector(mesh, scores, acceptance, demand, engine=None, texts=None, concurrency=64):
+def make_collector(mesh, scores, acceptance, demand, engine=None, texts=None, concurrency=64, recover=None):
     return Collector(
         make_runner(engine or ScriptedEngine()),
         NO_REWARDS,
@@ -101,7 +101,7 @@ def make_collector(mesh, scores, acceptance, demand, engine=None, texts=None, co
         demand,
         concurrency,
         mesh.job,
-        recover=None,
+        recover,
     )
 
 

@@ -149,3 +149,18 @@ def test_the_advice_names_a_split_that_the_layout_allows(models, tmp_path):
     assert "slow episodes" in advise(Load(10, 3, 3), config, model, 8)
     in_turns = replace(config, rollout=replace(config.rollout, max_staleness=0))
     assert "rollout.max_staleness=1" in advise(Load(10, 5, 5), in_turns, model, 8)
+
+
+def test_a_reward_that_goes_down_between_steps_costs_no_prompt(models, tmp_path):
+    changes = dict(rollout__ranks=1, rollout__max_staleness=2, rollout__max_new_tokens=1, data__shuffle=False)
+    settings = small_job(models["llama"], tmp_path, train__steps=8, reward__retries=0, **changes)
+    (tmp_path / "reward.py").write_text(
+        "def reward(response, row):\n    assert int(row['answer']) < 8\n    return sum(map(ord, response))\n"
+    )
+    rows = [{"prompt": "q", "answer": str(number)} for number in range(400)]
+    settings["data.train"] = write_jsonl(tmp_path / "many.jsonl", rows)
+    error = run_ranks(2, "tests.support.slow_trainer", *overrides(settings), status=1).stderr
+    assert error.count("error:") == 1 and "prompts in a row" in error
+    (checkpoint,) = (tmp_path / "run/checkpoints").glob("step_*")
+    assert checkpoint.name == "step_000001"
+    assert json.loads((checkpoint / "state.json").read_text())["parts"]["rollouts"]["next_prompt"] <= 8

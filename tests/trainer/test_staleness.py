@@ -38,7 +38,7 @@ def test_each_prompt_is_trained_once_and_within_the_bound(job):
 
 def test_each_logprob_is_its_versions_and_the_loss_is_the_off_policy_one(job):
     assert_like_transformers(job["model.path"], job["run.dir"])
-    assert min(step["actor/importance_weight"] for step in read_metrics(job["run.dir"])[1:]) != 1
+    assert max(abs(step["actor/importance_weight"] - 1) for step in read_metrics(job["run.dir"])[1:]) > 1e-3
 
 
 @pytest.mark.parametrize("staleness", [2, 0])

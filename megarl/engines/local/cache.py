@@ -79,7 +79,7 @@ class KVCache:
     def reserve(self, slots: int, tokens: int) -> None:
         if slots <= self.slots and tokens <= self.room:
             return
-        slots = max(slots, self.slots)
+        slots = self.slots if slots <= self.slots else max(slots, int(GROWTH * self.slots))
         room = self.room if tokens <= self.room else max(tokens + _SPARE_TOKENS, int(GROWTH * self.room))
         for layer, states in self.layers.items():
             # Zeros, because a masked NaN would still spoil attention's sums.

@@ -20,6 +20,8 @@ from megarl.models.placement import transformers_placement
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.transfer import ShardedWeights
 
+PREFILL_TOKENS = 16_384  # in one pass outside lockstep, unless one prompt has more
+
 
 class LocalEngine:
     """Every rank is a replica with the whole model."""
@@ -142,11 +144,25 @@ class LocalEngine:
             return partial(self.decoder.interrupt, set(self._interrupted))
         all_are_waiting = not self._running and len(self._waiting) >= self._episodes
         if self._waiting and (all_are_waiting or not self.lockstep):
-            requests = [self._waiting.pop(order) for order in sorted(self._waiting)]
+            requests = self._take_waiting()
             self._running.update(request.order for request in requests)
             ended, self._ended_episodes = self._ended_episodes, []
             return partial(self.decoder.start, requests, ended)
         return self.decoder.advance if self._running else None
+
+    def _take_waiting(self) -> list[Request]:
+        """After a pause, every turn comes back at once with all its tokens. One pass may not hold them."""
+        requests: list[Request] = []
+        prompts, tokens = set(), 0
+        for order in sorted(self._waiting):
+            prompt = self._waiting[order].prompt
+            if prompt.tobytes() not in prompts:  # else it shares a prefill
+                prompts.add(prompt.tobytes())
+                tokens += len(prompt)
+                if requests and tokens > PREFILL_TOKENS and not self.lockstep:
+                    break
+            requests.append(self._waiting.pop(order))
+        return requests
 
     def _answer(self, ended: Ended) -> None:
         for order, completion in ended.items():

@@ -152,7 +152,7 @@ class Server:
             self._session = aiohttp.ClientSession(self._url, connector=connector, headers=self._headers)
         async with self._session.request(method, path, json=body, timeout=timeout) as response:
             text = await response.text()
-        if response.status == 200:
+        if response.status == 200 and path != "/abort_request":  # which is answered without the scheduler
             self._heard = time.monotonic()
         return response.status, json.loads(text) if response.content_type == "application/json" else text
 
