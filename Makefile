@@ -25,7 +25,7 @@ SGLANG_TARGET = $(eval SGLANG_TARGET := $(or $(filter-out auto,$(SGLANG_DEVICE))
 SGLANG_PACKAGES_cpu = --no-deps --requirement $<
 SGLANG_PACKAGES_cuda = $(addprefix --extra-index-url=,$(SGLANG_TORCH_INDEX)) $(shell grep '^sglang==' $<)
 
-.PHONY: install install-sglang demo demo-grpo demo-ppo demo-stepwise compare-verl benchmark gpu-wheels gpu-check lint format test test-all
+.PHONY: install install-sglang demo demo-agent demo-grpo demo-ppo demo-stepwise compare-verl benchmark gpu-wheels gpu-check lint format test test-all
 
 install: $(INSTALLED)
 
@@ -51,7 +51,7 @@ FORCE:
 
 demo: demo-grpo
 
-demo-grpo demo-ppo demo-stepwise: demo-%: $(INSTALLED) $(if $(filter sglang,$(ENGINE)),$(SGLANG))
+demo-agent demo-grpo demo-ppo demo-stepwise: demo-%: $(INSTALLED) $(if $(filter sglang,$(ENGINE)),$(SGLANG))
 	$(BIN)/python tools/demo.py $* rollout.engine=$(ENGINE) $(ARGS)
 
 compare-verl: .venv-verl/.installed
@@ -105,7 +105,13 @@ format: $(INSTALLED)
 test: $(INSTALLED) $(SGLANG)
 	$(BIN)/python $(PYTEST) -m "not slow"
 
-test-all: $(INSTALLED) $(SGLANG) $(CURRENT)/.installed
+# Other people's agents, whose dependencies conflict with one another's.
+.venv-agents/.installed .venv-verifiers/.installed: .venv-%/.installed: requirements/%.txt | $(INSTALLED)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirement $<
+	touch $@
+
+test-all: $(INSTALLED) $(SGLANG) $(CURRENT)/.installed .venv-agents/.installed .venv-verifiers/.installed
 	$(BIN)/python $(PYTEST)
 	$(CURRENT)/bin/python $(PYTEST) -m "not slow or layout"
 

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from megarl.agents.endpoint import Endpoint as Endpoint
     from megarl.algorithms.algorithm import Algorithm as Algorithm
     from megarl.config import Config as Config
     from megarl.config import load_config as load_config
@@ -26,6 +27,7 @@ _HOMES = {
     "Algorithm": "algorithms.algorithm",
     "Config": "config",
     "Critic": "workers.critic",
+    "Endpoint": "agents.endpoint",
     "Objective": "objective",
     "Policy": "workers.policy",
     "Run": "trainer.run",

@@ -49,12 +49,14 @@ def example(page, folder):
         ("docs/data.md", {"data.sampler": "HardestFirst"}),
         ("docs/rewards.md", {"reward.fn": "reward", "reward.group_fn": "shortest"}),
         ("docs/multi-turn.md", {"env.cls": "Guess"}),
+        ("docs/agents.md", {"agent.fn": "agent"}),
         ("docs/algorithms.md", {"algorithm.loss": "loss", "algorithm.estimator": "estimator"}),
     ],
 )
 def test_the_examples_train(models, tmp_path, page, plugins):
     named = {key: f"{example(page, tmp_path)}:{name}" for key, name in plugins.items()}
-    assert len(train_here(small_job(models["llama"], tmp_path, env__max_turns=2) | named)) == 2
+    limit = {"env.max_turns": 2} if "env.cls" in plugins else {}
+    assert len(train_here(small_job(models["llama"], tmp_path) | limit | named)) == 2
 
 
 def test_the_commands_for_your_own_task_run_as_the_readme_gives_them(models, tmp_path):

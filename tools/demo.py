@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import megarl
+from megarl.recipes.agent import lost_property
 from megarl.recipes.grpo import next_number
 
 RECIPES = Path(next_number.__file__).parents[1]
@@ -21,7 +22,12 @@ def write_prompts() -> None:
     rows = next_number.rows()
     DATA.mkdir(parents=True, exist_ok=True)
     games = [{"game": str(number)} for number in range(2 * HELD_OUT)]
-    for name, part in {"eval": rows[:HELD_OUT], "train": rows[HELD_OUT:], "games": games}.items():
+    parts = {"eval": rows[:HELD_OUT], "train": rows[HELD_OUT:], "games": games}
+    parts |= {
+        "lost-eval": lost_property.rows(held_out=True),
+        "lost-train": lost_property.rows(held_out=False),
+    }
+    for name, part in parts.items():
         (DATA / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
 

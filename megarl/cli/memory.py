@@ -120,7 +120,7 @@ class MemoryModel:
     def _pass(self, layout: Layout) -> TrainingPass:
         config, rollout, train = self.config, self.config.rollout, self.config.train
         tokens, copies, on_cuda = max(train.micro_batch_tokens, self.longest), 1.0, self.gpu is not None
-        if not (rollout.replay or config.env.cls):  # then an update has one sample for each episode
+        if not (rollout.replay or config.is_interactive):  # then an update has one sample for each episode
             group = flat = rollout.group_size * self.longest
             if train.share_prefixes and not on_cuda:
                 group -= (rollout.group_size - 1) * max(0, self.longest - rollout.max_new_tokens)

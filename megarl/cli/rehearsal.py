@@ -5,7 +5,6 @@ import math
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -13,12 +12,14 @@ from textwrap import indent
 
 import numpy as np
 
+from megarl.cli.agent_rehearsal import rehearse_agent
+from megarl.cli.recital import Recital
 from megarl.concurrency import run_to_end
 from megarl.config import Config
 from megarl.data.chat import Chat
 from megarl.data.order import Prompt, PromptOrder
 from megarl.data.rows import NO_ROWS, Example
-from megarl.engines.protocol import Completion, Request, Sampling
+from megarl.engines.protocol import Sampling
 from megarl.envs.task import PlayAgain
 from megarl.errors import UserError, printable
 from megarl.models.pretrained import Pretrained
@@ -47,6 +48,9 @@ def rehearse(config: Config, source: Pretrained) -> int:
         order = PromptOrder(
             rows or NO_ROWS, config.run.seed, True, config.data.weights if inputs.train else ()
         )
+        if inputs.agents:
+            rehearse_agent(inputs, split, source, order[0])
+            return rollout.max_context
         count = _PLAYED if config.env.cls else min(len(order.dataset), _MEASURED)
         examples = [order[n].example for n in range(count)]
 
@@ -100,30 +104,6 @@ def _show_prompts(texts: Sequence[str], chat: Chat, config: Config) -> int:
     return int(lengths[lengths <= limit].max())
 
 
-class _Recital:
-    """An engine that gives one reply to everything."""
-
-    leaders, lockstep = range(1), False
-
-    def __init__(self, text: str, example: Example, chat: Chat, stop_id: int) -> None:
-        self._text, self._chat, self._stop_id = text, chat, stop_id
-        self._last_message = example.messages[-1] if example.messages else None
-
-    def episode(self, episode_id: int) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    async def generate(self, request: Request) -> Completion:
-        closing = "</think>" if self._chat.opens_thinking(request.prompt, self._last_message) else ""
-        ids = [*self._chat.encode(closing + self._text, opening=False), self._stop_id]
-        return Completion(ids, [0.0] * len(ids), finished=True)
-
-    async def interrupt(self, request: Request) -> None:
-        """No request lasts."""
-
-    def rest(self) -> None:
-        """Nothing is cached."""
-
-
 class _Trials:
     """Plays one turn and grades it, through the code that a run uses."""
 
@@ -141,7 +121,7 @@ class _Trials:
         chat, episodes = self._inputs.chat, []
         for text in replies:
             runner = EpisodeRunner(
-                _Recital(text, example, chat, self._stop_id), chat, self._inputs.tasks, self._settings
+                Recital(text, example, chat, self._stop_id), chat, self._inputs.tasks, self._settings
             )
             episodes.append(await runner.run(Prompt(number, example, number), 0))
         await asyncio.gather(*map(self._scorer.grade, episodes))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from megarl.agents.config import AgentConfig
 from megarl.algorithms.config import AlgorithmConfig
 from megarl.checkpoints.config import CheckpointConfig
 from megarl.data.config import DataConfig
@@ -31,8 +32,14 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    agent: AgentConfig = field(default_factory=AgentConfig)
 
     as_written = cast(Any, None)  # not a key: what `load_config` read, with no interpolation resolved
+
+    @property
+    def is_interactive(self) -> bool:
+        """Whether an environment or an agent plays the episodes. It then needs no prompts and no reward."""
+        return bool(self.env.cls or self.agent.key)
 
     @property
     def prompt_limit(self) -> int:

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Sequence
 
 from megarl.config.schema import Config
+from megarl.envs.config import EnvConfig
 from megarl.errors import UserError
 from megarl.keys import walk
 from megarl.masking import MASK
@@ -60,17 +61,29 @@ def _validate_evaluation(config: Config) -> None:
         raise UserError(f"checkpoint.best={best} is not computed; add its k to eval.pass_at")
 
 
+def _validate_agent(config: Config) -> None:
+    config.agent.validate()
+    if config.agent.key and config.env.cls:
+        raise UserError(f"set env.cls or {config.agent.key}, not both: each plays whole episodes")
+    if config.agent.key and config.env.max_turns != EnvConfig.max_turns:
+        raise UserError("env.max_turns does not limit an agent; set agent.max_calls")
+    if config.agent.key and config.env.timeout != EnvConfig.timeout:
+        raise UserError("env.timeout does not limit an agent; set agent.timeout")
+
+
 def _validate_generation(config: Config) -> None:
-    if not (config.data.train or config.env.cls or config.train.steps == 0):
+    _validate_agent(config)
+    if not (config.data.train or config.is_interactive or config.train.steps == 0):
         raise UserError("data.train is required: a prompt file, a glob or a list of them")
     has_reward = (
         config.reward.fn or config.reward.group_fn or (config.train.steps == 0 and config.eval.reward_fn)
     )
     if config.env.on_limit == "grade" and not has_reward:
         raise UserError("env.on_limit=grade needs reward.fn to grade the last reply")
-    if not (has_reward or config.env.cls):
+    if not (has_reward or config.is_interactive):
         raise UserError(
-            "reward.fn is required, or env.cls: a built-in name, file.py:name or package.module:name"
+            "reward.fn is required, or env.cls or agent.fn: "
+            "a built-in name, file.py:name or package.module:name"
         )
     config.data.validate()
     config.reward.validate()

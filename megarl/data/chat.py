@@ -24,6 +24,14 @@ from megarl.samples import Integers, Message
 logger = logging.getLogger(__name__)
 
 _ASK, _SAY = {"role": "user", "content": "ask?"}, {"role": "assistant", "content": "said!"}
+_CALL_NAME = "probe"
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {"id": "abcdefghi", "type": "function", "function": {"name": _CALL_NAME, "arguments": {"k": "v#"}}}
+    ],
+}
 _MEANINGFUL = re.compile(
     r"^</(?!s>)|tool|think|call|answer", re.IGNORECASE
 )  # special tokens that graders read
@@ -93,6 +101,19 @@ class Chat:
         said = last_message["content"] if last_message and last_message["role"] == "assistant" else ""
         return "<think>" in said.rpartition("</think>")[2]
 
+    def takes(self, message: Message) -> bool:
+        """Whether the template takes an assistant's message. gpt-oss's refuses a reply as it was sampled."""
+        return self._raw or bool(self._probe([_ASK, message, _ASK])) or not self._probe([_ASK, _SAY, _ASK])
+
+    def call_opening(self, name: str | None) -> str:
+        """How a reply begins that calls a tool at once: up to the tool's name, or with the one given."""
+        asked, text = self.render([_ASK]), self.render([_ASK, _CALL])
+        head = asked if text.startswith(asked) else asked.rpartition("<think>")[0]
+        opening, _, following = text.removeprefix(head).partition(_CALL_NAME)
+        if asked.rstrip().endswith("<think>") and "</think>" not in opening:
+            opening = "</think>" + opening
+        return opening if name is None else opening + name + re.split(r"(?<=\n)|[ {<]", following)[0]
+
     def is_rendered(self, text: str) -> bool:
         """Whether `text` has been through this template already."""
         before, _, after = self._probe([_ASK]).partition(_ASK["content"])
@@ -128,15 +149,10 @@ class Chat:
 
     def _probe_call_form(self) -> CallForm:
         """The first in which the template writes a call's name and argument, and not as Python or escaped."""
-        call = {
-            "id": "abcdefghi",
-            "type": "function",
-            "function": {"name": "probe", "arguments": {"k": "v#"}},
-        }
         for as_text, without_content in product((False, True), repeat=2):
             form = CallForm(as_text, without_content)
-            text = self._probe([_ASK, form.apply({"role": "assistant", "content": "", "tool_calls": [call]})])
-            if "probe" in text and "v#" in text and not re.search(r"""v#(\\"|')""", text):
+            text = self._probe([_ASK, form.apply(_CALL)])
+            if _CALL_NAME in text and "v#" in text and not re.search(r"""v#(\\"|')""", text):
                 return form
         return CallForm(in_content=True)
 

@@ -94,7 +94,7 @@ class Generator(Protocol):
     lockstep: bool  # it waits until every open episode has a request, and runs them as one batch
 
     def episode(self, episode_id: int) -> AbstractContextManager[None]:
-        """Held open for the length of an episode, which makes its requests one at a time."""
+        """Held open for the length of an episode. In lockstep, that makes its requests one at a time."""
 
     async def generate(self, request: Request) -> Completion: ...
 

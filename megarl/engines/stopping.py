@@ -12,7 +12,7 @@ _BROKEN = "\ufffd"  # what the bytes of an incomplete character decode to
 
 class StopStrings:
     def __init__(self, strings: Sequence[str], chat: Chat) -> None:
-        self._strings, self._chat = tuple(strings), chat
+        self.strings, self._chat = tuple(strings), chat
         self._longest = max(map(len, strings))
         self._last_characters = {string[-1] for string in strings}
         self._spellings: dict[int, str] = {}  # by token
@@ -44,5 +44,5 @@ class StopStrings:
             tokens += tokens // 2 + 1
 
     def _first_in(self, text: str) -> str | None:
-        ends = {string: text.index(string) + len(string) for string in self._strings if string in text}
+        ends = {string: text.index(string) + len(string) for string in self.strings if string in text}
         return min(ends, key=ends.__getitem__, default=None)

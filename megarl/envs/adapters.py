@@ -1,4 +1,4 @@
-"""Environments written for Gymnasium and for skyrl-gym."""
+"""Environments written for Gymnasium, skyrl-gym and reasoning-gym."""
 
 import importlib
 import re
@@ -6,6 +6,7 @@ from typing import Any
 
 from megarl.envs.step import Step
 from megarl.errors import UserError
+from megarl.rewards.attempt import after_thinking
 
 
 def _require(module: str, package: str) -> Any:
@@ -70,3 +71,32 @@ class SkyRLEnv:
     def close(self) -> None:
         if self._env:
             self._env.close()
+
+
+class ReasoningGymEnv:
+    """One generated question, scored by its task. The answer is in `<answer>` tags, or is the whole reply."""
+
+    def __init__(self, task: str | None = None, system_prompt: str = "default", **options: Any) -> None:
+        """Without `task`, each row's `task` names it. `system_prompt` is a name of the library's, or text."""
+        self._gym, self._task, self._options = _require("reasoning_gym", "reasoning-gym"), task, options
+        self._utils = importlib.import_module("reasoning_gym.utils")
+        self._system = self._utils.SYSTEM_PROMPTS.get(system_prompt, system_prompt)
+
+    def reset(self, row: dict[str, Any], seed: int) -> list[dict[str, Any]]:
+        if not (task := self._task or row.get("task")):
+            raise UserError("env.cls=reasoning_gym needs env.args.task, or a `task` in each row")
+        try:
+            seed = int(row.get("seed", seed))
+            self._questions = self._gym.create_dataset(task, size=1, seed=seed, **self._options)
+        except (TypeError, ValueError, AssertionError) as error:
+            raise UserError(
+                f"reasoning-gym cannot make the task {task!r} with these env.args: {error}"
+            ) from error
+        self._entry = self._questions[0]
+        system = [{"role": "system", "content": self._system}] if self._system else []
+        return [*system, {"role": "user", "content": self._entry["question"]}]
+
+    def step(self, reply: str) -> Step:
+        spoken = after_thinking(reply)
+        answer = self._utils.extract_answer(spoken) or spoken.strip()
+        return Step(reward=self._questions.score_answer(answer, self._entry), done=True)

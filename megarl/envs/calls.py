@@ -20,6 +20,10 @@ _NAMED = [
     re.compile(r"to=functions\.([\w.-]+).{0,80}?<\|message\|>\s*"),  # gpt-oss
 ]
 _MARKED = re.compile(r"(?:<\|python_tag\|>|\[TOOL_CALLS\])\s*")  # Llama and older Mistral
+_OPENING = re.compile(
+    rf"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|<{_BAR}tool▁calls?▁begin{_BAR}>"
+    r"|(?:<\|channel\|>\w+)? ?to=functions\."
+)
 # Without a marker, JSON is a call only if it ends the reply and has a name and arguments.
 _BARE = re.compile(r'(?:\[\s*)?\{\s*"')
 _ARGUMENTS = {"arguments", "parameters"}
@@ -52,6 +56,14 @@ def find_calls(reply: str, tools: Sequence[Any] = ()) -> list[Any]:
             return calls
     is_meant = _BARE.match(spoken) and '"name"' in spoken and re.search('"(arguments|parameters)"', spoken)
     return [None] if is_meant and not _all_json(spoken) else []
+
+
+def before_calls(reply: str) -> str:
+    """The words before the first call, in a reply that has no reasoning and whose calls parse."""
+    if opening := _OPENING.search(reply):
+        return reply[: opening.start()]
+    bare = (each.start() for each in _BARE.finditer(reply) if _all_json(reply[each.start() :]))
+    return reply[: next(bare, len(reply))]
 
 
 def _named_call(name: str, arguments: Any) -> Any:

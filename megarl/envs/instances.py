@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from megarl.children.serving import CallFailed
 from megarl.concurrency import DaemonThreads
-from megarl.envs.adapters import GymnasiumEnv, SkyRLEnv
+from megarl.envs.adapters import GymnasiumEnv, ReasoningGymEnv, SkyRLEnv
 from megarl.envs.calculator import CalculatorEnv
 from megarl.envs.config import EnvConfig
 from megarl.envs.doors import DoorsEnv
@@ -28,6 +28,7 @@ BUILT_IN = {
     "calculator": CalculatorEnv,
     "doors": DoorsEnv,
     "gymnasium": GymnasiumEnv,
+    "reasoning_gym": ReasoningGymEnv,
     "skyrl": SkyRLEnv,
     "tools": ToolEnv,
 }

@@ -19,6 +19,9 @@ class Episode:
     opening: list[Message] = field(default_factory=list)
     continuation: list[Message] = field(default_factory=list)  # replies and observations
     logged: list[Message] = field(default_factory=list)  # those, numbered, and any replaced history
+    tree: list[Message] = field(default_factory=list)  # an agent's messages, in all their branches
+    notes: dict[str, str] = field(default_factory=dict)  # an agent's output, and why it failed
+    has_own_score: bool = False  # an agent gave it, so no reward function is called
     ending: Ending = Ending.FAILED
     dropped: Dropped | None = None
     env_metrics: dict[str, float] = field(default_factory=dict)

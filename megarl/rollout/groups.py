@@ -59,7 +59,7 @@ class Group:
         return list(map(self._trajectory, self.episodes))
 
     def _trajectory(self, episode: Episode) -> Trajectory:
-        extracted, notes = None, {}
+        extracted, notes = None, dict(episode.notes)
         for function, verdict in episode.verdicts.items():
             for name, text in verdict.notes.items():
                 if name in ("extracted", "pred") and extracted is None:  # `pred` is verl's name for it
@@ -71,7 +71,7 @@ class Group:
             episode_id=episode.episode_id,
             source=self.source,
             prompt=_as_text(episode.opening),
-            response=_as_text(episode.logged),
+            response=_as_text(episode.logged or episode.continuation),
             reward=episode.score,
             dropped=episode.dropped or self.dropped,
             row_id=episode.example.id,
@@ -82,7 +82,7 @@ class Group:
             response_tokens=episode.response_tokens,
             ending=episode.ending,
             notes=notes,
-            messages=[*episode.opening, *episode.logged],
+            messages=episode.tree or [*episode.opening, *episode.logged],
         )
 
 

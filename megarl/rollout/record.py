@@ -77,6 +77,12 @@ class EpisodeRecord:
         self._windows_agree = True
         self._last_rendered: tuple[list[Message], str] = ([], "")
 
+    def beside(self, chat: Chat, tools: Sequence[Any]) -> "EpisodeRecord":
+        """Another tree of the same episode. The two have one list of turns."""
+        other = EpisodeRecord(chat, tools)
+        other.turns = self.turns
+        return other
+
     def append(self, after: Node, messages: Sequence[Message]) -> Node:
         """Returns the last one's node. Messages that are there already are followed; others branch off."""
         for message in messages:
@@ -87,11 +93,11 @@ class EpisodeRecord:
     def prompt(self, node: Node) -> Integers:
         """The tokens from which the model replies to the conversation that ends in `node`."""
         if node.prompt is None:
-            node.prompt = self._tokenise(_path_to(node))
+            node.prompt = self._tokenise(path_to(node))
         return node.prompt.ids
 
     def add_reply(self, after: Node, completion: Completion) -> Node:
-        reply = _read_reply(self._chat, completion)
+        reply = read_completion(self._chat, completion)
         self.turns.append(Turn(self.prompt(after), completion, reply))
         return _add_child(after, {"role": "assistant", "content": reply.text}, self.turns[-1])
 
@@ -162,10 +168,21 @@ class EpisodeRecord:
         assert node.turn
         reply = node.turn.reply
         known = before + self._chat.spell(reply.token_ids).removesuffix(reply.overrun)
-        if not text.startswith(known):
+        following = text[len(known) :] if text.startswith(known) else self._after_call(node, before, text)
+        if following is None:
             return None
-        added = self._chat.encode(text[len(known) :], opening=False)
+        added = self._chat.encode(following, opening=False)
         return _PromptTokens(np.append(node.turn.tokens, added).astype(np.int32))
+
+    def _after_call(self, node: Node, before: str, text: str) -> str | None:
+        """What follows a reply that the template takes only as parts, and spells in its own way."""
+        assert node.turn
+        if "tool_calls" not in node.message or not text.startswith(before):
+            return None
+        stop = self._chat.spell(node.turn.reply.token_ids[-1:])
+        written, found, following = text[len(before) :].partition(stop)
+        is_kept = found and not node.turn.reply.stop_string and node.message.get("thinking", "") in written
+        return following if is_kept else None
 
     def _render(self, messages: list[Message]) -> str:
         """A turn first asks for the text that the turn before it ended with."""
@@ -174,7 +191,7 @@ class EpisodeRecord:
         return self._last_rendered[1]
 
 
-def _read_reply(chat: Chat, completion: Completion) -> Reply:
+def read_completion(chat: Chat, completion: Completion) -> Reply:
     reply = Reply("", completion.token_ids, completion.finished, completion.stop_string)
     text = chat.decode(reply.spoken_ids)
     if not reply.stop_string:
@@ -188,7 +205,7 @@ def _add_child(parent: Node, message: Message, turn: Turn | None = None) -> Node
     return parent.children[-1]
 
 
-def _path_to(node: Node) -> list[Node]:
+def path_to(node: Node) -> list[Node]:
     path = []
     while node.parent is not None:
         path.append(node)

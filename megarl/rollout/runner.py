@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -17,7 +18,7 @@ from megarl.envs.task import Opening, PlayAgain, Task, Tasks
 from megarl.errors import UserError
 from megarl.rewards.attempt import Attempt
 from megarl.rollout.episode import Episode
-from megarl.rollout.record import EpisodeRecord, Turn
+from megarl.rollout.record import EpisodeRecord
 from megarl.samples import Dropped, Ending, Integers, Reply, Unusable
 
 _REPLAYS_WITH_OTHERS = 3  # after which an episode gets a process of its own
@@ -73,7 +74,7 @@ class EpisodeRunner:
                 async with self._places_alone if alone else nullcontext(), self.tasks.open(alone) as task:
                     with self.engine.episode(episode_id):
                         await self._run_turns(episode, task, prompt, attempt)
-                self._conclude(episode)
+                conclude(episode, self.chat, self.settings, has_answer=not episode.cut_short)
             except Unusable as unusable:
                 episode.dropped = unusable.reason
             except PlayAgain as again:
@@ -84,8 +85,7 @@ class EpisodeRunner:
 
     async def _run_turns(self, episode: Episode, task: Task, prompt: Prompt, attempt: int) -> None:
         settings = self.settings
-        # A group's episodes get one seed for the task, so that they face the same problem.
-        opening = await task.reset(prompt.example, prompt.seed % 2**31)  # as NumPy's old API needs
+        opening = await task.reset(prompt.example, task_seed(prompt))
         episode.opening = opening.messages
         chat, shaped = shape_opening(self.chat, prompt.example, opening)
         episode.record = record = EpisodeRecord(chat, shaped.tools)
@@ -98,7 +98,7 @@ class EpisodeRunner:
             if room <= 0:
                 episode.ending = Ending.CONTEXT_LIMIT
                 return
-            self._check_vocabulary(ids)
+            check_vocabulary(ids, settings.vocab, chat)
             request = Request(
                 order=(episode.episode_id, number),
                 prompt=ids,
@@ -112,7 +112,7 @@ class EpisodeRunner:
             turn = record.turns[-1]
             reply = replace(turn.reply, text=_text_to_grade(chat, turn.reply))
             episode.note_reply(reply.text)
-            _check(turn)
+            check_completion(ids, turn.completion)
             feedback = await task.step(reply)
             episode.note(feedback)
             if feedback.done:
@@ -123,35 +123,44 @@ class EpisodeRunner:
             node = record.append(node, feedback.observation)
         episode.ending = Ending.TURN_LIMIT
 
-    def _conclude(self, episode: Episode) -> None:
-        on_limit = self.settings.on_limit
-        if not episode.cut_short or on_limit == "grade":
-            episode.attempt = self._attempt(episode)
-        elif on_limit == "drop":
-            raise Unusable(Dropped.LIMIT)
-        elif on_limit != "keep":
-            episode.turns[-1].reward += float(on_limit)
 
-    def _attempt(self, episode: Episode) -> Attempt:
-        example, last = episode.example, episode.turns[-1]
-        prefix = episode.opening[-1] if len(episode.turns) == 1 else None
-        return Attempt(
-            row=example.row,
-            messages=episode.opening,
-            response=_text_to_grade(self.chat, last.reply),
-            token_ids=list(last.reply.token_ids),
-            continuation=episode.continuation,
-            source=example.source,
-            conversational=example.conversational,
-            as_written=example.as_written,
-            starts_in_thinking=self.chat.opens_thinking(last.prompt, prefix),
-            max_new_tokens=self.settings.max_new_tokens,
+def task_seed(prompt: Prompt) -> int:
+    """One for all of a group's episodes, so that they face the same problem."""
+    return prompt.seed % 2**31  # as NumPy's old API needs
+
+
+def conclude(episode: Episode, chat: Chat, settings: EpisodeSettings, has_answer: bool) -> None:
+    """Readies it for the reward functions, or applies `on_limit`."""
+    if has_answer or settings.on_limit == "grade":
+        episode.attempt = _attempt(episode, chat, settings.max_new_tokens)
+    elif settings.on_limit == "drop":
+        raise Unusable(Dropped.LIMIT)
+    elif settings.on_limit != "keep":
+        episode.turns[-1].reward += float(settings.on_limit)
+
+
+def _attempt(episode: Episode, chat: Chat, max_new_tokens: int) -> Attempt:
+    example, last = episode.example, episode.turns[-1]
+    prefix = episode.opening[-1] if len(episode.turns) == 1 else None
+    return Attempt(
+        row=example.row,
+        messages=episode.opening,
+        response=_text_to_grade(chat, last.reply),
+        token_ids=list(last.reply.token_ids),
+        continuation=episode.continuation,
+        source=example.source,
+        conversational=example.conversational,
+        as_written=example.as_written,
+        starts_in_thinking=chat.opens_thinking(last.prompt, prefix),
+        max_new_tokens=max_new_tokens,
+    )
+
+
+def check_vocabulary(ids: Integers, vocab: int, chat: Chat) -> None:
+    if (highest := int(ids.max())) >= vocab:  # it would kill an SGLang server
+        raise UserError(
+            f"a prompt has the token {chat.decode([highest])!r}, which the model's embedding lacks"
         )
-
-    def _check_vocabulary(self, ids: Integers) -> None:
-        if (highest := int(ids.max())) >= self.settings.vocab:  # it would kill an SGLang server
-            token = self.chat.decode([highest])
-            raise UserError(f"a prompt has the token {token!r}, which the model's embedding lacks")
 
 
 def shape_opening(chat: Chat, example: Example, opening: Opening) -> tuple[Chat, Opening]:
@@ -163,10 +172,12 @@ def shape_opening(chat: Chat, example: Example, opening: Opening) -> tuple[Chat,
     return chat.with_variables(example.template_variables), Opening(messages, tools)
 
 
-async def complete(engine: Generator, request: Request) -> Completion:
+async def complete(
+    engine: Generator, request: Request, goes_on: Callable[[], bool] = lambda: True
+) -> Completion:
     """A whole turn. Each time that it is interrupted, it goes on from the tokens that it has."""
     completion = await engine.generate(request)
-    while completion.interrupted:
+    while completion.interrupted and goes_on():
         completion = completion.followed_by(await engine.generate(request.after(completion.token_ids)))
     return completion
 
@@ -176,11 +187,11 @@ def _text_to_grade(chat: Chat, reply: Reply) -> str:
     return reply.text if reply.stop_string else chat.without_ending(reply.text)
 
 
-def _check(turn: Turn) -> None:
-    completion, sampled = turn.completion, len(turn.completion.token_ids)
+def check_completion(prompt: Integers, completion: Completion) -> None:
+    sampled = len(completion.token_ids)
     if not sampled:
         raise Unusable(Dropped.NO_TOKENS)
     usable = [logprob for logprob in completion.logprobs if logprob is not None and math.isfinite(logprob)]
     if not len(usable) == len(completion.logprobs) == sampled:
         raise Unusable(Dropped.MISALIGNED_LOGPROBS)
-    check_columns(completion.columns, inputs=len(turn.prompt) + sampled - 1, trained=sampled)
+    check_columns(completion.columns, inputs=len(prompt) + sampled - 1, trained=sampled)

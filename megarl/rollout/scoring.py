@@ -136,7 +136,7 @@ class Scorer:
         if episode.score is None:
             return False
         scores = episode.function_rewards
-        if not self._scheme.deciding:
+        if episode.has_own_score or not self._scheme.deciding:
             shaping = sum(scores.get(part.name, 0) * (part.weight or 0) for part in self._scheme.parts)
             return episode.score - shaping >= 1 - ROUNDING
         return next((scores[name] >= 1 for name in self._scheme.deciding if name in scores), False)

@@ -25,7 +25,7 @@ from megarl.rollout.collector import Collection, Collector
 from megarl.rollout.gap_probe import ENOUGH_TOKENS, sample_probe, tokens_of_version
 from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.metrics import evaluation_metrics, sampled_tokens, training_metrics
-from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
+from megarl.rollout.runner import EpisodeSettings
 from megarl.rollout.scheduler import Demand
 from megarl.rollout.scoring import Scorer, StallingCheck
 from megarl.rollout.store import SampleFiles
@@ -175,10 +175,7 @@ class Generation:
     ) -> Collector:
         inputs, concurrency = self._run.inputs, self._run.config.rollout.max_concurrency
         assert concurrency
-        runner, scorer = (
-            EpisodeRunner(self._engine, inputs.chat, inputs.tasks, settings),
-            self._scorers[split],
-        )
+        runner, scorer = inputs.runner(split, self._engine, settings), self._scorers[split]
         return self._run.own(
             Collector(
                 runner, scorer, prompts, acceptance, demand, concurrency, self._ranks, self._host.recover
@@ -214,7 +211,7 @@ def _training_settings(config: Config, chat: Chat, vocab: int) -> EpisodeSetting
         max_prompt_tokens=config.prompt_limit,
         max_context=rollout.max_context,
         vocab=vocab,
-        max_turns=config.env.max_turns,
+        max_turns=config.agent.max_calls if config.agent.key else config.env.max_turns,
         on_limit=config.env.on_limit,
         stop=StopStrings(rollout.stop, chat) if rollout.stop else None,
     )
@@ -253,5 +250,5 @@ def make_engine(run: "Run") -> LocalEngine | SGLangEngine:
         getattr(torch, dtype),
         replicas,
         borrows=not config.offload,
-        lockstep=not config.max_staleness,
+        lockstep=not (config.max_staleness or run.config.agent.key),
     )

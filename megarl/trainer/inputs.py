@@ -1,4 +1,4 @@
-"""What a run reads beside its model: prompts, the chat template, the environment and the rewards."""
+"""What a run reads beside its model: prompts, the chat template, the environment or agent, and rewards."""
 
 import json
 import logging
@@ -7,19 +7,21 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from megarl.agents.runner import AgentRunner, Agents
 from megarl.config import Config
 from megarl.data.chat import Chat
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.rows import Example
 from megarl.data.sampling import find_sampler
 from megarl.data.sources import find_files, needs_datasets
+from megarl.engines.protocol import Generator
 from megarl.envs.hosted import Environments
 from megarl.envs.task import Opening, SingleReply, Tasks
 from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
 from megarl.rewards.grader import Grader
 from megarl.rewards.scheme import Scheme
-from megarl.rollout.runner import shape_opening
+from megarl.rollout.runner import EpisodeRunner, EpisodeSettings, Runner, shape_opening
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +34,13 @@ class Inputs:
     schemes: dict[str, Scheme]  # by split
     tasks: Tasks
     grader: Grader | None = None
+    agents: Agents | None = None  # which play instead of `tasks`
     train: Dataset | None = None  # once `use_rows` is called, and if there are files
     eval: Dataset | None = None
 
     def check_rows(self, cache: Path) -> None:
         """One rank copies the files' rows to `cache`, checking each."""
-        data, needs_prompt = self.config.data, not self.config.env.cls
+        data, needs_prompt = self.config.data, not self.config.is_interactive
         for split, entries in self.entries.items():
             files = [find_files(entry, f"data.{split}") for entry in entries]
             dataset = Dataset(build_dataset(files, data, cache / split, needs_prompt, self.chat.markers))
@@ -52,6 +55,11 @@ class Inputs:
     def use_rows(self, cache: Path) -> None:
         self.train = Dataset(cache / "train") if "train" in self.entries else None
         self.eval = Dataset(cache / "eval") if "eval" in self.entries else None
+
+    def runner(self, split: str, engine: Generator, settings: EpisodeSettings) -> Runner:
+        if self.agents:
+            return AgentRunner(engine, self.chat, self.agents, settings, bool(self.schemes[split].parts))
+        return EpisodeRunner(engine, self.chat, self.tasks, settings)
 
     def describe(self) -> Iterator[str]:
         """What was chosen where the configuration does not say."""
@@ -151,4 +159,7 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
             has_reward = bool(schemes["train" if trains else "eval"].parts)
             environments = Environments(config.env, has_reward, has_prompts=bool(data.train) or not trains)
             inputs.tasks = stack.enter_context(closing(environments))
+        if config.agent.key:
+            assert config.rollout.max_context
+            inputs.agents = stack.enter_context(closing(Agents(config.agent, config.rollout.max_context)))
         yield inputs

@@ -193,6 +193,7 @@ def _make_paths_absolute(config: Config) -> None:
     config.reward.group_fn = list(map(plugin, config.reward.group_fn))
     config.eval.reward_fn = list(map(plugin, config.eval.reward_fn))
     config.eval.pass_fn = config.eval.pass_fn and plugin(config.eval.pass_fn)
+    config.agent.fn = config.agent.fn and plugin(config.agent.fn)
     config.env.cls = config.env.cls and plugin(config.env.cls)
     if config.env.cls == "tools" and (tools := config.env.args.get("tools")):
         config.env.args["tools"] = list(map(plugin, [tools] if isinstance(tools, str) else tools))

@@ -10,7 +10,7 @@ from megarl.recipes.ppo.__main__ import train as train_with_critic
 
 
 def choose_algorithm(config: megarl.Config) -> megarl.Algorithm:
-    if not (config.env.cls or config.rollout.replay):
+    if not (config.is_interactive or config.rollout.replay):
         raise megarl.UserError("env.cls is required: a built-in name, file.py:name or package.module:name")
     return megarl.Algorithm(config)
 

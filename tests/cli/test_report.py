@@ -258,6 +258,26 @@ def click_point(page, title, number):
     page.mouse.click(point["x"] + 2, point["y"] + 2)
 
 
+@LOGGERS
+def test_an_agents_episode_is_shown_as_a_tree(view, tmp_path, logger):
+    folder = make_run(tmp_path / "run")
+    said = [("plan", {"turn": 1}), ("left", {"turn": 2}), ("right", {"turn": 3, "parent": 1})]
+    messages = [{"role": "user", "content": "task"}]
+    messages += [{"role": "assistant", "content": text, **place} for text, place in said]
+    messages += [{"role": "user", "content": MARKUP, "parent": None}]
+    episode = Trajectory(
+        0, 0, "s", "task", "right", 1.0, None, notes={"output": "its log"}, messages=messages
+    )
+    write_trajectories(folder / f"trajectories/train_000001.{logger}", 1, [episode], SimulatedRank(0, 1, []))
+    page = view(folder, tab="trajectories")
+    expect(page.locator("#transcript > .branch > summary")).to_have_text(
+        ["Conversation 1 of 2", "Conversation 2 of 2"]
+    )
+    expect(page.locator("#transcript > .branch > article pre")).to_have_text(["task", "plan", MARKUP])
+    expect(page.locator(".branch .branch pre")).to_have_text(["left", "right"])
+    expect(page.locator("#transcript dl")).to_contain_text("its log")
+
+
 def test_a_click_opens_the_run_whose_curve_it_hit_whatever_was_searched_for(view, tmp_path):
     runs = [
         make_run(tmp_path / name, [{"reward/mean": reward}] * 3) for name, reward in (("a", 0.1), ("b", 0.9))

@@ -333,6 +333,23 @@ def test_a_gymnasium_environment_with_text_spaces_gets_the_reply():
     assert [turn.reward for turn in episode.turns] == [0, 1]
 
 
+def test_a_real_reasoning_gym_task_scores_the_answer_to_its_own_question():
+    import reasoning_gym
+
+    entry = reasoning_gym.create_dataset("chain_sum", size=1, seed=5, max_terms=3)[0]
+    for reply, score in [
+        (f"<think>1</think><answer>{entry['answer']}</answer>", 1),
+        (entry["answer"], 1),
+        ("", 0),
+    ]:
+        (episode,) = play(
+            "reasoning_gym", [reply], [{"seed": 5}], task="chain_sum", max_terms=3, system_prompt=""
+        )
+        assert (episode.opening[-1]["content"], episode.score) == (entry["question"], score)
+    with pytest.raises(UserError, match="cannot make the task 'chain_some'"):
+        play("reasoning_gym", [""], task="chain_some")
+
+
 def test_a_real_skyrl_environment_pays_turn_by_turn():
     row = {
         "env_class": "gsm8k_multi_turn",

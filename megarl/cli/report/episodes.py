@@ -33,7 +33,8 @@ class LoggedEpisode:
     source: str
     reward: float | None
     dropped: str
-    messages: list[dict[str, Any]]  # `role`, `text`, and a `turn` for those that were sampled
+    # `role`, `text`, a `turn` for those that were sampled, and a `parent` for those that begin a branch
+    messages: list[dict[str, Any]]
     opening: int  # how many of them are the prompt
     facts: dict[str, str]  # by their label: the row, its answer, the tokens and so on
     scores: dict[str, float | None]
@@ -136,7 +137,8 @@ def _message(logged: Mapping[str, Any]) -> dict[str, Any]:
     parts = [str(logged.get("content") or "")]
     parts += [json.dumps(call, ensure_ascii=False) for call in logged.get("tool_calls") or []]
     turn = {"turn": logged["turn"]} if isinstance(logged.get("turn"), int) else {}
-    return {"role": str(logged["role"]), "text": "\n".join(filter(None, parts)), **turn}
+    parent = {"parent": logged["parent"]} if isinstance(logged.get("parent", ""), int | None) else {}
+    return {"role": str(logged["role"]), "text": "\n".join(filter(None, parts)), **turn, **parent}
 
 
 def _split_at_headers(text: str, role: str) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-// One episode, turn by turn.
+// One episode, turn by turn. An agent's is a tree.
 
 const turnCount = (episode) => episode.messages.filter(({ turn }) => turn).length;
 
@@ -8,6 +8,37 @@ function highlighted(text, pattern) {
 }
 
 const dropTag = (reason) => reason && element("span", { class: "tag dropped" }, reason);
+
+/** By the index of a message, those that follow it. The first messages are under -1. */
+function childrenOf(messages) {
+  const children = new Map();
+  messages.forEach(({ parent }, index) => {
+    const known = Number.isInteger(parent) && parent >= 0 && parent < index;
+    const key = known ? parent : parent === null ? -1 : index - 1;
+    children.set(key, [...(children.get(key) ?? []), index]);
+  });
+  return children;
+}
+
+/** What follows a message: a run of blocks, and then a section for each way in which it goes on. */
+function following(index, children, block) {
+  const blocks = [];
+  let next = children.get(index) ?? [];
+  while (next.length === 1) {
+    blocks.push(block(next[0]));
+    next = children.get(next[0]) ?? [];
+  }
+  const kind = index < 0 && !blocks.length ? "Conversation" : "Branch";
+  const branch = (first, place) =>
+    element(
+      "details",
+      { class: "branch", open: "" },
+      element("summary", {}, `${kind} ${place + 1} of ${next.length}`),
+      block(first),
+      following(first, children, block),
+    );
+  return [...blocks, ...next.map(branch)];
+}
 
 function showTranscript(episode, pattern) {
   const pane = byId("transcript");
@@ -42,7 +73,7 @@ function showTranscript(episode, pattern) {
       ),
     ),
     ...(details.length ? [element("dl", {}, details.flat())] : []),
-    ...episode.messages.map(block),
+    ...following(-1, childrenOf(episode.messages), (index) => block(episode.messages[index])),
   );
   pane.scrollTop = 0;
   // Only the pane scrolls. `scrollIntoView` would move the page too, and the search box off a phone's screen.

@@ -1,7 +1,7 @@
-"""The local engine's cache. An episode keeps one slot through all its turns, and never moves."""
+"""The local engine's cache. An episode keeps its slots through all turns: one for each request at once."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from megarl.samples import Integers, common_prefix
 
 GROWTH = 1.25  # at least, so that copying costs a constant for each token
 _SPARE_TOKENS = 64
+_EMPTY = np.empty(0, np.int64)
 
 
 class KVCache:
@@ -40,8 +41,8 @@ class KVCache:
         self.routes = torch.zeros(0, 0, len(model.layers), active, dtype=torch.int16, device=device)
         self._kv_heads = kv_heads
         self.dtype, self.device = dtype, device
-        self._slot_of: dict[int, int] = {}  # by episode
-        self._tokens: dict[int, Integers] = {}  # by episode: those whose keys and values its slot holds
+        self._episode_in: dict[int, int] = {}  # by slot
+        self._tokens: dict[int, Integers] = {}  # by slot: those whose keys and values it holds
 
     @property
     def slots(self) -> int:
@@ -51,30 +52,31 @@ class KVCache:
     def room(self) -> int:
         return self.routes.shape[1]
 
-    def assign(self, episodes: Sequence[int]) -> list[int]:
-        """A slot for each: the one that it has, or else the lowest that is free."""
-        taken = set(self._slot_of.values())
-        free = (slot for slot in itertools.count() if slot not in taken)
-        for episode in episodes:
-            if episode not in self._slot_of:
-                self._slot_of[episode] = next(free)
-        return [self._slot_of[episode] for episode in episodes]
+    def assign(self, episode: int, prompt: Integers, busy: Collection[int]) -> int:
+        """The episode's idle slot that holds most of the prompt, or else the lowest that is free."""
+        idle = [slot for slot, owner in self._episode_in.items() if owner == episode and slot not in busy]
+        if idle:
+            return max(idle, key=lambda slot: common_prefix(self._tokens.get(slot, _EMPTY), prompt))
+        slot = next(slot for slot in itertools.count() if slot not in self._episode_in)
+        self._episode_in[slot] = episode
+        return slot
 
-    def release(self, episode: int) -> None:
-        self._slot_of.pop(episode, None)
-        self._tokens.pop(episode, None)
+    def release(self, episodes: Collection[int]) -> None:
+        for slot in [slot for slot, owner in self._episode_in.items() if owner in episodes]:
+            del self._episode_in[slot]
+            self._tokens.pop(slot, None)
 
-    def take_prefix(self, episode: int, prompt: Integers) -> int:
+    def take_prefix(self, slot: int, prompt: Integers) -> int:
         """How many of the prompt's tokens need no computing. The last always does, for its logits.
 
         The slot is about to be written, so it counts as empty until `remember`.
         """
-        held = self._tokens.pop(episode, np.empty(0, np.int64))
+        held = self._tokens.pop(slot, _EMPTY)
         common = common_prefix(held, prompt[:-1])
         return 0 if self.states and common < len(held) else common  # a state cannot be wound back
 
-    def remember(self, episode: int, tokens: Integers) -> None:
-        self._tokens[episode] = tokens
+    def remember(self, slot: int, tokens: Integers) -> None:
+        self._tokens[slot] = tokens
 
     def reserve(self, slots: int, tokens: int) -> None:
         if slots <= self.slots and tokens <= self.room:

@@ -94,9 +94,11 @@ class Decoder:
     @torch.no_grad()
     def start(self, requests: Sequence[Request], ended_episodes: Collection[int] = ()) -> Ended:
         """Samples each one's first token. They join the running requests, whose sampling they must share."""
-        for episode in set(ended_episodes) - {sequence.request.episode for sequence in self._running}:
-            self.cache.release(episode)
-        slots = self.cache.assign([request.episode for request in requests])
+        self.cache.release(set(ended_episodes) - {sequence.request.episode for sequence in self._running})
+        busy, slots = set(map(_slot_of, self._running)), []
+        for request in requests:
+            slots.append(self.cache.assign(request.episode, request.prompt, busy))
+            busy.add(slots[-1])
         joining = sorted(map(_Sequence, requests, slots, map(_randomness, requests)), key=_slot_of)
         self._running = sorted([*self._running, *joining], key=_slot_of)
         (self._sampling,) = {sequence.request.sampling for sequence in self._running}
@@ -121,7 +123,7 @@ class Decoder:
             if completion := sequence.completion(self._source.stop_ids, interrupted):
                 request = sequence.request
                 ended[request.order] = self._with_routes(completion, sequence)
-                self.cache.remember(request.episode, np.append(request.prompt, sequence.tokens)[:-1])
+                self.cache.remember(sequence.slot, np.append(request.prompt, sequence.tokens)[:-1])
         self._running = [sequence for sequence in self._running if sequence.request.order not in ended]
         return ended
 
@@ -140,7 +142,7 @@ class Decoder:
         lengths = [len(each.prompt) + (each.max_new_tokens if self.uses_graphs else 0) for each in requests]
         cache.reserve(running[-1].slot + 1, max(lengths))
         prompts = [
-            SlotPrompt(sequence.slot, request.prompt, cache.take_prefix(request.episode, request.prompt))
+            SlotPrompt(sequence.slot, request.prompt, cache.take_prefix(sequence.slot, request.prompt))
             for sequence, request in zip(running, requests, strict=True)
         ]
         prefill = Prefill(cache, prompts)

@@ -1,0 +1,144 @@
+"""Anthropic's Messages."""
+
+import json
+from collections.abc import Iterator
+
+from megarl.agents.apis import fields
+from megarl.agents.apis.common import Answer, Ask, Finish, Json, Refusal, ToolCall, ToolUse, named_event
+from megarl.agents.apis.fields import objects, optional, required
+from megarl.samples import Message
+
+_OVERRULED = ("temperature", "top_p", "top_k", "context_management")
+_KNOWN = {
+    *_OVERRULED,
+    *("model", "metadata", "service_tier", "speed", "inference_geo", "cache_control"),
+    *("messages", "system", "tools", "tool_choice", "max_tokens", "stop_sequences", "stream"),
+    *("thinking", "output_config"),
+}
+_STOP_REASONS = {
+    Finish.STOP_TOKEN: "end_turn",
+    Finish.STOP_STRING: "stop_sequence",
+    Finish.TOOL_CALLS: "tool_use",
+    Finish.TOKEN_LIMIT: "max_tokens",
+    Finish.CONTEXT_LIMIT: "model_context_window_exceeded",
+}
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+
+
+def read(request: Json) -> Ask:
+    fields.check_names(request, _KNOWN, {})
+    thinking, output = (optional(request, name, dict) or {} for name in ("thinking", "output_config"))
+    if output.get("format"):
+        raise fields.unsupported("output_config.format", "sampling cannot be held to a schema")
+    variables = fields.effort_variables(optional(output, "effort", str, "output_config."))
+    if thinking:
+        variables |= dict.fromkeys(("enable_thinking", "thinking"), thinking.get("type") != "disabled")
+    system = fields.text_of(request, "system")
+    messages = [message for each in objects(request, "messages") for message in _read_message(*each)]
+    return Ask(
+        messages=fields.join_assistant_messages(messages),
+        instructions=[{"role": "system", "content": system}] if system else [],
+        continues=bool(messages) and messages[-1]["role"] == "assistant",
+        tool_use=_read_tool_use(request),
+        max_tokens=fields.token_limit(request, "max_tokens"),
+        stop=fields.stop_strings(request, "stop_sequences"),
+        variables=variables,
+        overruled=fields.given(request, *_OVERRULED) | fields.given(thinking, "budget_tokens"),
+        stream=bool(optional(request, "stream", bool)),
+    )
+
+
+def write(request: Json, answer: Answer) -> Json:
+    blocks: list[Json] = []
+    if answer.reasoning:
+        blocks.append({"type": "thinking", "thinking": answer.reasoning, "signature": answer.id})
+    if answer.text or not answer.calls:
+        blocks.append({"type": "text", "text": answer.text})
+    blocks += [
+        {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+        for call in answer.calls
+    ]
+    return {
+        "id": f"msg_{answer.id}",
+        "type": "message",
+        "role": "assistant",
+        "model": str(request.get("model", "policy")),
+        "content": blocks,
+        "stop_reason": _STOP_REASONS[answer.finish],
+        "stop_sequence": answer.stop_string if answer.finish is Finish.STOP_STRING else None,
+        "usage": {"input_tokens": answer.prompt_tokens, "output_tokens": answer.sampled_tokens},
+    }
+
+
+def stream(request: Json, answer: Answer) -> Iterator[str]:
+    message = write(request, answer)
+    ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
+    begun: Json = (
+        message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    )
+    yield named_event("message_start", message=begun)
+    for index, block in enumerate(message["content"]):
+        empty, deltas = _as_deltas(block)
+        yield named_event("content_block_start", index=index, content_block=block | empty)
+        for delta in deltas:
+            yield named_event("content_block_delta", index=index, delta=delta)
+        yield named_event("content_block_stop", index=index)
+    yield named_event("message_delta", delta=ending, usage=message["usage"])
+    yield named_event("message_stop")
+
+
+def error(refusal: Refusal) -> Json:
+    kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+
+
+def _read_message(message: Json, where: str) -> list[Message]:
+    """Each tool result becomes a message of its own."""
+    role = fields.role_of(message, where, ("user", "assistant", "system"))
+    if isinstance(message.get("content"), str):
+        return [{"role": role, "content": message["content"]}]
+    texts, thoughts, calls, results = [], [], [], []
+    for block, path in objects(message, "content", where):
+        match role, block.get("type"):
+            case "assistant", "thinking":
+                thoughts.append(required(block, "thinking", str, path))
+            case "assistant", "tool_use":
+                call_id, name = (required(block, each, str, path) for each in ("id", "name"))
+                calls.append(ToolCall(call_id, name, required(block, "input", dict, path)))
+            case "user", "tool_result":
+                call_id = required(block, "tool_use_id", str, path)
+                results.append(
+                    {
+                        "role": "tool",
+                        "content": fields.text_of(block, "content", path),
+                        "tool_call_id": call_id,
+                    }
+                )
+            case _:
+                texts.append(fields.text_of_part(block, path))
+    if role == "assistant":
+        return [fields.assistant_message("\n".join(texts), "\n".join(thoughts), calls)]
+    return results + ([{"role": role, "content": "\n".join(texts)}] if texts or not results else [])
+
+
+def _read_tool_use(request: Json) -> ToolUse:
+    tools = []
+    for tool, where in objects(request, "tools"):
+        if tool.get("type") not in (None, "custom"):
+            raise fields.unsupported(f"{where}type", "a tool needs its own input_schema")
+        tools.append(fields.tool_schema(tool, where, parameters="input_schema"))
+    choice = optional(request, "tool_choice", dict) or {"type": "auto"}
+    kind = required(choice, "type", str, "tool_choice.")
+    name = required(choice, "name", str, "tool_choice.") if kind == "tool" else None
+    is_parallel = not choice.get("disable_parallel_tool_use")
+    return fields.tool_use(tools, "required" if kind in ("any", "tool") else kind, name, is_parallel)
+
+
+def _as_deltas(block: Json) -> tuple[Json, list[Json]]:
+    """The fields with which a block starts, and what fills them."""
+    if block["type"] == "text":
+        return {"text": ""}, [{"type": "text_delta", "text": block["text"]}]
+    if block["type"] == "tool_use":
+        return {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
+    names = ("thinking", "signature")
+    return dict.fromkeys(names, ""), [{"type": f"{name}_delta", name: block[name]} for name in names]

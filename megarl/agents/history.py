@@ -1,0 +1,155 @@
+"""Finds each request's place in its episode's tree of messages.
+
+- An assistant message that says what a reply said is that reply, with its sampled text and ids. The client
+  may have dropped its reasoning, trimmed it, or written its arguments differently.
+- Any other message is context. Where it differs from the tree, a branch begins.
+- A request with other tools or template variables has a tree of its own, as all its tokens differ.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.agents.apis.common import Json
+from megarl.data.chat import Chat
+from megarl.data.conversation import PREFIX
+from megarl.engines.protocol import Completion
+from megarl.rollout.record import EpisodeRecord, Node, path_to
+from megarl.samples import Message
+
+
+@dataclass(frozen=True)
+class Place:
+    record: EpisodeRecord
+    node: Node
+
+
+@dataclass(frozen=True)
+class _Given:
+    """A reply as the agent got it."""
+
+    message: Message
+    nodes: Sequence[Node]  # its own, after that of any words that it continues
+
+
+class History:
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self.first = EpisodeRecord(chat)  # all trees share its turns
+        self._records: dict[str, EpisodeRecord] = {}
+        self._given: dict[str, list[_Given]] = defaultdict(list)  # by `_gist`
+        self._last: Node | None = None  # the last reply
+
+    def find(self, messages: Sequence[Message], tools: Sequence[Json], variables: Mapping[str, Any]) -> Place:
+        key = json.dumps([tools, variables])
+        if key not in self._records:
+            self._records[key] = self.first.beside(self._chat.with_variables(variables), tools)
+        record = self._records[key]
+        node = record.root
+        for message in messages:
+            given = self._recognise(message, node) if message["role"] == "assistant" else None
+            if given is None:
+                node = record.append(node, [message])
+            elif given.nodes[0].parent is node:
+                node = given.nodes[-1]
+            else:
+                node = record.append(node, [each.message for each in given.nodes])
+        return Place(record, node)
+
+    def add_reply(self, place: Place, completion: Completion, as_given: Message) -> None:
+        self._last = node = place.record.add_reply(place.node, completion)
+        nodes = [place.node, node] if place.node.message.get(PREFIX) else [node]
+        as_sampled = {"role": "assistant", "content": "".join(each.message["content"] for each in nodes)}
+        for message in (as_given, as_sampled):
+            self._given[_gist(message)].append(_Given(message, nodes))
+        if not self._chat.takes(as_sampled):
+            nodes[0].message, node.message = {**nodes[0].message, "content": ""}, _for_gpt_oss(as_given)
+
+    def prune(self, place: Place, in_use: Sequence[Place]) -> None:
+        """Removes what only a request that got no reply has added."""
+        node, kept = place.node, [each.node for each in in_use]
+        while (
+            node.parent and node in node.parent.children and not (node.children or node.turn or node in kept)
+        ):
+            node.parent.children.remove(node)
+            node = node.parent
+        if not (place.record.root.children or any(each.record is place.record for each in in_use)):
+            self._records = {
+                key: record for key, record in self._records.items() if record is not place.record
+            }
+
+    def last_conversation(self) -> tuple[list[Message], list[Message]]:
+        """That of the last reply: up to its first sampled message, and from there on."""
+        path = path_to(self._last) if self._last else []
+        first = next((number for number, node in enumerate(path) if node.turn), 0)
+        return [node.message for node in path[:first]], [_as_text(node) for node in path[first:]]
+
+    def as_logged(self) -> list[Message]:
+        """Each message that led to a reply, depth first.
+
+        A sampled one has its `turn`. One that does not follow the message before it has a `parent`: the
+        index of the one that it does follow, or None if it opens another conversation.
+        """
+        turns = {id(turn): number for number, turn in enumerate(self.first.turns, 1)}
+        logged: list[Message] = []
+        for node, parent in self._depth_first():
+            message = _as_text(node) | ({"turn": turns[id(node.turn)]} if node.turn else {})
+            follows_last = parent == len(logged) - 1 if logged else True
+            logged.append(message if follows_last else message | {"parent": parent})
+        return logged
+
+    def _depth_first(self) -> Iterator[tuple[Node, int | None]]:
+        roots = [child for record in self._records.values() for child in record.root.children]
+        pending: list[tuple[Node, int | None]] = [(root, None) for root in reversed(roots)]
+        count = 0
+        while pending:
+            node, parent = pending.pop()
+            yield node, parent
+            pending += [(child, count) for child in reversed(node.children)]
+            count += 1
+
+    def _recognise(self, message: Message, after: Node) -> _Given | None:
+        """Of equal replies, the one with these call ids, then one that was given here, then the latest."""
+        if message.get(PREFIX):
+            return None
+        reasoning = message.get("reasoning_content", "").strip()
+        fitting = [
+            given
+            for given in self._given.get(_gist(message), ())
+            if _calls(given.message, "function") == _calls(message, "function")
+            and reasoning in ("", given.message.get("reasoning_content", "").strip())
+        ]
+        ids = _calls(message, "id")
+        return max(
+            reversed(fitting),
+            key=lambda given: (_calls(given.message, "id") == ids, given.nodes[0].parent is after),
+            default=None,
+        )
+
+
+def _gist(message: Message) -> str:
+    """Equal for messages that may be one reply. Arguments are compared as values, where 1 equals 1.0."""
+    return repr([message["content"].strip(), *map(_outline, _calls(message, "function"))])
+
+
+def _outline(function: Json) -> tuple[str, list[str]]:
+    return function["name"], sorted(
+        value for value in function["arguments"].values() if isinstance(value, str)
+    )
+
+
+def _calls(message: Message, field: str) -> list[Any]:
+    return [call[field] for call in message.get("tool_calls", ())]
+
+
+def _as_text(node: Node) -> Message:
+    return {"role": "assistant", "content": node.turn.reply.text} if node.turn else node.message
+
+
+def _for_gpt_oss(message: Message) -> Message:
+    """Its template refuses a reply as it was sampled, and words beside both reasoning and a call."""
+    reasoning, calls = message.get("reasoning_content"), message.get("tool_calls")
+    parts = {"role": "assistant", "content": "" if calls and reasoning else message["content"]}
+    return parts | ({"thinking": reasoning} if reasoning else {}) | ({"tool_calls": calls} if calls else {})

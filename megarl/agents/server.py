@@ -1,0 +1,173 @@
+"""A replica's HTTP server. A key reaches its own episode's session, and nothing else."""
+
+import hashlib
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from aiohttp import web
+
+from megarl.agents.apis import chat_completions, messages, responses
+from megarl.agents.apis.common import Api, Json, Refusal
+from megarl.agents.apis.fields import parse_body
+from megarl.agents.endpoint import Endpoint
+from megarl.agents.session import Session
+from megarl.errors import UserError
+
+MOST_BYTES = 16 << 20
+_BACKLOG = 4096
+_KEEP_ALIVE_SECONDS = 86_400  # so that no connection is closed under a request
+
+Handler = Callable[[web.Request, Session], Awaitable[web.Response]]
+
+
+class EndpointServer:
+    """It listens from its first episode on, so only on a replica's leader."""
+
+    def __init__(self, host: str, max_context: int) -> None:
+        self._max_context = max_context
+        self._sessions: dict[str, Session] = {}  # by key
+        self._socket = _bind(host)
+        address, port = self._socket.getsockname()[:2]
+        name = socket.getfqdn() if address in ("0.0.0.0", "::") else host
+        self.host = name
+        self._url = f"http://[{name}]:{port}/v1" if ":" in name else f"http://{name}:{port}/v1"
+        self._runner: web.AppRunner | None = None
+
+    @asynccontextmanager
+    async def serving(self, session: Session, seed: int) -> AsyncIterator[Endpoint]:
+        if self._runner is None:
+            self._socket.listen(_BACKLOG)  # other episodes may connect before the next line returns
+            await self._start()
+        key = f"sk-megarl-{secrets.token_hex(24)}"
+        self._sessions[key] = session
+        try:
+            yield Endpoint(self._url, key, seed)
+        finally:
+            del self._sessions[key]
+
+    async def close(self) -> None:
+        if self._runner:
+            await self._runner.cleanup()
+        self._socket.close()
+
+    async def _start(self) -> None:
+        app = web.Application(client_max_size=MOST_BYTES)
+        routes: list[tuple[str, str, Handler]] = [
+            ("POST", "chat/completions", partial(_reply, chat_completions)),
+            ("POST", "responses", partial(_reply, responses)),
+            ("POST", "responses/input_tokens", partial(_count, responses)),
+            ("POST", "messages", partial(_reply, messages)),
+            ("POST", "messages/count_tokens", partial(_count, messages)),
+            ("GET", "models", self._list_models),
+            ("GET", "models/{name:.+}", self._describe_model),
+        ]
+        for method, path, handler in routes:
+            for prefix in ("/v1/", "/v1/v1/"):  # Anthropic's SDK adds one, also to a URL that has it
+                app.router.add_route(method, prefix + path, partial(self._guard, handler))
+        app.router.add_route("*", "/{path:.*}", partial(self._guard, _not_found))
+        self._runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=1,
+            keepalive_timeout=_KEEP_ALIVE_SECONDS,
+        )
+        await self._runner.setup()
+        await web.SockSite(self._runner, self._socket, backlog=_BACKLOG).start()
+
+    async def _guard(self, handler: Handler, request: web.Request) -> web.Response:
+        """The key is checked before the body is read."""
+        is_anthropic = "/messages" in request.path or "anthropic-version" in request.headers
+        api: Api = messages if is_anthropic else chat_completions
+        bearer = request.headers.get("Authorization", "").rpartition(" ")[2]
+        session = self._sessions.get(request.headers.get("X-Api-Key", "")) or self._sessions.get(bearer)
+        if session is None:
+            return _refuse(
+                api,
+                Refusal("the API key is wrong, or its episode has ended", status=401, code="invalid_api_key"),
+            )
+        try:
+            return await handler(request, session)
+        except Refusal as refusal:
+            session.last_refusal = refusal
+            return _refuse(api, refusal)
+        except Exception as error:
+            session.fail(error)
+            return _refuse(api, Refusal("the episode cannot go on", status=503))
+
+    async def _list_models(self, request: web.Request, session: Session) -> web.Response:
+        page = {"object": "list", "has_more": False, "first_id": "policy", "last_id": "policy"}
+        return web.json_response(page | {"data": [self._model("policy")]})
+
+    async def _describe_model(self, request: web.Request, session: Session) -> web.Response:
+        return web.json_response(self._model(request.match_info["name"]))
+
+    def _model(self, name: str) -> Json:
+        """With the fields of both OpenAI and Anthropic."""
+        openai = {
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "megarl",
+            "max_model_len": self._max_context,
+        }
+        anthropic = {
+            "type": "model",
+            "display_name": name,
+            "created_at": "1970-01-01T00:00:00Z",
+            "lifecycle": "active",
+        }
+        return {"id": name, **openai, **anthropic, "max_input_tokens": self._max_context - 1}
+
+
+def _bind(host: str) -> socket.socket:
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"agent.host={host} is no address of {socket.gethostname()} ({error}); "
+            "0.0.0.0 stands for each node's own"
+        ) from error
+    return bound
+
+
+async def _reply(api: Api, request: web.Request, session: Session) -> web.Response:
+    body = await _read(request)
+    parsed = parse_body(body)
+    ask, digest = api.read(parsed), hashlib.sha256(request.path.encode() + body).digest()
+    is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
+    answer = await session.answer(ask, digest, is_retry)
+    if ask.stream:
+        return web.Response(text="".join(api.stream(parsed, answer)), content_type="text/event-stream")
+    return web.json_response(api.write(parsed, answer))
+
+
+async def _count(api: Api, request: web.Request, session: Session) -> web.Response:
+    tokens = session.count_tokens(api.read(parse_body(await _read(request))))
+    kind = {"object": "response.input_tokens"} if api is responses else {}
+    return web.json_response({**kind, "input_tokens": tokens})
+
+
+async def _not_found(request: web.Request, session: Session) -> web.Response:
+    raise Refusal(f"there is no {request.method} {request.path[:200]} here", status=404)
+
+
+async def _read(request: web.Request) -> bytes:
+    too_large = Refusal(f"the body is larger than {MOST_BYTES >> 20} MiB", status=413)
+    if (request.content_length or 0) > MOST_BYTES:
+        raise too_large
+    try:
+        return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except (web.RequestPayloadError, ConnectionError) as error:
+        raise Refusal(f"the body could not be read: {error}") from error
+
+
+def _refuse(api: Api, refusal: Refusal) -> web.Response:
+    return web.json_response(api.error(refusal), status=refusal.status, headers={"X-Should-Retry": "false"})

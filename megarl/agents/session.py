@@ -1,0 +1,260 @@
+"""One episode's side of the endpoint: it turns requests into turns.
+
+- A reply joins the episode when it is delivered, and only once. One that nobody received is not trained.
+- A request that repeats an undelivered one, or that its SDK marks as a retry, gets that one's reply.
+- A refusal leaves the episode as it was.
+- A failure of the run, not of the request, is put into `failure`, and ends the episode.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from megarl.agents.apis.common import Answer, Ask, ContextFull, Finish, Refusal, ToolCall
+from megarl.agents.apis.fields import assistant_message
+from megarl.agents.history import History, Place
+from megarl.agents.reading import Reading, read_reply
+from megarl.data.chat import Chat
+from megarl.data.conversation import PREFIX
+from megarl.data.order import Prompt, derive_seed
+from megarl.engines.protocol import Completion, Generator, Request
+from megarl.engines.stopping import StopStrings
+from megarl.errors import UserError
+from megarl.rollout.record import read_completion
+from megarl.rollout.runner import EpisodeSettings, check_completion, check_vocabulary, complete
+from megarl.samples import Ending, Integers, Message
+
+_CHARACTERS_PER_TOKEN = 8  # more than is usual. It only decides how much of a long text is tried first.
+_REPEAT_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class _Call:
+    ask: Ask
+    conversation: Sequence[Message]  # without the instructions
+    place: Place
+    request: Request
+    task: asyncio.Task[Completion] = field(init=False)
+    listeners: int = 0
+    answer: Answer | None = None  # once it is delivered
+
+
+class Session:
+    def __init__(
+        self, engine: Generator, chat: Chat, settings: EpisodeSettings, prompt: Prompt, attempt: int
+    ) -> None:
+        self._engine, self._settings, self._prompt, self._attempt = engine, settings, prompt, attempt
+        self._chat = chat.with_variables(prompt.example.template_variables)
+        self.episode_id = prompt.position * settings.group_size + attempt
+        self.history = History(self._chat)
+        self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self.limit_reached: Ending | None = None  # by the last request
+        self.last_refusal: Refusal | None = None
+        self.overruled: set[str] = set()  # parameters in which requests have differed from the run
+        self._calls: dict[bytes, list[_Call]] = defaultdict(list)  # by the request's digest
+        self._count = 0
+        self._undelivered: list[_Call] = []
+        self._conversations: dict[str, list[Message]] = {}  # by the id of their last answer
+        self._is_closed = False
+        self._listeners, self._waited, self._waiting_since = 0, 0.0, 0.0
+
+    @property
+    def seconds_waited(self) -> float:
+        """For which some request has been waiting for its reply."""
+        return self._waited + (time.monotonic() - self._waiting_since if self._listeners else 0)
+
+    async def answer(self, ask: Ask, digest: bytes, is_retry: bool) -> Answer:
+        """It is cancelled if the client goes away. Otherwise the caller must send the answer."""
+        call = self._repeated(digest, is_retry) or self._begin(ask, digest)
+        self.limit_reached = None
+        self._listen(call, +1)
+        try:
+            completion = await asyncio.shield(call.task)
+        finally:
+            self._listen(call, -1)
+        if self._is_closed:
+            raise Refusal("this episode has ended", status=401, code="invalid_api_key")
+        return call.answer or self._deliver(call, completion)
+
+    def count_tokens(self, ask: Ask) -> int:
+        place = self._find(ask, self._conversation(ask))
+        try:
+            return len(self._tokens(place))
+        finally:
+            self._prune(place)
+
+    async def close(self) -> None:
+        """Returns when none of its requests is in the engine."""
+        self._is_closed = True
+        while running := [call for call in self._undelivered if not call.task.done()]:
+            await asyncio.gather(*(self._engine.interrupt(call.request) for call in running))
+            await asyncio.wait([call.task for call in running], timeout=_REPEAT_SECONDS)
+        while self._undelivered:
+            self._prune(self._undelivered.pop().place)
+
+    def _repeated(self, digest: bytes, is_retry: bool) -> _Call | None:
+        calls = self._calls.get(digest, [])
+        undelivered = [call for call in calls if not call.answer]
+        if abandoned := [call for call in undelivered if not call.listeners]:
+            return abandoned[0]
+        return (undelivered or calls)[-1] if is_retry and calls else None
+
+    def _begin(self, ask: Ask, digest: bytes) -> _Call:
+        settings = self._settings
+        if self._count >= settings.max_turns:
+            self.limit_reached = Ending.TURN_LIMIT
+            raise Refusal(
+                f"this episode has used its {settings.max_turns} calls (agent.max_calls)", code="max_calls"
+            )
+        sampling = vars(settings.sampling)
+        self.overruled.update(name for name, value in ask.overruled.items() if value != sampling.get(name))
+        conversation = self._conversation(ask)
+        place = self._fitting_place(ask, conversation)
+        ids, strings = (
+            place.record.prompt(place.node),
+            [*(settings.stop.strings if settings.stop else ()), *ask.stop],
+        )
+        request = Request(
+            order=(self.episode_id, self._count),
+            prompt=ids,
+            max_new_tokens=min(self._token_limit(ask), settings.max_context - len(ids)),
+            sampling=settings.sampling,
+            seed=derive_seed(self._prompt.seed, self._attempt, self._count),
+            shared_prompt=self._count == 0 and settings.group_size > 1,
+            stop=StopStrings(strings, self._chat) if ask.stop else settings.stop,
+        )
+        call = _Call(ask, conversation, place, request)
+        call.task = asyncio.create_task(self._generate(request))
+        call.task.add_done_callback(self._note_failure)
+        self._count += 1
+        self._calls[digest].append(call)
+        self._undelivered.append(call)
+        return call
+
+    def _conversation(self, ask: Ask) -> list[Message]:
+        if ask.previous and ask.previous not in self._conversations:
+            problem = "previous_response_id names no response of this episode"
+            raise Refusal(problem, "previous_response_id", code="previous_response_not_found")
+        conversation = [*self._conversations.get(ask.previous or "", ()), *ask.messages]
+        if not conversation:
+            raise Refusal("the request has no messages", "messages")
+        if ask.continues and (conversation[-1]["role"] != "assistant" or "tool_calls" in conversation[-1]):
+            raise Refusal("only the assistant's words can be continued, without a tool call", "messages")
+        if ask.continues and ask.tool_use.is_required:
+            raise Refusal("tool_choice cannot require a call while a message is continued", "tool_choice")
+        return conversation
+
+    def _fitting_place(self, ask: Ask, conversation: Sequence[Message]) -> Place:
+        settings = self._settings
+        limit = settings.max_context - 1 if self._count else settings.max_prompt_tokens
+        tokens = self._surely_more_than(limit, [*ask.instructions, *conversation])
+        if not tokens:
+            place = self._find(ask, conversation)
+            try:
+                tokens = len(self._tokens(place))
+            finally:
+                if not 0 < tokens <= limit:
+                    self._prune(place)
+            if tokens <= limit:
+                return place
+        self.limit_reached = Ending.CONTEXT_LIMIT
+        raise ContextFull(tokens, limit)
+
+    def _surely_more_than(self, limit: int, messages: Sequence[Message]) -> int:
+        """Roughly the tokens, if a part of the text has too many; else 0. Megabytes would take long."""
+        texts = [message["content"] for message in messages if message["role"] != "assistant"]
+        characters, tried = sum(map(len, texts)), _CHARACTERS_PER_TOKEN * limit
+        if characters <= 2 * tried:
+            return 0
+        tokens = len(self._chat.encode("\n".join(texts)[:tried], opening=True))
+        return tokens * characters // tried if tokens > limit else 0
+
+    def _find(self, ask: Ask, conversation: Sequence[Message]) -> Place:
+        messages, use = [*ask.instructions, *conversation], ask.tool_use
+        if ask.continues:
+            messages[-1] = {"role": "assistant", "content": messages[-1]["content"], PREFIX: True}
+        elif use.is_required:  # the start of a call becomes part of the prompt
+            messages.append({"role": "assistant", "content": self._chat.call_opening(use.name), PREFIX: True})
+        return self.history.find(messages, use.tools, ask.variables)
+
+    def _tokens(self, place: Place) -> Integers:
+        try:
+            ids = place.record.prompt(place.node)
+            check_vocabulary(ids, self._settings.vocab, self._chat)
+        except UserError as error:
+            raise Refusal(str(error), "messages") from error
+        return ids
+
+    def _token_limit(self, ask: Ask) -> int:
+        return min(self._settings.max_new_tokens, ask.max_tokens or self._settings.max_new_tokens)
+
+    async def _generate(self, request: Request) -> Completion:
+        completion = await complete(self._engine, request, goes_on=lambda: not self._is_closed)
+        if not self._is_closed:
+            check_completion(request.prompt, completion)
+        return completion
+
+    def _deliver(self, call: _Call, completion: Completion) -> Answer:
+        ask, name = call.ask, f"{call.request.seed:016x}"
+        reading = self._read(call, completion)
+        calls = [ToolCall(f"call_{name}_{number}", *each) for number, each in enumerate(reading.calls)]
+        calls = calls if ask.tool_use.is_parallel else calls[:1]
+        continued = call.conversation[-1]["content"] if ask.continues else ""
+        message = assistant_message(continued + reading.text, reading.reasoning, calls)
+        self.history.add_reply(call.place, completion, message)
+        self._conversations[name] = [*call.conversation, message]
+        self._undelivered.remove(call)
+        sampled = len(completion.token_ids)
+        thought = len(self._chat.encode(reading.reasoning, opening=False)) if reading.reasoning else 0
+        call.answer = Answer(
+            id=name,
+            text=reading.text,
+            reasoning=reading.reasoning,
+            calls=calls,
+            finish=Finish.TOOL_CALLS if calls else self._finish(ask, completion),
+            stop_string=completion.stop_string,
+            prompt_tokens=len(call.request.prompt),
+            sampled_tokens=sampled,
+            reasoning_tokens=min(thought, sampled),
+        )
+        call.conversation, call.ask = (), replace(ask, messages=())  # which grow with the square of the calls
+        return call.answer
+
+    def _read(self, call: _Call, completion: Completion) -> Reading:
+        use, last, string = call.ask.tool_use, call.place.node.message, completion.stop_string
+        text = read_completion(self._chat, completion).text
+        text = text if string else self._chat.without_ending(text)
+        text = last["content"] + text if use.is_required else text
+        is_thinking = self._chat.opens_thinking(call.request.prompt, last if last.get(PREFIX) else None)
+        # A stop string may be a call's closing tag, so it goes only afterwards.
+        reading = read_reply(text, is_thinking, use.tools if use.is_allowed and completion.finished else ())
+        if string and not reading.calls:
+            reading = read_reply(text.removesuffix(string), is_thinking, ())
+        return reading
+
+    def _finish(self, ask: Ask, completion: Completion) -> Finish:
+        if completion.finished:
+            return Finish.STOP_STRING if completion.stop_string else Finish.STOP_TOKEN
+        return (
+            Finish.TOKEN_LIMIT
+            if len(completion.token_ids) >= self._token_limit(ask)
+            else Finish.CONTEXT_LIMIT
+        )
+
+    def _listen(self, call: _Call, change: int) -> None:
+        self._waited, self._waiting_since = self.seconds_waited, time.monotonic()
+        self._listeners += change
+        call.listeners += change
+
+    def _prune(self, place: Place) -> None:
+        self.history.prune(place, [call.place for call in self._undelivered])
+
+    def _note_failure(self, task: asyncio.Task[Completion]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)

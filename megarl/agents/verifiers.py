@@ -1,0 +1,47 @@
+"""`agent.fn=verifiers`: an environment of the verifiers library, with its own harness, tools and rewards."""
+
+import importlib
+from statistics import fmean
+from typing import Any
+
+from megarl.agents.endpoint import Endpoint
+from megarl.errors import UserError
+
+
+class Verifiers:
+    """A row's `task` is the number of its task. Without one, the episode's seed picks it."""
+
+    def __init__(self, max_tasks: int | None = None, **environment: Any) -> None:
+        """`environment` is what that library's configuration has under `env`."""
+        try:
+            self._library = importlib.import_module("verifiers.v1")
+        except ImportError as error:
+            raise UserError(f"agent.fn=verifiers needs `pip install 'megarl[verifiers]'`: {error}") from error
+        self._environment = self._library.load_environment(self._library.resolve_env_config(environment))
+        taskset = (
+            self._environment.taskset if max_tasks is None else self._environment.taskset.take(max_tasks)
+        )
+        if not taskset.bounded:
+            raise UserError("this verifiers taskset never ends; set agent.args.max_tasks")
+        self._tasks = list(taskset)
+        if not self._tasks:
+            raise UserError("this verifiers taskset has no tasks")
+
+    async def __call__(self, row: dict[str, Any], endpoint: Endpoint) -> dict[str, float]:
+        task = self._tasks[int(row.get("task", endpoint.seed % len(self._tasks)))]
+        client = self._library.EvalClientConfig(base_url=endpoint.base_url, api_key_var="OPENAI_API_KEY")
+        async with self._environment.serving():
+            episode = await self._environment.run_episode(task, self._library.ModelContext("policy", client))
+        if not self._environment.complete(episode):
+            raise RuntimeError(
+                [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
+            )
+        for seat in (trace.agent for trace in episode.traces):
+            if not seat.trainable and seat.config.client.base_url == endpoint.base_url:
+                raise RuntimeError(
+                    f"the {seat.name} is not to be trained, but it calls the policy, whose every reply is. "
+                    f"Give it another model in agent.args.{seat.name}.client"
+                )
+        traces = [trace for trace in episode.traces if trace.agent.trainable]
+        metrics = {name: value for trace in traces for name, value in trace.metrics.items()}
+        return metrics | {"score": fmean(trace.reward for trace in traces)}

@@ -1,0 +1,1 @@
+"""Training an agent that calls the policy over HTTP."""

@@ -1,0 +1,17 @@
+"""Trains an agent as it is: `agent.fn` or `agent.command` plays each episode by calling the policy over HTTP.
+
+Its calls become turns, so the loop is that of step-wise training.
+"""
+
+import megarl
+from megarl.recipes.stepwise.__main__ import train as train_on_turns
+
+
+def train(config: megarl.Config) -> None:
+    if not (config.agent.fn or config.agent.command or config.rollout.replay):
+        raise megarl.UserError("agent.fn or agent.command is required")
+    train_on_turns(config)
+
+
+if __name__ == "__main__":
+    megarl.launch(train)

@@ -1,0 +1,149 @@
+"""Agents in real processes: what they may return, and how they may fail."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from megarl import UserError
+from megarl.agents.config import AgentConfig
+from megarl.samples import Dropped, Ending
+from tests.support.agents import play
+from tests.support.processes import wait_for
+from tests.support.running import ROOT
+
+FUNCTIONS = ROOT / "tests/support/agent_programs/functions.py"
+COMMAND = """
+import json, os, sys, urllib.request
+row = json.load(sys.stdin)
+request = urllib.request.Request(
+    os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages",
+    json.dumps({"messages": row["messages"]}).encode(),
+    {"x-api-key": os.environ["ANTHROPIC_API_KEY"]},
+)
+urllib.request.urlopen(request)
+print({name: value for name, value in os.environ.items() if "real" in value}, sys.argv[1:], file=sys.stderr)
+print(row["prints"])
+sys.exit(row.get("status", 0))
+"""
+
+
+def function(name, **options):
+    return AgentConfig(f"{FUNCTIONS}:{name}", **options)
+
+
+def command(*arguments, **options):
+    return AgentConfig(command=[shlex.join([sys.executable, "-c", COMMAND, *arguments])], **options)
+
+
+def have_ended(path):
+    return not any(map(psutil.pid_exists, map(int, Path(path).read_text().split())))
+
+
+def test_what_a_function_returns_is_the_score_or_is_graded():
+    results = [0.5, {"score": 2, "steps": 3, "why": "because"}, "my answer", None, float("nan"), [1]]
+    number, mapping, text, nothing, nan, wrong = play(
+        function("returning"), [{"result": each} for each in results], has_reward=True
+    )
+    assert (number.score, number.attempt, number.ending) == (0.5, None, Ending.FINISHED)
+    assert (mapping.score, mapping.metrics, mapping.notes) == (2, {"steps": 3}, {"why": "because"})
+    assert (text.attempt.response, nothing.attempt.response) == ("my answer", "fine")
+    assert [each["content"] for each in nothing.attempt.transcript] == ["q", "fine"]
+    assert nan.dropped is Dropped.UNSCORABLE
+    assert wrong.dropped is Dropped.ENV_ERROR and "must return a number" in wrong.notes["output"]
+
+
+def test_an_answer_with_no_reward_to_grade_it_ends_the_run():
+    with pytest.raises(UserError, match=r"gave no score, so reward\.fn is needed"):
+        play(function("returning"), [{"result": "my answer"}])
+
+
+def test_a_class_is_made_once_and_no_episode_sees_anothers_state():
+    episodes = play(function("Counting", args={"start": 4}), [{}] * 3)
+    assert [(each.score, each.metrics["seed"]) for each in episodes] == [(5, 0), (5, 1), (5, 2)]
+
+
+def test_a_failure_costs_one_episode_and_its_output_is_kept():
+    kinds = ["well", "flood", "raise", "exit", "crash", "nothing"]
+    well, flood, *failed = play(function("misbehaving"), [{"does": kind} for kind in kinds])
+    assert well.score == flood.score == 1 and len(flood.notes["output"]) == 8000
+    assert [each.dropped for each in failed] == [Dropped.ENV_ERROR] * 3 + [Dropped.NO_TOKENS]
+    assert all("so far so good" in each.notes["output"] for each in failed)
+    assert "its own fault" in failed[0].notes["output"] and "killed" in failed[2].notes["failure"]
+    assert [each["content"] for each in failed[0].tree] == ["q", "fine"]
+
+
+def test_nothing_outlives_its_episode_and_one_that_hangs_is_killed(tmp_path):
+    rows = [{"does": kind, "pids": str(tmp_path / kind)} for kind in ("well", "crash", "hang")]
+    well, _, hung = play(function("misbehaving", timeout=2), rows)
+    assert well.score == 1 and hung.dropped is Dropped.TIMEOUT and "agent.timeout" in hung.notes["failure"]
+    assert wait_for(lambda: all(have_ended(row["pids"]) for row in rows), 10)
+
+
+def test_waiting_for_the_policy_does_not_count_towards_the_timeout():
+    (episode,) = play(function("misbehaving", timeout=1), [{"does": "well"}], delay=2)
+    assert episode.score == 1
+
+
+@pytest.mark.parametrize(("on_limit", "score"), [("keep", 0), ("-1", -1), ("drop", None)])
+def test_an_agent_that_runs_out_of_calls_is_treated_like_an_environment(on_limit, score):
+    (episode,) = play(function("misbehaving"), [{"does": "go on"}], max_turns=3, on_limit=on_limit)
+    assert (len(episode.turns), episode.ending, episode.score) == (3, Ending.TURN_LIMIT, score)
+
+
+def test_an_agent_that_raises_on_a_cut_off_reply_has_met_a_limit(caplog):
+    (episode,) = play(function("misbehaving"), [{"does": "raise"}], max_new_tokens=2, on_limit="-1")
+    assert (episode.ending, episode.score) == (Ending.TOKEN_LIMIT, -1)
+    assert "env.on_limit=-1 applies" in caplog.text and "its own fault" in episode.notes["output"]
+
+
+def test_a_first_request_that_is_too_long_drops_the_prompt():
+    (episode,) = play(function("misbehaving"), [{"does": "well"}], max_prompt_tokens=3)
+    assert episode.dropped is Dropped.PROMPT_TOO_LONG
+
+
+def test_an_agent_that_never_works_ends_the_run():
+    with pytest.raises(UserError, match=r"(?s)agent\.fn has failed on 8 prompts and never worked.*own fault"):
+        play(function("misbehaving"), [{"does": "raise"}] * 8)
+
+
+def test_a_commands_last_line_may_be_its_score():
+    printed = ['{"score": 0}\n{"score": 0.5, "n": 2}\n\n', '{"score": 1}\ndone', '{"score": "high"}']
+    rows = [*({"prints": each} for each in printed), {"prints": '{"score": 1}', "status": 3}]
+    scored, graded, wrong, failed = play(command("$HOME; *"), rows, has_reward=True)
+    assert (scored.score, scored.metrics, graded.attempt.response) == (0.5, {"n": 2}, "fine")
+    assert wrong.dropped is failed.dropped is Dropped.ENV_ERROR and "status 3" in failed.notes["failure"]
+    assert "['$HOME; *']" in scored.notes["output"]
+
+
+def test_secrets_reach_a_command_only_if_they_are_passed(monkeypatch):
+    secrets = [
+        "OPENAI_API_KEY",
+        "ANTHROPIC_AUTH_TOKEN",
+        "HF_TOKEN",
+        "AWS_SECRET_ACCESS_KEY",
+        "SEARCH_API_KEY",
+    ]
+    for name in [*secrets, "COLOUR"]:
+        monkeypatch.setenv(name, "real")
+    monkeypatch.setenv("DATABASE_URL", "postgres://me:real@localhost/db")
+    (episode,) = play(command(pass_env=["SEARCH_API_KEY"]), [{"prints": '{"score": 1}'}])
+    seen = [name for name in [*secrets, "COLOUR", "DATABASE_URL"] if name in episode.notes["output"]]
+    assert seen == ["SEARCH_API_KEY", "COLOUR"]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (function("absent"), "has no function or class 'absent'"),
+        (function("returning", args={"depth": 1}), r"must take \(row, endpoint\) and agent\.args"),
+        (function("Counting"), r"agent\.args do not fit"),
+        (AgentConfig(command=["no-such-program --flag"]), "there is no program 'no-such-program'"),
+        (function("returning", pass_env=["NOT_SET_ANYWHERE"]), "which is not set"),
+    ],
+)
+def test_an_agent_that_cannot_start_is_refused_before_any_episode(config, message):
+    with pytest.raises(UserError, match=message):
+        play(config, rows=[])

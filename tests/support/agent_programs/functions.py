@@ -1,0 +1,59 @@
+"""Agents as functions. A row's `does` picks the behaviour of `misbehaving`."""
+
+import http.client
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+
+def ask(endpoint, messages):
+    connection = http.client.HTTPConnection(urlsplit(endpoint.base_url).netloc)
+    headers = {"Authorization": f"Bearer {endpoint.api_key}"}
+    connection.request("POST", "/v1/chat/completions", json.dumps({"messages": messages}), headers)
+    return json.load(connection.getresponse())["choices"][0]["message"]
+
+
+def returning(row, endpoint):
+    ask(endpoint, row["messages"])
+    return row["result"]
+
+
+class Counting:
+    def __init__(self, start):
+        self.count = start
+
+    async def __call__(self, row, endpoint):
+        ask(endpoint, row["messages"])
+        self.count += 1
+        return {"score": self.count, "seed": endpoint.seed}
+
+
+def misbehaving(row, endpoint):
+    if row["does"] != "nothing":
+        ask(endpoint, row["messages"])
+    print("so far so good")
+    if "pids" in row:  # a child, and a daemon that has left its process group
+        child = subprocess.Popen(["sleep", "600"])
+        daemon = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True, text=True)
+        Path(row["pids"]).write_text(f"{os.getpid()} {child.pid} {daemon}")
+    match row["does"]:
+        case "raise":
+            raise ValueError("its own fault")
+        case "exit":
+            sys.exit(0)
+        case "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "hang":
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            time.sleep(600)
+        case "flood":
+            sys.stdout.write("x" * 50_000_000)
+        case "go on":
+            while True:
+                ask(endpoint, row["messages"])
+    return 1
