@@ -189,7 +189,8 @@ class AgentRunner:
         self.agents.notice_once(
             "limit",
             f"{self.agents.key} failed after a limit on calls, context or a reply's tokens, so "
-            f"env.on_limit={self.settings.on_limit} applies. Its output ends:\n{ended.output[-_OUTPUT_SHOWN:]}",
+            f"env.on_limit={self.settings.on_limit} applies. "
+            f"Its output ends:\n{ended.output[-_OUTPUT_SHOWN:]}",
         )
 
     def _failed(self, episode: Episode, problem: str, ended: Ended, reason: Dropped) -> Unusable:
