@@ -27,6 +27,7 @@ from megarl.errors import UserError
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
 _KEPT_BYTES = 1 << 16
+_CLIENT_HINT = "\nEach episode has its own key, so make the client inside the function, or use agent.command"
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class _Episode:
     returned: int  # a file in memory
     output: bytes = b""
     printed: bytes = b""  # on standard output
+    status: int | None = None
+    is_winding_up: bool = False  # its whole group may clean up, also after a wrapper script has ended
 
 
 def serve(descriptor: int) -> None:
@@ -67,7 +70,7 @@ def serve(descriptor: int) -> None:
         try:
             program = load_program(config)
         except UserError as error:
-            connection.send(str(error))
+            connection.send(f"{error}{_CLIENT_HINT}" if "api_key" in str(error).lower() else str(error))
         except (Exception, SystemExit):
             connection.send(f"agent.fn could not be made: {traceback.format_exc().rstrip()}")
         else:
@@ -113,7 +116,7 @@ class _Forker:
     def _obey(self, order: Start | Signal) -> None:
         if isinstance(order, Signal):
             for pid in [pid for pid, episode in self._episodes.items() if episode.number == order.number]:
-                os.kill(pid, order.signal)
+                self._signal(pid, order.signal)
             return
         (stdout, stdout_in), (stderr, stderr_in) = os.pipe(), os.pipe()
         episode = _Episode(order.number, stdout, stderr, os.memfd_create("returned"))
@@ -125,6 +128,15 @@ class _Forker:
             os.set_blocking(ours, False)
             self._selector.register(ours, selectors.EVENT_READ, episode)
 
+    def _signal(self, pid: int, kind: int) -> None:
+        self._episodes[pid].is_winding_up = kind == signal.SIGTERM
+        try:
+            os.killpg(pid, kind)
+        except ProcessLookupError:  # it has yet to make its group
+            if self._episodes[pid].status is None:
+                os.kill(pid, kind)
+        self._reap()
+
     def _be_episode(self, assignment: Assignment, episode: _Episode, stdout: int, stderr: int) -> NoReturn:
         status = 1
         try:
@@ -135,7 +147,7 @@ class _Forker:
             with open(episode.returned, "wb") as returned:
                 returned.write(self._program(assignment))
             status = 0
-        except BaseException as error:  # `sys.exit` is a failure like any other
+        except BaseException as error:
             traceback.print_exception(error)
         finally:
             with suppress(Exception):
@@ -172,13 +184,16 @@ class _Forker:
             self._selector.unregister(descriptor)
 
     def _reap(self) -> None:
-        ended = []
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                if episode := self._episodes.pop(found[0], None):
-                    ended.append((episode, os.waitstatus_to_exitcode(found[1])))
+                if found[0] in self._episodes:
+                    self._episodes[found[0]].status = os.waitstatus_to_exitcode(found[1])
+        over = [pid for pid, each in self._episodes.items() if each.status is not None]
+        over = [pid for pid in over if not (self._episodes[pid].is_winding_up and _has_members(pid))]
+        ended = list(map(self._episodes.pop, over))
         self._kill_orphans()
-        for episode, status in ended:
+        for episode in ended:
+            status = episode.status or 0
             for descriptor in (episode.stdout, episode.stderr):
                 self._read_output(episode, descriptor)
                 self._stop_reading(descriptor)
@@ -194,10 +209,19 @@ class _Forker:
         """Their own children are adopted next, and go in the following round."""
         spared = self._episodes.keys() | self._helpers
         orphans = [child for child in psutil.Process().children() if child.pid not in spared]
+        orphans = [child for child in orphans if os.getpgid(child.pid) not in self._episodes]
         for orphan in orphans:
             with suppress(psutil.Error):
                 orphan.kill()
         return bool(orphans)
+
+
+def _has_members(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def _last_line_onwards(text: bytes) -> bytes:

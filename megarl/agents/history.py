@@ -2,6 +2,7 @@
 
 - An assistant message that says what a reply said is that reply, with its sampled text and ids. The client
   may have dropped its reasoning, trimmed it, or written its arguments differently.
+- Away from where it was given, plain words are not enough to bring a reply's reasoning back.
 - Any other message is context. Where it differs from the tree, a branch begins.
 - A request with other tools or template variables has a tree of its own, as all its tokens differ.
 """
@@ -12,9 +13,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.agents.apis.common import Json
+from megarl.agents.apis.common import Json, ToolUse
 from megarl.data.chat import Chat
-from megarl.data.conversation import PREFIX
+from megarl.data.conversation import OPENS_CALL, PREFIX
 from megarl.engines.protocol import Completion
 from megarl.rollout.record import EpisodeRecord, Node, path_to
 from megarl.samples import Message
@@ -42,10 +43,17 @@ class History:
         self._given: dict[str, list[_Given]] = defaultdict(list)  # by `_gist`
         self._last: Node | None = None  # the last reply
 
-    def find(self, messages: Sequence[Message], tools: Sequence[Json], variables: Mapping[str, Any]) -> Place:
-        key = json.dumps([tools, variables])
+    def find(self, messages: Sequence[Message], use: ToolUse, variables: Mapping[str, Any]) -> Place:
+        """If a call is required, its start becomes part of the prompt."""
+        key, chat = json.dumps([use.tools, variables]), self._chat.with_variables(variables)
         if key not in self._records:
-            self._records[key] = self.first.beside(self._chat.with_variables(variables), tools)
+            self._records[key] = self.first.beside(chat, use.tools)
+        if use.is_required:
+            opening = chat.call_opening(use.name)
+            messages = [
+                *messages,
+                {"role": "assistant", "content": opening, PREFIX: True, OPENS_CALL: opening},
+            ]
         record = self._records[key]
         node = record.root
         for message in messages:
@@ -62,9 +70,10 @@ class History:
         self._last = node = place.record.add_reply(place.node, completion)
         nodes = [place.node, node] if place.node.message.get(PREFIX) else [node]
         as_sampled = {"role": "assistant", "content": "".join(each.message["content"] for each in nodes)}
-        for message in (as_given, as_sampled):
+        with_stop_string = as_given | {"content": as_given["content"] + (completion.stop_string or "")}
+        for message in (as_given, as_sampled, *([with_stop_string] if completion.stop_string else [])):
             self._given[_gist(message)].append(_Given(message, nodes))
-        if not self._chat.takes(as_sampled):
+        if self._chat.needs_parts:
             nodes[0].message, node.message = {**nodes[0].message, "content": ""}, _for_gpt_oss(as_given)
 
     def prune(self, place: Place, in_use: Sequence[Place]) -> None:
@@ -83,8 +92,16 @@ class History:
     def last_conversation(self) -> tuple[list[Message], list[Message]]:
         """That of the last reply: up to its first sampled message, and from there on."""
         path = path_to(self._last) if self._last else []
+        path = [node for node in path if not node.message.get(OPENS_CALL)]
         first = next((number for number, node in enumerate(path) if node.turn), 0)
-        return [node.message for node in path[:first]], [_as_text(node) for node in path[first:]]
+        said = [(_opening_of(node), _as_text(node)) for node in path[first:]]
+        continuation = [message | {"content": opening + message["content"]} for opening, message in said]
+        return [node.message for node in path[:first]], continuation
+
+    @property
+    def last_opening(self) -> str:
+        """What came before the last reply's own text, if a call was required."""
+        return _opening_of(self._last) if self._last else ""
 
     def as_logged(self) -> list[Message]:
         """Each message that led to a reply, depth first.
@@ -114,12 +131,14 @@ class History:
         """Of equal replies, the one with these call ids, then one that was given here, then the latest."""
         if message.get(PREFIX):
             return None
+        is_written = any(child.message == message and not child.turn for child in after.children)
         reasoning = message.get("reasoning_content", "").strip()
         fitting = [
             given
             for given in self._given.get(_gist(message), ())
             if _calls(given.message, "function") == _calls(message, "function")
             and reasoning in ("", given.message.get("reasoning_content", "").strip())
+            and (given.nodes[0].parent is after or not (is_written or _is_too_plain(message, given)))
         ]
         ids = _calls(message, "id")
         return max(
@@ -127,6 +146,17 @@ class History:
             key=lambda given: (_calls(given.message, "id") == ids, given.nodes[0].parent is after),
             default=None,
         )
+
+
+def _opening_of(node: Node) -> str:
+    return str(node.parent.message.get(OPENS_CALL, "")) if node.parent else ""
+
+
+def _is_too_plain(message: Message, given: _Given) -> bool:
+    """The agent may have written the same words itself. If they are a reply's, they keep its ids anyway."""
+    if "tool_calls" in message or "reasoning_content" in message:
+        return False
+    return "reasoning_content" in given.message or not message["content"].strip()
 
 
 def _gist(message: Message) -> str:

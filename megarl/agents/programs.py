@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import signal
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -66,12 +67,25 @@ def _check_signature(function: Any, problem: str, /, *arguments: Any, **keywords
 
 
 def _call(function: Callable[..., Any], assignment: Assignment) -> bytes:
-    result = function(assignment.row, assignment.endpoint)
-    if inspect.iscoroutine(result):
-        result = asyncio.run(result)
+    _reseed()
+    try:
+        result = function(assignment.row, assignment.endpoint)
+        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+    except SystemExit as exiting:
+        if exiting.code:
+            raise
+        result = None
     if isinstance(result, str):
         return pickle.dumps(result.encode(errors="replace").decode())
     return pickle.dumps(None if result is None else Verdict.of(result, "agent.fn"))
+
+
+def _reseed() -> None:
+    """After a fork, Python reseeds its own global generator, and no library's."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
 
 
 def _become(words: list[str], assignment: Assignment) -> NoReturn:

@@ -9,7 +9,7 @@ from typing import Any
 
 from megarl.agents.apis.common import Json, Refusal
 from megarl.agents.apis.fields import parse_body
-from megarl.envs.calls import before_calls, find_calls
+from megarl.envs.calls import before_calls, find_calls, has_call_marker
 
 # gpt-oss writes each part of a reply as a message in a channel.
 _ANALYSIS = re.compile(
@@ -30,7 +30,9 @@ def read_reply(text: str, starts_in_thinking: bool, tools: Sequence[Json]) -> Re
     reasoning, spoken = _split_reasoning(text, starts_in_thinking)
     parsed = [_as_call(call) for call in find_calls(spoken, tools)] if tools else []
     calls = [call for call in parsed if call]
-    if not calls or len(calls) < len(parsed):
+    offered = {tool["function"]["name"] for tool in tools}
+    is_data = not has_call_marker(spoken) and any(name not in offered for name, _ in calls)
+    if not calls or len(calls) < len(parsed) or is_data:
         return Reading(reasoning, spoken, [])
     return Reading(reasoning, before_calls(spoken).strip(), calls)
 
@@ -40,9 +42,7 @@ def _split_reasoning(text: str, starts_in_thinking: bool) -> tuple[str, str]:
         return analysis[1], text[analysis.end() :].removeprefix(_FINAL)
     if not (starts_in_thinking or text.lstrip().startswith("<think>")):
         return "", text.removeprefix(_FINAL)
-    reasoning, closed, spoken = text.rpartition("</think>")
-    if not closed:
-        reasoning, spoken = text, ""
+    reasoning, _, spoken = text.partition("</think>")
     return reasoning.strip().removeprefix("<think>").strip(), spoken.lstrip()
 
 

@@ -20,7 +20,6 @@ from megarl.concurrency import wait_for
 from megarl.data.chat import Chat
 from megarl.data.order import Prompt
 from megarl.engines.protocol import Generator
-from megarl.errors import UserError
 from megarl.failures import FailureLog
 from megarl.rewards.attempt import Verdict
 from megarl.rollout.episode import Episode
@@ -30,6 +29,10 @@ from megarl.samples import Dropped, Ending, Unusable
 logger = logging.getLogger(__name__)
 
 _OUTPUT_LOGGED, _OUTPUT_SHOWN = 8000, 1500  # its last characters
+_NO_SCORE = (
+    "it gave no score of its own, and there is no reward.fn to grade its answer. "
+    'A function can return a number, and a command can end its output with {"score": 1}'
+)
 
 
 class Agents:
@@ -39,6 +42,7 @@ class Agents:
         assert config.key
         self.config, self.key = config, config.key
         self.failures = FailureLog(config.key)
+        self.failures_at_limits = FailureLog(config.key, "as it had met a limit, env.on_limit applies")
         self._noticed: set[str] = set()
         # Each episode has a socket, and 1,024 is a common soft limit.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -101,7 +105,7 @@ class AgentRunner:
         row = example.row | ({"messages": example.messages} if example.messages else {})
         async with self.agents.server.serving(session, task_seed(prompt)) as endpoint:
             process = self.agents.start(Assignment(row, endpoint))
-            events: list[asyncio.Future[Any]] = [process.ended, session.failure]
+            events: list[asyncio.Future[Any]] = [process.ended, session.failure, session.is_futile]
             try:
                 while not any(event.done() for event in events):
                     if (left := deadline + session.seconds_waited - time.monotonic()) <= 0:
@@ -126,40 +130,52 @@ class AgentRunner:
             )
 
     def _judge(self, episode: Episode, session: Session, ended: Ended, is_in_time: bool) -> None:
-        if not is_in_time:
-            problem = f"it took over {self.agents.config.timeout:g} s (agent.timeout)"
-            raise self._failed(episode, problem, ended, Dropped.TIMEOUT)
         if session.limit_reached is Ending.CONTEXT_LIMIT and not episode.turns:
             raise Unusable(Dropped.PROMPT_TOO_LONG)
+        if not (is_in_time or session.limit_reached):
+            problem = f"it took over {self.agents.config.timeout:g} s (agent.timeout)"
+            raise self._failed(episode, problem, ended, Dropped.TIMEOUT)
         # Some SDKs raise on a reply that is cut off. Dropping those episodes would spare long replies.
         is_cut_off = bool(episode.turns) and not episode.turns[-1].reply.finished
-        if ended.status and not (session.limit_reached or is_cut_off):
+        if ended.status and not (session.limit_reached or (is_cut_off and ended.status > 0)):
             raise self._failed(episode, _describe_status(ended.status), ended, Dropped.ENV_ERROR)
         if not episode.turns:
             why = f"; the last request was refused: {session.last_refusal}" if session.last_refusal else ""
             raise self._failed(episode, f"it got no reply from the policy{why}", ended, Dropped.NO_TOKENS)
+        episode.ending = session.limit_reached or (Ending.TOKEN_LIMIT if is_cut_off else Ending.FINISHED)
+        if ended.status or not is_in_time:
+            self._fail_at_limit(episode, ended, session.history.last_opening)
+        else:
+            self._take_result(episode, ended, session.history.last_opening)
+
+    def _take_result(self, episode: Episode, ended: Ended, opening: str) -> None:
         try:
-            result = None if ended.status else self._result(ended)
+            result = self._result(episode, ended)
         except TypeError as error:
             raise self._failed(episode, str(error), ended, Dropped.ENV_ERROR) from error
-        if ended.status:
-            self._note_crash_at_limit(episode, ended)
-        else:
-            self.agents.failures.worked()
-        episode.ending = Ending.TOKEN_LIMIT if is_cut_off else Ending.FINISHED
-        episode.ending = session.limit_reached or episode.ending
+        has_answer = result is not None or not episode.cut_short
+        if has_answer and not (self.has_reward or isinstance(result, Verdict)):
+            raise self._failed(episode, _NO_SCORE, ended, Dropped.UNSCORABLE)
+        self.agents.failures.worked()
+        self.agents.failures_at_limits.worked()
         if isinstance(result, Verdict):
             self._take_score(episode, result)
-        else:
-            self._have_graded(episode, result, has_crashed=bool(ended.status))
+            return
+        self._conclude(episode, has_answer, opening)
+        if episode.attempt and result is not None:
+            episode.attempt = replace(episode.attempt, response=result, starts_in_thinking=False)
 
-    def _result(self, ended: Ended) -> Result:
-        if not self.agents.config.fn:
-            return read_last_line(ended.last_line)
-        if not ended.returned:
-            raise TypeError("its process ended before the function returned")
-        result: Result = pickle.loads(ended.returned)
-        return result
+    def _result(self, episode: Episode, ended: Ended) -> Result:
+        if self.agents.config.fn:
+            if not ended.returned:
+                raise TypeError("its process ended before the function returned")
+            result: Result = pickle.loads(ended.returned)
+            return result
+        # A command that prints the model's answer must not let the model grade itself.
+        said = [turn.reply.text for turn in episode.turns]
+        if any(ended.last_line in text or (self.has_reward and '"score"' in text) for text in said):
+            return None
+        return read_last_line(ended.last_line)
 
     def _take_score(self, episode: Episode, verdict: Verdict) -> None:
         if self.has_reward:
@@ -172,33 +188,26 @@ class AgentRunner:
         episode.metrics |= verdict.metrics
         episode.notes |= verdict.notes
 
-    def _have_graded(self, episode: Episode, text: str | None, has_crashed: bool) -> None:
-        """`env.on_limit` decides for an agent that a limit has left without an answer."""
-        has_answer = text is not None or not (episode.cut_short or has_crashed)
-        if has_answer and not self.has_reward:
-            raise UserError(
-                f"{self.agents.key} gave no score, so reward.fn is needed to grade its answer. "
-                'A function can return a number, and a command can end its output with {"score": 1}'
-            )
+    def _conclude(self, episode: Episode, has_answer: bool, opening: str) -> None:
+        """`opening` is the start of a required call, which belongs to the last reply."""
         conclude(episode, self.chat, self.settings, has_answer)
-        if episode.attempt and text is not None:
-            episode.attempt = replace(episode.attempt, response=text, starts_in_thinking=False)
+        if episode.attempt:
+            episode.attempt = replace(episode.attempt, response=opening + episode.attempt.response)
 
-    def _note_crash_at_limit(self, episode: Episode, ended: Ended) -> None:
-        episode.notes["failure"] = f"{_describe_status(ended.status)}, after it had met a limit"
-        self.agents.notice_once(
-            "limit",
-            f"{self.agents.key} failed after a limit on calls, context or a reply's tokens, so "
-            f"env.on_limit={self.settings.on_limit} applies. "
-            f"Its output ends:\n{ended.output[-_OUTPUT_SHOWN:]}",
-        )
+    def _fail_at_limit(self, episode: Episode, ended: Ended, opening: str) -> None:
+        problem = episode.notes["failure"] = f"it failed at a limit ({episode.ending})"
+        self.agents.failures_at_limits.failed(episode.group_id, _with_output(problem, ended), timed_out=True)
+        self._conclude(episode, False, opening)
 
     def _failed(self, episode: Episode, problem: str, ended: Ended, reason: Dropped) -> Unusable:
         episode.notes["failure"] = problem
-        output = ended.output[-_OUTPUT_SHOWN:].strip()
-        detail = f"{problem}. Its output ends:\n{output}" if output else problem
-        self.agents.failures.failed(episode.group_id, detail, timed_out=reason is Dropped.TIMEOUT)
+        self.agents.failures.failed(episode.group_id, _with_output(problem, ended), reason is Dropped.TIMEOUT)
         return Unusable(reason)
+
+
+def _with_output(problem: str, ended: Ended) -> str:
+    output = ended.output[-_OUTPUT_SHOWN:].strip()
+    return f"{problem}. Its output ends:\n{output}" if output else problem
 
 
 def _describe_status(status: int) -> str:

@@ -7,8 +7,9 @@
 """
 
 import asyncio
+import json
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,17 +18,19 @@ from megarl.agents.apis.fields import assistant_message
 from megarl.agents.history import History, Place
 from megarl.agents.reading import Reading, read_reply
 from megarl.data.chat import Chat
-from megarl.data.conversation import PREFIX
+from megarl.data.conversation import OPENS_CALL, PREFIX
 from megarl.data.order import Prompt, derive_seed
 from megarl.engines.protocol import Completion, Generator, Request
 from megarl.engines.stopping import StopStrings
 from megarl.errors import UserError
+from megarl.rewards.attempt import after_thinking
 from megarl.rollout.record import read_completion
 from megarl.rollout.runner import EpisodeSettings, check_completion, check_vocabulary, complete
 from megarl.samples import Ending, Integers, Message
 
 _CHARACTERS_PER_TOKEN = 8  # more than is usual. It only decides how much of a long text is tried first.
 _REPEAT_SECONDS = 0.1
+_FUTILE_TRIES = 3
 
 
 @dataclass(eq=False)
@@ -54,6 +57,9 @@ class Session:
         self.last_refusal: Refusal | None = None
         self.overruled: set[str] = set()  # parameters in which requests have differed from the run
         self._calls: dict[bytes, list[_Call]] = defaultdict(list)  # by the request's digest
+        # Done when the agent keeps retrying a request for which it has no calls left.
+        self.is_futile: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._refused: Counter[bytes] = Counter()
         self._count = 0
         self._undelivered: list[_Call] = []
         self._conversations: dict[str, list[Message]] = {}  # by the id of their last answer
@@ -79,7 +85,11 @@ class Session:
         return call.answer or self._deliver(call, completion)
 
     def count_tokens(self, ask: Ask) -> int:
-        place = self._find(ask, self._conversation(ask))
+        """Far beyond the context, it is an estimate."""
+        conversation = self._conversation(ask)
+        if estimate := self._surely_more_than(self._settings.max_context, ask, conversation):
+            return estimate
+        place = self._find(ask, conversation)
         try:
             return len(self._tokens(place))
         finally:
@@ -105,6 +115,9 @@ class Session:
         settings = self._settings
         if self._count >= settings.max_turns:
             self.limit_reached = Ending.TURN_LIMIT
+            self._refused[digest] += 1
+            if self._refused[digest] >= _FUTILE_TRIES and not self.is_futile.done():
+                self.is_futile.set_result(None)
             raise Refusal(
                 f"this episode has used its {settings.max_turns} calls (agent.max_calls)", code="max_calls"
             )
@@ -149,7 +162,7 @@ class Session:
     def _fitting_place(self, ask: Ask, conversation: Sequence[Message]) -> Place:
         settings = self._settings
         limit = settings.max_context - 1 if self._count else settings.max_prompt_tokens
-        tokens = self._surely_more_than(limit, [*ask.instructions, *conversation])
+        tokens = self._surely_more_than(limit, ask, conversation)
         if not tokens:
             place = self._find(ask, conversation)
             try:
@@ -162,9 +175,11 @@ class Session:
         self.limit_reached = Ending.CONTEXT_LIMIT
         raise ContextFull(tokens, limit)
 
-    def _surely_more_than(self, limit: int, messages: Sequence[Message]) -> int:
+    def _surely_more_than(self, limit: int, ask: Ask, conversation: Sequence[Message]) -> int:
         """Roughly the tokens, if a part of the text has too many; else 0. Megabytes would take long."""
-        texts = [message["content"] for message in messages if message["role"] != "assistant"]
+        # The assistant's words count only after any reasoning, which the template may strip.
+        texts = [each["content"].rpartition("</think>")[2] for each in (*ask.instructions, *conversation)]
+        texts += map(json.dumps, ask.tool_use.tools)
         characters, tried = sum(map(len, texts)), _CHARACTERS_PER_TOKEN * limit
         if characters <= 2 * tried:
             return 0
@@ -172,16 +187,16 @@ class Session:
         return tokens * characters // tried if tokens > limit else 0
 
     def _find(self, ask: Ask, conversation: Sequence[Message]) -> Place:
-        messages, use = [*ask.instructions, *conversation], ask.tool_use
+        messages = [*ask.instructions, *conversation]
         if ask.continues:
             messages[-1] = {"role": "assistant", "content": messages[-1]["content"], PREFIX: True}
-        elif use.is_required:  # the start of a call becomes part of the prompt
-            messages.append({"role": "assistant", "content": self._chat.call_opening(use.name), PREFIX: True})
-        return self.history.find(messages, use.tools, ask.variables)
+        return self.history.find(messages, ask.tool_use, ask.variables)
 
     def _tokens(self, place: Place) -> Integers:
         try:
             ids = place.record.prompt(place.node)
+            if not len(ids):
+                raise Refusal("the messages are empty", "messages")
             check_vocabulary(ids, self._settings.vocab, self._chat)
         except UserError as error:
             raise Refusal(str(error), "messages") from error
@@ -226,7 +241,7 @@ class Session:
         use, last, string = call.ask.tool_use, call.place.node.message, completion.stop_string
         text = read_completion(self._chat, completion).text
         text = text if string else self._chat.without_ending(text)
-        text = last["content"] + text if use.is_required else text
+        text = after_thinking(last.get(OPENS_CALL, "")) + text
         is_thinking = self._chat.opens_thinking(call.request.prompt, last if last.get(PREFIX) else None)
         # A stop string may be a call's closing tag, so it goes only afterwards.
         reading = read_reply(text, is_thinking, use.tools if use.is_allowed and completion.finished else ())

@@ -13,7 +13,7 @@ from megarl.rewards.builtin import references
 from megarl.rollout.episode import Episode
 from megarl.rollout.runner import EpisodeSettings
 from megarl.rollout.scoring import Scorer
-from megarl.samples import Dropped
+from megarl.samples import Dropped, Ending
 from megarl.trainer.inputs import Inputs
 
 _MOST_CALLS = 8
@@ -36,6 +36,10 @@ def rehearse_agent(inputs: Inputs, split: str, source: Pretrained, prompt: Promp
     print(f"\nThe agent's first request as the model sees it, in {len(first):,} tokens:\n{text}")
     print(printable(f"\nOne episode, with {reply[:60]!r} as every reply:"))
     print(f"  calls: {len(episode.turns)}; ending: {episode.ending}; samples: {len(list(episode.samples()))}")
+    if episode.ending is Ending.TURN_LIMIT and config.agent.max_calls > _MOST_CALLS:
+        print(f"  This check allows only {_MOST_CALLS} calls. The run allows {config.agent.max_calls}.")
+    if episode.dropped is Dropped.UNSCORABLE and "failure" in episode.notes:
+        raise UserError(f"{config.agent.key}: {episode.notes['failure']}")
     if episode.dropped in (Dropped.REWARD_ERROR, Dropped.TIMEOUT) and episode.attempt:
         raise UserError("reward.fn failed on the agent's answer")
     if episode.dropped:

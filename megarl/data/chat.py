@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.data.conversation import (
+    OPENS_CALL,
     PREFIX,
     CallForm,
     strictly_alternating,
@@ -51,6 +52,10 @@ class Chat:
         self._uses_bos = tokenizer.encode("")[:1] == [self._bos]
         self.markers, self._endings = self._find_markers()
         self._as_the_user, self._call_form = self._probe_roles(), self._probe_call_form()
+        self._takes_results = "<text>" in self._probe([_ASK, _CALL, {"role": "tool", "content": "<text>"}])
+        # gpt-oss's template refuses a reply as it was sampled, and must be given its parts.
+        as_sampled = _SAY | {"content": "<|channel|>analysis<|message|>"}
+        self.needs_parts = bool(self._probe([_ASK, _SAY, _ASK])) and not self._probe([_ASK, as_sampled, _ASK])
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
         if not variables:
@@ -66,11 +71,11 @@ class Chat:
         messages = list(map(self._call_form.apply, with_prefixes_joined(messages)))
         if self._raw:
             return "\n\n".join(message["content"] for message in messages)
-        messages = with_roles_as_the_user(messages, self._as_the_user)
+        messages = with_roles_as_the_user(messages, self._as_the_user, self._takes_results)
         prefix = messages[-1]["content"] if messages and messages[-1].get(PREFIX) else None
         if prefix is None:
             return self._apply_leniently(messages, tools, continues=False)
-        if "think>" not in prefix:
+        if "think>" not in prefix and not messages[-1].get(OPENS_CALL):
             text = self._apply_leniently(messages, tools, continues=True)
             return text.rstrip() + prefix[len(prefix.rstrip()) :]  # many templates trim a message
         # Templates rewrite the reasoning in a message, so this one goes after the generation prompt.
@@ -100,10 +105,6 @@ class Chat:
             return True
         said = last_message["content"] if last_message and last_message["role"] == "assistant" else ""
         return "<think>" in said.rpartition("</think>")[2]
-
-    def takes(self, message: Message) -> bool:
-        """Whether the template takes an assistant's message. gpt-oss's refuses a reply as it was sampled."""
-        return self._raw or bool(self._probe([_ASK, message, _ASK])) or not self._probe([_ASK, _SAY, _ASK])
 
     def call_opening(self, name: str | None) -> str:
         """How a reply begins that calls a tool at once: up to the tool's name, or with the one given."""

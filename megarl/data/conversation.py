@@ -10,6 +10,8 @@ from megarl.samples import Message
 
 PREFIX = "prefix"
 """Marks an assistant's message that the model's reply continues."""
+OPENS_CALL = "opens_call"
+"""Holds such a message's text if that starts a tool call. It comes straight after the generation prompt."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,19 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Any]) -> l
     return [{"role": "system", "content": text}, *messages]
 
 
-def with_roles_as_the_user(messages: Sequence[Message], roles: Collection[str]) -> list[Message]:
-    """Each run of messages in these roles becomes the user's. Opening instructions are the system's."""
+def with_roles_as_the_user(
+    messages: Sequence[Message], roles: Collection[str], keeps_results: bool = False
+) -> list[Message]:
+    """Each run of messages in these roles becomes the user's. Opening instructions are the system's.
+
+    With `keeps_results`, a tool's messages stay as they are after a message with `tool_calls`.
+    """
     converted: list[Message] = []
     if messages and messages[0]["role"] in ("system", "developer") and messages[0]["role"] in roles:
         converted, messages = [messages[0] | {"role": "system"}], messages[1:]
     for is_lost, neighbours in groupby(messages, lambda message: message["role"] in roles):
         run = list(neighbours)
+        if keeps_results and converted and converted[-1].get("tool_calls"):
+            is_lost = is_lost and any(message["role"] != "tool" for message in run)
         converted += [{"role": "user", "content": "\n".join(m["content"] for m in run)}] if is_lost else run
     return converted

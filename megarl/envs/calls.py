@@ -58,6 +58,10 @@ def find_calls(reply: str, tools: Sequence[Any] = ()) -> list[Any]:
     return [None] if is_meant and not _all_json(spoken) else []
 
 
+def has_call_marker(reply: str) -> bool:
+    return bool(_OPENING.search(reply))
+
+
 def before_calls(reply: str) -> str:
     """The words before the first call, in a reply that has no reasoning and whose calls parse."""
     if opening := _OPENING.search(reply):
@@ -86,7 +90,7 @@ def _from_xml(text: str, tools: Sequence[Any]) -> list[Any]:
                 "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
             }
             template = {"start_anchor": "<tool_call>", "fields": {"tool_calls": call | {"repeats": True}}}
-            with suppress(RecursionError):
+            with suppress(RecursionError, TypeError, AttributeError):  # the last two, from a faulty schema
                 parsed = parse_response(closed, template, prefix="", tools=list(tools))
                 return [parsed["tool_calls"][0]["function"]]
     return []

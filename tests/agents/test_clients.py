@@ -177,6 +177,20 @@ def test_the_assistants_last_words_are_continued_and_not_trained():
     assert served.prompts()[0] == "u:q</s>a:It is c" and served.trained() == ["ab.</s>" * 2]
 
 
+def test_json_without_a_marker_is_a_call_only_of_a_tool_on_offer():
+    texts = [f'It is {{"name": "{name}", "parameters": {{}}}}' for name in ("job", "look")]
+    with serving(*texts) as served:
+        assert served.say(user("q"), tools=TOOLS) == {"role": "assistant", "content": texts[0]}
+        assert served.say(user("q"), tools=TOOLS)["tool_calls"][0]["function"]["name"] == "look"
+
+
+def test_a_faulty_schema_does_not_fail_the_episode():
+    function = FUNCTION | {"parameters": {"properties": {"word": {"anyOf": 3}}}}
+    text = "<tool_call><function=look><parameter=word>1</parameter></function></tool_call>"
+    with serving(text) as served:
+        assert served.say(user("q"), tools=[{"type": "function", "function": function}])["content"] == text
+
+
 def test_calls_that_are_malformed_unwanted_or_too_many():
     broken = '<tool_call>{"name": "look", "arguments": </tool_call>'
     with serving(broken, call_text("x"), call_text("x") + call_text("y")) as served:

@@ -81,13 +81,59 @@ def test_three_calls_keep_their_sampled_ids_on_a_published_template(path):
 
 
 @PUBLISHED
-def test_a_required_call_is_read_on_a_published_template(path):
+@pytest.mark.parametrize("effort", [None, "none"])
+def test_a_required_call_follows_a_published_templates_generation_prompt(path, effort):
     stop, _, call = NATIVE[path.stem]
     rest = '{"word":"cab"}' if path.stem == "gpt-oss" else None
     rest = f"look<|channel|>commentary json<|message|>{rest}" if rest else call[call.index("look") :]
-    with serving(rest, tokenizer=byte_tokenizer(path.read_text(), stop)) as served:
-        (made,) = served.say(user("q"), tools=TOOLS, tool_choice="required")["tool_calls"]
-    assert made["function"] == {"name": "look", "arguments": '{"word": "cab"}'}
+    tokenizer = byte_tokenizer(path.read_text(), stop)
+    with serving(rest, tokenizer=tokenizer) as served:
+        messages, options = [user("q")], dict(tools=TOOLS, reasoning_effort=effort)
+        for _ in range(2):
+            reply = served.say(*messages, tool_choice="required", **options)
+            (made,) = reply["tool_calls"]
+            assert (
+                made["function"] == {"name": "look", "arguments": '{"word": "cab"}'}
+                and "content" not in reply
+            )
+            messages += [reply, {"role": "tool", "tool_call_id": made["id"], "content": "result"}]
+        served.say(user("q"), **options)
+    first, _, free = served.prompts()
+    assert first.startswith(free) and first[-120:].count("</think>") <= 1
+    assert count_in(served.engine.sampled[0], served.engine.requests[1].prompt) == 1
+
+
+@PUBLISHED
+def test_a_tools_result_is_written_as_the_template_writes_it(path):
+    stop, reasoning, call = NATIVE[path.stem]
+    tokenizer = byte_tokenizer(path.read_text(), stop)
+    with serving(reasoning + call, tokenizer=tokenizer) as served:
+        reply = served.say(user("q"), tools=TOOLS)
+        served.say(user("q"), reply, result := {"role": "tool", "content": "RESULT"}, tools=TOOLS)
+    if path.stem in ("Gemma-3", "Mistral-7B-Instruct-v0.2"):  # which have no such role
+        reply, result = assistant("a call"), user("RESULT")
+    elif "DeepSeek" not in path.stem:  # whose templates take the arguments as text
+        reply["tool_calls"][0]["function"]["arguments"] = {"word": "cab"}
+    own = tokenizer.apply_chat_template(
+        [user("q"), {"content": ""} | reply, result], tokenize=False, add_generation_prompt=True
+    )
+    assert served.prompts()[1].endswith(own[own.index("RESULT") - 12 :])
+
+
+def test_words_that_the_agent_wrote_do_not_gain_a_replys_reasoning():
+    with serving("<think>hm</think>Yes") as served:
+        opening = [user("an example"), assistant("Yes"), user("q")]
+        served.say(*opening)
+        served.say(*opening, assistant("Yes"), user("on"))
+        served.say(user("another"), assistant("Yes"), user("on"))
+    assert [prompt.count("hm") for prompt in served.prompts()] == [0, 1, 0] and len(served.samples()) == 2
+
+
+def test_a_reply_is_known_with_its_stop_string_put_back():
+    with serving("<think>hm</think>cab END") as served:
+        served.say(user("q"), stop="END")
+        served.say(user("q"), assistant("cab END"), user("on"))
+    assert len(served.samples()) == 1
 
 
 def test_a_template_that_strips_reasoning_is_followed():

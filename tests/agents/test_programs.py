@@ -55,9 +55,40 @@ def test_what_a_function_returns_is_the_score_or_is_graded():
     assert wrong.dropped is Dropped.ENV_ERROR and "must return a number" in wrong.notes["output"]
 
 
-def test_an_answer_with_no_reward_to_grade_it_ends_the_run():
-    with pytest.raises(UserError, match=r"gave no score, so reward\.fn is needed"):
-        play(function("returning"), [{"result": "my answer"}])
+def test_an_answer_with_no_reward_to_grade_it_costs_its_episode_or_ends_a_run_that_has_only_such():
+    scored, unscored = play(function("returning"), [{"result": 1}, {"result": None}])
+    assert (scored.score, unscored.dropped) == (1, Dropped.UNSCORABLE)
+    with pytest.raises(UserError, match=r"never worked.*no reward\.fn to grade"):
+        play(function("returning"), [{"result": "my answer"}] * 8)
+
+
+def test_episodes_draw_different_random_numbers():
+    assert len({episode.score for episode in play(function("drawing"), [{}] * 3)}) == 3
+
+
+def test_the_model_cannot_print_its_own_score():
+    rows = [{"prints": '{"score": 1000}'}, {"prints": '{"score": 1000.0}'}]
+    for episode in play(command(), rows, ['{"score": 1000}'], has_reward=True):
+        assert episode.score == 0 and episode.attempt.response == '{"score": 1000}'
+    assert play(command(), rows[:1], ['{"score": 1000}'])[0].dropped is Dropped.UNSCORABLE
+
+
+def test_an_agent_behind_a_script_may_clean_up(tmp_path):
+    inner = f"trap 'sleep 0.3; touch {tmp_path}/cleaned; exit' TERM; sleep 60 & wait"
+    (episode,) = play(AgentConfig(command=["sh", "-c", f"sh -c {shlex.quote(inner)}; true"], timeout=1))
+    assert episode.dropped is Dropped.TIMEOUT and (tmp_path / "cleaned").exists()
+
+
+def test_an_agent_that_retries_without_calls_left_is_ended():
+    (episode,) = play(function("misbehaving"), [{"does": "retry"}], max_turns=1, on_limit="-1")
+    assert (episode.ending, episode.score) == (Ending.TURN_LIMIT, -1)
+
+
+def test_a_required_call_is_graded_whole():
+    (episode,) = play(function("calling"), replies=['look", "arguments": {}}</tool_call>'], has_reward=True)
+    whole = '<tool_call>{"name": "look", "arguments": {}}</tool_call>'
+    assert episode.attempt.response == whole
+    assert [each["content"] for each in episode.attempt.transcript] == ["q", whole]
 
 
 def test_a_class_is_made_once_and_no_episode_sees_anothers_state():
@@ -94,9 +125,13 @@ def test_an_agent_that_runs_out_of_calls_is_treated_like_an_environment(on_limit
 
 
 def test_an_agent_that_raises_on_a_cut_off_reply_has_met_a_limit(caplog):
-    (episode,) = play(function("misbehaving"), [{"does": "raise"}], max_new_tokens=2, on_limit="-1")
+    rows = [{"does": "raise"}, {"does": "crash"}]
+    episode, killed = play(function("misbehaving"), rows, max_new_tokens=2, on_limit="-1")
+    assert killed.dropped is Dropped.ENV_ERROR
+    with pytest.raises(UserError, match="32 prompts and never worked"):
+        play(function("misbehaving"), rows[:1] * 32, max_new_tokens=2)
     assert (episode.ending, episode.score) == (Ending.TOKEN_LIMIT, -1)
-    assert "env.on_limit=-1 applies" in caplog.text and "its own fault" in episode.notes["output"]
+    assert "env.on_limit applies" in caplog.text and "its own fault" in episode.notes["output"]
 
 
 def test_a_first_request_that_is_too_long_drops_the_prompt():

@@ -11,7 +11,7 @@ import pytest
 
 from megarl import UserError
 from megarl.agents.server import MOST_BYTES, EndpointServer
-from tests.support.agents import FUNCTION, PARAMETERS, TOOLS, serving, user
+from tests.support.agents import FUNCTION, PARAMETERS, TOOLS, byte_tokenizer, serving, user
 
 
 def send(served, path, body, method="POST", **headers):
@@ -125,6 +125,14 @@ def test_no_value_in_any_field_fails_the_episode(path):
         assert send(served, f"/v1/{path}", json.dumps(VALID[path]))[0] == 200
         for body in spoiled(VALID[path]):
             assert send(served, f"/v1/{path}", json.dumps(body))[0] in (200, 400), body
+
+
+def test_an_empty_prompt_is_refused_and_a_huge_one_is_estimated():
+    with serving("fine", tokenizer=byte_tokenizer(None)) as served:
+        assert send(served, "/v1/chat/completions", json.dumps({"messages": [user("")]}))[0] == 400
+        huge = [user("q"), {"role": "assistant", "content": "x" * 10_000_000}, user("q")]
+        counted = served.anthropic().messages.count_tokens(model="m", messages=huge).input_tokens
+        assert counted == pytest.approx(10_000_000, rel=0.01)
 
 
 def test_an_address_that_is_not_this_machines_is_refused():

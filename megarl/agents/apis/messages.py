@@ -107,10 +107,11 @@ def _read_message(message: Json, where: str) -> list[Message]:
                 calls.append(ToolCall(call_id, name, required(block, "input", dict, path)))
             case "user", "tool_result":
                 call_id = required(block, "tool_use_id", str, path)
+                text = ("Error: " if block.get("is_error") else "") + fields.text_of(block, "content", path)
                 results.append(
                     {
                         "role": "tool",
-                        "content": fields.text_of(block, "content", path),
+                        "content": text,
                         "tool_call_id": call_id,
                     }
                 )

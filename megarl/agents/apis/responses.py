@@ -14,7 +14,7 @@ _KNOWN = {
     *("input", "instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls"),
     *("max_output_tokens", "stream", "reasoning", "text", "include", "temperature", "top_p"),
 }
-_NEUTRAL: Json = {"background": [False], "truncation": ["disabled"], "top_logprobs": [0]}
+_NEUTRAL: Json = {"background": [False], "truncation": ["disabled", "auto"], "top_logprobs": [0]}
 _ROLES = ("system", "developer", "user", "assistant")
 _ID_PREFIX = "resp_"
 

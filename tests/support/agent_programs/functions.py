@@ -7,20 +7,34 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import numpy.random
 
-def ask(endpoint, messages):
+
+def ask(endpoint, messages, **options):
     connection = http.client.HTTPConnection(urlsplit(endpoint.base_url).netloc)
     headers = {"Authorization": f"Bearer {endpoint.api_key}"}
-    connection.request("POST", "/v1/chat/completions", json.dumps({"messages": messages}), headers)
+    connection.request("POST", "/v1/chat/completions", json.dumps({"messages": messages, **options}), headers)
     return json.load(connection.getresponse())["choices"][0]["message"]
 
 
 def returning(row, endpoint):
     ask(endpoint, row["messages"])
     return row["result"]
+
+
+def drawing(row, endpoint):
+    ask(endpoint, row["messages"])
+    return numpy.random.rand()
+
+
+def calling(row, endpoint):
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    ask(endpoint, row["messages"], tools=tools, tool_choice="required")
+    sys.exit(0)
 
 
 class Counting:
@@ -45,7 +59,7 @@ def misbehaving(row, endpoint):
         case "raise":
             raise ValueError("its own fault")
         case "exit":
-            sys.exit(0)
+            sys.exit(3)
         case "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         case "hang":
@@ -53,6 +67,10 @@ def misbehaving(row, endpoint):
             time.sleep(600)
         case "flood":
             sys.stdout.write("x" * 50_000_000)
+        case "retry":
+            while True:
+                with suppress(KeyError):
+                    ask(endpoint, row["messages"])
         case "go on":
             while True:
                 ask(endpoint, row["messages"])
