@@ -41,6 +41,7 @@ class History:
         self.first = EpisodeRecord(chat)  # all trees share its turns
         self._records: dict[str, EpisodeRecord] = {}
         self._given: dict[str, list[_Given]] = defaultdict(list)  # by `_gist`
+        self._followed: dict[Node, tuple[Message, Node]] = {}  # the last reply that came back after each
         self._last: Node | None = None  # the last reply
 
     def find(self, messages: Sequence[Message], use: ToolUse, variables: Mapping[str, Any]) -> Place:
@@ -57,21 +58,20 @@ class History:
         record = self._records[key]
         node = record.root
         for message in messages:
-            given = self._recognise(message, node) if message["role"] == "assistant" else None
-            if given is None:
-                node = record.append(node, [message])
-            elif given.nodes[0].parent is node:
-                node = given.nodes[-1]
-            else:
-                node = record.append(node, [each.message for each in given.nodes])
+            node = (
+                self._follow(record, node, message)
+                if message["role"] == "assistant"
+                else record.append(node, [message])
+            )
         return Place(record, node)
 
     def add_reply(self, place: Place, completion: Completion, as_given: Message) -> None:
         self._last = node = place.record.add_reply(place.node, completion)
         nodes = [place.node, node] if place.node.message.get(PREFIX) else [node]
+        self._followed.pop(nodes[0].parent or node, None)
         as_sampled = {"role": "assistant", "content": "".join(each.message["content"] for each in nodes)}
         with_stop_string = as_given | {"content": as_given["content"] + (completion.stop_string or "")}
-        for message in (as_given, as_sampled, *([with_stop_string] if completion.stop_string else [])):
+        for message in (as_sampled, *([with_stop_string] if completion.stop_string else []), as_given):
             self._given[_gist(message)].append(_Given(message, nodes))
         if self._chat.needs_parts:
             nodes[0].message, node.message = {**nodes[0].message, "content": ""}, _for_gpt_oss(as_given)
@@ -84,6 +84,7 @@ class History:
         ):
             node.parent.children.remove(node)
             node = node.parent
+            self._followed.pop(node, None)
         if not (place.record.root.children or any(each.record is place.record for each in in_use)):
             self._records = {
                 key: record for key, record in self._records.items() if record is not place.record
@@ -127,15 +128,33 @@ class History:
             pending += [(child, count) for child in reversed(node.children)]
             count += 1
 
+    def _follow(self, record: EpisodeRecord, after: Node, message: Message) -> Node:
+        """An assistant's message is looked up once, as each request brings all the earlier ones again."""
+        last_message, node = self._followed.get(after, (None, after))
+        if message == last_message:
+            return node
+        given = self._recognise(message, after)
+        if given is None:
+            return record.append(after, [message])
+        if given.nodes[0].parent is after:
+            node = given.nodes[-1]
+        else:
+            node = record.append(after, [each.message for each in given.nodes])
+        self._followed[after] = message, node
+        return node
+
     def _recognise(self, message: Message, after: Node) -> _Given | None:
         """Of equal replies, the one with these call ids, then one that was given here, then the latest."""
         if message.get(PREFIX):
             return None
+        alike = self._given.get(_gist(message), [])
+        if alike and alike[-1].nodes[0].parent is after and alike[-1].message == message:
+            return alike[-1]  # as most are: the latest reply, as it was given
         is_written = any(child.message == message and not child.turn for child in after.children)
         reasoning = message.get("reasoning_content", "").strip()
         fitting = [
             given
-            for given in self._given.get(_gist(message), ())
+            for given in alike
             if _calls(given.message, "function") == _calls(message, "function")
             and reasoning in ("", given.message.get("reasoning_content", "").strip())
             and (given.nodes[0].parent is after or not (is_written or _is_too_plain(message, given)))

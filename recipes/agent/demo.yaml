@@ -1,4 +1,4 @@
-# SmolLM2-135M learns to give an agent the one-word answers that it needs, on two CPU cores.
+# SmolLM2-135M learns to give an agent the short answers that it needs, on two CPU cores.
 # `make demo-agent` writes the prompts and runs this.
 run:
   dir: runs/demo-agent
@@ -13,10 +13,10 @@ rollout:
   engine: local
   prompts_per_step: 4
   group_size: 8
-  max_new_tokens: 4
+  max_new_tokens: 6
   max_context: 256
 train:
-  steps: 20
+  steps: 16
   lr: 2.0e-5
 eval:
   temperature: 1.0

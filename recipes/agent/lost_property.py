@@ -28,7 +28,7 @@ ROOMS = ["kitchen", "garden", "attic", "cellar", "office", "garage"]
 
 def rows(held_out: bool) -> list[dict[str, str]]:
     return [
-        {"prompt": f"{name} has lost a {thing}. What should I look for? Reply with one word.", "thing": thing}
+        {"prompt": f"{name} has lost a {thing}. What did {name} lose?", "thing": thing}
         for thing in (HELD_OUT if held_out else THINGS)
         for name in NAMES
     ]
@@ -38,15 +38,15 @@ def agent(row: dict[str, Any], endpoint: megarl.Endpoint) -> dict[str, float]:
     client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
     messages = list(row["messages"])
 
-    def first_word() -> str:
+    def choose(options: list[str]) -> str | None:
+        """The first that the model's reply names."""
         reply = client.chat.completions.create(model="policy", messages=messages).choices[0].message
         messages.append({"role": "assistant", "content": reply.content})
-        return next(iter(re.findall(r"[a-z]+", (reply.content or "").lower())), "")
+        words = re.findall(r"[a-z]+", (reply.content or "").lower())
+        return next((word for word in words if word in options), None)
 
-    if first_word() != row["thing"]:
+    if choose(THINGS + HELD_OUT) != row["thing"]:
         return {"score": 0, "looked_up": 0}
     room = random.Random(endpoint.seed).choice(ROOMS)
-    messages.append(
-        {"role": "user", "content": f"It was found in the {room}. Where is it? Reply with one word."}
-    )
-    return {"score": 1 if first_word() == room else 0.5, "looked_up": 1}
+    messages.append({"role": "user", "content": f"It was found in the {room}. Where is it?"})
+    return {"score": 1 if choose(ROOMS) == room else 0.5, "looked_up": 1}

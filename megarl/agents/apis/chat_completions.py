@@ -102,6 +102,8 @@ def error(refusal: Refusal) -> Json:
 
 def _read_message(message: Json, where: str) -> Message:
     role, text = fields.role_of(message, where, _ROLES), fields.text_of(message, "content", where)
+    if message.keys() == {"role", "content"}:  # as most are, and each request brings them all
+        return {"role": role, "content": text}
     if role != "assistant":
         named = fields.given(message, "name", "tool_call_id")
         return {"role": role, "content": text} | {name: required(message, name, str, where) for name in named}
