@@ -51,6 +51,7 @@ setup(
             "import-linter",
             "mypy",
             "openai",
+            "peft",
             "playwright",
             "pytest",
             "pytest-timeout",

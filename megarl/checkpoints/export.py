@@ -1,22 +1,27 @@
 """Turns a checkpoint into a Hugging Face folder, in one process and a tensor at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from megarl.checkpoints.adapter import open_base
 from megarl.checkpoints.folders import damage, newest_whole
 from megarl.checkpoints.state import MODEL, STATE_FILE, State, open_tensors
 from megarl.compat.dist_checkpoint import Reader, TensorSlice
 from megarl.errors import UserError
+from megarl.models.entries import Shape
 from megarl.models.form import StoredForm
+from megarl.models.lora.adapter import A, B
+from megarl.models.lora.files import write_adapter
+from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import Pretrained
 from megarl.models.table import parameter_table
 from megarl.resharding.export import write_model
 
 
-def export_checkpoint(run: Path, out: Path) -> Path:
+def export_checkpoint(run: Path, out: Path, base_path: str | None = None) -> Path:
     """`run` is a run's folder, for its newest checkpoint, or a checkpoint. Returns the one used."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists; name a new folder")
@@ -30,16 +35,36 @@ def export_checkpoint(run: Path, out: Path) -> Path:
     source, reader = Pretrained(str(checkpoint / MODEL)), open_tensors(checkpoint)
     dtype, actor = getattr(torch, State.read(checkpoint).dtype), _actor_in(reader, checkpoint)
 
-    def tensors() -> Iterator[dict[str, Tensor]]:
-        for entry in parameter_table(source.architecture):
-            found = {name: torch.empty(shape) for name, shape in entry.tensors.items()}
-            reader.fill(
-                [TensorSlice(f"{actor}/weight/{n}", t.shape, (0,) * t.dim(), t) for n, t in found.items()]
-            )
-            yield {name: tensor.to(dtype) for name, tensor in found.items()}
+    def read(shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
+        found = {name: torch.empty(shape) for name, shape in shapes.items()}
+        reader.fill(
+            [TensorSlice(f"{actor}/weight/{n}", t.shape, (0,) * t.dim(), t) for n, t in found.items()]
+        )
+        return {name: tensor.to(dtype) for name, tensor in found.items()}
 
-    write_model(tensors(), dtype, source, StoredForm.read(checkpoint / MODEL), out.resolve())
+    base = open_base(checkpoint, base_path)
+    if base and base.adapter:
+        factors = read(base.adapter.shapes)
+        write_model(_merged(base, factors, dtype), dtype, source, base.form, out.resolve())
+        write_adapter(base.adapter, factors, base.address, out / "adapter")
+    else:
+        tensors = (read(entry.tensors) for entry in parameter_table(source.architecture))
+        write_model(tensors, dtype, source, StoredForm.read(checkpoint / MODEL), out.resolve())
     return checkpoint
+
+
+def _merged(
+    base: Pretrained, factors: Mapping[str, Tensor], dtype: torch.dtype
+) -> Iterator[dict[str, Tensor]]:
+    adapter = base.adapter
+    assert adapter
+    for shard in checkpoint_placement(base.architecture, [0]).shards(0):
+        name, weight = shard.name, torch.empty(shard.shape, dtype=dtype)
+        base.load([shard], {name: weight})
+        if name in adapter.targets:
+            owner = name if name + A in factors else adapter.owners(adapter.entries[name])[0]
+            weight = weight.float() + adapter.scale * factors[name + B].float() @ factors[owner + A].float()
+        yield {name: weight.to(dtype)}
 
 
 def _actor_in(reader: Reader, checkpoint: Path) -> str:

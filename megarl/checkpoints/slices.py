@@ -20,13 +20,9 @@ SLICE_BYTES = 64 << 20  # the writer holds a few copies of one slice
 def learner_slices(name: str, learner: Learner) -> list[TensorSlice]:
     """Views of this rank's master weights and moments, under keys like `actor/exp_avg/model.norm.weight`."""
     model, mesh = learner.source.architecture, learner.mesh
-    shapes = {tensor: shape for entry in parameter_table(model) for tensor, shape in entry.tensors.items()}
-    split = {
-        tensor
-        for entry in parameter_table(model)
-        if entry.split is not Split.NONE
-        for tensor in entry.tensors
-    }
+    table = learner.source.adapter.table if learner.source.adapter else parameter_table(model)
+    shapes = {tensor: shape for entry in table for tensor, shape in entry.tensors.items()}
+    split = {tensor for entry in table if entry.split is not Split.NONE for tensor in entry.tensors}
     shards = {shard.name: shard for shard in learner.placement.shards(mesh.rank)}
     names = {parameter: own for own, parameter in learner.parameters.items()}
     slices = []
@@ -38,6 +34,7 @@ def learner_slices(name: str, learner: Learner) -> list[TensorSlice]:
         # Of several copies only the first is written.
         on_every_tp_rank = not any(piece.tensor in split for piece in shard.pieces)
         is_copy = mesh.at.tp > 0 if on_every_tp_rank else model.tied and shard.name.endswith(OUTPUT)
+        is_copy = getattr(parameter, "is_copy", is_copy)  # an expert's factor, which ETP does not split
         for kind, flat in states.items():
             for tensor, corner, data in _cut(shard, start, flat.detach()):
                 key, rows = f"{name}/{kind}/{tensor}", max(1, SLICE_BYTES // data[0].nbytes)

@@ -10,17 +10,16 @@ from megarl.config import Config
 from megarl.distributed.layout import Layout
 from megarl.errors import UserError
 from megarl.models.layouts import node_problem
-from megarl.models.pretrained import Pretrained
 from megarl.models.table import parameter_count
 from megarl.tracking.trajectories import find_loggers
 from megarl.trainer.probe import configuration_of
-from megarl.trainer.resolve import resolve_for_any_machine
+from megarl.trainer.resolve import open_source, resolve_for_any_machine, timid_adapter
 
 
 def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, per_node: int) -> bool:
     """Prints its findings, and returns whether the run should fit. A mistake raises `UserError`."""
     config = configuration_of(program, settings)
-    algorithm, source = Algorithm(config), Pretrained(config.model.path)
+    algorithm, source = Algorithm(config), open_source(config)
     find_loggers(config.log)
     sizes, world = config.parallel, gpus or _fewest_ranks(config)
     config = resolve_for_any_machine(config, source, world, on_cuda=gpus != 0)
@@ -33,13 +32,16 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
         f"{config.model.path} in {config.model.dtype} on {devices}: "
         f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}, EP {layout.ep}"
     )
-    print(f"Parameters that are trained: {parameter_count(source.architecture):,}")
+    trained = source.adapter.size if source.adapter else parameter_count(source.architecture)
+    print(f"Parameters that are trained: {trained:,}")
+    if problem := timid_adapter(config):
+        print(f"warning: {problem}")
     longest = 0
     if not config.rollout.replay:
         _show_steps(config, layout)
         longest = rehearse(config, source)
     gpu = None if gpus == 0 else gpu_gib * GIB
-    memory = MemoryModel(source.architecture, config, gpu, longest, algorithm.needs_critic)
+    memory = MemoryModel(source.architecture, config, gpu, longest, algorithm.needs_critic, source.adapter)
     _show_memory(memory, layout, min(world, per_node))
     if gpu is None:
         print("\nThe configuration is valid.")

@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("source", type=Path, metavar="RUN", help="a run.dir, or one of its checkpoints")
     export.add_argument("out", type=Path, metavar="OUT")
+    export.add_argument("--base", help="for an adapter, where its base model is now")
     export.set_defaults(run=_export)
 
     report = commands.add_parser("report", help="write curves and trajectories as one HTML file")
@@ -96,7 +97,7 @@ def _export(options: argparse.Namespace) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     from megarl.checkpoints.export import export_checkpoint
 
-    print(f"Wrote {options.out} from {export_checkpoint(options.source, options.out)}.")
+    print(f"Wrote {options.out} from {export_checkpoint(options.source, options.out, options.base)}.")
 
 
 def _report(options: argparse.Namespace) -> None:

@@ -18,6 +18,7 @@ from megarl.models.architecture import Architecture
 from megarl.models.blocks.delta_net import DeltaNet
 from megarl.models.entries import Split
 from megarl.models.layouts import engine_problem, node_problem, training_problem
+from megarl.models.lora.adapter import Adapter
 from megarl.models.placement import padded_vocab, sglang_placement, stage_layers
 from megarl.models.table import parameter_table
 
@@ -31,6 +32,8 @@ _STATES_PER_CACHE = 0.9  # SGLang's default for the memory of delta nets' states
 _WIDTHS = {"bfloat16": 2, "float32": 4}
 _ADAM_BYTES = {2: 12, 4: 8}  # for a parameter, by its width: two moments, and in bf16 a master weight
 _HOST_ADAM_BYTES = 16  # with a copy of the gradient
+
+_Counts = Counter[tuple[int | None, str]]  # of parameters, by layer and by how they are split
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class MemoryModel:
     gpu: float | None  # bytes; None on a CPU
     longest: int  # tokens in a sample
     critic: bool
+    adapter: Adapter | None = None
 
     @property
     def margin(self) -> float:
@@ -92,11 +96,14 @@ class MemoryModel:
         model, config, rollout, train = self.model, self.config, self.config.rollout, self.config.train
         width, on_cuda = _WIDTHS[config.model.dtype], self.gpu is not None
         state, on_host = model_state(model, layout, pp_rank, width), 0.0
+        if self.adapter:
+            factors = _state_of(_layer_parameters(self.adapter), model, layout, pp_rank, width)
+            state = replace(factors, weights=state.weights + factors.weights)
         if train.optimizer_offload:
             on_host = state.optimizer / _ADAM_BYTES[width] * _HOST_ADAM_BYTES
             state = replace(state, optimizer=0 if on_cuda else on_host)
         learners = 2 if self.critic else 1
-        reference = state.weights if config.algorithm.kl_coef > 0 else 0
+        reference = state.weights if config.algorithm.kl_coef > 0 and not self.adapter else 0
         kept = learners * (state.weights + state.optimizer) + reference
         trainer = kept + learners * state.gradients
         activations = self._pass(layout).peak_bytes(pp_rank)
@@ -204,24 +211,30 @@ class MemoryModel:
 
 
 def model_state(model: Architecture, layout: Layout, pp_rank: int, width: int) -> ModelMemory:
-    layers = [layer for stage in stage_layers(model, layout)[pp_rank :: layout.pp] for layer in stage]
-    counts = _layer_parameters(model)
-    dense = sum(counts[layer, "whole"] + counts[layer, "split"] / layout.tp for layer in layers)
-    experts = sum(counts[layer, "experts"] for layer in layers) / (layout.ep * layout.etp)
-    first, last = pp_rank == 0, pp_rank == layout.pp - 1
+    first, last, outside = pp_rank == 0, pp_rank == layout.pp - 1, 0.0
     embedding = padded_vocab(model.vocab, layout.tp) / layout.tp * model.hidden
     if first:
-        dense += embedding
+        outside += embedding
     if last:  # the final norm and the head
-        dense += model.hidden + (0 if first and model.tied else embedding)
+        outside += model.hidden + (0 if first and model.tied else embedding)
+    return _state_of(_layer_parameters(model), model, layout, pp_rank, width, outside)
+
+
+def _state_of(
+    counts: _Counts, model: Architecture, layout: Layout, pp_rank: int, width: int, outside_layers: float = 0
+) -> ModelMemory:
+    layers = [layer for stage in stage_layers(model, layout)[pp_rank :: layout.pp] for layer in stage]
+    dense = sum(counts[layer, "whole"] + counts[layer, "split"] / layout.tp for layer in layers)
+    experts = sum(counts[layer, "experts"] for layer in layers) / (layout.ep * layout.etp)
+    dense += outside_layers
     owned = dense / (layout.dp * layout.cp) + experts / (layout.world / (layout.pp * layout.ep * layout.etp))
     return ModelMemory(width * (dense + experts), 4 * (dense + experts), _ADAM_BYTES[width] * owned)
 
 
 @cache
-def _layer_parameters(model: Architecture) -> Counter[tuple[int | None, str]]:
-    counts: Counter[tuple[int | None, str]] = Counter()
-    for entry in parameter_table(model):
+def _layer_parameters(holder: Architecture | Adapter) -> _Counts:
+    counts: _Counts = Counter()
+    for entry in holder.table if isinstance(holder, Adapter) else parameter_table(holder):
         kind = "experts" if entry.expert is not None else "whole" if entry.split is Split.NONE else "split"
         counts[entry.layer, kind] += sum(map(math.prod, entry.tensors.values()))
     return counts

@@ -10,6 +10,7 @@ from megarl.data.config import DataConfig
 from megarl.distributed.config import ParallelConfig
 from megarl.envs.config import EnvConfig
 from megarl.models.config import ModelConfig
+from megarl.models.lora.config import LoraConfig
 from megarl.rewards.config import RewardConfig
 from megarl.rollout.config import RolloutConfig
 from megarl.tracking.config import LogConfig
@@ -33,6 +34,7 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
     agent: AgentConfig = field(default_factory=AgentConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
     as_written = cast(Any, None)  # not a key: what `load_config` read, with no interpolation resolved
 

@@ -23,6 +23,9 @@ def validate(config: Config) -> None:
         raise UserError("run.dir must name a folder")
     _validate_allowed_changes(config)
     config.algorithm.validate()
+    config.lora.validate()
+    if config.lora.is_on and config.model.layers == "te":
+        raise UserError("LoRA needs model.layers=local, as Transformer Engine hides a linear layer's input")
     _validate_evaluation(config)
     if config.critic.warmup_steps > config.train.steps > 0:
         raise UserError("critic.warmup_steps is beyond train.steps, so the actor would never learn")

@@ -70,12 +70,12 @@ class OutputHead:
         hidden: Tensor,
         labels: Tensor,
         loss: ChunkLoss,
-        d_weight: Tensor,
+        d_weight: Tensor | None,
         kept: RaggedTensor | None = None,
     ) -> Tensor:
         """Differentiates `loss` while each chunk of logits is still there, so none is projected twice.
 
-        Adds the weight's gradient to `d_weight`, which is fp32. Returns this shard's term of the
+        Adds the weight's gradient to `d_weight`, if any, which is fp32. Returns this shard's term of the
         gradient of `hidden`; the caller sums it over `group`.
         """
         d_hidden = torch.empty_like(hidden)
@@ -92,7 +92,8 @@ class OutputHead:
                 d_logits = narrow[: len(logits)]
             shard.gradient_(softmax, d_logprobs, d_entropy, d_logits)
             torch.mm(d_logits, self.weight, out=d_hidden[tokens])
-            add_weight_gradient(hidden[tokens], d_logits, d_weight)
+            if d_weight is not None:
+                add_weight_gradient(hidden[tokens], d_logits, d_weight)
         return d_hidden
 
     @property

@@ -1,5 +1,6 @@
 """A layer's experts as two stacked weights, and a way to and from them that adds in fp32."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,13 +25,19 @@ class StackedExperts(torch.nn.Module):
         self.gate_up = _stack((experts, 2 * width, hidden), 1, config)
         self.down = _stack((experts, hidden, width), 2, config)
         self._fused_swiglu, self._grouped = config.bias_activation_fusion, config.moe_grouped_gemm
+        # An adapter's, by the weight's name. Each takes the product's input and output, and the counts.
+        self.updates: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {}
 
     def forward(self, hidden: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """`hidden` [rows, hidden] is sorted by expert, as `weights` [rows] is. `counts` is on the host."""
         multiply = grouped_product if self._grouped and len(hidden) else product_by_expert
         activate = fused_swiglu if self._fused_swiglu else swiglu
-        activated = activate(multiply(hidden, self.gate_up, counts), weights[:, None])
-        return multiply(activated, self.down, counts), None
+
+        def project(rows: Tensor, name: str) -> Tensor:
+            output = multiply(rows, getattr(self, name), counts)
+            return self.updates[name](rows, output, counts) if name in self.updates else output
+
+        return project(activate(project(hidden, "gate_up"), weights[:, None]), "down"), None
 
 
 def _stack(shape: tuple[int, int, int], split_axis: int, config: TransformerConfig) -> torch.nn.Parameter:

@@ -30,13 +30,16 @@ def peak_flops(device_name: str) -> float | None:
     )
 
 
-def training_flops(model: Architecture, tokens: int, pairs: int, trained: int) -> float:
+def training_flops(
+    model: Architecture, tokens: int, pairs: int, trained: int, is_frozen: bool = False
+) -> float:
     """Forward and backward, without recomputation. Only `trained` positions pass the output layer."""
     attending = 0
     for block in (layer.attention for layer in model.layers):
         window = block.window if isinstance(block, SoftmaxAttention) else None
         attending += block.products_per_pair * (min(pairs, tokens * window) if window else pairs)
-    return 6.0 * (products_per_token(model) * tokens + attending + model.vocab * model.hidden * trained)
+    products = products_per_token(model) * tokens + model.vocab * model.hidden * trained
+    return 6.0 * attending + (4.0 if is_frozen else 6.0) * products  # a frozen weight has no gradient
 
 
 def products_per_token(model: Architecture) -> int:

@@ -47,6 +47,8 @@ class Stage(GPTModel):
     def forward(self, forest: Forest, replay: Replay | None = None) -> Tensor:
         """[tokens, 1, hidden]; on the last stage values, or [tokens, hidden] with a TP-summed gradient."""
         hidden = self._embed(forest.input_ids) if self.pre_process else None
+        if hidden is not None and self.config.recompute_granularity and torch.is_grad_enabled():
+            hidden.requires_grad_()  # or after a frozen embedding, no layer would be recomputed
         hidden = self.decoder(hidden, None, packed_seq_params=self.pack(forest, replay))
         if not self.post_process:
             return hidden

@@ -19,6 +19,7 @@ from megarl.models.families import read_architecture, text_config
 from megarl.models.fields import Fields
 from megarl.models.form import NamedTensors, StoredForm
 from megarl.models.fp8 import block_size
+from megarl.models.lora.adapter import Adapter
 from megarl.models.placement import Shard
 from megarl.models.stored import StoredTensors
 from megarl.models.table import router_biases
@@ -33,7 +34,8 @@ class Pretrained:
     """Opening one reads no weights, and downloads none."""
 
     def __init__(self, path: str) -> None:
-        self._name = path
+        self.name = path
+        self.adapter: Adapter | None = None  # which every model that is built from this one then has
         self._is_local = Path(path).expanduser().is_dir()
         self.folder = Path(path).expanduser().resolve() if self._is_local else self._download(_SMALL_FILES)
         if not (self.folder / "config.json").is_file():
@@ -51,13 +53,18 @@ class Pretrained:
         }
 
     @property
+    def address(self) -> str:
+        """What finds it again from any folder."""
+        return str(self.folder) if self._is_local else self.name
+
+    @property
     def _side_patterns(self) -> list[str]:
         """Files that only other programs read: for images and video, and the code that `auto_map` names."""
         return ["*processor_config.json", *(["*.py"] if "auto_map" in self.raw_config else [])]
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:
-        return TokenizerFiles(self.folder, self._name, self.raw_config["model_type"])
+        return TokenizerFiles(self.folder, self.name, self.raw_config["model_type"])
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -149,19 +156,17 @@ class Pretrained:
                 self._fetch(names := found)
                 break
         paths = [self.folder / name for name in names]
-        return StoredTensors(paths, self.architecture, self._name, block_size(self.raw_config))
+        return StoredTensors(paths, self.architecture, self.name, block_size(self.raw_config))
 
     def _fetch(self, names: list[str]) -> None:
         if not self._is_local:
             self.folder = self._download(_SMALL_FILES + names)
 
     def _download(self, patterns: list[str]) -> Path:
-        if self._name.startswith(("/", ".", "~")) or self._name.count("/") > 1:
-            raise UserError(f"model.path: no such folder: {self._name}")
+        if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
+            raise UserError(f"model.path: no such folder: {self.name}")
         try:
-            return Path(snapshot_download(self._name, allow_patterns=patterns))
+            return Path(snapshot_download(self.name, allow_patterns=patterns))
         except Exception as error:  # its errors share no base class
             reason = str(error).strip().splitlines()[0]
-            raise UserError(
-                f"model.path: {self._name} is not a folder, and the hub says: {reason}"
-            ) from error
+            raise UserError(f"model.path: {self.name} is not a folder, and the hub says: {reason}") from error

@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megarl.models.form import UNTRAINED, NamedTensors, StoredForm
+from megarl.models.lora.files import write_adapter
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
@@ -29,12 +31,24 @@ def export_model(
 ) -> None:
     """All ranks call this, and rank 0 writes. `notes` are further small files, by name."""
     target = checkpoint_placement(source.architecture, [0])
+    target = source.adapter.merging(target) if source.adapter else target
     buckets = weights.stream(target, partial(carve, weights.allocate(target)))
     if weights.job.rank != 0:
         for _ in buckets:
             pass
         return
     write_model(buckets, weights.dtype, source, source.form, folder, file_bytes, notes)
+
+
+def export_adapter(weights: ShardedWeights, source: Pretrained, folder: Path) -> None:
+    """All ranks call this, and rank 0 writes."""
+    assert source.adapter
+    target, factors = source.adapter.whole([0]), {}
+    for bucket in weights.stream(target, partial(carve, weights.allocate(target))):
+        factors |= {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
+    if weights.job.rank == 0:
+        with _replacing(folder) as unfinished:
+            write_adapter(source.adapter, factors, source.address, unfinished)
 
 
 def write_model(
@@ -46,15 +60,21 @@ def write_model(
     file_bytes: int = FILE_BYTES,
     notes: Mapping[str, str] | None = None,
 ) -> None:
+    with _replacing(folder) as unfinished:
+        write_description(source, dtype, unfinished)
+        for name, text in (notes or {}).items():
+            (unfinished / name).write_text(text)
+        trained = (each for bucket in buckets for each in bucket.items())
+        _write_weights(form.arrange(trained, dtype), unfinished, file_bytes)
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
     """The folder appears, or replaces an older one, only when it is whole."""
     unfinished, old = (folder.with_name(f".{folder.name}.{kind}") for kind in ("partial", "old"))
     for leftover in (unfinished, old):
         shutil.rmtree(leftover, ignore_errors=True)
-    write_description(source, dtype, unfinished)
-    for name, text in (notes or {}).items():
-        (unfinished / name).write_text(text)
-    trained = (each for bucket in buckets for each in bucket.items())
-    _write_weights(form.arrange(trained, dtype), unfinished, file_bytes)
+    yield unfinished
     if folder.exists():
         folder.rename(old)
     unfinished.rename(folder)

@@ -10,7 +10,7 @@ from pathlib import Path
 from megarl.config import Config
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
-from megarl.resharding.export import export_model
+from megarl.resharding.export import export_adapter, export_model
 from megarl.workers.actor import Actor
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,8 @@ class BestModel:
         if record:
             weights = actor.weights(self._config.rollout.bucket_mb)
             export_model(weights, actor.source, self._folder, notes={_RECORD: record})
+            if actor.source.adapter:
+                export_adapter(weights, actor.source, self._folder.with_name("best-adapter"))
             self._mesh.barrier()
 
     def _judge(self, step: int, metrics: Mapping[str, float]) -> tuple[str | None, str | None]:

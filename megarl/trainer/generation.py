@@ -18,9 +18,12 @@ from megarl.data.order import PromptOrder, derive_seed
 from megarl.data.rows import NO_ROWS
 from megarl.data.sampling import SampledOrder
 from megarl.engines.local.engine import LocalEngine
+from megarl.engines.local.network import unmerged_tensors
 from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
+from megarl.engines.sglang.model import served_entries
 from megarl.engines.stopping import StopStrings
+from megarl.models.lora.adapter import Adapter, module_of
 from megarl.rollout.collector import Collection, Collector
 from megarl.rollout.gap_probe import ENOUGH_TOKENS, sample_probe, tokens_of_version
 from megarl.rollout.groups import Acceptance, Group
@@ -230,6 +233,8 @@ def make_engine(run: "Run") -> LocalEngine | SGLangEngine:
     config, replicas = run.config.rollout, run.replicas
     dtype = config.dtype or run.config.model.dtype
     assert replicas
+    if run.source.adapter and replicas.rank == 0:
+        _say_what_is_merged(run.source.adapter, config.engine)
     if config.engine == "sglang":
         if (difference := run.source.architecture.sglang.differs) and replicas.rank == 0:
             logger.warning(
@@ -252,3 +257,10 @@ def make_engine(run: "Run") -> LocalEngine | SGLangEngine:
         borrows=not config.offload,
         lockstep=not (config.max_staleness or run.config.agent.key),
     )
+
+
+def _say_what_is_merged(adapter: Adapter, engine: str) -> None:
+    unmerged = served_entries(adapter) if engine == "sglang" else unmerged_tensors(adapter)
+    merged = [module_of(adapter.entries[tensor], tensor) for tensor in adapter.targets.difference(unmerged)]
+    if names := sorted({module.split(".", 3)[3] for module in merged}):
+        logger.info(f"The engine takes no adapter for {', '.join(names)}, so each sync sends those merged.")

@@ -15,11 +15,21 @@ from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.layouts import check_engine_layout, check_training_layout
+from megarl.models.lora.adapter import Adapter
+from megarl.models.lora.files import open_adapter
+from megarl.models.placement import stage_layers
 from megarl.models.pretrained import Pretrained
 from megarl.models.routes import ROUTES, routes_column
 from megarl.rollout.saved import saved_columns, step_file
 
+_LOWEST_ADAPTER_RATE = 1e-5
 _USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1}
+
+
+def open_source(config: Config) -> Pretrained:
+    source = Pretrained(config.model.path)
+    source.adapter = open_adapter(config.lora, source.architecture, config.run.seed)
+    return source
 
 
 def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
@@ -27,6 +37,8 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
     config = resolve_for_any_machine(config, source, world, on_cuda)
     if config.model.layers == "auto" and config.model.dtype == "float32" and config.parallel.cp > 1:
         config.model.layers = "local"  # Transformer Engine has no attention for this
+    if config.lora.is_on:
+        config.model.layers = "local"
     config.model.layers = choose_layers(config.model.layers, on_cuda)
     if config.rollout.engine == "sglang" and not config.rollout.replay:
         python = find_python(config.rollout)
@@ -57,6 +69,8 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
         rollout.offload = on_cuda and not rollout.ranks
     rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)
     _check_trainers(config, source.architecture, world)
+    if source.adapter:
+        _check_stages(source.adapter, Layout.of(config.parallel, world - rollout.ranks))
     if config.train.replay_routing and not source.architecture.experts:
         raise UserError("train.replay_routing needs a model with experts")
     if rollout.replay:
@@ -98,6 +112,13 @@ def uncorrected_staleness(config: Config) -> str | None:
     )
 
 
+def timid_adapter(config: Config) -> str | None:
+    """A warning, if an adapter would learn at a rate that is meant for all weights."""
+    if not (config.lora.is_on and config.train.steps and 0 < config.train.lr < _LOWEST_ADAPTER_RATE):
+        return None
+    return f"train.lr={config.train.lr:g} suits full fine-tuning; an adapter usually needs ten times that or more"
+
+
 def choose_layers(choice: str, on_cuda: bool) -> str:
     if choice == "local":
         return choice
@@ -136,6 +157,16 @@ def _check_trainers(config: Config, model: Architecture, world: int) -> None:
         raise UserError(
             f"rollout.ranks={generating} leaves {world - generating} of {world} ranks to train, and {error}"
         ) from error
+
+
+def _check_stages(adapter: Adapter, layout: Layout) -> None:
+    adapted = {entry.layer for entry in adapter.table}
+    for layers in stage_layers(adapter.model, layout):
+        if adapted.isdisjoint(layers):
+            raise UserError(
+                f"the pipeline stage of layers {layers[0]} to {layers[-1]} has no adapter, and so nothing to "
+                "train; lower parallel.pp, or adapt more modules"
+            )
 
 
 def _limit_lengths(config: Config, positions: int) -> None:
@@ -182,6 +213,8 @@ def _make_paths_absolute(config: Config) -> None:
     config.run.dir = absolute(config.run.dir)
     if os.path.isdir(absolute(config.model.path)):
         config.model.path = absolute(config.model.path)
+    if config.lora.path and os.path.isdir(absolute(config.lora.path)):
+        config.lora.path = absolute(config.lora.path)
     config.data.train = list(map(data_entry, config.data.train))
     config.data.eval = list(map(data_entry, config.data.eval))
     config.data.sampler = config.data.sampler and plugin(config.data.sampler)

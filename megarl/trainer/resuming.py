@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from megarl.checkpoints.adapter import describe_adapter
 from megarl.checkpoints.folders import (
     begin_checkpoint,
     commit_checkpoint,
@@ -101,7 +102,9 @@ class Checkpoints:
             learner.optimizer.wait_for_readers = self.wait
 
         def finish() -> None:
-            if self._mesh.rank == 0:
+            if self._mesh.rank == 0 and self._source.adapter:
+                describe_adapter(self._source, folder)
+            elif self._mesh.rank == 0:
                 write_form(self._source, getattr(torch, dtype), folder / MODEL)
             written = self._writer.write(self._writers)
             commit_checkpoint(folder, written, self._config.checkpoint.keep, self._writers)

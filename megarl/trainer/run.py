@@ -18,8 +18,7 @@ from megarl.distributed.limit import JobLimit
 from megarl.distributed.startup import open_job, world_size
 from megarl.errors import StepAbandoned, TooFewGroups
 from megarl.kernels.selfcheck import check_kernels
-from megarl.models.pretrained import Pretrained
-from megarl.resharding.export import export_model
+from megarl.resharding.export import export_adapter, export_model
 from megarl.rollout.store import open_store
 from megarl.tracking.progress import Display
 from megarl.tracking.trajectories import find_loggers
@@ -29,7 +28,7 @@ from megarl.trainer.launch import fail, first_to_fail
 from megarl.trainer.link import Link
 from megarl.trainer.probe import stop_if_probing
 from megarl.trainer.reporter import Reporter
-from megarl.trainer.resolve import repeats_itself, resolve, uncorrected_staleness
+from megarl.trainer.resolve import open_source, repeats_itself, resolve, timid_adapter, uncorrected_staleness
 from megarl.trainer.stopping import StopRequests
 from megarl.trainer.watchdog import Watchdog
 
@@ -59,7 +58,7 @@ class Run:
 
     def __init__(self, config: Config) -> None:
         stop_if_probing(config)
-        self.source = Pretrained(config.model.path)
+        self.source = open_source(config)
         self.config = resolve(config, self.source, world_size(), torch.cuda.is_available())
         self.dir = Path(self.config.run.dir)
         self._folder = RunFolder(self.dir)
@@ -132,7 +131,10 @@ class Run:
             )
         self._stop.finishing()
         self.reporter.display.doing("writing the model")
-        export_model(actor.weights(self.config.rollout.bucket_mb), self.source, self.dir / "hf")
+        weights = actor.weights(self.config.rollout.bucket_mb)
+        export_model(weights, self.source, self.dir / "hf")
+        if self.source.adapter:
+            export_adapter(weights, self.source, self.dir / "adapter")
         self._mark_finished(f"The model is in {self.dir / 'hf'}, beside its metrics and trajectories.")
 
     def _mark_finished(self, message: str) -> None:
@@ -215,7 +217,9 @@ class Run:
         )
         for line in self.inputs.describe():
             logger.info(line)
-        for problem in filter(None, (repeats_itself(config), uncorrected_staleness(config))):
+        for problem in filter(
+            None, (repeats_itself(config), uncorrected_staleness(config), timid_adapter(config))
+        ):
             self._warn(problem)
 
     def _leave_unfinished(self) -> None:

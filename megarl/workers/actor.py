@@ -19,6 +19,7 @@ from megarl.columns import ROLLOUT_LOGPROBS, WEIGHT_VERSIONS
 from megarl.kernels.head import ChunkLoss, OutputHead
 from megarl.models.router import Replay
 from megarl.objective import OLD_LOGPROBS, Objective, TokenLosses, Tokens
+from megarl.resharding.adapted import AdaptedWeights
 from megarl.resharding.transfer import ShardedWeights
 from megarl.samples import Rollout, SampleIndex
 from megarl.workers.learner import Learner, LossSums, Slots, columns_at
@@ -53,9 +54,8 @@ class Actor(Learner, Policy):
 
     def weights(self, bucket_mb: float) -> ShardedWeights:
         """A live view: it streams whatever the weights are at the time."""
-        return ShardedWeights(
-            self.placement, self.parameters, self.dtype, self.mesh.job, int(bucket_mb * 2**20)
-        )
+        held = self.placement, self.parameters, self.dtype, self.mesh.job, int(bucket_mb * 2**20)
+        return AdaptedWeights(*held, self.adapter.merged) if self.adapter else ShardedWeights(*held)
 
     def prepare(self, rollout: Rollout, algorithm: PolicyAlgorithm | None = None) -> Batch:
         """Plans the rollout's optimizer steps and micro-batches, and packs this rank's.
@@ -106,7 +106,7 @@ class Actor(Learner, Policy):
         started = time.perf_counter()
         own = self._optimise(batch, sums, loss)
         passes_per_second = self._config.epochs / (time.perf_counter() - started)
-        metrics = throughput(batch, self.source.architecture, passes_per_second)
+        metrics = throughput(batch, self.source.architecture, passes_per_second, bool(self.adapter))
         if old and self._routes:
             mismatch = self._routes.take_mismatch(old.revision)
             if mismatch is not None and old.from_sampler:
@@ -187,7 +187,8 @@ class Actor(Learner, Policy):
     ) -> Tensor:
         """Takes the loss's gradient through the head, and returns a scalar that hands it on to `hidden`."""
         weight = self.stages[-1].output_weight
-        d_hidden = head.backpropagate(hidden, micro.labels, loss, weight.main_grad, micro.kept)
+        d_weight = weight.main_grad if weight.requires_grad else None
+        d_hidden = head.backpropagate(hidden, micro.labels, loss, d_weight, micro.kept)
         surrogate = (hidden * d_hidden).sum()
         if self._config.overlap_grad_reduce:  # DDP starts reducing when autograd has visited every weight
             surrogate = surrogate + 0 * weight[0, 0]

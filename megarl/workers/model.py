@@ -16,7 +16,8 @@ from megarl.compat.malloc import keep_freed_memory
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
 from megarl.models.config import ModelConfig
-from megarl.models.gpt import Build, build_stages
+from megarl.models.gpt import Build, Stage, build_stages
+from megarl.models.lora.modules import AdapterModules
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
 from megarl.models.router import Replay
@@ -46,17 +47,19 @@ class ShardedModel:
         build = Build(self.dtype, config.layers == "te", recompute, value_head)
         self.stages = build_stages(source.architecture, build, mesh)
         self.placement = megatron_placement(source.architecture, mesh.layout, build.te)
-        self.parameters: dict[str, Any] = {
-            f"{chunk}.{name}": parameter
-            for chunk, stage in enumerate(self.stages)
-            for name, parameter in stage.named_parameters()
-        }
         shards = [s for s in self.placement.shards(mesh.rank) if not (value_head and s.name.endswith(OUTPUT))]
-        actual = {name: tuple(p.shape) for name, p in self.parameters.items() if "value_head" not in name}
+        actual = {name: tuple(p.shape) for name, p in _named(self.stages).items() if "value_head" not in name}
         differing = sorted({shard.name: shard.shape for shard in shards}.items() ^ actual.items())
         assert not differing, f"the parameter table and Megatron disagree on {differing[:4]}"
+        self.adapter = None
+        if source.adapter:
+            self.adapter = AdapterModules(source.adapter, self.stages, shards)
+            self.placement = source.adapter.beside(self.placement)
+        self.parameters = _named(self.stages)
         self._modules = self._wrap()
         source.load(shards, self.parameters)
+        if self.adapter:
+            self.adapter.load()
         biases = router_biases(source.architecture)
         for router in (router for stage in self.stages for router in stage.routers if router.layer in biases):
             router.fixed_bias = source.fixed_tensors[biases[router.layer]].to(mesh.device)
@@ -110,3 +113,11 @@ class ShardedModel:
                 micro_batch_size=1,
                 forward_only=not backward,
             )
+
+
+def _named(stages: Sequence[Stage]) -> dict[str, Any]:
+    return {
+        f"{chunk}.{name}": parameter
+        for chunk, stage in enumerate(stages)
+        for name, parameter in stage.named_parameters()
+    }

@@ -26,7 +26,9 @@ from megarl.workers.schedule import learning_rate
 
 def wrap_in_ddp(stages: Sequence[Stage], config: TrainConfig) -> list[Any]:
     """Moves the parameters into DDP's flat buffers. Their values are lost, so load them afterwards."""
-    parameters = [parameter for stage in stages for parameter in stage.parameters()]
+    parameters = [
+        parameter for stage in stages for parameter in stage.parameters() if parameter.requires_grad
+    ]
     for parameter in parameters:
         # Else the weights would be on the device twice while the buffers are made.
         parameter.data = parameter.new_zeros(()).expand_as(parameter)
@@ -56,7 +58,12 @@ class Optimizer:
         # Returns once nobody reads the masters and moments any more, such as a checkpoint's writer.
         self.wait_for_readers: Callable[[], None] = lambda: None
         self._shares = list(owned_shares(modules))
-        names = {parameter: name for module in modules for name, parameter in module.named_parameters()}
+        names = {
+            parameter: name
+            for module in modules
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad
+        }
         self._in_norm = [
             share.gradient for share in self._shares if _is_first_copy(share, names[share.parameter], mesh)
         ]
@@ -137,4 +144,5 @@ class Optimizer:
 def _is_first_copy(share: Share, name: str, mesh: Mesh) -> bool:
     """A tied embedding stands on two stages, and a parameter that TP does not split on every TP rank."""
     is_split = ".experts." in name or getattr(share.parameter, "tensor_model_parallel", False)
-    return not getattr(share.parameter, "shared", False) and (is_split or mesh.at.tp == 0)
+    is_copy = getattr(share.parameter, "shared", False) or getattr(share.parameter, "is_copy", False)
+    return not is_copy and (is_split or mesh.at.tp == 0)

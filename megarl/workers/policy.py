@@ -1,22 +1,62 @@
 """A language model that gives logprobs. As it stands, the frozen reference."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from weakref import WeakValueDictionary
 
 from megatron.core import parallel_state
 from torch import Tensor
 
 from megarl.batching.batch import Batch, Update
+from megarl.distributed.ranks import Mesh
 from megarl.kernels.head import OutputHead
+from megarl.models.config import ModelConfig
+from megarl.models.pretrained import Pretrained
 from megarl.workers.model import ShardedModel
+
+# The first actor with an adapter on each source, whose base a reference can use.
+_ADAPTED: WeakValueDictionary[tuple[int, int, str], "Policy"] = WeakValueDictionary()
 
 
 class Policy(ShardedModel):
+    """With LoRA, one that is made after the actor is the actor without what it has learnt, in no memory."""
+
+    def __init__(
+        self,
+        source: Pretrained,
+        config: ModelConfig,
+        mesh: Mesh,
+        recompute: bool = False,
+        value_head: bool = False,
+    ) -> None:
+        key, self._is_borrowed = (id(source), id(mesh), config.dtype), False
+        if type(self) is Policy and (actor := _ADAPTED.get(key)):
+            self._borrow(actor)
+            return
+        super().__init__(source, config, mesh, recompute, value_head)
+        if self.adapter:
+            _ADAPTED.setdefault(key, self)
+
     def logprobs(self, batch: Batch, updates: Sequence[Update] | None = None) -> Tensor:
         """[trained] on the last pipeline stage; zeros elsewhere, and outside `updates`."""
         chosen = batch.updates if updates is None else updates
-        return self._score(
-            batch, chosen, lambda micro, hidden: self._head(batch).scores(hidden, micro.labels, micro.kept)[0]
+        with self.adapter.as_at_the_start() if self.adapter and self._is_borrowed else nullcontext():
+            return self._score(
+                batch,
+                chosen,
+                lambda micro, hidden: self._head(batch).scores(hidden, micro.labels, micro.kept)[0],
+            )
+
+    def _borrow(self, actor: "Policy") -> None:
+        self.source, self.mesh, self.dtype, self.adapter = (
+            actor.source,
+            actor.mesh,
+            actor.dtype,
+            actor.adapter,
         )
+        self.stages, self.placement, self.parameters = actor.stages, actor.placement, actor.parameters
+        self._modules, self._is_borrowed, self.memories = list(actor.stages), True, []
+        self.claim_device = lambda: actor.claim_device()
 
     def _head(self, batch: Batch) -> OutputHead:
         group = parallel_state.get_tensor_model_parallel_group()

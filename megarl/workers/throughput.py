@@ -8,13 +8,17 @@ from megarl.models.architecture import Architecture
 from megarl.models.flops import peak_flops, training_flops
 
 
-def throughput(batch: Batch, model: Architecture, passes_per_second: float) -> dict[str, float]:
+def throughput(
+    batch: Batch, model: Architecture, passes_per_second: float, is_frozen: bool = False
+) -> dict[str, float]:
     """All ranks call this together."""
     forests = [micro.forest for update in batch.updates for micro in update.micro_batches]
     own = np.array([sum(forest.size for forest in forests), sum(forest.pairs for forest in forests)])
     computed, pairs = batch.reduce(own, np.add).tolist()
     total, device = int(batch.index.length.sum()), batch.mesh.device
-    flops = training_flops(model, computed, pairs, batch.trained) * passes_per_second / batch.mesh.size
+    flops = (
+        training_flops(model, computed, pairs, batch.trained, is_frozen) * passes_per_second / batch.mesh.size
+    )
     metrics = {
         "tokens/total": total,
         "tokens/computed": computed,

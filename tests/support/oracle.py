@@ -30,9 +30,14 @@ for _module in (modeling_qwen3_5, modeling_qwen3_5_moe):
     _module.torch_chunk_gated_delta_rule = _module.torch_recurrent_gated_delta_rule
 
 
-def load_model(folder):
+def load_model(folder, adapter=None):
     options = dict(dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
-    return AutoModelForCausalLM.from_pretrained(folder, **options)
+    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    if adapter is None:
+        return model
+    import peft
+
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
 
 
 def read_tensors(folder):
@@ -136,15 +141,15 @@ def _discounted(terms, factor):
 
 
 class Critic(torch.nn.Module):
-    def __init__(self, folder):
+    def __init__(self, folder, adapter=None):
         super().__init__()
-        self.language_model = load_model(folder)
+        self.language_model = load_model(folder, adapter)
         self.head = torch.nn.Linear(self.language_model.config.hidden_size, 1)
         for parameter in self.head.parameters():
             torch.nn.init.zeros_(parameter)
 
     def forward(self, row):
-        hidden = self.language_model.model(torch.tensor([row["input_ids"]])).last_hidden_state[0]
+        hidden = self.language_model.get_decoder()(torch.tensor([row["input_ids"]])).last_hidden_state[0]
         return self.head(hidden)[torch.tensor(row["labels"]) != -100, 0]
 
     def gradients(self):
@@ -169,6 +174,7 @@ class Options:
     value_clip: float = 0.5
     episode_mean: bool = False
     replay: bool = False  # the policy follows the rows' `routed_experts`
+    adapter: Path | None = None  # which PEFT trains, and which the reference keeps
     cap: float | None = None  # tokens are weighed by `min(old / sampler, cap)`
 
 
@@ -185,9 +191,9 @@ class Trace:
 
 def train(folder, rollouts, temperature, lr, eps, **settings):
     options, trace = Options(**settings), Trace()
-    model, reference = load_model(folder), load_model(folder)
+    model, reference = load_model(folder, options.adapter), load_model(folder, options.adapter)
     model.replays = options.replay
-    critic = Critic(folder) if options.estimator == "gae" else None
+    critic = Critic(folder, options.adapter) if options.estimator == "gae" else None
 
     def adam_for(module):
         decays = [{"params": [p], "weight_decay": options.decay * (p.dim() > 1)} for p in module.parameters()]

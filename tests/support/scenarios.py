@@ -12,11 +12,10 @@ import megarl
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh, world_size
 from megarl.models.placement import Holding, Placement, checkpoint_placement
-from megarl.models.pretrained import Pretrained
 from megarl.resharding.transfer import ShardedWeights
 from megarl.rollout.saved import load_rollout, step_file
 from megarl.rollout.store import open_store
-from megarl.trainer.resolve import resolve
+from megarl.trainer.resolve import open_source, resolve
 
 
 def assemble(model, tensors):
@@ -25,7 +24,9 @@ def assemble(model, tensors):
         model.mesh,
         [model.placement, checkpoint_placement(model.source.architecture, range(model.mesh.size))],
     )
-    if isinstance(model, megarl.Critic):
+    if model.source.adapter:
+        placements[1] = model.source.adapter.whole(range(mesh.size))
+    elif isinstance(model, megarl.Critic):
         placements = list(map(without_output_layer, placements))
     weights = ShardedWeights(placements[0], tensors, torch.float32, mesh.job, 20_000)
 
@@ -60,7 +61,9 @@ def record_gradients(actor, into):
                 for bucket in buffer.buckets:
                     parts = list(bucket.grad_data.chunk(group.size()))
                     dist.all_gather(parts, parts[group.rank()].clone(), group=group)
-        into.append(assemble(actor, {name: p.main_grad for name, p in actor.parameters.items()}))
+        into.append(
+            assemble(actor, {name: p.main_grad for name, p in actor.parameters.items() if p.requires_grad})
+        )
         return step()
 
     actor.optimizer.step = recording_step
@@ -132,7 +135,7 @@ def main(folder):
         mesh = None
         for name, arguments in json.loads((folder / "scenarios.json").read_text()).items():
             config = megarl.load_config(arguments)
-            source = Pretrained(config.model.path)
+            source = open_source(config)
             config = resolve(config, source, world_size(), on_cuda=False)
             if mesh is None:
                 mesh = stack.enter_context(open_mesh(Layout.of(config.parallel, world_size())))

@@ -67,7 +67,8 @@ def assert_each_prompt_is_trained_once_and_in_time(run_dir, staleness, per_step,
 def assert_like_transformers(model, run_dir, **options):
     """The final weights, and each saved logprob under the version that is recorded beside it."""
     trace = oracle.train(model, rollout_files(run_dir), temperature=0.8, lr=0.01, eps=0.001, cap=2, **options)
-    assert oracle.worst_error(oracle.read_trained(run_dir / "hf"), trace.weights) < (1e-5, "")
+    trained = oracle.read_trained(run_dir / ("adapter" if "adapter" in options else "hf"))
+    assert oracle.worst_error(trained, trace.weights) < (1e-5, "")
     drift = 0
     for step, rows in saved_rows(run_dir).items():
         for row in rows:

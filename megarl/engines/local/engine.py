@@ -15,6 +15,7 @@ import torch
 from megarl.concurrency import on_main_thread
 from megarl.distributed.ranks import Replicas
 from megarl.engines.local.decoding import Decoder, Ended, Order
+from megarl.engines.local.network import unmerged_tensors
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.models.placement import transformers_placement
 from megarl.models.pretrained import Pretrained
@@ -41,6 +42,14 @@ class LocalEngine:
         self.leaders = replicas.leaders
         self._source, self._dtype, self._device = source, dtype, replicas.device
         self._placement = transformers_placement(source.architecture, self.leaders)
+        self._changing = [self._placement]  # what each version brings
+        if adapter := source.adapter:
+            unmerged = unmerged_tensors(adapter)
+            self._changing = [
+                adapter.merging(self._placement, unmerged, only=True),
+                adapter.whole(self.leaders, unmerged),
+            ]
+        self._lacks_base = bool(adapter)
         self._episodes = 0
         self._ended_episodes: list[int] = []  # whose slots the decoder has yet to free
         self._waiting: dict[Order, Request] = {}
@@ -63,6 +72,7 @@ class LocalEngine:
     def release(self, memory: Memory) -> None:
         self.decoder.forget()
         if memory is Memory.WEIGHTS:
+            self._lacks_base = bool(self._source.adapter)
             storages = {parameter.untyped_storage() for parameter in self.model.parameters()}
             self._released = {storage: storage.nbytes() for storage in storages}
             for storage in storages:
@@ -80,15 +90,22 @@ class LocalEngine:
         differing = sorted(expected.items() ^ actual.items())
         assert not differing, f"the parameter table and transformers disagree on {differing[:4]}"
         if self._borrows and initial.dtype == self._dtype:
-            for name, held in initial.views(self._placement).items():
+            changing = self._changing[0].shards(self.leaders[0]) if self._source.adapter else []
+            merged = {shard.name for shard in changing}  # which must not overwrite the trainer's base
+            views = {
+                name: held for name, held in initial.views(self._placement).items() if name not in merged
+            }
+            for name, held in views.items():
                 self.model.get_parameter(name).data = held  # which makes its copy in `load` cost nothing
 
     def load(self, weights: ShardedWeights, version: int) -> None:
         assert not self._running, "requests must end or be interrupted before the weights change"
         self.decoder.forget()
-        parameters = dict(self.model.named_parameters())
-        for _ in weights.stream(self._placement, lambda shards: parameters):
-            pass
+        tensors = dict(self.model.named_parameters()) | self.decoder.network.factors
+        for placement in [self._placement, *self._changing] if self._lacks_base else self._changing:
+            for _ in weights.stream(placement, lambda shards: tensors):
+                pass
+        self._lacks_base = False
 
     def rest(self) -> None:
         self.decoder.forget()

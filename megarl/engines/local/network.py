@@ -12,11 +12,22 @@ from megarl.engines.local.attention import Attend
 from megarl.engines.local.blocks import LOCAL_BLOCKS, ForwardPass
 from megarl.engines.local.products import PACKED_ROWS, Product, lay_end_to_end
 from megarl.models.architecture import Architecture
+from megarl.models.entries import Split
+from megarl.models.lora.adapter import A, Adapter, B
 from megarl.models.pretrained import Pretrained
 
 # Packing costs what it saves in about ten passes, so it waits until as many have shown that generation
 # will go on.
 _PASSES_BEFORE_PACKING = 10
+
+
+def unmerged_tensors(adapter: Adapter) -> set[str]:
+    """Those outside a layer's experts that the trainer does not merge itself."""
+    return {
+        tensor
+        for tensor, entry in adapter.entries.items()
+        if entry.split is not Split.NONE and "experts" not in entry.megatron
+    }
 
 
 class Network:
@@ -34,6 +45,9 @@ class Network:
             for block in layer.blocks:
                 for linears in LOCAL_BLOCKS[type(block)].find_linears(module).values():
                     lay_end_to_end(linears)
+        self.factors: dict[str, Tensor] = {}  # of an adapter
+        if source.adapter:
+            self._add_updates(source.adapter)
         self.forget()
 
     def forget(self) -> None:
@@ -60,6 +74,13 @@ class Network:
         if head.weight.dtype == torch.float32:
             return head(hidden.float())
         return torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
+
+    def _add_updates(self, adapter: Adapter) -> None:
+        for tensor in unmerged_tensors(adapter) & adapter.targets:
+            linear = self.model.get_submodule(tensor.removesuffix(".weight"))
+            for name in (tensor + A, tensor + B):
+                self.factors[name] = linear.weight.new_zeros(adapter.shapes[name])
+            linear.update = self.factors[tensor + A], self.factors[tensor + B], adapter.scale
 
     def _prepare(self) -> "_Prepared":
         self._prepared = self._prepared or _Prepared(self.model, self._architecture)

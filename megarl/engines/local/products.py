@@ -10,24 +10,33 @@ from megarl.compat.cpu_matmul import pack, project
 PACKED_ROWS = 3
 """Packed weights gain nothing for fewer rows."""
 
+Update = tuple[Tensor, Tensor, float]
+"""An adapter's `A`, `B` and scale. A linear layer that has one holds it as `update`."""
+
 
 class Product:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.weight, self._bias = weight, bias
         self._packed: Callable[[Tensor], Tensor] | None = None
+        self._update: Update | None = None
 
     @classmethod
     def of(cls, linears: Sequence[nn.Linear]) -> "Product":
         biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
-        return cls(_join([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
+        product = cls(_join([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
+        product._update = _join_updates(linears)
+        return product
 
     def pack(self) -> None:
         self._packed = pack(self.weight, self._bias)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        if self._packed and len(rows) >= PACKED_ROWS:
-            return self._packed(rows)
-        return project(rows, self.weight, self._bias)
+        packed = self._packed if len(rows) >= PACKED_ROWS else None
+        output = packed(rows) if packed else project(rows, self.weight, self._bias)
+        if self._update:
+            a, b, scale = self._update
+            output.addmm_(rows @ a.T, b.T, alpha=scale)
+        return output
 
 
 def lay_end_to_end(linears: Sequence[nn.Linear]) -> None:
@@ -46,3 +55,14 @@ def _join(weights: Sequence[Tensor]) -> Tensor:
             return torch.cat(list(weights))
         rows += len(weight)
     return first.as_strided((rows, first.shape[1]), first.stride())
+
+
+def _join_updates(linears: Sequence[nn.Linear]) -> Update | None:
+    updates = [vars(linear).get("update") for linear in linears]
+    if not (present := list(filter(None, updates))):
+        return None
+    blocks = [
+        update[1] if update else linear.weight.new_empty(linear.out_features, 0)
+        for linear, update in zip(linears, updates, strict=True)
+    ]
+    return torch.cat([update[0] for update in present]), torch.block_diag(*blocks), present[0][2]

@@ -19,8 +19,9 @@ from megarl.distributed.ranks import Replicas
 from megarl.distributed.startup import node_address
 from megarl.engines.config import EngineConfig
 from megarl.engines.protocol import Completion, Memory, Request
+from megarl.engines.sglang.adapter import NAME, AdapterSender
 from megarl.engines.sglang.launch import MemoryBudget, Site, find_python, server_arguments, server_environment
-from megarl.engines.sglang.model import ServedModel
+from megarl.engines.sglang.model import ServedModel, served_entries
 from megarl.engines.sglang.pieces import generate_in_pieces
 from megarl.engines.sglang.replies import ASK_FOR_KEPT_SETS, read_routes, read_scores
 from megarl.engines.sglang.server import Server, clear_leftovers
@@ -62,7 +63,10 @@ class SGLangEngine:
         self._prefills: dict[bytes, asyncio.Task[Any]] = {}
         self._in_flight: dict[tuple[int, ...], _InFlight] = {}  # by the request's `order`
         self._budget = MemoryBudget(config.memory_fraction)
-        self._syncs = 0
+        self._syncs, self._has_base = 0, False
+        self._unmerged = served_entries(source.adapter) if source.adapter else {}
+        self._adapter = AdapterSender(source.adapter, replicas) if source.adapter and self._unmerged else None
+        self._with_adapter = {"lora_path": NAME} if self._adapter else {}
 
     def start(self) -> None:
         # The server fetches shared memory from all its ranks under multiprocessing's key, so they share it.
@@ -78,7 +82,7 @@ class SGLangEngine:
             config = replace(self._config, memory_fraction=self._memory_fraction())
             if site:
                 self._launch(config, site, key)
-        self.sender.server = self.server
+        self.sender.server, self._has_base = self.server, False
 
     @property
     def lost(self) -> str | None:
@@ -102,9 +106,15 @@ class SGLangEngine:
 
     def prove_sync(self, initial: ShardedWeights) -> None:
         self.sender.prove(initial)
+        if self._source.adapter:
+            self.sender.merge(self._source.adapter, self._unmerged)
+            self._has_base = True
 
     def load(self, weights: ShardedWeights, version: int) -> None:
-        self.sender.send(weights, version)
+        self.sender.send(weights, version, only_merged=self._has_base)
+        self._has_base = bool(self._source.adapter)  # which also outlasts a release, in host memory
+        if self._adapter:
+            self._adapter.send(weights, self.server)
         self._syncs += 1
         due = self._config.verify_every and self._syncs % self._config.verify_every == 0
         if due and not self._replicas.first(self.lost):
@@ -134,6 +144,7 @@ class SGLangEngine:
         flight.id = secrets.token_hex(16)
         body = {
             "rid": flight.id,
+            **self._with_adapter,
             "input_ids": request.prompt.tolist(),
             "sampling_params": self._sampling_parameters(request),
             **(ASK_FOR_KEPT_SETS if request.sampling.returns_kept else {"return_logprob": True}),
@@ -180,7 +191,9 @@ class SGLangEngine:
         """Caches a prompt once. Requests that arrived together would each compute it."""
         if key not in self._prefills:
             body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
-            self._prefills[key] = asyncio.create_task(server.generate(body, self._config.stall_timeout))
+            self._prefills[key] = asyncio.create_task(
+                server.generate(body | self._with_adapter, self._config.stall_timeout)
+            )
             self._prefills[key].add_done_callback(lambda _: self._prefills.pop(key))
         await asyncio.shield(self._prefills[key])
 

@@ -14,8 +14,9 @@ import torch
 import megarl.compat
 from megarl.engines.config import EngineConfig
 from megarl.engines.sglang.installation import VERSION
-from megarl.engines.sglang.model import ServedModel
+from megarl.engines.sglang.model import ServedModel, served_modules
 from megarl.errors import UserError
+from megarl.models.lora.adapter import Adapter
 
 COMPAT = Path(megarl.compat.__file__).parent
 KEEP_ALIVE_SECONDS = 86_400  # for which a server keeps an idle connection; its own default is 5
@@ -147,7 +148,19 @@ def server_arguments(model: ServedModel, config: EngineConfig, site: Site, key: 
             options["max-mamba-cache-size"] = _CPU_STATES
         switches.append("disable-overlap-schedule")
     arguments = [f"--{name}={value}" for name, value in options.items()]
+    if model.adapter:
+        arguments += _adapter_arguments(model.adapter, site.device, bool(config.offload))
     return [*arguments, *(f"--{name}" for name in switches), *config.sglang_args]
+
+
+def _adapter_arguments(adapter: Adapter, device: torch.device, sleeps: bool) -> list[str]:
+    arguments = ["--enable-weights-cpu-backup"] if sleeps and device.type == "cuda" else []
+    if modules := served_modules(adapter):
+        # Without strict loading, it skips a tensor whose name it does not know.
+        arguments += ["--enable-lora", "--lora-strict-loading", f"--max-lora-rank={adapter.rank}"]
+        arguments += ["--max-device-loras=2", "--lora-target-modules", *modules]
+        arguments += ["--lora-backend=torch_native"] if device.type == "cpu" else []
+    return arguments
 
 
 def server_environment(

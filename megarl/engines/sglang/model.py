@@ -4,7 +4,12 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from megarl.models.blocks.attention import Attention
+from megarl.models.entries import Entry
+from megarl.models.lora.adapter import Adapter
 from megarl.models.pretrained import Pretrained
+
+_ATTENTION, _MLP = ("qkv_proj", "o_proj"), ("gate_up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,7 @@ class ServedModel:
     returns_routes: bool = False
     is_recurrent: bool = False
     has_shared_experts: bool = False
+    adapter: Adapter | None = None
 
     @classmethod
     def of(cls, source: Pretrained, dtype: str, blank_folder: Path, returns_routes: bool) -> "ServedModel":
@@ -26,6 +32,7 @@ class ServedModel:
             returns_routes=returns_routes,
             is_recurrent=model.delta_net is not None,
             has_shared_experts=bool(model.experts and model.experts.shared_width),
+            adapter=source.adapter,
         )
 
 
@@ -40,3 +47,18 @@ def _write_config(source: Pretrained, dtype: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields, indent=2))
     return folder
+
+
+def _module(entry: Entry) -> str:
+    return entry.sglang.removesuffix(".weight").rpartition(".")[2]
+
+
+def served_entries(adapter: Adapter) -> dict[str, Entry]:
+    """By tensor. In a model with experts, an MLP's names would make SGLang wrap those too."""
+    model = adapter.model
+    modules = (_ATTENTION if isinstance(model.attention, Attention) else ()) + (() if model.experts else _MLP)
+    return {tensor: entry for tensor, entry in adapter.entries.items() if _module(entry) in modules}
+
+
+def served_modules(adapter: Adapter) -> list[str]:
+    return sorted(set(map(_module, served_entries(adapter).values())))

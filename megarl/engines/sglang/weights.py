@@ -4,7 +4,7 @@ import base64
 import hashlib
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from multiprocessing.reduction import ForkingPickler
@@ -17,6 +17,7 @@ from megarl.distributed.ranks import Replicas
 from megarl.engines.sglang.model import starts_blank
 from megarl.engines.sglang.server import Server
 from megarl.errors import RunError, UserError
+from megarl.models.lora.adapter import Adapter
 from megarl.models.placement import Placement, Shard, checkpoint_placement, sglang_placement
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
@@ -36,6 +37,7 @@ class WeightSender:
     def __init__(self, source: Pretrained, server: Server | None, replicas: Replicas) -> None:
         self._source, self.server, self._replicas, self._replica = source, server, replicas, replicas.own
         self._buffer: Tensor | None = None
+        self._merged: Placement | None = None  # the shards that an adapter changes
         self._choose_route(direct=not source.architecture.sglang.by_name)
 
     def prove(self, initial: ShardedWeights) -> None:
@@ -72,13 +74,21 @@ class WeightSender:
                 f"after being sent version {version}, SGLang's {mismatch} differs from the trainer's"
             )
 
-    def send(self, weights: ShardedWeights, version: int) -> None:
+    def merge(self, adapter: Adapter, unmerged: Collection[str]) -> None:
+        """From now on, the adapter's other tensors are sent with their updates."""
+        self._merged = adapter.merging(self._placement, unmerged, only=True)
+        self._placement, self._buffer = adapter.merging(self._placement, unmerged), None
+
+    def send(self, weights: ShardedWeights, version: int, only_merged: bool = False) -> None:
+        placement = self._merged if only_merged else self._placement
+        if not (placement and placement.holdings[0].shards):
+            return
         server = self.server
         if server:
             server.attempt("/begin_weight_update")
         # torch never frees CUDA memory whose handle is not opened, so a lost server is given none.
         lost = self._replica.broadcast(server.lost if server else None)
-        for tensors in chain(self._buckets(weights), self._fixed()):
+        for tensors in chain(self._buckets(weights, placement), self._fixed()):
             if lost:
                 continue  # other replicas still need this rank's part of each bucket
             handles = self._replica.gather(self._handle(tensors))
@@ -126,7 +136,7 @@ class WeightSender:
         return self._first_mismatch(self.checksums(), expected)
 
     def _hash(self, weights: ShardedWeights) -> Checksums:
-        buckets = self._buckets(weights)
+        buckets = self._buckets(weights, self._placement)
         return {name: sha256(tensor) for tensors in buckets for name, tensor in tensors.items()}
 
     def _first_mismatch(self, found: Checksums, expected: Checksums) -> str | None:
@@ -134,14 +144,14 @@ class WeightSender:
         differing = next((name for name in found if found[name] != expected.get(name)), None)
         return self._replicas.first(differing)
 
-    def _buckets(self, weights: ShardedWeights) -> Iterator[Tensors]:
+    def _buckets(self, weights: ShardedWeights, placement: Placement) -> Iterator[Tensors]:
         if self._replicas.device.type == "cuda":
-            return separate_buckets(weights, self._placement, self._replicas.device)
-        return weights.stream(self._placement, partial(carve, self._shared_buffer(weights)))
+            return separate_buckets(weights, placement, self._replicas.device)
+        return weights.stream(placement, partial(carve, self._shared_buffer(weights)))
 
     def _shared_buffer(self, weights: ShardedWeights) -> Tensor:
         if self._buffer is None:
-            buffer = weights.allocate(self._placement)
+            buffer = max(map(weights.allocate, filter(None, [self._placement, self._merged])), key=len)
             if shutil.disk_usage("/dev/shm").free < buffer.nbytes:
                 raise UserError(
                     f"/dev/shm has no room for {buffer.nbytes >> 20} MiB of weights; enlarge it "

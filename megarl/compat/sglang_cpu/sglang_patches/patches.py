@@ -1,6 +1,7 @@
 """One function for each fault of SGLang 1.0.1 on CPU. Each is given the module that it changes."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -48,10 +49,24 @@ def leave_host_memory_unpinned(pools: Any) -> None:
     pools._cuda_host_register = lambda buffer, granularity=None: None
 
 
+def leave_adapter_metadata_unpinned(module: Any) -> None:
+    """LoRA's layers and back end pin small tensors, which raises without an accelerator."""
+    torch = module.torch
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+    def unpinned(factory: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *sizes, pin_memory=False, **options: factory(*sizes, **options)
+
+    factories = {name: unpinned(getattr(torch, name)) for name in ("empty", "ones", "tensor", "zeros")}
+    module.torch = SimpleNamespace(**vars(torch) | factories)
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
     "sglang.kernels.ops.elementwise.elementwise": gate_shared_expert_in_torch,
     "sglang.srt.layers.rotary_embedding.factory": allow_unscaled_latent_rope,
     "sglang.srt.layers.rotary_embedding.rope_variant": rotate_halves_in_latent_rope,
+    "sglang.srt.lora.backend.torch_backend": leave_adapter_metadata_unpinned,
+    "sglang.srt.lora.layers": leave_adapter_metadata_unpinned,
     "sglang.srt.mem_cache.pool_host.common": leave_host_memory_unpinned,
     "sglang.srt.models.deepseek_common.attention_backend_handler": keep_latent_attention_absorbed,
 }

@@ -1,0 +1,204 @@
+"""Which of a checkpoint's tensors have an adapter, and where its factors live.
+
+A tensor `W` gains `scale * B A`. The factor on the side that TP splits is split with it, and the other is
+whole, so an adapter's placement follows from its base's. As in PEFT, an expert's gate and up share one `A`.
+"""
+
+import hashlib
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from megarl.errors import UserError
+from megarl.models.architecture import Architecture
+from megarl.models.entries import Entry, Shape, Split
+from megarl.models.placement import Holding, Piece, Placement, Shard
+from megarl.models.table import parameter_table
+
+A, B = "_lora_A", "_lora_B"  # what a factor's name adds to that of its base, as a tensor or a parameter
+MERGED = "_merged"  # likewise, for the base with its update added
+
+
+def linear_entries(model: Architecture) -> list[Entry]:
+    """Those that can have an adapter: the matrices inside layers."""
+    return [
+        entry
+        for entry in parameter_table(model)
+        if entry.layer is not None and all(len(shape) == 2 for shape in entry.tensors.values())
+    ]
+
+
+def module_of(entry: Entry, tensor: str) -> str:
+    """transformers' name for the module, or for the parameter that stacks a layer's experts."""
+    return (entry.transformers or tensor).removesuffix(".weight")
+
+
+def is_router(entry: Entry) -> bool:
+    return entry.megatron == "mlp.router.weight"
+
+
+def choose_targets(model: Architecture, endings: Sequence[str]) -> frozenset[str]:
+    """The tensors that `lora.targets` names. `gate_proj`, `up_proj` and `down_proj` include the experts'."""
+    chosen, unused = set(), set(endings) - {"all-linear"}
+    takes_all = not endings or "all-linear" in endings
+    for entry in linear_entries(model):
+        for place, tensor in enumerate(entry.tensors):
+            names = [module_of(entry, tensor)]
+            if names[0].endswith("gate_up_proj"):
+                names.append(names[0].replace("gate_up", ("gate", "up")[place]))
+            matching = {ending for ending in endings for name in names if f".{name}".endswith(f".{ending}")}
+            unused -= matching
+            if matching or (takes_all and not is_router(entry)):
+                chosen.add(tensor)
+        if entry.expert is not None and 0 < len(chosen & entry.tensors.keys()) < len(entry.tensors):
+            raise UserError("lora.targets: the experts' gate_proj and up_proj share an adapter, so name both")
+    if unused:
+        known = {
+            module_of(each, name).rpartition(".")[2]
+            for each in linear_entries(model)
+            for name in each.tensors
+        }
+        raise UserError(
+            f"lora.targets: no module is named {min(unused)}; there are {', '.join(sorted(known))}"
+        )
+    return frozenset(chosen)
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    model: Architecture
+    targets: frozenset[str]  # tensors of the checkpoint
+    rank: int
+    alpha: float
+    gate_up_rank: int  # of the experts' joint gate and up, whose scale is that of the rest
+    seed: int = 0
+    start: Mapping[str, Tensor] = field(default_factory=dict)  # the factors, if they come from a file
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """Those with a target, by each of their tensors."""
+        adapted = (each for each in linear_entries(self.model) if not self.targets.isdisjoint(each.tensors))
+        return {tensor: entry for entry in adapted for tensor in entry.tensors}
+
+    def rank_of(self, entry: Entry) -> int:
+        return self.gate_up_rank if entry.expert is not None and len(entry.tensors) > 1 else self.rank
+
+    def owners(self, entry: Entry) -> list[str]:
+        """Its tensors that have an `A` of their own."""
+        targets = [tensor for tensor in entry.tensors if tensor in self.targets]
+        return targets if entry.expert is None else targets[:1]
+
+    @cached_property
+    def table(self) -> tuple[Entry, ...]:
+        """A row for each factor, as the parameter table has for the base."""
+        return tuple(self._rows())
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: shape for entry in self.table for name, shape in entry.tensors.items()}
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def factor_shards(self, shard: Shard) -> list[Shard]:
+        """A parameter's `A` and `B`, if it has any.
+
+        `A` has the ranks of its tensors one after another. In `B`, the rows of a tensor that is no target are padding.
+        """
+        if not (shard.pieces and shard.pieces[0].tensor in self.entries):
+            return []
+        entries = {piece.expert: self.entries[piece.tensor] for piece in shard.pieces}
+        entry, (*stack, rows, columns) = self.entries[shard.pieces[0].tensor], shard.shape
+        rank, factor = self.rank_of(entry), A if shard.axis else B
+        split = tuple(p._replace(tensor=p.tensor + factor) for p in shard.pieces if p.tensor in self.targets)
+        owners = [
+            (expert, *owner) for expert, each in entries.items() for owner in enumerate(self.owners(each))
+        ]
+        if shard.axis:
+            of_a, of_b = split, tuple(Piece(name + B, 0, rows, 0, expert) for expert, _, name in owners)
+        else:
+            of_a, of_b = (
+                tuple(Piece(name + A, 0, rank, n * rank, expert) for expert, n, name in owners),
+                split,
+            )
+        return [
+            Shard(shard.name + A, (*stack, len(self.owners(entry)) * rank, columns), shard.axis, of_a),
+            Shard(shard.name + B, (*stack, rows, rank), 0, of_b),
+        ]
+
+    def beside(self, base: Placement) -> Placement:
+        """The base's shards, the factors, and the merged form of each adapted shard."""
+
+        def extended(shard: Shard) -> list[Shard]:
+            factors = self.factor_shards(shard)
+            merged = replace(_as_merged(shard), name=shard.name + MERGED)
+            return [shard, *factors, merged] if factors else [shard]
+
+        return Placement(
+            tuple(
+                Holding(tuple(each for shard in holding.shards for each in extended(shard)), holding.ranks)
+                for holding in base.holdings
+            )
+        )
+
+    def whole(self, ranks: Sequence[int], tensors: Collection[str] | None = None) -> Placement:
+        """The factors, or those of some tensors, whole on each of `ranks`."""
+        shards = [
+            Shard(name, shape, entry.axis, (Piece(name, 0, shape[entry.axis], 0, None),))
+            for entry in self.table
+            for name, shape in entry.tensors.items()
+            if tensors is None or name.removesuffix(A).removesuffix(B) in tensors
+        ]
+        return Placement((Holding(tuple(shards), tuple(ranks)),))
+
+    def merging(self, target: Placement, unmerged: Collection[str] = (), only: bool = False) -> Placement:
+        """Asks for adapted tensors with their updates added, but for those `unmerged`. `only` drops the rest."""
+
+        def shards(holding: Holding) -> Iterator[Shard]:
+            for shard in holding.shards:
+                if any(
+                    piece.tensor in self.entries and piece.tensor not in unmerged for piece in shard.pieces
+                ):
+                    yield _as_merged(shard)
+                elif not only:
+                    yield shard
+
+        return Placement(tuple(Holding(tuple(shards(each)), each.ranks) for each in target.holdings))
+
+    def initial(self, factor: str) -> Tensor:
+        """Whole, and so the same at every layout. As in PEFT, `A` is uniform and `B` is zero."""
+        if self.start:
+            return self.start[factor]
+        values = torch.zeros(self.shapes[factor])
+        if factor.endswith(A):
+            digest = hashlib.sha256(f"{self.seed} {factor}".encode()).digest()
+            generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+            bound = 1 / math.sqrt(values.shape[1])
+            values.uniform_(-bound, bound, generator=generator)
+        return values
+
+    def _rows(self) -> Iterator[Entry]:
+        for tensor, entry in self.entries.items():
+            (rows, columns), rank = entry.tensors[tensor], self.rank_of(entry)
+            is_by_rows = entry.split in (Split.ROWS, Split.QKV)
+            if tensor in self.owners(entry):
+                split = Split.COLUMNS if entry.axis else Split.NONE
+                yield replace(entry, tensors={tensor + A: (rank, columns)}, split=split)
+            if tensor in self.targets:
+                split = Split.ROWS if is_by_rows else Split.NONE
+                yield replace(entry, tensors={tensor + B: (rows, rank)}, split=split)
+
+
+def _as_merged(shard: Shard) -> Shard:
+    return replace(
+        shard, pieces=tuple(piece._replace(tensor=piece.tensor + MERGED) for piece in shard.pieces)
+    )

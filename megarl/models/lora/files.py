@@ -1,0 +1,180 @@
+"""Adapters as PEFT stores them.
+
+PEFT stacks a layer's experts: `A` is [experts * rank, inputs], and `B` is [outputs, rank * experts]. It wraps
+their module once for each parameter, so of two, the first is found under `base_layer`.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from megarl.errors import UserError
+from megarl.models.architecture import Architecture
+from megarl.models.entries import Entry
+from megarl.models.lora.adapter import A, Adapter, B, choose_targets, is_router, linear_entries, module_of
+from megarl.models.lora.config import USUAL_ALPHA, LoraConfig
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."
+# Options that choose modules or say where a file came from. Any other must be off.
+_UNDERSTOOD = {
+    *(
+        "r",
+        "lora_alpha",
+        "rank_pattern",
+        "alpha_pattern",
+        "use_rslora",
+        "peft_type",
+        "peft_version",
+        "task_type",
+    ),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "megatron_core"),
+    *("qalora_group_size", "lora_dropout"),
+}
+_PLAIN = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+
+Modules = dict[str, list[tuple[Entry, list[str]]]]  # by PEFT's name: its tensors, for each expert if any
+
+
+def open_adapter(config: LoraConfig, model: Architecture, seed: int) -> Adapter | None:
+    if not config.path:
+        if not config.rank:
+            return None
+        targets = choose_targets(model, config.targets)
+        return Adapter(model, targets, config.rank, config.alpha or USUAL_ALPHA, 2 * config.rank, seed)
+    adapter = read_adapter(_folder(config.path), model)
+    targets = choose_targets(model, config.targets) if config.targets else None
+    for name, given in {"rank": config.rank, "alpha": config.alpha, "targets": targets}.items():
+        if given and given != getattr(adapter, name):
+            raise UserError(f"lora.{name} differs from that of the adapter in lora.path; leave it unset")
+    return adapter
+
+
+def read_adapter(folder: Path, model: Architecture) -> Adapter:
+    try:
+        options, stored = (
+            dict(json.loads((folder / CONFIG_FILE).read_bytes())),
+            load_file(folder / WEIGHTS_FILE),
+        )
+        rank, alpha = int(options["r"]), float(options["lora_alpha"])
+    except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
+        raise UserError(f"lora.path: {folder} is not a PEFT LoRA adapter in safetensors: {error}") from error
+    for name, value in options.items():
+        if value and name not in _UNDERSTOOD and value not in _PLAIN.get(name, ()):
+            raise UserError(f"lora.path: the adapter has {name}={value}, which megarl does not implement")
+    if options.get("use_rslora"):
+        alpha *= rank**0.5
+    stored = {name.removeprefix(PREFIX).replace("language_model.", ""): each for name, each in stored.items()}
+    factors: dict[str, Tensor] = {}
+    gate_up_ranks = set()
+    for module, members in _modules(linear_entries(model)).items():
+        if key := _find(module, members, stored):
+            a, b = (stored.pop(f"{key}.lora_{side}.weight").float() for side in "AB")
+            own_rank = len(a) // len(members)
+            is_gate_up = module.endswith("gate_up_proj")
+            gate_up_ranks |= {own_rank} if is_gate_up else set()
+            if not _has_scale(options, module, own_rank, alpha / rank) or not (
+                is_gate_up or own_rank == rank
+            ):
+                raise UserError(f"lora.path: {module} has a rank or alpha of its own, which megarl lacks")
+            factors |= _unstack(a, b, members)
+    if stored or not factors or len(gate_up_ranks) > 1:
+        raise UserError(f"lora.path: {min(stored, default='the adapter')} fits no linear layer of model.path")
+    targets = frozenset(name.removesuffix(B) for name in factors if name.endswith(B))
+    return Adapter(model, targets, rank, alpha, min(gate_up_ranks, default=2 * rank), start=factors)
+
+
+def write_adapter(adapter: Adapter, factors: Mapping[str, Tensor], base: str, folder: Path) -> None:
+    adapted = _modules(list({id(entry): entry for entry in adapter.entries.values()}.values()))
+    adapted = {module: members for module, members in adapted.items() if members[0][1][0] in adapter.targets}
+    stored, parameters = {}, []
+    for module, members in adapted.items():
+        entry, key = members[0][0], module
+        if entry.expert is not None:
+            key, _, name = module.rpartition(".")
+            key += ".base_layer" if name == "gate_up_proj" and f"{key}.down_proj" in adapted else ""
+        if entry.expert is not None or is_router(entry):
+            parameters.append(f"{module}.weight" if is_router(entry) else module)
+        stored[f"{PREFIX}{key}.lora_A.weight"] = torch.cat([factors[names[0] + A] for _, names in members])
+        by_expert = [torch.cat([factors[name + B] for name in names]) for _, names in members]
+        stored[f"{PREFIX}{key}.lora_B.weight"] = torch.stack(by_expert, 2).flatten(1)
+    modules = [
+        module for module in adapted if module not in parameters and f"{module}.weight" not in parameters
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    options = _options(adapter, modules, parameters) | {"base_model_name_or_path": base}
+    (folder / CONFIG_FILE).write_text(json.dumps(options, indent=2) + "\n")
+
+
+def _options(adapter: Adapter, modules: list[str], parameters: list[str]) -> dict[str, Any]:
+    """Modules go by their last names, which is what servers read, unless only some layers have them."""
+    every = _modules(linear_entries(adapter.model))
+    short = {module.rpartition(".")[2] for module in modules}
+    if sorted(modules) == sorted(module for module in every if module.rpartition(".")[2] in short):
+        modules = sorted(short)
+    options = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": adapter.rank, "lora_alpha": adapter.alpha}
+    options |= {"target_modules": modules, **({"target_parameters": parameters} if parameters else {})}
+    if any(name.endswith("gate_up_proj") for name in parameters):
+        pattern, rank = r".*\.gate_up_proj", adapter.gate_up_rank
+        options |= {"rank_pattern": {pattern: rank}, "alpha_pattern": {pattern: adapter.scale * rank}}
+    return options
+
+
+def _modules(entries: list[Entry]) -> Modules:
+    modules: Modules = defaultdict(list)
+    for entry in entries:
+        for names in [[name] for name in entry.tensors] if entry.expert is None else [list(entry.tensors)]:
+            modules[module_of(entry, names[0])].append((entry, names))
+    return modules
+
+
+def _find(module: str, members: list[tuple[Entry, list[str]]], stored: Mapping[str, Tensor]) -> str | None:
+    """Under which name the file has factors of this module's shape."""
+    entry, names = members[0]
+    outputs, inputs = sum(entry.tensors[name][0] for name in names), entry.tensors[names[0]][1]
+    parent = module.rpartition(".")[0]
+    for key in [module] if entry.expert is None else [f"{parent}.base_layer", parent]:
+        a, b = (stored.get(f"{key}.lora_{side}.weight") for side in "AB")
+        if a is not None and b is not None and (a.shape[1:], b.shape) == ((inputs,), (outputs, len(a))):
+            return key
+    return None
+
+
+def _has_scale(options: Mapping[str, Any], module: str, rank: int, scale: float) -> bool:
+    patterns = options.get("alpha_pattern") or {}
+    own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    found = next(own, options["lora_alpha"]) / (rank**0.5 if options.get("use_rslora") else rank)
+    return bool(abs(found - scale) <= 1e-9 * scale)
+
+
+def _unstack(a: Tensor, b: Tensor, members: list[tuple[Entry, list[str]]]) -> dict[str, Tensor]:
+    factors, count = {}, len(members)
+    for (_, names), own_a, own_b in zip(
+        members, a.chunk(count), b.view(len(b), -1, count).unbind(2), strict=True
+    ):
+        factors[names[0] + A] = own_a
+        factors |= {name + B: part for name, part in zip(names, own_b.chunk(len(names)), strict=True)}
+    return factors
+
+
+def _folder(path: str) -> Path:
+    if Path(path).expanduser().is_dir():
+        return Path(path).expanduser()
+    if path.startswith(("/", ".", "~")) or path.count("/") != 1:
+        raise UserError(f"lora.path: no such folder: {path}")
+    try:
+        return Path(snapshot_download(path, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
+    except Exception as error:  # its errors share no base class
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"lora.path: {path} is not a folder, and the hub says: {reason}") from error
