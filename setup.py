@@ -60,6 +60,7 @@ setup(
             "ruff",
             "setuptools>=77",
             "skyrl-gym",
+            "trl",
             "types-psutil",
             "types-pyyaml",
             "uv",

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from megarl.trainer.launch import launch as launch
     from megarl.trainer.rollouts import open_rollouts as open_rollouts
     from megarl.trainer.run import Run as Run
+    from megarl.trainer.supervision import open_conversations as open_conversations
     from megarl.workers.actor import Actor as Actor
     from megarl.workers.critic import Critic as Critic
     from megarl.workers.policy import Policy as Policy
@@ -35,6 +36,7 @@ _HOMES = {
     "UserError": "errors",
     "launch": "trainer.launch",
     "load_config": "config",
+    "open_conversations": "trainer.supervision",
     "open_rollouts": "trainer.rollouts",
 }
 __all__ = list(_HOMES)

@@ -51,6 +51,7 @@ Columns = Mapping[Column, NDArray[Any]]
 ROLLOUT_LOGPROBS = Column("rollout_logprobs")  # the engine's logprob of the label
 REWARDS = Column("rewards")  # a turn's reward stands on its last trained position
 WEIGHT_VERSIONS = Column("weight_versions", "int32")  # that sampled the label, in a run with staleness
+TEACHER_LOGPROBS = Column("teacher_logprobs")  # of the label, from a remote teacher
 # The ids that top-p and top-k left to draw the label from. Logprobs and entropy are normalised over them.
 KEPT_TOKENS = Column("kept_tokens", "int32", ragged=True)
 

@@ -155,6 +155,7 @@ class Rollout:
     guard: Callable[[float, int], None] | None = None
     # If the samples have `WEIGHT_VERSIONS`, the gap is measured on this version's tokens; with None, on none.
     fresh_version: int | None = None
+    teacher: Any = None  # a frozen model, whose `logprobs` take a batch of these samples
 
 
 class Dropped(StrEnum):

@@ -69,13 +69,12 @@ def test_the_commands_for_your_own_task_run_as_the_readme_gives_them(models, tmp
     assert (tmp_path / "runs/mine/report.html").is_file() and (tmp_path / "runs/mine/hf").is_dir()
 
 
-@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-def test_the_tutorial_runs_as_it_is_written(models, tmp_path, monkeypatch):
+def follow(page, models, tmp_path, monkeypatch):
     """With a tiny model in SmolLM2's place, and two steps."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("signal.signal", lambda *arguments: None)
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     for language, text in blocks:
         if language != "bash":
             text = re.sub(r"path: \S+", f"path: {models['llama']}", text).replace("steps: 10", "steps: 2")
@@ -90,6 +89,21 @@ def test_the_tutorial_runs_as_it_is_written(models, tmp_path, monkeypatch):
             else:
                 monkeypatch.setattr(sys, "argv", arguments)
                 runpy.run_path(arguments[0], run_name="__main__")
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_the_path_from_a_base_model_runs_as_it_is_written(models, tmp_path, monkeypatch, capsys):
+    follow("docs/from-a-base-model.md", models, tmp_path, monkeypatch)
+    assert (
+        read_metrics("runs/warm")[-1]["actor/grad_norm"] > 0
+        and "actor/kl" in read_metrics("runs/rewarded")[-1]
+    )
+    assert "{'role': 'assistant', 'content': " in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_the_tutorial_runs_as_it_is_written(models, tmp_path, monkeypatch):
+    follow("docs/tutorial.md", models, tmp_path, monkeypatch)
     reward, environment, loop = (
         read_metrics(f"runs/{name}")[-1] for name in ("reward", "environment", "loop")
     )

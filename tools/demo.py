@@ -1,6 +1,7 @@
 """Trains a recipe's demo, then shows answers from before and after: demo.py RECIPE [key=value ...]"""
 
 import csv
+import importlib
 import json
 import os
 import signal
@@ -27,6 +28,8 @@ def write_prompts() -> None:
         "lost-eval": lost_property.rows(held_out=True),
         "lost-train": lost_property.rows(held_out=False),
     }
+    shown = [{"prompt": row["prompt"], "completion": row["answer"]} for row in rows]
+    parts |= {"sft-eval": shown[:HELD_OUT], "sft-train": shown[HELD_OUT:]}
     for name, part in parts.items():
         (DATA / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
@@ -36,7 +39,13 @@ def read_answers(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def show_results(folder: Path) -> None:
+def show_losses(folder: Path) -> None:
+    steps = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    losses = [step["eval/loss"] for step in steps if "eval/loss" in step]
+    print(f"\nLoss on the held-out answers: {losses[0]:.3f} before, {losses[-1]:.3f} after.\n")
+
+
+def show_answers(folder: Path) -> None:
     evaluations = sorted((folder / "trajectories").glob("eval_*.csv"))
     before, after = read_answers(evaluations[0]), read_answers(evaluations[-1])
     print("\nOn held-out questions:")
@@ -46,8 +55,12 @@ def show_results(folder: Path) -> None:
             print(f"    {when:<7}{float(answer['reward']):.2f}  {answer['response']!r}")
     first, last = (sum(float(answer["reward"]) for answer in each) / len(each) for each in (before, after))
     print(f"\nReward on the held-out questions: {first:.2f} before, {last:.2f} after.\n")
-    print(f"  the trained model    {folder / 'hf'}")
     print(f"  every answer         {folder / 'trajectories'}")
+
+
+def show_results(folder: Path, recipe: str) -> None:
+    (show_losses if recipe == "sft" else show_answers)(folder)
+    print(f"  the trained model    {folder / 'hf'}")
     print(f"  metrics              {folder / 'metrics.jsonl'}")
     tensorboard = os.path.relpath(Path(sys.executable).with_name("tensorboard"))
     print(f"  curves               {tensorboard} --logdir {folder / 'tensorboard'}")
@@ -60,9 +73,10 @@ def main() -> int:
     signal.signal(signal.SIGINT, lambda *unused: None)  # the recipe gets it too, and saves before it ends
     status = subprocess.call([sys.executable, "-m", f"megarl.recipes.{recipe}", *arguments])
     if status == 0:
-        folder = Path(megarl.load_config(arguments).run.dir)
+        defaults = getattr(importlib.import_module(f"megarl.recipes.{recipe}.__main__"), "DEFAULTS", [])
+        folder = Path(megarl.load_config([*defaults, *arguments]).run.dir)
         if (folder / "status").read_text().strip() == "finished":
-            show_results(folder)
+            show_results(folder, recipe)
     return status
 
 

@@ -111,9 +111,12 @@ class History:
         index of the one that it does follow, or None if it opens another conversation.
         """
         turns = {id(turn): number for number, turn in enumerate(self.first.turns, 1)}
+        roots = {node: record.tools for record in self._records.values() for node in record.root.children}
         logged: list[Message] = []
         for node, parent in self._depth_first():
             message = _as_text(node) | ({"turn": turns[id(node.turn)]} if node.turn else {})
+            if tools := roots.get(node):
+                message = message | {"tools": list(tools)}
             follows_last = parent == len(logged) - 1 if logged else True
             logged.append(message if follows_last else message | {"parent": parent})
         return logged

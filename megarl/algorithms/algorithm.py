@@ -11,7 +11,7 @@ from megarl.algorithms import losses
 from megarl.algorithms.estimators import CENTRED, ESTIMATORS
 from megarl.algorithms.experience import Experience
 from megarl.batching.batch import Batch
-from megarl.columns import WEIGHT_VERSIONS
+from megarl.columns import TEACHER_LOGPROBS, WEIGHT_VERSIONS
 from megarl.errors import UserError
 from megarl.kernels import torch_ops
 from megarl.objective import OLD_LOGPROBS, Objective, Term
@@ -46,13 +46,14 @@ class Algorithm:
         self.needs_critic: bool = getattr(self._estimator, "needs_critic", False)
         self.needs_reference = algorithm.kl_coef > 0 and config.train.steps > 0
         self._kl_coef = algorithm.kl_coef
+        self._teacher_coef = config.teacher.coef if config.teacher.is_on else 0
         is_constant = algorithm.aggregation == "constant"
         self._denominator = config.rollout.max_new_tokens if is_constant else algorithm.aggregation
         self._may_skip = (
             config.train.skip_zero_advantage
             and algorithm.estimator in CENTRED
             and algorithm.loss in losses.LOSSES
-            and not (algorithm.kl_coef or algorithm.entropy_coef)
+            and not (algorithm.kl_coef or algorithm.entropy_coef or self._teacher_coef)
         )
         if (
             self.needs_groups
@@ -97,19 +98,22 @@ class Algorithm:
             raise UserError(f"{self._config.estimator} needs a critic: use the ppo or stepwise recipe")
         if self.needs_reference and reference in (None, actor):
             raise self._lacks_reference()
-        if reference is None:
-            return Experience(batch, batch.rewards, values)
-        experience = Experience(batch, batch.rewards, values, reference_logprobs=reference.logprobs(batch))
-        if self._config.kl_in == "reward":
-            return self._penalise(replace(experience, old_logprobs=actor.old_logprobs(batch)))
-        return experience
+        experience = Experience(batch, batch.rewards, values)
+        if reference is not None:
+            experience = replace(experience, reference_logprobs=reference.logprobs(batch))
+            if self._config.kl_in == "reward":
+                experience = self._penalise(replace(experience, old_logprobs=actor.old_logprobs(batch)))
+        return self._taught(experience, actor) if self._teacher_coef else experience
 
     def advantages(self, experience: Experience) -> Tensor:
-        """[trained] From `algorithm.estimator`."""
+        """[trained] From `algorithm.estimator`, and then any teacher's term."""
         advantages = self._estimator(experience, self._config)
         if not isinstance(advantages, Tensor) or advantages.shape != experience.rewards.shape:
             raise UserError("algorithm.estimator must return a tensor with one advantage for each token")
-        return advantages.to(experience.rewards)
+        advantages = advantages.to(experience.rewards)
+        if experience.teacher_logprobs is None or experience.old_logprobs is None:
+            return advantages
+        return advantages + self._teacher_coef * (experience.teacher_logprobs - experience.old_logprobs)
 
     def policy_objective(self, experience: Experience, advantages: Tensor) -> Objective:
         """For `actor.learn`: `algorithm.loss`, and the KL and entropy terms that are switched on."""
@@ -155,6 +159,13 @@ class Algorithm:
         if values is None:
             raise UserError("the critic learns from its own values: pass critic.values(batch) to observe")
         return values + experience.discount(self._config.gamma, self._config.lam, values)
+
+    def _taught(self, experience: Experience, actor: SamplingPolicy) -> Experience:
+        batch = experience.batch
+        teacher, old = batch.rollout.teacher, actor.old_logprobs(batch)
+        scores = teacher.logprobs(batch) if teacher else batch.columns[TEACHER_LOGPROBS.name]
+        metrics = {**experience.metrics, "teacher/kl": experience.mean(old - scores)}
+        return replace(experience, old_logprobs=old, teacher_logprobs=scores, metrics=metrics)
 
     def _lacks_reference(self) -> UserError:
         return UserError(

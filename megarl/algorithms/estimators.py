@@ -28,6 +28,12 @@ def _estimator(needs_groups: bool, needs_critic: bool = False) -> Callable[[Esti
     return register
 
 
+@_estimator(needs_groups=False)
+def none(experience: Experience, config: AlgorithmConfig) -> Tensor:
+    """0, so that only a teacher's term remains."""
+    return torch.zeros_like(experience.rewards)
+
+
 @_estimator(needs_groups=True)
 def grpo(experience: Experience, config: AlgorithmConfig) -> Tensor:
     """`(R - mean) / (std + 1e-6)` over the group, `std` with n - 1 (Shao et al., DeepSeekMath, 2024)."""

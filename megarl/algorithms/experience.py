@@ -28,7 +28,8 @@ class Experience:
     values: Tensor | None = None
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
-    metrics: Mapping[str, float] = field(default_factory=dict)  # of the KL penalty
+    metrics: Mapping[str, float] = field(default_factory=dict)  # of the KL penalty and the teacher
+    teacher_logprobs: Tensor | None = None
 
     @cached_property
     def returns(self) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from megarl.algorithms.algorithm import Algorithm
 from megarl.cli.memory import CONTEXTS, FRAGMENTATION, GIB, MemoryModel
 from megarl.cli.rehearsal import rehearse
+from megarl.cli.supervised_rehearsal import rehearse_conversations
 from megarl.config import Config
 from megarl.distributed.layout import Layout
 from megarl.errors import UserError
@@ -37,11 +38,16 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
     if problem := timid_adapter(config):
         print(f"warning: {problem}")
     longest = 0
-    if not config.rollout.replay:
+    if config.sft.enabled:
+        longest = rehearse_conversations(config, source)
+    elif config.generates:
         _show_steps(config, layout)
         longest = rehearse(config, source)
     gpu = None if gpus == 0 else gpu_gib * GIB
-    memory = MemoryModel(source.architecture, config, gpu, longest, algorithm.needs_critic, source.adapter)
+    teacher = source.teacher.architecture if source.teacher else None
+    memory = MemoryModel(
+        source.architecture, config, gpu, longest, algorithm.needs_critic, source.adapter, teacher
+    )
     _show_memory(memory, layout, min(world, per_node))
     if gpu is None:
         print("\nThe configuration is valid.")
@@ -86,7 +92,7 @@ def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
     print(f"\nEstimated GiB {'on the fullest GPU' if memory.gpu else 'in the fullest trainer process'}")
     print(f"  training {estimate.training / GIB:7.1f}  (the actor's {shares})")
     rollout = memory.config.rollout
-    if not rollout.replay and (memory.gpu or rollout.engine == "local"):
+    if memory.config.generates and (memory.gpu or rollout.engine == "local"):
         if memory.gpu:
             print(f"  sync     {estimate.sync / GIB:7.1f}")
         episodes = estimate.cache_tokens // memory.longest

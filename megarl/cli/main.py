@@ -63,6 +63,13 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--base", help="for an adapter, where its base model is now")
     export.set_defaults(run=_export)
 
+    harvest = commands.add_parser("export-sft", help="write a run's best episodes as conversations for sft")
+    harvest.add_argument("source", type=Path, metavar="RUN")
+    harvest.add_argument("out", type=Path, metavar="OUT.jsonl")
+    harvest.add_argument("--min-reward", type=float, default=1.0, metavar="R", help="(1)")
+    harvest.add_argument("--per-prompt", type=_positive, default=1, metavar="N", help="distinct episodes (1)")
+    harvest.set_defaults(run=_export_sft)
+
     report = commands.add_parser("report", help="write curves and trajectories as one HTML file")
     report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     report.add_argument("-o", "--output", type=Path, help="by default report.html in the first run")
@@ -98,6 +105,13 @@ def _export(options: argparse.Namespace) -> None:
     from megarl.checkpoints.export import export_checkpoint
 
     print(f"Wrote {options.out} from {export_checkpoint(options.source, options.out, options.base)}.")
+
+
+def _export_sft(options: argparse.Namespace) -> None:
+    from megarl.supervised.harvest import export_best
+
+    rows = export_best(options.source, options.out, options.min_reward, options.per_prompt)
+    print(f"Wrote {rows:,} conversations to {options.out}.")
 
 
 def _report(options: argparse.Namespace) -> None:

@@ -76,6 +76,7 @@ class MemoryModel:
     longest: int  # tokens in a sample
     critic: bool
     adapter: Adapter | None = None
+    teacher: Architecture | None = None
 
     @property
     def margin(self) -> float:
@@ -104,7 +105,8 @@ class MemoryModel:
             state = replace(state, optimizer=0 if on_cuda else on_host)
         learners = 2 if self.critic else 1
         reference = state.weights if config.algorithm.kl_coef > 0 and not self.adapter else 0
-        kept = learners * (state.weights + state.optimizer) + reference
+        teacher = model_state(self.teacher, layout, pp_rank, width).weights if self.teacher else 0
+        kept = teacher + learners * (state.weights + state.optimizer) + reference
         trainer = kept + learners * state.gradients
         activations = self._pass(layout).peak_bytes(pp_rank)
 
@@ -127,7 +129,7 @@ class MemoryModel:
     def _pass(self, layout: Layout) -> TrainingPass:
         config, rollout, train = self.config, self.config.rollout, self.config.train
         tokens, copies, on_cuda = max(train.micro_batch_tokens, self.longest), 1.0, self.gpu is not None
-        if not (rollout.replay or config.is_interactive):  # then an update has one sample for each episode
+        if config.generates and not config.is_interactive:  # then an update has one sample for each episode
             group = flat = rollout.group_size * self.longest
             if train.share_prefixes and not on_cuda:
                 group -= (rollout.group_size - 1) * max(0, self.longest - rollout.max_new_tokens)
@@ -139,7 +141,9 @@ class MemoryModel:
 
     def _engine(self, layout: Layout) -> EngineMemory:
         model, rollout = self.model, self.config.rollout
-        if rollout.replay or (rollout.engine == "sglang" and not self.gpu):  # nothing in this process
+        if not self.config.generates or (
+            rollout.engine == "sglang" and not self.gpu
+        ):  # nothing in this process
             return EngineMemory(0, 0, 0, 0)
         width = _WIDTHS[rollout.dtype or self.config.model.dtype]
         weights = width * _engine_parameters(model, rollout.tp)
@@ -170,7 +174,7 @@ class MemoryModel:
         assert self.gpu
         estimate, rollout = self.estimate(layout), self.config.rollout
         room = (
-            rollout.replay
+            not self.config.generates
             or rollout.engine == "local"
             or estimate.cache_tokens >= rollout.group_size * self.longest
         )

@@ -42,6 +42,7 @@ def rehearse(config: Config, source: Pretrained) -> int:
     with tempfile.TemporaryDirectory() as cache, open_inputs(config, source) as inputs:
         inputs.check_rows(Path(cache))
         inputs.use_rows(Path(cache))
+        inputs.check_teacher()
         _show_rows(inputs)
         split = "train" if config.train.steps else "eval"
         rows = inputs.train if split == "train" else inputs.eval
@@ -60,7 +61,8 @@ def rehearse(config: Config, source: Pretrained) -> int:
 
         chat = inputs.chat
         longest = _show_prompts(render(examples), chat, config)
-        _show_rewards(_Trials(inputs, split, source), examples[:_PLAYED])
+        if config.env.cls or inputs.schemes[split].parts:
+            _show_rewards(_Trials(inputs, split, source), examples[:_PLAYED])
         if config.env.cls or not rows:
             return rollout.max_context
         largest = (len(chat.encode(text, opening=True)) for text in render(rows.largest(_PLAYED)))

@@ -13,6 +13,8 @@ from megarl.models.config import ModelConfig
 from megarl.models.lora.config import LoraConfig
 from megarl.rewards.config import RewardConfig
 from megarl.rollout.config import RolloutConfig
+from megarl.supervised.config import SftConfig
+from megarl.teachers.config import TeacherConfig
 from megarl.tracking.config import LogConfig
 from megarl.trainer.config import EvalConfig, RunConfig
 from megarl.workers.config import CriticConfig, TrainConfig
@@ -35,8 +37,15 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     agent: AgentConfig = field(default_factory=AgentConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    sft: SftConfig = field(default_factory=SftConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
 
     as_written = cast(Any, None)  # not a key: what `load_config` read, with no interpolation resolved
+
+    @property
+    def generates(self) -> bool:
+        """Whether the run has an engine."""
+        return not (self.rollout.replay or self.sft.enabled)
 
     @property
     def is_interactive(self) -> bool:

@@ -8,6 +8,7 @@ from megarl.envs.config import EnvConfig
 from megarl.errors import UserError
 from megarl.keys import walk
 from megarl.masking import MASK
+from megarl.rollout.config import RolloutConfig
 
 
 def validate(config: Config) -> None:
@@ -29,7 +30,10 @@ def validate(config: Config) -> None:
     _validate_evaluation(config)
     if config.critic.warmup_steps > config.train.steps > 0:
         raise UserError("critic.warmup_steps is beyond train.steps, so the actor would never learn")
-    if not config.rollout.replay:
+    _validate_teacher(config)
+    if config.sft.enabled:
+        _validate_supervision(config)
+    elif not config.rollout.replay:
         _validate_generation(config)
     elif config.data.eval:
         raise UserError("rollout.replay runs no engine, so it cannot evaluate; set data.eval=null")
@@ -64,6 +68,41 @@ def _validate_evaluation(config: Config) -> None:
         raise UserError(f"checkpoint.best={best} is not computed; add its k to eval.pass_at")
 
 
+def _validate_supervision(config: Config) -> None:
+    if not (config.data.train or config.train.steps == 0):
+        raise UserError("data.train is required: a file of conversations, a glob or a list of them")
+    config.data.validate()
+    for_sampling = {
+        "reward.fn": config.reward.fn or config.reward.group_fn or config.eval.reward_fn,
+        "env.cls or agent": config.is_interactive,
+        "teacher": config.teacher.is_on,
+        "data.sampler": config.data.sampler,
+        "algorithm.kl_coef": config.algorithm.kl_coef,
+        "train.replay_routing": config.train.replay_routing,
+        "rollout.replay or rollout.save": config.rollout.replay or config.rollout.save,
+        "rollout.ranks or rollout.max_staleness": config.rollout.ranks or config.rollout.max_staleness,
+    }
+    if given := [name for name, value in for_sampling.items() if value]:
+        raise UserError(f"supervised training samples nothing, so it has no use for {given[0]}")
+    if config.rollout.prompts_per_step != RolloutConfig.prompts_per_step:
+        raise UserError("the size of a supervised step is sft.rows_per_step, not rollout.prompts_per_step")
+    if config.checkpoint.best == "eval/loss" and config.checkpoint.best_mode != "min":
+        raise UserError("checkpoint.best=eval/loss needs checkpoint.best_mode=min")
+
+
+def _validate_teacher(config: Config) -> None:
+    config.teacher.validate()
+    if config.teacher.url and (config.rollout.temperature != 1 or config.rollout.most_kept):
+        raise UserError(
+            "a remote teacher scores only at rollout.temperature=1, without rollout.top_p or rollout.top_k; "
+            "teacher.path follows any"
+        )
+    if config.algorithm.estimator == "none" and not config.teacher.is_on:
+        raise UserError(
+            "algorithm.estimator=none leaves nothing to learn from without teacher.path or teacher.url"
+        )
+
+
 def _validate_agent(config: Config) -> None:
     config.agent.validate()
     if config.agent.key and config.env.cls:
@@ -83,7 +122,14 @@ def _validate_generation(config: Config) -> None:
     )
     if config.env.on_limit == "grade" and not has_reward:
         raise UserError("env.on_limit=grade needs reward.fn to grade the last reply")
-    if not (has_reward or config.is_interactive):
+    if (
+        config.teacher.is_on
+        and config.data.eval
+        and not (has_reward or config.is_interactive or config.eval.reward_fn)
+    ):
+        raise UserError("data.eval needs eval.reward_fn to score its episodes")
+    is_taught = config.teacher.is_on and config.algorithm.estimator == "none"
+    if not (has_reward or config.is_interactive or is_taught):
         raise UserError(
             "reward.fn is required, or env.cls or agent.fn: "
             "a built-in name, file.py:name or package.module:name"

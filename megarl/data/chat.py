@@ -66,12 +66,9 @@ class Chat:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
         """The text that the model continues. Without a template, the messages one after another."""
-        if tools and (self._raw or not re.search(r"\btools\b", str(self._tokenizer.chat_template))):
-            messages, tools = with_tools_described(messages, tools), ()
-        messages = list(map(self._call_form.apply, with_prefixes_joined(messages)))
+        messages, tools = self._adapted(messages, tools)
         if self._raw:
             return "\n\n".join(message["content"] for message in messages)
-        messages = with_roles_as_the_user(messages, self._as_the_user, self._takes_results)
         prefix = messages[-1]["content"] if messages and messages[-1].get(PREFIX) else None
         if prefix is None:
             return self._apply_leniently(messages, tools, continues=False)
@@ -82,6 +79,24 @@ class Chat:
         text = self._apply_leniently(messages[:-1], tools, continues=False)
         is_opened = text.rstrip().endswith("<think>") and prefix.lstrip().startswith("<think>")
         return str(text + (prefix.lstrip().removeprefix("<think>").lstrip("\n") if is_opened else prefix))
+
+    def render_whole(self, messages: Sequence[Message], tools: Sequence[Any]) -> str | None:
+        """With nothing after the last message. None without a template."""
+        return None if self._raw else self._apply(*self._adapted(messages, tools), prompts=False)
+
+    def after_reply(self, role: str) -> str:
+        """What the template writes after the assistant's words, if a message in that role follows."""
+        return self._probe([_ASK, _SAY, _ASK | {"role": role}]).partition(_SAY["content"])[2]
+
+    def _adapted(
+        self, messages: Sequence[Message], tools: Sequence[Any]
+    ) -> tuple[list[Message], Sequence[Any]]:
+        if tools and (self._raw or not re.search(r"\btools\b", str(self._tokenizer.chat_template))):
+            messages, tools = with_tools_described(messages, tools), ()
+        messages = list(map(self._call_form.apply, with_prefixes_joined(messages)))
+        if not self._raw:
+            messages = with_roles_as_the_user(messages, self._as_the_user, self._takes_results)
+        return messages, tools
 
     def _apply_leniently(self, messages: Sequence[Message], tools: Sequence[Any], continues: bool) -> str:
         try:
@@ -162,9 +177,11 @@ class Chat:
             return "" if self._raw else self._apply(messages, ())
         return ""
 
-    def _apply(self, messages: Sequence[Message], tools: Sequence[Any], continues: bool = False) -> str:
+    def _apply(
+        self, messages: Sequence[Message], tools: Sequence[Any], continues: bool = False, prompts: bool = True
+    ) -> str:
         options = {"tools": list(tools) or None, **self._variables}
-        ending = {"continue_final_message": True} if continues else {"add_generation_prompt": True}
+        ending = {"continue_final_message": True} if continues else {"add_generation_prompt": prompts}
         try:
             return str(
                 self._tokenizer.apply_chat_template(list(messages), tokenize=False, **ending, **options)

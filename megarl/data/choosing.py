@@ -15,6 +15,7 @@ _LIKELY_ANSWERS = ("label", "ground_truth", "final_answer", "expected_answer")
 _WORKED_ANSWER = "solution"
 ANSWERS = (*_SURE_ANSWERS, *_LIKELY_ANSWERS, _WORKED_ANSWER)
 _LIKE_AN_ANSWER = re.compile(r"(?i)(?:.*[ _-])?(?:answers?|target|gold)|finalanswer|ground[ -]?truth")
+COMPLETION = "completion"
 NESTED = ("reward_model", "extra_info")  # verl's; a CSV holds them as text
 # Rewards and environments find these under the file's own spelling too.
 KEPT_AS_SPELLED = ("tools", "chat_template_kwargs", "final_answer", "expected_answer")
@@ -36,11 +37,12 @@ class _Survey:
 
 
 class KnownNames:
-    def __init__(self, config: DataConfig, needs_prompt: bool = True) -> None:
+    def __init__(self, config: DataConfig, needs_prompt: bool = True, is_supervised: bool = False) -> None:
         """An environment makes its own prompts, so its rows may hold anything."""
         self._answer_key, self.needs_prompt = config.answer_key, needs_prompt
         self._prompts = (config.prompt_key,) if config.prompt_key else _PROMPTS
         known = (*ANSWERS, *_OTHERS, *self._prompts, *filter(None, [config.answer_key]))
+        self.is_supervised, known = is_supervised, (*known, *[COMPLETION] * is_supervised)
         self._spellings = {name.lower(): name for name in known}
         self.renamed = lru_cache(64)(self._renamed)
 
@@ -62,6 +64,13 @@ class KnownNames:
                 raise BadRow(str(bad), number) from bad
         if not survey.present:
             return Choice(None, None)
+        if self.is_supervised:
+            is_whole = (
+                "messages" in survey.filled
+                and "messages" in self._prompts
+                and COMPLETION not in survey.filled
+            )
+            return Choice("messages" if is_whole else self._choose_prompt(survey), None)
         prompt, (answer, *rivals) = self._choose_prompt(survey), self._candidate_answers(survey)
         return Choice(prompt, answer, tuple(map(str, rivals)))
 

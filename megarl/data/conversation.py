@@ -47,6 +47,11 @@ def _with_text_arguments(function: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def is_taught(message: Message) -> bool:
+    """In supervised training."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def with_prefixes_joined(messages: Sequence[Message]) -> list[Message]:
     joined: list[Message] = []
     for message in messages:

@@ -56,6 +56,7 @@ def build_dataset(
     folder: Path,
     needs_prompt: bool = True,
     markers: Sequence[str] = (),
+    is_supervised: bool = False,
 ) -> Path:
     """Streams and checks every row, so that a bad one is found now and not days into a run.
 
@@ -66,14 +67,16 @@ def build_dataset(
         [(file, file.path.stat().st_size, file.path.stat().st_ctime_ns) for file in each] for each in entries
     ]
     readers = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    inputs = repr((stamps, dataclasses.asdict(config), needs_prompt, markers, readers)).encode()
+    inputs = repr(
+        (stamps, dataclasses.asdict(config), needs_prompt, markers, is_supervised, readers)
+    ).encode()
     with suppress(OSError):
         if (folder / _SEAL).read_bytes() == _seal(inputs, folder):
             return folder
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     summary = _Summary(_digest([file.path for files in entries for file in files]))
-    names = KnownNames(config, needs_prompt)
+    names = KnownNames(config, needs_prompt, is_supervised)
     with pa.ipc.new_file(str(folder / _ROWS), _SCHEMA) as writer:
         for files in entries:
             before = summary.rows

@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from megarl.data.choosing import ANSWERS, KEPT_AS_SPELLED, NESTED, Choice, KnownNames, is_empty
+from megarl.data.choosing import ANSWERS, COMPLETION, KEPT_AS_SPELLED, NESTED, Choice, KnownNames, is_empty
 from megarl.data.config import DataConfig
+from megarl.data.conversation import is_taught
 from megarl.data.limits import BadRow
 from megarl.samples import Message, Row
 
@@ -59,6 +60,10 @@ class RowReader:
                 row[name] = _parse_text(row[name], name)
         self._put_answer(row)
         messages = self._prompt(row)
+        if self._names.is_supervised:
+            messages = _with_completion(messages, row.get(COMPLETION))
+        elif messages and messages[-1].get("tool_calls"):
+            raise BadRow(f"{self._choice.prompt!r} ends with a tool call that has no result")
         _refuse_media_columns(row, messages)
         changed = {
             name: value
@@ -89,6 +94,8 @@ class RowReader:
         messages = (
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _messages(prompt, column)
         )
+        if all(message["role"] == "assistant" for message in messages):
+            raise BadRow(f"{column!r} holds only the assistant's reply, which the model is meant to write")
         if template := self._config.prompt_template:
             last = max(number for number, message in enumerate(messages) if message["role"] != "assistant")
             text = messages[last]["content"]
@@ -121,6 +128,26 @@ class RowReader:
         if leaks := [name for name in names if name in answers]:
             raise BadRow(f"{{{leaks[0]}}} in data.prompt_template would show the model the reference answer")
         return _PLACEHOLDER.sub(lambda found: str(row.get(found[1], found[0])), template)
+
+
+def _with_completion(messages: list[Message], completion: Any) -> list[Message]:
+    """With a completion, the assistant's messages in the prompt are context."""
+    if isinstance(completion, str) and _MESSAGES_AS_TEXT.match(completion):
+        completion = _parse_text(completion, COMPLETION)
+    if isinstance(completion, list) and completion:
+        completion = _messages(completion, COMPLETION)
+    elif isinstance(completion, dict):
+        completion = _messages([completion], COMPLETION)
+    else:
+        completion = [] if is_empty(completion) else [{"role": "assistant", "content": str(completion)}]
+    if completion:
+        messages = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
+    messages = [*messages, *completion]
+    if any(each.get("weight", 1) not in (0, 1) for each in messages):
+        raise BadRow("a message's weight must be 0 or 1")
+    if not any(map(is_taught, messages[1:])):
+        raise BadRow(f"it has nothing to learn from: no assistant's message, and no {COMPLETION!r}")
+    return messages
 
 
 def _look_up(row: Row, name: str) -> Any:
@@ -236,10 +263,6 @@ def _messages(prompt: Any, column: str) -> list[Message]:
         message["content"] = content
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = _tool_calls(calls)
-    if all(message["role"] == "assistant" for message in messages):
-        raise BadRow(f"{column!r} holds only the assistant's reply, which the model is meant to write")
-    if messages[-1].get("tool_calls"):
-        raise BadRow(f"{column!r} ends with a tool call that has no result")
     return messages
 
 

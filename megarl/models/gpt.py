@@ -221,8 +221,8 @@ def _transformer_config(
         overlap_p2p_comm=layout.vpp > 1,  # the only mode in which 0.16.1 interleaves at PP 2
         batch_p2p_comm=layout.vpp == 1,
         context_parallel_size=layout.cp,
-        expert_model_parallel_size=layout.ep,
-        expert_tensor_parallel_size=layout.etp,
+        expert_model_parallel_size=layout.ep if model.experts else 1,  # a teacher may be dense
+        expert_tensor_parallel_size=layout.etp if model.experts else layout.tp,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
         calculate_per_token_loss=True,  # gradients are summed, never averaged; our weights do the dividing

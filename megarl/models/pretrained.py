@@ -36,6 +36,7 @@ class Pretrained:
     def __init__(self, path: str) -> None:
         self.name = path
         self.adapter: Adapter | None = None  # which every model that is built from this one then has
+        self.teacher: Pretrained | None = None
         self._is_local = Path(path).expanduser().is_dir()
         self.folder = Path(path).expanduser().resolve() if self._is_local else self._download(_SMALL_FILES)
         if not (self.folder / "config.json").is_file():

@@ -43,7 +43,8 @@ def export_model(
 def export_adapter(weights: ShardedWeights, source: Pretrained, folder: Path) -> None:
     """All ranks call this, and rank 0 writes."""
     assert source.adapter
-    target, factors = source.adapter.whole([0]), {}
+    target = source.adapter.whole([0])
+    factors: dict[str, Tensor] = {}
     for bucket in weights.stream(target, partial(carve, weights.allocate(target))):
         factors |= {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
     if weights.job.rank == 0:

@@ -8,7 +8,6 @@
 import asyncio
 import logging
 import os
-import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 
@@ -20,10 +19,9 @@ from megarl.failures import FailureLog
 from megarl.rewards.attempt import Attempt, Verdict
 from megarl.rewards.config import RewardConfig
 from megarl.rewards.functions import Function, Functions, Traits
+from megarl.rewards.remote import with_retries
 
 logger = logging.getLogger(__name__)
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry
 
 
 class Grader:
@@ -39,7 +37,7 @@ class Grader:
         self._own_calls = _at_most(config.max_concurrency)
         # A run of several ranks puts its limit here.
         self.job_slot: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
-        self._jitter, self._blocking = random.Random(), FailureLog("an async reward", "is called again alone")
+        self._blocking = FailureLog("an async reward", "is called again alone")
         first = self._start()
         try:
             self.traits: dict[Function, Traits] = run_to_end(first.call("traits"))
@@ -56,13 +54,7 @@ class Grader:
 
     async def grade(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
         """One for each attempt. Raises `CallFailed` if the last try fails too."""
-        for tried in range(self._config.retries):
-            try:
-                return await self._try(function, attempts)
-            except CallFailed:
-                pause = min(_FIRST_PAUSE * 2 ** min(tried, 10), _LONGEST_PAUSE)
-                await asyncio.sleep(pause * self._jitter.uniform(0.5, 1.5))
-        return await self._try(function, attempts)
+        return await with_retries(lambda: self._try(function, attempts), self._config.retries)
 
     def close(self) -> None:
         for child in self._children:

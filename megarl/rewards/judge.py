@@ -1,19 +1,17 @@
 """The `judge` reward: a model behind an OpenAI-compatible URL scores one episode, or compares a group."""
 
-import asyncio
 import hashlib
 import json
 import os
 import random
 import re
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from megarl.errors import UserError
 from megarl.rewards.attempt import Attempt, after_thinking
+from megarl.rewards.remote import Poster
 
 _USUAL_KEY = "OPENAI_API_KEY"
 _INSTRUCTIONS = """You grade {what} by this rubric:
@@ -27,7 +25,7 @@ Reason briefly. Then end with one line of JSON, {form}, where 0 is the worst sco
 
 
 class _Client:
-    """Calls to one URL, which all wait when the server asks one of them to."""
+    """What the judge of one episode and that of a group share."""
 
     def __init__(
         self,
@@ -47,14 +45,13 @@ class _Client:
             raise UserError(f"reward.args.scale must be a number above 0, not {scale!r}")
         if not isinstance(request, Mapping | None):
             raise UserError("reward.args.request must be a mapping, such as {temperature: 0}")
-        self._key = os.environ.get(api_key_env, "").strip()
-        if not self._key and api_key_env != _USUAL_KEY:
+        key = os.environ.get(api_key_env, "").strip()
+        if not key and api_key_env != _USUAL_KEY:
             raise UserError("reward.args.api_key_env must name an environment variable that is set")
         address, mark, query = url.partition("?")
         self._url = address.rstrip("/").removesuffix("/chat/completions") + "/chat/completions" + mark + query
         self._body, self._rubric, self._scale = {"model": model, **(request or {})}, rubric, scale
-        self._session: Any = None
-        self._not_before = 0.0
+        self._poster = Poster("the judge", key)
 
     async def _ask(self, what: str, fields: str, form: str, material: Mapping[str, Any]) -> str:
         """The instructions are the system message. The policy's text is only ever a string within JSON."""
@@ -65,32 +62,12 @@ class _Client:
         text = re.sub(r"<(?=[^\s=\d])", r"\\u003c", json.dumps(material, ensure_ascii=False, default=str))
         text = re.sub(r"\[(?=/?[A-Z_]{4,}\])", r"\\u005b", text)
         messages = [{"role": "system", "content": instructions}, {"role": "user", "content": text}]
-        choice = json.loads(await self._post(self._body | {"messages": messages}))["choices"][0]
+        choice = json.loads(await self._poster.post(self._url, self._body | {"messages": messages}))[
+            "choices"
+        ][0]
         if choice.get("finish_reason") == "length":
             raise ValueError("the judge's reply was cut off; raise max_tokens in reward.args.request")
         return after_thinking(choice["message"]["content"] or "")
-
-    async def _post(self, body: Mapping[str, Any]) -> str:
-        import aiohttp  # only where a judge is used, as each grading process would load it
-
-        self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=None),  # `reward.timeout` applies
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            trust_env=True,
-        )
-        while True:
-            while (wait := self._not_before - time.monotonic()) > 0:
-                await asyncio.sleep(wait)
-            async with self._session.post(self._url, json=body, allow_redirects=False) as response:
-                text = await response.text(errors="replace")
-            if response.status == 200:
-                return str(text)
-            pause = _seconds_until(response.headers.get("Retry-After", ""))
-            if pause is None or response.status not in (429, 503):
-                shown = text.replace(self._key, "<masked>") if self._key else text
-                raise ConnectionError(f"the judge answered with status {response.status}: {shown[:300]}")
-            self._not_before = max(self._not_before, time.monotonic() + max(pause, 0.1))
 
     def _scaled(self, score: Any, reply: str) -> float:
         if isinstance(score, bool) or not isinstance(score, int | float) or not 0 <= score <= self._scale:
@@ -143,12 +120,3 @@ def _closing_json(reply: str) -> dict[str, Any]:
         with suppress(ValueError):
             return dict(json.loads(text[opening.start() :]))
     return {}
-
-
-def _seconds_until(retry_after: str) -> float | None:
-    """The header holds seconds or a date."""
-    if re.fullmatch(r"\d+(\.\d+)?", retry_after.strip()):
-        return float(retry_after)
-    with suppress(ValueError):
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
-    return None

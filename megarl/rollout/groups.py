@@ -82,8 +82,13 @@ class Group:
             response_tokens=episode.response_tokens,
             ending=episode.ending,
             notes=notes,
-            messages=episode.tree or [*episode.opening, *episode.logged],
+            messages=episode.tree or _with_tools([*episode.opening, *episode.logged], episode),
         )
+
+
+def _with_tools(messages: list[Message], episode: Episode) -> list[Message]:
+    tools = list(episode.record.tools) if episode.record else []
+    return [messages[0] | {"tools": tools}, *messages[1:]] if tools else messages
 
 
 def _as_text(messages: Sequence[Message]) -> str:

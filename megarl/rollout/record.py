@@ -71,7 +71,7 @@ class EpisodeRecord:
     """
 
     def __init__(self, chat: Chat, tools: Sequence[Any] = ()) -> None:
-        self._chat, self._tools = chat, tools
+        self._chat, self.tools = chat, tools
         self.root = Node(None, {})  # before any message
         self.turns: list[Turn] = []  # in the order in which they ended
         self._windows_agree = True
@@ -101,21 +101,26 @@ class EpisodeRecord:
         self.turns.append(Turn(self.prompt(after), completion, reply))
         return _add_child(after, {"role": "assistant", "content": reply.text}, self.turns[-1])
 
-    def samples(self, group_id: int, episode_id: int, scoring: Scoring) -> Iterator[Sample]:
-        """Turns merge into one sample for as long as each prompt extends the tokens before it."""
+    def runs(self) -> Iterator[range]:
+        """Turns merge for as long as each prompt extends the tokens before it."""
         first = 0
         for following in range(1, len(self.turns) + 1):
             tokens = self.turns[following - 1].tokens
-            if following < len(self.turns) and _extends(self.turns[following].prompt, tokens):
-                continue
-            merged = self.turns[first:following]
+            if following == len(self.turns) or not _extends(self.turns[following].prompt, tokens):
+                yield range(first, following)
+                first = following
+
+    def samples(self, group_id: int, episode_id: int, scoring: Scoring) -> Iterator[Sample]:
+        """One for each run of turns."""
+        for run in self.runs():
+            first, merged = run.start, self.turns[run.start : run.stop]
+            tokens = merged[-1].tokens
             labels = np.full(len(tokens) - 1, IGNORED, np.int32)
             for turn in merged:
                 start, sampled = len(turn.prompt) - 1, turn.completion.token_ids
                 labels[start : start + len(sampled)] = sampled
             columns = join_requests([turn.columns for turn in merged])
             yield Sample(group_id, episode_id, first, tokens[:-1], labels, columns, scoring)
-            first = following
 
     def _tokenise(self, path: list[Node]) -> _PromptTokens:
         replies = [number for number, node in enumerate(path) if node.turn]
@@ -138,7 +143,7 @@ class EpisodeRecord:
         text = self._render(messages)
         if last is not None and (extended := self._extend(path[last], before, text)):
             return extended
-        result = tokenise(self._chat, self._tools, messages, text, [turn.reply for turn in self.turns])
+        result = tokenise(self._chat, self.tools, messages, text, [turn.reply for turn in self.turns])
         end = None if last is None else result.reply_ends.get(last)
         return _PromptTokens(np.array(result.ids, np.int32), end.tokens if end else None)
 
@@ -154,7 +159,7 @@ class EpisodeRecord:
         if earlier is None or earlier.last_reply_end is None:
             return None
         replies = [node.turn.reply for node in recent if node.turn]
-        result = tokenise(self._chat, self._tools, messages, text, replies)
+        result = tokenise(self._chat, self.tools, messages, text, replies)
         kept, end = result.reply_ends.get(previous), result.reply_ends.get(last)
         if kept is None or end is None or text[: kept.characters] != before[: kept.characters]:
             return None
@@ -187,7 +192,7 @@ class EpisodeRecord:
     def _render(self, messages: list[Message]) -> str:
         """A turn first asks for the text that the turn before it ended with."""
         if messages != self._last_rendered[0] or not messages:
-            self._last_rendered = messages, self._chat.render(messages, self._tools)
+            self._last_rendered = messages, self._chat.render(messages, self.tools)
         return self._last_rendered[1]
 
 

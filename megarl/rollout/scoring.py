@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from megarl.children.serving import CallFailed
+from megarl.columns import TEACHER_LOGPROBS
 from megarl.distributed.groups import HostGroup
 from megarl.errors import NeverWorked, Outage
 from megarl.failures import HOPELESS_AFTER, FailureLog
@@ -15,14 +16,20 @@ from megarl.rewards.grader import Grader
 from megarl.rewards.scheme import Part, Scheme
 from megarl.rollout.episode import Episode
 from megarl.samples import ROUNDING, Dropped
+from megarl.teachers.remote import RemoteTeacher
 
 logger = logging.getLogger(__name__)
+
+_TEACHER = "teacher.url"
 
 
 class Scorer:
     """A group's episodes each go through `grade`, as soon as they end, and then together through `finish`."""
 
-    def __init__(self, grader: Grader | None, scheme: Scheme, steps: int = 0) -> None:
+    def __init__(
+        self, grader: Grader | None, scheme: Scheme, steps: int = 0, teacher: RemoteTeacher | None = None
+    ) -> None:
+        self._teacher = teacher
         self._grader, self._scheme, self._steps = grader, scheme, steps
         self.steps_done = 0  # for TRL's `trainer_state`
         self._of_groups = [
@@ -33,6 +40,9 @@ class Scorer:
         self._failures = {
             part.name: FailureLog(part.key, f"such episodes {outcome}") for part in scheme.parts
         }
+        self._watched = {part.name: f"{part.name} in {part.key}" for part in scheme.parts}
+        if teacher:
+            self._watched[_TEACHER], self._failures[_TEACHER] = _TEACHER, FailureLog(_TEACHER)
         # Since the last `check_outage`, on this rank, by the function's name.
         self._worked: Counter[str] = Counter()
         self._failed_prompts: dict[str, set[int]] = defaultdict(set)
@@ -44,6 +54,8 @@ class Scorer:
         if episode.attempt:
             episode.attempt = replace(episode.attempt, steps_done=self.steps_done, steps=self._steps)
             await asyncio.gather(*(self._call(part, [episode]) for part in self._of_episodes))
+        if self._teacher and not episode.dropped:
+            await self._teach(self._teacher, episode)
 
     async def finish(self, episodes: Sequence[Episode]) -> None:
         graded = [episode for episode in episodes if episode.attempt]
@@ -57,7 +69,7 @@ class Scorer:
 
     def check_outage(self, ranks: HostGroup) -> None:
         """All ranks call this together. It raises if a function has failed on many prompts in a row."""
-        if not self._scheme.parts:
+        if not self._watched:
             return
         # Grading may go on meanwhile, on the event loop's thread.
         own_worked, self._worked = self._worked, Counter()
@@ -65,19 +77,40 @@ class Scorer:
         worked = ranks.add_up(own_worked)
         failed = ranks.add_up({name: len(prompts) for name, prompts in dict(own_failed).items()})
         self._has_worked |= worked.keys()
-        for part in self._scheme.parts:
-            count = (
-                0
-                if worked.get(part.name)
-                else self._failed_in_a_row[part.name] + int(failed.get(part.name, 0))
-            )
-            self._failed_in_a_row[part.name] = count
+        for name, described in self._watched.items():
+            count = 0 if worked.get(name) else self._failed_in_a_row[name] + int(failed.get(name, 0))
+            self._failed_in_a_row[name] = count
             if count >= HOPELESS_AFTER:
-                detail = ranks.first(self._last_failure.get(part.name))
-                failure = f"{part.name} in {part.key} has failed on {count} prompts"
-                if part.name in self._has_worked:
+                detail = ranks.first(self._last_failure.get(name))
+                failure = f"{described} has failed on {count} prompts"
+                if name in self._has_worked:
                     raise Outage(f"{failure} in a row: {detail}")
                 raise NeverWorked(f"{failure} and never worked: {detail}")
+
+    async def _teach(self, teacher: RemoteTeacher, episode: Episode) -> None:
+        """One call for each sample, whose turns then get their parts of it."""
+        assert episode.record
+        for run in episode.record.runs():
+            turns = episode.turns[run.start : run.stop]
+            first = len(turns[0].prompt)
+            try:
+                logprobs = await teacher.logprobs(turns[-1].tokens, first)
+            except CallFailed as failure:
+                episode.dropped = self._note_failure(_TEACHER, episode.group_id, failure)
+                return
+            for turn in turns:
+                own = logprobs[len(turn.prompt) - first :][: len(turn.completion.token_ids)]
+                turn.completion = replace(
+                    turn.completion, columns={**turn.completion.columns, TEACHER_LOGPROBS: own}
+                )
+        self._worked[_TEACHER] += 1
+
+    def _note_failure(self, name: str, prompt: int, failure: CallFailed) -> Dropped:
+        detail = f"{failure} (reward.timeout)" if failure.timed_out else str(failure)
+        self._failed_prompts[name].add(prompt)
+        self._last_failure[name] = detail
+        self._failures[name].show(detail)
+        return Dropped.TIMEOUT if failure.timed_out else Dropped.REWARD_ERROR
 
     async def _call(self, part: Part, episodes: Sequence[Episode]) -> None:
         assert self._grader
@@ -85,12 +118,9 @@ class Scorer:
         try:
             verdicts = await self._grader.grade(part.function, attempts)
         except CallFailed as failure:
-            detail = f"{failure} (reward.timeout)" if failure.timed_out else str(failure)
-            self._failed_prompts[part.name].add(prompt)
-            self._last_failure[part.name] = detail
-            self._failures[part.name].show(detail)
+            reason = self._note_failure(part.name, prompt, failure)
             for episode in episodes:
-                episode.grading_failed = Dropped.TIMEOUT if failure.timed_out else Dropped.REWARD_ERROR
+                episode.grading_failed = reason
             return
         self._worked[part.name] += 1
         for episode, verdict in zip(episodes, verdicts, strict=True):

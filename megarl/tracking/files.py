@@ -56,10 +56,8 @@ def _as_csv(rows: Iterable[Cells]) -> bytes:
 def _flat(row: Cells) -> Cells:
     """Lists and mappings as JSON. One prompt and one reply need no `messages` beside them."""
     *cells, messages = row
-    if not isinstance(messages, str) and [message["role"] for message in messages] in (
-        ["user", "assistant"],
-        [],
-    ):
+    roles = None if isinstance(messages, str) else [message["role"] for message in messages]
+    if roles == [] or (roles == ["user", "assistant"] and "tools" not in messages[0]):
         messages = ""
     return [
         json.dumps(cell, ensure_ascii=False, default=str)

@@ -13,6 +13,7 @@ from megarl.errors import printable
 
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
+    "teacher/kl": "teacher KL {:.3f}",
     "rollout/response_tokens": "length {:.1f}",
     "actor/entropy": "entropy {:.3f}",
     "actor/grad_norm": "grad {:.3g}",
@@ -61,6 +62,11 @@ class Display(logging.Handler):
         self._bar.update(self._task, completed=step)
         if self._visible:
             shown = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
+            shown = (
+                [f"loss {metrics['actor/loss']:.3f}", *shown]
+                if {"sft/tokens", "actor/loss"} <= metrics.keys()
+                else shown
+            )
             self._console.print("  ".join([f"step {step:>3}", *shown, *_evaluation(metrics)]))
 
 
@@ -69,6 +75,7 @@ def _evaluation(metrics: Mapping[str, float]) -> list[str]:
     if "eval/scored" not in metrics:
         return []
     mean = f"{metrics['eval/mean']:.3f}" if "eval/mean" in metrics else "none"
+    mean = f"loss {metrics['eval/loss']:.3f}" if "eval/loss" in metrics else mean
     error = f" ± {metrics['eval/stderr']:.3f}" if "eval/stderr" in metrics else ""
     ks = sorted(
         int(name.removeprefix("eval/pass@")) for name in metrics if re.fullmatch(r"eval/pass@\d+", name)

@@ -78,7 +78,9 @@ class Generation:
         self._step = 0  # that has last collected
         self._stalling = StallingCheck()
         self._scorers = {
-            split: Scorer(inputs.grader, scheme, config.train.steps)
+            split: Scorer(
+                inputs.grader, scheme, config.train.steps, inputs.teacher if split == "train" else None
+            )
             for split, scheme in inputs.schemes.items()
         }
         self._settings = _training_settings(config, inputs.chat, run.source.architecture.vocab)
@@ -233,8 +235,6 @@ def make_engine(run: "Run") -> LocalEngine | SGLangEngine:
     config, replicas = run.config.rollout, run.replicas
     dtype = config.dtype or run.config.model.dtype
     assert replicas
-    if run.source.adapter and replicas.rank == 0:
-        _say_what_is_merged(run.source.adapter, config.engine)
     if config.engine == "sglang":
         if (difference := run.source.architecture.sglang.differs) and replicas.rank == 0:
             logger.warning(
@@ -259,7 +259,7 @@ def make_engine(run: "Run") -> LocalEngine | SGLangEngine:
     )
 
 
-def _say_what_is_merged(adapter: Adapter, engine: str) -> None:
+def say_what_is_merged(adapter: Adapter, engine: str) -> None:
     unmerged = served_entries(adapter) if engine == "sglang" else unmerged_tensors(adapter)
     merged = [module_of(adapter.entries[tensor], tensor) for tensor in adapter.targets.difference(unmerged)]
     if names := sorted({module.split(".", 3)[3] for module in merged}):

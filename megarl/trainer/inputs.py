@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from megarl.agents.runner import AgentRunner, Agents
@@ -14,6 +15,7 @@ from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.rows import Example
 from megarl.data.sampling import find_sampler
 from megarl.data.sources import find_files, needs_datasets
+from megarl.distributed.limit import JobLimit
 from megarl.engines.protocol import Generator
 from megarl.envs.hosted import Environments
 from megarl.envs.task import Opening, SingleReply, Tasks
@@ -22,6 +24,8 @@ from megarl.models.pretrained import Pretrained
 from megarl.rewards.grader import Grader
 from megarl.rewards.scheme import Scheme
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings, Runner, shape_opening
+from megarl.supervised.turns import Conversations
+from megarl.teachers.remote import RemoteTeacher
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +33,13 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Inputs:
     config: Config
+    source: Pretrained
     chat: Chat
     entries: dict[str, list[str]]  # of `data.train` and `data.eval`, by split, for those that are used
     schemes: dict[str, Scheme]  # by split
     tasks: Tasks
     grader: Grader | None = None
+    teacher: RemoteTeacher | None = None
     agents: Agents | None = None  # which play instead of `tasks`
     train: Dataset | None = None  # once `use_rows` is called, and if there are files
     eval: Dataset | None = None
@@ -41,16 +47,41 @@ class Inputs:
     def check_rows(self, cache: Path) -> None:
         """One rank copies the files' rows to `cache`, checking each."""
         data, needs_prompt = self.config.data, not self.config.is_interactive
+        is_supervised = self.config.sft.enabled
         for split, entries in self.entries.items():
             files = [find_files(entry, f"data.{split}") for entry in entries]
-            dataset = Dataset(build_dataset(files, data, cache / split, needs_prompt, self.chat.markers))
+            dataset = Dataset(
+                build_dataset(files, data, cache / split, needs_prompt, self.chat.markers, is_supervised)
+            )
             if data.answer_key and all(file.without_answer == file.rows for file in dataset.files):
                 raise UserError(f"data.answer_key={data.answer_key} is empty in every row of data.{split}")
-            _warn_of_doubts(dataset)
             prompts = [example for example in dataset.kinds() if example.messages]
-            for example in prompts:
-                self._try_template(example)
+            if is_supervised:
+                for example in prompts:
+                    self.conversations.samples(example, 0)
+            else:
+                _warn_of_doubts(dataset)
+                for example in prompts:
+                    self._try_template(example)
             self._check_markers(prompts)
+
+    def share_limit(self, limit: JobLimit) -> None:
+        if self.grader:
+            self.grader.job_slot = limit.slot
+        if self.teacher:
+            self.teacher.job_slot = limit.slot
+
+    def check_teacher(self) -> None:
+        if self.teacher:
+            self.teacher.check_vocabulary(self.chat, len(self.source.tokenizer))
+
+    @cached_property
+    def conversations(self) -> Conversations:
+        source, eos = self.source, self.source.tokenizer.eos_token_id
+        if not source.stop_ids:
+            raise UserError("model.path names no stop token, with which a trained turn could end")
+        eos = min(source.stop_ids) if eos is None else eos
+        return Conversations(self.chat, source.stop_ids, eos, source.architecture.vocab)
 
     def use_rows(self, cache: Path) -> None:
         self.train = Dataset(cache / "train") if "train" in self.entries else None
@@ -58,12 +89,19 @@ class Inputs:
 
     def runner(self, split: str, engine: Generator, settings: EpisodeSettings) -> Runner:
         if self.agents:
-            return AgentRunner(engine, self.chat, self.agents, settings, bool(self.schemes[split].parts))
+            # A teacher alone can train an agent that gives no score.
+            is_graded = bool(self.schemes[split].parts) or (
+                split == "train" and self.config.algorithm.estimator == "none"
+            )
+            return AgentRunner(engine, self.chat, self.agents, settings, is_graded)
         return EpisodeRunner(engine, self.chat, self.tasks, settings)
 
     def describe(self) -> Iterator[str]:
         """What was chosen where the configuration does not say."""
         for split, dataset in (("train", self.train), ("eval", self.eval)):
+            if dataset and self.config.sft.enabled:
+                yield f"data.{split}: {len(dataset):,} conversations."
+                continue
             rows: dict[tuple[str | None, str | None], int] = {}
             for file in dataset.files if dataset else ():
                 rows[file.prompt, file.answer] = rows.get((file.prompt, file.answer), 0) + file.rows
@@ -76,7 +114,7 @@ class Inputs:
             yield f"rollout.top_p is set alone, so rollout.top_k is {rollout.most_kept}."
         if rollout.stop and not rollout.replay:  # as JSON, which tells a newline from a backslash and an n
             yield f"A turn also ends at any of {json.dumps(rollout.stop, ensure_ascii=False)}."
-        if self.eval:
+        if self.eval and self.config.generates:
             deciding = next(iter(self.schemes["eval"].deciding), "its return")
             yield f"An evaluation episode passes when {deciding} scores 1 or more."
 
@@ -136,7 +174,7 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
     data, trains = config.data, config.train.steps > 0
     chat = Chat(source.tokenizer, data.chat_template, data.chat_template_kwargs)
     if config.rollout.replay:
-        yield Inputs(config, chat, {}, {}, SingleReply())
+        yield Inputs(config, source, chat, {}, {}, SingleReply())
         return
     entries = {
         split: each for split, each in (("train", data.train if trains else []), ("eval", data.eval)) if each
@@ -151,7 +189,7 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
     if data.eval:
         schemes["eval"] = Scheme.for_evaluation(config.reward, config.eval.reward_fn, config.eval.pass_fn)
     keys = {part.function: part.key for scheme in reversed(schemes.values()) for part in scheme.parts}
-    inputs = Inputs(config, chat, entries, schemes, SingleReply())
+    inputs = Inputs(config, source, chat, entries, schemes, SingleReply())
     with ExitStack() as stack:
         if keys:
             inputs.grader = stack.enter_context(closing(Grader(config.reward, keys)))
@@ -159,6 +197,8 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
             has_reward = bool(schemes["train" if trains else "eval"].parts)
             environments = Environments(config.env, has_reward, has_prompts=bool(data.train) or not trains)
             inputs.tasks = stack.enter_context(closing(environments))
+        if config.teacher.url and trains:
+            inputs.teacher = stack.enter_context(closing(RemoteTeacher(config.teacher, config.reward)))
         if config.agent.key:
             assert config.rollout.max_context
             inputs.agents = stack.enter_context(closing(Agents(config.agent, config.rollout.max_context)))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from megarl.columns import KEPT_TOKENS, WEIGHT_VERSIONS
+from megarl.columns import KEPT_TOKENS, TEACHER_LOGPROBS, WEIGHT_VERSIONS
 from megarl.config import Config
 from megarl.data.sources import is_hub_name
 from megarl.distributed.layout import Layout
@@ -21,14 +21,15 @@ from megarl.models.placement import stage_layers
 from megarl.models.pretrained import Pretrained
 from megarl.models.routes import ROUTES, routes_column
 from megarl.rollout.saved import saved_columns, step_file
+from megarl.teachers.source import check_teacher, open_teacher
 
-_LOWEST_ADAPTER_RATE = 1e-5
 _USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1}
 
 
 def open_source(config: Config) -> Pretrained:
     source = Pretrained(config.model.path)
     source.adapter = open_adapter(config.lora, source.architecture, config.run.seed)
+    source.teacher = open_teacher(config.teacher.path, source) if config.teacher.path else None
     return source
 
 
@@ -40,7 +41,7 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
     if config.lora.is_on:
         config.model.layers = "local"
     config.model.layers = choose_layers(config.model.layers, on_cuda)
-    if config.rollout.engine == "sglang" and not config.rollout.replay:
+    if config.rollout.engine == "sglang" and config.generates:
         python = find_python(config.rollout)
         if on_cuda:
             check_allocator(os.environ)
@@ -57,7 +58,7 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     if rollout.engine == "auto":
         rollout.engine = "sglang" if on_cuda else "local"
     engine_dtype = rollout.dtype or model.dtype
-    if engine_dtype != model.dtype and rollout.engine == "sglang" and not rollout.replay:
+    if engine_dtype != model.dtype and rollout.engine == "sglang" and config.generates:
         raise UserError("rollout.dtype may differ from model.dtype only with rollout.engine=local")
     usual_gap = max(_USUAL_GAP[model.dtype], _USUAL_GAP[engine_dtype])
     rollout.max_logprob_gap = rollout.max_logprob_gap or usual_gap
@@ -75,12 +76,16 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
         raise UserError("train.replay_routing needs a model with experts")
     if rollout.replay:
         _check_replay(config, source.architecture)
+    elif config.sft.enabled:
+        _limit_context(config, source.architecture.context)
     else:
         if rollout.ranks % rollout.tp:
             raise UserError(f"rollout.ranks={rollout.ranks} must be a multiple of rollout.tp={rollout.tp}")
         generating = rollout.ranks or world
         check_engine_layout(source.architecture, rollout.engine, rollout.tp, generating, rollout.max_context)
         _limit_lengths(config, source.architecture.context)
+    if source.teacher:
+        check_teacher(source.teacher, Layout.of(config.parallel, world - rollout.ranks), rollout.max_context)
     if config.algorithm.importance == "auto":
         config.algorithm.importance = "truncate" if _has_staleness(config) else "none"
     _make_paths_absolute(config)
@@ -114,9 +119,10 @@ def uncorrected_staleness(config: Config) -> str | None:
 
 def timid_adapter(config: Config) -> str | None:
     """A warning, if an adapter would learn at a rate that is meant for all weights."""
-    if not (config.lora.is_on and config.train.steps and 0 < config.train.lr < _LOWEST_ADAPTER_RATE):
+    lowest = 5e-5 if config.sft.enabled else 1e-5
+    if not (config.lora.is_on and config.train.steps and 0 < config.train.lr < lowest):
         return None
-    return f"train.lr={config.train.lr:g} suits full fine-tuning; an adapter usually needs ten times that or more"
+    return f"train.lr={config.train.lr:g} suits full fine-tuning; an adapter usually needs ten times that"
 
 
 def choose_layers(choice: str, on_cuda: bool) -> str:
@@ -169,11 +175,15 @@ def _check_stages(adapter: Adapter, layout: Layout) -> None:
             )
 
 
-def _limit_lengths(config: Config, positions: int) -> None:
-    rollout, data = config.rollout, config.data
-    context = rollout.max_context = rollout.max_context or positions
+def _limit_context(config: Config, positions: int) -> int:
+    context = config.rollout.max_context = config.rollout.max_context or positions
     if context > positions:
         raise UserError(f"rollout.max_context={context} is beyond the model's {positions} positions")
+    return context
+
+
+def _limit_lengths(config: Config, positions: int) -> None:
+    rollout, data, context = config.rollout, config.data, _limit_context(config, positions)
     if data.max_prompt_tokens is None and rollout.max_new_tokens >= context:
         raise UserError(
             f"rollout.max_new_tokens={rollout.max_new_tokens} leaves a prompt no room in {context} tokens"
@@ -195,6 +205,8 @@ def _check_replay(config: Config, model: Architecture) -> None:
                 f"{path} has no kept sets, so a replay cannot follow rollout.top_p or rollout.top_k; "
                 "set rollout.top_p=1 rollout.top_k=null"
             )
+        if config.teacher.url and TEACHER_LOGPROBS not in saved_columns(path):
+            raise UserError(f"{path} has no scores of a remote teacher; a replay can use teacher.path")
         if config.train.replay_routing and routes_column(model) not in saved_columns(path):
             raise UserError(f"{path} has no {ROUTES} of this model; set train.replay_routing=false")
 
@@ -215,6 +227,8 @@ def _make_paths_absolute(config: Config) -> None:
         config.model.path = absolute(config.model.path)
     if config.lora.path and os.path.isdir(absolute(config.lora.path)):
         config.lora.path = absolute(config.lora.path)
+    if config.teacher.path and os.path.isdir(absolute(config.teacher.path)):
+        config.teacher.path = absolute(config.teacher.path)
     config.data.train = list(map(data_entry, config.data.train))
     config.data.eval = list(map(data_entry, config.data.eval))
     config.data.sampler = config.data.sampler and plugin(config.data.sampler)

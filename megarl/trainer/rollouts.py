@@ -15,7 +15,7 @@ from megarl.models.routes import ROUTES, are_possible, routes_column
 from megarl.rollout.metrics import staleness_metrics
 from megarl.rollout.saved import SavedRollout, load_rollout, save_rollout, step_file
 from megarl.samples import Rollout
-from megarl.trainer.generation import SAMPLER, SCHEDULER, Generation, make_engine
+from megarl.trainer.generation import SAMPLER, SCHEDULER, Generation, make_engine, say_what_is_merged
 from megarl.trainer.run import Run
 from megarl.trainer.split import RemoteGeneration, step_files
 from megarl.trainer.steps import RolloutSource
@@ -23,6 +23,7 @@ from megarl.workers.actor import Actor
 from megarl.workers.critic import Critic
 from megarl.workers.hybrid import HybridEngine
 from megarl.workers.model import ShardedModel
+from megarl.workers.teacher import Teacher
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +40,15 @@ def open_rollouts(run: Run, algorithm: Algorithm, actor: Actor, *others: Sharded
     critics = [model for model in models if isinstance(model, Critic)]
     for number, critic in enumerate(critics):
         parts[f"critic_{number}" if number else "critic"] = critic
+    if run.config.sft.enabled:
+        raise UserError("with sft.enabled there is no engine; use open_conversations")
+    teacher = None
+    if run.source.teacher and run.config.train.steps:
+        teacher = Teacher(run.source.teacher, run.config.model, run.mesh)
+        models.append(teacher)
     if run.config.rollout.replay:
-        return _Replayed(run, parts)
-    return _Live(run, parts, actor, models, algorithm.needs_groups)
+        return _Replayed(run, parts, teacher)
+    return _Live(run, parts, actor, models, algorithm.needs_groups, teacher)
 
 
 class _Live:
@@ -52,13 +59,16 @@ class _Live:
         actor: Actor,
         others: Sequence[ShardedModel],
         needs_groups: bool,
+        teacher: Teacher | None,
     ) -> None:
-        self._run, self._actor = run, actor
+        self._run, self._actor, self._teacher = run, actor, teacher
         self.parts: Mapping[str, Stateful] = parts
         self._last_step: int | None = None
         run.reporter.display.doing("starting the engine")
         if run.config.rollout.engine == "sglang":
             logger.info(f"Starting SGLang, which takes a minute or so. Its logs are in {run.dir / 'logs'}.")
+        if run.source.adapter:
+            say_what_is_merged(run.source.adapter, run.config.rollout.engine)
         self._generation: Generation | RemoteGeneration
         if run.link:
             self._generation = RemoteGeneration(run, run.link, actor, needs_groups)
@@ -91,8 +101,8 @@ class _Live:
                 reporter.check_gap(step, self._actor.logprob_gap(probe))
             rollout = files.rollout(generated.infos, config.temperature)
             rollout = replace(rollout, guard=guard, fresh_version=None if generated.probe else step - 1)
-            with _training_on(rollout, step, run):
-                yield rollout
+            with training_on(rollout, step, run):
+                yield replace(rollout, teacher=self._teacher)
 
     def evaluate(self, step: int) -> Mapping[str, float]:
         """The engine keeps its weights afterwards, so the next rollout needs no sync."""
@@ -122,8 +132,8 @@ class _Live:
 class _Replayed:
     """Its samples may come from another policy, so their logprob gap is logged and not judged."""
 
-    def __init__(self, run: Run, parts: Mapping[str, Stateful]) -> None:
-        self._run, self.parts = run, parts
+    def __init__(self, run: Run, parts: Mapping[str, Stateful], teacher: Teacher | None) -> None:
+        self._run, self.parts, self._teacher = run, parts, teacher
 
     @contextmanager
     def collect(self, step: int) -> Iterator[Rollout]:
@@ -136,8 +146,8 @@ class _Replayed:
                 loaded = infos, saved.temperature or config.temperature
             rollout = replace(files.rollout(*run.mesh.broadcast(loaded)), fresh_version=step - 1)
             run.log({"reward/mean": float(rollout.index.returns.mean())})
-            with _training_on(rollout, step, run):
-                yield rollout
+            with training_on(rollout, step, run):
+                yield replace(rollout, teacher=self._teacher)
 
     def _load(self, path: Path) -> SavedRollout:
         model = self._run.source.architecture
@@ -161,10 +171,11 @@ class _Replayed:
 
 
 @contextmanager
-def _training_on(rollout: Rollout, step: int, run: Run) -> Iterator[None]:
+def training_on(rollout: Rollout, step: int, run: Run) -> Iterator[None]:
     if run.config.rollout.save and run.mesh.rank == 0:
         save_rollout(rollout, step_file(run.dir / "rollouts", step))
-    run.log(staleness_metrics(rollout.index, step))
+    if not run.config.sft.enabled:
+        run.log(staleness_metrics(rollout.index, step))
     run.reporter.display.doing("training")
     with run.reporter.clock.time("train"):
         yield

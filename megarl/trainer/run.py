@@ -153,15 +153,16 @@ class Run:
         if mesh := job.trainers(Layout.of(config.parallel, trainers)):
             self.mesh = mesh
         generating = range(trainers if config.rollout.ranks else 0, world)
-        self.replicas = None if config.rollout.replay else job.replicas(generating, config.rollout.tp)
+        self.replicas = job.replicas(generating, config.rollout.tp) if config.generates else None
         self._display = self.own(Display(config.train.steps, visible=job.rank == 0))
         self._watchdog = self.own(Watchdog(job, config.run, self._abort))
-        if self.inputs.grader and config.reward.max_concurrency and job.size > 1:
-            self.inputs.grader.job_slot = JobLimit(job, "reward", config.reward.max_concurrency).slot
+        if config.reward.max_concurrency and job.size > 1:
+            self.inputs.share_limit(JobLimit(job, "reward", config.reward.max_concurrency))
         check_kernels(job.device, getattr(torch, config.model.dtype))
         if job.rank == 0:
             self.own(self._folder.locked())
             self.inputs.check_rows(self.dir / ".data")
+            self.inputs.check_teacher()
             find_loggers(config.log)
         check_shared(self.dir, "run.dir", job)
         self.inputs.use_rows(self.dir / ".data")
@@ -209,6 +210,7 @@ class Run:
     def _announce(self) -> None:
         config, layout = self.config, self.mesh.layout
         engine = "replaying saved rollouts" if config.rollout.replay else f"{config.rollout.engine} engine"
+        engine = "supervised" if config.sft.enabled else engine
         if config.rollout.ranks:
             engine += f" on {config.rollout.ranks} more of the ranks"
         logger.info(

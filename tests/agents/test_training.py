@@ -73,7 +73,7 @@ def calls_apart(rows):
 def test_the_gradient_of_branches_is_that_of_each_call_apart_at_tp2_pp2(models, tmp_path):
     layout = dict(parallel__tp=2, parallel__pp=2, train__steps=1)
     settings = agent_job(models["llama"], tmp_path, "on_sdks.py:branching", **layout)
-    run_ranks(4, "tests.support.recording_recipe", *overrides(settings))
+    run_ranks(4, "tests.support.recording_recipe", "agent", *overrides(settings))
     calls = list(calls_apart(saved_rows(tmp_path / "run")[1]))
     assert len(calls) == 2 * 4 * 6
     paths = oracle.write_rollouts(tmp_path / "apart", calls)

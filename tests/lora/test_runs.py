@@ -61,7 +61,7 @@ def test_peft_loads_our_adapter_and_the_merged_model_and_the_export_agree_with_i
             "qwen2",
             2,
             dict(rollout__tp=2, rollout__offload=True, **SGLANG),
-            dict(target_modules=["k_proj"]),
+            dict(target_modules=["k_proj", "down_proj"], lora_alpha=20),
             marks=slow,
         ),
         pytest.param("qwen3_moe", 3, dict(rollout__ranks=1, parallel__ep=2, **SGLANG), {}, marks=slow),

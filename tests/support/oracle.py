@@ -113,6 +113,8 @@ def estimate(rows, options):
             advantages = [(sum(rewards[number]) - statistics.mean(returns)) / (spread + 1e-6)] * len(
                 rewards[number]
             )
+        elif options.estimator == "none":
+            advantages = [0.0] * len(rewards[number])
         elif options.estimator == "turn_returns":
             baselines = [
                 sum(sum(to_go[n][t : t + 1]) for n in group) / len(group) for t in range(len(turns[number]))
@@ -175,6 +177,8 @@ class Options:
     episode_mean: bool = False
     replay: bool = False  # the policy follows the rows' `routed_experts`
     adapter: Path | None = None  # which PEFT trains, and which the reference keeps
+    teacher: Path | None = None
+    teacher_coef: float = 1.0
     cap: float | None = None  # tokens are weighed by `min(old / sampler, cap)`
 
 
@@ -192,7 +196,7 @@ class Trace:
 def train(folder, rollouts, temperature, lr, eps, **settings):
     options, trace = Options(**settings), Trace()
     model, reference = load_model(folder, options.adapter), load_model(folder, options.adapter)
-    model.replays = options.replay
+    model.replays, teacher = options.replay, options.teacher and load_model(options.teacher)
     critic = Critic(folder, options.adapter) if options.estimator == "gae" else None
 
     def adam_for(module):
@@ -234,6 +238,9 @@ def train(folder, rollouts, temperature, lr, eps, **settings):
                 row["earned"] = earned - options.kl_in_reward * (row["old"] - row["reference"])
                 row |= {"value": critic(row)} if critic else {}
         estimate(rows, options)
+        for row in rows if teacher else ():
+            taught = token_scores(teacher, row, temperature)[0].detach()
+            row["advantage"] = row["advantage"] + options.teacher_coef * (taught - row["old"])
         trace.logprobs.append([row["old"] for row in rows])
         trace.metrics.append({})
         if critic:

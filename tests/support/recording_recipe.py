@@ -1,16 +1,18 @@
-"""The agent recipe, which leaves each optimizer step's whole gradient in `run.dir`."""
+"""`RECIPE key=value ...`, which leaves each optimizer step's whole gradient in `run.dir`."""
 
+import importlib
 import os
+import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import megarl
-from megarl.recipes.agent.__main__ import train
 from tests.support.scenarios import record_gradients
 
 
-def train_and_record(config):
+def train_and_record(train, config):
     gradients, make = [], megarl.Actor.__init__
 
     def make_recording(actor, *arguments):
@@ -23,4 +25,5 @@ def train_and_record(config):
 
 
 if __name__ == "__main__":
-    megarl.launch(train_and_record)
+    recipe = importlib.import_module(f"megarl.recipes.{sys.argv.pop(1)}.__main__")
+    megarl.launch(partial(train_and_record, recipe.train), getattr(recipe, "DEFAULTS", ()))

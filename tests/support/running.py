@@ -64,9 +64,9 @@ def train_here(settings, recipe="grpo"):
     """Runs a recipe in this process, and returns its metrics."""
     import megarl
 
-    importlib.import_module(f"megarl.recipes.{recipe}.__main__").train(
-        megarl.load_config(overrides(settings))
-    )
+    module = importlib.import_module(f"megarl.recipes.{recipe}.__main__")
+    defaults = module.DEFAULTS if recipe in ("sft", "distill") else []
+    module.train(megarl.load_config([*defaults, *overrides(settings)]))
     return read_metrics(settings["run.dir"])
 
 

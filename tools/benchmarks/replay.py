@@ -27,15 +27,14 @@ SHAPE = dict(
 
 
 def one_step(model: str, folder: Path, prompt_tokens: int, *settings: str) -> dict[str, float]:
-    """The metrics of a GRPO step on a model from `write_model`."""
+    """The metrics of the last GRPO step, by default the first, on a model from `write_model`."""
     folder.mkdir()
     text = "".join(chr(ord("a") + number**2 % 23) for number in range(prompt_tokens))
     (folder / "rows.jsonl").write_text(json.dumps({"prompt": text, "answer": "a"}) + "\n")
     job = [f"model.path={model}", f"data.train={folder}/rows.jsonl", f"run.dir={folder}/run"]
     job += ["reward.fn=exact_match", "rollout.max_new_tokens=16", "rollout.prompts_per_step=2"]
     train(megarl.load_config([*job, "train.steps=1", "train.skip_zero_advantage=false", *settings]))
-    (step,) = read_steps(folder / "run")
-    return step
+    return read_steps(folder / "run")[-1]
 
 
 def main() -> None:

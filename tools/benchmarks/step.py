@@ -14,7 +14,7 @@ from statistics import fmean, median
 import psutil
 
 from tools.benchmarks.releases import RELEASE, tree_of
-from tools.benchmarks.workloads import read_steps, settings, write_rows
+from tools.benchmarks.workloads import MODEL, read_steps, settings, write_rows
 
 # Without oneDNN, which TRL does not get either.
 WITH_MKL = """
@@ -51,9 +51,10 @@ def peak_gib(command: list[str], folder: Path) -> float:
 
 def command_for(trainer: str, rows: Path, folder: Path, options: argparse.Namespace) -> list[str]:
     if trainer == "trl":
-        arguments = options.workload, rows, folder, options.steps
+        arguments = options.workload, rows, folder, options.steps, MODEL, options.lora
         return [os.path.abspath(options.trl_python), "-m", "tools.benchmarks.trl_peer", *map(str, arguments)]
     ours = settings(options.workload, rows, folder, options.steps)
+    ours += [f"lora.rank={options.lora}"] if options.lora else []
     program = ["-c", WITH_MKL] if trainer == "local-mkl" else ["-m", "megarl.recipes.grpo"]
     return [sys.executable, *program, *ours, *TRAINERS[trainer]]
 
@@ -67,6 +68,7 @@ def main() -> None:
         "--trainers", nargs="+", choices=["trl", *TRAINERS], default=["trl", RELEASE, "local"]
     )
     parser.add_argument("--trl-python", default=".venv-trl/bin/python")
+    parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="which commit 2cbe135 lacks")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl")
     options = parser.parse_args()
     if options.workload == "gsm8k" and not options.gsm8k:

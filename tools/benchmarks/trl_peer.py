@@ -1,4 +1,4 @@
-"""Trains a workload with TRL, in TRL's own environment: trl_peer WORKLOAD ROWS FOLDER STEPS [MODEL]"""
+"""Trains a workload with TRL: trl_peer WORKLOAD ROWS FOLDER STEPS [MODEL [LORA_RANK]]"""
 
 import json
 import sys
@@ -20,14 +20,21 @@ class Recorder(transformers.TrainerCallback):
     """Writes each step under megarl's names."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._tokens = path, 0
 
     def on_step_begin(self, *unused: Any, **more: Any) -> None:
         self._began = time.perf_counter()
 
     def on_log(self, *unused: Any, logs: Any = None, **more: Any) -> None:
-        if length := logs.get("completions/mean_length"):
-            row = {"time/step": time.perf_counter() - self._began, "rollout/response_tokens": length}
+        if "loss" in logs:
+            row = {
+                "time/step": time.perf_counter() - self._began,
+                "tokens/total": float(logs["num_tokens"]) - self._tokens,
+            }
+            row["rollout/response_tokens"], self._tokens = (
+                logs.get("completions/mean_length", 0),
+                int(float(logs["num_tokens"])),
+            )
             if torch.cuda.is_available():
                 row["memory/reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
             with self._path.open("a") as file:
@@ -40,7 +47,18 @@ def score(completions: list[Any], expected: list[str], **unused: Any) -> list[fl
     ]
 
 
-def main(name: str, rows: str, folder: str, steps: str, model: str = MODEL) -> None:
+def common_options(folder: str, steps: int, lr: float) -> dict[str, Any]:
+    learning = dict(max_steps=steps, learning_rate=lr, lr_scheduler_type="constant")
+    # Its default of recomputation would only slow it, and so would bf16 on a CPU.
+    on_gpu = torch.cuda.is_available()
+    device = dict(
+        use_cpu=not on_gpu, bf16=on_gpu, gradient_checkpointing=False, model_init_kwargs={"dtype": "float32"}
+    )
+    output = dict(output_dir=folder, logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True)
+    return {**learning, **device, **output}
+
+
+def main(name: str, rows: str, folder: str, steps: str, model: str = MODEL, rank: str = "0") -> None:
     work = WORKLOADS[name]
     sizes = dict(
         num_generations=work.group_size,
@@ -48,17 +66,22 @@ def main(name: str, rows: str, folder: str, steps: str, model: str = MODEL) -> N
         per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=work.prompts * work.group_size // MICRO_BATCH,
     )
-    learning = dict(max_steps=int(steps), learning_rate=work.lr, lr_scheduler_type="constant", beta=0.0)
-    # Its default of recomputation would only slow it, and so would bf16 on a CPU.
-    on_gpu = torch.cuda.is_available()
-    device = dict(
-        use_cpu=not on_gpu, bf16=on_gpu, gradient_checkpointing=False, model_init_kwargs={"dtype": "float32"}
+    options = trl.GRPOConfig(
+        shuffle_dataset=False, **sizes, beta=0.0, **common_options(folder, int(steps), work.lr)
     )
-    output = dict(output_dir=folder, logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True)
-    options = trl.GRPOConfig(shuffle_dataset=False, **sizes, **learning, **device, **output)
     prompts = datasets.Dataset.from_list([json.loads(line) for line in Path(rows).read_text().splitlines()])
+    adapter = None
+    if int(rank):
+        import peft
+
+        adapter = peft.LoraConfig(r=int(rank), lora_alpha=32, target_modules="all-linear")
     trl.GRPOTrainer(
-        model, score, options, prompts, callbacks=[Recorder(Path(folder) / "metrics.jsonl")]
+        model,
+        score,
+        options,
+        prompts,
+        peft_config=adapter,
+        callbacks=[Recorder(Path(folder) / "metrics.jsonl")],
     ).train()
 
 

@@ -30,6 +30,8 @@ CHECKS = {
     "deepseek": "families",
     "gemma": "families",
     "replay": "families",
+    "lora": "families",
+    "teacher": "families",
     "shared_tensor": "memory",
     "offload": "memory",
     "optimizer_offload": "memory",

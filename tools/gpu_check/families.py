@@ -111,6 +111,28 @@ def replay(lab: Lab) -> None:
         assert step["rollout/logprob_gap"] < 0.05 and step["rollout/routing_mismatch"] < 0.1, label
 
 
+def lora(lab: Lab) -> None:
+    """Two steps in bf16 with offloading and recomputation. In the second, the engine has a trained adapter."""
+    settings = [
+        "lora.rank=16",
+        "train.steps=2",
+        "train.lr=1e-3",
+        "algorithm.kl_coef=0.1",
+        "algorithm.entropy_coef=1",
+    ]
+    for label, path in (("dense", lab.large()), ("experts", lab.experts())):
+        step = _one_step(lab, path, label, *settings, "train.recompute=true", "rollout.offload=true")
+        lab.figures |= {f"{label}: {name}": step[name] for name in ("rollout/logprob_gap", "actor/kl")}
+        assert step["rollout/logprob_gap"] < 0.05 and step["actor/kl"] > 0, label
+
+
+def teacher(lab: Lab) -> None:
+    """A teacher that is the student, and leaves the device during the rollout, finds next to no difference."""
+    step = _one_step(lab, lab.large(), "taught", f"teacher.path={lab.large()}", "rollout.offload=true")
+    lab.figures["teacher/kl"] = step["teacher/kl"]
+    assert abs(step["teacher/kl"]) < 0.01
+
+
 def _one_step(lab: Lab, path: str, label: str, *settings: str) -> dict[str, float]:
     """Its prompt is longer than Gemma's window."""
     prompt_tokens = 30 if lab.toy else 600

@@ -1,16 +1,16 @@
 """Reads back what the `csv` and `jsonl` trajectory loggers wrote."""
 
 import csv
-import io
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megarl.cli.report.runs import finite
+from megarl.tracking.reading import parse_rows, parsed
 
 _HEADER = re.compile(
     r"(?:^|\n\n)\[(system|developer|user|assistant|tool|function|ipython|environment|observation|"
@@ -57,7 +57,7 @@ def read_step(path: Path, limit: int) -> LoggedStep:
     text = content[:end].decode("utf-8-sig", errors="replace")
     episodes, whole = [], 0 < end == len(content)
     try:
-        for row in _csv_rows(text) if path.suffix == ".csv" else _jsonl_rows(text):
+        for row in parse_rows(text, path.suffix):
             episodes.append(_episode(row))
     except (csv.Error, ValueError, KeyError, TypeError, AttributeError):
         whole = False
@@ -72,25 +72,6 @@ def read_step(path: Path, limit: int) -> LoggedStep:
     return LoggedStep(episodes, "" if whole else note)
 
 
-def _jsonl_rows(text: str) -> Iterator[Mapping[str, Any]]:
-    return (json.loads(line) for line in text.split("\n") if line)
-
-
-def _csv_rows(text: str) -> Iterator[Mapping[str, Any]]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    rows = csv.reader(io.StringIO(text, newline=""), strict=True)
-    header = next(rows, [])
-    return (dict(zip(header, map(_without_guard, row), strict=True)) for row in rows)
-
-
-def _without_guard(cell: str) -> str:
-    """Takes off the apostrophe that the logger puts before text that a spreadsheet would run."""
-    if not cell.startswith("'"):
-        return cell
-    rest = cell[1:]
-    return rest if rest.lstrip().startswith(("=", "+", "-", "@")) or rest.startswith(("\t", "\r")) else cell
-
-
 def _episode(row: Mapping[str, Any]) -> LoggedEpisode:
     messages = _messages(row)
     return LoggedEpisode(
@@ -102,16 +83,12 @@ def _episode(row: Mapping[str, Any]) -> LoggedEpisode:
         messages=messages,
         opening=next((place for place, message in enumerate(messages) if "turn" in message), len(messages)),
         facts=_facts(row),
-        scores={str(name): finite(score) for name, score in _parsed(row.get("scores") or {}).items()},
+        scores={str(name): finite(score) for name, score in parsed(row.get("scores") or {}).items()},
     )
 
 
-def _parsed(cell: Any) -> Any:
-    return json.loads(cell) if isinstance(cell, str) else cell
-
-
 def _facts(row: Mapping[str, Any]) -> dict[str, str]:
-    facts = {label: row.get(field) for field, label in _FACTS.items()} | _parsed(row.get("notes") or {})
+    facts = {label: row.get(field) for field, label in _FACTS.items()} | parsed(row.get("notes") or {})
     return {
         label: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for label, value in facts.items()
@@ -120,7 +97,7 @@ def _facts(row: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _messages(row: Mapping[str, Any]) -> list[dict[str, Any]]:
-    if logged := _parsed(row.get("messages") or []):
+    if logged := parsed(row.get("messages") or []):
         return [_message(each) for each in logged]
     prompt, response = str(row["prompt"]), str(row["response"])
     if "messages" in row:

@@ -27,7 +27,8 @@ class AdapterSender:
 
     def send(self, weights: ShardedWeights, server: Server | None) -> None:
         """SGLang keeps a reference to what it is given on a CPU, so each version has its own memory."""
-        adapter, replica, factors = self._adapter, self._replicas.own, {}
+        adapter, replica = self._adapter, self._replicas.own
+        factors: dict[str, Tensor] = {}
         buffer = weights.allocate(self._placement)
         for bucket in weights.stream(self._placement, lambda shards: carve(buffer, shards)):
             factors |= {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}

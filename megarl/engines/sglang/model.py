@@ -9,8 +9,6 @@ from megarl.models.entries import Entry
 from megarl.models.lora.adapter import Adapter
 from megarl.models.pretrained import Pretrained
 
-_ATTENTION, _MLP = ("qkv_proj", "o_proj"), ("gate_up_proj", "down_proj")
-
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -54,9 +52,12 @@ def _module(entry: Entry) -> str:
 
 
 def served_entries(adapter: Adapter) -> dict[str, Entry]:
-    """By tensor. In a model with experts, an MLP's names would make SGLang wrap those too."""
-    model = adapter.model
-    modules = (_ATTENTION if isinstance(model.attention, Attention) else ()) + (() if model.experts else _MLP)
+    """By tensor. It would take an MLP's names for the experts' too, and sizes QKV without Qwen3.5's gate."""
+    model, modules = adapter.model, set()
+    if isinstance(model.attention, Attention):
+        modules |= {"o_proj"} if model.attention.gated else {"qkv_proj", "o_proj"}
+    if not model.experts:
+        modules |= {"gate_up_proj", "down_proj"}
     return {tensor: entry for tensor, entry in adapter.entries.items() if _module(entry) in modules}
 
 

@@ -37,6 +37,7 @@ class WeightSender:
     def __init__(self, source: Pretrained, server: Server | None, replicas: Replicas) -> None:
         self._source, self.server, self._replicas, self._replica = source, server, replicas, replicas.own
         self._buffer: Tensor | None = None
+        self._placement: Placement
         self._merged: Placement | None = None  # the shards that an adapter changes
         self._choose_route(direct=not source.architecture.sglang.by_name)
 

@@ -112,7 +112,7 @@ class Adapter:
     def factor_shards(self, shard: Shard) -> list[Shard]:
         """A parameter's `A` and `B`, if it has any.
 
-        `A` has the ranks of its tensors one after another. In `B`, the rows of a tensor that is no target are padding.
+        `A` has the ranks of its tensors one after another. In `B`, other tensors' rows are padding.
         """
         if not (shard.pieces and shard.pieces[0].tensor in self.entries):
             return []
@@ -161,7 +161,7 @@ class Adapter:
         return Placement((Holding(tuple(shards), tuple(ranks)),))
 
     def merging(self, target: Placement, unmerged: Collection[str] = (), only: bool = False) -> Placement:
-        """Asks for adapted tensors with their updates added, but for those `unmerged`. `only` drops the rest."""
+        """Asks for adapted tensors with their updates, but for those `unmerged`. `only` drops the rest."""
 
         def shards(holding: Holding) -> Iterator[Shard]:
             for shard in holding.shards:

@@ -53,8 +53,8 @@ def open_adapter(config: LoraConfig, model: Architecture, seed: int) -> Adapter 
         targets = choose_targets(model, config.targets)
         return Adapter(model, targets, config.rank, config.alpha or USUAL_ALPHA, 2 * config.rank, seed)
     adapter = read_adapter(_folder(config.path), model)
-    targets = choose_targets(model, config.targets) if config.targets else None
-    for name, given in {"rank": config.rank, "alpha": config.alpha, "targets": targets}.items():
+    named = choose_targets(model, config.targets) if config.targets else None
+    for name, given in {"rank": config.rank, "alpha": config.alpha, "targets": named}.items():
         if given and given != getattr(adapter, name):
             raise UserError(f"lora.{name} differs from that of the adapter in lora.path; leave it unset")
     return adapter

@@ -1,0 +1,1 @@
+"""Supervised training: conversations as samples, and samples from a run's best episodes."""

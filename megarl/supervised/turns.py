@@ -1,0 +1,114 @@
+"""A conversation as samples, in which only the assistant's turns are trained.
+
+- A turn's context is the prompt that the engine would get at that point.
+- Its tokens are what the template writes for it as the last message, up to the token that stops the engine.
+- Turns share a sample for as long as the template leaves the history as it was.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from megarl.data.chat import Chat
+from megarl.data.conversation import is_taught
+from megarl.data.rows import Example
+from megarl.errors import UserError
+from megarl.samples import IGNORED, Message, Sample, Scoring
+
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+@dataclass
+class _Sequence:
+    first_turn: int
+    text: str = ""
+    ids: list[int] = field(default_factory=list)
+    labels: list[int] = field(default_factory=list)  # for each of `ids`, itself if it is trained
+
+    def add(self, text: str, ids: list[int], is_trained: bool) -> None:
+        self.text += text
+        self.ids += ids
+        self.labels += ids if is_trained else [IGNORED] * len(ids)
+
+
+@dataclass(frozen=True)
+class Conversations:
+    chat: Chat
+    stop_ids: Collection[int]
+    eos: int  # for a template that writes no stop token
+    vocab: int
+
+    def samples(self, example: Example, number: int) -> list[Sample]:
+        """`number` becomes the id of their group and episode."""
+        try:
+            sequences = self._sequences(example)
+        except UserError as error:
+            raise UserError(f"the row {example.id}: {error}") from error
+        return [
+            Sample(
+                number,
+                number,
+                each.first_turn,
+                np.array(each.ids[:-1], np.int32),
+                np.array(each.labels[1:], np.int32),
+                scoring=Scoring(example.source),
+            )
+            for each in sequences
+        ]
+
+    def _sequences(self, example: Example) -> list[_Sequence]:
+        chat, messages = self.chat.with_variables(example.template_variables), example.messages
+        sequences: list[_Sequence] = []
+        for turn, place in enumerate(
+            place for place, each in enumerate(messages) if place and is_taught(each)
+        ):
+            context = chat.render(messages[:place], example.tools)
+            if not (sequences and context.startswith(sequences[-1].text) and context != sequences[-1].text):
+                sequences.append(_Sequence(turn))
+            sequence = sequences[-1]
+            added = context[len(sequence.text) :]
+            sequence.add(added, chat.encode(added, opening=not sequence.ids), is_trained=False)
+            reply = _reply_text(chat, context, messages[: place + 1], example.tools)
+            ids = self._until_stop(chat, reply, messages[place:])
+            sequence.add(chat.spell(ids), ids, is_trained=True)
+        if (highest := max(max(each.ids) for each in sequences)) >= self.vocab:
+            raise UserError(f"it has the token {chat.decode([highest])!r}, which the model's embedding lacks")
+        return sequences
+
+    def _until_stop(self, chat: Chat, reply: str, onwards: Sequence[Message]) -> list[int]:
+        """`onwards` begins with the reply's own message."""
+        ids = chat.encode(reply, opening=False)
+        stops = [place for place, token in enumerate(ids) if token in self.stop_ids]
+        if stops and chat.spell([ids[stops[0]]]) in onwards[0]["content"]:
+            raise UserError(
+                f"an assistant's message holds {chat.spell([ids[stops[0]]])!r}, which would end it"
+            )
+        if stops:
+            return ids[: stops[0] + 1]
+        # GLM's template ends no turn, and the model stops at the next one's role.
+        role = "tool" if onwards[0].get("tool_calls") else "user"
+        following = chat.encode(chat.after_reply(role).lstrip(), opening=False)[:1]
+        stop = following if following and following[0] in self.stop_ids else [self.eos]
+        return chat.encode(reply.rstrip(), opening=False) + stop
+
+
+def _reply_text(chat: Chat, context: str, messages: Sequence[Message], tools: Sequence[Any]) -> str:
+    """With its reasoning, also where the template would strip that from the last message."""
+    message, whole = messages[-1], chat.render_whole(messages, tools)
+    if whole is None:
+        return str(message["content"])
+    is_thinking = context.rstrip().endswith(_OPEN)
+    head = context if whole.startswith(context) or not is_thinking else context.rpartition(_OPEN)[0]
+    if not whole.startswith(head):
+        raise UserError(
+            "the chat template does not write the assistant's message after its generation prompt"
+        )
+    text, inline = whole[len(head) :], message["content"].rpartition(_CLOSE)[0]
+    if _CLOSE in text or not (inline or is_thinking):
+        return text
+    if not is_thinking:
+        return str(inline + _CLOSE + text)
+    reasoning = inline.lstrip().removeprefix(_OPEN).lstrip("\n") or message.get("reasoning_content", "")
+    return str(reasoning + _CLOSE + text)

@@ -1,0 +1,91 @@
+"""A teacher behind a running SGLang server. It is treated as a judge is, under the `reward` keys."""
+
+import asyncio
+import json
+import math
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from megarl.children.serving import CallFailed
+from megarl.concurrency import wait_for
+from megarl.data.chat import Chat
+from megarl.errors import UserError
+from megarl.rewards.config import RewardConfig
+from megarl.rewards.remote import Poster, with_retries
+from megarl.samples import Floats, Integers
+from megarl.teachers.config import TeacherConfig
+
+_IDS_AT_ONCE = 16_384
+
+
+class RemoteTeacher:
+    def __init__(self, config: TeacherConfig, limits: RewardConfig) -> None:
+        key = os.environ.get(config.api_key_env, "").strip() if config.api_key_env else ""
+        if config.api_key_env and not key:
+            raise UserError("teacher.api_key_env must name an environment variable that is set")
+        self._url = str(config.url).rstrip("/").removesuffix("/v1").removesuffix("/generate")
+        self._poster, self._limits = Poster("the teacher", key), limits
+        self._places = asyncio.Semaphore(limits.max_concurrency) if limits.max_concurrency else nullcontext()
+        self.job_slot: Any = nullcontext  # a run of several ranks puts its limit here
+
+    def check_vocabulary(self, chat: Chat, size: int) -> None:
+        """Every id must mean the same there."""
+        for first in range(0, size, _IDS_AT_ONCE):
+            ids = [[token] for token in range(first, min(first + _IDS_AT_ONCE, size))]
+            try:
+                texts = wait_for(self._call("detokenize", {"tokens": ids, "skip_special_tokens": False}))[
+                    "text"
+                ]
+            except CallFailed as failure:
+                raise UserError(
+                    f"teacher.url must be an SGLang server that has its tokenizer: {failure}"
+                ) from failure
+            for token, text in zip(ids, texts, strict=True):
+                if text.strip() != chat.decode(token).strip():  # tokenizers differ in tidying spaces
+                    raise UserError(
+                        f"teacher.url has another vocabulary than model.path: "
+                        f"id {token[0]} is {text!r} there, and {chat.decode(token)!r} here"
+                    )
+
+    async def logprobs(self, tokens: Integers, first: int) -> Floats:
+        """Those of `tokens[first:]`. Raises `CallFailed`."""
+        body = {
+            "input_ids": tokens.tolist(),
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            "logprob_start_len": first - 1,  # whose own entry is null
+        }
+        return _read_logprobs(await self._call("generate", body), tokens[first:].tolist())
+
+    def close(self) -> None:
+        wait_for(self._poster.close())
+
+    async def _call(self, route: str, body: dict[str, Any]) -> Any:
+        async def attempt() -> Any:
+            try:
+                async with self._places, self.job_slot(), asyncio.timeout(self._limits.timeout):
+                    return json.loads(await self._poster.post(f"{self._url}/{route}", body))
+            except TimeoutError:
+                raise CallFailed(
+                    f"it gave no answer within {self._limits.timeout:g} s", timed_out=True
+                ) from None
+            except (aiohttp.ClientError, ConnectionError, ValueError) as error:
+                raise CallFailed(f"{type(error).__name__}: {error}") from error
+
+        return await with_retries(attempt, self._limits.retries)
+
+
+def _read_logprobs(reply: Any, wanted: Sequence[int]) -> Floats:
+    try:
+        logprobs, ids, *_ = zip(*reply["meta_info"]["input_token_logprobs"][1:], strict=True)
+        is_sound = list(ids) == wanted and all(map(math.isfinite, logprobs))
+    except (KeyError, TypeError, ValueError):
+        is_sound = False
+    if not is_sound:
+        raise CallFailed("its reply does not hold a finite logprob for each of the tokens")
+    return np.array(logprobs, np.float32)

@@ -1,0 +1,32 @@
+"""The checkpoint of a teacher that the trainers run."""
+
+from dataclasses import replace
+
+from megarl.distributed.layout import Layout
+from megarl.errors import UserError
+from megarl.models.layouts import training_problem
+from megarl.models.pretrained import Pretrained
+
+
+def open_teacher(path: str, student: Pretrained) -> Pretrained:
+    """It reads no weights."""
+    try:
+        teacher = Pretrained(path)
+        theirs, ours = teacher.tokenizer.get_vocab(), student.tokenizer.get_vocab()
+    except UserError as error:
+        raise UserError(str(error).replace("model.path", "teacher.path")) from error
+    if differing := sorted(ours.items() ^ theirs.items(), key=lambda each: each[1]):
+        token = differing[0][0]
+        raise UserError(
+            f"teacher.path has another vocabulary than model.path: "
+            f"{token!r} is id {theirs.get(token)} there, and {ours.get(token)} here"
+        )
+    return teacher
+
+
+def check_teacher(teacher: Pretrained, layout: Layout, max_context: int | None) -> None:
+    model = teacher.architecture
+    if problem := training_problem(model, layout if model.experts else replace(layout, ep=1, etp=layout.tp)):
+        raise UserError(f"the teacher runs at the student's layout, and for it {problem}")
+    if max_context and model.context < max_context:
+        raise UserError(f"the teacher has {model.context} positions; set rollout.max_context={model.context}")

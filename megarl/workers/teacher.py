@@ -1,0 +1,24 @@
+"""A frozen model of any family that scores the student's tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from megarl.batching.batch import MicroBatch
+from megarl.workers.model import Finish
+from megarl.workers.policy import Policy
+
+
+class Teacher(Policy):
+    """The student's embedding may have more padding than its own. It reads such an id as its last."""
+
+    def _run(self, micro_batches: Sequence[MicroBatch], finish: Finish, backward: bool) -> None:
+        last = self.source.architecture.vocab - 1
+        within = [
+            replace(
+                micro,
+                forest=replace(micro.forest, input_ids=micro.forest.input_ids.clamp(max=last)),
+                labels=micro.labels.clamp(max=last),
+            )
+            for micro in micro_batches
+        ]
+        super()._run(within, finish, backward)

@@ -1,0 +1,23 @@
+# SmolLM2-360M teaches SmolLM2-135M to name the number after a given one, on two CPU cores. No reward is
+# trained on. `make demo-distill` writes the prompts and runs this.
+run:
+  dir: runs/demo-distill
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+teacher:
+  path: HuggingFaceTB/SmolLM2-360M-Instruct
+data:
+  train: runs/demo-data/train.jsonl
+  eval: runs/demo-data/eval.jsonl
+rollout:
+  engine: local
+  prompts_per_step: 6
+  max_new_tokens: 12
+  max_context: 256
+train:
+  steps: 25
+  lr: 2.0e-5
+eval:
+  reward_fn: megarl.recipes.grpo.next_number:reward
+  temperature: 1.0
+  group_size: 4

@@ -1,0 +1,136 @@
+"""Which tokens of a conversation are trained, on the published templates."""
+
+import pytest
+
+from megarl import UserError
+from megarl.data.chat import Chat
+from megarl.data.rows import Example
+from megarl.envs.calls import find_calls
+from megarl.supervised.turns import Conversations
+from tests.support.agents import TOOLS, byte_tokenizer, user
+from tests.support.running import ROOT
+
+TEMPLATES = ROOT.parent / "shared/data/templates"  # third parties' files
+BAR = "\N{FULLWIDTH VERTICAL LINE}"
+STOPS = {  # the first is the tokenizer's end of sequence
+    "DeepSeek": [f"<{BAR}end▁of▁sentence{BAR}>"],
+    "GLM": ["<|endoftext|>", "<|user|>", "<|observation|>"],
+    "Gemma": ["<eos>", "<end_of_turn>"],
+    "Llama": ["<|eot_id|>", "<|eom_id|>"],
+    "Mistral": ["</s>"],
+    "Qwen": ["<|im_end|>"],
+    "gpt": ["<|return|>", "<|call|>"],
+}
+CALL = {"type": "function", "function": {"name": "look", "arguments": {"word": "cab"}}}
+PUBLISHED = pytest.mark.parametrize("path", sorted(TEMPLATES.glob("*.jinja")), ids=lambda path: path.stem)
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def tokenizer_for(path):
+    (stops,) = (each for name, each in STOPS.items() if path.stem.startswith(name))
+    tokenizer = byte_tokenizer(path.read_text(), stops[0])
+    tokenizer.add_special_tokens({"additional_special_tokens": stops})
+    return tokenizer, stops
+
+
+def samples_of(tokenizer, stops, messages, tools=()):
+    ids = tokenizer.convert_tokens_to_ids(stops)
+    example = Example({}, messages, "test", id="r1", tools=list(tools))
+    return Conversations(Chat(tokenizer), ids, ids[0], 300).samples(example, 0)
+
+
+def turns_of(tokenizer, stops, messages, tools=()):
+    """Each turn's context and trained text."""
+    turns = []
+    for sample in samples_of(tokenizer, stops, messages, tools):
+        trained = [False, *sample.trained, False]
+        edges = [place for place in range(len(trained) - 1) if trained[place] != trained[place + 1]]
+        for start, stop in zip(edges[::2], edges[1::2], strict=True):
+            turns.append(
+                (tokenizer.decode(sample.input_ids[: start + 1]), tokenizer.decode(sample.labels[start:stop]))
+            )
+    return turns
+
+
+@PUBLISHED
+def test_each_turn_has_its_context_at_inference_and_ends_where_the_engine_would_stop(path):
+    tokenizer, stops = tokenizer_for(path)
+    messages = [{"role": "system", "content": "Be brief."}, user("Q1"), assistant("", tool_calls=[CALL])]
+    messages += [{"role": "tool", "content": "RESULT"}, assistant("First."), user("Q2"), assistant("Second.")]
+    turns = turns_of(tokenizer, stops, messages, TOOLS)
+    for place, (context, text) in zip((2, 4, 6), turns, strict=True):
+        assert context == Chat(tokenizer).render(messages[:place], TOOLS)
+        assert sum(map(text.count, stops)) == 1 and text.endswith(tuple(stops))
+        assert messages[place]["content"] in text and not any(each in text for each in ("Q1", "Q2", "RESULT"))
+    assert find_calls(turns[0][1].removesuffix(stops[-1]).removesuffix(stops[0]), TOOLS)[0]["name"] == "look"
+    if path.stem == "GLM-4.5":
+        assert turns[0][1].endswith("<|observation|>") and turns[2][1].endswith("Second.<|user|>")
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3.5-thinking", "DeepSeek-R1", "GLM-4.5"])
+@pytest.mark.parametrize("is_inline", [True, False])
+def test_every_turns_reasoning_is_trained_although_the_template_strips_it_later(name, is_inline):
+    if not (path := TEMPLATES / f"{name}.jinja").exists():
+        pytest.skip(f"needs {path}")
+    said = [
+        assistant(f"<think>\nWHY{n}\n</think>\n\nSo {n}.")
+        if is_inline
+        else assistant(f"So {n}.", reasoning_content=f"WHY{n}")
+        for n in (1, 2)
+    ]
+    first, second = turns_of(*tokenizer_for(path), [user("Q1"), said[0], user("Q2"), said[1]])
+    for number, (context, text) in enumerate((first, second), 1):
+        last_turn = (context + text).rpartition(f"Q{number}")[2]
+        assert last_turn.count("<think>") == last_turn.count("</think>") == 1
+        assert text.index(f"WHY{number}") < text.index("</think>") < text.index(f"So {number}.")
+    assert "WHY1" not in second[0] and "So 1." in second[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs"),
+    [("Qwen2.5", "qwen2_5"), ("Gemma-3", "gemma3"), ("Qwen3-Instruct-2507", "qwen3_instruct_2507")],
+)
+def test_the_mask_is_that_of_trls_marked_template_but_for_whitespace_after_the_stop_token(name, theirs):
+    from trl import chat_template_utils
+
+    if not (path := TEMPLATES / f"{name}.jinja").exists():
+        pytest.skip(f"needs {path}")
+    tokenizer, stops = tokenizer_for(path)
+    messages = [user("Q1"), assistant("First, cab."), user("Q2"), assistant("Second.")]
+    (sample,) = samples_of(tokenizer, stops, messages)
+    marked = getattr(chat_template_utils, f"{theirs}_training_chat_template")
+    expected = tokenizer.apply_chat_template(
+        messages, chat_template=marked, return_assistant_tokens_mask=True
+    )
+    ids, mask, stop_ids = (
+        expected["input_ids"],
+        expected["assistant_masks"],
+        tokenizer.convert_tokens_to_ids(stops),
+    )
+    mask = [bool(each) and ids[place - 1] not in stop_ids for place, each in enumerate(mask)]
+    assert sample.input_ids.tolist() == ids[:-2] and [False, *sample.trained, False] == mask
+
+
+def test_a_row_that_the_template_refuses_is_named():
+    if not (path := TEMPLATES / "Llama-3.1.jinja").exists():
+        pytest.skip(f"needs {path}")
+    with pytest.raises(UserError, match=r"the row r1: the chat template fails.*single tool-calls"):
+        samples_of(*tokenizer_for(path), [user("q"), assistant("", tool_calls=[CALL, CALL])], TOOLS)
+
+
+def test_a_stop_token_inside_a_message_is_refused():
+    with pytest.raises(UserError, match="holds '</s>', which would end it"):
+        samples_of(byte_tokenizer(), ["</s>"], [user("q"), assistant("a </s> b")])
+
+
+def test_a_base_model_learns_its_own_stop_token():
+    closed = "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]\n{% endfor %}"
+    closed += "{{ '[assistant]' * add_generation_prompt }}"
+    messages = [user("2 + 2 ="), assistant(" 4")]
+    assert turns_of(byte_tokenizer(closed), ["</s>"], messages) == [
+        ("[user]2 + 2 =[end]\n[assistant]", " 4[end]</s>")
+    ]
+    assert turns_of(byte_tokenizer(None), ["</s>"], messages) == [("2 + 2 =", " 4</s>")]
