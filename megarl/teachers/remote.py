@@ -4,9 +4,11 @@ import asyncio
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import aiohttp
 import numpy as np
@@ -19,6 +21,8 @@ from megarl.rewards.config import RewardConfig
 from megarl.rewards.remote import Poster, with_retries
 from megarl.samples import Floats, Integers
 from megarl.teachers.config import TeacherConfig
+
+T = TypeVar("T")
 
 _IDS_AT_ONCE = 16_384
 
@@ -38,9 +42,8 @@ class RemoteTeacher:
         for first in range(0, size, _IDS_AT_ONCE):
             ids = [[token] for token in range(first, min(first + _IDS_AT_ONCE, size))]
             try:
-                texts = wait_for(self._call("detokenize", {"tokens": ids, "skip_special_tokens": False}))[
-                    "text"
-                ]
+                body = {"tokens": ids, "skip_special_tokens": False}
+                texts = wait_for(self._call("detokenize", body, itemgetter("text")))
             except CallFailed as failure:
                 raise UserError(
                     f"teacher.url must be an SGLang server that has its tokenizer: {failure}"
@@ -60,32 +63,32 @@ class RemoteTeacher:
             "return_logprob": True,
             "logprob_start_len": first - 1,  # whose own entry is null
         }
-        return _read_logprobs(await self._call("generate", body), tokens[first:].tolist())
+        return await self._call("generate", body, partial(_read_logprobs, tokens[first:].tolist()))
 
     def close(self) -> None:
         wait_for(self._poster.close())
 
-    async def _call(self, route: str, body: dict[str, Any]) -> Any:
-        async def attempt() -> Any:
+    async def _call(self, route: str, body: dict[str, Any], read: Callable[[Any], T]) -> T:
+        async def attempt() -> T:
             try:
                 async with self._places, self.job_slot(), asyncio.timeout(self._limits.timeout):
-                    return json.loads(await self._poster.post(f"{self._url}/{route}", body))
+                    return read(json.loads(await self._poster.post(f"{self._url}/{route}", body)))
             except TimeoutError:
                 raise CallFailed(
                     f"it gave no answer within {self._limits.timeout:g} s", timed_out=True
                 ) from None
-            except (aiohttp.ClientError, ConnectionError, ValueError) as error:
+            except (aiohttp.ClientError, ConnectionError, ValueError, KeyError, TypeError) as error:
                 raise CallFailed(f"{type(error).__name__}: {error}") from error
 
         return await with_retries(attempt, self._limits.retries)
 
 
-def _read_logprobs(reply: Any, wanted: Sequence[int]) -> Floats:
-    try:
-        logprobs, ids, *_ = zip(*reply["meta_info"]["input_token_logprobs"][1:], strict=True)
-        is_sound = list(ids) == wanted and all(map(math.isfinite, logprobs))
-    except (KeyError, TypeError, ValueError):
-        is_sound = False
-    if not is_sound:
-        raise CallFailed("its reply does not hold a finite logprob for each of the tokens")
+def _read_logprobs(wanted: Sequence[int], reply: Any) -> Floats:
+    logprobs, ids, *_ = zip(*reply["meta_info"]["input_token_logprobs"][1:], strict=True)
+    # SGLang 1.0.1 scores the last id of its vocabulary, but reports it as 0.
+    is_aligned = len(ids) == len(wanted) and all(
+        found in (token, 0) for found, token in zip(ids, wanted, strict=True)
+    )
+    if not (is_aligned and all(map(math.isfinite, logprobs))):
+        raise ValueError("its reply does not hold a finite logprob for each of the tokens")
     return np.array(logprobs, np.float32)

@@ -76,7 +76,7 @@ def main() -> None:
             rows, ours, theirs = (Path(scratch, name) for name in ("rows.jsonl", "ours", "theirs"))
             tokens = write_chats(rows, 2 * steps * ROWS_PER_STEP, shares)
             packs = -(-ROWS_PER_STEP // (PACK_TOKENS // tokens))  # that hold a step's rows
-            peer = "import sys; from tools.benchmarks.supervised import train_with_trl; train_with_trl(*sys.argv[1:])"
+            peer = "import sys, tools.benchmarks.supervised as own; own.train_with_trl(*sys.argv[1:])"
             trl_speed = tokens_per_second(
                 [options.trl_python, "-c", peer, *map(str, (rows, theirs, steps, packs))], theirs
             )

@@ -112,7 +112,7 @@ def replay(lab: Lab) -> None:
 
 
 def lora(lab: Lab) -> None:
-    """Two steps in bf16 with offloading and recomputation. In the second, the engine has a trained adapter."""
+    """Two steps in bf16 with offloading and recomputation. In the second, the adapter has been trained."""
     settings = [
         "lora.rank=16",
         "train.steps=2",
@@ -127,7 +127,7 @@ def lora(lab: Lab) -> None:
 
 
 def teacher(lab: Lab) -> None:
-    """A teacher that is the student, and leaves the device during the rollout, finds next to no difference."""
+    """A teacher that is the student, and is offloaded for the rollout, finds next to no difference."""
     step = _one_step(lab, lab.large(), "taught", f"teacher.path={lab.large()}", "rollout.offload=true")
     lab.figures["teacher/kl"] = step["teacher/kl"]
     assert abs(step["teacher/kl"]) < 0.01
