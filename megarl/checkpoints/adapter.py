@@ -15,7 +15,12 @@ def describe_adapter(source: Pretrained, checkpoint: Path) -> None:
     adapter = source.adapter
     assert adapter
     sizes = {"rank": adapter.rank, "alpha": adapter.alpha, "gate_up_rank": adapter.gate_up_rank}
-    described = {"base": source.address, "digest": source.digest, **sizes, "targets": sorted(adapter.targets)}
+    described = {
+        "base": source.address,
+        "digest": source.fine_digest,
+        **sizes,
+        "targets": sorted(adapter.targets),
+    }
     (checkpoint / ADAPTER_FILE).write_text(json.dumps(described))
 
 
@@ -31,7 +36,7 @@ def open_base(checkpoint: Path, moved_to: str | None = None) -> Pretrained | Non
         raise UserError(
             f"{checkpoint} holds an adapter, and needs its base; name it with --base: {error}"
         ) from error
-    if base.digest != digest:
+    if base.fine_digest != digest:
         raise UserError(f"{base.name} does not hold the weights on which {checkpoint} was trained")
     base.adapter = Adapter(base.architecture, frozenset(described.pop("targets")), **described)
     return base

@@ -21,7 +21,9 @@ from megarl.models.table import parameter_table
 from megarl.resharding.export import write_model
 
 
-def export_checkpoint(run: Path, out: Path, base_path: str | None = None) -> Path:
+def export_checkpoint(
+    run: Path, out: Path, base_path: str | None = None, precision: str | None = None
+) -> Path:
     """`run` is a run's folder, for its newest checkpoint, or a checkpoint. Returns the one used."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists; name a new folder")
@@ -33,7 +35,7 @@ def export_checkpoint(run: Path, out: Path, base_path: str | None = None) -> Pat
     if checkpoint == run and (problem := damage(checkpoint)):
         raise UserError(f"{checkpoint} is damaged: {problem}")
     source, reader = Pretrained(str(checkpoint / MODEL)), open_tensors(checkpoint)
-    dtype, actor = getattr(torch, State.read(checkpoint).dtype), _actor_in(reader, checkpoint)
+    dtype, actor = getattr(torch, precision or State.read(checkpoint).dtype), _actor_in(reader, checkpoint)
 
     def read(shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
         found = {name: torch.empty(shape) for name, shape in shapes.items()}
@@ -46,7 +48,7 @@ def export_checkpoint(run: Path, out: Path, base_path: str | None = None) -> Pat
     if base and base.adapter:
         factors = read(base.adapter.shapes)
         write_model(_merged(base, factors, dtype), dtype, source, base.form, out.resolve())
-        write_adapter(base.adapter, factors, base.address, out / "adapter")
+        write_adapter(base.adapter, factors, base.address, out / "adapter", base.is_wrapped)
     else:
         tensors = (read(entry.tensors) for entry in parameter_table(source.architecture))
         write_model(tensors, dtype, source, StoredForm.read(checkpoint / MODEL), out.resolve())

@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("source", type=Path, metavar="RUN", help="a run.dir, or one of its checkpoints")
     export.add_argument("out", type=Path, metavar="OUT")
     export.add_argument("--base", help="for an adapter, where its base model is now")
+    export.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default the run's")
     export.set_defaults(run=_export)
 
     harvest = commands.add_parser("export-sft", help="write a run's best episodes as conversations for sft")
@@ -104,7 +105,8 @@ def _export(options: argparse.Namespace) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     from megarl.checkpoints.export import export_checkpoint
 
-    print(f"Wrote {options.out} from {export_checkpoint(options.source, options.out, options.base)}.")
+    checkpoint = export_checkpoint(options.source, options.out, options.base, options.dtype)
+    print(f"Wrote {options.out} from {checkpoint}.")
 
 
 def _export_sft(options: argparse.Namespace) -> None:

@@ -111,6 +111,7 @@ class MemoryModel:
         activations = self._pass(layout).peak_bytes(pp_rank)
 
         engine = self._engine(layout)
+        backup = engine.weights if self.adapter and rollout.engine == "sglang" else 0  # its base, on the host
         staying = 0 if rollout.offload and on_cuda else trainer
         idle = 0 if rollout.offload else engine.idle
         sending = max(staying, state.weights) + max(idle, engine.weights) + 3 * self._bucket(width)
@@ -123,7 +124,7 @@ class MemoryModel:
             sync=self.margin + sending,
             rollout=self.margin + staying + engine.generating,
             cache_tokens=engine.cache_tokens,
-            host=_HOST_PROCESSES + learners * on_host + (kept if rollout.offload else 0),
+            host=_HOST_PROCESSES + learners * on_host + (kept + backup if rollout.offload else 0),
         )
 
     def _pass(self, layout: Layout) -> TrainingPass:

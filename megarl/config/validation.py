@@ -48,7 +48,13 @@ def nearest_key(name: str, known: Sequence[str]) -> str:
 def _validate_allowed_changes(config: Config) -> None:
     known = [name for name, _, _ in walk(config)]
     fixed = [name for name, spec, _ in walk(config) if spec.metadata["fixed"]]
-    fixed += ["data.train", "data.chat_template", "model.path"]  # by their contents
+    fixed += [
+        "data.train",
+        "data.chat_template",
+        "model.path",
+        "lora.path",
+        "teacher.path",
+    ]  # by their contents
     for name in config.run.allow_changes:
         if name not in known:
             raise UserError(
@@ -76,6 +82,7 @@ def _validate_supervision(config: Config) -> None:
         "reward.fn": config.reward.fn or config.reward.group_fn or config.eval.reward_fn,
         "env.cls or agent": config.is_interactive,
         "teacher": config.teacher.is_on,
+        "data.max_prompt_tokens; rollout.max_context limits a row": config.data.max_prompt_tokens,
         "data.sampler": config.data.sampler,
         "algorithm.kl_coef": config.algorithm.kl_coef,
         "train.replay_routing": config.train.replay_routing,
@@ -129,6 +136,8 @@ def _validate_generation(config: Config) -> None:
     ):
         raise UserError("data.eval needs eval.reward_fn to score its episodes")
     is_taught = config.teacher.is_on and config.algorithm.estimator == "none"
+    if config.rollout.filter_groups and not (has_reward or config.is_interactive):
+        raise UserError("rollout.filter_groups compares scores, so it needs reward.fn")
     if not (has_reward or config.is_interactive or is_taught):
         raise UserError(
             "reward.fn is required, or env.cls or agent.fn: "

@@ -46,7 +46,7 @@ class Chat:
         self._tokenizer, self._variables = tokenizer, dict(variables or {})
         if template not in (None, "none"):
             tokenizer.chat_template = _read_template(str(template))
-        self._raw = template == "none" or not tokenizer.chat_template
+        self.is_raw = template == "none" or not tokenizer.chat_template
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._bos = tokenizer.bos_token_id
         self._uses_bos = tokenizer.encode("")[:1] == [self._bos]
@@ -67,7 +67,7 @@ class Chat:
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
         """The text that the model continues. Without a template, the messages one after another."""
         messages, tools = self._adapted(messages, tools)
-        if self._raw:
+        if self.is_raw:
             return "\n\n".join(message["content"] for message in messages)
         prefix = messages[-1]["content"] if messages and messages[-1].get(PREFIX) else None
         if prefix is None:
@@ -80,9 +80,9 @@ class Chat:
         is_opened = text.rstrip().endswith("<think>") and prefix.lstrip().startswith("<think>")
         return str(text + (prefix.lstrip().removeprefix("<think>").lstrip("\n") if is_opened else prefix))
 
-    def render_whole(self, messages: Sequence[Message], tools: Sequence[Any]) -> str | None:
-        """With nothing after the last message. None without a template."""
-        return None if self._raw else self._apply(*self._adapted(messages, tools), prompts=False)
+    def render_whole(self, messages: Sequence[Message], tools: Sequence[Any]) -> str:
+        """With nothing after the last message. It needs a template."""
+        return self._apply(*self._adapted(messages, tools), prompts=False)
 
     def after_reply(self, role: str) -> str:
         """What the template writes after the assistant's words, if a message in that role follows."""
@@ -91,10 +91,10 @@ class Chat:
     def _adapted(
         self, messages: Sequence[Message], tools: Sequence[Any]
     ) -> tuple[list[Message], Sequence[Any]]:
-        if tools and (self._raw or not re.search(r"\btools\b", str(self._tokenizer.chat_template))):
+        if tools and (self.is_raw or not re.search(r"\btools\b", str(self._tokenizer.chat_template))):
             messages, tools = with_tools_described(messages, tools), ()
         messages = list(map(self._call_form.apply, with_prefixes_joined(messages)))
-        if not self._raw:
+        if not self.is_raw:
             messages = with_roles_as_the_user(messages, self._as_the_user, self._takes_results)
         return messages, tools
 
@@ -174,7 +174,7 @@ class Chat:
 
     def _probe(self, messages: Sequence[Message]) -> str:
         with suppress(UserError):
-            return "" if self._raw else self._apply(messages, ())
+            return "" if self.is_raw else self._apply(messages, ())
         return ""
 
     def _apply(

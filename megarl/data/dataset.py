@@ -137,8 +137,18 @@ def _kind(example: Example, markers: Sequence[str]) -> str:
     """Equal for rows that the chat template should treat alike."""
     roles = [message["role"] + "+" * ("tool_calls" in message) for message in example.messages]
     held = [marker for marker in markers for message in example.messages if marker in message["content"]]
+    calls = max((len(message.get("tool_calls", ())) for message in example.messages), default=0)
+    fields = sorted({name for message in example.messages for name in message})
     return repr(
-        (roles[:3], roles[-2:], bool(example.tools), list(example.template_variables), sorted(set(held)))
+        (
+            min(calls, 3),
+            fields,
+            roles[:3],
+            roles[-2:],
+            bool(example.tools),
+            list(example.template_variables),
+            sorted(set(held)),
+        )
     )
 
 

@@ -61,7 +61,7 @@ class RowReader:
         self._put_answer(row)
         messages = self._prompt(row)
         if self._names.is_supervised:
-            messages = _with_completion(messages, row.get(COMPLETION))
+            messages = self._with_completion(messages, row)
         elif messages and messages[-1].get("tool_calls"):
             raise BadRow(f"{self._choice.prompt!r} ends with a tool call that has no result")
         _refuse_media_columns(row, messages)
@@ -98,12 +98,35 @@ class RowReader:
             raise BadRow(f"{column!r} holds only the assistant's reply, which the model is meant to write")
         if template := self._config.prompt_template:
             last = max(number for number, message in enumerate(messages) if message["role"] != "assistant")
+            if self._names.is_supervised:  # the conversation begins where a prompt would
+                last = next((number for number, each in enumerate(messages) if each["role"] == "user"), last)
             text = messages[last]["content"]
             messages[last] = messages[last] | {
                 "content": self._fill(template, row | {column: text, "prompt": text})
             }
         if self._config.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
+        return messages
+
+    def _with_completion(self, messages: list[Message], row: Row) -> list[Message]:
+        """With a completion, the assistant's messages in the prompt are context."""
+        column = self._config.answer_key or COMPLETION
+        completion, is_answered = _completion(_look_up(row, column)), messages[-1]["role"] == "assistant"
+        if not completion and not (is_answered or self._choice.prompt == "messages"):
+            raise BadRow(
+                f"it has nothing to learn from: {column!r} is missing or empty; data.answer_key names another"
+            )
+        if completion and completion != messages[-len(completion) :]:
+            context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
+            messages = [*context, *completion]
+        if row.get("label") is False:
+            raise BadRow("its label is false, but every row is learnt from; leave such rows out")
+        if any(each.get("weight", 1) not in (0, 1) for each in messages):
+            raise BadRow("a message's weight must be 0 or 1")
+        if any("function_call" in each for each in messages):
+            raise BadRow("no template reads 'function_call'; give the call in 'tool_calls'")
+        if not any(map(is_taught, messages[1:])):
+            raise BadRow("it has nothing to learn from, as no message is the assistant's")
         return messages
 
     def _put_answer(self, row: Row) -> None:
@@ -125,29 +148,21 @@ class RowReader:
         if not names:
             raise BadRow("data.prompt_template has neither {prompt} nor any other column of this row")
         answers = ("answer", self._config.answer_key) if self._config.answer_key else ANSWERS
-        if leaks := [name for name in names if name in answers]:
+        if leaks := [
+            name for name in names if name in answers or (self._names.is_supervised and name == COMPLETION)
+        ]:
             raise BadRow(f"{{{leaks[0]}}} in data.prompt_template would show the model the reference answer")
         return _PLACEHOLDER.sub(lambda found: str(row.get(found[1], found[0])), template)
 
 
-def _with_completion(messages: list[Message], completion: Any) -> list[Message]:
-    """With a completion, the assistant's messages in the prompt are context."""
-    if isinstance(completion, str) and _MESSAGES_AS_TEXT.match(completion):
-        completion = _parse_text(completion, COMPLETION)
-    if isinstance(completion, list) and completion:
-        completion = _messages(completion, COMPLETION)
-    elif isinstance(completion, dict):
-        completion = _messages([completion], COMPLETION)
-    else:
-        completion = [] if is_empty(completion) else [{"role": "assistant", "content": str(completion)}]
-    if completion:
-        messages = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
-    messages = [*messages, *completion]
-    if any(each.get("weight", 1) not in (0, 1) for each in messages):
-        raise BadRow("a message's weight must be 0 or 1")
-    if not any(map(is_taught, messages[1:])):
-        raise BadRow(f"it has nothing to learn from: no assistant's message, and no {COMPLETION!r}")
-    return messages
+def _completion(cell: Any) -> list[Message]:
+    """Text counts as messages only if it holds valid ones, as it may be JSON for the model to write."""
+    if isinstance(cell, list | dict):
+        return _messages(cell if isinstance(cell, list) else [cell], COMPLETION)
+    with suppress(BadRow):
+        if isinstance(cell, str) and _MESSAGES_AS_TEXT.match(cell):
+            return _messages(_parse_text(cell, COMPLETION), COMPLETION)
+    return [] if is_empty(cell) else [{"role": "assistant", "content": str(cell)}]
 
 
 def _look_up(row: Row, name: str) -> Any:

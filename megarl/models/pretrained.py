@@ -22,7 +22,7 @@ from megarl.models.fp8 import block_size
 from megarl.models.lora.adapter import Adapter
 from megarl.models.placement import Shard
 from megarl.models.stored import StoredTensors
-from megarl.models.table import router_biases
+from megarl.models.table import parameter_table, router_biases
 from megarl.models.tokenizer import TokenizerFiles
 
 WEIGHTS_FILE = "model.safetensors"
@@ -93,6 +93,20 @@ class Pretrained:
                     file.seek(path.stat().st_size * sixteenth // 16)
                     digest.update(file.read(1 << 16))
         return digest.hexdigest()[:16]
+
+    @cached_property
+    def fine_digest(self) -> str:
+        """Also from a row of each tensor, for a base that an adapter's checkpoint relies on."""
+        digest = hashlib.sha256(self.digest.encode())
+        with self._stored.opened() as reader:
+            for name in (name for entry in parameter_table(self.architecture) for name in entry.tensors):
+                digest.update(reader.read(name, 0, 0, 1).float().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether the text model lies inside one that also sees images."""
+        return "text_config" in self.raw_config
 
     def _read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""

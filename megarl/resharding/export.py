@@ -49,7 +49,7 @@ def export_adapter(weights: ShardedWeights, source: Pretrained, folder: Path) ->
         factors |= {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
     if weights.job.rank == 0:
         with _replacing(folder) as unfinished:
-            write_adapter(source.adapter, factors, source.address, unfinished)
+            write_adapter(source.adapter, factors, source.address, unfinished, source.is_wrapped)
 
 
 def write_model(

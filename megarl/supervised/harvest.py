@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from megarl.data.conversation import OPENS_CALL, PREFIX, with_prefixes_joined
+from megarl.data.conversation import OPENS_CALL, PREFIX
 from megarl.errors import UserError
 from megarl.samples import Dropped, Ending, Message, Row
 from megarl.tracking.reading import logged_messages, read_rows
@@ -66,10 +66,17 @@ def _conversations(logged: Sequence[Message]) -> Iterator[Row]:
             ]
             messages = [
                 {name: value for name, value in message.items() if name not in _LOGGING_ONLY}
-                for message in with_prefixes_joined(marked)
+                for message in map(_with_opened_reasoning, marked)
             ]
             tools = logged[path[0]].get("tools")
             yield {"messages": messages, **({"tools": tools} if tools else {})}
+
+
+def _with_opened_reasoning(message: Message) -> Message:
+    """Some templates open the tag themselves, and the rows may be for a model whose template does not."""
+    before, closed, _ = message["content"].partition("</think>")
+    is_unopened = "turn" in message and closed and "<think>" not in before
+    return message | {"content": "<think>\n" + message["content"]} if is_unopened else message
 
 
 def _paths(logged: Sequence[Message]) -> Iterator[list[int]]:

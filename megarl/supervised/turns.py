@@ -5,19 +5,27 @@
 - Turns share a sample for as long as the template leaves the history as it was.
 """
 
+import json
+import logging
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from megarl.data.chat import Chat
-from megarl.data.conversation import is_taught
+from megarl.data.conversation import PREFIX, is_taught
 from megarl.data.rows import Example
 from megarl.errors import UserError
 from megarl.samples import IGNORED, Message, Sample, Scoring
 
+logger = logging.getLogger(__name__)
+
 _OPEN, _CLOSE = "<think>", "</think>"
+_REASONING = ("reasoning_content", "thinking")  # each template reads one of these fields, if any
 
 
 @dataclass
@@ -59,7 +67,7 @@ class Conversations:
         ]
 
     def _sequences(self, example: Example) -> list[_Sequence]:
-        chat, messages = self.chat.with_variables(example.template_variables), example.messages
+        chat, messages = self.chat.with_variables(example.template_variables), _prepared(example.messages)
         sequences: list[_Sequence] = []
         for turn, place in enumerate(
             place for place, each in enumerate(messages) if place and is_taught(each)
@@ -72,6 +80,7 @@ class Conversations:
             sequence.add(added, chat.encode(added, opening=not sequence.ids), is_trained=False)
             reply = _reply_text(chat, context, messages[: place + 1], example.tools)
             ids = self._until_stop(chat, reply, messages[place:])
+            _check_nothing_is_lost(messages[place], chat.spell(ids))
             sequence.add(chat.spell(ids), ids, is_trained=True)
         if (highest := max(max(each.ids) for each in sequences)) >= self.vocab:
             raise UserError(f"it has the token {chat.decode([highest])!r}, which the model's embedding lacks")
@@ -81,7 +90,7 @@ class Conversations:
         """`onwards` begins with the reply's own message."""
         ids = chat.encode(reply, opening=False)
         stops = [place for place, token in enumerate(ids) if token in self.stop_ids]
-        if stops and chat.spell([ids[stops[0]]]) in onwards[0]["content"]:
+        if stops and chat.spell([ids[stops[0]]]) in json.dumps(onwards[0], ensure_ascii=False):
             raise UserError(
                 f"an assistant's message holds {chat.spell([ids[stops[0]]])!r}, which would end it"
             )
@@ -94,21 +103,57 @@ class Conversations:
         return chat.encode(reply.rstrip(), opening=False) + stop
 
 
+def _prepared(messages: Sequence[Message]) -> list[Message]:
+    """The assistant's words that are not taught, right before some that are, begin that reply."""
+    prepared = []
+    for message, following in pairwise([*messages, {"role": ""}]):
+        reasoning = next(filter(None, map(message.get, _REASONING)), None)
+        is_begun = message["role"] == "assistant" and not is_taught(message) and is_taught(following)
+        marks = {PREFIX: True} if is_begun and "tool_calls" not in message else {}
+        prepared.append(message | marks | (dict.fromkeys(_REASONING, reasoning) if reasoning else {}))
+    return prepared
+
+
 def _reply_text(chat: Chat, context: str, messages: Sequence[Message], tools: Sequence[Any]) -> str:
     """With its reasoning, also where the template would strip that from the last message."""
-    message, whole = messages[-1], chat.render_whole(messages, tools)
-    if whole is None:
-        return str(message["content"])
-    is_thinking = context.rstrip().endswith(_OPEN)
-    head = context if whole.startswith(context) or not is_thinking else context.rpartition(_OPEN)[0]
-    if not whole.startswith(head):
+    message, is_thinking = messages[-1], context.rstrip().endswith(_OPEN)
+    if chat.is_raw:
+        return chat.render([message])
+    text = _after(context, chat.render_whole(messages, tools))
+    if text is None:  # this message makes the template write the earlier ones differently
+        question = {"role": "user", "content": "?"}
+        text = _after(chat.render([question], tools), chat.render_whole([question, message], tools))
+    if text is None:
         raise UserError(
-            "the chat template does not write the assistant's message after its generation prompt"
+            "the chat template does not write the assistant's message after its generation prompt; "
+            "does the message reason although thinking is switched off?"
         )
-    text, inline = whole[len(head) :], message["content"].rpartition(_CLOSE)[0]
+    inline = message["content"].rpartition(_CLOSE)[0]
     if _CLOSE in text or not (inline or is_thinking):
         return text
     if not is_thinking:
         return str(inline + _CLOSE + text)
     reasoning = inline.lstrip().removeprefix(_OPEN).lstrip("\n") or message.get("reasoning_content", "")
     return str(reasoning + _CLOSE + text)
+
+
+def _after(prompt: str, whole: str) -> str | None:
+    """DeepSeek-R1's prompt opens a `<think>` that its messages lack."""
+    if not whole.startswith(prompt) and prompt.rstrip().endswith(_OPEN):
+        prompt = prompt.rpartition(_OPEN)[0]
+    return whole[len(prompt) :] if whole.startswith(prompt) else None
+
+
+def _check_nothing_is_lost(message: Message, trained: str) -> None:
+    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+    lost = [part for part in map(str.strip, re.split("</?think>", message["content"])) if part not in trained]
+    lost += [f"a call of {name}" for name in names if trained.count(name) < names.count(name)]
+    if lost:
+        raise UserError(f"the chat template leaves {lost[0][:60]!r} out of the assistant's turn")
+    if str(message.get("reasoning_content", "")).strip() not in trained:
+        _warn_of_unread_reasoning()
+
+
+@cache
+def _warn_of_unread_reasoning() -> None:
+    logger.warning("the chat template has no place for a message's reasoning field, so that is not trained")

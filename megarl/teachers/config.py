@@ -8,7 +8,7 @@ from megarl.keys import POSITIVE, fixed_key, key
 
 @dataclass
 class TeacherConfig:
-    path: str | None = fixed_key(None, "A model with the same tokenizer, which the trainers run, frozen.")
+    path: str | None = key(None, "A model with the same tokenizer, which the trainers run, frozen.")
     url: str | None = key(None, "Or a running SGLang server, such as `http://host:30000`.")
     api_key_env: str | None = key(None, "The environment variable that holds that server's key.")
     coef: float = fixed_key(1.0, "A token's advantage gains this times `log teacher - log old`.", POSITIVE)

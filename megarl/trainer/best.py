@@ -40,9 +40,9 @@ class BestModel:
             raise UserError(problem)
         if record:
             weights = actor.weights(self._config.rollout.bucket_mb)
-            export_model(weights, actor.source, self._folder, notes={_RECORD: record})
             if actor.source.adapter:
                 export_adapter(weights, actor.source, self._folder.with_name("best-adapter"))
+            export_model(weights, actor.source, self._folder, notes={_RECORD: record})
             self._mesh.barrier()
 
     def _judge(self, step: int, metrics: Mapping[str, float]) -> tuple[str | None, str | None]:

@@ -1,6 +1,7 @@
 """What the ranks that generate do for a step or an evaluation, whether or not they also train."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -261,6 +262,10 @@ def make_engine(run: "Run") -> LocalEngine | SGLangEngine:
 
 def say_what_is_merged(adapter: Adapter, engine: str) -> None:
     unmerged = served_entries(adapter) if engine == "sglang" else unmerged_tensors(adapter)
-    merged = [module_of(adapter.entries[tensor], tensor) for tensor in adapter.targets.difference(unmerged)]
-    if names := sorted({module.split(".", 3)[3] for module in merged}):
-        logger.info(f"The engine takes no adapter for {', '.join(names)}, so each sync sends those merged.")
+    merged = {tensor: adapter.entries[tensor] for tensor in adapter.targets.difference(unmerged)}
+    if names := sorted({module_of(entry, tensor).split(".", 3)[3] for tensor, entry in merged.items()}):
+        size = sum(math.prod(entry.tensors[tensor]) for tensor, entry in merged.items())
+        logger.info(
+            f"No adapter is served for {', '.join(names)}, so each sync sends those merged: "
+            f"{size:,} parameters. lora.targets can leave them out."
+        )

@@ -19,6 +19,8 @@ _CONTENTS = {
     "the weights in model.path": "model.path",
     "the contents of data.train": "data.train",
     "the chat template": "data.chat_template",
+    "the adapter in lora.path": "lora.path",
+    "the teacher": "teacher.path",
 }
 
 
@@ -36,7 +38,11 @@ def identify(config: Config, source: Pretrained, data_digest: str | None) -> dic
         if name not in ("_name_or_path", "transformers_version"):
             identity[_OF_THE_MODEL + name] = value
     template = repr((source.tokenizer.chat_template, config.data.chat_template == "none"))
-    identity["the weights in model.path"] = source.digest
+    identity["the weights in model.path"] = source.fine_digest if source.adapter else source.digest
+    identity["the adapter in lora.path"] = source.adapter.digest if source.adapter else None
+    identity["the teacher"] = (
+        source.teacher.digest if source.teacher else "remote" if config.teacher.url else None
+    )
     identity["the contents of data.train"] = data_digest
     identity["the chat template"] = hashlib.sha256(template.encode()).hexdigest()[:16]
     return json.loads(json.dumps(identity))

@@ -53,7 +53,11 @@ class Inputs:
             dataset = Dataset(
                 build_dataset(files, data, cache / split, needs_prompt, self.chat.markers, is_supervised)
             )
-            if data.answer_key and all(file.without_answer == file.rows for file in dataset.files):
+            if (
+                data.answer_key
+                and not is_supervised
+                and all(file.without_answer == file.rows for file in dataset.files)
+            ):
                 raise UserError(f"data.answer_key={data.answer_key} is empty in every row of data.{split}")
             prompts = [example for example in dataset.kinds() if example.messages]
             if is_supervised:

@@ -41,6 +41,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_TOLERABLE_ROUNDING = 0.1
+
 
 class Run:
     """Entering it checks everything that can be checked before any weights load. For example:
@@ -135,6 +137,11 @@ class Run:
         export_model(weights, self.source, self.dir / "hf")
         if self.source.adapter:
             export_adapter(weights, self.source, self.dir / "adapter")
+        if actor.adapter and (error := actor.adapter.rounding_error()) > _TOLERABLE_ROUNDING:
+            self._warn(
+                f"in {self.config.model.dtype}, the merged model's update is off by {error:.0%}. "
+                "Serve adapter/ beside the base, or merge with `megarl export --dtype float32`"
+            )
         self._mark_finished(f"The model is in {self.dir / 'hf'}, beside its metrics and trajectories.")
 
     def _mark_finished(self, message: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from megarl.batching.batch import MicroBatch
+from megarl.columns import KEPT_TOKENS
 from megarl.workers.model import Finish
 from megarl.workers.policy import Policy
 
@@ -13,12 +14,12 @@ class Teacher(Policy):
 
     def _run(self, micro_batches: Sequence[MicroBatch], finish: Finish, backward: bool) -> None:
         last = self.source.architecture.vocab - 1
-        within = [
-            replace(
-                micro,
-                forest=replace(micro.forest, input_ids=micro.forest.input_ids.clamp(max=last)),
-                labels=micro.labels.clamp(max=last),
-            )
-            for micro in micro_batches
-        ]
-        super()._run(within, finish, backward)
+        super()._run([_within(micro, last) for micro in micro_batches], finish, backward)
+
+
+def _within(micro: MicroBatch, last: int) -> MicroBatch:
+    ragged = dict(micro.ragged)
+    if kept := micro.kept:
+        ragged[KEPT_TOKENS.name] = replace(kept, items=kept.items.clamp(max=last))
+    forest = replace(micro.forest, input_ids=micro.forest.input_ids.clamp(max=last))
+    return replace(micro, forest=forest, labels=micro.labels.clamp(max=last), ragged=ragged)

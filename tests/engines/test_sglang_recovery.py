@@ -30,7 +30,8 @@ class Env:
 
 
 @pytest.mark.slow
-def test_the_run_outlives_a_killed_server_and_a_frozen_one(models, tmp_path):
+@pytest.mark.parametrize("lora", [0, 4])
+def test_the_run_outlives_a_killed_server_and_a_frozen_one(models, tmp_path, lora):
     (tmp_path / "env.py").write_text(ENV)
     changes = dict(env__cls=f"{tmp_path}/env.py:Env", reward__fn="null", data__shuffle=False, train__steps=4)
     settings = small_job(
@@ -39,6 +40,7 @@ def test_the_run_outlives_a_killed_server_and_a_frozen_one(models, tmp_path):
         rollout__engine="sglang",
         rollout__stall_timeout=8,
         rollout__offload=True,
+        lora__rank=lora,
         **changes,
     )
     before = shared_memory()

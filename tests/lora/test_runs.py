@@ -5,8 +5,11 @@ import os
 import runpy
 import shutil
 
+import peft
 import pytest
 import torch
+import transformers
+from safetensors.torch import save_file
 
 import megarl
 from megarl.cli.main import main
@@ -15,8 +18,8 @@ from tests.support import oracle
 from tests.support.adapters import EXPERTS, logits_of, make_adapter
 from tests.support.forking import run_ranks
 from tests.support.running import FORKED_SGLANG, ROOT, outcome, overrides, read_metrics, small_job, train_here
-from tests.support.stale import assert_like_transformers, stale_job
-from tests.support.tiny import make_model
+from tests.support.stale import assert_like_transformers, rollout_files, stale_job
+from tests.support.tiny import make_model, with_vision
 
 slow = pytest.mark.slow
 SGLANG = dict(rollout__engine="sglang", rollout__verify_every=3)
@@ -144,10 +147,64 @@ def test_a_changed_base_is_refused_and_a_moved_one_is_found(tmp_path, capsys):
     assert main([*command, "--base", str(tmp_path / "moved")]) == 0
 
 
-def test_it_trains_in_bf16(models, tmp_path):
-    changes = dict(model__dtype="bfloat16", rollout__max_logprob_gap=0.1, train__optimizer_offload=True)
+def test_a_changed_starting_adapter_is_refused_and_a_moved_one_is_not(models, tmp_path):
+    settings = small_job(models["llama"], tmp_path, lora__path=make_adapter(models["llama"], tmp_path / "a"))
+    train_here(settings | {"train.steps": 1})
+    shutil.move(tmp_path / "a", tmp_path / "moved")
+    make_adapter(models["llama"], tmp_path / "a", lora_alpha=50)
+    with pytest.raises(megarl.UserError, match=r"the adapter in lora\.path"):
+        train_here(settings)
+    assert len(train_here(settings | {"lora.path": tmp_path / "moved"})) == 2
+
+
+def test_a_new_adapter_with_the_base_as_its_reference_trains_as_in_peft(models, tmp_path):
+    train_here(lora_job(models["qwen3"], tmp_path / "start", train__lr=0, train__steps=1))
+    train_here(lora_job(models["qwen3"], tmp_path, algorithm__kl_coef=0.5, rollout__save=True))
+    options = dict(kl=0.5, adapter=tmp_path / "start/run/adapter")
+    trace = oracle.train(models["qwen3"], rollout_files(tmp_path / "run"), 0.8, 0.01, 0.001, **options)
+    assert oracle.worst_error(oracle.read_tensors(tmp_path / "run/adapter"), trace.weights) < (1e-5, "")
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_the_adapter_of_a_model_that_sees_images_loads_both_ways(models, tmp_path, kind):
+    base = with_vision(models[kind], tmp_path / "base", kind)
+    train_here(lora_job(base, tmp_path))
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    adapted, merged = (
+        peft.PeftModel.from_pretrained(load(base), tmp_path / "run/adapter"),
+        load(tmp_path / "run/hf"),
+    )
+    torch.testing.assert_close(logits_of(adapted), logits_of(merged), rtol=0, atol=1e-5)
+    assert (logits_of(merged) - logits_of(load(base))).abs().max() > 0.05
+    train_here(small_job(base, tmp_path / "again", lora__path=tmp_path / "run/adapter", train__lr=0))
+    torch.testing.assert_close(
+        *(oracle.read_tensors(tmp_path / each / "hf") for each in ("run", "again/run"))
+    )
+
+
+def test_experts_adapters_from_before_transformers_5_load(models, tmp_path):
+    weights, stored = oracle.read_tensors(models["qwen3_moe"]), {}
+    for name in (name for name in weights if ".experts." in name):
+        a, b = torch.randn(2, weights[name].shape[1]), torch.randn(len(weights[name]), 2) / 50
+        stored |= {
+            f"base_model.model.{name[:-6]}lora_{side}.weight": each for side, each in (("A", a), ("B", b))
+        }
+        weights[name] = weights[name] + 3 * b @ a
+    save_file(stored, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 6}))
+    train_here(small_job(models["qwen3_moe"], tmp_path, lora__path=tmp_path, train__lr=0, train__steps=1))
+    torch.testing.assert_close(oracle.read_tensors(tmp_path / "run/hf"), weights)
+
+
+def test_it_trains_in_bf16_and_says_if_merging_loses_the_update(models, tmp_path, capsys):
+    changes = dict(
+        model__dtype="bfloat16", rollout__max_logprob_gap=0.1, train__optimizer_offload=True, train__lr=1e-5
+    )
     train_here(lora_job(models["llama"], tmp_path, **changes))
     assert all(step["actor/grad_norm"] > 0 for step in read_metrics(tmp_path / "run"))
+    assert "the merged model's update is off by" in capsys.readouterr().out
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--dtype", "float32"]) == 0
+    assert {each.dtype for each in oracle.read_tensors(tmp_path / "out").values()} == {torch.float32}
 
 
 @pytest.mark.parametrize(

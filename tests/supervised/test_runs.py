@@ -104,6 +104,14 @@ def test_the_forms_of_a_row_agree_and_only_a_completion_is_trained(models, tmp_p
     ) == 1
 
 
+def test_another_column_may_hold_the_completion_and_it_may_look_like_messages(models, tmp_path):
+    text = '[{"role": "chef"}]'
+    settings = sft_job(
+        models["llama"], tmp_path, [{"instruction": "q", "output": text}], data__answer_key="output"
+    )
+    assert train_here(settings, "sft")[0]["sft/tokens"] == 4 * (len(text) + 1)
+
+
 def test_a_row_that_is_too_long_is_counted_and_never_cut(models, tmp_path, capsys):
     rows = [{"prompt": "q", "completion": "x" * length} for length in (1, 90, 1, 1, 90, 1)]
     settings = sft_job(
@@ -120,6 +128,17 @@ def test_a_row_that_is_too_long_is_counted_and_never_cut(models, tmp_path, capsy
     ("row", "changes", "message"),
     [
         ({"prompt": "q"}, {}, "nothing to learn from"),
+        (
+            {"prompt": [user("a"), assistant("history"), user("q")], "completion": ""},
+            {},
+            "nothing to learn from",
+        ),
+        ({"prompt": "q", "completion": "a", "label": False}, {}, "its label is false"),
+        (
+            {"prompt": "q", "completion": "a"},
+            dict(data__prompt_template="'{prompt}{completion}'"),
+            "would show",
+        ),
         ({"messages": [user("q"), assistant("a", weight=0.5)]}, {}, "weight must be 0 or 1"),
         (chats(1)[0], dict(reward__fn="math"), r"no use for reward\.fn"),
         (chats(1)[0], dict(rollout__prompts_per_step=3), r"sft\.rows_per_step"),

@@ -91,7 +91,12 @@ def test_every_turns_reasoning_is_trained_although_the_template_strips_it_later(
 
 @pytest.mark.parametrize(
     ("name", "theirs"),
-    [("Qwen2.5", "qwen2_5"), ("Gemma-3", "gemma3"), ("Qwen3-Instruct-2507", "qwen3_instruct_2507")],
+    [
+        ("Qwen2.5", "qwen2_5"),
+        ("Gemma-3", "gemma3"),
+        ("Llama-3.1", "llama3_1"),
+        ("Qwen3-Instruct-2507", "qwen3_instruct_2507"),
+    ],
 )
 def test_the_mask_is_that_of_trls_marked_template_but_for_whitespace_after_the_stop_token(name, theirs):
     from trl import chat_template_utils
@@ -111,7 +116,9 @@ def test_the_mask_is_that_of_trls_marked_template_but_for_whitespace_after_the_s
         tokenizer.convert_tokens_to_ids(stops),
     )
     mask = [bool(each) and ids[place - 1] not in stop_ids for place, each in enumerate(mask)]
-    assert sample.input_ids.tolist() == ids[:-2] and [False, *sample.trained, False] == mask
+    size = len(sample.input_ids)
+    assert sample.input_ids.tolist() == ids[:size] and not tokenizer.decode(ids[size + 1 :]).strip()
+    assert [False, *sample.trained] == mask[: size + 1]
 
 
 def test_a_row_that_the_template_refuses_is_named():
@@ -121,9 +128,42 @@ def test_a_row_that_the_template_refuses_is_named():
         samples_of(*tokenizer_for(path), [user("q"), assistant("", tool_calls=[CALL, CALL])], TOOLS)
 
 
+@PUBLISHED
+def test_a_second_call_and_reasoning_beside_calls_are_trained(path):
+    step = [assistant("", tool_calls=[CALL], thinking="WHY"), {"role": "tool", "content": "RESULT"}]
+    turns = turns_of(*tokenizer_for(path), [user("Q"), *step, *step, assistant("Done.")], TOOLS)
+    assert ["cab" in text for _, text in turns] == [True, True, False] and "Done." in turns[2][1]
+    assert ("WHY" in turns[0][1]) == (
+        path.stem in ("DeepSeek-R1", "GLM-4.5", "Qwen3", "Qwen3.5-thinking", "gpt-oss")
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("gpt-oss", assistant("", tool_calls=[CALL] * 2)),
+        ("DeepSeek-V3", assistant("", tool_calls=[CALL] * 3)),
+        ("Llama-3.1", assistant("Let me see.", tool_calls=[CALL])),
+        ("Qwen3", assistant("<think>W</think>KEEP the tag </think> A")),
+    ],
+)
+def test_a_reply_of_which_the_template_would_drop_a_part_is_refused(name, message):
+    if not (path := TEMPLATES / f"{name}.jinja").exists():
+        pytest.skip(f"needs {path}")
+    with pytest.raises(UserError, match=r"the row r1: the chat template leaves .* out"):
+        samples_of(*tokenizer_for(path), [user("q"), message], TOOLS)
+
+
+def test_words_that_begin_the_reply_are_continued():
+    messages = [user("q"), assistant("The sky", weight=0), assistant(" is blue")]
+    assert turns_of(byte_tokenizer(), ["</s>"], messages) == [("u:q</s>a:The sky", " is blue</s>")]
+
+
 def test_a_stop_token_inside_a_message_is_refused():
-    with pytest.raises(UserError, match="holds '</s>', which would end it"):
-        samples_of(byte_tokenizer(), ["</s>"], [user("q"), assistant("a </s> b")])
+    call = {"function": {"name": "look", "arguments": {"word": "</s>"}}}
+    for message in (assistant("a </s> b"), assistant("", tool_calls=[call])):
+        with pytest.raises(UserError, match="holds '</s>', which would end it"):
+            samples_of(byte_tokenizer(), ["</s>"], [user("q"), message])
 
 
 def test_a_base_model_learns_its_own_stop_token():

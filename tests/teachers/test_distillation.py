@@ -21,7 +21,7 @@ from tests.support import oracle
 from tests.support.agents import byte_tokenizer
 from tests.support.forking import run_ranks
 from tests.support.running import FORKED_SGLANG, ROOT, overrides, read_metrics, small_job, train_here
-from tests.support.stale import assert_like_transformers, rollout_files, stale_job
+from tests.support.stale import assert_like_transformers, rollout_files, saved_rows, stale_job
 from tests.support.tiny import make_model, make_tokenizer
 
 slow = pytest.mark.slow
@@ -70,7 +70,12 @@ def test_a_teacher_that_equals_the_student_teaches_nothing(models, tmp_path, cha
 def test_padding_may_differ_and_the_vocabulary_may_not(models, tmp_path):
     student = make_model(tmp_path / "padded", "llama", vocab_size=140)
     settings = taught_job(student, tmp_path, teacher__path=models["qwen3"])
-    assert train_here(settings, "distill")[0]["actor/grad_norm"] > 0
+    assert 0 < train_here(settings | {"rollout.top_k": 50}, "distill")[0]["teacher/kl"] < 5
+    assert any(max(row["labels"]) > 127 for row in saved_rows(tmp_path / "run")[1])
+    with pytest.raises(megarl.UserError, match="the teacher"):
+        train_here(
+            settings | {"rollout.top_k": 50, "teacher.path": models["qwen2"], "train.steps": 3}, "distill"
+        )
     other, tokenizer = make_model(tmp_path / "other", "qwen3"), make_tokenizer()
     tokenizer.add_tokens(["<extra>"])
     tokenizer.save_pretrained(other)

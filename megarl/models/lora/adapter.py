@@ -109,6 +109,14 @@ class Adapter:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
+    @property
+    def digest(self) -> str | None:
+        """Of the file that it starts from, if any."""
+        digest = hashlib.sha256(repr(self.scale).encode())
+        for name in sorted(self.start):
+            digest.update(name.encode() + self.start[name].numpy().tobytes())
+        return digest.hexdigest()[:16] if self.start else None
+
     def factor_shards(self, shard: Shard) -> list[Shard]:
         """A parameter's `A` and `B`, if it has any.
 

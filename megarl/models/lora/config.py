@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megarl.errors import UserError
-from megarl.keys import NOT_NEGATIVE, POSITIVE, fixed_key
+from megarl.keys import NOT_NEGATIVE, POSITIVE, fixed_key, key
 
 USUAL_ALPHA = 32.0
 
@@ -18,7 +18,7 @@ class LoraConfig:
         [],
         "How the adapted modules' names end, such as `q_proj`; all linear layers but routers and the head.",
     )
-    path: str | None = fixed_key(None, "A PEFT adapter to start from, which supplies the three above.")
+    path: str | None = key(None, "A PEFT adapter to start from, which supplies the three above.")
 
     @property
     def is_on(self) -> bool:

@@ -5,6 +5,7 @@ their module once for each parameter, so of two, the first is found under `base_
 """
 
 import json
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -23,6 +24,8 @@ from megarl.models.entries import Entry
 from megarl.models.lora.adapter import A, Adapter, B, choose_targets, is_router, linear_entries, module_of
 from megarl.models.lora.config import USUAL_ALPHA, LoraConfig
 
+logger = logging.getLogger(__name__)
+
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 # Options that choose modules or say where a file came from. Any other must be off.
@@ -39,8 +42,9 @@ _UNDERSTOOD = {
     ),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "megatron_core"),
-    *("qalora_group_size", "lora_dropout"),
+    *("qalora_group_size", "lora_dropout", "eva_config"),
 }
+_OF_IMAGES = re.compile(r"(^|\.)(vision_tower|visual|multi_modal_projector)\.")
 _PLAIN = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
 Modules = dict[str, list[tuple[Entry, list[str]]]]  # by PEFT's name: its tensors, for each expert if any
@@ -75,8 +79,11 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     if options.get("use_rslora"):
         alpha *= rank**0.5
     stored = {name.removeprefix(PREFIX).replace("language_model.", ""): each for name, each in stored.items()}
-    factors: dict[str, Tensor] = {}
-    gate_up_ranks = set()
+    if unused := [name for name in stored if _OF_IMAGES.search(name)]:
+        logger.warning(f"lora.path: {len(unused)} of its tensors are for images, and are left out")
+        stored = {name: each for name, each in stored.items() if name not in unused}
+    factors = _take_separate_experts(stored, model, rank)
+    gate_up_ranks = {2 * rank} if factors else set()
     for module, members in _modules(linear_entries(model)).items():
         if key := _find(module, members, stored):
             a, b = (stored.pop(f"{key}.lora_{side}.weight").float() for side in "AB")
@@ -94,7 +101,14 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     return Adapter(model, targets, rank, alpha, min(gate_up_ranks, default=2 * rank), start=factors)
 
 
-def write_adapter(adapter: Adapter, factors: Mapping[str, Tensor], base: str, folder: Path) -> None:
+def write_adapter(
+    adapter: Adapter, factors: Mapping[str, Tensor], base: str, folder: Path, is_wrapped: bool = False
+) -> None:
+    """If the text model `is_wrapped` in one that sees images, the names are those of the whole."""
+
+    def placed(name: str) -> str:
+        return name.replace("model.layers.", "model.language_model.layers.") if is_wrapped else name
+
     adapted = _modules(list({id(entry): entry for entry in adapter.entries.values()}.values()))
     adapted = {module: members for module, members in adapted.items() if members[0][1][0] in adapter.targets}
     stored, parameters = {}, []
@@ -105,20 +119,24 @@ def write_adapter(adapter: Adapter, factors: Mapping[str, Tensor], base: str, fo
             key += ".base_layer" if name == "gate_up_proj" and f"{key}.down_proj" in adapted else ""
         if entry.expert is not None or is_router(entry):
             parameters.append(f"{module}.weight" if is_router(entry) else module)
-        stored[f"{PREFIX}{key}.lora_A.weight"] = torch.cat([factors[names[0] + A] for _, names in members])
+        stored[f"{PREFIX}{placed(key)}.lora_A.weight"] = torch.cat(
+            [factors[names[0] + A] for _, names in members]
+        )
         by_expert = [torch.cat([factors[name + B] for name in names]) for _, names in members]
-        stored[f"{PREFIX}{key}.lora_B.weight"] = torch.stack(by_expert, 2).flatten(1)
+        stored[f"{PREFIX}{placed(key)}.lora_B.weight"] = torch.stack(by_expert, 2).flatten(1)
     modules = [
         module for module in adapted if module not in parameters and f"{module}.weight" not in parameters
     ]
     folder.mkdir(parents=True, exist_ok=True)
     save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-    options = _options(adapter, modules, parameters) | {"base_model_name_or_path": base}
+    options = _options(adapter, list(map(placed, modules)), list(map(placed, parameters))) | {
+        "base_model_name_or_path": base
+    }
     (folder / CONFIG_FILE).write_text(json.dumps(options, indent=2) + "\n")
 
 
 def _options(adapter: Adapter, modules: list[str], parameters: list[str]) -> dict[str, Any]:
-    """Modules go by their last names, which is what servers read, unless only some layers have them."""
+    """Modules go by their last names, which is what servers read, unless that would name others too."""
     every = _modules(linear_entries(adapter.model))
     short = {module.rpartition(".")[2] for module in modules}
     if sorted(modules) == sorted(module for module in every if module.rpartition(".")[2] in short):
@@ -156,6 +174,23 @@ def _has_scale(options: Mapping[str, Any], module: str, rank: int, scale: float)
     own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
     found = next(own, options["lora_alpha"]) / (rank**0.5 if options.get("use_rslora") else rank)
     return bool(abs(found - scale) <= 1e-9 * scale)
+
+
+def _take_separate_experts(stored: dict[str, Tensor], model: Architecture, rank: int) -> dict[str, Tensor]:
+    """As PEFT wrote them before transformers 5. Gate's and up's become one adapter of twice the rank."""
+    factors: dict[str, Tensor] = {}
+    for entry in (entry for entry in linear_entries(model) if entry.expert is not None):
+        keys = [[name.replace(".weight", f".lora_{side}.weight") for name in entry.tensors] for side in "AB"]
+        (rows, columns), *_ = entry.tensors.values()
+        shapes = [(rank, columns), (rows, rank)]
+        if all(
+            key in stored and stored[key].shape == shape
+            for side, shape in zip(keys, shapes, strict=True)
+            for key in side
+        ):
+            a, b = ([stored.pop(key).float() for key in side] for side in keys)
+            factors |= _unstack(torch.cat(a), torch.block_diag(*b), [(entry, list(entry.tensors))])
+    return factors
 
 
 def _unstack(a: Tensor, b: Tensor, members: list[tuple[Entry, list[str]]]) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ gradient of a factor that is whole on every rank is complete there, or is summed
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -44,8 +45,23 @@ class LowRank:
 
     def merged(self, factors: Sequence[Tensor]) -> Tensor:
         """The base with the update, added in fp32."""
-        a, b = factors
-        return (self.base.float() + self._scale * self._spread(b).float() @ a.float()).to(self.base.dtype)
+        if self.base.dim() == 2:
+            return (self.base.float() + self._update(*factors)).to(self.base.dtype)
+        merged = torch.empty_like(self.base)  # an expert at a time, as all together take gigabytes in fp32
+        for expert, (a, b) in enumerate(zip(*factors, strict=True)):
+            merged[expert] = self.base[expert].float() + self._update(a, b)
+        return merged
+
+    @torch.no_grad()
+    def rounding_error(self) -> float:
+        """Of the update once it is merged, relative to its size. Of experts, the first stands for all."""
+        base, a, b = (each if each.dim() == 2 else each[0] for each in (self.base, *self.trained))
+        update = self._update(a, b)
+        kept = (base.float() + update).to(base.dtype).float() - base.float()
+        return float((kept - update).norm() / update.norm().clamp(min=1e-30))
+
+    def _update(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._scale * self._spread(b).float() @ a.float()
 
     def _find_owners(self, adapter: Adapter, shard: Shard) -> Tensor | None:
         """[rows, owners, 1] Which part of `A` each row takes, if the parameter fuses separate tensors."""
@@ -148,6 +164,9 @@ class AdapterModules:
 
     def merged(self, base: str) -> Tensor:
         return self.by_base[base].merged(self.by_base[base].trained)
+
+    def rounding_error(self) -> float:
+        return fmean(update.rounding_error() for update in self.by_base.values())
 
     @contextmanager
     def as_at_the_start(self) -> Iterator[None]:
