@@ -11,6 +11,7 @@ from pathlib import Path
 
 import megarl
 from megarl.recipes.agent import lost_property
+from megarl.recipes.distill import sums
 from megarl.recipes.grpo import next_number
 
 RECIPES = Path(next_number.__file__).parents[1]
@@ -30,6 +31,7 @@ def write_prompts() -> None:
     }
     shown = [{"prompt": row["prompt"], "completion": row["answer"]} for row in rows]
     parts |= {"sft-eval": shown[:HELD_OUT], "sft-train": shown[HELD_OUT:]}
+    parts |= {"sums-eval": sums.rows()[:HELD_OUT], "sums-train": sums.rows()[HELD_OUT:]}
     for name, part in parts.items():
         (DATA / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 

@@ -1,4 +1,4 @@
-# SmolLM2-360M teaches SmolLM2-135M to name the number after a given one, on two CPU cores. No reward is
+# SmolLM2-360M teaches SmolLM2-135M to answer small sums, on two CPU cores. No reward is
 # trained on. `make demo-distill` writes the prompts and runs this.
 run:
   dir: runs/demo-distill
@@ -7,8 +7,8 @@ model:
 teacher:
   path: HuggingFaceTB/SmolLM2-360M-Instruct
 data:
-  train: runs/demo-data/train.jsonl
-  eval: runs/demo-data/eval.jsonl
+  train: runs/demo-data/sums-train.jsonl
+  eval: runs/demo-data/sums-eval.jsonl
 rollout:
   engine: local
   prompts_per_step: 6
@@ -18,6 +18,6 @@ train:
   steps: 25
   lr: 2.0e-5
 eval:
-  reward_fn: megarl.recipes.grpo.next_number:reward
+  reward_fn: megarl.recipes.distill.sums:reward
   temperature: 1.0
   group_size: 4
