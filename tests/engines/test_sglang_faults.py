@@ -106,14 +106,15 @@ def test_the_server_inherits_nothing_of_torchrun_or_megatron():
     assert environment["PATH"].startswith("/env/bin:") and environment["no_proxy"] == "127.0.0.1"
 
 
-def test_a_server_that_answers_only_interruptions_has_stalled(stand_in):
-    http, sender, _ = stand_in
-    http.replies = {"/generate": (200, {"delay": 2}), "/health": (503, {})}
+def test_a_server_that_answers_only_interruptions_has_stalled(stand_in, tmp_path):
+    http, *_ = stand_in
+    http.replies = {"/generate": (200, {"delay": 30}), "/health": (503, {})}
+    server = Server(http.server_port, "key", tmp_path / "log", 60)
 
     async def generate_and_interrupt():
-        request = asyncio.ensure_future(sender.server.generate({}, patience=0.3))
-        while not (request.done() or sender.server.lost):
-            await sender.server.request("/abort_request", {})
+        request = asyncio.ensure_future(server.generate({}, patience=0.3))
+        while not (request.done() or server.lost):
+            await server.request("/abort_request", {})
             await asyncio.sleep(0.02)
         await request
 
