@@ -1,17 +1,14 @@
 """`megarl check` plays one of an agent's episodes, against canned replies."""
 
 from dataclasses import replace
-from textwrap import indent
 
 from megarl.cli.recital import Recital
+from megarl.cli.showing import quoted
 from megarl.concurrency import run_to_end
 from megarl.data.order import Prompt
-from megarl.engines.protocol import Sampling
 from megarl.errors import UserError, printable
-from megarl.models.pretrained import Pretrained
 from megarl.rewards.builtin import references
 from megarl.rollout.episode import Episode
-from megarl.rollout.runner import EpisodeSettings
 from megarl.rollout.scoring import Scorer
 from megarl.samples import Dropped, Ending
 from megarl.trainer.inputs import Inputs
@@ -19,10 +16,10 @@ from megarl.trainer.inputs import Inputs
 _MOST_CALLS = 8
 
 
-def rehearse_agent(inputs: Inputs, split: str, source: Pretrained, prompt: Prompt) -> None:
+def rehearse_agent(inputs: Inputs, split: str, prompt: Prompt) -> None:
     config, row = inputs.config, prompt.example.row
     reply = str(next(iter(references(row) if "answer" in row else ()), "This is a canned reply."))
-    episode = run_to_end(_play(inputs, split, source, prompt, reply))
+    episode = run_to_end(_play(inputs, split, prompt, reply))
     if episode.dropped is Dropped.PROMPT_TOO_LONG:
         raise UserError(
             f"the agent's first request has over {config.prompt_limit:,} tokens; "
@@ -32,7 +29,7 @@ def rehearse_agent(inputs: Inputs, split: str, source: Pretrained, prompt: Promp
         problem = "\n".join(episode.notes.values())
         raise UserError(f"{config.agent.key} failed before any reply:\n{problem}")
     first = episode.turns[0].prompt
-    text = indent(printable(inputs.chat.decode(first.tolist())), "  | ", lambda _: True)
+    text = quoted(inputs.chat.decode(first.tolist()))
     print(f"\nThe agent's first request as the model sees it, in {len(first):,} tokens:\n{text}")
     print(printable(f"\nOne episode, with {reply[:60]!r} as every reply:"))
     print(f"  calls: {len(episode.turns)}; ending: {episode.ending}; samples: {len(list(episode.samples()))}")
@@ -48,20 +45,10 @@ def rehearse_agent(inputs: Inputs, split: str, source: Pretrained, prompt: Promp
         print(f"  score: {episode.score:g}")
 
 
-async def _play(inputs: Inputs, split: str, source: Pretrained, prompt: Prompt, reply: str) -> Episode:
-    config = inputs.config
-    assert config.rollout.max_context
-    settings = EpisodeSettings(
-        group_size=1,
-        sampling=Sampling(config.rollout.temperature, config.rollout.top_p, config.rollout.most_kept),
-        max_new_tokens=config.rollout.max_new_tokens,
-        max_prompt_tokens=config.prompt_limit,
-        max_context=config.rollout.max_context,
-        vocab=source.architecture.vocab,
-        max_turns=min(config.agent.max_calls, _MOST_CALLS),
-        on_limit=config.env.on_limit,
-    )
-    engine = Recital(reply, prompt.example, inputs.chat, min(source.stop_ids, default=0))
+async def _play(inputs: Inputs, split: str, prompt: Prompt, reply: str) -> Episode:
+    config, calls = inputs.config, min(inputs.config.agent.max_calls, _MOST_CALLS)
+    settings = replace(inputs.training_settings(), group_size=1, max_turns=calls)
+    engine = Recital(reply, prompt.example, inputs.chat, min(inputs.source.stop_ids, default=0))
     episode = await inputs.runner(split, engine, settings).run(prompt, 0)
     scorer = Scorer(inputs.grader, replace(inputs.schemes[split], on_failure=None), config.train.steps)
     await scorer.grade(episode)

@@ -142,9 +142,8 @@ class MemoryModel:
 
     def _engine(self, layout: Layout) -> EngineMemory:
         model, rollout = self.model, self.config.rollout
-        if not self.config.generates or (
-            rollout.engine == "sglang" and not self.gpu
-        ):  # nothing in this process
+        is_in_another_process = rollout.engine == "sglang" and not self.gpu
+        if is_in_another_process or not self.config.generates:
             return EngineMemory(0, 0, 0, 0)
         width = _WIDTHS[rollout.dtype or self.config.model.dtype]
         weights = width * _engine_parameters(model, rollout.tp)

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from textwrap import indent
 
 import numpy as np
 
 from megarl.cli.agent_rehearsal import rehearse_agent
 from megarl.cli.recital import Recital
+from megarl.cli.showing import quoted, show_lengths
 from megarl.concurrency import run_to_end
 from megarl.config import Config
 from megarl.data.chat import Chat
@@ -50,7 +50,7 @@ def rehearse(config: Config, source: Pretrained) -> int:
             rows or NO_ROWS, config.run.seed, True, config.data.weights if inputs.train else ()
         )
         if inputs.agents:
-            rehearse_agent(inputs, split, source, order[0])
+            rehearse_agent(inputs, split, order[0])
             return rollout.max_context
         count = _PLAYED if config.env.cls else min(len(order.dataset), _MEASURED)
         examples = [order[n].example for n in range(count)]
@@ -94,11 +94,8 @@ def _show_prompts(texts: Sequence[str], chat: Chat, config: Config) -> int:
         raise UserError("env.cls failed to reset on every row that was tried")
     limit = config.prompt_limit
     lengths = np.array([len(chat.encode(text, opening=True)) for text in texts])
-    text = indent(printable(texts[0]), "  | ", lambda _: True)
-    print(f"\nA prompt as the model sees it, in {lengths[0]:,} tokens:\n{text}")
-    spread = ", ".join(f"{p}% {np.percentile(lengths, p, method='higher'):,}" for p in (50, 90, 99, 100))
-    print(f"\nPrompt tokens, over {len(texts):,} rows: {spread}")
-    print(f"Skipped for being over {limit:,} tokens: {(lengths > limit).sum():,} of those")
+    print(f"\nA prompt as the model sees it, in {lengths[0]:,} tokens:\n{quoted(texts[0])}")
+    show_lengths("Prompt tokens", lengths, limit)
     if lengths.min() > limit:
         raise UserError("every prompt is too long; raise data.max_prompt_tokens or rollout.max_context")
     if np.median(lengths) > 0.75 * config.train.micro_batch_tokens:

@@ -3,14 +3,14 @@
 import tempfile
 from itertools import groupby
 from pathlib import Path
-from textwrap import indent
 
 import numpy as np
 
+from megarl.cli.showing import quoted, show_lengths
 from megarl.config import Config
 from megarl.data.chat import Chat
 from megarl.data.order import PromptOrder
-from megarl.errors import UserError, printable
+from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
 from megarl.samples import Sample
 from megarl.trainer.inputs import open_inputs
@@ -32,11 +32,9 @@ def rehearse_conversations(config: Config, source: Pretrained) -> int:
     every = np.array([max(len(sample.input_ids) + 1 for sample in own) for own in samples])
     lengths, epochs = every[: len(examples)], config.train.steps * config.sft.rows_per_step / len(rows)
     print(f"\nConversations: {len(rows):,}; the run is {epochs:.2f} epochs")
-    text = indent(printable(_marked(samples[0][-1], inputs.chat)), "  | ", lambda _: True)
+    text = quoted(_marked(samples[0][-1], inputs.chat))
     print(f"\nA sample, with the trained tokens between [[ and ]]:\n{text}")
-    spread = ", ".join(f"{p}% {np.percentile(lengths, p, method='higher'):,}" for p in (50, 90, 99, 100))
-    print(f"\nTokens, over {len(lengths):,} rows: {spread}")
-    print(f"Skipped for being over {limit:,} tokens: {(lengths > limit).sum():,} of those")
+    show_lengths("Tokens", lengths, limit)
     if lengths.min() > limit:
         raise UserError("every row is too long; raise rollout.max_context")
     return min(int(every.max()), limit)

@@ -48,13 +48,8 @@ def nearest_key(name: str, known: Sequence[str]) -> str:
 def _validate_allowed_changes(config: Config) -> None:
     known = [name for name, _, _ in walk(config)]
     fixed = [name for name, spec, _ in walk(config) if spec.metadata["fixed"]]
-    fixed += [
-        "data.train",
-        "data.chat_template",
-        "model.path",
-        "lora.path",
-        "teacher.path",
-    ]  # by their contents
+    # These are fixed by their contents.
+    fixed += ["data.train", "data.chat_template", "model.path", "lora.path", "teacher.path"]
     for name in config.run.allow_changes:
         if name not in known:
             raise UserError(

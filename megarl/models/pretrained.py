@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -19,6 +18,7 @@ from megarl.models.families import read_architecture, text_config
 from megarl.models.fields import Fields
 from megarl.models.form import NamedTensors, StoredForm
 from megarl.models.fp8 import block_size
+from megarl.models.hub import download
 from megarl.models.lora.adapter import Adapter
 from megarl.models.placement import Shard
 from megarl.models.stored import StoredTensors
@@ -178,10 +178,4 @@ class Pretrained:
             self.folder = self._download(_SMALL_FILES + names)
 
     def _download(self, patterns: list[str]) -> Path:
-        if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
-            raise UserError(f"model.path: no such folder: {self.name}")
-        try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns))
-        except Exception as error:  # its errors share no base class
-            reason = str(error).strip().splitlines()[0]
-            raise UserError(f"model.path: {self.name} is not a folder, and the hub says: {reason}") from error
+        return download(self.name, patterns, "model.path")

@@ -43,10 +43,7 @@ def export_model(
 def export_adapter(weights: ShardedWeights, source: Pretrained, folder: Path) -> None:
     """All ranks call this, and rank 0 writes."""
     assert source.adapter
-    target = source.adapter.whole([0])
-    factors: dict[str, Tensor] = {}
-    for bucket in weights.stream(target, partial(carve, weights.allocate(target))):
-        factors |= {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
+    factors = weights.copy_to_host(source.adapter.whole([0]))
     if weights.job.rank == 0:
         with _replacing(folder) as unfinished:
             write_adapter(source.adapter, factors, source.address, unfinished, source.is_wrapped)

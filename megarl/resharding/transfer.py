@@ -1,6 +1,7 @@
 """Carries out a resharding plan."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -66,6 +67,11 @@ class ShardedWeights:
             for exchange in bucket.exchanges:
                 self._exchange(exchange, tensors, outbox, inbox)
             yield tensors
+
+    def copy_to_host(self, target: Placement) -> dict[str, Tensor]:
+        """All of this rank's shards under a small `target`, such as an adapter. Every rank must call it."""
+        buckets = self.stream(target, partial(carve, self.allocate(target)))
+        return {name: tensor.to("cpu", copy=True) for bucket in buckets for name, tensor in bucket.items()}
 
     def _exchange(self, exchange: Exchange, tensors: Tensors, outbox: Tensor, inbox: Tensor) -> None:
         send, receive, group = exchange.send, exchange.receive, self.job.device_group

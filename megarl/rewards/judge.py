@@ -62,9 +62,8 @@ class _Client:
         text = re.sub(r"<(?=[^\s=\d])", r"\\u003c", json.dumps(material, ensure_ascii=False, default=str))
         text = re.sub(r"\[(?=/?[A-Z_]{4,}\])", r"\\u005b", text)
         messages = [{"role": "system", "content": instructions}, {"role": "user", "content": text}]
-        choice = json.loads(await self._poster.post(self._url, self._body | {"messages": messages}))[
-            "choices"
-        ][0]
+        reply = await self._poster.post(self._url, self._body | {"messages": messages})
+        choice = json.loads(reply)["choices"][0]
         if choice.get("finish_reason") == "length":
             raise ValueError("the judge's reply was cut off; raise max_tokens in reward.args.request")
         return after_thinking(choice["message"]["content"] or "")

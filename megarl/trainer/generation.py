@@ -14,7 +14,6 @@ from megarl.checkpoints.parts import Stateful
 from megarl.compat.cpu_matmul import has_fast_bf16
 from megarl.concurrency import event_loop, loop_in_background, run_to_end
 from megarl.config import Config
-from megarl.data.chat import Chat
 from megarl.data.order import PromptOrder, derive_seed
 from megarl.data.rows import NO_ROWS
 from megarl.data.sampling import SampledOrder
@@ -23,7 +22,6 @@ from megarl.engines.local.network import unmerged_tensors
 from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.sglang.model import served_entries
-from megarl.engines.stopping import StopStrings
 from megarl.models.lora.adapter import Adapter, module_of
 from megarl.rollout.collector import Collection, Collector
 from megarl.rollout.gap_probe import ENOUGH_TOKENS, sample_probe, tokens_of_version
@@ -84,7 +82,7 @@ class Generation:
             )
             for split, scheme in inputs.schemes.items()
         }
-        self._settings = _training_settings(config, inputs.chat, run.source.architecture.vocab)
+        self._settings = inputs.training_settings()
         self._prompts = self._training_order()
         demand = Demand(
             rollout.prompts_per_step,
@@ -100,11 +98,9 @@ class Generation:
         if isinstance(self._prompts, SampledOrder):
             self.states[SAMPLER] = self._prompts
         if inputs.eval:
-            seed, limit = derive_seed(config.run.seed, "eval"), config.eval.max_prompts
-            prompts = PromptOrder(inputs.eval, seed, shuffle=limit is not None)
-            demand = Demand(min(len(inputs.eval), limit or len(inputs.eval)))
+            prompts, count = inputs.evaluation_order()
             settings = _for_evaluation(self._settings, config)
-            self._evaluation = self._collector("eval", settings, prompts, Acceptance(), demand)
+            self._evaluation = self._collector("eval", settings, prompts, Acceptance(), Demand(count))
 
     def collect(self, step: int, files: SampleFiles) -> Generated:
         self._scorers["train"].steps_done, self._step = step - 1, step
@@ -199,28 +195,6 @@ class Generation:
 
 def _trajectories(groups: Sequence[Group]) -> list[Trajectory]:
     return [trajectory for group in groups for trajectory in group.trajectories()]
-
-
-def _training_settings(config: Config, chat: Chat, vocab: int) -> EpisodeSettings:
-    rollout = config.rollout
-    assert rollout.max_context
-    return EpisodeSettings(
-        group_size=rollout.group_size,
-        sampling=Sampling(
-            rollout.temperature,
-            rollout.top_p,
-            rollout.most_kept,
-            returns_kept=rollout.most_kept is not None,
-            returns_routes=config.train.replay_routing,
-        ),
-        max_new_tokens=rollout.max_new_tokens,
-        max_prompt_tokens=config.prompt_limit,
-        max_context=rollout.max_context,
-        vocab=vocab,
-        max_turns=config.agent.max_calls if config.agent.key else config.env.max_turns,
-        on_limit=config.env.on_limit,
-        stop=StopStrings(rollout.stop, chat) if rollout.stop else None,
-    )
 
 
 def _for_evaluation(training: EpisodeSettings, config: Config) -> EpisodeSettings:

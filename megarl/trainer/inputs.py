@@ -12,11 +12,13 @@ from megarl.agents.runner import AgentRunner, Agents
 from megarl.config import Config
 from megarl.data.chat import Chat
 from megarl.data.dataset import Dataset, build_dataset
+from megarl.data.order import PromptOrder, derive_seed
 from megarl.data.rows import Example
 from megarl.data.sampling import find_sampler
 from megarl.data.sources import find_files, needs_datasets
 from megarl.distributed.limit import JobLimit
-from megarl.engines.protocol import Generator
+from megarl.engines.protocol import Generator, Sampling
+from megarl.engines.stopping import StopStrings
 from megarl.envs.hosted import Environments
 from megarl.envs.task import Opening, SingleReply, Tasks
 from megarl.errors import UserError
@@ -90,6 +92,34 @@ class Inputs:
     def use_rows(self, cache: Path) -> None:
         self.train = Dataset(cache / "train") if "train" in self.entries else None
         self.eval = Dataset(cache / "eval") if "eval" in self.entries else None
+
+    def evaluation_order(self) -> tuple[PromptOrder, int]:
+        """With the number of its first positions that an evaluation takes."""
+        rows, limit = self.eval, self.config.eval.max_prompts
+        assert rows
+        order = PromptOrder(rows, derive_seed(self.config.run.seed, "eval"), shuffle=limit is not None)
+        return order, min(len(rows), limit or len(rows))
+
+    def training_settings(self) -> EpisodeSettings:
+        config, rollout = self.config, self.config.rollout
+        assert rollout.max_context
+        return EpisodeSettings(
+            group_size=rollout.group_size,
+            sampling=Sampling(
+                rollout.temperature,
+                rollout.top_p,
+                rollout.most_kept,
+                returns_kept=rollout.most_kept is not None,
+                returns_routes=config.train.replay_routing,
+            ),
+            max_new_tokens=rollout.max_new_tokens,
+            max_prompt_tokens=config.prompt_limit,
+            max_context=rollout.max_context,
+            vocab=self.source.architecture.vocab,
+            max_turns=config.agent.max_calls if config.agent.key else config.env.max_turns,
+            on_limit=config.env.on_limit,
+            stop=StopStrings(rollout.stop, self.chat) if rollout.stop else None,
+        )
 
     def runner(self, split: str, engine: Generator, settings: EpisodeSettings) -> Runner:
         if self.agents:

@@ -219,16 +219,16 @@ def _make_paths_absolute(config: Config) -> None:
         file, _, name = spec.rpartition(":")
         return f"{absolute(file)}:{name}" if file.endswith(".py") else spec
 
+    def folder_or_hub_name(name: str) -> str:
+        return absolute(name) if os.path.isdir(absolute(name)) else name
+
     def data_entry(entry: str) -> str:
         return entry if is_hub_name(entry) else absolute(entry)
 
     config.run.dir = absolute(config.run.dir)
-    if os.path.isdir(absolute(config.model.path)):
-        config.model.path = absolute(config.model.path)
-    if config.lora.path and os.path.isdir(absolute(config.lora.path)):
-        config.lora.path = absolute(config.lora.path)
-    if config.teacher.path and os.path.isdir(absolute(config.teacher.path)):
-        config.teacher.path = absolute(config.teacher.path)
+    config.model.path = folder_or_hub_name(config.model.path)
+    config.lora.path = config.lora.path and folder_or_hub_name(config.lora.path)
+    config.teacher.path = config.teacher.path and folder_or_hub_name(config.teacher.path)
     config.data.train = list(map(data_entry, config.data.train))
     config.data.eval = list(map(data_entry, config.data.eval))
     config.data.sampler = config.data.sampler and plugin(config.data.sampler)

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from megarl.checkpoints.parts import Stateful
-from megarl.data.order import PromptOrder, derive_seed
+from megarl.data.order import PromptOrder
 from megarl.errors import TooFewGroups, UserError
 from megarl.rollout.store import SampleFiles
 from megarl.samples import Rollout, SampleInfo
@@ -49,12 +49,10 @@ class _Rows:
 
     def evaluate(self, step: int) -> Mapping[str, float]:
         """The mean is over all the rows' trained tokens."""
-        run, config = self._run, self._run.config
-        assert run.inputs.eval
+        run, size = self._run, self._run.config.sft.rows_per_step
         run.reporter.display.doing("evaluating")
-        limit, size = config.eval.max_prompts, config.sft.rows_per_step
-        order = PromptOrder(run.inputs.eval, derive_seed(config.run.seed, "eval"), shuffle=limit is not None)
-        count, total, tokens, scored = min(len(run.inputs.eval), limit or len(run.inputs.eval)), 0.0, 0, 0
+        order, count = run.inputs.evaluation_order()
+        total, tokens, scored = 0.0, 0, 0
         for first in range(0, count, size):
             with run.store.files(f"eval-{step}-{first}") as files:
                 if rows := self._write(order, range(first, min(first + size, count)), files):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.agents import TEMPLATE, TOOLS, byte_tokenizer, call_text, serving, user
+from tests.support.agents import TEMPLATE, TOOLS, assistant, byte_tokenizer, call_text, serving, user
 from tests.support.running import ROOT
 
 TEMPLATES = ROOT.parent / "shared/data/templates"  # third parties' files
@@ -45,10 +45,6 @@ NATIVE = {
     ),
 }
 PUBLISHED = pytest.mark.parametrize("path", sorted(TEMPLATES.glob("*.jinja")), ids=lambda path: path.stem)
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
 
 
 def count_in(part, whole):

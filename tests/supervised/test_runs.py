@@ -10,17 +10,13 @@ from megarl.cli.main import main
 from megarl.samples import Trajectory
 from megarl.tracking.files import write_trajectories
 from tests.support import oracle
-from tests.support.agents import TOOLS, user
+from tests.support.agents import TOOLS, assistant, user
 from tests.support.forking import run_ranks
 from tests.support.running import overrides, read_metrics, small_job, train_here, write_jsonl
 from tests.support.simulated import SimulatedRank
 from tests.support.tiny import make_tokenizer
 
 SYSTEM = {"role": "system", "content": "You repeat what you are told, word for word."}
-
-
-def assistant(text, **more):
-    return {"role": "assistant", "content": text, **more}
 
 
 def chats(count):

@@ -7,7 +7,7 @@ from megarl.data.chat import Chat
 from megarl.data.rows import Example
 from megarl.envs.calls import find_calls
 from megarl.supervised.turns import Conversations
-from tests.support.agents import TOOLS, byte_tokenizer, user
+from tests.support.agents import TOOLS, assistant, byte_tokenizer, user
 from tests.support.running import ROOT
 
 TEMPLATES = ROOT.parent / "shared/data/templates"  # third parties' files
@@ -23,10 +23,6 @@ STOPS = {  # the first is the tokenizer's end of sequence
 }
 CALL = {"type": "function", "function": {"name": "look", "arguments": {"word": "cab"}}}
 PUBLISHED = pytest.mark.parametrize("path", sorted(TEMPLATES.glob("*.jinja")), ids=lambda path: path.stem)
-
-
-def assistant(text, **more):
-    return {"role": "assistant", "content": text, **more}
 
 
 def tokenizer_for(path):

@@ -41,6 +41,10 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
 def byte_tokenizer(template=TEMPLATE, stop="</s>"):
     """A token a byte, and one for `ab`, which `Script` never samples. So text tokenised anew differs."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -11,6 +11,7 @@ from megarl.samples import Message
 T = TypeVar("T")
 
 MOST_NESTING = 64
+_TOO_DEEP = f"the body is nested more than {MOST_NESTING} levels deep"
 _MOST_STOP_STRINGS, _LONGEST_STOP_STRING = 64, 256
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -20,13 +21,13 @@ def parse_body(body: bytes) -> Json:
     try:
         request = json.loads(body.decode())
     except RecursionError:
-        raise _too_deep("the body") from None
+        raise Refusal(_TOO_DEEP) from None
     except ValueError as error:
         raise Refusal(f"the body is not JSON in UTF-8: {error}") from error
     if not isinstance(request, dict):
         raise Refusal("the body must be a JSON object")
     if not is_shallow(request):
-        raise _too_deep("the body")
+        raise Refusal(_TOO_DEEP)
     return without_surrogates(request) if _ESCAPED_SURROGATE.search(body) else request
 
 
@@ -186,7 +187,3 @@ def effort_variables(effort: str | None) -> Json:
     if effort is None:
         return {}
     return {"enable_thinking": False, "thinking": False} if effort == "none" else {"reasoning_effort": effort}
-
-
-def _too_deep(what: str) -> Refusal:
-    return Refusal(f"{what} is nested more than {MOST_NESTING} levels deep")

@@ -12,7 +12,7 @@ from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import flush_cache, sha256
 from megarl.models.lora.adapter import A, Adapter, B
 from megarl.models.lora.files import PREFIX
-from megarl.resharding.transfer import ShardedWeights, carve
+from megarl.resharding.transfer import ShardedWeights
 
 NAME = "policy"
 
@@ -28,10 +28,7 @@ class AdapterSender:
     def send(self, weights: ShardedWeights, server: Server | None) -> None:
         """SGLang keeps a reference to what it is given on a CPU, so each version has its own memory."""
         adapter, replica = self._adapter, self._replicas.own
-        factors: dict[str, Tensor] = {}
-        buffer = weights.allocate(self._placement)
-        for bucket in weights.stream(self._placement, lambda shards: carve(buffer, shards)):
-            factors |= {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
+        factors = weights.copy_to_host(self._placement)
         if replica.broadcast(server.lost if server else None):
             return
         tensors = self._as_peft_names_them(factors, weights.dtype)

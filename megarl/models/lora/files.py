@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -21,6 +20,7 @@ from torch import Tensor
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Entry
+from megarl.models.hub import download
 from megarl.models.lora.adapter import A, Adapter, B, choose_targets, is_router, linear_entries, module_of
 from megarl.models.lora.config import USUAL_ALPHA, LoraConfig
 
@@ -206,10 +206,6 @@ def _unstack(a: Tensor, b: Tensor, members: list[tuple[Entry, list[str]]]) -> di
 def _folder(path: str) -> Path:
     if Path(path).expanduser().is_dir():
         return Path(path).expanduser()
-    if path.startswith(("/", ".", "~")) or path.count("/") != 1:
+    if "/" not in path:  # on the hub, every adapter has an owner
         raise UserError(f"lora.path: no such folder: {path}")
-    try:
-        return Path(snapshot_download(path, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
-    except Exception as error:  # its errors share no base class
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"lora.path: {path} is not a folder, and the hub says: {reason}") from error
+    return download(path, [CONFIG_FILE, WEIGHTS_FILE], "lora.path")
