@@ -1,8 +1,10 @@
 """The failures that end a run with one message and no traceback."""
 
 import errno
+import io
 import os
 import re
+import sys
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -44,3 +46,9 @@ def is_full_disk(error: BaseException | None) -> bool:
 def printable(text: str) -> str:
     """For a terminal, which would obey the escape codes in a model's or a user's text."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def escape_unencodable_output() -> None:
+    """Has stdout do as stderr does, so that printing a user's text cannot fail outside a UTF-8 locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

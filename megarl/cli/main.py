@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from megarl.errors import RunError, UserError, printable
+from megarl.errors import RunError, UserError, escape_unencodable_output, printable
 
 
 class _Printable(logging.Formatter):
@@ -17,6 +17,7 @@ class _Printable(logging.Formatter):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    escape_unencodable_output()
     parser = _parser()
     # argparse would refuse settings that follow an option.
     options, rest = parser.parse_known_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])

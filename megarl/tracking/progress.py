@@ -9,7 +9,7 @@ from types import TracebackType
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from megarl.errors import printable
+from megarl.errors import escape_unencodable_output, printable
 
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
@@ -27,6 +27,7 @@ class Display(logging.Handler):
 
     def __init__(self, steps: int, visible: bool) -> None:
         super().__init__(logging.INFO if visible else logging.WARNING)
+        escape_unencodable_output()
         self._console = Console(markup=False, highlight=False, soft_wrap=True, emoji=False)
         self._visible = visible
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()

@@ -1,6 +1,8 @@
 """The sft recipe, and conversations from a run's best episodes."""
 
+import io
 import json
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -148,6 +150,14 @@ def test_what_cannot_be_learnt_from_is_refused(models, tmp_path, row, changes, m
 def test_check_shows_what_is_trained(models, tmp_path, capsys):
     assert main(["check", "sft", *overrides(sft_job(models["llama"], tmp_path, chats(2)[1:]))]) == 0
     assert "u:say 2</s>a:[[xx</s>]]u:more</s>a:[[2!</s>]]" in capsys.readouterr().out
+
+
+def test_check_escapes_what_the_terminal_cannot_encode(models, tmp_path):
+    (model := tmp_path / "café").symlink_to(models["llama"])
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    with redirect_stdout(terminal):
+        assert main(["check", "sft", *overrides(sft_job(model, tmp_path, chats(2)))]) == 0
+    assert rb"caf\xe9" in terminal.buffer.getvalue()
 
 
 @pytest.mark.parametrize("logger", ["csv", "jsonl"])
