@@ -20,7 +20,7 @@ from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Job
 from megarl.models.placement import checkpoint_placement
 from megarl.resharding.transfer import carve
-from tests.support.running import small_job, train_here
+from tests.support.running import small_job, train_here, write_jsonl
 from tools.benchmarks.sharing import Bench, one_prompt
 
 # These take host tensors beside device tensors on CUDA too.
@@ -169,7 +169,52 @@ def test_a_run_that_offloads_saves_and_resumes_keeps_them_apart(models, tmp_path
     assert not devices.faults
 
 
-@pytest.mark.parametrize("name", [name for name in ESTIMATORS if name != "gae"])
+@pytest.mark.parametrize("sampling", [{}, {"rollout.top_k": 20}], ids=["whole", "truncated"])
+def test_a_teacher_and_the_estimator_none_keep_them_apart(models, tmp_path, sampling):
+    settings = small_job(
+        models["llama"],
+        tmp_path,
+        reward__fn="null",
+        teacher__path=models["qwen3"],
+        rollout__offload=True,
+        rollout__prompts_per_step=1,
+        rollout__max_new_tokens=3,
+        **sampling,
+    )
+    with Devices() as devices:
+        metrics = train_here(settings, "distill")
+    assert not devices.faults
+    assert metrics[0]["actor/grad_norm"] > 0
+
+
+def test_adapters_that_offload_save_and_resume_with_staleness_keep_them_apart(models, tmp_path):
+    settings = small_job(
+        models["mixed_moe"],
+        tmp_path,
+        model__dtype="bfloat16",
+        lora__rank=2,
+        algorithm__estimator="gae",
+        algorithm__kl_coef=0.1,
+        rollout__offload=True,
+        rollout__max_staleness=1,
+        rollout__prompts_per_step=1,
+        rollout__max_new_tokens=3,
+    )
+    with Devices() as devices:
+        for steps in (1, 3):
+            train_here(settings | {"train.steps": steps}, "ppo")
+    assert not devices.faults
+
+
+def test_supervised_training_and_its_evaluation_keep_them_apart(models, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "say", "completion": str(n)} for n in range(2)])
+    settings = {"run.dir": tmp_path / "run", "model.path": models["llama"], "sft.rows_per_step": 2}
+    with Devices() as devices:
+        train_here(settings | {"data.train": rows, "data.eval": rows, "train.steps": 1}, "sft")
+    assert not devices.faults
+
+
+@pytest.mark.parametrize("name", [name for name in ESTIMATORS if name not in ("gae", "none")])
 def test_the_other_estimators_keep_them_apart(models, mesh, name):
     bench = Bench(str(models["qwen3"]), mesh, f"algorithm.estimator={name}")
     with Devices() as devices:
