@@ -4,7 +4,7 @@ import asyncio
 import random
 import selectors
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 import pytest
 
@@ -29,6 +29,13 @@ class VirtualClock(selectors.DefaultSelector):
         assert timeout is not None, "every task waits for another"
         self.now += timeout
         return super().select(0)
+
+
+@contextmanager
+def slow_restart():
+    """Tools go on meanwhile, as on the loop's own thread, which would race the virtual clock."""
+    run_to_end(asyncio.sleep(0.1))
+    yield
 
 
 class Engine:
@@ -169,6 +176,7 @@ def test_groups_are_whole_and_in_time_whatever_is_slow_lost_or_killed(mesh, tmp_
     loop.time = time
     for module in ("concurrency", "rollout.collector"):
         monkeypatch.setattr(f"megarl.{module}.event_loop", lambda: loop)
+    monkeypatch.setattr("megarl.rollout.collector.loop_in_background", slow_restart)
     for seed in seeds:
         deadline = clock.now + 300
         run_schedule(seed, mesh.job, tmp_path, loop)
