@@ -92,7 +92,7 @@ def test_the_gradient_of_branches_is_that_of_each_call_apart_at_tp2_pp2(models, 
     ("kind", "ranks", "changes"),
     [
         ("llama", 1, dict(rollout__engine="sglang")),
-        ("qwen3_5", 1, {}),
+        pytest.param("qwen3_5", 1, {}, marks=slow),
         pytest.param("llama", 2, dict(rollout__ranks=1), marks=slow),
     ],
 )

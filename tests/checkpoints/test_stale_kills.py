@@ -19,6 +19,7 @@ from tests.support.stale import (
 CALLS = {"rollout": 4, "update": 2, "sync": 80, "save": 100, "commit": 13}  # about how many in a step
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_ten_times_loses_no_prompt_and_repeats_none(models, tmp_path):
     settings = stale_job(models["llama"], tmp_path, train__steps=16, checkpoint__every=1)
     draw = random.Random(0)

@@ -31,7 +31,7 @@ def logprobs_under(folder, request, completion):
     return pytest.approx(oracle.token_scores(oracle.load_model(folder), row, 0.1)[0].tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["local", "sglang"])
+@pytest.mark.parametrize("kind", ["local", pytest.param("sglang", marks=pytest.mark.slow)])
 def test_one_request_of_two_is_interrupted_and_outlives_its_weights(
     mesh, replicas, tmp_path, monkeypatch, kind
 ):

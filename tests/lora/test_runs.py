@@ -59,7 +59,7 @@ def test_peft_loads_our_adapter_and_the_merged_model_and_the_export_agree_with_i
     ("kind", "ranks", "changes", "options"),
     [
         ("llama", 1, SGLANG, {}),
-        ("qwen3_moe", 2, dict(rollout__ranks=1), {}),
+        pytest.param("qwen3_moe", 2, dict(rollout__ranks=1), {}, marks=slow),
         pytest.param(
             "qwen2",
             2,

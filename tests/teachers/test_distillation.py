@@ -84,6 +84,7 @@ def test_padding_may_differ_and_the_vocabulary_may_not(models, tmp_path):
         train_here(settings | {"teacher.path": other}, "distill")
 
 
+@pytest.mark.slow
 def test_a_real_server_gives_the_same_update_as_a_local_teacher(models, tmp_path, monkeypatch):
     with socket.socket() as first, socket.socket() as second:
         site = Site(

@@ -38,7 +38,7 @@ SGLANG = dict(rollout__engine="sglang", rollout__verify_every=2)
     [
         ("llama", 4, dict(rollout__ranks=2, parallel__tp=2)),
         ("llama", 2, dict(rollout__ranks=1, **SGLANG)),
-        ("llama", 2, {}),
+        pytest.param("llama", 2, {}, marks=slow),
         pytest.param("llama", 1, dict(rollout__offload=True, **SGLANG), marks=slow),
         pytest.param("llama", 4, dict(rollout__ranks=2, rollout__tp=2, parallel__pp=2, **SGLANG), marks=slow),
         pytest.param("qwen3_5", 2, dict(rollout__ranks=1, **SGLANG), marks=slow),

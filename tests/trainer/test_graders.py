@@ -79,12 +79,13 @@ def test_two_ranks_stop_together_when_the_judge_goes_down(models, tmp_path):
     assert (tmp_path / "run/status").read_text() == "stopped\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "fault", "status", "message"),
     [
         ("Neighbour", "hold the GIL", 1, "env.processes"),
-        pytest.param("AsyncNeighbour", "block", 1, "env.processes", marks=pytest.mark.slow),
-        pytest.param("Neighbour", "stuck pool", 0, "without the stuck threads", marks=pytest.mark.slow),
+        ("AsyncNeighbour", "block", 1, "env.processes"),
+        ("Neighbour", "stuck pool", 0, "without the stuck threads"),
     ],
 )
 def test_an_environment_that_hangs_the_trainer_ends_the_run_and_leaves_nothing(
