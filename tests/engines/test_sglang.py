@@ -101,6 +101,7 @@ def test_an_updated_server_answers_as_a_cold_one_and_ends_with_a_killed_trainer(
             lambda: trainer.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 3),
             400,
         )
+        assert trainer.poll() is None, "the trainer has ended; its standard error says why"
         server = psutil.Process(trainer.pid).children(recursive=True)
         assert len(server) >= 3
     finally:

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import os
-import socket
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from megarl.engines.sglang.ports import reserve_port
 from tests.support import oracle
 from tests.support.forking import run_ranks
 from tests.support.running import FORKED_SGLANG, ROOT, overrides, read_metrics, run, small_job
@@ -97,12 +97,15 @@ def test_each_rank_of_the_server_holds_its_shard_bit_for_bit(models, tmp_path, k
     assert_servers_hold_the_export(models[kind], tmp_path, 2, engine_tp)
 
 
+@pytest.fixture
+def port():
+    with reserve_port() as reserved:
+        yield reserved
+
+
 @pytest.mark.slow
-def test_a_replica_may_span_nodes(models, tmp_path):
+def test_a_replica_may_span_nodes(models, port, tmp_path):
     """Two torchrun agents on loopback are two nodes. The dense model's TP equals the engine's."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
     launcher = [
         sys.executable,
         "-m",

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +14,7 @@ from megarl.cli.main import main
 from megarl.engines.config import EngineConfig
 from megarl.engines.sglang.launch import Site, find_python, server_arguments, server_environment
 from megarl.engines.sglang.model import ServedModel
+from megarl.engines.sglang.ports import reserve_port
 from megarl.engines.sglang.server import Server
 from megarl.errors import Outage
 from tests.support import oracle
@@ -84,13 +84,14 @@ def test_padding_may_differ_and_the_vocabulary_may_not(models, tmp_path):
         train_here(settings | {"teacher.path": other}, "distill")
 
 
+@pytest.fixture
+def site():
+    with reserve_port() as port, reserve_port() as rendezvous_port:
+        yield Site(torch.device("cpu"), port, rendezvous_port)
+
+
 @pytest.mark.slow
-def test_a_real_server_gives_the_same_update_as_a_local_teacher(models, tmp_path, monkeypatch):
-    with socket.socket() as first, socket.socket() as second:
-        site = Site(
-            torch.device("cpu"),
-            *(each.bind(("127.0.0.1", 0)) or each.getsockname()[1] for each in (first, second)),
-        )
+def test_a_real_server_gives_the_same_update_as_a_local_teacher(models, site, tmp_path, monkeypatch):
     config = EngineConfig(max_context=250)
     arguments = server_arguments(ServedModel(models["qwen3"], "float32"), config, site, "its-key")
     arguments.remove("--skip-tokenizer-init")

@@ -5,9 +5,8 @@ import multiprocessing
 import os
 import resource
 import secrets
-import socket
 from collections import Counter
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +22,7 @@ from megarl.engines.sglang.adapter import NAME, AdapterSender
 from megarl.engines.sglang.launch import MemoryBudget, Site, find_python, server_arguments, server_environment
 from megarl.engines.sglang.model import ServedModel, served_entries
 from megarl.engines.sglang.pieces import generate_in_pieces
+from megarl.engines.sglang.ports import reserve_port
 from megarl.engines.sglang.replies import ASK_FOR_KEPT_SETS, read_routes, read_scores
 from megarl.engines.sglang.server import Server, clear_leftovers
 from megarl.engines.sglang.weights import WeightSender, flush_cache
@@ -59,6 +59,7 @@ class SGLangEngine:
         self._replicas, self._replica = replicas, replicas.own
         self._process: Server | None = None  # the one that this rank started
         self.server: Server | None = None  # the one that it leads
+        self._ports = ExitStack()
         self.sender = WeightSender(source, None, replicas)
         self._prefills: dict[bytes, asyncio.Task[Any]] = {}
         self._in_flight: dict[tuple[int, ...], _InFlight] = {}  # by the request's `order`
@@ -76,11 +77,10 @@ class SGLangEngine:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         key = self._replica.broadcast(secrets.token_hex(16))
-        site = self._site()
         if self._replica.broadcast(bool(self.lost or not self.server)):
             self.close()
             config = replace(self._config, memory_fraction=self._memory_fraction())
-            if site:
+            if site := self._site():
                 self._launch(config, site, key)
         self.sender.server, self._has_base = self.server, False
 
@@ -91,6 +91,7 @@ class SGLangEngine:
     def close(self) -> None:
         if self._process:
             self._process.stop()
+        self._ports.close()
 
     def release(self, memory: Memory) -> None:
         if self.server:
@@ -218,7 +219,7 @@ class SGLangEngine:
         return self._budget.fraction_of(min(self._replica.gather(free)))
 
     def _site(self) -> Site | None:
-        """Where this rank starts a server, if it does."""
+        """Where this rank starts a server, if it does. The replica's ranks call this together."""
         job, replica = self._replicas.job, self._replica
         leader = job.rank - replica.rank
         nodes = list(job.nodes[leader : leader + replica.size])
@@ -229,22 +230,9 @@ class SGLangEngine:
                 "make it a divisor or a multiple of the processes on a node"
             )
         address = node_address() if len(ranks_by_node) > 1 else "127.0.0.1"
-        with ExitStack() as held:  # until all ranks have chosen, so that no two get the same port
-            port, rendezvous_port = (held.enter_context(_bound_socket()).getsockname()[1] for _ in range(2))
-            self._replicas.barrier()
+        port, rendezvous_port = (self._ports.enter_context(reserve_port()) for _ in range(2))
         leader_address, rendezvous_port = replica.broadcast((address, rendezvous_port))
         if nodes.index(nodes[replica.rank]) != replica.rank:
             return None
         node = list(ranks_by_node).index(nodes[replica.rank])
         return Site(job.device, port, rendezvous_port, address, leader_address, len(ranks_by_node), node)
-
-
-def _bound_socket() -> socket.socket:
-    """Below the ports that the kernel hands out, since the server binds this one only much later."""
-    bound = socket.socket()
-    for port in secrets.SystemRandom().sample(range(10_000, 20_000), 100):
-        with suppress(OSError):
-            bound.bind(("127.0.0.1", port))
-            return bound
-    bound.close()
-    raise RunError("found no free port for SGLang between 10000 and 20000")
