@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 
 # The suite runs on CPU wherever it runs. Bytecode makes each of its many launches start sooner.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -18,6 +19,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Ranks outnumber cores here. gloo's collectives are several times faster if a thread that wakes does not
+# preempt the running one. Every process that a test starts inherits this. Only Linux has it.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # Workers take whole files in order. These few take minutes, so no worker should be left with one at the end.
 LONGEST_FIRST = [
