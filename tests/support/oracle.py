@@ -1,6 +1,7 @@
 """GRPO and PPO in plain transformers and autograd: one process, one sample at a time, whole logits.
 
-It shares no code with megarl, and reads only the documented format of saved rollouts.
+It shares no code with megarl, and reads only the documented format of saved rollouts. It trains in fp64,
+so its results are the same on every processor, and a comparison shows megarl's rounding alone.
 """
 
 import copy
@@ -8,7 +9,7 @@ import random
 import statistics
 import tempfile
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -18,6 +19,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
@@ -28,6 +31,27 @@ from tests.support.tiny import VOCAB
 # from one in fp64. Its token-by-token rule is within 2e-6, and is the definition.
 for _module in (modeling_qwen3_5, modeling_qwen3_5_moe):
     _module.torch_chunk_gated_delta_rule = _module.torch_recurrent_gated_delta_rule
+
+
+class _WidenCasts(TorchFunctionMode):
+    """transformers casts to fp32 in its norms, softmaxes, routers and rope, whatever the model's dtype."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, arguments), **{k: widened(v) for k, v in (options or {}).items()})
+
+
+@contextmanager
+def _in_fp64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _WidenCasts():
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def load_model(folder, adapter=None):
@@ -194,10 +218,20 @@ class Trace:
 
 
 def train(folder, rollouts, temperature, lr, eps, **settings):
-    options, trace = Options(**settings), Trace()
-    model, reference = load_model(folder, options.adapter), load_model(folder, options.adapter)
-    model.replays, teacher = options.replay, options.teacher and load_model(options.teacher)
-    critic = Critic(folder, options.adapter) if options.estimator == "gae" else None
+    options = Options(**settings)
+    model, teacher = load_model(folder, options.adapter).double(), None
+    if options.teacher:
+        teacher = load_model(options.teacher).double()
+    critic = Critic(folder, options.adapter).double() if options.estimator == "gae" else None
+    with _in_fp64():
+        trace = _train(model, teacher, critic, rollouts, temperature, lr, eps, options)
+    # Rounded once at the end, to the dtype of what the tests compare it with.
+    return Trace(**tree_map_only((torch.Tensor, torch.nn.Module), lambda each: each.float(), vars(trace)))
+
+
+def _train(model, teacher, critic, rollouts, temperature, lr, eps, options):
+    trace, reference = Trace(), copy.deepcopy(model)
+    model.replays = options.replay
 
     def adam_for(module):
         decays = [{"params": [p], "weight_decay": options.decay * (p.dim() > 1)} for p in module.parameters()]

@@ -97,6 +97,9 @@ KINDS = {
         dict(
             **SIGMOID_EXPERTS,
             **LATENT,
+            # With larger weights, the gradient of one little-used expert nearly cancels, and transformers'
+            # own in fp32 is off by 1.4e-5 from the one in fp64.
+            initializer_range=0.05,
             q_lora_rank=14,
             v_head_dim=12,
             first_k_dense_replace=1,
