@@ -1,5 +1,8 @@
+import atexit
 import gc
 import os
+import shutil
+import tempfile
 from contextlib import suppress
 
 # The suite runs on CPU wherever it runs. Bytecode makes each of its many launches start sooner.
@@ -7,6 +10,11 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["OMP_NUM_THREADS"] = "1"  # each core has a pytest worker of its own
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# For tests/support/forked_sglang. pytest's workers inherit these, and so share one fork server.
+if "MEGARL_TEST_SESSION" not in os.environ:
+    os.environ["MEGARL_TEST_SESSION"] = str(os.getpid())
+    os.environ["MEGARL_TEST_FORK_SERVER"] = tempfile.mkdtemp(prefix="megarl-sglang-")
+    atexit.register(shutil.rmtree, os.environ["MEGARL_TEST_FORK_SERVER"], ignore_errors=True)
 
 import pytest
 from hypothesis import HealthCheck, settings
