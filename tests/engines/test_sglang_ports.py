@@ -32,6 +32,7 @@ def slow_starter(models, replicas, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Server, "start", start)
     monkeypatch.setattr(Server, "wait_until_healthy", lambda self: None)
+    monkeypatch.setattr(Server, "attempt", lambda self, *request: None)
     source = Pretrained(str(models["llama"]))
     engine = SGLangEngine(source, "float32", EngineConfig(max_context=256), tmp_path, replicas)
     yield engine, given

@@ -59,6 +59,7 @@ class SGLangEngine:
         self._replicas, self._replica = replicas, replicas.own
         self._process: Server | None = None  # the one that this rank started
         self.server: Server | None = None  # the one that it leads
+        self.cache_tokens: int | None = None  # that the replica's KV cache holds; only its leader knows
         self._ports = ExitStack()
         self.sender = WeightSender(source, None, replicas)
         self._prefills: dict[bytes, asyncio.Task[Any]] = {}
@@ -209,6 +210,8 @@ class SGLangEngine:
         if site.node == 0:
             self.server = self._process
             self.server.wait_until_healthy()
+            if info := self.server.attempt("/server_info", "GET"):
+                self.cache_tokens = info["max_total_num_tokens"]
 
     def _memory_fraction(self) -> float:
         """The replica's ranks call this together. SGLang, too, goes by the fullest of their GPUs."""
