@@ -34,7 +34,7 @@ class ShardedModel:
         source: Pretrained,
         config: ModelConfig,
         mesh: Mesh,
-        recompute: bool = False,
+        recompute: bool | str = False,
         value_head: bool = False,
     ) -> None:
         if config.dtype == "auto":

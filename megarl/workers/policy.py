@@ -26,7 +26,7 @@ class Policy(ShardedModel):
         source: Pretrained,
         config: ModelConfig,
         mesh: Mesh,
-        recompute: bool = False,
+        recompute: bool | str = False,
         value_head: bool = False,
     ) -> None:
         key, self._is_borrowed = (id(source), id(mesh), config.dtype), False
