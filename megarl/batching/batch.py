@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.batching.forest import Forest, Partition, build_forest, to_device
+from megarl.batching.forest import Entries, Forest, Partition, build_forest, to_device
 from megarl.batching.plan import Limits, Work, plan_updates
 from megarl.columns import KEPT_TOKENS, REWARDS, ROLLOUT_LOGPROBS, Alignment, Column, flatten_ragged
 from megarl.distributed.ranks import Mesh
@@ -88,7 +88,13 @@ class Batch:
         return result
 
 
-def build_batch(rollout: Rollout, limits: Limits, mesh: Mesh, skipped: np.ndarray | None = None) -> Batch:
+def build_batch(
+    rollout: Rollout,
+    limits: Limits,
+    mesh: Mesh,
+    skipped: np.ndarray | None = None,
+    entries: Entries | None = None,
+) -> Batch:
     """Reads only the samples that the plan gives this DP rank."""
     index, layout, device = rollout.index, mesh.layout, mesh.device
     partition = Partition(layout.cp, mesh.at.cp, layout.tp if layout.sequence else 1)
@@ -100,7 +106,7 @@ def build_batch(rollout: Rollout, limits: Limits, mesh: Mesh, skipped: np.ndarra
         micro_batches = []
         for members in planned.micro_batches:
             packed = rollout.read([index.infos[number] for number in members])
-            micro_batches.append(_pack(packed, rollout.columns, filled, limits, partition, device))
+            micro_batches.append(_pack(packed, rollout.columns, filled, limits, partition, device, entries))
             filled = micro_batches[-1].span.stop
             numbers += members
             samples += packed
@@ -151,15 +157,16 @@ def _pack(
     limits: Limits,
     partition: Partition,
     device: torch.device,
+    entries: Entries | None,
 ) -> MicroBatch:
     sequences = [sample.input_ids for sample in samples]
     inputs = [column for column in columns if column.on is Alignment.INPUT]
     values = {column: [sample.columns[column] for sample in samples] for column in inputs}
-    forest, places = build_forest(sequences, limits.share_prefixes, partition, device, values)
+    forest, places = build_forest(sequences, limits.share_prefixes, partition, device, values, entries)
     flat = Work.of(np.array(list(map(len, sequences))))
     fits_flat = flat.tokens <= (1 + _LEEWAY) * limits.micro_batch_tokens
     if forest.branched and fits_flat and not limits.sharing_pays(Work(forest.size, forest.pairs), flat):
-        forest, places = build_forest(sequences, False, partition, device, values)
+        forest, places = build_forest(sequences, False, partition, device, values, entries)
     none = np.empty(0, np.int64)
     labels = np.concatenate([none, *(sample.labels for sample in samples)])
     trained = labels != IGNORED

@@ -8,7 +8,7 @@ Without sharing every branch is a root, which is ordinary packing.
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +22,12 @@ from megarl.samples import Integers, common_prefix, token_keys
 
 # For a pack of one token, Transformer Engine misreads the strides, and cuDNN has no causal kernel.
 _FEWEST_IN_LONGEST = 2
+
+Entries = Mapping[str, Sequence[int]]
+"""By an input column's name, the entries on the first axis of a token's value that go to the device.
+
+A column that is not named goes there whole, and one with no entries stays on the host.
+"""
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Forest:
     subtree_end: Tensor | None
     chunks: Chunks | None  # under CP
     columns: Mapping[str, Tensor]  # [tokens, ...] the samples' input columns, by name; zero in padding
-    is_real: Tensor  # [tokens] false in padding
+    uses: Tensor  # [tokens] the number of sequences that each token stands in; 0 in padding
     # On the host, and over all CP ranks' tokens in the pack's order:
     parents: Integers  # the token before each, or -1
     gathered: Integers  # where each lies when the CP ranks' tokens stand end to end
@@ -91,12 +97,14 @@ def build_forest(
     partition: Partition,
     device: torch.device,
     inputs: Mapping[Column, Sequence[NDArray[Any]]] | None = None,
+    entries: Entries | None = None,
 ) -> tuple[Forest, list[Integers]]:
     """Also returns where each sequence's tokens lie among this rank's: -1 for another CP rank's.
 
     `inputs` has an array for each sequence. Tokens are shared only while their ids and inputs all agree.
+    That includes what `entries` leaves out, so ranks that keep different entries still build the same trees.
     """
-    inputs = inputs or {}
+    inputs, entries = inputs or {}, entries or {}
     # Each branch is dealt to the CP ranks in 2 * cp chunks, early and late ones paired, as
     # Transformer Engine expects. Padding follows a branch's last token, where nothing sees it.
     chunks = 2 * partition.cp if partition.cp > 1 else 1
@@ -121,9 +129,9 @@ def build_forest(
     lengths = [len(branch.input_ids) for branch in branches]
     positions = np.concatenate([b.depth + np.arange(n) for b, n in zip(branches, lengths, strict=True)])
     places: list[Integers] = [local[path] for path in paths]
-    is_real = np.zeros(len(own), bool)
+    uses = np.zeros(len(own), np.int64)
     for own_places in places:
-        is_real[own_places[own_places >= 0]] = True
+        uses[own_places[own_places >= 0]] += 1
     branched = any(branch.depth for branch in branches)
     forest = Forest(
         input_ids=to_device(np.concatenate([branch.input_ids for branch in branches])[own], device),
@@ -137,10 +145,11 @@ def build_forest(
         subtree_end=to_device(_subtree_ends(branches), device).int() if branched else None,
         chunks=_chunks(lengths, keys, partition, device) if partition.cp > 1 else None,
         columns={
-            column.name: torch.tensor(_lay_out(column, values, places, len(own)), device=device)
+            column.name: torch.tensor(_lay_out(column, values, places, len(own), kept), device=device)
             for column, values in inputs.items()
+            if (kept := entries.get(column.name)) is None or kept
         },
-        is_real=torch.tensor(is_real, device=device),
+        uses=to_device(uses, device),
         parents=_parents(branches, len(gathered)),
         gathered=gathered,
     )
@@ -148,8 +157,15 @@ def build_forest(
 
 
 def _lay_out(
-    column: Column, values: Sequence[NDArray[Any]], places: Sequence[Integers], tokens: int
+    column: Column,
+    values: Sequence[NDArray[Any]],
+    places: Sequence[Integers],
+    tokens: int,
+    entries: Sequence[int] | None,
 ) -> NDArray[Any]:
+    if entries is not None:
+        column = replace(column, shape=(len(entries), *column.shape[1:]))
+        values = [each.take(entries, axis=1) for each in values]
     laid_out = column.zeros(tokens)
     for own_values, own_places in zip(values, places, strict=True):
         here = own_places >= 0

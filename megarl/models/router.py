@@ -3,6 +3,7 @@
 Megatron's own replay is one global queue, which interleaving and recomputation upset.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +17,8 @@ from megarl.models.blocks.experts import Experts
 
 @dataclass(frozen=True)
 class Replay:
-    routes: Tensor  # [this rank's tokens, layers, active]
-    is_real: Tensor  # [this rank's tokens] false in padding, which has no routes
+    routes: Mapping[int, Tensor]  # [this rank's tokens, active] for each of this rank's layers of experts
+    uses: Tensor  # [this rank's tokens] the samples that share each; 0 in padding, which has no routes
     counts: Tensor  # [2] gains the choices that the router would not have made, and all choices
 
 
@@ -42,9 +43,10 @@ class Router(torch.nn.Module):
         logits = router_gating_linear(hidden, self.weight, None, torch.float32).flatten(0, -2)
         chosen = self._routing.choose(logits, self.fixed_bias)
         if replay := self._replay:
-            given = replay.routes[:, self.layer].long().where(replay.is_real[:, None], chosen)
-            others = (given[:, :, None] != chosen[:, None]).all(2).sum()
-            replay.counts.add_(torch.stack([others, replay.is_real.sum() * given.shape[1]]))
+            given = replay.routes[self.layer].long().where(replay.uses[:, None] > 0, chosen)
+            # A shared token counts once for each sample, so that the packing does not change the counts.
+            others = ((given[:, :, None] != chosen[:, None]).all(2).sum(1) * replay.uses).sum()
+            replay.counts.add_(torch.stack([others, replay.uses.sum() * given.shape[1]]))
             chosen, self._replay = given, None
         weights = torch.zeros_like(logits).scatter(1, chosen, self._routing.weigh(logits, chosen))
         return weights, torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)

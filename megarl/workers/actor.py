@@ -18,6 +18,7 @@ from megarl.batching.forest import Forest
 from megarl.columns import ROLLOUT_LOGPROBS, WEIGHT_VERSIONS
 from megarl.kernels.head import ChunkLoss, OutputHead
 from megarl.models.router import Replay
+from megarl.models.routes import ROUTES
 from megarl.objective import OLD_LOGPROBS, Objective, TokenLosses, Tokens
 from megarl.resharding.adapted import AdaptedWeights
 from megarl.resharding.transfer import ShardedWeights
@@ -138,11 +139,15 @@ class Actor(Learner, Policy):
 
     @cached_property
     def _packer(self) -> BatchPacker:
-        return BatchPacker(self.source.architecture, self.dtype, self._config, self.mesh)
+        entries = {ROUTES: self._routes.layers if self._routes else ()}
+        return BatchPacker(self.source.architecture, self.dtype, self._config, self.mesh, entries)
 
     @cached_property
     def _routes(self) -> RouteReplay | None:
-        return RouteReplay(self.source.architecture, self.mesh) if self._config.replay_routing else None
+        layers = [router.layer for stage in self.stages for router in stage.routers]
+        return (
+            RouteReplay(self.source.architecture, layers, self.mesh) if self._config.replay_routing else None
+        )
 
     def _replay(self, forest: Forest) -> Replay | None:
         return self._routes.of(forest, self.revision) if self._routes else None

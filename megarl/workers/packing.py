@@ -8,6 +8,7 @@ import torch
 
 from megarl.batching.batch import Batch, build_batch
 from megarl.batching.flex import FlexForestAttention
+from megarl.batching.forest import Entries
 from megarl.batching.plan import Limits
 from megarl.distributed.ranks import Mesh
 from megarl.failures import failure_of
@@ -20,9 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 class BatchPacker:
-    def __init__(self, model: Architecture, dtype: torch.dtype, config: TrainConfig, mesh: Mesh) -> None:
+    def __init__(
+        self, model: Architecture, dtype: torch.dtype, config: TrainConfig, mesh: Mesh, entries: Entries
+    ) -> None:
         self._model, self._dtype, self._config, self._mesh = model, dtype, config, mesh
-        self._warned_of_budget = False
+        self._entries, self._warned_of_budget = entries, False
 
     def pack(self, rollout: Rollout, skipped: np.ndarray | None) -> Batch:
         layout, config = self._mesh.layout, self._config
@@ -40,7 +43,7 @@ class BatchPacker:
             self._warn(
                 f"a shared prefix of {prefix} tokens is computed many times; raise train.micro_batch_tokens"
             )
-        return build_batch(rollout, limits, self._mesh, skipped)
+        return build_batch(rollout, limits, self._mesh, skipped, self._entries)
 
     @cached_property
     def _can_share(self) -> bool:

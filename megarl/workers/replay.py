@@ -1,5 +1,7 @@
 """`train.replay_routing`: hands a forest's routes to the actor's routers, and counts where they disagree."""
 
+from collections.abc import Sequence
+
 import torch
 
 from megarl.batching.batch import Batch
@@ -12,8 +14,9 @@ from megarl.models.routes import ROUTES, routes_column
 
 
 class RouteReplay:
-    def __init__(self, model: Architecture, mesh: Mesh) -> None:
-        self._model, self._mesh = model, mesh
+    def __init__(self, model: Architecture, layers: Sequence[int], mesh: Mesh) -> None:
+        """`layers` are this rank's layers of experts. Its forests hold the routes of those alone."""
+        self._model, self.layers, self._mesh = model, layers, mesh
         self._counts: dict[int, torch.Tensor] = {}  # by the revision of the weights
 
     def check(self, batch: Batch) -> None:
@@ -23,13 +26,16 @@ class RouteReplay:
                 "as this model's rollouts have when they are sampled with that key"
             )
 
-    def of(self, forest: Forest, revision: int) -> Replay:
-        routes, is_real, layout = forest.columns[ROUTES], forest.is_real, self._mesh.layout
+    def of(self, forest: Forest, revision: int) -> Replay | None:
+        """None if the forest has no routes, as on a pipeline stage without experts."""
+        if ROUTES not in forest.columns:
+            return None
+        routes, uses, layout = forest.columns[ROUTES], forest.uses, self._mesh.layout
         if layout.sequence:
-            routes, is_real = (each.chunk(layout.tp)[self._mesh.at.tp] for each in (routes, is_real))
+            routes, uses = (each.chunk(layout.tp)[self._mesh.at.tp] for each in (routes, uses))
         if revision not in self._counts:
             self._counts[revision] = torch.zeros(2, dtype=torch.int64, device=routes.device)
-        return Replay(routes, is_real, self._counts[revision])
+        return Replay(dict(zip(self.layers, routes.unbind(1), strict=True)), uses, self._counts[revision])
 
     def take_mismatch(self, revision: int) -> float | None:
         """The share of replayed choices that those weights would not have made. All ranks call this together.
