@@ -7,6 +7,8 @@ import re
 import sys
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# CUDA, Triton, NCCL and torch's compiler; cuBLAS and cuDNN; torch's allocator on the CPU.
+_NO_MEMORY = re.compile("out of memory|_STATUS_ALLOC_FAILED|can't allocate memory")
 
 
 class UserError(Exception):
@@ -15,6 +17,15 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A fault whose cause is known, such as a dead engine. The process exits with status 1."""
+
+
+class OutOfMemory(RunError):
+    """A device has run out of memory where the work cannot be tried again."""
+
+    def __init__(self, message: str, smaller: int | None = None, in_pass: bool = False) -> None:
+        super().__init__(message)
+        self.smaller = smaller  # a budget of tokens for a micro-batch that may fit, if a budget can help
+        self.in_pass = in_pass  # so no rank is in the middle of an optimizer step
 
 
 class StepAbandoned(Exception):
@@ -41,6 +52,17 @@ def is_full_disk(error: BaseException | None) -> bool:
         return False
     reasons = map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
     return any(reason in str(error) for reason in reasons) or is_full_disk(error.__cause__)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Only torch's allocator on a GPU has a type for it. Other libraries raise a plain `RuntimeError`."""
+    if not isinstance(error, RuntimeError):
+        return False
+    return type(error).__name__ == "OutOfMemoryError" or bool(_NO_MEMORY.search(str(error)))
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def printable(text: str) -> str:

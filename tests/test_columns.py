@@ -65,6 +65,18 @@ def test_tokens_are_shared_only_while_their_input_columns_agree_too():
         assert forest.columns["route"][own].tolist() == wanted.tolist()
 
 
+@pytest.mark.parametrize("layers", [[0], [2, 1], []])
+def test_stages_that_keep_different_entries_of_a_column_build_the_same_trees(layers):
+    column = Column("routes", "int16", (3, 2), Alignment.INPUT)
+    ids, routes = np.arange(3, 9), [np.arange(36, dtype="int16").reshape(6, 3, 2) for _ in range(2)]
+    routes[1][4, 0] = 0
+    inputs, entries = {column: routes}, {"routes": layers}
+    forest, places = build_forest([ids, ids], True, Partition(), torch.device("cpu"), inputs, entries)
+    assert forest.size == 8 and list(forest.columns) == ["routes"] * bool(layers)
+    for own, wanted in zip(places, routes, strict=True):
+        assert not layers or forest.columns["routes"][own].tolist() == wanted[:, layers].tolist()
+
+
 def test_a_column_of_the_wrong_length_or_on_only_some_samples_is_an_error(tmp_path):
     tokens = np.array([1, 2]), np.array([-100, 3])
     with pytest.raises(RunError, match=r"route has the shape \(1,\), not \(2,\)"):

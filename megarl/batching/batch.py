@@ -21,6 +21,26 @@ T = TypeVar("T")
 _LEEWAY = 0.05
 
 
+@dataclass
+class TokenBudget:
+    """The most tokens in a micro-batch. It falls when memory runs out, for all batches that share it."""
+
+    tokens: int
+    has_fallen: bool = False
+
+    def lower(self, tokens: int) -> None:
+        if tokens < self.tokens:
+            self.tokens, self.has_fallen = tokens, True
+
+
+@dataclass(frozen=True)
+class PackedSample:
+    """Where a sample lies in a forest. It stays on the host."""
+
+    places: Integers  # [tokens] among this rank's tokens of the forest; -1 for another CP rank's
+    trained: np.ndarray  # [tokens] true where the next token is trained
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     forest: Forest
@@ -29,6 +49,7 @@ class MicroBatch:
     slots: Tensor  # [trained here] their places in the batch's per-token tensors
     span: slice  # the slots of all CP ranks together
     ragged: Mapping[str, RaggedTensor]  # [trained here] the samples' ragged columns, by name
+    samples: tuple[PackedSample, ...]
 
     @property
     def kept(self) -> RaggedTensor | None:
@@ -56,6 +77,8 @@ class Batch:
     turn: Tensor  # [trained] counts up through this rank's turns
     columns: Mapping[str, Tensor]  # [trained, ...] the samples' columns of fixed shape on trained positions
     mesh: Mesh
+    packed_for: int  # the budget under which `updates` were packed
+    budget: TokenBudget  # the one that a pass must keep now
 
     @property
     def index(self) -> SampleIndex:
@@ -94,6 +117,7 @@ def build_batch(
     mesh: Mesh,
     skipped: np.ndarray | None = None,
     entries: Entries | None = None,
+    budget: TokenBudget | None = None,
 ) -> Batch:
     """Reads only the samples that the plan gives this DP rank."""
     index, layout, device = rollout.index, mesh.layout, mesh.device
@@ -126,6 +150,8 @@ def build_batch(
             if column.on is Alignment.TRAINED and not column.ragged
         },
         mesh=mesh,
+        packed_for=limits.micro_batch_tokens,
+        budget=budget or TokenBudget(limits.micro_batch_tokens),
     )
 
 
@@ -181,4 +207,5 @@ def _pack(
         ragged={
             column.name: _select_ragged(column, samples, here, device) for column in columns if column.ragged
         },
+        samples=tuple(PackedSample(own, sample.trained) for own, sample in zip(places, samples, strict=True)),
     )

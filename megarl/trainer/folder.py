@@ -75,7 +75,7 @@ class RunFolder:
         else:
             self._archive({"model.path": config.model.path, "rollout.replay": config.rollout.replay})
         self.set_status("running")
-        _replace(self.path / "config.yaml", dump_config(config))
+        replace_text(self.path / "config.yaml", dump_config(config))
         versions = {"python": platform.python_version()}
         for package in _PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -83,7 +83,7 @@ class RunFolder:
         (self.path / "versions.json").write_text(json.dumps(versions, indent=2) + "\n")
 
     def set_status(self, status: str) -> None:
-        _replace(self.path / "status", status + "\n")
+        replace_text(self.path / "status", status + "\n")
 
     def record_change(self, first_step: int, change: Change) -> None:
         row = {"step": first_step, "key": change.key, "from": change.before, "to": change.after}
@@ -131,7 +131,7 @@ def _cut_after(path: Path, step: int) -> None:
         file.truncate(end)
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_text(path: Path, text: str) -> None:
     unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     unfinished.write_text(text, encoding="utf-8")
     unfinished.replace(path)

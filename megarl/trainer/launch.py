@@ -15,11 +15,12 @@ from typing import NoReturn
 
 from megarl.compat.interpreter_exit import outlive_stuck_threads
 from megarl.config import Config, load_config
-from megarl.errors import Outage, RunError, UserError, is_full_disk, printable
+from megarl.errors import Outage, OutOfMemory, RunError, UserError, is_full_disk, printable
 from megarl.keys import walk
 from megarl.trainer.probe import probing
 
 _failing = threading.Event()
+_explained = threading.Event()  # another rank or thread prints why the job ends
 
 
 def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> None:
@@ -52,6 +53,8 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
         if is_full_disk(error) and not isinstance(error, Outage):
             path = getattr(error, "filename", None) or folder
             fail(f"error: the disk is full: cannot write {path}. Make room, and the same command goes on", 1)
+        if isinstance(error, OutOfMemory):  # which names its rank
+            fail(f"error: {error}", 1)
         if isinstance(error, RunError):
             fail(f"error: {where}{error}", 1)
         fail(where + traceback.format_exc().rstrip(), 1)
@@ -82,10 +85,24 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def fail(message: str, status: int) -> NoReturn:
-    if first_to_fail():
-        print(printable(message), file=sys.stderr)
+    if first_to_fail() and not _explained.is_set():
+        say(message)
     else:
         time.sleep(2)  # torchrun ends every rank as soon as one exits, perhaps before the first has spoken
+    exit_now(status)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def keep_quiet() -> None:
+    """The job is ending for a known cause, so this process reports nothing that breaks from here on."""
+    _failing.set()
+    _explained.set()
+
+
+def exit_now(status: int) -> NoReturn:
     logging.shutdown()
     sys.stdout.flush()
     sys.stderr.flush()

@@ -1,10 +1,13 @@
 """A run's use of checkpoints: finding the one to resume from, and saving new ones."""
 
 import logging
+import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,6 +32,8 @@ from megarl.trainer.identity import Change, allowed_changes, identify
 logger = logging.getLogger(__name__)
 
 _CANCEL_SECONDS = 10  # other ranks may not have been interrupted
+_DEVICE_SECONDS = 30  # for a copy of one number, beyond which the device counts as stuck
+_RESCUE_SECONDS = 1800  # for saving the finished steps of a run that has failed
 
 
 class Checkpoints:
@@ -38,6 +43,7 @@ class Checkpoints:
 
     - No optimizer steps until that is done, and no other save begins.
     - The thread has a process group to itself, so its collectives never mix with the run's.
+    - It has a CUDA stream to itself, so it can read while the run's stream is stuck in a collective.
     - Its failure is raised by the next `wait`. A run that fails for another reason lets it finish,
       and an interrupt cancels it.
     """
@@ -52,6 +58,7 @@ class Checkpoints:
         self.changes: list[Change] = []  # since the checkpoint, and allowed
         self._writers = HostGroup(new_host_group(range(mesh.size)))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
         self._writing: Future[None] | None = None
         if self._found and not config.train.steps:
             raise UserError(
@@ -90,27 +97,67 @@ class Checkpoints:
     def save(self, step: int, parts: Parts) -> None:
         """Returns before the checkpoint is on the disk."""
         self.wait()
+        self.mark_step()
+        finish = self._begin(step, parts, parts.states() if self._mesh.rank == 0 else {}, self._mesh)
+        for learner in parts.learners.values():
+            learner.optimizer.wait_for_readers = self.wait
+        self.step, self._writing = step, self._thread.submit(finish)
+
+    def mark_step(self) -> None:
+        """A step has ended. What is read from now on comes after its work on the device."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+
+    def rescue(self, step: int, parts: Parts, states: dict[str, Any]) -> None:
+        """Saves a step after which no optimizer has stepped, without the help of any rank's main thread.
+
+        `states` are the parts' from when that step ended. It raises `TimeoutError` if it gets stuck.
+        """
+        self._wait_for_thread()
+        self._thread.submit(lambda: self._begin(step, parts, states, self._writers)()).result(_RESCUE_SECONDS)
+        self.step = step
+
+    def finish_writing(self) -> None:
+        """Until all ranks have ended the save in progress, if any. Any thread may call this."""
+        self._wait_for_thread()
+        if writing := self._writing:
+            writing.result()
+
+    def _wait_for_thread(self) -> None:
+        if self._stream:
+            reader = threading.Thread(target=self._read_a_number, daemon=True)
+            reader.start()
+            reader.join(_DEVICE_SECONDS)
+            if reader.is_alive():
+                raise TimeoutError(f"the GPU of rank {self._mesh.rank} is stuck in a collective")
+        self._thread.submit(self._writers.barrier).result(_RESCUE_SECONDS)
+
+    def _read_a_number(self) -> None:
+        with torch.cuda.stream(self._stream), suppress(torch.OutOfMemoryError):
+            torch.empty(1, device=self._mesh.device).cpu()
+
+    def _begin(self, step: int, parts: Parts, states: dict[str, Any], ranks: HostGroup) -> Callable[[], None]:
+        """Writes the small files. Returns the rest of the work, for the thread."""
         dtype, began = self._config.model.dtype, time.monotonic()
-        folder = begin_checkpoint(self._root, step, self._mesh)
+        folder = begin_checkpoint(self._root, step, ranks)
         if self._mesh.rank == 0:
-            State(step, dtype, self._identity, parts.states()).write(folder)
+            State(step, dtype, self._identity, states).write(folder)
             write_description(self._source, getattr(torch, dtype), folder / MODEL)
             sync(self._root.with_name("metrics.jsonl"))
         memories = [memory for learner in parts.learners.values() for memory in learner.memories]
         self._writer = TensorWriter(folder, parts.slices, memories)
-        for learner in parts.learners.values():
-            learner.optimizer.wait_for_readers = self.wait
 
         def finish() -> None:
             if self._mesh.rank == 0 and self._source.adapter:
                 describe_adapter(self._source, folder)
             elif self._mesh.rank == 0:
                 write_form(self._source, getattr(torch, dtype), folder / MODEL)
-            written = self._writer.write(self._writers)
+            with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                written = self._writer.write(self._writers)
             commit_checkpoint(folder, written, self._config.checkpoint.keep, self._writers)
             self.seconds = time.monotonic() - began
 
-        self.step, self._writing = step, self._thread.submit(finish)
+        return finish
 
     def wait(self) -> None:
         """Until the last save is on the disk. It involves no other rank's main thread."""

@@ -16,7 +16,7 @@ from megarl.distributed.groups import check_shared
 from megarl.distributed.layout import Layout
 from megarl.distributed.limit import JobLimit
 from megarl.distributed.startup import open_job, world_size
-from megarl.errors import StepAbandoned, TooFewGroups
+from megarl.errors import OutOfMemory, StepAbandoned, TooFewGroups, is_out_of_memory
 from megarl.kernels.selfcheck import check_kernels
 from megarl.resharding.export import export_adapter, export_model
 from megarl.rollout.store import open_store
@@ -24,8 +24,9 @@ from megarl.tracking.progress import Display
 from megarl.tracking.trajectories import find_loggers
 from megarl.trainer.folder import RunFolder
 from megarl.trainer.inputs import open_inputs
-from megarl.trainer.launch import fail, first_to_fail
+from megarl.trainer.launch import exit_now, fail, first_to_fail
 from megarl.trainer.link import Link
+from megarl.trainer.out_of_memory import BudgetRecord, MemoryShutdown
 from megarl.trainer.probe import stop_if_probing
 from megarl.trainer.reporter import Reporter
 from megarl.trainer.resolve import open_source, repeats_itself, resolve, timid_adapter, uncorrected_staleness
@@ -86,6 +87,9 @@ class Run:
                     "too few usable groups" if isinstance(error, TooFewGroups) else "a failing reward"
                 )
             return
+        if error and (isinstance(error, OutOfMemory) or is_out_of_memory(error)):
+            with self._resources:
+                self._memory_shutdown.end(error)
         if error:
             first_to_fail()  # decided now, because cleaning up can make other ranks fail too
             self._resources.__exit__(kind, error, traceback)
@@ -181,6 +185,7 @@ class Run:
 
         self.reporter = self.own(closing(Reporter(self.config, self.job, self._display, 0)))
         self._open_stop_requests()
+        self.own(MemoryShutdown(self.job, BudgetRecord(self.config, self.job), None, self._exit_quietly))
         try:
             serve(self, Link(self.job, self.config.rollout.ranks, self._stop), self._watchdog)
         except BaseException:
@@ -211,8 +216,10 @@ class Run:
         self.reporter = self.own(closing(Reporter(config, job, self._display, checkpoints.step)))
         self._open_stop_requests()
         self.link = self.own(Link(job, config.rollout.ranks, self._stop)) if config.rollout.ranks else None
-        self._steps = Steps(config, self.mesh, self.reporter, checkpoints, self._stop, self._watchdog)
+        record = BudgetRecord(config, job)
+        self._steps = Steps(config, self.mesh, self.reporter, checkpoints, self._stop, self._watchdog, record)
         self._resources.callback(self._steps.abandon)
+        self._memory_shutdown = self.own(MemoryShutdown(job, record, self._steps, self._exit_quietly))
 
     def _announce(self) -> None:
         config, layout = self.config, self.mesh.layout
@@ -244,7 +251,19 @@ class Run:
     def _abort(self, problem: str) -> None:
         """From the watchdog's thread. Servers and graders end with this process."""
         first_to_fail()
+        self._remove_traces()
+        fail(f"error: {problem}", 1)
+
+    def _exit_quietly(self) -> NoReturn:
+        """From any thread, once rank 0 has said why."""
+        try:
+            self._remove_traces()
+            self.reporter.close()
+            self._display.__exit__(None, None, None)
+        finally:
+            exit_now(1)
+
+    def _remove_traces(self) -> None:
         with suppress(AttributeError):  # the run may not have got so far
             shutil.rmtree(self.store.root, ignore_errors=True)
             self._stop.retract()
-        fail(f"error: {problem}", 1)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.batching.batch import Batch, MicroBatch
+from megarl.batching.batch import Batch, MicroBatch, TokenBudget
 from megarl.batching.forest import Forest
 from megarl.columns import ROLLOUT_LOGPROBS, WEIGHT_VERSIONS
 from megarl.kernels.head import ChunkLoss, OutputHead
@@ -53,6 +53,13 @@ class _OldPolicy:
 class Actor(Learner, Policy):
     """All ranks call its methods together."""
 
+    _role = "actor"
+
+    @property
+    def budget(self) -> TokenBudget:
+        """`train.micro_batch_tokens`, or less once a pass over one of its batches has run out of memory."""
+        return self._packer.budget
+
     def weights(self, bucket_mb: float) -> ShardedWeights:
         """A live view: it streams whatever the weights are at the time."""
         held = self.placement, self.parameters, self.dtype, self.mesh.job, int(bucket_mb * 2**20)
@@ -64,10 +71,14 @@ class Actor(Learner, Policy):
         With an `algorithm`, the episodes that cannot affect its policy objective are left out.
         """
         skipped = None if algorithm is None else algorithm.skippable(rollout.index)
-        batch = self._packer.pack(rollout, skipped)
+        batch = self._packer.pack(rollout, skipped, self._config.prompts_per_update)
         if self._routes:
             self._routes.check(batch)
         return batch
+
+    def pack_as_one_update(self, rollout: Rollout) -> Batch:
+        """For `try_update`. The samples need no columns."""
+        return self._packer.pack(rollout, None, None)
 
     def old_logprobs(self, batch: Batch) -> Tensor:
         """[trained] As `logprobs`, but from before the actor first trained on these samples."""
@@ -151,6 +162,15 @@ class Actor(Learner, Policy):
 
     def _replay(self, forest: Forest) -> Replay | None:
         return self._routes.of(forest, self.revision) if self._routes else None
+
+    def _mark(self) -> Callable[[], None]:
+        return self._routes.mark() if self._routes else super()._mark()
+
+    def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
+        def loss(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
+            return (logprobs + entropy).sum()
+
+        return self._backpropagate_head(self._head(batch), micro, output, loss)
 
     @cached_property
     def _old_policies(self) -> WeakKeyDictionary[SampleIndex, dict[bytes, _OldPolicy]]:

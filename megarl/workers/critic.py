@@ -25,6 +25,8 @@ class ValueAlgorithm(Protocol):
 class Critic(Learner):
     """It starts from the actor's checkpoint with a head of zeros, and has an optimizer of its own."""
 
+    _role = "critic"
+
     def __init__(
         self, source: Pretrained, model: ModelConfig, train: TrainConfig, config: CriticConfig, mesh: Mesh
     ) -> None:
@@ -55,3 +57,6 @@ class Critic(Learner):
     def update(self, experience: Any, algorithm: ValueAlgorithm) -> dict[str, float]:
         """Short for `learn` on the algorithm's value objective."""
         return self.learn(experience.batch, algorithm.value_objective(experience, self._clip))
+
+    def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
+        return output.sum()

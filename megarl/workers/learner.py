@@ -3,22 +3,23 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
-from megarl.batching.batch import Batch, MicroBatch
+from megarl.batching.batch import Batch, MicroBatch, Update
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
 from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.objective import TokenLosses
 from megarl.workers.config import TrainConfig
-from megarl.workers.model import ShardedModel
+from megarl.workers.model import Finish, ShardedModel
 from megarl.workers.optimizer import Optimizer, wrap_in_ddp
+from megarl.workers.retry import Pass, run_within_memory
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,17 @@ class LossSums:
         """Returns their share of the loss. `copies` is the number of CP ranks that add these same tokens."""
         share = (losses.loss * self._weights[slots]).sum()
         for name, values in {**losses.metrics, "loss": share}.items():
-            self.sums[name] += values.detach().sum() / copies
+            self.sums[name] = self.sums[name] + values.detach().sum() / copies  # `mark` keeps the old tensor
         return share
+
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that puts the sums back to what they are now."""
+        before = dict(self.sums)
+
+        def undo() -> None:
+            self.sums = defaultdict(int, before)
+
+        return undo
 
 
 def columns_at(columns: Mapping[str, Tensor], slots: Slots) -> dict[str, Tensor]:
@@ -74,6 +84,36 @@ class Learner(ShardedModel):
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.optimizer.resume(state["optimizer_steps"], state.get("first_step", 1))
 
+    def try_update(self, batch: Batch) -> None:
+        """Takes a gradient of a made-up loss and drops it, to find out whether the batch fits."""
+        loss, name = partial(self._trial_loss, batch), f"the {self._role}'s trial of the worst micro-batch"
+        self._take_gradient(name, batch, batch.updates[0], loss, undo=lambda: None)
+
+    def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
+        """One that takes the memory of a real loss."""
+        raise NotImplementedError
+
+    def _take_gradient(
+        self, name: str, batch: Batch, update: Update, loss: Finish, undo: Callable[[], None]
+    ) -> None:
+        """Leaves the update's gradient, summed over DP, in the optimizer's buffers. No weight changes.
+
+        `undo` takes back what `loss` has recorded, if the pass has to be repeated.
+        """
+        undo_counts = self._mark()
+
+        def run(micro_batches: Sequence[MicroBatch]) -> None:
+            self._run(micro_batches, loss, backward=True)
+
+        def start_over() -> None:
+            undo()
+            undo_counts()
+            self.optimizer.zero_gradients()
+
+        self.optimizer.zero_gradients()
+        work = Pass(name, self, run, start_over, self.optimizer.reduction)
+        run_within_memory(work, batch, update.micro_batches)
+
     def _optimise(
         self, batch: Batch, sums: LossSums, loss: Callable[[int, MicroBatch, Tensor], Tensor]
     ) -> dict[str, float]:
@@ -86,8 +126,9 @@ class Learner(ShardedModel):
         self.claim_device()
         norms = []
         for number, update in enumerate(batch.updates * self._config.epochs):
-            self.optimizer.zero_gradients()
-            self._run(update.micro_batches, partial(loss, number), backward=True)
+            self._take_gradient(
+                f"the {self._role}'s update", batch, update, partial(loss, number), sums.mark()
+            )
             norms.append(self.optimizer.step())
         finite = list(filter(math.isfinite, norms))
         if len(finite) < len(norms) and self.mesh.rank == 0:

@@ -23,12 +23,16 @@ from megarl.models.pretrained import Pretrained
 from megarl.models.router import Replay
 from megarl.models.table import OUTPUT, router_biases
 from megarl.workers.offload import Offloadable
+from megarl.workers.retry import Pass, run_within_memory
 
 Finish = Callable[[MicroBatch, Tensor], Tensor | None]
 """Takes the last stage's output at the trained positions. Returns a scalar to differentiate, if any."""
 
 
 class ShardedModel:
+    _role = "reference model"  # in messages
+    running: MicroBatch | None = None  # the last whose forward pass began
+
     def __init__(
         self,
         source: Pretrained,
@@ -66,6 +70,19 @@ class ShardedModel:
         self.parameter_memory = Offloadable(self.parameters.values)
         self.memories = [self.parameter_memory]  # all that it keeps on the device
 
+    def release_failed_pass(self) -> None:
+        """Drops the tensors through which a pass that broke off would keep its activations alive.
+
+        Megatron's token dispatchers, for one, keep the router's weights between dispatch and combine.
+        """
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        for module in (module for stage in self.stages for module in stage.modules()):
+            for holder in (module, getattr(module, "token_dispatcher", module)):
+                for name, value in list(vars(holder).items()):
+                    if isinstance(value, Tensor) and value.grad_fn is not None:
+                        setattr(holder, name, None)
+
     def _wrap(self) -> list[Any]:
         """What the pipeline schedule runs. The weights are loaded afterwards."""
         return list(self.stages)
@@ -73,6 +90,10 @@ class ShardedModel:
     def _replay(self, forest: Forest) -> Replay | None:
         """The routes that its routers must follow, if any."""
         return None
+
+    def _mark(self) -> Callable[[], None]:
+        """Returns a function that takes back what passes count from now on."""
+        return lambda: None
 
     def _score(
         self, batch: Batch, updates: Sequence[Update], score: Callable[[MicroBatch, Tensor], Tensor]
@@ -84,8 +105,10 @@ class ShardedModel:
         def record(micro: MicroBatch, output: Tensor) -> None:
             result[micro.slots] = score(micro, output)
 
+        run = partial(self._run, finish=record, backward=False)
+        work = Pass(f"the {self._role}'s scoring pass", self, run, self._mark())
         with torch.no_grad():
-            self._run([micro for update in updates for micro in update.micro_batches], record, backward=False)
+            run_within_memory(work, batch, [micro for update in updates for micro in update.micro_batches])
         return self._sum_over_cp(result)
 
     def _sum_over_cp(self, values: Tensor) -> Tensor:
@@ -99,7 +122,7 @@ class ShardedModel:
             return hidden.new_zeros(()) if objective is None else objective, 0, None
 
         def forward(pending: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
-            micro = next(pending)
+            micro = self.running = next(pending)
             return module(micro.forest, self._replay(micro.forest)), partial(conclude, micro)
 
         layout = self.mesh.layout

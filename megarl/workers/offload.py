@@ -42,6 +42,8 @@ class Offloadable:
                 if saved is not None:
                     for piece, host in zip(_pieces(storage), saved, strict=True):
                         piece.copy_(host, non_blocking=True)
+            if any(storage.device.type == "cuda" for storage, _, _ in self._away):
+                torch.cuda.current_stream().synchronize()  # a checkpoint's thread reads on another stream
             self._away = []
 
     def host_copy(self, storage: torch.UntypedStorage) -> list[Tensor] | None:

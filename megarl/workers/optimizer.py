@@ -21,6 +21,8 @@ from megarl.models.gpt import Stage
 from megarl.workers.adam import DeviceAdamW, HostAdamW, Share, owned_shares
 from megarl.workers.config import TrainConfig
 from megarl.workers.offload import Offloadable
+from megarl.workers.reduction import GradientReduction
+from megarl.workers.retry import coupling
 from megarl.workers.schedule import learning_rate
 
 
@@ -74,8 +76,16 @@ class Optimizer:
         )
         self.gradient_memory = Offloadable(lambda: (parameter.main_grad for parameter in names), keep=False)
         self.state_memory = Offloadable(self._adam.on_device)
+        self.reduction = None if coupling(mesh.layout) else GradientReduction(modules[0])
+
+    def allocate_state(self) -> None:
+        """Adam would make its moments, all zero, only in its first step."""
+        for share in self._shares:
+            self._adam.state(share)
 
     def zero_gradients(self) -> None:
+        if self.reduction:
+            self.reduction.reset()
         for module in self.modules:
             module.zero_grad_buffer()
 

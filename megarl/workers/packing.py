@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from megarl.batching.batch import Batch, build_batch
+from megarl.batching.batch import Batch, TokenBudget, build_batch
 from megarl.batching.flex import FlexForestAttention
 from megarl.batching.forest import Entries
 from megarl.batching.plan import Limits
@@ -26,24 +26,25 @@ class BatchPacker:
     ) -> None:
         self._model, self._dtype, self._config, self._mesh = model, dtype, config, mesh
         self._entries, self._warned_of_budget = entries, False
+        self.budget = TokenBudget(config.micro_batch_tokens)
 
-    def pack(self, rollout: Rollout, skipped: np.ndarray | None) -> Batch:
+    def pack(self, rollout: Rollout, skipped: np.ndarray | None, prompts_per_update: int | None) -> Batch:
         layout, config = self._mesh.layout, self._config
         limits = Limits(
             dp=layout.dp,
-            micro_batch_tokens=config.micro_batch_tokens,
-            prompts_per_update=config.prompts_per_update,
+            micro_batch_tokens=self.budget.tokens,
+            prompts_per_update=prompts_per_update,
             share_prefixes=config.share_prefixes and self._can_share,
             multiple=layout.pp if layout.vpp > 1 else 1,
             attention_parity=6 * self._model.hidden,
         )
         prefix = rollout.index.shared.max()
-        if limits.share_prefixes and prefix > 0.75 * limits.micro_batch_tokens and not self._warned_of_budget:
+        if limits.share_prefixes and prefix > 0.75 * config.micro_batch_tokens and not self._warned_of_budget:
             self._warned_of_budget = True
             self._warn(
                 f"a shared prefix of {prefix} tokens is computed many times; raise train.micro_batch_tokens"
             )
-        return build_batch(rollout, limits, self._mesh, skipped, self._entries)
+        return build_batch(rollout, limits, self._mesh, skipped, self._entries, self.budget)
 
     @cached_property
     def _can_share(self) -> bool:

@@ -1,6 +1,6 @@
 """`train.replay_routing`: hands a forest's routes to the actor's routers, and counts where they disagree."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -36,6 +36,15 @@ class RouteReplay:
         if revision not in self._counts:
             self._counts[revision] = torch.zeros(2, dtype=torch.int64, device=routes.device)
         return Replay(dict(zip(self.layers, routes.unbind(1), strict=True)), uses, self._counts[revision])
+
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that puts the counts back to what they are now."""
+        before = {revision: counts.clone() for revision, counts in self._counts.items()}
+
+        def undo() -> None:
+            self._counts = {revision: counts.clone() for revision, counts in before.items()}
+
+        return undo
 
     def take_mismatch(self, revision: int) -> float | None:
         """The share of replayed choices that those weights would not have made. All ranks call this together.

@@ -12,6 +12,8 @@ from megarl.workers.policy import Policy
 class Teacher(Policy):
     """The student's embedding may have more padding than its own. It reads such an id as its last."""
 
+    _role = "teacher"
+
     def _run(self, micro_batches: Sequence[MicroBatch], finish: Finish, backward: bool) -> None:
         last = self.source.architecture.vocab - 1
         super()._run([_within(micro, last) for micro in micro_batches], finish, backward)

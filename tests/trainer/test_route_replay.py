@@ -12,6 +12,7 @@ import torch
 from megarl import UserError
 from megarl.engines.local import blocks
 from megarl.models.blocks.routing import Routing
+from megarl.models.gpt import Stage
 from tests.support import oracle
 from tests.support.forking import run_ranks
 from tests.support.running import overrides, small_job, train_here
@@ -79,6 +80,24 @@ def test_samples_with_equal_tokens_and_other_routes_are_not_shared(models, sampl
     train_here(small_job(models["qwen3_moe"], tmp_path, **changes))
     expected = oracle.train(models["qwen3_moe"], [path], 0.8, 0.01, 0.001, replay=True)
     assert oracle.worst_error(oracle.read_trained(tmp_path / "run/hf"), expected.weights) < (1e-5, "")
+
+
+@pytest.mark.parametrize("replays", [True, False])
+def test_the_device_holds_only_the_routes_that_its_routers_follow(
+    models, sampled, tmp_path, monkeypatch, replays
+):
+    held, forward = set(), Stage.forward
+
+    def watched(stage, forest, replay):
+        held.add((tuple(each.shape[1] for each in forest.columns.values()), len(stage.routers)))
+        return forward(stage, forest, replay)
+
+    saved = sampled("deepseek_v3")[0] / "rollouts"
+    monkeypatch.setattr(Stage, "forward", watched)
+    changes = dict(rollout__replay=saved, train__steps=1, train__replay_routing=replays)
+    train_here(small_job(models["deepseek_v3"], tmp_path, **changes))
+    ((layers, routers),) = held
+    assert routers < 4 and layers == ((routers,) if replays else ())  # of four layers, some are dense
 
 
 @pytest.mark.layout

@@ -1,0 +1,74 @@
+"""Cuts a batch's micro-batches down to a token budget that has fallen since they were packed.
+
+The plan gives a DP rank the same samples, in the same order, under any budget. So the pieces keep their
+places in the batch's per-token tensors, and advantages and other columns made for the batch stay valid.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from megarl.batching.batch import Batch, MicroBatch, PackedSample
+from megarl.batching.forest import Partition, build_forest, to_device
+from megarl.columns import Alignment, Column
+
+
+def within_budget(batch: Batch, micro_batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
+    """A sample over the budget gets a micro-batch of its own.
+
+    DP ranks may end up with different numbers of micro-batches, so this needs a layout of DP alone.
+    """
+    tokens = batch.budget.tokens
+    if tokens >= batch.packed_for:
+        return micro_batches
+    return [piece for micro in micro_batches for piece in _split(micro, tokens)]
+
+
+def _split(micro: MicroBatch, tokens: int) -> Iterator[MicroBatch]:
+    """It reads the samples back from the forest, as the store may have released them."""
+    old = micro.forest
+    if old.size <= tokens or len(micro.samples) == 1:
+        yield micro
+        return
+    device, input_ids = old.input_ids.device, old.input_ids.cpu().numpy()
+    on_host = {name: values.cpu().numpy() for name, values in old.columns.items()}
+    columns = {
+        Column(name, values.dtype.name, values.shape[1:], Alignment.INPUT): values
+        for name, values in on_host.items()
+    }
+    done = 0  # trained tokens
+    for start, stop in pairwise(_cuts(micro, tokens)):
+        samples = micro.samples[start:stop]
+        forest, places = build_forest(
+            [input_ids[sample.places] for sample in samples],
+            old.branched,
+            Partition(),
+            device,
+            {column: [values[sample.places] for sample in samples] for column, values in columns.items()},
+        )
+        moved = tuple(PackedSample(own, sample.trained) for sample, own in zip(samples, places, strict=True))
+        rows = np.concatenate([sample.places[sample.trained] for sample in moved])
+        own = slice(done, done + len(rows))
+        done = own.stop
+        yield MicroBatch(
+            forest,
+            rows=to_device(rows, device),
+            labels=micro.labels[own],
+            slots=micro.slots[own],
+            span=slice(micro.span.start + own.start, micro.span.start + own.stop),
+            ragged={name: values[own] for name, values in micro.ragged.items()},
+            samples=moved,
+        )
+
+
+def _cuts(micro: MicroBatch, tokens: int) -> list[int]:
+    """The samples at which pieces begin, and the end. A piece pays once for a prefix that it shares."""
+    cuts, taken = [0], np.zeros(len(micro.forest.input_ids), bool)
+    for number, sample in enumerate(micro.samples):
+        taken[sample.places] = True
+        if number > cuts[-1] and taken.sum() > tokens:
+            cuts.append(number)
+            taken[:] = False
+            taken[sample.places] = True
+    return [*cuts, len(micro.samples)]
