@@ -1,148 +1,192 @@
-"""SIMULATED: the real scheduler on 32 to 1,024 GPUs whose costs are assumed, not measured.
+"""SIMULATED: the real scheduler, and the last release's, on 32 to 1,024 GPUs whose costs are assumed.
 
-Only the scheduler's own time is measured, on this machine. Each GPU that generates is one replica.
+Only the scheduler's own time is measured, on this machine. Each GPU that generates is one replica, whose
+cache and costs are in `simulated_replica.py`.
 """
 
 import argparse
-import heapq
+import itertools
+import math
+import runpy
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from megarl.rollout.collector import ROUND_SECONDS
-from megarl.rollout.scheduler import Demand, Progress, Scheduler, Supply
+from tools.benchmarks.releases import RELEASE, tree_of
+from tools.benchmarks.simulated_replica import (
+    MAX_NEW_TOKENS,
+    PROMPT_TOKENS,
+    Reply,
+    SimulatedReplica,
+    least_seconds,
+)
 
-# Roughly a dense model of 8B parameters on an H100.
-PASS_SECONDS, SECONDS_PER_SEQUENCE = 0.008, 0.00015  # of one decode pass
-PREFILL_TOKENS_PER_SECOND, TRAINED_TOKENS_PER_SECOND = 25_000, 8_000  # on one GPU
+TRAINED_TOKENS_PER_SECOND = 8_000  # on one GPU
 SYNC_SECONDS = 3.0
-CONCURRENCY = 128  # episodes whose cache fits on a GPU
-GROUP_SIZE, GROUPS_PER_GPU, PROMPT_TOKENS = 8, 2, 500
-MEDIAN_TOKENS, MOST_TOKENS = 2_000, 16_384  # log-normal, by a factor of e between prompts and e^0.3 within
+CONCURRENCY = 1024  # the default of `rollout.max_concurrency` on SGLang
+GROUP_SIZE = 8
+MEDIAN_TOKENS = 2_000  # log-normal, by a factor of e between prompts and e^0.3 within
+
+
+@dataclass(frozen=True)
+class Job:
+    gpus: int
+    groups_per_gpu: int  # in a step
+    staleness: int
+    generating: int  # with none, all GPUs both generate and train
+    steps: int
+
+    @property
+    def replicas(self) -> int:
+        return self.generating or self.gpus
 
 
 class Cluster:
-    def __init__(self, gpus: int, generating: int, staleness: int, steps: int) -> None:
-        """With no `generating` GPUs, all do both."""
-        self._gpus, self._overlaps, self._trainers = gpus, generating > 0, gpus - generating
-        replicas = generating or gpus
-        demand = Demand(GROUPS_PER_GPU * gpus, staleness, steps)
-        self._scheduler = Scheduler(demand, Supply(replicas, GROUP_SIZE, CONCURRENCY))
-        self._passes = np.zeros(replicas)  # that each replica has decoded
-        self._prefilling = np.zeros(replicas)  # seconds that it still has to
-        self._playing = np.zeros(replicas, int)
-        self._next_end = np.full(replicas, np.inf)
-        self._episodes: list[list[tuple[float, int, float]]] = [
-            [] for _ in range(replicas)
-        ]  # end, group, start
+    def __init__(self, job: Job, scheduling: Any) -> None:
+        """`scheduling` is some commit's `megarl.rollout.scheduler`."""
+        self._job, self._scheduling = job, scheduling
+        demand = scheduling.Demand(job.groups_per_gpu * job.gpus, job.staleness, job.steps)
+        supply = scheduling.Supply(job.replicas, GROUP_SIZE, CONCURRENCY)
+        self._scheduler = scheduling.Scheduler(demand, supply)
+        self._replicas = [SimulatedReplica() for _ in range(job.replicas)]
+        self._next_events = np.full(job.replicas, np.inf)
         self._unfinished: Counter[int] = Counter()
-        self._tokens: dict[int, int] = {}  # sampled, by group
-        self.seconds = self.useful_seconds = self.own_seconds = 0.0
+        self._lengths: dict[int, list[int]] = {}  # by group
+        self._interrupted: list[list[Reply]] = []  # by replica
+        self.seconds = self._useful_seconds = self._own_seconds = 0.0
+        self._rounds = self._trained_tokens = 0
 
-    def step(self, step: int) -> None:
-        self.seconds += SYNC_SECONDS
-        for replica, episodes in enumerate(self._episodes):  # no cache crosses a version
-            sampled = sum(self._passes[replica] - start for _, _, start in episodes)
-            prompts = PROMPT_TOKENS * len({group for _, group, _ in episodes})
-            self._prefilling[replica] = (sampled + prompts) / PREFILL_TOKENS_PER_SECOND
-        self._scheduler.begin(step)
-        while not self._is_ready():
-            self._round()
-        with self._timed():
-            taken = self._scheduler.take()
-        sampled = sum(self._tokens.pop(position) for position in taken)
-        training = (sampled + PROMPT_TOKENS * len(taken)) / TRAINED_TOKENS_PER_SECOND
-        self.useful_seconds += training + sampled * (PASS_SECONDS / CONCURRENCY + SECONDS_PER_SEQUENCE)
-        self.useful_seconds += len(taken) * PROMPT_TOKENS / PREFILL_TOKENS_PER_SECOND
-        trained_at = self.seconds + training / self._trainers
-        while self._overlaps and self.seconds < trained_at:
-            self._round()
-        self.seconds = max(self.seconds, trained_at)
+    def run(self) -> "Cluster":
+        for step in range(1, self._job.steps + 1):
+            self._step(step)
+        return self
 
     @property
     def utilisation(self) -> float:
-        """The GPU time that the trained tokens would take in full batches, over that which has passed."""
-        return self.useful_seconds / (self.seconds * self._gpus)
+        """The GPU time that the trained tokens would take with full caches, over that which has passed."""
+        return self._useful_seconds / (self.seconds * self._job.gpus)
+
+    @property
+    def recomputed(self) -> float:
+        """The share of sampled tokens that were computed again."""
+        return sum(replica.recomputed for replica in self._replicas) / self._trained_tokens
+
+    @property
+    def scheduler_share(self) -> float:
+        """Of a round in which something happens."""
+        return self._own_seconds / (self._rounds * ROUND_SECONDS)
+
+    def _step(self, step: int) -> None:
+        self.seconds += SYNC_SECONDS
+        for replica, replies in enumerate(self._interrupted):
+            self._send(replica, replies)
+        self._scheduler.begin(step)
+        while not self._is_ready():
+            self._round(math.inf)
+        with self._timed():
+            taken = self._scheduler.take()
+        groups = [self._lengths.pop(position) for position in taken]
+        sampled = sum(map(sum, groups))
+        training = (sampled + PROMPT_TOKENS * len(groups)) / TRAINED_TOKENS_PER_SECOND
+        self._trained_tokens += sampled
+        self._useful_seconds += training + sum(map(least_seconds, groups))
+        trained_at = self.seconds + training / (self._job.gpus - self._job.generating)
+        while self._job.generating and self.seconds < trained_at:
+            self._round(trained_at)
+        self._interrupted = [replica.interrupt(self.seconds) for replica in self._replicas]
+        self.seconds = max(self.seconds, trained_at)
 
     def _is_ready(self) -> bool:
         with self._timed():
-            return self._scheduler.is_ready()
+            return bool(self._scheduler.is_ready())
 
-    def _round(self) -> None:
+    def _round(self, deadline: float) -> None:
+        """Rounds in which nothing would happen are skipped."""
+        self._rounds += 1
         with self._timed():
             admitted = self._scheduler.admit()
+        starting: dict[int, list[Reply]] = {}
         for position, replica in admitted.items():
-            self._start(position, replica)
-        self.seconds += ROUND_SECONDS
-        prefilled = np.minimum(self._prefilling, ROUND_SECONDS)
-        self._prefilling -= prefilled
-        self._passes += (ROUND_SECONDS - prefilled) / (PASS_SECONDS + SECONDS_PER_SEQUENCE * self._playing)
+            starting.setdefault(replica, []).extend(self._draw_group(position))
+        for replica, replies in starting.items():
+            self._send(replica, replies)
+        wait = min(self._next_events.min(), deadline) - self.seconds
+        self.seconds += max(1, math.ceil(wait / ROUND_SECONDS)) * ROUND_SECONDS
         ended: Counter[int] = Counter()
         finished = {}
-        for replica in np.flatnonzero(self._next_end <= self._passes).tolist():
-            episodes = self._episodes[replica]
-            while episodes and episodes[0][0] <= self._passes[replica]:
-                _, position, _ = heapq.heappop(episodes)
-                ended[replica] += 1
-                self._unfinished[position] -= 1
-                if not self._unfinished[position]:
-                    finished[position] = True
-            self._note_episodes(replica)
+        for replica in np.flatnonzero(self._next_events <= self.seconds).tolist():
+            server = self._replicas[replica]
+            while server.next_event <= self.seconds:
+                for reply in server.run_event():
+                    ended[replica] += 1
+                    self._unfinished[reply.group] -= 1
+                    if not self._unfinished[reply.group]:
+                        finished[reply.group] = True
+            self._next_events[replica] = server.next_event
         with self._timed():
-            self._scheduler.note(Progress(ended, finished))
+            self._scheduler.note(self._scheduling.Progress(ended, finished))
 
-    def _start(self, position: int, replica: int) -> None:
+    def _draw_group(self, position: int) -> list[Reply]:
         draw = np.random.default_rng(position)
         lengths = MEDIAN_TOKENS * np.exp(draw.normal() + 0.3 * draw.normal(size=GROUP_SIZE))
-        lengths, now = np.ceil(lengths).clip(max=MOST_TOKENS), self._passes[replica]
-        for length in lengths:
-            heapq.heappush(self._episodes[replica], (now + length, position, now))
-        self._tokens[position], self._unfinished[position] = int(lengths.sum()), GROUP_SIZE
-        self._prefilling[replica] += PROMPT_TOKENS / PREFILL_TOKENS_PER_SECOND
-        self._note_episodes(replica)
+        self._lengths[position] = np.ceil(lengths).clip(max=MAX_NEW_TOKENS).astype(int).tolist()
+        self._unfinished[position] = GROUP_SIZE
+        return [Reply(position, length) for length in self._lengths[position]]
 
-    def _note_episodes(self, replica: int) -> None:
-        episodes = self._episodes[replica]
-        self._playing[replica], self._next_end[replica] = (
-            len(episodes),
-            episodes[0][0] if episodes else np.inf,
-        )
+    def _send(self, replica: int, replies: list[Reply]) -> None:
+        self._replicas[replica].send(replies, self.seconds)
+        self._next_events[replica] = self._replicas[replica].next_event
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        began = time.perf_counter()
+        began = time.process_time()
         yield
-        self.own_seconds += time.perf_counter() - began
+        self._own_seconds += time.process_time() - began
 
 
-def simulate(gpus: int, generating: int, staleness: int, steps: int) -> Cluster:
-    cluster = Cluster(gpus, generating, staleness, steps)
-    for step in range(1, steps + 1):
-        cluster.step(step)
-    return cluster
+def scheduling_of(commit: str) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = tree_of(commit, Path(scratch)) / "megarl" / "rollout" / "scheduler.py"
+        return SimpleNamespace(**runpy.run_path(str(path)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, nargs="+", default=[32, 128, 1024])
-    parser.add_argument("--staleness", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=30)
-    options = parser.parse_args()
-    print("Simulated, with assumed costs.")
-    print(
-        "| GPUs | Staleness | `rollout.ranks` | Seconds a step | Speed-up | Utilisation | Scheduler's share |"
+    parser.add_argument(
+        "--groups", type=int, nargs="+", default=[2, 16], help="a GPU and step; qwen3.5_9b.yaml has 16"
     )
-    for gpus in options.gpus:
-        ways = [(0, 0), (0, options.staleness), (gpus * 3 // 4, options.staleness)]
-        clusters = [simulate(gpus, generating, staleness, options.steps) for generating, staleness in ways]
-        for (generating, staleness), each in zip(ways, clusters, strict=True):
+    parser.add_argument("--staleness", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=20, help="with staleness; a quarter as many without")
+    options = parser.parse_args()
+    released, current = scheduling_of(RELEASE), scheduling_of("this checkout")
+    print(f"Simulated, with assumed costs. Each pair is {RELEASE}'s scheduler, then this checkout's.")
+    print(
+        "| GPUs | Groups a GPU | Staleness | `rollout.ranks` | Seconds a step | Utilisation | Ratio "
+        "| Tokens computed again | Scheduler's share |"
+    )
+    for gpus, groups in itertools.product(options.gpus, options.groups):
+        for job in (
+            Job(gpus, groups, 0, 0, math.ceil(options.steps / 4)),
+            Job(gpus, groups, options.staleness, 0, options.steps),
+            Job(gpus, groups, options.staleness, gpus * 3 // 4, options.steps),
+        ):
+            old, new = Cluster(job, released).run(), Cluster(job, current).run()
             print(
-                f"| {gpus:,} | {staleness} | {generating} | {each.seconds / options.steps:.0f} "
-                f"| {clusters[0].seconds / each.seconds:.2f} | {each.utilisation:.0%} "
-                f"| {each.own_seconds / each.seconds:.2%} |",
+                f"| {gpus:,} | {groups} | {job.staleness} | {job.generating} "
+                f"| {old.seconds / job.steps:.0f}, {new.seconds / job.steps:.0f} "
+                f"| {old.utilisation:.0%}, {new.utilisation:.0%} | {new.utilisation / old.utilisation:.2f} "
+                f"| {old.recomputed:.0%}, {new.recomputed:.0%} "
+                f"| {old.scheduler_share:.1%}, {new.scheduler_share:.1%} |",
                 flush=True,
             )
 
