@@ -93,6 +93,13 @@ class Generator(Protocol):
     leaders: range  # one rank of each replica
     lockstep: bool  # it waits until every open episode has a request, and runs them as one batch
 
+    @property
+    def cache_tokens(self) -> int | None:
+        """The tokens that the replica's KV cache holds, on its leader once it has started.
+
+        None on other ranks, and for a cache that grows as needed.
+        """
+
     def episode(self, episode_id: int) -> AbstractContextManager[None]:
         """Held open for the length of an episode. In lockstep, that makes its requests one at a time."""
 

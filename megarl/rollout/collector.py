@@ -77,13 +77,15 @@ class Collector:
         recover: Callable[[], None],
     ) -> None:
         self._scorer, self._prompts, self._ranks, self._recover = scorer, prompts, ranks, recover
-        self.gate = gate = Gate(runner.engine, stamps_versions=demand.staleness > 0)
+        settings = runner.settings
+        self.gate = gate = Gate(runner.engine, settings.group_size, stamps_versions=demand.staleness > 0)
         self._groups = GroupRunner(runner.through(gate), scorer, acceptance, concurrency)
         rank = gate.leaders[0] + ranks.rank  # in the job, of whose ranks these are the last
         self._replica = gate.leaders.index(rank) if rank in gate.leaders else None
         if gate.lockstep:  # a leader gets its whole share of a wave, and cuts it into batches
             demand, concurrency = replace(demand, in_waves=True), sys.maxsize
-        self.scheduler = Scheduler(demand, Supply(len(gate.leaders), runner.settings.group_size, concurrency))
+        supply = Supply(len(gate.leaders), settings.group_size, concurrency, settings.max_new_tokens)
+        self.scheduler = Scheduler(demand, supply)
         self._finished: dict[int, Group] = {}  # this rank's, until a step takes them
         self._unchecked = 0  # groups that have finished since the last look for an outage
         self._outage: StepAbandoned | None = None  # found between steps
@@ -104,7 +106,7 @@ class Collector:
     def collect(self, step: int, files: SampleFiles, pause: bool = True) -> Collection:
         """The engine has version `step - 1`. Without `pause`, it may go on generating afterwards."""
         self._version = step - 1
-        self.scheduler.begin(step)
+        self._begin(step)
         if self._outage:
             raise self._outage
         if not self.scheduler.is_ready():  # else the step would wait for prefills that it does not need
@@ -127,7 +129,7 @@ class Collector:
     def run_once(self) -> list[Group]:
         """The first `per_step` prompts, with no refill, as in evaluation. Returns this rank's groups."""
         self.scheduler.load_state_dict({})
-        self.scheduler.begin(1)
+        self._begin(1)
         run_to_end(self.gate.open(self._version))
         while self._round_in_step():
             pass
@@ -154,6 +156,12 @@ class Collector:
         """Turns stop where they are. Tools and graders go on."""
         run_to_end(self.gate.close())
         self.gate.rest()
+
+    def _begin(self, step: int) -> None:
+        """A replica that has restarted may have another size of cache. The smallest counts for all."""
+        self.scheduler.begin(step)
+        if not self.gate.lockstep:  # whose batches must not depend on a forecast
+            self.scheduler.cache_tokens = self._ranks.reduce(self.gate.cache_tokens, min)
 
     def _round_in_step(self) -> bool:
         news = self._round()
@@ -187,14 +195,25 @@ class Collector:
                 await self._groups.wait_for_news(ROUND_SECONDS)
         ended, groups = self._groups.progress()
         self._finished |= {group.group_id: group for group in groups}
-        progress = Progress(
-            {self._replica: ended} if ended and self._replica is not None else {},
-            {group.group_id: not group.dropped for group in groups},
+        own = _News(
+            self._progress(ended, groups), self.gate.has_lost_engine, goes_on=not (until and until.done())
         )
-        own = _News(progress, self.gate.has_lost_engine, goes_on=not (until and until.done()))
         if self._ranks.size == 1:
             return own
         return await self._messenger.call(partial(self._ranks.reduce, own, operator.or_)) or own
+
+    def _progress(self, ended: int, groups: Sequence[Group]) -> Progress:
+        """Only what has changed, as every rank receives it."""
+        if (replica := self._replica) is None:
+            return Progress()
+        use, inputs = self.gate.take_cache_use()
+        is_news = self.scheduler.cache_tokens and inputs != self.scheduler.inputs[replica]
+        return Progress(
+            {replica: ended} if ended else {},
+            {group.group_id: not group.dropped for group in groups},
+            use,
+            {replica: inputs} if is_news else {},
+        )
 
     def _take(self) -> tuple[list[int], list[Group]]:
         """The positions of the step's groups, and those of the groups that this rank ran."""

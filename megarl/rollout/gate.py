@@ -8,13 +8,15 @@
 
 import asyncio
 import time
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from megarl.columns import WEIGHT_VERSIONS
 from megarl.engines.protocol import Completion, EngineLost, Generator, Request
+from megarl.rollout.cache_use import CacheMeter, CacheUse
 
 # An interruption can overtake its request on the way to a server, so it is repeated this often.
 _REPEAT_SECONDS = 0.2
@@ -33,7 +35,7 @@ class Usage:
 class Gate:
     """A `Generator`. It begins closed."""
 
-    def __init__(self, engine: Generator, stamps_versions: bool = False) -> None:
+    def __init__(self, engine: Generator, group_size: int, stamps_versions: bool = False) -> None:
         self._engine, self._stamps_versions = engine, stamps_versions
         self.leaders, self.lockstep = engine.leaders, engine.lockstep
         self.has_lost_engine = False
@@ -42,9 +44,15 @@ class Gate:
         self._is_empty.set()
         self._inside: dict[tuple[int, ...], Request] = {}
         self._tokens, self._busy_seconds, self._counted_until = 0, 0.0, 0.0
+        self._meter = CacheMeter(group_size)
+
+    @property
+    def cache_tokens(self) -> int | None:
+        return self._engine.cache_tokens
 
     async def open(self, version: int) -> None:
         """The engine has that version."""
+        self._count_time()
         self._version, self.has_lost_engine = version, False
         self._is_open.set()
 
@@ -55,6 +63,7 @@ class Gate:
         self._is_open.set()
 
     async def close(self) -> None:
+        self._count_time()
         self._is_open.clear()
         while self._inside:
             await asyncio.gather(*map(self.interrupt, list(self._inside.values())))
@@ -68,8 +77,19 @@ class Gate:
         self._tokens, self._busy_seconds = 0, 0.0
         return usage
 
-    def episode(self, episode_id: int) -> AbstractContextManager[None]:
-        return self._engine.episode(episode_id)
+    def take_cache_use(self) -> tuple[CacheUse, int]:
+        """The use since the last call, and the cache tokens that the inputs of the present requests need."""
+        self._count_time()
+        return self._meter.take(), self._meter.inputs
+
+    @contextmanager
+    def episode(self, episode_id: int) -> Iterator[None]:
+        self._count_time()
+        with self._engine.episode(episode_id), self._meter.episode(episode_id):
+            try:
+                yield
+            finally:
+                self._count_time()
 
     def rest(self) -> None:
         self._engine.rest()
@@ -94,21 +114,27 @@ class Gate:
         self._count_time()
         self._inside[request.order] = request
         self._is_empty.clear()
+        self._meter.note_sent(request)
+        sampled = 0
         try:
             completion = await self._engine.generate(request)
+            sampled = len(completion.token_ids)
         finally:
             self._count_time()
+            self._meter.note_returned(request, sampled)
             del self._inside[request.order]
             if not self._inside:
                 self._is_empty.set()
-        self._tokens += len(completion.token_ids)
+        self._tokens += sampled
         if not self._stamps_versions:
             return completion
-        versions = np.full(len(completion.token_ids), version, WEIGHT_VERSIONS.dtype)
+        versions = np.full(sampled, version, WEIGHT_VERSIONS.dtype)
         return replace(completion, columns={**completion.columns, WEIGHT_VERSIONS: versions})
 
     def _count_time(self) -> None:
         now = time.monotonic()
+        if self._is_open.is_set() and self._version is not None:
+            self._meter.note_serving(now - self._counted_until)
         if self._inside:
             self._busy_seconds += now - self._counted_until
         self._counted_until = now

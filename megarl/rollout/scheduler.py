@@ -11,6 +11,9 @@ A prompt is *open* from its start until a step takes it, and *live* while it is 
 5. Every prompt is taken once, as a trained group or a dropped one. The state holds those still to be taken.
 6. At most `(staleness + 1) * per_step * max_refill` prompts are open.
 7. While a step is not ready, a group is running or `admit` starts one, unless the limit of 6 is reached.
+8. A prompt waits until some replica has room for its group, in episodes and in KV cache, and then starts on
+   the least loaded of those. An idle replica always has room. Every group is forecast to need the same
+   cache, so room decides when and where prompts start, and never which.
 
 Without staleness, a step takes the first accepted groups in data order, whichever finished first. It may
 then start more than 3 allows, to make up for drops, and puts the surplus back.
@@ -22,6 +25,13 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from megarl.rollout.cache_use import CacheForecast, CacheUse
+
+# A replica is given episodes for this many times its cache. The engine queues the surplus, and so has a
+# request to start as soon as another ends, also when its replies are shorter than forecast.
+OVERBOOKING = 1.5
+_REMEMBERED_STEPS = 2  # by the forecast
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,7 @@ class Supply:
     replicas: int
     group_size: int
     concurrency: int  # episodes on one replica; a lone group may exceed it
+    max_new_tokens: int = 1  # of a turn
 
 
 @dataclass(frozen=True)
@@ -52,9 +63,16 @@ class Progress:
 
     ended: Mapping[int, int] = field(default_factory=dict)  # episodes, by replica; grading may go on
     finished: Mapping[int, bool] = field(default_factory=dict)  # whether a group is accepted, by position
+    cache_use: CacheUse = field(default_factory=CacheUse)
+    inputs: Mapping[int, int] = field(default_factory=dict)  # `CacheMeter.inputs` by replica, if it changed
 
     def __or__(self, other: "Progress") -> "Progress":
-        return Progress({**self.ended, **other.ended}, {**self.finished, **other.finished})
+        return Progress(
+            {**self.ended, **other.ended},
+            {**self.finished, **other.finished},
+            self.cache_use + other.cache_use,
+            {**self.inputs, **other.inputs},
+        )
 
 
 class Scheduler:
@@ -65,6 +83,11 @@ class Scheduler:
 
     def __init__(self, demand: Demand, supply: Supply) -> None:
         self.demand, self._supply = demand, supply
+        self.cache_tokens: int | None = None  # that a replica holds, if there is a limit
+        self.inputs = [0] * supply.replicas  # the cache tokens that each is known to need
+        self._forecast = CacheForecast(
+            supply.max_new_tokens, _REMEMBERED_STEPS * demand.per_step * supply.group_size
+        )
         self._next = 0  # the first position that has never started
         self._put_back: deque[int] = deque()
         self._running: dict[int, int] = {}  # the step by which each is due
@@ -94,19 +117,20 @@ class Scheduler:
         self._due = max(step, min(step + self.demand.staleness, self.demand.last_step))
 
     def admit(self) -> dict[int, int]:
-        """The prompts to start now, each with its replica: the one that plays the fewest episodes."""
+        """The prompts to start now, each with its replica."""
         wanted, supply = self._wanted(), self._supply
         if wanted <= 0:
             return {}
-        replicas = [(episodes, replica) for replica, episodes in enumerate(self._episodes)]
-        heapq.heapify(replicas)
+        most, loads = self._loads()
+        heapq.heapify(loads)
         admitted: dict[int, int] = {}
-        while len(admitted) < wanted:
-            episodes, replica = replicas[0]
-            if episodes and episodes + supply.group_size > supply.concurrency:
-                break
-            self._episodes[replica] += supply.group_size
-            heapq.heapreplace(replicas, (self._episodes[replica], replica))
+        while loads and len(admitted) < wanted:
+            load, replica = heapq.heappop(loads)
+            episodes, load = self._episodes[replica] + supply.group_size, load + supply.group_size
+            if self._episodes[replica] and (episodes > supply.concurrency or load > most):
+                continue
+            self._episodes[replica] = episodes
+            heapq.heappush(loads, (load, replica))
             admitted[self._next_position()] = replica
         self._running |= dict.fromkeys(admitted, self._due)
         self._wave = wanted - len(admitted)
@@ -115,6 +139,9 @@ class Scheduler:
     def note(self, progress: Progress) -> None:
         for replica, episodes in progress.ended.items():
             self._episodes[replica] -= episodes
+        for replica, tokens in progress.inputs.items():
+            self.inputs[replica] = tokens
+        self._forecast.note(progress.cache_use, sum(progress.ended.values()))
         for position, is_accepted in progress.finished.items():
             due = self._running.pop(position)
             if is_accepted:
@@ -162,6 +189,24 @@ class Scheduler:
         self._next, self._put_back = state.get("next_prompt", 0), deque(state.get("in_flight", ()))
         self._running, self._accepted, self._dropped = {}, {}, []
         self._episodes, self._wave = [0] * self._supply.replicas, 0
+        self.inputs = [0] * self._supply.replicas
+
+    def _loads(self) -> tuple[float, list[tuple[float, int]]]:
+        """The most that a replica may be given, and the load and number of those that may have room.
+
+        Both are in episodes of the forecast size. Long inputs make a replica's load more than its episodes.
+        """
+        supply, most, size = self._supply, math.inf, math.inf
+        if self.cache_tokens:
+            room = OVERBOOKING * self.cache_tokens
+            size = max(1.0, self._forecast.tokens_per_episode(room * supply.replicas))
+            most = room / size
+        fullest = max(0, min(most, supply.concurrency) - supply.group_size)
+        return most, [
+            (max(episodes, self.inputs[replica] / size), replica)
+            for replica, episodes in enumerate(self._episodes)
+            if episodes <= fullest
+        ]
 
     def _wanted(self) -> int:
         """How many more prompts should start, given room on the replicas."""

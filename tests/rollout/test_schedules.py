@@ -46,6 +46,7 @@ class Engine:
     def __init__(self, draw):
         self.draw, self.version, self.is_lost = draw, 0, False
         self.running, self.interrupted = set(), set()
+        self.cache_tokens = draw.choice([None, 1, 30])
 
     def load(self, version):
         assert not self.running

@@ -24,7 +24,8 @@ NO_REWARDS = Scorer(None, Scheme())
 class ScriptedEngine:
     """Episode `k` of a group replies with the digit `k`, unless `answer` says otherwise."""
 
-    def __init__(self, leaders=(0,), lockstep=False, answer=None, delay=lambda request: 0):
+    def __init__(self, leaders=(0,), lockstep=False, answer=None, delay=lambda request: 0, cache_tokens=None):
+        self.cache_tokens = cache_tokens
         self.leaders, self.lockstep, self.answer, self.delay = leaders, lockstep, answer, delay
         self.requests, self.running, self.most_at_once = [], 0, 0
 

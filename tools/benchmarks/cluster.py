@@ -5,6 +5,7 @@ cache and costs are in `simulated_replica.py`.
 """
 
 import argparse
+import functools
 import itertools
 import math
 import runpy
@@ -20,9 +21,11 @@ from typing import Any
 
 import numpy as np
 
+from megarl.rollout.cache_use import CacheUse
 from megarl.rollout.collector import ROUND_SECONDS
 from tools.benchmarks.releases import RELEASE, tree_of
 from tools.benchmarks.simulated_replica import (
+    CACHE_TOKENS,
     MAX_NEW_TOKENS,
     PROMPT_TOKENS,
     Reply,
@@ -50,17 +53,58 @@ class Job:
         return self.generating or self.gpus
 
 
+@functools.cache
+def lengths_of(position: int) -> list[int]:
+    draw = np.random.default_rng(position)
+    lengths = MEDIAN_TOKENS * np.exp(draw.normal() + 0.3 * draw.normal(size=GROUP_SIZE))
+    return [min(math.ceil(length), MAX_NEW_TOKENS) for length in lengths.tolist()]
+
+
+class _Meters:
+    """What the leaders' `CacheMeter`s would report: they see a request only as it is sent and returns."""
+
+    def __init__(self, replicas: int) -> None:
+        self._use, self._requests = CacheUse(), 0
+        self._inputs = [0.0] * replicas
+        self._changed: set[int] = set()
+
+    def note_sent(self, replica: int, replies: list[Reply]) -> None:
+        self._requests += len(replies)
+        self._inputs[replica] += sum(map(self._charge, replies))
+        self._changed.add(replica)
+
+    def note_returned(self, replica: int, replies: list[Reply]) -> None:
+        self._requests -= len(replies)
+        for reply in replies:
+            self._inputs[replica] -= self._charge(reply)
+            self._use += CacheUse.of_request(self._charge(reply), reply.sampled - reply.sent_with)
+        self._changed.add(replica)
+
+    def take(self, seconds: float) -> tuple[CacheUse, dict[int, int]]:
+        """There are no tools, so an open episode always has one request."""
+        use = self._use + CacheUse(0, 0, seconds * self._requests, seconds * self._requests)
+        inputs = {replica: round(self._inputs[replica]) for replica in self._changed}
+        self._use, self._changed = CacheUse(), set()
+        return use, inputs
+
+    @staticmethod
+    def _charge(reply: Reply) -> float:
+        return PROMPT_TOKENS / GROUP_SIZE + reply.sent_with
+
+
 class Cluster:
     def __init__(self, job: Job, scheduling: Any) -> None:
         """`scheduling` is some commit's `megarl.rollout.scheduler`."""
         self._job, self._scheduling = job, scheduling
         demand = scheduling.Demand(job.groups_per_gpu * job.gpus, job.staleness, job.steps)
-        supply = scheduling.Supply(job.replicas, GROUP_SIZE, CONCURRENCY)
-        self._scheduler = scheduling.Scheduler(demand, supply)
+        self._knows_cache = hasattr(scheduling, "CacheUse")
+        limits = (CONCURRENCY, MAX_NEW_TOKENS) if self._knows_cache else (CONCURRENCY,)
+        self._scheduler = scheduling.Scheduler(demand, scheduling.Supply(job.replicas, GROUP_SIZE, *limits))
+        self._scheduler.cache_tokens = CACHE_TOKENS
+        self._meters = _Meters(job.replicas)
         self._replicas = [SimulatedReplica() for _ in range(job.replicas)]
         self._next_events = np.full(job.replicas, np.inf)
         self._unfinished: Counter[int] = Counter()
-        self._lengths: dict[int, list[int]] = {}  # by group
         self._interrupted: list[list[Reply]] = []  # by replica
         self.seconds = self._useful_seconds = self._own_seconds = 0.0
         self._rounds = self._trained_tokens = 0
@@ -94,7 +138,7 @@ class Cluster:
             self._round(math.inf)
         with self._timed():
             taken = self._scheduler.take()
-        groups = [self._lengths.pop(position) for position in taken]
+        groups = list(map(lengths_of, taken))
         sampled = sum(map(sum, groups))
         training = (sampled + PROMPT_TOKENS * len(groups)) / TRAINED_TOKENS_PER_SECOND
         self._trained_tokens += sampled
@@ -103,6 +147,8 @@ class Cluster:
         while self._job.generating and self.seconds < trained_at:
             self._round(trained_at)
         self._interrupted = [replica.interrupt(self.seconds) for replica in self._replicas]
+        for replica, replies in enumerate(self._interrupted):
+            self._meters.note_returned(replica, replies)
         self.seconds = max(self.seconds, trained_at)
 
     def _is_ready(self) -> bool:
@@ -120,30 +166,32 @@ class Cluster:
         for replica, replies in starting.items():
             self._send(replica, replies)
         wait = min(self._next_events.min(), deadline) - self.seconds
-        self.seconds += max(1, math.ceil(wait / ROUND_SECONDS)) * ROUND_SECONDS
+        seconds = max(1, math.ceil(wait / ROUND_SECONDS)) * ROUND_SECONDS
+        self.seconds += seconds
         ended: Counter[int] = Counter()
         finished = {}
         for replica in np.flatnonzero(self._next_events <= self.seconds).tolist():
             server = self._replicas[replica]
             while server.next_event <= self.seconds:
-                for reply in server.run_event():
+                replies = server.run_event()
+                self._meters.note_returned(replica, replies)
+                for reply in replies:
                     ended[replica] += 1
                     self._unfinished[reply.group] -= 1
                     if not self._unfinished[reply.group]:
                         finished[reply.group] = True
             self._next_events[replica] = server.next_event
+        measured = self._meters.take(seconds) if self._knows_cache else ()
         with self._timed():
-            self._scheduler.note(self._scheduling.Progress(ended, finished))
+            self._scheduler.note(self._scheduling.Progress(ended, finished, *measured))
 
     def _draw_group(self, position: int) -> list[Reply]:
-        draw = np.random.default_rng(position)
-        lengths = MEDIAN_TOKENS * np.exp(draw.normal() + 0.3 * draw.normal(size=GROUP_SIZE))
-        self._lengths[position] = np.ceil(lengths).clip(max=MAX_NEW_TOKENS).astype(int).tolist()
         self._unfinished[position] = GROUP_SIZE
-        return [Reply(position, length) for length in self._lengths[position]]
+        return [Reply(position, length) for length in lengths_of(position)]
 
     def _send(self, replica: int, replies: list[Reply]) -> None:
         self._replicas[replica].send(replies, self.seconds)
+        self._meters.note_sent(replica, replies)
         self._next_events[replica] = self._replicas[replica].next_event
 
     @contextmanager

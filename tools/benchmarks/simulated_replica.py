@@ -3,7 +3,7 @@
 What it does with its KV cache follows SGLang 1.0.1's scheduler at the default settings:
 
 - Requests wait in a queue, first come, first served. The first one starts if its uncached tokens and its
-  remaining `max_new_tokens`, up to 4,096, fit beside the cached tokens and a reserve for the running requests.
+  remaining `max_new_tokens`, up to 4,096, fit beside the cached tokens and the running requests' reserve.
 - That reserve is a share of the same figure for each running request. The share is 0.7 on an idle server, and
   falls to 0.098 within 600 decode passes.
 - Once a request has been refused, none starts until a running one leaves.

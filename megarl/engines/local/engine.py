@@ -28,6 +28,7 @@ class LocalEngine:
     """Every rank is a replica with the whole model."""
 
     lost = None
+    cache_tokens = None  # its cache grows as needed
 
     def __init__(
         self,
