@@ -26,6 +26,11 @@ def has_fast_bf16() -> bool:
     return any(name in features for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
+def has_only_avx2() -> bool:
+    """With AVX-512 the libraries multiply twice as many numbers at once as a kernel for AVX2 does."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
 def _is_large(weight: Tensor) -> bool:
     return weight.is_cpu and weight.numel() >= _WORTH_THE_CALL
 

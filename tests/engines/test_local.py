@@ -248,6 +248,7 @@ def test_a_graph_that_computes_something_else_is_given_up_with_a_warning(models,
 @pytest.mark.parametrize("on_intel", [False, True])
 def test_wide_weights_are_fused_and_packed_and_give_the_same_logprobs(tmp_path, mesh, monkeypatch, on_intel):
     monkeypatch.setattr("megarl.compat.cpu_matmul._ON_INTEL", on_intel)
+    monkeypatch.setattr("megarl.engines.local.network.load_cpu_kernels", lambda: None)
     shape = dict(hidden_size=512, intermediate_size=512, vocab_size=600, num_hidden_layers=1)
     folder = make_model(tmp_path, "qwen2", initializer_range=0.02, **shape)
     engine, requests = start(folder, mesh), requests_for([[5, 6, 7], range(10, 90)], 2, 20)

@@ -13,6 +13,7 @@ from torch import Tensor
 from megarl.batching.attention import ForestAttention, additive_mask
 from megarl.batching.forest import Partition, build_forest, to_device
 from megarl.engines.local.cache import KVCache
+from megarl.engines.local.cpu_kernels import LANES, CpuKernels
 from megarl.engines.local.recurring import NetInputs, NewStates, continue_state, step_states
 from megarl.kernels import ops_for
 from megarl.models.architecture import Architecture
@@ -138,17 +139,24 @@ class DecodeSome:
     """One token for each of some slots, in rising order. Each run of neighbours is one view of the cache.
 
     All views are made here at once. Between a layer's products, with the processor's caches full of
-    weights, each would take several times as long.
+    weights, each would take several times as long. The CPU kernel needs no views and no masks.
     """
 
-    def __init__(self, cache: KVCache, slots: Integers, positions: Integers) -> None:
+    def __init__(
+        self, cache: KVCache, slots: Integers, positions: Integers, kernels: CpuKernels | None
+    ) -> None:
+        assert slots[-1] < cache.slots and positions.max() < cache.room
         self._cache = cache
-        self.positions = to_device(positions, cache.device)
-        self._slots = to_device(slots, cache.device)
+        self._kernels = kernels if cache.model.attention.head_dim % LANES == 0 else None
+        self._slots_and_positions = to_device(np.stack([slots, positions]), cache.device)
+        self._slots, self.positions = self._slots_and_positions
         self._places = cache.places(self._slots, self.positions)
         self._runs: list[_Neighbours] = []
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(slots) > 1) + 1), len(slots)]):
             own, length = slice(slots[start], slots[stop - 1] + 1), positions[start:stop].max() + 1
+            if self._kernels:
+                self._runs.append(_Neighbours(own, slice(start, stop), {}, {}))
+                continue
             masks = {
                 window: additive_mask(self.positions[start:stop, None, None], length, cache.dtype, window)
                 for window in (None, *cache.model.windows)
@@ -158,6 +166,9 @@ class DecodeSome:
         self._sizes = [run.rows.stop - run.rows.start for run in self._runs]
 
     def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
+        if self._kernels:
+            held = self._cache.layers[layer]
+            return self._kernels.attend(query, key_value, held, self._slots_and_positions, window)
         self._cache.write(layer, self._places, key_value)
         # Heads that share a KV head act as its several queries, so the cache is read once.
         grouped = query.view(len(query), key_value.shape[1] // 2, -1, query.shape[2])

@@ -4,6 +4,7 @@ Decoding multiplies few rows, so the count of operations matters as much as thei
 own layer takes about twice as many as these.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from megarl.compat.cpu_norm import centred_rms_norm, rms_norm
 from megarl.engines.local.attention import Attend
+from megarl.engines.local.cpu_kernels import LANES, CpuKernels
 from megarl.engines.local.products import Product
 from megarl.engines.local.recurring import NetInputs
 from megarl.models.architecture import Architecture, SoftmaxAttention
@@ -30,7 +32,7 @@ class ForwardPass:
 
     positions: Tensor  # [tokens]
     attend: Attend
-    rotations: dict[int, "_Rotation"] = field(default_factory=dict)  # by the id of a rope
+    rotations: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)  # by the id of a rope
 
 
 class LocalBlock:
@@ -39,10 +41,14 @@ class LocalBlock:
     linears: ClassVar[dict[str, list[str]]] = {}  # the layer's, with those that take one input together
     norm, output_norm = "input_layernorm", "post_attention_layernorm"
 
-    def __init__(self, block: Any, layer: Any, number: int, model: Architecture) -> None:
-        self.products = {name: Product.of(linears) for name, linears in self.find_linears(layer).items()}
+    def __init__(
+        self, block: Any, layer: Any, number: int, model: Architecture, kernels: CpuKernels | None
+    ) -> None:
+        self.products = {name: Product.of(each, kernels) for name, each in self.find_linears(layer).items()}
+        self._kernels = kernels
         self._block, self._layer, self._number, self._eps = block, layer, number, model.norm_eps
         self._normalise = centred_rms_norm if model.centred_norms else rms_norm
+        self._normalise_rows = kernels.rms_norm if kernels and not model.centred_norms else self._normalise
         self._norm = layer.get_submodule(getattr(block, "norm", self.norm)).weight
         self._output_norm = None
         if model.layers[number].output_norms:
@@ -56,10 +62,10 @@ class LocalBlock:
 
     def add_to(self, hidden: Tensor, shared: ForwardPass) -> None:
         """`hidden` is [tokens, hidden]."""
-        output = self._compute(self._normalise(hidden, self._norm, self._eps), shared)
-        hidden += (
-            output if self._output_norm is None else self._normalise(output, self._output_norm, self._eps)
-        )
+        output = self._compute(self._normalise_rows(hidden, self._norm, self._eps), shared)
+        if self._output_norm is not None:
+            output = self._normalise_rows(output, self._output_norm, self._eps)
+        hidden += output
 
     def _compute(self, normed: Tensor, shared: ForwardPass) -> Tensor:
         raise NotImplementedError
@@ -69,7 +75,7 @@ class LocalBlock:
         block = self._block
         if block.rope:
             if id(block.rope) not in shared.rotations:
-                shared.rotations[id(block.rope)] = _Rotation(block, shared.positions)
+                shared.rotations[id(block.rope)] = _rotation(block, shared.positions, self._kernels)
             fused = shared.rotations[id(block.rope)](fused)
         query, key_value = fused.split_with_sizes([block.heads, fused.shape[1] - block.heads], 1)
         return shared.attend(self._number, block.scaled(query), key_value, block.window)
@@ -81,8 +87,10 @@ class _Attention(LocalBlock):
         "output": ["self_attn.o_proj"],
     }
 
-    def __init__(self, block: Attention, layer: Any, number: int, model: Architecture) -> None:
-        super().__init__(block, layer, number, model)
+    def __init__(
+        self, block: Attention, layer: Any, number: int, model: Architecture, kernels: CpuKernels | None
+    ) -> None:
+        super().__init__(block, layer, number, model, kernels)
         self._head_norms = None  # [heads + kv heads, head_dim]
         if block.qk_norm:
             queries, keys = layer.self_attn.q_norm.weight, layer.self_attn.k_norm.weight
@@ -119,6 +127,17 @@ class _LatentAttention(LocalBlock):
         keys_and_values = products["up"](rms_norm(latent, module.kv_a_layernorm.weight, LATENT_EPS))
         fused = torch.cat(block.arrange(products["query_up"](normed), keys_and_values, shared_keys), 1)
         return products["output"](self._attend(fused, shared)[..., : block.value_dim].flatten(1))
+
+
+def _rotation(
+    block: SoftmaxAttention, positions: Tensor, kernels: CpuKernels | None
+) -> Callable[[Tensor], Tensor]:
+    """Rope for [tokens, heads + 2 * kv heads, head_dim], which it may overwrite."""
+    if not kernels:
+        return _Rotation(block, positions)
+    assert block.rope
+    (cos, sin), (heads, kv_heads, _) = block.rope.cos_sin(positions), block.shape(tp=1)
+    return lambda states: kernels.rotate_(states, cos, sin, heads + kv_heads)
 
 
 class _Rotation:
@@ -160,7 +179,10 @@ class _DenseMLP(LocalBlock):
     output_norm = "post_feedforward_layernorm"
 
     def _compute(self, normed: Tensor, shared: ForwardPass) -> Tensor:
-        gate, up = self.products["gate_up"](normed).chunk(2, -1)
+        gate_up = self.products["gate_up"](normed)
+        if self._kernels and not self._block.gelu and self._block.width % LANES == 0:
+            return self.products["down"](self._kernels.swiglu(gate_up))
+        gate, up = gate_up.chunk(2, -1)
         return self.products["down"](self._block.activation(gate).mul_(up))
 
 

@@ -165,7 +165,7 @@ class Decoder:
         return [every_slot[slot] for slot in feed.slots]
 
     def _step(self, feed: Feed, sampling: Sampling) -> Drawn:
-        attend = DecodeSome(self.cache, feed.slots, feed.positions)
+        attend = DecodeSome(self.cache, feed.slots, feed.positions, self.network.kernels)
         hidden = self.network.hidden(to_device(feed.tokens, self._device), attend.positions, attend)
         return self._draw(hidden, sampling, feed.draws)
 

@@ -10,7 +10,8 @@ from transformers.initialization import no_init_weights
 
 from megarl.engines.local.attention import Attend
 from megarl.engines.local.blocks import LOCAL_BLOCKS, ForwardPass
-from megarl.engines.local.products import PACKED_ROWS, Product, lay_end_to_end
+from megarl.engines.local.cpu_kernels import LANES, CpuKernels, load_cpu_kernels
+from megarl.engines.local.products import Product, lay_end_to_end
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Split
 from megarl.models.lora.adapter import A, Adapter, B
@@ -19,6 +20,8 @@ from megarl.models.pretrained import Pretrained
 # Packing costs what it saves in about ten passes, so it waits until as many have shown that generation
 # will go on.
 _PASSES_BEFORE_PACKING = 10
+# A narrower model decodes so fast that a run would hardly win back the time to compile the CPU kernels.
+_HIDDEN_FOR_KERNELS = 256
 
 
 def unmerged_tensors(adapter: Adapter) -> set[str]:
@@ -41,6 +44,9 @@ class Network:
         for name, bias in source.fixed_tensors.items():
             self.model.get_buffer(name).data = bias.to(device)
         self._architecture = source.architecture
+        hidden, on_cpu_in_fp32 = source.architecture.hidden, device.type == "cpu" and dtype == torch.float32
+        is_wide = hidden >= _HIDDEN_FOR_KERNELS and hidden % LANES == 0
+        self.kernels = load_cpu_kernels() if on_cpu_in_fp32 and is_wide else None
         for layer, module in zip(source.architecture.layers, self.model.model.layers, strict=True):
             for block in layer.blocks:
                 for linears in LOCAL_BLOCKS[type(block)].find_linears(module).values():
@@ -58,7 +64,7 @@ class Network:
     def hidden(self, input_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[tokens, hidden] from [tokens]."""
         prepared = self._prepare()
-        if len(input_ids) >= PACKED_ROWS:
+        if prepared.head.gains_from_packing(len(input_ids)):
             self._passes += 1
             if self._passes == _PASSES_BEFORE_PACKING:
                 prepared.pack()
@@ -83,21 +89,22 @@ class Network:
             linear.update = self.factors[tensor + A], self.factors[tensor + B], adapter.scale
 
     def _prepare(self) -> "_Prepared":
-        self._prepared = self._prepared or _Prepared(self.model, self._architecture)
+        self._prepared = self._prepared or _Prepared(self.model, self._architecture, self.kernels)
         return self._prepared
 
 
 class _Prepared:
     """What is derived from one version of the weights."""
 
-    def __init__(self, model: Any, architecture: Architecture) -> None:
+    def __init__(self, model: Any, architecture: Architecture, kernels: CpuKernels | None) -> None:
         self.blocks = [
-            LOCAL_BLOCKS[type(block)](block, model.model.layers[number], number, architecture)
+            LOCAL_BLOCKS[type(block)](block, model.model.layers[number], number, architecture, kernels)
             for number, layer in enumerate(architecture.layers)
             for block in layer.blocks
         ]
         weight = model.lm_head.weight
-        self.head = Product(weight.float() if weight.is_cpu else weight)  # only CUDA takes bf16 into fp32
+        # Only CUDA multiplies bf16 into fp32.
+        self.head = Product(weight.float() if weight.is_cpu else weight, None, kernels)
 
     def pack(self) -> None:
         for product in (self.head, *(each for block in self.blocks for each in block.products.values())):

@@ -5,34 +5,51 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from megarl.compat.cpu_matmul import pack, project
+from megarl.compat.cpu_matmul import has_only_avx2, pack, project
+from megarl.engines.local.cpu_kernels import LANES, CpuKernels
 
 PACKED_ROWS = 3
 """Packed weights gain nothing for fewer rows."""
+
+KERNEL_ROWS = 64
+"""For more rows, torch's libraries are as fast as our own kernel."""
 
 Update = tuple[Tensor, Tensor, float]
 """An adapter's `A`, `B` and scale. A linear layer that has one holds it as `update`."""
 
 
 class Product:
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, kernels: CpuKernels | None) -> None:
         self.weight, self._bias = weight, bias
+        fits = weight.is_contiguous() and weight.shape[1] % LANES == 0
+        self._kernels = kernels if fits and has_only_avx2() else None
         self._packed: Callable[[Tensor], Tensor] | None = None
         self._update: Update | None = None
 
     @classmethod
-    def of(cls, linears: Sequence[nn.Linear]) -> "Product":
+    def of(cls, linears: Sequence[nn.Linear], kernels: CpuKernels | None) -> "Product":
         biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
-        product = cls(_join([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
+        weight = _join([linear.weight for linear in linears])
+        product = cls(weight, torch.cat(biases) if biases else None, kernels)
         product._update = _join_updates(linears)
         return product
+
+    def gains_from_packing(self, rows: int) -> bool:
+        return rows > KERNEL_ROWS if self._kernels else rows >= PACKED_ROWS
 
     def pack(self) -> None:
         self._packed = pack(self.weight, self._bias)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        packed = self._packed if len(rows) >= PACKED_ROWS else None
-        output = packed(rows) if packed else project(rows, self.weight, self._bias)
+        count = rows.shape[0]
+        if self._kernels and count <= KERNEL_ROWS:
+            output = self._kernels.linear(rows, self.weight)
+            if self._bias is not None:
+                output += self._bias
+        elif self._packed and count >= PACKED_ROWS:
+            output = self._packed(rows)
+        else:
+            output = project(rows, self.weight, self._bias)
         if self._update:
             a, b, scale = self._update
             output.addmm_(rows @ a.T, b.T, alpha=scale)
