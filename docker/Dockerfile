@@ -73,4 +73,6 @@ ENV PYTHONNOUSERSITE=1
 # Else torchrun gives a step only 30 s to end and save after SIGTERM.
 ENV TORCH_ELASTIC_SHUTDOWN_TIMEOUT=1800
 WORKDIR /workspace
+# torchrun and each rank hold sockets to all ranks, and a container's soft limit may be 1,024 open files.
+ENTRYPOINT ["/bin/bash", "-c", "ulimit -Sn hard && exec \"$@\"", "megarl"]
 CMD ["bash"]

@@ -7,6 +7,8 @@ argument is refused at once, and a reward file can import megarl without loading
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from megarl.compat.openmp import request_passive_waiting
+
 if TYPE_CHECKING:
     from megarl.agents.endpoint import Endpoint as Endpoint
     from megarl.algorithms.algorithm import Algorithm as Algorithm
@@ -40,6 +42,8 @@ _HOMES = {
     "open_rollouts": "trainer.rollouts",
 }
 __all__ = list(_HOMES)
+
+request_passive_waiting()  # here, because OpenMP reads its settings when torch is imported
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """The templates: their decisions beside stand-ins, and whole jobs on a real two-node Slurm cluster."""
 
 import os
+import resource
 import shutil
 import sys
 from pathlib import Path
@@ -160,6 +161,16 @@ def test_torchrun_waits_longer_for_a_node_than_that_node_may_take_to_stop_its_wo
     arguments = get_args_parser().parse_args((tmp_path / "run/arguments").read_text().splitlines()[2:])
     given = config_from_args(arguments)[0].rdzv_configs
     assert (given["is_host"], given["read_timeout"], given["join_timeout"]) == ("1", "600", "2400")
+
+
+def test_torchrun_may_open_as_many_files_as_the_hard_limit_allows(tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
+    try:
+        run_job(tmp_path, "ulimit -Sn > limit", MEGARL_CACHE=str(tmp_path))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert int((tmp_path / "run/limit").read_text()) == hard
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -10,13 +11,23 @@ import torch.distributed as dist
 
 from megarl.distributed.groups import HostGroup
 from megarl.distributed.layout import Layout
+from megarl.distributed.open_files import check_room_for_gloo_group
 
 # Ranks wait here for the slowest rollout. Whatever they wait for has a deadline of its own.
 _HOST_TIMEOUT = timedelta(days=7)
+# A new group does not inherit the default group's time-out: torch gives it 10 minutes, and Megatron 30.
+DEVICE_TIMEOUT = timedelta(hours=1)  # an export waits for the disk
 
 
 def new_host_group(ranks: range) -> Any:
+    if dist.get_rank() in ranks:
+        check_room_for_gloo_group(len(ranks))
     return dist.new_group(list(ranks), backend="gloo", timeout=_HOST_TIMEOUT)
+
+
+def new_device_group(ranks: Iterable[int]) -> Any:
+    """Over NCCL on GPUs."""
+    return dist.new_group(list(ranks), timeout=DEVICE_TIMEOUT)
 
 
 class Job(HostGroup):
@@ -39,7 +50,7 @@ class Job(HostGroup):
         if layout.world == self.size:
             return Mesh(self, layout, self.group, self.device_group)
         ranks = range(layout.world)
-        on_host, on_device = new_host_group(ranks), dist.new_group(list(ranks))
+        on_host, on_device = new_host_group(ranks), new_device_group(ranks)
         return Mesh(self, layout, on_host, on_device) if self.rank in ranks else None
 
     def replicas(self, ranks: range, tp: int) -> "Replicas | None":

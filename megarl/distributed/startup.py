@@ -6,17 +6,17 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from megarl.compat.openmp import throttle_if_requested_too_late
 from megarl.distributed.layout import Layout
-from megarl.distributed.ranks import Job, Mesh
+from megarl.distributed.open_files import raise_open_files_limit
+from megarl.distributed.ranks import DEVICE_TIMEOUT, Job, Mesh
 from megarl.errors import RunError, UserError
 
-_DEVICE_TIMEOUT = timedelta(hours=1)  # an export waits for the disk
 _JOIN_SECONDS = 1800
 
 
@@ -82,7 +82,7 @@ def _start_cuda(device: torch.device, store: dist.Store, rank: int, world: int) 
     os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")  # torch 2.15's new back end connects them all
     torch.cuda.set_device(device)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours never repeat
-    dist.init_process_group("nccl", store=store, rank=rank, world_size=world, timeout=_DEVICE_TIMEOUT)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=world, timeout=DEVICE_TIMEOUT)
     dist.all_reduce(torch.zeros(1, device=device))  # else the first batch of sends would need every rank
 
 
@@ -100,6 +100,7 @@ def open_job(world: int) -> Iterator[Job]:
     """Joins the job that torchrun started, or forms one of this process alone."""
     # SGLang defaults to 0, and two NCCL users of one GPU should agree.
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+    raise_open_files_limit()
     _choose_interface(world)
     _share_cores()
     device = local_device()
@@ -111,7 +112,9 @@ def open_job(world: int) -> Iterator[Job]:
     if device.type == "cuda":
         _start_cuda(device, store, rank, world)
     else:
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+        if torch.get_num_threads() > 1:
+            throttle_if_requested_too_late()
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=DEVICE_TIMEOUT)
     job = Job(device, store)
     try:
         yield job

@@ -96,6 +96,9 @@ cache_locally() {
 start_torchrun() {
     local python=$1 addresses
     shift
+    # The first node's torchrun holds two sockets for each rank of the job, and Slurm passes on the soft limit
+    # of the shell that submitted it, which is often 1,024.
+    ulimit -Sn hard
     # torchrun would find its own address and the rendezvous host by name, so each node is told.
     read -ra addresses <<<"$MEGARL_ADDRESSES"
     # By default a node waits 60 s for the host to listen, and 600 s for the others. After a failure, those
