@@ -27,6 +27,12 @@ def one_of(*choices: str) -> Constraint:
     return Constraint(f"one of {', '.join(choices)}", lambda value: value in choices)
 
 
+def switch_or(*choices: str) -> Constraint:
+    """For a key of the type `bool | str`."""
+    wanted = f"one of true, false, {', '.join(choices)}"
+    return Constraint(wanted, lambda value: isinstance(value, bool) or value in choices)
+
+
 def number_or(*choices: str) -> Constraint:
     """For a text key, whose value is then read with `float`."""
 

@@ -21,7 +21,7 @@ class TrainingPass:
     layout: Layout
     tokens: int  # in a micro-batch, on all CP ranks
     width: int  # bytes in a number
-    recompute: bool
+    recompute: bool | str  # as `train.recompute`
     on_cuda: bool
     key_copies: float = 1  # on a CPU, each branch of a forest keeps the keys and values of its whole path
 
@@ -35,11 +35,17 @@ class TrainingPass:
             sum(block.kept_activations(size) for block in layer.blocks) + layer.output_norms * output_norms
             for layer in layers
         ]
-        micro_batch = len(layers) * size.stream_tokens * model.hidden if self.recompute else sum(kept)
+        # What each layer drops, and then holds again during its own backward pass.
+        if self.recompute == "selective":
+            dropped = [layer.mlp.kept_activations(size) - size.normed_input(model.hidden) for layer in layers]
+            micro_batch = sum(kept) - sum(dropped)
+        elif self.recompute:
+            dropped, micro_batch = kept, len(layers) * size.stream_tokens * model.hidden
+        else:
+            dropped, micro_batch = [0], sum(kept)
         waiting = micro_batch * (self._in_flight(pp_rank) - 1)
         working = max(block.working_activations(size) for layer in layers for block in layer.blocks)
-        if self.recompute:
-            working += max(kept)
+        working += max(dropped)
         if pp_rank == layout.pp - 1:
             working = max(working, self._head())
         embedding = self._vocab * model.hidden if pp_rank == 0 else 0

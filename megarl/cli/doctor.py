@@ -6,6 +6,7 @@ import importlib.util
 import os
 import platform
 import re
+import resource
 import shutil
 import socket
 import subprocess
@@ -35,6 +36,7 @@ STACKS = {
 SGLANG = installation.VERSION
 _OLDEST_DRIVER = 580  # for CUDA 13
 _SHARED_MEMORY_GIB = 4
+_OPEN_FILES = 8192  # two or three for each of a thousand ranks, and one for each request under way
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ def _show(findings: list[Finding]) -> bool:
 
 
 def _machine() -> list[Finding]:
-    return [*_versions(), *_cuda(), _transformer_engine(), _apex(), *_sglang(), _cores(), _shared_memory()]
+    packages = [*_versions(), *_cuda(), _transformer_engine(), _apex(), _deepep(), *_sglang()]
+    return [*packages, _cores(), _shared_memory(), _open_files()]
 
 
 def _version(package: str) -> str | None:
@@ -166,6 +169,19 @@ def _apex() -> Finding:
     return Finding("apex", _version("apex") or "installed")
 
 
+def _deepep() -> Finding:
+    if not importlib.util.find_spec("deep_ep"):
+        return Finding("DeepEP", "not installed; it is optional")
+    # Megatron imports it whenever it is there, and outlives only an ImportError.
+    try:
+        importlib.import_module("deep_ep")
+    except Exception as error:
+        problem = str(error).strip().partition("\n")[0]
+        fix = "build it for this torch and NCCL, or uninstall it"
+        return Finding("DeepEP", f"does not import: {problem}", fix, not isinstance(error, ImportError))
+    return Finding("DeepEP", "imports; a run with parallel.ep checks it")
+
+
 def _sglang() -> Iterator[Finding]:
     try:
         python = find_python(EngineConfig())
@@ -239,6 +255,13 @@ def _shared_memory() -> Finding:
     free = shutil.disk_usage("/dev/shm").free / 2**30 if os.access("/dev/shm", os.W_OK) else 0
     fix = "enlarge /dev/shm; in Docker, pass --ipc=host" if free < _SHARED_MEMORY_GIB else None
     return Finding("Shared memory", f"{free:.0f} GiB free", fix)
+
+
+def _open_files() -> Finding:
+    """A run raises its own soft limit, so only the hard one matters."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    fix = "raise `ulimit -Hn` for a large job; in Docker, pass --ulimit nofile=1048576"
+    return Finding("Open files", f"at most {hard:,}", fix if hard < _OPEN_FILES else None)
 
 
 def _collectives(job: Job) -> Finding:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast, get_origin
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import BooleanNode, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megarl.config.schema import Config
@@ -24,6 +24,7 @@ _TYPE_NAMES = {
     float: "a number",
     bool: "true or false",
     str: "text",
+    bool | str: "true, false or the name of a mode",
     list[str]: "a list",
     list[int]: "a list of integers",
     list[float]: "a list of numbers",
@@ -41,6 +42,10 @@ def load_config(arguments: Sequence[str]) -> Config:
         config = cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    for name, spec, value in walk(config):
+        if spec.type == bool | str:  # an interpolation may have given the text `true`
+            section, _, field = name.partition(".")
+            setattr(getattr(config, section), field, _as_switch(value))
     config.as_written = OmegaConf.to_container(merged)
     validate(config)
     return config
@@ -95,6 +100,14 @@ def _as_typed(value: Any, typed: list[str], kind: Any) -> Any:
     return typed if is_all_typed and not any(isinstance(item, list | dict) for item in value) else value
 
 
+def _as_switch(value: Any) -> Any:
+    """A boolean, for every spelling that a key of booleans takes, such as 1 or `on`. Else the value."""
+    try:
+        return BooleanNode().validate_and_convert(value)
+    except OmegaConfBaseException:
+        return value
+
+
 def _read_yaml(path: Path) -> tuple[Mapping[Any, Any], dict[str, list[str]]]:
     """Its contents, and its unquoted values as text."""
     if not path.is_file():
@@ -139,6 +152,8 @@ def _unknown_key(name: str, known: list[str]) -> str:
 def _assign(merged: DictConfig, name: str, value: Any, kind: Any) -> None:
     if get_origin(kind) is list and not isinstance(value, list | dict):
         value = [] if value in (None, "") else [value]
+    if kind == bool | str:
+        value = _as_switch(value)
     wanted = next((text for t, text in _TYPE_NAMES.items() if kind in (t, t | None)), "a mapping")
     mismatch = UserError(f"{name} must be {wanted}, not {value!r}")
     if get_origin(kind) is list and any(isinstance(item, list | dict) for item in value):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megarl.keys import POSITIVE, key
+from megarl.keys import POSITIVE, key, one_of
 
 
 @dataclass
@@ -14,3 +14,8 @@ class ParallelConfig:
     ep: int = key(1, "Expert-parallel size.", POSITIVE)
     etp: int | None = key(None, "Tensor-parallel size inside experts; `tp` by default.", POSITIVE)
     sequence: bool = key(True, "Use sequence parallelism when `tp` is above 1.")
+    dispatcher: str = key(
+        "auto",
+        "How tokens reach their experts under `ep`. `auto` is DeepEP where it imports and passes its check.",
+        one_of("auto", "alltoall", "deepep"),
+    )

@@ -27,12 +27,15 @@ class Layout:
     ep: int = 1
     etp: int = 1
     sequence: bool = False
+    dispatcher: str = "auto"  # of tokens among the ranks that hold experts
 
     @classmethod
     def of(cls, config: ParallelConfig, world: int) -> "Layout":
         sequence = config.sequence and config.tp > 1
         etp = config.etp or config.tp
-        return cls(world, config.tp, config.pp, config.vpp, config.cp, config.ep, etp, sequence)
+        return cls(
+            world, config.tp, config.pp, config.vpp, config.cp, config.ep, etp, sequence, config.dispatcher
+        )
 
     @property
     def dp(self) -> int:

@@ -1,4 +1,4 @@
-"""A layer's experts as two stacked weights, and a way to and from them that adds in fp32."""
+"""A layer's experts as two stacked weights, and their products with rows that are sorted by expert."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
 
 from megarl.distributed.startup import local_device
+
+_GROUPED_ALIGNMENT = 8  # torch's grouped product takes only rows of a multiple of 16 bytes
 
 
 class StackedExperts(torch.nn.Module):
@@ -61,6 +62,17 @@ def product_by_expert(hidden: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     return torch.cat(list(map(F.linear, hidden.split(counts.tolist()), weight.unbind())))
 
 
+def grouped_low_rank(hidden: Tensor, a: Tensor, b: Tensor, counts: Tensor) -> Tensor:
+    """Each row times its expert's `B A`, from `a` [experts, rank, in] and `b` [experts, out, rank]."""
+    if padding := -a.shape[1] % _GROUPED_ALIGNMENT:
+        a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+    return grouped_product(grouped_product(hidden, a, counts), b, counts)
+
+
+def low_rank_by_expert(hidden: Tensor, a: Tensor, b: Tensor, counts: Tensor) -> Tensor:
+    return product_by_expert(product_by_expert(hidden, a, counts), b, counts)
+
+
 def fused_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
     return weighted_bias_swiglu_impl(gate_up, None, weights)
 
@@ -68,49 +80,3 @@ def fused_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
 def swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
     return (F.silu(gate) * up * weights).to(gate_up.dtype)
-
-
-class GatheringDispatcher(MoEAlltoAllTokenDispatcher):
-    """Sums a token's copies in fp32 and in a fixed order, forward and backward.
-
-    Megatron's unfused way scatters them with atomic adds, which round each partial sum to bf16.
-    """
-
-    def dispatch_preprocess(
-        self, hidden: Tensor, routing_map: Tensor, probs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        # Megatron finds the order, and needs no more than one column for that.
-        _, probs = super().dispatch_preprocess(hidden.detach()[..., :1].contiguous(), routing_map, probs)
-        self._shape, self._order = hidden.shape, self.reversed_local_input_permutation_mapping
-        self._copies = self._order.argsort(stable=True).view(len(routing_map), -1)
-        return Spread.apply(hidden.flatten(0, -2), self._order, self._copies), probs
-
-    def combine_postprocess(self, rows: Tensor) -> Tensor:
-        self.probs = None
-        return Combine.apply(rows, self._order, self._copies).view(self._shape)
-
-
-class Spread(torch.autograd.Function):
-    """`order` [rows] is each row's token, and `copies` [tokens, k] each token's rows."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, order: Tensor, copies: Tensor) -> Tensor:
-        ctx.save_for_backward(copies)
-        return tokens.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor, None, None]:
-        return F.embedding_bag(ctx.saved_tensors[0], d_rows.contiguous(), mode="sum"), None, None
-
-
-class Combine(torch.autograd.Function):
-    """The transpose of `Spread`."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, copies: Tensor) -> Tensor:
-        ctx.save_for_backward(order)
-        return F.embedding_bag(copies, rows.detach(), mode="sum")
-
-    @staticmethod
-    def backward(ctx: Any, d_tokens: Tensor) -> tuple[Tensor, None, None]:
-        return d_tokens.index_select(0, ctx.saved_tensors[0]), None, None

@@ -24,6 +24,7 @@ from megarl.kernels.delta_rule import fused_delta_rule
 from megarl.kernels.selfcheck import compare_with_fp32, require_close
 from megarl.models import experts
 from megarl.models.architecture import Architecture
+from megarl.models.dispatchers import uses_deepep
 from megarl.models.layers import Rotate, te_can_attend
 
 logger = logging.getLogger(__name__)
@@ -35,9 +36,11 @@ class Fusions:
     rope: bool = False
     gradient_accumulation: bool = False  # a weight's gradient is added to the fp32 buffer by its product
     grouped_experts: bool = False  # torch's grouped product; Transformer Engine has its own
+    grouped_adapters: bool = False  # the same product for the experts' LoRA factors
     permutation: bool = False  # Transformer Engine's, of tokens to experts
     varlen_attention: bool = False
     delta_rule: bool = False  # flash-linear-attention's
+    deepep: bool = False  # its check needs several ranks, and is in `dispatchers.py`
 
 
 @lru_cache(maxsize=1)
@@ -51,6 +54,8 @@ def working_fusions(model: Architecture, dtype: torch.dtype, te: bool, mesh: Mes
             logger.warning(
                 f"fused {name.replace('_', ' ')} failed its check, so a slower way is used: {problem}"
             )
+    if model.experts:
+        working["deepep"] = uses_deepep(model.experts, dtype, working.get("permutation", False), mesh)
     return Fusions(**working)
 
 
@@ -67,7 +72,9 @@ def fusion_problems(
     if model.experts and te:
         checks["permutation"] = _check_permutation
     elif model.experts:
-        checks["grouped_experts"] = partial(_check_grouped, model.hidden, model.experts.width // layout.etp)
+        sizes = model.hidden, model.experts.width // layout.etp
+        checks["grouped_experts"] = partial(_check_grouped, *sizes)
+        checks["grouped_adapters"] = partial(_check_grouped_adapters, *sizes)
     if device.type == "cuda" and dtype == torch.bfloat16:
         if not (te and all(map(te_can_attend, model.attentions))):
             checks["varlen_attention"] = partial(
@@ -141,6 +148,18 @@ def _check_grouped(hidden: int, width: int, dtype: torch.dtype, device: torch.de
         partial(experts.grouped_product, counts=counts),
         partial(experts.product_by_expert, counts=counts),
         {"input": (137, hidden), "weight": (4, width, hidden)},
+        dtype,
+        device,
+    )
+
+
+def _check_grouped_adapters(hidden: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Likewise, at a rank that needs padding."""
+    hidden, width, counts = 64 + hidden % 64, 64 + width % 64, torch.tensor([5, 0, 131, 1])
+    compare_with_fp32(
+        partial(experts.grouped_low_rank, counts=counts),
+        partial(experts.low_rank_by_expert, counts=counts),
+        {"input": (137, hidden), "A": (4, 3, hidden), "B": (4, width, 3)},
         dtype,
         device,
     )

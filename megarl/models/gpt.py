@@ -1,6 +1,7 @@
 """Builds this rank's Megatron model. All that depends on Megatron's model classes is here."""
 
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import lru_cache
 from typing import Any
 
@@ -18,12 +19,12 @@ from megarl.batching.forest import Forest
 from megarl.batching.recurrence import Recurrence
 from megarl.compat.megatron import supply_missing_extensions
 from megarl.distributed.layout import Layout
-from megarl.distributed.ranks import Mesh
+from megarl.distributed.ranks import DEVICE_TIMEOUT, Mesh
 from megarl.kernels import ops_for, torch_ops
 from megarl.kernels.delta_rule import chunked_delta_rule, fused_delta_rule
 from megarl.models.architecture import Architecture, Layer
 from megarl.models.blocks.experts import Experts
-from megarl.models.experts import GatheringDispatcher
+from megarl.models.dispatchers import dispatcher_type, make_dispatcher
 from megarl.models.fusions import Fusions, working_fusions
 from megarl.models.layers import ForestLayer, PackedForest, RMSNorm, ValueHead, stock_layer
 from megarl.models.placement import padded_vocab, stage_layers
@@ -34,7 +35,7 @@ from megarl.models.router import Replay, Router
 class Build:
     dtype: torch.dtype
     te: bool
-    recompute: bool
+    recompute: bool | str  # as `train.recompute`
     value_head: bool  # instead of the output layer
 
 
@@ -43,11 +44,12 @@ class Stage(GPTModel):
 
     architecture: Architecture
     fusions: Fusions
+    recomputes: bool
 
     def forward(self, forest: Forest, replay: Replay | None = None) -> Tensor:
         """[tokens, 1, hidden]; on the last stage values, or [tokens, hidden] with a TP-summed gradient."""
         hidden = self._embed(forest.input_ids) if self.pre_process else None
-        if hidden is not None and self.config.recompute_granularity and torch.is_grad_enabled():
+        if hidden is not None and self.recomputes and torch.is_grad_enabled():
             hidden.requires_grad_()  # or after a frozen embedding, no layer would be recomputed
         hidden = self.decoder(hidden, None, packed_seq_params=self.pack(forest, replay))
         if not self.post_process:
@@ -123,8 +125,8 @@ def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
         )
         if build.value_head and stage.post_process:
             stage.output_layer, stage.value_head = None, ValueHead(config)
-        stage.architecture, stage.fusions = model, fusions
-        _complete_layers(stage, ranges[number])
+        stage.architecture, stage.fusions, stage.recomputes = model, fusions, bool(build.recompute)
+        _complete_layers(stage, ranges[number], build)
         stage.to(mesh.device, build.dtype)
         for name, parameter in stage.named_parameters():
             # Megatron reduces experts' gradients over the experts' own replicas only when EP is on,
@@ -135,7 +137,7 @@ def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
     return stages
 
 
-def _complete_layers(stage: Stage, numbers: range) -> None:
+def _complete_layers(stage: Stage, numbers: range, build: Build) -> None:
     """With the parts for which Megatron's layer specs have no place, or another in each version."""
     for number, built in zip(numbers, stage.decoder.layers, strict=True):
         layer, moe = stage.architecture.layers[number], built.mlp
@@ -144,9 +146,9 @@ def _complete_layers(stage: Stage, numbers: range) -> None:
         if isinstance(layer.mlp, Experts):
             moe.router = Router(layer.mlp, number, stage.config)
             if not stage.fusions.permutation:
-                moe.token_dispatcher = GatheringDispatcher(
-                    moe.num_local_experts, moe.local_expert_indices, stage.config, stage.pg_collection
-                )
+                moe.token_dispatcher = make_dispatcher(stage.config, stage.pg_collection)
+        if build.recompute == "selective":
+            built.recompute_mlp_in_backward()
 
 
 @lru_cache(maxsize=1)
@@ -162,6 +164,7 @@ def _start_megatron(mesh: Mesh) -> None:
         context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.etp,
+        distributed_timeout_minutes=DEVICE_TIMEOUT // timedelta(minutes=1),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # unused, as nothing is random, but required
     supply_missing_extensions()
@@ -181,7 +184,7 @@ def _start_megatron(mesh: Mesh) -> None:
 def _transformer_config(
     model: Architecture, build: Build, fusions: Fusions, layout: Layout
 ) -> TransformerConfig:
-    dtype, recompute = build.dtype, build.recompute
+    dtype, whole_layers = build.dtype, bool(build.recompute) and build.recompute != "selective"
     stages = [["decoder"] * len(layers) for layers in stage_layers(model, layout)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
@@ -210,9 +213,9 @@ def _transformer_config(
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
         pipeline_dtype=dtype,
-        recompute_granularity="full" if recompute else None,
-        recompute_method="uniform" if recompute else None,
-        recompute_num_layers=1 if recompute else None,
+        recompute_granularity="full" if whole_layers else None,
+        recompute_method="uniform" if whole_layers else None,
+        recompute_num_layers=1 if whole_layers else None,
         tensor_model_parallel_size=layout.tp,
         sequence_parallel=layout.sequence,
         pipeline_model_parallel_size=layout.pp,
@@ -224,7 +227,8 @@ def _transformer_config(
         expert_model_parallel_size=layout.ep if model.experts else 1,  # a teacher may be dense
         expert_tensor_parallel_size=layout.etp if model.experts else layout.tp,
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
+        # Also without experts, as 0.16.1's default refuses variable lengths.
+        moe_token_dispatcher_type=dispatcher_type(fusions.deepep),
         calculate_per_token_loss=True,  # gradients are summed, never averaged; our weights do the dividing
         **of_blocks,
     )

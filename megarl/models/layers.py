@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import checkpoint, gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_layer import TransformerLayer
@@ -66,10 +66,35 @@ class ForestLayer(TransformerLayer):
         self.self_attention.register_forward_hook(partial(_normalise_output, self.attention_output_norm))
         self.mlp.register_forward_hook(partial(_normalise_output, self.mlp_output_norm))
 
+    def recompute_mlp_in_backward(self) -> None:
+        """The MLP or the experts then keep only their input.
+
+        Megatron's own `recompute_modules` would call the router again without the routes that it followed.
+        """
+        self.mlp.forward = partial(self._checkpointed_mlp, self.mlp.forward)
+
     def forward(self, *arguments: Any, packed_seq_params: PackedForest, **others: Any) -> Any:
+        self._replay = packed_seq_params.replay
+        self._follow(self._replay)
+        try:
+            return super().forward(*arguments, packed_seq_params=packed_seq_params, **others)
+        finally:
+            self._replay = None
+
+    def _follow(self, replay: Replay | None) -> None:
         if self.is_moe_layer:
-            self.mlp.router.follow(packed_seq_params.replay)
-        return super().forward(*arguments, packed_seq_params=packed_seq_params, **others)
+            self.mlp.router.follow(replay)
+
+    def _checkpointed_mlp(self, forward: Callable[..., Any], hidden: Tensor, **options: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(hidden, **options)
+        replay = self._replay  # other micro-batches may pass before this one's backward pass
+
+        def compute(hidden: Tensor) -> Any:
+            self._follow(replay)
+            return forward(hidden, **options)
+
+        return checkpoint(compute, False, hidden)
 
 
 def _normalise_output(

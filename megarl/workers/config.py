@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megarl.keys import DECAY, NOT_NEGATIVE, POSITIVE, UNIT, fixed_key, key, one_of
+from megarl.keys import DECAY, NOT_NEGATIVE, POSITIVE, UNIT, fixed_key, key, one_of, switch_or
 
 
 @dataclass
@@ -32,8 +32,11 @@ class TrainConfig:
     epochs: int = key(1, "Passes over each rollout.", POSITIVE)
     micro_batch_tokens: int = key(4096, "The most tokens that one micro-batch computes.", POSITIVE)
     optimizer_offload: bool = key(False, "Keep AdamW's state in host memory, and update on the CPU.")
-    recompute: bool = key(
-        False, "Gradient checkpointing: keep only each layer's input, and recompute the rest."
+    recompute: bool | str = key(
+        False,
+        "Gradient checkpointing. With true, each layer keeps only its input and is computed again; "
+        "with `selective`, only the MLPs and experts are, and attention is not.",
+        switch_or("selective"),
     )
     overlap_grad_reduce: bool = key(False, "Reduce gradients over DP during the last backward pass.")
     share_prefixes: bool = key(True, "Compute a prefix that several samples share only once.")

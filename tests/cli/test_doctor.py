@@ -40,6 +40,24 @@ def test_a_wrong_package_is_named_with_its_fix(tmp_path, monkeypatch, capsys, fo
     assert message in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("error", "status"), [("ImportError", 0), ("AssertionError", 1)])
+def test_a_broken_deepep_is_fatal_if_it_would_stop_megatrons_import(
+    tmp_path, monkeypatch, capsys, error, status
+):
+    (tmp_path / "deep_ep.py").write_text(f"raise {error}('Duplicate NCCL runtime')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(doctor, "_sglang", list)
+    assert main(["doctor"]) == status
+    assert "does not import: Duplicate NCCL runtime" in capsys.readouterr().out
+
+
+def test_a_low_hard_limit_on_open_files_is_named_with_its_fix(monkeypatch, capsys):
+    monkeypatch.setattr("resource.getrlimit", lambda kind: (1024, 4096))
+    monkeypatch.setattr(doctor, "_sglang", list)
+    assert main(["doctor"]) == 0
+    assert re.search(r"warn +Open files +at most 4,096\n +Fix: raise `ulimit -Hn`", capsys.readouterr().out)
+
+
 @pytest.fixture
 def gpu_node(tmp_path, monkeypatch):
     """Stand-ins for a GPU node's programs. Returns a function that writes one."""

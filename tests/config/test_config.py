@@ -33,6 +33,35 @@ def test_text_stays_as_it_was_typed(text):
     assert config.run.dir == text
 
 
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *((text, True) for text in ("true", "True", "1", "yes", "'true'", "${oc.env:SWITCH}")),
+        *((text, False) for text in ("false", "0", "off", "${rollout.save}")),
+        ("selective", "selective"),
+    ],
+)
+def test_recomputation_is_a_switch_in_any_spelling_or_selective(tmp_path, monkeypatch, text, value):
+    monkeypatch.setenv("SWITCH", "true")
+    (path := tmp_path / "job.yaml").write_text(f"train:\n  recompute: {text}\n")
+    config = load_config([*REQUIRED, f"train.recompute={text}"])
+    (stored := tmp_path / "config.yaml").write_text(dump_config(config))
+    for each in (config, load_config([*REQUIRED, str(path)]), load_config([str(stored)])):
+        assert each.train.recompute == value and type(each.train.recompute) is type(value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["parallel.ep=3"], "parallel.ep x etp is 3, and DeepEP takes 2, 4, 8"),
+        (["parallel.ep=2", "model.dtype=float32"], "needs model.dtype=bfloat16, not float32"),
+    ],
+)
+def test_deepep_is_refused_where_the_keys_alone_rule_it_out(arguments, message):
+    with pytest.raises(UserError, match=message):
+        load_config([*REQUIRED, "parallel.dispatcher=deepep", *arguments])
+
+
 def test_a_dumped_configuration_loads_as_itself(tmp_path):
     config = load_config(
         [*REQUIRED, "train.lr=1e-7", "run.dir=007", "data.eval=[a,b]", r"data.prompt_key=\${x}"]
@@ -56,6 +85,11 @@ def test_a_dumped_configuration_loads_as_itself(tmp_path):
         ("train.lr=.nan", "train.lr must be 0 or more"),
         ("train.lr=[1", "train.lr: cannot read the value"),
         ("rollout.save=maybe", "rollout.save must be true or false"),
+        ("train.recompute=full", "train.recompute must be one of true, false, selective, not 'full'"),
+        ("train.recompute=null", "train.recompute must be true, false or"),
+        ("train.recompute=[true]", "train.recompute must be true, false or"),
+        ("parallel.dispatcher=flex", "must be one of auto, alltoall, deepep"),
+        ("parallel.dispatcher=deepep", "cannot work, as DeepEP needs parallel.ep above 1"),
         ("rollout.temperature=0", "rollout.temperature must be above 0"),
         ("rollout.engine=vllm", "must be one of auto, sglang, local"),
         ("rollout.top_p=0", "rollout.top_p must be above 0 and at most 1"),

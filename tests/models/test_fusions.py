@@ -1,23 +1,30 @@
 import pytest
 import torch
 
-from megarl.models.experts import Combine, Spread
+from megarl.models.dispatchers import Combine, Spread
 from megarl.models.fusions import Fusions
+from megarl.models.lora.adapter import B
+from megarl.models.lora.config import LoraConfig
+from megarl.models.lora.files import open_adapter
+from megarl.models.pretrained import Pretrained
 from tests.support import oracle
 from tests.support.running import small_job, train_here
-from tools.benchmarks.sharing import Bench
+from tools.benchmarks.sharing import Bench, one_prompt
 
 BREAKAGES = {
     "swiglu": ("megarl.models.fusions.bias_swiglu_impl", lambda gate_up, bias: gate_up.chunk(2, -1)[0]),
     "rope": ("megarl.models.fusions.ops_for", lambda states: None),
     "gradient accumulation": ("megarl.models.fusions.megatron_layers", None),
     "grouped experts": ("torch.nn.functional.grouped_mm", lambda rows, weight, offs: rows @ weight[0]),
+    "grouped adapters": ("megarl.models.experts.grouped_low_rank", None),
 }
 
 
 def test_every_fusion_that_a_cpu_has_is_on(models, mesh):
     (stage,) = Bench(str(models["mixed_moe"]), mesh).actor.stages
-    assert stage.fusions == Fusions(swiglu=True, rope=True, gradient_accumulation=True, grouped_experts=True)
+    assert stage.fusions == Fusions(
+        swiglu=True, rope=True, gradient_accumulation=True, grouped_experts=True, grouped_adapters=True
+    )
     assert stage.config.bias_activation_fusion and stage.config.gradient_accumulation_fusion
 
 
@@ -46,3 +53,14 @@ def test_a_tokens_copies_are_summed_before_they_are_rounded_to_bf16(backward):
     else:
         total = Combine.apply(rows, order, copies)
     assert total.item() == 264
+
+
+@pytest.mark.parametrize("rank", [3, 8])
+def test_experts_adapters_take_grouped_products_and_no_loop_over_experts(models, mesh, monkeypatch, rank):
+    source, config = Pretrained(str(models["qwen3_moe"])), LoraConfig(rank=rank)
+    source.adapter = open_adapter(config, source.architecture, seed=0)
+    monkeypatch.setattr("tools.benchmarks.sharing.Pretrained", lambda path: source)
+    bench = Bench(str(models["qwen3_moe"]), mesh)
+    monkeypatch.setattr("megarl.models.experts.product_by_expert", None)
+    bench.update(one_prompt(8, 2, 8), share=True, keep_gradient=False)
+    assert bench.actor.parameters["0.decoder.layers.0.mlp.experts.down" + B].main_grad.any()

@@ -14,15 +14,17 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from megarl.models.experts import StackedExperts, product_by_expert
+from megarl.models.experts import StackedExperts, grouped_low_rank, low_rank_by_expert
 from megarl.models.lora.adapter import A, Adapter, B
 from megarl.models.placement import Shard
+
+_MERGED_AT_ONCE = 1 << 24  # weights of experts, as all together take gigabytes in fp32
 
 
 class LowRank:
     """One parameter's update on this rank."""
 
-    def __init__(self, adapter: Adapter, shard: Shard, module: Any, name: str) -> None:
+    def __init__(self, adapter: Adapter, shard: Shard, module: Any, name: str, grouped: bool) -> None:
         self.shards, self.base, self._scale = (
             adapter.factor_shards(shard),
             getattr(module, name),
@@ -37,7 +39,7 @@ class LowRank:
         self._owned_rows = self._find_owners(adapter, shard)
         self._split, self._whole = (a, b) if shard.axis else (b, a)
         if isinstance(module, StackedExperts):
-            self._join_experts(module, name)
+            self._join_experts(module, name, grouped)
         elif isinstance(module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
             self._join_linear(module)
         else:
@@ -47,9 +49,11 @@ class LowRank:
         """The base with the update, added in fp32."""
         if self.base.dim() == 2:
             return (self.base.float() + self._update(*factors)).to(self.base.dtype)
-        merged = torch.empty_like(self.base)  # an expert at a time, as all together take gigabytes in fp32
-        for expert, (a, b) in enumerate(zip(*factors, strict=True)):
-            merged[expert] = self.base[expert].float() + self._update(a, b)
+        merged = torch.empty_like(self.base)
+        (a, b), at_once = factors, max(1, _MERGED_AT_ONCE // self.base[0].numel())
+        for first in range(0, len(merged), at_once):
+            experts = slice(first, first + at_once)
+            merged[experts] = self.base[experts].float() + self._update(a[experts], b[experts])
         return merged
 
     @torch.no_grad()
@@ -98,7 +102,7 @@ class LowRank:
 
         module.register_forward_hook(add_update)
 
-    def _join_experts(self, module: StackedExperts, name: str) -> None:
+    def _join_experts(self, module: StackedExperts, name: str, grouped: bool) -> None:
         group = parallel_state.get_expert_tensor_parallel_group()
         self._whole.is_copy = group.rank() > 0  # type: ignore[attr-defined]
         for factor in self.trained:
@@ -112,9 +116,8 @@ class LowRank:
             if whole.requires_grad:  # Megatron 0.16.1 drops the sum of a gradient that is not contiguous
                 whole.register_hook(Tensor.contiguous)
             a, b = (factors[0], whole) if self._axis else (whole, factors[1])
-            return output.add(
-                product_by_expert(product_by_expert(rows, a, counts), b, counts), alpha=self._scale
-            )
+            multiply = grouped_low_rank if grouped and len(rows) else low_rank_by_expert
+            return output.add(multiply(rows, a, b, counts), alpha=self._scale)
 
         module.updates[name] = add_update
 
@@ -143,10 +146,13 @@ class AdapterModules:
         for shard in shards:
             chunk, _, path = shard.name.partition(".")
             owner, _, name = path.rpartition(".")
-            module = stages[int(chunk)].get_submodule(owner)
+            stage = stages[int(chunk)]
+            module = stage.get_submodule(owner)
             getattr(module, name).requires_grad_(False)
             if adapter.factor_shards(shard):
-                self.by_base[shard.name] = LowRank(adapter, shard, module, name)
+                self.by_base[shard.name] = LowRank(
+                    adapter, shard, module, name, stage.fusions.grouped_adapters
+                )
         self._starts: dict[str, tuple[Tensor, Tensor]] = {}
 
     @torch.no_grad()
