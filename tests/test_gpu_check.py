@@ -1,26 +1,38 @@
 """`make gpu-check` at toy size, on a CPU."""
 
-import importlib
 import json
 import sys
 
 import pytest
 
 from tests.support.running import run
-from tools.gpu_check.__main__ import CHECKS
-from tools.gpu_check.lab import Lab
+from tools.gpu_check.__main__ import CHECKS, find_check
+from tools.gpu_check.jobs import JOBS
+from tools.gpu_check.lab import Lab, Skipped
 
 COMMAND = [sys.executable, "-m", "tools.gpu_check"]
-START_PROCESSES = ("shared_tensor", "time_step")
+START_PROCESSES = ("shared_tensor", "time_step", *JOBS)
+NEED_GPUS = [name for name, case in JOBS.items() if case.needs_deepep]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in START_PROCESSES)) for name in CHECKS]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in START_PROCESSES))
+        for name in CHECKS
+        if name not in NEED_GPUS
+    ],
 )
 def test_each_check_passes_and_gives_figures(tmp_path, name):
     lab = Lab(tmp_path, name, toy=True)
-    getattr(importlib.import_module(f"tools.gpu_check.{CHECKS[name]}"), name)(lab)
+    find_check(name)(lab)
     assert json.loads(json.dumps(lab.figures)) and lab.describe()["peak_reserved_gib"] > 0
+
+
+@pytest.mark.parametrize("name", NEED_GPUS)
+def test_a_job_that_the_machine_cannot_run_is_skipped_with_the_reason(tmp_path, name):
+    with pytest.raises(Skipped, match="DeepEP needs GPUs"):
+        find_check(name)(Lab(tmp_path, name, toy=True))
 
 
 def test_a_check_that_runs_out_of_time_does_not_stop_the_next(tmp_path):
@@ -47,6 +59,7 @@ def test_an_unknown_check_is_refused_with_the_known_ones():
 
 @pytest.mark.slow
 def test_a_check_runs_alone_by_name_and_its_figures_land_in_one_file(tmp_path):
-    run([*COMMAND, "kernels", "--toy", f"--out={tmp_path}/out.json"])
-    ((name, result),) = json.loads((tmp_path / "out.json").read_text()).items()
+    output = run([*COMMAND, "kernels", "deepep", "--toy", f"--out={tmp_path}/out.json"]).stdout
+    (name, result), (_, skipped) = json.loads((tmp_path / "out.json").read_text()).items()
+    assert "1 passed, 0 failed, 1 skipped" in output and skipped["skipped"] == "DeepEP needs GPUs"
     assert (name, result["ok"], result["device"], len(result["figures"])) == ("kernels", True, "CPU", 2)

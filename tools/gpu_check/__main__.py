@@ -13,8 +13,15 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import psutil
+
+from tools.gpu_check.jobs import JOBS
 
 # Each check's module. The most basic come first, in case the time runs out.
 CHECKS = {
@@ -31,7 +38,9 @@ CHECKS = {
     "gemma": "families",
     "replay": "families",
     "lora": "families",
+    "expert_adapters": "families",
     "teacher": "families",
+    **dict.fromkeys(JOBS, "ranks"),
     "shared_tensor": "memory",
     "offload": "memory",
     "optimizer_offload": "memory",
@@ -48,18 +57,29 @@ PACKAGES = (
     "megatron-core",
     "transformer-engine",
     "fla-core",
+    "deep-ep",
+    "sgl-deep-ep",
     "liger-kernel",
     "trl",
 )
+_SECONDS, _SECONDS_OF_A_JOB = 300, 900  # SGLang compiles kernels as it first starts
+
+
+def find_check(name: str) -> Callable[..., None]:
+    """It takes a `Lab`."""
+    module = importlib.import_module(f"tools.gpu_check.{CHECKS[name]}")
+    return partial(module.run_job, JOBS[name]) if name in JOBS else getattr(module, name)
 
 
 def run_here(name: str, scratch: Path, toy: bool) -> None:
     """Figures that a check noted before it failed are kept."""
-    from tools.gpu_check.lab import Lab
+    from tools.gpu_check.lab import Lab, Skipped
 
     lab, result = Lab(scratch, name, toy), {}
     try:
-        getattr(importlib.import_module(f"tools.gpu_check.{CHECKS[name]}"), name)(lab)
+        find_check(name)(lab)
+    except Skipped as reason:
+        result["skipped"] = str(reason)
     except Exception:
         result["error"] = traceback.format_exc()
     result |= {"ok": "error" not in result, "figures": lab.figures, **lab.describe()}  # type: ignore[dict-item]
@@ -76,6 +96,8 @@ def run_apart(name: str, scratch: Path, toy: bool, seconds: float) -> dict[str, 
     except subprocess.TimeoutExpired:
         ending = f"it took longer than {seconds:.3g} s"
     finally:
+        if process.poll() is None:
+            _kill_descendants(process.pid)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with whatever it started
         process.wait()
@@ -84,8 +106,23 @@ def run_apart(name: str, scratch: Path, toy: bool, seconds: float) -> dict[str, 
     return result | {"seconds": round(time.perf_counter() - began, 1), "output": output_tail}
 
 
+def _kill_descendants(pid: int) -> None:
+    """torchrun gives each rank a process group of its own."""
+    for descendant in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            descendant.kill()
+
+
+def outcome(result: dict[str, Any]) -> str:
+    if "skipped" in result:
+        return "skipped"
+    return "ok" if result["ok"] else "FAILED"
+
+
 def show(name: str, result: dict[str, Any]) -> None:
-    print(f"{'ok' if result['ok'] else 'FAILED'}: {name} ({result['seconds']:.0f} s)")
+    print(f"{outcome(result)}: {name} ({result['seconds']:.0f} s)")
+    if "skipped" in result:
+        print(f"    {result['skipped']}")
     for label, value in result.get("figures", {}).items():
         print(f"    {label}: {f'{value:.4g}' if isinstance(value, float) else value}")
     if not result["ok"]:
@@ -113,7 +150,11 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="CHECK", help=", ".join(CHECKS))
     parser.add_argument("--toy", action="store_true", help="the same steps at a size that a CPU can take")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="added to after each check")
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for each check (300)")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        help=f"seconds for each check ({_SECONDS}, or {_SECONDS_OF_A_JOB} under torchrun)",
+    )
     parser.add_argument("--minutes", type=float, help="for all of them; those left over are named")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -126,18 +167,20 @@ def main() -> int:
         parser.error("there is no GPU; --toy runs the same steps on a CPU")
     names = list(dict.fromkeys(options.names or CHECKS))
     deadline = time.monotonic() + 60 * (options.minutes or math.inf)
-    passed = []
+    outcomes: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
         while names and (left := deadline - time.monotonic()) > 0:
             name = names.pop(0)
-            result = run_apart(name, Path(scratch), options.toy, min(options.timeout, left))
+            seconds = options.timeout or (_SECONDS_OF_A_JOB if name in JOBS else _SECONDS)
+            result = run_apart(name, Path(scratch), options.toy, min(seconds, left))
             record(options.out, name, result | {"toy": options.toy, "versions": versions()})
             show(name, result)
-            passed.append(result["ok"])
-    print(f"{sum(passed)} passed, {len(passed) - sum(passed)} failed\nThe figures are in {options.out}.")
+            outcomes[outcome(result)] += 1
+    print(f"{outcomes['ok']} passed, {outcomes['FAILED']} failed, {outcomes['skipped']} skipped")
+    print(f"The figures are in {options.out}.")
     if names:
         print(f'The time is up. For the rest: make gpu-check ARGS="{" ".join(names)}"')
-    return int(bool(names) or not all(passed))
+    return int(bool(names or outcomes["FAILED"]))
 
 
 if __name__ == "__main__":

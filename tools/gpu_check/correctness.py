@@ -72,7 +72,11 @@ def compare_gradients(lab: Lab, model: str, limit: float) -> None:
     samples = one_prompt(24, 4, 12) if lab.toy else one_prompt(600, 4, 400)
     expected = _gradients_of_transformers(model, samples, lab.device)
     with open_mesh(Layout()) as mesh:
-        for label, recompute, share in (("flat", False, False), ("forest, recomputed", True, True)):
+        for label, recompute, share in (
+            ("flat", False, False),
+            ("forest, recomputed", True, True),
+            ("flat, selectively recomputed", "selective", False),
+        ):
             bench = Bench(model, mesh, BF16, f"train.recompute={recompute}")
             first, second = (bench.update(samples, share, keep_gradient=False).metrics for _ in range(2))
             lab.figures[f"{label}: forward repeats"] = first["actor/entropy"] == second["actor/entropy"]

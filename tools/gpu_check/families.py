@@ -15,6 +15,7 @@ from megarl.distributed.startup import open_mesh
 from megarl.kernels.delta_rule import chunked_delta_rule, fused_delta_rule
 from megarl.models.fusions import check_attentions, fusion_problems
 from megarl.models.pretrained import Pretrained
+from tools.benchmarks import adapter_products
 from tools.benchmarks.delta_net import median_seconds, pass_of_delta_net
 from tools.benchmarks.models import QWEN3_5_08B, SMALL
 from tools.benchmarks.replay import one_step
@@ -124,6 +125,16 @@ def lora(lab: Lab) -> None:
         step = _one_step(lab, path, label, *settings, "train.recompute=true", "rollout.offload=true")
         lab.figures |= {f"{label}: {name}": step[name] for name in ("rollout/logprob_gap", "actor/kl")}
         assert step["rollout/logprob_gap"] < 0.05 and step["actor/kl"] > 0, label
+
+
+def expert_adapters(lab: Lab) -> None:
+    """Their grouped products against a loop over the experts, at ranks that need padding and that do not."""
+    shape = (4, 40, 32, 16) if lab.toy else (128, 32_768, 2048, 768)
+    for rank in (3, 16):
+        found = adapter_products.compare(*shape, rank, torch.bfloat16)
+        lab.figures[f"rank {rank}: error"] = found.error
+        lab.figures[f"rank {rank}: times as fast as a loop"] = found.loop_seconds / found.grouped_seconds
+        assert found.error < 0.02
 
 
 def teacher(lab: Lab) -> None:

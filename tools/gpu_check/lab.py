@@ -15,6 +15,10 @@ from tools.benchmarks.models import QWEN3_06B, SMALL, Shape, with_experts, write
 BF16 = "model.dtype=bfloat16"
 
 
+class Skipped(Exception):
+    """The machine lacks what a check needs, which the message names."""
+
+
 class Lab:
     def __init__(self, scratch: Path, name: str, toy: bool) -> None:
         """The checks of a run share `scratch`, so that each model is written once."""

@@ -95,13 +95,14 @@ def optimizer_offload(lab: Lab) -> None:
 
 
 def recomputation(lab: Lab) -> None:
-    """It saves memory, and the estimate holds with it and without, for dense layers and for experts."""
+    """Both kinds save memory, and the estimate holds with each and without, for dense layers and experts."""
     length = 64 if lab.toy else 8192
     with open_mesh(Layout()) as mesh:
         for label, path in (("dense", lab.large()), ("experts", lab.experts())):
             kept = _train_once(lab, f"{label}, kept", path, mesh, length, recompute=False)
             recomputed = _train_once(lab, f"{label}, recomputed", path, mesh, length, recompute=True)
-            assert recomputed < kept or lab.toy
+            selective = _train_once(lab, f"{label}, selective", path, mesh, length, recompute="selective")
+            assert max(recomputed, selective) < kept or lab.toy
 
 
 def long_sequence(lab: Lab) -> None:
@@ -110,7 +111,7 @@ def long_sequence(lab: Lab) -> None:
         _train_once(lab, "dense, recomputed", lab.large(), mesh, 256 if lab.toy else 32_768, recompute=True)
 
 
-def _train_once(lab: Lab, label: str, path: str, mesh: Mesh, length: int, recompute: bool) -> float:
+def _train_once(lab: Lab, label: str, path: str, mesh: Mesh, length: int, recompute: bool | str) -> float:
     """Returns the peak GiB, which must lie within the estimate and its margin for fragmentation."""
     before = lab.reset_peak()
     bench = Bench(path, mesh, BF16, f"train.recompute={recompute}", f"train.micro_batch_tokens={length}")
