@@ -46,6 +46,7 @@ CHECKS = {
     "optimizer_offload": "memory",
     "recomputation": "memory",
     "long_sequence": "memory",
+    "out_of_memory": "out_of_memory",
     "time_head": "speed",
     "time_training": "speed",
     "time_step": "speed",
