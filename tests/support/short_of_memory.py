@@ -76,14 +76,16 @@ class Fault:
             self._patches.callback(hook.remove)
             self._hook = hook
             return FORWARD(stage, forest, replay)
-        with hook:
+        with hook, middle.register_forward_pre_hook(self._watch_graph, prepend=True):
             return FORWARD(stage, forest, replay)
+
+    def _watch_graph(self, module, inputs):
+        if inputs[0].grad_fn:  # the mark lives as long as the graph of the layers so far
+            inputs[0].grad_fn.metadata["mark"] = mark = torch.empty(0)
+            self.activations.append(weakref.ref(mark))
 
     def _strike(self, module, inputs):
         if not self.backward:
-            if inputs[0].grad_fn:  # the mark lives as long as the graph does
-                inputs[-1].grad_fn.metadata["mark"] = mark = torch.empty(0)
-                self.activations.append(weakref.ref(mark))
             self._raise()
         elif inputs[0].requires_grad and torch.is_grad_enabled():
             self._hook.remove()

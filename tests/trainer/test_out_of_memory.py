@@ -17,6 +17,7 @@ from tests.support.forking import run_ranks
 from tests.support.processes import left_in_shared_memory, shared_memory, started
 from tests.support.running import outcome, overrides, read_metrics, small_job, torchrun, train_here
 from tests.support.short_of_memory import Fault
+from tests.test_devices import Devices
 
 MODULE = "tests.support.short_of_memory"
 
@@ -229,3 +230,21 @@ def test_torchrun_restarts_with_smaller_budgets_until_the_trial_passes(job, tmp_
     assert (
         recorded(job) <= 32 and len(read_metrics(job["run.dir"])) == 3 and not left_in_shared_memory(before)
     )
+
+
+def test_the_trial_and_the_repacking_keep_host_and_device_tensors_apart(models, tmp_path):
+    changes = dict(train__steps=1, train__replay_routing=True, rollout__top_k=20, rollout__max_new_tokens=4)
+    settings = small_job(models["mixed_moe"], tmp_path, train__micro_batch_tokens=64, **changes)
+    with Devices() as devices, Fault((1,), trial=True) as fault:
+        train_here(settings)
+    assert fault.raised == 1 and recorded(settings) <= 32 and not devices.faults
+
+
+@pytest.mark.slow
+@pytest.mark.layout
+def test_the_trial_fills_an_interleaved_pipeline(models, tmp_path):
+    changes = dict(parallel__pp=2, parallel__vpp=2, parallel__ep=2, train__micro_batch_tokens=60)
+    plain, tried = (small_job(models["qwen3_moe"], tmp_path / name, **changes) for name in ("plain", "tried"))
+    run_ranks(4, MODULE, "grpo", "{}", *overrides(plain))
+    assert "of 60 tokens fits" in run_ranks(4, MODULE, "grpo", '{"trial": true}', *overrides(tried)).stdout
+    assert outcome(tried["run.dir"]) == outcome(plain["run.dir"])
