@@ -24,6 +24,7 @@ SCENARIOS = {
     "ppo": ("llama", OVERLAP | KL | {"algorithm.estimator": "gae", "critic.lr": 0.003}, None),
     "lora": ("qwen3_moe", OVERLAP | KL | {"lora.rank": 4, "train.epochs": 2}, None),
     "gspo": ("qwen3_5", TWO_UPDATES | {"algorithm.loss": "gspo", "train.recompute": True}, None),
+    "selective": ("deepseek_v3", OVERLAP | {"train.recompute": "selective"}, None),
     "all_of_routes": (
         "deepseek_v3",
         OVERLAP | {"train.prompts_per_update": 2, "train.replay_routing": True, "train.recompute": True},
