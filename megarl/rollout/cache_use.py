@@ -14,10 +14,6 @@ import numpy as np
 from megarl.engines.protocol import Request
 from megarl.samples import Integers, common_prefix
 
-# The forecast starts as if each episode of one full load had spent this long in the engine. Otherwise the
-# moment before the first requests would look like episodes that spend all their time in tools.
-_ASSUMED_SECONDS = 1.0
-
 
 @dataclass(frozen=True, slots=True)
 class CacheUse:
@@ -25,17 +21,19 @@ class CacheUse:
 
     sampled: float = 0.0  # tokens
     held: float = 0.0  # for each sampled token, the cache tokens that its request held at the time
+    grown: float = 0.0  # the part of `held` that the requests had sampled themselves
     request_seconds: float = 0.0  # for which requests were in the engine
     episode_seconds: float = 0.0  # for which episodes were open while the engine was serving
 
     @classmethod
     def of_request(cls, inputs: float, sampled: int) -> "CacheUse":
-        return cls(sampled, sampled * (inputs + sampled / 2))
+        return cls(sampled, sampled * (inputs + sampled / 2), sampled * sampled / 2)
 
     def __add__(self, other: "CacheUse") -> "CacheUse":
         return CacheUse(
             self.sampled + other.sampled,
             self.held + other.held,
+            self.grown + other.grown,
             self.request_seconds + other.request_seconds,
             self.episode_seconds + other.episode_seconds,
         )
@@ -44,9 +42,18 @@ class CacheUse:
         return CacheUse(
             weight * self.sampled,
             weight * self.held,
+            weight * self.grown,
             weight * self.request_seconds,
             weight * self.episode_seconds,
         )
+
+
+@dataclass(frozen=True)
+class Need:
+    """The cache tokens that an open episode holds on average."""
+
+    tokens: float
+    growth: float  # the part of those that its running requests have sampled
 
 
 class CacheMeter:
@@ -60,14 +67,16 @@ class CacheMeter:
         self._group_size = group_size
         self._use = CacheUse()
         self._inputs: dict[tuple[int, ...], float] = {}  # the charge of each request in the engine
+        self._seconds = 0.0  # for which the engine has served
+        self._sent_at: dict[tuple[int, ...], float] = {}  # on that clock
         self._shared: dict[int, float | None] = {}  # by open episode: the tokens that it is not charged for
         self._last_opening: Integers = np.empty(0, np.int32)
         self._common = 0  # tokens that the last two different openings began with
 
-    @property
-    def inputs(self) -> int:
-        """The cache tokens that the requests now in the engine need before they sample any."""
-        return round(sum(self._inputs.values()))
+    def held(self, tokens_per_second: float) -> int:
+        """The cache tokens of the requests now in the engine, if each has been sampling at that rate."""
+        seconds = len(self._sent_at) * self._seconds - sum(self._sent_at.values())
+        return round(sum(self._inputs.values()) + tokens_per_second * seconds)
 
     @contextmanager
     def episode(self, episode_id: int) -> Iterator[None]:
@@ -81,13 +90,18 @@ class CacheMeter:
         if (shared := self._shared.get(request.episode, 0.0)) is None:
             shared = self._shared[request.episode] = self._shared_tokens(request.prompt)
         self._inputs[request.order] = max(0.0, len(request.prompt) - shared)
+        self._sent_at[request.order] = self._seconds
 
     def note_returned(self, request: Request, sampled: int) -> None:
         self._use += CacheUse.of_request(self._inputs.pop(request.order), sampled)
+        del self._sent_at[request.order]
 
     def note_serving(self, seconds: float) -> None:
         """The engine has served for that long, and no request or episode has come or gone meanwhile."""
-        self._use += CacheUse(0, 0, seconds * len(self._inputs), seconds * len(self._shared))
+        self._seconds += seconds
+        self._use += CacheUse(
+            request_seconds=seconds * len(self._inputs), episode_seconds=seconds * len(self._shared)
+        )
 
     def take(self) -> CacheUse:
         """Since the last call."""
@@ -101,27 +115,30 @@ class CacheMeter:
 
 
 class CacheForecast:
-    """The cache tokens that an open episode holds on average, from the recent `CacheUse` of all replicas.
+    """An episode's `Need`, from the recent `CacheUse` of all replicas.
 
     That is the mean length of a running request, times the share of an episode's time that it spends in the
-    engine. The first replies to end are the shortest, so the length starts as that of a reply which runs to
-    its limit. It moves to the measured length while the first two loads of episodes end.
+    engine. The first replies to end are the shortest, so a new forecast is too low, and holds nothing back.
     """
 
-    def __init__(self, max_new_tokens: int, memory: int) -> None:
+    def __init__(self, memory: int) -> None:
         """A measurement's weight falls by a factor of e while `memory` more episodes end."""
-        self._assumed_length, self._memory = max_new_tokens / 2, memory
-        self._use, self._ended = CacheUse(), 0
+        self._memory, self._use = memory, CacheUse()
 
     def note(self, use: CacheUse, ended: int) -> None:
         self._use = self._use * math.exp(-ended / self._memory) + use
-        self._ended += ended
 
-    def tokens_per_episode(self, cache_tokens: float) -> float:
-        """`cache_tokens` is the room on all replicas together, which says how many episodes a load has."""
-        use, load = self._use, cache_tokens / self._assumed_length
-        doubt = max(0.0, 1 - self._ended / (2 * min(load, self._memory)))
-        measured = use.held / use.sampled if use.sampled else self._assumed_length
-        assumed_seconds = _ASSUMED_SECONDS * (1 + doubt * min(load, self._memory))
-        in_engine = (use.request_seconds + assumed_seconds) / (use.episode_seconds + assumed_seconds)
-        return (doubt * max(self._assumed_length, measured) + (1 - doubt) * measured) * in_engine
+    @property
+    def tokens_per_second(self) -> float:
+        """That one request samples."""
+        use = self._use
+        return use.sampled / use.request_seconds if use.request_seconds else 0.0
+
+    @property
+    def need(self) -> Need | None:
+        """None until a request has returned."""
+        use = self._use
+        if not (use.sampled and use.request_seconds and use.episode_seconds):
+            return None
+        in_engine = use.request_seconds / use.episode_seconds
+        return Need(in_engine * use.held / use.sampled, in_engine * use.grown / use.sampled)

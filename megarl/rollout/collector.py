@@ -34,6 +34,7 @@ from megarl.rollout.store import SampleFiles
 from megarl.samples import SampleInfo
 
 ROUND_SECONDS = 0.05  # that a busy rank with no news lets the others wait
+NOTABLE_SHARE = 0.02  # of a replica's cache: its leader reports no smaller change in the tokens held
 _WIND_UP_SECONDS = 10  # for the tools and graders of a run that ends
 
 
@@ -84,7 +85,7 @@ class Collector:
         self._replica = gate.leaders.index(rank) if rank in gate.leaders else None
         if gate.lockstep:  # a leader gets its whole share of a wave, and cuts it into batches
             demand, concurrency = replace(demand, in_waves=True), sys.maxsize
-        supply = Supply(len(gate.leaders), settings.group_size, concurrency, settings.max_new_tokens)
+        supply = Supply(len(gate.leaders), settings.group_size, concurrency)
         self.scheduler = Scheduler(demand, supply)
         self._finished: dict[int, Group] = {}  # this rank's, until a step takes them
         self._unchecked = 0  # groups that have finished since the last look for an outage
@@ -206,13 +207,17 @@ class Collector:
         """Only what has changed, as every rank receives it."""
         if (replica := self._replica) is None:
             return Progress()
-        use, inputs = self.gate.take_cache_use()
-        is_news = self.scheduler.cache_tokens and inputs != self.scheduler.inputs[replica]
+        scheduler = self.scheduler
+        use, held = self.gate.take_cache_use(scheduler.forecast.tokens_per_second)
+        limit = scheduler.cache_tokens
+        is_news = (
+            limit and scheduler.forecast.need and abs(held - scheduler.held[replica]) > NOTABLE_SHARE * limit
+        )
         return Progress(
             {replica: ended} if ended else {},
             {group.group_id: not group.dropped for group in groups},
             use,
-            {replica: inputs} if is_news else {},
+            {replica: held} if is_news else {},
         )
 
     def _take(self) -> tuple[list[int], list[Group]]:

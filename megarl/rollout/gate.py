@@ -77,10 +77,10 @@ class Gate:
         self._tokens, self._busy_seconds = 0, 0.0
         return usage
 
-    def take_cache_use(self) -> tuple[CacheUse, int]:
-        """The use since the last call, and the cache tokens that the inputs of the present requests need."""
+    def take_cache_use(self, tokens_per_second: float) -> tuple[CacheUse, int]:
+        """The use since the last call, and `CacheMeter.held`."""
         self._count_time()
-        return self._meter.take(), self._meter.inputs
+        return self._meter.take(), self._meter.held(tokens_per_second)
 
     @contextmanager
     def episode(self, episode_id: int) -> Iterator[None]:

@@ -26,7 +26,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megarl.rollout.cache_use import CacheForecast, CacheUse
+from megarl.rollout.cache_use import CacheForecast, CacheUse, Need
 
 # A replica is given episodes for this many times its cache. The engine queues the surplus, and so has a
 # request to start as soon as another ends, also when its replies are shorter than forecast.
@@ -54,7 +54,6 @@ class Supply:
     replicas: int
     group_size: int
     concurrency: int  # episodes on one replica; a lone group may exceed it
-    max_new_tokens: int = 1  # of a turn
 
 
 @dataclass(frozen=True)
@@ -64,14 +63,14 @@ class Progress:
     ended: Mapping[int, int] = field(default_factory=dict)  # episodes, by replica; grading may go on
     finished: Mapping[int, bool] = field(default_factory=dict)  # whether a group is accepted, by position
     cache_use: CacheUse = field(default_factory=CacheUse)
-    inputs: Mapping[int, int] = field(default_factory=dict)  # `CacheMeter.inputs` by replica, if it changed
+    held: Mapping[int, int] = field(default_factory=dict)  # `CacheMeter.held` by replica, if it changed
 
     def __or__(self, other: "Progress") -> "Progress":
         return Progress(
             {**self.ended, **other.ended},
             {**self.finished, **other.finished},
             self.cache_use + other.cache_use,
-            {**self.inputs, **other.inputs},
+            {**self.held, **other.held},
         )
 
 
@@ -84,10 +83,8 @@ class Scheduler:
     def __init__(self, demand: Demand, supply: Supply) -> None:
         self.demand, self._supply = demand, supply
         self.cache_tokens: int | None = None  # that a replica holds, if there is a limit
-        self.inputs = [0] * supply.replicas  # the cache tokens that each is known to need
-        self._forecast = CacheForecast(
-            supply.max_new_tokens, _REMEMBERED_STEPS * demand.per_step * supply.group_size
-        )
+        self.held = [0] * supply.replicas  # the cache tokens that each is thought to hold now
+        self.forecast = CacheForecast(_REMEMBERED_STEPS * demand.per_step * supply.group_size)
         self._next = 0  # the first position that has never started
         self._put_back: deque[int] = deque()
         self._running: dict[int, int] = {}  # the step by which each is due
@@ -121,17 +118,24 @@ class Scheduler:
         wanted, supply = self._wanted(), self._supply
         if wanted <= 0:
             return {}
-        most, loads = self._loads()
+        room, need = math.inf, Need(tokens=1, growth=0)  # with which only episodes count
+        if self.cache_tokens and (forecast := self.forecast.need):
+            room, need = OVERBOOKING * self.cache_tokens, forecast
+        # The most episodes beside which another group may start.
+        most = max(0, min(supply.concurrency, room / need.tokens) - supply.group_size)
+        loads = [  # in cache tokens
+            (max(episodes * need.tokens, self.held[replica] + episodes * need.growth), replica)
+            for replica, episodes in enumerate(self._episodes)
+            if not episodes or (episodes <= most and self.held[replica] <= room)
+        ]
         heapq.heapify(loads)
         admitted: dict[int, int] = {}
         while loads and len(admitted) < wanted:
             load, replica = heapq.heappop(loads)
-            episodes, load = self._episodes[replica] + supply.group_size, load + supply.group_size
-            if self._episodes[replica] and (episodes > supply.concurrency or load > most):
-                continue
-            self._episodes[replica] = episodes
-            heapq.heappush(loads, (load, replica))
             admitted[self._next_position()] = replica
+            self._episodes[replica] += supply.group_size
+            if self._episodes[replica] <= most:
+                heapq.heappush(loads, (load + supply.group_size * need.tokens, replica))
         self._running |= dict.fromkeys(admitted, self._due)
         self._wave = wanted - len(admitted)
         return admitted
@@ -139,9 +143,9 @@ class Scheduler:
     def note(self, progress: Progress) -> None:
         for replica, episodes in progress.ended.items():
             self._episodes[replica] -= episodes
-        for replica, tokens in progress.inputs.items():
-            self.inputs[replica] = tokens
-        self._forecast.note(progress.cache_use, sum(progress.ended.values()))
+        for replica, tokens in progress.held.items():
+            self.held[replica] = tokens
+        self.forecast.note(progress.cache_use, sum(progress.ended.values()))
         for position, is_accepted in progress.finished.items():
             due = self._running.pop(position)
             if is_accepted:
@@ -189,24 +193,7 @@ class Scheduler:
         self._next, self._put_back = state.get("next_prompt", 0), deque(state.get("in_flight", ()))
         self._running, self._accepted, self._dropped = {}, {}, []
         self._episodes, self._wave = [0] * self._supply.replicas, 0
-        self.inputs = [0] * self._supply.replicas
-
-    def _loads(self) -> tuple[float, list[tuple[float, int]]]:
-        """The most that a replica may be given, and the load and number of those that may have room.
-
-        Both are in episodes of the forecast size. Long inputs make a replica's load more than its episodes.
-        """
-        supply, most, size = self._supply, math.inf, math.inf
-        if self.cache_tokens:
-            room = OVERBOOKING * self.cache_tokens
-            size = max(1.0, self._forecast.tokens_per_episode(room * supply.replicas))
-            most = room / size
-        fullest = max(0, min(most, supply.concurrency) - supply.group_size)
-        return most, [
-            (max(episodes, self.inputs[replica] / size), replica)
-            for replica, episodes in enumerate(self._episodes)
-            if episodes <= fullest
-        ]
+        self.held = [0] * self._supply.replicas
 
     def _wanted(self) -> int:
         """How many more prompts should start, given room on the replicas."""

@@ -24,11 +24,12 @@ def test_a_groups_prompt_counts_once_and_a_prefix_of_all_groups_not_again():
     with meter.episode(0), meter.episode(1), meter.episode(2), meter.episode(3):
         for episode, prompt in enumerate([first, first, second, second]):
             meter.note_sent(request(episode, prompt))
-        assert meter.inputs == 100 + 10 + 30
+        assert meter.held(tokens_per_second=5) == 100 + 10 + 30
+        meter.note_serving(seconds=2)
         meter.note_returned(request(3, second), sampled=4)
-        assert meter.take() == CacheUse(sampled=4, held=4 * (15 + 2))
+        assert meter.take() == CacheUse(4, 4 * (15 + 2), 4 * 2, request_seconds=8, episode_seconds=8)
         meter.note_sent(request(3, [*second, *[4] * 7], turn=1))
-        assert meter.inputs == 100 + 10 + 30 + 7
+        assert meter.held(tokens_per_second=5) == 100 + 10 + 30 + 7 + 3 * 2 * 5
 
 
 def test_time_in_tools_counts_for_the_episode_and_time_behind_a_closed_gate_for_nothing(monkeypatch):
@@ -55,10 +56,10 @@ def test_time_in_tools_counts_for_the_episode_and_time_behind_a_closed_gate_for_
             cancelled.cancel()
             await asyncio.wait([cancelled])
         clock[0] += 50
-        return gate.take_cache_use()
+        return gate.take_cache_use(tokens_per_second=1)
 
     monkeypatch.setattr("megarl.rollout.gate.time", Clock)
-    assert run_to_end(play()) == (CacheUse(2, 2 * (9 + 1), request_seconds=2, episode_seconds=8), 0)
+    assert run_to_end(play()) == (CacheUse(2, 2 * (9 + 1), 2, request_seconds=2, episode_seconds=8), 0)
 
 
 def run_alone(groups):

@@ -110,18 +110,25 @@ def test_no_more_episodes_run_at_once_than_allowed(mesh, files, lockstep):
 
 
 @pytest.mark.parametrize(("cache_tokens", "most_at_once"), [(1, 3), (10_000, 18), (None, 18)])
-def test_the_cache_limits_the_episodes_at_once_and_changes_no_group(mesh, files, cache_tokens, most_at_once):
+def test_once_measured_the_cache_limits_the_episodes_and_changes_no_group(
+    mesh, files, tmp_path, cache_tokens, most_at_once
+):
     engine = ScriptedEngine(delay=lambda request: 0.1, cache_tokens=cache_tokens)
-    collected = collect(mesh, files, [WHOLE, SHORT, EQUAL], PER_SAMPLE, 6, engine=engine)
+    collector = make_collector(mesh, [WHOLE, SHORT, EQUAL], PER_SAMPLE, Demand(6), engine)
+    collector.collect(1, SampleFiles(tmp_path / "first"))
+    engine.most_at_once = 0
+    collected = collector.collect(2, files)
     assert engine.most_at_once == most_at_once
-    assert list(trained(collected).items()) == list(enumerate([WHOLE, [1, 0], EQUAL] * 2))
+    assert list(trained(collected).items()) == list(enumerate([WHOLE, [1, 0], EQUAL] * 2, start=6))
 
 
 def test_evaluation_plays_every_prompt_once_through_a_cache_too_small_for_one_group(mesh):
-    engine = ScriptedEngine(delay=lambda request: 0.01, cache_tokens=1)
-    groups = make_collector(mesh, [WHOLE], EVALUATION, Demand(4), engine).run_once()
-    assert [group.group_id for group in groups] == [0, 1, 2, 3]
-    assert (len(engine.requests), engine.most_at_once) == (12, 3)
+    engine = ScriptedEngine(delay=lambda request: 0.1, cache_tokens=1)
+    collector = make_collector(mesh, [WHOLE], EVALUATION, Demand(4), engine)
+    collector.run_once()
+    engine.most_at_once = 0
+    assert [group.group_id for group in collector.run_once()] == [0, 1, 2, 3]
+    assert (len(engine.requests), engine.most_at_once) == (24, 3)
 
 
 def test_what_ranks_exchange_does_not_grow_with_the_length_of_responses(mesh, files):

@@ -20,7 +20,7 @@ class Cluster:
         staleness = draw.choice([0, 0, 1, 2, 4])
         in_waves = not staleness and draw.random() < 0.5
         self.demand = Demand(draw.randint(1, 5), staleness, draw.randint(1, 10), 60, in_waves)
-        self.supply = Supply(draw.randint(1, 5), draw.randint(1, 4), draw.choice([1, 5, 12, 1000]), 100)
+        self.supply = Supply(draw.randint(1, 5), draw.randint(1, 4), draw.choice([1, 5, 12, 1000]))
         self.cache_tokens = draw.choice([None, 1, 300, 10_000])
         self.drop_rate, self.overlaps = draw.choice([0, 0.2, 0.6]), draw.random() < 0.5
         self.now, self.steps = 0, {}  # each step's positions
@@ -69,8 +69,8 @@ class Cluster:
                 finished[position] = self.is_accepted(position)
         self.playing -= ended
         use = CacheUse.of_request(self.draw.choice([0, 30, 5000]), self.draw.randrange(100))
-        inputs = {replica: self.draw.choice([0, 100, 10**6]) for replica in ended}
-        self.scheduler.note(Progress(ended, finished, use + CacheUse(0, 0, self.draw.random(), 1), inputs))
+        held = {replica: self.draw.choice([0, 100, 10**6]) for replica in ended}
+        self.scheduler.note(Progress(ended, finished, use + CacheUse(0, 0, 0, self.draw.random(), 1), held))
         return True
 
     def step(self, step):
@@ -143,40 +143,32 @@ def test_a_step_waits_early_if_the_slow_groups_would_not_fit_into_the_one_that_t
     assert not scheduler.is_ready()  # 0 and 1 are both due by step 3
 
 
-def after_many_episodes(use, replicas=2):
-    """Groups of 4, and caches that take 6,000 tokens with their overbooking."""
-    scheduler = Scheduler(Demand(100), Supply(replicas, 4, 1000, max_new_tokens=3000))
+def forecasting(per_step=100, replicas=2, inputs=90, in_engine=1.0):
+    """Groups of 4, and caches that take 6,000 tokens when overbooked. A reply has 400 tokens."""
+    scheduler = Scheduler(Demand(per_step), Supply(replicas, 4, 1000))
     scheduler.cache_tokens = 6000 / OVERBOOKING
     scheduler.begin(1)
-    scheduler.note(Progress({0: 10**5}, cache_use=use * 1e5))
-    scheduler.load_state_dict({})
+    times = CacheUse(request_seconds=in_engine, episode_seconds=1)
+    scheduler.note(Progress(cache_use=CacheUse.of_request(inputs, 400) + times))
     return scheduler
 
 
-def test_before_any_reply_has_ended_each_is_expected_to_run_to_its_limit():
-    scheduler = Scheduler(Demand(100), Supply(2, 4, 1000, max_new_tokens=1000))
-    scheduler.cache_tokens = 6100 / OVERBOOKING
-    scheduler.begin(1)
-    assert Counter(scheduler.admit().values()) == {0: 3, 1: 3}  # 12 replies that average 500 tokens
-    scheduler.note(Progress({0: 1}, cache_use=CacheUse.of_request(5, 2)))
-    assert not scheduler.admit()  # one short reply shows nothing
-
-
 @pytest.mark.parametrize(
-    ("use", "groups"),
+    ("inputs", "in_engine", "groups"),
     [
-        (CacheUse.of_request(90, 400), 5),  # 290 tokens on average
-        (CacheUse.of_request(90, 400) + CacheUse(0, 0, 1, 4), 20),  # in tools for three quarters of the time
-        (CacheUse.of_request(90, 400) + CacheUse(0, 0, 2, 1), 2),  # an agent's two calls at once
-        (CacheUse.of_request(10**6, 400), 1),  # a group that exceeds the whole cache runs alone
+        (90, 1, 5),
+        (90, 0.25, 20),  # in tools for three quarters of the time
+        (90, 2, 2),  # an agent's two calls at once
+        (10**6, 1, 1),  # a group that exceeds the whole cache runs alone
     ],
 )
-def test_a_replica_gets_the_groups_that_its_cache_is_forecast_to_hold(use, groups):
-    assert Counter(after_many_episodes(use).admit().values()) == {0: groups, 1: groups}
+def test_a_replica_gets_the_groups_that_its_cache_is_forecast_to_hold(inputs, in_engine, groups):
+    admitted = forecasting(inputs=inputs, in_engine=in_engine).admit()
+    assert Counter(admitted.values()) == {0: groups, 1: groups}
 
 
 def test_a_waiting_group_starts_on_the_replica_that_first_has_room():
-    scheduler = after_many_episodes(CacheUse.of_request(90, 400), replicas=3)
+    scheduler = forecasting(replicas=3)
     assert len(scheduler.admit()) == 15
     scheduler.note(Progress({0: 3, 2: 2}))
     assert not scheduler.admit()
@@ -184,10 +176,17 @@ def test_a_waiting_group_starts_on_the_replica_that_first_has_room():
     assert scheduler.admit() == {15: 2}
 
 
-def test_a_replica_whose_inputs_fill_its_cache_gets_no_group_until_they_have_left():
-    scheduler = after_many_episodes(CacheUse.of_request(90, 400))
+def test_a_replica_with_few_episodes_that_overfill_its_cache_gets_no_group_until_they_have_left():
+    scheduler = forecasting()
     scheduler.admit()
-    scheduler.note(Progress({0: 16, 1: 4}, inputs={0: 5500}))
+    scheduler.note(Progress({0: 16, 1: 4}, held={0: 6500}))
     assert list(scheduler.admit().values()) == [1]
-    scheduler.note(Progress(inputs={0: 100}))
+    scheduler.note(Progress(held={0: 100}))
     assert list(scheduler.admit().values()) == [0] * 4
+
+
+def test_a_group_avoids_the_replica_with_fewer_episodes_if_those_hold_more_tokens():
+    scheduler = forecasting(per_step=11)
+    assert Counter(scheduler.admit().values()) == {0: 5, 1: 5}
+    scheduler.note(Progress({0: 16, 1: 10}, held={0: 3000, 1: 500}))
+    assert scheduler.admit() == {10: 1}

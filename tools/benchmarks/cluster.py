@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from megarl.rollout.cache_use import CacheUse
-from megarl.rollout.collector import ROUND_SECONDS
+from megarl.rollout.collector import NOTABLE_SHARE, ROUND_SECONDS
 from tools.benchmarks.releases import RELEASE, tree_of
 from tools.benchmarks.simulated_replica import (
     CACHE_TOKENS,
@@ -64,28 +64,32 @@ class _Meters:
     """What the leaders' `CacheMeter`s would report: they see a request only as it is sent and returns."""
 
     def __init__(self, replicas: int) -> None:
-        self._use, self._requests = CacheUse(), 0
-        self._inputs = [0.0] * replicas
-        self._changed: set[int] = set()
+        self._use, self._seconds = CacheUse(), 0.0
+        self._sent_at: dict[Reply, float] = {}
+        # By replica: sums over its requests, and the tokens that its leader last reported.
+        self._requests, self._inputs, self._times, self._reported = np.zeros((4, replicas))
 
     def note_sent(self, replica: int, replies: list[Reply]) -> None:
-        self._requests += len(replies)
+        self._sent_at |= dict.fromkeys(replies, self._seconds)
+        self._requests[replica] += len(replies)
         self._inputs[replica] += sum(map(self._charge, replies))
-        self._changed.add(replica)
+        self._times[replica] += len(replies) * self._seconds
 
     def note_returned(self, replica: int, replies: list[Reply]) -> None:
-        self._requests -= len(replies)
         for reply in replies:
-            self._inputs[replica] -= self._charge(reply)
-            self._use += CacheUse.of_request(self._charge(reply), reply.sampled - reply.sent_with)
-        self._changed.add(replica)
+            self._requests[replica] -= 1
+            self._inputs[replica] -= (charge := self._charge(reply))
+            self._times[replica] -= self._sent_at.pop(reply)
+            self._use += CacheUse.of_request(charge, reply.sampled - reply.sent_with)
 
-    def take(self, seconds: float) -> tuple[CacheUse, dict[int, int]]:
+    def take(self, seconds: float, tokens_per_second: float) -> tuple[CacheUse, dict[int, int]]:
         """There are no tools, so an open episode always has one request."""
-        use = self._use + CacheUse(0, 0, seconds * self._requests, seconds * self._requests)
-        inputs = {replica: round(self._inputs[replica]) for replica in self._changed}
-        self._use, self._changed = CacheUse(), set()
-        return use, inputs
+        self._seconds, spent = self._seconds + seconds, seconds * len(self._sent_at)
+        use, self._use = self._use + CacheUse(request_seconds=spent, episode_seconds=spent), CacheUse()
+        held = self._inputs + tokens_per_second * (self._requests * self._seconds - self._times)
+        changed = np.flatnonzero(abs(held - self._reported) > NOTABLE_SHARE * CACHE_TOKENS)
+        self._reported[changed] = held[changed]
+        return use, {replica: round(held[replica]) for replica in changed.tolist()}
 
     @staticmethod
     def _charge(reply: Reply) -> float:
@@ -98,8 +102,9 @@ class Cluster:
         self._job, self._scheduling = job, scheduling
         demand = scheduling.Demand(job.groups_per_gpu * job.gpus, job.staleness, job.steps)
         self._knows_cache = hasattr(scheduling, "CacheUse")
-        limits = (CONCURRENCY, MAX_NEW_TOKENS) if self._knows_cache else (CONCURRENCY,)
-        self._scheduler = scheduling.Scheduler(demand, scheduling.Supply(job.replicas, GROUP_SIZE, *limits))
+        self._scheduler = scheduling.Scheduler(
+            demand, scheduling.Supply(job.replicas, GROUP_SIZE, CONCURRENCY)
+        )
         self._scheduler.cache_tokens = CACHE_TOKENS
         self._meters = _Meters(job.replicas)
         self._replicas = [SimulatedReplica() for _ in range(job.replicas)]
@@ -181,7 +186,9 @@ class Cluster:
                     if not self._unfinished[reply.group]:
                         finished[reply.group] = True
             self._next_events[replica] = server.next_event
-        measured = self._meters.take(seconds) if self._knows_cache else ()
+        measured: tuple[object, ...] = ()
+        if self._knows_cache:
+            measured = self._meters.take(seconds, self._scheduler.forecast.tokens_per_second)
         with self._timed():
             self._scheduler.note(self._scheduling.Progress(ended, finished, *measured))
 
