@@ -165,6 +165,7 @@ def _start_megatron(mesh: Mesh) -> None:
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.etp,
         distributed_timeout_minutes=DEVICE_TIMEOUT // timedelta(minutes=1),
+        create_gloo_process_groups=False,  # only its own checkpoints use them, and each holds many sockets
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # unused, as nothing is random, but required
     supply_missing_extensions()

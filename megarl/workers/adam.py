@@ -56,6 +56,7 @@ class DeviceAdamW:
                 use_distributed_optimizer=True,
             ),
             list(modules),
+            use_gloo_process_groups=False,
         )
         self._has_masters = transformer.bf16  # in fp32 the model's weights are the masters
         self._parts = [part for part in self._megatron.chained_optimizers if part.optimizer]
