@@ -39,7 +39,7 @@ class Algorithm:
 
     def __init__(self, config: "Config") -> None:
         self._config = algorithm = config.algorithm
-        self._allows_staleness = config.rollout.max_staleness > 0
+        self._engine_may_differ = config.rollout.max_staleness > 0 or config.rollout.layout.fp8
         self._estimator = load_plugin(algorithm.estimator, "algorithm.estimator", ESTIMATORS)
         self._loss = load_plugin(algorithm.loss, "algorithm.loss", losses.LOSSES)
         self.needs_groups: bool = getattr(self._estimator, "needs_groups", True)
@@ -119,8 +119,8 @@ class Algorithm:
         """For `actor.learn`: `algorithm.loss`, and the KL and entropy terms that are switched on."""
         config = self._config
         if config.importance == "auto":  # a loop makes its algorithm before the run resolves this
-            is_stale = self._allows_staleness or WEIGHT_VERSIONS.name in experience.batch.columns
-            config = replace(config, importance="truncate" if is_stale else "none")
+            may_differ = self._engine_may_differ or WEIGHT_VERSIONS.name in experience.batch.columns
+            config = replace(config, importance="truncate" if may_differ else "none")
         if self.needs_reference and experience.reference_logprobs is None:
             raise self._lacks_reference()
         terms: list[Term] = [losses.PolicyTerm(self._loss, config)]

@@ -46,7 +46,7 @@ def learner_slices(name: str, learner: Learner) -> list[TensorSlice]:
 
 def _cut(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, Shape, Tensor]]:
     """The parts of `flat` that lie in each checkpoint tensor, and their corners there."""
-    if shard.pieces and shard.pieces[0].expert is not None:
+    if shard.is_stacked:
         yield from _cut_experts(shard, start, flat)
         return
     for corner, data in _rectangles(shard.shape, start, flat):

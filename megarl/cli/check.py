@@ -4,21 +4,33 @@ import math
 from collections.abc import Sequence
 
 from megarl.algorithms.algorithm import Algorithm
-from megarl.cli.memory import CONTEXTS, FRAGMENTATION, GIB, MemoryModel
 from megarl.cli.rehearsal import rehearse
+from megarl.cli.suggestions import suggest
 from megarl.cli.supervised_rehearsal import rehearse_conversations
 from megarl.config import Config
 from megarl.distributed.layout import Layout
+from megarl.engines.merging import describe_merged
 from megarl.errors import UserError
+from megarl.estimates.memory import CONTEXTS, FRAGMENTATION, GIB, MemoryModel
+from megarl.estimates.scale import (
+    SyncCost,
+    checkpoint_bytes,
+    longest_at_once,
+    simulate_sync,
+    stored_columns,
+    unquantized_kinds,
+    unsound,
+)
 from megarl.models.layouts import node_problem
 from megarl.models.table import parameter_count
+from megarl.resharding.traffic import BETWEEN_NODES, WITHIN_NODE
 from megarl.tracking.trajectories import find_loggers
 from megarl.trainer.probe import configuration_of
 from megarl.trainer.resolve import open_source, resolve_for_any_machine, timid_adapter
 
 
 def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, per_node: int) -> bool:
-    """Prints its findings, and returns whether the run should fit. A mistake raises `UserError`."""
+    """Prints its findings, and returns whether the plan is sound. A mistake raises `UserError`."""
     config = configuration_of(program, settings)
     algorithm, source = Algorithm(config), open_source(config)
     find_loggers(config.log)
@@ -48,17 +60,34 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
     memory = MemoryModel(
         source.architecture, config, gpu, longest, algorithm.needs_critic, source.adapter, teacher
     )
-    _show_memory(memory, layout, min(world, per_node))
+    per_node = min(world, per_node)
+    _show_memory(memory, layout, per_node)
+    _show_columns(memory)
+    sync = simulate_sync(memory, layout, per_node) if gpu and memory.uses_sglang else None
+    _show_sync(memory, sync)
+    _show_disk(memory)
     if gpu is None:
         print("\nThe configuration is valid.")
         return True
-    if memory.fits(layout):
-        print("\nThe configuration is valid, and should fit.")
-    elif suggestion := memory.suggest(layout.world, per_node):
-        print(f"\nThis is unlikely to fit. These settings should:\n  {suggestion}")
+    return _give_verdict(memory, layout, per_node, sync)
+
+
+def _give_verdict(memory: MemoryModel, layout: Layout, per_node: int, sync: SyncCost | None) -> bool:
+    if not memory.fits(layout):
+        verdict, otherwise = (
+            "This is unlikely to fit",
+            " at any layout. Use more GPUs, or shorter micro-batches or replies.",
+        )
+    elif problems := unsound(memory, layout, per_node, sync):
+        verdict, otherwise = f"This fits, but is not sound: {'; '.join(problems)}", ". More GPUs may help."
     else:
-        print("\nThis is unlikely to fit at any layout. Use more GPUs, or shorter micro-batches or replies.")
-    return memory.fits(layout)
+        print("\nThe configuration is valid, and should fit.")
+        return True
+    suggestion = suggest(memory, layout, per_node)
+    print(
+        f"\n{verdict}. These settings should do:\n  {suggestion}" if suggestion else f"\n{verdict}{otherwise}"
+    )
+    return False
 
 
 def _fewest_ranks(config: Config) -> int:
@@ -74,8 +103,10 @@ def _show_steps(config: Config, layout: Layout) -> None:
     prompts, replicas = rollout.prompts_per_step, (rollout.ranks or layout.world) // rollout.tp
     per_update = train.prompts_per_update or prompts
     episodes, updates = prompts * rollout.group_size, prompts // per_update * train.epochs
+    others = {"EP": rollout.ep, "attention DP": rollout.attention_dp}
+    sizes = ", ".join([f"TP {rollout.tp}", *(f"{name} {size}" for name, size in others.items() if size > 1)])
     where = ", on ranks of their own" if rollout.ranks else ""
-    print(f"Replicas of the {rollout.engine} engine: {replicas}, at TP {rollout.tp}{where}")
+    print(f"Replicas of the {rollout.engine} engine: {replicas}, at {sizes}{where}")
     print(f"\n{'':<10}{'prompts':>12}{'episodes':>12}{'optimizer steps':>18}")
     for label, steps in (("A step", 1), ("The run", train.steps)):
         print(f"{label:<10}{steps * prompts:>12,}{steps * episodes:>12,}{steps * updates:>18,}")
@@ -90,14 +121,13 @@ def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
     parts = vars(estimate.state) | {"activations": estimate.activations}
     shares = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
     print(f"\nEstimated GiB {'on the fullest GPU' if memory.gpu else 'in the fullest trainer process'}")
-    print(f"  training {estimate.training / GIB:7.1f}  (the actor's {shares})")
+    columns = f"; routes and supports {estimate.columns / GIB:.1f}" if estimate.columns else ""
+    print(f"  training {estimate.training / GIB:7.1f}  (the actor's {shares}{columns})")
     rollout = memory.config.rollout
     if memory.config.generates and (memory.gpu or rollout.engine == "local"):
         if memory.gpu:
             print(f"  sync     {estimate.sync / GIB:7.1f}")
-        episodes = estimate.cache_tokens // memory.longest
-        cache = f"{estimate.cache_tokens:,} tokens, or {episodes:,} longest episodes"
-        print(f"  rollout  {estimate.rollout / GIB:7.1f}  (a replica caches {cache})")
+        print(f"  rollout  {estimate.rollout / GIB:7.1f}")
     if memory.gpu:
         print(
             f"Each includes {CONTEXTS / GIB:.1f} for CUDA and NCCL, "
@@ -108,3 +138,39 @@ def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
                 "This assumes flash-linear-attention, the `fla` extra. Without it, training needs far more."
             )
         print(f"Estimated GiB of host memory on a node: {per_node * estimate.host / GIB:.0f}")
+    if (capacity := estimate.capacity).requests:
+        slots = f" and has {capacity.state_slots:,} state slots" if capacity.state_slots else ""
+        print(
+            f"\nA replica caches {capacity.cache_tokens:,} tokens{slots}. "
+            f"It runs up to {capacity.requests:,} requests at once, "
+            f"or {longest_at_once(memory, capacity):,} of the longest; "
+            f"its share of the episodes is {memory.episodes_per_replica(layout):,}."
+        )
+
+
+def _show_columns(memory: MemoryModel) -> None:
+    for name, size in stored_columns(memory).items():
+        print(f"A step's {name} take up to {size / GIB:,.1f} GiB in the sample store.")
+
+
+def _show_sync(memory: MemoryModel, sync: SyncCost | None) -> None:
+    if memory.adapter and memory.config.generates:
+        print(describe_merged(memory.adapter, memory.config.rollout) or "No adapter needs merging.")
+    if sync:
+        print(
+            f"A sync hands each engine rank {sync.handed / GIB:,.1f} GiB, {sync.share:.2f} of its weights. "
+            f"Simulated, that is {sync.seconds:.2f} s on the wire, at {BETWEEN_NODES / 1e9:.0f} GB/s a GPU "
+            f"between nodes and {WITHIN_NODE / 1e9:.0f} within."
+        )
+    if memory.uses_sglang and memory.config.rollout.layout.fp8:
+        print(f"In FP8, these keep their precision: {', '.join(unquantized_kinds(memory))}.")
+
+
+def _show_disk(memory: MemoryModel) -> None:
+    one, kept = checkpoint_bytes(memory), memory.config.checkpoint.keep
+    if memory.config.checkpoint.every:
+        print(
+            f"A checkpoint takes {one / GIB:,.1f} GiB of disk, so {(kept + 1) * one / GIB:,.1f} "
+            f"while one is written beside the {kept} kept."
+        )
+    print(f"An export takes {parameter_count(memory.model) * memory.width / GIB:,.1f} GiB.")

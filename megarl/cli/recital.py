@@ -10,7 +10,7 @@ from megarl.engines.protocol import Completion, Request
 class Recital:
     """An engine that gives one reply to everything."""
 
-    leaders, lockstep = range(1), False
+    leaders, lockstep, cache_tokens = range(1), False, None
 
     def __init__(self, text: str, example: Example, chat: Chat, stop_id: int) -> None:
         self._text, self._chat, self._stop_id = text, chat, stop_id

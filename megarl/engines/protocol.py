@@ -115,8 +115,10 @@ class Generator(Protocol):
 class WeightReceiver(Protocol):
     """Taking weights. All ranks call these together, while no request is running."""
 
+    received_share: float  # the bytes that this rank was handed in the latest `load`, over those it holds
+
     def prove_sync(self, initial: ShardedWeights) -> None:
-        """Checks that `load` works, given the weights of the checkpoint that the engine started from."""
+        """Checks that `load` works, given the weights that the run starts from."""
 
     def load(self, weights: ShardedWeights, version: int) -> None:
         """Replaces the weights, and forgets all that was cached under the old ones.
@@ -133,7 +135,7 @@ class Deployment(Protocol):
         """Why the replica that this rank leads is lost. Until it restarts, other calls do nothing to it."""
 
     def start(self) -> None:
-        """Starts the replicas, or those that are lost, with the initial weights and all their memory."""
+        """Starts the replicas, or those that are lost, with all their memory and no weights yet."""
 
     def close(self) -> None:
         """Involves no other rank, so it is safe after an exception."""

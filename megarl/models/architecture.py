@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +29,14 @@ class Layer:
         return self.attention, self.mlp
 
 
+class Embedding(Enum):
+    """How SGLang holds a family's embedding."""
+
+    SPLIT = auto()  # over the ranks that share attention
+    WHOLE_UNDER_ATTENTION_DP = auto()
+    WHOLE_AND_UNPADDED = auto()
+
+
 @dataclass(frozen=True)
 class Serving:
     """What SGLang 1.0.1 makes of a family."""
@@ -35,8 +44,11 @@ class Serving:
     ignores: str | None = None  # fields with which it would compute another model
     differs: str | None = None  # a small difference that no field can remove, of which a run warns
     ignores_windows: bool = True
-    # It derives weights as it loads, or lays them out by rules of its own, so they must pass its loader.
-    by_name: bool = False
+    has_attention_dp: bool = False
+    # The endings of parameters from which it derives others as it loads. They must pass its loader.
+    by_name: tuple[str, ...] = ()
+    omits: str = ""  # a part of the checkpoint's names that its parameters' names lack
+    embedding: Embedding = Embedding.SPLIT
     fields: tuple[tuple[str, Any], ...] = ()  # which it needs in config.json
 
 

@@ -1,7 +1,7 @@
 """The rows of the parameter table: which checkpoint tensors make up a parameter, and how TP splits it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 Shape = tuple[int, ...]
@@ -29,10 +29,22 @@ class Entry:
     expert: int | None = None  # all but Transformer Engine stack a layer's experts along a first axis
     kv_heads: int = 0  # for `Split.QKV`
     sections: tuple[int, ...] = ()  # runs of the first tensor's rows, each of which TP splits by itself
+    sglang_apart: Mapping[str, str] = field(
+        default_factory=dict
+    )  # tensors that it keeps in another parameter
 
     @property
     def axis(self) -> int:
         return int(self.split is Split.COLUMNS)
+
+    @property
+    def is_router(self) -> bool:
+        return self.megatron == "mlp.router.weight"
+
+    @property
+    def is_in_attention(self) -> bool:
+        """Of any kind, a delta net's too."""
+        return self.megatron.startswith("self_attention.")
 
 
 def single_tensor(

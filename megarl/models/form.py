@@ -21,7 +21,8 @@ NamedTensors = Iterator[tuple[str, Tensor]]
 @dataclass(frozen=True)
 class StoredForm:
     places: Mapping[str, Place]  # of the table's tensors that lie under another key than their name
-    untrained: Callable[[torch.dtype], NamedTensors]  # as stored, except that FP8 is widened to the dtype
+    # A slice of those tensors, as stored, except that FP8 is widened to the dtype.
+    untrained: Callable[[torch.dtype, slice], NamedTensors]
 
     @classmethod
     def read(cls, folder: Path) -> "StoredForm":
@@ -38,8 +39,8 @@ class StoredForm:
                 json.dumps({name: astuple(each) for name, each in self.places.items()})
             )
 
-    def arrange(self, trained: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> NamedTensors:
-        """All of an export's tensors, under their keys. A stack of experts is held until it is full."""
+    def arrange(self, trained: Iterable[tuple[str, Tensor]]) -> NamedTensors:
+        """The tensors under their keys. A stack of experts is held until it is full."""
         stacks: dict[str, Tensor] = {}
         missing: dict[str, int] = {}
         for name, tensor in trained:
@@ -55,10 +56,9 @@ class StoredForm:
             if not missing[place.key]:
                 yield place.key, stacks.pop(place.key)
         assert not stacks, f"no weights came for part of {list(stacks)}"
-        yield from self.untrained(dtype)
 
 
-def _read_all(folder: Path, dtype: torch.dtype) -> NamedTensors:
-    for path in sorted(folder.glob("*.safetensors")):
+def _read_all(folder: Path, dtype: torch.dtype, share: slice) -> NamedTensors:
+    for path in sorted(folder.glob("*.safetensors"))[share]:
         with safe_open(path, "pt") as file:
             yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118 (it is no mapping)

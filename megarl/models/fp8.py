@@ -1,12 +1,16 @@
-"""Checkpoints in block-scaled FP8, as DeepSeek and Kimi publish them. They are widened as they are read."""
+"""Block-scaled FP8: checkpoints that are widened as they are read, and weights narrowed for an engine."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 SCALE_SUFFIX = "_scale_inv"  # of the key of a tensor's scales
+BLOCK = 128  # the rows and columns that share a scale in an engine
+DTYPE = torch.float8_e4m3fn
+_LARGEST = torch.finfo(DTYPE).max
 
 
 def block_size(raw_config: Mapping[str, Any]) -> tuple[int, int] | None:
@@ -28,3 +32,27 @@ def widen(values: Tensor, scales: Tensor, block: tuple[int, int], corner: tuple[
     rows = (corner[0] + torch.arange(values.shape[-2])) // block[0]
     columns = (corner[1] + torch.arange(values.shape[-1])) // block[1]
     return values.float().mul_(scales.float()[..., columns][..., rows, :])
+
+
+def block_maxima(values: Tensor, corner: tuple[int, ...]) -> Tensor:
+    """The largest magnitude in each block that `values` touch. They begin at `corner` of their matrix."""
+    return _in_blocks(values, corner).abs().amax((1, 3)).float()
+
+
+def scales_for(maxima: Tensor) -> Tensor:
+    """A block's largest magnitude becomes FP8's. The floor only keeps a block of zeros finite."""
+    return maxima.clamp(min=1e-30) / _LARGEST
+
+
+def narrow(values: Tensor, scales: Tensor, corner: tuple[int, ...]) -> Tensor:
+    """In FP8. `scales` are those of the blocks that `values` touch."""
+    narrowed = (_in_blocks(values, corner) / scales[:, None, :, None]).to(DTYPE).flatten(2).flatten(0, 1)
+    return narrowed.narrow(0, corner[0] % BLOCK, len(values)).narrow(1, corner[1] % BLOCK, values.shape[1])
+
+
+def _in_blocks(values: Tensor, corner: tuple[int, ...]) -> Tensor:
+    """[blocks down, BLOCK, blocks across, BLOCK], with zeros where `values` do not reach."""
+    (top, left), (rows, columns) = (each % BLOCK for each in corner), values.shape
+    padding = left, -(left + columns) % BLOCK, top, -(top + rows) % BLOCK
+    padded = F.pad(values, padding) if any(padding) else values
+    return padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))

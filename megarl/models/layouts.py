@@ -7,6 +7,11 @@ from dataclasses import replace
 from megarl.distributed.layout import Layout
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
+from megarl.models.blocks import Block
+from megarl.models.blocks.experts import Experts
+from megarl.models.blocks.mlp import DenseMLP
+from megarl.models.fp8 import BLOCK
+from megarl.models.serving import EngineLayout
 
 
 def check_training_layout(model: Architecture, layout: Layout) -> None:
@@ -19,11 +24,13 @@ def check_training_layout(model: Architecture, layout: Layout) -> None:
 
 
 def check_engine_layout(
-    model: Architecture, engine: str, tp: int, world: int, context: int | None = None
+    model: Architecture, engine: str, layout: EngineLayout, world: int, context: int | None = None
 ) -> None:
     """`context` is `rollout.max_context`."""
-    if engine == "local" and tp > 1:
+    if engine == "local" and layout.tp > 1:
         raise UserError("the local engine keeps a whole model on each rank; use rollout.tp=1 or SGLang")
+    if engine == "local" and layout.fp8:
+        raise UserError("the local engine has no FP8; use rollout.quantization=none or rollout.engine=sglang")
     if engine == "sglang" and model.sglang.ignores:
         raise UserError(f"for this family SGLang ignores {model.sglang.ignores}; use rollout.engine=local")
     window = min(model.windows, default=math.inf)
@@ -32,11 +39,10 @@ def check_engine_layout(
             f"for this family SGLang ignores sliding_window={window}; "
             f"set rollout.max_context={window} or less, or use rollout.engine=local"
         )
-    if problem := engine_problem(model, tp, world):
-        working = ", ".join(
-            str(size) for size in range(1, world + 1) if not engine_problem(model, size, world)
-        )
-        raise UserError(f"rollout.tp={tp} {problem}. With {_ranks(world)}, it can be: {working}")
+    if problem := engine_problem(model, layout, world):
+        sizes = [tp for tp in range(1, world + 1) if not engine_problem(model, replace(layout, tp=tp), world)]
+        working = f". With {_ranks(world)}, it can be: {', '.join(map(str, sizes))}"
+        raise UserError(problem + working * bool(sizes and problem.startswith("rollout.tp")))
 
 
 def training_problem(model: Architecture, layout: Layout) -> str | None:
@@ -52,10 +58,52 @@ def training_problem(model: Architecture, layout: Layout) -> str | None:
     return _first(block.training_problem(layout) for block in model.blocks)
 
 
-def engine_problem(model: Architecture, tp: int, world: int) -> str | None:
-    if world % tp:
-        return f"does not divide the {_ranks(world)} started"
-    return _first(block.serving_problem(tp) for block in model.blocks)
+def engine_problem(model: Architecture, layout: EngineLayout, world: int) -> str | None:
+    if problem := _replica_problem(model, layout):
+        return problem
+    if world % layout.tp:
+        return f"rollout.tp={layout.tp} does not divide the {_ranks(world)} started"
+    if problem := _first(_serving_problem(block, layout) for block in model.blocks):
+        return f"rollout.tp={layout.tp} {problem}"
+    return _fp8_problem(model, layout) if layout.fp8 else None
+
+
+def _replica_problem(model: Architecture, layout: EngineLayout) -> str | None:
+    for key, size in (("rollout.ep", layout.ep), ("rollout.attention_dp", layout.attention_dp)):
+        if size > 1 and not model.experts:
+            return f"{key} needs a model with experts; for more data parallelism, lower rollout.tp"
+        if layout.tp % size:
+            return f"{key}={size} does not divide rollout.tp={layout.tp}, the ranks of a replica"
+    if model.experts and model.experts.count % layout.ep:
+        return f"rollout.ep={layout.ep} does not divide the model's {model.experts.count} experts"
+    if layout.attention_dp > 1 and not model.sglang.has_attention_dp:
+        return "SGLang has no data-parallel attention for this model; set rollout.attention_dp=1"
+    return None
+
+
+def _serving_problem(block: Block, layout: EngineLayout) -> str | None:
+    if isinstance(block, Experts):
+        return block.serving_problem(layout.tp, layout.ep)
+    if isinstance(block, DenseMLP) or layout.attention_dp == 1:
+        return block.serving_problem(layout.tp)
+    problem = block.serving_problem(layout.attention_tp)
+    return problem and f"/ rollout.attention_dp={layout.attention_dp} {problem}"
+
+
+def _fp8_problem(model: Architecture, layout: EngineLayout) -> str | None:
+    """Smaller layers that are not cut between blocks keep their precision, but these are most of a model."""
+    mlp = model.experts or model.layers[0].mlp
+    parts, what = (layout.expert_tp, "experts'") if model.experts else (layout.tp, "MLP's")
+    if mlp.width // parts % BLOCK == 0:
+        return None
+    if mlp.width % BLOCK:
+        remedy = "set rollout.quantization=none"
+    else:
+        remedy = "raise rollout.ep" if model.experts else "lower rollout.tp"
+    return (
+        f"rollout.quantization=fp8 needs whole blocks of {BLOCK}, but a rank would have "
+        f"{mlp.width // parts} of the {what} width of {mlp.width}; {remedy}"
+    )
 
 
 def node_problem(tp: int, per_node: int, first: int = 0) -> str | None:

@@ -1,15 +1,18 @@
-"""Where each element of the checkpoint lives: in Megatron, in SGLang, in transformers or on disk.
+"""Where each element of the checkpoint lives: in Megatron, in transformers or on disk.
 
 Every program splits a given checkpoint tensor along the same axis, so a placement is made of
-ranges along that axis. Placements come from shapes and layouts alone.
+ranges along that axis. Placements come from shapes and layouts alone. SGLang's is in `serving.py`.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import accumulate, groupby, pairwise, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from megarl.distributed.layout import Layout
 from megarl.models.architecture import Architecture
@@ -19,13 +22,43 @@ from megarl.models.table import EMBEDDING, OUTPUT, parameter_table
 
 
 class Piece(NamedTuple):
-    """`start:stop` of a checkpoint tensor, lying at `offset` in a shard. A tuple: there are millions."""
+    """`start:stop` of a checkpoint tensor, lying at `offset` in a shard."""
 
     tensor: str
     start: int
     stop: int
     offset: int
     expert: int | None  # the index along a first axis that stacks experts
+
+
+class Span(NamedTuple):
+    """The same piece of several experts' tensors, or one piece of any other tensor."""
+
+    tensors: tuple[str, ...]
+    start: int
+    stop: int
+    offset: int
+    first_expert: int | None  # the index of the first tensor along the axis that stacks experts
+
+    def piece(self, number: int) -> Piece:
+        expert = None if self.first_expert is None else self.first_expert + number
+        return Piece(self.tensors[number], self.start, self.stop, self.offset, expert)
+
+
+@dataclass(frozen=True)
+class Spans(Sequence[Piece]):
+    """Pieces in a compact form. One by one, DeepSeek-V3's experts are 1.4 million pieces at TP 32."""
+
+    spans: tuple[Span, ...]
+
+    def __iter__(self) -> Iterator[Piece]:
+        return (span.piece(number) for span in self.spans for number in range(len(span.tensors)))
+
+    def __len__(self) -> int:
+        return sum(len(span.tensors) for span in self.spans)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.spans[0].piece(0) if index == 0 else tuple(self)[index]
 
 
 @dataclass(frozen=True)
@@ -35,22 +68,47 @@ class Shard:
     name: str
     shape: Shape
     axis: int  # not counting the axis that stacks experts
-    pieces: tuple[Piece, ...]
+    pieces: Sequence[Piece]  # a tuple, or `Spans`
     follows: bool = False  # it must reach its receiver together with the shard before it
+    dtype: torch.dtype | None = None  # if it is not that of the model's weights
+
+    @property
+    def spans(self) -> Sequence[Span]:
+        if isinstance(self.pieces, Spans):
+            return self.pieces.spans
+        return [Span((piece.tensor,), *piece[1:]) for piece in self.pieces]
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
+    def is_stacked(self) -> bool:
+        return bool(self.pieces) and self.pieces[0].expert is not None
+
+    @cached_property
     def stride(self) -> int:
         """Elements for each index along the axis."""
-        stacked = bool(self.pieces) and self.pieces[0].expert is not None
+        stacked = self.is_stacked
         return math.prod(self.shape[stacked:]) // self.shape[stacked + self.axis]
 
     @property
     def padded(self) -> bool:
-        return sum(piece.stop - piece.start for piece in self.pieces) * self.stride < self.size
+        return sum((s.stop - s.start) * len(s.tensors) for s in self.spans) * self.stride < self.size
+
+    def nbytes(self, weights: torch.dtype) -> int:
+        return self.size * (self.dtype or weights).itemsize
+
+    def of_variant(self, suffix: str) -> "Shard":
+        """The same pieces of the tensors whose names are these with `suffix` added."""
+        spans = (span._replace(tensors=_with_suffix(span.tensors, suffix)) for span in self.spans)
+        return replace(self, pieces=Spans(tuple(spans)))
+
+
+@lru_cache(maxsize=4096)
+def _with_suffix(names: tuple[str, ...], suffix: str) -> tuple[str, ...]:
+    """Cached, so that all ranks' shards of a layer's experts share one tuple."""
+    return tuple(name + suffix for name in names)
 
 
 @dataclass(frozen=True)
@@ -63,13 +121,24 @@ class Holding:
 
 @dataclass(frozen=True, eq=False)
 class Placement:
+    """As the target of a transfer, all holdings have equally many ranks, and their n-th form a replica."""
+
     holdings: tuple[Holding, ...]
 
     def shards(self, rank: int) -> list[Shard]:
         return [shard for holding in self.holdings if rank in holding.ranks for shard in holding.shards]
 
+    def rebuilt(self, change: Callable[[Shard], Iterable[Shard]]) -> "Placement":
+        """With each shard replaced by those that `change` gives for it."""
+        return Placement(
+            tuple(
+                Holding(tuple(new for shard in holding.shards for new in change(shard)), holding.ranks)
+                for holding in self.holdings
+            )
+        )
 
-_Range = tuple[str, int, int]
+
+Range = tuple[str, int, int]  # a checkpoint tensor's name, and a start and stop along its axis
 
 
 def padded_vocab(vocab: int, tp: int) -> int:
@@ -106,7 +175,7 @@ def megatron_placement(model: Architecture, layout: Layout, te: bool) -> Placeme
         if entries[0].expert is None:
             for tp in range(layout.tp):
                 ranges = _megatron_ranges(entries[0], layout.tp, tp)
-                shards[pp, tp].append(_shard(f"{chunk}.{name}", entries, [ranges], layout.tp))
+                shards[pp, tp].append(fused_shard(f"{chunk}.{name}", entries, [ranges], layout.tp))
             continue
         count = len(entries) // layout.ep
         for ep, etp in product(range(layout.ep), range(layout.etp)):
@@ -116,29 +185,21 @@ def megatron_placement(model: Architecture, layout: Layout, te: bool) -> Placeme
     return Placement(tuple(Holding(tuple(shards[at]), tuple(ranks)) for at, ranks in holders if shards[at]))
 
 
-def sglang_placement(model: Architecture, tp: int, ranks: range) -> Placement:
-    """SGLang's own fused parameters. Each run of `tp` of the ranks is a replica."""
-
-    def holding(tp_rank: int) -> Holding:
-        entries = parameter_table(model)
-        shards = _fused(entries, lambda e: e.sglang, lambda e: _sglang_ranges(e, tp, tp_rank), tp)
-        return Holding(tuple(shards), tuple(ranks[tp_rank::tp]))
-
-    return Placement(tuple(holding(tp_rank) for tp_rank in range(tp)))
-
-
 def transformers_placement(model: Architecture, ranks: Iterable[int]) -> Placement:
     """The parameters of transformers' model classes, whole on each of `ranks`."""
     table = parameter_table(model)
     renamed = [entry for entry in table if entry.transformers]
-    shards = [shard for entry in table if not entry.transformers for shard in _whole(entry)]
-    shards += _fused(renamed, lambda e: str(e.transformers), lambda e: _even_ranges(e, 1, 0), 1)
+    shards = [shard for entry in table if not entry.transformers for shard in whole_shards(entry)]
+    for name, same in groupby(renamed, lambda entry: str(entry.transformers)):
+        entries = list(same)
+        ranges = [even_ranges(entry, 1, 0) for entry in entries]
+        shards.append(fused_shard(name, entries, ranges, 1, stacked=entries[0].expert is not None))
     return Placement((Holding(tuple(shards), tuple(ranks)),))
 
 
 def checkpoint_placement(model: Architecture, ranks: Iterable[int]) -> Placement:
     """The checkpoint's own tensors, whole on each of `ranks`."""
-    shards = tuple(shard for entry in parameter_table(model) for shard in _whole(entry))
+    shards = tuple(shard for entry in parameter_table(model) for shard in whole_shards(entry))
     return Placement((Holding(shards, tuple(ranks)),))
 
 
@@ -161,14 +222,14 @@ def _staged(model: Architecture, layout: Layout, te: bool) -> Iterator[tuple[int
 
 
 def _expert_shards(name: str, entries: Sequence[Entry], etp: int, rank: int, stacked: bool) -> list[Shard]:
-    ranges = [_even_ranges(entry, etp, rank) for entry in entries]
+    ranges = [even_ranges(entry, etp, rank) for entry in entries]
     if stacked:
-        return [_shard(name, entries, ranges, etp, stacked)]
-    return [_shard(name.format(n), [entry], [ranges[n]], etp) for n, entry in enumerate(entries)]
+        return [fused_shard(name, entries, ranges, etp, stacked)]
+    return [fused_shard(name.format(n), [entry], [ranges[n]], etp) for n, entry in enumerate(entries)]
 
 
-def _even_ranges(entry: Entry, size: int, rank: int) -> list[_Range]:
-    ranges: list[_Range] = []
+def even_ranges(entry: Entry, size: int, rank: int) -> list[Range]:
+    ranges: list[Range] = []
     for number, (tensor, shape) in enumerate(entry.tensors.items()):
         if entry.sections and size > 1 and number == 0:
             for start, stop in pairwise([0, *accumulate(entry.sections)]):
@@ -182,14 +243,14 @@ def _even_ranges(entry: Entry, size: int, rank: int) -> list[_Range]:
     return ranges
 
 
-def _megatron_ranges(entry: Entry, tp: int, rank: int) -> list[_Range]:
+def _megatron_ranges(entry: Entry, tp: int, rank: int) -> list[Range]:
     """QKV is laid out KV head by KV head (its queries, key and value), then cut into equal parts."""
     if entry.split is not Split.QKV:
-        return _even_ranges(entry, tp, rank)
+        return even_ranges(entry, tp, rank)
     part = sum(shape[0] for shape in entry.tensors.values()) // tp
     ranges, offset = [], -rank * part
     for head in range(entry.kv_heads):
-        for tensor, start, stop in _even_ranges(entry, entry.kv_heads, head):
+        for tensor, start, stop in even_ranges(entry, entry.kv_heads, head):
             first, last = max(start, start - offset), min(stop, start - offset + part)
             if first < last:
                 ranges.append((tensor, first, last))
@@ -197,24 +258,8 @@ def _megatron_ranges(entry: Entry, tp: int, rank: int) -> list[_Range]:
     return ranges
 
 
-def _sglang_ranges(entry: Entry, tp: int, rank: int) -> list[_Range]:
-    """With more ranks than KV heads, each head is repeated."""
-    ranges = _even_ranges(entry, tp, rank)
-    if entry.split is Split.QKV and tp > entry.kv_heads:
-        ranges[1:] = _even_ranges(entry, entry.kv_heads, rank * entry.kv_heads // tp)[1:]
-    return ranges
-
-
-def _fused(
-    entries: Iterable[Entry], name: Callable[[Entry], str], ranges: Callable[[Entry], list[_Range]], tp: int
-) -> Iterator[Shard]:
-    for shard_name, same in groupby(entries, name):
-        members = list(same)
-        yield _shard(shard_name, members, [ranges(e) for e in members], tp, members[0].expert is not None)
-
-
-def _shard(
-    name: str, entries: Sequence[Entry], ranges: Sequence[list[_Range]], tp: int, stacked: bool = False
+def fused_shard(
+    name: str, entries: Sequence[Entry], ranges: Sequence[list[Range]], tp: int, stacked: bool = False
 ) -> Shard:
     entry, pieces = entries[0], []
     for number, parts in enumerate(ranges):
@@ -228,7 +273,7 @@ def _shard(
     return Shard(name, (len(entries), *shape) if stacked else tuple(shape), entry.axis, tuple(pieces))
 
 
-def _whole(entry: Entry) -> Iterator[Shard]:
+def whole_shards(entry: Entry) -> Iterator[Shard]:
     """SGLang 1.0.1 joins latent attention's two first projections only if one call brings both."""
     for number, (tensor, shape) in enumerate(entry.tensors.items()):
         pieces = (Piece(tensor, 0, shape[entry.axis], 0, None),)

@@ -147,18 +147,12 @@ class Pretrained:
         weakref.finalize(self, files.close)
         reader = stored.reader(stored.untrained, files)
 
-        def untrained(dtype: torch.dtype) -> NamedTensors:
-            return ((key, reader.whole(key, dtype)) for key in stored.untrained)
+        def untrained(dtype: torch.dtype, share: slice) -> NamedTensors:
+            return ((key, reader.whole(key, dtype)) for key in stored.untrained[share])
 
         return StoredForm(
             {name: place for name, place in stored.places.items() if place.key != name}, untrained
         )
-
-    @property
-    def is_usual(self) -> bool:
-        """Whether a program that knows only the usual form of a checkpoint reads it as we do."""
-        has_stale_index = (self.folder / INDEX_FILE).is_file() and (self.folder / WEIGHTS_FILE).is_file()
-        return self._stored.is_usual and not has_stale_index
 
     @cached_property
     def _stored(self) -> StoredTensors:

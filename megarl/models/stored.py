@@ -70,12 +70,6 @@ class StoredTensors:
                 f"{name} has a head of its own; set tie_word_embeddings to false in its config.json"
             )
 
-    @property
-    def is_usual(self) -> bool:
-        """Safetensors under the table's own names, which is what SGLang reads."""
-        is_safe = all(path.suffix == ".safetensors" for path in self.paths) and not self._fp8_block
-        return is_safe and all(place == Place(tensor) for tensor, place in self.places.items())
-
     @contextmanager
     def opened(self) -> Iterator["TensorReader"]:
         with ExitStack() as stack:

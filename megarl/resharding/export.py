@@ -1,10 +1,13 @@
-"""Writes sharded weights as a Hugging Face folder, one file's worth in memory at a time."""
+"""Writes sharded weights as a Hugging Face folder, one file's worth in a rank's memory at a time."""
 
 import copy
 import json
+import math
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,31 +16,77 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megarl.distributed.groups import HostGroup
 from megarl.models.form import UNTRAINED, NamedTensors, StoredForm
 from megarl.models.lora.files import write_adapter
-from megarl.models.placement import checkpoint_placement
+from megarl.models.placement import Holding, Placement, Shard, checkpoint_placement
 from megarl.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
+from megarl.models.stored import Place
+from megarl.models.table import parameter_count
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
 
 FILE_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class _WeightsFile:
+    path: Path
+    keys: list[str]
+    nbytes: int
 
 
 def export_model(
     weights: ShardedWeights,
     source: Pretrained,
     folder: Path,
+    trainers: HostGroup,
     file_bytes: int = FILE_BYTES,
     notes: Mapping[str, str] | None = None,
 ) -> None:
-    """All ranks call this, and rank 0 writes. `notes` are further small files, by name."""
-    target = checkpoint_placement(source.architecture, [0])
+    """All `trainers` call this, and each writes its share of the files. `notes` are further small files."""
+    target = _shares(source, weights.dtype, trainers.size, file_bytes)
+    writers = [holding.ranks[0] for holding in target.holdings]
     target = source.adapter.merging(target) if source.adapter else target
-    buckets = weights.stream(target, partial(carve, weights.allocate(target)))
-    if weights.job.rank != 0:
-        for _ in buckets:
+    with _replacing(folder) if trainers.rank == 0 else nullcontext(_unfinished(folder)) as unfinished:
+        if trainers.rank == 0:
+            write_description(source, weights.dtype, unfinished)
+            for name, text in (notes or {}).items():
+                (unfinished / name).write_text(text)
+        trainers.barrier()
+        buckets = weights.stream(target, partial(carve, weights.allocate(target)))
+        trained = (each for bucket in buckets for each in bucket.items())
+        files = []
+        if trainers.rank in writers:
+            untrained = source.form.untrained(
+                weights.dtype, slice(writers.index(trainers.rank), None, len(writers))
+            )
+            named = chain(source.form.arrange(trained), untrained)
+            files = _write_files(named, unfinished, file_bytes, writer=trainers.rank)
+        for _ in trained:  # a rank that writes nothing still sends
             pass
-        return
-    write_model(buckets, weights.dtype, source, source.form, folder, file_bytes, notes)
+        # Each renames its own files, which a shared file system may not yet show to the others.
+        counts = trainers.merge({trainers.rank: len(files)} if files else {})
+        before = sum(count for rank, count in counts.items() if rank < trainers.rank)
+        written = trainers.gather_on_first(_name_files(files, before, sum(counts.values())))
+        if trainers.rank == 0:
+            _write_index([file for each in written for file in each], unfinished)
+
+
+def _shares(source: Pretrained, dtype: torch.dtype, ranks: int, file_bytes: int) -> Placement:
+    """Equal runs of the tensors, on as many ranks as get about a file each, spread over the nodes.
+
+    The tensors that the source stores under one key go to one rank.
+    """
+    by_key = defaultdict(list)
+    for shard in checkpoint_placement(source.architecture, [0]).shards(0):
+        by_key[source.form.places.get(shard.name, Place(shard.name)).key].append(shard)
+    total, done = parameter_count(source.architecture), 0
+    writers = min(ranks, math.ceil(total * dtype.itemsize / file_bytes))
+    shares: dict[int, list[Shard]] = defaultdict(list)
+    for shards in by_key.values():
+        shares[done * writers // total * ranks // writers] += shards
+        done += sum(shard.size for shard in shards)
+    return Placement(tuple(Holding(tuple(shards), (rank,)) for rank, shards in shares.items()))
 
 
 def export_adapter(weights: ShardedWeights, source: Pretrained, folder: Path) -> None:
@@ -50,26 +99,23 @@ def export_adapter(weights: ShardedWeights, source: Pretrained, folder: Path) ->
 
 
 def write_model(
-    buckets: Iterable[Tensors],
-    dtype: torch.dtype,
-    source: Pretrained,
-    form: StoredForm,
-    folder: Path,
-    file_bytes: int = FILE_BYTES,
-    notes: Mapping[str, str] | None = None,
+    buckets: Iterable[Tensors], dtype: torch.dtype, source: Pretrained, form: StoredForm, folder: Path
 ) -> None:
+    """In this process alone."""
     with _replacing(folder) as unfinished:
         write_description(source, dtype, unfinished)
-        for name, text in (notes or {}).items():
-            (unfinished / name).write_text(text)
         trained = (each for bucket in buckets for each in bucket.items())
-        _write_weights(form.arrange(trained, dtype), unfinished, file_bytes)
+        _write_weights(chain(form.arrange(trained), form.untrained(dtype, slice(None))), unfinished)
+
+
+def _unfinished(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
 
 
 @contextmanager
 def _replacing(folder: Path) -> Iterator[Path]:
     """The folder appears, or replaces an older one, only when it is whole."""
-    unfinished, old = (folder.with_name(f".{folder.name}.{kind}") for kind in ("partial", "old"))
+    unfinished, old = _unfinished(folder), folder.with_name(f".{folder.name}.old")
     for leftover in (unfinished, old):
         shutil.rmtree(leftover, ignore_errors=True)
     yield unfinished
@@ -98,28 +144,41 @@ def write_description(source: Pretrained, dtype: torch.dtype, folder: Path) -> N
 def write_form(source: Pretrained, dtype: torch.dtype, folder: Path) -> None:
     """With it and a description, a checkpoint can be exported without the source."""
     source.form.write_places(folder)
-    untrained = source.form.untrained(dtype)
+    untrained = source.form.untrained(dtype, slice(None))
     if first := next(untrained, None):
         (folder / UNTRAINED).mkdir()
-        _write_weights(chain([first], untrained), folder / UNTRAINED, FILE_BYTES)
+        _write_weights(chain([first], untrained), folder / UNTRAINED)
 
 
-def _write_weights(named: NamedTensors, folder: Path, file_bytes: int) -> None:
-    contents, total = [], 0
+def _write_weights(named: NamedTensors, folder: Path) -> None:
+    files = _write_files(named, folder, FILE_BYTES, writer=0)
+    _write_index(_name_files(files, 0, len(files)), folder)
+
+
+def _write_files(named: NamedTensors, folder: Path, file_bytes: int, writer: int) -> list[_WeightsFile]:
+    """Under temporary names, as the final ones count all writers' files."""
+    files = []
     for number, tensors in enumerate(_files(named, file_bytes)):
-        save_file(tensors, folder / str(number), metadata={"format": "pt"})
-        contents.append(list(tensors))
-        total += sum(tensor.nbytes for tensor in tensors.values())
-    if len(contents) == 1:
-        (folder / "0").rename(folder / WEIGHTS_FILE)
-        return
-    files: dict[str, str] = {}
-    for number, names in enumerate(contents):
-        file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
-        (folder / str(number)).rename(folder / file)
-        files |= dict.fromkeys(names, file)
-    index = {"metadata": {"total_size": total}, "weight_map": files}
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+        save_file(tensors, path := folder / f"{writer}-{number}", metadata={"format": "pt"})
+        files.append(_WeightsFile(path, list(tensors), sum(tensor.nbytes for tensor in tensors.values())))
+    return files
+
+
+def _name_files(files: list[_WeightsFile], before: int, total: int) -> list[_WeightsFile]:
+    named = []
+    for number, file in enumerate(files, before + 1):
+        name = WEIGHTS_FILE if total == 1 else f"model-{number:05}-of-{total:05}.safetensors"
+        named.append(replace(file, path=file.path.rename(file.path.with_name(name))))
+    return named
+
+
+def _write_index(files: list[_WeightsFile], folder: Path) -> None:
+    if len(files) > 1:
+        index = {
+            "metadata": {"total_size": sum(file.nbytes for file in files)},
+            "weight_map": {key: file.path.name for file in files for key in file.keys},
+        }
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _files(named: NamedTensors, file_bytes: int) -> Iterator[dict[str, Tensor]]:

@@ -42,7 +42,7 @@ class BestModel:
             weights = actor.weights(self._config.rollout.bucket_mb)
             if actor.source.adapter:
                 export_adapter(weights, actor.source, self._folder.with_name("best-adapter"))
-            export_model(weights, actor.source, self._folder, notes={_RECORD: record})
+            export_model(weights, actor.source, self._folder, self._mesh, notes={_RECORD: record})
             self._mesh.barrier()
 
     def _judge(self, step: int, metrics: Mapping[str, float]) -> tuple[str | None, str | None]:

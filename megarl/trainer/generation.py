@@ -1,7 +1,6 @@
 """What the ranks that generate do for a step or an evaluation, whether or not they also train."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from megarl.algorithms.algorithm import Algorithm
 from megarl.checkpoints.parts import Stateful
 from megarl.compat.cpu_matmul import has_fast_bf16
 from megarl.concurrency import event_loop, loop_in_background, run_to_end
@@ -17,12 +17,12 @@ from megarl.config import Config
 from megarl.data.order import PromptOrder, derive_seed
 from megarl.data.rows import NO_ROWS
 from megarl.data.sampling import SampledOrder
+from megarl.distributed.layout import Layout
 from megarl.engines.local.engine import LocalEngine
-from megarl.engines.local.network import unmerged_tensors
-from megarl.engines.protocol import Generator, Sampling
+from megarl.engines.protocol import Sampling
+from megarl.engines.sglang.capacity import Workload
 from megarl.engines.sglang.engine import SGLangEngine
-from megarl.engines.sglang.model import served_entries
-from megarl.models.lora.adapter import Adapter, module_of
+from megarl.estimates.memory import MemoryModel, longest_episode
 from megarl.rollout.collector import Collection, Collector
 from megarl.rollout.gap_probe import ENOUGH_TOKENS, sample_probe, tokens_of_version
 from megarl.rollout.groups import Acceptance, Group
@@ -63,7 +63,9 @@ class Generated:
 class Generation:
     """All generating ranks call its methods together."""
 
-    def __init__(self, run: "Run", engine: Generator, host: EngineHost, needs_groups: bool) -> None:
+    def __init__(
+        self, run: "Run", engine: LocalEngine | SGLangEngine, host: EngineHost, needs_groups: bool
+    ) -> None:
         assert run.replicas
         self._run, self._ranks, self._engine, self._host = run, run.replicas, engine, host
         config, inputs = run.config, run.inputs
@@ -125,6 +127,7 @@ class Generation:
         metrics = training_metrics(collected.own, self._ranks)
         if tokens:
             metrics["speed/rollout_tokens_per_second"] = tokens / seconds
+        metrics["sync/received_share"] = self._ranks.reduce(self._engine.received_share, max) or 0.0
         return Generated(metrics, _trajectories(collected.own), collected.infos, probe, busy_seconds)
 
     def evaluate(self, step: int) -> Generated:
@@ -217,7 +220,8 @@ def make_engine(run: "Run") -> LocalEngine | SGLangEngine:
                 "algorithm.importance=truncate corrects for it"
             )
         returns_routes = run.config.train.replay_routing
-        return SGLangEngine(run.source, dtype, config, run.dir / "logs", replicas, returns_routes)
+        workload = _workload(run) if replicas.device.type == "cuda" else None
+        return SGLangEngine(run.source, dtype, config, run.dir / "logs", replicas, returns_routes, workload)
     if (
         config.dtype == "bfloat16"
         and replicas.device.type == "cpu"
@@ -234,12 +238,15 @@ def make_engine(run: "Run") -> LocalEngine | SGLangEngine:
     )
 
 
-def say_what_is_merged(adapter: Adapter, engine: str) -> None:
-    unmerged = served_entries(adapter) if engine == "sglang" else unmerged_tensors(adapter)
-    merged = {tensor: adapter.entries[tensor] for tensor in adapter.targets.difference(unmerged)}
-    if names := sorted({module_of(entry, tensor).split(".", 3)[3] for tensor, entry in merged.items()}):
-        size = sum(math.prod(entry.tensors[tensor]) for tensor, entry in merged.items())
-        logger.info(
-            f"No adapter is served for {', '.join(names)}, so each sync sends those merged: "
-            f"{size:,} parameters. lora.targets can leave them out."
-        )
+def _workload(run: "Run") -> Workload:
+    config, source = run.config, run.source
+    memory = MemoryModel(
+        source.architecture,
+        config,
+        torch.cuda.get_device_properties(run.job.device).total_memory,
+        longest_episode(config),
+        Algorithm(config).needs_critic,
+        source.adapter,
+        source.teacher.architecture if source.teacher else None,
+    )
+    return memory.workload(Layout.of(config.parallel, run.job.size - config.rollout.ranks))

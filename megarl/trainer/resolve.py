@@ -9,11 +9,13 @@ import torch
 from megarl.columns import KEPT_TOKENS, TEACHER_LOGPROBS, WEIGHT_VERSIONS
 from megarl.config import Config
 from megarl.data.sources import is_hub_name
+from megarl.distributed import deepep
 from megarl.distributed.layout import Layout
 from megarl.engines.sglang.installation import check_cuda_build
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
+from megarl.models.fp8 import BLOCK
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.lora.adapter import Adapter
 from megarl.models.lora.files import open_adapter
@@ -23,7 +25,7 @@ from megarl.models.routes import ROUTES, routes_column
 from megarl.rollout.saved import saved_columns, step_file
 from megarl.teachers.source import check_teacher, open_teacher
 
-_USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1}
+_USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1, "fp8": 0.2}
 
 
 def open_source(config: Config) -> Pretrained:
@@ -41,6 +43,8 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
     if config.lora.is_on:
         config.model.layers = "local"
     config.model.layers = choose_layers(config.model.layers, on_cuda)
+    if config.parallel.dispatcher == "auto" and not on_cuda:  # on GPUs, DeepEP's check decides at each start
+        config.parallel.dispatcher = "alltoall"
     if config.rollout.engine == "sglang" and config.generates:
         python = find_python(config.rollout)
         if on_cuda:
@@ -60,7 +64,7 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     engine_dtype = rollout.dtype or model.dtype
     if engine_dtype != model.dtype and rollout.engine == "sglang" and config.generates:
         raise UserError("rollout.dtype may differ from model.dtype only with rollout.engine=local")
-    usual_gap = max(_USUAL_GAP[model.dtype], _USUAL_GAP[engine_dtype])
+    usual_gap = max(_USUAL_GAP[model.dtype], _USUAL_GAP["fp8" if rollout.layout.fp8 else engine_dtype])
     rollout.max_logprob_gap = rollout.max_logprob_gap or usual_gap
     if rollout.seeded is None:
         rollout.seeded = not on_cuda
@@ -70,6 +74,7 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
         rollout.offload = on_cuda and not rollout.ranks
     rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)
     _check_trainers(config, source.architecture, world)
+    _check_dispatcher(config, source.architecture, world, on_cuda)
     if source.adapter:
         _check_stages(source.adapter, Layout.of(config.parallel, world - rollout.ranks))
     if config.train.replay_routing and not source.architecture.experts:
@@ -82,12 +87,19 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
         if rollout.ranks % rollout.tp:
             raise UserError(f"rollout.ranks={rollout.ranks} must be a multiple of rollout.tp={rollout.tp}")
         generating = rollout.ranks or world
-        check_engine_layout(source.architecture, rollout.engine, rollout.tp, generating, rollout.max_context)
+        check_engine_layout(
+            source.architecture, rollout.engine, rollout.layout, generating, rollout.max_context
+        )
+        if on_cuda and rollout.layout.fp8 and source.architecture.hidden % BLOCK:
+            raise UserError(
+                f"on a GPU, rollout.quantization=fp8 needs a hidden size that {BLOCK} divides, "
+                f"and this model's is {source.architecture.hidden}"
+            )
         _limit_lengths(config, source.architecture.context)
     if source.teacher:
         check_teacher(source.teacher, Layout.of(config.parallel, world - rollout.ranks), rollout.max_context)
     if config.algorithm.importance == "auto":
-        config.algorithm.importance = "truncate" if _has_staleness(config) else "none"
+        config.algorithm.importance = "truncate" if _has_staleness(config) or rollout.layout.fp8 else "none"
     _make_paths_absolute(config)
     return config
 
@@ -163,6 +175,14 @@ def _check_trainers(config: Config, model: Architecture, world: int) -> None:
         raise UserError(
             f"rollout.ranks={generating} leaves {world - generating} of {world} ranks to train, and {error}"
         ) from error
+
+
+def _check_dispatcher(config: Config, model: Architecture, world: int, on_cuda: bool) -> None:
+    if config.parallel.dispatcher == "deepep" and model.experts:
+        layout = Layout.of(config.parallel, world - config.rollout.ranks)
+        problem = deepep.device_problem("cuda" if on_cuda else "cpu", config.model.dtype)
+        if problem := problem or deepep.model_problem(layout, model.hidden, model.experts.active):
+            raise UserError(deepep.refusal(problem))
 
 
 def _check_stages(adapter: Adapter, layout: Layout) -> None:

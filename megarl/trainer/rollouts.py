@@ -10,12 +10,13 @@ from typing import Any, Protocol
 
 from megarl.algorithms.algorithm import Algorithm
 from megarl.checkpoints.parts import Stateful
+from megarl.engines.merging import describe_merged
 from megarl.errors import UserError
 from megarl.models.routes import ROUTES, are_possible, routes_column
 from megarl.rollout.metrics import staleness_metrics
 from megarl.rollout.saved import SavedRollout, load_rollout, save_rollout, step_file
 from megarl.samples import Rollout
-from megarl.trainer.generation import SAMPLER, SCHEDULER, Generation, make_engine, say_what_is_merged
+from megarl.trainer.generation import SAMPLER, SCHEDULER, Generation, make_engine
 from megarl.trainer.run import Run
 from megarl.trainer.split import RemoteGeneration, step_files
 from megarl.trainer.steps import RolloutSource
@@ -67,8 +68,8 @@ class _Live:
         run.reporter.display.doing("starting the engine")
         if run.config.rollout.engine == "sglang":
             logger.info(f"Starting SGLang, which takes a minute or so. Its logs are in {run.dir / 'logs'}.")
-        if run.source.adapter:
-            say_what_is_merged(run.source.adapter, run.config.rollout.engine)
+        if run.source.adapter and (merged := describe_merged(run.source.adapter, run.config.rollout)):
+            logger.info(merged)
         self._generation: Generation | RemoteGeneration
         if run.link:
             self._generation = RemoteGeneration(run, run.link, actor, needs_groups)

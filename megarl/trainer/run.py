@@ -138,7 +138,7 @@ class Run:
         self._stop.finishing()
         self.reporter.display.doing("writing the model")
         weights = actor.weights(self.config.rollout.bucket_mb)
-        export_model(weights, self.source, self.dir / "hf")
+        export_model(weights, self.source, self.dir / "hf", self.mesh)
         if self.source.adapter:
             export_adapter(weights, self.source, self.dir / "adapter")
         if actor.adapter and (error := actor.adapter.rounding_error()) > _TOLERABLE_ROUNDING:

@@ -7,7 +7,13 @@ from megarl.cli.main import main
 from tests.support.published import describe
 from tests.support.running import ROOT, overrides, small_job, write_jsonl
 
-REAL = sorted([*ROOT.glob("recipes/*/qwen*.yaml"), *ROOT.glob("recipes/*/glm*.yaml")])
+REAL = sorted(
+    [
+        *ROOT.glob("recipes/*/qwen*.yaml"),
+        *ROOT.glob("recipes/*/glm*.yaml"),
+        *ROOT.glob("recipes/*/deepseek*.yaml"),
+    ]
+)
 
 
 def maths(folder):
@@ -156,3 +162,80 @@ def test_ranks_that_only_generate_are_counted_apart(models, tmp_path, capsys):
     straddling = settings | {"parallel.tp": 1, "rollout.ranks": 12, "rollout.tp": 4}
     assert main(["check", "grpo", "--gpus", "14", *overrides(straddling)]) == 2
     assert "unevenly over nodes" in capsys.readouterr().err
+
+
+def check_recipe(recipe, name, folder, capsys, *settings):
+    """With prompts near the recipes' limit. Returns the status and the output."""
+    rows = write_jsonl(folder / "long.jsonl", [{"prompt": "x" * 1019, "answer": "42"}])
+    keys = [
+        f"model.path={describe(f'Qwen/{name}', folder / 'model')}",
+        f"data.train={rows}",
+        f"data.eval={rows}",
+    ]
+    status = main(["check", "grpo", str(ROOT / f"recipes/grpo/{recipe}.yaml"), *keys, *settings])
+    return status, capsys.readouterr().out
+
+
+def test_it_counts_a_sync_the_routes_the_supports_and_the_disk(tmp_path, capsys):
+    more = ["--gpus=32", "train.replay_routing=true", "rollout.top_k=512"]
+    status, output = check_recipe("qwen3_30b_a3b", "Qwen3-30B-A3B", tmp_path, capsys, *more)
+    episodes, parameters = 256 * 8, 30_532_122_624
+    assert status == 0
+    assert f"routes take up to {episodes * 9216 * 48 * 8 * 2 / 2**30:.1f} GiB" in output
+    assert f"supports take up to {episodes * 8192 * 512 * 4 / 2**30:.1f} GiB" in output
+    assert f"A checkpoint takes {12 * parameters / 2**30:.1f} GiB" in output
+    handed, seconds = map(
+        float, re.findall(r"rank (.*) GiB, 1.00 of its .* is (.*) s on the wire", output)[0]
+    )
+    assert handed == pytest.approx(2 * parameters / 4 / 2**30, rel=0.01)
+    assert handed * 2**30 / 300e9 < seconds < 2 * handed * 2**30 / 45e9
+
+
+def test_it_says_what_lora_must_merge(tmp_path, capsys):
+    _, output = check_recipe("qwen3_30b_a3b", "Qwen3-30B-A3B", tmp_path, capsys, "--gpus=32", "lora.rank=8")
+    assert f"sends those merged: {48 * 128 * 3 * 768 * 2048:,} parameters" in output
+
+
+def test_a_plan_that_fits_but_starves_its_replicas_is_not_sound_and_comes_with_one_that_is(tmp_path, capsys):
+    def check(*more):
+        settings = ["--gpus=32", "rollout.tp=2", "rollout.memory_fraction=0.5", *more]
+        return check_recipe(
+            "qwen3_30b_a3b", "Qwen3-30B-A3B", tmp_path, capsys, *settings, "rollout.group_size=16"
+        )
+
+    status, output = check()
+    assert status == 1 and "should fit" not in output
+    assert re.search(r"not sound: a replica has cache for only 2\d of its 256 episodes", output)
+    assert check(*output.splitlines()[-1].split())[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("llama", dict(rollout__ep=2), "rollout.ep needs a model with experts"),
+        ("qwen3_moe", dict(rollout__ep=4), "rollout.ep=4 does not divide rollout.tp=2"),
+        (
+            "deepseek_v3",
+            dict(rollout__tp=8, rollout__ep=8),
+            "rollout.ep=8 does not divide the model's 12 experts",
+        ),
+        (
+            "qwen3_moe",
+            dict(rollout__tp=16, rollout__attention_dp=2),
+            "/ rollout.attention_dp=2 does not divide",
+        ),
+        ("mixtral", dict(rollout__attention_dp=2), "no data-parallel attention for this model"),
+        ("qwen3_moe", dict(rollout__quantization="fp8"), "a rank would have 32 of the experts' width of 64"),
+        ("llama", dict(rollout__quantization="fp8", rollout__tp=1), "a hidden size that 128 divides"),
+        ("llama", dict(rollout__quantization="fp8", rollout__tp=1, rollout__engine="local"), "has no FP8"),
+        ("llama", dict(rollout__quantization="int4"), "one of none, fp8"),
+        ("llama", dict(rollout__memory_fraction="70%"), "must be auto, or above 0 and at most 1"),
+        ("llama", dict(rollout__memory_fraction=1.5), "must be auto, or above 0 and at most 1"),
+    ],
+)
+def test_an_engine_that_cannot_be_built_is_refused_by_its_key(
+    models, tmp_path, capsys, kind, changes, message
+):
+    settings = small_job(models[kind], tmp_path, **dict(rollout__tp=2) | changes)
+    assert main(["check", "grpo", "--gpus=16", *overrides(settings)]) == 2
+    assert message in capsys.readouterr().err

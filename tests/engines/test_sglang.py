@@ -81,7 +81,7 @@ def test_while_the_engines_generate_ranks_meet_only_in_the_host_group(job):
 
 
 def test_the_run_leaves_logs_without_its_key_and_no_process_or_shared_memory(job):
-    logs = sorted((job["run"] / "logs").iterdir())
+    logs = sorted((job["run"] / "logs").glob("*.log"))
     assert [log.name for log in logs] == ["sglang-0.log", "sglang-2.log"]
     assert (job["run"] / "key-0").read_text() not in logs[0].read_text()
     assert wait_for(lambda: not descendants(str(job["folder"])), 10)

@@ -16,8 +16,9 @@ from megarl.concurrency import run_to_end
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
 from megarl.engines.protocol import Memory, Request, Sampling
+from megarl.engines.sglang.capacity import MOST_RUNNING, Capacity
 from megarl.engines.sglang.engine import SGLangEngine
-from megarl.engines.sglang.launch import Site, find_python, server_arguments, server_environment
+from megarl.engines.sglang.launch import GpuShare, Site, find_python, server_arguments, server_environment
 from megarl.engines.sglang.model import ServedModel
 from megarl.engines.sglang.server import Server
 from megarl.models.placement import checkpoint_placement
@@ -27,7 +28,8 @@ from megarl.rollout.config import RolloutConfig
 from tests.support import oracle
 from tests.support.running import ROOT, run
 
-CONFIG = RolloutConfig(tp=4, max_context=256)
+CONFIG = RolloutConfig(tp=4, ep=4, attention_dp=2, max_context=256)
+SHARE = GpuShare(0.8, Capacity(100_000, MOST_RUNNING, 5 * MOST_RUNNING))
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 4)
 SITES = {
     "cpu": Site(CPU, 21000, 22000),
@@ -37,9 +39,9 @@ SITES = {
     "cuda, second node": Site(GPU, 21000, 22000, "127.0.0.2", "127.0.0.1", nodes=2, node=1),
 }
 MODEL = ServedModel(
-    Path("model"), "bfloat16", is_blank=True, returns_routes=True, is_recurrent=True, has_shared_experts=True
+    Path("model"), "bfloat16", returns_routes=True, is_recurrent=True, has_shared_experts=True
 )
-COMMANDS = {name: server_arguments(MODEL, CONFIG, at, "key") for name, at in SITES.items()}
+COMMANDS = {name: server_arguments(MODEL, CONFIG, at, "key", SHARE) for name, at in SITES.items()}
 MISTAKES = [
     ("POST", "/release_memory", {}),
     ("POST", "/flush_cache?time_out=1", {}),
@@ -57,6 +59,7 @@ CUDA_HANDLE = [
     torch.storage.TypedStorage,
     torch.bfloat16,
     torch.float32,
+    torch.float8_e4m3fn,
 ]
 
 
@@ -72,7 +75,7 @@ class Listener(Server):
         self._version = (body or {}).get("weight_version", self._version)
         return 200, {
             "weight_version": self._version,
-            "ranks": [{"checksums": {}}],
+            "ranks": [{"checksums": {}, "parallelism_info": [{"tp_rank": 0}]}],
             "output_ids": [1],
             "meta_info": {"finish_reason": {"type": "stop"}, "output_token_logprobs": [[0.0, 1, None]]},
         }
@@ -94,6 +97,8 @@ def requests(models, tmp_path_factory):
         for memory in Memory:
             engine.release(memory)
             engine.resume(memory)
+        engine = SGLangEngine(source, "float32", CONFIG, Path(os.devnull), replicas)
+        engine.server = listener
         with_kept_sets = Sampling(0.6, 0.95, 4096, returns_kept=True)
         for sampling in (Sampling(0.0), Sampling(0.8), Sampling(0.6, 0.95, 20), with_kept_sets):
             run_to_end(engine.generate(Request((0,), np.array([5, 6]), 8, sampling, 2**63 - 1, True)))
@@ -104,7 +109,7 @@ def requests(models, tmp_path_factory):
 def answers(requests, models):
     def on_one_gpu(concurrency):
         config = RolloutConfig(max_context=256, max_concurrency=concurrency)
-        return server_arguments(ServedModel(models["qwen2"], "bfloat16"), config, SITES["cuda"], "key")
+        return server_arguments(ServedModel(models["qwen2"], "bfloat16"), config, SITES["cuda"], "key", SHARE)
 
     graphs = {str(concurrency): on_one_gpu(concurrency) for concurrency in (100, 1024, 5000)}
     graphs["unlimited"] = [flag for flag in graphs["1024"] if "max-running-requests" not in flag]

@@ -56,7 +56,10 @@ def slow(*values):
             slow(kind, 1)
             for kind in ("qwen3_5", "glm4_moe", "glm4_moe_lite", "dense_latent", "gemma3", "qwen3_moe")
         ),
-        *(slow(kind, 2) for kind in ("qwen3_5_moe", "deepseek_v3", "glm4_moe", "gemma3")),
+        *(
+            slow(kind, 2)
+            for kind in (*tiny.NEWER_KINDS, "dense_latent", "llama", "qwen2", "mistral", "qwen3")
+        ),
     ],
 )
 def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks):
@@ -65,6 +68,7 @@ def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks
     model = published(plain, kind, tmp_path / "model")
     metrics, output = train(model, tmp_path, ranks, train__replay_routing=has_experts, rollout__stop="[q, Z]")
     assert [step["rollout/logprob_gap"] < 1e-4 for step in metrics] == [True] * 4
+    assert all(1 <= step["sync/received_share"] <= 1.25 for step in metrics)
     warnings = [line for line in output.splitlines() if line.startswith("warning")]
     assert ["inner norms" in line for line in warnings] == [True] * (kind == "glm4_moe_lite")
     if has_experts:

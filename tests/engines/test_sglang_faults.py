@@ -13,11 +13,13 @@ import megarl
 from megarl.concurrency import run_to_end
 from megarl.engines.protocol import EngineLost
 from megarl.engines.sglang.launch import Site, server_environment
+from megarl.engines.sglang.proof import prove_sync, verify_sync
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender
 from megarl.errors import RunError
 from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
+from megarl.models.serving import EngineLayout
 from megarl.workers.config import TrainConfig
 
 
@@ -44,7 +46,9 @@ def stand_in(models, mesh, replicas, tmp_path):
     (tmp_path / "log").write_text("its last words\n")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
-        sender = WeightSender(source, Server(http.server_port, "key", tmp_path / "log", 1), replicas)
+        sender = WeightSender(
+            source, EngineLayout(), Server(http.server_port, "key", tmp_path / "log", 1), replicas
+        )
         yield http, sender, weights
         sender.server.stop()
         http.shutdown()
@@ -61,10 +65,10 @@ def stand_in(models, mesh, replicas, tmp_path):
 def test_a_sync_that_may_not_have_taken_stops_the_run(stand_in, path, reply, message):
     http, sender, weights = stand_in
     http.replies = {"/model_info": (200, {"weight_version": "7"})}
-    sender.send(weights, 7)
+    sender.send(weights, 7, sender.targets.of_sync())
     http.replies[path] = reply
     with pytest.raises(RunError, match=message):
-        sender.send(weights, 7)
+        sender.send(weights, 7, sender.targets.of_sync())
 
 
 @pytest.mark.parametrize(
@@ -74,7 +78,7 @@ def test_a_sync_that_may_not_have_taken_stops_the_run(stand_in, path, reply, mes
 def test_a_server_that_is_lost_in_a_sync_is_passed_by_and_never_asked_to_generate(stand_in, reply, message):
     http, sender, weights = stand_in
     http.replies = {"/begin_weight_update": reply}
-    sender.send(weights, 7)
+    sender.send(weights, 7, sender.targets.of_sync())
     with pytest.raises(EngineLost, match=message):
         run_to_end(sender.server.generate({}, 10))
 
@@ -87,9 +91,20 @@ def test_a_slow_reply_is_waited_for_while_the_server_is_healthy(stand_in):
 
 def test_a_checksum_that_differs_stops_the_run(stand_in):
     http, sender, weights = stand_in
-    http.replies = {"/weights_checker": (200, {"ranks": [{"checksums": {}}]})}
+    http.replies = {
+        "/weights_checker": (200, {"ranks": [{"checksums": {}, "parallelism_info": [{"tp_rank": 0}]}]})
+    }
     with pytest.raises(RunError, match=r"model\.embed_tokens\.weight differs"):
-        sender.verify(weights, 7)
+        verify_sync(sender, weights, 7)
+
+
+def test_a_server_that_quantises_other_layers_than_we_do_stops_the_run(stand_in):
+    http, sender, weights = stand_in
+    held = {"model.layers.0.mlp.down_proj.weight_scale_inv": ""}
+    rank = {"checksums": held, "parallelism_info": [{"tp_rank": 0}]}
+    http.replies = {"/weights_checker": (200, {"ranks": [rank]})}
+    with pytest.raises(RunError, match=r"SGLang quantises model\.layers\.0\.mlp\.down_proj\.weight, unlike"):
+        prove_sync(sender, weights)
 
 
 def test_the_server_inherits_nothing_of_torchrun_or_megatron():

@@ -11,15 +11,17 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from megarl.engines.protocol import Memory
+from megarl.engines.sglang.capacity import MemoryBudget, Workload, replica_capacity
 from megarl.engines.sglang.engine import SGLangEngine
-from megarl.engines.sglang.launch import MemoryBudget
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender, separate_buckets
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import Pretrained
+from megarl.models.serving import EngineLayout
 from megarl.resharding.transfer import ShardedWeights
 from megarl.rollout.config import RolloutConfig
 from tests.support import oracle
+from tests.support.published import describe
 
 
 @pytest.fixture
@@ -77,19 +79,40 @@ def test_a_lost_server_is_given_no_further_handles(
     monkeypatch.setattr(
         "megarl.engines.sglang.weights.ForkingPickler.dumps", lambda it: made.append(it) or b""
     )
-    WeightSender(Pretrained(str(models["llama"])), Dying(0, "key", tmp_path / "log", 1), replicas).send(
-        weights, 1
-    )
+    server = Dying(0, "key", tmp_path / "log", 1)
+    sender = WeightSender(Pretrained(str(models["llama"])), EngineLayout(), server, replicas)
+    sender.send(weights, 1, sender.targets.of_sync())
     assert len(made) == handles
 
 
 def test_a_restarted_server_gets_the_bytes_that_the_first_had_as_far_as_they_fit():
     budget = MemoryBudget(0.6)
-    assert budget.fraction_of(60) == 0.6
-    assert budget.fraction_of(45) * 45 == pytest.approx(36)
-    assert budget.fraction_of(70) * 70 == pytest.approx(36)
-    assert budget.fraction_of(30) == 0.9
-    assert MemoryBudget(0.95).fraction_of(60) == 0.95
+    assert budget.fraction_of(60, 80) == 0.6
+    assert budget.fraction_of(45, 80) * 45 == pytest.approx(36)
+    assert budget.fraction_of(70, 80) * 70 == pytest.approx(36)
+    assert budget.fraction_of(30, 80) == 0.9
+    assert MemoryBudget(0.95).fraction_of(60, 80) == 0.95
+
+
+def test_an_automatic_share_leaves_the_reserved_bytes_of_the_whole_gpu():
+    budget = MemoryBudget(None, reserved=20)
+    assert budget.fraction_of(75, 80) * 75 == pytest.approx(60)
+    assert budget.fraction_of(70, 80) * 70 == pytest.approx(60)
+
+
+@pytest.mark.parametrize(
+    ("longest", "episodes", "requests"), [(9216, 999, 112), (1024, 999, 168), (9216, 40, 40)]
+)
+def test_delta_nets_get_the_state_slots_that_the_lengths_leave_room_for(
+    tmp_path, longest, episodes, requests
+):
+    """Qwen3.5-9B has 24 delta nets, and 8 attention layers that cache 32 KiB a token together."""
+    model = Pretrained(str(describe("Qwen/Qwen3.5-9B", tmp_path))).architecture
+    slot, pool = 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2), 2 * 8_953_803_264 + 46.1e9
+    capacity = replica_capacity(model, EngineLayout(), 2, pool, Workload(episodes, longest, 0))
+    assert (capacity.requests, capacity.state_slots) == (requests, 5 * requests)
+    assert capacity.state_slots * slot + capacity.cache_tokens * 2**15 == pytest.approx(46.1e9, rel=1e-3)
+    assert capacity.cache_tokens >= requests * longest / 2
 
 
 @pytest.mark.parametrize("lost", [None, "it died"])

@@ -7,7 +7,7 @@ import pytest
 
 from megarl.engines.config import EngineConfig
 from megarl.engines.sglang.engine import SGLangEngine
-from megarl.engines.sglang.ports import reserve_port
+from megarl.engines.sglang.ports import reserve_port, reserve_ports
 from megarl.engines.sglang.server import Server
 from megarl.models.pretrained import Pretrained
 
@@ -73,3 +73,10 @@ def test_a_reserved_port_takes_no_connection_until_a_server_listens_on_it():
             socket.create_connection(("127.0.0.1", port)) as client,
         ):
             assert client.getpeername()[1] == port
+
+
+def test_runs_of_ports_are_taken_whole_and_never_overlap():
+    with ExitStack() as held:
+        firsts = [held.enter_context(reserve_ports(14)) for _ in range(60)]
+        ports = {first + number for first in firsts for number in range(14)}
+        assert len(ports) == 60 * 14 and not any(map(is_free, ports))

@@ -5,15 +5,16 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from megarl.engines.sglang.ports import reserve_port
+from megarl.models import serving
 from tests.support import oracle
 from tests.support.forking import run_ranks
-from tests.support.running import FORKED_SGLANG, ROOT, overrides, read_metrics, run, small_job
-from tests.support.tiny import make_model
+from tests.support.running import FORKED_SGLANG, ROOT, overrides, run, small_job, train_here
 
 OBSERVED = ["-m", "tests.support.observed_sglang", "grpo", "0"]
 
@@ -70,9 +71,8 @@ def assert_servers_hold_the_export(model, folder, ranks, engine_tp):
     for leader in range(0, ranks, engine_tp):
         held = json.loads((folder / f"run/checksums-{leader}.json").read_text())
         assert held == [expected_checksums(final, engine_tp, rank) for rank in range(engine_tp)]
-        assert "/update_weights_from_tensor" not in json.loads(
-            (folder / f"run/calls-{leader}.json").read_text()
-        )
+        calls = json.loads((folder / f"run/calls-{leader}.json").read_text())
+        assert "/update_weights_from_tensor" not in calls[calls.index("step 1") :]  # which is by name
 
 
 def slow(*values):
@@ -122,15 +122,31 @@ def test_a_replica_may_span_nodes(models, port, tmp_path):
             assert second.wait(60) == 0
         finally:
             second.terminate()
-    assert sorted(log.name for log in (tmp_path / "run/logs").iterdir()) == ["sglang-0.log", "sglang-1.log"]
+    assert sorted(log.name for log in (tmp_path / "run/logs").glob("*.log")) == [
+        "sglang-0.log",
+        "sglang-1.log",
+    ]
     assert_servers_hold_the_export(models["mistral"], tmp_path, 2, 2)
 
 
-@pytest.mark.slow
-def test_where_sglang_lays_weights_out_differently_the_run_says_so_and_uses_hugging_face_names(tmp_path):
-    """On CPU it pads an MLP whose width 32 does not divide. Our own shards would kill it."""
-    model = make_model(tmp_path / "model", "llama", intermediate_size=40)
-    arguments = job(model, tmp_path, 1, rollout__verify_every=2)
-    output = run([sys.executable, *OBSERVED, *arguments], env=os.environ | {"RANK": "0"}).stdout
-    assert "gate_up_proj.weight differently than expected" in output
-    assert max(step.get("rollout/logprob_gap", 0) for step in read_metrics(tmp_path / "run")) < 1e-4
+def test_where_sglang_lays_a_parameter_out_differently_that_kind_alone_goes_by_name(
+    models, tmp_path, monkeypatch, capsys
+):
+    """As if its back end kept up before gate: our shards have the right shape, and the wrong contents."""
+    usual = serving.shards_by_rank
+
+    def swapped(parameter, model, layout):
+        if "gate_up" in parameter.name:
+            (entry,) = parameter.entries
+            parameter = replace(
+                parameter, entries=(replace(entry, tensors=dict(reversed(entry.tensors.items()))),)
+            )
+        return usual(parameter, model, layout)
+
+    monkeypatch.setattr(serving, "shards_by_rank", swapped)
+    monkeypatch.setenv("PYTHONPATH", FORKED_SGLANG["PYTHONPATH"])
+    metrics = train_here(
+        small_job(models["llama"], tmp_path, rollout__engine="sglang", rollout__verify_every=2)
+    )
+    assert "SGLang lays out mlp.gate_up_proj.weight differently than expected" in capsys.readouterr().out
+    assert max(step["rollout/logprob_gap"] for step in metrics) < 1e-4

@@ -12,6 +12,7 @@ from megarl import UserError
 from megarl.models import families
 from megarl.models.layouts import check_engine_layout
 from megarl.models.pretrained import Pretrained
+from megarl.models.serving import EngineLayout
 from megarl.models.table import parameter_count
 from tests.support import oracle, scenarios, tiny
 from tests.support.published import CONFIGS
@@ -118,10 +119,10 @@ def test_a_field_that_changes_the_maths_of_a_newer_family_is_refused_by_name(mod
 
 def test_sglang_serves_a_window_that_it_ignores_only_while_no_sequence_outgrows_it(models):
     windows, gemma = (Pretrained(str(models[kind])).architecture for kind in ("windows", "gemma3"))
-    check_engine_layout(windows, "sglang", 1, 1, context=5)
-    check_engine_layout(gemma, "sglang", 1, 1, context=200)
+    check_engine_layout(windows, "sglang", EngineLayout(), 1, context=5)
+    check_engine_layout(gemma, "sglang", EngineLayout(), 1, context=200)
     with pytest.raises(UserError, match=r"ignores sliding_window=5; set rollout\.max_context=5"):
-        check_engine_layout(windows, "sglang", 1, 1, context=6)
+        check_engine_layout(windows, "sglang", EngineLayout(), 1, context=6)
 
 
 @pytest.mark.parametrize(
@@ -142,9 +143,9 @@ def test_sglang_serves_a_window_that_it_ignores_only_while_no_sequence_outgrows_
 )
 def test_what_sglang_would_compute_otherwise_is_left_to_the_local_engine(models, kind, change, named):
     model = families.read_architecture(json.loads((models[kind] / "config.json").read_text()) | change)
-    check_engine_layout(model, "local", 1, 1)
+    check_engine_layout(model, "local", EngineLayout(), 1)
     with pytest.raises(UserError, match=f"SGLang ignores .*{named}"):
-        check_engine_layout(model, "sglang", 1, 1)
+        check_engine_layout(model, "sglang", EngineLayout(), 1)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -12,6 +12,7 @@ from megarl.models.families import read_architecture
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
+from megarl.models.serving import EngineLayout
 from tests.support import oracle
 from tests.support.tiny import END, EOS, UNUSUAL_FORMS, make_model, save_unusually
 
@@ -184,14 +185,14 @@ def test_an_impossible_layout_is_refused_with_those_that_work(smol, layout, mess
 
 def test_an_impossible_engine_layout_is_refused_with_those_that_work(smol):
     with pytest.raises(UserError, match=r"it can be: 1, 3$"):
-        check_engine_layout(smol, "sglang", 2, 6)
+        check_engine_layout(smol, "sglang", EngineLayout(2), 6)
 
 
 def test_what_sglang_would_compute_differently_is_refused_for_it_alone(models):
     model = Pretrained(str(models["mixed_moe"])).architecture
-    check_engine_layout(model, "local", 1, 1)
+    check_engine_layout(model, "local", EngineLayout(), 1)
     with pytest.raises(UserError, match="ignores mlp_only_layers"):
-        check_engine_layout(model, "sglang", 1, 1)
+        check_engine_layout(model, "sglang", EngineLayout(), 1)
 
 
 def test_yarn_lengthens_the_context():

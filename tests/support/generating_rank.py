@@ -32,6 +32,7 @@ with open_job(3) as job:
         actor.learn(make_batch(random_rows(0), mesh), megarl.Objective([lambda tokens: -tokens.logprobs]))
         weights = actor.weights(0.05)
         list(weights.stream(transformers_placement(source.architecture, [2]), lambda shards: {}))
+        export_model(weights, source, folder / "hf", mesh)
     else:
         placement = megatron_placement(source.architecture, layout, te=False)
         weights = ShardedWeights(placement, {}, torch.float32, job, int(0.05 * 2**20))
@@ -40,4 +41,3 @@ with open_job(3) as job:
         engine.load(weights, version=1)
         reply = run_to_end(engine.generate(Request((0, 0), np.array([5, 6, 7]), 12, Sampling(1.0), seed=0)))
         (folder / "reply.json").write_text(json.dumps([reply.token_ids, reply.logprobs]))
-    export_model(weights, source, folder / "hf")

@@ -196,9 +196,13 @@ def with_vision(source, folder, kind):
     return folder
 
 
+def without_weights(source, folder):
+    return shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
+
+
 def in_fp8(source, folder, block=(5, 7)):
     """As DeepSeek publishes it, with a prediction layer. Returns what each tensor stands for."""
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
+    without_weights(source, folder)
     config, stored = json.loads((folder / "config.json").read_text()), {}
     meant = {name: t for path in source.glob("*.safetensors") for name, t in load_file(path).items()}
     meant[f"model.layers.{config['num_hidden_layers']}.eh_proj.weight"] = torch.randn(32, 64)
@@ -231,7 +235,7 @@ UNUSUAL_FORMS = ["stale index", "as held in memory", "pickled"]
 
 def save_unusually(source, folder, form):
     """The same weights in another form that transformers loads."""
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
+    without_weights(source, folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     if form == "pickled":
         torch.save(model.state_dict(), folder / "pytorch_model.bin")

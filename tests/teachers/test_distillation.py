@@ -95,6 +95,7 @@ def test_a_real_server_gives_the_same_update_as_a_local_teacher(models, site, tm
     config = EngineConfig(max_context=250)
     arguments = server_arguments(ServedModel(models["qwen3"], "float32"), config, site, "its-key")
     arguments.remove("--skip-tokenizer-init")
+    arguments.remove("--load-format=dummy")
     server, python = Server(site.port, "its-key", tmp_path / "log", 300), find_python(config)
     monkeypatch.setenv("TEACHER_KEY", "its-key")
     common = dict(rollout__temperature=1, env__cls=f"{ROOT}/tests/support/envs.py:Uneven")

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import megarl
-from megarl.cli.memory import model_state
 from megarl.engines.protocol import Memory
 from megarl.errors import RunError
+from megarl.estimates.state import model_state
 from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.config import RolloutConfig

@@ -7,9 +7,9 @@ from functools import cache
 import pytest
 import torch
 
-from megarl.cli.memory import model_state
 from megarl.distributed.config import ParallelConfig
 from megarl.distributed.layout import Layout
+from megarl.estimates.state import model_state
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle
 from tests.support.forking import run_ranks

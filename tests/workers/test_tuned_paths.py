@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from megarl.cli.activations import TrainingPass
 from megarl.columns import Alignment, Column
 from megarl.distributed import deepep
 from megarl.distributed.layout import Layout
+from megarl.estimates.activations import TrainingPass
 from megarl.models.lora.files import read_adapter
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.tables import field_of

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from megarl.cli.memory import GIB
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
+from megarl.estimates.memory import GIB
 from tools.benchmarks.head import peak_bytes, reset_peak
 from tools.benchmarks.models import QWEN3_06B, SMALL, with_experts, write_model
 from tools.benchmarks.sharing import Bench, one_prompt

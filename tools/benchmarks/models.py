@@ -47,6 +47,36 @@ QWEN3_5_08B: Shape = dict(
     tie_word_embeddings=True,
     max_position_embeddings=262_144,
 )
+QWEN3_235B: Shape = dict(
+    model_type="qwen3_moe",
+    vocab_size=151_936,
+    hidden_size=4096,
+    intermediate_size=12_288,
+    num_hidden_layers=94,
+    num_attention_heads=64,
+    num_key_value_heads=4,
+    head_dim=128,
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=1536,
+    rope_theta=1e6,
+)
+GLM_4_5_AIR: Shape = dict(
+    model_type="glm4_moe",
+    vocab_size=151_552,
+    hidden_size=4096,
+    intermediate_size=10_944,
+    num_hidden_layers=46,
+    num_attention_heads=96,
+    num_key_value_heads=8,
+    head_dim=128,
+    attention_bias=True,
+    n_routed_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=1408,
+    rope_theta=1e6,
+)
+DEEPSEEK_V3: Shape = dict(model_type="deepseek_v3", rope_theta=1e4)  # whose sizes are transformers' defaults
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
 

@@ -1,7 +1,6 @@
 """Resharding beside the usual colocated sync, which gathers each whole tensor on every rank.
 
-torchrun --nproc-per-node 4 tools/benchmarks/resharding.py # moves random weights
-python tools/benchmarks/resharding.py # plans Qwen3-235B-A22B on 512 ranks
+torchrun --nproc-per-node 4 tools/benchmarks/resharding.py
 """
 
 import re
@@ -20,9 +19,10 @@ from megarl.distributed.ranks import Mesh
 from megarl.distributed.startup import open_mesh, world_size
 from megarl.models.architecture import Architecture
 from megarl.models.families import read_architecture
-from megarl.models.placement import Placement, megatron_placement, sglang_placement
+from megarl.models.placement import Placement, megatron_placement
+from megarl.models.serving import EngineLayout, sglang_placement
 from megarl.models.table import parameter_table
-from megarl.resharding.plan import Bucket, plan_transfer
+from megarl.resharding.plan import Bucket
 from megarl.resharding.transfer import ShardedWeights, carve
 
 _QWEN3 = dict(model_type="qwen3", rope_theta=1e6, head_dim=128)
@@ -31,17 +31,13 @@ SMALL = read_architecture(  # 317M parameters
     | dict(num_hidden_layers=16, hidden_size=1024, intermediate_size=3072, vocab_size=32_000)
     | dict(num_attention_heads=16, num_key_value_heads=8)
 )
-LARGE = read_architecture(
-    _QWEN3
-    | dict(model_type="qwen3_moe", num_hidden_layers=94, hidden_size=4096, vocab_size=151_936)
-    | dict(num_attention_heads=64, num_key_value_heads=4, num_experts=128, moe_intermediate_size=1536)
-)
 BUCKET_BYTES = 64 << 20
 DTYPE = torch.bfloat16
 
 
 def received(plan: Sequence[Bucket]) -> int:
-    return sum(exchange.receive.size for bucket in plan for exchange in bucket.exchanges if exchange.receive)
+    messages = (message for bucket in plan for exchange in bucket.exchanges for message in exchange.receives)
+    return sum(message.nbytes for message in messages) // DTYPE.itemsize
 
 
 def held(placement: Placement, rank: int) -> int:
@@ -120,7 +116,7 @@ def move(layout: Layout, engine_tp: int) -> None:
     with open_mesh(layout) as mesh:
         source, target = (
             megatron_placement(SMALL, layout, te=False),
-            sglang_placement(SMALL, engine_tp, range(mesh.size)),
+            sglang_placement(SMALL, EngineLayout(engine_tp), range(mesh.size)),
         )
         own = {s.name: torch.ones(s.shape, dtype=DTYPE, device=mesh.device) for s in source.shards(mesh.rank)}
         weights = ShardedWeights(source, own, DTYPE, mesh.job, BUCKET_BYTES)
@@ -141,30 +137,7 @@ def move(layout: Layout, engine_tp: int) -> None:
             print(f"| {name} | {' | '.join(worst)} | {fast:.2f} | {slow:.2f} | {slow / fast:.1f} |")
 
 
-def plan_large() -> None:
-    layout, engine_tp, rank = Layout(512, tp=4, pp=8, ep=16, etp=1, sequence=True), 16, 275
-    started = time.perf_counter()
-    source, target = (
-        megatron_placement(LARGE, layout, te=True),
-        sglang_placement(LARGE, engine_tp, range(512)),
-    )
-    plan = plan_transfer(source, target, rank, [n // 8 for n in range(512)], (512 << 20) // DTYPE.itemsize)
-    print(
-        f"{layout} to rollout.tp={engine_tp}: rank {rank}'s plan took {time.perf_counter() - started:.1f} s"
-    )
-    sizes = {
-        "receives": received(plan),
-        "its engine shard": held(target, rank),
-        "baseline": gathered(LARGE, source, rank),
-    }
-    print(", ".join(f"{name} {size * DTYPE.itemsize / 1e9:.1f} GB" for name, size in sizes.items()))
-
-
 if __name__ == "__main__":
-    world = world_size()
-    if world == 1:
-        plan_large()
-    else:
-        # Columns: received / shard, the same for the baseline, extra memory / bucket, both times, speed-up.
-        for tp, pp, engine_tp in ((2, 2, 2), (2, 2, world), (world, 1, 2), (2, 1, 2)):
-            move(Layout(world, tp=tp, pp=pp, etp=tp), engine_tp)
+    # Columns: received / shard, the same for the baseline, extra memory / bucket, both times, speed-up.
+    for tp, pp, engine_tp in ((2, 2, 2), (2, 2, world_size()), (world_size(), 1, 2), (2, 1, 2)):
+        move(Layout(world_size(), tp=tp, pp=pp, etp=tp), engine_tp)

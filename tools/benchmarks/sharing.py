@@ -13,11 +13,11 @@ import torch
 
 import megarl
 from megarl.batching.plan import Limits, plan_updates
-from megarl.cli.memory import MemoryModel
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
 from megarl.distributed.startup import open_mesh
+from megarl.estimates.memory import MemoryModel
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.store import SampleFiles
 from megarl.samples import IGNORED, Integers, Sample, SampleIndex, SampleInfo

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from megarl.cli.memory import GIB
 from megarl.distributed.startup import local_device
+from megarl.estimates.memory import GIB
 from tools.benchmarks.head import peak_bytes, reset_peak
 from tools.benchmarks.models import QWEN3_06B, SMALL, Shape, with_experts, write_model
 

@@ -12,11 +12,11 @@ import torch
 
 from megarl.checkpoints.slices import learner_slices
 from megarl.checkpoints.state import TensorWriter
-from megarl.cli.memory import FRAGMENTATION, GIB
 from megarl.compat.device_memory import return_to_driver
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
 from megarl.distributed.startup import open_mesh
+from megarl.estimates.memory import FRAGMENTATION, GIB
 from tools.benchmarks.sharing import Bench, one_prompt, relative_error
 from tools.gpu_check.lab import BF16, Lab
 

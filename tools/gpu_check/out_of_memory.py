@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from megarl.cli.memory import GIB
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
+from megarl.estimates.memory import GIB
 from megarl.workers.trial import try_worst_micro_batch
 from tools.benchmarks.sharing import Bench, relative_error, sample
 from tools.gpu_check.lab import BF16, Lab

@@ -51,6 +51,7 @@ class LocalEngine:
                 adapter.whole(self.leaders, unmerged),
             ]
         self._lacks_base = bool(adapter)
+        self.received_share = 0.0
         self._episodes = 0
         self._ended_episodes: list[int] = []  # whose slots the decoder has yet to free
         self._waiting: dict[Order, Request] = {}
@@ -103,10 +104,13 @@ class LocalEngine:
         assert not self._running, "requests must end or be interrupted before the weights change"
         self.decoder.forget()
         tensors = dict(self.model.named_parameters()) | self.decoder.network.factors
-        for placement in [self._placement, *self._changing] if self._lacks_base else self._changing:
+        placements = [self._placement, *self._changing] if self._lacks_base else self._changing
+        for placement in placements:
             for _ in weights.stream(placement, lambda shards: tensors):
                 pass
         self._lacks_base = False
+        handed = sum(shard.size for placement in placements for shard in placement.shards(self.leaders[0]))
+        self.received_share = handed / sum(tensor.numel() for tensor in tensors.values())
 
     def rest(self) -> None:
         self.decoder.forget()

@@ -12,6 +12,7 @@ from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import flush_cache, sha256
 from megarl.models.lora.adapter import A, Adapter, B
 from megarl.models.lora.files import PREFIX
+from megarl.models.serving import EngineLayout
 from megarl.resharding.transfer import ShardedWeights
 
 NAME = "policy"
@@ -20,17 +21,18 @@ NAME = "policy"
 class AdapterSender:
     """Every rank of a replica gets the factors whole, and SGLang slices them."""
 
-    def __init__(self, adapter: Adapter, replicas: Replicas) -> None:
-        self._adapter, self._replicas, self._entries = adapter, replicas, served_entries(adapter)
+    def __init__(self, adapter: Adapter, layout: EngineLayout, replicas: Replicas) -> None:
+        self._adapter, self._replicas, self._entries = adapter, replicas, served_entries(adapter, layout)
+        self._modules = served_modules(adapter, layout)
         self._placement = adapter.whole(replicas.ranks, self._entries)
         self._holder: Server | None = None  # that has one loaded
 
-    def send(self, weights: ShardedWeights, server: Server | None) -> None:
-        """SGLang keeps a reference to what it is given on a CPU, so each version has its own memory."""
+    def send(self, weights: ShardedWeights, server: Server | None) -> int:
+        """Returns the bytes handed over. SGLang keeps them on a CPU, so each version has its own memory."""
         adapter, replica = self._adapter, self._replicas.own
         factors = weights.copy_to_host(self._placement)
         if replica.broadcast(server.lost if server else None):
-            return
+            return 0
         tensors = self._as_peft_names_them(factors, weights.dtype)
         handles = replica.gather(base64.b64encode(ForkingPickler.dumps(tensors)).decode())
         if server:
@@ -39,7 +41,7 @@ class AdapterSender:
             options = {
                 "r": adapter.rank,
                 "lora_alpha": adapter.alpha,
-                "target_modules": served_modules(adapter),
+                "target_modules": self._modules,
             }
             server.attempt(
                 "/load_lora_adapter_from_tensors",
@@ -51,6 +53,7 @@ class AdapterSender:
             flush_cache(server)
             self._holder = server
         replica.barrier()
+        return sum(tensor.nbytes for tensor in tensors.values())
 
     def _as_peft_names_them(self, factors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         """In one block of shared memory. SGLang needs all of a fused layer's factors, so others are zero."""

@@ -3,11 +3,11 @@
 import asyncio
 import multiprocessing
 import os
-import resource
 import secrets
 from collections import Counter
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,16 +19,28 @@ from megarl.distributed.startup import node_address
 from megarl.engines.config import EngineConfig
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.engines.sglang.adapter import NAME, AdapterSender
-from megarl.engines.sglang.launch import MemoryBudget, Site, find_python, server_arguments, server_environment
+from megarl.engines.sglang.attention_ranks import AttentionRanks
+from megarl.engines.sglang.capacity import MemoryBudget, Workload, replica_capacity
+from megarl.engines.sglang.launch import (
+    ATTENTION_DP_PORTS,
+    GpuShare,
+    Site,
+    find_python,
+    server_arguments,
+    server_environment,
+)
 from megarl.engines.sglang.model import ServedModel, served_entries
 from megarl.engines.sglang.pieces import generate_in_pieces
-from megarl.engines.sglang.ports import reserve_port
+from megarl.engines.sglang.ports import reserve_port, reserve_ports
+from megarl.engines.sglang.proof import prove_sync, verify_sync
 from megarl.engines.sglang.replies import ASK_FOR_KEPT_SETS, read_routes, read_scores
 from megarl.engines.sglang.server import Server, clear_leftovers
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError
 from megarl.models.pretrained import Pretrained
+from megarl.models.serving import weight_bytes
 from megarl.resharding.transfer import ShardedWeights
+from megarl.samples import Integers
 
 _TAGS = {Memory.WEIGHTS: ["weights"], Memory.CACHE: ["kv_cache", "cuda_graph"]}
 
@@ -52,37 +64,38 @@ class SGLangEngine:
         logs: Path,
         replicas: Replicas,
         returns_routes: bool = False,
+        workload: Workload | None = None,
     ) -> None:
+        """On GPUs, the servers are sized for the `workload`."""
         self.leaders = replicas.leaders
-        self._returns_routes = returns_routes
+        self._returns_routes, self._workload = returns_routes, workload
         self._source, self._dtype, self._config, self._logs = source, dtype, config, logs
         self._replicas, self._replica = replicas, replicas.own
         self._process: Server | None = None  # the one that this rank started
         self.server: Server | None = None  # the one that it leads
         self.cache_tokens: int | None = None  # that the replica's KV cache holds; only its leader knows
         self._ports = ExitStack()
-        self.sender = WeightSender(source, None, replicas)
-        self._prefills: dict[bytes, asyncio.Task[Any]] = {}
+        self.sender = WeightSender(source, config.layout, None, replicas)
+        self._prefills: dict[tuple[int, bytes], asyncio.Task[Any]] = {}
         self._in_flight: dict[tuple[int, ...], _InFlight] = {}  # by the request's `order`
-        self._budget = MemoryBudget(config.memory_fraction)
+        self._budget = MemoryBudget(config.given_memory_fraction, workload.reserved if workload else 0)
+        self._attention_ranks = AttentionRanks(config.attention_dp)
+        self.received_share = 0.0
         self._syncs, self._has_base = 0, False
-        self._unmerged = served_entries(source.adapter) if source.adapter else {}
-        self._adapter = AdapterSender(source.adapter, replicas) if source.adapter and self._unmerged else None
-        self._with_adapter = {"lora_path": NAME} if self._adapter else {}
+        self._adapter: AdapterSender | None = None
+        if source.adapter and served_entries(source.adapter, config.layout):
+            self._adapter = AdapterSender(source.adapter, config.layout, replicas)
 
     def start(self) -> None:
         # The server fetches shared memory from all its ranks under multiprocessing's key, so they share it.
         process = multiprocessing.current_process()
         process.authkey = self._replicas.broadcast(bytes(process.authkey))
-        # Each request in flight has a socket, and 1,024 is a common soft limit.
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         key = self._replica.broadcast(secrets.token_hex(16))
         if self._replica.broadcast(bool(self.lost or not self.server)):
             self.close()
-            config = replace(self._config, memory_fraction=self._memory_fraction())
+            share = self._share()
             if site := self._site():
-                self._launch(config, site, key)
+                self._launch(site, key, share)
         self.sender.server, self._has_base = self.server, False
 
     @property
@@ -107,23 +120,28 @@ class SGLangEngine:
             self.server.attempt("/resume_memory_occupation", tags=_TAGS[memory])
 
     def prove_sync(self, initial: ShardedWeights) -> None:
-        self.sender.prove(initial)
-        if self._source.adapter:
-            self.sender.merge(self._source.adapter, self._unmerged)
-            self._has_base = True
+        prove_sync(self.sender, initial)
+        self._has_base = bool(self._source.adapter)
 
     def load(self, weights: ShardedWeights, version: int) -> None:
-        self.sender.send(weights, version, only_merged=self._has_base)
+        targets = self.sender.targets.of_sync(only_merged=self._has_base)
+        handed = self.sender.send(weights, version, targets) if targets else 0
         self._has_base = bool(self._source.adapter)  # which also outlasts a release, in host memory
         if self._adapter:
-            self._adapter.send(weights, self.server)
+            handed += self._adapter.send(weights, self.server)
+        held = weight_bytes(self._source.architecture, self._config.layout, weights.dtype.itemsize)
+        self.received_share = handed / (held + sum(b.nbytes for b in self._source.fixed_tensors.values()))
         self._syncs += 1
         due = self._config.verify_every and self._syncs % self._config.verify_every == 0
         if due and not self._replicas.first(self.lost):
-            self.sender.verify(weights, version)
+            verify_sync(self.sender, weights, version)
 
-    def episode(self, episode_id: int) -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def episode(self, episode_id: int) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._attention_ranks.close(episode_id)
 
     def rest(self) -> None:
         """Its cache has a fixed size."""
@@ -131,22 +149,25 @@ class SGLangEngine:
     async def generate(self, request: Request) -> Completion:
         assert self.server, "only a replica's leader generates"
         flight = self._in_flight[request.order] = _InFlight()
-        send = partial(self._send, self.server, flight)
+        options = self._options(request)
+        send = partial(self._send, self.server, flight, options)
         try:
             # A request computes its last token in any case, and a delta net's state cannot be rewound.
             if request.shared_prompt and len(prefix := request.prompt[:-1]):
-                await self._prefill(self.server, prefix.tobytes(), prefix.tolist())
+                await self._prefill(self.server, options, prefix)
             return await (generate_in_pieces(send, request) if request.stop else send(request))
         finally:
             del self._in_flight[request.order]
 
-    async def _send(self, server: Server, flight: _InFlight, request: Request) -> Completion:
+    async def _send(
+        self, server: Server, flight: _InFlight, options: dict[str, Any], request: Request
+    ) -> Completion:
         if flight.interrupted:
             return Completion([], [], finished=False, interrupted=True)
         flight.id = secrets.token_hex(16)
         body = {
             "rid": flight.id,
-            **self._with_adapter,
+            **options,
             "input_ids": request.prompt.tolist(),
             "sampling_params": self._sampling_parameters(request),
             **(ASK_FOR_KEPT_SETS if request.sampling.returns_kept else {"return_logprob": True}),
@@ -162,7 +183,8 @@ class SGLangEngine:
         logprobs, columns = read_scores(reply["meta_info"], request.sampling.returns_kept)
         if request.sampling.returns_routes and token_ids:
             computed = len(request.prompt) + len(token_ids) - 1
-            routes = read_routes(reply["meta_info"], self._source.architecture, known, computed)
+            model = self._source.architecture
+            routes = await asyncio.to_thread(read_routes, reply["meta_info"], model, known, computed)
             columns = {**columns, **routes}
         finished = not self._source.stop_ids.isdisjoint(token_ids[-1:])
         is_whole = finished or len(token_ids) == request.max_new_tokens
@@ -175,6 +197,15 @@ class SGLangEngine:
             flight.interrupted = True
             if flight.id:
                 await self.server.request("/abort_request", {"rid": flight.id})
+
+    def _options(self, request: Request) -> dict[str, Any]:
+        """The fields that choose the adapter and the attention DP rank."""
+        options: dict[str, Any] = {"lora_path": NAME} if self._adapter else {}
+        if self._config.attention_dp > 1:
+            options["routed_dp_rank"] = self._attention_ranks.rank_of(
+                request.episode, request.prompt.tobytes()
+            )
+        return options
 
     def _sampling_parameters(self, request: Request) -> dict[str, Any]:
         parameters = {
@@ -189,37 +220,49 @@ class SGLangEngine:
             parameters["sampling_seed"] = request.seed
         return parameters
 
-    async def _prefill(self, server: Server, key: bytes, prompt: list[int]) -> None:
+    async def _prefill(self, server: Server, options: dict[str, Any], prompt: Integers) -> None:
         """Caches a prompt once. Requests that arrived together would each compute it."""
+        key = options.get("routed_dp_rank", 0), prompt.tobytes()
         if key not in self._prefills:
-            body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+            body = {"input_ids": prompt.tolist(), "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
             self._prefills[key] = asyncio.create_task(
-                server.generate(body | self._with_adapter, self._config.stall_timeout)
+                server.generate(body | options, self._config.stall_timeout)
             )
             self._prefills[key].add_done_callback(lambda _: self._prefills.pop(key))
         await asyncio.shield(self._prefills[key])
 
-    def _launch(self, config: EngineConfig, site: Site, key: str) -> None:
-        python = find_python(config)
+    def _launch(self, site: Site, key: str, share: GpuShare | None) -> None:
+        config, python = self._config, find_python(self._config)
         clear_leftovers()
         name = f"sglang-{self._replicas.job.rank}"
-        model = ServedModel.of(self._source, self._dtype, self._logs / name, self._returns_routes)
+        model = ServedModel.write(
+            self._source, self._dtype, config.layout, self._logs / name, self._returns_routes
+        )
         self._process = Server(site.port, key, self._logs / f"{name}.log", config.timeout)
         environment = server_environment(os.environ, python, self._dtype, config.tp, site)
-        self._process.start(python, server_arguments(model, config, site, key), environment)
+        self._process.start(python, server_arguments(model, config, site, key, share), environment)
         if site.node == 0:
             self.server = self._process
             self.server.wait_until_healthy()
             if info := self.server.attempt("/server_info", "GET"):
-                self.cache_tokens = info["max_total_num_tokens"]
+                self.cache_tokens = info["max_total_num_tokens"] * config.attention_dp
 
-    def _memory_fraction(self) -> float:
+    def _share(self) -> GpuShare | None:
         """The replica's ranks call this together. SGLang, too, goes by the fullest of their GPUs."""
         if self._replicas.device.type != "cuda":
-            return self._config.memory_fraction
+            return None
+        assert self._workload
         self._replica.barrier()  # until the old server has left every GPU
-        free, _ = torch.cuda.mem_get_info(self._replicas.device)
-        return self._budget.fraction_of(min(self._replica.gather(free)))
+        free, total = min(self._replica.gather(torch.cuda.mem_get_info(self._replicas.device)))
+        fraction, width = self._budget.fraction_of(free, total), getattr(torch, self._dtype).itemsize
+        model, layout = self._source.architecture, self._config.layout
+        capacity = replica_capacity(model, layout, width, fraction * free, self._workload)
+        if not capacity.cache_tokens:
+            raise UserError(
+                f"SGLang's {max(0, fraction * free) / 2**30:.1f} GiB of each GPU leave no room beside its "
+                "weights; raise rollout.tp or rollout.memory_fraction. `megarl check` suggests settings"
+            )
+        return GpuShare(fraction, capacity)
 
     def _site(self) -> Site | None:
         """Where this rank starts a server, if it does. The replica's ranks call this together."""
@@ -233,7 +276,9 @@ class SGLangEngine:
                 "make it a divisor or a multiple of the processes on a node"
             )
         address = node_address() if len(ranks_by_node) > 1 else "127.0.0.1"
-        port, rendezvous_port = (self._ports.enter_context(reserve_port()) for _ in range(2))
+        port = self._ports.enter_context(reserve_port())
+        count = ATTENTION_DP_PORTS if self._config.attention_dp > 1 else 1
+        rendezvous_port = self._ports.enter_context(reserve_ports(count))
         leader_address, rendezvous_port = replica.broadcast((address, rendezvous_port))
         if nodes.index(nodes[replica.rank]) != replica.rank:
             return None

@@ -13,6 +13,7 @@ import torch
 
 import megarl.compat
 from megarl.engines.config import EngineConfig
+from megarl.engines.sglang.capacity import Capacity
 from megarl.engines.sglang.installation import VERSION
 from megarl.engines.sglang.model import ServedModel, served_modules
 from megarl.errors import UserError
@@ -23,11 +24,9 @@ KEEP_ALIVE_SECONDS = 86_400  # for which a server keeps an idle connection; its 
 
 # SGLang refuses requests that come within a few tokens of its context length.
 _CONTEXT_MARGIN = 8
-# Further requests wait in its queue. It reckons 2 MiB of CUDA graphs for each, outside its memory fraction.
-_MOST_RUNNING = 1024
+# With attention DP, it derives ports from that of its rendezvous, up to 13 above.
+ATTENTION_DP_PORTS = 14
 _CPU_STATES = 256  # of a delta net, for running requests and cached prefixes
-# What a restarted server may take of the free memory. The rest is for its activations and graphs.
-_LARGEST_FRACTION = 0.9
 # With torchrun's variables it would join the trainer's rendezvous and hang. The others tune Megatron,
 # or would give its processes other device numbers than ours, which CUDA IPC handles carry.
 _NOT_INHERITED = (
@@ -60,22 +59,12 @@ class Site:
     node: int = 0
 
 
-class MemoryBudget:
-    """Gives a restarted server as many bytes as the first one had.
+@dataclass(frozen=True)
+class GpuShare:
+    """What a server takes of its GPUs."""
 
-    SGLang takes a fraction of the memory that is free as it starts. By the time of a restart, the trainer
-    has added NCCL's buffers and, with `rollout.offload` off, Adam's state.
-    """
-
-    def __init__(self, fraction: float) -> None:
-        self._fraction = fraction
-        self._first_free: int | None = None
-
-    def fraction_of(self, free: int) -> float:
-        if self._first_free is None:
-            self._first_free = free
-        scaled = self._fraction * (self._first_free / free)
-        return min(scaled, max(self._fraction, _LARGEST_FRACTION))
+    fraction: float  # of their free memory
+    capacity: Capacity
 
 
 def check_allocator(environment: Mapping[str, str]) -> None:
@@ -107,13 +96,19 @@ def find_python(config: EngineConfig) -> str:
     )
 
 
-def server_arguments(model: ServedModel, config: EngineConfig, site: Site, key: str) -> list[str]:
+def server_arguments(
+    model: ServedModel, config: EngineConfig, site: Site, key: str, share: GpuShare | None = None
+) -> list[str]:
+    """A server on GPUs needs a `share`."""
     assert config.max_context
     options: dict[str, object] = {
         "model-path": model.folder,
+        "load-format": "dummy",
         "dtype": model.dtype,
         "context-length": config.max_context + _CONTEXT_MARGIN,
         "tp-size": config.tp,
+        "ep-size": config.ep,
+        "attn-dp-size": config.attention_dp,
         "host": "127.0.0.1",  # only the leader, which is on this node, talks to it
         "port": site.port,
         "api-key": key,
@@ -122,40 +117,44 @@ def server_arguments(model: ServedModel, config: EngineConfig, site: Site, key: 
         "log-level-http": "warning",
     }
     switches = ["skip-tokenizer-init", "sleep-on-idle"]
-    if model.is_blank:
-        options["load-format"] = "dummy"
     if model.returns_routes:
         switches.append("enable-return-routed-experts")
     if model.has_shared_experts:
         switches.append("disable-shared-experts-fusion")  # else they count among the routed ones
     if model.dtype != "float32":
         switches.append("enable-fp32-lm-head")  # else logits are rounded to `dtype` before the softmax
-    if site.nodes > 1:
+    if site.nodes > 1 or config.attention_dp > 1:
         rendezvous = f"{site.leader_address}:{site.rendezvous_port}"
         options |= {"nnodes": site.nodes, "node-rank": site.node, "dist-init-addr": rendezvous}
-    else:
+    if site.node == 0:  # where the port is reserved
         options["nccl-port"] = site.rendezvous_port
     if site.device.type == "cuda":
-        options |= {"base-gpu-id": site.device.index, "mem-fraction-static": config.memory_fraction}
+        assert share
+        options |= {"base-gpu-id": site.device.index, "mem-fraction-static": share.fraction}
         options["moe-runner-backend"] = "triton"  # others reorder the experts' weights after loading
         # It captures graphs up to this batch. Left unset, they end at 256 on an H100 and batches do not.
-        options["max-running-requests"] = min(config.max_concurrency or _MOST_RUNNING, _MOST_RUNNING)
+        running = share.capacity.requests
+        options["max-running-requests"] = max(
+            min(config.max_concurrency or running, running), config.attention_dp
+        )
+        if model.is_recurrent:
+            options["max-mamba-cache-size"] = share.capacity.state_slots
         switches.append("enable-memory-saver")
     else:
         options |= {"device": "cpu", "attention-backend": "torch_native"}
         options["max-total-tokens"] = config.max_context + 8192  # else it takes most of the host's memory
         if model.is_recurrent:
-            options["max-mamba-cache-size"] = _CPU_STATES
+            options["max-mamba-cache-size"] = _CPU_STATES * config.attention_dp
         switches.append("disable-overlap-schedule")
     arguments = [f"--{name}={value}" for name, value in options.items()]
     if model.adapter:
-        arguments += _adapter_arguments(model.adapter, site.device, bool(config.offload))
+        arguments += _adapter_arguments(model.adapter, config, site.device)
     return [*arguments, *(f"--{name}" for name in switches), *config.sglang_args]
 
 
-def _adapter_arguments(adapter: Adapter, device: torch.device, sleeps: bool) -> list[str]:
-    arguments = ["--enable-weights-cpu-backup"] if sleeps and device.type == "cuda" else []
-    if modules := served_modules(adapter):
+def _adapter_arguments(adapter: Adapter, config: EngineConfig, device: torch.device) -> list[str]:
+    arguments = ["--enable-weights-cpu-backup"] if config.offload and device.type == "cuda" else []
+    if modules := served_modules(adapter, config.layout):
         # Without strict loading, it skips a tensor whose name it does not know.
         arguments += ["--enable-lora", "--lora-strict-loading", f"--max-lora-rank={adapter.rank}"]
         arguments += ["--max-device-loras=2", "--lora-target-modules", *modules]

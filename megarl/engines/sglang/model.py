@@ -4,29 +4,40 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from megarl.models.architecture import Architecture
 from megarl.models.blocks.attention import Attention
 from megarl.models.entries import Entry
+from megarl.models.fp8 import BLOCK
 from megarl.models.lora.adapter import Adapter
 from megarl.models.pretrained import Pretrained
+from megarl.models.serving import EngineLayout, linear_parameters, quantized_parameters
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """Its folder has only a configuration. The first sync brings the weights, so no server reads them."""
+
     folder: Path
     dtype: str
-    is_blank: bool = False  # the folder has no weights, so the first sync brings them
     returns_routes: bool = False
     is_recurrent: bool = False
     has_shared_experts: bool = False
     adapter: Adapter | None = None
 
     @classmethod
-    def of(cls, source: Pretrained, dtype: str, blank_folder: Path, returns_routes: bool) -> "ServedModel":
-        model, is_blank = source.architecture, starts_blank(source)
+    def write(
+        cls, source: Pretrained, dtype: str, layout: EngineLayout, folder: Path, returns_routes: bool
+    ) -> "ServedModel":
+        """With every default spelled out, as SGLang has configuration classes of its own."""
+        model = source.architecture
+        fields = source.config.to_dict() | dict(model.sglang.fields) | {"dtype": dtype}
+        if layout.fp8:
+            fields["quantization_config"] = _fp8_config(model, layout)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(fields, indent=2))
         return cls(
-            folder=_write_config(source, dtype, blank_folder) if is_blank else source.folder,
+            folder=folder,
             dtype=dtype,
-            is_blank=is_blank,
             returns_routes=returns_routes,
             is_recurrent=model.delta_net is not None,
             has_shared_experts=bool(model.experts and model.experts.shared_width),
@@ -34,25 +45,32 @@ class ServedModel:
         )
 
 
-def starts_blank(source: Pretrained) -> bool:
-    """From the source's own folder, SGLang would build a vision tower, keep FP8, or miss some weights."""
-    return source.architecture.sglang.by_name or not source.is_usual
-
-
-def _write_config(source: Pretrained, dtype: str, folder: Path) -> Path:
-    """With every default spelled out, as SGLang has configuration classes of its own."""
-    fields = source.config.to_dict() | dict(source.architecture.sglang.fields) | {"dtype": dtype}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(fields, indent=2))
-    return folder
+def _fp8_config(model: Architecture, layout: EngineLayout) -> dict[str, object]:
+    """Each module that is not quantised is named in full, as in the checkpoint and as SGLang fuses it."""
+    quantized = set(quantized_parameters(model, layout))
+    others = [each for each in linear_parameters(model) if each not in quantized]
+    names = [name for each in others for name in (each.entries[0].sglang, *each.tensors)]
+    return {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [BLOCK, BLOCK],
+        "ignored_layers": ["lm_head", *dict.fromkeys(name.removesuffix(".weight") for name in names)],
+    }
 
 
 def _module(entry: Entry) -> str:
     return entry.sglang.removesuffix(".weight").rpartition(".")[2]
 
 
-def served_entries(adapter: Adapter) -> dict[str, Entry]:
-    """By tensor. It would take an MLP's names for the experts' too, and sizes QKV without Qwen3.5's gate."""
+def served_entries(adapter: Adapter, layout: EngineLayout) -> dict[str, Entry]:
+    """Those whose adapters SGLang serves unmerged, by tensor.
+
+    It would take an MLP's names for the experts' too, and sizes QKV without Qwen3.5's gate. Under attention
+    DP, it needs pinned adapters and a back end that a CPU lacks. In FP8, its adapters hide the scales.
+    """
+    if layout.attention_dp > 1 or layout.fp8:
+        return {}
     model, modules = adapter.model, set()
     if isinstance(model.attention, Attention):
         modules |= {"o_proj"} if model.attention.gated else {"qkv_proj", "o_proj"}
@@ -61,5 +79,5 @@ def served_entries(adapter: Adapter) -> dict[str, Entry]:
     return {tensor: entry for tensor, entry in adapter.entries.items() if _module(entry) in modules}
 
 
-def served_modules(adapter: Adapter) -> list[str]:
-    return sorted(set(map(_module, served_entries(adapter).values())))
+def served_modules(adapter: Adapter, layout: EngineLayout) -> list[str]:
+    return sorted(set(map(_module, served_entries(adapter, layout).values())))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from megarl.columns import KEPT_TOKENS, Columns, ragged_array
 from megarl.errors import RunError
 from megarl.models.architecture import Architecture
-from megarl.models.routes import are_possible, as_column
+from megarl.models.routes import are_possible, as_column, routes_column
 
 # As flat arrays. Nested JSON lists would be parsed into a Python integer for each kept token.
 ASK_FOR_KEPT_SETS = {
@@ -19,6 +19,11 @@ ASK_FOR_KEPT_SETS = {
     "return_flat_raw_sampling_mask": True,
     "return_flat_raw_sampling_mask_b64": True,
 }
+_TOKENS_PER_CHUNK = 3 * 64  # base64 can be cut after every three bytes
+_NO_ROUTES = (
+    "SGLang did not return the experts of every token, which train.replay_routing needs; "
+    "some of its MoE back ends do not record them"
+)
 
 
 def read_scores(meta_info: Mapping[str, Any], with_kept_sets: bool) -> tuple[list[float], Columns]:
@@ -32,17 +37,24 @@ def read_scores(meta_info: Mapping[str, Any], with_kept_sets: bool) -> tuple[lis
 
 
 def read_routes(meta_info: Mapping[str, Any], model: Architecture, start: int, stop: int) -> Columns:
-    """The experts of those tokens of the prompt and the reply, after zeros for the earlier ones."""
+    """The experts of those tokens of the prompt and the reply, after zeros for the earlier ones.
+
+    It runs in a thread, and works in chunks. No call then holds the interpreter's lock for long, and SGLang's
+    32-bit numbers never exist whole.
+    """
     assert model.experts
-    shape = (stop - start, len(model.layers), model.experts.active)
-    chosen = np.frombuffer(base64.b64decode(meta_info.get("routed_experts") or ""), "int32")
-    if chosen.size != math.prod(shape) or not are_possible(model, chosen.reshape(shape)):
-        raise RunError(
-            "SGLang did not return the experts of every token, which train.replay_routing needs; "
-            "some of its MoE back ends do not record them"
-        )
-    routes = as_column(model, chosen.reshape(shape))
-    return {column: np.concatenate([column.zeros(start), values]) for column, values in routes.items()}
+    column, text = routes_column(model), meta_info.get("routed_experts") or ""
+    row_bytes = 4 * math.prod(column.shape)
+    if len(text) != 4 * math.ceil((stop - start) * row_bytes / 3):
+        raise RunError(_NO_ROUTES)
+    routes, characters = column.zeros(stop), _TOKENS_PER_CHUNK * row_bytes // 3 * 4
+    for number, first in enumerate(range(start, stop, _TOKENS_PER_CHUNK)):
+        data = base64.b64decode(text[number * characters : (number + 1) * characters])
+        chosen = np.frombuffer(data, "int32").reshape(-1, *column.shape)
+        if not are_possible(model, chosen):
+            raise RunError(_NO_ROUTES)
+        routes[first : first + len(chosen)] = as_column(model, chosen)[column]
+    return {column: routes}
 
 
 def _read_array(meta_info: Mapping[str, Any], name: str) -> NDArray[Any]:

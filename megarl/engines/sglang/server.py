@@ -22,6 +22,7 @@ from megarl.engines.sglang.launch import COMPAT, KEEP_ALIVE_SECONDS
 from megarl.errors import RunError
 
 _LOG_LINES_SHOWN = 12
+_PARSED_ON_LOOP = 1 << 20  # bytes of a reply. One with routes can have thirty times as many.
 _EXIT_SECONDS = 60  # a process that is stuck in the driver may never end
 
 
@@ -151,10 +152,14 @@ class Server:
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS / 100)
             self._session = aiohttp.ClientSession(self._url, connector=connector, headers=self._headers)
         async with self._session.request(method, path, json=body, timeout=timeout) as response:
-            text = await response.text()
+            content = await response.read()
         if response.status == 200 and path != "/abort_request":  # which is answered without the scheduler
             self._heard = time.monotonic()
-        return response.status, json.loads(text) if response.content_type == "application/json" else text
+        if response.content_type != "application/json":
+            return response.status, content.decode(errors="replace")
+        if len(content) > _PARSED_ON_LOOP:
+            return response.status, await asyncio.to_thread(json.loads, content)
+        return response.status, json.loads(content)
 
     def _close_session(self) -> None:
         session, self._session = self._session, None

@@ -62,6 +62,10 @@ class DeltaNet:
         """The numbers that an engine keeps for a sequence."""
         return self.value_heads * self.key_dim * self.value_dim + (self.taps - 1) * sum(self.sections)
 
+    def state_bytes(self, width: int) -> int:
+        """The heads' states are in fp32, and the convolution's inputs have `width` bytes each."""
+        return 4 * self.state_size - (4 - width) * (self.taps - 1) * sum(self.sections)
+
     def split_heads(self, convolved: Tensor) -> list[Tensor]:
         """Queries, keys and values [tokens, heads, dimensions] from [tokens, channels]."""
         parts, sizes = (
@@ -81,7 +85,8 @@ class DeltaNet:
             tensors={f"{module}.in_proj_{name}.weight": (count, self.hidden) for name, count in rows.items()},
             split=Split.ROWS,
             megatron="self_attention.linear_in.weight",
-            sglang=f"{module}.in_proj.weight",
+            sglang=f"{module}.in_proj_qkvz.weight",
+            sglang_apart={f"{module}.in_proj_{name}.weight": f"{module}.in_proj_ba.weight" for name in "ba"},
             layer=layer,
             sections=self.sections,
         )

@@ -143,9 +143,12 @@ class Experts:
             return "Megatron's experts need parallel.sequence=true when parallel.tp is above 1"
         return None
 
-    def serving_problem(self, tp: int) -> str | None:
-        uneven = [width for width in (self.width, self.shared_width) if width % tp]
-        return f"does not divide the experts' width of {uneven[0]}" if uneven else None
+    def serving_problem(self, tp: int, ep: int = 1) -> str | None:
+        if self.width % (tp // ep):
+            return f"{f'/ rollout.ep={ep} ' * (ep > 1)}does not divide the experts' width of {self.width}"
+        if self.shared_width % tp:
+            return f"does not divide the shared experts' width of {self.shared_width}"
+        return None
 
     @property
     def products_per_token(self) -> int:

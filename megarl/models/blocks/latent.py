@@ -107,7 +107,7 @@ class LatentAttention:
             },
             split=Split.NONE,
             megatron="self_attention.down",
-            sglang=f"{module}.fused_qkv_a_proj_with_mqa.weight",
+            sglang=f"{module}.{'fused_qkv_a' if self.query_rank else 'kv_a'}_proj_with_mqa.weight",
             layer=layer,
         )
         if self.query_rank:

@@ -27,7 +27,7 @@ def with_dense_layers(fields: Fields, is_dense: Sequence[bool]) -> Architecture:
     sglang = Serving(
         differs=None if fields.rms_norm_eps == LATENT_EPS else other_epsilon,
         ignores=_sglang_ignores(fields, is_dense),
-        by_name=True,
+        has_attention_dp=True,
         fields=(
             ("first_k_dense_replace", sum(is_dense)),
             ("moe_layer_freq", 1),

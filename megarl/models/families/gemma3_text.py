@@ -1,6 +1,6 @@
 """Gemma 3: sliding windows with a rope of their own in most layers, and a norm on both sides of a block."""
 
-from megarl.models.architecture import Architecture, Layer, Serving
+from megarl.models.architecture import Architecture, Embedding, Layer, Serving
 from megarl.models.blocks.attention import Attention, windows_by_layer
 from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.fields import Fields
@@ -23,7 +23,9 @@ def describe(fields: Fields) -> Architecture:
         centred_norms=True,
         embedding_scale=fields.hidden_size**0.5,
         untrained=(*_VISION, *(f"model.{each}" for each in _VISION)),
-        sglang=Serving(_sglang_ignores(fields), ignores_windows=False, by_name=True),
+        sglang=Serving(
+            _sglang_ignores(fields), ignores_windows=False, embedding=Embedding.WHOLE_AND_UNPADDED
+        ),
     )
 
 

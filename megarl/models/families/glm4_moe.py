@@ -18,5 +18,5 @@ def describe(fields: Fields) -> Architecture:
         Layer(attention, dense if number < fields.first_k_dense_replace else experts)
         for number in range(fields.num_hidden_layers)
     ]
-    sglang = Serving(ignores="tie_word_embeddings" if fields.tie_word_embeddings else None, by_name=True)
+    sglang = Serving("tie_word_embeddings" if fields.tie_word_embeddings else None, has_attention_dp=True)
     return Architecture.of(fields, layers, untrained=prediction_layers(fields), sglang=sglang)

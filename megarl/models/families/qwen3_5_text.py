@@ -1,6 +1,6 @@
 """Qwen3.5: gated delta nets, with gated attention in every fourth layer or so."""
 
-from megarl.models.architecture import Architecture, Layer, Serving
+from megarl.models.architecture import Architecture, Embedding, Layer, Serving
 from megarl.models.blocks.attention import Attention, layer_types
 from megarl.models.blocks.delta_net import DeltaNet
 from megarl.models.blocks.experts import Experts
@@ -31,7 +31,10 @@ def with_mlp(fields: Fields, mlp: DenseMLP | Experts) -> Architecture:
     is_regular = all((each == "full_attention") == (n % interval == 0) for n, each in enumerate(types, 1))
     sglang = Serving(
         ignores=None if is_regular else "layer_types that follow no interval",
-        by_name=True,
+        has_attention_dp=not fields.tie_word_embeddings,
+        by_name=("layernorm.weight", "q_norm.weight", "k_norm.weight", "model.norm.weight"),  # for 1 + weight
+        omits=".self_attn",
+        embedding=Embedding.WHOLE_UNDER_ATTENTION_DP,
         fields=(
             ("full_attention_interval", interval),
             ("partial_rotary_factor", fields.rope_parameters.get("partial_rotary_factor", 1)),

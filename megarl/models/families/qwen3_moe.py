@@ -26,4 +26,4 @@ def describe(fields: Fields) -> Architecture:
     sglang_ignores = "tie_word_embeddings" if fields.tie_word_embeddings else None
     if any(layer.mlp is dense for layer in layers):
         sglang_ignores = "mlp_only_layers and decoder_sparse_step"
-    return Architecture.of(fields, layers, sglang=Serving(sglang_ignores))
+    return Architecture.of(fields, layers, sglang=Serving(sglang_ignores, has_attention_dp=True))

@@ -37,10 +37,6 @@ def module_of(entry: Entry, tensor: str) -> str:
     return (entry.transformers or tensor).removesuffix(".weight")
 
 
-def is_router(entry: Entry) -> bool:
-    return entry.megatron == "mlp.router.weight"
-
-
 def choose_targets(model: Architecture, endings: Sequence[str]) -> frozenset[str]:
     """The tensors that `lora.targets` names. `gate_proj`, `up_proj` and `down_proj` include the experts'."""
     chosen, unused = set(), set(endings) - {"all-linear"}
@@ -52,7 +48,7 @@ def choose_targets(model: Architecture, endings: Sequence[str]) -> frozenset[str
                 names.append(names[0].replace("gate_up", ("gate", "up")[place]))
             matching = {ending for ending in endings for name in names if f".{name}".endswith(f".{ending}")}
             unused -= matching
-            if matching or (takes_all and not is_router(entry)):
+            if matching or (takes_all and not entry.is_router):
                 chosen.add(tensor)
         if entry.expert is not None and 0 < len(chosen & entry.tensors.keys()) < len(entry.tensors):
             raise UserError("lora.targets: the experts' gate_proj and up_proj share an adapter, so name both")
@@ -148,15 +144,10 @@ class Adapter:
 
         def extended(shard: Shard) -> list[Shard]:
             factors = self.factor_shards(shard)
-            merged = replace(_as_merged(shard), name=shard.name + MERGED)
+            merged = replace(shard.of_variant(MERGED), name=shard.name + MERGED)
             return [shard, *factors, merged] if factors else [shard]
 
-        return Placement(
-            tuple(
-                Holding(tuple(each for shard in holding.shards for each in extended(shard)), holding.ranks)
-                for holding in base.holdings
-            )
-        )
+        return base.rebuilt(extended)
 
     def whole(self, ranks: Sequence[int], tensors: Collection[str] | None = None) -> Placement:
         """The factors, or those of some tensors, whole on each of `ranks`."""
@@ -171,16 +162,14 @@ class Adapter:
     def merging(self, target: Placement, unmerged: Collection[str] = (), only: bool = False) -> Placement:
         """Asks for adapted tensors with their updates, but for those `unmerged`. `only` drops the rest."""
 
-        def shards(holding: Holding) -> Iterator[Shard]:
-            for shard in holding.shards:
-                if any(
-                    piece.tensor in self.entries and piece.tensor not in unmerged for piece in shard.pieces
-                ):
-                    yield _as_merged(shard)
-                elif not only:
-                    yield shard
+        merged = self.entries.keys() - set(unmerged)
 
-        return Placement(tuple(Holding(tuple(shards(each)), each.ranks) for each in target.holdings))
+        def asked_for(shard: Shard) -> list[Shard]:
+            if any(not merged.isdisjoint(span.tensors) for span in shard.spans):
+                return [shard.of_variant(MERGED)]
+            return [] if only else [shard]
+
+        return target.rebuilt(asked_for)
 
     def initial(self, factor: str) -> Tensor:
         """Whole, and so the same at every layout. As in PEFT, `A` is uniform and `B` is zero."""
@@ -204,9 +193,3 @@ class Adapter:
             if tensor in self.targets:
                 split = Split.ROWS if is_by_rows else Split.NONE
                 yield replace(entry, tensors={tensor + B: (rows, rank)}, split=split)
-
-
-def _as_merged(shard: Shard) -> Shard:
-    return replace(
-        shard, pieces=tuple(piece._replace(tensor=piece.tensor + MERGED) for piece in shard.pieces)
-    )

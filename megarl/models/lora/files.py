@@ -21,7 +21,7 @@ from megarl.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Entry
 from megarl.models.hub import download
-from megarl.models.lora.adapter import A, Adapter, B, choose_targets, is_router, linear_entries, module_of
+from megarl.models.lora.adapter import A, Adapter, B, choose_targets, linear_entries, module_of
 from megarl.models.lora.config import USUAL_ALPHA, LoraConfig
 
 logger = logging.getLogger(__name__)
@@ -117,8 +117,8 @@ def write_adapter(
         if entry.expert is not None:
             key, _, name = module.rpartition(".")
             key += ".base_layer" if name == "gate_up_proj" and f"{key}.down_proj" in adapted else ""
-        if entry.expert is not None or is_router(entry):
-            parameters.append(f"{module}.weight" if is_router(entry) else module)
+        if entry.expert is not None or entry.is_router:
+            parameters.append(f"{module}.weight" if entry.is_router else module)
         stored[f"{PREFIX}{placed(key)}.lora_A.weight"] = torch.cat(
             [factors[names[0] + A] for _, names in members]
         )

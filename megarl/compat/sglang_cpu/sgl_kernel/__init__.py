@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import gated_attention, mamba, sampling
+from . import block_fp8, gated_attention, mamba, sampling
 
 # What SGLang looks up as `torch.ops.sgl_kernel.<name>`. Never add `convert_weight_packed`: SGLang takes
 # it as the sign that all of its AMX kernels exist.
 _OPERATORS: dict[str, Callable[..., object]] = {
+    "fp8_scaled_mm_cpu": block_fp8.linear,
+    "fused_experts_cpu": block_fp8.experts,
     "fused_gdn_gating_cpu": mamba.gates,
     "fused_qk_gemma_rmsnorm_cpu": gated_attention.normalize_heads,
     "fused_qk_gemma_rmsnorm_with_gate_cpu": gated_attention.normalize_heads_and_split_gate,

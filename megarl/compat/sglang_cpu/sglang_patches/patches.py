@@ -1,5 +1,6 @@
 """One function for each fault of SGLang 1.0.1 on CPU. Each is given the module that it changes."""
 
+import importlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -61,7 +62,58 @@ def leave_adapter_metadata_unpinned(module: Any) -> None:
     module.torch = SimpleNamespace(**vars(torch) | factories)
 
 
+def leave_widths_unpadded(configs: Any) -> None:
+    """It pads MLPs for AMX kernels that it does not use here, and KV heads that a GPU would repeat."""
+    adjust = configs.adjust_config_with_unaligned_cpu_tp
+    configs.adjust_config_with_unaligned_cpu_tp = lambda model, loading, tp_size: adjust(model, loading, 1)
+    configs.update_intermediate_size = lambda model_config, name, multiple: model_config
+
+
+def skip_other_ranks_experts(native: Any) -> None:
+    """With `--ep-size`, its loop over the experts fails on the -1 that stands for another rank's expert."""
+    sum_over_experts = importlib.import_module("sgl_kernel.block_fp8").sum_over_experts
+
+    def forward(layer: Any, inputs: "Tensor", routing: Any, settings: Any) -> "Tensor":
+        assert settings.activation == "silu"
+        weights, chosen, _ = routing
+        return sum_over_experts(inputs, lambda n: (layer.w13_weight[n], layer.w2_weight[n]), weights, chosen)
+
+    native.moe_forward_native = forward
+
+
+def allow_idle_attention_ranks(backend: Any) -> None:
+    """With `--attn-dp-size`, it pads batches with a length that this back end does not define."""
+    backend.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
+
+
+def reduce_experts_over_gloo(utilities: Any) -> None:
+    """With both attention DP and EP, it would choose a collective that only NCCL has."""
+    utilities.should_use_dp_reduce_scatterv = lambda: False
+
+
+def run_fp8_without_amx(fp8: Any) -> None:
+    """Block FP8 asserts AMX and half precision, and repacks its weights so that no update can load."""
+
+    def use_cpu_kernels(method: Any, layer: Any) -> None:
+        layer.use_intel_amx_backend = True  # which makes it call `sgl_kernel.block_fp8`
+
+    fp8.Fp8LinearMethod.process_weights_after_loading_block_quant = use_cpu_kernels
+    fp8.Fp8MoEMethod.process_weights_after_loading_block_quant = use_cpu_kernels
+    usual = fp8.Fp8Config.get_supported_act_dtypes()
+    fp8.Fp8Config.get_supported_act_dtypes = staticmethod(lambda: [*usual, fp8.torch.float32])
+
+
+def run_shared_experts_unfused(deepseek: Any) -> None:
+    """With shared experts in FP8, DeepSeek's block would call a fused kernel that only AMX has."""
+    deepseek.use_intel_amx_backend = lambda layer: False
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
+    "sglang.srt.configs.update_config": leave_widths_unpadded,
+    "sglang.srt.layers.attention.torch_native_backend": allow_idle_attention_ranks,
+    "sglang.srt.layers.moe.fused_moe_native": skip_other_ranks_experts,
+    "sglang.srt.layers.moe.utils": reduce_experts_over_gloo,
+    "sglang.srt.layers.quantization.fp8": run_fp8_without_amx,
     "sglang.kernels.ops.elementwise.elementwise": gate_shared_expert_in_torch,
     "sglang.srt.layers.rotary_embedding.factory": allow_unscaled_latent_rope,
     "sglang.srt.layers.rotary_embedding.rope_variant": rotate_halves_in_latent_rope,
@@ -69,4 +121,5 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "sglang.srt.lora.layers": leave_adapter_metadata_unpinned,
     "sglang.srt.mem_cache.pool_host.common": leave_host_memory_unpinned,
     "sglang.srt.models.deepseek_common.attention_backend_handler": keep_latent_attention_absorbed,
+    "sglang.srt.models.deepseek_v2": run_shared_experts_unfused,
 }

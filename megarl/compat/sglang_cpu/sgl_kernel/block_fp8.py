@@ -1,0 +1,59 @@
+"""Products with block-FP8 weights, and the experts' loop. Unlike CUDA's, they quantise no activations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def linear(
+    inputs: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    block: Sequence[int],
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    is_packed: bool,
+) -> Tensor:
+    return F.linear(inputs, _widened(weight, scales, block).to(dtype), bias)
+
+
+def experts(
+    inputs: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    in_place: bool,
+    method: Any,
+    gate_up_scales: Tensor,
+    down_scales: Tensor,
+    gate_up_zeros: None,
+    down_zeros: None,
+    block: Sequence[int],
+    *settings_of_other_families: Any,
+) -> Tensor:
+    def matrices(expert: int) -> list[Tensor]:
+        pairs = (gate_up, gate_up_scales), (down, down_scales)
+        return [_widened(values[expert], scales[expert], block).to(inputs.dtype) for values, scales in pairs]
+
+    return sum_over_experts(inputs, matrices, weights, chosen)
+
+
+def sum_over_experts(
+    inputs: Tensor, matrices: Callable[[int], Sequence[Tensor]], weights: Tensor, chosen: Tensor
+) -> Tensor:
+    """Under expert parallelism, another rank's expert is chosen as -1."""
+    total = torch.zeros_like(inputs, dtype=torch.float32)
+    for expert in chosen[chosen >= 0].unique().tolist():
+        (tokens, slots), (gate_up, down) = torch.where(chosen == expert), matrices(expert)
+        gate, up = F.linear(inputs[tokens], gate_up).chunk(2, -1)
+        total.index_add_(0, tokens, F.linear(F.silu(gate) * up, down) * weights[tokens, slots, None].float())
+    return total.to(inputs.dtype)
+
+
+def _widened(weight: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
+    rows, columns = (torch.arange(size) // each for size, each in zip(weight.shape, block, strict=True))
+    return weight.float() * scales[rows][:, columns]

@@ -1,0 +1,24 @@
+"""Says which adapted layers an engine cannot serve with their adapters, and so is sent merged."""
+
+import math
+
+from megarl.engines.config import EngineConfig
+from megarl.engines.local.network import unmerged_tensors
+from megarl.engines.sglang.model import served_entries
+from megarl.models.lora.adapter import Adapter, module_of
+
+
+def describe_merged(adapter: Adapter, config: EngineConfig) -> str | None:
+    """None if the engine serves all of the adapter."""
+    unmerged = (
+        served_entries(adapter, config.layout) if config.engine == "sglang" else unmerged_tensors(adapter)
+    )
+    merged = {tensor: adapter.entries[tensor] for tensor in adapter.targets.difference(unmerged)}
+    if not merged:
+        return None
+    names = sorted({module_of(entry, tensor).split(".", 3)[3] for tensor, entry in merged.items()})
+    size = sum(math.prod(entry.tensors[tensor]) for tensor, entry in merged.items())
+    return (
+        f"No adapter is served for {', '.join(names)}, so each sync sends those merged: "
+        f"{size:,} parameters. lora.targets can leave them out."
+    )

@@ -1,0 +1,71 @@
+"""How SGLang's share of a GPU divides into weights, KV cache and delta nets' states."""
+
+from dataclasses import dataclass
+
+from megarl.models.architecture import Architecture
+from megarl.models.blocks.delta_net import DeltaNet
+from megarl.models.serving import EngineLayout, weight_bytes
+
+# Further requests wait in its queue. It reckons 2 MiB of CUDA graphs for each, outside its memory fraction.
+MOST_RUNNING = 1024
+# With its overlap scheduler and prefix cache, SGLang 1.0.1 admits a request for every five state slots.
+SLOTS_PER_REQUEST = 5
+# What a restarted server may take of the free memory. The rest is for its activations and graphs.
+_LARGEST_FRACTION = 0.9
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a run asks of a replica."""
+
+    episodes: int  # the most at once
+    longest: int  # tokens in an episode
+    reserved: float  # bytes of each GPU that `rollout.memory_fraction=auto` leaves to all else
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Of a whole replica, so summed over its attention DP ranks."""
+
+    cache_tokens: int
+    requests: int  # that it may run at once, if their tokens fit
+    state_slots: int  # for delta nets
+
+
+def replica_capacity(
+    model: Architecture, layout: EngineLayout, width: int, pool: float, workload: Workload
+) -> Capacity:
+    """`pool` is SGLang's bytes on each GPU, and `width` the bytes of a number.
+
+    Delta nets get the state slots for as many requests as leave each half of the longest episode's tokens.
+    SGLang's own default gives the states a fixed share, whatever the lengths, and then lowers its batch.
+    """
+    blocks = [block for layer in model.layers for block in layer.blocks]
+    per_token = width * sum(block.cached_per_token(layout.attention_tp) for block in blocks)
+    nets = [block.part(layout.attention_tp) for block in blocks if isinstance(block, DeltaNet)]
+    per_request = SLOTS_PER_REQUEST * sum(net.state_bytes(width) for net in nets)
+    free, groups = max(0.0, pool - weight_bytes(model, layout, width)), layout.attention_dp
+    requests = MOST_RUNNING // groups
+    if nets:
+        fitting = int(free // (per_request + per_token * workload.longest / 2))
+        requests = max(1, min(requests, fitting, -(-workload.episodes // groups)))
+    tokens = int(max(0.0, free - requests * per_request) // per_token)
+    return Capacity(groups * tokens, groups * requests, groups * requests * SLOTS_PER_REQUEST * bool(nets))
+
+
+class MemoryBudget:
+    """Turns `rollout.memory_fraction` into SGLang's flag, a share of the memory that is free as it starts.
+
+    A restarted server gets as many bytes as the first one had, although by then the trainer has added
+    NCCL's buffers and, with `rollout.offload` off, Adam's state.
+    """
+
+    def __init__(self, fraction: float | None, reserved: float = 0) -> None:
+        """Without a `fraction`, it takes all of the GPU but the `reserved` bytes."""
+        self._fraction, self._reserved = fraction, reserved
+        self._pool: float | None = None
+
+    def fraction_of(self, free: int, total: int) -> float:
+        if self._pool is None:
+            self._pool = self._fraction * free if self._fraction else total - self._reserved
+        return min(self._pool / free, max(self._fraction or 0, _LARGEST_FRACTION))

@@ -1,0 +1,285 @@
+"""Estimates memory from shapes alone. On a CPU, "device" means the memory of one process."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+from megarl.config import Config
+from megarl.distributed.layout import Layout
+from megarl.engines.local.cache import GROWTH
+from megarl.engines.sglang.capacity import MOST_RUNNING, Capacity, Workload, replica_capacity
+from megarl.estimates.activations import TrainingPass
+from megarl.estimates.state import ADAM_BYTES, ModelMemory, adapted_state, model_state
+from megarl.models.architecture import Architecture
+from megarl.models.blocks.delta_net import DeltaNet
+from megarl.models.entries import Split
+from megarl.models.lora.adapter import Adapter
+from megarl.models.placement import stage_layers
+from megarl.models.serving import largest_shard_bytes, weight_bytes
+from megarl.models.table import parameter_table
+
+MIB, GIB = 2**20, 2**30
+CONTEXTS = 4 * GIB  # CUDA contexts and NCCL buffers of the trainer and the engine, which never leave
+FRAGMENTATION = 0.05  # the share of a GPU that the allocator is assumed to hold without using it
+LIBRARIES = 0.75 * GIB  # a CPU process before it has a model
+WIDTHS = {"bfloat16": 2, "float32": 4}
+_LOCAL_SERVING = 4 * GIB  # the local engine's activations and CUDA graphs
+_HOST_PROCESSES = 6 * GIB  # a trainer and an SGLang rank, with their libraries
+_HOST_ADAM_BYTES = 16  # for a parameter, with a copy of the gradient
+_USUAL_PROMPT = 1024  # tokens, where no key limits them
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on the fullest device in each phase, with the margins."""
+
+    state: ModelMemory
+    activations: float
+    columns: float  # routes and sampling supports, for all of the rank's samples in a step
+    training: float
+    sync: float
+    rollout: float
+    capacity: Capacity  # of a replica
+    host: float  # for each GPU
+
+
+@dataclass(frozen=True)
+class TrainerMemory:
+    """Bytes on a rank of one pipeline stage, without margins."""
+
+    state: ModelMemory  # of the actor
+    kept: float  # all models' weights and optimizer states, which an offload moves to the host
+    resident: float  # with the gradients
+    activations: float
+    columns: float
+    on_host: float  # with `train.optimizer_offload`
+
+    @property
+    def peak(self) -> float:
+        return self.resident + self.activations + self.columns
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    """Bytes on one rank."""
+
+    weights: float
+    idle: float  # through the other phases, if it does not take turns with the trainer
+    generating: float
+    capacity: Capacity
+    on_host: float = 0
+
+
+def longest_episode(config: Config) -> int:
+    """In tokens, as far as the keys tell it without the data."""
+    rollout = config.rollout
+    assert rollout.max_context
+    if config.is_interactive:
+        return rollout.max_context
+    return min(rollout.max_context, (config.data.max_prompt_tokens or _USUAL_PROMPT) + rollout.max_new_tokens)
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    model: Architecture
+    config: Config
+    gpu: float | None  # bytes; None on a CPU
+    longest: int  # tokens in a sample
+    critic: bool
+    adapter: Adapter | None = None
+    teacher: Architecture | None = None
+
+    @property
+    def margin(self) -> float:
+        return LIBRARIES if self.gpu is None else CONTEXTS + FRAGMENTATION * self.gpu
+
+    def estimate(self, layout: Layout) -> Estimate:
+        rollout, stages = self.config.rollout, self.trainer(layout)
+        fullest, engine = max(stages, key=lambda stage: stage.peak), self._engine(layout)
+        resident, weights = max(s.resident for s in stages), max(s.state.weights for s in stages)
+        staying = 0 if rollout.offload and self.gpu else resident
+        idle = 0 if rollout.offload else engine.idle
+        sending = max(staying, weights) + self._quantized(stages) + max(idle, engine.weights)
+        if rollout.ranks:  # no device holds both
+            staying, idle, sending = 0, 0, max(resident + self._quantized(stages), engine.idle)
+        on_host = max(stage.on_host + stage.kept * bool(rollout.offload) for stage in stages)
+        return Estimate(
+            fullest.state,
+            fullest.activations,
+            fullest.columns,
+            training=self.margin + fullest.peak + idle,
+            sync=self.margin + sending + self._buckets,
+            rollout=self.margin + staying + engine.generating,
+            capacity=engine.capacity,
+            host=_HOST_PROCESSES + on_host + engine.on_host,
+        )
+
+    def fits(self, layout: Layout) -> bool:
+        """The engine must have room for a whole group, and each attention DP rank for an episode."""
+        assert self.gpu
+        estimate, rollout = self.estimate(layout), self.config.rollout
+        needed = max(rollout.group_size, rollout.attention_dp) * self.longest
+        has_room = not self.uses_sglang or estimate.capacity.cache_tokens >= needed
+        return (
+            has_room and max(estimate.training, estimate.sync, estimate.rollout) <= self.gpu + 1
+        )  # for rounding
+
+    def trainer(self, layout: Layout) -> list[TrainerMemory]:
+        """By pipeline rank."""
+        return [self._stage(layout, pp_rank) for pp_rank in range(layout.pp)]
+
+    def workload(self, layout: Layout) -> Workload:
+        """What SGLang is sized for. A replica may get twice its share of the episodes, as others lag."""
+        assert self.gpu
+        rollout, stages = self.config.rollout, self.trainer(layout)
+        reserved = self.margin + self._serving
+        if rollout.ranks or not rollout.offload:  # its cache then stays through a sync
+            reserved += self._buckets
+        if not (rollout.ranks or rollout.offload):
+            reserved += max(
+                max(s.peak for s in stages), max(s.resident for s in stages) + self._quantized(stages)
+            )
+        episodes = min(rollout.max_concurrency or MOST_RUNNING, 2 * self.episodes_per_replica(layout))
+        return Workload(episodes, longest_episode(self.config), reserved)
+
+    def episodes_per_replica(self, layout: Layout) -> int:
+        """Its even share of those that may be under way together."""
+        rollout = self.config.rollout
+        groups, replicas = (
+            rollout.prompts_per_step * (rollout.max_staleness + 1),
+            rollout.ranks or layout.world,
+        )
+        return math.ceil(groups * rollout.tp / replicas) * rollout.group_size
+
+    def route_bytes(self, layers: int) -> int:
+        """For each token of a sample, over so many layers."""
+        experts = self.model.experts
+        return 2 * layers * experts.active if experts and self.config.train.replay_routing else 0
+
+    @property
+    def support_bytes(self) -> int:
+        """The most for each sampled token, under top-k or top-p."""
+        return 4 * (self.config.rollout.most_kept or 0) * self.config.generates
+
+    @property
+    def uses_sglang(self) -> bool:
+        return self.config.generates and self.config.rollout.engine == "sglang"
+
+    @property
+    def width(self) -> int:
+        return WIDTHS[self.config.model.dtype]
+
+    @property
+    def _buckets(self) -> float:
+        """One that is being filled, one that SGLang may still read, and the messages. No shard is cut."""
+        rollout = self.config.rollout
+        bucket = rollout.bucket_mb * MIB
+        largest = largest_shard_bytes(self.model, rollout.layout, self.width) if self.uses_sglang else 0
+        return 2 * max(bucket, largest) + bucket
+
+    @property
+    def _serving(self) -> float:
+        """SGLang's activations and CUDA graphs. With the fragmentation margin, it is what SGLang reserves."""
+        assert self.gpu
+        rollout = self.config.rollout
+        requests = min(rollout.max_concurrency or MOST_RUNNING, MOST_RUNNING)
+        graphs = requests * (5 if rollout.attention_dp > 1 else 2) * MIB
+        return 0.1 * self.gpu + (0.5 + rollout.tp / 8) * GIB + graphs
+
+    def _quantized(self, stages: list[TrainerMemory]) -> float:
+        """During a sync in FP8, a rank also holds its own weights quantised."""
+        return self.config.rollout.layout.fp8 * max(stage.state.weights for stage in stages) / self.width
+
+    def _stage(self, layout: Layout, pp_rank: int) -> TrainerMemory:
+        config, width, on_host = self.config, self.width, 0.0
+        if self.adapter:
+            state = adapted_state(self.adapter, layout, pp_rank, width)
+        else:
+            state = model_state(self.model, layout, pp_rank, width)
+        if config.train.optimizer_offload:
+            on_host = state.optimizer / ADAM_BYTES[width] * _HOST_ADAM_BYTES
+            state = replace(state, optimizer=0 if self.gpu else on_host)
+        learners = 2 if self.critic else 1
+        reference = state.weights if config.algorithm.kl_coef > 0 and not self.adapter else 0
+        teacher = model_state(self.teacher, layout, pp_rank, width).weights if self.teacher else 0
+        kept = teacher + learners * (state.weights + state.optimizer) + reference
+        return TrainerMemory(
+            state,
+            kept,
+            resident=kept + learners * state.gradients,
+            activations=self._pass(layout).peak_bytes(pp_rank),
+            columns=self._columns(layout, pp_rank),
+            on_host=learners * on_host,
+        )
+
+    def _columns(self, layout: Layout, pp_rank: int) -> float:
+        rollout, chunks = self.config.rollout, stage_layers(self.model, layout)[pp_rank :: layout.pp]
+        episodes = math.ceil(rollout.prompts_per_step / layout.dp) * rollout.group_size / layout.cp
+        routes = self.longest * self.route_bytes(sum(map(len, chunks)))
+        return episodes * (routes + self.sampled_tokens * self.support_bytes)
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The most in an episode."""
+        return (
+            self.longest
+            if self.config.is_interactive
+            else min(self.longest, self.config.rollout.max_new_tokens)
+        )
+
+    def _pass(self, layout: Layout) -> TrainingPass:
+        config, rollout, train = self.config, self.config.rollout, self.config.train
+        tokens, copies, on_cuda = max(train.micro_batch_tokens, self.longest), 1.0, self.gpu is not None
+        if config.generates and not config.is_interactive:  # then an update has one sample for each episode
+            group = flat = rollout.group_size * self.longest
+            if train.share_prefixes and not on_cuda:
+                group -= (rollout.group_size - 1) * max(0, self.longest - rollout.max_new_tokens)
+            tokens = min(tokens, (train.prompts_per_update or rollout.prompts_per_step) * group)
+            copies = flat / group
+        return TrainingPass(self.model, layout, tokens, self.width, train.recompute, on_cuda, copies)
+
+    def _engine(self, layout: Layout) -> EngineMemory:
+        if not self.config.generates or (self.uses_sglang and not self.gpu):  # that is in another process
+            return EngineMemory(0, 0, 0, Capacity(0, 0, 0))
+        return self._sglang(layout) if self.uses_sglang else self._local_engine(layout)
+
+    def _sglang(self, layout: Layout) -> EngineMemory:
+        assert self.gpu
+        rollout, workload = self.config.rollout, self.workload(layout)
+        weights, fraction = (
+            weight_bytes(self.model, rollout.layout, self.width),
+            rollout.given_memory_fraction,
+        )
+        pool = max(weights, fraction * (self.gpu - CONTEXTS) if fraction else self.gpu - workload.reserved)
+        capacity = replica_capacity(self.model, rollout.layout, self.width, pool, workload)
+        # It notes the routes of all cached tokens in 32 bits, and backs up an adapter's base while it sleeps.
+        routes = 2 * self.route_bytes(len(self.model.layers)) * capacity.cache_tokens / rollout.attention_dp
+        backup = weights if self.adapter and rollout.offload else 0
+        return EngineMemory(weights, pool, pool + self._serving, capacity, routes + backup)
+
+    def _local_engine(self, layout: Layout) -> EngineMemory:
+        model, rollout = self.model, self.config.rollout
+        width = WIDTHS[rollout.dtype or self.config.model.dtype]
+        weights = weight_bytes(model, rollout.layout, width)
+        blocks = [block for layer in model.layers for block in layer.blocks]
+        _, kv_heads, head_dim = model.attention.shape(tp=1)
+        states = [block.state_size for block in blocks if isinstance(block, DeltaNet)]
+        per_token = width * 2 * kv_heads * head_dim * (len(model.layers) - len(states))
+        episodes = min(rollout.max_concurrency or 1, self.episodes_per_replica(layout))
+        tokens = episodes * self.longest
+        own = weights
+        alike = width == self.width and layout.tp == layout.pp == 1
+        if alike and not (rollout.offload or rollout.ranks):
+            own = width * _never_borrowed(model)
+        # On a CPU the weights are packed, and a narrower head is widened first.
+        widened_head = 6 * model.vocab * model.hidden if width == 2 else 0
+        extra = _LOCAL_SERVING if self.gpu else weights + widened_head
+        cache = GROWTH * tokens * per_token + 4 * sum(states) * episodes
+        return EngineMemory(own, own, own + extra + cache, Capacity(tokens, episodes, 0))
+
+
+@cache
+def _never_borrowed(model: Architecture) -> int:
+    """The parameters that the local engine lays out differently from Megatron."""
+    entries = [e for e in parameter_table(model) if e.split is Split.QKV or e.expert is not None]
+    return sum(math.prod(shape) for entry in entries for shape in entry.tensors.values())

@@ -1,0 +1,100 @@
+"""What grows with a model and a cluster besides device memory, and when a plan that fits is unsound."""
+
+from dataclasses import dataclass
+
+import torch
+
+from megarl.distributed.layout import Layout
+from megarl.engines.sglang.capacity import Capacity
+from megarl.engines.sglang.model import served_entries
+from megarl.engines.sglang.targets import Targets
+from megarl.estimates.memory import GIB, MIB, MemoryModel
+from megarl.models.placement import megatron_placement
+from megarl.models.serving import linear_parameters, quantized_parameters, weight_bytes
+from megarl.models.table import parameter_count
+from megarl.resharding.flows import Flows
+from megarl.resharding.quantize import Quantizer
+from megarl.resharding.traffic import Traffic
+
+_CHECKPOINT_BYTES = 12  # for a trained parameter: its weight and Adam's two moments, in fp32
+# A replica lacks cache if it runs only a few episodes at once, and has many times as many to run.
+_FEW_EPISODES, _MANY_TIMES = 32, 8
+_SLOW_SYNC = 60  # seconds
+_LARGEST_HOST = 2048 * GIB  # of the usual nodes with eight GPUs
+
+
+@dataclass(frozen=True)
+class SyncCost:
+    """Of a step's sync to SGLang."""
+
+    handed: int  # bytes, to each engine rank
+    share: float  # of the bytes of weights that the rank holds
+    seconds: float  # simulated, on the wire
+
+
+def simulate_sync(memory: MemoryModel, layout: Layout, per_node: int) -> SyncCost:
+    """From the plan that a run would carry out."""
+    model, adapter, rollout = memory.model, memory.adapter, memory.config.rollout
+    world, dtype = layout.world + rollout.ranks, getattr(torch, memory.config.model.dtype)
+    generating, nodes = (
+        range(layout.world if rollout.ranks else 0, world),
+        [n // per_node for n in range(world)],
+    )
+    targets = Targets(model, rollout.layout, generating, adapter).of_sync(only_merged=bool(adapter))
+    source, placements = megatron_placement(model, layout, te=False), [each.placement for each in targets]
+    if adapter:
+        source = adapter.beside(source)
+        placements.append(adapter.whole(generating, served_entries(adapter, rollout.layout)))
+    handed, seconds = 0, 0.0
+    for target in placements:
+        handed += sum(shard.nbytes(dtype) for shard in target.holdings[0].shards)
+        flows = Flows(Quantizer(source, target).placement, target, nodes, int(rollout.bucket_mb * MIB), dtype)
+        seconds += Traffic.of(flows).wire_seconds
+    return SyncCost(handed, handed / weight_bytes(model, rollout.layout, memory.width), seconds)
+
+
+def longest_at_once(memory: MemoryModel, capacity: Capacity) -> int:
+    """The episodes of the greatest length that a replica can run together."""
+    groups = memory.config.rollout.attention_dp
+    return min(capacity.requests, capacity.cache_tokens // groups // memory.longest * groups)
+
+
+def stored_columns(memory: MemoryModel) -> dict[str, int]:
+    """The most bytes in a step, for those that the run has."""
+    rollout = memory.config.rollout
+    per_episode = {
+        "routes": memory.longest * memory.route_bytes(len(memory.model.layers)),
+        "sampling supports": memory.sampled_tokens * memory.support_bytes,
+    }
+    episodes = rollout.prompts_per_step * rollout.group_size
+    return {name: episodes * size for name, size in per_episode.items() if size}
+
+
+def checkpoint_bytes(memory: MemoryModel) -> int:
+    """Without the copy of what nothing trains, such as a vision tower."""
+    trained = memory.adapter.size if memory.adapter else parameter_count(memory.model)
+    return _CHECKPOINT_BYTES * trained * (2 if memory.critic else 1)
+
+
+def unquantized_kinds(memory: MemoryModel) -> list[str]:
+    quantized = set(quantized_parameters(memory.model, memory.config.rollout.layout))
+    kinds = {
+        each.kind.removesuffix(".weight") for each in linear_parameters(memory.model) if each not in quantized
+    }
+    return ["the embedding", "the head", *sorted(kinds)]
+
+
+def unsound(memory: MemoryModel, layout: Layout, per_node: int, sync: SyncCost | None = None) -> list[str]:
+    """Why a run on GPUs would be absurdly slow, or would not fit its nodes."""
+    estimate, problems = memory.estimate(layout), []
+    if memory.uses_sglang:
+        running, episodes = longest_at_once(memory, estimate.capacity), memory.episodes_per_replica(layout)
+        if running < _FEW_EPISODES and episodes >= _MANY_TIMES * running:
+            problems.append(f"a replica has cache for only {running} of its {episodes:,} episodes at a time")
+    if sync and sync.seconds > _SLOW_SYNC:
+        problems.append(f"each sync would spend {sync.seconds:,.0f} s on the wire")
+    if max(layout.tp, layout.etp) > per_node:
+        problems.append("the trainer's tensor parallelism would cross the network in every layer")
+    if per_node * estimate.host > _LARGEST_HOST:
+        problems.append(f"a node would need {per_node * estimate.host / GIB:,.0f} GiB of host memory")
+    return problems

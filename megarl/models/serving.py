@@ -1,0 +1,180 @@
+"""How an SGLang replica divides a model among its ranks, and which parameters it holds in FP8."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import groupby
+
+from megarl.models.architecture import Architecture, Embedding
+from megarl.models.entries import Entry, Split
+from megarl.models.fp8 import BLOCK, scale_shape
+from megarl.models.placement import (
+    Holding,
+    Placement,
+    Shard,
+    Span,
+    Spans,
+    even_ranges,
+    fused_shard,
+)
+from megarl.models.table import EMBEDDING, parameter_table
+
+# Besides the routers. The first two have a few rows, and SGLang would only widen the third again.
+_NEVER_QUANTIZED = ("_gate.weight", "in_proj_ba.weight", "kv_b_proj.weight")
+
+
+@dataclass(frozen=True)
+class EngineLayout:
+    """Of one replica. The dense MLPs, the shared experts and the head are always split over all its ranks."""
+
+    tp: int = 1  # its ranks
+    ep: int = 1
+    attention_dp: int = 1
+    fp8: bool = False
+
+    @property
+    def expert_tp(self) -> int:
+        """The consecutive ranks that split each of the same experts."""
+        return self.tp // self.ep
+
+    @property
+    def attention_tp(self) -> int:
+        """The consecutive ranks that split attention for the same requests."""
+        return self.tp // self.attention_dp
+
+
+@dataclass(frozen=True, eq=False)
+class ServedParameter:
+    name: str  # in SGLang's model
+    entries: tuple[Entry, ...]  # one, or one for each expert
+
+    @property
+    def kind(self) -> str:
+        """Its name without the layer's number."""
+        return re.sub(r"^model\.layers\.\d+\.", "", self.name)
+
+    @property
+    def layer(self) -> int | None:
+        return self.entries[0].layer
+
+    @property
+    def tensors(self) -> list[str]:
+        return [tensor for entry in self.entries for tensor in entry.tensors]
+
+
+@cache
+def served_parameters(model: Architecture) -> tuple[ServedParameter, ...]:
+    entries = (part for entry in parameter_table(model) for part in _as_sglang_fuses(entry))
+    return tuple(
+        ServedParameter(name.replace(model.sglang.omits, ""), tuple(same))
+        for name, same in groupby(entries, lambda entry: entry.sglang)
+    )
+
+
+def sglang_placement(
+    model: Architecture, layout: EngineLayout, ranks: range, parameters: Sequence[ServedParameter] = ()
+) -> Placement:
+    """SGLang's fused parameters, or those given, unquantised. Each run of `layout.tp` ranks is a replica."""
+    by_parameter = [shards_by_rank(each, model, layout) for each in parameters or served_parameters(model)]
+    by_rank = enumerate(zip(*by_parameter, strict=True))
+    return Placement(tuple(Holding(shards, tuple(ranks[rank :: layout.tp])) for rank, shards in by_rank))
+
+
+def shards_by_rank(parameter: ServedParameter, model: Architecture, layout: EngineLayout) -> list[Shard]:
+    entry = parameter.entries[0]
+    if entry.expert is not None:
+        return list(_expert_shards(parameter, layout))
+    parts = layout.attention_tp if entry.is_in_attention else layout.tp
+    if entry.megatron == EMBEDDING:
+        parts, embedding = layout.attention_tp, model.sglang.embedding
+        if embedding is Embedding.WHOLE_AND_UNPADDED:
+            entry = replace(entry, split=Split.NONE)
+        elif embedding is Embedding.WHOLE_UNDER_ATTENTION_DP and layout.attention_dp > 1:
+            parts = 1
+    if entry.split is Split.NONE:
+        parts = 1
+    distinct = []
+    for part in range(parts):
+        ranges = even_ranges(entry, parts, part)
+        if entry.split is Split.QKV and parts > entry.kv_heads:  # each KV head is repeated
+            ranges[1:] = even_ranges(entry, entry.kv_heads, part * entry.kv_heads // parts)[1:]
+        distinct.append(fused_shard(parameter.name, [entry], [ranges], parts))
+    return distinct * (layout.tp // parts)
+
+
+@cache
+def quantized_parameters(model: Architecture, layout: EngineLayout) -> tuple[ServedParameter, ...]:
+    """The linear layers that `layout` cuts between blocks. Any other keeps the model's precision."""
+    if not layout.fp8:
+        return ()
+    return tuple(
+        parameter
+        for parameter in linear_parameters(model)
+        if not (parameter.entries[0].is_router or parameter.name.endswith(_NEVER_QUANTIZED))
+        and _has_whole_blocks(parameter, model, layout)
+    )
+
+
+def weight_bytes(model: Architecture, layout: EngineLayout, width: int) -> int:
+    """On each rank. `width` is the bytes of a number that is not quantised."""
+    return sum(shard_bytes(model, layout, width).values())
+
+
+def largest_shard_bytes(model: Architecture, layout: EngineLayout, width: int) -> int:
+    return max(shard_bytes(model, layout, width).values())
+
+
+@cache
+def shard_bytes(model: Architecture, layout: EngineLayout, width: int) -> Mapping[ServedParameter, int]:
+    """Of each parameter on a rank, with its scales."""
+    quantized, sizes = set(quantized_parameters(model, layout)), {}
+    for parameter in served_parameters(model):
+        shard = shards_by_rank(parameter, model, layout)[0]
+        scales = 4 * math.prod(scale_shape(shard.shape, (BLOCK, BLOCK)))
+        sizes[parameter] = shard.size + scales if parameter in quantized else shard.size * width
+    return sizes
+
+
+def linear_parameters(model: Architecture) -> list[ServedParameter]:
+    """The matrices inside layers."""
+    return [
+        parameter
+        for parameter in served_parameters(model)
+        if parameter.layer is not None
+        and all(len(shape) == 2 for shape in parameter.entries[0].tensors.values())
+    ]
+
+
+def _has_whole_blocks(parameter: ServedParameter, model: Architecture, layout: EngineLayout) -> bool:
+    """Only the last rows of a matrix that is neither split nor fused with another may be a short block."""
+    entry, shard = parameter.entries[0], shards_by_rank(parameter, model, layout)[0]
+    lengths = [span.stop - span.start for span in shard.spans]
+    shapes = list(entry.tensors.values())
+    if entry.split is Split.NONE or (entry.split is Split.ROWS and [shard.shape] == shapes):
+        lengths.pop()
+    inputs = [] if shard.shape[-1] == model.hidden and not shard.axis else [shard.shape[-1]]
+    return all(size % BLOCK == 0 for size in (*lengths, *entry.sections, *inputs))
+
+
+def _expert_shards(parameter: ServedParameter, layout: EngineLayout) -> Iterator[Shard]:
+    entry, count = parameter.entries[0], len(parameter.entries) // layout.ep
+    shape = list(next(iter(entry.tensors.values())))
+    length = shape[entry.axis] // layout.expert_tp
+    shape[entry.axis] = length * len(entry.tensors)
+    for first in range(0, len(parameter.entries), count):
+        projections = list(zip(*(e.tensors for e in parameter.entries[first : first + count]), strict=True))
+        for start in range(0, length * layout.expert_tp, length):
+            spans = (Span(names, start, start + length, n * length, 0) for n, names in enumerate(projections))
+            yield Shard(parameter.name, (count, *shape), entry.axis, Spans(tuple(spans)))
+
+
+def _as_sglang_fuses(entry: Entry) -> Sequence[Entry]:
+    if not entry.sglang_apart:
+        return [entry]
+    runs = groupby(entry.tensors.items(), lambda item: entry.sglang_apart.get(item[0], entry.sglang))
+    return [
+        replace(entry, sglang=name, tensors=dict(same), sections=entry.sections * (name == entry.sglang))
+        for name, same in runs
+    ]
