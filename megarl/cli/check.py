@@ -139,11 +139,12 @@ def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
             )
         print(f"Estimated GiB of host memory on a node: {per_node * estimate.host / GIB:.0f}")
     if (capacity := estimate.capacity).requests:
-        slots = f" and has {capacity.state_slots:,} state slots" if capacity.state_slots else ""
+        slots = f", and has {capacity.state_slots:,} state slots" if capacity.state_slots else ""
+        requests = min(capacity.requests, rollout.max_concurrency or capacity.requests)
         print(
-            f"\nA replica caches {capacity.cache_tokens:,} tokens{slots}. "
-            f"It runs up to {capacity.requests:,} requests at once, "
-            f"or {longest_at_once(memory, capacity):,} of the longest; "
+            f"\nA replica caches {capacity.cache_tokens:,} tokens, "
+            f"or {longest_at_once(memory, capacity):,} longest episodes{slots}. "
+            f"It runs up to {requests:,} requests at once; "
             f"its share of the episodes is {memory.episodes_per_replica(layout):,}."
         )
 

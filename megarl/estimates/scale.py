@@ -54,9 +54,9 @@ def simulate_sync(memory: MemoryModel, layout: Layout, per_node: int) -> SyncCos
 
 
 def longest_at_once(memory: MemoryModel, capacity: Capacity) -> int:
-    """The episodes of the greatest length that a replica can run together."""
+    """The episodes of the greatest length that a replica's KV cache holds together."""
     groups = memory.config.rollout.attention_dp
-    return min(capacity.requests, capacity.cache_tokens // groups // memory.longest * groups)
+    return capacity.cache_tokens // groups // memory.longest * groups
 
 
 def stored_columns(memory: MemoryModel) -> dict[str, int]:

@@ -1,8 +1,10 @@
 """Writes sharded weights as a Hugging Face folder, one file's worth in a rank's memory at a time."""
 
 import copy
+import glob
 import json
 import math
+import secrets
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -47,7 +49,8 @@ def export_model(
     target = _shares(source, weights.dtype, trainers.size, file_bytes)
     writers = [holding.ranks[0] for holding in target.holdings]
     target = source.adapter.merging(target) if source.adapter else target
-    with _replacing(folder) if trainers.rank == 0 else nullcontext(_unfinished(folder)) as unfinished:
+    with _replacing(folder) if trainers.rank == 0 else nullcontext() as made:
+        unfinished: Path = trainers.broadcast(made)
         if trainers.rank == 0:
             write_description(source, weights.dtype, unfinished)
             for name, text in (notes or {}).items():
@@ -108,15 +111,13 @@ def write_model(
         _write_weights(chain(form.arrange(trained), form.untrained(dtype, slice(None))), unfinished)
 
 
-def _unfinished(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.partial")
-
-
 @contextmanager
 def _replacing(folder: Path) -> Iterator[Path]:
     """The folder appears, or replaces an older one, only when it is whole."""
-    unfinished, old = _unfinished(folder), folder.with_name(f".{folder.name}.old")
-    for leftover in (unfinished, old):
+    # A new name each time, as other nodes may remember the last one for the folder that it has become.
+    unfinished = folder.with_name(f".{folder.name}.partial-{secrets.token_hex(4)}")
+    old = folder.with_name(f".{folder.name}.old")
+    for leftover in (*folder.parent.glob(f".{glob.escape(folder.name)}.partial*"), old):
         shutil.rmtree(leftover, ignore_errors=True)
     yield unfinished
     if folder.exists():
@@ -173,6 +174,8 @@ def _name_files(files: list[_WeightsFile], before: int, total: int) -> list[_Wei
 
 
 def _write_index(files: list[_WeightsFile], folder: Path) -> None:
+    for file in files:
+        file.path.stat()  # raises if another rank wrote it elsewhere
     if len(files) > 1:
         index = {
             "metadata": {"total_size": sum(file.nbytes for file in files)},

@@ -50,6 +50,11 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
         if on_cuda:
             check_allocator(os.environ)
             check_cuda_build(python)
+            if config.rollout.layout.fp8 and torch.cuda.get_device_capability() < (8, 9):
+                raise UserError(
+                    "rollout.quantization=fp8 needs GPUs of compute capability 8.9 or more; "
+                    "on older ones, SGLang repacks FP8 weights so that they cannot be updated"
+                )
     return config
 
 

@@ -28,8 +28,8 @@ from megarl.rollout.config import RolloutConfig
 from tests.support import oracle
 from tests.support.running import ROOT, run
 
-CONFIG = RolloutConfig(tp=4, ep=4, attention_dp=2, max_context=256)
-SHARE = GpuShare(0.8, Capacity(100_000, MOST_RUNNING, 5 * MOST_RUNNING))
+CONFIG = RolloutConfig(tp=4, ep=4, attention_dp=2, quantization="fp8", max_context=256)
+SHARE = GpuShare(0.8, Capacity(100_000, MOST_RUNNING, 5 * MOST_RUNNING), capability=(10, 0))
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 4)
 SITES = {
     "cpu": Site(CPU, 21000, 22000),
@@ -97,7 +97,7 @@ def requests(models, tmp_path_factory):
         for memory in Memory:
             engine.release(memory)
             engine.resume(memory)
-        engine = SGLangEngine(source, "float32", CONFIG, Path(os.devnull), replicas)
+        engine = SGLangEngine(source, "float32", RolloutConfig(attention_dp=2), Path(os.devnull), replicas)
         engine.server = listener
         with_kept_sets = Sampling(0.6, 0.95, 4096, returns_kept=True)
         for sampling in (Sampling(0.0), Sampling(0.8), Sampling(0.6, 0.95, 20), with_kept_sets):

@@ -101,7 +101,8 @@ def test_an_automatic_share_leaves_the_reserved_bytes_of_the_whole_gpu():
 
 
 @pytest.mark.parametrize(
-    ("longest", "episodes", "requests"), [(9216, 999, 112), (1024, 999, 168), (9216, 40, 40)]
+    ("longest", "episodes", "requests"),
+    [(9216, 999, 112), (1024, 999, 168), (9216, 40, 40), (262_144, 999, 87)],
 )
 def test_delta_nets_get_the_state_slots_that_the_lengths_leave_room_for(
     tmp_path, longest, episodes, requests
@@ -112,7 +113,7 @@ def test_delta_nets_get_the_state_slots_that_the_lengths_leave_room_for(
     capacity = replica_capacity(model, EngineLayout(), 2, pool, Workload(episodes, longest, 0))
     assert (capacity.requests, capacity.state_slots) == (requests, 5 * requests)
     assert capacity.state_slots * slot + capacity.cache_tokens * 2**15 == pytest.approx(46.1e9, rel=1e-3)
-    assert capacity.cache_tokens >= requests * longest / 2
+    assert capacity.cache_tokens >= max(longest, requests * min(longest / 2, 8192))
 
 
 @pytest.mark.parametrize("lost", [None, "it died"])

@@ -75,8 +75,17 @@ def test_a_reserved_port_takes_no_connection_until_a_server_listens_on_it():
             assert client.getpeername()[1] == port
 
 
-def test_runs_of_ports_are_taken_whole_and_never_overlap():
+def test_runs_of_ports_are_taken_whole_and_never_overlap(replicas):
     with ExitStack() as held:
-        firsts = [held.enter_context(reserve_ports(14)) for _ in range(60)]
+        firsts = [reserve_ports(14, replicas.own, True, held) for _ in range(60)]
         ports = {first + number for first in firsts for number in range(14)}
         assert len(ports) == 60 * 14 and not any(map(is_free, ports))
+
+
+def test_a_run_that_is_taken_on_another_node_is_given_up_for_the_next(replicas, monkeypatch):
+    offered, answers = [], iter(["in use there"])
+    monkeypatch.setattr(replicas.own, "broadcast", lambda port: offered.append(port) or port)
+    monkeypatch.setattr(replicas.own, "first", lambda problem: problem or next(answers, None))
+    with ExitStack() as held:
+        first = reserve_ports(14, replicas.own, True, held)
+        assert len(offered) > 1 and first == offered[-1] and not is_free(first + 13)

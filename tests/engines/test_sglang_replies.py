@@ -1,18 +1,26 @@
 """Reading SGLang's replies, and choosing where a request goes."""
 
 import base64
+import json
 
 import numpy as np
 import pytest
 
 from megarl.engines.sglang.attention_ranks import AttentionRanks
-from megarl.engines.sglang.replies import read_routes
+from megarl.engines.sglang.replies import parse_reply, read_routes
 from megarl.errors import RunError
 from megarl.models.pretrained import Pretrained
 
 
 def reply_with(chosen):
-    return {"routed_experts": base64.b64encode(chosen.astype("int32").tobytes()).decode()}
+    meta_info = {
+        "id": "a",
+        "routed_experts": base64.b64encode(chosen.astype("int32").tobytes()).decode(),
+        "n": 1,
+    }
+    reply = parse_reply(json.dumps({"meta_info": meta_info, "output_ids": [5]}, separators=",:").encode())
+    assert reply["output_ids"] == [5] and isinstance(reply["meta_info"]["routed_experts"], memoryview)
+    return reply["meta_info"]
 
 
 @pytest.mark.parametrize("tokens", [1, 191, 192, 193, 1000])

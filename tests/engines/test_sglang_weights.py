@@ -14,7 +14,7 @@ from megarl.engines.sglang.ports import reserve_port
 from megarl.models import serving
 from tests.support import oracle
 from tests.support.forking import run_ranks
-from tests.support.running import FORKED_SGLANG, ROOT, overrides, run, small_job, train_here
+from tests.support.running import FORKED_SGLANG, ROOT, overrides, read_metrics, run, small_job, train_here
 
 OBSERVED = ["-m", "tests.support.observed_sglang", "grpo", "0"]
 
@@ -104,8 +104,10 @@ def port():
 
 
 @pytest.mark.slow
-def test_a_replica_may_span_nodes(models, port, tmp_path):
-    """Two torchrun agents on loopback are two nodes. The dense model's TP equals the engine's."""
+@pytest.mark.parametrize("attention_dp", [1, 2])
+def test_a_replica_may_span_nodes(models, port, tmp_path, attention_dp):
+    """Two torchrun agents on loopback are two nodes."""
+    model = models["mistral" if attention_dp == 1 else "qwen3_moe"]
     launcher = [
         sys.executable,
         "-m",
@@ -114,8 +116,8 @@ def test_a_replica_may_span_nodes(models, port, tmp_path):
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
     ]
-    arguments = [*OBSERVED, *job(models["mistral"], tmp_path, 2, parallel__tp=2)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    arguments = [*OBSERVED, *job(model, tmp_path, 2, parallel__tp=2, rollout__attention_dp=attention_dp)]
+    environment = os.environ | FORKED_SGLANG | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen([*launcher, "--node-rank=1", *arguments], cwd=ROOT, env=environment) as second:
         try:
             run([*launcher, "--node-rank=0", *arguments], env=environment)
@@ -126,7 +128,9 @@ def test_a_replica_may_span_nodes(models, port, tmp_path):
         "sglang-0.log",
         "sglang-1.log",
     ]
-    assert_servers_hold_the_export(models["mistral"], tmp_path, 2, 2)
+    assert max(step.get("rollout/logprob_gap", 0) for step in read_metrics(tmp_path / "run")) < 1e-4
+    if attention_dp == 1:
+        assert_servers_hold_the_export(model, tmp_path, 2, 2)
 
 
 def test_where_sglang_lays_a_parameter_out_differently_that_kind_alone_goes_by_name(

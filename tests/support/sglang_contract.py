@@ -31,7 +31,8 @@ def settings(arguments):
     except SystemExit:
         return None
     names = (argument.removeprefix("--").partition("=")[0] for argument in arguments)
-    return {name: getattr(parsed, name.replace("-", "_"), None) for name in names}
+    fields = {"fp8-gemm-backend": "fp8_gemm_runner_backend"}
+    return {name: getattr(parsed, fields.get(name, name.replace("-", "_")), None) for name in names}
 
 
 def largest_graph(arguments):

@@ -10,6 +10,8 @@ from megarl.models.serving import EngineLayout, weight_bytes
 MOST_RUNNING = 1024
 # With its overlap scheduler and prefix cache, SGLang 1.0.1 admits a request for every five state slots.
 SLOTS_PER_REQUEST = 5
+# Tokens of a running request. An agent's only limit may be a context that its episodes never fill.
+_MOST_ASSUMED = 8192
 # What a restarted server may take of the free memory. The rest is for its activations and graphs.
 _LARGEST_FRACTION = 0.9
 
@@ -37,8 +39,8 @@ def replica_capacity(
 ) -> Capacity:
     """`pool` is SGLang's bytes on each GPU, and `width` the bytes of a number.
 
-    Delta nets get the state slots for as many requests as leave each half of the longest episode's tokens.
-    SGLang's own default gives the states a fixed share, whatever the lengths, and then lowers its batch.
+    A running request is taken to hold half of the longest episode in the KV cache. Delta nets get the state
+    slots for as many requests as then fit. SGLang's own default is a fixed share, whatever the lengths.
     """
     blocks = [block for layer in model.layers for block in layer.blocks]
     per_token = width * sum(block.cached_per_token(layout.attention_tp) for block in blocks)
@@ -47,7 +49,7 @@ def replica_capacity(
     free, groups = max(0.0, pool - weight_bytes(model, layout, width)), layout.attention_dp
     requests = MOST_RUNNING // groups
     if nets:
-        fitting = int(free // (per_request + per_token * workload.longest / 2))
+        fitting = int(free // (per_request + per_token * min(workload.longest / 2, _MOST_ASSUMED)))
         requests = max(1, min(requests, fitting, -(-workload.episodes // groups)))
     tokens = int(max(0.0, free - requests * per_request) // per_token)
     return Capacity(groups * tokens, groups * requests, groups * requests * SLOTS_PER_REQUEST * bool(nets))

@@ -1,6 +1,7 @@
 """This rank's part in an SGLang replica."""
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import secrets
@@ -41,6 +42,8 @@ from megarl.models.pretrained import Pretrained
 from megarl.models.serving import weight_bytes
 from megarl.resharding.transfer import ShardedWeights
 from megarl.samples import Integers
+
+logger = logging.getLogger(__name__)
 
 _TAGS = {Memory.WEIGHTS: ["weights"], Memory.CACHE: ["kv_cache", "cuda_graph"]}
 
@@ -262,7 +265,11 @@ class SGLangEngine:
                 f"SGLang's {max(0, fraction * free) / 2**30:.1f} GiB of each GPU leave no room beside its "
                 "weights; raise rollout.tp or rollout.memory_fraction. `megarl check` suggests settings"
             )
-        return GpuShare(fraction, capacity)
+        if capacity.state_slots and self._replicas.rank == 0:
+            logger.info(
+                f"A replica has the delta nets' state slots for {capacity.requests:,} requests at once."
+            )
+        return GpuShare(fraction, capacity, torch.cuda.get_device_capability(self._replicas.device))
 
     def _site(self) -> Site | None:
         """Where this rank starts a server, if it does. The replica's ranks call this together."""
@@ -276,11 +283,16 @@ class SGLangEngine:
                 "make it a divisor or a multiple of the processes on a node"
             )
         address = node_address() if len(ranks_by_node) > 1 else "127.0.0.1"
-        port = self._ports.enter_context(reserve_port())
+        leader_address, is_first = (
+            replica.broadcast(address),
+            nodes.index(nodes[replica.rank]) == replica.rank,
+        )
+        # With attention DP, SGLang requires the leader's ports to be free on the other nodes too.
         count = ATTENTION_DP_PORTS if self._config.attention_dp > 1 else 1
-        rendezvous_port = self._ports.enter_context(reserve_ports(count))
-        leader_address, rendezvous_port = replica.broadcast((address, rendezvous_port))
-        if nodes.index(nodes[replica.rank]) != replica.rank:
+        holds = replica.rank == 0 or (count > 1 and is_first and address != leader_address)
+        rendezvous_port = reserve_ports(count, replica, holds, self._ports)
+        if not is_first:
             return None
+        port = self._ports.enter_context(reserve_port())
         node = list(ranks_by_node).index(nodes[replica.rank])
         return Site(job.device, port, rendezvous_port, address, leader_address, len(ranks_by_node), node)

@@ -65,6 +65,7 @@ class GpuShare:
 
     fraction: float  # of their free memory
     capacity: Capacity
+    capability: tuple[int, int] = (9, 0)  # CUDA's
 
 
 def check_allocator(environment: Mapping[str, str]) -> None:
@@ -126,12 +127,14 @@ def server_arguments(
     if site.nodes > 1 or config.attention_dp > 1:
         rendezvous = f"{site.leader_address}:{site.rendezvous_port}"
         options |= {"nnodes": site.nodes, "node-rank": site.node, "dist-init-addr": rendezvous}
-    if site.node == 0:  # where the port is reserved
+    if site.nodes == 1 or config.attention_dp > 1:  # with attention DP, it only checks that this is free
         options["nccl-port"] = site.rendezvous_port
     if site.device.type == "cuda":
         assert share
         options |= {"base-gpu-id": site.device.index, "mem-fraction-static": share.fraction}
         options["moe-runner-backend"] = "triton"  # others reorder the experts' weights after loading
+        if config.layout.fp8 and share.capability >= (10, 0):
+            options["fp8-gemm-backend"] = "triton"  # there, DeepGEMM repacks the scales so that none can load
         # It captures graphs up to this batch. Left unset, they end at 256 on an H100 and batches do not.
         running = share.capacity.requests
         options["max-running-requests"] = max(

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from megarl.distributed.groups import HostGroup
 from megarl.errors import RunError
 
 _ATTEMPTS = 1000
@@ -23,17 +24,21 @@ def reserve_port(number: int = 0) -> Iterator[int]:
         yield held.getsockname()[1]
 
 
-@contextmanager
-def reserve_ports(count: int) -> Iterator[int]:
-    """The first of so many consecutive ports."""
+def reserve_ports(count: int, replica: HostGroup, holds: bool, held: ExitStack) -> int:
+    """Returns the first of so many consecutive ports. All ranks of a replica call this together.
+
+    Its leader chooses them, and each rank that `holds` reserves them on its own node until `held` closes.
+    """
     for _ in range(_ATTEMPTS):
-        with ExitStack() as held:
-            first = held.enter_context(reserve_port())
+        with ExitStack() as attempt:
+            is_leader, problem = replica.rank == 0, None
+            first = replica.broadcast(attempt.enter_context(reserve_port()) if is_leader else None)
             try:
-                for number in range(first + 1, first + count):
-                    held.enter_context(reserve_port(number))
-            except (OSError, OverflowError):
-                continue
-            yield first
-            return
-    raise RunError(f"this node has no {count} consecutive free ports, which rollout.attention_dp needs")
+                for number in range(first + is_leader, first + count) if holds else ():
+                    attempt.enter_context(reserve_port(number))
+            except (OSError, OverflowError) as error:
+                problem = str(error)
+            if not replica.first(problem):
+                held.enter_context(attempt.pop_all())
+                return first
+    raise RunError(f"a replica's nodes have no {count} consecutive free ports, which attention DP needs")

@@ -6,7 +6,7 @@ unquantised values for an FP8 parameter, and then computes nonsense.
 
 import logging
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import Tensor
 
@@ -79,17 +79,22 @@ def _laid_out_differently(sender: WeightSender, weights: ShardedWeights, blank: 
 
 
 def _first_mismatch(sender: WeightSender, weights: ShardedWeights, version: int) -> str | None:
-    """The same on every rank. What is sent by name is scrambled, and sending it again must restore it."""
+    """The same on every rank.
+
+    Direct parameters must equal our shards. The server's other tensors are scrambled, and sending what goes
+    by name must restore them, which also shows a parameter that megarl never sends.
+    """
+    targets, others = sender.targets.of_sync(), set(sender.tensor_names)
     differing: list[str] = []
-    for target in sender.targets.of_sync():
-        held = _checksums(sender, target.names)
-        if target.is_direct:
-            differing += _differing(sender, weights, target, held)
-        else:
-            _scramble(sender, target.names)
-            sender.send(weights, version, [target])
-            restored = _checksums(sender, target.names)
-            differing += (name for name in held if held[name] != restored[name])
+    for target in (each for each in targets if each.is_direct):
+        differing += _differing(sender, weights, target, _checksums(sender, target.names))
+        others -= set(target.names)
+    if others:
+        held = _checksums(sender, sorted(others))
+        _scramble(sender, others)
+        sender.send(weights, version, [each for each in targets if not each.is_direct])
+        restored = _checksums(sender, sorted(others))
+        differing += (name for name in held if held[name] != restored[name])
     return sender.replicas.first(next(iter(differing), None))
 
 
@@ -105,7 +110,7 @@ def _matches(tensor: Tensor, checksum: str | None) -> bool:
     return sha256(tensor) == checksum or (tensor.itemsize == 2 and sha256(tensor.float()) == checksum)
 
 
-def _scramble(sender: WeightSender, names: Sequence[str]) -> None:
+def _scramble(sender: WeightSender, names: Collection[str]) -> None:
     if sender.server:
         others = sorted(set(sender.tensor_names) - set(names))
         sender.server.call("/weights_checker", action="reset_tensors", skip_tensor_list=others)

@@ -1,6 +1,7 @@
 """Reads what SGLang's `/generate` returns."""
 
 import base64
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -19,11 +20,23 @@ ASK_FOR_KEPT_SETS = {
     "return_flat_raw_sampling_mask": True,
     "return_flat_raw_sampling_mask_b64": True,
 }
+_ROUTES_KEY = b'"routed_experts":"'
 _TOKENS_PER_CHUNK = 3 * 64  # base64 can be cut after every three bytes
 _NO_ROUTES = (
     "SGLang did not return the experts of every token, which train.replay_routing needs; "
     "some of its MoE back ends do not record them"
 )
+
+
+def parse_reply(content: bytes) -> Any:
+    """Routes can be 30 MB of base64, which the JSON parser would take 40 ms to pass. They stay bytes."""
+    if (key := content.find(_ROUTES_KEY)) < 0:
+        return json.loads(content)
+    start = key + len(_ROUTES_KEY)
+    stop = content.index(b'"', start)
+    reply = json.loads(content[:start] + content[stop:])
+    reply["meta_info"]["routed_experts"] = memoryview(content)[start:stop]
+    return reply
 
 
 def read_scores(meta_info: Mapping[str, Any], with_kept_sets: bool) -> tuple[list[float], Columns]:

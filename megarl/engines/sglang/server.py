@@ -19,10 +19,10 @@ from megarl.compat.sglang_launcher import shared_files
 from megarl.concurrency import event_loop, wait_for
 from megarl.engines.protocol import EngineLost
 from megarl.engines.sglang.launch import COMPAT, KEEP_ALIVE_SECONDS
+from megarl.engines.sglang.replies import parse_reply
 from megarl.errors import RunError
 
 _LOG_LINES_SHOWN = 12
-_PARSED_ON_LOOP = 1 << 20  # bytes of a reply. One with routes can have thirty times as many.
 _EXIT_SECONDS = 60  # a process that is stuck in the driver may never end
 
 
@@ -157,9 +157,7 @@ class Server:
             self._heard = time.monotonic()
         if response.content_type != "application/json":
             return response.status, content.decode(errors="replace")
-        if len(content) > _PARSED_ON_LOOP:
-            return response.status, await asyncio.to_thread(json.loads, content)
-        return response.status, json.loads(content)
+        return response.status, parse_reply(content)
 
     def _close_session(self) -> None:
         session, self._session = self._session, None
