@@ -12,7 +12,7 @@ setup(
     python_requires=">=3.11,<3.13",
     # megarl/recipes is a symlink to recipes/, which is how they ship as megarl.recipes.
     packages=find_namespace_packages(include=["megarl", "megarl.*"], exclude=["*.__pycache__"]),
-    package_data={"": ["py.typed", "*.yaml", "*.md", "*.html", "*.css", "*.js"]},
+    package_data={"": ["py.typed", "*.yaml", "*.md", "*.html", "*.c", "*.css", "*.js"]},
     entry_points={"console_scripts": ["megarl = megarl.cli.main:main"]},
     install_requires=[
         "aiohttp>=3.10",

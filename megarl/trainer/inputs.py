@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +30,8 @@ from megarl.supervised.turns import Conversations
 from megarl.teachers.remote import RemoteTeacher
 
 logger = logging.getLogger(__name__)
+
+_LARGEST_ROWS = 64  # by their bytes, among which the longest prompt is sought
 
 
 @dataclass
@@ -92,6 +94,17 @@ class Inputs:
     def use_rows(self, cache: Path) -> None:
         self.train = Dataset(cache / "train") if "train" in self.entries else None
         self.eval = Dataset(cache / "eval") if "eval" in self.entries else None
+
+    def longest_prompt(self) -> int:
+        """In tokens, among the largest training rows that are not skipped. It is 1 without such prompts."""
+        if not (self.train and self.config.generates) or self.config.is_interactive:
+            return 1
+        lengths = []
+        for example in self.train.largest(_LARGEST_ROWS):
+            chat, opening = shape_opening(self.chat, example, Opening(example.messages))
+            with suppress(UserError):  # the episode that draws this row reports it
+                lengths.append(len(chat.encode(chat.render(opening.messages, opening.tools), opening=True)))
+        return max((length for length in lengths if length <= self.config.prompt_limit), default=1)
 
     def evaluation_order(self) -> tuple[PromptOrder, int]:
         """With the number of its first positions that an evaluation takes."""

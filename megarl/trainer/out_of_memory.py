@@ -47,11 +47,17 @@ class BudgetRecord:
             "train.micro_batch_tokens": train.micro_batch_tokens,
             "train.recompute": train.recompute,
             "train.optimizer_offload": train.optimizer_offload,
+            "train.share_prefixes": train.share_prefixes,
+            "data.max_prompt_tokens": config.data.max_prompt_tokens,
+            "model.layers": config.model.layers,
             "model.path": config.model.path,
             "model.dtype": config.model.dtype,
             "lora.rank": config.lora.rank,
             "teacher.path": config.teacher.path,
             "rollout.offload": config.rollout.offload,
+            "rollout.memory_fraction": config.rollout.memory_fraction,
+            "rollout.max_new_tokens": config.rollout.max_new_tokens,
+            "rollout.max_context": config.rollout.max_context,
             **{f"parallel.{name}": value for name, value in dataclasses.asdict(config.parallel).items()},
             "the number of training ranks": job.size - config.rollout.ranks,
             "the device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
@@ -119,6 +125,11 @@ class MemoryShutdown:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """An error that follows another rank's notice, such as a time-out, must not cut the rescue short."""
+        if isinstance(error, Exception) and self._listener.is_alive():
+            with contextlib.suppress(RuntimeError):  # the store's node is gone
+                if self._job.store.check([_NOTICE]):
+                    self._listener.join()
         self._closed.set()
 
     def end(self, error: BaseException) -> NoReturn:
@@ -181,5 +192,6 @@ def _outside_a_pass(error: BaseException, rank: int) -> OutOfMemory:
         f"rank {rank} ran out of memory outside any micro-batch, in {frame.name} "
         f"({frame.filename}:{frame.lineno}).\n  {first_line(error)}\n"
         "For the models and their optimizers, set train.optimizer_offload=true, or raise parallel.tp, .pp or "
-        ".ep. For the weight sync, lower rollout.bucket_mb or rollout.memory_fraction."
+        ".ep. For the weight sync, lower rollout.bucket_mb or rollout.memory_fraction. "
+        "For the local engine, lower rollout.max_concurrency."
     )

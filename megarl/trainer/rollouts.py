@@ -173,8 +173,10 @@ class _Replayed:
 
 @contextmanager
 def training_on(rollout: Rollout, step: int, run: Run) -> Iterator[None]:
-    if run.config.rollout.save and run.mesh.rank == 0:
-        save_rollout(rollout, step_file(run.dir / "rollouts", step))
+    if run.config.rollout.save:
+        if run.mesh.rank == 0:
+            save_rollout(rollout, step_file(run.dir / "rollouts", step))
+        run.mesh.barrier()  # DeepEP's kernels would wait for rank 0 for only 100 seconds
     if not run.config.sft.enabled:
         run.log(staleness_metrics(rollout.index, step))
     run.reporter.display.doing("training")

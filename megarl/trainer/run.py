@@ -217,7 +217,16 @@ class Run:
         self._open_stop_requests()
         self.link = self.own(Link(job, config.rollout.ranks, self._stop)) if config.rollout.ranks else None
         record = BudgetRecord(config, job)
-        self._steps = Steps(config, self.mesh, self.reporter, checkpoints, self._stop, self._watchdog, record)
+        self._steps = Steps(
+            config,
+            self.mesh,
+            self.reporter,
+            checkpoints,
+            self._stop,
+            self._watchdog,
+            record,
+            self.inputs.longest_prompt,
+        )
         self._resources.callback(self._steps.abandon)
         self._memory_shutdown = self.own(MemoryShutdown(job, record, self._steps, self._exit_quietly))
 

@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,10 +64,11 @@ class Steps:
         stop: StopRequests,
         watchdog: Watchdog,
         record: BudgetRecord,
+        longest_prompt: Callable[[], int],
     ) -> None:
         self._config, self._mesh, self._reporter = config, mesh, reporter
         self._checkpoints, self._stop, self._watchdog = checkpoints, stop, watchdog
-        self._record = record
+        self._record, self._longest_prompt = record, longest_prompt
         self._states: dict[str, Any] = {}  # on rank 0, the parts' from before the open step, if it is unsaved
         self.done = checkpoints.step
         self.started = False  # the loop has asked for steps
@@ -166,13 +167,12 @@ class Steps:
 
     def _try_worst_micro_batch(self, actor: Actor) -> None:
         self._reporter.display.doing("trying the worst micro-batch")
-        longest, most = worst_lengths(self._config, actor.source.architecture.context)
+        longest, most = worst_lengths(self._config, actor.source.architecture.context, self._longest_prompt())
         tokens = try_worst_micro_batch(actor, list(self._parts.learners.values()), longest, most)
         self._record_budget()
-        peak = peak_memory(self._mesh).get(
-            "memory/reserved_gib"
-        )  # which also keeps it out of the first step's
-        logger.info(f"A micro-batch of {tokens} tokens fits{f', in {peak:.1f} GiB' if peak else ''}.")
+        peak = peak_memory(self._mesh).get("memory/reserved_gib")  # which also resets it for the first step
+        size = f", in {peak:.1f} GiB" if peak else ""
+        logger.info(f"A micro-batch of {tokens} tokens fits{size}. That covers samples of {longest} tokens.")
 
     @property
     def _actors(self) -> list[Actor]:
@@ -257,15 +257,15 @@ class Steps:
         return [learner.revision for learner in self._parts.learners.values()]
 
 
-def worst_lengths(config: Config, positions: int) -> tuple[int, int | None]:
+def worst_lengths(config: Config, positions: int, longest_prompt: int) -> tuple[int, int | None]:
     """The longest sample that the settings provide for, and the most tokens in an update if that is known.
 
     The model's own `positions` say nothing of the samples, and must not stop a run whose samples are short.
-    So only `rollout.max_new_tokens` and the limits that the user has set count.
+    So only the data's `longest_prompt`, `rollout.max_new_tokens` and the limits that the user has set count.
     """
     rollout, context = config.rollout, config.rollout.max_context or positions
     if config.generates and not config.is_interactive:
-        longest = min((config.data.max_prompt_tokens or 1) + rollout.max_new_tokens, context) - 1
+        longest = min((config.data.max_prompt_tokens or longest_prompt) + rollout.max_new_tokens, context) - 1
         episodes = (config.train.prompts_per_update or rollout.prompts_per_step) * rollout.group_size
         return max(longest, 1), episodes * min(config.prompt_limit + rollout.max_new_tokens, context)
     if context < positions and not rollout.replay:

@@ -70,6 +70,10 @@ def run_within_memory(work: Pass, batch: Batch, micro_batches: Sequence[MicroBat
     failed: set[str] = set()
     while True:
         shortage = _attempt(work, batch, micro_batches, failed)
+        if shortage:  # before the reduction, for which NCCL may need memory of its own
+            work.model.release_failed_pass()
+            gc.collect()  # the failed pass's frames and graph refer to each other
+            return_to_driver(mesh.device)
         if shortage and work.reduction:
             work.reduction.finish_after_failure()
         if shortage and shortage.smaller:
@@ -89,9 +93,6 @@ def run_within_memory(work: Pass, batch: Batch, micro_batches: Sequence[MicroBat
             )
             logger.warning(f"{shortage.what}. Trying again {how}; the result is the same")
         work.undo()
-        work.model.release_failed_pass()
-        gc.collect()  # the failed pass's frames and graph refer to each other
-        return_to_driver(mesh.device)
 
 
 def _attempt(

@@ -15,7 +15,15 @@ from megarl.workers.trial import try_worst_micro_batch
 from tests.support import oracle
 from tests.support.forking import run_ranks
 from tests.support.processes import left_in_shared_memory, shared_memory, started
-from tests.support.running import outcome, overrides, read_metrics, small_job, torchrun, train_here
+from tests.support.running import (
+    outcome,
+    overrides,
+    read_metrics,
+    small_job,
+    torchrun,
+    train_here,
+    write_jsonl,
+)
 from tests.support.short_of_memory import Fault
 from tests.test_devices import Devices
 
@@ -99,19 +107,25 @@ def test_a_trial_of_a_sample_that_cannot_fit_ends_the_run_before_the_first_rollo
     assert not list(job["run.dir"].glob("trajectories/*")) and not list(job["run.dir"].glob("token_budget*"))
 
 
+def test_the_trial_covers_the_longest_prompt_that_is_not_skipped(job):
+    write_jsonl(job["data.train"], [{"prompt": "x" * length} for length in (3, 95, 400, 7)])
+    with Fault(over=80, trial=True), pytest.raises(OutOfMemory, match="a single sample of 103 tokens"):
+        train_here(job | {"rollout.max_new_tokens": 4})
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        (["rollout.max_context=4096"], (100, 8 * 4096)),
+        (["rollout.max_context=4096"], (129, 8 * 4096)),
         (["rollout.max_context=4096", "data.max_prompt_tokens=50"], (149, 8 * 150)),
         (["rollout.max_context=4096", "env.cls=e"], (100, None)),
         (["rollout.max_context=1000", "env.cls=e"], (999, None)),
     ],
 )
-def test_only_limits_that_the_user_has_set_lengthen_the_trial(settings, expected):
+def test_only_the_prompts_and_the_limits_that_the_user_has_set_lengthen_the_trial(settings, expected):
     common = ["model.path=m", "data.train=t", "reward.fn=r", "rollout.max_new_tokens=100"]
     config = megarl.load_config([*common, "rollout.prompts_per_step=2", "rollout.group_size=4", *settings])
-    assert worst_lengths(config, positions=4096) == expected
+    assert worst_lengths(config, positions=4096, longest_prompt=30) == expected
 
 
 def test_a_sample_that_cannot_fit_ends_the_run_with_its_finished_steps_saved(undisturbed, job, capsys):
