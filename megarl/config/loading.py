@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast, get_origin
 
 import yaml
-from omegaconf import BooleanNode, DictConfig, OmegaConf
+from omegaconf import BooleanNode, DictConfig, FloatNode, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megarl.config.schema import Config
@@ -19,12 +19,14 @@ from megarl.keys import walk
 from megarl.masking import Unresolved, masked
 
 _REFUSED = {"rollout.min_p": "truncate sampling with rollout.top_p and rollout.top_k"}
+_FIRST_CHOICE: dict[Any, type[BooleanNode | FloatNode]] = {bool | str: BooleanNode, float | str: FloatNode}
 _TYPE_NAMES = {
     int: "an integer",
     float: "a number",
     bool: "true or false",
     str: "text",
     bool | str: "true, false or the name of a mode",
+    float | str: "a number or `auto`",
     list[str]: "a list",
     list[int]: "a list of integers",
     list[float]: "a list of numbers",
@@ -43,9 +45,9 @@ def load_config(arguments: Sequence[str]) -> Config:
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     for name, spec, value in walk(config):
-        if spec.type == bool | str:  # an interpolation may have given the text `true`
+        if spec.type in _FIRST_CHOICE:  # an interpolation may have given the text `true`
             section, _, field = name.partition(".")
-            setattr(getattr(config, section), field, _as_switch(value))
+            setattr(getattr(config, section), field, _as_first_choice(value, spec.type))
     config.as_written = OmegaConf.to_container(merged)
     validate(config)
     return config
@@ -100,10 +102,10 @@ def _as_typed(value: Any, typed: list[str], kind: Any) -> Any:
     return typed if is_all_typed and not any(isinstance(item, list | dict) for item in value) else value
 
 
-def _as_switch(value: Any) -> Any:
-    """A boolean, for every spelling that a key of booleans takes, such as 1 or `on`. Else the value."""
+def _as_first_choice(value: Any, kind: Any) -> Any:
+    """For a key that also takes text: its boolean or number in any spelling, such as 1. Else the value."""
     try:
-        return BooleanNode().validate_and_convert(value)
+        return _FIRST_CHOICE[kind]().validate_and_convert(value)
     except OmegaConfBaseException:
         return value
 
@@ -152,8 +154,8 @@ def _unknown_key(name: str, known: list[str]) -> str:
 def _assign(merged: DictConfig, name: str, value: Any, kind: Any) -> None:
     if get_origin(kind) is list and not isinstance(value, list | dict):
         value = [] if value in (None, "") else [value]
-    if kind == bool | str:
-        value = _as_switch(value)
+    if kind in _FIRST_CHOICE:
+        value = _as_first_choice(value, kind)
     wanted = next((text for t, text in _TYPE_NAMES.items() if kind in (t, t | None)), "a mapping")
     mismatch = UserError(f"{name} must be {wanted}, not {value!r}")
     if get_origin(kind) is list and any(isinstance(item, list | dict) for item in value):

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from megarl.keys import FRACTION, NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, key, number_or, one_of
+from megarl.keys import FRACTION, NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, key, one_of
 from megarl.models.serving import EngineLayout
 
 _FRACTION_OR_AUTO = Constraint(
     f"auto, or {FRACTION.wanted}",
-    lambda value: value == "auto" or (number_or().accepts(value) and FRACTION.accepts(float(value))),
+    lambda value: value == "auto" or (not isinstance(value, str) and FRACTION.accepts(value)),
 )
 
 
@@ -34,7 +34,7 @@ class EngineConfig:
     max_concurrency: int | None = key(
         None, "Episodes that a replica runs at once: by default 64 locally and 1,024 on SGLang.", POSITIVE
     )
-    memory_fraction: str = key(
+    memory_fraction: float | str = key(
         "auto",
         "Share of a GPU for SGLang's weights and KV cache. `auto` is what the memory estimate leaves free.",
         _FRACTION_OR_AUTO,

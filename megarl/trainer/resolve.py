@@ -25,6 +25,7 @@ from megarl.models.routes import ROUTES, routes_column
 from megarl.rollout.saved import saved_columns, step_file
 from megarl.teachers.source import check_teacher, open_teacher
 
+_UNUSED_FRACTION = 0.7  # a CPU has no use for one; this is safe if the configuration moves to GPUs
 _USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1, "fp8": 0.2}
 
 
@@ -36,15 +37,18 @@ def open_source(config: Config) -> Pretrained:
 
 
 def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
-    """A copy with no `auto` left and with absolute paths, which reruns from any folder."""
+    """A copy with absolute paths, which reruns from any folder. Only what GPUs decide stays `auto`."""
     config = resolve_for_any_machine(config, source, world, on_cuda)
     if config.model.layers == "auto" and config.model.dtype == "float32" and config.parallel.cp > 1:
         config.model.layers = "local"  # Transformer Engine has no attention for this
     if config.lora.is_on:
         config.model.layers = "local"
     config.model.layers = choose_layers(config.model.layers, on_cuda)
-    if config.parallel.dispatcher == "auto" and not on_cuda:  # on GPUs, DeepEP's check decides at each start
+    cannot_run = deepep.device_problem("cuda" if on_cuda else "cpu", config.model.dtype)
+    if config.parallel.dispatcher == "auto" and cannot_run:  # else DeepEP's check decides at each start
         config.parallel.dispatcher = "alltoall"
+    if config.rollout.memory_fraction == "auto" and not on_cuda:  # on GPUs, each start measures their memory
+        config.rollout.memory_fraction = _UNUSED_FRACTION
     if config.rollout.engine == "sglang" and config.generates:
         python = find_python(config.rollout)
         if on_cuda:

@@ -254,6 +254,9 @@ def test_messages_are_messages_and_an_episode_shows_why_it_scored_as_it_did(view
 
 
 def click_point(page, title, number):
+    """A chart that has just been shown is drawn again at its real width, in the next frame."""
+    expect(chart(page, title)).to_be_visible()
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
     point = chart(page, title).locator("circle").nth(number).bounding_box()
     page.mouse.click(point["x"] + 2, point["y"] + 2)
 

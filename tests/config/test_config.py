@@ -171,3 +171,9 @@ def test_secrets_are_known_by_their_names():
     )
     assert masked({"url": "https://me:pw@host/v1", "other": "https://host:80/v1"})["url"] == MASK
     assert masked(["--api-key=a", "--hf-token", "b", "--tp=2"]) == [MASK, "--hf-token", MASK, "--tp=2"]
+
+
+@pytest.mark.parametrize(("typed", "value"), [("auto", "auto"), ("0.7", 0.7), ("1", 1.0), ("'0.5'", 0.5)])
+def test_the_memory_fraction_is_a_number_or_auto(typed, value):
+    keys = ["model.path=m", "data.train=t", "reward.fn=r", f"rollout.memory_fraction={typed}"]
+    assert repr(load_config(keys).rollout.memory_fraction) == repr(value)

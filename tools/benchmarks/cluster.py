@@ -216,7 +216,7 @@ def scheduling_of(commit: str) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpus", type=int, nargs="+", default=[32, 128, 1024])
+    parser.add_argument("--gpus", type=int, nargs="+", default=[32, 128], help="1024 takes an hour")
     parser.add_argument(
         "--groups", type=int, nargs="+", default=[2, 16], help="a GPU and step; qwen3.5_9b.yaml has 16"
     )

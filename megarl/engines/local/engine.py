@@ -99,6 +99,8 @@ class LocalEngine:
             }
             for name, held in views.items():
                 self.model.get_parameter(name).data = held  # which makes its copy in `load` cost nothing
+        if self._source.adapter:  # so that no step's sync has to bring the base, as with SGLang
+            self.load(initial, 0)
 
     def load(self, weights: ShardedWeights, version: int) -> None:
         assert not self._running, "requests must end or be interrupted before the weights change"
