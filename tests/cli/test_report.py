@@ -254,7 +254,7 @@ def test_messages_are_messages_and_an_episode_shows_why_it_scored_as_it_did(view
 
 
 def click_point(page, title, number):
-    """A chart that has just been shown is drawn again at its real width, in the next frame."""
+    """A change of tab draws the charts anew, and may do so after the click on it has returned."""
     expect(chart(page, title)).to_be_visible()
     page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
     point = chart(page, title).locator("circle").nth(number).bounding_box()

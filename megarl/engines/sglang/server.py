@@ -135,7 +135,7 @@ class Server:
             status, reply = await self._exchange(path, body, None if path == "/generate" else self._timeout)
         except TimeoutError as error:
             raise self._lose(f"did not answer {path} within rollout.timeout ({self._timeout:g} s)") from error
-        except aiohttp.ClientError as error:
+        except (aiohttp.ClientError, json.JSONDecodeError) as error:  # or a reply that was cut short
             raise self._lose(f"is gone ({path}: {error})") from error
         if status != 200:
             refusal = f"refused {path} with status {status}: {str(reply).strip()[:500]}"
