@@ -107,10 +107,10 @@ def test_a_trial_of_a_sample_that_cannot_fit_ends_the_run_before_the_first_rollo
     assert not list(job["run.dir"].glob("trajectories/*")) and not list(job["run.dir"].glob("token_budget*"))
 
 
-def test_the_trial_covers_the_longest_prompt_that_is_not_skipped(job):
-    write_jsonl(job["data.train"], [{"prompt": "x" * length} for length in (3, 95, 400, 7)])
+def test_the_trial_covers_the_longest_prompt_that_is_not_skipped(job, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "x" * length} for length in (3, 95, 400, 7)])
     with Fault(over=80, trial=True), pytest.raises(OutOfMemory, match="a single sample of 103 tokens"):
-        train_here(job | {"rollout.max_new_tokens": 4})
+        train_here(job | {"data.train": rows, "rollout.max_new_tokens": 4})
 
 
 @pytest.mark.parametrize(
