@@ -59,9 +59,8 @@ class TrainingPass:
         norm_copies = 1 if self.on_cuda or self.width == 4 else 4  # on a CPU in bf16, two fp32 tensors
         is_fused = self.on_cuda and self.width == 2
         delta_rule_copies = 2 if is_fused else 16 * 4 / self.width  # the twin's are fp32
-        return PassSize(
-            self.layout, self.tokens / self.layout.cp, self.key_copies, norm_copies, delta_rule_copies
-        )
+        tokens, output_copies = self.tokens / self.layout.cp, 1 if is_fused else 2
+        return PassSize(self.layout, tokens, self.key_copies, norm_copies, delta_rule_copies, output_copies)
 
     @property
     def _vocab(self) -> int:

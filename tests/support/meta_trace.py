@@ -194,7 +194,9 @@ def trace(config, world, rank):
     source.fixed_tensors = {name: torch.zeros(model.experts.count) for name in router_biases(model).values()}
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
     mesh = Mesh(SimpleNamespace(device=META, rank=rank), layout, dist.group.WORLD, dist.group.WORLD)
-    mesh.reduce = lambda value, combine: value
+    mesh.reduce = lambda value, combine: (
+        np.ones(2) if value is None else value
+    )  # only the last stage has sums
     with ExitStack() as stack:
         stack.enter_context(patch.dict(CHUNK_BYTES, meta=CHUNK_BYTES["cuda"]))
         for name, stand_in in stand_ins([tokens // layout.tp // layout.cp, 1, model.hidden]).items():

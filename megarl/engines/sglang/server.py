@@ -148,6 +148,8 @@ class Server:
         """POSTs `body`, or GETs."""
         method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(seconds)
         if self._session is None:
+            if self.lost:  # a health check that was under way must not open a new session
+                raise aiohttp.ClientConnectionError(self.lost)
             # We drop idle connections long before the server would, so none is closed under a request.
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS / 100)
             self._session = aiohttp.ClientSession(self._url, connector=connector, headers=self._headers)

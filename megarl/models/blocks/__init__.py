@@ -23,6 +23,7 @@ class PassSize:
     key_copies: float  # on a CPU, each branch of a forest keeps the keys and values of its whole path
     norm_copies: int  # of its input, which a norm keeps beside its output
     delta_rule_copies: float = 0  # of its values, which is about what the delta rule keeps
+    output_copies: int = 2  # of attention's; on a CPU, it is kept before and after it is put in order
 
     @property
     def stream_tokens(self) -> float:

@@ -125,8 +125,8 @@ class Attention:
     def kept_activations(self, size: PassSize) -> float:
         heads, kv_heads, head_dim = self.shape(size.layout.tp)
         queries, keys = size.tokens * heads * head_dim, size.tokens * kv_heads * head_dim
-        # The queries, the output before and after it is put in order, and all CP ranks' keys and values.
-        kept = 3 * queries + 2 * keys * size.layout.cp * size.key_copies
+        # The queries, the output, and all CP ranks' keys and values.
+        kept = (1 + size.output_copies) * queries + 2 * keys * size.layout.cp * size.key_copies
         if self.qk_norm:  # the keys' norm holds on to the whole fused projection
             kept += (1 + size.norm_copies) * (queries + keys)
         if self.gated:  # the gate, its sigmoid and the product

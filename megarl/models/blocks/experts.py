@@ -163,7 +163,8 @@ class Experts:
     def working_activations(self, size: PassSize) -> float:
         layout = size.layout
         weight_gradient = self.count / layout.ep * 2 * self.width / layout.etp * self.hidden
-        per_copy = 2 * self.hidden * layout.etp + 3 * self.width
+        exchanged = layout.ep > 1  # the tokens from other ranks are held before and after they are sorted
+        per_copy = (2 + exchanged) * self.hidden * layout.etp + 3 * self.width
         return weight_gradient + size.stream_tokens * self.active * per_copy
 
     def cached_per_token(self, tp: int) -> int:
