@@ -25,6 +25,7 @@ setup(
         "omegaconf>=2.3",
         "psutil",
         "pyarrow>=21",
+        "pyseccomp",
         "pyyaml",
         "rich",
         "safetensors",

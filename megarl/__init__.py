@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from megarl.envs.step import Step as Step
     from megarl.errors import UserError as UserError
     from megarl.objective import Objective as Objective
+    from megarl.outcomes import Unscorable as Unscorable
     from megarl.trainer.launch import launch as launch
     from megarl.trainer.rollouts import open_rollouts as open_rollouts
     from megarl.trainer.run import Run as Run
@@ -35,6 +36,7 @@ _HOMES = {
     "Policy": "workers.policy",
     "Run": "trainer.run",
     "Step": "envs.step",
+    "Unscorable": "outcomes",
     "UserError": "errors",
     "launch": "trainer.launch",
     "load_config": "config",

@@ -5,6 +5,7 @@ import io
 import os
 import re
 import sys
+from collections.abc import Callable
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 # CUDA, Triton, NCCL and torch's compiler; cuBLAS and cuDNN; torch's allocator on the CPU.
@@ -33,11 +34,15 @@ class StepAbandoned(Exception):
 
 
 class Outage(StepAbandoned, RunError):
-    """A reward function that has stopped answering."""
+    """A reward, a teacher, an environment or an agent that has stopped working."""
 
 
 class NeverWorked(StepAbandoned, UserError):
-    """A reward function that has only ever failed."""
+    """A reward, a teacher, an environment or an agent that has only ever failed."""
+
+
+class Interrupted(StepAbandoned):
+    """A signal that stops the job has spoilt episodes of the step, which is played again after the resume."""
 
 
 class TooFewGroups(StepAbandoned, UserError):
@@ -63,6 +68,15 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def failure_of(check: Callable[[], object]) -> str | None:
+    """The first line of what `check` raises, if it does. Compilers' errors share no base class."""
+    try:
+        check()
+    except Exception as error:
+        return f"{type(error).__name__}: {first_line(error)}"
+    return None
 
 
 def printable(text: str) -> str:

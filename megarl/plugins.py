@@ -43,6 +43,14 @@ def load_plugin(spec: str, key: str, built_ins: Mapping[str, Any]) -> Any:
     return plugin
 
 
+def import_extra(module: str, package: str) -> Any:
+    """A library that only some built-in plug-in needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"this environment needs `pip install {package}`: {error}") from error
+
+
 def accepted_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the keyword arguments on offer that `function` takes."""
     parameters = inspect.signature(function).parameters

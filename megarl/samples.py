@@ -158,37 +158,12 @@ class Rollout:
     teacher: Any = None  # a frozen model, whose `logprobs` take a batch of these samples
 
 
-class Dropped(StrEnum):
-    """Why an episode or a group is left out. Each is counted as `rollout/dropped/<reason>`."""
-
-    # Episodes
-    UNSCORABLE = auto()
-    REWARD_ERROR = auto()
-    ENV_ERROR = auto()
-    TIMEOUT = auto()
-    NO_TOKENS = auto()
-    MISALIGNED_LOGPROBS = auto()
-    LIMIT = auto()
-    # Groups
-    PROMPT_TOO_LONG = auto()
-    INCOMPLETE_GROUP = auto()
-    EQUAL_SCORES = auto()
-
-
 class Ending(StrEnum):
     FINISHED = auto()
     TOKEN_LIMIT = auto()  # the last reply was cut off
     TURN_LIMIT = auto()
     CONTEXT_LIMIT = auto()
     FAILED = auto()  # in the environment or the engine
-
-
-class Unusable(Exception):
-    """Ends one episode, which is dropped. The run goes on."""
-
-    def __init__(self, reason: Dropped) -> None:
-        super().__init__(reason)
-        self.reason = reason
 
 
 @dataclass(frozen=True)

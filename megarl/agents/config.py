@@ -7,7 +7,7 @@ from typing import Any
 
 from megarl.agents.endpoint import Endpoint
 from megarl.errors import UserError
-from megarl.keys import POSITIVE, fixed_key, key
+from megarl.keys import POSITIVE, fixed_key, key, one_of
 
 
 @dataclass
@@ -23,7 +23,20 @@ class AgentConfig:
     timeout: float = key(1800.0, "Seconds for an episode, apart from waiting for the policy.", POSITIVE)
     max_calls: int = key(256, "Replies that an episode may ask for.", POSITIVE)
     host: str = key("127.0.0.1", "The address to listen on; `0.0.0.0` lets remote sandboxes connect.")
-    pass_env: list[str] = key([], "Variables named like secrets that the agent may inherit.")
+    pass_env: list[str] = key(
+        [], "Names or globs of variables that the agent inherits, beside paths and the locale."
+    )
+    input: str = fixed_key(
+        "row",
+        "What a command gets on standard input: the `row` as JSON, or the `prompt`'s text.",
+        one_of("row", "prompt"),
+    )
+    train_models: list[str] = fixed_key(
+        [], "Further model names or globs that an episode may call, whose replies are trained too."
+    )
+    serve_models: list[str] = fixed_key(
+        [], "Model names or globs that the policy answers without being trained."
+    )
 
     @property
     def key(self) -> str | None:
@@ -45,6 +58,8 @@ class AgentConfig:
             raise UserError("set agent.fn or agent.command, not both")
         if self.args and not self.fn:
             raise UserError("agent.args are for agent.fn; a command's arguments are part of agent.command")
+        if self.input != "row" and not self.command:
+            raise UserError("agent.input is for agent.command; a function gets the row as an argument")
         if self.command and not self.words:
             raise UserError("agent.command names no program")
         if ours := [name for name in self.pass_env if name in Endpoint("", "", 0).variables()]:

@@ -43,6 +43,7 @@ class History:
         self._given: dict[str, list[_Given]] = defaultdict(list)  # by `_gist`
         self._followed: dict[Node, tuple[Message, Node]] = {}  # the last reply that came back after each
         self._last: Node | None = None  # the last reply
+        self.last_tools: Sequence[Json] = ()  # that it was offered
 
     def find(self, messages: Sequence[Message], use: ToolUse, variables: Mapping[str, Any]) -> Place:
         """If a call is required, its start becomes part of the prompt."""
@@ -67,6 +68,7 @@ class History:
 
     def add_reply(self, place: Place, completion: Completion, as_given: Message) -> None:
         self._last = node = place.record.add_reply(place.node, completion)
+        self.last_tools = place.record.tools
         nodes = [place.node, node] if place.node.message.get(PREFIX) else [node]
         self._followed.pop(nodes[0].parent or node, None)
         as_sampled = {"role": "assistant", "content": "".join(each.message["content"] for each in nodes)}

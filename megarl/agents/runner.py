@@ -1,34 +1,41 @@
 """Runs one episode by starting the agent, and serving its calls until it ends."""
 
 import asyncio
+import json
 import logging
 import os
 import pickle
 import resource
-import signal
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from megarl.agents.config import AgentConfig
-from megarl.agents.forker import Ended
-from megarl.agents.processes import AgentProcess, Forker, agent_environment
-from megarl.agents.programs import Assignment, Result, read_last_line
+from megarl.agents.environment import agent_environment
+from megarl.agents.programs import Assignment, Result, load_program, play, read_last_line
+from megarl.agents.screening import SECOND_MODEL, Screen
 from megarl.agents.server import EndpointServer
 from megarl.agents.session import Session
 from megarl.concurrency import wait_for
 from megarl.data.chat import Chat
 from megarl.data.order import Prompt
+from megarl.data.rows import Example
 from megarl.engines.protocol import Generator
-from megarl.failures import FailureLog
+from megarl.errors import UserError
+from megarl.outcomes import Cause, Failure, Owner
+from megarl.processes.fork_server import Ended, ForkServer, Process
+from megarl.processes.stop_signals import STOP_SIGNALS
 from megarl.rewards.attempt import Verdict
+from megarl.rollout.endings import play_until_it_counts
 from megarl.rollout.episode import Episode
 from megarl.rollout.runner import EpisodeSettings, conclude, task_seed
-from megarl.samples import Dropped, Ending, Unusable
+from megarl.samples import Ending
 
 logger = logging.getLogger(__name__)
 
 _OUTPUT_LOGGED, _OUTPUT_SHOWN = 8000, 1500  # its last characters
+_MOST_NOTICES = 20
 _NO_SCORE = (
     "it gave no score of its own, and there is no reward.fn to grade its answer. "
     'A function can return a number, and a command can end its output with {"score": 1}'
@@ -41,34 +48,29 @@ class Agents:
     def __init__(self, config: AgentConfig, max_context: int) -> None:
         assert config.key
         self.config, self.key = config, config.key
-        self.failures = FailureLog(config.key)
-        self.failures_at_limits = FailureLog(config.key, "as it had met a limit, env.on_limit applies")
         self._noticed: set[str] = set()
         # Each episode has a socket, and 1,024 is a common soft limit.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self.server = EndpointServer(config.host, max_context)
-        self._environment = agent_environment(os.environ, config.pass_env, self.server.host)
-        self._forker = Forker(config, self._environment)
+        environment = agent_environment(os.environ, config.pass_env, self.server.host)
+        self._fork_server = ForkServer(partial(load_program, config), environment)
         try:
-            self._forker.wait_until_loaded()
+            self._fork_server.wait_until_prepared(config.key)
         except BaseException:
             self.close()
             raise
 
-    def start(self, assignment: Assignment) -> AgentProcess:
-        if self._forker.is_lost:
-            self._forker.close()
-            self._forker = Forker(self.config, self._environment)
-        return self._forker.start(assignment)
+    def start(self, assignment: Assignment) -> Process:
+        return self._fork_server.start(partial(play, assignment), captures_output=True)
 
     def notice_once(self, topic: str, message: str) -> None:
-        if topic not in self._noticed:
+        if topic not in self._noticed and len(self._noticed) < _MOST_NOTICES:
             self._noticed.add(topic)
             logger.warning(message)
 
     def close(self) -> None:
-        self._forker.close()
+        self._fork_server.close()
         wait_for(self.server.close())
 
 
@@ -86,26 +88,43 @@ class AgentRunner:
         return replace(self, engine=engine)
 
     async def run(self, prompt: Prompt, attempt: int) -> Episode:
-        session = Session(self.engine, self.chat, self.settings, prompt, attempt)
-        episode = Episode(prompt.position, session.episode_id, prompt.example, session.history.first)
-        try:
+        config, piped = self.agents.config, self._piped(prompt.example)
+        piped_row = piped if config.command and config.input == "row" and prompt.example.row else ""
+
+        async def play_once(episode: Episode, alone: bool) -> None:
+            screen = Screen(config.train_models, config.serve_models, piped_row)
+            session = Session(self.engine, self.chat, self.settings, prompt, attempt, screen)
+            episode.record = session.history.first
             with self.engine.episode(session.episode_id):
-                ended, is_in_time = await self._play(session, prompt)
+                ended, is_in_time = await self._serve(session, prompt, piped)
             self._describe(episode, session, ended)
             if session.failure.done():
                 raise session.failure.result()
-            self._judge(episode, session, ended, is_in_time)
-        except Unusable as unusable:
-            episode.dropped = unusable.reason
-        return episode
+            try:
+                self._judge(episode, session, ended, is_in_time)
+            except Failure as failure:
+                raise _with_output(failure, episode) from None
 
-    async def _play(self, session: Session, prompt: Prompt) -> tuple[Ended, bool]:
+        episode_id = prompt.position * self.settings.group_size + attempt
+        new_episode = partial(Episode, prompt.position, episode_id, prompt.example)
+        return await play_until_it_counts(new_episode, play_once, self.settings.on_error)
+
+    def _piped(self, example: Example) -> str:
+        if self.agents.config.input == "row":
+            return json.dumps(_row(example), default=str) if self.agents.config.command else ""
+        if not example.messages:
+            raise UserError(
+                f"agent.input=prompt needs a prompt in each row, and {example.id or 'data.train'} has none"
+            )
+        return "\n\n".join(message["content"] for message in example.messages)
+
+    async def _serve(self, session: Session, prompt: Prompt, piped: str) -> tuple[Ended, bool]:
         """How its process ended, and whether it did so by itself."""
-        example, deadline = prompt.example, time.monotonic() + self.agents.config.timeout
-        row = example.row | ({"messages": example.messages} if example.messages else {})
+        deadline = time.monotonic() + self.agents.config.timeout
         async with self.agents.server.serving(session, task_seed(prompt)) as endpoint:
-            process = self.agents.start(Assignment(row, endpoint))
-            events: list[asyncio.Future[Any]] = [process.ended, session.failure, session.is_futile]
+            process = self.agents.start(Assignment(_row(prompt.example), endpoint, piped))
+            has_ended = asyncio.wrap_future(process.ended)
+            events: list[asyncio.Future[Any]] = [has_ended, session.failure, session.is_futile]
             try:
                 while not any(event.done() for event in events):
                     if (left := deadline + session.seconds_waited - time.monotonic()) <= 0:
@@ -119,9 +138,16 @@ class AgentRunner:
 
     def _describe(self, episode: Episode, session: Session, ended: Ended) -> None:
         episode.opening, episode.continuation = session.history.last_conversation()
-        episode.tree = session.history.as_logged()
-        if output := ended.output[-_OUTPUT_LOGGED:].strip():
+        episode.tree, episode.tools = session.history.as_logged(), session.history.last_tools
+        if output := ended.output.tail[-_OUTPUT_LOGGED:].strip():
             episode.notes["output"] = output
+        episode.refusals = list(map(str, session.refusals))
+        if session.refusals:
+            episode.notes["refused"] = "\n".join(dict.fromkeys(episode.refusals))[:_OUTPUT_LOGGED]
+        for refusal in session.refusals:
+            self.agents.notice_once(
+                refusal.kind, f"a request of the agent's was refused (see rollout/refusals): {refusal}"
+            )
         if session.overruled:
             self.agents.notice_once(
                 "overruled",
@@ -130,52 +156,68 @@ class AgentRunner:
             )
 
     def _judge(self, episode: Episode, session: Session, ended: Ended, is_in_time: bool) -> None:
+        """Gives the episode its ending and its result, or raises `Failure`."""
         if session.limit_reached is Ending.CONTEXT_LIMIT and not episode.turns:
-            raise Unusable(Dropped.PROMPT_TOO_LONG)
-        if not (is_in_time or session.limit_reached):
-            problem = f"it took over {self.agents.config.timeout:g} s (agent.timeout)"
-            raise self._failed(episode, problem, ended, Dropped.TIMEOUT)
-        # Some SDKs raise on a reply that is cut off. Dropping those episodes would spare long replies.
+            raise Failure(Cause.PROMPT_TOO_LONG)
+        timeout = Failure(Cause.TIMED_OUT, f"it took over {self.agents.config.timeout:g} s (agent.timeout)")
+        result = self._result(episode, ended) if is_in_time else timeout
+        # Some SDKs raise on a reply that is cut off, which is as much a limit as a refused request is.
         is_cut_off = bool(episode.turns) and not episode.turns[-1].reply.finished
-        if ended.status and not (session.limit_reached or (is_cut_off and ended.status > 0)):
-            raise self._failed(episode, _describe_status(ended.status), ended, Dropped.ENV_ERROR)
-        if not episode.turns:
-            why = f"; the last request was refused: {session.last_refusal}" if session.last_refusal else ""
-            raise self._failed(episode, f"it got no reply from the policy{why}", ended, Dropped.NO_TOKENS)
         episode.ending = session.limit_reached or (Ending.TOKEN_LIMIT if is_cut_off else Ending.FINISHED)
-        if ended.status or not is_in_time:
-            self._fail_at_limit(episode, ended, session.history.last_opening)
+        if isinstance(result, Failure):
+            self._fail(episode, session, result)
+        elif not episode.turns:
+            why = f"; the last request was refused: {session.last_refusal}" if session.last_refusal else ""
+            raise Failure(Cause.NO_TOKENS, f"it got no reply from the policy{why}")
         else:
-            self._take_result(episode, ended, session.history.last_opening)
+            self._take_result(episode, result, session.history.last_opening)
 
-    def _take_result(self, episode: Episode, ended: Ended, opening: str) -> None:
+    def _fail(self, episode: Episode, session: Session, failure: Failure) -> None:
+        refusal, has_given_up = session.last_refusal, failure.cause in (Cause.RAISED, Cause.CRASHED)
+        if (
+            has_given_up
+            and refusal
+            and (refusal.code in ("unsupported_parameter", SECOND_MODEL) or refusal.status == 404)
+        ):
+            raise Failure(Cause.MISUSED, f"{failure}, after its request was refused: {refusal}")
+        is_stuck_at_limit = failure.cause is Cause.TIMED_OUT and session.limit_reached
+        if episode.ending is Ending.FINISHED or not (episode.turns and (has_given_up or is_stuck_at_limit)):
+            raise failure
+        at_limit = Failure(Cause.AT_A_LIMIT, f"it failed at a limit ({episode.ending})")
+        episode.failure, episode.failure_owner = _with_output(at_limit, episode), Owner.POLICY
+        self._conclude(episode, False, session.history.last_opening)
+
+    def _result(self, episode: Episode, ended: Ended) -> Result | Failure:
+        if ended.status != 0:
+            failure = ended.as_failure()
+            is_wrapper = (
+                ended.status or 0
+            ) - 128 in STOP_SIGNALS  # a shell passes its program's signal on so
+            return Failure(Cause.KILLED, failure.detail) if is_wrapper else failure
+        if self.agents.config.fn:
+            if not ended.output.returned:
+                return Failure(Cause.CRASHED, "its process ended before the function returned")
+            result: Result | Failure = pickle.loads(ended.output.returned)
+            return result
+        # A command that prints the model's answer must not let the model grade itself.
+        last_line, said = ended.output.last_line, [turn.reply.text for turn in episode.turns]
+        if any(last_line in text or (self.has_reward and '"score"' in text) for text in said):
+            return None
         try:
-            result = self._result(episode, ended)
+            return read_last_line(last_line)
         except TypeError as error:
-            raise self._failed(episode, str(error), ended, Dropped.ENV_ERROR) from error
+            return Failure(Cause.MISUSED, str(error))
+
+    def _take_result(self, episode: Episode, result: Result, opening: str) -> None:
         has_answer = result is not None or not episode.cut_short
         if has_answer and not (self.has_reward or isinstance(result, Verdict)):
-            raise self._failed(episode, _NO_SCORE, ended, Dropped.UNSCORABLE)
-        self.agents.failures.worked()
-        self.agents.failures_at_limits.worked()
+            raise Failure(Cause.UNSCORABLE, _NO_SCORE)
         if isinstance(result, Verdict):
             self._take_score(episode, result)
             return
         self._conclude(episode, has_answer, opening)
         if episode.attempt and result is not None:
-            episode.attempt = replace(episode.attempt, response=result, starts_in_thinking=False)
-
-    def _result(self, episode: Episode, ended: Ended) -> Result:
-        if self.agents.config.fn:
-            if not ended.returned:
-                raise TypeError("its process ended before the function returned")
-            result: Result = pickle.loads(ended.returned)
-            return result
-        # A command that prints the model's answer must not let the model grade itself.
-        said = [turn.reply.text for turn in episode.turns]
-        if any(ended.last_line in text or (self.has_reward and '"score"' in text) for text in said):
-            return None
-        return read_last_line(ended.last_line)
+            episode.attempt = replace(episode.attempt, response=result)
 
     def _take_score(self, episode: Episode, verdict: Verdict) -> None:
         if self.has_reward:
@@ -183,7 +225,7 @@ class AgentRunner:
                 "scored", f"{self.agents.key} gives its own score, so no reward function is called"
             )
         if verdict.score is None or not abs(verdict.score) < 1e30:
-            raise Unusable(Dropped.UNSCORABLE)
+            raise Failure(Cause.UNSCORABLE)
         episode.turns[-1].reward, episode.has_own_score = verdict.score, True
         episode.metrics |= verdict.metrics
         episode.notes |= verdict.notes
@@ -194,21 +236,14 @@ class AgentRunner:
         if episode.attempt:
             episode.attempt = replace(episode.attempt, response=opening + episode.attempt.response)
 
-    def _fail_at_limit(self, episode: Episode, ended: Ended, opening: str) -> None:
-        problem = episode.notes["failure"] = f"it failed at a limit ({episode.ending})"
-        self.agents.failures_at_limits.failed(episode.group_id, _with_output(problem, ended), timed_out=True)
-        self._conclude(episode, False, opening)
 
-    def _failed(self, episode: Episode, problem: str, ended: Ended, reason: Dropped) -> Unusable:
-        episode.notes["failure"] = problem
-        self.agents.failures.failed(episode.group_id, _with_output(problem, ended), reason is Dropped.TIMEOUT)
-        return Unusable(reason)
+def _row(example: Example) -> dict[str, Any]:
+    return example.row | ({"messages": example.messages} if example.messages else {})
 
 
-def _with_output(problem: str, ended: Ended) -> str:
-    output = ended.output[-_OUTPUT_SHOWN:].strip()
-    return f"{problem}. Its output ends:\n{output}" if output else problem
-
-
-def _describe_status(status: int) -> str:
-    return f"it ended with status {status}" if status > 0 else f"it was killed ({signal.strsignal(-status)})"
+def _with_output(failure: Failure, episode: Episode) -> Failure:
+    """The episode's notes have the two apart, and the log has them together."""
+    if not failure.detail:
+        return failure
+    episode.notes["failure"], output = failure.detail, episode.notes.get("output", "")[-_OUTPUT_SHOWN:]
+    return Failure(failure.cause, f"{failure}. Its output ends:\n{output}") if output else failure

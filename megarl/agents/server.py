@@ -6,13 +6,14 @@ import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 from aiohttp import web
 
 from megarl.agents.apis import chat_completions, messages, responses
 from megarl.agents.apis.common import Api, Json, Refusal
-from megarl.agents.apis.fields import parse_body
+from megarl.agents.apis.fields import optional, parse_body
 from megarl.agents.endpoint import Endpoint
 from megarl.agents.session import Session
 from megarl.errors import UserError
@@ -93,7 +94,8 @@ class EndpointServer:
         try:
             return await handler(request, session)
         except Refusal as refusal:
-            session.last_refusal = refusal
+            if request.method == "POST":  # clients probe with other methods
+                session.note_refusal(refusal)
             return _refuse(api, refusal)
         except Exception as error:
             session.fail(error)
@@ -139,7 +141,8 @@ def _bind(host: str) -> socket.socket:
 async def _reply(api: Api, request: web.Request, session: Session) -> web.Response:
     body = await _read(request)
     parsed = parse_body(body)
-    ask, digest = api.read(parsed), hashlib.sha256(request.path.encode() + body).digest()
+    ask = replace(api.read(parsed), model=optional(parsed, "model", str))
+    digest = hashlib.sha256(request.path.encode() + body).digest()
     is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
     answer = await session.answer(ask, digest, is_retry)
     if ask.stream:

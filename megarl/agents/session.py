@@ -2,6 +2,7 @@
 
 - A reply joins the episode when it is delivered, and only once. One that nobody received is not trained.
 - A request that repeats an undelivered one, or that its SDK marks as a retry, gets that one's reply.
+- A call under one of `agent.serve_models` is answered from a history of its own, which is never trained.
 - A refusal leaves the episode as it was.
 - A failure of the run, not of the request, is put into `failure`, and ends the episode.
 """
@@ -14,9 +15,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from megarl.agents.apis.common import Answer, Ask, ContextFull, Finish, Refusal, ToolCall
-from megarl.agents.apis.fields import assistant_message
+from megarl.agents.apis.fields import MOST_ITEMS, assistant_message
 from megarl.agents.history import History, Place
 from megarl.agents.reading import Reading, read_reply
+from megarl.agents.screening import Screen
 from megarl.data.chat import Chat
 from megarl.data.conversation import OPENS_CALL, PREFIX
 from megarl.data.order import Prompt, derive_seed
@@ -37,6 +39,7 @@ _FUTILE_TRIES = 3
 class _Call:
     ask: Ask
     conversation: Sequence[Message]  # without the instructions
+    history: History
     place: Place
     request: Request
     task: asyncio.Task[Completion] = field(init=False)
@@ -46,15 +49,23 @@ class _Call:
 
 class Session:
     def __init__(
-        self, engine: Generator, chat: Chat, settings: EpisodeSettings, prompt: Prompt, attempt: int
+        self,
+        engine: Generator,
+        chat: Chat,
+        settings: EpisodeSettings,
+        prompt: Prompt,
+        attempt: int,
+        screen: Screen | None = None,
     ) -> None:
+        self._screen = screen or Screen()
         self._engine, self._settings, self._prompt, self._attempt = engine, settings, prompt, attempt
         self._chat = chat.with_variables(prompt.example.template_variables)
         self.episode_id = prompt.position * settings.group_size + attempt
-        self.history = History(self._chat)
+        self.history, self._untrained = History(self._chat), History(self._chat)
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self.limit_reached: Ending | None = None  # by the last request
-        self.last_refusal: Refusal | None = None
+        self.refusals: list[Refusal] = []  # but for those at a limit
+        self.last_refusal: Refusal | None = None  # of the last request, if that was refused
         self.overruled: set[str] = set()  # parameters in which requests have differed from the run
         self._calls: dict[bytes, list[_Call]] = defaultdict(list)  # by the request's digest
         # Done when the agent keeps retrying a request for which it has no calls left.
@@ -74,7 +85,7 @@ class Session:
     async def answer(self, ask: Ask, digest: bytes, is_retry: bool) -> Answer:
         """It is cancelled if the client goes away. Otherwise the caller must send the answer."""
         call = self._repeated(digest, is_retry) or self._begin(ask, digest)
-        self.limit_reached = None
+        self.limit_reached = self.last_refusal = None
         self._listen(call, +1)
         try:
             completion = await asyncio.shield(call.task)
@@ -84,16 +95,21 @@ class Session:
             raise Refusal("this episode has ended", status=401, code="invalid_api_key")
         return call.answer or self._deliver(call, completion)
 
+    def note_refusal(self, refusal: Refusal) -> None:
+        self.last_refusal = refusal
+        if not (refusal.is_at_a_limit or self._is_closed) and len(self.refusals) < MOST_ITEMS:
+            self.refusals.append(refusal.with_traceback(None))
+
     def count_tokens(self, ask: Ask) -> int:
         """Far beyond the context, it is an estimate."""
         conversation = self._conversation(ask)
         if estimate := self._surely_more_than(self._settings.max_context, ask, conversation):
             return estimate
-        place = self._find(ask, conversation)
+        place = self._find(self.history, ask, conversation)
         try:
             return len(self._tokens(place))
         finally:
-            self._prune(place)
+            self._prune(self.history, place)
 
     async def close(self) -> None:
         """Returns when none of its requests is in the engine."""
@@ -102,7 +118,8 @@ class Session:
             await asyncio.gather(*(self._engine.interrupt(call.request) for call in running))
             await asyncio.wait([call.task for call in running], timeout=_REPEAT_SECONDS)
         while self._undelivered:
-            self._prune(self._undelivered.pop().place)
+            call = self._undelivered.pop()
+            self._prune(call.history, call.place)
 
     def _repeated(self, digest: bytes, is_retry: bool) -> _Call | None:
         calls = self._calls.get(digest, [])
@@ -121,10 +138,12 @@ class Session:
             raise Refusal(
                 f"this episode has used its {settings.max_turns} calls (agent.max_calls)", code="max_calls"
             )
+        self._screen.check_for_row(ask)
+        history = self.history if self._screen.is_trained(ask.model) else self._untrained
         sampling = vars(settings.sampling)
         self.overruled.update(name for name, value in ask.overruled.items() if value != sampling.get(name))
         conversation = self._conversation(ask)
-        place = self._fitting_place(ask, conversation)
+        place = self._fitting_place(history, ask, conversation)
         ids, strings = (
             place.record.prompt(place.node),
             [*(settings.stop.strings if settings.stop else ()), *ask.stop],
@@ -138,7 +157,7 @@ class Session:
             shared_prompt=self._count == 0 and settings.group_size > 1,
             stop=StopStrings(strings, self._chat) if ask.stop else settings.stop,
         )
-        call = _Call(ask, conversation, place, request)
+        call = _Call(ask, conversation, history, place, request)
         call.task = asyncio.create_task(self._generate(request))
         call.task.add_done_callback(self._note_failure)
         self._count += 1
@@ -153,23 +172,25 @@ class Session:
         conversation = [*self._conversations.get(ask.previous or "", ()), *ask.messages]
         if not conversation:
             raise Refusal("the request has no messages", "messages")
+        if len(conversation) > MOST_ITEMS:
+            raise Refusal(f"the conversation has more than {MOST_ITEMS:,} messages", "messages")
         if ask.continues and (conversation[-1]["role"] != "assistant" or "tool_calls" in conversation[-1]):
             raise Refusal("only the assistant's words can be continued, without a tool call", "messages")
         if ask.continues and ask.tool_use.is_required:
             raise Refusal("tool_choice cannot require a call while a message is continued", "tool_choice")
         return conversation
 
-    def _fitting_place(self, ask: Ask, conversation: Sequence[Message]) -> Place:
+    def _fitting_place(self, history: History, ask: Ask, conversation: Sequence[Message]) -> Place:
         settings = self._settings
         limit = settings.max_context - 1 if self._count else settings.max_prompt_tokens
         tokens = self._surely_more_than(limit, ask, conversation)
         if not tokens:
-            place = self._find(ask, conversation)
+            place = self._find(history, ask, conversation)
             try:
                 tokens = len(self._tokens(place))
             finally:
                 if not 0 < tokens <= limit:
-                    self._prune(place)
+                    self._prune(history, place)
             if tokens <= limit:
                 return place
         self.limit_reached = Ending.CONTEXT_LIMIT
@@ -186,11 +207,11 @@ class Session:
         tokens = len(self._chat.encode("\n".join(texts)[:tried], opening=True))
         return tokens * characters // tried if tokens > limit else 0
 
-    def _find(self, ask: Ask, conversation: Sequence[Message]) -> Place:
+    def _find(self, history: History, ask: Ask, conversation: Sequence[Message]) -> Place:
         messages = [*ask.instructions, *conversation]
         if ask.continues:
             messages[-1] = {"role": "assistant", "content": messages[-1]["content"], PREFIX: True}
-        return self.history.find(messages, ask.tool_use, ask.variables)
+        return history.find(messages, ask.tool_use, ask.variables)
 
     def _tokens(self, place: Place) -> Integers:
         try:
@@ -218,7 +239,7 @@ class Session:
         calls = calls if ask.tool_use.is_parallel else calls[:1]
         continued = call.conversation[-1]["content"] if ask.continues else ""
         message = assistant_message(continued + reading.text, reading.reasoning, calls)
-        self.history.add_reply(call.place, completion, message)
+        call.history.add_reply(call.place, completion, message)
         self._conversations[name] = [*call.conversation, message]
         self._undelivered.remove(call)
         sampled = len(completion.token_ids)
@@ -263,8 +284,8 @@ class Session:
         self._listeners += change
         call.listeners += change
 
-    def _prune(self, place: Place) -> None:
-        self.history.prune(place, [call.place for call in self._undelivered])
+    def _prune(self, history: History, place: Place) -> None:
+        history.prune(place, [call.place for call in self._undelivered])
 
     def _note_failure(self, task: asyncio.Task[Completion]) -> None:
         if not task.cancelled() and (error := task.exception()):

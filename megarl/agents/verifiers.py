@@ -6,6 +6,7 @@ from typing import Any
 
 from megarl.agents.endpoint import Endpoint
 from megarl.errors import UserError
+from megarl.outcomes import Unscorable
 
 
 class Verifiers:
@@ -33,12 +34,12 @@ class Verifiers:
         async with self._environment.serving():
             episode = await self._environment.run_episode(task, self._library.ModelContext("policy", client))
         if not self._environment.complete(episode):
-            raise RuntimeError(
+            raise Unscorable(  # its runtime's or its graders', as it scores the model's own mistakes
                 [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
             )
         for seat in (trace.agent for trace in episode.traces):
             if not seat.trainable and seat.config.client.base_url == endpoint.base_url:
-                raise RuntimeError(
+                raise UserError(
                     f"the {seat.name} is not to be trained, but it calls the policy, whose every reply is. "
                     f"Give it another model in agent.args.{seat.name}.client"
                 )

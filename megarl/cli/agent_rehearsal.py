@@ -7,10 +7,11 @@ from megarl.cli.showing import quoted
 from megarl.concurrency import run_to_end
 from megarl.data.order import Prompt
 from megarl.errors import UserError, printable
+from megarl.outcomes import Dropped
 from megarl.rewards.builtin import references
 from megarl.rollout.episode import Episode
 from megarl.rollout.scoring import Scorer
-from megarl.samples import Dropped, Ending
+from megarl.samples import Ending
 from megarl.trainer.inputs import Inputs
 
 _MOST_CALLS = 8
@@ -35,12 +36,19 @@ def rehearse_agent(inputs: Inputs, split: str, prompt: Prompt) -> None:
     print(f"  calls: {len(episode.turns)}; ending: {episode.ending}; samples: {len(list(episode.samples()))}")
     if episode.ending is Ending.TURN_LIMIT and config.agent.max_calls > _MOST_CALLS:
         print(f"  This check allows only {_MOST_CALLS} calls. The run allows {config.agent.max_calls}.")
+    if episode.refusals:
+        raise UserError(
+            f"{len(episode.refusals)} of the agent's requests were refused, as they would be in the run:\n"
+            + episode.notes["refused"]
+        )
     if episode.dropped is Dropped.UNSCORABLE and "failure" in episode.notes:
         raise UserError(f"{config.agent.key}: {episode.notes['failure']}")
     if episode.dropped in (Dropped.REWARD_ERROR, Dropped.TIMEOUT) and episode.attempt:
         raise UserError("reward.fn failed on the agent's answer")
+    if episode.failure:
+        print(printable(f"  It failed, as it may on a weak model's replies too: {episode.failure}"))
     if episode.dropped:
-        print(f"warning: it would be dropped ({episode.dropped}), as a weak model's may be too")
+        print(f"  It would be dropped ({episode.dropped}).")
     else:
         print(f"  score: {episode.score:g}")
 

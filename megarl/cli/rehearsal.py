@@ -20,14 +20,13 @@ from megarl.data.chat import Chat
 from megarl.data.order import Prompt, PromptOrder
 from megarl.data.rows import NO_ROWS, Example
 from megarl.engines.protocol import Sampling
-from megarl.envs.task import PlayAgain
 from megarl.errors import UserError, printable
 from megarl.models.pretrained import Pretrained
+from megarl.outcomes import Dropped, Failure, Owner
 from megarl.rewards.builtin import references
 from megarl.rollout.episode import Episode
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings, shape_opening
 from megarl.rollout.scoring import Scorer
-from megarl.samples import Dropped, Unusable
 from megarl.trainer.inputs import Inputs, open_inputs
 from megarl.trainer.resolve import repeats_itself
 
@@ -56,8 +55,10 @@ def rehearse(config: Config, source: Pretrained) -> int:
         examples = [order[n].example for n in range(count)]
 
         def render(some: Sequence[Example]) -> list[str]:
-            texts = (run_to_end(_opening(inputs, each, seed)) for seed, each in enumerate(some))
-            return [text for text in texts if text is not None]
+            opened = [run_to_end(_opening(inputs, each, seed)) for seed, each in enumerate(some)]
+            if all(isinstance(each, Failure) for each in opened):
+                raise UserError(f"env.cls failed to reset on every row that was tried: {opened[0]}")
+            return [text for text in opened if isinstance(text, str)]
 
         chat = inputs.chat
         longest = _show_prompts(render(examples), chat, config)
@@ -90,8 +91,6 @@ def _show_rows(inputs: Inputs) -> None:
 
 
 def _show_prompts(texts: Sequence[str], chat: Chat, config: Config) -> int:
-    if not texts:
-        raise UserError("env.cls failed to reset on every row that was tried")
     limit = config.prompt_limit
     lengths = np.array([len(chat.encode(text, opening=True)) for text in texts])
     print(f"\nA prompt as the model sees it, in {lengths[0]:,} tokens:\n{quoted(texts[0])}")
@@ -109,7 +108,10 @@ class _Trials:
     def __init__(self, inputs: Inputs, split: str, source: Pretrained) -> None:
         self._inputs, self._stop_id = inputs, min(source.stop_ids, default=0)
         self._scorer = Scorer(
-            inputs.grader, replace(inputs.schemes[split], on_failure=None), inputs.config.train.steps
+            inputs.grader,
+            replace(inputs.schemes[split], on_failure=None),
+            inputs.config.train.steps,
+            player=inputs.config.env.cls and "env.cls",
         )
         limit, vocab = inputs.config.rollout.max_new_tokens, source.architecture.vocab
         self._settings = EpisodeSettings(
@@ -159,18 +161,20 @@ def _show_rewards(trials: _Trials, examples: Sequence[Example]) -> None:
                 f"  row {episode.example.id}, answer {str(episode.example.row['answer'])[:60]!r}: {outcome}"
             )
         )
-    if all(episode.dropped in _FAILURES for episodes in played.values() for episode in episodes):
-        raise UserError("reward.fn or env.cls failed on every reply that was tried")
+    tried = [episode for episodes in played.values() for episode in episodes]
+    if all(episode.dropped in _FAILURES or episode.failure_owner is Owner.POLICY for episode in tried):
+        detail = f": {tried[0].failure}" if tried[0].failure else ""
+        raise UserError(f"reward.fn or env.cls failed on every reply that was tried{detail}")
     if answered and max(means[:2]) <= means[2]:
         print(
             "warning: the answer earns no more than silence. Unless it needs a format, the reward is wrong."
         )
 
 
-async def _opening(inputs: Inputs, example: Example, seed: int) -> str | None:
+async def _opening(inputs: Inputs, example: Example, seed: int) -> str | Failure:
     try:
         async with inputs.tasks.open() as task:
             chat, opening = shape_opening(inputs.chat, example, await task.reset(example, seed))
-    except (Unusable, PlayAgain):
-        return None
+    except Failure as failure:
+        return failure
     return chat.render(opening.messages, opening.tools)

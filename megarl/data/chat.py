@@ -47,6 +47,7 @@ class Chat:
         if template not in (None, "none"):
             tokenizer.chat_template = _read_template(str(template))
         self.is_raw = template == "none" or not tokenizer.chat_template
+        self.has_response_template = bool(getattr(tokenizer, "response_template", None))
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._bos = tokenizer.bos_token_id
         self._uses_bos = tokenizer.encode("")[:1] == [self._bos]

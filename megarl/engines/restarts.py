@@ -5,7 +5,8 @@ import operator
 
 from megarl.distributed.groups import HostGroup
 from megarl.engines.protocol import Deployment
-from megarl.errors import RunError
+from megarl.errors import Interrupted, RunError
+from megarl.processes import stop_signals
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,8 @@ class Restarts:
         reasons = self._ranks.reduce([own] if own else None, operator.add)
         if not reasons:
             return False
+        if self._ranks.reduce(stop_signals.was_signalled(), operator.or_):  # a restart would outlast the job
+            raise Interrupted
         self.count += 1
         if self.count > self._limit:
             raise RunError(f"giving up after rollout.max_restarts={self._limit}: {reasons[0]}")

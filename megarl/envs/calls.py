@@ -58,6 +58,36 @@ def find_calls(reply: str, tools: Sequence[Any] = ()) -> list[Any]:
     return [None] if is_meant and not _all_json(spoken) else []
 
 
+def with_calls_parsed(messages: Sequence[dict[str, Any]], tools: Sequence[Any]) -> list[dict[str, Any]]:
+    """As TRL gives them to a reward: reasoning and calls apart, and results with their tool's name."""
+    parsed, unanswered = [], []
+    for message in messages:
+        if message["role"] == "assistant":
+            message = _parsed_reply(message, tools)
+            unanswered = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        elif message["role"] == "tool" and unanswered:
+            message = {"name": unanswered.pop(0)} | message
+        parsed.append(message)
+    return parsed
+
+
+def _parsed_reply(message: dict[str, Any], tools: Sequence[Any]) -> dict[str, Any]:
+    text = message["content"]
+    spoken, calls = after_thinking(text), find_calls(text, tools) if tools else []
+    parsed = message | {"content": spoken.strip()}
+    if spoken != text:
+        thought = text.rpartition("</think>")[0] or text.partition("<think>")[2]
+        parsed["reasoning_content"] = thought.strip().removeprefix("<think>").strip()
+    if calls and all(isinstance(call, dict) and "name" in call for call in calls):
+        functions = [
+            {"name": call["name"], "arguments": call.get("arguments", call.get("parameters", {}))}
+            for call in calls
+        ]
+        parsed["content"] = before_calls(spoken).strip()
+        parsed["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+    return parsed
+
+
 def has_call_marker(reply: str) -> bool:
     return bool(_OPENING.search(reply))
 

@@ -16,12 +16,18 @@ class EnvConfig:
     timeout: float = key(300.0, "Seconds for one call to the environment.", POSITIVE)
     processes: int = key(
         0,
-        "A replica's child processes for environments, killed when stuck; 0 is the trainer's own.",
+        "A replica's worker processes for environments, killed when stuck; 0 is the trainer's own.",
         NOT_NEGATIVE,
     )
     on_limit: str = fixed_key(
-        "keep",
-        "At the turn or context limit: `keep` what was earned, `grade` the last reply, "
-        "`drop` the episode, or add this number.",
-        number_or("keep", "grade", "drop"),
+        "floor",
+        "At the turn or context limit: the `floor` unless something was earned, `keep` what was earned, "
+        "`grade` the last reply, `drop` the episode, or add this number.",
+        number_or("floor", "keep", "grade", "drop"),
+    )
+    on_error: str = fixed_key(
+        "floor",
+        "If an environment or agent raises, crashes or times out after the policy's first reply: "
+        "the `floor`, `drop` the episode, or this number as its return.",
+        number_or("floor", "drop"),
     )

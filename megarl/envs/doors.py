@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from megarl.envs.step import Step
+from megarl.rewards.attempt import after_thinking
 
 COLOURS = ("red", "green", "blue", "white")
 RULES = "Each room has a red, a green, a blue and a white door. Reply with only the colour of the open one."
@@ -21,7 +22,7 @@ class DoorsEnv:
         return [{"role": "user", "content": f"{RULES}\n{self._describe()}"}]
 
     def step(self, reply: str) -> Step:
-        tried = re.search(rf"\b({'|'.join(COLOURS)})\b", reply.lower())
+        tried = re.search(rf"\b({'|'.join(COLOURS)})\b", after_thinking(reply).lower())
         if not tried or tried[0] != self._open.pop(0):
             return Step(done=True)
         return Step(self._describe() if self._open else None, 1 / self._rooms, done=not self._open)

@@ -1,8 +1,8 @@
-"""Where environments run: in the trainer's process, or in `env.processes` children.
+"""Where environments run: in the trainer's process, or in `env.processes` workers.
 
-- A child whose call has timed out takes no new episode, as a thread may still spin in it. It is killed once
+- A worker whose call has timed out takes no new episode, as a thread may still spin in it. It is killed once
   its episodes have ended.
-- When a child is lost, its episodes are played again. Those that were in a call get a process each, so that
+- When a worker is lost, its episodes are played again. Those that were in a call get a process each, so that
   the culprit fails alone.
 """
 
@@ -10,19 +10,21 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
-from megarl.children.child import Child, ChildLost
-from megarl.children.serving import CallFailed
 from megarl.envs.config import EnvConfig
 from megarl.envs.instances import Instances
 from megarl.envs.stalls import StallGuard
-from megarl.envs.task import PlayAgain
+from megarl.outcomes import Cause, Failure
+from megarl.processes import stop_signals
+from megarl.processes.fork_server import ForkServer, import_modules
+from megarl.processes.worker import Worker
 
 
 class Host(Protocol):
     async def call(self, method: str, *arguments: Any) -> Any:
-        """A method of `Instances`, within `env.timeout`. Raises `CallFailed` or `PlayAgain`."""
+        """A method of `Instances`, within `env.timeout`. Raises `Failure`."""
 
 
 class OwnProcess:
@@ -39,35 +41,39 @@ class OwnProcess:
                 async with asyncio.timeout(self._seconds):
                     return await getattr(self._instances, method)(*arguments)
         except TimeoutError:
-            raise CallFailed(f"it gave no answer within {self._seconds:g} s", timed_out=True) from None
+            raise Failure(Cause.TIMED_OUT, f"it gave no answer within {self._seconds:g} s") from None
+        finally:
+            if stop_signals.was_signalled():  # so were the processes that the environment has started
+                stop_signals.note_failure()
 
     def close(self) -> None:
         self._guard.close()
 
 
 @dataclass(eq=False)
-class _ChildHost:
-    child: Child
+class _WorkerHost:
+    worker: Worker
     seconds: float
     alone: bool
     episodes: int = 0
     retired: bool = False
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        was_alive = self.child.alive
+        was_alive = self.worker.alive
         try:
-            return await self.child.call(method, *arguments, seconds=self.seconds)
-        except CallFailed as failure:
-            self.retired |= failure.timed_out
-            if isinstance(failure, ChildLost) and not self.alone:
-                raise PlayAgain(alone=was_alive) from failure
+            return await self.worker.call(method, *arguments, seconds=self.seconds)
+        except Failure as failure:
+            self.retired |= failure.cause is Cause.TIMED_OUT
+            if was_alive and not (self.worker.alive or self.alone):
+                raise Failure(Cause.KILLED, failure.detail) from failure  # by this call, or by a neighbour's
             raise
 
 
-class ChildProcesses:
+class Workers:
     def __init__(self, config: EnvConfig) -> None:
         self._config = config
-        self._hosts: list[_ChildHost] = []
+        self._server = ForkServer(partial(import_modules, Instances.__module__))
+        self._hosts: list[_WorkerHost] = []
 
     @asynccontextmanager
     async def host(self, alone: bool) -> AsyncIterator[Host]:
@@ -77,21 +83,20 @@ class ChildProcesses:
             yield host
         finally:
             host.episodes -= 1
-            if not host.episodes and (host.alone or host.retired or not host.child.alive):
-                host.child.kill()
+            if not host.episodes and (host.alone or host.retired or not host.worker.alive):
+                host.worker.kill()
                 self._hosts.remove(host)
 
     def close(self) -> None:
-        for host in self._hosts:
-            host.child.kill()
+        self._server.close()
 
-    def _least_busy(self) -> _ChildHost:
-        usable = [host for host in self._hosts if host.child.alive and not (host.alone or host.retired)]
+    def _least_busy(self) -> _WorkerHost:
+        usable = [host for host in self._hosts if host.worker.alive and not (host.alone or host.retired)]
         if len(usable) < self._config.processes and all(host.episodes for host in usable):
             return self._start(alone=False)
         return min(usable, key=lambda host: host.episodes)
 
-    def _start(self, alone: bool) -> _ChildHost:
-        child = Child(Instances, (self._config,), side_by_side=True)
-        self._hosts.append(_ChildHost(child, self._config.timeout, alone))
+    def _start(self, alone: bool) -> _WorkerHost:
+        worker = Worker(self._server, Instances, (self._config,), side_by_side=True)
+        self._hosts.append(_WorkerHost(worker, self._config.timeout, alone))
         return self._hosts[-1]

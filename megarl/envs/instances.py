@@ -1,24 +1,26 @@
-"""Instances of a user's environment class, in whichever process holds them: the trainer or a child."""
+"""Instances of a user's environment class, in whichever process holds them: the trainer or a worker."""
 
 import asyncio
 import copy
 import inspect
 import math
-import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
-from megarl.children.serving import CallFailed
 from megarl.concurrency import DaemonThreads
-from megarl.envs.adapters import GymnasiumEnv, ReasoningGymEnv, SkyRLEnv
 from megarl.envs.calculator import CalculatorEnv
 from megarl.envs.config import EnvConfig
 from megarl.envs.doors import DoorsEnv
+from megarl.envs.gymnasium import GymnasiumEnv
+from megarl.envs.reasoning_gym import ReasoningGymEnv
+from megarl.envs.skyrl import SkyRLEnv
 from megarl.envs.step import Step
 from megarl.envs.task import Feedback, Opening
 from megarl.envs.tools import ToolEnv
 from megarl.errors import UserError
+from megarl.outcomes import Cause, Failure
 from megarl.plugins import load_plugin
+from megarl.processes.serving import as_failure
 from megarl.rewards.attempt import as_number, finite_numbers
 from megarl.samples import Message
 
@@ -35,7 +37,7 @@ BUILT_IN = {
 
 
 class Instances:
-    """Each has a number. A method raises `CallFailed` with the traceback of whatever went wrong in it."""
+    """Each has a number. A method raises `Failure` with the traceback of whatever went wrong in it."""
 
     def __init__(self, config: EnvConfig) -> None:
         self.cls, self._args = load_plugin(str(config.cls), "env.cls", BUILT_IN), config.args
@@ -74,7 +76,7 @@ class _Instance:
 
     async def run(self, call: Callable[[], Awaitable[T]]) -> T:
         if self._abandoned:
-            raise CallFailed("it has hung")
+            raise Failure(Cause.TIMED_OUT, "it has hung")
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._calls.put_nowait((call, answer))
         try:
@@ -92,20 +94,26 @@ class _Instance:
         self._env = await self._call(lambda: cls(**args), like=cls.reset)
         messages = _messages(await self._call(lambda: self._env.reset(row, seed), like=cls.reset))
         if not messages:
-            raise TypeError("reset must return the opening messages")
+            raise Failure(Cause.MISUSED, "reset must return the opening messages")
         return Opening(messages, list(getattr(self._env, "tools", [])))
 
     async def step(self, reply: str) -> Feedback:
         step = await self._call(lambda: self._env.step(reply), like=self._env.step)
         if not isinstance(step, Step):
-            raise TypeError(f"step must return megarl.Step(observation, reward, done), not {step!r}")
+            raise Failure(
+                Cause.MISUSED, f"step must return megarl.Step(observation, reward, done), not {step!r}"
+            )
         if wrong := [name for name, value in (step.metrics or {}).items() if as_number(value) is None]:
-            raise TypeError(f"a Step's metrics must be numbers, and {wrong[0]} is not")
+            raise Failure(Cause.MISUSED, f"a Step's metrics must be numbers, and {wrong[0]} is not")
+        if step.reward is not None and as_number(step.reward) is None:
+            raise Failure(
+                Cause.MISUSED, f"a Step's reward must be a number or None, not {step.reward!r:.100}"
+            )
         reward = math.nan if step.reward is None else float(step.reward)
         context = None if step.context is None else _messages(step.context)
         metrics, observation = finite_numbers(step.metrics or {}), _messages(step.observation)
         if context == [] and not (observation or step.done):
-            raise ValueError("an empty context needs an observation")
+            raise Failure(Cause.MISUSED, "an empty context needs an observation")
         return Feedback(reward, bool(step.done), observation, metrics, context)
 
     async def close(self) -> None:
@@ -118,11 +126,8 @@ class _Instance:
             try:
                 result = await call()
             except (Exception, SystemExit, asyncio.CancelledError) as error:
-                failure = (
-                    error if isinstance(error, UserError) else CallFailed(traceback.format_exc().rstrip())
-                )
                 if not answer.done():
-                    answer.set_exception(failure)
+                    answer.set_exception(as_failure(error))
             else:
                 if not answer.done():
                     answer.set_result(result)
@@ -140,7 +145,9 @@ def _messages(value: Any) -> list[Message]:
     if not all(
         isinstance(message.get("role"), str) and isinstance(message["content"], str) for message in messages
     ):
-        raise TypeError(f"expected text, or messages with a role and text content, not {value!r}")
+        raise Failure(
+            Cause.MISUSED, f"expected text, or messages with a role and text content, not {value!r}"
+        )
     # A tokenizer refuses the lone surrogates that stand for undecodable bytes.
     return [
         message | {"content": message["content"].encode(errors="replace").decode()} for message in messages

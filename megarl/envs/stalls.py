@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from megarl.children.lifeline import dismiss, shell_reading_from_us
 from megarl.concurrency import event_loop
+from megarl.processes.exit_with_parent import dismiss, shell_reading_from_us
 
 _GRACE_SECONDS, _TICK_SECONDS = 5.0, 0.5
 _MAY_BLOCK = ("megarl.engines.", "megarl.rollout.")  # decoding and tokenising

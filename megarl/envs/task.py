@@ -24,15 +24,8 @@ class Feedback:
     context: Sequence[Message] | None = None  # replaces the conversation so far
 
 
-class PlayAgain(Exception):
-    """The environment's process was lost. The episode starts over, `alone` if it may be to blame."""
-
-    def __init__(self, alone: bool) -> None:
-        self.alone = alone
-
-
 class Task(Protocol):
-    """One instance an episode. Its methods may raise `Unusable` or `PlayAgain`."""
+    """One instance an episode. Its methods may raise `Failure`."""
 
     async def reset(self, example: Example, seed: int) -> Opening: ...
 
@@ -41,7 +34,7 @@ class Task(Protocol):
 
 class Tasks(Protocol):
     def open(self, alone: bool = False) -> AbstractAsyncContextManager[Task]:
-        """A new episode's task."""
+        """A new episode's task, which is `alone` in its process if it may have ended a shared one."""
 
 
 class SingleReply:

@@ -10,6 +10,7 @@ from typing import Any
 from megarl.envs.calls import find_calls
 from megarl.envs.step import Step
 from megarl.errors import UserError
+from megarl.outcomes import Unscorable
 from megarl.plugins import load_plugin
 
 
@@ -54,6 +55,8 @@ class ToolEnv:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             result = await asyncio.to_thread(partial(self._functions[call["name"]], **arguments))
             result = await result if inspect.isawaitable(result) else result
+        except Unscorable:  # the tool says that the fault is not the model's
+            raise
         except Exception as error:
             return f"Error: {type(error).__name__}: {error}"
         return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)

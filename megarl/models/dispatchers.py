@@ -13,8 +13,7 @@ from torch import Tensor
 
 from megarl.distributed import deepep
 from megarl.distributed.ranks import Mesh
-from megarl.errors import UserError
-from megarl.failures import failure_of
+from megarl.errors import UserError, failure_of
 from megarl.kernels.selfcheck import require_close
 from megarl.models.blocks.experts import Experts
 

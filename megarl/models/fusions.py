@@ -18,7 +18,7 @@ from megarl.batching.forest import Forest
 from megarl.batching.selfcheck import check_attention, check_delta_rule
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
-from megarl.failures import failure_of
+from megarl.errors import failure_of
 from megarl.kernels import ops_for
 from megarl.kernels.delta_rule import fused_delta_rule
 from megarl.kernels.selfcheck import compare_with_fp32, require_close

@@ -1,4 +1,4 @@
-"""What is graded, and what one function says of it. Plain values only, so that a child imports little."""
+"""What is graded, and what one function says of it. Plain values only, so that a worker imports little."""
 
 import math
 from collections.abc import Mapping
@@ -10,13 +10,17 @@ from typing import Any
 class Attempt:
     row: dict[str, Any]
     messages: list[dict[str, Any]]  # the prompt
-    response: str  # the last reply
+    response: (
+        str  # the last reply. It has `<think>` in front if it never leaves reasoning that the prompt opened.
+    )
     token_ids: list[int] = field(default_factory=list)  # of that reply
     continuation: list[dict[str, Any]] = field(default_factory=list)  # all messages after the prompt
     source: str = ""
     conversational: bool = True  # the file gave messages, not a string
     as_written: dict[str, Any] = field(default_factory=dict)  # where `row` differs from the file
-    starts_in_thinking: bool = False  # the prompt has opened <think>
+    parsed: list[dict[str, Any]] | None = (
+        None  # `continuation` with its calls apart, where TRL would parse them
+    )
     max_new_tokens: int = 512
     steps_done: int = 0
     steps: int = 0
@@ -28,8 +32,12 @@ class Attempt:
     @property
     def spoken(self) -> str:
         """The reply without its reasoning. Nothing, if the reasoning never ends."""
-        text = "<think>" + self.response if self.starts_in_thinking else self.response
-        return after_thinking(text)
+        return after_thinking(self.response)
+
+    @property
+    def prompt(self) -> Any:
+        """As the file has it: messages, or a string."""
+        return self.messages if self.conversational else self.messages[-1]["content"]
 
 
 def after_thinking(text: str) -> str:

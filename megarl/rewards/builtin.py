@@ -3,11 +3,13 @@
 import re
 from typing import Any
 
+from megarl.rewards.attempt import after_thinking
+
 
 def exact_match(response: str, row: dict[str, Any]) -> float | None:
-    """1 if the response is the row's `answer`, or one of a list of them, apart from surrounding space."""
+    """1 if the response is the row's `answer`, or one of a list of them, apart from reasoning and space."""
     answers = [str(answer).strip() for answer in references(row)]
-    return float(response.strip() in answers) if answers else None
+    return float(after_thinking(response).strip() in answers) if answers else None
 
 
 def follows_format(response: str, pattern: str) -> float:

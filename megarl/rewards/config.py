@@ -20,7 +20,7 @@ class RewardConfig:
         {}, "Keyword arguments for each reward function or class that takes them."
     )
     timeout: float = key(60.0, "Seconds for one call to a reward function.", POSITIVE)
-    retries: int = key(0, "Further tries, with backoff, after an exception or a time-out.", NOT_NEGATIVE)
+    retries: int = key(3, "Further tries, with backoff, after an exception or a time-out.", NOT_NEGATIVE)
     on_failure: str = fixed_key(
         "drop", "Or a number: the score of an episode whose grading failed on every try.", number_or("drop")
     )

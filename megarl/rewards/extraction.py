@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megarl.rewards.spelling import as_latex, as_words, in_base, plain_numbers, with_operators
+from megarl.rewards.units import leading_unit, split_unit
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 # GSM8K's #### counts only before a number that ends its line; otherwise it is a Markdown heading.
@@ -22,9 +23,6 @@ _EITHER = rf"{_NUMBER}(?:[ a-zA-Z,*(]{{0,20}}?){_OR}[ a-zA-Z,*]{{0,20}}{_NUMBER}
 _HEDGED_ENDING = re.compile(rf"{_EITHER}\D*$|(?:{_NUMBER},? ++){{2}}{_NUMBER}[^\d)\]}}$]*$")
 _MATHS_WORDS = re.compile(r"\\[a-zA-Z]+(?:\{[^{}]*\})?|(?<![a-zA-Z])(?:sqrt|sin|cos|tan|log|exp|inf\w*)")
 _FIRST_WORD = re.compile(r" (?!(?:sqrt|pi|sin|cos|tan|log|ln|exp)\b)[a-zA-Z]{2,}")
-_UNIT = re.compile(
-    r"(?:(?<=[\d})]) (?:[ckm]?m|[km]?g|m?[lL]|ft|in|mi|s|h)(?:/[a-z]+)?(?:\^?[23²³])?|(?<=°) ?[CF])$"
-)
 _NOT_EXACTLY = re.compile(r"(?:not|(?:less|more|fewer|greater) than) \W*\d")
 _PART_OF_THE_VALUE = re.compile(
     r" (?:to \d|(?:halve|third|quarter|fifth|tenth|hundredth|thousandth)s\b|factorial)"
@@ -89,23 +87,29 @@ def _statement(rest: str) -> str:
 def _from_whole(text: str) -> Answer:
     if _HEDGED_ENDING.search(text[-300:]):
         return Answer(text, is_hedged=True)
-    bare = _UNIT.sub("", _undecorated(text).removesuffix("."))
-    if len(text) <= 200 and _is_expression(bare) and (as_latex(bare).isascii() or in_base(bare)):
-        return Answer(bare)
+    if len(text) <= 200:
+        whole = _undecorated(text).removesuffix(".")
+        bare = split_unit(whole).value
+        if _is_expression(bare) and (as_latex(bare).isascii() or in_base(bare)):
+            return Answer(whole)
     return Answer(text, is_prose=True)
 
 
 def _from_statement(statement: str) -> Answer:
     if re.search(_EITHER, statement[:300]) or _NOT_EXACTLY.match(statement):
         return Answer(statement, is_hedged=True)
-    plain = _UNIT.sub("", with_operators(plain_numbers(_undecorated(statement))))
-    if _is_expression(plain):
+    plain = with_operators(plain_numbers(_undecorated(statement)))
+    if _is_expression(split_unit(plain).value):
         return Answer(plain)
     words = _FIRST_WORD.search(plain)
     head = plain[: words.start()].rstrip(",*") if words else ""
     if words and _STARTS_AS_MATHS.match(as_latex(head)) and _is_expression(head):  # "18 dollars for 9 eggs"
         is_part = _PART_OF_THE_VALUE.match(plain, words.start())
-        return Answer(statement, is_hedged=True) if is_part else Answer(head)
+        return (
+            Answer(statement, is_hedged=True)
+            if is_part
+            else Answer(head + leading_unit(plain[words.start() :]))
+        )
     return Answer(statement, is_prose=True)
 
 

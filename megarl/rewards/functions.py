@@ -1,4 +1,4 @@
-"""The reward functions as a child process holds them: the user's own and the built-in ones."""
+"""The reward functions as a worker holds them: the user's own and the built-in ones."""
 
 import asyncio
 import inspect
@@ -12,12 +12,13 @@ from megarl.errors import UserError
 from megarl.plugins import accepted_keywords, load_plugin
 from megarl.rewards.attempt import Attempt, Verdict
 from megarl.rewards.builtin import exact_match, follows_format, overlong_penalty
-from megarl.rewards.code import CodeReward
+from megarl.rewards.code.reward import CodeReward
 from megarl.rewards.config import RewardConfig
 from megarl.rewards.judge import GroupJudge, Judge
 from megarl.rewards.maths import grade_answer
 from megarl.rewards.signatures import Style, UserReward, WrongLength
 
+NEED_REFERENCE = ("math", "exact_match")
 SHAPING = ("format", "overlong")
 """The built-in functions that say nothing about whether an answer is right."""
 
@@ -36,6 +37,7 @@ class Traits:
     is_async: bool = False
     is_limited: bool = True  # it counts towards `reward.max_concurrency`
     timed_by_episode: bool = False  # its time for a group is `reward.timeout` for each episode
+    times_itself: bool = False  # it gives the model's text a deadline, and scores 0 past that
 
 
 class _BuiltIn:
@@ -71,6 +73,10 @@ class Functions:
     def unnamed_args(self) -> list[str]:
         """Those that only a `**kwargs` takes, which would take a misspelt one too."""
         return sorted(self._config.args.keys() - self._named_args)
+
+    def check_columns(self, function: Function, attempt: Attempt) -> None:
+        if isinstance(reward := self._rewards[function], UserReward):
+            reward.check_columns(attempt)
 
     def grade(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
         """With no event loop running, so that the function may start one."""
@@ -112,11 +118,15 @@ class Functions:
         if spec == "math":
             grade_answer("0", {"answer": "0"})  # loads SymPy before any deadline runs
         if spec in simple:
-            return _BuiltIn(spec, plugin, takes_groups=False), Traits(is_limited=False)
+            return _BuiltIn(spec, plugin, takes_groups=False), Traits(
+                is_limited=False, times_itself=spec == "math"
+            )
         if spec in classes:
             self._used_args |= set(taken := accepted_keywords(plugin, args))
             self._named_args |= set(taken)
-            traits = Traits(takes_groups=function.is_group_fn, is_async=spec == "judge")
+            traits = Traits(
+                takes_groups=function.is_group_fn, is_async=spec == "judge", times_itself=spec == "code"
+            )
             return _BuiltIn(spec, plugin(**taken), function.is_group_fn), traits
         reward = UserReward(plugin, f"{key}: {spec}", args, function.is_group_fn)
         self._used_args |= reward.used_args

@@ -2,18 +2,18 @@
 
 import hashlib
 import json
-import os
 import random
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from megarl.errors import UserError
 from megarl.rewards.attempt import Attempt, after_thinking
-from megarl.rewards.remote import Poster
+from megarl.rewards.remote import Poster, key_in
 
-_USUAL_KEY = "OPENAI_API_KEY"
+_OPENAI = ("https", "api.openai.com")  # the only server that gets OPENAI_API_KEY unasked
 _INSTRUCTIONS = """You grade {what} by this rubric:
 
 {rubric}
@@ -33,7 +33,7 @@ class _Client:
         model: str = "",
         rubric: str = "",
         scale: float = 10,
-        api_key_env: str = _USUAL_KEY,
+        api_key_env: str | None = None,
         request: Mapping[str, Any] | None = None,
     ) -> None:
         for name, value in (("url", url), ("model", model), ("rubric", rubric)):
@@ -45,9 +45,9 @@ class _Client:
             raise UserError(f"reward.args.scale must be a number above 0, not {scale!r}")
         if not isinstance(request, Mapping | None):
             raise UserError("reward.args.request must be a mapping, such as {temperature: 0}")
-        key = os.environ.get(api_key_env, "").strip()
-        if not key and api_key_env != _USUAL_KEY:
-            raise UserError("reward.args.api_key_env must name an environment variable that is set")
+        if not api_key_env and (urlsplit(url).scheme, urlsplit(url).hostname) == _OPENAI:
+            api_key_env = "OPENAI_API_KEY"
+        key = key_in(api_key_env, "reward.args.api_key_env") if api_key_env else ""
         address, mark, query = url.partition("?")
         self._url = address.rstrip("/").removesuffix("/chat/completions") + "/chat/completions" + mark + query
         self._body, self._rubric, self._scale = {"model": model, **(request or {})}, rubric, scale
@@ -66,7 +66,10 @@ class _Client:
         choice = json.loads(reply)["choices"][0]
         if choice.get("finish_reason") == "length":
             raise ValueError("the judge's reply was cut off; raise max_tokens in reward.args.request")
-        return after_thinking(choice["message"]["content"] or "")
+        content = choice["message"]["content"] or ""
+        if isinstance(content, list):  # of parts, some of which may be reasoning
+            content = "".join(part["text"] for part in content if part.get("type") in ("text", "output_text"))
+        return after_thinking(content)
 
     def _scaled(self, score: Any, reply: str) -> float:
         if isinstance(score, bool) or not isinstance(score, int | float) or not 0 <= score <= self._scale:

@@ -1,31 +1,28 @@
-"""What a judge and a remote teacher share: waiting when a server asks for it, and trying again."""
+"""What a judge and a remote teacher share: calls to a server, which wait when that server asks for it."""
 
 import asyncio
-import random
+import os
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping
+import urllib.request
+from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from itertools import count
+from typing import Any
+from urllib.parse import urlsplit
 
-from megarl.children.serving import CallFailed
+from megarl.errors import UserError
+from megarl.outcomes import Cause, Failure
+from megarl.processes.retries import backoff_seconds
 
-T = TypeVar("T")
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry
-_JITTER = random.Random()
+_PASSING = (408, 409, 425, 429)  # any other 4xx would come again
 
 
-async def with_retries(attempt: Callable[[], Awaitable[T]], retries: int) -> T:
-    """Raises `CallFailed` if the last try fails too."""
-    for tried in range(retries):
-        try:
-            return await attempt()
-        except CallFailed:
-            pause = min(_FIRST_PAUSE * 2 ** min(tried, 10), _LONGEST_PAUSE)
-            await asyncio.sleep(pause * _JITTER.uniform(0.5, 1.5))
-    return await attempt()
+def key_in(variable: str, setting: str) -> str:
+    if not (key := os.environ.get(variable, "").strip()):
+        raise UserError(f"{setting} must name an environment variable that is set")
+    return key
 
 
 class Poster:
@@ -39,34 +36,47 @@ class Poster:
     async def post(self, url: str, body: Mapping[str, Any]) -> str:
         import aiohttp  # only where it is used, as each grading process would load it
 
+        # Without `trust_env`, which would also send the passwords in `.netrc`.
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=None),  # `reward.timeout` applies
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            trust_env=True,
         )
-        while True:
+        for waits in count():
             while (wait := self._not_before - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
-            async with self._session.post(url, json=body, allow_redirects=False) as response:
+            async with self._session.post(
+                url, json=body, allow_redirects=False, proxy=_proxy(url)
+            ) as response:
                 text = await response.text(errors="replace")
             if response.status == 200:
                 return str(text)
-            pause = _seconds_until(response.headers.get("Retry-After", ""))
-            if pause is None or response.status not in (429, 503):
-                shown = text.replace(self._key, "<masked>") if self._key else text
-                raise ConnectionError(f"{self._name} answered with status {response.status}: {shown[:300]}")
-            self._not_before = max(self._not_before, time.monotonic() + max(pause, 0.1))
+            pause = _requested_pause(response.headers) if response.status in (429, 503) else None
+            if pause is None and (response.status != 429 or "insufficient_quota" in text):
+                break
+            pause = backoff_seconds(waits) if pause is None else max(pause, 0.1)
+            self._not_before = max(self._not_before, time.monotonic() + pause)
+        shown = text.replace(self._key, "<masked>") if self._key else text
+        cause = Cause.RAISED if response.status >= 500 or response.status in _PASSING else Cause.MISUSED
+        raise Failure(cause, f"{self._name} answered with status {response.status}: {shown[:300]}")
 
     async def close(self) -> None:
         if self._session:
             await self._session.close()
 
 
-def _seconds_until(retry_after: str) -> float | None:
-    """The header holds seconds or a date."""
-    if re.fullmatch(r"\d+(\.\d+)?", retry_after.strip()):
-        return float(retry_after)
+def _proxy(url: str) -> str | None:
+    parts = urlsplit(url)
+    return (
+        None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
+    )
+
+
+def _requested_pause(headers: Mapping[str, str]) -> float | None:
+    """In seconds. `Retry-After` holds seconds or a date."""
+    for name, unit in (("retry-after-ms", 0.001), ("Retry-After", 1)):
+        if re.fullmatch(r"\d+(\.\d+)?", headers.get(name, "").strip()):
+            return float(headers[name]) * unit
     with suppress(ValueError):
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+        return parsedate_to_datetime(headers.get("Retry-After", "")).timestamp() - time.time()
     return None

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from statistics import fmean
@@ -12,14 +12,13 @@ from typing import Any
 from megarl.errors import UserError
 from megarl.plugins import accepted_keywords
 from megarl.rewards.attempt import Attempt, Verdict, finite_numbers
+from megarl.rewards.binding import Arguments, Binder
 
 
 class Style(Enum):
-    OURS = auto()  # (response, row)
-    GROUP = auto()  # (responses, row)
+    OURS = auto()  # (response, row), or other names that `Binder` knows
+    GROUP = auto()  # likewise, with `responses`
     VERL = auto()  # by keyword
-    VERL_POSITIONAL = auto()
-    VERL_GRADER = auto()  # (output, ground_truth), as for single data sets
     VERL_BATCH = auto()
     TRL = auto()
 
@@ -53,10 +52,8 @@ class UserReward:
         signature = inspect.signature(plugin)
         self.named_args |= set(signature.parameters)
         self._transcript_names = {"messages", "transcripts"} & signature.parameters.keys()
-        by_keyword = {*self._transcript_names, *args}
-        others = [each for each in signature.parameters.values() if each.name not in by_keyword]
-        self._positional = [each for each in others if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        self.style = self._choose_style(signature.replace(parameters=others), is_group_fn)
+        self.style = _choose_style(signature.parameters.keys() - args.keys(), is_group_fn)
+        self._binder = Binder(signature, self._args, "responses" if is_group_fn else "response", name)
 
     @property
     def takes_groups(self) -> bool:
@@ -73,47 +70,32 @@ class UserReward:
         (attempt,) = attempts
         return self._call_on_one(attempt), lambda result: [Verdict.of(result, self._name)]
 
-    def _choose_style(self, signature: inspect.Signature, is_group_fn: bool) -> Style:
-        names = list(signature.parameters)
-        if "completions" in names or "completion_ids" in names:
-            return Style.TRL
-        if "solution_strs" in names:
-            return Style.VERL_BATCH
-        if not is_group_fn:
-            if "solution_str" in names:
-                return Style.VERL
-            if names[1:2] == ["ground_truth"]:
-                return Style.VERL_GRADER
-            if sum(each.default is each.empty for each in self._positional) in (3, 4):
-                return Style.VERL_POSITIONAL
-        try:
-            signature.bind("response", {})
-        except TypeError as error:
-            ours = "(responses, row)" if is_group_fn else "(response, row)"
-            raise UserError(
-                f"{self._name} takes {inspect.signature(self._function)}. It should take {ours}, verl's "
-                "(data_source, solution_str, ground_truth, extra_info) or TRL's (prompts, completions, "
-                f"**columns), and beside those only what reward.args gives ({error})"
-            ) from None
-        return Style.GROUP if is_group_fn else Style.OURS
+    def check_columns(self, attempt: Attempt) -> None:
+        """Raises `UserError` if a row like this one leaves a parameter without a value."""
+        if self.style in (Style.OURS, Style.GROUP):
+            self._bound([attempt])
+
+    def _bound(self, attempts: Sequence[Attempt]) -> Arguments:
+        first = attempts[0]
+        offered = {**first.as_written, **first.row, "row": first.row, "prompt": first.prompt}
+        if self.style is Style.GROUP:
+            responses = [attempt.response for attempt in attempts]
+            return self._binder.arguments(offered | self._transcripts(attempts) | {"responses": responses})
+        offered |= _verl_arguments(first) | dict.fromkeys(self._transcript_names, first.transcript)
+        return self._binder.arguments(offered | {"response": first.response})
 
     def _call_on_one(self, attempt: Attempt) -> Any:
-        keywords = dict.fromkeys(self._transcript_names, attempt.transcript)
-        verl = _verl_arguments(attempt)
         if self.style is Style.VERL:
-            return self._by_keyword(verl | keywords)
-        if self.style is Style.VERL_POSITIONAL:
-            return self._by_position(list(verl.values())[: len(self._positional)], keywords)
-        second = verl["ground_truth"] if self.style is Style.VERL_GRADER else attempt.row
-        return self._by_position([attempt.response, second], keywords)
+            keywords = dict.fromkeys(self._transcript_names, attempt.transcript)
+            return self._by_keyword(_verl_arguments(attempt) | keywords)
+        return self._by_name_or_position([attempt])
 
     def _call_on_group(self, attempts: Sequence[Attempt]) -> Any:
-        keywords = self._transcripts(attempts)
         if self.style is Style.GROUP:
-            return self._by_position([[attempt.response for attempt in attempts], attempts[0].row], keywords)
+            return self._by_name_or_position(attempts)
         each = list(map(_verl_arguments, attempts))
         lists = {f"{name}s": [arguments[name] for arguments in each] for name in each[0]}
-        return self._by_keyword(lists | keywords)
+        return self._by_keyword(lists | self._transcripts(attempts))
 
     def _transcripts(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
         return {name: [attempt.transcript for attempt in attempts] for name in self._transcript_names}
@@ -121,12 +103,9 @@ class UserReward:
     def _by_keyword(self, offered: Mapping[str, Any]) -> Any:
         return self._function(**accepted_keywords(self._function, offered) | self._args)
 
-    def _by_position(self, values: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        """By name where it can, since a keyword parameter may stand between the others."""
-        named = [each.name for each in self._positional if each.kind is each.POSITIONAL_OR_KEYWORD]
-        if (keywords or self._args) and len(named) == len(self._positional) >= len(values):
-            return self._function(**dict(zip(named, values, strict=False)), **keywords, **self._args)
-        return self._function(*values, **keywords, **self._args)
+    def _by_name_or_position(self, attempts: Sequence[Attempt]) -> Any:
+        arguments = self._bound(attempts)
+        return self._function(*arguments.positional, **arguments.keywords)
 
     def _read_all(self, results: Any, attempts: Sequence[Attempt]) -> list[Verdict]:
         if not _is_list(results) or len(results) != len(attempts):
@@ -136,6 +115,14 @@ class UserReward:
             Verdict(None, abstains=True) if result is None and may_abstain else Verdict.of(result, self._name)
             for result in results
         ]
+
+
+def _choose_style(names: Collection[str], is_group_fn: bool) -> Style:
+    if "completions" in names or "completion_ids" in names:
+        return Style.TRL
+    if "solution_strs" in names:
+        return Style.VERL_BATCH
+    return Style.GROUP if is_group_fn else Style.VERL if "solution_str" in names else Style.OURS
 
 
 class _TrlLog:
@@ -191,8 +178,9 @@ def _trl_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
 
 def _trl_columns(attempt: Attempt) -> dict[str, Any]:
     columns = {name: value for name, value in (attempt.row | attempt.as_written).items() if name != "prompt"}
-    if attempt.conversational:
-        columns |= {"prompts": attempt.messages, "completions": attempt.continuation}
-    else:
-        columns |= {"prompts": attempt.messages[-1]["content"], "completions": attempt.response}
-    return columns | {"completion_ids": attempt.token_ids}
+    completion = (attempt.parsed or attempt.continuation) if attempt.conversational else attempt.response
+    return columns | {
+        "prompts": attempt.prompt,
+        "completions": completion,
+        "completion_ids": attempt.token_ids,
+    }

@@ -22,7 +22,8 @@ from typing import Any
 from megarl.concurrency import DaemonThreads, event_loop, loop_in_background, run_to_end, wait_for
 from megarl.data.order import Prompt, PromptOrder
 from megarl.distributed.groups import HostGroup
-from megarl.errors import StepAbandoned, TooFewGroups
+from megarl.errors import Interrupted, StepAbandoned, TooFewGroups
+from megarl.processes import stop_signals
 from megarl.rollout.gate import Gate
 from megarl.rollout.group_runner import GroupRunner
 from megarl.rollout.groups import Acceptance, Group
@@ -53,12 +54,14 @@ class Collection:
 class _News:
     progress: Progress
     has_lost_engine: bool
+    is_spoilt: bool  # by a signal that stops the job
     goes_on: bool  # in `carry_on`, some rank has no reason to stop yet
 
     def __or__(self, other: "_News") -> "_News":
         return _News(
             self.progress | other.progress,
             self.has_lost_engine or other.has_lost_engine,
+            self.is_spoilt or other.is_spoilt,
             self.goes_on or other.goes_on,
         )
 
@@ -117,6 +120,8 @@ class Collector:
             if not self._round_in_step():
                 raise self._too_few()
             self._check_outage()
+        if self._ranks.reduce(self._is_spoilt(), operator.or_):  # since the last round, or before the first
+            raise Interrupted
         if pause:
             self.pause()
         taken, own = self._take()
@@ -182,13 +187,15 @@ class Collector:
             self._prompts.reserve(list(admitted))
         own = [self._prompts[position] for position, replica in admitted.items() if replica == self._replica]
         news = run_to_end(self._play(own, until))
+        if news.is_spoilt:
+            raise Interrupted
         self.scheduler.note(news.progress)
         self._unchecked += len(news.progress.finished)
         return news
 
     async def _play(self, prompts: Sequence[Prompt], until: Future[Any] | None) -> _News:
         if self.gate.lockstep:
-            await self._groups.run_in_lockstep(prompts)
+            await self._groups.run_in_lockstep(prompts, gives_up=self._is_spoilt)
         else:
             self._groups.start(prompts)
             may_wait = not until.done() if until else self._groups.is_busy
@@ -197,11 +204,17 @@ class Collector:
         ended, groups = self._groups.progress()
         self._finished |= {group.group_id: group for group in groups}
         own = _News(
-            self._progress(ended, groups), self.gate.has_lost_engine, goes_on=not (until and until.done())
+            self._progress(ended, groups),
+            self.gate.has_lost_engine,
+            self._is_spoilt(),
+            goes_on=not (until and until.done()),
         )
         if self._ranks.size == 1:
             return own
         return await self._messenger.call(partial(self._ranks.reduce, own, operator.or_)) or own
+
+    def _is_spoilt(self) -> bool:
+        return stop_signals.has_spoilt_work() or (self.gate.has_lost_engine and stop_signals.was_signalled())
 
     def _progress(self, ended: int, groups: Sequence[Group]) -> Progress:
         """Only what has changed, as every rank receives it."""

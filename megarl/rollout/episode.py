@@ -1,13 +1,15 @@
 """One attempt at a prompt: what was said, how it ended, and what it scored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from megarl.data.rows import Example
 from megarl.envs.task import Feedback
+from megarl.outcomes import Dropped, Failure, Owner
 from megarl.rewards.attempt import Attempt, Verdict
 from megarl.rollout.record import EpisodeRecord, Turn
-from megarl.samples import Dropped, Ending, Message, Sample, Scoring
+from megarl.samples import Ending, Message, Sample, Scoring
 
 
 @dataclass
@@ -17,6 +19,7 @@ class Episode:
     example: Example
     record: EpisodeRecord | None = None  # once the task is reset
     opening: list[Message] = field(default_factory=list)
+    tools: Sequence[Any] = ()  # the schemas that the last reply was offered
     continuation: list[Message] = field(default_factory=list)  # replies and observations
     logged: list[Message] = field(default_factory=list)  # those, numbered, and any replaced history
     tree: list[Message] = field(default_factory=list)  # an agent's messages, in all their branches
@@ -24,6 +27,10 @@ class Episode:
     has_own_score: bool = False  # an agent gave it, so no reward function is called
     ending: Ending = Ending.FAILED
     dropped: Dropped | None = None
+    failure: Failure | None = None  # of its environment or agent
+    failure_owner: Owner | None = None
+    gets_floor: bool = False  # once its group is graded
+    refusals: list[str] = field(default_factory=list)  # why the endpoint refused requests of its agent's
     env_metrics: dict[str, float] = field(default_factory=dict)
     attempt: Attempt | None = None  # if the reward functions are to grade it
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # by the function's name
@@ -37,7 +44,18 @@ class Episode:
 
     @property
     def score(self) -> float | None:
-        return None if self.dropped else sum(turn.reward for turn in self.turns)
+        return None if self.dropped else self.earned
+
+    @property
+    def earned(self) -> float:
+        return sum(turn.reward for turn in self.turns)
+
+    @property
+    def has_finished(self) -> bool:
+        """It has a score for its own answer."""
+        is_graded = self.attempt is not None or self.has_own_score
+        is_whole = is_graded or not (self.cut_short or self.failure)
+        return is_whole and not (self.dropped or self.grading_failed)
 
     @property
     def function_rewards(self) -> dict[str, float]:

@@ -6,7 +6,7 @@
 """
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,8 @@ from megarl.rollout.gate import TurnedAway
 from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.runner import Runner
 from megarl.rollout.scoring import Scorer
+
+_LOOK_SECONDS = 0.5
 
 
 class GroupRunner:
@@ -38,14 +40,17 @@ class GroupRunner:
         for prompt in prompts:
             self._start_group(prompt)
 
-    async def run_in_lockstep(self, prompts: Sequence[Prompt]) -> None:
-        """To the end, in batches that do not depend on timing."""
+    async def run_in_lockstep(self, prompts: Sequence[Prompt], gives_up: Callable[[], bool]) -> None:
+        """In batches that do not depend on timing, and to the end, unless the caller `gives_up`."""
         for first in range(0, len(prompts), self._groups_at_once):
             batch = prompts[first : first + self._groups_at_once]
             self.start(batch)
             while self._ended < (first + len(batch)) * self._runner.settings.group_size:
-                await self.wait_for_news(None)
-        await self.wait_until_idle()
+                if gives_up():
+                    return
+                await self.wait_for_news(_LOOK_SECONDS)
+        while self._tasks and not gives_up():
+            await self.wait_for_news(_LOOK_SECONDS)
 
     async def wait_for_news(self, seconds: float | None) -> None:
         """Until an episode has ended, a group has finished or `wake` is called, since the last wait."""

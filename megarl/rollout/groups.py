@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megarl.outcomes import Dropped
 from megarl.rollout.episode import Episode
-from megarl.samples import ROUNDING, Dropped, Message, Sample, Trajectory
+from megarl.samples import ROUNDING, Message, Sample, Trajectory
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from megarl.distributed.groups import HostGroup
+from megarl.outcomes import Dropped
 from megarl.rollout.groups import Group, are_equal
-from megarl.samples import Dropped, SampleIndex
+from megarl.samples import SampleIndex
 
 Observation = tuple[str, float]
 
@@ -18,7 +19,9 @@ def drop_counts(groups: Sequence[Group], ranks: HostGroup) -> dict[str, int]:
     return {reason: int(total) for reason, total in totals.items()}
 
 
-def training_metrics(groups: Sequence[Group], ranks: HostGroup) -> dict[str, float]:
+def training_metrics(
+    groups: Sequence[Group], ranks: HostGroup, is_interactive: bool = False
+) -> dict[str, float]:
     """Over dropped groups too. Leaving them out would make the reward depend on the filter."""
     episodes = [episode for group in groups for episode in group.episodes]
     scores = [score for group in groups for score in group.scores]
@@ -36,6 +39,8 @@ def training_metrics(groups: Sequence[Group], ranks: HostGroup) -> dict[str, flo
                 ("rollout/truncated", episode.truncated),
                 ("rollout/turns", len(episode.turns)),
             ]
+        if is_interactive:
+            seen += [("rollout/failed", bool(episode.failure)), ("rollout/refusals", len(episode.refusals))]
     means = _means(seen, ranks)
     deviations = [("variance", (score - means["reward/mean"]) ** 2) for score in scores]
     return {

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 from megarl.columns import check_columns
@@ -14,14 +15,16 @@ from megarl.data.order import Prompt, derive_seed
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Generator, Request, Sampling
 from megarl.engines.stopping import StopStrings
-from megarl.envs.task import Opening, PlayAgain, Task, Tasks
+from megarl.envs.calls import with_calls_parsed
+from megarl.envs.task import Opening, Task, Tasks
 from megarl.errors import UserError
+from megarl.outcomes import Cause, Failure
 from megarl.rewards.attempt import Attempt
+from megarl.rollout.endings import end_at_limit, play_until_it_counts
 from megarl.rollout.episode import Episode
 from megarl.rollout.record import EpisodeRecord
-from megarl.samples import Dropped, Ending, Integers, Reply, Unusable
+from megarl.samples import Ending, Integers
 
-_REPLAYS_WITH_OTHERS = 3  # after which an episode gets a process of its own
 _ALONE_AT_ONCE = 8
 
 
@@ -34,7 +37,8 @@ class EpisodeSettings:
     max_context: int
     vocab: int
     max_turns: int
-    on_limit: str = "keep"
+    on_limit: str = "floor"
+    on_error: str = "floor"
     stop: StopStrings | None = None
 
 
@@ -67,21 +71,16 @@ class EpisodeRunner:
         return replace(self, engine=engine)
 
     async def run(self, prompt: Prompt, attempt: int) -> Episode:
-        episode_id, alone, replays = prompt.position * self.settings.group_size + attempt, False, 0
-        while True:
-            episode = Episode(prompt.position, episode_id, prompt.example)
-            try:
-                async with self._places_alone if alone else nullcontext(), self.tasks.open(alone) as task:
-                    with self.engine.episode(episode_id):
-                        await self._run_turns(episode, task, prompt, attempt)
-                conclude(episode, self.chat, self.settings, has_answer=not episode.cut_short)
-            except Unusable as unusable:
-                episode.dropped = unusable.reason
-            except PlayAgain as again:
-                replays += 1
-                alone = again.alone or replays >= _REPLAYS_WITH_OTHERS
-                continue
-            return episode
+        episode_id = prompt.position * self.settings.group_size + attempt
+
+        async def play(episode: Episode, alone: bool) -> None:
+            async with self._places_alone if alone else nullcontext(), self.tasks.open(alone) as task:
+                with self.engine.episode(episode_id):
+                    await self._run_turns(episode, task, prompt, attempt)
+            conclude(episode, self.chat, self.settings, has_answer=not episode.cut_short)
+
+        new_episode = partial(Episode, prompt.position, episode_id, prompt.example)
+        return await play_until_it_counts(new_episode, play, self.settings.on_error)
 
     async def _run_turns(self, episode: Episode, task: Task, prompt: Prompt, attempt: int) -> None:
         settings = self.settings
@@ -89,9 +88,10 @@ class EpisodeRunner:
         episode.opening = opening.messages
         chat, shaped = shape_opening(self.chat, prompt.example, opening)
         episode.record = record = EpisodeRecord(chat, shaped.tools)
+        episode.tools = shaped.tools
         node = record.append(record.root, shaped.messages)
         if len(record.prompt(node)) > settings.max_prompt_tokens:
-            raise Unusable(Dropped.PROMPT_TOO_LONG)
+            raise Failure(Cause.PROMPT_TOO_LONG)
         for number in range(settings.max_turns):
             ids = record.prompt(node)
             room = settings.max_context - len(ids)
@@ -110,7 +110,7 @@ class EpisodeRunner:
             )
             node = record.add_reply(node, await complete(self.engine, request))
             turn = record.turns[-1]
-            reply = replace(turn.reply, text=_text_to_grade(chat, turn.reply))
+            reply = replace(turn.reply, text=_text_to_grade(chat, episode))
             episode.note_reply(reply.text)
             check_completion(ids, turn.completion)
             feedback = await task.step(reply)
@@ -133,25 +133,24 @@ def conclude(episode: Episode, chat: Chat, settings: EpisodeSettings, has_answer
     """Readies it for the reward functions, or applies `on_limit`."""
     if has_answer or settings.on_limit == "grade":
         episode.attempt = _attempt(episode, chat, settings.max_new_tokens)
-    elif settings.on_limit == "drop":
-        raise Unusable(Dropped.LIMIT)
-    elif settings.on_limit != "keep":
-        episode.turns[-1].reward += float(settings.on_limit)
+    else:
+        end_at_limit(episode, settings.on_limit)
 
 
 def _attempt(episode: Episode, chat: Chat, max_new_tokens: int) -> Attempt:
     example, last = episode.example, episode.turns[-1]
-    prefix = episode.opening[-1] if len(episode.turns) == 1 else None
+    tools = episode.tools
+    is_parsed = tools or chat.has_response_template
     return Attempt(
         row=example.row,
         messages=episode.opening,
-        response=_text_to_grade(chat, last.reply),
+        response=_text_to_grade(chat, episode),
         token_ids=list(last.reply.token_ids),
         continuation=episode.continuation,
         source=example.source,
         conversational=example.conversational,
         as_written=example.as_written,
-        starts_in_thinking=chat.opens_thinking(last.prompt, prefix),
+        parsed=with_calls_parsed(episode.continuation, tools) if is_parsed else None,
         max_new_tokens=max_new_tokens,
     )
 
@@ -182,16 +181,23 @@ async def complete(
     return completion
 
 
-def _text_to_grade(chat: Chat, reply: Reply) -> str:
-    """A stop string stays, also if it is a special token."""
-    return reply.text if reply.stop_string else chat.without_ending(reply.text)
+def _text_to_grade(chat: Chat, episode: Episode) -> str:
+    """The last reply. A stop string stays, also if it is a special token.
+
+    If the reply never leaves reasoning that its prompt has opened, `<think>` is put in front of it. Else
+    whoever reads it would take that reasoning for an answer.
+    """
+    turn, prefix = episode.turns[-1], episode.opening[-1] if len(episode.turns) == 1 else None
+    text = turn.reply.text if turn.reply.stop_string else chat.without_ending(turn.reply.text)
+    is_unfinished = "</think>" not in text and chat.opens_thinking(turn.prompt, prefix)
+    return "<think>" + text if is_unfinished else text
 
 
 def check_completion(prompt: Integers, completion: Completion) -> None:
     sampled = len(completion.token_ids)
     if not sampled:
-        raise Unusable(Dropped.NO_TOKENS)
+        raise Failure(Cause.NO_TOKENS)
     usable = [logprob for logprob in completion.logprobs if logprob is not None and math.isfinite(logprob)]
     if not len(usable) == len(completion.logprobs) == sampled:
-        raise Unusable(Dropped.MISALIGNED_LOGPROBS)
+        raise Failure(Cause.MISALIGNED_LOGPROBS)
     check_columns(completion.columns, inputs=len(prompt) + sampled - 1, trained=sampled)

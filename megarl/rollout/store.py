@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from megarl.children.lifeline import dismiss, shell_reading_from_us
 from megarl.columns import REWARDS, WEIGHT_VERSIONS, Column
 from megarl.distributed.groups import HostGroup, check_shared
 from megarl.distributed.ranks import Job
 from megarl.errors import RunError, UserError
+from megarl.processes.exit_with_parent import dismiss, shell_reading_from_us
 from megarl.rollout.tables import declared_columns, from_row, to_table
 from megarl.samples import (
     Rollout,

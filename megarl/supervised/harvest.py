@@ -8,7 +8,8 @@ from typing import Any
 
 from megarl.data.conversation import OPENS_CALL, PREFIX
 from megarl.errors import UserError
-from megarl.samples import Dropped, Ending, Message, Row
+from megarl.outcomes import Dropped
+from megarl.samples import Ending, Message, Row
 from megarl.tracking.reading import logged_messages, read_rows
 
 _LOGGING_ONLY = ("turn", "parent", "tools", PREFIX, OPENS_CALL)

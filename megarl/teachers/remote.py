@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -13,12 +12,13 @@ from typing import Any, TypeVar
 import aiohttp
 import numpy as np
 
-from megarl.children.serving import CallFailed
 from megarl.concurrency import wait_for
 from megarl.data.chat import Chat
 from megarl.errors import UserError
+from megarl.outcomes import Cause, Failure
+from megarl.processes.retries import with_retries
 from megarl.rewards.config import RewardConfig
-from megarl.rewards.remote import Poster, with_retries
+from megarl.rewards.remote import Poster, key_in
 from megarl.samples import Floats, Integers
 from megarl.teachers.config import TeacherConfig
 
@@ -29,9 +29,7 @@ _IDS_AT_ONCE = 16_384
 
 class RemoteTeacher:
     def __init__(self, config: TeacherConfig, limits: RewardConfig) -> None:
-        key = os.environ.get(config.api_key_env, "").strip() if config.api_key_env else ""
-        if config.api_key_env and not key:
-            raise UserError("teacher.api_key_env must name an environment variable that is set")
+        key = key_in(config.api_key_env, "teacher.api_key_env") if config.api_key_env else ""
         self._url = str(config.url).rstrip("/").removesuffix("/v1").removesuffix("/generate")
         self._poster, self._limits = Poster("the teacher", key), limits
         self._places = asyncio.Semaphore(limits.max_concurrency) if limits.max_concurrency else nullcontext()
@@ -44,7 +42,7 @@ class RemoteTeacher:
             try:
                 body = {"tokens": ids, "skip_special_tokens": False}
                 texts = wait_for(self._call("detokenize", body, itemgetter("text")))
-            except CallFailed as failure:
+            except Failure as failure:
                 raise UserError(
                     f"teacher.url must be an SGLang server that has its tokenizer: {failure}"
                 ) from failure
@@ -56,7 +54,7 @@ class RemoteTeacher:
                     )
 
     async def logprobs(self, tokens: Integers, first: int) -> Floats:
-        """Those of `tokens[first:]`. Raises `CallFailed`."""
+        """Those of `tokens[first:]`. Raises `Failure`."""
         body = {
             "input_ids": tokens.tolist(),
             "sampling_params": {"max_new_tokens": 0},
@@ -74,11 +72,11 @@ class RemoteTeacher:
                 async with self._places, self.job_slot(), asyncio.timeout(self._limits.timeout):
                     return read(json.loads(await self._poster.post(f"{self._url}/{route}", body)))
             except TimeoutError:
-                raise CallFailed(
-                    f"it gave no answer within {self._limits.timeout:g} s", timed_out=True
+                raise Failure(
+                    Cause.TIMED_OUT, f"it gave no answer within {self._limits.timeout:g} s"
                 ) from None
             except (aiohttp.ClientError, ConnectionError, ValueError, KeyError, TypeError) as error:
-                raise CallFailed(f"{type(error).__name__}: {error}") from error
+                raise Failure(Cause.RAISED, f"{type(error).__name__}: {error}") from error
 
         return await with_retries(attempt, self._limits.retries)
 

@@ -29,7 +29,7 @@ from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.metrics import evaluation_metrics, sampled_tokens, training_metrics
 from megarl.rollout.runner import EpisodeSettings
 from megarl.rollout.scheduler import Demand
-from megarl.rollout.scoring import Scorer, StallingCheck
+from megarl.rollout.scoring import Scorer
 from megarl.rollout.store import SampleFiles
 from megarl.samples import SampleInfo, Trajectory
 
@@ -77,10 +77,14 @@ class Generation:
             if self._ranks.device.type == "cuda":  # each thread has its own current device
                 event_loop().call_soon_threadsafe(torch.cuda.set_device, self._ranks.device)
         self._step = 0  # that has last collected
-        self._stalling = StallingCheck()
+        player = config.agent.key or ("env.cls" if config.env.cls else None)
         self._scorers = {
             split: Scorer(
-                inputs.grader, scheme, config.train.steps, inputs.teacher if split == "train" else None
+                inputs.grader,
+                scheme,
+                config.train.steps,
+                inputs.teacher if split == "train" else None,
+                player,
             )
             for split, scheme in inputs.schemes.items()
         }
@@ -113,7 +117,6 @@ class Generation:
             collected = self._training.collect(step, files, pause=not self._overlaps)
             probe = self._probe(step, collected, files)
         seconds = clock.seconds("rollout") - earlier
-        self._stalling.observe([episode for group in collected.own for episode in group.episodes])
         if isinstance(self._prompts, SampledOrder):
             self._prompts.observe(
                 {group.group_id: [episode.score for episode in group.episodes] for group in collected.own}
@@ -124,7 +127,7 @@ class Generation:
             seconds = busy_seconds
         else:
             tokens = sampled_tokens(collected.own, self._ranks)
-        metrics = training_metrics(collected.own, self._ranks)
+        metrics = training_metrics(collected.own, self._ranks, self._run.config.is_interactive)
         if tokens:
             metrics["speed/rollout_tokens_per_second"] = tokens / seconds
         metrics["sync/received_share"] = self._ranks.reduce(self._engine.received_share, max) or 0.0

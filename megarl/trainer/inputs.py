@@ -131,6 +131,7 @@ class Inputs:
             vocab=self.source.architecture.vocab,
             max_turns=config.agent.max_calls if config.agent.key else config.env.max_turns,
             on_limit=config.env.on_limit,
+            on_error=config.env.on_error,
             stop=StopStrings(rollout.stop, self.chat) if rollout.stop else None,
         )
 

@@ -11,7 +11,7 @@ from megarl.batching.flex import FlexForestAttention
 from megarl.batching.forest import Entries
 from megarl.batching.plan import Limits
 from megarl.distributed.ranks import Mesh
-from megarl.failures import failure_of
+from megarl.errors import failure_of
 from megarl.models.architecture import Architecture
 from megarl.models.fusions import check_attentions
 from megarl.samples import Rollout

@@ -10,7 +10,7 @@ import pytest
 
 from megarl.agents import runner
 from megarl.agents.config import AgentConfig
-from megarl.samples import Dropped
+from megarl.outcomes import Dropped
 from tests.support import oracle
 from tests.support.agents import call_text, play
 from tests.support.offline import call_offline

@@ -1,6 +1,7 @@
 """Agents in real processes: what they may return, and how they may fail."""
 
 import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import pytest
 
 from megarl import UserError
 from megarl.agents.config import AgentConfig
-from megarl.samples import Dropped, Ending
+from megarl.outcomes import Dropped
+from megarl.samples import Ending
 from tests.support.agents import play
 from tests.support.processes import wait_for
 from tests.support.running import ROOT
@@ -52,7 +54,7 @@ def test_what_a_function_returns_is_the_score_or_is_graded():
     assert (text.attempt.response, nothing.attempt.response) == ("my answer", "fine")
     assert [each["content"] for each in nothing.attempt.transcript] == ["q", "fine"]
     assert nan.dropped is Dropped.UNSCORABLE
-    assert wrong.dropped is Dropped.ENV_ERROR and "must return a number" in wrong.notes["output"]
+    assert wrong.dropped is Dropped.ENV_ERROR and "must return a number" in wrong.notes["failure"]
 
 
 def test_an_answer_with_no_reward_to_grade_it_costs_its_episode_or_ends_a_run_that_has_only_such():
@@ -98,7 +100,7 @@ def test_a_class_is_made_once_and_no_episode_sees_anothers_state():
 
 def test_a_failure_costs_one_episode_and_its_output_is_kept():
     kinds = ["well", "flood", "raise", "exit", "crash", "nothing"]
-    well, flood, *failed = play(function("misbehaving"), [{"does": kind} for kind in kinds])
+    well, flood, *failed = play(function("misbehaving"), [{"does": kind} for kind in kinds], on_error="drop")
     assert well.score == flood.score == 1 and len(flood.notes["output"]) == 8000
     assert [each.dropped for each in failed] == [Dropped.ENV_ERROR] * 3 + [Dropped.NO_TOKENS]
     assert all("so far so good" in each.notes["output"] for each in failed)
@@ -108,7 +110,7 @@ def test_a_failure_costs_one_episode_and_its_output_is_kept():
 
 def test_nothing_outlives_its_episode_and_one_that_hangs_is_killed(tmp_path):
     rows = [{"does": kind, "pids": str(tmp_path / kind)} for kind in ("well", "crash", "hang")]
-    well, _, hung = play(function("misbehaving", timeout=2), rows)
+    well, _, hung = play(function("misbehaving", timeout=2), rows, on_error="drop")
     assert well.score == 1 and hung.dropped is Dropped.TIMEOUT and "agent.timeout" in hung.notes["failure"]
     assert wait_for(lambda: all(have_ended(row["pids"]) for row in rows), 10)
 
@@ -127,7 +129,7 @@ def test_an_agent_that_runs_out_of_calls_is_treated_like_an_environment(on_limit
 def test_an_agent_that_raises_on_a_cut_off_reply_has_met_a_limit(caplog):
     rows = [{"does": "raise"}, {"does": "crash"}]
     episode, killed = play(function("misbehaving"), rows, max_new_tokens=2, on_limit="-1")
-    assert killed.dropped is Dropped.ENV_ERROR
+    assert (killed.ending, killed.score) == (Ending.FAILED, 0)
     with pytest.raises(UserError, match="32 prompts and never worked"):
         play(function("misbehaving"), rows[:1] * 32, max_new_tokens=2)
     assert (episode.ending, episode.score) == (Ending.TOKEN_LIMIT, -1)
@@ -147,26 +149,83 @@ def test_an_agent_that_never_works_ends_the_run():
 def test_a_commands_last_line_may_be_its_score():
     printed = ['{"score": 0}\n{"score": 0.5, "n": 2}\n\n', '{"score": 1}\ndone', '{"score": "high"}']
     rows = [*({"prints": each} for each in printed), {"prints": '{"score": 1}', "status": 3}]
-    scored, graded, wrong, failed = play(command("$HOME; *"), rows, has_reward=True)
+    scored, graded, wrong, failed = play(command("$HOME; *"), rows, has_reward=True, on_error="drop")
     assert (scored.score, scored.metrics, graded.attempt.response) == (0.5, {"n": 2}, "fine")
     assert wrong.dropped is failed.dropped is Dropped.ENV_ERROR and "status 3" in failed.notes["failure"]
     assert "['$HOME; *']" in scored.notes["output"]
 
 
-def test_secrets_reach_a_command_only_if_they_are_passed(monkeypatch):
-    secrets = [
+def test_variables_reach_a_command_only_if_they_are_passed(monkeypatch):
+    hidden = [
         "OPENAI_API_KEY",
-        "ANTHROPIC_AUTH_TOKEN",
         "HF_TOKEN",
-        "AWS_SECRET_ACCESS_KEY",
-        "SEARCH_API_KEY",
+        "PGPASSWORD",
+        "GITHUB_PAT",
+        "SLURM_JWT",
+        "SSH_AUTH_SOCK",
+        "COLOUR",
     ]
-    for name in [*secrets, "COLOUR"]:
+    passed = ["SEARCH_API_KEY", "OPENAI_ORG", "LANGUAGE"]
+    for name in [*hidden, *passed]:
         monkeypatch.setenv(name, "real")
-    monkeypatch.setenv("DATABASE_URL", "postgres://me:real@localhost/db")
-    (episode,) = play(command(pass_env=["SEARCH_API_KEY"]), [{"prints": '{"score": 1}'}])
-    seen = [name for name in [*secrets, "COLOUR", "DATABASE_URL"] if name in episode.notes["output"]]
-    assert seen == ["SEARCH_API_KEY", "COLOUR"]
+    (episode,) = play(
+        command(pass_env=["SEARCH_API_KEY", "OPENAI_*", "NONE_*"]), [{"prints": '{"score": 1}'}]
+    )
+    assert [name for name in [*hidden, *passed] if name in episode.notes["output"]] == passed
+
+
+def test_an_agent_that_fails_on_a_reply_gets_the_floor_unless_it_says_that_the_fault_is_anothers():
+    kinds = ["raise", "exit", "crash", "hang", "say too much", "answer wrongly", "give up", "well"]
+    episodes = play(function("misbehaving", timeout=3), [{"does": kind} for kind in kinds], has_reward=True)
+    assert [each.dropped or each.score for each in episodes] == [*[-1] * 6, Dropped.UNSCORABLE, 1]
+    assert "the limit is 1 MiB" in episodes[4].notes["failure"]
+
+
+@pytest.mark.parametrize("target", ["itself", "parent"])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_an_episode_that_a_signal_reaches_is_played_again(tmp_path, target, number):
+    row = {"marker": str(tmp_path / "sent"), "target": target, "signal": int(number)}
+    (episode,) = play(function("signalled"), [row], max_new_tokens=2)  # whose reply is cut off
+    assert (episode.score, len(episode.turns)) == (1, 1)
+
+
+def test_a_command_whose_program_a_signal_ends_behind_a_shell_is_played_again(tmp_path):
+    first = f"test -e {tmp_path}/sent || {{ touch {tmp_path}/sent; sh -c 'kill $$'; exit; }}"
+    (episode,) = play(
+        AgentConfig(command=["sh", "-c", f"{command().command[0]}; {first}"]), [{"prints": '{"score": 1}'}]
+    )
+    assert episode.score == 1
+
+
+AS_PROMPT = COMMAND.replace(
+    "json.load(sys.stdin)", """{"messages": [{"role": "user", "content": sys.stdin.read()}], "prints": ""}"""
+)
+
+
+def test_a_command_that_takes_its_input_for_the_prompt_must_not_show_the_model_the_row():
+    words, rows = [sys.executable, "-c", AS_PROMPT], [{"answer": "42"}]
+    with pytest.raises(UserError, match=r"agent\.input=prompt"):
+        play(AgentConfig(command=words), rows, has_reward=True)
+    (episode,) = play(AgentConfig(command=words, input="prompt"), rows, has_reward=True)
+    assert episode.opening == [{"role": "user", "content": "q\n"}]
+
+
+@pytest.mark.parametrize(
+    ("options", "score", "turns"),
+    [({}, 0, 1), (dict(serve_models=["gpt-4*"]), 1, 1), (dict(train_models=["gpt-4o-mini"]), 1, 2)],
+)
+def test_a_second_model_is_refused_unless_a_key_says_whether_it_is_trained(options, score, turns):
+    row = {"catches": True, "request": {"model": "gpt-4o-mini"}}
+    (episode,) = play(function("with_a_grader", **options), [row])
+    assert (episode.score, len(episode.turns)) == (score, turns)
+    assert ("agent.serve_models" in episode.notes.get("refused", "")) == (not options)
+
+
+def test_refusals_are_counted_and_named_once_and_cost_the_policy_nothing_if_the_agent_fails_on_them(caplog):
+    rows = [{"catches": catches, "request": {"n": 2}} for catches in (True, True, False)]
+    episodes = play(function("with_a_grader"), rows)
+    assert [len(each.refusals) for each in episodes] == [1, 1, 1] and episodes[2].dropped is Dropped.ENV_ERROR
+    assert caplog.text.count("was refused (see rollout/refusals): n is not supported") == 1
 
 
 @pytest.mark.parametrize(

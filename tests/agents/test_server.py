@@ -138,3 +138,13 @@ def test_an_empty_prompt_is_refused_and_a_huge_one_is_estimated():
 def test_an_address_that_is_not_this_machines_is_refused():
     with pytest.raises(UserError, match=r"agent\.host=.* is no address"):
         EndpointServer("not an address..", 100)
+
+
+def test_a_request_with_too_many_messages_or_values_is_refused_before_it_is_read():
+    with serving("fine", max_context=10**6, max_prompt_tokens=10**6) as served:
+        status, text = send(served, "/v1/chat/completions", json.dumps({"messages": [user("")] * 100_001}))
+        assert status == 400 and "more than 10,000 items" in text
+        status, text = send(served, "/v1/chat/completions", json.dumps({"metadata": {"a": [[]] * 600_000}}))
+        assert status == 413 and "500,000 values" in text
+        commas = {"messages": [user("q")], "user": '",' * 600_000}
+        assert send(served, "/v1/chat/completions", json.dumps(commas))[0] == 200

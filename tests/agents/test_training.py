@@ -151,3 +151,10 @@ def test_settings_that_contradict_an_agent_are_refused(models, tmp_path, changes
         megarl.load_config(
             overrides(agent_job(models["llama"], tmp_path, "functions.py:returning", **changes))
         )
+
+
+def test_check_fails_for_an_agent_that_catches_a_refusal(models, tmp_path, capsys):
+    settings = agent_job(models["llama"], tmp_path, "functions.py:with_a_grader")
+    write_jsonl(settings["data.train"], [{"prompt": "q", "catches": True, "request": {"logprobs": True}}])
+    assert main(["check", "agent", "--gpus", "0", *overrides(settings)]) == 2
+    assert "logprobs is not supported" in capsys.readouterr().err

@@ -12,7 +12,7 @@ from megarl.batching import flex
 from megarl.batching.attention import ForestAttention
 from megarl.batching.forest import Partition, build_forest
 from megarl.batching.selfcheck import check_attention
-from megarl.failures import failure_of
+from megarl.errors import failure_of
 
 CPU = torch.device("cpu")
 RUNS = st.lists(st.tuples(st.integers(1, 2), st.sampled_from([1, 60, 128, 300])), min_size=1, max_size=3)

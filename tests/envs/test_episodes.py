@@ -1,6 +1,8 @@
 """Multi-turn episodes, with an engine that says what each test needs it to."""
 
 import asyncio
+import json
+import signal
 from contextlib import closing
 
 import psutil
@@ -18,12 +20,15 @@ from megarl.envs.calculator import calculator
 from megarl.envs.calls import find_calls
 from megarl.envs.config import EnvConfig
 from megarl.envs.hosted import Environments
+from megarl.errors import Outage
+from megarl.outcomes import Dropped
+from megarl.rewards.scheme import Scheme
 from megarl.rollout.record import EpisodeRecord
-from megarl.rollout.scoring import StallingCheck
-from megarl.samples import Dropped
+from megarl.rollout.scoring import Scorer
 from tests.support import envs
 from tests.support.grading import open_scorer
 from tests.support.scripted import ScriptedEngine, make_runner
+from tests.support.simulated import SimulatedRank
 from tests.support.tiny import EOS, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -161,7 +166,8 @@ def test_a_limit_ends_that_episode_alone_and_keeps_what_it_earned(limit):
     ],
 )
 def test_a_fault_costs_one_episode(cls, fault, reason):
-    episodes = play(cls, ["x"], [{"fault": None}, {"fault": fault}, {"fault": None}], timeout=1)
+    rows = [{"fault": None}, {"fault": fault}, {"fault": None}]
+    episodes = play(cls, ["x"], rows, rules=dict(on_error="drop"), timeout=1)
     assert [(episode.score, episode.dropped) for episode in episodes] == [
         (1, None),
         (None, reason),
@@ -181,7 +187,7 @@ def test_a_fault_costs_one_episode(cls, fault, reason):
 def test_in_child_processes_a_stuck_environment_costs_only_its_own_episode(cls, fault, reason):
     before = set(psutil.Process().children(recursive=True))
     rows = [{"fault": None}, {"fault": fault}, {"fault": None}]
-    episodes = play(cls, ["x"], rows, timeout=1.5, processes=1)
+    episodes = play(cls, ["x"], rows, rules=dict(on_error="drop"), timeout=1.5, processes=1)
     assert [(episode.score, episode.dropped) for episode in episodes] == [
         (2, None),
         (None, reason),
@@ -202,13 +208,94 @@ def test_an_episode_that_runs_out_of_turns_gets_what_the_user_chose(grader, on_l
     assert episode.env_metrics == {"tool_calls": 2}
 
 
-@pytest.mark.parametrize(("on_limit", "warns"), [("keep", True), ("-1", False)])
-def test_the_user_is_told_if_stalling_beats_a_wrong_answer(caplog, on_limit, warns):
-    check = StallingCheck()
-    check.observe(
-        play(envs.Harsh, ["x"], [{"stalls": True}, {"stalls": False}], rules=dict(on_limit=on_limit))
+def play_group(*scripts, **options):
+    """Each script lists what the steps of one of a group's episodes do."""
+    episodes = play(envs.Scripted, ["x"], [{"script": script} for script in scripts], **options)
+    run_to_end(Scorer(None, Scheme()).finish(episodes))
+    return [episode.dropped or episode.score for episode in episodes]
+
+
+STALLS, WRONG, RIGHT = [0, 0, 0], [-1], [1]
+
+
+@pytest.mark.parametrize(
+    ("scripts", "rules", "scores"),
+    [
+        ([STALLS, WRONG, RIGHT], {}, [-1, -1, 1]),
+        ([STALLS, RIGHT], {}, [0, 1]),
+        ([[0.5, 0, 0], WRONG], {}, [0.5, -1]),  # it has earned something
+        ([[-0.25, -0.25, 0], [-2], [-2, -2, 0]], {}, [-2, -2, -4]),
+        ([["raise"], [0.5, "raise"], WRONG], {}, [-1, -1, -1]),
+        ([["raise"], RIGHT], {}, [0, 1]),
+        ([["unscorable"], WRONG], {}, [Dropped.UNSCORABLE, -1]),
+        ([[0.5, "raise"], STALLS, WRONG], dict(on_error="-3"), [-3, -1, -1]),
+        ([["raise"], STALLS, WRONG], dict(on_error="drop", on_limit="keep"), [Dropped.ENV_ERROR, 0, -1]),
+    ],
+)
+def test_stalling_or_crashing_never_beats_an_answer(scripts, rules, scores):
+    assert play_group(*scripts, rules=dict(max_turns=2) | rules) == scores
+
+
+def test_a_crash_or_a_hang_after_a_reply_gets_the_floor_in_a_worker_too():
+    assert play_group(["crash"], ["hang"], WRONG, timeout=1, processes=1) == [-1, -1, -1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_episodes_whose_process_a_signal_ends_are_played_again(tmp_path, number):
+    killed_once = [{"signal": number, "unless": str(tmp_path / "sent")}, 1]
+    assert play_group(killed_once, RIGHT, processes=1) == [1, 1]
+    assert (tmp_path / "sent").exists()
+
+
+def test_a_reset_that_fails_once_is_tried_again(tmp_path):
+    (episode,) = play(envs.Scripted, ["x"], [{"script": RIGHT, "fails_unless": str(tmp_path / "failed")}])
+    assert episode.score == 1 and (tmp_path / "failed").exists()
+
+
+THINKING = TOKENIZER.chat_template + "<think>"
+LAKE = dict(id="FrozenLake-v1", desc=["SG"], is_slippery=False)
+
+
+def test_reasoning_is_no_action():
+    (episode,) = play("gymnasium", ["<think>I am at 0, so go right.</think>2"], **LAKE)
+    assert [turn.reward for turn in episode.turns] == [1]
+
+
+@pytest.mark.parametrize(
+    ("cls", "reply", "row", "options"),
+    [
+        ("gymnasium", "Perhaps 2", {}, LAKE),
+        ("skyrl", "#### 18", {"env_class": "gsm8k", "reward_spec": {"ground_truth": "18"}}, {}),
+    ],
+)
+def test_reasoning_that_the_template_opened_and_that_is_cut_off_earns_nothing(cls, reply, row, options):
+    cut_off, finished = (
+        play(cls, [each], [row], THINKING, rules=dict(max_turns=1), **options)[0]
+        for each in (reply, f"hm</think>{reply}")
     )
-    assert ("stalling wins" in caplog.text) == warns
+    assert (cut_off.score, finished.score) == (0, 1)
+
+
+def test_a_call_that_the_reasoning_only_considers_is_not_run(grader):
+    replies = ["I might try " + call("calculator", expression="6 * 7")]
+    (episode,) = play("calculator", replies, [{"answer": "42"}], WITH_TOOLS + "<think>", grader)
+    assert (observations(episode), episode.score) == ([], 0)
+
+
+def test_a_trl_function_gets_calls_parsed(tmp_path):
+    (tmp_path / "seen.py").write_text(
+        "import json\ndef f(completions, log_extra, **_):\n"
+        "    log_extra('seen', list(map(json.dumps, completions)))\n    return [0]\n"
+    )
+    with open_scorer(f"{tmp_path}/seen.py:f") as scorer:
+        replies = ["<think>hm</think>So: " + call("calculator", expression="1"), "1"]
+        (episode,) = play("calculator", replies, grader=scorer)
+    calls = [{"type": "function", "function": {"name": "calculator", "arguments": {"expression": "1"}}}]
+    assert json.loads(episode.verdicts["f"].notes["seen"]) == [
+        {"role": "assistant", "content": "So:", "reasoning_content": "hm", "tool_calls": calls},
+        {"role": "tool", "name": "calculator", "content": "1"},
+        {"role": "assistant", "content": "1"},
+    ]
 
 
 def test_a_trl_function_sees_every_message_of_a_long_episode(tmp_path):
@@ -221,8 +308,20 @@ def test_a_trl_function_sees_every_message_of_a_long_episode(tmp_path):
 
 
 def test_an_environment_that_never_works_stops_the_run_with_its_traceback():
+    scorer = Scorer(None, Scheme(), player="env.cls")
+    play(envs.Faulty, ["x"], [{}] * 8, grader=scorer)
     with pytest.raises(UserError, match=r"(?s)env\.cls has failed on 8 prompts.*envs\.py.*KeyError: 'fault'"):
-        play(envs.Faulty, ["x"], [{}] * 10)
+        scorer.check_outage(SimulatedRank(0, 1, []))
+
+
+def test_an_environment_that_stops_working_stops_the_run_although_the_policy_may_be_to_blame():
+    scorer, alone = Scorer(None, Scheme(), player="env.cls"), SimulatedRank(0, 1, [])
+    for rows in ([{"fault": None}], [{"fault": "raise"}] * 31):
+        play(envs.Faulty, ["x"], rows, grader=scorer)
+        scorer.check_outage(alone)
+    play(envs.Faulty, ["x"], [{"fault": "raise"}], grader=scorer)
+    with pytest.raises(Outage, match="32 prompts in a row"):
+        scorer.check_outage(alone)
 
 
 def test_a_slow_step_does_not_hold_up_other_episodes():

@@ -233,3 +233,96 @@ def test_exact_match_format_and_overlong():
     replies = ["<think>a\nb</think> c", "a</think>c", "c", "<think>a</think> ", "<think>a</think>b</think>c"]
     assert [follows_format(reply, RewardConfig().format_pattern) for reply in replies] == [1, 1, 0, 0, 0]
     assert [overlong_penalty(tokens, 100, 20) for tokens in (1, 80, 90, 100, 130)] == [0, 0, -0.5, -1, -1]
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "score"),
+    [
+        (r"\boxed{2\pi r}", r"2\pi r h", 0),
+        (r"\boxed{2\pi r h}", r"2\pi r", 0),
+        (r"So the area is $2\pi r h$.", r"2\pi r", 0),
+        (r"So the area is $2\pi r h$.", r"2\pi h r", 1),
+        (r"\boxed{\frac{1}{2} b h}", r"\frac{b}{2}", 0),
+        (r"\boxed{2\pi h}", r"2\pi", 0),
+        (r"\boxed{3t}", "3", 0),
+        (r"\boxed{2 ab}", "2", 0),
+        (r"\boxed{2mg}", "2", 0),
+        (r"\boxed{2 h}", "h + h", 1),
+        (r"\boxed{5 km}", "5 cm", 0),
+        (r"\boxed{5\text{ cm}^2}", r"5\text{ cm}^3", 0),
+        (r"\boxed{5\text{ cm}^2}", "5 square centimeters", 1),
+        ("The pole is 5 km long, all in all.", "5 cm", 0),
+        ("The pole is 5 cm long, all in all.", r"5\,\mathrm{cm}", 1),
+        ("The answer is 5 km from the town.", "5 cm", 0),
+        ("The answer is 4 a.m.", "4 p.m.", 0),
+        (r"\boxed{4\text{ a.m.}}", "4 p.m.", 0),
+        (r"\boxed{4\text{ PM}}", "4 p.m.", 1),
+        (r"\boxed{4:30 am}", "4:30 pm", 0),
+        (r"\boxed{5}", "5 cm", 1),
+        (r"\boxed{5m}", "5 meters", 1),
+        (r"\boxed{5 N}", r"5\text{ newtons}", 1),
+        (r"\boxed{60 mph}", "60 miles per hour", 1),
+        (r"\boxed{60 km/h}", "60 m/s", 0),
+        ("25°F", "25°C", 0),
+        ("25 degrees", r"25^\circ\text{C}", 1),
+        (r"\boxed{\$5}", "5 cents", 0),
+        (r"\boxed{\$5}", "5 dollars", 1),
+        (r"\boxed{5 \text{ apples}}", "5 oranges", 0),
+        (r"\boxed{5 \text{ red apples}}", "5 apples", 1),
+        (r"\boxed{5 \text{ square units}}", "5 cm^2", 1),
+        (r"\boxed{25\pi \text{ cm}^2}", r"25\pi", 1),
+    ],
+)
+def test_a_variable_is_never_a_unit_and_units_must_agree(response, answer, score):
+    assert math_answer(response, {"answer": answer}) == score
+
+
+UNITS = st.sampled_from(
+    [
+        ["cm", "centimeters", "centimetres"],
+        ["km", "kilometers"],
+        ["m", "meters"],
+        ["kg", "kilograms"],
+        ["g", "grams"],
+        ["min", "minutes"],
+        ["h", "hours"],
+        ["ft", "feet"],
+        ["km/h", "kilometers per hour"],
+        ["cm^2", "square centimeters"],
+        ["a.m.", "AM"],
+        ["p.m.", "pm"],
+    ]
+)
+STYLES = st.sampled_from(["{} {}", r"{}\text{{ {}}}", r"{}\,\mathrm{{{}}}"])
+
+
+@settings(max_examples=150)
+@given(st.data(), NUMBERS, UNITS, UNITS, WRAPPERS)
+def test_a_number_with_a_unit_equals_it_with_the_same_unit_or_none(data, number, first, second, wrapper):
+    reference, answer = (
+        data.draw(STYLES).format(number, data.draw(st.sampled_from(unit))) for unit in (first, second)
+    )
+    assert math_answer(wrapper.format(answer), {"answer": reference}) == (first == second)
+    assert math_answer(wrapper.format(number), {"answer": reference}) == 1
+    assert math_answer(wrapper.format(answer), {"answer": number}) == 1
+    assert math_answer(wrapper.format(answer), {"answer": number + 1}) == 0
+
+
+@given(NUMBERS, st.sampled_from(["", r"\pi ", " x ", r"\pi r "]), st.sampled_from("abcghklmnstw"), WRAPPERS)
+def test_a_product_never_equals_itself_without_its_last_variable(number, factors, variable, wrapper):
+    short, long = f"{number}{factors}".strip(), f"{number}{factors}{variable}"
+    assert math_answer(wrapper.format(f"${short}$"), {"answer": long}) == 0
+    assert math_answer(wrapper.format(f"${long}$"), {"answer": short}) == 0
+
+
+def test_an_answer_that_cannot_be_evaluated_in_time_is_wrong(monkeypatch):
+    math_answer("1/2", {"answer": "0.5"})
+    with monkeypatch.context() as patch:
+        patch.setattr("megarl.rewards.maths._SECONDS", 1)
+        assert math_answer(r"\boxed{(10^{8})! + 9^{9^{9^{9}}}}", {"answer": "3"}) == 0
+    assert math_answer("1/2", {"answer": "0.5"}) == 1
+
+
+def test_exact_match_leaves_the_reasoning_out():
+    replies = ["<think>It is 7.</think>\n7", "hm</think>7", "<think>7", "<think>7</think>8"]
+    assert [exact_match(reply, {"answer": "7"}) for reply in replies] == [1, 1, 0, 0]

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from megarl import UserError
+from megarl.outcomes import Dropped
 from megarl.rewards.scheme import Scheme
-from megarl.samples import Dropped
 from tests.support.grading import ask, grade_apart, grade_together, open_scorer, outcomes
 from tests.support.processes import descendants, started, wait_for
 from tests.support.simulated import SimulatedRank
@@ -146,7 +146,6 @@ def test_a_trl_function_gets_the_trainers_state_and_can_log():
 @pytest.mark.parametrize(
     ("names", "settings", "message"),
     [
-        (["one_argument"], {}, r"takes \(response\)\. It should take \(response, row\)"),
         (["ours"], {"args": {"bonus": 1}}, "reward.args.bonus: no reward function"),
         (["Scaled"], {}, "reward.args do not fit .*factor"),
         ([], {"group_fn": ["math"]}, "reward.group_fn=math: expected one of judge"),

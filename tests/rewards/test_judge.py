@@ -3,7 +3,9 @@ import json
 import pytest
 
 from megarl import UserError
-from megarl.samples import Dropped
+from megarl.outcomes import Dropped
+from megarl.rewards.config import RewardConfig
+from megarl.rewards.judge import Judge
 from tests.support.grading import ask, grade_together, open_scorer, outcomes
 from tests.support.judges import mock_judge
 
@@ -71,3 +73,66 @@ def test_a_key_that_is_not_in_the_environment_is_refused():
     args = {"url": "http://127.0.0.1:1", "model": "m", "rubric": "r", "api_key_env": "NOT_SET_ANYWHERE"}
     with pytest.raises(UserError, match="api_key_env must name"), open_scorer("judge", args=args):
         pytest.fail("it was accepted")
+
+
+def test_openais_key_goes_to_no_other_server(monkeypatch, tmp_path):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    (tmp_path / "netrc").write_text("default login me password made-up\n")
+    with mock_judge() as judge, open_scorer("judge", args=judge.args) as scorer:
+        assert outcomes(grade_together(scorer, ["x"], EXAMPLE)) == [0.1]
+    assert judge.calls[0]["key"] is None
+
+
+@pytest.mark.parametrize(
+    ("url", "key"),
+    [
+        ("https://api.openai.com/v1", "made-up"),
+        ("http://api.openai.com/v1", ""),
+        ("https://api.openai.com.example/v1", ""),
+        ("https://api.openai.com@example/v1", ""),
+    ],
+)
+def test_openais_key_is_the_default_for_its_own_host(monkeypatch, url, key):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    assert Judge(url, "model", "rubric")._poster._key == key  # nothing is sent
+
+
+def test_a_default_entry_in_netrc_does_not_clash_with_the_key(monkeypatch, tmp_path):
+    monkeypatch.setenv("JUDGE_KEY", "sesame")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    (tmp_path / "netrc").write_text("default login me password made-up\n")
+    with (
+        mock_judge() as judge,
+        open_scorer("judge", args=judge.args | {"api_key_env": "JUDGE_KEY"}) as scorer,
+    ):
+        assert outcomes(grade_together(scorer, ["x"], EXAMPLE)) == [0.1]
+    assert judge.calls[0]["key"] == "Bearer sesame"
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome", "calls"),
+    [((429, {}), 0.1, 2), ((500, {}), 0.1, 2), ((503, {}), 0.1, 2), ((401, {}), Dropped.REWARD_ERROR, 1)],
+)
+def test_a_passing_fault_of_the_server_costs_nothing_by_default(fault, outcome, calls):
+    with (
+        mock_judge(fault=lambda number: fault if number == 1 else None) as judge,
+        open_scorer("judge", args=judge.args, retries=RewardConfig().retries) as scorer,
+    ):
+        assert outcomes(grade_together(scorer, ["x"], EXAMPLE)) == [outcome]
+    assert len(judge.calls) == calls
+
+
+def test_a_pause_in_milliseconds_is_kept_to():
+    with (
+        mock_judge(fault=lambda number: (429, {"retry-after-ms": 1200}) if number == 1 else None) as judge,
+        open_scorer("judge", args=judge.args) as scorer,
+    ):
+        assert outcomes(grade_together(scorer, ["x"], EXAMPLE)) == [0.1]
+    assert judge.calls[1]["at"] >= judge.calls[0]["at"] + 1.2
+
+
+def test_content_may_be_a_list_of_parts():
+    parts = [{"type": "thinking", "thinking": '{"score": 1}'}, {"type": "text", "text": '{"score": 7}'}]
+    with mock_judge(answer=lambda material: parts) as judge, open_scorer("judge", args=judge.args) as scorer:
+        assert outcomes(grade_together(scorer, ["x"], EXAMPLE)) == [0.7]

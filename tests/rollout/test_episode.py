@@ -6,7 +6,7 @@ import pytest
 from megarl import UserError
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS
 from megarl.engines.protocol import Completion
-from megarl.samples import Dropped
+from megarl.outcomes import Dropped
 from tests.support.scripted import ScriptedEngine, make_prompts, make_runner
 from tests.support.tiny import EOS, make_tokenizer
 

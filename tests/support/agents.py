@@ -18,8 +18,11 @@ from megarl.data.chat import Chat
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Sampling
+from megarl.rewards.scheme import Scheme
 from megarl.rollout.runner import EpisodeSettings
+from megarl.rollout.scoring import Scorer
 from megarl.samples import Scoring
+from tests.support.simulated import SimulatedRank
 
 TEMPLATE = (
     "{% if tools %}tools:{{ tools | map(attribute='function.name') | join(',') }}</s>{% endif %}"
@@ -140,13 +143,19 @@ def serving(*replies, tokenizer=None, delay=0, **limits):
 
 
 def play(config: AgentConfig, rows=({},), replies=("fine",), has_reward=False, delay=0, **limits):
-    """An episode for each row, all at once, in real processes."""
+    """An episode for each row, all at once, in real processes. It raises if they amount to an outage."""
     engine, settings = Script(replies, byte_tokenizer(), delay), settings_with(**limits)
     with closing(Agents(config, settings.max_context)) as agents:
         runner = AgentRunner(engine, Chat(engine.tokenizer), agents, settings, has_reward)
 
         async def play_all():
             prompts = [Prompt(n, Example(row, [user("q")], "test"), n) for n, row in enumerate(rows)]
-            return await asyncio.gather(*(runner.run(prompt, 0) for prompt in prompts))
+            episodes = await asyncio.gather(*(runner.run(prompt, 0) for prompt in prompts))
+            await asyncio.gather(*map(scorer.grade, episodes))
+            await scorer.finish(episodes)
+            return episodes
 
-        return run_to_end(play_all())
+        scorer = Scorer(None, Scheme(), player=config.key)
+        episodes = run_to_end(play_all())
+        scorer.check_outage(SimulatedRank(0, 1, []))
+        return episodes

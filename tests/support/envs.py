@@ -154,10 +154,34 @@ class AsyncNeighbour(Neighbour):
         return super().step(reply)
 
 
-class Harsh:
+class Scripted:
+    """Each step does the next thing in its row's `script`. A number is a reward."""
+
     def reset(self, row, seed):
-        self.stalls = row["stalls"]
+        if "fails_unless" in row and _is_first_time(row["fails_unless"]):
+            raise ConnectionError("not yet")
+        self.script = list(row["script"])
         return "go"
 
     def step(self, reply):
-        return megarl.Step("more") if self.stalls else megarl.Step(reward=-1, done=True)
+        match action := self.script.pop(0):
+            case "raise":
+                raise ValueError("what is this reply?")
+            case "unscorable":
+                raise megarl.Unscorable("the service is down")
+            case "crash":
+                os._exit(3)
+            case "hang":
+                time.sleep(60)
+            case {"signal": number, "unless": marker}:
+                if _is_first_time(marker):
+                    os.kill(os.getpid(), number)
+                    time.sleep(60)
+                action = 0
+        return megarl.Step("more", action, done=not self.script)
+
+
+def _is_first_time(marker):
+    is_first = not os.path.exists(marker)
+    open(marker, "w").close()
+    return is_first

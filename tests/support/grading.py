@@ -29,7 +29,7 @@ def specs(names):
 
 @contextmanager
 def open_scorer(*names, group_fn=(), scheme=Scheme.for_training, **settings):
-    config = RewardConfig(fn=specs(names), group_fn=specs(group_fn), **settings)
+    config = RewardConfig(fn=specs(names), group_fn=specs(group_fn), **{"retries": 0} | settings)
     chosen = scheme(config)
     with closing(Grader(config, {part.function: part.key for part in chosen.parts})) as grader:
         yield Scorer(grader, chosen, steps=10)

@@ -49,7 +49,7 @@ def not_applicable(completions, **columns):
     return [None] * len(completions)
 
 
-def one_argument(response):
+def unknown_arguments(text, sample, extra, more, last):
     return 0
 
 

@@ -8,12 +8,12 @@ from megarl.data.order import PromptOrder
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Sampling
 from megarl.envs.task import Feedback, Opening
+from megarl.outcomes import Cause, Failure
 from megarl.rewards.scheme import Scheme
 from megarl.rollout.collector import Collector
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
 from megarl.rollout.scheduler import Demand
 from megarl.rollout.scoring import Scorer
-from megarl.samples import Dropped, Unusable
 from tests.support.tiny import EOS, make_tokenizer
 
 GROUP_SIZE = 3
@@ -60,7 +60,7 @@ class ScriptedTask:
 
     async def step(self, reply):
         if (score := self.scores[int(reply.text[0])]) is None:
-            raise Unusable(Dropped.UNSCORABLE)
+            raise Failure(Cause.UNSCORABLE)
         return Feedback(score, done=True)
 
 

@@ -25,7 +25,7 @@ def grading_bytes():
     total = 0
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if "megarl.children" in " ".join(process.cmdline()):
+            if "megarl.processes" in " ".join(process.cmdline()):
                 total += process.memory_info().rss
     return total
 

@@ -16,7 +16,7 @@ from megarl.batching.attention import Attention, attention_for
 from megarl.batching.forest import Partition, build_forest
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
-from megarl.failures import failure_of
+from megarl.errors import failure_of
 from megarl.samples import Sample
 from tools.benchmarks.head import Problem, measure
 from tools.benchmarks.sharing import Bench, one_prompt

@@ -1,6 +1,7 @@
 """A request and its reply, apart from any one interface."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -19,6 +20,16 @@ class Refusal(Exception):
     ) -> None:
         super().__init__(message)
         self.parameter, self.status, self.code = parameter, status, code
+
+    @property
+    def is_at_a_limit(self) -> bool:
+        """Such a one is part of the task, and agents are written to meet it."""
+        return self.code in ("context_length_exceeded", "max_calls")
+
+    @property
+    def kind(self) -> str:
+        """The same for all that have one cause."""
+        return re.sub(r"\d+", "", f"{self.code} {self.parameter or self}")
 
 
 class ContextFull(Refusal):
@@ -55,6 +66,7 @@ class Ask:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     overruled: Mapping[str, Any] = field(default_factory=dict)  # settings on which the run has the say
     stream: bool = False
+    model: str | None = None
 
 
 @dataclass(frozen=True)

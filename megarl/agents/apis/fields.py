@@ -10,7 +10,8 @@ from megarl.samples import Message
 
 T = TypeVar("T")
 
-MOST_NESTING = 64
+MOST_NESTING, MOST_ITEMS, _MOST_VALUES = 64, 10_000, 500_000
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _TOO_DEEP = f"the body is nested more than {MOST_NESTING} levels deep"
 _MOST_STOP_STRINGS, _LONGEST_STOP_STRING = 64, 256
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
@@ -18,6 +19,9 @@ _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 def parse_body(body: bytes) -> Json:
+    # Parsed, millions of empty objects would take thirty times their bytes.
+    if body.count(b",") > _MOST_VALUES and _has_too_many_values(body):
+        raise Refusal(f"the body holds more than {_MOST_VALUES:,} values", status=413)
     try:
         request = json.loads(body.decode())
     except RecursionError:
@@ -29,6 +33,11 @@ def parse_body(body: bytes) -> Json:
     if not is_shallow(request):
         raise Refusal(_TOO_DEEP)
     return without_surrogates(request) if _ESCAPED_SURROGATE.search(body) else request
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    outside_strings, strings = _STRING.subn(b"", body, count=2 * _MOST_VALUES)
+    return strings == 2 * _MOST_VALUES or outside_strings.count(b",") > _MOST_VALUES
 
 
 def without_surrogates(value: Json) -> Json:
@@ -64,6 +73,8 @@ def required(holder: Json, name: str, kind: type[T], where: str = "") -> T:
 def objects(holder: Json, name: str, where: str = "") -> list[tuple[Json, str]]:
     """An array's, each with its path."""
     items = optional(holder, name, list, where) or []
+    if len(items) > MOST_ITEMS:
+        raise Refusal(f"{where}{name} has more than {MOST_ITEMS:,} items", where + name)
     if any(type(item) is not dict for item in items):
         raise Refusal(f"{where}{name} must be an array of objects", where + name)
     return [(item, f"{where}{name}[{number}].") for number, item in enumerate(items)]

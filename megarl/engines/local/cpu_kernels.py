@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.failures import failure_of
+from megarl.errors import failure_of
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from megarl.engines.local.graph import Feed, GraphedStep
 from megarl.engines.local.network import Network
 from megarl.engines.local.sampling import Drawn, draw
 from megarl.engines.protocol import Completion, Request, Sampling
-from megarl.failures import failure_of
+from megarl.errors import failure_of
 from megarl.models.pretrained import Pretrained
 from megarl.models.routes import as_column
 from megarl.samples import Floats, Integers

@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 
 import numpy.random
 
+import megarl
+
 
 def ask(endpoint, messages, **options):
     connection = http.client.HTTPConnection(urlsplit(endpoint.base_url).netloc)
@@ -47,6 +49,26 @@ class Counting:
         return {"score": self.count, "seed": endpoint.seed}
 
 
+def signalled(row, endpoint):
+    """The first time, a signal reaches it or the process that forked it. It makes the best of that."""
+    ask(endpoint, row["messages"])
+    if Path(row["marker"]).exists():
+        return 1
+    Path(row["marker"]).touch()
+    with suppress(BaseException):
+        os.kill(os.getppid() if row["target"] == "parent" else os.getpid(), row["signal"])
+        time.sleep(60)
+    return 0
+
+
+def with_a_grader(row, endpoint):
+    ask(endpoint, row["messages"], model="policy")
+    with suppress(KeyError if row["catches"] else ()):
+        ask(endpoint, [{"role": "user", "content": "Grade that."}], **row["request"])
+        return 1
+    return 0
+
+
 def misbehaving(row, endpoint):
     if row["does"] != "nothing":
         ask(endpoint, row["messages"])
@@ -62,6 +84,12 @@ def misbehaving(row, endpoint):
             sys.exit(3)
         case "crash":
             os.kill(os.getpid(), signal.SIGKILL)
+        case "give up":
+            raise megarl.Unscorable("the service is down")
+        case "answer wrongly":
+            return -1
+        case "say too much":
+            return "x" * 50_000_000
         case "hang":
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             time.sleep(600)

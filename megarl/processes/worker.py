@@ -1,35 +1,27 @@
-"""The parent's handle on a child process.
+"""The parent's handle on a worker: a forked process that holds one object, and answers calls to its methods.
 
-- The child and all that it starts are one process group, which ends with `kill` or with this process.
-- A call that passes its deadline is cancelled. If the child does not confirm that soon, it is killed.
+- A call that passes its deadline is cancelled. If the worker does not confirm that soon, it is killed.
 - A deadline starts again when an earlier call is answered, so queueing at a user's semaphore is not timed.
-- Threads do the sending and receiving, so a stuck child never blocks the event loop.
+- Threads do the sending and receiving, so a stuck worker never blocks the event loop.
 """
 
 import asyncio
 import itertools
-import os
-import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Pipe
 from typing import Any
 
-from megarl.children.lifeline import dismiss, shell_reading_from_us
-from megarl.children.serving import Call, CallFailed
 from megarl.concurrency import DaemonThreads
+from megarl.outcomes import Cause, Failure
+from megarl.processes.fork_server import IMPORT_SECONDS, ForkServer
+from megarl.processes.serving import Call, serve
 
-_IMPORT_SECONDS = 300
 _CANCEL_SECONDS = 3
-
-
-class ChildLost(CallFailed):
-    """The child died or was killed during the call. If it served others too, one of them may be to blame."""
 
 
 @dataclass
@@ -39,60 +31,52 @@ class _OpenCall:
     expired: bool = False
 
 
-class Child:
-    def __init__(self, server: type, arguments: tuple[Any, ...], side_by_side: bool = False) -> None:
-        """The child makes `server(*arguments)`. Only async methods can be called `side_by_side`."""
+class Worker:
+    def __init__(
+        self, server: ForkServer, cls: type, arguments: tuple[Any, ...], side_by_side: bool = False
+    ) -> None:
+        """The worker makes `cls(*arguments)`. Only async methods can be called `side_by_side`."""
         self.side_by_side = side_by_side
-        self._leader = shell_reading_from_us("read _; kill -s KILL 0")
         self._connection, theirs = Pipe()
         with theirs:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    f"from megarl.children.serving import serve; serve({theirs.fileno()})",
-                ],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                process_group=self._leader.pid,
-            )
+            self._process = server.start(partial(serve, cls, arguments), [theirs.fileno()])
         self._lock, self._numbers = threading.Lock(), itertools.count(1)
         self._loading = _OpenCall()
         self._open = {0: self._loading}
-        self._ending: str | None = None
+        self._ending: Failure | None = None
         self._sender = DaemonThreads(limit=1)
-        self._sender.submit(self._connection.send, (server, arguments))
         threading.Thread(target=self._listen, daemon=True).start()
+        self._process.ended.add_done_callback(lambda ended: self.kill(ended.result().as_failure()))
 
     @property
     def alive(self) -> bool:
-        return self._ending is None and self._process.poll() is None
+        return self._ending is None
 
-    async def call(self, method: str, *arguments: Any, seconds: float = _IMPORT_SECONDS) -> Any:
-        """Raises `CallFailed`, or the `UserError` that the method raised."""
-        await self._outcome(0, self._loading, _IMPORT_SECONDS)
+    async def call(self, method: str, *arguments: Any, seconds: float = IMPORT_SECONDS) -> Any:
+        """Raises `Failure`, or the `UserError` that the method raised."""
+        try:
+            await self._outcome(0, self._loading, IMPORT_SECONDS)
+        except Exception:
+            self.kill()
+            raise
         number, call = next(self._numbers), _OpenCall()
         with self._lock:
             if self._ending:
-                raise ChildLost(self._ending)
+                raise Failure(Cause.LOST, self._ending.detail)  # which was none of this call's doing
             self._open[number] = call
             self._sender.submit(self._connection.send, Call(number, method, arguments))
         return await self._outcome(number, call, seconds)
 
-    def kill(self, reason: str = "its process was ended") -> None:
+    def kill(self, failure: Failure | None = None) -> None:
+        """Its open calls get `failure`."""
         with self._lock:
             if self._ending:
                 return
-            self._ending = reason
-            with suppress(ProcessLookupError):
-                os.killpg(self._leader.pid, signal.SIGKILL)
-            self._process.kill()  # it may have left the group
-            self._process.wait()
-            dismiss(self._leader)
+            self._ending = failure or Failure(Cause.LOST, "its process was ended")
+            self._process.kill()
             self._sender.shutdown(cancel_futures=True)
             for call in self._open.values():
-                call.answer.set_result(ChildLost(reason))
+                call.answer.set_result(Failure(self._ending.cause, self._ending.detail))
             self._open.clear()
 
     async def _outcome(self, number: int, call: _OpenCall, seconds: float) -> Any:
@@ -107,9 +91,8 @@ class Child:
             self._cancel(number, call)
             await asyncio.wait([answered], timeout=_CANCEL_SECONDS)
             if not call.answer.done():
-                self.kill("its process was stuck")
-            failure = CallFailed if self.alive else ChildLost
-            raise failure(f"it gave no answer within {seconds:g} s", timed_out=True)
+                self.kill(Failure(Cause.LOST, "its process was stuck"))
+            raise Failure(Cause.TIMED_OUT, f"it gave no answer within {seconds:g} s")
         if isinstance(result := call.answer.result(), Exception):
             raise result
         return result
@@ -123,16 +106,13 @@ class Child:
 
     def _listen(self) -> None:
         try:
-            while True:
-                number, result = self._connection.recv()
-                with self._lock:
-                    self._deliver(number, result)
-        except (EOFError, OSError):
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
-            self.kill(f"its process ended with status {self._process.returncode}")
+            with suppress(EOFError, OSError):  # the fork server tells how the process has ended
+                while True:
+                    number, result = self._connection.recv()
+                    with self._lock:
+                        self._deliver(number, result)
         except Exception as error:  # from unpickling a user's object
-            self.kill(f"its answer could not be read: {error}")
+            self.kill(Failure(Cause.MISUSED, f"its answer could not be read: {error}"))
 
     def _deliver(self, number: int, result: Any) -> None:
         if (call := self._open.pop(number, None)) is None:

@@ -1,4 +1,4 @@
-"""The child's side: it builds one object, and answers calls to its methods.
+"""A worker's own side: it builds one object, and answers calls to its methods.
 
 It serves either plain methods, one at a time and with no event loop running, or async ones side by side.
 """
@@ -7,6 +7,7 @@ import asyncio
 import inspect
 import os
 import pickle
+import subprocess
 import sys
 import threading
 import traceback
@@ -17,6 +18,8 @@ from typing import Any
 
 from megarl.concurrency import run_to_end
 from megarl.errors import UserError
+from megarl.outcomes import Cause, Failure, Unscorable
+from megarl.processes.stop_signals import STOP_SIGNALS
 
 
 @dataclass(frozen=True)
@@ -26,22 +29,13 @@ class Call:
     arguments: tuple[Any, ...] = ()
 
 
-class CallFailed(Exception):
-    """With the traceback as its text."""
-
-    def __init__(self, detail: str, timed_out: bool = False) -> None:
-        super().__init__(detail)
-        self.timed_out = timed_out
-
-
-def serve(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
+def serve(cls: type, arguments: tuple[Any, ...], prepared: None, descriptor: int) -> None:
     with suppress(EOFError, ConnectionError), Connection(descriptor) as connection:
-        cls, arguments = connection.recv()
         try:
             server = cls(*arguments)
         except BaseException as error:
-            _answer(connection, 0, _as_failure(error))
+            _answer(connection, 0, as_failure(error))
+            connection.recv()  # an exit could overtake the answer
             return
         _answer(connection, 0, None)
         while True:
@@ -54,7 +48,7 @@ def serve(descriptor: int) -> None:
             try:
                 result = method(*call.arguments)
             except BaseException as error:  # `sys.exit` is a failure like any other
-                result = _as_failure(error)
+                result = as_failure(error)
             _answer(connection, call.number, result)
 
 
@@ -66,11 +60,12 @@ async def _serve_side_by_side(connection: Connection, server: Any, first: Call) 
         try:
             return await getattr(server, str(call.method))(*call.arguments)
         except BaseException as error:
-            return _as_failure(error)
+            return as_failure(error)
 
     def finish(number: int) -> None:
         task = running.pop(number)
-        _answer(connection, number, CallFailed("it was cancelled") if task.cancelled() else task.result())
+        cancelled = Failure(Cause.RAISED, "it was cancelled")
+        _answer(connection, number, cancelled if task.cancelled() else task.result())
 
     def begin(call: Call) -> None:
         if call.method:
@@ -90,12 +85,17 @@ async def _serve_side_by_side(connection: Connection, server: Any, first: Call) 
     await loop.create_future()  # for ever
 
 
-def _as_failure(error: BaseException) -> Exception:
-    if isinstance(error, CallFailed):
+def as_failure(error: BaseException) -> Failure | UserError:
+    """What a user's code has raised, in a form that can be sent to another process."""
+    if isinstance(error, Failure):
         return error
     if isinstance(error, UserError):
         return UserError(str(error))
-    return CallFailed("".join(traceback.format_exception(error)).rstrip())
+    if isinstance(error, Unscorable):
+        return Failure(Cause.UNSCORABLE, str(error) or "it raised megarl.Unscorable")
+    is_killed = isinstance(error, subprocess.CalledProcessError) and -error.returncode in STOP_SIGNALS
+    detail = "".join(traceback.format_exception(error)).rstrip()
+    return Failure(Cause.KILLED if is_killed else Cause.RAISED, detail)
 
 
 def _answer(connection: Connection, number: int, result: Any) -> None:
@@ -103,5 +103,5 @@ def _answer(connection: Connection, number: int, result: Any) -> None:
     try:
         message = pickle.dumps((number, result))
     except Exception as error:  # whatever the user's object raises
-        message = pickle.dumps((number, _as_failure(error)))
+        message = pickle.dumps((number, as_failure(error)))
     connection.send_bytes(message)

@@ -1,1 +1,0 @@
-"""Users' code in processes that can be killed, and that end with this one."""

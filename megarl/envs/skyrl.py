@@ -1,0 +1,84 @@
+"""`env.cls=skyrl`. Three of skyrl-gym's own environments run the model's code, which is confined here."""
+
+import importlib
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from megarl.envs.step import Step
+from megarl.errors import UserError
+from megarl.plugins import import_extra
+from megarl.processes.confinement import Limits
+from megarl.processes.sandbox import ConfinedObject, shared_sandbox
+from megarl.rewards.attempt import Attempt
+from megarl.rewards.code.reward import CodeReward
+
+_OWN = "skyrl_gym.envs."
+_SQL_SECONDS = 120  # more than its own limits on a query and on the reference's together
+
+_code = cache(CodeReward)
+
+
+class SkyRLEnv:
+    """The row's `env_class` names the environment unless `id` does, and the row is its `extras`."""
+
+    def __init__(self, id: str | None = None, max_turns: int | None = None, **config: Any) -> None:
+        self._limit = {"max_turns": max_turns} if max_turns else {}
+        self._gym, self._id, self._config = import_extra("skyrl_gym", "skyrl-gym"), id, config
+        self._close: Callable[[], None] = lambda: None
+
+    def reset(self, row: dict[str, Any], seed: int) -> list[dict[str, Any]]:
+        extras = {"reward_spec": {"ground_truth": row.get("answer")}, "extra_info": {}} | self._limit | row
+        name = self._id or row["env_class"]
+        episode = _Episode(name, self._config, extras)
+        self._step: Callable[[str], dict[str, Any]] = episode.step
+        self._close = episode.env.close
+        opening = list(episode.env.init(row["messages"])[0])
+        families = {cls.__module__.removeprefix(_OWN).partition(".")[0] for cls in _own_classes(episode.env)}
+        if "rlm" in families:
+            raise UserError(
+                f"the skyrl environment {name} would run the model's code with your files and keys"
+            )
+        if "lcb" in families:
+            self._step = partial(_grade_program, episode.env.tests)
+        for group in episode.env.tool_groups:
+            if group.name == "PythonCodeExecutorToolGroup":
+                group._tool_registry["python"] = partial(_run_python, group.timeout)
+        if "sql" in families:
+            sandbox = shared_sandbox(__name__, type(episode.env).__module__, "omegaconf")
+            limits = Limits(memory_bytes=4 << 30, readable=(episode.env.db_path,))
+            confined = ConfinedObject(sandbox, limits, _Episode, name, self._config, extras)
+            self._step, self._close = partial(confined.call, "step", seconds=_SQL_SECONDS), confined.close
+        return opening
+
+    def step(self, reply: str) -> Step:
+        is_cut_off = "<think>" in reply.rpartition("</think>")[2]  # their parsers would read the reasoning
+        result = self._step(reply.rpartition("<think>")[0] + "<think>" if is_cut_off else reply)
+        return Step(result["observations"], result["reward"], result["done"])
+
+    def close(self) -> None:
+        self._close()
+
+
+class _Episode:
+    def __init__(self, name: str, config: dict[str, Any], extras: dict[str, Any]) -> None:
+        settings = importlib.import_module("omegaconf").OmegaConf.create(config)
+        self.env = importlib.import_module("skyrl_gym").make(name, env_config=settings, extras=extras)
+
+    def step(self, reply: str) -> dict[str, Any]:
+        result = self.env.step(reply)
+        return {name: result[name] for name in ("observations", "reward", "done")}
+
+
+def _own_classes(env: object) -> list[type]:
+    return [cls for cls in type(env).__mro__ if cls.__module__.startswith(_OWN)]
+
+
+def _grade_program(tests: list[Any], reply: str) -> dict[str, Any]:
+    score = _code(seconds=6)(Attempt({"tests": tests}, [], reply))["score"]
+    return {"observations": [], "reward": score, "done": True}
+
+
+def _run_python(seconds: float, source: str) -> str:
+    printed, problem = _code(seconds=seconds).output_of(source)
+    return f"Error executing Python code: {problem}" if problem else printed.strip()

@@ -1,0 +1,219 @@
+"""The parent's handle on a fork server. Threads do the talking, so a stuck server never blocks the caller."""
+
+import asyncio
+import importlib
+import itertools
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Pipe
+from multiprocessing.reduction import send_handle
+from typing import Any
+
+from megarl.concurrency import DaemonThreads
+from megarl.errors import UserError
+from megarl.outcomes import REPLAYS, Cause, Failure
+from megarl.processes import scratch, stop_signals
+from megarl.processes.forking import GRACE_SECONDS, Exited, Signal, Start, Started, Task
+from megarl.processes.output import Output
+from megarl.processes.stop_signals import STOP_SIGNALS
+
+IMPORT_SECONDS = 300
+
+
+def import_modules(*names: str) -> None:
+    """What most fork servers prepare."""
+    for name in names:
+        importlib.import_module(name)
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: int | None  # negative for a signal; None if the fork server has ended first
+    output: Output
+
+    def as_failure(self) -> Failure:
+        if self.status is None:
+            return Failure(Cause.LOST, "the process that started it has ended")
+        if self.status >= 0:
+            return Failure(Cause.CRASHED, f"it ended with status {self.status}")
+        cause = Cause.KILLED if -self.status in STOP_SIGNALS else Cause.CRASHED
+        return Failure(cause, f"it was killed ({signal.strsignal(-self.status)})")
+
+
+class Process:
+    """A forked process, with all that it starts."""
+
+    def __init__(self, send_signal: Callable[[int], None]) -> None:
+        self._send_signal = send_signal
+        self.scratch = scratch.new_path()
+        self.pid: int | None = None  # once it has started
+        self.ended: Future[Ended] = Future()
+        self.ended.set_running_or_notify_cancel()
+
+    def kill(self) -> None:
+        if not self.ended.done():
+            self._send_signal(signal.SIGKILL)
+
+    async def end(self) -> Ended:
+        """If it still runs, it gets a moment to clean up."""
+        ended = asyncio.wrap_future(self.ended)
+        try:
+            if not self.ended.done():
+                self._send_signal(signal.SIGTERM)
+                await asyncio.wait([ended], timeout=GRACE_SECONDS)
+        finally:
+            self.kill()
+        return await ended
+
+
+class ForkServer:
+    """Forks processes from a server that has called `prepare`. A server that has ended is started again.
+
+    `environment` replaces this process's variables. Any thread may call the methods.
+    """
+
+    def __init__(self, prepare: Callable[[], Any], environment: Mapping[str, str] | None = None) -> None:
+        self._prepare, self._environment = prepare, environment
+        self._lock, self._is_closed = threading.Lock(), False
+        self._launches = [_Launch(prepare, environment)]
+
+    def wait_until_prepared(self, name: str) -> None:
+        """Raises `UserError` if `prepare` has failed. `name` is the key that is to blame."""
+        for tries in range(1 + REPLAYS):
+            launch = self._running() if tries else self._launches[-1]
+            try:
+                problem = launch.problem.result(IMPORT_SECONDS)
+            except TimeoutError:
+                problem = f"it was not imported within {IMPORT_SECONDS} s"
+            if not launch.was_killed:
+                break
+        if problem:
+            raise UserError(problem if name in problem else f"{name}: {problem}")
+
+    def start(self, task: Task, descriptors: Sequence[int] = (), captures_output: bool = False) -> Process:
+        """The process gets copies of `descriptors`, so the caller may close them at once."""
+        return self._running().start(task, descriptors, captures_output)
+
+    def close(self) -> None:
+        """Returns when all of its processes have ended."""
+        self._is_closed = True
+        for launch in self._launches:
+            launch.close()
+
+    def _running(self) -> "_Launch":
+        with self._lock:
+            if self._launches[-1].is_lost and not self._is_closed:
+                ending = [launch for launch in self._launches if not launch.has_exited]
+                self._launches = [*ending, _Launch(self._prepare, self._environment)]
+            return self._launches[-1]
+
+
+class _Launch:
+    """One life of the server's process."""
+
+    def __init__(self, prepare: Callable[[], Any], environment: Mapping[str, str] | None) -> None:
+        self._connection, theirs = Pipe()
+        # The path is set inside, so that a command which has its own Python does not inherit it.
+        paths = list(map(os.path.abspath, sys.path))
+        program = f"import sys; sys.path[:] = {paths!r}; from megarl.processes.forking import serve; "
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", f"{program}serve({theirs.fileno()})"],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                start_new_session=True,
+            )
+        self.problem: Future[str | None] = Future()  # with preparing
+        self.is_lost = self._is_closing = False
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._open: dict[int, Process] = {}
+        self._sender = DaemonThreads(limit=1)
+        self._sender.submit(self._connection.send, prepare)
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    @property
+    def has_exited(self) -> bool:
+        return not self._listener.is_alive()
+
+    @property
+    def was_killed(self) -> bool:
+        return -(self._process.returncode or 0) in STOP_SIGNALS
+
+    def start(self, task: Task, descriptors: Sequence[int], captures_output: bool) -> Process:
+        number = next(self._numbers)
+        process = Process(lambda kind: self._send_later(Signal(number, kind)))
+        order = Start(number, pickle.dumps(task), len(descriptors), process.scratch, captures_output)
+        with self._lock:
+            if self.is_lost:
+                process.ended.set_result(Ended(None, Output()))
+            else:
+                self._open[number] = process
+                self._send_later(order, list(map(os.dup, descriptors)))
+        return process
+
+    def close(self) -> None:
+        self._is_closing = True
+        if not self.problem.done():
+            self._process.kill()
+        with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as ours:
+            ours.shutdown(socket.SHUT_RDWR)
+        self._listener.join()
+
+    def _send_later(self, order: Start | Signal, descriptors: Sequence[int] = ()) -> None:
+        def send() -> None:
+            try:
+                self._connection.send(order)
+                for descriptor in descriptors:
+                    send_handle(self._connection, descriptor, self._process.pid)
+            finally:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+
+        self._sender.submit(send)
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            self.problem.set_result(self._connection.recv())
+            while True:
+                self._note(self._connection.recv())
+        if not self._is_closing:
+            stop_signals.note_failure()
+        with self._lock:
+            self.is_lost = True
+            self._sender.shutdown()
+        self._clean_up()
+
+    def _note(self, news: Started | Exited) -> None:
+        with self._lock:
+            process = self._open[news.number] if isinstance(news, Started) else self._open.pop(news.number)
+        if isinstance(news, Started):
+            process.pid = news.pid
+        else:
+            process.ended.set_result(Ended(news.status, news.output))
+
+    def _clean_up(self) -> None:
+        """The server does this itself, unless it is killed or stuck."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(GRACE_SECONDS + 2)
+        has_cleaned_up = self._process.returncode == 0
+        groups = [] if has_cleaned_up else [self._process.pid, *(each.pid for each in self._open.values())]
+        for group in filter(None, groups):
+            with suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
+        self._process.wait()
+        if not self.problem.done():
+            self.problem.set_result("the process that imports it has died")
+        for process in self._open.values():
+            scratch.remove(process.scratch)
+            process.ended.set_result(Ended(None, Output(tail=self.problem.result() or "")))

@@ -1,0 +1,61 @@
+"""What the fork server keeps of a process's output, and of the bytes that its task returns."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+_KEPT_BYTES = 1 << 16
+_LONGEST_LINE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Output:
+    tail: str = ""  # the end of standard output and standard error together
+    last_line: str = ""  # of standard output, that is not blank
+    returned: bytes = b""
+
+
+class Capture:
+    """Two pipes and a file in memory. After the fork, each side closes the other's ends."""
+
+    def __init__(self) -> None:
+        (self._stdout, stdout), (self._stderr, stderr) = os.pipe(), os.pipe()
+        self._writing = {1: stdout, 2: stderr}
+        self.returned = os.memfd_create("returned")
+        self.pipes = (self._stdout, self._stderr)
+        self._tail = self._last_line = b""
+
+    def begin_writing(self) -> None:
+        for stream, descriptor in self._writing.items():
+            os.dup2(descriptor, stream)
+        for descriptor in (*self._writing.values(), *self.pipes):
+            os.close(descriptor)
+
+    def begin_reading(self) -> None:
+        for descriptor in self._writing.values():
+            os.close(descriptor)
+        for pipe in self.pipes:
+            os.set_blocking(pipe, False)
+
+    def read(self, pipe: int) -> bool:
+        """Returns whether the pipe is still open."""
+        with suppress(BlockingIOError):
+            text = os.read(pipe, 1 << 20)  # more than a pipe holds
+            self._tail = (self._tail + text)[-_KEPT_BYTES:]
+            if pipe == self._stdout:
+                printed = self._last_line + text
+                self._last_line = printed[printed.rstrip().rfind(b"\n") + 1 :][-_LONGEST_LINE:]
+            return bool(text)
+        return True
+
+    def finish(self) -> Output:
+        for pipe in self.pipes:
+            self.read(pipe)
+        returned = os.pread(self.returned, os.fstat(self.returned).st_size, 0)
+        self.close()
+        tail, last_line = (text.decode(errors="replace") for text in (self._tail, self._last_line))
+        return Output(tail, last_line.strip(), returned)
+
+    def close(self) -> None:
+        for descriptor in (*self.pipes, self.returned):
+            os.close(descriptor)

@@ -1,0 +1,271 @@
+"""Confined processes, for whatever evaluates a model's text.
+
+They are forked from a server of their own, which has none of this process's variables and is never sent any
+work. So a confined process's memory holds only what it is sent itself. It is sent pickles, and answers in
+JSON, since nothing that it says can be trusted. The methods here block, and any thread may call them.
+"""
+
+import json
+import os
+import pickle
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from megarl.errors import UserError
+from megarl.outcomes import Cause, Failure, Owner
+from megarl.processes.confinement import Confinement, Limits
+from megarl.processes.fork_server import IMPORT_SECONDS, Ended, ForkServer, import_modules
+
+T = TypeVar("T")
+
+_PASSED_VARIABLES = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME")
+_SET_VARIABLES = {"PATH": os.defpath, "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_POLL_SECONDS = 0.05
+_MOST_STRETCH = 10  # times its limit, however busy the machine is
+_LONGEST_ANSWER = 16 << 20
+_MOST_FILES, _MOST_BYTES = 1000, 256 << 20  # in its scratch folder
+
+
+class Channel:
+    """A confined process's side of its connection."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._reading, self._writing = open(descriptor, "rb"), open(os.dup(descriptor), "w")  # noqa: SIM115
+
+    def receive(self) -> Any:
+        return pickle.load(self._reading)
+
+    def answer(self, value: Any) -> None:
+        print(json.dumps(value), file=self._writing, flush=True)
+
+
+class Confined:
+    """The parent's side. The process runs `function(channel, *descriptors)`, with `streams` as 0, 1 and 2."""
+
+    def __init__(
+        self,
+        server: ForkServer,
+        function: Callable[..., None],
+        limits: Limits,
+        streams: Sequence[int],
+        descriptors: Sequence[int],
+    ) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            task = partial(_run_confined, function, limits)
+            self._process = server.start(task, [theirs.fileno(), *streams, *descriptors])
+        self._received = bytearray()
+        self._is_ready = False
+
+    def __enter__(self) -> "Confined":
+        return self
+
+    def __exit__(self, *unused: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._socket.close()
+
+    def send(self, value: Any) -> None:
+        self._wait_until_confined()
+        self._socket.settimeout(IMPORT_SECONDS)
+        with suppress(ConnectionError):  # `receive` tells how it has ended
+            self._socket.sendall(pickle.dumps(value))
+
+    def receive(self, deadline: "Deadline") -> Any:
+        """Its next answer. Raises `Failure` if it ends first, or passes a limit."""
+        self._socket.settimeout(_POLL_SECONDS)
+        while not self._received.endswith(b"\n") and len(self._received) <= _LONGEST_ANSWER:
+            deadline.check()
+            with suppress(TimeoutError):
+                try:
+                    received = self._socket.recv(1 << 20)
+                except ConnectionError:
+                    received = b""
+                if not received:
+                    raise self.wait(deadline).as_failure()
+                self._received += received
+        line, self._received = self._received, bytearray()
+        try:
+            return json.loads(line)
+        except (ValueError, RecursionError):
+            raise Failure(Cause.CRASHED, "its answer is too long, or is no JSON") from None
+
+    def wait(self, deadline: "Deadline") -> Ended:
+        while True:
+            with suppress(TimeoutError):
+                return self._process.ended.result(_POLL_SECONDS)
+            deadline.check()
+
+    def seconds_without_a_core(self) -> float:
+        with suppress(OSError):
+            return int(Path(f"/proc/{self._process.pid}/schedstat").read_text().split()[1]) / 1e9
+        return 0.0
+
+    def check_folder(self) -> None:
+        files = size = 0
+        pending = [self._process.scratch]
+        while pending and files <= _MOST_FILES and size <= _MOST_BYTES:
+            try:
+                for entry in os.scandir(pending.pop()):
+                    files, size = files + 1, size + entry.stat(follow_symlinks=False).st_size
+                    pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+            except (FileNotFoundError, NotADirectoryError):  # it has removed that meanwhile
+                continue
+            except OSError as error:
+                raise Failure(Cause.CRASHED, f"it hid files in its folder: {error.strerror}") from error
+        if files > _MOST_FILES or size > _MOST_BYTES:
+            raise Failure(Cause.CRASHED, f"it wrote over {_MOST_FILES:,} files or {_MOST_BYTES >> 20} MiB")
+
+    def _wait_until_confined(self) -> None:
+        """What fails before that is none of the model's doing."""
+        if self._is_ready:
+            return
+        try:
+            problem = self.receive(Deadline(IMPORT_SECONDS))
+        except Failure as failure:
+            raise (failure if failure.cause is Cause.KILLED else Failure(Cause.LOST, str(failure))) from None
+        if problem:
+            raise UserError(f"the sandbox for a model's text does not start here: {problem}")
+        self._is_ready = True
+
+
+class Deadline:
+    """A limit on wall time. It leaves out the time for which a busy machine keeps `processes` waiting."""
+
+    def __init__(self, seconds: float, *processes: Confined) -> None:
+        self._seconds, self._processes = seconds, processes
+        self._began = self._checked = time.monotonic()
+        self._waited_before = self._waited()
+
+    def check(self) -> None:
+        """Raises `Failure` when it has passed, or when one of the processes has filled its folder."""
+        now = time.monotonic()
+        if now - self._checked < _POLL_SECONDS:
+            return
+        self._checked, elapsed = now, now - self._began
+        if max(elapsed - (self._waited() - self._waited_before), elapsed / _MOST_STRETCH) > self._seconds:
+            raise Failure(Cause.TIMED_OUT, f"it ran for more than {self._seconds:g} s")
+        for process in self._processes:
+            process.check_folder()
+
+    def _waited(self) -> float:
+        return sum(process.seconds_without_a_core() for process in self._processes)
+
+
+class Sandbox:
+    """Starts confined processes that have `modules` imported. Its server ends with this process."""
+
+    def __init__(self, *modules: str) -> None:
+        passed = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
+        self._server = ForkServer(partial(_prepare, modules), passed | _SET_VARIABLES)
+        self._server.wait_until_prepared("the sandbox")
+
+    def start(
+        self,
+        function: Callable[..., None],
+        limits: Limits,
+        streams: Mapping[int, int] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> Confined:
+        """`streams` has a file descriptor for any of 0, 1 and 2. The others lead nowhere."""
+        with open(os.devnull, "r+b") as nowhere:
+            standard = [(streams or {}).get(stream, nowhere.fileno()) for stream in range(3)]
+            return Confined(self._server, function, limits, standard, descriptors)
+
+
+_shared: dict[tuple[str, ...], Sandbox] = {}
+_starting = threading.Lock()
+os.register_at_fork(after_in_child=_shared.clear)  # whose threads a fork lacks
+
+
+def shared_sandbox(*modules: str) -> Sandbox:
+    """This process's one sandbox for these modules."""
+    with _starting:
+        if modules not in _shared:
+            _shared[modules] = Sandbox(*modules)
+        return _shared[modules]
+
+
+class ConfinedObject:
+    """An object that lives in a confined process. Its methods return what JSON can hold."""
+
+    def __init__(self, sandbox: Sandbox, limits: Limits, cls: type, *arguments: Any) -> None:
+        self._process = sandbox.start(_serve_object, limits)
+        try:
+            self._ask((cls, arguments), IMPORT_SECONDS)
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, method: str, *arguments: Any, seconds: float) -> Any:
+        """Raises `Failure`. Unless the method has merely raised, the object is then of no more use."""
+        return self._ask((method, arguments), seconds)
+
+    def close(self) -> None:
+        self._process.close()
+
+    def _ask(self, request: Any, seconds: float) -> Any:
+        self._process.send(request)
+        match self._process.receive(Deadline(seconds, self._process)):
+            case {"returned": result}:
+                return result
+            case {"raised": str() as detail}:
+                raise Failure(Cause.RAISED, detail)
+        raise Failure(Cause.CRASHED, "its answer makes no sense")
+
+
+def despite_stops(evaluate: Callable[[], T]) -> T:
+    """Evaluates a model's text again while a signal from outside is to blame for its `Failure`."""
+    replays = 0
+    while True:
+        try:
+            return evaluate()
+        except Failure as failure:
+            if failure.owner(acts_for_policy=True, replays=replays) is not Owner.STOP:
+                raise
+            replays += 1
+
+
+def _prepare(modules: Sequence[str]) -> Confinement:
+    import_modules(*modules)
+    return Confinement()
+
+
+def _run_confined(
+    function: Callable[..., None], limits: Limits, confinement: Confinement, connection: int, *others: int
+) -> None:
+    channel = Channel(connection)
+    for stream, descriptor in enumerate(others[:3]):
+        os.dup2(descriptor, stream)
+        os.close(descriptor)
+    try:
+        confinement.apply(limits)
+    except OSError as error:
+        channel.answer(str(error))
+        return
+    channel.answer(None)
+    function(channel, *others[3:])
+
+
+def _serve_object(channel: Channel) -> None:
+    held = None
+    with suppress(EOFError):
+        while True:
+            target, arguments = channel.receive()
+            try:
+                if isinstance(target, str):
+                    channel.answer({"returned": getattr(held, target)(*arguments)})
+                else:
+                    held = target(*arguments)
+                    channel.answer({"returned": None})
+            except BaseException:
+                channel.answer({"raised": traceback.format_exc().rstrip()})

@@ -1,0 +1,247 @@
+"""Calls between a program and its tests. Plain values are copied, and any other object stays where it is.
+
+The other side gets a `Remote` for such an object, and can call it, use its attributes and iterate over it.
+A `Remote` is never asked how it compares with one of the tests' values.
+"""
+
+import builtins
+import json
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from megarl.rewards.code import values
+
+_OF_ONE_OBJECT: dict[str, Callable[..., Any]] = {
+    **{name: getattr(builtins, name) for name in ("iter", "next", "len", "bool", "str", "repr", "reversed")},
+    **{name: getattr(operator, name) for name in ("call", "getitem", "setitem", "delitem", "neg")},
+    "instancecheck": lambda cls, instance: isinstance(instance, cls),
+}
+_OF_TWO_OBJECTS = {
+    name: getattr(operator, name)
+    for name in ["eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "matmul"]
+}
+_OPERATIONS = {**_OF_ONE_OBJECT, **_OF_TWO_OBJECTS, "getattr": getattr, "setattr": setattr}
+# With these, a test would hand its expected value to the program, and take the program's word.
+_COMPARING = {
+    "startswith",
+    "endswith",
+    "issubset",
+    "issuperset",
+    "isdisjoint",
+    "count",
+    "index",
+    "find",
+    "equals",
+}
+
+
+class PeerEnded(BaseException):
+    """The other side has exited, or has broken the protocol. `except Exception` must not swallow this."""
+
+
+class Remote:
+    """Stands for an object of the other side's."""
+
+    __slots__ = ("_remote_number", "_remote_peer")
+
+    def __init__(self, peer: "Peer", number: int) -> None:
+        object.__setattr__(self, "_remote_peer", peer)
+        object.__setattr__(self, "_remote_number", number)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # libraries look for such hooks, as NumPy does for `__array_ufunc__`
+            raise AttributeError(name)
+        return self._remote_peer.attribute(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._remote_peer.request("setattr", self, name, value)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    def method(self: Remote, /, *arguments: Any, **keywords: Any) -> Any:
+        if name in _OF_TWO_OBJECTS and not isinstance(arguments[0], Remote):
+            return NotImplemented
+        return self._remote_peer.request(name, self, *arguments, **keywords)
+
+    return method
+
+
+for _name in (*_OF_ONE_OBJECT, *_OF_TWO_OBJECTS):
+    setattr(Remote, f"__{_name}__", _forwarded(_name))
+
+
+class Peer:
+    """One end of the connection. While it waits for an answer, it serves the other side's calls."""
+
+    def __init__(self, descriptor: int, guards_objects: bool) -> None:
+        """The tests' side `guards_objects`, as a function's attributes would lead to the tests themselves."""
+        self._reading, self._writing = open(descriptor, "rb"), open(os.dup(descriptor), "w")  # noqa: SIM115
+        self._guards_objects = guards_objects
+        self._own: dict[int, Any] = {}  # that the other side refers to, by id
+        self._theirs: dict[int, Any] = {}
+        self._numbers: dict[int, int] = {}  # of their objects, by the id of what stands for each here
+        # Ids of the program's module, of what the tests call a class, and of its instances.
+        self.namespaces: set[int] = set()
+        self.after_call: Callable[[], None] = lambda: None
+        self.has_ended = False
+        self._lock = threading.RLock()
+
+    def send_value(self, value: Any) -> None:
+        self._send(["returned", self._encode(value), []])
+
+    def receive_value(self) -> Any:
+        return self._await_answer(())
+
+    def serve(self) -> None:
+        """Until the other side goes away."""
+        self._await_answer(())
+
+    def request(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
+        with self._lock:
+            self._send([operation, self._encode(list(arguments)), self._encode(keywords)])
+            result = self._await_answer((*arguments, *keywords.values()), may_stop=operation == "next")
+        if operation == "call" and id(arguments[0]) in self.namespaces and isinstance(result, Remote):
+            self.namespaces.add(id(result))
+        return result
+
+    def attribute(self, holder: Remote, name: str) -> Any:
+        value = self.request("getattr", holder, name)
+        is_comparison = self._guards_objects and name in _COMPARING and isinstance(value, Remote)
+        if is_comparison and id(holder) not in self.namespaces:
+            raise TypeError(
+                f"the program gave an object of its own where the tests use a plain value's {name}"
+            )
+        return value
+
+    def _await_answer(self, arguments: tuple[Any, ...], may_stop: bool = False) -> Any:
+        try:
+            while (message := json.loads(self._reading.readline()))[0] in _OPERATIONS:
+                self._send(self._obey(*message))
+            kind, content, changes = message
+            for place, changed in changes:
+                _assign(arguments[place], self._decode(changed))
+            result = arguments[content] if kind == "argument" else self._decode(content)
+            if kind == "raised":
+                result = _as_exception(result[0], result[1], may_stop)
+        except Exception as error:
+            self.has_ended = True
+            raise PeerEnded from error
+        self.after_call()
+        if kind == "raised":
+            raise result
+        return result
+
+    def _obey(self, operation: str, encoded: list[Any], encoded_keywords: list[Any]) -> list[Any]:
+        arguments, keywords = self._decode(encoded), self._decode(encoded_keywords)
+        given = [*arguments, *keywords.values()]
+        mutable = {place: self._encode(each) for place, each in enumerate(given) if _is_mutable(each)}
+        try:
+            if self._guards_objects:
+                self._check_allowed(operation, arguments)
+            result = _OPERATIONS[operation](*arguments, **keywords)
+            if hasattr(result, "cr_code") and not self._guards_objects:
+                result = _Awaited(result)
+            same = [place for place in mutable if given[place] is result]
+            answer = ["argument", same[0]] if same else ["returned", self._encode(result)]
+        except Exception as error:
+            answer = ["raised", self._encode([type(error), str(error)])]
+        after = {place: self._encode(given[place]) for place in mutable}
+        sys.stdout.flush()
+        return [*answer, [[place, after[place]] for place in mutable if after[place] != mutable[place]]]
+
+    def _check_allowed(self, operation: str, arguments: list[Any]) -> None:
+        """The program may use what the tests have passed to it, and their instances' public attributes."""
+        target = arguments[0]
+        is_allowed = id(target) in self._own
+        if operation in ("getattr", "setattr"):
+            is_allowed &= type(target).__module__ == "__main__" and not arguments[1].startswith("_")
+        if not is_allowed:
+            raise AttributeError("a program cannot look into the tests' objects")
+
+    def _send(self, message: list[Any]) -> None:
+        try:
+            print(json.dumps(message), file=self._writing, flush=True)
+        except OSError as error:
+            self.has_ended = True
+            raise PeerEnded from error
+
+    def _encode(self, value: Any) -> Any:
+        return values.encode(value, self._refer)
+
+    def _decode(self, encoded: Any) -> Any:
+        return values.decode(encoded, self._resolve)
+
+    def _refer(self, value: Any) -> list[Any]:
+        if id(value) in self._numbers:
+            return ["yours", self._numbers[id(value)]]
+        self._own[id(value)] = value
+        if not (isinstance(value, type) and issubclass(value, Exception)):
+            return ["awaitable" if isinstance(value, _Awaited) else "mine", id(value)]
+        if value.__module__ == "builtins" and hasattr(builtins, value.__name__):
+            return ["built-in exception", value.__name__]
+        base = next(each for each in value.__bases__ if issubclass(each, Exception))
+        return ["exception", id(value), value.__name__, self._refer(base)]
+
+    def _resolve(self, reference: list[Any]) -> Any:
+        tag, number, *details = reference
+        if tag == "yours":
+            return self._own[number]
+        if tag == "built-in exception":
+            if not issubclass(found := getattr(builtins, number), Exception):
+                raise TypeError(f"{number} is no exception")
+            return found
+        if tag == "awaitable":
+            return _await_remote(Remote(self, number))
+        if number not in self._theirs:
+            made = type(details[0], (self._resolve(details[1]),), {}) if details else Remote(self, number)
+            self._theirs[number], self._numbers[id(made)] = made, number
+        return self._theirs[number]
+
+
+class _Awaited:
+    """A coroutine of the program's, which runs when the tests await it."""
+
+    def __init__(self, coroutine: Any) -> None:
+        self._coroutine = coroutine
+
+    def __call__(self) -> Any:
+        import asyncio
+
+        return asyncio.run(self._coroutine)
+
+
+async def _await_remote(remote: Remote) -> Any:
+    remote._remote_peer._numbers[id(remote)] = remote._remote_number
+    return remote._remote_peer.request("call", remote)
+
+
+def _as_exception(kind: Any, message: str, may_stop: bool) -> Exception:
+    """A stray `StopIteration` would end a loop over the tests' cases early, and without a failure."""
+    if not (isinstance(kind, type) and issubclass(kind, Exception)):
+        raise TypeError("what was raised is no exception")
+    if issubclass(kind, StopIteration | StopAsyncIteration) and not may_stop:
+        kind = RuntimeError
+    error: Exception = kind.__new__(kind)  # some have constructors with other arguments
+    error.args = (str(message),)
+    error.__notes__ = ["raised by the other side"]
+    return error
+
+
+def _is_mutable(value: Any) -> bool:
+    return isinstance(value, list | dict | set | bytearray) or hasattr(type(value), "__array_interface__")
+
+
+def _assign(target: Any, changed: Any) -> None:
+    """A function may change its argument in place."""
+    if isinstance(target, dict | set):
+        target.clear()
+        target.update(changed)
+    elif _is_mutable(target):
+        target[:] = changed

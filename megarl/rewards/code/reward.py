@@ -1,0 +1,170 @@
+"""The `code` reward: runs the reply's Python against the row's tests. docs/graders.md has its limits."""
+
+import os
+import re
+import socket
+import textwrap
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache, partial
+from typing import Any
+
+from megarl.errors import UserError
+from megarl.outcomes import Cause, Failure, Owner, Unscorable
+from megarl.processes.confinement import Limits, has_landlock
+from megarl.processes.sandbox import Deadline, Sandbox, despite_stops, shared_sandbox
+from megarl.rewards.attempt import Attempt
+from megarl.rewards.code import program, testing
+from megarl.rewards.code.cases import BadTests, Case, FunctionCall, PythonTests, Streams, read_cases
+
+_FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)```[ \t\r]*$", re.DOTALL | re.MULTILINE)
+
+
+class CodeReward:
+    def __init__(
+        self,
+        tests_column: str | None = None,
+        seconds: float = 5,
+        memory_mb: float = 1024,
+        output_kb: float = 1024,
+        confine_files: bool = True,
+    ) -> None:
+        for name, value in (("seconds", seconds), ("memory_mb", memory_mb), ("output_kb", output_kb)):
+            if not (isinstance(value, int | float) and value > 0):
+                raise UserError(f"reward.args.{name} must be a number above 0, not {value!r}")
+        if confine_files and not has_landlock():
+            raise UserError(
+                "the code reward needs Landlock (Linux 5.13), or a program could read its tests from "
+                "your data files. reward.args.confine_files=false accepts that"
+            )
+        self._column, self._seconds = tests_column, seconds
+        self._limits = Limits(int(memory_mb * 2**20), int(output_kb * 1024), uses_landlock=confine_files)
+        if problem := self._problem("pass", Streams("", "")):
+            raise UserError(f"the code reward cannot run an empty program here: {problem}")
+
+    def __call__(self, attempt: Attempt) -> dict[str, Any]:
+        """1 if all tests pass. It stops at the first that fails."""
+        block = _last_block(attempt.spoken)
+        extracted = textwrap.dedent(block)
+        try:
+            for case in read_cases(attempt.row, self._column):
+                if problem := self._problem(_completed(block, case) or extracted, case):
+                    return {"score": 0.0, "extracted": extracted, "failure": problem}
+                if isinstance(case, PythonTests) and _pass_without_a_program(
+                    case, self._limits, self._seconds
+                ):
+                    raise BadTests("its tests check nothing, as they pass without a program")
+        except BadTests as error:
+            raise Unscorable(f"the row cannot be graded: {error}") from error
+        return {"score": 1.0, "extracted": extracted}
+
+    def output_of(self, source: str) -> tuple[str, str | None]:
+        """For a tool that runs a script: what it has printed, and why it has failed, if it has."""
+        return despite_stops(partial(self._run_script, source, ""))
+
+    def _problem(self, source: str, case: Case) -> str | None:
+        """Why the case fails, if it does. A fault of the sandbox itself is raised."""
+        if isinstance(case, Streams):
+            printed, problem = despite_stops(partial(self._run_script, source, case.stdin))
+            return problem or (
+                None if _lines(printed) == _lines(case.stdout) else f"it printed {printed[:200]!r}"
+            )
+        return despite_stops(partial(self._run_tests, source, case))
+
+    def _run_script(self, source: str, stdin: str) -> tuple[str, str | None]:
+        with (
+            _streams(stdin) as streams,
+            _sandbox().start(program.run_as_script, self._limits, streams) as script,
+        ):
+            script.send(source)
+            try:
+                ended = script.wait(Deadline(self._seconds, script))
+                script.check_folder()
+                failure = None if ended.status == 0 else ended.as_failure()
+            except Failure as over_a_limit:
+                failure = over_a_limit
+            return _read(streams[1]), self._explain(failure, streams)
+
+    def _run_tests(self, source: str, case: PythonTests | FunctionCall) -> str | None:
+        with _streams("") as streams, ExitStack() as processes:
+            one_end, other_end = socket.socketpair()
+            with one_end, other_end:
+                start = partial(_sandbox().start, limits=self._limits)
+                module = start(program.serve_as_module, streams=streams, descriptors=[one_end.fileno()])
+                processes.enter_context(module)
+                tests = start(testing.run_tests, descriptors=[other_end.fileno(), streams[1]])
+                processes.enter_context(tests)
+            tests.send(case)
+            module.send([case.prelude, source])
+            deadline = Deadline(self._seconds, module, tests)
+            try:
+                verdict = tests.receive(deadline)
+                module.check_folder()
+                if verdict["failure"] == testing.EXITED:
+                    raise module.wait(deadline).as_failure()
+            except Failure as failure:
+                return self._explain(failure, streams, unexplained=testing.EXITED)
+            if verdict["broken"]:
+                raise Failure(Cause.MISUSED, f"the row's tests cannot run: {verdict['failure']}")
+            return self._explain(None, streams) or verdict["failure"]
+
+    def _explain(self, failure: Failure | None, streams: dict[int, int], unexplained: str = "") -> str | None:
+        """In the program's own last words, if it has any. A failure that is not the program's is raised."""
+        if failure and failure.owner(acts_for_policy=True, replays=0) is not Owner.POLICY:
+            raise failure
+        if max(os.fstat(streams[stream]).st_size for stream in (1, 2)) >= self._limits.file_bytes:
+            return f"it wrote more than {self._limits.file_bytes:,} bytes"
+        if failure is None or not failure.detail.startswith("it ended"):
+            return failure.detail if failure else None
+        last_line = _read(streams[2]).strip().rpartition("\n")[2][:300]
+        return (
+            unexplained
+            if unexplained and last_line.startswith("SystemExit")
+            else (last_line or unexplained or failure.detail)
+        )
+
+
+def _sandbox() -> Sandbox:
+    return shared_sandbox(program.__name__, testing.__name__)
+
+
+@lru_cache(maxsize=1024)
+def _pass_without_a_program(tests: PythonTests, limits: Limits, seconds: float) -> bool:
+    with _sandbox().start(testing.pass_without_a_program, limits) as process, suppress(Failure):
+        process.send(tests)
+        return bool(process.receive(Deadline(seconds, process)))
+    return False
+
+
+@contextmanager
+def _streams(stdin: str) -> Iterator[dict[int, int]]:
+    """Standard input, output and error, as files in memory."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(open(os.memfd_create("stream"), "w+b")) for _ in range(3)]
+        files[0].write(stdin.encode())
+        files[0].seek(0)
+        yield {stream: file.fileno() for stream, file in enumerate(files)}
+
+
+def _read(descriptor: int) -> str:
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+
+def _last_block(reply: str) -> str:
+    """The last fenced block of Python that is more than an example of use, else the whole reply."""
+    blocks = [(language.lower(), text) for language, text in _FENCED.findall(reply)]
+    python = [text for language, text in blocks if language in ("python", "python3", "py")]
+    python = python or [text for language, text in blocks if not language] or [reply]
+    programs = [text for text in python if re.search(r"\b(def|class|input|stdin)\b", text)]
+    return str((programs or python)[-1])
+
+
+def _completed(block: str, case: Case) -> str | None:
+    """A reply to HumanEval's prompt may be only the body of the prompt's last function."""
+    if not (isinstance(case, PythonTests) and case.prelude and re.match(r"\n*[ \t]", block)):
+        return None
+    return None if f"def {case.entry_point}(" in block else f"{case.prelude.rstrip()}\n{block}"
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip() for line in text.rstrip().splitlines()]

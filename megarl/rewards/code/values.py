@@ -1,0 +1,88 @@
+"""Plain values as JSON, for the way between a program and its tests.
+
+Whatever the sender does, decoding makes only the types that are listed here, and none of their subclasses.
+So a program cannot hand the tests an object that equals everything.
+"""
+
+import collections
+import datetime
+import sys
+from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+_COLLECTIONS: dict[str, Any] = {
+    each.__name__: each for each in (list, tuple, set, frozenset, collections.deque)
+}
+_MAPPINGS: dict[str, Any] = {
+    each.__name__: each for each in (collections.Counter, collections.OrderedDict, dict)
+}
+_Scalar = tuple[type, Callable[[Any], Any], Callable[[Any], Any]]  # with its ways to JSON and back
+_SCALARS: dict[str, _Scalar] = {
+    "int": (int, hex, lambda text: int(text, 16)),  # Python refuses long decimal ones
+    "float": (float, float, float),
+    "str": (str, str.__str__, str),
+    "complex": (complex, repr, complex),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "bytearray": (bytearray, bytearray.hex, bytearray.fromhex),
+    "decimal": (Decimal, str, Decimal),
+    "fraction": (Fraction, str, Fraction),
+    "range": (range, lambda each: [each.start, each.stop, each.step], lambda parts: range(*parts)),
+    "slice": (slice, lambda each: [each.start, each.stop, each.step], lambda parts: slice(*parts)),
+    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "timedelta": (
+        datetime.timedelta,
+        lambda each: [each.days, each.seconds, each.microseconds],
+        lambda parts: datetime.timedelta(*parts),
+    ),
+}
+_AS_THEY_ARE = {type(None), bool, float, str}
+_NUMPY_KINDS = "biufcU"
+
+
+def encode(value: Any, refer: Callable[[Any], list[Any]]) -> Any:
+    """A scalar that JSON holds, or a list that begins with a tag. `refer` encodes any other object."""
+    if type(value) in _AS_THEY_ARE or (type(value) is int and value.bit_length() < 4096):
+        return value
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.generic | numpy.ndarray) and value.dtype.kind in _NUMPY_KINDS:
+        items = encode(value.tolist(), refer)
+        return ["array", items, value.dtype.str] if isinstance(value, numpy.ndarray) else items
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return ["namedtuple", [encode(item, refer) for item in value], list(value._fields)]
+    for tag, kind in _COLLECTIONS.items():
+        if isinstance(value, kind):
+            return [tag, [encode(item, refer) for item in value]]
+    for tag, kind in _MAPPINGS.items():
+        if isinstance(value, kind):
+            return [tag, [[encode(key, refer), encode(item, refer)] for key, item in value.items()]]
+    for tag, (kind, to_json, _) in _SCALARS.items():
+        if isinstance(value, kind):
+            return [tag, to_json(value)]
+    return refer(value)
+
+
+def decode(encoded: Any, resolve: Callable[[list[Any]], Any]) -> Any:
+    """`resolve` decodes what the other side's `refer` has made."""
+    if not isinstance(encoded, list):
+        return encoded
+    tag, content, *details = encoded
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](decode(item, resolve) for item in content)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag]({decode(key, resolve): decode(item, resolve) for key, item in content})
+    if tag in _SCALARS:
+        return _SCALARS[tag][2](content)
+    if tag == "namedtuple":
+        fields = collections.namedtuple("Fields", details[0], rename=True)  # type: ignore[misc]
+        return fields(*(decode(item, resolve) for item in content))
+    if tag == "array":
+        import numpy
+
+        if numpy.dtype(details[0]).kind not in _NUMPY_KINDS:
+            raise TypeError("an array must hold numbers or text")
+        return numpy.array(decode(content, resolve), details[0])
+    return resolve(encoded)

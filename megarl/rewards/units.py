@@ -1,0 +1,129 @@
+"""Takes the unit off a final answer. A variable is never a unit, and two units must name the same thing."""
+
+import re
+from dataclasses import dataclass
+
+# Each line is one unit. Words also count in the plural, and in any letter case.
+_UNITS = """
+    mm millimeter millimetre; cm centimeter centimetre; dm decimeter decimetre; m meter metre
+    km kilometer kilometre; nm nanometer nanometre; in inch inches; ft foot feet; yd yard; mi mile
+    mg milligram; g gm gram; kg kilogram kilo; oz ounce; lb lbs pound £; ton tonne
+    ml mL milliliter millilitre cc; l L liter litre; gal gallon; quart; pint; cup; acre; hectare
+    ms millisecond; s sec second; min minute; h hr hrs hour; day; week; month; yr year
+    am AM a.m a.m. A.M A.M.; pm PM p.m p.m. P.M P.M.
+    $ dollar usd; cent ¢; € euro; ₹ rupee; ¥ yen yuan
+    ° deg degree; rad radian; C celsius; F fahrenheit; K kelvin
+    N newton; J joule; kJ kilojoule; W watt; kW kilowatt; V volt; A amp ampere; ohm; Hz hertz; Pa pascal; mol
+"""
+_NAMES = {name: names[0] for unit in re.split("[;\n]", _UNITS) if (names := unit.split()) for name in names}
+_COMPOUNDS = {"mph": "mi / h", "kph": "km / h", "kmph": "km / h", "kmh": "km / h"}
+_POWERS = {"square": "2", "sq": "2", "cubic": "3", "cu": "3"}
+_SAFE_LETTERS = set("mglLsh")  # which are units after a number and a space. Others are variables.
+_SAFE_PAIRS = {"cm", "km", "mm", "kg", "ft", "lb", "oz", "am", "pm"}  # also without a space, unlike `2mg`
+_PLURALS = {"people", "men", "women", "children", "teeth", "sheep", "fish"}
+_PART_OF_THE_VALUE = re.compile(
+    r"\b(halves|(third|quarter|fifth|tenth|hundredth|thousandth|dozen|hundred|thousand|[mb]illion)s?"
+    r"|percent\w*|squared|cubed|factorial|times|plus|minus|less|cos)\b"
+)
+
+_GROUP = r"\\(?:text|textrm|textnormal|mathrm|mbox)\s*\{([^{}]*)\}"
+_SPACING = r"\s|\\[,;:! ]|~"
+_DEGREE = r"\^\s*\{?\\circ\}?|\\degree|°"
+_ENDS_A_VALUE = re.compile(r"[\d})π]|\\?pi\b|\b[a-zA-Z]\b")
+_TOKEN = re.compile(r"[aApP]\.[mM]\.?|[^\W\d_²³]+|\^\{?-?[123]\}?|[/°¢€£²³]|\S")
+_CURRENCY = re.compile(r"\\\$|^\$(?!.*\$)|[€£¥₹]")
+_LONGEST = 60  # characters of a unit
+
+
+@dataclass(frozen=True)
+class Quantity:
+    value: str
+    unit: tuple[str, ...] = ()  # such as ("km", "/", "h"), or ("apple",)
+    may_be_variable: bool = False  # as in `2 h`
+
+
+def split_unit(text: str, expected: tuple[str, ...] = ()) -> Quantity:
+    """Letters that are usually variables, as in `5m`, count as a unit only if that is the `expected` one."""
+    text = text.strip()
+    bare = re.sub(r"^\$+(.*?)(?<!\\)\$+\.?$|^\\\((.*)\\\)$|^\\\[(.*)\\\]$", r"\1\2\3", text, flags=re.DOTALL)
+    for ending in _ENDS_A_VALUE.finditer(bare, max(0, len(bare) - _LONGEST)):
+        value, rest = bare[: ending.end()], bare[ending.end() :].rstrip()
+        is_whole = value.count("{") == value.count("}") and re.search(r"\d|pi|π", value)
+        if is_whole and rest and (quantity := _as_quantity(value, rest, expected)):
+            return quantity
+    currency = _CURRENCY.search(text)
+    return Quantity(text, (_NAMES[currency[0][-1]],) if currency else ())
+
+
+def leading_unit(prose: str) -> str:
+    """The unit of measurement with which the words after a number begin, as it is written."""
+    words = prose[:_LONGEST].split(" ")[:5]
+    for count in range(len(words), 0, -1):
+        written = " ".join(words[:count]).rstrip(".,;:!?*$) \n")
+        is_preposition = written.endswith(" in") and count < len(words)
+        if not is_preposition and _measurement(_tokens(written)) and split_unit("1" + written).unit:
+            return written
+    return ""
+
+
+def agree(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
+    """An answer may leave the unit out. `25 degrees` agrees with either scale of temperature."""
+    both = {first, second}
+    return len(both - {()}) <= 1 or (("°",) in both and bool(both & {("C",), ("F",)}))
+
+
+def _as_quantity(value: str, rest: str, expected: tuple[str, ...]) -> Quantity | None:
+    tokens = _tokens(rest)
+    unit, is_spaced = _measurement(tokens), bool(re.match(_SPACING, rest))
+    if unit and (re.match(rf"(?:{_SPACING})*(?:{_GROUP}|{_DEGREE})", rest) or not tokens[0].isalpha()):
+        return Quantity(value, unit)
+    if unit:
+        first = tokens[0]
+        has_symbols = re.search(r"[a-zA-Zπ]", re.sub(r"\\?(sqrt|[dt]?frac|times|cdot)|.*=", "", value))
+        has_variables = re.search(r"(?<![\\a-zA-Z])(?!pi|sqrt)[a-zA-Z]", value.rpartition("=")[2])
+        if len(first) == 1:
+            is_unit = is_spaced and not has_symbols and first in _SAFE_LETTERS
+        else:
+            is_unit = len(first) > 2 or first in _SAFE_PAIRS or (is_spaced and not has_variables)
+        return Quantity(value, unit, may_be_variable=len(first) == 1) if is_unit or unit == expected else None
+    words = " ".join(tokens).lower()
+    if not re.fullmatch(r"[^\W\d_]{2,}([ /]+[^\W\d_]+)*", words) or _PART_OF_THE_VALUE.search(words):
+        return None
+    last = tokens[-1].lower()
+    is_plural = last in _PLURALS or bool(re.fullmatch(r"\w*[aeiou]\w*s", last) and len(last) > 3)
+    is_text = re.fullmatch(rf"(?:{_SPACING}|{_GROUP})+", rest)
+    if not (is_text or (is_spaced and is_plural and min(map(len, tokens)) > 2)):
+        return None
+    # Things that are counted, or a symbol that the table lacks. Other words, such as `total`, name no unit.
+    is_named = last != "units" and (is_plural or (len(tokens) == 1 and not tokens[0].islower()))
+    return Quantity(value, (last.removesuffix("s"),) if is_named else ())
+
+
+def _tokens(rest: str) -> list[str]:
+    plain = re.sub(_SPACING, " ", re.sub(_GROUP, r" \1 ", re.sub(_DEGREE, "°", rest))).strip()
+    return _TOKEN.findall(plain if plain.lower().endswith(".m.") else plain.removesuffix("."))
+
+
+def _measurement(tokens: list[str]) -> tuple[str, ...]:
+    """In one spelling. Nothing, unless the tokens are known units, with their powers and `/` between."""
+    unit: list[str] = []
+    power = ""
+    for token in tokens:
+        word = token.lower() if len(token) > 2 else token
+        name = _NAMES.get(token) or _NAMES.get(word) or len(word) > 3 and _NAMES.get(word.removesuffix("s"))  # noqa: RUF021
+        opens = not unit or unit[-1] == "/"
+        if word in _POWERS and opens:
+            power = _POWERS[word]
+        elif word in _COMPOUNDS and not unit:
+            unit = _COMPOUNDS[word].split()
+        elif name and opens:
+            unit, power = [*unit, name + power], ""
+        elif name in ("C", "F") and unit == ["°"]:
+            unit = [str(name)]
+        elif word in ("/", "per") and not opens:
+            unit.append("/")
+        elif not opens and (token[0] in "^²³" or word in ("squared", "cubed")):
+            unit[-1] += {"²": "2", "³": "3", "squared": "2", "cubed": "3"}.get(word, word.strip("^{}"))
+        else:
+            return ()
+    return () if power or unit[-1:] == ["/"] else tuple(unit)

@@ -1,0 +1,59 @@
+"""What an episode gets when it does not end in an answer: when it fails, or when a limit ends it."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from megarl.outcomes import REPLAYS, Cause, Dropped, Failure, Owner
+from megarl.processes.retries import Tries
+from megarl.rollout.episode import Episode
+from megarl.samples import Ending
+
+_RETRIES = 2  # of an environment or an agent that fails before the policy's first reply
+
+
+async def play_until_it_counts(
+    new_episode: Callable[[], Episode], play: Callable[[Episode, bool], Awaitable[None]], on_error: str
+) -> Episode:
+    """`play` fills the episode in, or raises `Failure`. It is told whether to use a process of its own."""
+    tries, alone = Tries(_RETRIES), False
+    while True:
+        episode = new_episode()
+        try:
+            await play(episode, alone)
+        except Failure as failure:
+            if owner := await tries.final_owner(failure, acts_for_policy=bool(episode.turns)):
+                _end_in_failure(episode, failure, owner, on_error)
+                return episode
+            alone |= failure.cause is Cause.KILLED or tries.replays[Cause.LOST] >= REPLAYS
+        else:
+            return episode
+
+
+def end_at_limit(episode: Episode, on_limit: str) -> None:
+    """For an episode that is not to be graded."""
+    if on_limit == "drop":
+        episode.dropped = Dropped.LIMIT
+    elif on_limit == "floor":
+        episode.gets_floor = episode.earned <= 0
+    elif on_limit != "keep":
+        episode.turns[-1].reward += float(on_limit)
+
+
+def apply_floor(episodes: Sequence[Episode]) -> None:
+    """The floor is the least of 0 and the returns of the group's finished episodes. It raises no return."""
+    floor = min([0.0, *(episode.earned for episode in episodes if episode.has_finished)])
+    for episode in episodes:
+        if episode.gets_floor and not episode.dropped:
+            episode.turns[-1].reward += min(floor - episode.earned, 0)
+
+
+def _end_in_failure(episode: Episode, failure: Failure, owner: Owner, on_error: str) -> None:
+    episode.ending, episode.failure, episode.failure_owner = Ending.FAILED, failure, owner
+    episode.attempt = None
+    if failure.detail:
+        episode.notes.setdefault("failure", failure.detail.rpartition("\n")[2])
+    if owner is not Owner.POLICY or on_error == "drop":
+        episode.dropped = failure.dropped_as(Dropped.ENV_ERROR)
+    elif on_error == "floor":
+        episode.gets_floor = True
+    else:
+        episode.turns[-1].reward += float(on_error) - episode.earned
