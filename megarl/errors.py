@@ -23,22 +23,45 @@ class RunError(Exception):
 class OutOfMemory(RunError):
     """A device has run out of memory where the work cannot be tried again."""
 
-    def __init__(self, message: str, smaller: int | None = None, in_pass: bool = False) -> None:
+    def __init__(self, message: str, smaller: int | None = None) -> None:
         super().__init__(message)
         self.smaller = smaller  # a budget of tokens for a micro-batch that may fit, if a budget can help
-        self.in_pass = in_pass  # so no rank is in the middle of an optimizer step
 
 
 class StepAbandoned(Exception):
-    """All ranks raise it together, before the step has changed anything. So the run can still save."""
+    """All ranks raise it together, at the same point of a step. So the run can save in good order."""
+
+    reason = ""  # for `stop_reason`
 
 
 class Outage(StepAbandoned, RunError):
     """A reward, a teacher, an environment or an agent that has stopped working."""
 
+    reason = "a failing reward"
+
 
 class NeverWorked(StepAbandoned, UserError):
     """A reward, a teacher, an environment or an agent that has only ever failed."""
+
+    reason = "a failing reward"
+
+
+class EngineDown(StepAbandoned, RunError):
+    """A replica is lost again after each restart."""
+
+    reason = "a failing engine"
+
+
+class NotFinite(StepAbandoned, RunError):
+    """Too many gradients in a row were not finite."""
+
+    reason = "gradients that are not finite"
+
+
+class GapTooLarge(StepAbandoned, RunError):
+    """The engine and the trainer do not compute the same model."""
+
+    reason = "the logprob gap"
 
 
 class Interrupted(StepAbandoned):
@@ -47,6 +70,8 @@ class Interrupted(StepAbandoned):
 
 class TooFewGroups(StepAbandoned, UserError):
     """Nearly all prompts were dropped."""
+
+    reason = "too few usable groups"
 
 
 def is_full_disk(error: BaseException | None) -> bool:

@@ -43,6 +43,18 @@ def load_plugin(spec: str, key: str, built_ins: Mapping[str, Any]) -> Any:
     return plugin
 
 
+def source_file(spec: str) -> Path | None:
+    """The user's file that a plug-in's name leads to. It imports nothing."""
+    source = spec.rpartition(":")[0]
+    candidates = [Path(source).expanduser()]
+    if source and not source.endswith(".py"):
+        module = source.replace(".", "/")
+        candidates = [
+            Path(root, name) for root in sys.path for name in (f"{module}.py", f"{module}/__init__.py")
+        ]
+    return next(filter(Path.is_file, candidates), None)
+
+
 def import_extra(module: str, package: str) -> Any:
     """A library that only some built-in plug-in needs."""
     try:

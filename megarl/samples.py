@@ -155,6 +155,7 @@ class Rollout:
     guard: Callable[[float, int], None] | None = None
     # If the samples have `WEIGHT_VERSIONS`, the gap is measured on this version's tokens; with None, on none.
     fresh_version: int | None = None
+    may_be_off_policy: bool = False  # the engine's distribution may differ from the old policy's
     teacher: Any = None  # a frozen model, whose `logprobs` take a batch of these samples
 
 

@@ -65,3 +65,15 @@ def mesh():
 @pytest.fixture
 def replicas(mesh):
     return mesh.job.replicas(range(1), tp=1)
+
+
+@pytest.fixture
+def offline_wandb(tmp_path, monkeypatch):
+    import wandb
+
+    for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    yield
+    wandb.teardown()

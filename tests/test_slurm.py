@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from torch.distributed.run import config_from_args, get_args_parser
 
+from megarl.checkpoints.run_folder import RunFolder
 from megarl.trainer.config import RunConfig
-from megarl.trainer.folder import RunFolder
 from megarl.trainer.stopping import StopRequests
 from tests.support.running import ROOT, overrides, read_metrics, run, small_job
 
@@ -121,7 +121,8 @@ def test_the_time_limit_does_not_bring_back_a_job_that_its_user_was_stopping(tmp
     ("touched", "reason"), [(None, "run.max_hours"), ("before", "the stop file"), ("saving", "the stop file")]
 )
 def test_a_run_blames_max_hours_only_if_nobody_asked_it_to_stop(tmp_path, mesh, touched, reason):
-    with StopRequests(RunConfig(dir=str(tmp_path), max_hours=1), RunFolder(tmp_path), mesh.job) as requests:
+    folder = RunFolder(tmp_path)
+    with StopRequests(RunConfig(dir=str(tmp_path), max_hours=1), folder, mesh.job) as requests:
         if touched == "before":
             (tmp_path / "stop").touch()
         agreed = requests.agreed(mesh, seconds_needed=3601)
@@ -130,7 +131,7 @@ def test_a_run_blames_max_hours_only_if_nobody_asked_it_to_stop(tmp_path, mesh, 
         requests.granted(agreed)
     assert (tmp_path / "stop_reason").read_text() == f"{reason}\n"
     assert (tmp_path / "status").read_text() == "stopped\n"
-    with StopRequests(RunConfig(dir=str(tmp_path)), RunFolder(tmp_path), mesh.job):
+    with StopRequests(RunConfig(dir=str(tmp_path)), folder, mesh.job):
         assert not (tmp_path / "stop_reason").exists()
 
 
@@ -158,9 +159,16 @@ def test_the_users_own_choice_of_caches_stands(tmp_path, root):
 
 def test_torchrun_waits_longer_for_a_node_than_that_node_may_take_to_stop_its_workers(tmp_path):
     run_job(tmp_path, 'printf "%s\\n" "$@" > arguments', MEGARL_CACHE=str(tmp_path), MEGARL_PROCESSES="1")
-    arguments = get_args_parser().parse_args((tmp_path / "run/arguments").read_text().splitlines()[2:])
+    arguments = get_args_parser().parse_args((tmp_path / "run/arguments").read_text().splitlines()[3:])
     given = config_from_args(arguments)[0].rdzv_configs
-    assert (given["is_host"], given["read_timeout"], given["join_timeout"]) == ("1", "600", "2400")
+    assert (given["read_timeout"], given["join_timeout"]) == ("600", "2400")
+
+
+def test_nodes_meet_in_a_private_folder_that_goes_with_the_job(tmp_path):
+    run_job(tmp_path, 'stat -c "%a" .rendezvous-* > seen; echo "$@" >> seen', MEGARL_CACHE=str(tmp_path))
+    mode, arguments = (tmp_path / "run/seen").read_text().splitlines()
+    assert mode == "700" and f"--rdzv-endpoint {tmp_path}/run/.rendezvous-" in arguments
+    assert not list(tmp_path.glob("run/.rendezvous-*"))
 
 
 def test_torchrun_may_open_as_many_files_as_the_hard_limit_allows(tmp_path):

@@ -1,6 +1,7 @@
 """The `algorithm` section at work: from a batch to advantages, and from those to objectives."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from megarl.algorithms import losses
 from megarl.algorithms.estimators import CENTRED, ESTIMATORS
 from megarl.algorithms.experience import Experience
+from megarl.algorithms.importance import carries_own_weight
 from megarl.batching.batch import Batch
 from megarl.columns import TEACHER_LOGPROBS, WEIGHT_VERSIONS
 from megarl.errors import UserError
@@ -39,7 +41,6 @@ class Algorithm:
 
     def __init__(self, config: "Config") -> None:
         self._config = algorithm = config.algorithm
-        self._engine_may_differ = config.rollout.max_staleness > 0 or config.rollout.layout.fp8
         self._estimator = load_plugin(algorithm.estimator, "algorithm.estimator", ESTIMATORS)
         self._loss = load_plugin(algorithm.loss, "algorithm.loss", losses.LOSSES)
         self.needs_groups: bool = getattr(self._estimator, "needs_groups", True)
@@ -119,8 +120,11 @@ class Algorithm:
         """For `actor.learn`: `algorithm.loss`, and the KL and entropy terms that are switched on."""
         config = self._config
         if config.importance == "auto":  # a loop makes its algorithm before the run resolves this
-            may_differ = self._engine_may_differ or WEIGHT_VERSIONS.name in experience.batch.columns
-            config = replace(config, importance="truncate" if may_differ else "none")
+            batch = experience.batch
+            may_differ = batch.rollout.may_be_off_policy or WEIGHT_VERSIONS.name in batch.columns
+            config = replace(
+                config, importance="truncate" if may_differ and not self._has_own_weight else "none"
+            )
         if self.needs_reference and experience.reference_logprobs is None:
             raise self._lacks_reference()
         terms: list[Term] = [losses.PolicyTerm(self._loss, config)]
@@ -159,6 +163,10 @@ class Algorithm:
         if values is None:
             raise UserError("the critic learns from its own values: pass critic.values(batch) to observe")
         return values + experience.discount(self._config.gamma, self._config.lam, values)
+
+    @cached_property
+    def _has_own_weight(self) -> bool:
+        return carries_own_weight(self._config)
 
     def _taught(self, experience: Experience, actor: SamplingPolicy) -> Experience:
         batch = experience.batch

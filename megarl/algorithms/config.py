@@ -26,7 +26,8 @@ class AlgorithmConfig:
     entropy_coef: float = fixed_key(0.0, "Weight of the entropy bonus.", NOT_NEGATIVE)
     importance: str = fixed_key(
         "auto",
-        "Weigh tokens by the trainer's probability over the engine's; `auto` truncates with staleness.",
+        "Weigh tokens by the trainer's probability over the engine's; `auto` truncates wherever they "
+        "may differ.",
         one_of("auto", "none", "truncate", "mask"),
     )
     importance_cap: float = fixed_key(

@@ -73,7 +73,15 @@ class Experience:
     def centre(self, eps: float | None = None) -> Tensor:
         """Each token's episode return less its group's mean, and over `std + eps` if `eps` is given."""
         offsets = torch.tensor(self.batch.index.group_offsets, device=self.returns.device)
-        return ops_for(self.returns).group_advantages(self.returns, offsets, eps)[self.batch.episode]
+        returns = self.returns if eps is None else self._squarable_returns()
+        return ops_for(returns).group_advantages(returns, offsets, eps)[self.batch.episode]
+
+    def _squarable_returns(self) -> Tensor:
+        """A group with returns whose squares would overflow fp32 is scaled down, which its `std` undoes."""
+        offsets = self.batch.index.group_offsets
+        largest = np.maximum.reduceat(np.abs(self.batch.index.returns), offsets[:-1])
+        scales = (2.0 ** -np.maximum(np.frexp(largest)[1] - 50, 0)).repeat(np.diff(offsets))
+        return self.returns * torch.tensor(scales).to(self.returns)
 
     def discount(self, gamma: float, lam: float = 1.0, values: Tensor | None = None) -> Tensor:
         """GAE over each episode's sampled tokens, across turns. Without `values`, discounted returns."""

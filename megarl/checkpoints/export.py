@@ -1,6 +1,8 @@
 """Turns a checkpoint into a Hugging Face folder, in one process and a tensor at a time."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -10,14 +12,15 @@ from megarl.checkpoints.adapter import open_base
 from megarl.checkpoints.folders import damage, newest_whole
 from megarl.checkpoints.state import MODEL, STATE_FILE, State, open_tensors
 from megarl.compat.dist_checkpoint import Reader, TensorSlice
-from megarl.errors import UserError
+from megarl.errors import RunError, UserError, is_full_disk
 from megarl.models.entries import Shape
 from megarl.models.form import StoredForm
-from megarl.models.lora.adapter import A, B
+from megarl.models.lora.adapter import A, B, loses_update, rounding_of
 from megarl.models.lora.files import write_adapter
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import Pretrained
 from megarl.models.table import parameter_table
+from megarl.processes.claimed_folder import claimed_folder
 from megarl.resharding.export import write_model
 
 
@@ -35,7 +38,8 @@ def export_checkpoint(
     if checkpoint == run and (problem := damage(checkpoint)):
         raise UserError(f"{checkpoint} is damaged: {problem}")
     source, reader = Pretrained(str(checkpoint / MODEL)), open_tensors(checkpoint)
-    dtype, actor = getattr(torch, precision or State.read(checkpoint).dtype), _actor_in(reader, checkpoint)
+    trained_in, actor = getattr(torch, State.read(checkpoint).dtype), _actor_in(reader, checkpoint)
+    dtype = getattr(torch, precision) if precision else trained_in
 
     def read(shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
         found = {name: torch.empty(shape) for name, shape in shapes.items()}
@@ -45,28 +49,55 @@ def export_checkpoint(
         return {name: tensor.to(dtype) for name, tensor in found.items()}
 
     base = open_base(checkpoint, base_path)
-    if base and base.adapter:
-        factors = read(base.adapter.shapes)
-        write_model(_merged(base, factors, dtype), dtype, source, base.form, out.resolve())
-        write_adapter(base.adapter, factors, base.address, out / "adapter", base.is_wrapped)
-    else:
-        tensors = (read(entry.tensors) for entry in parameter_table(source.architecture))
-        write_model(tensors, dtype, source, StoredForm.read(checkpoint / MODEL), out.resolve())
+    with _appearing_whole(out.resolve()) as folder:
+        if base and base.adapter:
+            factors = read(base.adapter.shapes)
+            written_in = dtype if precision or not _loses_update(base, factors, dtype) else torch.float32
+            merged = (
+                {name: (weight if update is None else weight.float() + update).to(written_in)}
+                for name, weight, update in _with_updates(base, factors, dtype)
+            )
+            write_model(merged, written_in, source, base.form, folder)
+            write_adapter(base.adapter, factors, base.address, folder / "adapter", base.is_wrapped)
+        else:
+            tensors = (read(entry.tensors) for entry in parameter_table(source.architecture))
+            write_model(tensors, dtype, source, StoredForm.read(checkpoint / MODEL), folder)
     return checkpoint
 
 
-def _merged(
+@contextmanager
+def _appearing_whole(out: Path) -> Iterator[Path]:
+    try:
+        with claimed_folder(out.parent, ".megarl-export-") as staging:
+            yield staging / "model"
+            (staging / "model").rename(out)
+    except Exception as error:
+        if is_full_disk(error):
+            raise RunError(f"the disk is full, so {out} was not written") from error
+        raise
+
+
+def _loses_update(base: Pretrained, factors: Mapping[str, Tensor], dtype: torch.dtype) -> bool:
+    sums: dict[str, float] = defaultdict(float)
+    for _, weight, update in _with_updates(base, factors, dtype) if dtype != torch.float32 else ():
+        for name, value in ({} if update is None else rounding_of(weight, update)).items():
+            sums[name] += value
+    return bool(sums) and loses_update(**sums)
+
+
+def _with_updates(
     base: Pretrained, factors: Mapping[str, Tensor], dtype: torch.dtype
-) -> Iterator[dict[str, Tensor]]:
+) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+    """Each tensor's name, its base in `dtype`, and in fp32 what the adapter adds to it."""
     adapter = base.adapter
     assert adapter
     for shard in checkpoint_placement(base.architecture, [0]).shards(0):
-        name, weight = shard.name, torch.empty(shard.shape, dtype=dtype)
+        name, weight, update = shard.name, torch.empty(shard.shape, dtype=dtype), None
         base.load([shard], {name: weight})
         if name in adapter.targets:
             owner = name if name + A in factors else adapter.owners(adapter.entries[name])[0]
-            weight = weight.float() + adapter.scale * factors[name + B].float() @ factors[owner + A].float()
-        yield {name: weight.to(dtype)}
+            update = adapter.scale * factors[name + B].float() @ factors[owner + A].float()
+        yield name, weight, update
 
 
 def _actor_in(reader: Reader, checkpoint: Path) -> str:

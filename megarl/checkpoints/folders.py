@@ -2,12 +2,14 @@
 
 import json
 import logging
-import os
 import re
 import shutil
 import zlib
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
+from megarl.checkpoints.ownership import sync
 from megarl.compat.dist_checkpoint import WrittenFile
 from megarl.distributed.groups import HostGroup
 from megarl.errors import RunError, UserError
@@ -21,6 +23,8 @@ MANIFEST = "manifest.json"
 def list_checkpoints(root: Path) -> list[Path]:
     """Newest first."""
     found = [path for path in root.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    # What is left of a removed one, if the user had put files there, is no checkpoint.
+    found = [path for path in found if any((path / name).exists() for name in (MANIFEST, "tensors"))]
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step_")))
 
 
@@ -30,6 +34,8 @@ def begin_checkpoint(root: Path, step: int, ranks: HostGroup) -> Path:
     if ranks.rank == 0:
         for leftover in root.glob("step_*.partial"):
             shutil.rmtree(leftover)
+        for leftover in root.glob("step_*.removing"):
+            _remove(leftover)
         partial.mkdir(parents=True)
     ranks.barrier()
     return partial
@@ -44,11 +50,32 @@ def commit_checkpoint(partial: Path, own: WrittenFile, keep: int, ranks: HostGro
         (partial / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
         for path in (*partial.rglob("*"), partial):
             sync(path)
+        if partial.with_suffix("").exists():  # with files of the user's
+            _rename_aside(partial.with_suffix(""), "kept")
         partial.rename(partial.with_suffix(""))
         sync(partial.parent)
         for old in list_checkpoints(partial.parent)[keep:]:
-            shutil.rmtree(old.rename(old.with_suffix(".partial")))
+            _remove(old.rename(old.with_suffix(".removing")))
     ranks.barrier()
+
+
+def _remove(folder: Path) -> None:
+    """Only the files in its manifest. If others are left, the folder gets its name back."""
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        listed = json.loads((folder / MANIFEST).read_bytes())["files"]
+        own = [folder / name for name in listed if (folder / name).resolve().is_relative_to(folder.resolve())]
+        for path in (*own, folder / MANIFEST):
+            path.unlink(missing_ok=True)
+    for path in (*sorted(folder.rglob("*"), reverse=True), folder):
+        if path.is_dir() and not path.is_symlink() and not any(path.iterdir()):
+            path.rmdir()
+    if folder.exists() and not folder.with_suffix("").exists():
+        folder.rename(folder.with_suffix(""))
+
+
+def _rename_aside(folder: Path, why: str) -> None:
+    names = (folder.with_suffix(f".{why}" + (f"-{number}" if number > 1 else "")) for number in count(1))
+    folder.rename(next(name for name in names if not name.exists()))
 
 
 def newest_whole(root: Path, ranks: HostGroup | None = None) -> Path | None:
@@ -77,8 +104,7 @@ def set_aside_after(whole: Path) -> None:
     """The newer ones are damaged, and their steps are about to be saved again."""
     found = list_checkpoints(whole.parent)
     for bad in found[: found.index(whole)]:
-        shutil.rmtree(bad.with_suffix(".damaged"), ignore_errors=True)
-        bad.rename(bad.with_suffix(".damaged"))
+        _rename_aside(bad, "damaged")
 
 
 def damage(folder: Path, share: slice = slice(None)) -> str | None:
@@ -96,14 +122,6 @@ def damage(folder: Path, share: slice = slice(None)) -> str | None:
     except (ValueError, LookupError, TypeError, AttributeError):
         return f"{MANIFEST} is unreadable"
     return None
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _checksum(path: Path) -> str:

@@ -16,6 +16,8 @@ from megarl.workers.learner import Learner
 
 logger = logging.getLogger(__name__)
 
+_PAIRS, _TUPLE = "megarl.pairs", "megarl.tuple"
+
 
 @runtime_checkable
 class Stateful(Protocol):
@@ -34,7 +36,6 @@ class Parts:
         """A checkpoint must hold every learner that is not `optional`."""
         self._named, self._optional = named, optional
         self.learners = {name: part for name, part in named.items() if isinstance(part, Learner)}
-        self._warned_of: set[str] = set()
         for name, part in named.items():
             if not isinstance(part, Stateful):
                 raise UserError(f"run.steps cannot save {name}: it needs state_dict() and load_state_dict()")
@@ -47,7 +48,7 @@ class Parts:
         return [each for name, learner in self.learners.items() for each in learner_slices(name, learner)]
 
     def states(self) -> dict[str, Any]:
-        return {name: self._as_json(name, part.state_dict()) for name, part in self._named.items()}
+        return {name: _as_json(name, part.state_dict()) for name, part in self._named.items()}
 
     def restore(self, checkpoint: Path, changed_keys: Collection[str], ranks: HostGroup) -> None:
         saved = State.read(checkpoint).parts
@@ -62,24 +63,33 @@ class Parts:
                 if ranks.rank == 0:
                     logger.warning(f"{checkpoint} has no state for {name}, which starts afresh")
             elif set(changed_keys).isdisjoint(getattr(part, "restarts_with", ())):
-                part.load_state_dict(saved[name])
-
-    def _as_json(self, name: str, state: object) -> Any:
-        try:
-            stored = json.loads(json.dumps(state))
-        except (TypeError, ValueError) as error:
-            raise UserError(f"run.steps cannot save {name}: its state must be JSON ({error})") from error
-        if _has_other_keys_than_text(state) and name not in self._warned_of:
-            self._warned_of.add(name)
-            logger.warning(
-                f"the state of {name} has keys that are not text; a resume gives them back as text"
-            )
-        return stored
+                part.load_state_dict(_from_json(saved[name]))
 
 
-def _has_other_keys_than_text(state: object) -> bool:
+def _as_json(name: str, state: object) -> Any:
+    try:
+        return json.loads(json.dumps(_tagged(state)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"run.steps cannot save {name}: its state must be JSON ({error})") from error
+
+
+def _tagged(state: object) -> object:
+    """JSON would turn a tuple into a list, and a key such as 3 into text."""
+    if isinstance(state, dict) and all(isinstance(key, str) for key in state):
+        return {key: _tagged(value) for key, value in state.items()}
     if isinstance(state, dict):
-        return any(
-            not isinstance(key, str) or _has_other_keys_than_text(value) for key, value in state.items()
-        )
-    return isinstance(state, list | tuple) and any(map(_has_other_keys_than_text, state))
+        return {_PAIRS: [[_tagged(key), _tagged(value)] for key, value in state.items()]}
+    if isinstance(state, tuple):
+        return {_TUPLE: list(map(_tagged, state))}
+    return list(map(_tagged, state)) if isinstance(state, list) else state
+
+
+def _from_json(stored: Any) -> Any:
+    if isinstance(stored, list):
+        return list(map(_from_json, stored))
+    if not isinstance(stored, dict):
+        return stored
+    if stored.keys() == {_TUPLE}:
+        return tuple(_from_json(stored[_TUPLE]))
+    pairs = stored[_PAIRS] if stored.keys() == {_PAIRS} else stored.items()
+    return {_from_json(key): _from_json(value) for key, value in pairs}

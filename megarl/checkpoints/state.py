@@ -23,13 +23,16 @@ class State:
     dtype: str
     identity: dict[str, Any]
     parts: dict[str, dict[str, Any]]
+    # The step's metrics, if it was saved ahead of its evaluation. A resume can then make up for that.
+    unreported: dict[str, float] | None = None
 
     @classmethod
     def read(cls, checkpoint: Path) -> "State":
         return cls(**json.loads((checkpoint / STATE_FILE).read_bytes()))
 
     def write(self, checkpoint: Path) -> None:
-        (checkpoint / STATE_FILE).write_text(json.dumps(asdict(self), indent=1))
+        stored = {name: value for name, value in asdict(self).items() if value is not None}
+        (checkpoint / STATE_FILE).write_text(json.dumps(stored, indent=1))
 
 
 class TensorWriter:

@@ -19,8 +19,10 @@ class _Printable(logging.Formatter):
 def main(arguments: Sequence[str] | None = None) -> int:
     escape_unencodable_output()
     parser = _parser()
-    # argparse would refuse settings that follow an option.
-    options, rest = parser.parse_known_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    # argparse would refuse settings that follow an option, and would read torchrun's options as ours.
+    options, rest = parser.parse_known_args(arguments[:1] if arguments[0] == "torchrun" else arguments)
+    options.arguments = arguments[1:]
     if rest and (options.run is not _check or any(each.startswith("-") for each in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.rest = rest
@@ -52,6 +54,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--gpus-per-node", type=_positive, default=8, metavar="N", help="(8)")
     check.set_defaults(run=_check)
 
+    torchrun = commands.add_parser("torchrun", help="torchrun, with a rendezvous that is not on the network")
+    torchrun.set_defaults(run=_torchrun)
+
     doctor = commands.add_parser("doctor", help="examine this machine; under torchrun, the cluster too")
     doctor.add_argument(
         "folder", nargs="?", type=Path, default=Path(), help="that all nodes should share (.)"
@@ -62,7 +67,11 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("source", type=Path, metavar="RUN", help="a run.dir, or one of its checkpoints")
     export.add_argument("out", type=Path, metavar="OUT")
     export.add_argument("--base", help="for an adapter, where its base model is now")
-    export.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default the run's")
+    export.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        help="by default the run's, or float32 to keep an adapter's update",
+    )
     export.set_defaults(run=_export)
 
     harvest = commands.add_parser("export-sft", help="write a run's best episodes as conversations for sft")
@@ -96,6 +105,12 @@ def _check(options: argparse.Namespace) -> int:
     return not check(options.program, settings, options.gpus, options.gpu_memory, options.gpus_per_node)
 
 
+def _torchrun(options: argparse.Namespace) -> int:
+    from megarl.cli.torchrun import torchrun
+
+    return torchrun(options.arguments)
+
+
 def _doctor(options: argparse.Namespace) -> int:
     from megarl.cli.doctor import examine
 
@@ -120,5 +135,8 @@ def _export_sft(options: argparse.Namespace) -> None:
 def _report(options: argparse.Namespace) -> None:
     from megarl.cli.report import write_report
 
-    write_report(options.runs, out := options.output or options.runs[0] / "report.html")
+    out = options.output or options.runs[0] / "report.html"
+    if not options.output and out.is_file() and b'id="index"' not in out.read_bytes():
+        raise UserError(f"{out} is not from megarl; name the report's file with -o")
+    write_report(options.runs, out)
     print(f"Wrote {out}.")

@@ -1,6 +1,6 @@
 """Typed configuration: all components' sections together, loaded from YAML and `key=value` arguments."""
 
-from megarl.config.loading import dump_config, load_config
+from megarl.config.loading import dump_config, load_config, public_settings
 from megarl.config.schema import Config
 
-__all__ = ["Config", "dump_config", "load_config"]
+__all__ = ["Config", "dump_config", "load_config", "public_settings"]

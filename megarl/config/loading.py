@@ -36,10 +36,11 @@ _TYPE_NAMES = {
 def load_config(arguments: Sequence[str]) -> Config:
     """Merges `[CONFIG.yaml] [key=value ...]` over the defaults; a later argument wins."""
     types = {name: spec.type for name, spec, _ in walk(Config())}
-    merged = OmegaConf.structured(Config)
+    merged, given = OmegaConf.structured(Config), set()
     for argument in arguments:
         for name, value in _settings(argument, types):
             _assign(merged, name, value, types[name])
+            given.add(name)
     try:
         config = cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
@@ -48,14 +49,19 @@ def load_config(arguments: Sequence[str]) -> Config:
         if spec.type in _FIRST_CHOICE:  # an interpolation may have given the text `true`
             section, _, field = name.partition(".")
             setattr(getattr(config, section), field, _as_first_choice(value, spec.type))
-    config.as_written = OmegaConf.to_container(merged)
+    config.as_written, config.given = OmegaConf.to_container(merged), frozenset(given)
     validate(config)
     return config
 
 
 def dump_config(config: Config) -> str:
     """YAML that `load_config` reads back as the same configuration, but for secrets that were typed out."""
-    return OmegaConf.to_yaml(_escape(masked(dataclasses.asdict(config), config.as_written)))
+    return OmegaConf.to_yaml(_escape(public_settings(config)))
+
+
+def public_settings(config: Config) -> dict[str, Any]:
+    """By section and key, with secrets masked and with no environment variable resolved."""
+    return dict(masked(dataclasses.asdict(config), config.as_written if config.has_variables else None))
 
 
 def _escape(value: Any) -> Any:

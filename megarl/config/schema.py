@@ -41,6 +41,17 @@ class Config:
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
 
     as_written = cast(Any, None)  # not a key: what `load_config` read, with no interpolation resolved
+    given = frozenset[str]()  # not a key: those that the arguments have set
+
+    def written(self, name: str) -> Any:
+        """A key's value as the arguments gave it. None if they did not."""
+        section, _, key = name.partition(".")
+        return self.as_written[section][key] if name in self.given else None
+
+    @property
+    def has_variables(self) -> bool:
+        """Whether it reads the environment. Any interpolation may then lead to a secret."""
+        return "oc.env" in str(self.as_written)
 
     @property
     def generates(self) -> bool:

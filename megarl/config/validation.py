@@ -17,7 +17,7 @@ def validate(config: Config) -> None:
         constraint = spec.metadata["constraint"]
         if constraint and value is not None and not constraint.accepts(value):
             raise UserError(f"{name} must be {constraint.wanted}, not {value!r}")
-        if isinstance(value, dict | list) and MASK in str(value):
+        if isinstance(value, dict | list | str) and MASK in str(value):
             raise UserError(f"{name} holds a secret that was masked; give it again, best as ${{oc.env:NAME}}")
     if not config.model.path:
         raise UserError("model.path is required: a Hugging Face hub name or a folder")

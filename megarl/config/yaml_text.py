@@ -1,12 +1,11 @@
 """Where YAML reads text otherwise than its writer most likely meant."""
 
-import logging
 import re
 from collections.abc import Iterator
 
 import yaml
 
-logger = logging.getLogger(__name__)
+from megarl.errors import UserError
 
 # Escapes that nobody means, and those LaTeX commands that begin like a tab, a return or a new line.
 _COMMANDS = r"t(?:ext|imes|heta|frac|riangle|ilde)\w*|(?:tan|tau|to|rho|neq|nabla|notin)\b|right\w*"
@@ -15,14 +14,13 @@ _NUMBER = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")  # text to PyYAML, though not t
 
 
 def plain_scalars(text: str, origin: str, key: str = "") -> dict[str, list[str]]:
-    """Each key's unquoted values as typed, since YAML reads `1.10` as 1.1. It warns of lost text."""
+    """Each key's values as typed, since YAML reads `1.10` as 1.1. It refuses text that YAML would change."""
     typed: dict[str, list[str]] = {}
     for name, node in _scalars(yaml.compose(text, yaml.SafeLoader), key):
-        if node.style is None and not node.tag.endswith(":null"):
-            typed.setdefault(name, []).append(node.value)
+        typed.setdefault(name, []).append(node.value)
         source, rest = text[node.start_mark.index : node.end_mark.index], text[node.end_mark.index :]
         if node.style == '"' and (command := _LATEX.search(source)):
-            logger.warning(
+            raise UserError(
                 f"{origin}: in {name}, YAML reads the start of {command[1]} as a control character, "
                 "such as a backspace. Use single quotes, or double the backslash"
             )
@@ -31,10 +29,13 @@ def plain_scalars(text: str, origin: str, key: str = "") -> dict[str, list[str]]
         )
         comment = re.match(r"[ \t]+(#[^\n]*)", rest)
         # `key: some text  # remark`, with two spaces, is the usual way to write a comment.
-        is_cut = " " in node.value and not re.match(r"[ \t]{2,}# ", rest)
+        is_cut = (
+            " " in node.value and not re.match(r"[ \t]{2,}# ", rest) and name.rpartition(".")[2] != "command"
+        )
         if is_text and comment and (is_cut or comment[1].startswith("###")):
-            logger.warning(
-                f"{origin}: in {name}, YAML takes {comment[1]!r} for a comment. To keep it, add quotes"
+            raise UserError(
+                f"{origin}: in {name}, YAML takes {comment[1]!r} for a comment. To keep it, add quotes; "
+                "if it is one, put it on a line of its own"
             )
     return typed
 

@@ -40,6 +40,7 @@ class KnownNames:
     def __init__(self, config: DataConfig, needs_prompt: bool = True, is_supervised: bool = False) -> None:
         """An environment makes its own prompts, so its rows may hold anything."""
         self._answer_key, self.needs_prompt = config.answer_key, needs_prompt
+        self.allows_multiline_cells = "multiline_cells" in config.allow
         self._prompts = (config.prompt_key,) if config.prompt_key else _PROMPTS
         known = (*ANSWERS, *_OTHERS, *self._prompts, *filter(None, [config.answer_key]))
         self.is_supervised, known = is_supervised, (*known, *[COMPLETION] * is_supervised)
@@ -100,7 +101,7 @@ class KnownNames:
         raise BadRow(f"{problem}; name the prompt's in data.prompt_key", min(survey.present.values()))
 
     def _candidate_answers(self, survey: _Survey) -> Sequence[str | None]:
-        """The column to use, and then others that the user should hear of."""
+        """The column to use, and then others that may hold the answer instead."""
         present = survey.present
         if key := self._answer_key:
             if key not in present and key.partition(".")[0] not in present:

@@ -4,7 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from megarl.errors import UserError
-from megarl.keys import NOT_NEGATIVE, POSITIVE, fixed_key, key
+from megarl.keys import NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, key
+
+_ALLOWABLE = ("empty_answers", "prefills", "dropped_text", "multiline_cells")
+_ALLOWANCES = Constraint(
+    f"a list of any of {', '.join(_ALLOWABLE)}", lambda names: set(names) <= set(_ALLOWABLE)
+)
 
 
 @dataclass
@@ -33,6 +38,9 @@ class DataConfig:
     shuffle: bool = fixed_key(True, "Visit the rows in a new seeded order each epoch.")
     max_prompt_tokens: int | None = key(
         None, "Longer prompts are skipped. By default, the context less `rollout.max_new_tokens`.", POSITIVE
+    )
+    allow: list[str] = key(
+        [], "What is [usually a mistake](data.md#rows-that-are-refused), and is meant here.", _ALLOWANCES
     )
 
     def validate(self) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-import shutil
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,9 +24,14 @@ from megarl.errors import UserError
 
 # Rows need not agree on their columns or types, so each is kept as JSON.
 _SCHEMA = pa.schema([("example", pa.large_binary())])
-_ROWS, _SUMMARY, _SEAL = "rows.arrow", "summary.json", "seal"
+_SEAL, _ROWS, _SUMMARY = CACHE_FILES = "seal", "rows.arrow", "summary.json"
 _BATCH_BYTES = 4 << 20
 _MOST_KINDS = 64
+_UNFINISHED = re.compile(
+    r"""(^|[:,(\[{=]|[\s{\[:]["']|<\w+>|</think>|```[a-z]+"""
+    r"""|\b(is|are|the|a|that|so|to|of|step by step\.?))$""",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -37,7 +42,9 @@ class FileSummary:
     rivals: Sequence[str]  # other columns that may hold the answer
     rows: int = 0
     without_answer: int = 0
-    continued: int = 0  # rows that end in the assistant's words
+    rivals_differ: bool = False  # from the answer, in some row
+    answered: int = 0  # prompts that end in what looks like the assistant's whole answer
+    first_answered: str = ""  # its id
 
 
 @dataclass
@@ -46,6 +53,7 @@ class _Summary:
     entry_rows: list[int] = field(default_factory=list)
     files: list[Any] = field(default_factory=list)
     columns: dict[str, None] = field(default_factory=dict)
+    sources: dict[str, None] = field(default_factory=dict)
     kinds: dict[str, int] = field(default_factory=dict)  # the first row of each kind of conversation
     rows: int = 0
 
@@ -73,8 +81,9 @@ def build_dataset(
     with suppress(OSError):
         if (folder / _SEAL).read_bytes() == _seal(inputs, folder):
             return folder
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in CACHE_FILES:
+        (folder / name).unlink(missing_ok=True)
     summary = _Summary(_digest([file.path for files in entries for file in files]))
     names = KnownNames(config, needs_prompt, is_supervised)
     with pa.ipc.new_file(str(folder / _ROWS), _SCHEMA) as writer:
@@ -126,11 +135,29 @@ def _records(
         summary.rows += 1
         own.rows += 1
         own.without_answer += is_empty(example.row.get("answer"))
-        own.continued += bool(example.messages) and example.messages[-1]["role"] == "assistant"
+        own.rivals_differ |= any(
+            _differs(example.row.get(name), example.row.get("answer")) for name in choice.rivals
+        )
+        if _ends_in_an_answer(example):
+            own.answered, own.first_answered = own.answered + 1, own.first_answered or example.id
+        summary.sources[example.source] = None
         yield record
     if own.rows == 0:
         raise UserError(f"{path} has no rows")
     summary.files.append(own)
+
+
+def _differs(rival: Any, answer: Any) -> bool:
+    return not is_empty(rival) and str(rival).strip() != str(answer).strip()
+
+
+def _ends_in_an_answer(example: Example) -> bool:
+    """As opposed to words that plainly await their continuation, such as `<think>` or `The answer is`."""
+    if not (example.messages and example.messages[-1]["role"] == "assistant"):
+        return False
+    said, answer = example.messages[-1]["content"].strip(), example.row.get("answer")
+    has_answer = not is_empty(answer) and re.search(rf"(?<!\w){re.escape(str(answer).strip())}(?!\w)", said)
+    return bool(has_answer or not _UNFINISHED.search(said))
 
 
 def _kind(example: Example, markers: Sequence[str]) -> str:
@@ -170,7 +197,7 @@ class Dataset:
     def __init__(self, folder: Path) -> None:
         self._rows = pa.ipc.open_file(pa.memory_map(str(folder / _ROWS))).read_all()["example"]
         self._summary = summary = _Summary(**json.loads((folder / _SUMMARY).read_bytes()))
-        self.digest = summary.digest
+        self.digest, self.sources = summary.digest, list(summary.sources)
         self.files = [FileSummary(**each) for each in summary.files]
         self.entries = [range(*ends) for ends in pairwise(accumulate(summary.entry_rows, initial=0))]
 

@@ -30,7 +30,7 @@ def read_delimited(
     reader = csv.reader(
         chain(opening[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
-    number, has_warned = skipped + 1, False
+    number = skipped + 1
     try:
         header = _names(next(reader))
         named = list(filter(None, header))
@@ -44,12 +44,9 @@ def read_delimited(
                     hint = f"; put quotes around cells that contain {delimiter!r}" * (len(cells) > width)
                     hint += ", or a blank line below a title" * (width == 1)
                     raise BadRow(f"{len(cells)} cells under a header of {width}{hint}", number)
-                if _are_whole_rows(cells, width, delimiter):
-                    if delimiter == "\t" and width > 1:  # tabs are rare within text
-                        raise BadRow(f"{_STRAY_QUOTE}; remove the quote, or save the table as CSV", number)
-                    if not has_warned:
-                        _warn_once(f"{name}, line {number}: {_STRAY_QUOTE}; they are read as one row")
-                    has_warned = True
+                if _are_whole_rows(cells, width, delimiter, spaced) and not known.allows_multiline_cells:
+                    way_out = "remove the quote, or if that is one cell, set data.allow=multiline_cells"
+                    raise BadRow(f"{_STRAY_QUOTE}; {way_out}", number)
                 # A line break inside a cell is the same text whichever system saved the file.
                 yield number, {n: c.replace("\r\n", "\n") for n, c in zip(header, cells, strict=False) if n}
             number = skipped + reader.line_num + 1
@@ -64,8 +61,11 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lstrip("\ufeff").strip('"') for cell in cells]
 
 
-def _are_whole_rows(cells: list[str], width: int, delimiter: str) -> bool:
-    lines = delimiter.join(cells).split("\n")
+def _are_whole_rows(cells: list[str], width: int, delimiter: str, spaced: bool) -> bool:
+    """A cell is meant as one if it holds a doubled quote, or a comma with a space that the row's own lack."""
+    text = delimiter.join(cells)
+    is_prose = f"{delimiter} " in text and not (spaced or any(cell.startswith(" ") for cell in cells[1:]))
+    lines = [] if is_prose or any('"' in cell and "\n" in cell for cell in cells) else text.split("\n")
     return len(lines) > 1 and all(line.count(delimiter) == width - 1 for line in lines if line.strip())
 
 

@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from megarl.data.dataset import Dataset
@@ -56,6 +57,24 @@ class PromptOrder:
         if self._shuffle:
             row = permute(row, len(entry.rows), derive_seed(entry.seed, epoch))
         return Prompt(position, self.dataset[entry.rows[row]], derive_seed(entry.seed, epoch, row))
+
+
+class BalancedSubset(PromptOrder):
+    """A seeded subset with an equal share of each data source, or all of its rows if those are fewer."""
+
+    def __init__(self, dataset: Dataset, seed: int, size: int) -> None:
+        super().__init__(dataset, seed, shuffle=True)
+        self._positions: Sequence[int] = range(len(dataset))
+        if len(dataset.sources) > 1:
+            drawn: Counter[str] = Counter()
+            turns = []
+            for position in self._positions:
+                drawn[source := super().__getitem__(position).example.source] += 1
+                turns.append((drawn[source], position))
+            self._positions = sorted(position for _, position in sorted(turns)[:size])
+
+    def __getitem__(self, position: int) -> Prompt:
+        return replace(super().__getitem__(self._positions[position]), position=position)
 
 
 def locate_in_mix(position: int, weights: Sequence[Fraction]) -> tuple[int, int]:

@@ -62,7 +62,7 @@ class Unsolved:
             self._solved.pop(row, None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self._position, "solved": list(self._solved.items())}
+        return {"position": self._position, "solved": list(map(list, self._solved.items()))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._position, self._solved = state["position"], dict(state["solved"])
@@ -135,7 +135,7 @@ class SampledOrder(PromptOrder):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "picked": list(self._picked.items()),
+            "picked": list(map(list, self._picked.items())),
             "samplers": [each.state_dict() for each in self._samplers],
         }
 

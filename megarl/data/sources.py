@@ -3,7 +3,9 @@
 import glob
 import os
 import re
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,29 @@ def find_files(entry: str, key: str) -> list[DataFile]:
     if not (found := [DataFile.at(Path(match)) for match in matches if os.path.isfile(match)]):
         raise UserError(f"{key}: no such file: {pattern}")
     return found
+
+
+def with_distinct_sources(files: list[list[DataFile]], entries: list[str]) -> list[list[DataFile]]:
+    """`gsm/test.jsonl` and `math/test.jsonl` become the sources `gsm/test` and `math/test`.
+
+    `files` has those of each entry. A hub's dataset or a saved one is told from another by its whole entry.
+    """
+    origins = {
+        file: Path(entry) if needs_datasets(entry) else file.path.absolute().with_name(file.source)
+        for each, entry in zip(files, entries, strict=True)
+        for file in each
+    }
+    by_source: dict[str, set[Path]] = defaultdict(set)
+    for file, origin in origins.items():
+        by_source[file.source].add(origin)
+
+    def renamed(file: DataFile) -> DataFile:
+        if len(namesakes := by_source[file.source]) == 1:
+            return file
+        length = next(n for n in count(1) if len({each.parts[-n:] for each in namesakes}) == len(namesakes))
+        return DataFile(file.path, "/".join(origins[file].parts[-length:]))
+
+    return [list(map(renamed, each)) for each in files]
 
 
 def _saved_folder(entry: str) -> tuple[Path, str | None] | None:

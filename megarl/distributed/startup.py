@@ -1,11 +1,15 @@
 """Joining a job: this process's device, network interface, threads and process groups."""
 
+import json
 import os
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+from typing import TypeVar, cast
 
 import psutil
 import torch
@@ -16,6 +20,8 @@ from megarl.distributed.layout import Layout
 from megarl.distributed.open_files import raise_open_files_limit
 from megarl.distributed.ranks import DEVICE_TIMEOUT, Job, Mesh
 from megarl.errors import RunError, UserError
+
+T = TypeVar("T")
 
 _JOIN_SECONDS = 1800
 
@@ -40,10 +46,52 @@ def node_address() -> str:
         return str(probe.getsockname()[0])
 
 
+def loopback_only() -> dict[str, str]:
+    """The variables with which gloo and NCCL listen on loopback alone."""
+    return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1))
+
+
+def from_first_rank(name: str, compute: Callable[[], T]) -> T:
+    """What rank 0 computes, as JSON, on all ranks. It works before they have joined the job."""
+    if (world := world_size()) == 1:
+        return compute()
+    store = _job_store(world)
+    if int(os.environ["RANK"]) == 0:
+        try:
+            store.set(name, json.dumps({"value": compute()}))
+        except UserError as error:
+            store.set(name, json.dumps({"error": str(error)}))
+    shared = json.loads(store.get(name))
+    if "error" in shared:
+        raise UserError(shared["error"])
+    return cast(T, shared["value"])
+
+
+def _is_one_node(world: int) -> bool:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == world
+
+
+@cache
+def _job_store(world: int) -> dist.Store:
+    """torchrun's, if it has one. Else rank 0 hosts it, and on one node does so on loopback."""
+    raise_open_files_limit()
+    rank = int(os.environ["RANK"])
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or not _is_one_node(world):
+        store, *_ = next(dist.rendezvous("env://"))
+    else:
+        port = int(os.environ["MASTER_PORT"])
+        # Whatever address it is given, the store would listen on all, unless it is handed a socket.
+        listening = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
+        timeout = timedelta(seconds=_JOIN_SECONDS)
+        store = dist.TCPStore("127.0.0.1", port, world, rank == 0, timeout, master_listen_fd=listening)
+    return _fresh_keys(dist.PrefixStore("megarl", store), rank, world)
+
+
 def _choose_interface(world: int) -> None:
     """gloo listens where the host's name points, which may be a loopback address that others cannot reach."""
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == world:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    if _is_one_node(world):
+        for name, value in loopback_only().items():
+            os.environ.setdefault(name, value)
         return
     with suppress(OSError):
         if not socket.gethostbyname(socket.gethostname()).startswith("127."):
@@ -107,8 +155,8 @@ def open_job(world: int) -> Iterator[Job]:
     store: dist.Store = dist.HashStore()
     rank = 0
     if world > 1:
-        store, rank, _ = next(dist.rendezvous("env://"))
-        store = _fresh_keys(dist.PrefixStore("megarl", store), rank, world)
+        store, rank = _job_store(world), int(os.environ["RANK"])
+        _job_store.cache_clear()  # a later job of this process needs keys of its own
     if device.type == "cuda":
         _start_cuda(device, store, rank, world)
     else:

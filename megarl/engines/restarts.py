@@ -5,7 +5,7 @@ import operator
 
 from megarl.distributed.groups import HostGroup
 from megarl.engines.protocol import Deployment
-from megarl.errors import Interrupted, RunError
+from megarl.errors import EngineDown, Interrupted
 from megarl.processes import stop_signals
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Restarts:
             raise Interrupted
         self.count += 1
         if self.count > self._limit:
-            raise RunError(f"giving up after rollout.max_restarts={self._limit}: {reasons[0]}")
+            raise EngineDown(f"giving up after rollout.max_restarts={self._limit}: {reasons[0]}")
         if self._ranks.rank == 0:
             logger.warning(f"restarting {len(reasons)} of the replicas: {reasons[0]}")
         return True

@@ -42,7 +42,9 @@ class Serving:
     """What SGLang 1.0.1 makes of a family."""
 
     ignores: str | None = None  # fields with which it would compute another model
-    differs: str | None = None  # a small difference that no field can remove, of which a run warns
+    differs: str | None = (
+        None  # a small difference that no field can remove, which importance weights correct
+    )
     ignores_windows: bool = True
     has_attention_dp: bool = False
     # The endings of parameters from which it derives others as it loads. They must pass its loader.

@@ -1,18 +1,84 @@
-"""Fetches a model's or an adapter's files from the Hugging Face hub."""
+"""Fetches a model's or an adapter's files from the Hugging Face hub, all of them from one commit."""
 
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
+from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, RevisionNotFoundError
 
 from megarl.errors import UserError
 
+_AT_ONCE = 8
 
-def download(name: str, patterns: list[str], key: str) -> Path:
-    """`name` is the value of `key`, and is no local folder."""
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise UserError(f"{key}: no such folder: {name}")
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # its errors share no base class
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"{key}: {name} is not a folder, and the hub says: {reason}") from error
+
+def is_on_hub(path: str) -> bool:
+    return not os.path.isdir(os.path.expanduser(path))
+
+
+class HubRepository:
+    """Opening one fetches `first_file`, which settles the commit. `key` is the one to blame in errors."""
+
+    def __init__(self, address: str, first_file: str, key: str) -> None:
+        """`address` is `name` or `name@revision`."""
+        self.name, _, revision = address.partition("@")
+        self._key = key
+        if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
+            raise UserError(f"{key}: no such folder: {address}")
+        self.commit = revision or "main"
+        self.folder = self._download(first_file, is_optional=False) or Path()
+        self.commit = self.folder.name
+
+    @property
+    def address(self) -> str:
+        return f"{self.name}@{self.commit}"
+
+    def fetch(self, patterns: Sequence[str], usual_names: Sequence[str] = ()) -> None:
+        """Whichever files match.
+
+        `usual_names` are tried on a mirror that serves files, and no list of them.
+        """
+        if self._listing is None:
+            names = [*usual_names, *(each for each in patterns if "*" not in each)]
+        else:
+            names = [name for name in self._listing if any(fnmatch(name, each) for each in patterns)]
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            list(pool.map(self._download, [name for name in names if not (self.folder / name).exists()]))
+
+    @cached_property
+    def _listing(self) -> list[str] | None:
+        try:
+            return list(list_repo_files(self.name, revision=self.commit))
+        except HfHubHTTPError:
+            return None
+        except Exception:  # without a network, the cache is all that there is
+            return []
+
+    def _download(self, file: str, is_optional: bool = True) -> Path | None:
+        """Returns the commit's folder in the cache, if the file exists."""
+        try:
+            try:
+                return self._snapshot(file, self.commit)
+            except (RemoteEntryNotFoundError, RevisionNotFoundError):
+                with suppress(HfHubHTTPError):  # a mirror may know no revision but `main`
+                    if (
+                        re.fullmatch("[0-9a-f]{40}", self.commit)
+                        and (found := self._snapshot(file, "main")).name == self.commit
+                    ):
+                        return found
+                if is_optional:
+                    return None
+                raise
+        except Exception as error:  # its errors share no base class
+            reason = " ".join(line.strip() for line in str(error).splitlines() if line.strip())
+            raise UserError(
+                f"{self._key}: {self.name} is not a folder, and the hub says: {reason[:600]}"
+            ) from error
+
+    def _snapshot(self, file: str, revision: str) -> Path:
+        return Path(hf_hub_download(self.name, file, revision=revision)).parents[file.count("/")]

@@ -18,16 +18,20 @@ from megarl.models.families import read_architecture, text_config
 from megarl.models.fields import Fields
 from megarl.models.form import NamedTensors, StoredForm
 from megarl.models.fp8 import block_size
-from megarl.models.hub import download
+from megarl.models.hub import HubRepository, is_on_hub
 from megarl.models.lora.adapter import Adapter
 from megarl.models.placement import Shard
 from megarl.models.stored import StoredTensors
 from megarl.models.table import parameter_table, router_biases
-from megarl.models.tokenizer import TokenizerFiles
+from megarl.models.tokenizer import TOKENIZER_FILES, TokenizerFiles
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.py"]
+_USUAL_SMALL_FILES = [
+    *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *(*TOKENIZER_FILES, INDEX_FILE, "pytorch_model.bin.index.json"),
+]
 
 
 class Pretrained:
@@ -37,8 +41,10 @@ class Pretrained:
         self.name = path
         self.adapter: Adapter | None = None  # which every model that is built from this one then has
         self.teacher: Pretrained | None = None
-        self._is_local = Path(path).expanduser().is_dir()
-        self.folder = Path(path).expanduser().resolve() if self._is_local else self._download(_SMALL_FILES)
+        self._hub = HubRepository(path, "config.json", "model.path") if is_on_hub(path) else None
+        self.folder = self._hub.folder if self._hub else Path(path).expanduser().resolve()
+        if self._hub:
+            self._hub.fetch(_SMALL_FILES, _USUAL_SMALL_FILES)
         if not (self.folder / "config.json").is_file():
             raise UserError(f"model.path: {path} has no config.json, so it is not a Hugging Face checkpoint")
         # Both are kept, because the folder may be gone by the time the model is exported.
@@ -56,7 +62,7 @@ class Pretrained:
     @property
     def address(self) -> str:
         """What finds it again from any folder."""
-        return str(self.folder) if self._is_local else self.name
+        return self._hub.address if self._hub else str(self.folder)
 
     @property
     def _side_patterns(self) -> list[str]:
@@ -168,8 +174,5 @@ class Pretrained:
         return StoredTensors(paths, self.architecture, self.name, block_size(self.raw_config))
 
     def _fetch(self, names: list[str]) -> None:
-        if not self._is_local:
-            self.folder = self._download(_SMALL_FILES + names)
-
-    def _download(self, patterns: list[str]) -> Path:
-        return download(self.name, patterns, "model.path")
+        if self._hub:
+            self._hub.fetch(names)

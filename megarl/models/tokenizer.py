@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _OTHERS = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
+TOKENIZER_FILES = (_CONFIG, _TEMPLATE, *_VOCABULARIES, *_OTHERS)
 _PROBE = "Two words,\nand more."
 
 
@@ -44,7 +45,7 @@ class TokenizerFiles:
             self._is_misnamed = self._load_as_stored(folder)
         except Exception as error:
             raise UserError(f"model.path: the tokenizer of {name} does not load: {error}") from error
-        names = {_CONFIG, _TEMPLATE, *_VOCABULARIES, *_OTHERS, *self.tokenizer.vocab_files_names.values()}
+        names = {*TOKENIZER_FILES, *self.tokenizer.vocab_files_names.values()}
         paths = [*(folder / each for each in names), *folder.glob("additional_chat_templates/*.jinja")]
         self._files = {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
         self._own_template = self.tokenizer.chat_template

@@ -1,14 +1,10 @@
 """Writes sharded weights as a Hugging Face folder, one file's worth in a rank's memory at a time."""
 
 import copy
-import glob
 import json
 import math
-import secrets
-import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -45,34 +41,35 @@ def export_model(
     file_bytes: int = FILE_BYTES,
     notes: Mapping[str, str] | None = None,
 ) -> None:
-    """All `trainers` call this, and each writes its share of the files. `notes` are further small files."""
+    """All `trainers` call this, and each writes its share of a new folder.
+
+    `notes` are further small files.
+    """
     target = _shares(source, weights.dtype, trainers.size, file_bytes)
     writers = [holding.ranks[0] for holding in target.holdings]
     target = source.adapter.merging(target) if source.adapter else target
-    with _replacing(folder) if trainers.rank == 0 else nullcontext() as made:
-        unfinished: Path = trainers.broadcast(made)
-        if trainers.rank == 0:
-            write_description(source, weights.dtype, unfinished)
-            for name, text in (notes or {}).items():
-                (unfinished / name).write_text(text)
-        trainers.barrier()
-        buckets = weights.stream(target, partial(carve, weights.allocate(target)))
-        trained = (each for bucket in buckets for each in bucket.items())
-        files = []
-        if trainers.rank in writers:
-            untrained = source.form.untrained(
-                weights.dtype, slice(writers.index(trainers.rank), None, len(writers))
-            )
-            named = chain(source.form.arrange(trained), untrained)
-            files = _write_files(named, unfinished, file_bytes, writer=trainers.rank)
-        for _ in trained:  # a rank that writes nothing still sends
-            pass
-        # Each renames its own files, which a shared file system may not yet show to the others.
-        counts = trainers.merge({trainers.rank: len(files)} if files else {})
-        before = sum(count for rank, count in counts.items() if rank < trainers.rank)
-        written = trainers.gather_on_first(_name_files(files, before, sum(counts.values())))
-        if trainers.rank == 0:
-            _write_index([file for each in written for file in each], unfinished)
+    if trainers.rank == 0:
+        write_description(source, weights.dtype, folder)
+        for name, text in (notes or {}).items():
+            (folder / name).write_text(text)
+    trainers.barrier()
+    buckets = weights.stream(target, partial(carve, weights.allocate(target)))
+    trained = (each for bucket in buckets for each in bucket.items())
+    files = []
+    if trainers.rank in writers:
+        untrained = source.form.untrained(
+            weights.dtype, slice(writers.index(trainers.rank), None, len(writers))
+        )
+        named = chain(source.form.arrange(trained), untrained)
+        files = _write_files(named, folder, file_bytes, writer=trainers.rank)
+    for _ in trained:  # a rank that writes nothing still sends
+        pass
+    # Each renames its own files, which a shared file system may not yet show to the others.
+    counts = trainers.merge({trainers.rank: len(files)} if files else {})
+    before = sum(count for rank, count in counts.items() if rank < trainers.rank)
+    written = trainers.gather_on_first(_name_files(files, before, sum(counts.values())))
+    if trainers.rank == 0:
+        _write_index([file for each in written for file in each], folder)
 
 
 def _shares(source: Pretrained, dtype: torch.dtype, ranks: int, file_bytes: int) -> Placement:
@@ -92,38 +89,25 @@ def _shares(source: Pretrained, dtype: torch.dtype, ranks: int, file_bytes: int)
     return Placement(tuple(Holding(tuple(shards), (rank,)) for rank, shards in shares.items()))
 
 
-def export_adapter(weights: ShardedWeights, source: Pretrained, folder: Path) -> None:
+def export_adapter(
+    weights: ShardedWeights, source: Pretrained, folder: Path, notes: Mapping[str, str] | None = None
+) -> None:
     """All ranks call this, and rank 0 writes."""
     assert source.adapter
     factors = weights.copy_to_host(source.adapter.whole([0]))
     if weights.job.rank == 0:
-        with _replacing(folder) as unfinished:
-            write_adapter(source.adapter, factors, source.address, unfinished, source.is_wrapped)
+        write_adapter(source.adapter, factors, source.address, folder, source.is_wrapped)
+        for name, text in (notes or {}).items():
+            (folder / name).write_text(text)
 
 
 def write_model(
     buckets: Iterable[Tensors], dtype: torch.dtype, source: Pretrained, form: StoredForm, folder: Path
 ) -> None:
-    """In this process alone."""
-    with _replacing(folder) as unfinished:
-        write_description(source, dtype, unfinished)
-        trained = (each for bucket in buckets for each in bucket.items())
-        _write_weights(chain(form.arrange(trained), form.untrained(dtype, slice(None))), unfinished)
-
-
-@contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    """The folder appears, or replaces an older one, only when it is whole."""
-    # A new name each time, as other nodes may remember the last one for the folder that it has become.
-    unfinished = folder.with_name(f".{folder.name}.partial-{secrets.token_hex(4)}")
-    old = folder.with_name(f".{folder.name}.old")
-    for leftover in (*folder.parent.glob(f".{glob.escape(folder.name)}.partial*"), old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    yield unfinished
-    if folder.exists():
-        folder.rename(old)
-    unfinished.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
+    """Into a new folder, in this process alone."""
+    write_description(source, dtype, folder)
+    trained = (each for bucket in buckets for each in bucket.items())
+    _write_weights(chain(form.arrange(trained), form.untrained(dtype, slice(None))), folder)
 
 
 def write_description(source: Pretrained, dtype: torch.dtype, folder: Path) -> None:

@@ -37,7 +37,7 @@ class Attempt:
     @property
     def prompt(self) -> Any:
         """As the file has it: messages, or a string."""
-        return self.messages if self.conversational else self.messages[-1]["content"]
+        return self.messages if self.conversational or not self.messages else self.messages[-1]["content"]
 
 
 def after_thinking(text: str) -> str:

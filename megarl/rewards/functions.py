@@ -18,7 +18,7 @@ from megarl.rewards.judge import GroupJudge, Judge
 from megarl.rewards.maths import grade_answer
 from megarl.rewards.signatures import Style, UserReward, WrongLength
 
-NEED_REFERENCE = ("math", "exact_match")
+_NEED_REFERENCE = ("math", "exact_match")
 SHAPING = ("format", "overlong")
 """The built-in functions that say nothing about whether an answer is right."""
 
@@ -27,6 +27,10 @@ SHAPING = ("format", "overlong")
 class Function:
     spec: str  # as the configuration names it
     is_group_fn: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        return ":" not in self.spec
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Traits:
     is_async: bool = False
     is_limited: bool = True  # it counts towards `reward.max_concurrency`
     timed_by_episode: bool = False  # its time for a group is `reward.timeout` for each episode
+    needs_reference: bool = False  # the row's answer
     times_itself: bool = False  # it gives the model's text a deadline, and scores 0 past that
 
 
@@ -119,7 +124,7 @@ class Functions:
             grade_answer("0", {"answer": "0"})  # loads SymPy before any deadline runs
         if spec in simple:
             return _BuiltIn(spec, plugin, takes_groups=False), Traits(
-                is_limited=False, times_itself=spec == "math"
+                is_limited=False, times_itself=spec == "math", needs_reference=spec in _NEED_REFERENCE
             )
         if spec in classes:
             self._used_args |= set(taken := accepted_keywords(plugin, args))
@@ -132,7 +137,12 @@ class Functions:
         self._used_args |= reward.used_args
         self._named_args |= reward.named_args
         timed_by_episode = reward.takes_groups and not function.is_group_fn
-        return reward, Traits(reward.takes_groups, reward.is_async, timed_by_episode=timed_by_episode)
+        return reward, Traits(
+            reward.takes_groups,
+            reward.is_async,
+            timed_by_episode=timed_by_episode,
+            needs_reference=reward.reads_reference,
+        )
 
     def _simple_functions(self) -> dict[str, Callable[[Attempt], Any]]:
         def overlong(attempt: Attempt) -> float:

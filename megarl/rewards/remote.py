@@ -33,7 +33,8 @@ class Poster:
         self._session: Any = None
         self._not_before = 0.0
 
-    async def post(self, url: str, body: Mapping[str, Any]) -> str:
+    async def post(self, url: str, body: Mapping[str, Any] | None) -> str:
+        """Without a `body`, it is a GET."""
         import aiohttp  # only where it is used, as each grading process would load it
 
         # Without `trust_env`, which would also send the passwords in `.netrc`.
@@ -45,8 +46,8 @@ class Poster:
         for waits in count():
             while (wait := self._not_before - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
-            async with self._session.post(
-                url, json=body, allow_redirects=False, proxy=_proxy(url)
+            async with self._session.request(
+                "GET" if body is None else "POST", url, json=body, allow_redirects=False, proxy=_proxy(url)
             ) as response:
                 text = await response.text(errors="replace")
             if response.status == 200:

@@ -59,6 +59,14 @@ class UserReward:
     def takes_groups(self) -> bool:
         return self.style in (Style.GROUP, Style.VERL_BATCH, Style.TRL)
 
+    @property
+    def reads_reference(self) -> bool:
+        """As far as its parameters and its own code tell."""
+        function = inspect.unwrap(self._function)
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        names = {*inspect.signature(self._function).parameters, *(code.co_consts if code else ())}
+        return not names.isdisjoint({"answer", "ground_truth", "ground_truths"})
+
     def begin(self, attempts: Sequence[Attempt]) -> tuple[Any, Callable[[Any], list[Verdict]]]:
         """Calls it. Returns the result, which may be awaitable, and a function that reads the result."""
         if self.style is Style.TRL:

@@ -45,10 +45,12 @@ class RolloutConfig(EngineConfig):
     ranks: int = key(0, "The last so many ranks only generate, and the others only train.", NOT_NEGATIVE)
     max_logprob_gap: float | None = key(
         None,
-        "Warn if `rollout/logprob_gap` is above this; by default 0.001 in float32 and 0.1 in bfloat16.",
+        "The limit of `rollout/logprob_gap`; by default 0.001 in float32, 0.1 in bfloat16 and 0.2 in FP8.",
         POSITIVE,
     )
-    stop_on_gap: bool = key(False, "Stop the run if the logprob gap is above its limit.")
+    stop_on_gap: bool = key(
+        True, "If the gap is above that, save the steps before and stop. Otherwise only warn."
+    )
     store: str | None = key(None, "Folder for samples in transit: `/dev/shm` on one node, else `run.dir`.")
     save: bool = key(False, "Keep each step's trained samples under `rollouts/`.")
     replay: str | None = key(None, "Train from this folder of kept samples, with no engine.")

@@ -90,7 +90,15 @@ def evaluation_metrics(
     }
     means = _means(seen, ranks)
     errors = _standard_errors(groups, means, ranks)
-    return {**dropped, **_env_metrics("eval/env", groups, ranks), **_means(extras, ranks), **means, **errors}
+    counts = ranks.add_up(Counter(f"{prefix}/prompts" for group in groups for prefix in _prefixes(group)))
+    return {
+        **dropped,
+        **counts,
+        **_env_metrics("eval/env", groups, ranks),
+        **_means(extras, ranks),
+        **means,
+        **errors,
+    }
 
 
 def pass_at_k(episodes: int, passed: int, k: int) -> float:

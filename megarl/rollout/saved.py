@@ -48,7 +48,7 @@ def step_file(folder: Path, step: int) -> Path:
 
 def save_rollout(rollout: Rollout, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
-    partial, infos = path.with_suffix(".partial"), rollout.index.infos
+    partial, infos = path.with_name(f".unfinished-{path.name}"), rollout.index.infos
     columns = _in_order(rollout.columns)
     scorings = {_episode_key(info.group_id, info.episode_id): vars(info.scoring) for info in infos}
     notes = {

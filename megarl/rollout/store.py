@@ -2,10 +2,8 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +15,7 @@ from megarl.columns import REWARDS, WEIGHT_VERSIONS, Column
 from megarl.distributed.groups import HostGroup, check_shared
 from megarl.distributed.ranks import Job
 from megarl.errors import RunError, UserError
-from megarl.processes.exit_with_parent import dismiss, shell_reading_from_us
+from megarl.processes.claimed_folder import claimed_folder
 from megarl.rollout.tables import declared_columns, from_row, to_table
 from megarl.samples import (
     Rollout,
@@ -136,26 +134,12 @@ def open_store(
 
 @contextlib.contextmanager
 def _claim(parent: Path) -> Iterator[Path]:
-    """A new folder, locked while this process lives. An unlocked one is a killed run's, and is removed."""
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        root = Path(tempfile.mkdtemp(prefix=STORE_PREFIX, dir=parent))
-    except OSError as error:
-        raise UserError(f"cannot keep the sample store in {parent}: {error.strerror}") from error
-    for marker in parent.glob(f"{STORE_PREFIX}*/lock"):
-        with contextlib.suppress(OSError), marker.open("r+") as other:
-            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(marker.parent)
-    sweeper = shell_reading_from_us('read _; rm -rf -- "$1"', str(root))  # should this process be killed
-    try:
-        with (root / "new").open("w") as lock:
-            with contextlib.suppress(OSError):  # where nothing can be locked, nothing is removed either
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            (root / "new").rename(root / "lock")  # others never see it unlocked
-            yield root
-    finally:
-        shutil.rmtree(root, ignore_errors=True)
-        dismiss(sweeper)
+    with contextlib.ExitStack() as stack:
+        try:
+            root = stack.enter_context(claimed_folder(parent, STORE_PREFIX))
+        except OSError as error:
+            raise UserError(f"cannot keep the sample store in {parent}: {error.strerror}") from error
+        yield root
 
 
 def _describe(group: Sequence[Sample], file: str, first_row: int) -> Iterator[SampleInfo]:

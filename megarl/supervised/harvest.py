@@ -44,7 +44,11 @@ def export_best(run: Path, out: Path, least_reward: float, per_prompt: int) -> i
         raise UserError(
             f"no episode in {run} has finished with a reward of {least_reward:g} or more; lower --min-reward"
         )
-    out.write_text(text, errors="replace", encoding="utf-8")
+    try:
+        out.write_text(text, errors="replace", encoding="utf-8")
+    except BaseException:
+        out.unlink(missing_ok=True)  # a part of it would pass for the whole
+        raise
     return text.count("\n")
 
 

@@ -6,11 +6,9 @@
 """
 
 import json
-import logging
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -21,8 +19,6 @@ from megarl.data.conversation import PREFIX, is_taught
 from megarl.data.rows import Example
 from megarl.errors import UserError
 from megarl.samples import IGNORED, Message, Sample, Scoring
-
-logger = logging.getLogger(__name__)
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _REASONING = ("reasoning_content", "thinking")  # each template reads one of these fields, if any
@@ -47,6 +43,7 @@ class Conversations:
     stop_ids: Collection[int]
     eos: int  # for a template that writes no stop token
     vocab: int
+    may_drop_reasoning: bool = False
 
     def samples(self, example: Example, number: int) -> list[Sample]:
         """`number` becomes the id of their group and episode."""
@@ -80,7 +77,7 @@ class Conversations:
             sequence.add(added, chat.encode(added, opening=not sequence.ids), is_trained=False)
             reply = _reply_text(chat, context, messages[: place + 1], example.tools)
             ids = self._until_stop(chat, reply, messages[place:])
-            _check_nothing_is_lost(messages[place], chat.spell(ids))
+            _check_nothing_is_lost(messages[place], chat.spell(ids), self.may_drop_reasoning)
             sequence.add(chat.spell(ids), ids, is_trained=True)
         if (highest := max(max(each.ids) for each in sequences)) >= self.vocab:
             raise UserError(f"it has the token {chat.decode([highest])!r}, which the model's embedding lacks")
@@ -144,16 +141,14 @@ def _after(prompt: str, whole: str) -> str | None:
     return whole[len(prompt) :] if whole.startswith(prompt) else None
 
 
-def _check_nothing_is_lost(message: Message, trained: str) -> None:
+def _check_nothing_is_lost(message: Message, trained: str, may_drop_reasoning: bool) -> None:
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
     lost = [part for part in map(str.strip, re.split("</?think>", message["content"])) if part not in trained]
     lost += [f"a call of {name}" for name in names if trained.count(name) < names.count(name)]
     if lost:
         raise UserError(f"the chat template leaves {lost[0][:60]!r} out of the assistant's turn")
-    if str(message.get("reasoning_content", "")).strip() not in trained:
-        _warn_of_unread_reasoning()
-
-
-@cache
-def _warn_of_unread_reasoning() -> None:
-    logger.warning("the chat template has no place for a message's reasoning field, so that is not trained")
+    if str(message.get("reasoning_content", "")).strip() not in trained and not may_drop_reasoning:
+        raise UserError(
+            "the chat template has no place for a message's reasoning. Give another in data.chat_template, "
+            "or to train without the reasoning, set data.allow=dropped_text"
+        )

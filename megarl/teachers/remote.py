@@ -3,8 +3,9 @@
 import asyncio
 import json
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from megarl.teachers.config import TeacherConfig
 T = TypeVar("T")
 
 _IDS_AT_ONCE = 16_384
+_UNUSED = re.compile("reserved|unused|place.?holder|extra_id|SPECIAL_")  # some vocabularies have thousands
 
 
 class RemoteTeacher:
@@ -34,6 +36,8 @@ class RemoteTeacher:
         self._poster, self._limits = Poster("the teacher", key), limits
         self._places = asyncio.Semaphore(limits.max_concurrency) if limits.max_concurrency else nullcontext()
         self.job_slot: Any = nullcontext  # a run of several ranks puts its limit here
+        self.student_stops: Collection[int] = ()
+        self.all_stops: list[int] = []  # see the function of that name
 
     def check_vocabulary(self, chat: Chat, size: int) -> None:
         """Every id must mean the same there."""
@@ -53,20 +57,48 @@ class RemoteTeacher:
                         f"id {token[0]} is {text!r} there, and {chat.decode(token)!r} here"
                     )
 
+    def find_stops(self, tokenizer: Any) -> list[int]:
+        """The special tokens on which the server ends a reply.
+
+        It lists them nowhere, so each is forced in turn.
+        """
+        with suppress(Failure):  # a server that only scores cannot be asked
+            wait_for(self._call("model_info", None, dict, retries=0))
+            special = [
+                token
+                for token, added in tokenizer.added_tokens_decoder.items()
+                if not _UNUSED.search(added.content)
+            ]
+            return [token for token in special if self._stops_on(token)]
+        return []
+
+    def _stops_on(self, token: int) -> bool:
+        forced = {"max_new_tokens": 2, "temperature": 0, "logit_bias": {str(token): 1e4}}
+        try:
+            reply = wait_for(self._call("generate", {"input_ids": [token], "sampling_params": forced}, dict))
+        except Failure as failure:
+            raise UserError(f"teacher.url cannot be asked for its stop tokens: {failure}") from failure
+        return bool(reply["meta_info"]["finish_reason"]["type"] == "stop")
+
     async def logprobs(self, tokens: Integers, first: int) -> Floats:
         """Those of `tokens[first:]`. Raises `Failure`."""
-        body = {
+        body: dict[str, Any] = {
             "input_ids": tokens.tolist(),
             "sampling_params": {"max_new_tokens": 0},
             "return_logprob": True,
             "logprob_start_len": first - 1,  # whose own entry is null
         }
-        return await self._call("generate", body, partial(_read_logprobs, tokens[first:].tolist()))
+        body |= {"token_ids_logprob": self.all_stops} if self.all_stops else {}
+        return await self._call(
+            "generate", body, partial(_read_logprobs, tokens[first:].tolist(), self.student_stops)
+        )
 
     def close(self) -> None:
         wait_for(self._poster.close())
 
-    async def _call(self, route: str, body: dict[str, Any], read: Callable[[Any], T]) -> T:
+    async def _call(
+        self, route: str, body: dict[str, Any] | None, read: Callable[[Any], T], retries: int | None = None
+    ) -> T:
         async def attempt() -> T:
             try:
                 async with self._places, self.job_slot(), asyncio.timeout(self._limits.timeout):
@@ -78,10 +110,10 @@ class RemoteTeacher:
             except (aiohttp.ClientError, ConnectionError, ValueError, KeyError, TypeError) as error:
                 raise Failure(Cause.RAISED, f"{type(error).__name__}: {error}") from error
 
-        return await with_retries(attempt, self._limits.retries)
+        return await with_retries(attempt, self._limits.retries if retries is None else retries)
 
 
-def _read_logprobs(wanted: Sequence[int], reply: Any) -> Floats:
+def _read_logprobs(wanted: Sequence[int], student_stops: Collection[int], reply: Any) -> Floats:
     logprobs, ids, *_ = zip(*reply["meta_info"]["input_token_logprobs"][1:], strict=True)
     # SGLang 1.0.1 scores the last id of its vocabulary, but reports it as 0.
     is_aligned = len(ids) == len(wanted) and all(
@@ -89,4 +121,9 @@ def _read_logprobs(wanted: Sequence[int], reply: Any) -> Floats:
     )
     if not (is_aligned and all(map(math.isfinite, logprobs))):
         raise ValueError("its reply does not hold a finite logprob for each of the tokens")
-    return np.array(logprobs, np.float32)
+    scores = np.array(logprobs, np.float32)
+    of_stops = reply["meta_info"].get("input_token_ids_logprobs") or [None]
+    for place, row in enumerate(of_stops[1:]):
+        if wanted[place] in student_stops:
+            scores[place] = np.logaddexp.reduce([logprob for logprob, *_ in row])
+    return scores

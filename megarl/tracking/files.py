@@ -102,7 +102,7 @@ def write_trajectories(path: Path, step: int, own: Sequence[Trajectory], ranks: 
         group_id: form.encode(cells_of(each, step) for each in members)
         for group_id, members in groupby(own, lambda each: each.group_id)
     }
-    unfinished, problem = path.with_name(f".{path.name}"), None
+    unfinished, problem = path.with_name(f".unfinished-{path.name}"), None
     if ranks.rank == 0:
         problem = _os_error(lambda: _create(unfinished, form.header))
     sizes = ranks.merge({group_id: len(text) for group_id, text in groups.items()})  # and the file now exists

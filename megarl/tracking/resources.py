@@ -3,11 +3,11 @@
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
 from megarl.distributed.ranks import Mesh
+from megarl.tracking.tracker import Outputs
 
 
 def peak_memory(mesh: Mesh) -> dict[str, float]:
@@ -22,12 +22,16 @@ def peak_memory(mesh: Mesh) -> dict[str, float]:
 
 
 @contextmanager
-def trace(folder: Path, step: int, mesh: Mesh) -> Iterator[None]:
-    """One rank of each pipeline stage writes a trace, which Perfetto opens."""
-    if mesh.rank % (mesh.size // mesh.layout.pp):
+def trace(folder: Outputs, step: int, mesh: Mesh) -> Iterator[None]:
+    """One rank of each pipeline stage writes a trace, which Perfetto opens. All ranks enter this together."""
+    tracing = range(0, mesh.size, mesh.size // mesh.layout.pp)
+    names = {rank: f"profile/step_{step:06}_rank_{rank}.json.gz" for rank in tracing}
+    for name in names.values() if mesh.rank == 0 else ():
+        folder.claim(name, step)
+    mesh.barrier()
+    if mesh.rank not in names:
         yield
         return
     with torch.profiler.profile() as profiler:
         yield
-    folder.mkdir(exist_ok=True)
-    profiler.export_chrome_trace(str(folder / f"step_{step:06}_rank_{mesh.rank}.json.gz"))
+    profiler.export_chrome_trace(str(folder.path / names[mesh.rank]))

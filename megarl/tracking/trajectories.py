@@ -8,14 +8,16 @@ may take the files' other columns as well, each as a list.
 import inspect
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from itertools import accumulate, groupby
 from pathlib import Path
 from textwrap import indent
 from typing import Any
 
 from megarl.distributed.groups import HostGroup
-from megarl.errors import UserError
+from megarl.errors import RunError, UserError
+from megarl.masking import redacted
 from megarl.plugins import accepted_keywords, load_plugin
 from megarl.samples import Trajectory
 from megarl.tracking.config import LogConfig
@@ -45,8 +47,8 @@ class TensorBoardLogger:
 
 
 class WandbLogger:
-    def __init__(self, run: Any) -> None:
-        self._run = run
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
 
     def log(
         self,
@@ -77,7 +79,9 @@ class WandbLogger:
             "response": responses,
         }
         rows = [list(cells) for cells in zip(*columns.values(), strict=True)]
-        self._run.log({f"trajectories/{split}": wandb.Table(list(columns), rows)}, step=step, commit=False)
+        self._tracker.send_to_wandb(
+            {f"trajectories/{split}": wandb.Table(list(columns), rows)}, step, commit=False
+        )
 
 
 def find_loggers(config: LogConfig) -> dict[str, Any]:
@@ -93,13 +97,22 @@ def find_loggers(config: LogConfig) -> dict[str, Any]:
 
 
 class TrajectoryLog:
-    """All ranks have one, and rank 0 alone has a `tracker`. A logger that fails is only warned about."""
+    """All ranks have one, and rank 0 alone has a `tracker`. Only `csv` and `jsonl` may not fail."""
 
-    def __init__(self, config: LogConfig, folder: Path, ranks: HostGroup, tracker: Tracker | None) -> None:
+    def __init__(
+        self,
+        config: LogConfig,
+        folder: Path,
+        ranks: HostGroup,
+        tracker: Tracker | None,
+        secrets: Collection[str] = (),
+    ) -> None:
+        """The `secrets` are masked in an episode's notes, which hold an agent's output and tracebacks."""
+        self._secrets = secrets
         self._config, self._folder, self._ranks, self._tracker = config, folder, ranks, tracker
         self._loggers: dict[str, Callable[..., None]] = {}
         if tracker:
-            destinations = {"tensorboard": tracker.tensorboard, "wandb": tracker.wandb}
+            destinations = {"tensorboard": tracker.tensorboard, "wandb": tracker if tracker.wandb else None}
             for name, plugin in find_loggers(config).items():
                 destination = destinations.get(name, folder)
                 with tracker.tolerating(name):
@@ -108,14 +121,17 @@ class TrajectoryLog:
 
     def log(self, step: int, split: str, own: Sequence[Trajectory]) -> None:
         """All ranks call this together, each with the episodes that it ran, in order."""
-        own = self._within_limit(own)
+        own = [
+            replace(each, notes={name: redacted(text, self._secrets) for name, text in each.notes.items()})
+            for each in self._within_limit(own)
+        ]
         for name in dict.fromkeys(self._config.trajectories):
             if name in FORMATS:
-                problem = write_trajectories(
-                    self._folder / f"{split}_{step:06}.{name}", step, own, self._ranks
-                )
-                if problem and self._tracker:
-                    self._tracker.warn_of(name, problem)
+                path = self._folder / f"{split}_{step:06}.{name}"
+                if self._tracker:
+                    self._tracker.folder.claim(f"{self._folder.name}/{path.name}", step)
+                if problem := write_trajectories(path, step, own, self._ranks):
+                    raise RunError(f"cannot write {path}: {problem}")
         if set(self._config.trajectories) - FORMATS.keys():
             everyones = [each for theirs in self._ranks.gather_on_first(own) for each in theirs]
             if everyones:

@@ -218,9 +218,9 @@ def make_engine(run: "Run") -> LocalEngine | SGLangEngine:
     assert replicas
     if config.engine == "sglang":
         if (difference := run.source.architecture.sglang.differs) and replicas.rank == 0:
-            logger.warning(
-                f"SGLang {difference}. That adds to rollout/logprob_gap; "
-                "algorithm.importance=truncate corrects for it"
+            logger.info(
+                f"SGLang {difference}. That adds to rollout/logprob_gap, and algorithm.importance "
+                "corrects for it."
             )
         returns_routes = run.config.train.replay_routing
         workload = _workload(run) if replicas.device.type == "cuda" else None

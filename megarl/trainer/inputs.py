@@ -1,7 +1,6 @@
 """What a run reads beside its model: prompts, the chat template, the environment or agent, and rewards."""
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -12,10 +11,10 @@ from megarl.agents.runner import AgentRunner, Agents
 from megarl.config import Config
 from megarl.data.chat import Chat
 from megarl.data.dataset import Dataset, build_dataset
-from megarl.data.order import PromptOrder, derive_seed
-from megarl.data.rows import Example
+from megarl.data.order import BalancedSubset, PromptOrder, derive_seed
 from megarl.data.sampling import find_sampler
-from megarl.data.sources import find_files, needs_datasets
+from megarl.data.sources import find_files, needs_datasets, with_distinct_sources
+from megarl.distributed.groups import HostGroup
 from megarl.distributed.limit import JobLimit
 from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.stopping import StopStrings
@@ -28,8 +27,8 @@ from megarl.rewards.scheme import Scheme
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings, Runner, shape_opening
 from megarl.supervised.turns import Conversations
 from megarl.teachers.remote import RemoteTeacher
-
-logger = logging.getLogger(__name__)
+from megarl.teachers.stopping import all_stops
+from megarl.trainer.row_checks import check_for_rewards, check_markers, check_prompts
 
 _LARGEST_ROWS = 64  # by their bytes, among which the longest prompt is sought
 
@@ -53,7 +52,7 @@ class Inputs:
         data, needs_prompt = self.config.data, not self.config.is_interactive
         is_supervised = self.config.sft.enabled
         for split, entries in self.entries.items():
-            files = [find_files(entry, f"data.{split}") for entry in entries]
+            files = with_distinct_sources([find_files(entry, f"data.{split}") for entry in entries], entries)
             dataset = Dataset(
                 build_dataset(files, data, cache / split, needs_prompt, self.chat.markers, is_supervised)
             )
@@ -68,10 +67,10 @@ class Inputs:
                 for example in prompts:
                     self.conversations.samples(example, 0)
             else:
-                _warn_of_doubts(dataset)
-                for example in prompts:
-                    self._try_template(example)
-            self._check_markers(prompts)
+                check_prompts(dataset, self.chat, self.config)
+            check_markers(prompts, self.chat)
+            if self.grader:
+                check_for_rewards(dataset, self.grader, self.schemes[split], self.config)
 
     def share_limit(self, limit: JobLimit) -> None:
         if self.grader:
@@ -83,13 +82,28 @@ class Inputs:
         if self.teacher:
             self.teacher.check_vocabulary(self.chat, len(self.source.tokenizer))
 
+    def share_teacher_stops(self, ranks: HostGroup) -> None:
+        """All ranks call this together."""
+        if self.teacher:
+            theirs = ranks.broadcast(
+                self.teacher.find_stops(self.source.tokenizer) if ranks.rank == 0 else None
+            )
+            self.teacher.student_stops = self.source.stop_ids
+            self.teacher.all_stops = all_stops(self.source.stop_ids, theirs)
+
     @cached_property
     def conversations(self) -> Conversations:
         source, eos = self.source, self.source.tokenizer.eos_token_id
         if not source.stop_ids:
             raise UserError("model.path names no stop token, with which a trained turn could end")
         eos = min(source.stop_ids) if eos is None else eos
-        return Conversations(self.chat, source.stop_ids, eos, source.architecture.vocab)
+        return Conversations(
+            self.chat,
+            source.stop_ids,
+            eos,
+            source.architecture.vocab,
+            "dropped_text" in self.config.data.allow,
+        )
 
     def use_rows(self, cache: Path) -> None:
         self.train = Dataset(cache / "train") if "train" in self.entries else None
@@ -110,7 +124,8 @@ class Inputs:
         """With the number of its first positions that an evaluation takes."""
         rows, limit = self.eval, self.config.eval.max_prompts
         assert rows
-        order = PromptOrder(rows, derive_seed(self.config.run.seed, "eval"), shuffle=limit is not None)
+        seed = derive_seed(self.config.run.seed, "eval")
+        order = BalancedSubset(rows, seed, limit) if limit else PromptOrder(rows, seed, shuffle=False)
         return order, min(len(rows), limit or len(rows))
 
     def training_settings(self) -> EpisodeSettings:
@@ -165,55 +180,6 @@ class Inputs:
         if self.eval and self.config.generates:
             deciding = next(iter(self.schemes["eval"].deciding), "its return")
             yield f"An evaluation episode passes when {deciding} scores 1 or more."
-
-    def _try_template(self, example: Example) -> None:
-        chat, opening = shape_opening(self.chat, example, Opening(example.messages))
-        try:
-            text = chat.render(opening.messages, opening.tools)
-        except UserError as error:
-            raise UserError(f"the row {example.id}: {error}") from error
-        calls = [call["function"]["name"] for each in opening.messages for call in each.get("tool_calls", [])]
-        said = [message["content"].rpartition("think>")[2].strip() for message in opening.messages]
-        lost = [
-            each for each in said if each not in text and json.dumps(each, ensure_ascii=False) not in text
-        ]
-        if lost := lost or [name for name in calls if text.count(name) < calls.count(name)]:
-            logger.warning(
-                f"the chat template leaves {lost[0][:60]!r} out of the prompt of the row {example.id}"
-            )
-
-    def _check_markers(self, examples: list[Example]) -> None:
-        texts = [(example.id, message["content"]) for example in examples for message in example.messages]
-        for row, text in texts:
-            if self.chat.is_rendered(text):
-                raise UserError(
-                    f"the prompt of the row {row} has been through the chat template already; "
-                    "set data.chat_template=none to use the prompts as they are"
-                )
-        if held := [(row, marker) for row, text in texts for marker in self.chat.markers if marker in text]:
-            logger.warning(
-                f"the prompt of the row {held[0][0]} holds the chat template's {held[0][1]!r}, "
-                "and is wrapped in the template all the same. If the prompts are formatted already, "
-                "set data.chat_template=none"
-            )
-
-
-def _warn_of_doubts(dataset: Dataset) -> None:
-    for file in dataset.files:
-        if file.answer and file.without_answer:
-            logger.warning(
-                f"{file.path}: {file.without_answer:,} of {file.rows:,} rows have an empty {file.answer!r}"
-            )
-        if file.rivals:
-            logger.warning(
-                f"{file.path}: the reference is in {file.answer!r}, not {file.rivals[0]!r}; "
-                "data.answer_key settles it"
-            )
-        if file.continued:
-            logger.warning(
-                f"{file.path}: {file.continued:,} prompts end in the assistant's words, "
-                "which the model continues. If those are the answers, remove them"
-            )
 
 
 @contextmanager

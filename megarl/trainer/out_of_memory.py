@@ -1,34 +1,22 @@
-"""Ends a run that has run out of memory for good, and has its restart take a smaller token budget."""
+"""What a run that has run out of memory says, and the smaller token budget that its restart takes."""
 
-import contextlib
 import dataclasses
 import json
 import logging
-import threading
-import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 import torch
 
+from megarl.checkpoints.run_folder import RunFolder
 from megarl.config import Config
 from megarl.distributed.ranks import Job
 from megarl.errors import OutOfMemory, first_line
-from megarl.trainer.folder import replace_text
-from megarl.trainer.launch import keep_quiet, say
-
-if TYPE_CHECKING:
-    from megarl.trainer.steps import Steps
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = 1
-# Keys in the job's store: what has happened, how many ranks know of it, and that all may exit.
-_NOTICE, _HEARD, _ENDED = "out-of-memory/notice", "out-of-memory/heard", "out-of-memory/ended"
-_POLL_SECONDS = 0.5
-_HEARING_SECONDS = 10
+_FORMAT, _FILE = 1, "token_budget.json"
 
 
 class BudgetRecord:
@@ -39,8 +27,8 @@ class BudgetRecord:
     Rank 0 alone calls its methods.
     """
 
-    def __init__(self, config: Config, job: Job) -> None:
-        self.path = Path(config.run.dir, "token_budget.json")
+    def __init__(self, config: Config, folder: RunFolder, job: Job) -> None:
+        self._folder, self.path = folder, folder.path / _FILE
         self._tokens = config.train.micro_batch_tokens
         device, train = job.device, config.train
         self._conditions: dict[str, Any] = {
@@ -76,7 +64,7 @@ class BudgetRecord:
             logger.warning(f"{self.path} cannot be read, so train.micro_batch_tokens applies: {error!r}")
             return None
         if changed := [name for name, value in self._conditions.items() if conditions.get(name) != value]:
-            self.path.unlink()
+            self._folder.remove([_FILE])
             logger.info(
                 f"As {changed[0]} has changed, micro-batches go from {tokens} tokens to "
                 f"train.micro_batch_tokens={self._tokens}."
@@ -93,97 +81,10 @@ class BudgetRecord:
         if tokens < self._tokens:
             self._tokens = tokens
             stored = {"format": _FORMAT, "micro_batch_tokens": tokens, "found_with": self._conditions}
-            replace_text(self.path, json.dumps(stored, indent=2) + "\n")
+            self._folder.write_text(_FILE, json.dumps(stored, indent=2) + "\n", is_lasting=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Notice:
-    message: str
-    smaller: int | None  # the budget for the restart
-    saves: bool  # the finished steps, as the weights are still those that the last of them left
-
-
-class MemoryShutdown:
-    """Ends all ranks when one has run out of memory and cannot try again.
-
-    The other ranks' main threads may be inside a collective that will never finish. So the failed rank
-    leaves a notice in the job's store, and a thread of every rank acts on it: rank 0 records the budget and
-    prints the one message, the trainers save the finished steps, and all exit.
-    """
-
-    def __init__(
-        self, job: Job, record: BudgetRecord, steps: "Steps | None", leave: Callable[[], NoReturn]
-    ) -> None:
-        """`steps` is None on a rank that only generates. `leave` ends the process from any thread."""
-        self._job, self._record, self._steps, self._leave = job, record, steps, leave
-        self._closed = threading.Event()
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-
-    def __enter__(self) -> "MemoryShutdown":
-        if self._job.size > 1:
-            self._listener.start()
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """An error that follows another rank's notice, such as a time-out, must not cut the rescue short."""
-        if isinstance(error, Exception) and self._listener.is_alive():
-            with contextlib.suppress(RuntimeError):  # the store's node is gone
-                if self._job.store.check([_NOTICE]):
-                    self._listener.join()
-        self._closed.set()
-
-    def end(self, error: BaseException) -> NoReturn:
-        """On the trainer that has run out. In a job of one rank it raises, and else the process exits."""
-        assert self._steps
-        failure = error if isinstance(error, OutOfMemory) else _outside_a_pass(error, self._job.rank)
-        smaller = failure.smaller if self._steps.started else None
-        notice = _Notice(str(failure), smaller, failure.in_pass and self._steps.can_rescue)
-        if self._job.size > 1:
-            with contextlib.suppress(RuntimeError):  # the store's node is gone
-                self._job.store.compare_set(_NOTICE, "", json.dumps(dataclasses.asdict(notice)))
-                self._listener.join()
-            raise failure from None
-        message = self._prepare_restart(notice)
-        self._steps.rescue(notice.saves)
-        raise OutOfMemory(message, smaller, failure.in_pass) from None
-
-    def _listen(self) -> None:
-        try:
-            store = self._job.store.clone()  # type: ignore[attr-defined]
-            while not store.check([_NOTICE]):
-                if self._closed.wait(_POLL_SECONDS):
-                    return
-            notice = _Notice(**json.loads(store.get(_NOTICE)))
-        except RuntimeError:  # the store's node is gone, which the watchdog will report
-            return
-        keep_quiet()
-        try:
-            store.add(_HEARD, 1)
-            if self._job.rank == 0:
-                say(f"error: {self._prepare_restart(notice)}")
-            has_failed = self._steps is not None and not self._steps.rescue(notice.saves)
-            if has_failed or self._job.rank == 0:
-                deadline = time.monotonic() + _HEARING_SECONDS  # one that has not heard would blame the exit
-                while store.add(_HEARD, 0) < self._job.size and time.monotonic() < deadline:
-                    time.sleep(_POLL_SECONDS / 5)
-                store.set(_ENDED, "")
-            while not store.check([_ENDED]):  # the first rank to exit ends the others
-                time.sleep(_POLL_SECONDS / 5)
-        finally:
-            self._leave()
-
-    def _prepare_restart(self, notice: _Notice) -> str:
-        """Returns the message, with what the restart will do."""
-        if not notice.smaller:
-            return notice.message
-        try:
-            self._record.lower(notice.smaller)
-        except OSError as error:
-            return f"{notice.message}\nA smaller budget could not be written to {self._record.path}: {error}"
-        return f"{notice.message}\nThe same command goes on with micro-batches of {notice.smaller} tokens."
-
-
-def _outside_a_pass(error: BaseException, rank: int) -> OutOfMemory:
+def outside_a_pass(error: BaseException, rank: int) -> OutOfMemory:
     """Such as in loading, the optimizer's step, the sync or a loop's own code. No budget helps there."""
     library = str(Path(torch.__file__).parents[1])
     frames = traceback.extract_tb(error.__traceback__)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import logging
+import os
 from collections.abc import Mapping
-from pathlib import Path
 
-from megarl.config import Config
+from megarl.checkpoints.run_folder import RunFolder
+from megarl.config import Config, public_settings
 from megarl.distributed.ranks import Job
-from megarl.errors import RunError, UserError
-from megarl.masking import masked
+from megarl.errors import GapTooLarge, UserError
+from megarl.masking import is_secret, secrets_in
 from megarl.tracking.progress import Display
 from megarl.tracking.timing import Stopwatch
 from megarl.tracking.tracker import Tracker
@@ -20,14 +21,17 @@ logger = logging.getLogger(__name__)
 class Reporter:
     """Every rank has one, and rank 0's metrics are the ones written."""
 
-    def __init__(self, config: Config, job: Job, display: Display, steps_done: int) -> None:
-        folder = Path(config.run.dir)
+    def __init__(
+        self, config: Config, folder: RunFolder, job: Job, display: Display, steps_done: int
+    ) -> None:
         self._rollout, self.display, self.clock = config.rollout, display, Stopwatch()
         self._metrics: dict[str, float] = {}
         self._tracker = None
         if job.rank == 0:
-            self._tracker = Tracker(config.log, folder, masked(dataclasses.asdict(config)), steps_done)
-        self.trajectories = TrajectoryLog(config.log, folder / "trajectories", job, self._tracker)
+            self._tracker = Tracker(config.log, folder, public_settings(config), steps_done)
+        self.trajectories = TrajectoryLog(
+            config.log, folder.path / "trajectories", job, self._tracker, _secrets(config)
+        )
 
     def close(self) -> None:
         if self._tracker:
@@ -40,13 +44,16 @@ class Reporter:
             except (TypeError, ValueError, RuntimeError) as error:
                 raise UserError(f"run.log takes one number for each name, and {name} is {value!r}") from error
 
-    def write(self, step: int) -> Mapping[str, float]:
-        """All that was logged since the last call, which it returns."""
+    @property
+    def pending(self) -> dict[str, float]:
+        """All that was logged since the last `write`."""
+        return dict(self._metrics)
+
+    def write(self, step: int) -> None:
         metrics, self._metrics = self._metrics, {}
         if metrics and self._tracker:
             self._tracker.log_metrics(step, metrics)
             self.display.finished(step, metrics)
-        return metrics
 
     def check_gap(self, step: int, gap: float) -> None:
         """The mean absolute difference between the trainer's logprobs and the engine's."""
@@ -61,7 +68,12 @@ class Reporter:
             "so the gradient is biased"
         )
         if self._rollout.stop_on_gap:
-            self.write(step)
-            raise RunError(problem)
+            raise GapTooLarge(f"{problem}. docs/troubleshooting.md has the causes; a higher limit accepts it")
         if self._tracker:
             logger.warning(problem)
+
+
+def _secrets(config: Config) -> set[str]:
+    """Those in the configuration, and those in the environment, which an agent may have been passed."""
+    variables = {name: value for name, value in os.environ.items() if is_secret(name, value)}
+    return secrets_in([dataclasses.asdict(config), variables], config.as_written)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from megarl.algorithms.importance import carries_own_weight
 from megarl.columns import KEPT_TOKENS, TEACHER_LOGPROBS, WEIGHT_VERSIONS
 from megarl.config import Config
 from megarl.data.sources import is_hub_name
@@ -74,6 +75,8 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     if engine_dtype != model.dtype and rollout.engine == "sglang" and config.generates:
         raise UserError("rollout.dtype may differ from model.dtype only with rollout.engine=local")
     usual_gap = max(_USUAL_GAP[model.dtype], _USUAL_GAP["fp8" if rollout.layout.fp8 else engine_dtype])
+    if _is_known_to_differ(config, source):
+        usual_gap = max(usual_gap, _USUAL_GAP["bfloat16"])
     rollout.max_logprob_gap = rollout.max_logprob_gap or usual_gap
     if rollout.seeded is None:
         rollout.seeded = not on_cuda
@@ -108,9 +111,26 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     if source.teacher:
         check_teacher(source.teacher, Layout.of(config.parallel, world - rollout.ranks), rollout.max_context)
     if config.algorithm.importance == "auto":
-        config.algorithm.importance = "truncate" if _has_staleness(config) or rollout.layout.fp8 else "none"
+        is_needed = engine_may_differ(config, source) and not carries_own_weight(config.algorithm)
+        config.algorithm.importance = "truncate" if is_needed else "none"
     _make_paths_absolute(config)
     return config
+
+
+def engine_may_differ(config: Config, source: Pretrained) -> bool:
+    """Whether the distribution that tokens are sampled from may not be the trainer's.
+
+    `config` is resolved.
+    """
+    rollout = config.rollout
+    is_rounded = rollout.layout.fp8 or "bfloat16" in (config.model.dtype, rollout.dtype)
+    return not config.sft.enabled and (
+        is_rounded or _has_staleness(config) or _is_known_to_differ(config, source)
+    )
+
+
+def _is_known_to_differ(config: Config, source: Pretrained) -> bool:
+    return config.rollout.engine == "sglang" and bool(source.architecture.sglang.differs)
 
 
 def repeats_itself(config: Config) -> str | None:
@@ -131,6 +151,8 @@ def repeats_itself(config: Config) -> str | None:
 def uncorrected_staleness(config: Config) -> str | None:
     """A warning, if stale tokens would be trained on as if they were fresh."""
     if not (config.algorithm.importance == "none" and config.train.steps and _has_staleness(config)):
+        return None
+    if carries_own_weight(config.algorithm):
         return None
     return (
         "algorithm.importance=none with rollout.max_staleness trains on older versions' tokens as if they "

@@ -17,6 +17,7 @@ from megarl.rollout.metrics import staleness_metrics
 from megarl.rollout.saved import SavedRollout, load_rollout, save_rollout, step_file
 from megarl.samples import Rollout
 from megarl.trainer.generation import SAMPLER, SCHEDULER, Generation, make_engine
+from megarl.trainer.resolve import engine_may_differ
 from megarl.trainer.run import Run
 from megarl.trainer.split import RemoteGeneration, step_files
 from megarl.trainer.steps import RolloutSource
@@ -45,7 +46,7 @@ def open_rollouts(run: Run, algorithm: Algorithm, actor: Actor, *others: Sharded
         raise UserError("with sft.enabled there is no engine; use open_conversations")
     teacher = None
     if run.source.teacher and run.config.train.steps:
-        teacher = Teacher(run.source.teacher, run.config.model, run.mesh)
+        teacher = Teacher(run.source.teacher, run.config.model, run.mesh, run.source.stop_ids)
         models.append(teacher)
     if run.config.rollout.replay:
         return _Replayed(run, parts, teacher)
@@ -103,7 +104,7 @@ class _Live:
             rollout = files.rollout(generated.infos, config.temperature)
             rollout = replace(rollout, guard=guard, fresh_version=None if generated.probe else step - 1)
             with training_on(rollout, step, run):
-                yield replace(rollout, teacher=self._teacher)
+                yield _for_algorithm(rollout, run, self._teacher)
 
     def evaluate(self, step: int) -> Mapping[str, float]:
         """The engine keeps its weights afterwards, so the next rollout needs no sync."""
@@ -148,7 +149,7 @@ class _Replayed:
             rollout = replace(files.rollout(*run.mesh.broadcast(loaded)), fresh_version=step - 1)
             run.log({"reward/mean": float(rollout.index.returns.mean())})
             with training_on(rollout, step, run):
-                yield replace(rollout, teacher=self._teacher)
+                yield _for_algorithm(rollout, run, self._teacher)
 
     def _load(self, path: Path) -> SavedRollout:
         model = self._run.source.architecture
@@ -171,11 +172,15 @@ class _Replayed:
         """The step alone says which file comes next."""
 
 
+def _for_algorithm(rollout: Rollout, run: Run, teacher: Teacher | None) -> Rollout:
+    return replace(rollout, teacher=teacher, may_be_off_policy=engine_may_differ(run.config, run.source))
+
+
 @contextmanager
 def training_on(rollout: Rollout, step: int, run: Run) -> Iterator[None]:
     if run.config.rollout.save:
         if run.mesh.rank == 0:
-            save_rollout(rollout, step_file(run.dir / "rollouts", step))
+            save_rollout(rollout, run.folder.claim(str(step_file(Path("rollouts"), step)), step))
         run.mesh.barrier()  # DeepEP's kernels would wait for rank 0 for only 100 seconds
     if not run.config.sft.enabled:
         run.log(staleness_metrics(rollout.index, step))

@@ -10,39 +10,40 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import torch
 
+from megarl.checkpoints.run_folder import RunFolder
 from megarl.compat.interpreter_exit import outlive_stuck_threads
 from megarl.config import Config
+from megarl.data.dataset import CACHE_FILES
 from megarl.distributed.groups import check_shared
 from megarl.distributed.layout import Layout
 from megarl.distributed.limit import JobLimit
 from megarl.distributed.startup import open_job, world_size
-from megarl.errors import OutOfMemory, StepAbandoned, TooFewGroups, is_out_of_memory
+from megarl.errors import Interrupted, OutOfMemory, StepAbandoned, is_full_disk, is_out_of_memory
 from megarl.kernels.selfcheck import check_kernels
-from megarl.resharding.export import export_adapter, export_model
 from megarl.rollout.store import open_store
 from megarl.tracking.progress import Display
 from megarl.tracking.trajectories import find_loggers
-from megarl.trainer.folder import RunFolder
 from megarl.trainer.inputs import open_inputs
 from megarl.trainer.launch import exit_now, fail, first_to_fail
 from megarl.trainer.link import Link
-from megarl.trainer.out_of_memory import BudgetRecord, MemoryShutdown
+from megarl.trainer.out_of_memory import BudgetRecord
 from megarl.trainer.probe import stop_if_probing
 from megarl.trainer.reporter import Reporter
 from megarl.trainer.resolve import open_source, repeats_itself, resolve, timid_adapter, uncorrected_staleness
+from megarl.trainer.revisions import pin_revisions
+from megarl.trainer.shutdown import Shutdown
 from megarl.trainer.stopping import StopRequests
 from megarl.trainer.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from megarl.checkpoints.parts import Stateful
+    from megarl.checkpoints.resuming import Checkpoints
     from megarl.trainer.steps import RolloutSource
     from megarl.workers.actor import Actor
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_TOLERABLE_ROUNDING = 0.1
 
 
 class Run:
@@ -61,10 +62,11 @@ class Run:
 
     def __init__(self, config: Config) -> None:
         stop_if_probing(config)
+        config, self._revisions = pin_revisions(config)
         self.source = open_source(config)
         self.config = resolve(config, self.source, world_size(), torch.cuda.is_available())
         self.dir = Path(self.config.run.dir)
-        self._folder = RunFolder(self.dir)
+        self.folder = RunFolder(self.dir)
         self._resources = ExitStack()
         self._finished = False
 
@@ -80,23 +82,28 @@ class Run:
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    ) -> bool:
+        """A step that a stop signal has spoilt ends the block as any stop does, with no exception."""
         if isinstance(error, StepAbandoned):
             with self._resources:
-                self._steps.stop_for(
-                    "too few usable groups" if isinstance(error, TooFewGroups) else "a failing reward"
-                )
-            return
-        if error and (isinstance(error, OutOfMemory) or is_out_of_memory(error)):
-            with self._resources:
-                self._memory_shutdown.end(error)
-        if error:
-            first_to_fail()  # decided now, because cleaning up can make other ranks fail too
-            self._resources.__exit__(kind, error, traceback)
-            return
+                self._steps.stop_for(error)
+            return isinstance(error, Interrupted)
         with self._resources:
-            if not (self._finished or self.stopped):
+            if error:
+                self._save_after(error)
+                self._resources.pop_all().__exit__(kind, error, traceback)
+            elif not (self._finished or self.stopped):
                 self._leave_unfinished()
+        return False
+
+    def _save_after(self, error: BaseException) -> None:
+        if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+            self._shutdown.end_for_memory(error)
+        first_to_fail()  # decided now, because cleaning up can make other ranks fail too
+        if isinstance(error, Exception) and not (
+            is_full_disk(error) or self._watchdog.has_lost_a_rank(error)
+        ):
+            self._shutdown.save_finished_steps()
 
     @property
     def stopped(self) -> bool:
@@ -121,6 +128,8 @@ class Run:
 
     def finish(self, actor: "Actor") -> None:
         """Unless the run was stopped, writes the model to `hf/` and marks the run as finished."""
+        from megarl.checkpoints.models import publish_model
+
         if self.stopped:
             return
         self._steps.settle()
@@ -137,22 +146,16 @@ class Run:
             )
         self._stop.finishing()
         self.reporter.display.doing("writing the model")
-        weights = actor.weights(self.config.rollout.bucket_mb)
-        export_model(weights, self.source, self.dir / "hf", self.mesh)
-        if self.source.adapter:
-            export_adapter(weights, self.source, self.dir / "adapter")
-        if actor.adapter and (error := actor.adapter.rounding_error()) > _TOLERABLE_ROUNDING:
-            self._warn(
-                f"in {self.config.model.dtype}, the merged model's update is off by {error:.0%}. "
-                "Serve adapter/ beside the base, or merge with `megarl export --dtype float32`"
-            )
+        step = self._steps.done
+        is_new = self._steps.has_trained or self.folder.step_of("hf") != step
+        publish_model(self.folder, "hf", actor, step, self.config.rollout.bucket_mb, keeps_old=is_new)
         self._mark_finished(f"The model is in {self.dir / 'hf'}, beside its metrics and trajectories.")
 
     def _mark_finished(self, message: str) -> None:
         self.mesh.barrier()
         self._finished = True
         if self.mesh.rank == 0:
-            self._folder.set_status("finished")
+            self.folder.set_status("finished")
             logger.info(f"Finished. {message}")
 
     def _open_inputs(self) -> bool:
@@ -171,10 +174,13 @@ class Run:
             self.inputs.share_limit(JobLimit(job, "reward", config.reward.max_concurrency))
         check_kernels(job.device, getattr(torch, config.model.dtype))
         if job.rank == 0:
-            self.own(self._folder.locked())
+            self.own(self.folder.locked())
+            for name in (f".data/{split}/{each}" for split in self.inputs.entries for each in CACHE_FILES):
+                self.folder.claim(name, is_lasting=True)
             self.inputs.check_rows(self.dir / ".data")
             self.inputs.check_teacher()
             find_loggers(config.log)
+        self.inputs.share_teacher_stops(job)
         check_shared(self.dir, "run.dir", job)
         self.inputs.use_rows(self.dir / ".data")
         self.store = self.own(open_store(config.rollout.store, self.dir, job, mesh))
@@ -183,13 +189,14 @@ class Run:
     def _only_generate(self) -> NoReturn:
         from megarl.trainer.split import serve
 
-        self.reporter = self.own(closing(Reporter(self.config, self.job, self._display, 0)))
+        self.reporter = self.own(closing(Reporter(self.config, self.folder, self.job, self._display, 0)))
         self._open_stop_requests()
-        self.own(MemoryShutdown(self.job, BudgetRecord(self.config, self.job), None, self._exit_quietly))
+        record = BudgetRecord(self.config, self.folder, self.job)
+        self._shutdown = self.own(Shutdown(self.job, record, None, self._exit_quietly))
         try:
             serve(self, Link(self.job, self.config.rollout.ranks, self._stop), self._watchdog)
-        except BaseException:
-            first_to_fail()
+        except BaseException as error:
+            self._save_after(error)
             raise
         self._stop.finishing()
         self._resources.close()
@@ -199,27 +206,36 @@ class Run:
 
     def _open_stop_requests(self) -> None:
         self.job.barrier()
-        self._stop = self.own(StopRequests(self.config.run, self._folder, self.job))
+        self._stop = self.own(StopRequests(self.config.run, self.folder, self.job))
 
     def _open_outputs(self) -> None:
         # These load Megatron, which `megarl check` must do without.
-        from megarl.trainer.resuming import Checkpoints
+        from megarl.checkpoints.best import BestModel
+        from megarl.checkpoints.identity import measurement
+        from megarl.checkpoints.resuming import Checkpoints
         from megarl.trainer.steps import Steps
 
         config, job, rows = self.config, self.job, self.inputs.train
         checkpoints = self.own(Checkpoints(config, self.source, rows.digest if rows else None, self.mesh))
-        if job.rank == 0:
-            self._folder.begin(config, checkpoints.step)
-            for change in checkpoints.changes:
-                self._folder.record_change(checkpoints.step + 1, change)
-                logger.info(f"As allowed, {change.key} changes from {change.before!r} to {change.after!r}.")
-        self.reporter = self.own(closing(Reporter(config, job, self._display, checkpoints.step)))
+        checkpoints.unreported = self.mesh.broadcast(
+            self._begin_in_folder(checkpoints) if job.rank == 0 else None
+        )
+        reported = checkpoints.step - bool(checkpoints.unreported)
+        self.reporter = self.own(closing(Reporter(config, self.folder, job, self._display, reported)))
         self._open_stop_requests()
         self.link = self.own(Link(job, config.rollout.ranks, self._stop)) if config.rollout.ranks else None
-        record = BudgetRecord(config, job)
+        record = BudgetRecord(config, self.folder, job)
+        best = None
+        if config.checkpoint.best and config.train.steps:
+            held_out = self.inputs.eval.digest if self.inputs.eval else None
+            best = BestModel(
+                config, self.mesh, self.folder, measurement(config, checkpoints.identity, held_out)
+            )
         self._steps = Steps(
             config,
             self.mesh,
+            self.folder,
+            best,
             self.reporter,
             checkpoints,
             self._stop,
@@ -228,7 +244,29 @@ class Run:
             self.inputs.longest_prompt,
         )
         self._resources.callback(self._steps.abandon)
-        self._memory_shutdown = self.own(MemoryShutdown(job, record, self._steps, self._exit_quietly))
+        self._shutdown = self.own(Shutdown(job, record, self._steps, self._exit_quietly))
+
+    def _begin_in_folder(self, checkpoints: "Checkpoints") -> dict[str, float] | None:
+        """On rank 0. Returns the metrics of the checkpoint's step, if its evaluation is yet to be made."""
+        config, step = self.config, checkpoints.step
+        self.folder.begin(config, step, self._revisions)
+        for change in checkpoints.changes:
+            self.folder.record_change(step + 1, change.key, change.before, change.after)
+            logger.info(
+                f"From step {step + 1} on, {change.key} changes from {change.before!r} to {change.after!r}."
+            )
+        if config.generates and config.rollout.engine == "sglang":
+            first = self.job.size - config.rollout.ranks if config.rollout.ranks else 0
+            for rank in range(first, self.job.size):
+                if (rank - first) % config.rollout.tp == 0 or self.job.nodes[rank] != self.job.nodes[
+                    rank - 1
+                ]:
+                    self.folder.claim(f"logs/sglang-{rank}.log")
+                    self.folder.claim(f"logs/sglang-{rank}/config.json")
+        if not checkpoints.unreported or self.folder.has_evaluation_of(step):
+            return None
+        self.folder.forget_metrics_of(step)
+        return checkpoints.unreported
 
     def _announce(self) -> None:
         config, layout = self.config, self.mesh.layout
@@ -251,7 +289,7 @@ class Run:
         self._steps.settle()
         self._warn(f"the loop did not call run.finish, so no model was written to {self.dir / 'hf'}")
         if self.mesh.rank == 0:
-            self._folder.set_status("stopped")
+            self.folder.set_status("stopped")
 
     def _warn(self, message: str) -> None:
         if self.mesh.rank == 0:

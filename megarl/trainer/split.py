@@ -157,7 +157,7 @@ def _obey(command: _Command, generation: Generation, run: "Run", link: Link) -> 
         else:
             generated = generation.evaluate(command.step)
     except StepAbandoned as abandoned:
-        link.from_generators(_Reply(abandoned, {}))
+        link.from_generators(_Reply(abandoned, {}, run.replicas.first(link.stop.signal)))
         return
     states = _states(generation) if command.split == "train" else {}
     link.from_generators(

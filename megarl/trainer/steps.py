@@ -2,26 +2,27 @@
 
 import logging
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 
+from megarl.checkpoints.best import BestModel
 from megarl.checkpoints.parts import Parts, Stateful
+from megarl.checkpoints.resuming import Checkpoints, Snapshot
+from megarl.checkpoints.run_folder import RunFolder
 from megarl.config import Config
 from megarl.data.order import derive_seed
 from megarl.distributed.ranks import Mesh
-from megarl.errors import first_line
+from megarl.errors import GapTooLarge, Interrupted, StepAbandoned, first_line
 from megarl.tracking.resources import peak_memory, trace
-from megarl.trainer.best import BestModel
 from megarl.trainer.out_of_memory import BudgetRecord
 from megarl.trainer.reporter import Reporter
-from megarl.trainer.resuming import Checkpoints
 from megarl.trainer.stopping import StopRequests
 from megarl.trainer.watchdog import Watchdog
 from megarl.workers.actor import Actor
@@ -59,6 +60,8 @@ class Steps:
         self,
         config: Config,
         mesh: Mesh,
+        folder: RunFolder,
+        best: BestModel | None,
         reporter: Reporter,
         checkpoints: Checkpoints,
         stop: StopRequests,
@@ -69,13 +72,16 @@ class Steps:
         self._config, self._mesh, self._reporter = config, mesh, reporter
         self._checkpoints, self._stop, self._watchdog = checkpoints, stop, watchdog
         self._record, self._longest_prompt = record, longest_prompt
-        self._states: dict[str, Any] = {}  # on rank 0, the parts' from before the open step, if it is unsaved
-        self.done = checkpoints.step
+        self._folder, self._best = folder, best
+        # As the last step left things. By the time that an update fails, its step has taken more prompts.
+        self._snapshot: Snapshot | None = None
+        self._snapshot_revisions: list[int] = []
+        self._saving = threading.Lock()  # a rescue takes it for good
+        self.done = self._resumed_at = checkpoints.step
         self.started = False  # the loop has asked for steps
         self.stopped = False  # on request, before the last
         self._open: _OpenStep | None = None
         self._evaluated = self.done  # the last step that needs no evaluation any more
-        self._best = BestModel(config, mesh) if config.checkpoint.best and config.train.steps else None
         self._longest = 0.0  # seconds of a step with its evaluation
 
     def count(self, rollouts: RolloutSource, named: Mapping[str, Stateful | None]) -> Iterator[int]:
@@ -90,7 +96,7 @@ class Steps:
         if not self.started:
             self._start()
         while self.done < self._config.train.steps:
-            self._keep_states()
+            self._take_snapshot()
             saving = self._checkpoints.seconds or self._longest  # a guess, until one has been timed
             if reason := self._stop.agreed(self._mesh, 1.25 * (self._longest + saving)):
                 self._stop_early(reason)
@@ -108,40 +114,45 @@ class Steps:
             self.abandon()
             self._reporter.write(self.done + 1)
             if self._evaluated < self.done:
+                self._save_ahead_of_evaluation()
                 self._evaluate()
                 self._report()
-        if self._is_unsaved:
+        if self.is_unsaved:
             self._save()
         self._checkpoints.wait()
 
-    def stop_for(self, cause: str) -> None:
-        """Gives up the open step, which all ranks have left at one point, and saves those before it."""
-        is_untouched = self._open is not None and self._revisions() == self._open.revisions
-        self.abandon()
-        if is_untouched:
-            self._evaluated = self.done
-            self._stop_early(cause)
-            self._mesh.barrier()  # as the first rank to exit ends the others
+    def stop_for(self, error: StepAbandoned) -> None:
+        """Gives up the open step, which all ranks have left at one point, and saves those before it.
 
-    @property
-    def can_rescue(self) -> bool:
-        """Whether there are unsaved steps, and the open step has not changed their weights yet."""
-        return self._is_unsaved and self._open is not None and self._revisions() == self._open.revisions
-
-    def rescue(self, saves: bool) -> bool:
-        """As the run fails, waits for a save in progress, and perhaps saves the finished steps.
-
-        Any thread may call this, while the main one is stuck. Returns whether it worked.
+        If some update of that step has been made, those weights are all that there is, and it counts as done.
         """
+        if self._open and self._revisions() != self._open.revisions:
+            self._end_step(is_last=True, may_evaluate=False)
+        elif isinstance(error, GapTooLarge) or not self._open:  # with none, its evaluation was given up
+            self._reporter.write(self.done + bool(self._open))
+        self.abandon()
+        self._evaluated = self.done
+        reason = self._stop.agreed(self._mesh, 0) if isinstance(error, Interrupted) else error.reason
+        self._stop_early(reason or "a signal")
+        self._mesh.barrier()  # as the first rank to exit ends the others
+
+    def rescue(self) -> bool:
+        """As the run fails, waits for any save, and saves the finished steps if their weights are intact.
+
+        Any thread may call this, while the main one is stuck. Returns whether nothing went wrong.
+        """
+        if not self.started:
+            return True
+        is_free = self._saving.acquire(blocking=False)
+        for learner in self._parts.learners.values() if self._config.train.steps else ():
+            learner.optimizer.wait_for_readers = _wait_for_ever  # so that no main thread steps any more
+        is_intact = is_free and self.is_unsaved and self._snapshot_revisions == self._revisions()
         try:
-            if saves:
-                self._checkpoints.rescue(self.done, self._parts, self._states)
-            else:
-                self._checkpoints.finish_writing()
+            self._checkpoints.rescue(self._parts, self._snapshot if is_intact else None)
         except Exception as error:  # it must not take the place of the failure that ends the run
             logger.warning(f"the steps since the last whole checkpoint were not saved: {first_line(error)}")
             return False
-        if self.done:
+        if self.done and self._mesh.rank == 0:
             saved = self._checkpoints.step
             sequel = f"resumes after step {saved}" if saved else "starts over, as there is no checkpoint"
             logger.info(f"After {self.done} finished steps, a restart {sequel}.")
@@ -161,7 +172,8 @@ class Steps:
                 actor.budget.lower(recorded)
         if self._mesh.device.type in TRIAL_DEVICES and self._actors and self.done < self._config.train.steps:
             self._try_worst_micro_batch(self._actors[0])
-        if self.done == 0:
+        if self.done == 0 or self._checkpoints.unreported:
+            self._reporter.log(self._checkpoints.unreported or {})
             self._evaluate()
             self._report()
 
@@ -175,17 +187,22 @@ class Steps:
         logger.info(f"A micro-batch of {tokens} tokens fits{size}. That covers samples of {longest} tokens.")
 
     @property
+    def has_trained(self) -> bool:
+        """Since this start. A loop that does not count its steps here may have."""
+        return self.done > self._resumed_at or not self.started
+
+    @property
     def _actors(self) -> list[Actor]:
         return [learner for learner in self._parts.learners.values() if isinstance(learner, Actor)]
 
     @property
-    def _is_unsaved(self) -> bool:
+    def is_unsaved(self) -> bool:
         return self.started and self._config.checkpoint.every > 0 and self.done > self._checkpoints.step
 
-    def _keep_states(self) -> None:
-        """For `rescue`: by the time that a step's update fails, the step has taken its prompts."""
+    def _take_snapshot(self, unreported: dict[str, float] | None = None) -> None:
         self._checkpoints.mark_step()
-        self._states = self._parts.states() if self._is_unsaved and self._mesh.rank == 0 else {}
+        states = self._parts.states() if self.is_unsaved and self._mesh.rank == 0 else {}
+        self._snapshot, self._snapshot_revisions = Snapshot(self.done, states, unreported), self._revisions()
 
     def _record_budget(self) -> dict[str, float]:
         """Keeps a budget that has fallen for the next start, and returns it as a metric."""
@@ -207,31 +224,44 @@ class Steps:
             learner.optimizer.schedule(step)
         self._reporter.clock.take()
         if step in self._config.log.profile_steps:
-            profiler.enter_context(trace(Path(self._config.run.dir, "profile"), step, self._mesh))
+            profiler.enter_context(trace(self._folder, step, self._mesh))
         self._open = _OpenStep(time.monotonic(), self._revisions(), profiler)
 
     def _has_done_work(self, step: _OpenStep) -> bool:
         """It has taken a rollout or changed weights."""
         return self._reporter.clock.seconds("train") > 0 or self._revisions() != step.revisions
 
-    def _end_step(self, is_last: bool) -> None:
+    def _end_step(self, is_last: bool, may_evaluate: bool = True) -> None:
         assert self._open, "the loop has gone on after run.finish"
         config, reporter, began = self._config, self._reporter, self._open.began
         seconds = {"time/rollout": 0.0, "time/sync": 0.0, "time/step": time.monotonic() - began}
         self.abandon()
         self.done += 1
         reporter.log({**seconds, **reporter.clock.take(), **peak_memory(self._mesh), **self._record_budget()})
-        if is_last or _is_due(self.done, config.eval.every):
+        saves = is_last or _is_due(self.done, config.checkpoint.every)
+        evaluates = may_evaluate and (is_last or _is_due(self.done, config.eval.every))
+        self._take_snapshot(reporter.pending if evaluates and config.data.eval else None)
+        if evaluates:
+            if saves:
+                self._save_ahead_of_evaluation()
             self._evaluate()
         self._report()
         self._longest = max(self._longest, time.monotonic() - began)
-        if _is_due(self.done, config.checkpoint.every):
+        if saves and self.is_unsaved:
+            self._take_snapshot()
             self._save()
 
+    def _save_ahead_of_evaluation(self) -> None:
+        """An evaluation may take hours, and a kill in it must not cost the steps before."""
+        if self._config.data.eval and self.is_unsaved:
+            self._save()
+            self._checkpoints.wait()
+
     def _report(self) -> None:
-        metrics = self._reporter.write(self.done)
+        """The best model comes first, as a resume repeats only an evaluation that has no metrics."""
         if self._best and self._actors:
-            self._best.consider(self.done, metrics, self._actors[0])
+            self._best.consider(self.done, self._reporter.pending, self._actors[0])
+        self._reporter.write(self.done)
 
     def _evaluate(self) -> None:
         self._evaluated = self.done
@@ -242,7 +272,9 @@ class Steps:
 
     def _save(self) -> None:
         self._reporter.display.doing("saving")
-        self._checkpoints.save(self.done, self._parts)
+        assert self._snapshot
+        with self._saving:
+            self._checkpoints.save(self._parts, self._snapshot)
 
     def _stop_early(self, reason: str) -> None:
         self.settle()
@@ -280,6 +312,10 @@ def seed_step(seed: int, step: int) -> None:
     random.seed(derived)
     np.random.seed(derived)
     torch.manual_seed(derived)
+
+
+def _wait_for_ever() -> None:
+    threading.Event().wait()
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -10,10 +10,11 @@ from typing import Any
 
 import psutil
 
+from megarl.checkpoints.run_folder import RunFolder
 from megarl.distributed.groups import HostGroup
 from megarl.distributed.ranks import Job
+from megarl.processes import stop_signals
 from megarl.trainer.config import RunConfig
-from megarl.trainer.folder import RunFolder
 
 _OUT_OF_TIME = "run.max_hours"  # tools/slurm/job.sh looks for these words in `stop_reason`
 
@@ -31,14 +32,15 @@ class StopRequests:
 
     def __enter__(self) -> "StopRequests":
         if self._job.rank == 0:
-            (self._folder.path / "stop_reason").unlink(missing_ok=True)
+            self._folder.remove(["stop_reason"])
         if threading.current_thread() is threading.main_thread():
             self._handlers = {n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)}
+            os.register_at_fork(after_in_child=self._restore_handlers)  # for a user's multiprocessing
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        self._restore_handlers()
+        stop_signals.forget()
         if isinstance(error, Exception):
             self.retract()
 
@@ -53,7 +55,7 @@ class StopRequests:
     def granted(self, reason: str) -> None:
         """Only now, so that the request outlasts a failure while saving."""
         reason = self._request() or reason  # one may have come during the save
-        (self._folder.path / "stop_reason").write_text(f"{reason}\n")
+        self._folder.write_text("stop_reason", f"{reason}\n")
         (self._folder.path / "stop").unlink(missing_ok=True)
         self._folder.set_status("stopped")
 
@@ -68,6 +70,11 @@ class StopRequests:
         if self.signal:
             self._folder.set_status("running")
 
+    def _restore_handlers(self) -> None:
+        handlers, self._handlers = self._handlers, {}
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
     def _request(self) -> str | None:
         if self._job.rank == 0 and (self._folder.path / "stop").exists():
             return "the stop file"
@@ -77,6 +84,7 @@ class StopRequests:
         if number == signal.SIGINT and self.signal == "SIGINT":
             raise KeyboardInterrupt
         self.signal = signal.Signals(number).name
+        stop_signals.note_signal()
         self._folder.set_status("stopped")  # now, as SIGKILL may come before the step ends
         if number == signal.SIGINT and self._job.rank == 0:
             os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit at once.\n")

@@ -61,7 +61,11 @@ class _Rows:
                     )
                     total -= batch.reduce(float(self._actor.logprobs(batch).double().sum()), operator.add)
                     tokens, scored = tokens + batch.trained, scored + len(rows)
-        return {"eval/scored": scored / count, **({"eval/loss": total / tokens} if tokens else {})}
+        return {
+            "eval/prompts": count,
+            "eval/scored": scored / count,
+            **({"eval/loss": total / tokens} if tokens else {}),
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {"next_row": self._next}

@@ -41,18 +41,19 @@ class Watchdog:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._closed.set()
-        lost_contact = (
-            isinstance(error, RuntimeError) and self._job.size > 1 and _LOST_CONTACT.search(str(error))
-        )
-        # The sample store is removed when rank 0 dies.
-        lost_store = isinstance(error, FileNotFoundError) and STORE_PREFIX in str(error)
-        if not (lost_contact or lost_store):
+        if not self.has_lost_a_rank(error):
             return
         time.sleep(0.5)  # a process closes its sockets and pipes before it counts as dead
         if dead := self._dead_neighbour():
             raise RunError(dead) from error
-        if lost_contact:
+        if isinstance(error, RuntimeError):
             raise RunError("lost contact with another node, whose output has the first failure") from error
+
+    def has_lost_a_rank(self, error: BaseException | None) -> bool:
+        """Whether that is what `error` looks like. The sample store is removed when rank 0 dies."""
+        if isinstance(error, RuntimeError):
+            return self._job.size > 1 and bool(_LOST_CONTACT.search(str(error)))
+        return isinstance(error, FileNotFoundError) and STORE_PREFIX in str(error)
 
     def _beat(self) -> None:
         rank, last = self._job.rank, 0

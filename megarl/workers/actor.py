@@ -1,11 +1,10 @@
 """The policy that is trained."""
 
-import logging
 import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -16,6 +15,7 @@ from torch import Tensor
 from megarl.batching.batch import Batch, MicroBatch, TokenBudget
 from megarl.batching.forest import Forest
 from megarl.columns import ROLLOUT_LOGPROBS, WEIGHT_VERSIONS
+from megarl.errors import UserError
 from megarl.kernels.head import ChunkLoss, OutputHead
 from megarl.models.router import Replay
 from megarl.models.routes import ROUTES
@@ -28,8 +28,6 @@ from megarl.workers.packing import BatchPacker
 from megarl.workers.policy import Policy
 from megarl.workers.replay import RouteReplay
 from megarl.workers.throughput import throughput
-
-logger = logging.getLogger(__name__)
 
 SlotLoss = Callable[[Slots, Tensor, Tensor], TokenLosses]
 """Maps some of a batch's tokens, their logprobs and their entropies to their losses."""
@@ -46,7 +44,6 @@ class _OldPolicy:
     logprobs: Tensor  # [trained]
     revision: int  # of the weights that gave them
     complete: bool  # else the first update has yet to fill in its tokens
-    from_sampler: bool  # else the actor had trained on another batch of these samples already
     trained_on: bool = False
 
 
@@ -60,10 +57,12 @@ class Actor(Learner, Policy):
         """`train.micro_batch_tokens`, or less once a pass over one of its batches has run out of memory."""
         return self._packer.budget
 
-    def weights(self, bucket_mb: float) -> ShardedWeights:
-        """A live view: it streams whatever the weights are at the time."""
-        held = self.placement, self.parameters, self.dtype, self.mesh.job, int(bucket_mb * 2**20)
-        return AdaptedWeights(*held, self.adapter.merged) if self.adapter else ShardedWeights(*held)
+    def weights(self, bucket_mb: float, dtype: torch.dtype | None = None) -> ShardedWeights:
+        """A live view: it streams whatever the weights are at the time. An adapter is merged in `dtype`."""
+        held = self.placement, self.parameters, dtype or self.dtype, self.mesh.job, int(bucket_mb * 2**20)
+        if self.adapter:
+            return AdaptedWeights(*held, partial(self.adapter.merged, dtype=dtype))
+        return ShardedWeights(*held)
 
     def prepare(self, rollout: Rollout, algorithm: PolicyAlgorithm | None = None) -> Batch:
         """Plans the rollout's optimizer steps and micro-batches, and packs this rank's.
@@ -91,7 +90,7 @@ class Actor(Learner, Policy):
         old = self._old_policy(batch, first_update=1) if ROLLOUT_LOGPROBS.name in batch.columns else None
         columns = {**batch.columns, **({OLD_LOGPROBS: old.logprobs} if old else {}), **objective.columns}
         sees_old_policy = old is not None and old.revision == self.revision
-        sums, is_fresh = LossSums(objective.weights(batch)), _fresh_tokens(batch)
+        sums = LossSums(objective.weights(batch))
 
         def loss(number: int, micro: MicroBatch, hidden: Tensor) -> Tensor:
             def token_losses(slots: Slots, logprobs: Tensor, entropy: Tensor) -> TokenLosses:
@@ -99,11 +98,7 @@ class Actor(Learner, Policy):
                     old.logprobs[slots] = logprobs.detach()
                 turn = batch.turn[slots] if objective.whole_turns else None
                 result = objective.losses(Tokens(logprobs, entropy, columns_at(columns, slots), turn))
-                metrics = {**result.metrics, "entropy": entropy}
-                if old:
-                    gaps = (old.logprobs[slots] - batch.rollout_logprobs[slots]).abs()
-                    metrics["logprob_gap"] = gaps if is_fresh is None else gaps.where(is_fresh[slots], 0)
-                return TokenLosses(result.loss, metrics)
+                return TokenLosses(result.loss, {**result.metrics, "entropy": entropy})
 
             def chunk_loss(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
                 slots = micro.slots[chunk]
@@ -115,28 +110,36 @@ class Actor(Learner, Policy):
                 return self._backpropagate_head(head, micro, hidden, linear)
             return self._backpropagate_head(head, micro, hidden, chunk_loss)
 
+        gaps: dict[str, float] = {}
+
+        def before_first_step() -> None:
+            """So that the guard can end the run while its weights are still those of the step before."""
+            if not old:
+                return
+            if not (old.complete or objective.whole_turns):  # each CP rank has filled in its own tokens only
+                for micro in batch.updates[0].micro_batches:
+                    self._sum_over_cp(old.logprobs[micro.span])
+            old.complete = True
+            if (gap := _gap(batch, old.logprobs, _fresh_tokens(batch))) is not None:
+                gaps["rollout/logprob_gap"] = gap
+                if batch.rollout.guard and not old.trained_on:
+                    batch.rollout.guard(gap, old.revision)
+            old.trained_on = True
+
         started = time.perf_counter()
-        own = self._optimise(batch, sums, loss)
+        own = self._optimise(batch, sums, loss, before_first_step)
         passes_per_second = self._config.epochs / (time.perf_counter() - started)
         metrics = throughput(batch, self.source.architecture, passes_per_second, bool(self.adapter))
         if old and self._routes:
             mismatch = self._routes.take_mismatch(old.revision)
-            if mismatch is not None and old.from_sampler:
+            if mismatch is not None:
                 metrics["rollout/routing_mismatch"] = mismatch
-        if old:
-            mean_over_all = own.pop("logprob_gap")
-            measured = batch.trained if is_fresh is None else batch.reduce(int(is_fresh.sum()), operator.add)
-            if measured:
-                gap = mean_over_all * (batch.trained / measured)
-                if old.from_sampler:
-                    metrics["rollout/logprob_gap"] = gap
-                if batch.rollout.guard and not old.trained_on:
-                    batch.rollout.guard(gap, old.revision)
-            if not (old.complete or objective.whole_turns):  # each CP rank has filled in its own tokens only
-                for micro in batch.updates[0].micro_batches:
-                    self._sum_over_cp(old.logprobs[micro.span])
-            old.complete = old.trained_on = True
-        return {**metrics, **{f"actor/{name}": value for name, value in own.items()}, **objective.metrics}
+        return {
+            **metrics,
+            **gaps,
+            **{f"actor/{name}": value for name, value in own.items()},
+            **objective.metrics,
+        }
 
     def update(self, experience: Any, advantages: Tensor, algorithm: PolicyAlgorithm) -> dict[str, float]:
         """Short for `learn` on the algorithm's policy objective."""
@@ -145,8 +148,7 @@ class Actor(Learner, Policy):
     def logprob_gap(self, rollout: Rollout) -> float:
         """The mean absolute difference of the engine's logprobs from those of the current weights."""
         batch = self.prepare(rollout)
-        total = float((self.logprobs(batch) - batch.rollout_logprobs).abs().sum())
-        return batch.reduce(total, operator.add) / batch.trained
+        return _gap(batch, self.logprobs(batch), None) or 0.0
 
     @cached_property
     def _packer(self) -> BatchPacker:
@@ -181,11 +183,13 @@ class Actor(Learner, Policy):
         """If it is new, the logprobs of the updates before `first_update` are left for the caller to fill."""
         known, skipped = self._old_policies.setdefault(batch.index, {}), batch.skipped.tobytes()
         if skipped not in known:
+            if any(other.revision != self.revision for other in known.values()):
+                raise UserError(
+                    "this batch holds other episodes than the one that the actor has just trained on, so the "
+                    "policy that sampled them is gone. Use one batch from actor.prepare(rollout) for both"
+                )
             logprobs = self.logprobs(batch, batch.updates[first_update:])
-            from_sampler = all(other.revision == self.revision for other in known.values())
-            if not from_sampler and self.mesh.rank == 0:
-                _warn_of_late_old_logprobs()
-            known[skipped] = _OldPolicy(logprobs, self.revision, first_update == 0, from_sampler)
+            known[skipped] = _OldPolicy(logprobs, self.revision, first_update == 0)
         return known[skipped]
 
     def _linearise(
@@ -228,9 +232,9 @@ def _fresh_tokens(batch: Batch) -> Tensor | None:
     return torch.zeros_like(versions, dtype=torch.bool) if fresh is None else versions == fresh
 
 
-@cache
-def _warn_of_late_old_logprobs() -> None:
-    logger.warning(
-        "this batch holds other episodes than the one that the actor has just trained on, so its old "
-        "logprobs come from the updated weights. Use one batch from actor.prepare(rollout) for both"
-    )
+def _gap(batch: Batch, logprobs: Tensor, is_measured: Tensor | None) -> float | None:
+    """The mean over all ranks' measured tokens, if there are any. None stands for all tokens."""
+    gaps = (logprobs - batch.rollout_logprobs).abs()
+    gaps = gaps if is_measured is None else gaps[is_measured]
+    total, count = batch.reduce(np.array([float(gaps.double().sum()), len(gaps)]), operator.add)
+    return float(total / count) if count else None

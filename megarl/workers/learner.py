@@ -115,7 +115,11 @@ class Learner(ShardedModel):
         run_within_memory(work, batch, update.micro_batches)
 
     def _optimise(
-        self, batch: Batch, sums: LossSums, loss: Callable[[int, MicroBatch, Tensor], Tensor]
+        self,
+        batch: Batch,
+        sums: LossSums,
+        loss: Callable[[int, MicroBatch, Tensor], Tensor],
+        before_first_step: Callable[[], None] = lambda: None,
     ) -> dict[str, float]:
         """Takes the batch's optimizer steps, and returns means over them or over their tokens.
 
@@ -129,6 +133,8 @@ class Learner(ShardedModel):
             self._take_gradient(
                 f"the {self._role}'s update", batch, update, partial(loss, number), sums.mark()
             )
+            if number == 0:
+                before_first_step()
             norms.append(self.optimizer.step())
         finite = list(filter(math.isfinite, norms))
         if len(finite) < len(norms) and self.mesh.rank == 0:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megarl.compat.device_memory import return_to_driver
 from megarl.distributed.ranks import Mesh
-from megarl.errors import RunError
+from megarl.errors import NotFinite
 from megarl.models.gpt import Stage
 from megarl.workers.adam import DeviceAdamW, HostAdamW, Share, owned_shares
 from megarl.workers.config import TrainConfig
@@ -97,17 +97,17 @@ class Optimizer:
         if not math.isfinite(norm):
             self._skipped_in_a_row += 1
             if self._skipped_in_a_row > self._config.max_skipped_updates:
-                raise RunError(
+                raise NotFinite(
                     f"the gradient's norm is {norm}, and has not been finite in {self._skipped_in_a_row} "
                     "updates in a row (train.max_skipped_updates). None of them reached the weights"
                 )
             return norm
         self.steps, self._skipped_in_a_row = self.steps + 1, 0
+        self.revision += 1  # ahead of the change, so that a failure within it shows
         if 0 < self._config.max_grad_norm < norm and self._shares:
             gradients = [share.gradient for share in self._shares]
             torch._foreach_mul_(gradients, self._config.max_grad_norm / (norm + 1e-6))
         self._adam.step()
-        self.revision += 1
         return norm
 
     def schedule(self, step: int) -> None:

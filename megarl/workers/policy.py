@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from weakref import WeakValueDictionary
 
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megarl.batching.batch import Batch, Update
+from megarl.batching.batch import Batch, MicroBatch, Update
 from megarl.distributed.ranks import Mesh
 from megarl.kernels.head import OutputHead
 from megarl.models.config import ModelConfig
@@ -41,11 +42,10 @@ class Policy(ShardedModel):
         """[trained] on the last pipeline stage; zeros elsewhere, and outside `updates`."""
         chosen = batch.updates if updates is None else updates
         with self.adapter.as_at_the_start() if self.adapter and self._is_borrowed else nullcontext():
-            return self._score(
-                batch,
-                chosen,
-                lambda micro, hidden: self._head(batch).scores(hidden, micro.labels, micro.kept)[0],
-            )
+            return self._score(batch, chosen, partial(self._label_logprobs, batch))
+
+    def _label_logprobs(self, batch: Batch, micro: MicroBatch, hidden: Tensor) -> Tensor:
+        return self._head(batch).scores(hidden, micro.labels, micro.kept)[0]
 
     def _borrow(self, actor: "Policy") -> None:
         self.source, self.mesh, self.dtype, self.adapter = (

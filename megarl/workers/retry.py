@@ -159,4 +159,4 @@ def _give_up(shortage: _Shortage, reason: str) -> NoReturn:
             f"rollout.max_new_tokens, data.max_prompt_tokens or rollout.max_context, or {_SAVING_MEMORY}."
         )
     message = f"{shortage.what}. {reason}\n  {shortage.cause}\n{advice}"
-    raise OutOfMemory(message, shortage.smaller, in_pass=True) from None
+    raise OutOfMemory(message, shortage.smaller) from None

@@ -1,10 +1,19 @@
 """A frozen model of any family that scores the student's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from megarl.batching.batch import MicroBatch
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megarl.batching.batch import Batch, MicroBatch
 from megarl.columns import KEPT_TOKENS
+from megarl.distributed.ranks import Mesh
+from megarl.kernels.head import OutputHead
+from megarl.models.config import ModelConfig
+from megarl.models.pretrained import Pretrained
+from megarl.teachers.stopping import all_stops
 from megarl.workers.model import Finish
 from megarl.workers.policy import Policy
 
@@ -14,9 +23,41 @@ class Teacher(Policy):
 
     _role = "teacher"
 
+    def __init__(
+        self, source: Pretrained, config: ModelConfig, mesh: Mesh, student_stops: Collection[int]
+    ) -> None:
+        super().__init__(source, config, mesh)
+        stops = [
+            each for each in all_stops(student_stops, source.stop_ids) if each < source.architecture.vocab
+        ]
+        self._stops = torch.tensor(stops, dtype=torch.long, device=mesh.device)
+        self._ends_student = torch.tensor([each in student_stops for each in stops], device=mesh.device)
+
+    def _label_logprobs(self, batch: Batch, micro: MicroBatch, hidden: Tensor) -> Tensor:
+        """Where the student has stopped, the logprob of stopping on any token. See `all_stops`."""
+        logprobs = super()._label_logprobs(batch, micro, hidden)
+        if not len(self._stops):
+            return logprobs
+        logits = _logits_of(self._head(batch), hidden, self._stops)  # [tokens, stops]
+        is_label = (micro.labels[:, None] == self._stops) & self._ends_student
+        stopping = logprobs + logits.logsumexp(1) - (logits * is_label).sum(1)
+        if micro.kept:  # the other stop tokens join the sampling support, over which all is normalised
+            stopping = stopping - torch.logaddexp(stopping, torch.log1p(-logprobs.exp().clamp(max=1)))
+        return torch.where(is_label.any(1), stopping, logprobs)
+
     def _run(self, micro_batches: Sequence[MicroBatch], finish: Finish, backward: bool) -> None:
         last = self.source.architecture.vocab - 1
         super()._run([_within(micro, last) for micro in micro_batches], finish, backward)
+
+
+def _logits_of(head: OutputHead, hidden: Tensor, ids: Tensor) -> Tensor:
+    """[tokens, ids] after the temperature. Each id's row of the head is on one TP rank."""
+    width = len(head.weight)
+    own = ids - width * (head.group.rank() if head.group else 0)
+    rows = head.weight[own.clamp(0, width - 1)].float() * ((own >= 0) & (own < width))[:, None]
+    if head.group:
+        dist.all_reduce(rows, group=head.group)
+    return hidden.float() @ rows.T / head.temperature
 
 
 def _within(micro: MicroBatch, last: int) -> MicroBatch:

@@ -31,13 +31,13 @@ def train(config: megarl.Config) -> None:
                 values = critic.values(batch)
                 experience = algorithm.observe(batch, actor, reference, values)  # adds rewards and the KL
 
-                value_objective = algorithm.value_objective(experience, config.critic.clip)
-                run.log(critic.learn(batch, value_objective))
-
                 if step > config.critic.warmup_steps:
                     advantages = algorithm.advantages(experience)
                     policy_objective = algorithm.policy_objective(experience, advantages)
                     run.log(actor.learn(batch, policy_objective))
+
+                value_objective = algorithm.value_objective(experience, config.critic.clip)
+                run.log(critic.learn(batch, value_objective))
 
         run.finish(actor)
 

@@ -185,3 +185,8 @@ def test_returns_that_differ_only_by_the_rounding_of_their_turns_have_no_advanta
     batch = make_batch([*rows, make_row(0, 1, [4], [5], 30.3)], mesh)
     algorithm = make_algorithm()
     assert algorithm.advantages(algorithm.observe(batch, None, None)).tolist() == [0, 0, 0]
+
+
+def test_huge_rewards_have_the_advantages_of_small_ones(mesh):
+    found = advantages([*turns(0, (1, 3e25)), *turns(1, (1, 1e25))], mesh)
+    assert found == pytest.approx(advantages([*turns(0, (1, 3)), *turns(1, (1, 1))], mesh), rel=1e-5)

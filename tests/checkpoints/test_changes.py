@@ -70,3 +70,19 @@ def test_a_change_is_recorded_once_though_its_first_step_is_run_again(settings):
         train_here(settings)
         shutil.rmtree(settings["run.dir"] / "checkpoints/step_000002")
     assert len(recorded(settings)) == 1
+
+
+def test_an_edited_reward_file_is_recorded(begun, settings, tmp_path):
+    (tmp_path / "reward.py").write_text("def reward(response, row):\n    return len(response)\n")
+    train_here(settings | {"reward.fn": f"{tmp_path}/reward.py:reward"})
+    assert [(each["step"], each["key"]) for each in recorded(settings)] == [(2, "the code of reward.fn")]
+
+
+@pytest.mark.parametrize("name", ["solution_key", "sep_token"])
+def test_an_argument_that_only_sounds_like_a_secret_may_not_change_in_silence(models, tmp_path, name):
+    settings = small_job(models["llama"], tmp_path, train__steps=1)
+    (tmp_path / "reward.py").write_text(f"def reward(response, row, {name}):\n    return len(response)\n")
+    train_here(settings | {f"reward.args.{name}": "first"})
+    assert f"{name}: first" in (tmp_path / "run/config.yaml").read_text()
+    with pytest.raises(megarl.UserError, match=r"reward\.args: .*first.* -> .*second"):
+        train_here(settings | {f"reward.args.{name}": "second", "train.steps": 2})

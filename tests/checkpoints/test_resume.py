@@ -15,6 +15,7 @@ import transformers
 import megarl
 from megarl.checkpoints import folders
 from megarl.checkpoints.parts import Parts
+from megarl.checkpoints.resuming import Snapshot
 from megarl.cli.main import main
 from megarl.workers.config import TrainConfig
 from megarl.workers.schedule import learning_rate
@@ -178,7 +179,7 @@ def test_with_one_kept_and_each_write_failing_in_turn_a_whole_checkpoint_remains
                 ):
                     patch.setattr(module, name, fallible(getattr(module, name)))
                 with contextlib.suppress(OSError):
-                    checkpoints.save(1 + failing, parts)
+                    checkpoints.save(parts, Snapshot(1 + failing, parts.states()))
                     checkpoints.wait()
             assert folders.damage(folders.list_checkpoints(root)[0]) is None
             if next(calls) <= failing:

@@ -1,10 +1,10 @@
 import dataclasses
+import re
 
 import pytest
 
 from megarl import UserError, load_config
 from megarl.config import dump_config
-from megarl.masking import MASK, is_secret, masked
 
 REQUIRED = ["model.path=m", "data.train=a.jsonl", "reward.fn=r.py:f"]
 
@@ -105,7 +105,7 @@ def test_a_dumped_configuration_loads_as_itself(tmp_path):
         ("reward.fn=null", "reward.fn is required"),
         ("eval.pass_at=[1,2]", "k must be from 1 to eval.group_size=1, not 2"),
         ("reward.on_failure=zero", "must be a number or one of drop"),
-        ("env.on_limit=.inf", "must be a number or one of keep"),
+        ("env.on_limit=.inf", "must be a number or one of floor"),
         ("data.weights=[1,2]", "data.weights must be 1 numbers"),
         ("train.steps=0", "it needs data.eval"),
         ("checkpoint.best=eval/mean", "needs data.eval"),
@@ -137,40 +137,40 @@ def test_text_in_yaml_stays_as_it_was_typed_whatever_the_files_case(tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    ("value", "warning"),
+    ("value", "message"),
     [
         (r'"Use \boxed{}"', r"reads the start of \boxed as a control"),
         (r'"Use \text{a}"', r"reads the start of \text as a control"),
         ("End with #### and the number", "takes '#### and the number' for a comment"),
-        (r"'Use \boxed{} and ####'", None),
-        (r'"Use \\boxed{}\nand stop"', None),
+        ("Finish ####", "takes '####' for a comment"),
     ],
 )
-def test_the_user_hears_of_text_that_yaml_changes(tmp_path, caplog, value, warning):
+def test_text_that_yaml_would_change_is_refused(tmp_path, value, message):
     (path := tmp_path / "run.yaml").write_text(f"data:\n  system_prompt: {value}\n")
-    load_config([str(path), *REQUIRED])
-    assert warning in caplog.text if warning else not caplog.text
+    with pytest.raises(UserError, match=f"data.system_prompt, YAML {re.escape(message)}"):
+        load_config([str(path), *REQUIRED])
 
 
-def test_secrets_are_known_by_their_names():
-    secret = [
-        "key",
-        "api_key",
-        "OPENAI_API_KEY",
-        "apiKey",
-        "hf-token",
-        "client_secret_2",
-        "Authorization",
-        "passwd",
-        "api_keys",
-        "accesstoken",
-    ]
-    assert (
-        list(filter(is_secret, [*secret, "max_tokens", "answer_key", "keyword", "api_key_env", "tokenizer"]))
-        == secret
-    )
-    assert masked({"url": "https://me:pw@host/v1", "other": "https://host:80/v1"})["url"] == MASK
-    assert masked(["--api-key=a", "--hf-token", "b", "--tp=2"]) == [MASK, "--hf-token", MASK, "--tp=2"]
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (r"'Use \boxed{} and ####'", r"Use \boxed{} and ####"),
+        (r'"Use \\boxed{}\nand stop"', "Use \\boxed{}\nand stop"),
+        ("Be brief  # a remark", "Be brief"),
+    ],
+)
+def test_text_that_is_quoted_rightly_stays(tmp_path, value, text):
+    (path := tmp_path / "run.yaml").write_text(f"data:\n  system_prompt: {value}\n")
+    assert load_config([str(path), *REQUIRED]).data.system_prompt == text
+
+
+def test_the_words_of_a_command_stay_as_they_were_typed(tmp_path):
+    words = '[prog,3.10,off,007,"a b"]'
+    (path := tmp_path / "run.yaml").write_text(f"agent:\n  command: {words}\n")
+    config = load_config([*REQUIRED, f"agent.command={words}"])
+    (stored := tmp_path / "config.yaml").write_text(dump_config(config))
+    for each in (config, load_config([*REQUIRED, str(path)]), load_config([str(stored)])):
+        assert each.agent.command == ["prog", "3.10", "off", "007", "a b"]
 
 
 @pytest.mark.parametrize(("typed", "value"), [("auto", "auto"), ("0.7", 0.7), ("1", 1.0), ("'0.5'", 0.5)])

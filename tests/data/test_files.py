@@ -272,9 +272,29 @@ def test_no_row_of_an_environments_table_is_taken_for_its_header(load, text):
     assert ["word" in example.row for example in load({"a.csv": text}, needs_prompt=False)] == [True, True]
 
 
-def test_a_skipped_title_and_a_quote_that_may_have_merged_rows_are_named(load, caplog):
-    assert len(load({"a.csv": 'Sums\nprompt,answer\n"Hello,1\nb,2\nsize 5",3\n'})) == 1
-    assert "line 2 is read as the header" in caplog.text and "line 3: a quote opens a cell" in caplog.text
+def test_a_skipped_title_is_named(load, caplog):
+    assert len(load({"a.csv": "Sums\nprompt,answer\na,1\n"})) == 1
+    assert "line 2 is read as the header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt,answer\n"Hello,1\nb,2\nsize 5",3\n',
+        'prompt,answer\n"Hello, 1\nsize 5", 3\n',
+        'prompt, answer\n"Hello, 1\nsize 5", 3\n',
+        'prompt\n"Hello\nsize 5"\n',
+    ],
+)
+def test_a_quote_that_may_have_merged_rows_is_refused_unless_it_is_said_to_be_meant(load, text):
+    with pytest.raises(UserError, match=r"line 2: a quote opens a cell.*data\.allow=multiline_cells"):
+        load({"a.csv": text})
+    assert len(load({"a.csv": text}, allow=["multiline_cells"])) == 1
+
+
+def test_prose_of_two_lines_is_one_cell(load):
+    (example,) = load({"a.csv": 'prompt,answer\n"Add 1, then 2.\nWhat is it?",3\n'})
+    assert example.row == {"prompt": "Add 1, then 2.\nWhat is it?", "answer": "3"}
 
 
 def test_only_schemas_in_a_column_of_tools_reach_the_prompt(load):
@@ -303,9 +323,9 @@ def test_a_table_in_any_dialect_reads_back_the_same_or_is_refused(
     header = ("prompt", "answer")[:width]
     csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator=ending).writerows([header, *rows])
     try:
-        examples = load({name: text.getvalue()})
+        examples = load({name: text.getvalue()}, allow=["multiline_cells"])
     except UserError:
-        assert width == 1 or (delimiter == "\t" and any("\n" in cell for row in rows for cell in row))
+        assert width == 1
     else:
         assert [tuple(example.row.values()) for example in examples] == rows
 

@@ -26,7 +26,7 @@ def slow_starter(models, replicas, tmp_path, monkeypatch):
     """An engine whose servers never get as far as binding, and the ports that each was given."""
     given = []
 
-    def start(self, python, arguments, environment):
+    def start(self, python, arguments, environment, is_one_node):
         options = dict(argument.partition("=")[::2] for argument in arguments)
         given.append([int(options["--port"]), int(options["--nccl-port"])])
 

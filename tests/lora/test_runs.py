@@ -196,15 +196,41 @@ def test_experts_adapters_from_before_transformers_5_load(models, tmp_path):
     torch.testing.assert_close(oracle.read_tensors(tmp_path / "run/hf"), weights)
 
 
-def test_it_trains_in_bf16_and_says_if_merging_loses_the_update(models, tmp_path, capsys):
-    changes = dict(
-        model__dtype="bfloat16", rollout__max_logprob_gap=0.1, train__optimizer_offload=True, train__lr=1e-5
-    )
-    train_here(lora_job(models["llama"], tmp_path, **changes))
+def test_a_small_update_in_bf16_is_whole_in_every_merged_model(models, tmp_path):
+    changes = dict(model__dtype="bfloat16", rollout__max_logprob_gap=0.1, train__optimizer_offload=True)
+    train_here(lora_job(models["llama"], tmp_path, train__lr=1e-5, checkpoint__best="actor/loss", **changes))
     assert all(step["actor/grad_norm"] > 0 for step in read_metrics(tmp_path / "run"))
-    assert "the merged model's update is off by" in capsys.readouterr().out
-    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--dtype", "float32"]) == 0
-    assert {each.dtype for each in oracle.read_tensors(tmp_path / "out").values()} == {torch.float32}
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    base = {name: each.bfloat16().float() for name, each in oracle.read_tensors(models["llama"]).items()}
+    for merged, adapter in {
+        "run/hf": "run/adapter",
+        "run/best": "run/best-adapter",
+        "out": "out/adapter",
+    }.items():
+        weights, factors = (oracle.read_tensors(tmp_path / each) for each in (merged, adapter))
+        name = "model.layers.0.mlp.down_proj"
+        a, b = (factors[f"base_model.model.{name}.lora_{side}.weight"].float() for side in "AB")
+        update, found = 32 / 4 * b @ a, weights[f"{name}.weight"].float() - base[f"{name}.weight"]
+        assert (found - update).norm() < 0.02 * update.norm()
+        assert json.loads((tmp_path / merged / "config.json").read_text())["dtype"] == "float32"
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "small"), "--dtype", "bfloat16"]) == 0
+    assert {each.dtype for each in oracle.read_tensors(tmp_path / "small").values()} == {torch.bfloat16}
+
+
+def test_an_adapter_whose_factors_are_both_zero_is_refused(models, tmp_path):
+    start = make_adapter(models["llama"], tmp_path / "start")
+    zeros = {name: torch.zeros_like(each) for name, each in oracle.read_tensors(start).items()}
+    save_file(zeros, start / "adapter_model.safetensors")
+    with pytest.raises(megarl.UserError, match=r"both factors of .* are zero"):
+        train_here(small_job(models["llama"], tmp_path, lora__path=start))
+
+
+@slow
+def test_sglang_follows_an_adapter_at_an_awkward_width(tmp_path):
+    model = make_model(tmp_path / "model", "llama", intermediate_size=48)
+    settings = lora_job(model, tmp_path, rollout__max_restarts=0, **SGLANG)
+    run_ranks(1, "megarl.recipes.grpo", *overrides(settings), env=os.environ | FORKED_SGLANG)
+    assert [step["rollout/logprob_gap"] < 1e-4 for step in read_metrics(tmp_path / "run")] == [True] * 3
 
 
 @pytest.mark.parametrize(
@@ -213,6 +239,9 @@ def test_it_trains_in_bf16_and_says_if_merging_loses_the_update(models, tmp_path
         (dict(lora__rank=4), {}, r"lora\.rank differs"),
         (dict(lora__alpha=32), {}, r"lora\.alpha differs"),
         (dict(lora__targets="q_proj"), {}, r"lora\.targets differs"),
+        ({}, dict(lora_alpha=0), "lora_alpha=0, the adapter could learn nothing"),
+        ({}, dict(target_modules=["q_proj"]), "which PEFT would ignore"),
+        (dict(lora__path="null", lora__rank=10**9), {}, "is no low rank"),
         ({}, dict(use_dora=True), "use_dora=True, which megarl does not implement"),
         ({}, dict(modules_to_save=["lm_head"]), "modules_to_save"),
         ({}, dict(init_lora_weights="pissa"), "pissa"),

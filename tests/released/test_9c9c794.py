@@ -124,6 +124,11 @@ def test_the_lora_checkpoint_resumes_under_the_same_command_and_the_engine_gets_
     assert prompts_by_group(saved_rows(project / "run"), 1) == prompts_by_group(
         saved_rows(RESULTS / "lora"), 3
     )
+    changes = map(json.loads, (project / "run/changes.jsonl").read_text().splitlines())
+    assert {each["key"]: (each["from"], each["to"]) for each in changes}.items() >= {
+        ("env.on_error", ("drop", "floor")),
+        ("env.on_limit", ("keep", "floor")),
+    }
 
 
 def test_the_prompts_in_flight_are_played_on_resume_and_none_is_trained_twice(project):

@@ -32,16 +32,16 @@ def tokenizer_for(path):
     return tokenizer, stops
 
 
-def samples_of(tokenizer, stops, messages, tools=()):
+def samples_of(tokenizer, stops, messages, tools=(), may_drop_reasoning=False):
     ids = tokenizer.convert_tokens_to_ids(stops)
     example = Example({}, messages, "test", id="r1", tools=list(tools))
-    return Conversations(Chat(tokenizer), ids, ids[0], 300).samples(example, 0)
+    return Conversations(Chat(tokenizer), ids, ids[0], 300, may_drop_reasoning).samples(example, 0)
 
 
-def turns_of(tokenizer, stops, messages, tools=()):
+def turns_of(tokenizer, stops, messages, tools=(), **options):
     """Each turn's context and trained text."""
     turns = []
-    for sample in samples_of(tokenizer, stops, messages, tools):
+    for sample in samples_of(tokenizer, stops, messages, tools, **options):
         trained = [False, *sample.trained, False]
         edges = [place for place in range(len(trained) - 1) if trained[place] != trained[place + 1]]
         for start, stop in zip(edges[::2], edges[1::2], strict=True):
@@ -127,11 +127,14 @@ def test_a_row_that_the_template_refuses_is_named():
 @PUBLISHED
 def test_a_second_call_and_reasoning_beside_calls_are_trained(path):
     step = [assistant("", tool_calls=[CALL], thinking="WHY"), {"role": "tool", "content": "RESULT"}]
-    turns = turns_of(*tokenizer_for(path), [user("Q"), *step, *step, assistant("Done.")], TOOLS)
+    conversation = (*tokenizer_for(path), [user("Q"), *step, *step, assistant("Done.")], TOOLS)
+    has_reasoning = path.stem in ("DeepSeek-R1", "GLM-4.5", "Qwen3", "Qwen3.5-thinking", "gpt-oss")
+    turns = turns_of(*conversation, may_drop_reasoning=path.stem == "DeepSeek-R1" or not has_reasoning)
     assert ["cab" in text for _, text in turns] == [True, True, False] and "Done." in turns[2][1]
-    assert ("WHY" in turns[0][1]) == (
-        path.stem in ("DeepSeek-R1", "GLM-4.5", "Qwen3", "Qwen3.5-thinking", "gpt-oss")
-    )
+    assert ("WHY" in turns[0][1]) == has_reasoning
+    if not has_reasoning:
+        with pytest.raises(UserError, match=r"no place for a message's reasoning.*data\.allow=dropped_text"):
+            turns_of(*conversation)
 
 
 @pytest.mark.parametrize(

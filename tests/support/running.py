@@ -18,6 +18,10 @@ def torchrun(ranks):
     return [*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
+def megarl_torchrun(ranks):
+    return [sys.executable, "-m", "megarl.cli", "torchrun", "--nproc-per-node", str(ranks)]
+
+
 def run(command, status=0, cwd=ROOT, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=cwd, **options)
     assert result.returncode == status, result.stdout[-3000:] + result.stderr[-9000:]
@@ -60,13 +64,13 @@ def small_job(model, folder, **changes):
     return settings | {key.replace("__", "."): value for key, value in changes.items()}
 
 
-def train_here(settings, recipe="grpo"):
+def train_here(settings, recipe="grpo", *files):
     """Runs a recipe in this process, and returns its metrics."""
     import megarl
 
     module = importlib.import_module(f"megarl.recipes.{recipe}.__main__")
     defaults = module.DEFAULTS if recipe in ("sft", "distill") else []
-    module.train(megarl.load_config([*defaults, *overrides(settings)]))
+    module.train(megarl.load_config([*defaults, *map(str, files), *overrides(settings)]))
     return read_metrics(settings["run.dir"])
 
 

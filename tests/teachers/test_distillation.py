@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,7 +23,7 @@ from tests.support.agents import byte_tokenizer
 from tests.support.forking import run_ranks
 from tests.support.running import FORKED_SGLANG, ROOT, overrides, read_metrics, small_job, train_here
 from tests.support.stale import assert_like_transformers, rollout_files, saved_rows, stale_job
-from tests.support.tiny import make_model, make_tokenizer
+from tests.support.tiny import END, EOS, make_model, make_tokenizer
 
 slow = pytest.mark.slow
 
@@ -67,7 +68,7 @@ def test_a_teacher_that_equals_the_student_teaches_nothing(models, tmp_path, cha
     assert metrics["actor/grad_norm"] < 1e-5 and abs(metrics["teacher/kl"]) < 1e-5
 
 
-def test_padding_may_differ_and_the_vocabulary_may_not(models, tmp_path):
+def test_a_teacher_may_have_other_padding_and_more_tokens_but_may_lack_none(models, tmp_path):
     student = make_model(tmp_path / "padded", "llama", vocab_size=140)
     settings = taught_job(student, tmp_path, teacher__path=models["qwen3"])
     assert 0 < train_here(settings | {"rollout.top_k": 50}, "distill")[0]["teacher/kl"] < 5
@@ -79,9 +80,43 @@ def test_padding_may_differ_and_the_vocabulary_may_not(models, tmp_path):
     other, tokenizer = make_model(tmp_path / "other", "qwen3"), make_tokenizer()
     tokenizer.add_tokens(["<extra>"])
     tokenizer.save_pretrained(other)
-    (other / "model.safetensors").unlink()
+    settings |= {"run.dir": tmp_path / "second", "model.path": models["llama"], "train.steps": 1}
+    assert train_here(settings | {"teacher.path": other}, "distill")[0]["teacher/kl"] > 0
     with pytest.raises(megarl.UserError, match=r"another vocabulary than model\.path: '<extra>'"):
-        train_here(settings | {"teacher.path": other}, "distill")
+        train_here(settings | {"model.path": other}, "distill")
+
+
+def stopping_on(model, folder, stop):
+    shutil.copytree(model, folder)
+    for name in ("config.json", "generation_config.json"):
+        (folder / name).write_text(
+            json.dumps(json.loads((model / name).read_text()) | {"eos_token_id": stop})
+        )
+    tokenizer = make_tokenizer()
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stop)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("ranks", "top_k"), [(1, None), (1, 90), pytest.param(2, None, marks=slow)])
+def test_the_students_stop_gets_the_teachers_probability_of_stopping(models, tmp_path, ranks, top_k):
+    """The two are one model, whose stop tokens have changed places."""
+    student, teacher = (stopping_on(models["llama"], tmp_path / str(stop), stop) for stop in (EOS, END))
+    changes = dict(rollout__max_new_tokens=60, rollout__top_k=top_k or "null", parallel__tp=ranks)
+    settings = taught_job(student, tmp_path, teacher__path=teacher, train__steps=1, **changes)
+    run_ranks(ranks, "megarl.recipes.distill", *overrides(settings))
+    model, total, tokens, stops = oracle.load_model(student), 0, 0, 0
+    for row in saved_rows(tmp_path / "run")[1]:
+        tokens += sum(label != -100 for label in row["labels"])
+        if row["labels"][-1] == EOS:
+            logits = model(torch.tensor([row["input_ids"]])).logits[0, -1].detach() / 0.8
+            support = logits.topk(top_k or len(logits)).indices.tolist()
+            taught = logits[[EOS, END]].logsumexp(0) - logits[sorted({*support, END})].logsumexp(0)
+            total += logits[EOS] - logits[support].logsumexp(0) - taught
+            stops += 1
+    assert stops > 1 and read_metrics(tmp_path / "run")[0]["teacher/kl"] == pytest.approx(
+        total / tokens, abs=1e-5
+    )
 
 
 @pytest.fixture
@@ -91,16 +126,25 @@ def site():
 
 
 @pytest.mark.slow
-def test_a_real_server_gives_the_same_update_as_a_local_teacher(models, site, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stops_alike", [True, False])
+def test_a_real_server_gives_the_same_update_as_a_local_teacher(
+    models, site, tmp_path, monkeypatch, stops_alike
+):
+    student, teacher = models["llama"], models["qwen3"]
+    if not stops_alike:
+        student, teacher = (
+            stopping_on(student, tmp_path / "a", EOS),
+            stopping_on(teacher, tmp_path / "b", END),
+        )
     config = EngineConfig(max_context=250)
-    arguments = server_arguments(ServedModel(models["qwen3"], "float32"), config, site, "its-key")
+    arguments = server_arguments(ServedModel(teacher, "float32"), config, site, "its-key")
     arguments.remove("--skip-tokenizer-init")
     arguments.remove("--load-format=dummy")
     server, python = Server(site.port, "its-key", tmp_path / "log", 300), find_python(config)
     monkeypatch.setenv("TEACHER_KEY", "its-key")
     common = dict(rollout__temperature=1, env__cls=f"{ROOT}/tests/support/envs.py:Uneven")
     address = dict(teacher__url=f"http://127.0.0.1:{site.port}/v1", teacher__api_key_env="TEACHER_KEY")
-    remote = taught_job(models["llama"], tmp_path / "remote", **common, **address)
+    remote = taught_job(student, tmp_path / "remote", **common, **address)
     try:
         server.start(
             python, arguments, server_environment(os.environ | FORKED_SGLANG, python, "float32", 1, site)
@@ -109,7 +153,7 @@ def test_a_real_server_gives_the_same_update_as_a_local_teacher(models, site, tm
         theirs = train_here(remote, "distill")
     finally:
         server.stop()
-    local = taught_job(models["llama"], tmp_path / "local", teacher__path=models["qwen3"], **common)
+    local = taught_job(student, tmp_path / "local", teacher__path=teacher, **common)
     for step, other in zip(train_here(local, "distill"), theirs, strict=True):
         assert (
             step["teacher/kl"] == pytest.approx(other["teacher/kl"], rel=1e-5) and step["rollout/turns"] > 1

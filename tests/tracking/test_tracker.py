@@ -1,11 +1,13 @@
 import csv
 import json
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megarl import UserError, load_config
+from megarl.checkpoints.run_folder import RunFolder
 from megarl.distributed.startup import open_job
 from megarl.samples import Trajectory
 from megarl.tracking.tracker import Tracker
@@ -36,7 +38,7 @@ def configure(folder, *arguments):
 
 def log_step(folder, *arguments):
     config = configure(folder, *arguments).log
-    with open_job(1) as job, closing(Tracker(config, folder, {})) as tracker:
+    with open_job(1) as job, closing(Tracker(config, RunFolder(folder), {})) as tracker:
         trajectories = TrajectoryLog(config, folder / "trajectories", job, tracker)
         trajectories.log(7, "train", EPISODES)
         trajectories.log(7, "eval", EPISODES[:1])
@@ -79,15 +81,8 @@ def test_the_number_of_trajectories_can_be_limited(tmp_path):
     assert len((tmp_path / "trajectories/train_000007.jsonl").read_text().splitlines()) == 2
 
 
-def test_the_real_wandb_client_gets_metrics_and_a_table(tmp_path, monkeypatch, caplog):
-    import wandb
-
-    for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+def test_the_real_wandb_client_gets_metrics_and_a_table(tmp_path, offline_wandb, caplog):
     log_step(tmp_path, "log.trajectories=wandb", "log.wandb_project=test")
-    wandb.teardown()
     assert "training goes on" not in caplog.text
     (path,) = tmp_path.glob("wandb/offline-run-*/files/media/table/trajectories/train_*.json")
     table = json.loads(path.read_text())
@@ -102,3 +97,21 @@ def test_the_real_wandb_client_gets_metrics_and_a_table(tmp_path, monkeypatch, c
 def test_a_logger_that_cannot_work_is_refused(tmp_path, name, message):
     with pytest.raises(UserError, match=message):
         find_loggers(configure(tmp_path, f"log.trajectories={name}").log)
+
+
+def test_wandb_goes_on_with_its_run_unless_that_has_steps_which_were_abandoned(tmp_path, offline_wandb):
+    def start(steps_done, values):
+        with closing(
+            Tracker(configure(tmp_path, "log.wandb_project=test").log, folder, {}, steps_done)
+        ) as tracker:
+            for step, value in enumerate(values, steps_done + 1):
+                tracker.log_metrics(step, {"reward/mean": value})
+            return tracker.wandb.id, Path(tracker.wandb.settings.sync_file)
+
+    folder = RunFolder(tmp_path)
+    (first, _), (second, _) = start(0, [0.101, 0.202]), start(2, [0.303])
+    folder.forget_metrics_of(2)
+    third, record = start(1, [0.404])
+    assert first == second != third
+    found = [str(value).encode() in record.read_bytes() for value in (0.101, 0.202, 0.303, 0.404)]
+    assert found == [True, False, False, True]

@@ -83,3 +83,32 @@ def test_a_grader_that_fails_in_an_evaluation_after_a_resume_costs_no_step(setti
 def test_a_best_metric_that_does_not_exist_is_refused_before_training(settings, tmp_path):
     with pytest.raises(megarl.UserError, match=r"eval/maen is not among step 0's metrics.*eval/mean"):
         train_here(settings | {"checkpoint.best": "eval/maen"})
+
+
+@pytest.mark.parametrize("changed", ["the reward", "the data"])
+def test_the_best_model_is_not_compared_with_scores_that_were_measured_otherwise(settings, tmp_path, changed):
+    (tmp_path / "flat.py").write_text("def f(response, row):\n    return row['answer']\n")
+    settings |= {"eval.reward_fn": f"{tmp_path}/flat.py:f", "checkpoint.best": "eval/mean", "train.steps": 1}
+    train_here(settings)
+    if changed == "the reward":
+        (tmp_path / "flat.py").write_text("def f(response, row):\n    return 0\n")
+    else:
+        write_jsonl(settings["data.eval"], [{"prompt": "q", "answer": 0}])
+    train_here(settings | {"train.steps": 2})
+    now, then = (
+        json.loads((tmp_path / f"run/{each}/best.json").read_text()) for each in ("best", "previous/1/best")
+    )
+    assert (now["step"], now["value"], then["step"], then["value"]) == (2, 0, 0, 1)
+
+
+def test_files_of_one_name_are_two_sources_and_a_subset_takes_both_alike(settings, tmp_path):
+    for name, rows in (("gsm", 200), ("math", 4)):
+        (tmp_path / name).mkdir()
+        write_jsonl(tmp_path / name / "test.jsonl", [{"prompt": f"q{n}"} for n in range(rows)])
+    settings |= {"data.eval": f"[{tmp_path}/gsm/test.jsonl,{tmp_path}/math/test.jsonl]", "train.steps": 0}
+    (metrics,) = train_here(settings | {"eval.max_prompts": 10})
+    assert [metrics[f"eval/{each}prompts"] for each in ("", "source/gsm/test/", "source/math/test/")] == [
+        10,
+        6,
+        4,
+    ]

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import count
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 import megarl
 from megarl.errors import OutOfMemory
 from megarl.trainer.steps import worst_lengths
+from megarl.workers.adam import DeviceAdamW
 from megarl.workers.optimizer import Optimizer
 from megarl.workers.trial import try_worst_micro_batch
 from tests.support import oracle
@@ -150,18 +152,21 @@ def test_weights_that_the_failing_step_has_changed_are_not_saved_as_the_step_bef
     assert not list(job["run.dir"].glob("checkpoints/*")) and "starts over" in capsys.readouterr().out
 
 
-def test_running_out_in_the_optimizer_names_the_place_and_saves_nothing(job, monkeypatch):
-    step = Optimizer.step
+@pytest.mark.parametrize(("stepping", "saved"), [(Optimizer, ["step_000001"]), (DeviceAdamW, [])])
+def test_running_out_in_the_optimizer_names_the_place_and_saves_only_weights_that_are_intact(
+    job, monkeypatch, stepping, saved
+):
+    step, calls = stepping.step, count(1)
 
     def second_fails(optimizer):
-        if optimizer.steps:
+        if next(calls) == 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return step(optimizer)
 
-    monkeypatch.setattr(Optimizer, "step", second_fails)
+    monkeypatch.setattr(stepping, "step", second_fails)
     with pytest.raises(OutOfMemory, match=r"(?s)outside any micro-batch, in second_fails.*optimizer_offload"):
         train_here(job)
-    assert not list(job["run.dir"].glob("checkpoints/*"))
+    assert [path.name for path in job["run.dir"].glob("checkpoints/*")] == saved
 
 
 def test_a_recorded_budget_holds_until_the_user_changes_a_setting_that_it_depends_on(job, capsys):

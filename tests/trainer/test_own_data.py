@@ -238,3 +238,30 @@ def test_smollm_takes_two_steps_on_raw_gsm8k(tmp_path):
     metrics = train_here(settings)
     assert [step["rollout/prompts"] for step in metrics] == [2, 2]
     assert all(step["rollout/logprob_gap"] < 1e-3 for step in metrics)
+
+
+ANSWERED = [{"role": "user", "content": "1+1?"}, {"role": "assistant", "content": "It is 2."}]
+INSTRUCTED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}]
+ONLY_THE_LAST = "{{ messages[-1].content }}</s>{% if add_generation_prompt %}a:{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "meant"),
+    [
+        ({"prompt": "1+1?", "answer": ""}, None, "empty_answers"),
+        ({"prompt": ANSWERED, "answer": "2"}, None, "prefills"),
+        ({"prompt": INSTRUCTED, "answer": "2"}, ONLY_THE_LAST, "dropped_text"),
+    ],
+)
+def test_a_row_that_would_be_trained_wrongly_is_refused_with_the_key_that_allows_it(
+    models, tmp_path, row, template, meant
+):
+    settings = small_job(models["llama"], tmp_path, reward__fn="exact_match", train__steps=1)
+    write_jsonl(settings["data.train"], [*[{"prompt": "2+2?", "answer": "4"}] * 9, row])
+    if template:
+        (path := tmp_path / "own.jinja").write_text(template)
+        settings["data.chat_template"] = path
+    with pytest.raises(UserError, match=f"data.allow={meant}"):
+        train_here(settings)
+    assert not (tmp_path / "run/status").exists()
+    assert len(train_here(settings | {"data.allow": meant})) == 1

@@ -142,13 +142,13 @@ def test_a_stop_holds_for_a_second_loop_over_the_steps(settings, tmp_path):
         assert [*loop.run.steps(loop.rollouts), *loop.run.steps(loop.rollouts)] == []
 
 
-def test_a_second_batch_with_other_episodes_is_warned_about_and_leaves_the_gap_alone(settings, capsys):
+def test_a_second_batch_with_other_episodes_is_refused_as_their_old_policy_is_gone(settings):
     with opened(settings) as loop, loop.rollouts.collect(1) as rollout:
         loop.actor.learn(loop.actor.prepare(rollout), CROSS_ENTROPY)
         skipped = np.arange(16) == 3
         batch = loop.actor.prepare(rollout, SimpleNamespace(skippable=lambda index: skipped))
-        metrics = loop.actor.learn(batch, megarl.Objective(CROSS_ENTROPY.terms, skippable=skipped))
-    assert "rollout/logprob_gap" not in metrics and "from the updated weights" in capsys.readouterr().out
+        with pytest.raises(megarl.UserError, match=r"Use one batch from actor\.prepare"):
+            loop.actor.learn(batch, megarl.Objective(CROSS_ENTROPY.terms, skippable=skipped))
 
 
 def test_a_loop_that_never_finishes_is_told_so_and_loses_nothing(settings, tmp_path, capsys):
@@ -345,3 +345,13 @@ def test_check_names_what_is_wrong_with_a_program(tmp_path, capsys, monkeypatch,
         (tmp_path / program).write_text(text)
     assert main(["check", program]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_parts_state_comes_back_with_the_types_that_it_had(settings):
+    state, restored = {"seen": {3: (1, "a"), (0, 1): None, "4": [2]}}, []
+    part = SimpleNamespace(state_dict=lambda: state, load_state_dict=restored.append)
+    for steps in (1, 2):
+        with opened(settings, f"train.steps={steps}") as loop:
+            for step in loop.run.steps(loop.rollouts, part=part):
+                loop.step(step)
+    assert restored == [state]

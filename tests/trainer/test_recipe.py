@@ -13,11 +13,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoTokenizer
 
 import megarl
+from megarl.checkpoints.run_folder import RunFolder
+from megarl.cli.main import main
 from megarl.engines.local.engine import LocalEngine
 from megarl.errors import RunError
 from megarl.models.pretrained import Pretrained
 from megarl.recipes.grpo.__main__ import train
-from megarl.trainer.folder import RunFolder
 from tests.support import oracle
 from tests.support.running import overrides, read_metrics, run, small_job, torchrun, train_here
 from tests.support.tiny import END, EOS, TEMPLATE, VOCAB
@@ -155,16 +156,18 @@ def test_under_torchrun_a_mistake_that_one_rank_finds_is_said_once(models, tmp_p
     assert errors.count("error: ") == 1 and "megarl/" not in errors
 
 
-def test_a_stale_engine_is_warned_about_and_can_stop_the_run(models, tmp_path, monkeypatch, capsys):
+def test_a_stale_engine_stops_the_run_with_the_steps_before_saved_unless_that_is_turned_off(
+    models, tmp_path, monkeypatch, capsys
+):
     load = LocalEngine.load
     monkeypatch.setattr(
         LocalEngine, "load", lambda self, weights, version: version > 0 or load(self, weights, 0)
     )
-    settings = small_job(models["llama"], tmp_path, train__steps=3, checkpoint__every=0)
-    assert len(train_here(settings)) == 3
-    assert re.findall(r"warning: at step (\d) the engine's logprobs differ", capsys.readouterr().out) == [
-        "2",
-        "3",
-    ]
-    with pytest.raises(RunError, match="at step 2"):
-        train_here(settings | {"rollout.stop_on_gap": True})
+    settings = small_job(models["llama"], tmp_path, train__steps=3)
+    with pytest.raises(RunError, match="at step 2 the engine's logprobs differ"):
+        train_here(settings)
+    train_here(settings | {"run.dir": tmp_path / "one step", "train.steps": 1})
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "saved/hf")]) == 0
+    same_weights(tmp_path / "saved", tmp_path / "one step")
+    assert len(train_here(settings | {"run.dir": tmp_path / "on", "rollout.stop_on_gap": False})) == 3
+    assert re.findall(r"warning: at step (\d) the engine's", capsys.readouterr().out) == ["2", "3"]

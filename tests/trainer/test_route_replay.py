@@ -64,7 +64,8 @@ def test_replay_closes_the_gap_that_a_tenth_of_other_choices_opens(models, sampl
     for step in sampled(kind)[1]:
         assert step["rollout/logprob_gap"] < 1e-5 and 0.05 < step["rollout/routing_mismatch"] < 0.2
         assert step["tokens/computed"] < step["tokens/total"]
-    (plain,) = disturbed_run(models[kind], kind, tmp_path, train__steps=1, train__skip_zero_advantage=False)
+    changes = dict(train__steps=1, train__skip_zero_advantage=False, rollout__stop_on_gap=False)
+    (plain,) = disturbed_run(models[kind], kind, tmp_path, **changes)
     assert plain["rollout/logprob_gap"] > 1e-3 and "rollout/routing_mismatch" not in plain
     assert "routed_experts" not in pq.read_schema(next((tmp_path / "run/rollouts").iterdir())).names
 

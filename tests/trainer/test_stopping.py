@@ -12,7 +12,15 @@ from megarl.errors import RunError
 from megarl.trainer.config import RunConfig
 from megarl.trainer.watchdog import Watchdog
 from tests.support.processes import left_in_shared_memory, shared_memory, started
-from tests.support.running import outcome, overrides, read_metrics, small_job, torchrun, train_here
+from tests.support.running import (
+    megarl_torchrun,
+    outcome,
+    overrides,
+    read_metrics,
+    small_job,
+    torchrun,
+    train_here,
+)
 
 RECIPE = ["-m", "megarl.recipes.grpo"]
 
@@ -130,3 +138,14 @@ def test_a_store_that_went_with_rank_0_is_put_down_to_that_rank_but_no_other_mis
     assert not missing("prompts.jsonl")
     with pytest.raises(RunError, match=rf"rank 0 \(process {leader.pid}\) was killed"):
         missing("megarl-store-a/train-3")
+
+
+def test_ctrl_c_under_megarl_torchrun_saves_and_exits_with_0(models, tmp_path):
+    with started([*megarl_torchrun(2), *RECIPE, *endless(models, tmp_path)], tmp_path) as job:
+        job.until(lambda: job.steps >= 1)
+        job.process.send_signal(
+            signal.SIGINT
+        )  # the ranks have sessions of their own, so no terminal signals them
+        job.ends(0)
+    assert f"Stopped by SIGINT. The same command resumes after step {job.steps}." in job.output
+    assert "Traceback" not in job.output

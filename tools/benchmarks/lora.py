@@ -35,12 +35,13 @@ def measure(folder: Path, rank: int) -> dict[str, int]:
             with rollouts.collect(step) as rollout:
                 experience = algorithm.observe(actor.prepare(rollout), actor, reference)
                 actor.update(experience, algorithm.advantages(experience), algorithm)
-        return {
+        sizes = {
             "held": sum(memory.resident_bytes for memory in (*actor.memories, *reference.memories)),
             "synced": sum(streamed),
             "saved": sum(path.stat().st_size for path in folder.glob("checkpoints/*/tensors/*.distcp")),
             "adapter": 4 * run.source.adapter.size if run.source.adapter else 0,
         }
+    return sizes
 
 
 def main() -> None:

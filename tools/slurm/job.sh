@@ -65,6 +65,10 @@ newest_checkpoint() {
 }
 resumed_from=$(newest_checkpoint)
 
+# The nodes meet in a file that only this user can write. A requeued job needs a new one.
+meeting=$(mktemp -d "$(realpath "$run_dir")/.rendezvous-XXXXXX")
+trap 'rm -rf "$meeting"' EXIT
+
 # A node's name need not resolve, but its NodeAddr does.
 addresses=()
 for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
@@ -96,23 +100,22 @@ cache_locally() {
 start_torchrun() {
     local python=$1 addresses
     shift
-    # The first node's torchrun holds two sockets for each rank of the job, and Slurm passes on the soft limit
+    # Each rank holds two sockets for each rank of the job, and Slurm passes on the soft limit
     # of the shell that submitted it, which is often 1,024.
     ulimit -Sn hard
-    # torchrun would find its own address and the rendezvous host by name, so each node is told.
+    # torchrun would find its own address by name, so each node is told.
     read -ra addresses <<<"$MEGARL_ADDRESSES"
-    # By default a node waits 60 s for the host to listen, and 600 s for the others. After a failure, those
+    # By default a node waits 60 s for a value of the rendezvous, and 600 s for the others. After a failure, those
     # may first spend the whole shutdown timeout on their workers.
     local patience="read_timeout=600,join_timeout=$((TORCH_ELASTIC_SHUTDOWN_TIMEOUT + 600))"
-    exec "$python" -m torch.distributed.run --local-addr "${addresses[SLURM_NODEID]}" \
-        --rdzv-conf "is_host=$((SLURM_NODEID == 0)),$patience" "$@"
+    exec "$python" -m megarl.cli torchrun --local-addr "${addresses[SLURM_NODEID]}" \
+        --rdzv-conf "$patience" "$@"
 }
 
 launcher="$(declare -f cache_locally start_torchrun); cache_locally; start_torchrun \"\$@\""
 on_each_node bash -c "$launcher" megarl "$python" \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${MEGARL_PROCESSES:-gpu}" \
-    --rdzv-backend c10d --rdzv-endpoint "${addresses[0]}:$((20000 + SLURM_JOB_ID % 10000))" \
-    --rdzv-id "$SLURM_JOB_ID" --max-restarts "${MEGARL_RESTARTS:-2}" \
+    --rdzv-endpoint "$meeting/store" --rdzv-id "$SLURM_JOB_ID" --max-restarts "${MEGARL_RESTARTS:-2}" \
     "${program[@]}" "${@:2}" &
 step=$!
 

@@ -35,7 +35,7 @@ from megarl.engines.sglang.pieces import generate_in_pieces
 from megarl.engines.sglang.ports import reserve_port, reserve_ports
 from megarl.engines.sglang.proof import prove_sync, verify_sync
 from megarl.engines.sglang.replies import ASK_FOR_KEPT_SETS, read_routes, read_scores
-from megarl.engines.sglang.server import Server, clear_leftovers
+from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError
 from megarl.models.pretrained import Pretrained
@@ -236,14 +236,15 @@ class SGLangEngine:
 
     def _launch(self, site: Site, key: str, share: GpuShare | None) -> None:
         config, python = self._config, find_python(self._config)
-        clear_leftovers()
         name = f"sglang-{self._replicas.job.rank}"
         model = ServedModel.write(
             self._source, self._dtype, config.layout, self._logs / name, self._returns_routes
         )
         self._process = Server(site.port, key, self._logs / f"{name}.log", config.timeout)
         environment = server_environment(os.environ, python, self._dtype, config.tp, site)
-        self._process.start(python, server_arguments(model, config, site, key, share), environment)
+        self._process.start(
+            python, server_arguments(model, config, site, key, share), environment, site.nodes == 1
+        )
         if site.node == 0:
             self.server = self._process
             self.server.wait_until_healthy()

@@ -17,10 +17,12 @@ import psutil
 
 from megarl.compat.sglang_launcher import shared_files
 from megarl.concurrency import event_loop, wait_for
+from megarl.distributed.startup import loopback_only
 from megarl.engines.protocol import EngineLost
 from megarl.engines.sglang.launch import COMPAT, KEEP_ALIVE_SECONDS
 from megarl.engines.sglang.replies import parse_reply
 from megarl.errors import RunError
+from megarl.processes.claimed_folder import claimed_folder, remove_with
 
 _LOG_LINES_SHOWN = 12
 _EXIT_SECONDS = 60  # a process that is stuck in the driver may never end
@@ -34,13 +36,20 @@ class Server:
         self._headers = {"Authorization": f"Bearer {key}"}
         self._log, self._timeout = log, timeout
         self._process: subprocess.Popen[bytes] | None = None
-        self._files: list[Path] = []  # in shared memory
+        self._folder = contextlib.ExitStack()
+        self._files: set[Path] = set()  # in shared memory
         self._session: aiohttp.ClientSession | None = None
         self._probe: asyncio.Future[None] | None = None
         self._heard = self._generated = time.monotonic()
         self.lost: str | None = None
 
-    def start(self, python: str, arguments: list[str], environment: Mapping[str, str]) -> None:
+    def start(
+        self, python: str, arguments: list[str], environment: Mapping[str, str], is_one_node: bool = True
+    ) -> None:
+        self._private = self._folder.enter_context(claimed_folder(Path("/dev/shm"), "megarl-sglang-"))
+        if is_one_node:  # its ranks would meet in a store that listens on every interface
+            meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._private}/store"}
+            environment = {**environment, **loopback_only(), **meeting}
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
@@ -60,8 +69,9 @@ class Server:
         assert self._process
         deadline = time.monotonic() + self._timeout
         while self._process.poll() is None:
-            if wait_for(self._healthy(self._timeout)):
-                self._files = shared_files(self._members())
+            is_healthy = wait_for(self._healthy(self._timeout))
+            self._note_files(self._members())
+            if is_healthy:
                 return
             if time.monotonic() > deadline:
                 raise RunError(
@@ -76,7 +86,7 @@ class Server:
         if self._process is None:
             return
         members = self._members()
-        files = [*self._files, *shared_files(members)]
+        self._note_files(members)
         process, self._process = self._process, None
         assert process.stdin
         process.stdin.close()
@@ -89,8 +99,13 @@ class Server:
         deadline = time.monotonic() + _EXIT_SECONDS
         while not all(map(_has_ended, members)) and time.monotonic() < deadline:
             time.sleep(0.02)
-        for path in files:
-            path.unlink(missing_ok=True)
+        self._folder.close()
+
+    def _note_files(self, members: list[int]) -> None:
+        """So that they are removed even if the server is killed together with this process."""
+        if new := set(shared_files(members)) - self._files:
+            self._files |= new
+            remove_with(self._private, new)
 
     def call(self, path: str, **body: Any) -> Any:
         return wait_for(self.request(path, body))
@@ -202,11 +217,3 @@ def _has_ended(pid: int) -> bool:
         return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
     except psutil.NoSuchProcess:
         return True
-
-
-def clear_leftovers() -> None:
-    """Removes the message queues of this user's servers that were killed together with their trainer."""
-    for path in Path("/dev/shm").glob("sgl_shm_mq_*"):
-        with contextlib.suppress(OSError, ValueError):
-            if path.stat().st_uid == os.getuid() and not psutil.pid_exists(int(path.name.split("_")[3])):
-                path.unlink()

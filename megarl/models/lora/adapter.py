@@ -20,6 +20,7 @@ from megarl.models.placement import Holding, Piece, Placement, Shard
 from megarl.models.table import parameter_table
 
 A, B = "_lora_A", "_lora_B"  # what a factor's name adds to that of its base, as a tensor or a parameter
+_TOLERABLE_ROUNDING = 0.02  # of an update's norm
 MERGED = "_merged"  # likewise, for the base with its update added
 
 
@@ -193,3 +194,18 @@ class Adapter:
             if tensor in self.targets:
                 split = Split.ROWS if is_by_rows else Split.NONE
                 yield replace(entry, tensors={tensor + B: (rows, rank)}, split=split)
+
+
+def rounding_of(base: Tensor, update: Tensor) -> dict[str, float]:
+    """The squared norms of an fp32 `update`, and of the error that merging it into `base`'s dtype makes."""
+    kept = (base.float() + update).to(base.dtype).float() - base.float()
+    is_exact = base.dtype == torch.float32
+    return {
+        "error": 0 if is_exact else float((kept - update).square().sum()),
+        "update": float(update.square().sum()),
+    }
+
+
+def loses_update(error: float, update: float) -> bool:
+    """From the sums of `rounding_of` over a model's tensors."""
+    return error > _TOLERABLE_ROUNDING**2 * update

@@ -5,7 +5,7 @@ their module once for each parameter, so of two, the first is found under `base_
 """
 
 import json
-import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,14 +20,13 @@ from torch import Tensor
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Entry
-from megarl.models.hub import download
+from megarl.models.hub import HubRepository
 from megarl.models.lora.adapter import A, Adapter, B, choose_targets, linear_entries, module_of
 from megarl.models.lora.config import USUAL_ALPHA, LoraConfig
 
-logger = logging.getLogger(__name__)
-
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
+_ALWAYS_ALLOWED_RANK = 256
 # Options that choose modules or say where a file came from. Any other must be off.
 _UNDERSTOOD = {
     *(
@@ -54,6 +53,8 @@ def open_adapter(config: LoraConfig, model: Architecture, seed: int) -> Adapter 
     if not config.path:
         if not config.rank:
             return None
+        if config.rank > (most := max(model.hidden, _ALWAYS_ALLOWED_RANK)):
+            raise UserError(f"lora.rank={config.rank} is no low rank for this model; the most is {most}")
         targets = choose_targets(model, config.targets)
         return Adapter(model, targets, config.rank, config.alpha or USUAL_ALPHA, 2 * config.rank, seed)
     adapter = read_adapter(_folder(config.path), model)
@@ -76,12 +77,13 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     for name, value in options.items():
         if value and name not in _UNDERSTOOD and value not in _PLAIN.get(name, ()):
             raise UserError(f"lora.path: the adapter has {name}={value}, which megarl does not implement")
+    if not (rank > 0 and 0 < alpha < math.inf):
+        raise UserError(f"lora.path: with r={rank} and lora_alpha={alpha:g}, the adapter could learn nothing")
     if options.get("use_rslora"):
         alpha *= rank**0.5
+    _check_factors(stored, options)
     stored = {name.removeprefix(PREFIX).replace("language_model.", ""): each for name, each in stored.items()}
-    if unused := [name for name in stored if _OF_IMAGES.search(name)]:
-        logger.warning(f"lora.path: {len(unused)} of its tensors are for images, and are left out")
-        stored = {name: each for name, each in stored.items() if name not in unused}
+    stored = {name: each for name, each in stored.items() if not _OF_IMAGES.search(name)}
     factors = _take_separate_experts(stored, model, rank)
     gate_up_ranks = {2 * rank} if factors else set()
     for module, members in _modules(linear_entries(model)).items():
@@ -99,6 +101,44 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
         raise UserError(f"lora.path: {min(stored, default='the adapter')} fits no linear layer of model.path")
     targets = frozenset(name.removesuffix(B) for name in factors if name.endswith(B))
     return Adapter(model, targets, rank, alpha, min(gate_up_ranks, default=2 * rank), start=factors)
+
+
+def _check_factors(stored: Mapping[str, Tensor], options: Mapping[str, Any]) -> None:
+    for name in (name for name in stored if name.endswith(".lora_B.weight")):
+        module = name.removeprefix(PREFIX).removesuffix(".lora_B.weight")
+        changes_model, a = bool(stored[name].any()), stored.get(name.replace(".lora_B.", ".lora_A."))
+        if _OF_IMAGES.search(module):
+            if changes_model:
+                raise UserError(
+                    f"lora.path: the adapter changes {module}, which is for images and would be lost "
+                    "from the run's outputs. Merge the adapter with PEFT, and give that as model.path"
+                )
+        elif a is not None and not (changes_model or a.any()):
+            raise UserError(
+                f"lora.path: both factors of {module} are zero, so neither could ever get a gradient"
+            )
+        elif not _is_targeted(module, options):
+            raise UserError(
+                f"lora.path: {WEIGHTS_FILE} has factors for {module}, which PEFT would ignore, as "
+                f"{CONFIG_FILE} does not target it. Make the two agree"
+            )
+
+
+def _is_targeted(module: str, options: Mapping[str, Any]) -> bool:
+    """As PEFT decides. Experts and routers are parameters, whose names it rewrites as it loads them."""
+
+    def matches(names: str | list[str]) -> bool:
+        if isinstance(names, str):
+            return names == "all-linear" or bool(re.fullmatch(names, module))
+        return any(module == name or module.endswith(f".{name}") for name in names)
+
+    if re.search(r"\.(experts|gate$)", module) or "target_modules" not in options:
+        return True
+    layers, layer = options.get("layers_to_transform"), re.search(r"\.(\d+)\.", module)
+    layers = [layers] if isinstance(layers, int) else layers
+    is_in_layers = not (layers and layer) or int(layer[1]) in layers
+    is_excluded = matches(options.get("exclude_modules") or [])
+    return matches(options["target_modules"] or []) and is_in_layers and not is_excluded
 
 
 def write_adapter(
@@ -132,6 +172,8 @@ def write_adapter(
     options = _options(adapter, list(map(placed, modules)), list(map(placed, parameters))) | {
         "base_model_name_or_path": base
     }
+    if not base.startswith("/") and "@" in base:  # PEFT has a field of its own for the hub's commit
+        options["base_model_name_or_path"], options["revision"] = base.split("@")
     (folder / CONFIG_FILE).write_text(json.dumps(options, indent=2) + "\n")
 
 
@@ -208,4 +250,6 @@ def _folder(path: str) -> Path:
         return Path(path).expanduser()
     if "/" not in path:  # on the hub, every adapter has an owner
         raise UserError(f"lora.path: no such folder: {path}")
-    return download(path, [CONFIG_FILE, WEIGHTS_FILE], "lora.path")
+    repository = HubRepository(path, CONFIG_FILE, "lora.path")
+    repository.fetch([WEIGHTS_FILE])
+    return repository.folder

@@ -6,7 +6,6 @@ gradient of a factor that is whole on every rank is complete there, or is summed
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megarl.models.experts import StackedExperts, grouped_low_rank, low_rank_by_expert
-from megarl.models.lora.adapter import A, Adapter, B
+from megarl.models.lora.adapter import A, Adapter, B, rounding_of
 from megarl.models.placement import Shard
 
 _MERGED_AT_ONCE = 1 << 24  # weights of experts, as all together take gigabytes in fp32
@@ -45,11 +44,11 @@ class LowRank:
         else:
             self._join_whole(module, name)
 
-    def merged(self, factors: Sequence[Tensor]) -> Tensor:
+    def merged(self, factors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
         """The base with the update, added in fp32."""
         if self.base.dim() == 2:
-            return (self.base.float() + self._update(*factors)).to(self.base.dtype)
-        merged = torch.empty_like(self.base)
+            return (self.base.float() + self._update(*factors)).to(dtype or self.base.dtype)
+        merged = torch.empty_like(self.base, dtype=dtype)
         (a, b), at_once = factors, max(1, _MERGED_AT_ONCE // self.base[0].numel())
         for first in range(0, len(merged), at_once):
             experts = slice(first, first + at_once)
@@ -57,12 +56,11 @@ class LowRank:
         return merged
 
     @torch.no_grad()
-    def rounding_error(self) -> float:
-        """Of the update once it is merged, relative to its size. Of experts, the first stands for all."""
+    def rounding(self) -> dict[str, float]:
+        """As `rounding_of`. Of experts, the first stands for all."""
         base, a, b = (each if each.dim() == 2 else each[0] for each in (self.base, *self.trained))
-        update = self._update(a, b)
-        kept = (base.float() + update).to(base.dtype).float() - base.float()
-        return float((kept - update).norm() / update.norm().clamp(min=1e-30))
+        copies = self.base.numel() // base.numel()
+        return {name: copies * value for name, value in rounding_of(base, self._update(a, b)).items()}
 
     def _update(self, a: Tensor, b: Tensor) -> Tensor:
         return self._scale * self._spread(b).float() @ a.float()
@@ -168,11 +166,12 @@ class AdapterModules:
             if self._adapter.start:
                 self._starts[name] = update.trained[0].clone(), update.trained[1].clone()
 
-    def merged(self, base: str) -> Tensor:
-        return self.by_base[base].merged(self.by_base[base].trained)
+    def merged(self, base: str, dtype: torch.dtype | None = None) -> Tensor:
+        return self.by_base[base].merged(self.by_base[base].trained, dtype)
 
-    def rounding_error(self) -> float:
-        return fmean(update.rounding_error() for update in self.by_base.values())
+    def rounding(self) -> dict[str, float]:
+        each = [update.rounding() for update in self.by_base.values()]
+        return {name: sum(sums[name] for sums in each) for name in ("error", "update")}
 
     @contextmanager
     def as_at_the_start(self) -> Iterator[None]:

@@ -1,11 +1,13 @@
 """A run's use of checkpoints: finding the one to resume from, and saving new ones."""
 
 import logging
+import operator
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,9 @@ from megarl.checkpoints.folders import (
     commit_checkpoint,
     newest_whole,
     set_aside_after,
-    sync,
 )
+from megarl.checkpoints.identity import Change, allowed_changes, identify
+from megarl.checkpoints.ownership import sync
 from megarl.checkpoints.parts import Parts
 from megarl.checkpoints.state import MODEL, State, TensorWriter
 from megarl.config import Config
@@ -27,13 +30,24 @@ from megarl.distributed.ranks import Mesh, new_host_group
 from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.export import write_description, write_form
-from megarl.trainer.identity import Change, allowed_changes, identify
 
 logger = logging.getLogger(__name__)
 
 _CANCEL_SECONDS = 10  # other ranks may not have been interrupted
 _DEVICE_SECONDS = 30  # for a copy of one number, beyond which the device counts as stuck
 _RESCUE_SECONDS = 1800  # for saving the finished steps of a run that has failed
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a checkpoint holds beside the tensors, as it was at the end of a step.
+
+    Only rank 0's is written.
+    """
+
+    step: int
+    states: dict[str, Any]  # of the parts
+    unreported: dict[str, float] | None = None  # see `State`
 
 
 class Checkpoints:
@@ -51,11 +65,12 @@ class Checkpoints:
     def __init__(self, config: Config, source: Pretrained, data_digest: str | None, mesh: Mesh) -> None:
         self._config, self._source, self._mesh = config, source, mesh
         self._root = Path(config.run.dir, "checkpoints")
-        self._identity = mesh.broadcast(identify(config, source, data_digest) if mesh.rank == 0 else None)
+        self.identity = mesh.broadcast(identify(config, source, data_digest) if mesh.rank == 0 else None)
         self._found = newest_whole(self._root, mesh)
         self.seconds = 0.0  # that the last save took
         self.step = 0  # of the newest, which may still be being written
         self.changes: list[Change] = []  # since the checkpoint, and allowed
+        self.unreported: dict[str, float] | None = None  # see `State`
         self._writers = HostGroup(new_host_group(range(mesh.size)))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
@@ -67,12 +82,10 @@ class Checkpoints:
             )
         if self._found:
             state = State.read(self._found)
-            self.changes = allowed_changes(
-                state.identity, self._identity, config.run.allow_changes, self._found
-            )
+            self.changes = allowed_changes(state.identity, self.identity, config, self._found)
             if state.step > config.train.steps:
                 raise UserError(f"{self._found} is beyond train.steps={config.train.steps}")
-            self.step = state.step
+            self.step, self.unreported = state.step, state.unreported
             if mesh.rank == 0:
                 set_aside_after(self._found)
 
@@ -94,32 +107,34 @@ class Checkpoints:
             parts.restore(self._found, [change.key for change in self.changes], self._mesh)
             logger.info(f"Resuming after step {self.step}, from {self._found}.")
 
-    def save(self, step: int, parts: Parts) -> None:
+    def save(self, parts: Parts, snapshot: Snapshot) -> None:
         """Returns before the checkpoint is on the disk."""
         self.wait()
         self.mark_step()
-        finish = self._begin(step, parts, parts.states() if self._mesh.rank == 0 else {}, self._mesh)
+        finish = self._begin(parts, snapshot, self._mesh)
         for learner in parts.learners.values():
             learner.optimizer.wait_for_readers = self.wait
-        self.step, self._writing = step, self._thread.submit(finish)
+        self.step, self._writing = snapshot.step, self._thread.submit(finish)
 
     def mark_step(self) -> None:
         """A step has ended. What is read from now on comes after its work on the device."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
 
-    def rescue(self, step: int, parts: Parts, states: dict[str, Any]) -> None:
+    def rescue(self, parts: Parts, snapshot: Snapshot | None) -> None:
         """Saves a step after which no optimizer has stepped, without the help of any rank's main thread.
 
-        `states` are the parts' from when that step ended. It raises `TimeoutError` if it gets stuck.
+        It saves only if all ranks have a `snapshot` of one step. It raises `TimeoutError` if it gets stuck.
         """
         self._wait_for_thread()
-        self._thread.submit(lambda: self._begin(step, parts, states, self._writers)()).result(_RESCUE_SECONDS)
-        self.step = step
 
-    def finish_writing(self) -> None:
-        """Until all ranks have ended the save in progress, if any. Any thread may call this."""
-        self._wait_for_thread()
+        def save() -> None:
+            steps = self._writers.reduce({snapshot and snapshot.step}, operator.or_)
+            if snapshot and steps == {snapshot.step}:
+                self._begin(parts, snapshot, self._writers)()
+                self.step = snapshot.step
+
+        self._thread.submit(save).result(_RESCUE_SECONDS)
         if writing := self._writing:
             writing.result()
 
@@ -136,14 +151,15 @@ class Checkpoints:
         with torch.cuda.stream(self._stream), suppress(torch.OutOfMemoryError):
             torch.empty(1, device=self._mesh.device).cpu()
 
-    def _begin(self, step: int, parts: Parts, states: dict[str, Any], ranks: HostGroup) -> Callable[[], None]:
+    def _begin(self, parts: Parts, snapshot: Snapshot, ranks: HostGroup) -> Callable[[], None]:
         """Writes the small files. Returns the rest of the work, for the thread."""
-        dtype, began = self._config.model.dtype, time.monotonic()
+        step, dtype, began = snapshot.step, self._config.model.dtype, time.monotonic()
         folder = begin_checkpoint(self._root, step, ranks)
         if self._mesh.rank == 0:
-            State(step, dtype, self._identity, states).write(folder)
+            State(step, dtype, self.identity, snapshot.states, snapshot.unreported).write(folder)
             write_description(self._source, getattr(torch, dtype), folder / MODEL)
-            sync(self._root.with_name("metrics.jsonl"))
+            with suppress(FileNotFoundError):
+                sync(self._root.with_name("metrics.jsonl"))
         memories = [memory for learner in parts.learners.values() for memory in learner.memories]
         self._writer = TensorWriter(folder, parts.slices, memories)
 

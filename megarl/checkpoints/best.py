@@ -1,0 +1,103 @@
+"""`checkpoint.best`: keeps the model at which a metric was at its best."""
+
+import difflib
+import json
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from megarl.checkpoints.models import publish_model
+from megarl.checkpoints.run_folder import RunFolder
+from megarl.config import Config
+from megarl.distributed.ranks import Mesh
+from megarl.errors import UserError
+from megarl.workers.actor import Actor
+
+logger = logging.getLogger(__name__)
+
+_RECORD = "best.json"
+_COMPARABLE = (
+    0.95  # of the other evaluation's share of scored episodes, below which a mean is of other prompts
+)
+_SCORING_KEYS = {
+    "reward": ("fn", "weights", "group_fn", "args"),
+    "data": ("eval",),
+    "eval": ("reward_fn", "pass_fn"),
+}
+
+
+class BestModel:
+    """All ranks call `consider` together. The record is written with the model, so a resume trusts it."""
+
+    def __init__(self, config: Config, mesh: Mesh, folder: RunFolder, measured_by: str) -> None:
+        """`measured_by` is a digest of all that the metric's values depend on, beside the model."""
+        self._config, self._mesh, self._folder, self._measured_by = config, mesh, folder, measured_by
+        self._metric, self._mode = str(config.checkpoint.best), config.checkpoint.best_mode
+        self._sign = 1 if self._mode == "max" else -1
+        self._best, self._scored, self._seen = -math.inf, 0.0, False  # the value is times the sign
+        self._keeps_old = folder.had_finished  # whose best model is a result, and no step on the way to one
+        path = folder.path / "best" / _RECORD
+        if mesh.rank == 0 and f"best/{_RECORD}" in folder.files and path.is_file():
+            self._go_on_from(json.loads(path.read_bytes()))
+
+    def consider(self, step: int, metrics: Mapping[str, float], actor: Actor) -> None:
+        """`metrics` are rank 0's. The earliest of equal values stays."""
+        record, problem = self._mesh.broadcast(self._judge(step, metrics) if self._mesh.rank == 0 else None)
+        if problem:
+            raise UserError(problem)
+        if record:
+            bucket_mb = self._config.rollout.bucket_mb
+            publish_model(self._folder, "best", actor, step, bucket_mb, self._keeps_old, {_RECORD: record})
+            self._keeps_old = False
+
+    def _go_on_from(self, record: dict[str, Any]) -> None:
+        is_measured_alike = record.get("measured_by", self._measured_by) == self._measured_by
+        if "measured_by" not in record:  # 9c9c794 left only its configuration to tell by
+            is_measured_alike = all(
+                self._folder.earlier_config.get(section, {}).get(key, now) == now
+                for section, keys in _SCORING_KEYS.items()
+                for key in keys
+                for now in [getattr(getattr(self._config, section), key)]
+            )
+        if is_measured_alike and (record["metric"], record["mode"]) == (self._metric, self._mode):
+            self._best, self._scored, self._seen = self._sign * record["value"], record.get("scored", 0), True
+        else:
+            archive = self._folder.retire("best")
+            logger.info(f"The best model so far was measured in another way, so it has moved to {archive}.")
+
+    def _judge(self, step: int, metrics: Mapping[str, float]) -> tuple[str | None, str | None]:
+        """The record of a new best, and what is wrong if the metric should be there and is not."""
+        value = metrics.get(self._metric)
+        if value is None:
+            return None, self._missing(step, metrics)
+        self._seen, scored = True, metrics.get("eval/scored", 0) if self._metric.startswith("eval/") else 0
+        if not (math.isfinite(value) and self._is_better(self._sign * value, scored)):
+            return None, None
+        self._best, self._scored = self._sign * value, scored
+        record = {"step": step, "metric": self._metric, "mode": self._mode, "value": value}
+        record |= {"scored": scored} if self._metric.startswith("eval/") else {}
+        return json.dumps(record | {"measured_by": self._measured_by}) + "\n", None
+
+    def _is_better(self, value: float, scored: float) -> bool:
+        """A mean leaves unscored episodes out, so the one with far more of them loses.
+
+        For pass@k they fail.
+        """
+        is_comparable = min(scored, self._scored) >= _COMPARABLE * max(scored, self._scored)
+        return value > self._best if is_comparable or "pass@" in self._metric else scored > self._scored
+
+    def _missing(self, step: int, metrics: Mapping[str, float]) -> str | None:
+        is_of_evaluation = self._metric.startswith("eval/")
+        is_due = (
+            metrics.get("eval/scored", 0) > 0 if is_of_evaluation else step > self._config.critic.warmup_steps
+        )
+        if self._seen or not is_due:
+            return None
+        self._seen = True
+        nearest = difflib.get_close_matches(self._metric, list(metrics), n=3, cutoff=0)
+        problem = f"checkpoint.best={self._metric} is not among step {step}'s metrics; see {nearest}"
+        if is_of_evaluation or difflib.get_close_matches(self._metric, nearest, cutoff=0.85):
+            return problem
+        logger.warning(f"{problem}. The run goes on, as a loop or a reward may log it later")
+        return None

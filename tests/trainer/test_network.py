@@ -1,0 +1,68 @@
+"""On one node, nothing of a run listens beyond loopback."""
+
+import ipaddress
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from megarl.processes.claimed_folder import claimed_folder
+from tests.support.processes import left_in_shared_memory, shared_memory, started
+from tests.support.running import ROOT, megarl_torchrun, overrides, small_job
+
+slow = pytest.mark.slow
+
+
+def listening(launcher):
+    """Each address with the end of its process's command line."""
+    found = set()
+    for process in (launcher, *launcher.children(recursive=True)):
+        with suppress(psutil.Error):
+            sockets = [each for each in process.net_connections() if not each.raddr]
+            found |= {
+                (*each.laddr, " ".join(process.cmdline())[:80]) for each in sockets if each.status != "CLOSE"
+            }
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "changes"),
+    [
+        ("llama", 2, dict(rollout__tp=2)),
+        pytest.param("llama", 1, {}, marks=slow),
+        pytest.param("llama", 2, dict(rollout__ranks=1, rollout__max_staleness=1), marks=slow),
+        pytest.param("qwen3_moe", 2, dict(rollout__tp=2, rollout__attention_dp=2), marks=slow),
+    ],
+)
+def test_every_socket_of_a_run_with_sglang_and_an_agent_is_on_loopback(
+    models, tmp_path, kind, ranks, changes
+):
+    agent = f"{ROOT}/tests/support/agent_programs/functions.py:drawing"
+    settings = small_job(models[kind], tmp_path, agent__fn=agent, rollout__engine="sglang", **changes)
+    launcher = megarl_torchrun(ranks) if ranks > 1 else [sys.executable]
+    before, seen = shared_memory(), set()
+    with started([*launcher, "-m", "megarl.recipes.agent", *overrides(settings)], tmp_path) as job:
+        process = psutil.Process(job.process.pid)
+        job.until(lambda: seen.update(listening(process)) or job.steps == 2)
+        job.ends(0)
+    addresses = {each: ipaddress.ip_address(each[0].removeprefix("::ffff:")) for each in seen}
+    assert len(seen) >= 3 and [each for each, address in addresses.items() if not address.is_loopback] == []
+    assert not left_in_shared_memory(before)
+
+
+def test_a_start_removes_what_a_killed_server_left_and_nothing_of_a_live_one(tmp_path):
+    """The process id in a file's name may be another container's. Only a lock shows a live owner."""
+    foreign, killed = tmp_path / f"sgl_shm_mq_{2**22 + 1}_a", tmp_path / "sglang_loads_a.shm"
+    (dead := tmp_path / "megarl-sglang-dead").mkdir()
+    (dead / "other-files").write_text(f"{killed}\n")
+    for path in (foreign, killed, dead / "lock"):
+        path.touch()
+    with (
+        claimed_folder(tmp_path, "megarl-sglang-") as live,
+        claimed_folder(tmp_path, "megarl-sglang-") as new,
+    ):
+        assert set(map(Path, os.scandir(tmp_path))) == {foreign, live, new}
+    assert list(tmp_path.iterdir()) == [foreign]
