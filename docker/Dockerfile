@@ -41,7 +41,7 @@ RUN python3 docker/pip_install.py docker/cuda.txt fla-core
 FROM ${CPU_BASE} AS cpu
 ENV MEGARL_STACK=requirements/python3.11.txt
 RUN apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ca-certificates python3-venv \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ca-certificates libseccomp2 python3-venv \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/* \
  && python3 -m venv /opt/venv

@@ -10,16 +10,16 @@ INTRODUCTION = """\
 # Configuration
 
 ```bash
-torchrun --nproc-per-node 8 -m megarl.recipes.grpo base.yaml train.lr=2e-6 'data.train=[a.jsonl,b.jsonl]'
+megarl torchrun --nproc-per-node 8 -m megarl.recipes.grpo base.yaml train.lr=2e-6 'data.train=[a.jsonl,b.jsonl]'
 ```
 
 Arguments are YAML files and `key=value` pairs, and a later one wins. `null` unsets a key. Values may use
 OmegaConf's interpolation, such as `${oc.env:HOME}`. `--help` lists the keys. A key that takes text keeps it
-as typed, so `run.dir: 1.10` is not 1.1. In YAML, put text with a backslash or a `#` in single quotes; a
-warning names any that was likely misread.
+as typed, so `run.dir: 1.10` is not 1.1. In YAML, put text with a backslash or a `#` in single quotes.
+Text that YAML would change, such as `"\\boxed{}"` or a bare ` ####`, is refused.
 
-A mistake ends the process with status 2 and one message, before any weights load. torchrun adds its own
-summary and turns the status into 1.
+A mistake ends the process with status 2 and one message, before any weights load. Plain torchrun adds its
+own summary and turns the status into 1.
 
 A key marked † must keep its value when a run resumes, unless
 [`run.allow_changes`](clusters.md#changing-a-run) names it.

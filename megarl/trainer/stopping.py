@@ -84,7 +84,7 @@ class StopRequests:
         if number == signal.SIGINT and self.signal == "SIGINT":
             raise KeyboardInterrupt
         self.signal = signal.Signals(number).name
-        stop_signals.note_signal()
+        stop_signals.note_signal(number)
         self._folder.set_status("stopped")  # now, as SIGKILL may come before the step ends
         if number == signal.SIGINT and self._job.rank == 0:
             os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit at once.\n")

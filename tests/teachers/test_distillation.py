@@ -115,7 +115,7 @@ def test_the_students_stop_gets_the_teachers_probability_of_stopping(models, tmp
             total += logits[EOS] - logits[support].logsumexp(0) - taught
             stops += 1
     assert stops > 1 and read_metrics(tmp_path / "run")[0]["teacher/kl"] == pytest.approx(
-        total / tokens, abs=1e-5
+        float(total) / tokens, abs=1e-5
     )
 
 

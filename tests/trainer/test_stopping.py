@@ -1,5 +1,6 @@
 """Stopping on request, and ending promptly when a rank is lost."""
 
+import os
 import signal
 import subprocess
 import time
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import megarl
+from megarl.engines.local import decoding
 from megarl.errors import RunError
 from megarl.trainer.config import RunConfig
 from megarl.trainer.watchdog import Watchdog
@@ -149,3 +151,22 @@ def test_ctrl_c_under_megarl_torchrun_saves_and_exits_with_0(models, tmp_path):
         job.ends(0)
     assert f"Stopped by SIGINT. The same command resumes after step {job.steps}." in job.output
     assert "Traceback" not in job.output
+
+
+def test_a_long_rollout_is_given_up_after_sigterm_so_that_the_steps_before_are_saved_in_time(
+    uninterrupted, tmp_path, monkeypatch
+):
+    settings, draw = uninterrupted | {"run.dir": tmp_path}, decoding.draw
+
+    def signalled(*arguments):
+        if (tmp_path / "metrics.jsonl").exists():
+            os.kill(os.getpid(), signal.SIGTERM)
+        return draw(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(decoding, "draw", signalled)
+        patch.setattr("megarl.processes.stop_signals._ROLLOUT_SECONDS", 0)
+        assert len(train_here(settings)) == 1
+    assert (tmp_path / "checkpoints/step_000001").is_dir()
+    train_here(settings)
+    assert outcome(tmp_path) == outcome(uninterrupted["run.dir"])
