@@ -10,7 +10,7 @@ INTRODUCTION = """\
 # Configuration
 
 ```bash
-megarl torchrun --nproc-per-node 8 -m megarl.recipes.grpo base.yaml train.lr=2e-6 'data.train=[a.jsonl,b.jsonl]'
+megarl torchrun --nproc-per-node 8 -m megarl.recipes.grpo base.yaml train.lr=2e-6 'data.train=[a.csv,b.csv]'
 ```
 
 Arguments are YAML files and `key=value` pairs, and a later one wins. `null` unsets a key. Values may use

@@ -27,6 +27,7 @@ from megarl.engines.sglang import installation
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
 from megarl.kernels.selfcheck import check_kernels
+from megarl.processes.confinement import Confinement, has_landlock
 
 # By Python version. requirements/ pins the same.
 STACKS = {
@@ -80,7 +81,7 @@ def _show(findings: list[Finding]) -> bool:
 
 def _machine() -> list[Finding]:
     packages = [*_versions(), *_cuda(), _transformer_engine(), _apex(), _deepep(), *_sglang()]
-    return [*packages, _cores(), _shared_memory(), _open_files()]
+    return [*packages, _sandbox(), _cores(), _shared_memory(), _open_files()]
 
 
 def _version(package: str) -> str | None:
@@ -262,6 +263,16 @@ def _open_files() -> Finding:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     fix = "raise `ulimit -Hn` for a large job; in Docker, pass --ulimit nofile=1048576"
     return Finding("Open files", f"at most {hard:,}", fix if hard < _OPEN_FILES else None)
+
+
+def _sandbox() -> Finding:
+    try:
+        Confinement()
+    except UserError:
+        return Finding("Sandbox", "no libseccomp", "install it, for the `math` and `code` rewards")
+    if has_landlock():
+        return Finding("Sandbox", "seccomp and Landlock")
+    return Finding("Sandbox", "seccomp, without Landlock", "use Linux 5.13 or later, for the `code` reward")
 
 
 def _collectives(job: Job) -> Finding:

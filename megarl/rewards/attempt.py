@@ -10,17 +10,15 @@ from typing import Any
 class Attempt:
     row: dict[str, Any]
     messages: list[dict[str, Any]]  # the prompt
-    response: (
-        str  # the last reply. It has `<think>` in front if it never leaves reasoning that the prompt opened.
-    )
+    # The last reply. It has `<think>` in front if it never leaves reasoning that the prompt opened.
+    response: str
     token_ids: list[int] = field(default_factory=list)  # of that reply
     continuation: list[dict[str, Any]] = field(default_factory=list)  # all messages after the prompt
     source: str = ""
     conversational: bool = True  # the file gave messages, not a string
     as_written: dict[str, Any] = field(default_factory=dict)  # where `row` differs from the file
-    parsed: list[dict[str, Any]] | None = (
-        None  # `continuation` with its calls apart, where TRL would parse them
-    )
+    # `continuation` with its tool calls apart, where TRL would parse them.
+    parsed: list[dict[str, Any]] | None = None
     max_new_tokens: int = 512
     steps_done: int = 0
     steps: int = 0

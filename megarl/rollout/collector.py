@@ -214,7 +214,9 @@ class Collector:
         return await self._messenger.call(partial(self._ranks.reduce, own, operator.or_)) or own
 
     def _is_spoilt(self) -> bool:
-        return stop_signals.must_give_up_rollout() or (self.gate.has_lost_engine and stop_signals.was_signalled())
+        return stop_signals.must_give_up_rollout() or (
+            self.gate.has_lost_engine and stop_signals.was_signalled()
+        )
 
     def _progress(self, ended: int, groups: Sequence[Group]) -> Progress:
         """Only what has changed, as every rank receives it."""

@@ -31,19 +31,24 @@ class Teacher(Policy):
             each for each in all_stops(student_stops, source.stop_ids) if each < source.architecture.vocab
         ]
         self._stops = torch.tensor(stops, dtype=torch.long, device=mesh.device)
-        self._ends_student = torch.tensor([each in student_stops for each in stops], device=mesh.device)
+        self._student_stops = self._stops[[each in student_stops for each in stops]]
 
     def _label_logprobs(self, batch: Batch, micro: MicroBatch, hidden: Tensor) -> Tensor:
         """Where the student has stopped, the logprob of stopping on any token. See `all_stops`."""
         logprobs = super()._label_logprobs(batch, micro, hidden)
         if not len(self._stops):
             return logprobs
-        logits = _logits_of(self._head(batch), hidden, self._stops)  # [tokens, stops]
-        is_label = (micro.labels[:, None] == self._stops) & self._ends_student
-        stopping = logprobs + logits.logsumexp(1) - (logits * is_label).sum(1)
-        if micro.kept:  # the other stop tokens join the sampling support, over which all is normalised
-            stopping = stopping - torch.logaddexp(stopping, torch.log1p(-logprobs.exp().clamp(max=1)))
-        return torch.where(is_label.any(1), stopping, logprobs)
+        has_stopped = torch.isin(micro.labels, self._student_stops).nonzero()[:, 0]
+        logits = _logits_of(self._head(batch), hidden[has_stopped], self._stops)  # [stopped, stops]
+        label_logits = (logits * (micro.labels[has_stopped, None] == self._stops)).sum(1)
+        normaliser = label_logits - logprobs[has_stopped]
+        if kept := micro.kept:  # the other stop tokens join the sampling support
+            ids, is_own = replace(
+                kept, starts=kept.starts[has_stopped], stops=kept.stops[has_stopped]
+            ).padded()
+            is_kept = ((ids[:, :, None] == self._stops) & is_own[:, :, None]).any(1)
+            normaliser = torch.logaddexp(normaliser, logits.masked_fill(is_kept, -torch.inf).logsumexp(1))
+        return logprobs.index_put((has_stopped,), logits.logsumexp(1) - normaliser)
 
     def _run(self, micro_batches: Sequence[MicroBatch], finish: Finish, backward: bool) -> None:
         last = self.source.architecture.vocab - 1
