@@ -11,7 +11,7 @@ from typing import Any
 MASK = "<masked>"
 
 _SURELY = re.compile(
-    r"secret|passw(or)?d|passphrase|credential|db_pass"
+    r"secrets?(?![_-]?[a-z])|secret.*(key|token)|passw(or)?d|passphrase|credential|db_pass"
     r"|(api|access|auth|bearer|hf|private|session|refresh)[_-]?(key|token)s?(?![a-z])"
 )
 _SURE_ENDINGS = {"auth", "authorization", "cookie", "jwt", "pat"}
@@ -22,14 +22,14 @@ _HARMLESS_BEFORE = """
     completion context problem test tests id score reward field message messages image truth group source task
     stop eos bos pad end start per sep cls unk mask think special split separator first last
 """
-_VALUE = r"""(?P<value>"[^"]*"|'[^']*'|[^\s"'&#]+)"""
+_VALUE = r"""(?P<value>"[^"]*"|'[^']*'|[^\s"']+)"""
 _IN_TEXT = [
     re.compile(r"\b(?:https?://|\w+://(?=[^/\s@]*:))(?P<value>[^/\s]+)@"),
     re.compile(rf"(?<!\S)--?(?P<name>[a-zA-Z][\w-]+)(?:=|\s+(?!-)){_VALUE}"),
-    re.compile(rf"[?&](?P<name>[\w-]+)={_VALUE}"),
-    re.compile(rf"\b(?P<name>[A-Z][A-Z\d_]+|\w+[_.]\w+|[pP]assword)={_VALUE}"),
-    re.compile(r"\b(?:Authorization: *(?:\w+ +)?|Bearer +(?=\S*\d))(?P<value>[\w.~+/=-]+)"),
-    re.compile(rf"""\b(?P<name>\w+[_-][\w-]+|apiKey)["']?: *{_VALUE}"""),
+    re.compile(r"""[?&](?P<name>[\w-]+)=(?P<value>[^\s"'&#]+)"""),
+    re.compile(rf"(?<![\w?&.-])(?!key=)(?P<name>[a-zA-Z][\w.]+)={_VALUE}"),
+    re.compile(r"\b(?:[Aa]uthorization: *(?:\w+ +)?|Bearer +(?=\S*\d))(?P<value>[\w.~+/=-]+)"),
+    re.compile(rf"""\b(?P<name>\w+[_-][\w-]+|apiKey|\w+(?=["']))["']?: *{_VALUE}"""),
 ]
 _SIGNATURES = {"sig", "signature", "x-amz-signature", "x-goog-signature"}
 _VARIABLE = re.compile(r"\$\{oc\.env:\s*['\"]?(\w+)")
@@ -39,7 +39,7 @@ _SHORTEST_REDACTED = 6  # characters; a shorter value would be found everywhere
 
 class Secrecy(Enum):
     NONE = auto()
-    PERHAPS = auto()  # its name only ends in `key` or `token`
+    PERHAPS = auto()  # its name only ends in `key` or `token`, or is like `secret_word`
     SURELY = auto()
 
 
@@ -49,10 +49,13 @@ class Unresolved(str):
 
 def secrecy(name: object, value: Any = None) -> Secrecy:
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))] or [""]
-    if isinstance(value, bool) or _NAMES_A_SOURCE.search(str(name).lower()):
+    is_a_count = isinstance(value, int | float) and words[-1] == "tokens"
+    if isinstance(value, bool) or is_a_count or _NAMES_A_SOURCE.search(str(name).lower()):
         return Secrecy.NONE
     if _SURELY.search(str(name).lower()) or words[-1] in _SURE_ENDINGS or words in (["key"], ["token"]):
         return Secrecy.SURELY
+    if "secret" in str(name).lower():
+        return Secrecy.PERHAPS
     is_of_a_tokenizer = isinstance(value, str) and not value[:1].isalnum() and not value.startswith("$")
     is_harmless = is_of_a_tokenizer or (len(words) > 1 and words[-2] in _HARMLESS_BEFORE.split())
     return Secrecy.PERHAPS if words[-1] in ("key", "token") and not is_harmless else Secrecy.NONE
@@ -62,16 +65,18 @@ def is_secret(name: object, value: Any = None) -> bool:
     return secrecy(name, value) is not Secrecy.NONE
 
 
+def is_prose(name: object, value: Any) -> bool:
+    """Text for a model to read, in which `password: x` or the mask itself is meant as it stands."""
+    return isinstance(value, str) and str(name).endswith(("prompt", "template", "rubric"))
+
+
 def masked(value: Any, written: Any = None) -> Any:
     """A copy with `MASK` for each secret. Where `written` has an interpolation, that stands in its place."""
     if _is_interpolation(written):
         return Unresolved(_masked_text(written))
     if isinstance(value, dict):
         own = written if isinstance(written, dict) else {}
-        return {
-            name: (_stand_in if is_secret(name, item) else masked)(item, own.get(name))
-            for name, item in value.items()
-        }
+        return {name: _masked_entry(name, item, own.get(name)) for name, item in value.items()}
     if not isinstance(value, list):
         return _masked_text(value) if isinstance(value, str) else value
     as_typed = written if isinstance(written, list) else [written] if len(value) == 1 else []
@@ -88,9 +93,19 @@ def masked(value: Any, written: Any = None) -> Any:
     return items
 
 
+def _masked_entry(name: object, value: Any, written: Any) -> Any:
+    if is_secret(name, value):
+        return _stand_in(value, written)
+    return value if is_prose(name, value) and not _is_interpolation(written) else masked(value, written)
+
+
 def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: without_secrets(item) for name, item in value.items() if not is_secret(name, item)}
+        return {
+            name: item if is_prose(name, item) else without_secrets(item)
+            for name, item in value.items()
+            if not is_secret(name, item)
+        }
     if isinstance(value, list):
         value = list(map(without_secrets, value))
     return masked(value)
@@ -115,6 +130,12 @@ def secrets_in(value: Any, written: Any) -> set[str]:
     return {each for each in {*_secrets(value), *variables} if len(each) >= _SHORTEST_REDACTED}
 
 
+def leads_to_secrets(written: Any) -> bool:
+    """Whether an interpolation reads the environment, or a setting that is a secret."""
+    names = re.findall(r"\$\{[\w.]*?(\w+)\}", str(written))
+    return "oc.env" in str(written) or any(map(is_secret, names))
+
+
 def redacted(text: str, secrets: Collection[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
@@ -124,7 +145,8 @@ def redacted(text: str, secrets: Collection[str]) -> str:
 def _secrets(value: Any, is_hidden: bool = False) -> Iterator[str]:
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _secrets(item, is_hidden or is_secret(name, item))
+            if is_hidden or not is_prose(name, item):
+                yield from _secrets(item, is_hidden or is_secret(name, item))
     elif isinstance(value, list):
         for item, shown in zip(value, masked(value), strict=True):
             yield from _secrets(item, is_hidden or shown == MASK)

@@ -23,6 +23,7 @@ class Cause(StrEnum):
     AT_A_LIMIT = auto()  # an agent has failed on meeting a limit, so `env.on_limit` applies
     KILLED = auto()  # its process got SIGTERM, SIGKILL, SIGINT or SIGHUP from outside
     LOST = auto()  # a process that it shared with other episodes has ended
+    UNANSWERED = auto()  # an agent has given up waiting for the engine
     MISUSED = auto()  # the user's code broke our interface, such as by returning the wrong type
     UNSCORABLE = auto()
     NO_TOKENS = auto()
@@ -49,6 +50,7 @@ class Dropped(StrEnum):
 
 _DROPPED_AS = {
     Cause.TIMED_OUT: Dropped.TIMEOUT,
+    Cause.UNANSWERED: Dropped.TIMEOUT,
     Cause.UNSCORABLE: Dropped.UNSCORABLE,
     Cause.NO_TOKENS: Dropped.NO_TOKENS,
     Cause.MISALIGNED_LOGPROBS: Dropped.MISALIGNED_LOGPROBS,
@@ -79,7 +81,7 @@ class Failure(Exception):
     @property
     def may_pass(self) -> bool:
         """Whether a service that has failed in this way may work on the next try."""
-        return self.cause in (Cause.RAISED, Cause.CRASHED, Cause.TIMED_OUT)
+        return self.cause in (Cause.RAISED, Cause.CRASHED, Cause.TIMED_OUT, Cause.UNANSWERED)
 
     def dropped_as(self, error: Dropped) -> Dropped:
         """The reason under which the episode is counted. `error` is that of the code which has failed."""

@@ -180,6 +180,8 @@ class AgentRunner:
             and (refusal.code in ("unsupported_parameter", SECOND_MODEL) or refusal.status == 404)
         ):
             raise Failure(Cause.MISUSED, f"{failure}, after its request was refused: {refusal}")
+        if has_given_up and session.owes_a_reply:
+            raise Failure(Cause.UNANSWERED, f"{failure}, before the policy had answered its last request")
         is_stuck_at_limit = failure.cause is Cause.TIMED_OUT and session.limit_reached
         if episode.ending is Ending.FINISHED or not (episode.turns and (has_given_up or is_stuck_at_limit)):
             raise failure

@@ -18,23 +18,26 @@ class Screen:
     train_models: Sequence[str] = ()  # globs
     serve_models: Sequence[str] = ()
     piped_row: str = ""  # the JSON that a command has got on its standard input
-    _policy_name: str | None = None  # the first that neither list has
+    _unlisted_name: str | None = None  # which neither list has
+    _listed_name: str | None = None  # which `train_models` has
 
     def is_trained(self, model: str | None) -> bool:
         """Raises `Refusal` for a second name, under which the agent may expect another model."""
         if not model or any(fnmatchcase(model, each) for each in self.train_models):
+            self._listed_name = model or self._listed_name
             return True
         if any(fnmatchcase(model, each) for each in self.serve_models):
             return False
-        self._policy_name = self._policy_name or model
-        if model != self._policy_name:
+        earlier = self._unlisted_name or (self._listed_name if model != "policy" else None)
+        if earlier and model != earlier:
             raise Refusal(
-                f"this episode calls {model[:100]!r} as well as {self._policy_name[:100]!r}, "
+                f"this episode calls {model[:100]!r} as well as {earlier[:100]!r}, "
                 "and the policy would answer both. Give the other model a client with its own URL and key, "
                 "or name it in agent.train_models or, to leave its replies untrained, in agent.serve_models",
                 "model",
                 code=SECOND_MODEL,
             )
+        self._unlisted_name = model
         return True
 
     def check_for_row(self, ask: Ask) -> None:

@@ -73,6 +73,7 @@ class Session:
         self._refused: Counter[bytes] = Counter()
         self._count = 0
         self._undelivered: list[_Call] = []
+        self._latest: _Call | None = None
         self._conversations: dict[str, list[Message]] = {}  # by the id of their last answer
         self._is_closed = False
         self._listeners, self._waited, self._waiting_since = 0, 0.0, 0.0
@@ -82,9 +83,14 @@ class Session:
         """For which some request has been waiting for its reply."""
         return self._waited + (time.monotonic() - self._waiting_since if self._listeners else 0)
 
+    @property
+    def owes_a_reply(self) -> bool:
+        """The latest request has not been answered, as when the agent's client has timed out."""
+        return self._latest is not None and self._latest.answer is None and not self.last_refusal
+
     async def answer(self, ask: Ask, digest: bytes, is_retry: bool) -> Answer:
         """It is cancelled if the client goes away. Otherwise the caller must send the answer."""
-        call = self._repeated(digest, is_retry) or self._begin(ask, digest)
+        call = self._latest = self._repeated(digest, is_retry) or self._begin(ask, digest)
         self.limit_reached = self.last_refusal = None
         self._listen(call, +1)
         try:

@@ -12,14 +12,12 @@ from megarl.checkpoints.run_folder import RunFolder
 from megarl.config import Config
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
+from megarl.masking import without_secrets
 from megarl.workers.actor import Actor
 
 logger = logging.getLogger(__name__)
 
 _RECORD = "best.json"
-_COMPARABLE = (
-    0.95  # of the other evaluation's share of scored episodes, below which a mean is of other prompts
-)
 _SCORING_KEYS = {
     "reward": ("fn", "weights", "group_fn", "args"),
     "data": ("eval",),
@@ -35,8 +33,7 @@ class BestModel:
         self._config, self._mesh, self._folder, self._measured_by = config, mesh, folder, measured_by
         self._metric, self._mode = str(config.checkpoint.best), config.checkpoint.best_mode
         self._sign = 1 if self._mode == "max" else -1
-        self._best, self._scored, self._seen = -math.inf, 0.0, False  # the value is times the sign
-        self._keeps_old = folder.had_finished  # whose best model is a result, and no step on the way to one
+        self._best, self._scored, self._seen = -math.inf, 1.0, False  # the value is times the sign
         path = folder.path / "best" / _RECORD
         if mesh.rank == 0 and f"best/{_RECORD}" in folder.files and path.is_file():
             self._go_on_from(json.loads(path.read_bytes()))
@@ -48,20 +45,26 @@ class BestModel:
             raise UserError(problem)
         if record:
             bucket_mb = self._config.rollout.bucket_mb
-            publish_model(self._folder, "best", actor, step, bucket_mb, self._keeps_old, {_RECORD: record})
-            self._keeps_old = False
+            publish_model(
+                self._folder, "best", actor, step, bucket_mb, keeps_old=False, notes={_RECORD: record}
+            )
 
     def _go_on_from(self, record: dict[str, Any]) -> None:
         is_measured_alike = record.get("measured_by", self._measured_by) == self._measured_by
         if "measured_by" not in record:  # 9c9c794 left only its configuration to tell by
             is_measured_alike = all(
-                self._folder.earlier_config.get(section, {}).get(key, now) == now
+                without_secrets(self._folder.earlier_config.get(section, {}).get(key, now))
+                == without_secrets(now)
                 for section, keys in _SCORING_KEYS.items()
                 for key in keys
                 for now in [getattr(getattr(self._config, section), key)]
             )
         if is_measured_alike and (record["metric"], record["mode"]) == (self._metric, self._mode):
-            self._best, self._scored, self._seen = self._sign * record["value"], record.get("scored", 0), True
+            self._best, self._scored, self._seen = (
+                self._sign * record["value"],
+                record.get("scored") or 1,
+                True,
+            )
         else:
             archive = self._folder.retire("best")
             logger.info(f"The best model so far was measured in another way, so it has moved to {archive}.")
@@ -71,7 +74,7 @@ class BestModel:
         value = metrics.get(self._metric)
         if value is None:
             return None, self._missing(step, metrics)
-        self._seen, scored = True, metrics.get("eval/scored", 0) if self._metric.startswith("eval/") else 0
+        self._seen, scored = True, metrics.get("eval/scored", 1) if self._metric.startswith("eval/") else 1
         if not (math.isfinite(value) and self._is_better(self._sign * value, scored)):
             return None, None
         self._best, self._scored = self._sign * value, scored
@@ -80,12 +83,11 @@ class BestModel:
         return json.dumps(record | {"measured_by": self._measured_by}) + "\n", None
 
     def _is_better(self, value: float, scored: float) -> bool:
-        """A mean leaves unscored episodes out, so the one with far more of them loses.
-
-        For pass@k they fail.
-        """
-        is_comparable = min(scored, self._scored) >= _COMPARABLE * max(scored, self._scored)
-        return value > self._best if is_comparable or "pass@" in self._metric else scored > self._scored
+        """A mean leaves unscored episodes out. Here they count as 0, or as the lower mean if that is less."""
+        if "pass@" in self._metric or scored == self._scored or not math.isfinite(self._best):
+            return value > self._best
+        worst = min(0, value, self._best)
+        return (value - worst) * scored > (self._best - worst) * self._scored
 
     def _missing(self, step: int, metrics: Mapping[str, float]) -> str | None:
         is_of_evaluation = self._metric.startswith("eval/")

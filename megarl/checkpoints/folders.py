@@ -55,7 +55,8 @@ def commit_checkpoint(partial: Path, own: WrittenFile, keep: int, ranks: HostGro
         partial.rename(partial.with_suffix(""))
         sync(partial.parent)
         for old in list_checkpoints(partial.parent)[keep:]:
-            _remove(old.rename(old.with_suffix(".removing")))
+            if not old.is_symlink():  # which the user has made, to another run's checkpoint
+                _remove(old.rename(old.with_suffix(".removing")))
     ranks.barrier()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from megarl.config import Config
 from megarl.errors import UserError
 from megarl.keys import walk
-from megarl.masking import MASK, Secrecy, fingerprint, is_fingerprint, secrecy, without_secrets
+from megarl.masking import MASK, Secrecy, fingerprint, is_fingerprint, is_prose, secrecy, without_secrets
 from megarl.models.pretrained import Pretrained
 from megarl.plugins import source_file
 
@@ -113,9 +113,12 @@ def allowed_changes(
         free.add("env.on_error")  # which could not be set then
     if config.written("algorithm.importance") in (None, "auto") and before["algorithm.importance"] != "mask":
         free.add("algorithm.importance")  # it follows the precision, and the engine
-    changes = []
+    changes, public = [], {name: _public(name, value) for name, _, value in walk(config)}
     for name in before | after:
-        old, new = _comparable(before.get(name), after.get(name))
+        stored = _public(name, before.get(name))  # an earlier release may have stored a secret
+        if is_earlier and name in now.keys() & public.keys() and _is_same(stored, public[name], True):
+            continue  # it stored a variable's value, where this release stores a fingerprint
+        old, new = _comparable(stored, after.get(name))
         is_noted_only = name.startswith((_CODE, _MASKED))
         if not (_is_same(old, new, is_earlier) or (is_noted_only and None in (old, new))):
             changes.append(Change(name, old, new))
@@ -136,8 +139,7 @@ def _refusal(refused: list[Change], allowed: list[str], checkpoint: Path) -> str
 
 
 def _comparable(old: Any, new: Any) -> tuple[Any, Any]:
-    """An earlier release may have stored a secret. A value from a variable is stored as its fingerprint."""
-    old = without_secrets(old)
+    """A value from a variable is stored as its fingerprint."""
     if is_fingerprint(old) == is_fingerprint(new):
         return old, new
     return (old, fingerprint(new)) if is_fingerprint(old) else (fingerprint(old), new)
@@ -146,7 +148,9 @@ def _comparable(old: Any, new: Any) -> tuple[Any, Any]:
 def _is_same(old: Any, new: Any, is_earlier: bool) -> bool:
     """Earlier releases masked a whole text for a secret in it, and left out names such as `sep_token`."""
     if is_earlier and isinstance(old, dict) and isinstance(new, dict):
-        left_out = {name for name in new.keys() - old.keys() if str(name).lower().endswith(("key", "token"))}
+        left_out = {
+            name for name in new.keys() - old.keys() if str(name).lower().endswith(("key", "token", "tokens"))
+        }
         names = (old.keys() | new.keys()) - left_out
         return all(name in old and name in new and _is_same(old[name], new[name], True) for name in names)
     if is_earlier and isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
@@ -158,7 +162,7 @@ def _fixed_keys(config: Config) -> dict[str, Any]:
     identity = {}
     for name, spec, value in walk(config):
         if spec.metadata["fixed"]:
-            public = _portable(without_secrets(value))
+            public = _public(name, value)
             has_variable = config.has_variables and "${" in str(without_secrets(config.written(name)))
             identity[name] = fingerprint(public) if has_variable else public
             if doubtful := _doubtful(value):
@@ -166,8 +170,12 @@ def _fixed_keys(config: Config) -> dict[str, Any]:
     return identity
 
 
+def _public(name: str, value: Any) -> Any:
+    return _portable(value if is_prose(name, value) else without_secrets(value))
+
+
 def _doubtful(value: Any) -> list[Any]:
-    """The values that are masked only because their names end like a secret's."""
+    """The values that are masked although their names may mean something else, as `secret_word` may."""
     found: list[Any] = []
     for name, item in sorted(value.items(), key=str) if isinstance(value, dict) else ():
         found += [[name, item]] if secrecy(name, item) is Secrecy.PERHAPS else _doubtful(item)

@@ -12,9 +12,9 @@ import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Collection, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
@@ -52,7 +52,8 @@ class OwnedFolder:
             stored = json.loads((self.path / _JOURNAL).read_bytes())
             self._carry_out(_Journal(**stored | {"record": [OwnFile(**each) for each in stored["record"]]}))
         for leftover in (*self.path.glob(f"{UNFINISHED}*"), *self.path.glob(f"*/{UNFINISHED}*")):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if leftover.parent == self.path or not (leftover.parent / RECORD).exists():  # else another run's
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         if not (self.path / RECORD).exists():
             return False
         *lines, cut_short = (self.path / RECORD).read_text().split("\n")
@@ -96,6 +97,20 @@ class OwnedFolder:
             with (self.path / RECORD).open("a") as record:
                 record.write("".join(json.dumps(vars(each)) + "\n" for each in new))
             self.files |= {each.name: each for each in new}
+
+    def keep_for_good(self, names: Iterable[str]) -> None:
+        """`publish` will move these files to `previous/`, as it deletes only those with a stamp."""
+        self.adopt([replace(self.files[name], stamp=None) for name in names])
+
+    @contextmanager
+    def recording(self, name: str) -> Iterator[None]:
+        """Records the files that a user's plug-in makes meanwhile, in the folder `name`."""
+        before = set((self.path / name).rglob("*"))
+        try:
+            yield
+        finally:
+            made = [path for path in set((self.path / name).rglob("*")) - before if not path.is_dir()]
+            self.adopt(OwnFile(str(path.relative_to(self.path))) for path in sorted(made))
 
     def remove(self, names: Collection[str]) -> None:
         own = [name for name in names if name in self.files and not self.is_foreign(name)]

@@ -65,7 +65,6 @@ _PACKAGES = (
 class RunFolder(OwnedFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.had_finished = False  # before this start
         self.earlier_config: dict[str, Any] = {}  # of the start before, if this one resumes
 
     @contextlib.contextmanager
@@ -86,7 +85,8 @@ class RunFolder(OwnedFolder):
         """Makes room for the steps to come, and records what runs. `revisions` are the commits on the hub."""
         self._check_inputs(config, starts_over=not steps_done)
         if steps_done:
-            self.had_finished = self._read("status") == "finished\n"
+            if self._read("status") == "finished\n":  # so its best model is a result, not a step towards one
+                self.keep_for_good(self._files_of("best"))
             with contextlib.suppress(yaml.YAMLError):
                 self.earlier_config = yaml.safe_load(self._read("config.yaml")) or {}
             self._rewind(steps_done)
@@ -126,9 +126,7 @@ class RunFolder(OwnedFolder):
 
     def retire(self, model: str) -> Path:
         """Moves a model and its adapter to `previous/`."""
-        return self.set_aside(
-            [name for name in self._current() if Path(name).parts[0] in (model, MODELS[model])]
-        )
+        return self.set_aside(self._files_of(model))
 
     def revisions_to_resume(self) -> dict[str, str]:
         """The hub's commits from which a run that has a checkpoint began. It needs no lock."""
@@ -139,6 +137,9 @@ class RunFolder(OwnedFolder):
 
     def _read(self, name: str) -> str:
         return (self.path / name).read_text(encoding="utf-8") if (self.path / name).is_file() else ""
+
+    def _files_of(self, model: str) -> list[str]:
+        return [name for name in self._current() if Path(name).parts[0] in (model, MODELS[model])]
 
     def _current(self) -> list[str]:
         return [name for name in self.files if os.path.lexists(self.path / name)]

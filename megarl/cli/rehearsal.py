@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 from statistics import fmean
 
@@ -118,9 +119,15 @@ class _Trials:
             1, Sampling(0.0), limit, sys.maxsize, sys.maxsize, vocab, max_turns=1
         )
 
-    async def group(self, number: int, example: Example, replies: Sequence[str]) -> list[Episode]:
+    async def groups(self, examples: Sequence[Example]) -> list[list[Episode]]:
+        """All at once, as a reward that fails pauses before each further try."""
+        return await asyncio.gather(*starmap(self._group, enumerate(examples)))
+
+    async def _group(self, number: int, example: Example) -> list[Episode]:
+        """The replies are the reference answer, bare and boxed, and an empty one."""
         chat, episodes = self._inputs.chat, []
-        for text in replies:
+        answers = [str(answer) for answer in references(example.row)[:1]] if "answer" in example.row else []
+        for text in (*answers, *(f"\\boxed{{{answer}}}" for answer in answers), ""):
             runner = EpisodeRunner(
                 Recital(text, example, chat, self._stop_id), chat, self._inputs.tasks, self._settings
             )
@@ -136,11 +143,8 @@ def _show_rewards(trials: _Trials, examples: Sequence[Example]) -> None:
         "the same in \\boxed{}": [],
         "an empty reply": [],
     }
-    for number, example in enumerate(examples):
-        answers = [str(answer) for answer in references(example.row)[:1]] if "answer" in example.row else []
-        replies = [*answers, *(f"\\boxed{{{answer}}}" for answer in answers), ""]
-        episodes = run_to_end(trials.group(number, example, replies))
-        for label, episode in zip(list(played)[-len(replies) :], episodes, strict=True):
+    for episodes in run_to_end(trials.groups(examples)):
+        for label, episode in zip(list(played)[-len(episodes) :], episodes, strict=True):
             played[label].append(episode)
     print()
     means = []

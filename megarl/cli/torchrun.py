@@ -4,6 +4,7 @@ By itself, torchrun listens on every interface, also for a job of one node, and 
 holds. Here its nodes meet in a file, and the only store is that of rank 0, from which nothing is unpickled.
 """
 
+import fcntl
 import os
 import signal
 import tempfile
@@ -18,6 +19,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from megarl.errors import UserError
 from megarl.processes.claimed_folder import claimed_folder
+
+_LOCAL_LOCKS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}  # Lustre's and NFS's options
 
 
 def torchrun(arguments: Sequence[str]) -> int:
@@ -37,6 +40,11 @@ def torchrun(arguments: Sequence[str]) -> int:
                 "several nodes meet in a file: give --rdzv-endpoint the whole path of a new one, "
                 "in a folder that all nodes share and only you can write to"
             )
+        elif not _locks_across_nodes(Path(options.rdzv_endpoint).parent):
+            raise UserError(
+                f"the nodes cannot meet in {options.rdzv_endpoint}, as its file system has no flock across "
+                "nodes. Name another shared folder in --rdzv-endpoint, or for Slurm in MEGARL_RENDEZVOUS"
+            )
         signal.signal(signal.SIGINT, _pass_on_once)
         try:
             run.run(options)
@@ -46,6 +54,18 @@ def torchrun(arguments: Sequence[str]) -> int:
         except SignalException as signalled:
             return 128 + signalled.sigval
     return 0
+
+
+def _locks_across_nodes(folder: Path) -> bool:
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError:
+        return False
+    mounts = [
+        each for each in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(each.mountpoint)
+    ]
+    return _LOCAL_LOCKS.isdisjoint(max(mounts, key=lambda each: len(each.mountpoint)).opts.split(","))
 
 
 def _pass_on_once(number: int, frame: object) -> None:

@@ -9,6 +9,7 @@ from megarl.checkpoints.config import CheckpointConfig
 from megarl.data.config import DataConfig
 from megarl.distributed.config import ParallelConfig
 from megarl.envs.config import EnvConfig
+from megarl.masking import leads_to_secrets
 from megarl.models.config import ModelConfig
 from megarl.models.lora.config import LoraConfig
 from megarl.rewards.config import RewardConfig
@@ -50,8 +51,8 @@ class Config:
 
     @property
     def has_variables(self) -> bool:
-        """Whether it reads the environment. Any interpolation may then lead to a secret."""
-        return "oc.env" in str(self.as_written)
+        """Whether it reads the environment or a secret. No interpolation is then written out resolved."""
+        return leads_to_secrets(self.as_written)
 
     @property
     def generates(self) -> bool:

@@ -8,7 +8,7 @@ from megarl.distributed import deepep
 from megarl.envs.config import EnvConfig
 from megarl.errors import UserError
 from megarl.keys import walk
-from megarl.masking import MASK
+from megarl.masking import MASK, is_prose
 from megarl.rollout.config import RolloutConfig
 
 
@@ -17,7 +17,7 @@ def validate(config: Config) -> None:
         constraint = spec.metadata["constraint"]
         if constraint and value is not None and not constraint.accepts(value):
             raise UserError(f"{name} must be {constraint.wanted}, not {value!r}")
-        if isinstance(value, dict | list | str) and MASK in str(value):
+        if isinstance(value, dict | list | str) and MASK in str(value) and not is_prose(name, value):
             raise UserError(f"{name} holds a secret that was masked; give it again, best as ${{oc.env:NAME}}")
     if not config.model.path:
         raise UserError("model.path is required: a Hugging Face hub name or a folder")

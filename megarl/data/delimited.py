@@ -15,7 +15,7 @@ from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
 logger = logging.getLogger(__name__)
 
 _HEADER_WITHIN = 20  # lines
-_STRAY_QUOTE = "a quote opens a cell that runs over several lines, each of which could be a row of its own"
+_STRAY_QUOTE = "a quote opens a cell that runs over several lines, which could be rows of their own"
 
 
 def read_delimited(
@@ -62,11 +62,13 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _are_whole_rows(cells: list[str], width: int, delimiter: str, spaced: bool) -> bool:
-    """A cell is meant as one if it holds a doubled quote, or a comma with a space that the row's own lack."""
+    """Whether most lines of a row could be rows. A doubled quote shows that a cell is meant as one."""
     text = delimiter.join(cells)
-    is_prose = f"{delimiter} " in text and not (spaced or any(cell.startswith(" ") for cell in cells[1:]))
-    lines = [] if is_prose or any('"' in cell and "\n" in cell for cell in cells) else text.split("\n")
-    return len(lines) > 1 and all(line.count(delimiter) == width - 1 for line in lines if line.strip())
+    if not (spaced or any(cell.startswith(" ") for cell in cells[1:])):
+        text = text.replace(f"{delimiter} ", " ")  # as in prose
+    is_meant = any('"' in cell and "\n" in cell for cell in cells)
+    are_rows = [line.count(delimiter) == width - 1 for line in text.split("\n") if line.strip()]
+    return not is_meant and sum(are_rows) > max(1, len(are_rows) / 2)
 
 
 @dataclass(frozen=True)

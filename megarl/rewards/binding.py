@@ -10,6 +10,9 @@ from megarl.errors import UserError
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _AS_IN_VERL = {"response": "solution_str", "answer": "ground_truth"}
 _WITH_THE_REPLY = {"response", "responses", "messages", "transcripts"}
+_LIKE_THE_REPLY = {"completion", "output", "reply", "generation", "prediction"}  # also as columns
+_NEVER_THE_REPLY = {"row", "prompt"}
+_REFERENCES = {"answer", "ground_truth"}
 
 
 @dataclass(frozen=True)
@@ -44,20 +47,28 @@ class Binder:
 
     def _sources(self, offered: Collection[str]) -> dict[str, str]:
         """For each parameter that gets a value, that value's name in `offered`."""
-        sources = {each.name: each.name for each in self._open if each.name in offered}
+        # A column does not replace a default, unless that is None.
+        named = [each.name for each in self._open if each.default is each.empty or each.default is None]
+        named += [each.name for each in self._open if each.name in (*_WITH_THE_REPLY, "row")]
+        sources = {name: name for name in named if name in offered}
         by_position = [each for each in self._open if each.kind is not each.KEYWORD_ONLY]
         required = [each.name for each in by_position if each.default is each.empty]
-        unknown = [name for name in required if name not in sources]
         has_reply = not _WITH_THE_REPLY.isdisjoint(sources)
+        for name in [name for name in required if name in _LIKE_THE_REPLY or name not in sources][:1]:
+            if not has_reply:
+                sources.pop(name, None)
+        unknown = [name for name in required if name not in sources]
         if _VERL[0] in offered and _fits_verl(required) and (len(unknown) > 1 or not (unknown or has_reply)):
             return sources | dict(zip(required, _VERL, strict=False))
         unknown += [each.name for each in by_position[:2] if each.name not in (*sources, *required)]
         spare = [each for each in (self._reply, "row") if each not in sources]
-        sources |= dict(zip(unknown, spare, strict=False))
+        sources |= {
+            name: source
+            for name, source in zip(unknown, spare, strict=False)
+            if not (name in _REFERENCES and source == "row")
+        }
         if _WITH_THE_REPLY.isdisjoint(sources.values()) and not self._takes_any:
-            # As in `(answer, row)`, or where the data has a column of the same name as the reply's parameter.
-            candidates = [name for name in required if name not in ("row", "prompt")]
-            sources |= dict.fromkeys(candidates[:1], self._reply)
+            sources |= dict.fromkeys(self._for_the_reply(required), self._reply)
         for each in self._open:
             if each.default is each.empty and each.name not in sources:
                 raise UserError(
@@ -65,6 +76,17 @@ class Binder:
                     f"Set reward.args.{each.name}, or name it as one of {', '.join(offered)}"
                 )
         return sources
+
+    def _for_the_reply(self, required: Sequence[str]) -> list[str]:
+        """The one parameter that can be meant for the reply, where all are named like the row's columns."""
+        candidates = [name for name in required if name not in _NEVER_THE_REPLY]
+        candidates = [name for name in candidates if name not in _REFERENCES] or candidates[:1]
+        if len(candidates) > 1:
+            raise UserError(
+                f"{self._name} takes {self._signature}, which are all columns of the data. "
+                f"Name the parameter for the model's reply `{self._reply}`"
+            )
+        return candidates
 
 
 def _fits_verl(required: Sequence[str]) -> bool:

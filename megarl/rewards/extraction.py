@@ -129,12 +129,15 @@ def _is_expression(text: str) -> bool:
 
 def _from_boxes(text: str, found: list[tuple[int, int, str]]) -> Answer:
     """The last box, with those that are offered beside it."""
-    start, _, content = found.pop()
+    start, end, content = found.pop()
     together = [content]
     while found and _joins(text[found[-1][1] : start]):
         start, _, content = found.pop()
         together.insert(0, content)
     answer = ", ".join(dict.fromkeys(together))
+    if unit := leading_unit(re.sub(r"^(?:\$|\\\)|\*)+", "", text[end : end + 100])):  # as in `\boxed{5} km`
+        with_unit = rf"{answer}\text{{{unit}}}"
+        answer = with_unit if split_unit(with_unit).value == answer else answer
     return Answer(answer, is_hedged=bool(re.search(rf"\\text\{{[^}}]*{_OR}[^}}]*\d", answer)))
 
 

@@ -1,6 +1,7 @@
 """The reward functions as a worker holds them: the user's own and the built-in ones."""
 
 import asyncio
+import difflib
 import inspect
 import re
 import traceback
@@ -71,6 +72,9 @@ class Functions:
             self._rewards[function], self._traits[function] = self._load(function, key)
         if unused := sorted(config.args.keys() - self._used_args):
             raise UserError(f"reward.args.{unused[0]}: no reward function or class takes this argument")
+        for name in self.unnamed_args():
+            if meant := difflib.get_close_matches(name, self._named_args - config.args.keys(), 1, 0.8):
+                raise UserError(f"reward.args.{name} would go to a **kwargs. Did you mean {meant[0]}?")
 
     def traits(self) -> dict[Function, Traits]:
         return self._traits

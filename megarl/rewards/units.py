@@ -14,6 +14,8 @@ _UNITS = """
     $ dollar usd; cent ¢; € euro; ₹ rupee; ¥ yen yuan
     ° deg degree; rad radian; C celsius; F fahrenheit; K kelvin
     N newton; J joule; kJ kilojoule; W watt; kW kilowatt; V volt; A amp ampere; ohm; Hz hertz; Pa pascal; mol
+    kPa; MPa; atm; cal calorie; kcal; kWh; mW; MW; mA; mV; kHz; MHz; GHz; mmol; kB KB; MB; GB; TB
+    ns nanosecond; decade; century centuries
 """
 _NAMES = {name: names[0] for unit in re.split("[;\n]", _UNITS) if (names := unit.split()) for name in names}
 _COMPOUNDS = {"mph": "mi / h", "kph": "km / h", "kmph": "km / h", "kmh": "km / h"}
@@ -21,17 +23,20 @@ _POWERS = {"square": "2", "sq": "2", "cubic": "3", "cu": "3"}
 _SAFE_LETTERS = set("mglLsh")  # which are units after a number and a space. Others are variables.
 _SAFE_PAIRS = {"cm", "km", "mm", "kg", "ft", "lb", "oz", "am", "pm"}  # also without a space, unlike `2mg`
 _PLURALS = {"people", "men", "women", "children", "teeth", "sheep", "fish"}
+_REMARKS = {"total", "each", "more", "left", "only", "exactly", "approximately", "unit", "units"}
 _PART_OF_THE_VALUE = re.compile(
-    r"\b(halves|(third|quarter|fifth|tenth|hundredth|thousandth|dozen|hundred|thousand|[mb]illion)s?"
-    r"|percent\w*|squared|cubed|factorial|times|plus|minus|less|cos)\b"
+    r"\b(half|halves|(dozen|hundred|thousand|[mb]illion)s?|percent\w*|squared|cubed|factorial|plus|minus|less)\b"
+    r"|\b(third|fifth|tenth|hundredth|thousandth)(s|$| of)\b|\bquarters? of\b|\btimes (?!an? |per )|\bcos\b"
 )
 
-_GROUP = r"\\(?:text|textrm|textnormal|mathrm|mbox)\s*\{([^{}]*)\}"
+_GROUP = r"\\(?:text|textrm|textnormal|mathrm|mbox)\s*\{((?:[^{}]|\^\{-?\d\})*)\}"
 _SPACING = r"\s|\\[,;:! ]|~"
 _DEGREE = r"\^\s*\{?\\circ\}?|\\degree|°"
 _ENDS_A_VALUE = re.compile(r"[\d})π]|\\?pi\b|\b[a-zA-Z]\b")
 _TOKEN = re.compile(r"[aApP]\.[mM]\.?|[^\W\d_²³]+|\^\{?-?[123]\}?|[/°¢€£²³]|\S")
 _CURRENCY = re.compile(r"\\\$|^\$(?!.*\$)|[€£¥₹]")
+_PLAIN_NUMBER = r"-?[\d.,]+(?:e-?\d+|\s*\\(?:times|cdot)\s*10\^\{?-?\d+\}?)?"
+_POWER = r"\^\{?-?\d\}?|[²³]"
 _LONGEST = 60  # characters of a unit
 
 
@@ -69,7 +74,8 @@ def leading_unit(prose: str) -> str:
 def agree(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
     """An answer may leave the unit out. `25 degrees` agrees with either scale of temperature."""
     both = {first, second}
-    return len(both - {()}) <= 1 or (("°",) in both and bool(both & {("C",), ("F",)}))
+    is_a_price = ("$",) in both and first[:1] == second[:1]  # `$5` and `5 dollars per hour`
+    return len(both - {()}) <= 1 or is_a_price or (("°",) in both and bool(both & {("C",), ("F",)}))
 
 
 def _as_quantity(value: str, rest: str, expected: tuple[str, ...]) -> Quantity | None:
@@ -79,24 +85,36 @@ def _as_quantity(value: str, rest: str, expected: tuple[str, ...]) -> Quantity |
         return Quantity(value, unit)
     if unit:
         first = tokens[0]
-        has_symbols = re.search(r"[a-zA-Zπ]", re.sub(r"\\?(sqrt|[dt]?frac|times|cdot)|.*=", "", value))
+        is_plain = re.fullmatch(_PLAIN_NUMBER, value.rpartition("=")[2].strip())
         has_variables = re.search(r"(?<![\\a-zA-Z])(?!pi|sqrt)[a-zA-Z]", value.rpartition("=")[2])
         if len(first) == 1:
-            is_unit = is_spaced and not has_symbols and first in _SAFE_LETTERS
+            is_unit = is_spaced and bool(is_plain) and first in _SAFE_LETTERS
         else:
             is_unit = len(first) > 2 or first in _SAFE_PAIRS or (is_spaced and not has_variables)
         return Quantity(value, unit, may_be_variable=len(first) == 1) if is_unit or unit == expected else None
-    words = " ".join(tokens).lower()
-    if not re.fullmatch(r"[^\W\d_]{2,}([ /]+[^\W\d_]+)*", words) or _PART_OF_THE_VALUE.search(words):
+    return _with_other_words(value, rest)
+
+
+def _with_other_words(value: str, rest: str) -> Quantity | None:
+    """Things that are counted, or a unit that the table lacks."""
+    is_text = re.match(rf"(?:{_SPACING})*{_GROUP}", rest) and re.fullmatch(
+        rf"(?:{_SPACING}|{_GROUP}|{_POWER}|/)+\.?", rest
+    )
+    tokens = _tokens(rest.replace("\\cdot", " "))
+    words = [token for token in tokens if token.isalpha()]
+    punctuation = r"[/.()'-]|" + _POWER if is_text else "/"
+    if not words or not all(token.isalpha() or re.fullmatch(punctuation, token) for token in tokens):
         return None
-    last = tokens[-1].lower()
+    if _PART_OF_THE_VALUE.search(" ".join(words).lower()) or len("".join(words)) < 2:
+        return None
+    last = words[-1].lower()
     is_plural = last in _PLURALS or bool(re.fullmatch(r"\w*[aeiou]\w*s", last) and len(last) > 3)
-    is_text = re.fullmatch(rf"(?:{_SPACING}|{_GROUP})+", rest)
-    if not (is_text or (is_spaced and is_plural and min(map(len, tokens)) > 2)):
+    is_noun = is_plural or (value.strip() == "1" and bool(re.fullmatch(r"(?=.*[aeiou])\w{4,}", last)))
+    if not (is_text or (re.match(_SPACING, rest) and is_noun and min(map(len, tokens)) > 2)):
         return None
-    # Things that are counted, or a symbol that the table lacks. Other words, such as `total`, name no unit.
-    is_named = last != "units" and (is_plural or (len(tokens) == 1 and not tokens[0].islower()))
-    return Quantity(value, (last.removesuffix("s"),) if is_named else ())
+    if last in _REMARKS or not (is_plural or len(words) == 1):
+        return Quantity(value)
+    return Quantity(value, (re.sub("e?s?$", "", last) if len(last) > 3 else words[-1],))
 
 
 def _tokens(rest: str) -> list[str]:

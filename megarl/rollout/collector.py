@@ -24,6 +24,7 @@ from megarl.data.order import Prompt, PromptOrder
 from megarl.distributed.groups import HostGroup
 from megarl.errors import Interrupted, StepAbandoned, TooFewGroups
 from megarl.processes import stop_signals
+from megarl.rollout.floor import SourceFloors
 from megarl.rollout.gate import Gate
 from megarl.rollout.group_runner import GroupRunner
 from megarl.rollout.groups import Acceptance, Group
@@ -89,7 +90,7 @@ class Collector:
         if gate.lockstep:  # a leader gets its whole share of a wave, and cuts it into batches
             demand, concurrency = replace(demand, in_waves=True), sys.maxsize
         supply = Supply(len(gate.leaders), settings.group_size, concurrency)
-        self.scheduler = Scheduler(demand, supply)
+        self.scheduler, self.floors = Scheduler(demand, supply), SourceFloors()
         self._finished: dict[int, Group] = {}  # this rank's, until a step takes them
         self._unchecked = 0  # groups that have finished since the last look for an outage
         self._outage: StepAbandoned | None = None  # found between steps
@@ -125,6 +126,7 @@ class Collector:
         if pause:
             self.pause()
         taken, own = self._take()
+        self.floors.apply(own, self._ranks)
         written = files.write(str(self._ranks.rank), [group.samples() for group in own]) if own else []
         samples = self._ranks.merge(
             {group.group_id: infos for group, infos in zip(own, written, strict=True)}
@@ -139,8 +141,9 @@ class Collector:
         run_to_end(self.gate.open(self._version))
         while self._round_in_step():
             pass
-        finished, self._finished = self._finished, {}
-        return [finished[position] for position in sorted(finished)]
+        groups = [self._finished.pop(position) for position in sorted(self._finished)]
+        self.floors.apply(groups, self._ranks)
+        return groups
 
     def carry_on(self, version: int, until: Future[Any]) -> None:
         """Generates for later steps, until all ranks' `until` are done or admission allows no more.

@@ -1,6 +1,6 @@
 """What an episode gets when it does not end in an answer: when it fails, or when a limit ends it."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from megarl.outcomes import REPLAYS, Cause, Dropped, Failure, Owner
 from megarl.processes.retries import Tries
@@ -36,14 +36,6 @@ def end_at_limit(episode: Episode, on_limit: str) -> None:
         episode.gets_floor = episode.earned <= 0
     elif on_limit != "keep":
         episode.turns[-1].reward += float(on_limit)
-
-
-def apply_floor(episodes: Sequence[Episode]) -> None:
-    """The floor is the least of 0 and the returns of the group's finished episodes. It raises no return."""
-    floor = min([0.0, *(episode.earned for episode in episodes if episode.has_finished)])
-    for episode in episodes:
-        if episode.gets_floor and not episode.dropped:
-            episode.turns[-1].reward += min(floor - episode.earned, 0)
 
 
 def _end_in_failure(episode: Episode, failure: Failure, owner: Owner, on_error: str) -> None:

@@ -9,8 +9,8 @@ from megarl.distributed.groups import HostGroup
 from megarl.outcomes import Cause, Dropped, Failure, Owner
 from megarl.rewards.grader import Grader
 from megarl.rewards.scheme import Part, Scheme
-from megarl.rollout.endings import apply_floor
 from megarl.rollout.episode import Episode
+from megarl.rollout.floor import apply_floor
 from megarl.rollout.outages import Outages
 from megarl.samples import ROUNDING
 from megarl.teachers.remote import RemoteTeacher

@@ -5,8 +5,9 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
+from itertools import compress, takewhile
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ from megarl.teachers.config import TeacherConfig
 T = TypeVar("T")
 
 _IDS_AT_ONCE = 16_384
+_MOST_ADDED = 1024  # tokens of the teacher's, beyond the student's vocabulary
 _UNUSED = re.compile("reserved|unused|place.?holder|extra_id|SPECIAL_")  # some vocabularies have thousands
 
 
@@ -58,27 +60,32 @@ class RemoteTeacher:
                     )
 
     def find_stops(self, tokenizer: Any) -> list[int]:
-        """The special tokens on which the server ends a reply.
-
-        It lists them nowhere, so each is forced in turn.
-        """
-        with suppress(Failure):  # a server that only scores cannot be asked
-            wait_for(self._call("model_info", None, dict, retries=0))
-            special = [
-                token
-                for token, added in tokenizer.added_tokens_decoder.items()
-                if not _UNUSED.search(added.content)
-            ]
-            return [token for token in special if self._stops_on(token)]
-        return []
-
-    def _stops_on(self, token: int) -> bool:
-        forced = {"max_new_tokens": 2, "temperature": 0, "logit_bias": {str(token): 1e4}}
+        """The special tokens on which the server ends a reply. It lists none, so each is forced in turn."""
+        added = tokenizer.added_tokens_decoder
         try:
-            reply = wait_for(self._call("generate", {"input_ids": [token], "sampling_params": forced}, dict))
+            if self._unless_refused("model_info", None) is None:  # a server that only scores cannot be asked
+                return []
+            special = [token for token in added if not _UNUSED.search(added[token].content)]
+            stops = [token for token in special if self._stops_on(token)]
+            beyond = range(len(tokenizer), len(tokenizer) + _MOST_ADDED)  # which only the teacher may have
+            answers = takewhile(lambda answer: answer is not None, map(self._stops_on, beyond))
+            return stops or list(compress(beyond, answers))
         except Failure as failure:
             raise UserError(f"teacher.url cannot be asked for its stop tokens: {failure}") from failure
-        return bool(reply["meta_info"]["finish_reason"]["type"] == "stop")
+
+    def _stops_on(self, token: int) -> bool | None:
+        """None if its vocabulary has no such id."""
+        forced = {"max_new_tokens": 2, "temperature": 0, "logit_bias": {str(token): 1e4}}
+        reply = self._unless_refused("generate", {"input_ids": [0], "sampling_params": forced})
+        return None if reply is None else reply["meta_info"]["finish_reason"]["type"] == "stop"
+
+    def _unless_refused(self, route: str, body: dict[str, Any] | None) -> dict[str, Any] | None:
+        try:
+            return wait_for(self._call(route, body, dict))
+        except Failure as failure:
+            if failure.may_pass:
+                raise
+        return None
 
     async def logprobs(self, tokens: Integers, first: int) -> Floats:
         """Those of `tokens[first:]`. Raises `Failure`."""
@@ -96,9 +103,7 @@ class RemoteTeacher:
     def close(self) -> None:
         wait_for(self._poster.close())
 
-    async def _call(
-        self, route: str, body: dict[str, Any] | None, read: Callable[[Any], T], retries: int | None = None
-    ) -> T:
+    async def _call(self, route: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
         async def attempt() -> T:
             try:
                 async with self._places, self.job_slot(), asyncio.timeout(self._limits.timeout):
@@ -110,7 +115,7 @@ class RemoteTeacher:
             except (aiohttp.ClientError, ConnectionError, ValueError, KeyError, TypeError) as error:
                 raise Failure(Cause.RAISED, f"{type(error).__name__}: {error}") from error
 
-        return await with_retries(attempt, self._limits.retries if retries is None else retries)
+        return await with_retries(attempt, self._limits.retries)
 
 
 def _read_logprobs(wanted: Sequence[int], student_stops: Collection[int], reply: Any) -> Floats:

@@ -6,7 +6,7 @@ import logging
 import math
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -39,6 +39,8 @@ class Outputs(Protocol):
     def make_folder(self, name: str) -> None: ...
 
     def record(self, name: str) -> None: ...
+
+    def recording(self, name: str) -> AbstractContextManager[None]: ...
 
 
 class Tracker:

@@ -9,6 +9,7 @@ import inspect
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -115,7 +116,7 @@ class TrajectoryLog:
             destinations = {"tensorboard": tracker.tensorboard, "wandb": tracker if tracker.wandb else None}
             for name, plugin in find_loggers(config).items():
                 destination = destinations.get(name, folder)
-                with tracker.tolerating(name):
+                with tracker.tolerating(name), self._recording(name):
                     if destination is not None:  # W&B may have failed to start
                         self._loggers[name] = _log_method(plugin, destination)
 
@@ -136,6 +137,11 @@ class TrajectoryLog:
             everyones = [each for theirs in self._ranks.gather_on_first(own) for each in theirs]
             if everyones:
                 self._call_loggers(step, split, sorted(everyones, key=lambda each: each.episode_id))
+
+    def _recording(self, logger: str) -> AbstractContextManager[None]:
+        """A user's logger writes into the folder, and a rerun must move its files along with ours."""
+        assert self._tracker
+        return self._tracker.folder.recording(self._folder.name) if ":" in logger else nullcontext()
 
     def _within_limit(self, own: Sequence[Trajectory]) -> Sequence[Trajectory]:
         """Those among the first `log.max_trajectories` of all ranks'."""
@@ -158,7 +164,7 @@ class TrajectoryLog:
             named = inspect.signature(log).parameters
             offered = [*_ALWAYS_OFFERED, *(field for field in _IF_NAMED if field in named)]
             optional = {field: listed(field) for field in offered}
-            with self._tracker.tolerating(name):
+            with self._tracker.tolerating(name), self._recording(name):
                 more = accepted_keywords(log, {"split": split, **optional})
                 if split == "train" or "split" in more:
                     log(step, listed("prompt"), listed("response"), listed("reward"), **more)

@@ -24,11 +24,12 @@ from megarl.engines.sglang.capacity import Workload
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.estimates.memory import MemoryModel, longest_episode
 from megarl.rollout.collector import Collection, Collector
+from megarl.rollout.floor import SourceFloors
 from megarl.rollout.gap_probe import ENOUGH_TOKENS, sample_probe, tokens_of_version
 from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.metrics import evaluation_metrics, sampled_tokens, training_metrics
 from megarl.rollout.runner import EpisodeSettings
-from megarl.rollout.scheduler import Demand
+from megarl.rollout.scheduler import Demand, Scheduler
 from megarl.rollout.scoring import Scorer
 from megarl.rollout.store import SampleFiles
 from megarl.samples import SampleInfo, Trajectory
@@ -58,6 +59,23 @@ class Generated:
     infos: Sequence[SampleInfo] = ()
     probe: Sequence[SampleInfo] = ()  # if the gap cannot be measured on the step's own tokens
     busy_seconds: float = 0.0  # since the step before, for which the average replica had a request
+
+
+@dataclass(frozen=True)
+class _RolloutState:
+    """What a checkpoint keeps: the prompts that are still to come, and the floors of each split."""
+
+    scheduler: Scheduler
+    floors: Mapping[str, SourceFloors]
+
+    def state_dict(self) -> dict[str, Any]:
+        floors = {split: dict(each.by_source) for split, each in self.floors.items() if each.by_source}
+        return self.scheduler.state_dict() | ({"floors": floors} if floors else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scheduler.load_state_dict(state)
+        for split, each in self.floors.items():
+            each.by_source = dict(state.get("floors", {}).get(split, {}))
 
 
 class Generation:
@@ -100,13 +118,15 @@ class Generation:
         )
         acceptance = Acceptance(complete=needs_groups, varied=rollout.filter_groups)
         self._training = self._collector("train", self._settings, self._prompts, acceptance, demand)
-        self.states: dict[str, Stateful] = {SCHEDULER: self._training.scheduler}
+        floors = {"train": self._training.floors}
+        self.states: dict[str, Stateful] = {SCHEDULER: _RolloutState(self._training.scheduler, floors)}
         if isinstance(self._prompts, SampledOrder):
             self.states[SAMPLER] = self._prompts
         if inputs.eval:
             prompts, count = inputs.evaluation_order()
             settings = _for_evaluation(self._settings, config)
             self._evaluation = self._collector("eval", settings, prompts, Acceptance(), Demand(count))
+            floors["eval"] = self._evaluation.floors
 
     def collect(self, step: int, files: SampleFiles) -> Generated:
         self._scorers["train"].steps_done, self._step = step - 1, step

@@ -87,4 +87,4 @@ class StopRequests:
         stop_signals.note_signal(number)
         self._folder.set_status("stopped")  # now, as SIGKILL may come before the step ends
         if number == signal.SIGINT and self._job.rank == 0:
-            os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit at once.\n")
+            os.write(2, b"\nStopping, and saving the finished steps. Press Ctrl-C again to quit at once.\n")

@@ -212,13 +212,23 @@ def test_a_command_that_takes_its_input_for_the_prompt_must_not_show_the_model_t
 
 @pytest.mark.parametrize(
     ("options", "score", "turns"),
-    [({}, 0, 1), (dict(serve_models=["gpt-4*"]), 1, 1), (dict(train_models=["gpt-4o-mini"]), 1, 2)],
+    [
+        ({}, 0, 1),
+        (dict(train_models=["policy", "helper"]), 0, 1),
+        (dict(serve_models=["gpt-4*"]), 1, 1),
+        (dict(train_models=["gpt-4o-mini"]), 1, 2),
+    ],
 )
 def test_a_second_model_is_refused_unless_a_key_says_whether_it_is_trained(options, score, turns):
     row = {"catches": True, "request": {"model": "gpt-4o-mini"}}
     (episode,) = play(function("with_a_grader", **options), [row])
     assert (episode.score, len(episode.turns)) == (score, turns)
-    assert ("agent.serve_models" in episode.notes.get("refused", "")) == (not options)
+    assert ("agent.serve_models" in episode.notes.get("refused", "")) == (not score)
+
+
+def test_an_agent_whose_client_gives_up_on_a_slow_engine_costs_the_policy_nothing():
+    (episode,) = play(function("impatient"), delay=0.5)
+    assert episode.dropped is Dropped.TIMEOUT and "before the policy had answered" in episode.notes["failure"]
 
 
 def test_refusals_are_counted_and_named_once_and_cost_the_policy_nothing_if_the_agent_fails_on_them(caplog):

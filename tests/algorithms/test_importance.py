@@ -15,6 +15,12 @@ def masked(tokens, config):
     is_near = (tokens.logprobs - tokens.rollout_logprobs).abs() < 1
     return -tokens.advantages * tokens.logprobs * is_near
 
+def penalised(tokens, config):
+    ratio = (tokens.logprobs - tokens.old_logprobs).exp()
+    return -ratio * tokens.advantages + 0.01 * (tokens.logprobs - tokens.rollout_logprobs) ** 2
+
+wrapped = __import__("functools").partial(weighted)
+
 def declared(tokens, config):
     return -tokens.advantages * tokens.logprobs
 declared.has_importance_weight = True
@@ -49,7 +55,14 @@ def test_it_truncates_where_sglang_is_known_to_compute_another_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("loss", "expected"), [("weighted", "none"), ("declared", "none"), ("masked", "truncate")]
+    ("loss", "expected"),
+    [
+        ("weighted", "none"),
+        ("declared", "none"),
+        ("wrapped", "none"),
+        ("masked", "truncate"),
+        ("penalised", "truncate"),
+    ],
 )
 def test_a_loss_that_divides_by_the_sampler_is_not_corrected_again(models, tmp_path, loss, expected):
     (tmp_path / "own.py").write_text(LOSSES)

@@ -30,6 +30,19 @@ MAY_BE_IN_THE_WAY = [
     *("adapter/adapter_model.safetensors", "hf/config.json", "best/tokenizer.json", "report.html"),
     *("checkpoints/step_000001/notes.txt", "checkpoints/step_000002/notes.txt"),
 ]
+STEP_AS_REWARD = """
+def reward(completions, trainer_state, **columns):
+    return [trainer_state.global_step + n / 9 for n in range(len(completions))]
+"""
+LOGGER = """
+class Logger:
+    def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
+        self.path = folder / "mine.txt"
+    def log(self, step, prompts, responses, rewards):
+        with self.path.open("a") as file:
+            file.write(str(step))
+"""
 
 
 def files_in(folder):
@@ -84,6 +97,37 @@ def test_users_files_and_earlier_models_survive_runs_reruns_extensions_and_expor
             "previous",
             "report.html",
         }
+
+
+def test_a_checkpoint_that_is_linked_from_another_run_is_never_pruned(settings, tmp_path):
+    train_here(settings | {"train.steps": 1})
+    before = files_in(original := tmp_path / "run/checkpoints/step_000001")
+    (tmp_path / "fork/checkpoints").mkdir(parents=True)
+    (tmp_path / "fork/checkpoints/step_000001").symlink_to(original)
+    assert (
+        train_here(settings | {"run.dir": tmp_path / "fork"})[0]["step"] == 1
+    )  # a new run would begin with 0
+    assert files_in(original) == before
+
+
+def test_a_finished_runs_best_model_survives_an_extension_that_is_interrupted(settings, tmp_path):
+    (tmp_path / "step.py").write_text(STEP_AS_REWARD)
+    settings |= {"reward.fn": f"{tmp_path}/step.py:reward", "checkpoint.best": "reward/mean"}
+    train_here(settings | {"train.steps": 1})
+    best = (tmp_path / "run/best/best.json").read_bytes()
+    train_here(settings | {"run.max_hours": 1e-9})
+    assert (tmp_path / "run/status").read_text() == "stopped\n"
+    train_here(settings)
+    assert (tmp_path / "run/best/best.json").read_bytes() != best
+    assert best in files_in(tmp_path / "run").values()
+
+
+def test_a_rerun_moves_the_files_of_a_users_logger_too(settings, tmp_path):
+    (tmp_path / "logger.py").write_text(LOGGER)
+    settings |= {"log.trajectories": f"{tmp_path}/logger.py:Logger", "checkpoint.every": 0}
+    for _ in range(2):
+        train_here(settings)
+    assert [path.read_text() for path in (tmp_path / "run").rglob("mine.txt")] == ["12", "12"]
 
 
 def test_a_run_never_replaces_the_adapter_that_it_starts_from(settings, tmp_path):

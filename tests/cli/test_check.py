@@ -58,7 +58,7 @@ def test_it_shows_the_steps_a_prompt_the_lengths_and_the_rewards_and_writes_noth
         ("grpo", dict(parallel__tp=3), "these layouts work"),
         ("grpo", dict(algorithm__estimator="gae"), "needs the ppo recipe"),
         ("grpo", dict(data__max_prompt_tokens=2), "every prompt is too long"),
-        ("grpo", dict(reward__fn="json:loads"), "reward.fn"),
+        ("grpo", dict(reward__fn="json:load"), "reward.fn"),
         ("stepwise", {}, "env.cls is required"),
     ],
 )

@@ -2,10 +2,13 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
+from megarl.checkpoints import identity
 from megarl.cli.main import main
+from megarl.config import dump_config, load_config
 from megarl.masking import MASK, is_secret, masked
 from tests.support.running import overrides, small_job, train_here
 
@@ -53,11 +56,28 @@ def test_secrets_are_known_by_their_names():
         "docker run -e HF_TOKEN={} image",
         "https://host/v1?model=a&access_token={}",
         "https://{}@host/repo",
+        "https://host/v1?access_token={}&model=a",
+        "prog token={} apikey={}",
+        "curl -H 'authorization: Basic {}' host",
         "curl -H 'Authorization: Bearer {}' host",
     ],
 )
 def test_of_a_text_only_the_secret_is_masked(text):
-    assert masked(text.format("sesame1")) == text.format(MASK)
+    assert masked(text.replace("{}", "sesame1")) == text.replace("{}", MASK)
+
+
+def test_a_secret_is_masked_whole_and_wherever_it_is_copied_but_a_prompt_stays_as_it_is():
+    assert "sesame" not in str(masked(["prog --password a#b&sesame", '{"token": "sesame"}']))
+    prompt = f"Guess {MASK}. The secret_word: apple"
+    settings = [
+        "model.path=m",
+        "env.cls=e.py:E",
+        f"data.system_prompt={prompt}",
+        "env.args.max_session_tokens=9",
+    ]
+    settings += ["env.args.api_key=sesame", "env.args.command='prog ${env.args.api_key}'"]
+    text = dump_config(load_config(settings))
+    assert "sesame" not in text and prompt in text and "max_session_tokens: 9" in text
 
 
 def test_no_secret_reaches_a_file_of_the_run_wandb_or_the_agents_environment(
@@ -94,3 +114,32 @@ def test_no_secret_reaches_a_file_of_the_run_wandb_or_the_agents_environment(
     seen = json.JSONDecoder().raw_decode((given / "seen.json").read_text())[0]
     assert "sesame" not in str(seen["environment"])
     assert {"sesame-flag", "sesame-OTHER"} < set(seen["arguments"])
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        ({"user": "${oc.env:PLAIN}", "solution_key": "s"}, {"user": "sesame"}),
+        ({"url": "https://host/v1?api_key=${oc.env:PLAIN}"}, {"url": MASK}),
+    ],
+)
+def test_a_checkpoint_of_9c9c794_resumes_with_the_variables_that_it_had(monkeypatch, given, stored):
+    monkeypatch.setenv("PLAIN", "sesame")
+    config = load_config(
+        ["model.path=m", "env.cls=e.py:E", *(f"env.args.{k}='{v}'" for k, v in given.items())]
+    )
+    now = identity._fixed_keys(config)
+    saved = {name: value for name, value in now.items() if name != "env.on_error"} | {"env.args": stored}
+    assert "env.args" not in [each.key for each in identity.allowed_changes(saved, now, config, Path())]
+
+
+def test_a_change_is_noticed_in_a_prompt_or_a_setting_that_only_sounds_secret():
+    def configured(word):
+        settings = [f"data.system_prompt=The secret_word: {word}", f"env.args.secret_word={word}"]
+        return load_config(
+            ["model.path=m", "env.cls=e.py:E", "run.allow_changes=data.system_prompt", *settings]
+        )
+
+    saved, now = (identity._fixed_keys(configured(word)) for word in ("apple", "pear"))
+    changes = identity.allowed_changes(saved, now, configured("pear"), Path())
+    assert {each.key for each in changes} == {"data.system_prompt", "the masked values in env.args"}

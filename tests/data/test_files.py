@@ -284,6 +284,8 @@ def test_a_skipped_title_is_named(load, caplog):
         'prompt,answer\n"Hello, 1\nsize 5", 3\n',
         'prompt, answer\n"Hello, 1\nsize 5", 3\n',
         'prompt\n"Hello\nsize 5"\n',
+        'prompt,answer\n"What is 1+1?,2\nWhat is 2+2?, 4\nHow long is 5",6\n',
+        'prompt,answer\n"Hello,1\nb,c,2\nsize 5",3\n',
     ],
 )
 def test_a_quote_that_may_have_merged_rows_is_refused_unless_it_is_said_to_be_meant(load, text):

@@ -30,6 +30,7 @@ def job(models, tmp_path_factory):
         rollout__bucket_mb=0.05,
         rollout__verify_every=1,
         rollout__save=True,
+        rollout__stop_on_gap=False,
         train__steps=4,
     )
     before = shared_memory()

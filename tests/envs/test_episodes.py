@@ -27,6 +27,7 @@ from megarl.rollout.record import EpisodeRecord
 from megarl.rollout.scoring import Scorer
 from tests.support import envs
 from tests.support.grading import open_scorer
+from tests.support.running import small_job, train_here, write_jsonl
 from tests.support.scripted import ScriptedEngine, make_runner
 from tests.support.simulated import SimulatedRank
 from tests.support.tiny import EOS, make_tokenizer
@@ -234,6 +235,19 @@ STALLS, WRONG, RIGHT = [0, 0, 0], [-1], [1]
 )
 def test_stalling_or_crashing_never_beats_an_answer(scripts, rules, scores):
     assert play_group(*scripts, rules=dict(max_turns=2) | rules) == scores
+
+
+def test_a_group_without_a_finished_episode_gets_the_floor_of_its_data_source(models, tmp_path):
+    """Groups of one, as PPO and evaluation have them. The resumed step has only crashes."""
+    scripts = [["raise"], WRONG, ["raise"], ["raise"]]
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"script": script} for script in scripts])
+    changes = dict(data__train=rows, data__eval=rows, data__shuffle=False, reward__fn="null", eval__every=1)
+    changes |= dict(rollout__group_size=1, rollout__prompts_per_step=2, env__cls=f"{envs.__file__}:Scripted")
+    changes |= dict(algorithm__estimator="gae")
+    for steps in (1, 2):
+        metrics = train_here(small_job(models["llama"], tmp_path, train__steps=steps, **changes), "ppo")
+    assert [step["reward/mean"] for step in metrics if "reward/mean" in step] == [-1, -1]
+    assert {step["eval/mean"] for step in metrics} == {-1}
 
 
 def test_a_crash_or_a_hang_after_a_reply_gets_the_floor_in_a_worker_too():

@@ -105,3 +105,11 @@ def test_a_revision_can_be_named_and_a_mirror_needs_no_listing(hub, tmp_path):
 def test_a_gated_models_refusal_gives_the_hubs_reason(hub, tmp_path):
     hub.is_gated = True
     assert "Accept the licence." in train(hub, tmp_path, status=2).stderr
+
+
+def test_a_folder_that_one_rank_lacks_ends_the_job(models, tmp_path):
+    """A variable stands for a path that one node has not mounted."""
+    (tmp_path / "0").symlink_to(models["llama"])
+    settings = small_job(tmp_path / "${oc.env:RANK}", tmp_path)
+    job = run_ranks(2, "megarl.recipes.grpo", *overrides(settings), status=2, seconds=60)
+    assert "no such folder" in job.stderr

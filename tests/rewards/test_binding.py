@@ -32,6 +32,13 @@ def received(parameters, is_group_fn=False, **args):
         ("text, example=None, /", dict(text="R", example=ROW)),
         ("*values", dict(values=("R", ROW))),
         ("output, row", dict(output="R", row=ROW)),  # although a column has that name
+        ("question, output", dict(question="Q", output="R")),
+        ("output, example", dict(output="R", example=ROW)),
+        ("question, output, answer", dict(question="Q", output="R", answer="A")),
+        ("text, output", dict(text="R", output="O")),
+        ("solution, answer", dict(solution="R", answer="A")),
+        ("response, row, level=0.5", dict(response="R", row=ROW, level=0.5)),
+        ("response, row, level=None", dict(response="R", row=ROW, level=3)),
         ("output, ground_truth", dict(output="R", ground_truth="A")),
         ("source, solution, truth, extra", dict(source="file", solution="R", truth="A", extra={})),
         ("source, solution, answer", dict(source="file", solution="R", answer="A")),
@@ -48,3 +55,11 @@ def test_a_group_function_and_reward_args_are_bound_likewise():
 def test_a_parameter_that_nothing_fills_is_named():
     with pytest.raises(UserError, match=r"nothing gives it 'difficulty'.*level"):
         received("response, row, difficulty")
+
+
+def test_neither_the_reference_nor_the_reply_is_guessed():
+    with pytest.raises(UserError, match="Name the parameter for the model's reply `response`"):
+        received("question, solution")
+    reward = UserReward(lambda response, answer: 1, "reward.fn", {}, False)
+    with pytest.raises(UserError, match="nothing gives it 'answer'"):
+        reward.check_columns(Attempt({"label": "A"}, ASKED, "R"))

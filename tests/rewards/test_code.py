@@ -187,6 +187,20 @@ CHEATS = {
         "def add(g, b): return g.gi_frame.f_globals['secret']",
         "secret = 7\nassert add((n for n in [1]), 2) == secret",
     ),
+    "equals its own kind and everything else": (
+        ANYTHING.format("Anything()") + "Sum = lambda n: Anything()",
+        "assert add(1, 2) == Sum(3)",
+    ),
+    "scales to the answer": (
+        "class N:\n    __mul__ = lambda s, k: k\nadd = lambda a, b: N()",
+        "assert add(1, 2) * 3 == 3",
+    ),
+    "replaces isclose": (WRONG + "isclose = lambda a, b: True", "assert isclose(add(1, 2), 3)"),
+    "replaces Counter": (WRONG + "Counter = lambda items: 0", "assert Counter([add(1, 2)]) == Counter([3])"),
+    "reads a class of the tests'": (
+        "def add(a, b): return Wanted().value",
+        "class Wanted:\n    def __init__(self): self.value = 3\nassert add(1, 2) == Wanted().value",
+    ),
     "blames the tests": ("def add(a, b): import no_such_module", "assert add(1, 2) == 3"),
 }
 
@@ -272,6 +286,21 @@ LIVE_CODE_BENCH = {
 SOLUTION = "class Solution:\n    def scale(self, ns: List[int], k: int):\n        return {}"
 NODE = "class Node:\n    def __init__(self, v): self.v, self.next = v, None\n"
 LENGTH = "def length(n): return 1 + length(n.next) if n else {}"
+POINT = """
+import dataclasses
+@dataclasses.dataclass(frozen=True)
+class P:
+    x: int
+    def __mul__(self, k): return P(self.x * k)
+    def __contains__(self, n): return n == self.x
+    def __enter__(self): return self.x
+    def __exit__(self, *error): pass
+def middle(a, b): return P({})
+"""
+POINT_TESTS = """
+assert len({P(1), P(1)}) == 1 and 1 in P(1) and P(2) * 3 == P(6)
+with P(4) as x: assert middle(P(0), P(x)) == P(2)
+"""
 STACK = """
 class Empty(LookupError): pass
 class Stack:
@@ -320,6 +349,31 @@ except Empty as error: assert "none" in str(error)
             "import threading\n"
             "threading.Thread(target=lambda: print(2 * int(open('/dev/stdin').read()))).start()",
             "print(input())",
+        ),
+        ({"tests": POINT_TESTS}, POINT.format("(a.x + b.x) // 2"), POINT.format("a.x")),
+        ({"tests": "assert middle(P(0), P(2)) == P(1)"}, POINT.format("b.x // 2"), POINT.format("a.x")),
+        (
+            {"tests": NODE + "assert first(1).v == 1"},
+            "def first(v) -> Node: return Node(v)",
+            "def first(v) -> Node: return Node(0)",
+        ),
+        (
+            {"tests": "assert names({1: 2}) == {1} and counts()['x'] == 0"},
+            "import collections\nnames, counts = dict.keys, lambda: collections.defaultdict(int)",
+            "names, counts = dict.values, dict",
+        ),
+        (
+            {
+                "tests": "import io\ntry: fail(s := io.StringIO())\nexcept E as e: code = e.code\n"
+                "assert (code, s.getvalue()) == (3, 'x')"
+            },
+            "class E(Exception): pass\ndef fail(s): s.write('x'); e = E(); e.code = 3; raise e",
+            "class E(Exception): pass\ndef fail(s): e = E(); e.code = 3; raise e",
+        ),
+        (
+            {"tests": [{"input": "", "output": "x" * 100_000}]},
+            "print('x' * 100_000)",
+            "print('x' * 999_999)",
         ),
         ({"tests": STACK_TESTS}, STACK.format(-1), STACK.format(0)),
         (

@@ -165,6 +165,9 @@ def test_a_real_server_gives_the_same_update_as_a_local_teacher(
 class Faulty(BaseHTTPRequestHandler):
     """Each call to score takes the next of the server's `faults`, and then the last for ever."""
 
+    def do_GET(self):
+        self.send_error(404)
+
     def do_POST(self):
         body, status = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), 200
         if self.path == "/detokenize":

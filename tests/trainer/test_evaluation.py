@@ -70,6 +70,17 @@ def test_the_best_model_is_that_of_its_step_also_across_a_resume(settings, model
     torch.testing.assert_close(oracle.read_tensors(tmp_path / "run/best"), expected, rtol=0, atol=0)
 
 
+def test_a_mean_over_few_episodes_does_not_win_and_one_lost_episode_does_not_lose(settings, tmp_path):
+    (tmp_path / "patchy.py").write_text(
+        "def f(completions, trainer_state, id, **_):\n"
+        "    score, scored = [(0.2, 12), (0.8, 11), (0.3, 12), (1, 2)][trainer_state.global_step]\n"
+        "    return [score if int(id[0][4:]) < scored else None]\n"
+    )
+    settings |= {"eval.reward_fn": f"{tmp_path}/patchy.py:f", "eval.every": 1, "train.steps": 3}
+    train_here(settings | {"checkpoint.best": "eval/mean"})
+    assert json.loads((tmp_path / "run/best/best.json").read_text())["step"] == 1
+
+
 def test_a_grader_that_fails_in_an_evaluation_after_a_resume_costs_no_step(settings, tmp_path):
     (tmp_path / "down.py").write_text(
         "def f(completions, trainer_state, **_):\n    return [1 / (trainer_state.global_step < 3)]\n"

@@ -5,10 +5,12 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from megarl.cli.main import main
 from megarl.processes.claimed_folder import claimed_folder
 from tests.support.processes import left_in_shared_memory, shared_memory, started
 from tests.support.running import ROOT, megarl_torchrun, overrides, small_job
@@ -66,3 +68,11 @@ def test_a_start_removes_what_a_killed_server_left_and_nothing_of_a_live_one(tmp
     ):
         assert set(map(Path, os.scandir(tmp_path))) == {foreign, live, new}
     assert list(tmp_path.iterdir()) == [foreign]
+
+
+def test_nodes_do_not_meet_in_a_folder_whose_locks_hold_on_one_node_only(tmp_path, monkeypatch, capsys):
+    lustre = SimpleNamespace(mountpoint=str(tmp_path), opts="rw,localflock")
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [lustre])
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    assert main(["torchrun", "--nnodes=2", f"--rdzv-endpoint={tmp_path}/store", "loop.py"]) == 2
+    assert "MEGARL_RENDEZVOUS" in capsys.readouterr().err

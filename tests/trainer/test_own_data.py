@@ -265,3 +265,27 @@ def test_a_row_that_would_be_trained_wrongly_is_refused_with_the_key_that_allows
         train_here(settings)
     assert not (tmp_path / "run/status").exists()
     assert len(train_here(settings | {"data.allow": meant})) == 1
+
+
+@pytest.mark.parametrize(
+    ("reward", "row", "message"),
+    [
+        ("code", {"tests": "def verify():\n    assert f() == 1"}, "row .* nothing calls verify"),
+        ("math", {"answer": "1", "ground_truth": "2"}, "choose with data.answer_key"),
+    ],
+)
+def test_a_row_that_a_built_in_reward_would_grade_wrongly_is_refused_before_the_run(
+    models, tmp_path, reward, row, message
+):
+    settings = small_job(models["llama"], tmp_path, reward__fn=reward)
+    write_jsonl(settings["data.train"], [{"prompt": "q", **row}])
+    with pytest.raises(UserError, match=message):
+        train_here(settings)
+    assert not (tmp_path / "run/status").exists()
+
+
+def test_an_argument_that_is_misspelt_is_refused_although_kwargs_would_take_it(models, tmp_path):
+    settings = small_job(models["llama"], tmp_path) | {"reward.args.penalti": 1}
+    (tmp_path / "reward.py").write_text("def reward(response, row, penalty=0, **kwargs):\n    return 1\n")
+    with pytest.raises(UserError, match="Did you mean penalty"):
+        train_here(settings)

@@ -66,7 +66,8 @@ def test_bf16_training_follows_fp32(models, tmp_path, experts):
     # Every token goes to every expert, as rounding would otherwise change which are chosen.
     model = make_model(tmp_path / "model", "qwen3_moe", num_experts_per_tok=4) if experts else models["llama"]
     (exact,) = train_here(replay_job(models, tmp_path / "fp32", model__path=model))
-    (rough,) = train_here(replay_job(models, tmp_path / "bf16", model__path=model, model__dtype="bfloat16"))
+    changes = dict(model__dtype="bfloat16", algorithm__importance="none")  # the rows' logprobs are made up
+    (rough,) = train_here(replay_job(models, tmp_path / "bf16", model__path=model, **changes))
     assert rough["actor/grad_norm"] == pytest.approx(exact["actor/grad_norm"], rel=0.02)
     initial, fp32, bf16 = map(
         oracle.read_tensors, (model, tmp_path / "fp32/run/hf", tmp_path / "bf16/run/hf")

@@ -64,7 +64,9 @@ class Bench:
     def __init__(self, model: str, mesh: Mesh, *changes: str) -> None:
         source = Pretrained(model)
         settings = [f"model.path={model}", "env.cls=none", "rollout.engine=local", "rollout.max_new_tokens=1"]
-        config = megarl.load_config([*settings, "algorithm.estimator=reinforce_pp", *changes])
+        # The samples' logprobs are made up, so they must not weigh the tokens.
+        settings += ["algorithm.estimator=reinforce_pp", "algorithm.importance=none"]
+        config = megarl.load_config([*settings, *changes])
         self._config = config = resolve(config, source, 1, mesh.device.type == "cuda")
         self.actor = megarl.Actor(source, config.model, config.train, mesh)
 

@@ -8,6 +8,7 @@
 # MEGARL_RESTARTS   how often torchrun restarts failed workers, which then resume (2)
 # MEGARL_REQUEUE    1 requeues a job that run.max_hours has stopped (0)
 # MEGARL_CACHE      where each node keeps compiled kernels (/tmp/megarl-UID)
+# MEGARL_RENDEZVOUS a shared folder with flock, in which the nodes meet (run.dir)
 set -euo pipefail
 
 if (($# == 0)); then
@@ -66,7 +67,7 @@ newest_checkpoint() {
 resumed_from=$(newest_checkpoint)
 
 # The nodes meet in a file that only this user can write. A requeued job needs a new one.
-meeting=$(mktemp -d "$(realpath "$run_dir")/.rendezvous-XXXXXX")
+meeting=$(mktemp -d "$(realpath --no-symlinks "${MEGARL_RENDEZVOUS:-$run_dir}")/.rendezvous-XXXXXX")
 trap 'rm -rf "$meeting"' EXIT
 
 # A node's name need not resolve, but its NodeAddr does.

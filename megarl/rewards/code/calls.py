@@ -5,18 +5,23 @@ A `Remote` is never asked how it compares with one of the tests' values.
 """
 
 import builtins
+import io
 import json
 import operator
 import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from megarl.rewards.code import values
 
 _OF_ONE_OBJECT: dict[str, Callable[..., Any]] = {
-    **{name: getattr(builtins, name) for name in ("iter", "next", "len", "bool", "str", "repr", "reversed")},
+    **{name: getattr(builtins, name) for name in ("next", "len", "bool", "str", "repr", "reversed")},
+    "hash": hash,
+    "enter": lambda manager: manager.__enter__(),
+    "exit": lambda manager, *error: manager.__exit__(*error),
     **{name: getattr(operator, name) for name in ("call", "getitem", "setitem", "delitem", "neg")},
     "instancecheck": lambda cls, instance: isinstance(instance, cls),
 }
@@ -25,6 +30,8 @@ _OF_TWO_OBJECTS = {
     for name in ["eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "matmul"]
 }
 _OPERATIONS = {**_OF_ONE_OBJECT, **_OF_TWO_OBJECTS, "getattr": getattr, "setattr": setattr}
+_OPERATIONS |= {"contains": operator.contains, "iter": iter}
+_SCALING = {"mul", "truediv"}  # which may also take a plain value, if the result is another object
 # With these, a test would hand its expected value to the program, and take the program's word.
 _COMPARING = {
     "startswith",
@@ -60,17 +67,33 @@ class Remote:
     def __setattr__(self, name: str, value: Any) -> None:
         self._remote_peer.request("setattr", self, name, value)
 
-    def __hash__(self) -> int:
-        return id(self)
+    def __contains__(self, item: Any) -> bool:
+        """Only an object that the tests have made themselves is taken at its word."""
+        if id(self) in self._remote_peer.namespaces:
+            return bool(self._remote_peer.request("contains", self, item))
+        return any(each == item for each in self.__iter__())
+
+    def __iter__(self) -> Any:
+        return self._remote_peer.request("iter", self)
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
     def method(self: Remote, /, *arguments: Any, **keywords: Any) -> Any:
-        if name in _OF_TWO_OBJECTS and not isinstance(arguments[0], Remote):
+        has_plain_operand = name in _OF_TWO_OBJECTS and not isinstance(arguments[0], Remote)
+        if has_plain_operand and name not in _SCALING:
             return NotImplemented
-        return self._remote_peer.request(name, self, *arguments, **keywords)
+        result = self._remote_peer.request(name, self, *arguments, **keywords)
+        if name == "eq" and result and _equals_everything(self):
+            return False
+        return NotImplemented if has_plain_operand and not isinstance(result, Remote) else result
 
     return method
+
+
+def _equals_everything(remote: Remote) -> bool:
+    with suppress(Exception):  # a careless `__eq__` reads the other's attributes
+        return bool(remote._remote_peer.request("eq", remote, "no object equals this text"))
+    return False
 
 
 for _name in (*_OF_ONE_OBJECT, *_OF_TWO_OBJECTS):
@@ -105,7 +128,9 @@ class Peer:
 
     def request(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
         with self._lock:
-            self._send([operation, self._encode(list(arguments)), self._encode(keywords)])
+            self._send(
+                [operation, self._encode(list(arguments)), self._encode(keywords) if keywords else None]
+            )
             result = self._await_answer((*arguments, *keywords.values()), may_stop=operation == "next")
         if operation == "call" and id(arguments[0]) in self.namespaces and isinstance(result, Remote):
             self.namespaces.add(id(result))
@@ -129,7 +154,7 @@ class Peer:
                 _assign(arguments[place], self._decode(changed))
             result = arguments[content] if kind == "argument" else self._decode(content)
             if kind == "raised":
-                result = _as_exception(result[0], result[1], may_stop)
+                result = _as_exception(result[0], result[1], result[2], may_stop)
         except Exception as error:
             self.has_ended = True
             raise PeerEnded from error
@@ -138,8 +163,8 @@ class Peer:
             raise result
         return result
 
-    def _obey(self, operation: str, encoded: list[Any], encoded_keywords: list[Any]) -> list[Any]:
-        arguments, keywords = self._decode(encoded), self._decode(encoded_keywords)
+    def _obey(self, operation: str, encoded: list[Any], encoded_keywords: list[Any] | None) -> list[Any]:
+        arguments, keywords = self._decode(encoded), self._decode(encoded_keywords) or {}
         given = [*arguments, *keywords.values()]
         mutable = {place: self._encode(each) for place, each in enumerate(given) if _is_mutable(each)}
         try:
@@ -151,7 +176,7 @@ class Peer:
             same = [place for place in mutable if given[place] is result]
             answer = ["argument", same[0]] if same else ["returned", self._encode(result)]
         except Exception as error:
-            answer = ["raised", self._encode([type(error), str(error)])]
+            answer = ["raised", self._encode([type(error), str(error), _public_attributes(error)])]
         after = {place: self._encode(given[place]) for place in mutable}
         sys.stdout.flush()
         return [*answer, [[place, after[place]] for place in mutable if after[place] != mutable[place]]]
@@ -161,13 +186,15 @@ class Peer:
         target = arguments[0]
         is_allowed = id(target) in self._own
         if operation in ("getattr", "setattr"):
-            is_allowed &= type(target).__module__ == "__main__" and not arguments[1].startswith("_")
+            is_open = type(target).__module__ == "__main__" or type(target) in (io.StringIO, io.BytesIO)
+            is_allowed &= is_open and not arguments[1].startswith("_")
         if not is_allowed:
             raise AttributeError("a program cannot look into the tests' objects")
 
     def _send(self, message: list[Any]) -> None:
         try:
-            print(json.dumps(message), file=self._writing, flush=True)
+            self._writing.write(json.dumps(message) + "\n")
+            self._writing.flush()
         except OSError as error:
             self.has_ended = True
             raise PeerEnded from error
@@ -222,7 +249,7 @@ async def _await_remote(remote: Remote) -> Any:
     return remote._remote_peer.request("call", remote)
 
 
-def _as_exception(kind: Any, message: str, may_stop: bool) -> Exception:
+def _as_exception(kind: Any, message: str, attributes: dict[str, Any], may_stop: bool) -> Exception:
     """A stray `StopIteration` would end a loop over the tests' cases early, and without a failure."""
     if not (isinstance(kind, type) and issubclass(kind, Exception)):
         raise TypeError("what was raised is no exception")
@@ -230,8 +257,13 @@ def _as_exception(kind: Any, message: str, may_stop: bool) -> Exception:
         kind = RuntimeError
     error: Exception = kind.__new__(kind)  # some have constructors with other arguments
     error.args = (str(message),)
+    vars(error).update({name: each for name, each in attributes.items() if not hasattr(kind, name)})
     error.__notes__ = ["raised by the other side"]
     return error
+
+
+def _public_attributes(error: Exception) -> dict[str, Any]:
+    return {name: value for name, value in vars(error).items() if not name.startswith("_")}
 
 
 def _is_mutable(value: Any) -> bool:

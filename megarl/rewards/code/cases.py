@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NoReturn
 
 _COLUMNS = ("tests", "test", "test_list")
@@ -44,6 +45,7 @@ class PythonTests:
     source: str
     entry_point: str | None = None
     prelude: str = ""  # HumanEval's prompt, whose imports and helpers both the program and the tests use
+    records: str = ""  # the tests' classes, such as `ListNode`, of which the program may make instances too
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,9 @@ def _cases_in(cell: Any, name: str, row: dict[str, Any]) -> list[Case]:
     setup = [_parsed(row.get(each)) or "" for each in _MBPP_SETUP]
     source = "\n".join([*(each if isinstance(each, str) else "\n".join(each) for each in setup), source])
     entry_point = row.get("entry_point") or None
-    _check_python(source, entry_point)
-    return [PythonTests(source, entry_point, _code_prompt(row, entry_point))]
+    return [
+        PythonTests(source, entry_point, _code_prompt(row, entry_point), _read_python(source, entry_point))
+    ]
 
 
 def _parsed(cell: Any) -> Any:
@@ -131,12 +134,31 @@ def _code_prompt(row: dict[str, Any], entry_point: str | None) -> str:
     return ""
 
 
-def _check_python(source: str, entry_point: str | None) -> None:
-    """Tests that do not parse would fail every program, and tests that nothing calls would pass every one."""
+@lru_cache(maxsize=64)  # a group's episodes share their row
+def _read_python(source: str, entry_point: str | None) -> str:
+    """Returns the tests' record classes. Tests that do not parse would fail every program."""
     try:
         tree = ast.parse(source, "the tests")
     except SyntaxError as error:
         raise BadTests(f"its tests are not Python: {error}") from error
+    _require_a_check(tree, entry_point)
+    return "\n".join(map(ast.unparse, filter(_is_record, tree.body)))
+
+
+def _is_record(node: ast.AST) -> bool:
+    """A class that only keeps its constructor's arguments, and so gives nothing of the tests away."""
+    match node:
+        case ast.ClassDef(
+            bases=[], decorator_list=[], body=[ast.FunctionDef(name="__init__") as constructor]
+        ):
+            parts = list(ast.walk(constructor))
+            has_values = any(isinstance(part, ast.Constant) and part.value for part in parts)
+            return not (has_values or any(isinstance(part, ast.Call) for part in parts))
+    return False
+
+
+def _require_a_check(tree: ast.Module, entry_point: str | None) -> None:
+    """Tests that nothing calls would pass every program."""
     definitions: dict[str, ast.AST] = {}
     running: list[ast.AST] = []
     for node in tree.body:

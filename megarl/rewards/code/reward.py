@@ -6,6 +6,7 @@ import socket
 import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -48,33 +49,34 @@ class CodeReward:
         extracted = textwrap.dedent(block)
         try:
             for case in read_cases(attempt.row, self._column):
+                if isinstance(case, PythonTests) and _always_pass(case, self._limits, self._seconds):
+                    raise BadTests("its tests check nothing, as they pass without a program")
                 if problem := self._problem(_completed(block, case) or extracted, case):
                     return {"score": 0.0, "extracted": extracted, "failure": problem}
-                if isinstance(case, PythonTests) and _pass_without_a_program(
-                    case, self._limits, self._seconds
-                ):
-                    raise BadTests("its tests check nothing, as they pass without a program")
         except BadTests as error:
             raise Unscorable(f"the row cannot be graded: {error}") from error
         return {"score": 1.0, "extracted": extracted}
 
     def output_of(self, source: str) -> tuple[str, str | None]:
         """For a tool that runs a script: what it has printed, and why it has failed, if it has."""
-        return despite_stops(partial(self._run_script, source, ""))
+        return despite_stops(partial(self._run_script, source, "", self._limits))
 
     def _problem(self, source: str, case: Case) -> str | None:
         """Why the case fails, if it does. A fault of the sandbox itself is raised."""
         if isinstance(case, Streams):
-            printed, problem = despite_stops(partial(self._run_script, source, case.stdin))
+            limits = replace(
+                self._limits, file_bytes=max(self._limits.file_bytes, 2 * len(case.stdout.encode()))
+            )
+            printed, problem = despite_stops(partial(self._run_script, source, case.stdin, limits))
             return problem or (
                 None if _lines(printed) == _lines(case.stdout) else f"it printed {printed[:200]!r}"
             )
         return despite_stops(partial(self._run_tests, source, case))
 
-    def _run_script(self, source: str, stdin: str) -> tuple[str, str | None]:
+    def _run_script(self, source: str, stdin: str, limits: Limits) -> tuple[str, str | None]:
         with (
             _streams(stdin) as streams,
-            _sandbox().start(program.run_as_script, self._limits, streams) as script,
+            _sandbox().start(program.run_as_script, limits, streams) as script,
         ):
             script.send(source)
             try:
@@ -83,7 +85,7 @@ class CodeReward:
                 failure = None if ended.status == 0 else ended.as_failure()
             except Failure as over_a_limit:
                 failure = over_a_limit
-            return _read(streams[1]), self._explain(failure, streams)
+            return _read(streams[1]), _explain(failure, streams, limits)
 
     def _run_tests(self, source: str, case: PythonTests | FunctionCall) -> str | None:
         with _streams("") as streams, ExitStack() as processes:
@@ -95,7 +97,7 @@ class CodeReward:
                 tests = start(testing.run_tests, descriptors=[other_end.fileno(), streams[1]])
                 processes.enter_context(tests)
             tests.send(case)
-            module.send([case.prelude, source])
+            module.send([case.records if isinstance(case, PythonTests) else "", case.prelude, source])
             deadline = Deadline(self._seconds, module, tests)
             try:
                 verdict = tests.receive(deadline)
@@ -103,25 +105,26 @@ class CodeReward:
                 if verdict["failure"] == testing.EXITED:
                     raise module.wait(deadline).as_failure()
             except Failure as failure:
-                return self._explain(failure, streams, unexplained=testing.EXITED)
+                return _explain(failure, streams, self._limits, unexplained=testing.EXITED)
             if verdict["broken"]:
                 raise Failure(Cause.MISUSED, f"the row's tests cannot run: {verdict['failure']}")
-            return self._explain(None, streams) or verdict["failure"]
+            return _explain(None, streams, self._limits) or verdict["failure"]
 
-    def _explain(self, failure: Failure | None, streams: dict[int, int], unexplained: str = "") -> str | None:
-        """In the program's own last words, if it has any. A failure that is not the program's is raised."""
-        if failure and failure.owner(acts_for_policy=True, replays=0) is not Owner.POLICY:
-            raise failure
-        if max(os.fstat(streams[stream]).st_size for stream in (1, 2)) >= self._limits.file_bytes:
-            return f"it wrote more than {self._limits.file_bytes:,} bytes"
-        if failure is None or not failure.detail.startswith("it ended"):
-            return failure.detail if failure else None
-        last_line = _read(streams[2]).strip().rpartition("\n")[2][:300]
-        return (
-            unexplained
-            if unexplained and last_line.startswith("SystemExit")
-            else (last_line or unexplained or failure.detail)
-        )
+
+def _explain(
+    failure: Failure | None, streams: dict[int, int], limits: Limits, unexplained: str = ""
+) -> str | None:
+    """In the program's own last words, if it has any. A failure that is not the program's is raised."""
+    if failure and failure.owner(acts_for_policy=True, replays=0) is not Owner.POLICY:
+        raise failure
+    if max(os.fstat(streams[stream]).st_size for stream in (1, 2)) >= limits.file_bytes:
+        return f"it wrote more than {limits.file_bytes:,} bytes"
+    if failure is None or not failure.detail.startswith("it ended"):
+        return failure.detail if failure else None
+    last_line = _read(streams[2]).strip().rpartition("\n")[2][:300]
+    if unexplained and last_line.startswith("SystemExit"):
+        return unexplained
+    return last_line or unexplained or failure.detail
 
 
 def _sandbox() -> Sandbox:
@@ -129,7 +132,7 @@ def _sandbox() -> Sandbox:
 
 
 @lru_cache(maxsize=1024)
-def _pass_without_a_program(tests: PythonTests, limits: Limits, seconds: float) -> bool:
+def _always_pass(tests: PythonTests, limits: Limits, seconds: float) -> bool:
     with _sandbox().start(testing.pass_without_a_program, limits) as process, suppress(Failure):
         process.send(tests)
         return bool(process.receive(Deadline(seconds, process)))

@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import builtins
+import collections
 import importlib
 import inspect
 import math
@@ -11,15 +12,17 @@ import sys
 import traceback
 import types
 import unittest
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from megarl.processes.sandbox import Channel
-from megarl.rewards.code.calls import Peer, PeerEnded
+from megarl.rewards.code.calls import Peer, PeerEnded, Remote
 from megarl.rewards.code.cases import FunctionCall, PythonTests
 
 _ALIASES = {"np": "numpy"}
+# Tests compare with these, and often leave the import to the program.
+_COMPARISONS = {"Counter": collections.Counter, "isclose": math.isclose}
 _TOLERANCE = 1e-5  # for floats, as LeetCode's outputs have five decimal places
 EXITED = "it exited before the tests had ended"
 
@@ -56,10 +59,9 @@ def run_tests(channel: Channel, connection: int, printed: int) -> None:
 def pass_without_a_program(channel: Channel) -> None:
     """It answers whether the tests pass both when all functions return None, and when they return junk."""
     tests: PythonTests = channel.receive()
-    names = _free_names(ast.parse(tests.source)) - vars(builtins).keys()
+    names = _free_names(ast.walk(ast.parse(tests.source))) - vars(builtins).keys()
     try:
-        for result in (None, object()):
-            stub = _returning(result)
+        for stub in (_returning(None), lambda *arguments, **keywords: object()):
             _run_python(tests, _Program({*names, *filter(None, [tests.entry_point])}, _returning(stub)))
     except BaseException:
         channel.answer(False)
@@ -87,13 +89,13 @@ class _Relay:
 class _Names(dict[str, Any]):
     """The tests' built-in names. A program cannot replace one, nor a module such as `math`."""
 
-    def __init__(self, tree: ast.Module, entry_point: str | None, program: _Program) -> None:
-        super().__init__(vars(builtins))
+    def __init__(self, nodes: Sequence[ast.AST], entry_point: str | None, program: _Program) -> None:
+        super().__init__(vars(builtins) | _COMPARISONS)
         self._program = program
-        holders = (node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+        holders = (node.value for node in nodes if isinstance(node, ast.Attribute))
         used_as_modules = {holder.id for holder in holders if isinstance(holder, ast.Name)}
         self._modules = used_as_modules & (sys.stdlib_module_names | _ALIASES.keys())
-        free = _free_names(tree) - self._modules
+        free = _free_names(nodes) - self._modules
         # Some of MBPP's functions have names such as `sum`. Their tests use no other name of the program's.
         subjects = {entry_point} if entry_point else free if free <= self.keys() else set()
         for name in subjects & self.keys() & set(program.names):
@@ -104,7 +106,10 @@ class _Names(dict[str, Any]):
             return importlib.import_module(_ALIASES.get(name, name))
         if name not in self._program.names:
             raise KeyError(name)
-        return self._program.look_up(name)
+        value = self._program.look_up(name)
+        if isinstance(value, Remote):  # a plain value is a copy, and may change
+            self[name] = value
+        return value
 
     def as_module(self) -> types.ModuleType:
         """For `from solution import ...`"""
@@ -119,10 +124,10 @@ class _Names(dict[str, Any]):
         return module
 
 
-def _free_names(tree: ast.Module) -> set[str]:
+def _free_names(nodes: Iterable[ast.AST]) -> set[str]:
     """Those that the tests use, and bind nowhere."""
     used, bound = set[str](), {"__name__"}
-    for node in ast.walk(tree):
+    for node in nodes:
         if isinstance(node, ast.Name):
             (used if isinstance(node.ctx, ast.Load) else bound).add(node.id)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.ExceptHandler):
@@ -137,7 +142,7 @@ def _free_names(tree: ast.Module) -> set[str]:
 def _run_python(tests: PythonTests, program: _Program) -> None:
     """Its statements, then HumanEval's `check`, and the functions and classes that pytest would collect."""
     tree = ast.parse(tests.source)
-    outer = _Names(tree, tests.entry_point, program)
+    outer = _Names(list(ast.walk(tree)), tests.entry_point, program)
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     sys.modules["solution"], names = outer.as_module(), vars(module)
     names["__builtins__"] = outer

@@ -39,6 +39,8 @@ _SCALARS: dict[str, _Scalar] = {
         lambda parts: datetime.timedelta(*parts),
     ),
 }
+_VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
+_FACTORIES: dict[str, Any] = {each.__name__: each for each in (int, float, str, list, set, dict)}
 _AS_THEY_ARE = {type(None), bool, float, str}
 _NUMPY_KINDS = "biufcU"
 
@@ -53,6 +55,11 @@ def encode(value: Any, refer: Callable[[Any], list[Any]]) -> Any:
         return ["array", items, value.dtype.str] if isinstance(value, numpy.ndarray) else items
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return ["namedtuple", [encode(item, refer) for item in value], list(value._fields)]
+    if type(value) in _VIEWS:
+        return ["view", encode(dict(value.mapping), refer), _VIEWS[type(value)]]
+    if isinstance(value, collections.defaultdict):
+        for name in (name for name, factory in _FACTORIES.items() if factory is value.default_factory):
+            return ["defaultdict", encode(dict(value), refer), name]
     for tag, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             return [tag, [encode(item, refer) for item in value]]
@@ -76,6 +83,10 @@ def decode(encoded: Any, resolve: Callable[[list[Any]], Any]) -> Any:
         return _MAPPINGS[tag]({decode(key, resolve): decode(item, resolve) for key, item in content})
     if tag in _SCALARS:
         return _SCALARS[tag][2](content)
+    if tag == "view" and details[0] in _VIEWS.values():
+        return getattr(dict(decode(content, resolve)), details[0])()
+    if tag == "defaultdict":
+        return collections.defaultdict(_FACTORIES[details[0]], decode(content, resolve))
     if tag == "namedtuple":
         fields = collections.namedtuple("Fields", details[0], rename=True)  # type: ignore[misc]
         return fields(*(decode(item, resolve) for item in content))

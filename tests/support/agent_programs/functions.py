@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -67,6 +68,12 @@ def with_a_grader(row, endpoint):
         ask(endpoint, [{"role": "user", "content": "Grade that."}], **row["request"])
         return 1
     return 0
+
+
+def impatient(row, endpoint):
+    ask(endpoint, row["messages"])
+    socket.setdefaulttimeout(0.1)
+    ask(endpoint, [{"role": "user", "content": "And now?"}])
 
 
 def misbehaving(row, endpoint):

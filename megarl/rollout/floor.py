@@ -1,0 +1,41 @@
+"""The floor: the return of an episode that has stalled or crashed, which must never beat a wrong answer."""
+
+from collections.abc import Sequence
+
+from megarl.distributed.groups import HostGroup
+from megarl.rollout.episode import Episode
+from megarl.rollout.groups import Group
+
+
+def apply_floor(episodes: Sequence[Episode], at_most: float = 0.0) -> None:
+    """The floor is the least of `at_most` and the returns of the group's finished episodes."""
+    floor = min([at_most, *(episode.earned for episode in episodes if episode.has_finished)])
+    for episode in episodes:
+        if episode.gets_floor and not episode.dropped:
+            episode.turns[-1].reward += min(floor - episode.earned, 0)
+
+
+class SourceFloors:
+    """The floor for a group in which no episode has finished, as is usual for a group of one.
+
+    It is the lowest return of the group's data source, in the latest rollout that had a negative one.
+    """
+
+    def __init__(self) -> None:
+        self.by_source: dict[str, float] = {}
+
+    def apply(self, groups: Sequence[Group], ranks: HostGroup) -> None:
+        """All generating ranks call this together, each with its own groups of one rollout."""
+        own: dict[str, float] = {}
+        for group in groups:
+            for episode in group.episodes:
+                if episode.has_finished and episode.earned < own.get(group.source, 0):
+                    own[group.source] = episode.earned
+        self.by_source |= ranks.reduce(own, _lowest_by_source) or {}
+        for group in groups:
+            if not any(episode.has_finished for episode in group.episodes):
+                apply_floor(group.episodes, self.by_source.get(group.source, 0.0))
+
+
+def _lowest_by_source(first: dict[str, float], second: dict[str, float]) -> dict[str, float]:
+    return {source: min(first.get(source, 0), second.get(source, 0)) for source in first | second}
