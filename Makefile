@@ -101,6 +101,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix --select I .
 	$(BIN)/ruff format .
 	$(BIN)/python tools/config_reference.py > docs/configuration.md
+	$(BIN)/python tools/api_reference.py > docs/api.md
 
 test: $(INSTALLED) $(SGLANG)
 	$(BIN)/python $(PYTEST) -m "not slow"

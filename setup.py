@@ -4,7 +4,7 @@ from setuptools import find_namespace_packages, setup
 
 setup(
     name="megarl",
-    version="0.1.0",
+    version="0.3.0",
     description="Reinforcement learning for language models on Megatron-Core and SGLang",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

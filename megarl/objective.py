@@ -39,7 +39,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Values:
-    """The same for a term of the critic's loss."""
+    """Some of a micro-batch's trained tokens, as a term of the critic's loss sees them."""
 
     values: Tensor  # [tokens], with a gradient
     columns: Mapping[str, Tensor]

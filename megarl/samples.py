@@ -1,16 +1,17 @@
 """The data types that pass between rollout, batching and the workers."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megarl.columns import Alignment, Column, Columns, aligned, check_columns
+from megarl.errors import GapTooLarge
 
 IGNORED = -100
 """The label of a position that is not trained."""
@@ -20,7 +21,7 @@ ROUNDING = 5e-7
 
 _HASHED_LENGTHS = [round(16 * 2 ** (n / 6)) for n in range(73)]  # up to 65,536, 12% apart
 
-Message = dict[str, Any]
+MessageDict = dict[str, Any]  # a message as users' code and the logs have it; see `Message.as_dict`
 Row = dict[str, Any]
 Integers = NDArray[np.integer[Any]]
 Floats = NDArray[np.floating[Any]]
@@ -143,20 +144,47 @@ class SampleIndex:
         return np.diff(values, prepend=values[:1] - 1) != 0
 
 
+class SampleReader(Protocol):
+    """Where a rollout's tokens are stored."""
+
+    def read(self, infos: Sequence[SampleInfo]) -> list[Sample]: ...
+
+
+@dataclass(frozen=True)
+class GapLimit:
+    """The largest logprob gap between the engine and the trainer at which a step may be trained."""
+
+    step: int
+    limit: float
+    stops_the_run: bool  # else a larger gap gets a warning
+    revision: int  # of the actor's weights that the engine had. Under any other, a gap is mere progress.
+
+    def problem(self, gap: float) -> str | None:
+        if gap <= self.limit:
+            return None
+        return (
+            f"at step {self.step} the engine's logprobs differ from the trainer's by {gap:.3g}, over "
+            f"rollout.max_logprob_gap={self.limit:g}. They do not compute the same model, "
+            "so the gradient is biased"
+        )
+
+    def enforce(self, gap: float) -> None:
+        if self.stops_the_run and (problem := self.problem(gap)):
+            raise GapTooLarge(f"{problem}. docs/troubleshooting.md has the causes; a higher limit accepts it")
+
+
 @dataclass(frozen=True)
 class Rollout:
-    """A step's samples. Every rank has the index, and reads only the payloads that it needs."""
+    """A step's samples. Every rank has the index, and reads only the tokens that it needs."""
 
     index: SampleIndex
     columns: Sequence[Column]  # which every sample has
-    read: Callable[[Sequence[SampleInfo]], list[Sample]]
+    samples: SampleReader
     temperature: float  # at which the tokens were sampled
-    # An actor that trains on them passes it the logprob gap, and the revision of the weights that gave it.
-    guard: Callable[[float, int], None] | None = None
+    gap_limit: GapLimit | None = None  # which the actor enforces before its first optimizer step
     # If the samples have `WEIGHT_VERSIONS`, the gap is measured on this version's tokens; with None, on none.
     fresh_version: int | None = None
     may_be_off_policy: bool = False  # the engine's distribution may differ from the old policy's
-    teacher: Any = None  # a frozen model, whose `logprobs` take a batch of these samples
 
 
 class Ending(StrEnum):
@@ -202,7 +230,7 @@ class Trajectory:
     response_tokens: int = 0  # sampled, in all turns
     ending: str = ""  # an `Ending`
     notes: Mapping[str, str] = field(default_factory=dict)  # other text from the reward functions
-    messages: Sequence[Message] = ()  # all of them; the sampled ones have a `turn`, from 1
+    messages: Sequence[MessageDict] = ()  # all of them; the sampled ones have a `turn`, from 1
 
 
 def token_keys(input_ids: Integers, inputs: Columns) -> NDArray[np.uint8]:

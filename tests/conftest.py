@@ -21,6 +21,7 @@ from hypothesis import HealthCheck, settings
 
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
+from megarl.rollout.store import SampleFiles
 from tests.support.tiny import TinyModels
 
 settings.register_profile(
@@ -77,3 +78,8 @@ def offline_wandb(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     yield
     wandb.teardown()
+
+
+@pytest.fixture
+def files(tmp_path):
+    return SampleFiles(tmp_path / "files")

@@ -8,16 +8,23 @@ import pytest
 
 from megarl import Algorithm, Config, Run
 from megarl.cli.main import main
-from megarl.keys import walk
+from megarl.config.keys import walk
 from tests.support.running import ROOT, read_metrics, run, small_job, train_here, write_jsonl
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
 
 
-def test_the_configuration_page_is_up_to_date():
-    assert (ROOT / "docs/configuration.md").read_text() == run(
-        [sys.executable, "tools/config_reference.py"]
-    ).stdout
+@pytest.mark.parametrize(("page", "tool"), [("configuration", "config_reference"), ("api", "api_reference")])
+def test_a_generated_page_is_up_to_date(page, tool, capsys):
+    runpy.run_path(str(ROOT / f"tools/{tool}.py"), run_name="__main__")
+    assert (ROOT / f"docs/{page}.md").read_text() == capsys.readouterr().out
+
+
+def test_the_family_that_the_manual_quotes_is_the_real_one():
+    quoted = re.search(r"```python\n(ARCHITECTURE.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[
+        1
+    ]
+    assert quoted in (ROOT / "megarl/models/families/qwen3.py").read_text()
 
 
 def test_the_docs_name_only_keys_and_pages_that_exist():
@@ -30,8 +37,14 @@ def test_the_docs_name_only_keys_and_pages_that_exist():
             name for name in named - keys if not name.endswith((".py", ".json", ".jsonl", ".safetensors"))
         } == set(), page
         assert not re.search(r"^[A-Z]+$", re.sub(r"(?s)```.*?```", "", page.read_text()), re.MULTILINE), page
-        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), (page, link)
+        for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists() and (not anchor or anchor in anchors_of(target)), (page, link, anchor)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def example(page, folder):

@@ -10,7 +10,7 @@ import pytest
 from torch.distributed.run import config_from_args, get_args_parser
 
 from megarl.checkpoints.run_folder import RunFolder
-from megarl.trainer.config import RunConfig
+from megarl.config.run import RunConfig
 from megarl.trainer.stopping import StopRequests
 from tests.support.running import ROOT, overrides, read_metrics, run, small_job
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,8 @@ def pack(mask: Tensor, rewards: Tensor, mesh: Mesh) -> Batch:
         SampleInfo(n // SIZE, n, WIDTH, 0, int(mask[n].sum()), float(rewards[n].sum()), "", n)
         for n in range(len(mask))
     ]
-    rollout = Rollout(SampleIndex(infos), [REWARDS], lambda wanted: [samples[i.row] for i in wanted], 1.0)
+    reader = SimpleNamespace(read=lambda wanted: [samples[info.row] for info in wanted])
+    rollout = Rollout(SampleIndex(infos), [REWARDS], reader, 1.0)
     return build_batch(rollout, Limits(1, 4096), mesh)
 
 

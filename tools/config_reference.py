@@ -4,7 +4,7 @@ import json
 from itertools import groupby
 
 from megarl.config import Config
-from megarl.keys import walk
+from megarl.config.keys import walk
 
 INTRODUCTION = """\
 # Configuration
@@ -22,7 +22,7 @@ A mistake ends the process with status 2 and one message, before any weights loa
 own summary and turns the status into 1.
 
 A key marked † must keep its value when a run resumes, unless
-[`run.allow_changes`](clusters.md#changing-a-run) names it.
+[`run.allow_changes`](checkpoints.md#changing-a-run) names it.
 
 `make format` generates this page from each component's `config.py`."""
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from megarl.data.config import DataConfig
+from megarl.chat.message import as_dicts
+from megarl.config.data import DataConfig
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.sources import DataFile, find_files
 from megarl.errors import UserError
@@ -50,7 +51,7 @@ def convert(path: Path, source: str, instruction: str) -> Iterator[dict[str, obj
             answer = next((content for _, _, content in reversed(list(boxes(answer)))), None)
         usable = answer not in (None, "")
         yield (
-            {"prompt": example.messages, "answer": str(answer), "data_source": example.source}
+            {"prompt": as_dicts(example.messages), "answer": str(answer), "data_source": example.source}
             if usable
             else None
         )

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Endpoint:
-    """For example, `openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)`.
+    """The address at which an agent's episode reaches the policy.
 
-    Any model name is accepted.
+    For example, `openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)`.
     """
 
     base_url: str  # it ends in /v1

@@ -13,12 +13,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.agents.apis.common import Json, ToolUse
-from megarl.data.chat import Chat
-from megarl.data.conversation import OPENS_CALL, PREFIX
+from megarl.agents.apis.common import ToolUse
+from megarl.chat.message import Json, Message, Text, ToolCall
+from megarl.chat.template import Chat
 from megarl.engines.protocol import Completion
 from megarl.rollout.record import EpisodeRecord, Node, path_to
-from megarl.samples import Message
+from megarl.samples import MessageDict
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ class History:
             opening = chat.call_opening(use.name)
             messages = [
                 *messages,
-                {"role": "assistant", "content": opening, PREFIX: True, OPENS_CALL: opening},
+                Message("assistant", (Text(opening),), is_prefix=True, call_opening=opening),
             ]
         record = self._records[key]
         node = record.root
         for message in messages:
             node = (
                 self._follow(record, node, message)
-                if message["role"] == "assistant"
+                if message.role == "assistant"
                 else record.append(node, [message])
             )
         return Place(record, node)
@@ -69,14 +69,14 @@ class History:
     def add_reply(self, place: Place, completion: Completion, as_given: Message) -> None:
         self._last = node = place.record.add_reply(place.node, completion)
         self.last_tools = place.record.tools
-        nodes = [place.node, node] if place.node.message.get(PREFIX) else [node]
+        nodes = [place.node, node] if place.node.message.is_prefix else [node]
         self._followed.pop(nodes[0].parent or node, None)
-        as_sampled = {"role": "assistant", "content": "".join(each.message["content"] for each in nodes)}
-        with_stop_string = as_given | {"content": as_given["content"] + (completion.stop_string or "")}
+        as_sampled = Message.of("assistant", "".join(each.message.text for each in nodes))
+        with_stop_string = as_given.with_text(as_given.text + (completion.stop_string or ""))
         for message in (as_sampled, *([with_stop_string] if completion.stop_string else []), as_given):
             self._given[_gist(message)].append(_Given(message, nodes))
         if self._chat.needs_parts:
-            nodes[0].message, node.message = {**nodes[0].message, "content": ""}, _for_gpt_oss(as_given)
+            nodes[0].message, node.message = nodes[0].message.with_text(""), _for_gpt_oss(as_given)
 
     def prune(self, place: Place, in_use: Sequence[Place]) -> None:
         """Removes what only a request that got no reply has added."""
@@ -92,10 +92,10 @@ class History:
                 key: record for key, record in self._records.items() if record is not place.record
             }
 
-    def last_conversation(self) -> tuple[list[Message], list[Message]]:
+    def last_conversation(self) -> tuple[list[Message], list[MessageDict]]:
         """That of the last reply: up to its first sampled message, and from there on."""
         path = path_to(self._last) if self._last else []
-        path = [node for node in path if not node.message.get(OPENS_CALL)]
+        path = [node for node in path if not node.message.call_opening]
         first = next((number for number, node in enumerate(path) if node.turn), 0)
         said = [(_opening_of(node), _as_text(node)) for node in path[first:]]
         continuation = [message | {"content": opening + message["content"]} for opening, message in said]
@@ -106,7 +106,7 @@ class History:
         """What came before the last reply's own text, if a call was required."""
         return _opening_of(self._last) if self._last else ""
 
-    def as_logged(self) -> list[Message]:
+    def as_logged(self) -> list[MessageDict]:
         """Each message that led to a reply, depth first.
 
         A sampled one has its `turn`. One that does not follow the message before it has a `parent`: the
@@ -114,7 +114,7 @@ class History:
         """
         turns = {id(turn): number for number, turn in enumerate(self.first.turns, 1)}
         roots = {node: record.tools for record in self._records.values() for node in record.root.children}
-        logged: list[Message] = []
+        logged: list[MessageDict] = []
         for node, parent in self._depth_first():
             message = _as_text(node) | ({"turn": turns[id(node.turn)]} if node.turn else {})
             if tools := roots.get(node):
@@ -150,60 +150,60 @@ class History:
 
     def _recognise(self, message: Message, after: Node) -> _Given | None:
         """Of equal replies, the one with these call ids, then one that was given here, then the latest."""
-        if message.get(PREFIX):
+        if message.is_prefix:
             return None
         alike = self._given.get(_gist(message), [])
         if alike and alike[-1].nodes[0].parent is after and alike[-1].message == message:
             return alike[-1]  # as most are: the latest reply, as it was given
         is_written = any(child.message == message and not child.turn for child in after.children)
-        reasoning = message.get("reasoning_content", "").strip()
+        reasoning = message.reasoning.strip()
         fitting = [
             given
             for given in alike
-            if _calls(given.message, "function") == _calls(message, "function")
-            and reasoning in ("", given.message.get("reasoning_content", "").strip())
+            if _functions(given.message) == _functions(message)
+            and reasoning in ("", given.message.reasoning.strip())
             and (given.nodes[0].parent is after or not (is_written or _is_too_plain(message, given)))
         ]
-        ids = _calls(message, "id")
+        ids = _ids(message)
         return max(
             reversed(fitting),
-            key=lambda given: (_calls(given.message, "id") == ids, given.nodes[0].parent is after),
+            key=lambda given: (_ids(given.message) == ids, given.nodes[0].parent is after),
             default=None,
         )
 
 
 def _opening_of(node: Node) -> str:
-    return str(node.parent.message.get(OPENS_CALL, "")) if node.parent else ""
+    return node.parent.message.call_opening if node.parent else ""
 
 
 def _is_too_plain(message: Message, given: _Given) -> bool:
     """The agent may have written the same words itself. If they are a reply's, they keep its ids anyway."""
-    if "tool_calls" in message or "reasoning_content" in message:
+    if message.calls or message.reasoning:
         return False
-    return "reasoning_content" in given.message or not message["content"].strip()
+    return bool(given.message.reasoning) or not message.text.strip()
 
 
 def _gist(message: Message) -> str:
     """Equal for messages that may be one reply. Arguments are compared as values, where 1 equals 1.0."""
-    return repr([message["content"].strip(), *map(_outline, _calls(message, "function"))])
+    return repr([message.text.strip(), *map(_outline, message.calls)])
 
 
-def _outline(function: Json) -> tuple[str, list[str]]:
-    return function["name"], sorted(
-        value for value in function["arguments"].values() if isinstance(value, str)
-    )
+def _outline(call: ToolCall) -> tuple[str, list[str]]:
+    return call.name, sorted(value for value in call.arguments.values() if isinstance(value, str))
 
 
-def _calls(message: Message, field: str) -> list[Any]:
-    return [call[field] for call in message.get("tool_calls", ())]
+def _functions(message: Message) -> list[tuple[str, Json]]:
+    return [(call.name, call.arguments) for call in message.calls]
 
 
-def _as_text(node: Node) -> Message:
-    return {"role": "assistant", "content": node.turn.reply.text} if node.turn else node.message
+def _ids(message: Message) -> list[str]:
+    return [call.id for call in message.calls]
+
+
+def _as_text(node: Node) -> MessageDict:
+    return {"role": "assistant", "content": node.turn.reply.text} if node.turn else node.message.as_dict()
 
 
 def _for_gpt_oss(message: Message) -> Message:
     """Its template refuses a reply as it was sampled, and words beside both reasoning and a call."""
-    reasoning, calls = message.get("reasoning_content"), message.get("tool_calls")
-    parts = {"role": "assistant", "content": "" if calls and reasoning else message["content"]}
-    return parts | ({"thinking": reasoning} if reasoning else {}) | ({"tool_calls": calls} if calls else {})
+    return message.with_text("") if message.calls and message.reasoning else message

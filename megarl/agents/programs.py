@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from megarl.agents.config import AgentConfig
 from megarl.agents.endpoint import Endpoint
+from megarl.config.agent import AgentConfig
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
 from megarl.plugins import load_plugin
 from megarl.processes.serving import as_failure
-from megarl.rewards.attempt import Verdict
+from megarl.rollout.attempt import Verdict
 
 # A score, or the text to grade; with None, that is the last reply.
 Result = Verdict | str | None
@@ -122,7 +122,7 @@ def _outcome(function: Callable[..., Any], assignment: Assignment) -> Result | F
         cause = failure.cause if isinstance(failure, Failure) else Cause.MISUSED
         return Failure(cause, f"it raised {type(error).__name__}")
     if isinstance(result, str):
-        return result.encode(errors="replace").decode()
+        return result
     try:
         return None if result is None else Verdict.of(result, "agent.fn")
     except TypeError as error:

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from megarl.agents.config import AgentConfig
 from megarl.agents.environment import agent_environment
 from megarl.agents.programs import Assignment, Result, load_program, play, read_last_line
 from megarl.agents.screening import SECOND_MODEL, Screen
 from megarl.agents.server import EndpointServer
 from megarl.agents.session import Session
+from megarl.chat.template import Chat
 from megarl.concurrency import wait_for
-from megarl.data.chat import Chat
+from megarl.config.agent import AgentConfig
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Generator
@@ -26,7 +26,7 @@ from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure, Owner
 from megarl.processes.fork_server import Ended, ForkServer, Process
 from megarl.processes.stop_signals import STOP_SIGNALS
-from megarl.rewards.attempt import Verdict
+from megarl.rollout.attempt import Verdict
 from megarl.rollout.endings import play_until_it_counts
 from megarl.rollout.episode import Episode
 from megarl.rollout.runner import EpisodeSettings, conclude, task_seed
@@ -111,18 +111,18 @@ class AgentRunner:
 
     def _piped(self, example: Example) -> str:
         if self.agents.config.input == "row":
-            return json.dumps(_row(example), default=str) if self.agents.config.command else ""
+            return json.dumps(example.row_with_messages, default=str) if self.agents.config.command else ""
         if not example.messages:
             raise UserError(
                 f"agent.input=prompt needs a prompt in each row, and {example.id or 'data.train'} has none"
             )
-        return "\n\n".join(message["content"] for message in example.messages)
+        return "\n\n".join(message.text for message in example.messages)
 
     async def _serve(self, session: Session, prompt: Prompt, piped: str) -> tuple[Ended, bool]:
         """How its process ended, and whether it did so by itself."""
         deadline = time.monotonic() + self.agents.config.timeout
         async with self.agents.server.serving(session, task_seed(prompt)) as endpoint:
-            process = self.agents.start(Assignment(_row(prompt.example), endpoint, piped))
+            process = self.agents.start(Assignment(prompt.example.row_with_messages, endpoint, piped))
             has_ended = asyncio.wrap_future(process.ended)
             events: list[asyncio.Future[Any]] = [has_ended, session.failure, session.is_futile]
             try:
@@ -237,10 +237,6 @@ class AgentRunner:
         conclude(episode, self.chat, self.settings, has_answer)
         if episode.attempt:
             episode.attempt = replace(episode.attempt, response=opening + episode.attempt.response)
-
-
-def _row(example: Example) -> dict[str, Any]:
-    return example.row | ({"messages": example.messages} if example.messages else {})
 
 
 def _with_output(failure: Failure, episode: Episode) -> Failure:

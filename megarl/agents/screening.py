@@ -45,9 +45,7 @@ class Screen:
         if not self.piped_row:
             return
         as_a_string = json.dumps(self.piped_row)[1:-1]
-        texts = [
-            each["content"] for each in (*ask.instructions, *ask.messages) if each["role"] != "assistant"
-        ]
+        texts = [each.text for each in (*ask.instructions, *ask.messages) if each.role != "assistant"]
         if any(self.piped_row in text or as_a_string in text for text in texts):
             raise UserError(
                 "agent.command has shown the model the whole row from its standard input, "

@@ -12,10 +12,11 @@ from functools import partial
 from aiohttp import web
 
 from megarl.agents.apis import chat_completions, messages, responses
-from megarl.agents.apis.common import Api, Json, Refusal
+from megarl.agents.apis.common import Api, Refusal
 from megarl.agents.apis.fields import optional, parse_body
 from megarl.agents.endpoint import Endpoint
 from megarl.agents.session import Session
+from megarl.chat.message import Json
 from megarl.errors import UserError
 
 MOST_BYTES = 16 << 20

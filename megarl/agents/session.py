@@ -14,21 +14,21 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from megarl.agents.apis.common import Answer, Ask, ContextFull, Finish, Refusal, ToolCall
-from megarl.agents.apis.fields import MOST_ITEMS, assistant_message
+from megarl.agents.apis.common import Answer, Ask, ContextFull, Finish, Refusal
+from megarl.agents.apis.fields import MOST_ITEMS, is_shallow
 from megarl.agents.history import History, Place
-from megarl.agents.reading import Reading, read_reply
 from megarl.agents.screening import Screen
-from megarl.data.chat import Chat
-from megarl.data.conversation import OPENS_CALL, PREFIX
+from megarl.chat.message import Message, Text
+from megarl.chat.reasoning import CLOSE, after_thinking
+from megarl.chat.replies import read_reply
+from megarl.chat.template import Chat
 from megarl.data.order import Prompt, derive_seed
 from megarl.engines.protocol import Completion, Generator, Request
 from megarl.engines.stopping import StopStrings
 from megarl.errors import UserError
-from megarl.rewards.attempt import after_thinking
 from megarl.rollout.record import read_completion
 from megarl.rollout.runner import EpisodeSettings, check_completion, check_vocabulary, complete
-from megarl.samples import Ending, Integers, Message
+from megarl.samples import Ending, Integers
 
 _CHARACTERS_PER_TOKEN = 8  # more than is usual. It only decides how much of a long text is tried first.
 _REPEAT_SECONDS = 0.1
@@ -180,7 +180,7 @@ class Session:
             raise Refusal("the request has no messages", "messages")
         if len(conversation) > MOST_ITEMS:
             raise Refusal(f"the conversation has more than {MOST_ITEMS:,} messages", "messages")
-        if ask.continues and (conversation[-1]["role"] != "assistant" or "tool_calls" in conversation[-1]):
+        if ask.continues and (conversation[-1].role != "assistant" or conversation[-1].calls):
             raise Refusal("only the assistant's words can be continued, without a tool call", "messages")
         if ask.continues and ask.tool_use.is_required:
             raise Refusal("tool_choice cannot require a call while a message is continued", "tool_choice")
@@ -205,7 +205,7 @@ class Session:
     def _surely_more_than(self, limit: int, ask: Ask, conversation: Sequence[Message]) -> int:
         """Roughly the tokens, if a part of the text has too many; else 0. Megabytes would take long."""
         # The assistant's words count only after any reasoning, which the template may strip.
-        texts = [each["content"].rpartition("</think>")[2] for each in (*ask.instructions, *conversation)]
+        texts = [each.text.rpartition(CLOSE)[2] for each in (*ask.instructions, *conversation)]
         texts += map(json.dumps, ask.tool_use.tools)
         characters, tried = sum(map(len, texts)), _CHARACTERS_PER_TOKEN * limit
         if characters <= 2 * tried:
@@ -216,7 +216,7 @@ class Session:
     def _find(self, history: History, ask: Ask, conversation: Sequence[Message]) -> Place:
         messages = [*ask.instructions, *conversation]
         if ask.continues:
-            messages[-1] = {"role": "assistant", "content": messages[-1]["content"], PREFIX: True}
+            messages[-1] = Message("assistant", (Text(messages[-1].text),), is_prefix=True)
         return history.find(messages, ask.tool_use, ask.variables)
 
     def _tokens(self, place: Place) -> Integers:
@@ -241,10 +241,10 @@ class Session:
     def _deliver(self, call: _Call, completion: Completion) -> Answer:
         ask, name = call.ask, f"{call.request.seed:016x}"
         reading = self._read(call, completion)
-        calls = [ToolCall(f"call_{name}_{number}", *each) for number, each in enumerate(reading.calls)]
+        calls = [replace(each, id=f"call_{name}_{number}") for number, each in enumerate(reading.calls)]
         calls = calls if ask.tool_use.is_parallel else calls[:1]
-        continued = call.conversation[-1]["content"] if ask.continues else ""
-        message = assistant_message(continued + reading.text, reading.reasoning, calls)
+        continued = call.conversation[-1].text if ask.continues else ""
+        message = Message.of("assistant", continued + reading.text, reading.reasoning, calls)
         call.history.add_reply(call.place, completion, message)
         self._conversations[name] = [*call.conversation, message]
         self._undelivered.remove(call)
@@ -264,14 +264,16 @@ class Session:
         call.conversation, call.ask = (), replace(ask, messages=())  # which grow with the square of the calls
         return call.answer
 
-    def _read(self, call: _Call, completion: Completion) -> Reading:
+    def _read(self, call: _Call, completion: Completion) -> Message:
         use, last, string = call.ask.tool_use, call.place.node.message, completion.stop_string
         text = read_completion(self._chat, completion).text
         text = text if string else self._chat.without_ending(text)
-        text = after_thinking(last.get(OPENS_CALL, "")) + text
-        is_thinking = self._chat.opens_thinking(call.request.prompt, last if last.get(PREFIX) else None)
+        text = after_thinking(last.call_opening) + text
+        is_thinking = self._chat.opens_thinking(call.request.prompt, last if last.is_prefix else None)
         # A stop string may be a call's closing tag, so it goes only afterwards.
         reading = read_reply(text, is_thinking, use.tools if use.is_allowed and completion.finished else ())
+        if not all(is_shallow(each.arguments) for each in reading.calls):  # the agent could not send it back
+            reading = read_reply(text, is_thinking, ())
         if string and not reading.calls:
             reading = read_reply(text.removesuffix(string), is_thinking, ())
         return reading

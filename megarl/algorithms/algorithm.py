@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,15 +14,13 @@ from megarl.algorithms.estimators import CENTRED, ESTIMATORS
 from megarl.algorithms.experience import Experience
 from megarl.algorithms.importance import carries_own_weight
 from megarl.batching.batch import Batch
-from megarl.columns import TEACHER_LOGPROBS, WEIGHT_VERSIONS
+from megarl.columns import WEIGHT_VERSIONS
+from megarl.config import Config
 from megarl.errors import UserError
 from megarl.kernels import torch_ops
 from megarl.objective import OLD_LOGPROBS, Objective, Term
 from megarl.plugins import load_plugin
 from megarl.samples import ROUNDING, SampleIndex
-
-if TYPE_CHECKING:
-    from megarl.config import Config
 
 
 class Reference(Protocol):
@@ -33,13 +32,18 @@ class SamplingPolicy(Protocol):
 
     def old_logprobs(self, batch: Batch) -> Tensor: ...
 
+    def teacher_logprobs(self, batch: Batch) -> Tensor: ...
+
 
 class Algorithm:
-    """In a step, all ranks call `observe`, `advantages` and `policy_objective`, in that order."""
+    """Turns a batch's rewards into advantages, and those into objectives, as the `algorithm` section says.
+
+    In a step, all ranks call `observe`, `advantages` and `policy_objective`, in that order.
+    """
 
     restarts_with = ("algorithm.kl_coef", "algorithm.kl_target")  # an adapted coefficient gives way to these
 
-    def __init__(self, config: "Config") -> None:
+    def __init__(self, config: Config) -> None:
         self._config = algorithm = config.algorithm
         self._estimator = load_plugin(algorithm.estimator, "algorithm.estimator", ESTIMATORS)
         self._loss = load_plugin(algorithm.loss, "algorithm.loss", losses.LOSSES)
@@ -47,6 +51,7 @@ class Algorithm:
         self.needs_critic: bool = getattr(self._estimator, "needs_critic", False)
         self.needs_reference = algorithm.kl_coef > 0 and config.train.steps > 0
         self._kl_coef = algorithm.kl_coef
+        self._estimated: WeakKeyDictionary[Experience, Tensor] = WeakKeyDictionary()
         self._teacher_coef = config.teacher.coef if config.teacher.is_on else 0
         is_constant = algorithm.aggregation == "constant"
         self._denominator = config.rollout.max_new_tokens if is_constant else algorithm.aggregation
@@ -107,17 +112,19 @@ class Algorithm:
         return self._taught(experience, actor) if self._teacher_coef else experience
 
     def advantages(self, experience: Experience) -> Tensor:
-        """[trained] From `algorithm.estimator`, and then any teacher's term."""
+        """[trained] Each token's advantage, from `algorithm.estimator` and any teacher's term."""
         advantages = self._estimator(experience, self._config)
         if not isinstance(advantages, Tensor) or advantages.shape != experience.rewards.shape:
             raise UserError("algorithm.estimator must return a tensor with one advantage for each token")
         advantages = advantages.to(experience.rewards)
+        if experience.batch.skipped.any():
+            self._estimated[experience] = advantages.clone()  # as the loop may change them in place
         if experience.teacher_logprobs is None or experience.old_logprobs is None:
             return advantages
         return advantages + self._teacher_coef * (experience.teacher_logprobs - experience.old_logprobs)
 
     def policy_objective(self, experience: Experience, advantages: Tensor) -> Objective:
-        """For `actor.learn`: `algorithm.loss`, and the KL and entropy terms that are switched on."""
+        """The objective for `actor.learn`: `algorithm.loss`, with its KL and entropy terms."""
         config = self._config
         if config.importance == "auto":  # a loop makes its algorithm before the run resolves this
             batch = experience.batch
@@ -146,7 +153,7 @@ class Algorithm:
         )
 
     def value_objective(self, experience: Experience, clip: float) -> Objective:
-        """For `critic.learn`: the clipped squared error from the lambda-returns."""
+        """The objective for `critic.learn`: the clipped squared error from the lambda-returns."""
         old, targets = experience.values, self.value_targets(experience)
         assert old is not None
         spread, unexplained = experience.variance(targets), experience.variance(targets - old)
@@ -169,9 +176,7 @@ class Algorithm:
         return carries_own_weight(self._config)
 
     def _taught(self, experience: Experience, actor: SamplingPolicy) -> Experience:
-        batch = experience.batch
-        teacher, old = batch.rollout.teacher, actor.old_logprobs(batch)
-        scores = teacher.logprobs(batch) if teacher else batch.columns[TEACHER_LOGPROBS.name]
+        old, scores = actor.old_logprobs(experience.batch), actor.teacher_logprobs(experience.batch)
         metrics = {**experience.metrics, "teacher/kl": experience.mean(old - scores)}
         return replace(experience, old_logprobs=old, teacher_logprobs=scores, metrics=metrics)
 
@@ -187,7 +192,8 @@ class Algorithm:
         if not experience.batch.skipped.any():
             return None
         same_rewards = np.allclose(experience.returns.cpu(), index.returns, rtol=ROUNDING, atol=0)
-        same_advantages = torch.equal(advantages, self._estimator(experience, self._config))
+        own = self._estimated[experience] if experience in self._estimated else self.advantages(experience)
+        same_advantages = torch.equal(advantages, own)
         return self.skippable(index) if same_rewards and same_advantages else None
 
     def _penalise(self, experience: Experience) -> Experience:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.algorithms.config import AlgorithmConfig
 from megarl.algorithms.experience import Experience
+from megarl.config.algorithm import AlgorithmConfig
 from megarl.kernels import ops_for
 
 Estimator = Callable[[Experience, AlgorithmConfig], Tensor]

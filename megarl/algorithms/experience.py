@@ -15,9 +15,11 @@ from megarl.kernels import ops_for
 from megarl.samples import without_rounding_noise
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Experience:
-    """Tensors are [trained]: this DP rank's sampled tokens, whole episodes one after another.
+    """A batch with its rewards, and with the values and logprobs that the estimator needs.
+
+    Tensors are [trained]: this DP rank's sampled tokens, whole episodes one after another.
 
     All ranks must call its methods together. What models computed is right on the last pipeline
     stage only, which is where it is used.
@@ -51,7 +53,7 @@ class Experience:
 
     @property
     def sources(self) -> list[str]:
-        """[episodes] The `data_source` of each one's row, or the name of its file."""
+        """[episodes] The `data_source` of each episode's row, or the name of its file."""
         return [scoring.source for scoring in self.batch.index.scorings]
 
     def total(self, values: Tensor) -> Tensor:
@@ -59,15 +61,16 @@ class Experience:
         return torch.tensor(self.batch.reduce(values.double().cpu().numpy(), operator.add))
 
     def mean(self, values: Tensor) -> float:
-        """Over every rank's tokens."""
+        """The mean of a [trained] tensor over all ranks' tokens."""
         return float(self.total(values.double().sum())) / self.batch.trained
 
     def variance(self, values: Tensor) -> float:
-        """Over every rank's tokens, with n - 1."""
+        """The variance of a [trained] tensor over all ranks' tokens, with n - 1 in the denominator."""
         count = self.batch.trained
         return self.mean((values.double() - self.mean(values)).square()) * count / max(count - 1, 1)
 
     def whiten(self, values: Tensor) -> Tensor:
+        """Shifts and scales a [trained] tensor to a mean of 0 and a variance of 1, over all ranks."""
         return (values - self.mean(values)) * (self.variance(values) + 1e-8) ** -0.5
 
     def centre(self, eps: float | None = None) -> Tensor:

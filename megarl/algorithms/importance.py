@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megarl.algorithms.config import AlgorithmConfig
 from megarl.algorithms.losses import LOSSES, PolicyTokens
 from megarl.columns import ROLLOUT_LOGPROBS
+from megarl.config.algorithm import AlgorithmConfig
 from megarl.errors import UserError, first_line
 from megarl.objective import OLD_LOGPROBS, read_losses
 from megarl.plugins import load_plugin, source_file

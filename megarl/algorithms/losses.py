@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from megarl.algorithms.config import AlgorithmConfig
 from megarl.columns import ROLLOUT_LOGPROBS
+from megarl.config.algorithm import AlgorithmConfig
 from megarl.kernels import ops_for
 from megarl.kernels.types import Clipping, KLTerms
 from megarl.objective import OLD_LOGPROBS, TokenLosses, Tokens, Values, read_losses

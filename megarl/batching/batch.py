@@ -129,7 +129,7 @@ def build_batch(
     for planned in plan_updates(index, limits, mesh.at.dp, skipped):
         micro_batches = []
         for members in planned.micro_batches:
-            packed = rollout.read([index.infos[number] for number in members])
+            packed = rollout.samples.read([index.infos[number] for number in members])
             micro_batches.append(_pack(packed, rollout.columns, filled, limits, partition, device, entries))
             filled = micro_batches[-1].span.stop
             numbers += members

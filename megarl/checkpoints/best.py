@@ -51,7 +51,7 @@ class BestModel:
 
     def _go_on_from(self, record: dict[str, Any]) -> None:
         is_measured_alike = record.get("measured_by", self._measured_by) == self._measured_by
-        if "measured_by" not in record:  # 9c9c794 left only its configuration to tell by
+        if "measured_by" not in record:  # 0.2.0 left only its configuration to tell by
             is_measured_alike = all(
                 without_secrets(self._folder.earlier_config.get(section, {}).get(key, now))
                 == without_secrets(now)

@@ -58,7 +58,9 @@ def export_checkpoint(
                 for name, weight, update in _with_updates(base, factors, dtype)
             )
             write_model(merged, written_in, source, base.form, folder)
-            write_adapter(base.adapter, factors, base.address, folder / "adapter", base.is_wrapped)
+            template = source.tokenizer.chat_template
+            changed = None if template == base.tokenizer.chat_template else str(template)
+            write_adapter(base.adapter, factors, base.address, folder / "adapter", base.is_wrapped, changed)
         else:
             tensors = (read(entry.tensors) for entry in parameter_table(source.architecture))
             write_model(tensors, dtype, source, StoredForm.read(checkpoint / MODEL), folder)

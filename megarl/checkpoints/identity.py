@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config import Config
+from megarl.config.keys import walk
 from megarl.errors import UserError
-from megarl.keys import walk
 from megarl.masking import MASK, Secrecy, fingerprint, is_fingerprint, is_prose, secrecy, without_secrets
 from megarl.models.pretrained import Pretrained
 from megarl.plugins import source_file
@@ -30,7 +30,7 @@ _WITH_CODE = (
     *("reward.fn", "reward.group_fn", "eval.reward_fn", "eval.pass_fn", "env.cls", "env.args", "agent.fn"),
     *("agent.command", "algorithm.estimator", "algorithm.loss", "data.sampler"),
 )
-# The defaults of releases up to 9c9c794, whose checkpoints lack the first of these keys.
+# The defaults of releases up to 0.2.0, whose checkpoints lack the first of these keys.
 _EARLIER_DEFAULTS = {
     "env.on_error": "drop",
     "env.on_limit": "keep",

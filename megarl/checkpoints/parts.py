@@ -44,7 +44,7 @@ class Parts:
     def slices(self) -> list[TensorSlice]:
         """Views of the learners' state. They must first be asked for while that is on the device."""
         for learner in self.learners.values():
-            learner.claim_device()
+            learner.mesh.claim_device()
         return [each for name, learner in self.learners.items() for each in learner_slices(name, learner)]
 
     def states(self) -> dict[str, Any]:

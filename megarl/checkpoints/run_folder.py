@@ -42,7 +42,7 @@ MODELS = {"hf": "adapter", "best": "best-adapter"}
 """Each model's folder, and that of its adapter."""
 
 _AT_EACH_START = ("config.yaml", "versions.json", "status", "metrics.jsonl")
-# Releases up to 9c9c794 kept no record. These are the names that they wrote.
+# Releases up to 0.2.0 kept no record. These are the names that they wrote.
 _UNRECORDED = (
     *_AT_EACH_START,
     *("changes.jsonl", "stop_reason", ".wandb-id", "logs/sglang-*.log", "tensorboard/events.out.tfevents.*"),

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 
 from megarl.algorithms.algorithm import Algorithm
-from megarl.cli.rehearsal import rehearse
+from megarl.cli.dry_run import dry_run
 from megarl.cli.suggestions import suggest
-from megarl.cli.supervised_rehearsal import rehearse_conversations
 from megarl.config import Config
 from megarl.distributed.layout import Layout
 from megarl.engines.merging import describe_merged
@@ -26,7 +25,7 @@ from megarl.models.table import parameter_count
 from megarl.resharding.traffic import BETWEEN_NODES, WITHIN_NODE
 from megarl.tracking.trajectories import find_loggers
 from megarl.trainer.probe import configuration_of
-from megarl.trainer.resolve import open_source, resolve_for_any_machine, timid_adapter
+from megarl.trainer.resolve import lora_lr_warning, open_source, resolve_for_any_machine
 
 
 def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, per_node: int) -> bool:
@@ -47,14 +46,11 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
     )
     trained = source.adapter.size if source.adapter else parameter_count(source.architecture)
     print(f"Parameters that are trained: {trained:,}")
-    if problem := timid_adapter(config):
+    if problem := lora_lr_warning(config):
         print(f"warning: {problem}")
-    longest = 0
-    if config.sft.enabled:
-        longest = rehearse_conversations(config, source)
-    elif config.generates:
+    if config.generates:
         _show_steps(config, layout)
-        longest = rehearse(config, source)
+    longest = 0 if config.rollout.replay else dry_run(config, source)
     gpu = None if gpus == 0 else gpu_gib * GIB
     teacher = source.teacher.architecture if source.teacher else None
     memory = MemoryModel(

@@ -19,10 +19,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from megarl.config.engine import EngineConfig
 from megarl.distributed.groups import check_shared
 from megarl.distributed.ranks import Job
 from megarl.distributed.startup import open_job, world_size
-from megarl.engines.config import EngineConfig
 from megarl.engines.sglang import installation
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError

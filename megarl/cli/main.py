@@ -126,7 +126,7 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def _export_sft(options: argparse.Namespace) -> None:
-    from megarl.supervised.harvest import export_best
+    from megarl.supervised.export_sft import export_best
 
     rows = export_best(options.source, options.out, options.min_reward, options.per_prompt)
     print(f"Wrote {rows:,} conversations to {options.out}.")

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from megarl.distributed.config import ParallelConfig
+from megarl.config.keys import walk
+from megarl.config.parallel import ParallelConfig
+from megarl.config.rollout import RolloutConfig
 from megarl.distributed.layout import Layout
 from megarl.estimates.memory import MemoryModel
 from megarl.estimates.scale import unsound
-from megarl.keys import walk
 from megarl.models.layouts import engine_problem, node_problem, training_problem
-from megarl.rollout.config import RolloutConfig
 
 
 def suggest(memory: MemoryModel, layout: Layout, per_node: int) -> str | None:

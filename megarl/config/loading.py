@@ -11,11 +11,11 @@ import yaml
 from omegaconf import BooleanNode, DictConfig, FloatNode, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from megarl.config.keys import walk
 from megarl.config.schema import Config
 from megarl.config.validation import nearest_key, validate
 from megarl.config.yaml_text import plain_scalars
 from megarl.errors import UserError
-from megarl.keys import walk
 from megarl.masking import Unresolved, masked
 
 _REFUSED = {"rollout.min_p": "truncate sampling with rollout.top_p and rollout.top_k"}

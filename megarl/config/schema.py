@@ -1,28 +1,30 @@
-"""The whole configuration. Each section is declared in the `config.py` of the component that reads it."""
+"""The whole configuration. Each section is declared in the module of its name."""
 
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from megarl.agents.config import AgentConfig
-from megarl.algorithms.config import AlgorithmConfig
-from megarl.checkpoints.config import CheckpointConfig
-from megarl.data.config import DataConfig
-from megarl.distributed.config import ParallelConfig
-from megarl.envs.config import EnvConfig
+from megarl.config.agent import AgentConfig
+from megarl.config.algorithm import AlgorithmConfig
+from megarl.config.checkpoint import CheckpointConfig
+from megarl.config.data import DataConfig
+from megarl.config.env import EnvConfig
+from megarl.config.log import LogConfig
+from megarl.config.lora import LoraConfig
+from megarl.config.model import ModelConfig
+from megarl.config.parallel import ParallelConfig
+from megarl.config.reward import RewardConfig
+from megarl.config.rollout import RolloutConfig
+from megarl.config.run import EvalConfig, RunConfig
+from megarl.config.sft import SftConfig
+from megarl.config.teacher import TeacherConfig
+from megarl.config.train import CriticConfig, TrainConfig
 from megarl.masking import leads_to_secrets
-from megarl.models.config import ModelConfig
-from megarl.models.lora.config import LoraConfig
-from megarl.rewards.config import RewardConfig
-from megarl.rollout.config import RolloutConfig
-from megarl.supervised.config import SftConfig
-from megarl.teachers.config import TeacherConfig
-from megarl.tracking.config import LogConfig
-from megarl.trainer.config import EvalConfig, RunConfig
-from megarl.workers.config import CriticConfig, TrainConfig
 
 
 @dataclass
 class Config:
+    """All configuration keys, with a dataclass for each section, as in `config.train.lr`."""
+
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)

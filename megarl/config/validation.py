@@ -3,13 +3,12 @@
 import difflib
 from collections.abc import Sequence
 
+from megarl.config.env import EnvConfig
+from megarl.config.keys import walk
+from megarl.config.rollout import RolloutConfig
 from megarl.config.schema import Config
-from megarl.distributed import deepep
-from megarl.envs.config import EnvConfig
 from megarl.errors import UserError
-from megarl.keys import walk
 from megarl.masking import MASK, is_prose
-from megarl.rollout.config import RolloutConfig
 
 
 def validate(config: Config) -> None:
@@ -28,7 +27,6 @@ def validate(config: Config) -> None:
     config.lora.validate()
     if config.lora.is_on and config.model.layers == "te":
         raise UserError("LoRA needs model.layers=local, as Transformer Engine hides a linear layer's input")
-    _validate_dispatcher(config)
     _validate_evaluation(config)
     if config.critic.warmup_steps > config.train.steps > 0:
         raise UserError("critic.warmup_steps is beyond train.steps, so the actor would never learn")
@@ -58,18 +56,6 @@ def _validate_allowed_changes(config: Config) -> None:
                 f"run.allow_changes takes a list of whole keys, and {name} is none; "
                 f"did you mean [{nearest_key(name, fixed)}]?"
             )
-
-
-def _validate_dispatcher(config: Config) -> None:
-    """What depends on the model and the machine is refused when the model is built."""
-    parallel, dtype = config.parallel, config.model.dtype
-    if parallel.dispatcher != "deepep":
-        return
-    problem = deepep.layout_problem(parallel.ep, parallel.etp or parallel.tp)
-    if not problem and dtype != "auto":
-        problem = deepep.dtype_problem(dtype)
-    if problem:
-        raise UserError(deepep.refusal(problem))
 
 
 def _validate_evaluation(config: Config) -> None:

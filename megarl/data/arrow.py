@@ -11,7 +11,15 @@ from megarl.data.limits import BadRow
 
 _AT_ONCE = 256  # rows
 # A struct has the fields of all the others in its column, as nulls. Within these, the model would see them.
-_SHOWN_TO_THE_MODEL = ("tools", "tool_calls", "chat_template_kwargs")
+_SHOWN_TO_THE_MODEL = (
+    "tools",
+    "functions",
+    "tool_calls",
+    "function_call",
+    "function_calls",
+    "chat_template_kwargs",
+    "input",
+)
 
 
 def read_parquet(file: BinaryIO) -> Iterator[tuple[int, Any]]:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from megarl.data.config import DataConfig
+from megarl.config.data import DataConfig
 from megarl.data.limits import BadRow
 
-_PROMPTS = ("prompt", "messages", "question", "problem", "instruction", "input")
+CONVERSATIONS = ("messages", "conversations")  # OpenAI's and ShareGPT's
+INSTRUCTION, OUTPUT = "instruction", "output"  # Alpaca's
+_PROMPTS = ("prompt", *CONVERSATIONS, "question", "problem", INSTRUCTION, "input")
 _SURE_ANSWERS = ("answer", "reward_model.ground_truth")
 _LIKELY_ANSWERS = ("label", "ground_truth", "final_answer", "expected_answer")
 _WORKED_ANSWER = "solution"
@@ -18,7 +20,10 @@ _LIKE_AN_ANSWER = re.compile(r"(?i)(?:.*[ _-])?(?:answers?|target|gold)|finalans
 COMPLETION = "completion"
 NESTED = ("reward_model", "extra_info")  # verl's; a CSV holds them as text
 # Rewards and environments find these under the file's own spelling too.
-KEPT_AS_SPELLED = ("tools", "chat_template_kwargs", "final_answer", "expected_answer")
+KEPT_AS_SPELLED = (
+    *("tools", "functions", "chat_template_kwargs", "enable_thinking", "final_answer", "expected_answer"),
+    *("system", "history", "input", OUTPUT),
+)
 _OTHERS = (*NESTED, "data_source", *KEPT_AS_SPELLED)
 
 
@@ -66,13 +71,13 @@ class KnownNames:
         if not survey.present:
             return Choice(None, None)
         if self.is_supervised:
-            is_whole = (
-                "messages" in survey.filled
-                and "messages" in self._prompts
-                and COMPLETION not in survey.filled
+            whole = [name for name in CONVERSATIONS if name in survey.filled and name in self._prompts]
+            return Choice(
+                whole[0] if whole and COMPLETION not in survey.filled else self._choose_prompt(survey), None
             )
-            return Choice("messages" if is_whole else self._choose_prompt(survey), None)
         prompt, (answer, *rivals) = self._choose_prompt(survey), self._candidate_answers(survey)
+        if answer is None and prompt == INSTRUCTION and OUTPUT in survey.filled:
+            answer = OUTPUT
         return Choice(prompt, answer, tuple(map(str, rivals)))
 
     def _note(self, row: dict[str, Any], number: int, survey: _Survey) -> None:
@@ -88,7 +93,7 @@ class KnownNames:
 
     def _choose_prompt(self, survey: _Survey) -> str | None:
         filled = [name for name in self._prompts if name in survey.filled]
-        if len(filled) == 1 or filled[:1] == ["prompt"]:
+        if len(filled) == 1 or filled[:1] == ["prompt"] or filled == [INSTRUCTION, "input"]:
             return filled[0]
         if filled:
             problem = f"the prompt could be any of {filled}; choose with data.prompt_key"

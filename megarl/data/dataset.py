@@ -14,8 +14,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from megarl.chat.dialects import Unreadable, read_messages
+from megarl.chat.message import as_dicts
+from megarl.chat.reasoning import CLOSE
+from megarl.config.data import DataConfig
 from megarl.data.choosing import KnownNames, is_empty
-from megarl.data.config import DataConfig
 from megarl.data.files import locate, read_rows
 from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
 from megarl.data.rows import Example, RowReader
@@ -28,7 +31,7 @@ _SEAL, _ROWS, _SUMMARY = CACHE_FILES = "seal", "rows.arrow", "summary.json"
 _BATCH_BYTES = 4 << 20
 _MOST_KINDS = 64
 _UNFINISHED = re.compile(
-    r"""(^|[:,(\[{=]|[\s{\[:]["']|<\w+>|</think>|```[a-z]+"""
+    rf"""(^|[:,(\[{{=]|[\s{{\[:]["']|<\w+>|{CLOSE}|```[a-z]+"""
     r"""|\b(is|are|the|a|that|so|to|of|step by step\.?))$""",
     re.IGNORECASE,
 )
@@ -55,6 +58,8 @@ class _Summary:
     columns: dict[str, None] = field(default_factory=dict)
     sources: dict[str, None] = field(default_factory=dict)
     kinds: dict[str, int] = field(default_factory=dict)  # the first row of each kind of conversation
+    template_fields: dict[str, str] = field(default_factory=dict)  # the id of the first row with each
+    has_tools: bool = False
     rows: int = 0
 
 
@@ -74,7 +79,8 @@ def build_dataset(
     stamps = [
         [(file, file.path.stat().st_size, file.path.stat().st_ctime_ns) for file in each] for each in entries
     ]
-    readers = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    package = Path(__file__).parents[1]
+    readers = [path.read_bytes() for path in sorted([*package.glob("data/*.py"), *package.glob("chat/*.py")])]
     inputs = repr(
         (stamps, dataclasses.asdict(config), needs_prompt, markers, is_supervised, readers)
     ).encode()
@@ -124,12 +130,18 @@ def _records(
     for number, raw in read_rows(path, names):
         try:
             example = reader.read(raw, f"{file_name}:{number}")
-            record = encode(list(vars(example).values())).encode()
+            record = encode(
+                list((vars(example) | {"messages": as_dicts(example.messages)}).values())
+            ).encode()
             if len(record) > MAX_ROW_BYTES and len(encode(raw).encode()) > MAX_ROW_BYTES:
                 raise BadRow(TOO_LARGE)
-        except (BadRow, UnicodeError) as bad:
+        except (BadRow, Unreadable, UnicodeError) as bad:
             raise UserError(f"{locate(path, number)}: {bad}") from bad
         summary.columns |= dict.fromkeys(raw)
+        summary.has_tools |= bool(example.tools)
+        for message in example.messages:
+            for name in message.template_fields:
+                summary.template_fields.setdefault(name, example.id)
         if len(summary.kinds) < _MOST_KINDS:
             summary.kinds.setdefault(_kind(example, markers), summary.rows)
         summary.rows += 1
@@ -153,19 +165,19 @@ def _differs(rival: Any, answer: Any) -> bool:
 
 def _ends_in_an_answer(example: Example) -> bool:
     """As opposed to words that plainly await their continuation, such as `<think>` or `The answer is`."""
-    if not (example.messages and example.messages[-1]["role"] == "assistant"):
+    if not (example.messages and example.messages[-1].role == "assistant"):
         return False
-    said, answer = example.messages[-1]["content"].strip(), example.row.get("answer")
+    said, answer = example.messages[-1].text.strip(), example.row.get("answer")
     has_answer = not is_empty(answer) and re.search(rf"(?<!\w){re.escape(str(answer).strip())}(?!\w)", said)
     return bool(has_answer or not _UNFINISHED.search(said))
 
 
 def _kind(example: Example, markers: Sequence[str]) -> str:
     """Equal for rows that the chat template should treat alike."""
-    roles = [message["role"] + "+" * ("tool_calls" in message) for message in example.messages]
-    held = [marker for marker in markers for message in example.messages if marker in message["content"]]
-    calls = max((len(message.get("tool_calls", ())) for message in example.messages), default=0)
-    fields = sorted({name for message in example.messages for name in message})
+    roles = [message.role + "+" * bool(message.calls) for message in example.messages]
+    held = [marker for marker in markers for message in example.messages if marker in message.text]
+    calls = max((len(message.calls) for message in example.messages), default=0)
+    fields = sorted({name for message in example.messages for name in message.as_dict()})
     return repr(
         (
             min(calls, 3),
@@ -192,12 +204,13 @@ def _batches(records: Iterator[bytes]) -> Iterator[list[bytes]]:
 
 
 class Dataset:
-    """It maps the rows, and holds none in memory."""
+    """The checked rows of one split. It maps their file, and holds none of them in memory."""
 
     def __init__(self, folder: Path) -> None:
         self._rows = pa.ipc.open_file(pa.memory_map(str(folder / _ROWS))).read_all()["example"]
         self._summary = summary = _Summary(**json.loads((folder / _SUMMARY).read_bytes()))
         self.digest, self.sources = summary.digest, list(summary.sources)
+        self.has_tools, self.template_fields = summary.has_tools, summary.template_fields
         self.files = [FileSummary(**each) for each in summary.files]
         self.entries = [range(*ends) for ends in pairwise(accumulate(summary.entry_rows, initial=0))]
 
@@ -205,7 +218,8 @@ class Dataset:
         return len(self._rows)
 
     def __getitem__(self, number: int) -> Example:
-        example = Example(*json.loads(self._rows[number].as_py()))
+        row, messages, *others = json.loads(self._rows[number].as_py())
+        example = Example(row, read_messages(messages), *others)
         absent = dict.fromkeys(name for name in self._summary.columns if name not in example.row)
         return dataclasses.replace(example, as_written=absent | example.as_written)
 

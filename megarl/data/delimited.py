@@ -39,7 +39,7 @@ def read_delimited(
         width = max(column for column, title in enumerate(header, 1) if title)
         number = skipped + reader.line_num + 1
         for cells in reader:
-            if any(cell.strip() for cell in cells) and _names(cells) != header:  # joined files repeat it
+            if any(cell.strip() for cell in cells) and not _repeats(header, cells):
                 if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
                     hint = f"; put quotes around cells that contain {delimiter!r}" * (len(cells) > width)
                     hint += ", or a blank line below a title" * (width == 1)
@@ -58,7 +58,14 @@ def read_delimited(
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip().lstrip("\ufeff").strip('"') for cell in cells]
+    return [cell.strip().strip('"') for cell in cells]
+
+
+def _repeats(header: list[str], cells: list[str]) -> bool:
+    """Files that were joined repeat their header, perhaps after a character that does not print."""
+    return (
+        header[0] in cells[0] and _names(["".join(filter(str.isprintable, cells[0])), *cells[1:]]) == header
+    )
 
 
 def _are_whole_rows(cells: list[str], width: int, delimiter: str, spaced: bool) -> bool:

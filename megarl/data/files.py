@@ -21,7 +21,6 @@ Rows = Iterator[tuple[int, Any]]
 _COLUMNAR = {".parquet": read_parquet, ".arrow": read_arrow}
 FORMATS = (*_COLUMNAR, ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _JSON_GAP = re.compile(r"[\s,]*")
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def locate(path: Path, number: int) -> str:
@@ -41,8 +40,7 @@ def read_rows(path: Path, names: KnownNames) -> Rows:
             if kind in _COLUMNAR:
                 yield from _COLUMNAR[kind](file)
                 return
-            encoding = json.detect_encoding(file.peek(4)[:4])
-            text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), newline="")
             if kind in (".csv", ".tsv"):
                 yield from read_delimited(_lines(text), "\t" if kind == ".tsv" else ",", names, str(path))
             elif kind == ".json" or file.peek(1).startswith(b"["):
@@ -51,7 +49,9 @@ def read_rows(path: Path, names: KnownNames) -> Rows:
                 yield from _read_json_lines(text)
     except BadRow as bad:
         raise UserError(f"{locate(path, bad.number)}: {bad}") from bad
-    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
+    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from error
 
 
@@ -59,25 +59,16 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _check_decoded(text: str, line: int) -> None:
-    if not text.isascii() and (undecoded := _UNDECODED.search(text)):
-        raise BadRow(
-            "this is not UTF-8 text; save the file as UTF-8", line + text.count("\n", 0, undecoded.start())
-        )
-
-
 def _lines(text: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), 1):
         if len(line) > MAX_ROW_BYTES:
             raise BadRow(TOO_LARGE, number)
-        _check_decoded(line, number)
         yield line
 
 
 def _read_json_lines(text: TextIO) -> Rows:
     for number, line in enumerate(_lines(text), 1):
-        # Files that were joined keep their byte-order marks.
-        if line := line.lstrip("\ufeff").strip():
+        if line := line.strip():
             try:
                 yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -103,7 +94,6 @@ def _read_json(text: TextIO) -> Rows:
         nonlocal buffer, at
         more = text.read(max(1 << 16, len(buffer) - at))
         buffer, at = buffer[at:] + more, 0
-        _check_decoded(buffer, line)
         return bool(more)
 
     while at < len(buffer) or read_more():

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, overload
 
-from megarl.data.config import DataConfig
+from megarl.config.data import DataConfig
 from megarl.data.dataset import Dataset
 from megarl.data.order import Prompt, PromptOrder, derive_seed, locate_in_mix, permute
 from megarl.distributed.groups import HostGroup

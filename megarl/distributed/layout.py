@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megarl.distributed.config import ParallelConfig
+from megarl.config.parallel import ParallelConfig
 
 
 @dataclass(frozen=True)

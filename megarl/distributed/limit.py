@@ -2,10 +2,13 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from megarl.distributed.ranks import Job
+
+Slot = Callable[[], AbstractAsyncContextManager[None]]
+"""Waits for a place under a limit, and holds it for the length of a block."""
 
 
 class JobLimit:

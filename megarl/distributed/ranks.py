@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -70,6 +70,21 @@ class Mesh(HostGroup):
         self.job, self.layout, self.device = job, layout, job.device
         self.at = layout.coordinates(self.rank)
         self.device_group = device_group
+        self._take_device_back: Callable[[], None] | None = None
+
+    @property
+    def is_device_lent(self) -> bool:
+        return self._take_device_back is not None
+
+    def lend_device(self, take_back: Callable[[], None]) -> None:
+        """Notes that a colocated engine holds device memory, which `take_back` returns to the trainer."""
+        self._take_device_back = take_back
+
+    def claim_device(self) -> None:
+        """Brings all of the trainer back to the device, if it is away. All ranks call this together."""
+        take_back, self._take_device_back = self._take_device_back, None
+        if take_back:
+            take_back()
 
 
 class Replicas(HostGroup):

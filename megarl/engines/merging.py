@@ -2,7 +2,7 @@
 
 import math
 
-from megarl.engines.config import EngineConfig
+from megarl.config.engine import EngineConfig
 from megarl.engines.local.network import unmerged_tensors
 from megarl.engines.sglang.model import served_entries
 from megarl.models.lora.adapter import Adapter, module_of

@@ -144,3 +144,7 @@ class Deployment(Protocol):
         """Frees device memory. Released weights are lost."""
 
     def resume(self, memory: Memory) -> None: ...
+
+
+class Engine(Generator, WeightReceiver, Deployment, Protocol):
+    """An inference engine: SGLang, or the local one."""

@@ -5,7 +5,7 @@ A turn ends at the first token with which the text of its sampled tokens holds o
 
 from collections.abc import Sequence
 
-from megarl.data.chat import Chat
+from megarl.chat.template import Chat
 
 _BROKEN = "\ufffd"  # what the bytes of an incomplete character decode to
 

@@ -4,8 +4,8 @@ import random
 import re
 from typing import Any
 
+from megarl.chat.reasoning import after_thinking
 from megarl.envs.step import Step
-from megarl.rewards.attempt import after_thinking
 
 COLOURS = ("red", "green", "blue", "white")
 RULES = "Each room has a red, a green, a blue and a white door. Reply with only the colour of the open one."

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from megarl.chat.reasoning import after_thinking
 from megarl.envs.step import Step
 from megarl.plugins import import_extra
-from megarl.rewards.attempt import after_thinking
 
 
 class GymnasiumEnv:

@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from megarl.config.env import EnvConfig
 from megarl.data.rows import Example
-from megarl.envs.config import EnvConfig
 from megarl.envs.hosts import Host, OwnProcess, Workers
 from megarl.envs.instances import Instances
-from megarl.envs.task import Feedback, Opening, Task
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
+from megarl.rollout.task import Feedback, Opening, Task
 from megarl.samples import Reply
 
 logger = logging.getLogger(__name__)
@@ -57,8 +57,7 @@ class _HostedEnv:
         self._host, self._number = host, number
 
     async def reset(self, example: Example, seed: int) -> Opening:
-        row = example.row | ({"messages": example.messages} if example.messages else {})
-        opening: Opening = await self.call("reset", row, seed)
+        opening: Opening = await self.call("reset", example.row_with_messages, seed)
         return opening
 
     async def step(self, reply: Reply) -> Feedback:

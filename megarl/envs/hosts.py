@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from megarl.envs.config import EnvConfig
+from megarl.config.env import EnvConfig
 from megarl.envs.instances import Instances
 from megarl.envs.stalls import StallGuard
 from megarl.outcomes import Cause, Failure

@@ -7,22 +7,23 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
+from megarl.chat.dialects import Unreadable, read_messages
+from megarl.chat.message import Message
 from megarl.concurrency import DaemonThreads
+from megarl.config.env import EnvConfig
 from megarl.envs.calculator import CalculatorEnv
-from megarl.envs.config import EnvConfig
 from megarl.envs.doors import DoorsEnv
 from megarl.envs.gymnasium import GymnasiumEnv
 from megarl.envs.reasoning_gym import ReasoningGymEnv
 from megarl.envs.skyrl import SkyRLEnv
 from megarl.envs.step import Step
-from megarl.envs.task import Feedback, Opening
 from megarl.envs.tools import ToolEnv
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
 from megarl.plugins import load_plugin
 from megarl.processes.serving import as_failure
-from megarl.rewards.attempt import as_number, finite_numbers
-from megarl.samples import Message
+from megarl.rollout.attempt import as_number, finite_numbers
+from megarl.rollout.task import Feedback, Opening
 
 T = TypeVar("T")
 
@@ -140,15 +141,10 @@ class _Instance:
 
 def _messages(value: Any) -> list[Message]:
     if isinstance(value, str):
-        value = [{"role": "user", "content": value}]
-    messages = [{"content": ""} | dict(message) for message in value or []]
-    if not all(
-        isinstance(message.get("role"), str) and isinstance(message["content"], str) for message in messages
-    ):
+        return [Message.of("user", value)]
+    try:
+        return read_messages([{"content": ""} | dict(message) for message in value or []], any_role=True)
+    except Unreadable as error:
         raise Failure(
-            Cause.MISUSED, f"expected text, or messages with a role and text content, not {value!r}"
-        )
-    # A tokenizer refuses the lone surrogates that stand for undecodable bytes.
-    return [
-        message | {"content": message["content"].encode(errors="replace").decode()} for message in messages
-    ]
+            Cause.MISUSED, f"expected text, or messages with a role and text content: {error}"
+        ) from error

@@ -10,12 +10,12 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
+from megarl.chat.reasoning import after_thinking
 from megarl.envs.step import Step
 from megarl.errors import UserError
 from megarl.plugins import import_extra
 from megarl.processes.confinement import Limits
 from megarl.processes.sandbox import ConfinedObject, despite_stops, shared_sandbox
-from megarl.rewards.attempt import after_thinking
 
 _SECONDS = 30
 _EVALUATORS = ("reasoning_gym.", "sympy.parsing.")

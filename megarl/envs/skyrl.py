@@ -5,13 +5,14 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from megarl.chat.reasoning import OPEN, ends_inside_reasoning
 from megarl.envs.step import Step
 from megarl.errors import UserError
 from megarl.plugins import import_extra
 from megarl.processes.confinement import Limits
 from megarl.processes.sandbox import ConfinedObject, shared_sandbox
-from megarl.rewards.attempt import Attempt
 from megarl.rewards.code.reward import CodeReward
+from megarl.rollout.attempt import Attempt
 
 _OWN = "skyrl_gym.envs."
 _SQL_SECONDS = 120  # more than its own limits on a query and on the reference's together
@@ -52,8 +53,8 @@ class SkyRLEnv:
         return opening
 
     def step(self, reply: str) -> Step:
-        is_cut_off = "<think>" in reply.rpartition("</think>")[2]  # their parsers would read the reasoning
-        result = self._step(reply.rpartition("<think>")[0] + "<think>" if is_cut_off else reply)
+        is_cut_off = ends_inside_reasoning(reply)  # their parsers would read the reasoning
+        result = self._step(reply.rpartition(OPEN)[0] + OPEN if is_cut_off else reply)
         return Step(result["observations"], result["reward"], result["done"])
 
     def close(self) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Step:
+    """What an environment's `step` returns for one reply of the policy."""
+
     observation: str | list[dict[str, Any]] | None = None  # a string is one user message
     reward: float | None = 0.0  # None means unscorable, and drops the episode
     done: bool = False

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from megarl.envs.calls import find_calls
+from megarl.chat.message import ToolCall
+from megarl.chat.replies import find_calls
 from megarl.envs.step import Step
 from megarl.errors import UserError
 from megarl.outcomes import Unscorable
@@ -44,16 +45,14 @@ class ToolEnv:
         results = [{"role": "tool", "content": await self._run(call)} for call in calls]
         return Step(results, done=not results, metrics={"tool_calls": len(calls)})
 
-    async def _run(self, call: Any) -> str:
+    async def _run(self, call: ToolCall | None) -> str:
         """Whatever the model got wrong comes back to it as text."""
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        if call is None:
             return 'Error: a tool call must be JSON with "name" and "arguments".'
-        if call["name"] not in self._functions:
-            return f"Error: there is no tool {call['name']!r}. The tools are: {', '.join(self._functions)}."
+        if call.name not in self._functions:
+            return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(self._functions)}."
         try:
-            arguments: Any = call.get("arguments", call.get("parameters", {}))
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            result = await asyncio.to_thread(partial(self._functions[call["name"]], **arguments))
+            result = await asyncio.to_thread(partial(self._functions[call.name], **call.arguments))
             result = await result if inspect.isawaitable(result) else result
         except Unscorable:  # the tool says that the fault is not the model's
             raise

@@ -56,7 +56,9 @@ class Fields:
         try:
             self.parsed: PreTrainedConfig = AutoConfig.for_model(**copy.deepcopy(raw))
         except Exception as error:  # its validators raise types of their own
-            raise UserError(f"transformers refuses config.json: {' '.join(str(error).split())}") from error
+            raise UserError(
+                f"transformers refuses config.json: {' '.join(str(error).split()):.500}"
+            ) from error
         self.raw = raw
         self._read: set[str] = set()
 
@@ -89,5 +91,5 @@ class Fields:
 
 
 def not_implemented(**fields: object) -> UserError:
-    listed = ", ".join(f"{name}={value!r}" for name, value in fields.items())
+    listed = ", ".join(f"{name}={value!r:.200}" for name, value in fields.items())
     return UserError(f"config.json sets {listed}, which megarl does not implement")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
@@ -11,7 +12,6 @@ from megarl.models.blocks import Block
 from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.fp8 import BLOCK
-from megarl.models.serving import EngineLayout
 
 
 def check_training_layout(model: Architecture, layout: Layout) -> None:

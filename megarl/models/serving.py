@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
 
+from megarl.config.engine import EngineLayout
 from megarl.models.architecture import Architecture, Embedding
 from megarl.models.entries import Entry, Split
 from megarl.models.fp8 import BLOCK, scale_shape
@@ -23,26 +24,6 @@ from megarl.models.table import EMBEDDING, parameter_table
 
 # Besides the routers. The first two have a few rows, and SGLang would only widen the third again.
 _NEVER_QUANTIZED = ("_gate.weight", "in_proj_ba.weight", "kv_b_proj.weight")
-
-
-@dataclass(frozen=True)
-class EngineLayout:
-    """Of one replica. The dense MLPs, the shared experts and the head are always split over all its ranks."""
-
-    tp: int = 1  # its ranks
-    ep: int = 1
-    attention_dp: int = 1
-    fp8: bool = False
-
-    @property
-    def expert_tp(self) -> int:
-        """The consecutive ranks that split each of the same experts."""
-        return self.tp // self.ep
-
-    @property
-    def attention_tp(self) -> int:
-        """The consecutive ranks that split attention for the same requests."""
-        return self.tp // self.attention_dp
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,10 +17,10 @@ from megarl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_CONFIG, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _OTHERS = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
-TOKENIZER_FILES = (_CONFIG, _TEMPLATE, *_VOCABULARIES, *_OTHERS)
+TOKENIZER_FILES = (_CONFIG, TEMPLATE_FILE, *_VOCABULARIES, *_OTHERS)
 _PROBE = "Two words,\nand more."
 
 
@@ -48,16 +48,28 @@ class TokenizerFiles:
         names = {*TOKENIZER_FILES, *self.tokenizer.vocab_files_names.values()}
         paths = [*(folder / each for each in names), *folder.glob("additional_chat_templates/*.jinja")]
         self._files = {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
-        self._own_template = self.tokenizer.chat_template
+        self._own_template, self._preamble = self.tokenizer.chat_template, ""
+
+    @property
+    def changed_template(self) -> str | None:
+        """The chat template for exports, if that is not the checkpoint's own."""
+        template = self.tokenizer.chat_template
+        if self._preamble and isinstance(template, str) and self._preamble not in template:
+            return self._preamble + template
+        return None if template == self._own_template else str(template)
+
+    def export_with(self, preamble: str) -> None:
+        """From now on, exports have this Jinja before their chat template."""
+        self._preamble = preamble
 
     def write(self, folder: Path) -> None:
         """As they were, but for a replaced chat template or a wrong `tokenizer_class`."""
-        files, template = dict(self._files), self.tokenizer.chat_template
+        files, template = dict(self._files), self.changed_template
         config: dict[str, Any] = json.loads(files.get(_CONFIG, b"{}"))
         changes = {"tokenizer_class": "PreTrainedTokenizerFast"} if self._is_misnamed else {}
-        if template != self._own_template:
+        if template is not None:
             files = {name: data for name, data in files.items() if "chat_template" not in name}
-            files[_TEMPLATE] = str(template).encode()
+            files[TEMPLATE_FILE] = str(template).encode()
             changes |= {"chat_template": str(template)} if "chat_template" in config else {}
         if changes:
             files[_CONFIG] = json.dumps(config | changes, indent=2, ensure_ascii=False).encode() + b"\n"

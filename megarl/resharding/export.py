@@ -96,7 +96,14 @@ def export_adapter(
     assert source.adapter
     factors = weights.copy_to_host(source.adapter.whole([0]))
     if weights.job.rank == 0:
-        write_adapter(source.adapter, factors, source.address, folder, source.is_wrapped)
+        write_adapter(
+            source.adapter,
+            factors,
+            source.address,
+            folder,
+            source.is_wrapped,
+            source.tokenizer_files.changed_template,
+        )
         for name, text in (notes or {}).items():
             (folder / name).write_text(text)
 

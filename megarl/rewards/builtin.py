@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from megarl.rewards.attempt import after_thinking
+from megarl.chat.reasoning import after_thinking
 
 
 def exact_match(response: str, row: dict[str, Any]) -> float | None:

@@ -3,21 +3,19 @@
 import asyncio
 import difflib
 import inspect
-import re
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from megarl.config.reward import RewardConfig
 from megarl.errors import UserError
 from megarl.plugins import accepted_keywords, load_plugin
-from megarl.rewards.attempt import Attempt, Verdict
 from megarl.rewards.builtin import exact_match, follows_format, overlong_penalty
 from megarl.rewards.code.reward import CodeReward
-from megarl.rewards.config import RewardConfig
 from megarl.rewards.judge import GroupJudge, Judge
 from megarl.rewards.maths import grade_answer
-from megarl.rewards.signatures import Style, UserReward, WrongLength
+from megarl.rewards.signatures import UserReward
+from megarl.rollout.attempt import Attempt, Verdict
 
 _NEED_REFERENCE = ("math", "exact_match")
 SHAPING = ("format", "overlong")
@@ -89,35 +87,12 @@ class Functions:
 
     def grade(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
         """With no event loop running, so that the function may start one."""
-        try:
-            result, read = self._rewards[function].begin(attempts)
-            return read(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
-        except (WrongLength, ValueError, AssertionError) as error:
-            if not self._expects_batches_of_one(function, attempts, error):
-                raise
-            return [verdict for attempt in attempts for verdict in self.grade(function, [attempt])]
+        result, read = self._rewards[function].begin(attempts)
+        return read(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
 
     async def grade_async(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
-        try:
-            result, read = self._rewards[function].begin(attempts)
-            return read(await result)
-        except (WrongLength, ValueError, AssertionError) as error:
-            if not self._expects_batches_of_one(function, attempts, error):
-                raise
-            return [verdict for each in attempts for verdict in await self.grade_async(function, [each])]
-
-    def _expects_batches_of_one(
-        self, function: Function, attempts: Sequence[Attempt], error: Exception
-    ) -> bool:
-        """Commit 2cbe135 gave TRL's functions one completion at a time, and some count on that."""
-        reward = self._rewards[function]
-        is_trl = isinstance(reward, UserReward) and reward.style is Style.TRL
-        if function.is_group_fn or not is_trl or len(attempts) == 1:
-            return False
-        if isinstance(error, WrongLength):
-            return error.got_one
-        line = traceback.extract_tb(error.__traceback__)[-1].line or ""
-        return "(expected 1" in str(error) or bool(re.search(r"assert len\(\w+\) == 1\b", line))
+        result, read = self._rewards[function].begin(attempts)
+        return read(await result)
 
     def _load(self, function: Function, key: str) -> tuple[UserReward | _BuiltIn, Traits]:
         args, spec = self._config.args, function.spec

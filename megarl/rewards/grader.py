@@ -8,21 +8,22 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 from megarl.concurrency import run_to_end
+from megarl.config.reward import RewardConfig
+from megarl.distributed.limit import Slot
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
 from megarl.processes import stop_signals
 from megarl.processes.fork_server import ForkServer, import_modules
 from megarl.processes.retries import with_retries
 from megarl.processes.worker import Worker
-from megarl.rewards.attempt import Attempt, Verdict
-from megarl.rewards.config import RewardConfig
 from megarl.rewards.functions import Function, Functions, Traits
+from megarl.rollout.attempt import Attempt, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +41,6 @@ class Grader:
         self._workers = asyncio.Semaphore(config.workers or min(max(cores, 2), 8))
         self._async_calls = _at_most(config.workers)
         self._own_calls = _at_most(config.max_concurrency)
-        # A run of several ranks puts its limit here.
-        self.job_slot: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
         self._shared: Worker | None = None
         self._idle: list[Worker] = []
         self._has_seen_blocking = False
@@ -58,9 +57,9 @@ class Grader:
         """Raises `UserError` if the function asks for a column that such a row lacks."""
         self._ask("check_columns", function, attempt)
 
-    async def grade(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
+    async def grade(self, function: Function, attempts: Sequence[Attempt], job_slot: Slot) -> list[Verdict]:
         """One for each attempt. Raises `Failure` if the last try fails too."""
-        return await with_retries(lambda: self._try(function, attempts), self._config.retries)
+        return await with_retries(lambda: self._try(function, attempts, job_slot), self._config.retries)
 
     def close(self) -> None:
         self._server.close()
@@ -71,7 +70,7 @@ class Grader:
         except Failure as failure:
             raise UserError(f"{next(iter(self._keys.values()))} could not be loaded: {failure}") from failure
 
-    async def _try(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
+    async def _try(self, function: Function, attempts: Sequence[Attempt], job_slot: Slot) -> list[Verdict]:
         traits = self.traits[function]
         seconds = self._config.timeout * (len(attempts) if traits.timed_by_episode else 1)
         seconds = max(seconds, _BACKSTOP_SECONDS) if traits.times_itself else seconds
@@ -79,7 +78,7 @@ class Grader:
             await places.enter_async_context(self._async_calls if traits.is_async else self._workers)
             if traits.is_limited:
                 await places.enter_async_context(self._own_calls)
-                await places.enter_async_context(self.job_slot())
+                await places.enter_async_context(job_slot())
             if traits.is_async:
                 shared = self._shared_worker()
                 try:

@@ -9,9 +9,10 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from megarl.chat.reasoning import after_thinking
 from megarl.errors import UserError
-from megarl.rewards.attempt import Attempt, after_thinking
-from megarl.rewards.remote import Poster, key_in
+from megarl.rollout.attempt import Attempt
+from megarl.services import Poster, key_in
 
 _OPENAI = ("https", "api.openai.com")  # the only server that gets OPENAI_API_KEY unasked
 _INSTRUCTIONS = """You grade {what} by this rubric:

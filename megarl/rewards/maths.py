@@ -5,10 +5,10 @@ import threading
 from functools import partial
 from typing import Any
 
+from megarl.chat.reasoning import after_thinking
 from megarl.outcomes import REPLAYS, Failure, Owner
 from megarl.processes.confinement import Limits
 from megarl.processes.sandbox import ConfinedObject, despite_stops, shared_sandbox
-from megarl.rewards.attempt import after_thinking
 from megarl.rewards.builtin import references
 from megarl.rewards.maths_comparison import Comparison
 

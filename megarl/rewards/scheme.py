@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from megarl.rewards.config import RewardConfig
+from megarl.config.reward import RewardConfig
 from megarl.rewards.functions import SHAPING, Function
 
 

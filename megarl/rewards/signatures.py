@@ -11,8 +11,8 @@ from typing import Any
 
 from megarl.errors import UserError
 from megarl.plugins import accepted_keywords
-from megarl.rewards.attempt import Attempt, Verdict, finite_numbers
 from megarl.rewards.binding import Arguments, Binder
+from megarl.rollout.attempt import Attempt, Verdict, finite_numbers
 
 
 class Style(Enum):
@@ -21,14 +21,6 @@ class Style(Enum):
     VERL = auto()  # by keyword
     VERL_BATCH = auto()
     TRL = auto()
-
-
-class WrongLength(TypeError):
-    def __init__(self, name: str, wanted: int, results: Any) -> None:
-        super().__init__(
-            f"{name} must return a list of {wanted}, one for each completion, not {results!r:.200}"
-        )
-        self.got_one = _is_list(results) and len(results) == 1
 
 
 class UserReward:
@@ -117,7 +109,10 @@ class UserReward:
 
     def _read_all(self, results: Any, attempts: Sequence[Attempt]) -> list[Verdict]:
         if not _is_list(results) or len(results) != len(attempts):
-            raise WrongLength(self._name, len(attempts), results)
+            raise TypeError(
+                f"{self._name} must return a list of {len(attempts)}, one for each completion, "
+                f"not {results!r:.200}"
+            )
         may_abstain = self.style is Style.TRL
         return [
             Verdict(None, abstains=True) if result is None and may_abstain else Verdict.of(result, self._name)

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from megarl.chat.message import Message, as_dicts
 from megarl.data.rows import Example
-from megarl.envs.task import Feedback
 from megarl.outcomes import Dropped, Failure, Owner
-from megarl.rewards.attempt import Attempt, Verdict
+from megarl.rollout.attempt import Attempt, Verdict
 from megarl.rollout.record import EpisodeRecord, Turn
-from megarl.samples import Ending, Message, Sample, Scoring
+from megarl.rollout.task import Feedback
+from megarl.samples import Ending, MessageDict, Sample, Scoring
 
 
 @dataclass
@@ -20,9 +21,9 @@ class Episode:
     record: EpisodeRecord | None = None  # once the task is reset
     opening: list[Message] = field(default_factory=list)
     tools: Sequence[Any] = ()  # the schemas that the last reply was offered
-    continuation: list[Message] = field(default_factory=list)  # replies and observations
-    logged: list[Message] = field(default_factory=list)  # those, numbered, and any replaced history
-    tree: list[Message] = field(default_factory=list)  # an agent's messages, in all their branches
+    continuation: list[MessageDict] = field(default_factory=list)  # replies and observations
+    logged: list[MessageDict] = field(default_factory=list)  # those, numbered, and any replaced history
+    tree: list[MessageDict] = field(default_factory=list)  # an agent's messages, in all their branches
     notes: dict[str, str] = field(default_factory=dict)  # an agent's output, and why it failed
     has_own_score: bool = False  # an agent gave it, so no reward function is called
     ending: Ending = Ending.FAILED
@@ -88,8 +89,8 @@ class Episode:
     def note(self, feedback: Feedback) -> None:
         self.turns[-1].reward = feedback.reward
         if feedback.context is not None:
-            self.logged += [{"role": "history replaced by", "content": ""}, *feedback.context]
-        self.logged += feedback.observation
-        self.continuation += feedback.observation
+            self.logged += [{"role": "history replaced by", "content": ""}, *as_dicts(feedback.context)]
+        self.logged += as_dicts(feedback.observation)
+        self.continuation += as_dicts(feedback.observation)
         for name, value in feedback.metrics.items():
             self.env_metrics[name] = self.env_metrics.get(name, 0) + value

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megarl.chat.message import as_dicts
 from megarl.outcomes import Dropped
 from megarl.rollout.episode import Episode
-from megarl.samples import ROUNDING, Message, Sample, Trajectory
+from megarl.samples import ROUNDING, MessageDict, Sample, Trajectory
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Group:
         return list(map(self._trajectory, self.episodes))
 
     def _trajectory(self, episode: Episode) -> Trajectory:
-        extracted, notes = None, dict(episode.notes)
+        extracted, notes, opening = None, dict(episode.notes), as_dicts(episode.opening)
         for function, verdict in episode.verdicts.items():
             for name, text in verdict.notes.items():
                 if name in ("extracted", "pred") and extracted is None:  # `pred` is verl's name for it
@@ -71,7 +72,7 @@ class Group:
             group_id=self.group_id,
             episode_id=episode.episode_id,
             source=self.source,
-            prompt=_as_text(episode.opening),
+            prompt=_as_text(opening),
             response=_as_text(episode.logged or episode.continuation),
             reward=episode.score,
             dropped=episode.dropped or self.dropped,
@@ -83,16 +84,16 @@ class Group:
             response_tokens=episode.response_tokens,
             ending=episode.ending,
             notes=notes,
-            messages=episode.tree or _with_tools([*episode.opening, *episode.logged], episode),
+            messages=episode.tree or _with_tools([*opening, *episode.logged], episode),
         )
 
 
-def _with_tools(messages: list[Message], episode: Episode) -> list[Message]:
+def _with_tools(messages: list[MessageDict], episode: Episode) -> list[MessageDict]:
     tools = list(episode.record.tools) if episode.record else []
     return [messages[0] | {"tools": tools}, *messages[1:]] if tools else messages
 
 
-def _as_text(messages: Sequence[Message]) -> str:
+def _as_text(messages: Sequence[MessageDict]) -> str:
     if len(messages) == 1:
         return str(messages[0].get("content"))
     return "\n\n".join(f"[{message['role']}]\n{message.get('content') or ''}" for message in messages)

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from megarl.chat.message import Message
+from megarl.chat.template import Chat
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, Columns, join_requests
-from megarl.data.chat import Chat
 from megarl.engines.protocol import Completion
 from megarl.rollout.tokenising import tokenise
-from megarl.samples import IGNORED, Integers, Message, Reply, Sample, Scoring, common_prefix
+from megarl.samples import IGNORED, Integers, Reply, Sample, Scoring, common_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -64,15 +65,15 @@ class Node:
 
 
 class EpisodeRecord:
-    """For example:
+    """The messages and tokens of one episode, from which its samples are made. For example:
 
-    question = record.append(record.root, [{"role": "user", "content": "Hello"}])
+    question = record.append(record.root, [Message.of("user", "Hello")])
     answer = record.add_reply(question, await generate(record.prompt(question)))
     """
 
     def __init__(self, chat: Chat, tools: Sequence[Any] = ()) -> None:
         self._chat, self.tools = chat, tools
-        self.root = Node(None, {})  # before any message
+        self.root = Node(None, Message("", ()))  # before any message
         self.turns: list[Turn] = []  # in the order in which they ended
         self._windows_agree = True
         self._last_rendered: tuple[list[Message], str] = ([], "")
@@ -99,7 +100,7 @@ class EpisodeRecord:
     def add_reply(self, after: Node, completion: Completion) -> Node:
         reply = read_completion(self._chat, completion)
         self.turns.append(Turn(self.prompt(after), completion, reply))
-        return _add_child(after, {"role": "assistant", "content": reply.text}, self.turns[-1])
+        return _add_child(after, Message.of("assistant", reply.text), self.turns[-1])
 
     def runs(self) -> Iterator[range]:
         """Turns merge for as long as each prompt extends the tokens before it."""
@@ -182,11 +183,11 @@ class EpisodeRecord:
     def _after_call(self, node: Node, before: str, text: str) -> str | None:
         """What follows a reply that the template takes only as parts, and spells in its own way."""
         assert node.turn
-        if "tool_calls" not in node.message or not text.startswith(before):
+        if not node.message.calls or not text.startswith(before):
             return None
         stop = self._chat.spell(node.turn.reply.token_ids[-1:])
         written, found, following = text[len(before) :].partition(stop)
-        is_kept = found and not node.turn.reply.stop_string and node.message.get("thinking", "") in written
+        is_kept = found and not node.turn.reply.stop_string and node.message.reasoning in written
         return following if is_kept else None
 
     def _render(self, messages: list[Message]) -> str:
@@ -225,7 +226,7 @@ def _last_reply(path: Sequence[Node]) -> int | None:
 def _repeats_roles(path: Sequence[Node], replies: Sequence[int]) -> bool:
     """Qwen3's template, for one, rewrites a whole run of tool calls when a user's message follows it."""
     previous, last = path[replies[-2] : replies[-1]], path[replies[-1] :]
-    return {node.message["role"] for node in previous} == {node.message["role"] for node in last}
+    return {node.message.role for node in previous} == {node.message.role for node in last}
 
 
 def _extends(prompt: Integers, tokens: Integers) -> bool:

@@ -2,27 +2,29 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
+from megarl.chat.message import as_dicts
+from megarl.chat.reasoning import OPEN, closes_reasoning
+from megarl.chat.replies import with_replies_parsed
+from megarl.chat.template import Chat
 from megarl.columns import check_columns
-from megarl.data.chat import Chat
-from megarl.data.conversation import PREFIX
 from megarl.data.order import Prompt, derive_seed
 from megarl.data.rows import Example
+from megarl.distributed.groups import HostGroup
 from megarl.engines.protocol import Completion, Generator, Request, Sampling
 from megarl.engines.stopping import StopStrings
-from megarl.envs.calls import with_calls_parsed
-from megarl.envs.task import Opening, Task, Tasks
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
-from megarl.rewards.attempt import Attempt
+from megarl.rollout.attempt import Attempt
 from megarl.rollout.endings import end_at_limit, play_until_it_counts
 from megarl.rollout.episode import Episode
 from megarl.rollout.record import EpisodeRecord
+from megarl.rollout.task import Opening, Task, Tasks
 from megarl.samples import Ending, Integers
 
 _ALONE_AT_ONCE = 8
@@ -56,6 +58,21 @@ class Runner(Protocol):
 
     async def run(self, prompt: Prompt, attempt: int) -> Episode:
         """`attempt` numbers the episodes of the prompt's group. The reward functions have yet to grade it."""
+
+
+class Scorer(Protocol):
+    """Gives played episodes their rewards."""
+
+    steps_done: int  # the training steps so far, which a reward function may ask for
+
+    async def grade(self, episode: Episode) -> None:
+        """Scores one episode, as soon as it has ended."""
+
+    async def finish(self, episodes: Sequence[Episode]) -> None:
+        """Completes the scores of a group, once each of its episodes has been graded."""
+
+    def check_outage(self, ranks: HostGroup) -> None:
+        """Raises if a reward, an environment or an agent is down. All ranks call this together."""
 
 
 @dataclass(frozen=True)
@@ -143,14 +160,14 @@ def _attempt(episode: Episode, chat: Chat, max_new_tokens: int) -> Attempt:
     is_parsed = tools or chat.has_response_template
     return Attempt(
         row=example.row,
-        messages=episode.opening,
+        messages=as_dicts(episode.opening),
         response=_text_to_grade(chat, episode),
         token_ids=list(last.reply.token_ids),
         continuation=episode.continuation,
         source=example.source,
         conversational=example.conversational,
         as_written=example.as_written,
-        parsed=with_calls_parsed(episode.continuation, tools) if is_parsed else None,
+        parsed=with_replies_parsed(episode.continuation, tools) if is_parsed else None,
         max_new_tokens=max_new_tokens,
     )
 
@@ -165,8 +182,8 @@ def check_vocabulary(ids: Integers, vocab: int, chat: Chat) -> None:
 def shape_opening(chat: Chat, example: Example, opening: Opening) -> tuple[Chat, Opening]:
     """With the row's own template variables and tools. The assistant's closing words are continued."""
     messages = list(opening.messages)
-    if messages[-1]["role"] == "assistant" and messages[-1:] == example.messages[-1:]:
-        messages[-1] = messages[-1] | {PREFIX: True}
+    if messages[-1].role == "assistant" and messages[-1:] == example.messages[-1:]:
+        messages[-1] = replace(messages[-1], is_prefix=True)
     tools = [*opening.tools, *(tool for tool in example.tools if tool not in opening.tools)]
     return chat.with_variables(example.template_variables), Opening(messages, tools)
 
@@ -189,8 +206,8 @@ def _text_to_grade(chat: Chat, episode: Episode) -> str:
     """
     turn, prefix = episode.turns[-1], episode.opening[-1] if len(episode.turns) == 1 else None
     text = turn.reply.text if turn.reply.stop_string else chat.without_ending(turn.reply.text)
-    is_unfinished = "</think>" not in text and chat.opens_thinking(turn.prompt, prefix)
-    return "<think>" + text if is_unfinished else text
+    is_unfinished = not closes_reasoning(text) and chat.opens_thinking(turn.prompt, prefix)
+    return OPEN + text if is_unfinished else text
 
 
 def check_completion(prompt: Integers, completion: Completion) -> None:

@@ -59,7 +59,7 @@ def save_rollout(rollout: Rollout, path: Path) -> None:
     schema = _schema(columns).with_metadata(notes)
     with pq.ParquetWriter(partial, schema, compression="zstd") as writer:
         for start in range(0, len(infos), _ROWS_AT_ONCE):
-            samples = rollout.read(infos[start : start + _ROWS_AT_ONCE])
+            samples = rollout.samples.read(infos[start : start + _ROWS_AT_ONCE])
             arrays = [
                 column_array(column, [_on_every_position(sample, column) for sample in samples])
                 for column in columns

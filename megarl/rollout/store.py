@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -47,12 +48,14 @@ class SampleFiles:
 
     def rollout(self, infos: Sequence[SampleInfo], temperature: float) -> Rollout:
         columns = declared_columns(self._map(infos[0].file).schema)
-        return Rollout(SampleIndex(infos), columns, partial(self._read, columns), temperature)
+        return Rollout(SampleIndex(infos), columns, _StoredSamples(self, columns), temperature)
 
     def unmap(self) -> None:
         self._mapped.clear()
 
-    def _read(self, columns: Sequence[Column], infos: Sequence[SampleInfo]) -> list[Sample]:
+    def read(self, infos: Sequence[SampleInfo], columns: Sequence[Column] | None = None) -> list[Sample]:
+        """All of the samples must have these `columns`, which are by default those of the first."""
+        columns = declared_columns(self._map(infos[0].file).schema) if columns is None else columns
         for file in {info.file for info in infos}:
             if set(declared_columns(self._map(file).schema)) != set(columns):
                 raise RunError(f"the store's {file} has other columns than the step's first sample")
@@ -87,13 +90,20 @@ class SampleFiles:
         return self._mapped[file]
 
 
+@dataclass(frozen=True)
+class _StoredSamples:
+    files: SampleFiles
+    columns: Sequence[Column]
+
+    def read(self, infos: Sequence[SampleInfo]) -> list[Sample]:
+        return self.files.read(infos, self.columns)
+
+
 class SampleStore:
+    """The folder that holds each step's `SampleFiles` while the step lasts."""
+
     def __init__(self, root: Path, readers: HostGroup) -> None:
         self.root, self._readers = root, readers
-
-    def files_to_write(self, name: str) -> SampleFiles:
-        """For a rank that only generates, while the readers are inside `files`."""
-        return SampleFiles(self.root / name)
 
     @contextlib.contextmanager
     def files(self, name: str) -> Iterator[SampleFiles]:

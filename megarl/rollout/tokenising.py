@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from megarl.data.chat import Chat
-from megarl.samples import Message, Reply
+from megarl.chat.message import Message
+from megarl.chat.template import Chat
+from megarl.samples import Reply
 
 _MARK = "\U0010fffd"  # a private-use character
 
@@ -55,7 +56,7 @@ def _find_replies(messages: Sequence[Message], replies: Sequence[Reply]) -> list
     """
     found, unmatched = [], list(reversed(replies))
     for number, message in reversed(list(enumerate(messages))):
-        said = message["content"].rstrip() if message["role"] == "assistant" else ""
+        said = message.text.rstrip() if message.role == "assistant" else ""
         if not said:
             continue
         fitting = (place for place, reply in enumerate(unmatched) if reply.text.rstrip().endswith(said))
@@ -72,9 +73,9 @@ def _locate(
         return []
     marked = list(messages)
     for each in found:
-        content = messages[each.message]["content"]
+        content = messages[each.message].text
         with_mark = content[: each.longest] + _MARK + content[each.longest :]
-        marked[each.message] = messages[each.message] | {"content": with_mark}
+        marked[each.message] = messages[each.message].with_text(with_mark)
     *parts, rest = chat.render(marked, tools).split(_MARK)
     if len(parts) != len(found) or "".join(parts) + rest != text:
         return []  # the template drops or alters the ends of replies

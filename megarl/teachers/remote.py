@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import compress, takewhile
 from operator import itemgetter
@@ -14,15 +15,16 @@ from typing import Any, TypeVar
 import aiohttp
 import numpy as np
 
+from megarl.chat.template import Chat
 from megarl.concurrency import wait_for
-from megarl.data.chat import Chat
+from megarl.config.reward import RewardConfig
+from megarl.config.teacher import TeacherConfig
+from megarl.distributed.limit import Slot
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
 from megarl.processes.retries import with_retries
-from megarl.rewards.config import RewardConfig
-from megarl.rewards.remote import Poster, key_in
 from megarl.samples import Floats, Integers
-from megarl.teachers.config import TeacherConfig
+from megarl.services import Poster, key_in
 
 T = TypeVar("T")
 
@@ -31,15 +33,14 @@ _MOST_ADDED = 1024  # tokens of the teacher's, beyond the student's vocabulary
 _UNUSED = re.compile("reserved|unused|place.?holder|extra_id|SPECIAL_")  # some vocabularies have thousands
 
 
-class RemoteTeacher:
+class TeacherServer:
+    """The connection to the server at `teacher.url`."""
+
     def __init__(self, config: TeacherConfig, limits: RewardConfig) -> None:
         key = key_in(config.api_key_env, "teacher.api_key_env") if config.api_key_env else ""
         self._url = str(config.url).rstrip("/").removesuffix("/v1").removesuffix("/generate")
         self._poster, self._limits = Poster("the teacher", key), limits
         self._places = asyncio.Semaphore(limits.max_concurrency) if limits.max_concurrency else nullcontext()
-        self.job_slot: Any = nullcontext  # a run of several ranks puts its limit here
-        self.student_stops: Collection[int] = ()
-        self.all_stops: list[int] = []  # see the function of that name
 
     def check_vocabulary(self, chat: Chat, size: int) -> None:
         """Every id must mean the same there."""
@@ -47,7 +48,7 @@ class RemoteTeacher:
             ids = [[token] for token in range(first, min(first + _IDS_AT_ONCE, size))]
             try:
                 body = {"tokens": ids, "skip_special_tokens": False}
-                texts = wait_for(self._call("detokenize", body, itemgetter("text")))
+                texts = wait_for(self.call("detokenize", body, itemgetter("text")))
             except Failure as failure:
                 raise UserError(
                     f"teacher.url must be an SGLang server that has its tokenizer: {failure}"
@@ -81,32 +82,21 @@ class RemoteTeacher:
 
     def _unless_refused(self, route: str, body: dict[str, Any] | None) -> dict[str, Any] | None:
         try:
-            return wait_for(self._call(route, body, dict))
+            return wait_for(self.call(route, body, dict))
         except Failure as failure:
             if failure.may_pass:
                 raise
         return None
 
-    async def logprobs(self, tokens: Integers, first: int) -> Floats:
-        """Those of `tokens[first:]`. Raises `Failure`."""
-        body: dict[str, Any] = {
-            "input_ids": tokens.tolist(),
-            "sampling_params": {"max_new_tokens": 0},
-            "return_logprob": True,
-            "logprob_start_len": first - 1,  # whose own entry is null
-        }
-        body |= {"token_ids_logprob": self.all_stops} if self.all_stops else {}
-        return await self._call(
-            "generate", body, partial(_read_logprobs, tokens[first:].tolist(), self.student_stops)
-        )
-
     def close(self) -> None:
         wait_for(self._poster.close())
 
-    async def _call(self, route: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
+    async def call(
+        self, route: str, body: dict[str, Any] | None, read: Callable[[Any], T], job_slot: Slot = nullcontext
+    ) -> T:
         async def attempt() -> T:
             try:
-                async with self._places, self.job_slot(), asyncio.timeout(self._limits.timeout):
+                async with self._places, job_slot(), asyncio.timeout(self._limits.timeout):
                     return read(json.loads(await self._poster.post(f"{self._url}/{route}", body)))
             except TimeoutError:
                 raise Failure(
@@ -116,6 +106,28 @@ class RemoteTeacher:
                 raise Failure(Cause.RAISED, f"{type(error).__name__}: {error}") from error
 
         return await with_retries(attempt, self._limits.retries)
+
+
+@dataclass(frozen=True)
+class RemoteTeacher:
+    """Has a `TeacherServer` score the student's tokens."""
+
+    server: TeacherServer
+    student_stops: Collection[int]
+    all_stops: Sequence[int]  # see the function of that name
+
+    async def logprobs(self, tokens: Integers, first: int, job_slot: Slot) -> Floats:
+        """Those of `tokens[first:]`. Raises `Failure`."""
+        body: dict[str, Any] = {
+            "input_ids": tokens.tolist(),
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            "logprob_start_len": first - 1,  # whose own entry is null
+        }
+        body |= {"token_ids_logprob": self.all_stops} if self.all_stops else {}
+        return await self.server.call(
+            "generate", body, partial(_read_logprobs, tokens[first:].tolist(), self.student_stops), job_slot
+        )
 
 
 def _read_logprobs(wanted: Sequence[int], student_stops: Collection[int], reply: Any) -> Floats:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.errors import UserError
-from megarl.samples import Message
+from megarl.samples import MessageDict
 
 
 def read_rows(path: Path) -> Iterator[Mapping[str, Any]]:
@@ -31,7 +31,7 @@ def parsed(cell: Any) -> Any:
     return json.loads(cell) if isinstance(cell, str) else cell
 
 
-def logged_messages(row: Mapping[str, Any]) -> list[Message]:
+def logged_messages(row: Mapping[str, Any]) -> list[MessageDict]:
     if "messages" not in row:
         raise UserError("these trajectories are from a release that did not log messages")
     return list(parsed(row["messages"] or [])) or [

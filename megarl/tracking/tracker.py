@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 from torch.utils.tensorboard import SummaryWriter
 
+from megarl.config.log import LogConfig
 from megarl.errors import UserError
-from megarl.tracking.config import LogConfig
 
 logger = logging.getLogger(__name__)
 

@@ -16,19 +16,19 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any
 
+from megarl.config.log import LogConfig
 from megarl.distributed.groups import HostGroup
 from megarl.errors import RunError, UserError
 from megarl.masking import redacted
 from megarl.plugins import accepted_keywords, load_plugin
 from megarl.samples import Trajectory
-from megarl.tracking.config import LogConfig
 from megarl.tracking.files import FIELDS, FORMATS, write_trajectories
 from megarl.tracking.tracker import Tracker, check_wandb
 
 Rewards = list[float | None]
 
 _ALWAYS_OFFERED = ("group_id", "episode_id", "source", "dropped")
-# Not through `**more`, where loggers written for commit 2cbe135 do not expect them.
+# These can be large, so a logger gets one only by naming it, and not through `**more`.
 _IF_NAMED = tuple(
     field for field in FIELDS[1:] if field not in (*_ALWAYS_OFFERED, "prompt", "response", "reward")
 )

@@ -1,66 +1,66 @@
-"""What a run reads beside its model: prompts, the chat template, the environment or agent, and rewards."""
+"""Wires the packages around the core into a run: environments, agents, graders and supervised data.
+
+No other module of the core imports those packages. The core sees them as `Tasks`, `Runner` and `Scorer`.
+"""
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from megarl.agents.runner import AgentRunner, Agents
+from megarl.chat.template import Chat
 from megarl.config import Config
-from megarl.data.chat import Chat
 from megarl.data.dataset import Dataset, build_dataset
-from megarl.data.order import BalancedSubset, PromptOrder, derive_seed
 from megarl.data.sampling import find_sampler
 from megarl.data.sources import find_files, needs_datasets, with_distinct_sources
-from megarl.distributed.groups import HostGroup
-from megarl.distributed.limit import JobLimit
+from megarl.distributed.limit import JobLimit, Slot
+from megarl.distributed.ranks import Replicas
 from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.stopping import StopStrings
 from megarl.envs.hosted import Environments
-from megarl.envs.task import Opening, SingleReply, Tasks
 from megarl.errors import UserError
+from megarl.generation.splits import Split, Splits
 from megarl.models.pretrained import Pretrained
 from megarl.rewards.grader import Grader
+from megarl.rewards.row_checks import check_for_rewards
 from megarl.rewards.scheme import Scheme
-from megarl.rollout.runner import EpisodeRunner, EpisodeSettings, Runner, shape_opening
+from megarl.rewards.scoring import RewardScorer
+from megarl.rollout.runner import EpisodeRunner, EpisodeSettings, Runner
+from megarl.rollout.task import SingleReply, Tasks
 from megarl.supervised.turns import Conversations
-from megarl.teachers.remote import RemoteTeacher
+from megarl.teachers.remote import RemoteTeacher, TeacherServer
 from megarl.teachers.stopping import all_stops
-from megarl.trainer.row_checks import check_for_rewards, check_markers, check_prompts
+from megarl.trainer.row_checks import check_fields, check_markers, check_prompts
+from megarl.trainer.rows import Rows, data_entries
 
-_LARGEST_ROWS = 64  # by their bytes, among which the longest prompt is sought
 
-
-@dataclass
+@dataclass(frozen=True)
 class Inputs:
+    """What plays and scores a run's episodes. Opening it involves no other rank."""
+
     config: Config
     source: Pretrained
     chat: Chat
-    entries: dict[str, list[str]]  # of `data.train` and `data.eval`, by split, for those that are used
-    schemes: dict[str, Scheme]  # by split
+    schemes: Mapping[str, Scheme]  # the reward functions, by split
     tasks: Tasks
     grader: Grader | None = None
-    teacher: RemoteTeacher | None = None
+    teacher: TeacherServer | None = None
     agents: Agents | None = None  # which play instead of `tasks`
-    train: Dataset | None = None  # once `use_rows` is called, and if there are files
-    eval: Dataset | None = None
 
     def check_rows(self, cache: Path) -> None:
         """One rank copies the files' rows to `cache`, checking each."""
         data, needs_prompt = self.config.data, not self.config.is_interactive
         is_supervised = self.config.sft.enabled
-        for split, entries in self.entries.items():
+        for split, entries in data_entries(self.config).items():
             files = with_distinct_sources([find_files(entry, f"data.{split}") for entry in entries], entries)
             dataset = Dataset(
                 build_dataset(files, data, cache / split, needs_prompt, self.chat.markers, is_supervised)
             )
-            if (
-                data.answer_key
-                and not is_supervised
-                and all(file.without_answer == file.rows for file in dataset.files)
-            ):
+            has_no_answers = all(file.without_answer == file.rows for file in dataset.files)
+            if data.answer_key and has_no_answers and not is_supervised:
                 raise UserError(f"data.answer_key={data.answer_key} is empty in every row of data.{split}")
             prompts = [example for example in dataset.kinds() if example.messages]
             if is_supervised:
@@ -69,66 +69,75 @@ class Inputs:
             else:
                 check_prompts(dataset, self.chat, self.config)
             check_markers(prompts, self.chat)
+            check_fields(dataset, self.chat, self.config)
             if self.grader:
                 check_for_rewards(dataset, self.grader, self.schemes[split], self.config)
 
-    def share_limit(self, limit: JobLimit) -> None:
-        if self.grader:
-            self.grader.job_slot = limit.slot
-        if self.teacher:
-            self.teacher.job_slot = limit.slot
-
-    def check_teacher(self) -> None:
-        if self.teacher:
-            self.teacher.check_vocabulary(self.chat, len(self.source.tokenizer))
-
-    def share_teacher_stops(self, ranks: HostGroup) -> None:
-        """All ranks call this together."""
-        if self.teacher:
-            theirs = ranks.broadcast(
-                self.teacher.find_stops(self.source.tokenizer) if ranks.rank == 0 else None
-            )
-            self.teacher.student_stops = self.source.stop_ids
-            self.teacher.all_stops = all_stops(self.source.stop_ids, theirs)
+    def check_teacher(self) -> list[int]:
+        """One rank checks a remote teacher's vocabulary. Returns that teacher's stop tokens."""
+        if not self.teacher:
+            return []
+        self.teacher.check_vocabulary(self.chat, len(self.source.tokenizer))
+        return self.teacher.find_stops(self.source.tokenizer)
 
     @cached_property
     def conversations(self) -> Conversations:
+        """Turns supervised rows into samples."""
         source, eos = self.source, self.source.tokenizer.eos_token_id
         if not source.stop_ids:
             raise UserError("model.path names no stop token, with which a trained turn could end")
         eos = min(source.stop_ids) if eos is None else eos
-        return Conversations(
-            self.chat,
-            source.stop_ids,
-            eos,
-            source.architecture.vocab,
-            "dropped_text" in self.config.data.allow,
+        may_drop_text, limit = "dropped_text" in self.config.data.allow, self.config.rollout.max_context
+        assert limit
+        return Conversations(self.chat, source.stop_ids, eos, source.architecture.vocab, may_drop_text, limit)
+
+    def splits(self, rows: Rows, ranks: Replicas | None = None, teacher_stops: Sequence[int] = ()) -> Splits:
+        """What the generating `ranks` play. A dry run has no ranks, and calls no teacher."""
+        config, settings, teacher = self.config, self._training_settings(), None
+        job_slot: Slot = nullcontext
+        if ranks and ranks.job.size > 1 and config.reward.max_concurrency:
+            job_slot = JobLimit(ranks.job, "reward", config.reward.max_concurrency).slot
+        if ranks and self.teacher:
+            stops = self.source.stop_ids
+            teacher = RemoteTeacher(self.teacher, stops, all_stops(stops, teacher_stops))
+        player = config.agent.key or ("env.cls" if config.env.cls else None)
+        scorer = partial(
+            RewardScorer, self.grader, steps=config.train.steps, player=player, job_slot=job_slot
         )
+        training = Split(
+            rows.training_order(ranks),
+            config.rollout.prompts_per_step,
+            settings,
+            partial(self._runner, "train"),
+            scorer(self.schemes["train"], teacher=teacher),
+        )
+        if not rows.eval:
+            return Splits(training)
+        settings = replace(
+            settings,
+            group_size=config.eval.group_size,
+            sampling=Sampling(config.eval.temperature, config.eval.top_p, config.eval.top_k),
+            max_new_tokens=config.eval.max_new_tokens or settings.max_new_tokens,
+        )
+        prompts, count = rows.evaluation_order()
+        evaluation = Split(
+            prompts, count, settings, partial(self._runner, "eval"), scorer(self.schemes["eval"])
+        )
+        return Splits(training, evaluation)
 
-    def use_rows(self, cache: Path) -> None:
-        self.train = Dataset(cache / "train") if "train" in self.entries else None
-        self.eval = Dataset(cache / "eval") if "eval" in self.entries else None
+    def describe(self, rows: Rows) -> Iterator[str]:
+        """Says what was chosen where the configuration does not say."""
+        yield from rows.describe()
+        rollout = self.config.rollout
+        if rollout.most_kept and not (rollout.top_k or rollout.replay):
+            yield f"rollout.top_p is set alone, so rollout.top_k is {rollout.most_kept}."
+        if rollout.stop and not rollout.replay:  # as JSON, which tells a newline from a backslash and an n
+            yield f"A turn also ends at any of {json.dumps(rollout.stop, ensure_ascii=False)}."
+        if rows.eval and self.config.generates:
+            deciding = next(iter(self.schemes["eval"].deciding), "its return")
+            yield f"An evaluation episode passes when {deciding} scores 1 or more."
 
-    def longest_prompt(self) -> int:
-        """In tokens, among the largest training rows that are not skipped. It is 1 without such prompts."""
-        if not (self.train and self.config.generates) or self.config.is_interactive:
-            return 1
-        lengths = []
-        for example in self.train.largest(_LARGEST_ROWS):
-            chat, opening = shape_opening(self.chat, example, Opening(example.messages))
-            with suppress(UserError):  # the episode that draws this row reports it
-                lengths.append(len(chat.encode(chat.render(opening.messages, opening.tools), opening=True)))
-        return max((length for length in lengths if length <= self.config.prompt_limit), default=1)
-
-    def evaluation_order(self) -> tuple[PromptOrder, int]:
-        """With the number of its first positions that an evaluation takes."""
-        rows, limit = self.eval, self.config.eval.max_prompts
-        assert rows
-        seed = derive_seed(self.config.run.seed, "eval")
-        order = BalancedSubset(rows, seed, limit) if limit else PromptOrder(rows, seed, shuffle=False)
-        return order, min(len(rows), limit or len(rows))
-
-    def training_settings(self) -> EpisodeSettings:
+    def _training_settings(self) -> EpisodeSettings:
         config, rollout = self.config, self.config.rollout
         assert rollout.max_context
         return EpisodeSettings(
@@ -150,51 +159,26 @@ class Inputs:
             stop=StopStrings(rollout.stop, self.chat) if rollout.stop else None,
         )
 
-    def runner(self, split: str, engine: Generator, settings: EpisodeSettings) -> Runner:
-        if self.agents:
-            # A teacher alone can train an agent that gives no score.
-            is_graded = bool(self.schemes[split].parts) or (
-                split == "train" and self.config.algorithm.estimator == "none"
-            )
-            return AgentRunner(engine, self.chat, self.agents, settings, is_graded)
-        return EpisodeRunner(engine, self.chat, self.tasks, settings)
-
-    def describe(self) -> Iterator[str]:
-        """What was chosen where the configuration does not say."""
-        for split, dataset in (("train", self.train), ("eval", self.eval)):
-            if dataset and self.config.sft.enabled:
-                yield f"data.{split}: {len(dataset):,} conversations."
-                continue
-            rows: dict[tuple[str | None, str | None], int] = {}
-            for file in dataset.files if dataset else ():
-                rows[file.prompt, file.answer] = rows.get((file.prompt, file.answer), 0) + file.rows
-            for (prompt, answer), count in rows.items():
-                prompts = f"the prompt in {prompt!r}" if prompt else "no prompt"
-                answers = f"the reference answer in {answer!r}" if answer else "no reference answer"
-                yield f"data.{split}: {count:,} rows with {prompts} and {answers}."
-        rollout = self.config.rollout
-        if rollout.most_kept and not (rollout.top_k or rollout.replay):
-            yield f"rollout.top_p is set alone, so rollout.top_k is {rollout.most_kept}."
-        if rollout.stop and not rollout.replay:  # as JSON, which tells a newline from a backslash and an n
-            yield f"A turn also ends at any of {json.dumps(rollout.stop, ensure_ascii=False)}."
-        if self.eval and self.config.generates:
-            deciding = next(iter(self.schemes["eval"].deciding), "its return")
-            yield f"An evaluation episode passes when {deciding} scores 1 or more."
+    def _runner(self, split: str, engine: Generator, settings: EpisodeSettings) -> Runner:
+        if not self.agents:
+            return EpisodeRunner(engine, self.chat, self.tasks, settings)
+        # A teacher alone can train an agent that gives no score.
+        is_only_taught = split == "train" and self.config.algorithm.estimator == "none"
+        is_graded = bool(self.schemes[split].parts) or is_only_taught
+        return AgentRunner(engine, self.chat, self.agents, settings, is_graded)
 
 
 @contextmanager
 def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
-    """It involves no other rank."""
+    """Loads the user's plug-ins and starts their processes."""
     data, trains = config.data, config.train.steps > 0
-    chat = Chat(source.tokenizer, data.chat_template, data.chat_template_kwargs)
+    template = data.chat_template or (source.adapter.chat_template if source.adapter else None)
+    chat = Chat(source.tokenizer, template, data.chat_template_kwargs)
     if config.rollout.replay:
-        yield Inputs(config, source, chat, {}, {}, SingleReply())
+        yield Inputs(config, source, chat, {}, SingleReply())
         return
-    entries = {
-        split: each for split, each in (("train", data.train if trains else []), ("eval", data.eval)) if each
-    }
-    for split, each in entries.items():
-        for entry in each:
+    for split, entries in data_entries(config).items():
+        for entry in entries:
             if not needs_datasets(entry):
                 find_files(entry, f"data.{split}")  # so that a mistyped path is refused at once
     if data.sampler:
@@ -203,17 +187,17 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
     if data.eval:
         schemes["eval"] = Scheme.for_evaluation(config.reward, config.eval.reward_fn, config.eval.pass_fn)
     keys = {part.function: part.key for scheme in reversed(schemes.values()) for part in scheme.parts}
-    inputs = Inputs(config, source, chat, entries, schemes, SingleReply())
+    tasks: Tasks = SingleReply()
+    teacher = agents = None
     with ExitStack() as stack:
-        if keys:
-            inputs.grader = stack.enter_context(closing(Grader(config.reward, keys)))
+        grader = stack.enter_context(closing(Grader(config.reward, keys))) if keys else None
         if config.env.cls:
             has_reward = bool(schemes["train" if trains else "eval"].parts)
             environments = Environments(config.env, has_reward, has_prompts=bool(data.train) or not trains)
-            inputs.tasks = stack.enter_context(closing(environments))
+            tasks = stack.enter_context(closing(environments))
         if config.teacher.url and trains:
-            inputs.teacher = stack.enter_context(closing(RemoteTeacher(config.teacher, config.reward)))
+            teacher = stack.enter_context(closing(TeacherServer(config.teacher, config.reward)))
         if config.agent.key:
             assert config.rollout.max_context
-            inputs.agents = stack.enter_context(closing(Agents(config.agent, config.rollout.max_context)))
-        yield inputs
+            agents = stack.enter_context(closing(Agents(config.agent, config.rollout.max_context)))
+        yield Inputs(config, source, chat, schemes, tasks, grader, teacher, agents)

@@ -15,8 +15,8 @@ from typing import NoReturn
 
 from megarl.compat.interpreter_exit import outlive_stuck_threads
 from megarl.config import Config, load_config
+from megarl.config.keys import walk
 from megarl.errors import Outage, OutOfMemory, RunError, UserError, is_full_disk, printable
-from megarl.keys import walk
 from megarl.trainer.probe import probing
 
 _failing = threading.Event()
@@ -24,7 +24,10 @@ _explained = threading.Event()  # another rank or thread prints why the job ends
 
 
 def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> None:
-    """Calls `train` with the configuration in `defaults` and then the command line."""
+    """A script's entry point. It reads `defaults` and then the command line, and passes them to `train`.
+
+    A failure ends the process with one message, and with status 2 for a mistake or 1 for any other cause.
+    """
     arguments = [*defaults, *sys.argv[1:]]
     if {"-h", "--help"} & set(arguments):
         print(usage())

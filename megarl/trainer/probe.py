@@ -7,11 +7,11 @@ import traceback
 from collections.abc import Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from unittest.mock import patch
 
-import megarl.recipes
 from megarl.config import Config
 from megarl.errors import UserError
+
+_RECIPES = Path(__file__).parents[1] / "recipes"
 
 probing = ContextVar("probing", default=False)
 
@@ -30,19 +30,19 @@ def stop_if_probing(config: Config) -> None:
 
 def configuration_of(program: str, arguments: Sequence[str]) -> Config:
     """`program` is a recipe's name, or the path of a script that ends in `.py`."""
-    recipes = [module.name for module in pkgutil.iter_modules(megarl.recipes.__path__) if module.ispkg]
+    recipes = [module.name for module in pkgutil.iter_modules([str(_RECIPES)]) if module.ispkg]
     is_script = program.endswith(".py")
     if is_script and not Path(program).is_file():
         raise UserError(f"no such script: {program}")
     if not is_script and program not in recipes:
         raise UserError(f"{program} is neither a recipe ({', '.join(recipes)}) nor a script that ends in .py")
-    script = Path(program) if is_script else Path(megarl.recipes.__path__[0], program, "__main__.py")
+    script = Path(program) if is_script else _RECIPES / program / "__main__.py"
     if is_script:
         sys.path.insert(0, str(script.resolve().parent))  # as Python does for a script
-    token = probing.set(True)
+    token, own_arguments = probing.set(True), sys.argv
     try:
-        with patch.object(sys, "argv", [program, *arguments]):
-            runpy.run_path(str(script), run_name="__main__")
+        sys.argv = [program, *arguments]
+        runpy.run_path(str(script), run_name="__main__")
     except _Reached as reached:
         return reached.config
     except UserError:
@@ -50,5 +50,6 @@ def configuration_of(program: str, arguments: Sequence[str]) -> Config:
     except Exception as error:
         raise UserError(f"{program} failed before it made a megarl.Run:\n{traceback.format_exc()}") from error
     finally:
+        sys.argv = own_arguments
         probing.reset(token)
     raise UserError(f"{program} ended without making a megarl.Run; it should call megarl.launch(train)")

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from megarl.checkpoints.run_folder import RunFolder
 from megarl.config import Config, public_settings
 from megarl.distributed.ranks import Job
-from megarl.errors import GapTooLarge, UserError
+from megarl.errors import UserError
 from megarl.masking import is_secret, secrets_in
+from megarl.samples import GapLimit
 from megarl.tracking.progress import Display
 from megarl.tracking.timing import Stopwatch
 from megarl.tracking.tracker import Tracker
@@ -19,12 +20,12 @@ logger = logging.getLogger(__name__)
 
 
 class Reporter:
-    """Every rank has one, and rank 0's metrics are the ones written."""
+    """Collects a step's metrics and writes them. Every rank has one, and only rank 0's are written."""
 
     def __init__(
         self, config: Config, folder: RunFolder, job: Job, display: Display, steps_done: int
     ) -> None:
-        self._rollout, self.display, self.clock = config.rollout, display, Stopwatch()
+        self.display, self.clock = display, Stopwatch()
         self._metrics: dict[str, float] = {}
         self._tracker = None
         if job.rank == 0:
@@ -55,21 +56,10 @@ class Reporter:
             self._tracker.log_metrics(step, metrics)
             self.display.finished(step, metrics)
 
-    def check_gap(self, step: int, gap: float) -> None:
-        """The mean absolute difference between the trainer's logprobs and the engine's."""
+    def report_gap(self, gap: float, limit: GapLimit) -> None:
+        """Logs the mean absolute difference between the trainer's logprobs and the engine's."""
         self.log({"rollout/logprob_gap": gap})
-        limit = self._rollout.max_logprob_gap
-        assert limit
-        if gap <= limit:
-            return
-        problem = (
-            f"at step {step} the engine's logprobs differ from the trainer's by {gap:.3g}, over "
-            f"rollout.max_logprob_gap={limit:g}. They do not compute the same model, "
-            "so the gradient is biased"
-        )
-        if self._rollout.stop_on_gap:
-            raise GapTooLarge(f"{problem}. docs/troubleshooting.md has the causes; a higher limit accepts it")
-        if self._tracker:
+        if self._tracker and not limit.stops_the_run and (problem := limit.problem(gap)):
             logger.warning(problem)
 
 

@@ -85,8 +85,8 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     if rollout.offload is None or rollout.ranks:
         rollout.offload = on_cuda and not rollout.ranks
     rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)
-    _check_trainers(config, source.architecture, world)
     _check_dispatcher(config, source.architecture, world, on_cuda)
+    _check_trainers(config, source.architecture, world)
     if source.adapter:
         _check_stages(source.adapter, Layout.of(config.parallel, world - rollout.ranks))
     if config.train.replay_routing and not source.architecture.experts:
@@ -133,7 +133,7 @@ def _is_known_to_differ(config: Config, source: Pretrained) -> bool:
     return config.rollout.engine == "sglang" and bool(source.architecture.sglang.differs)
 
 
-def repeats_itself(config: Config) -> str | None:
+def greedy_repeats_warning(config: Config) -> str | None:
     """A warning, if an evaluation would take several greedy samples of each prompt."""
     evaluation = config.eval
     if not (
@@ -148,7 +148,7 @@ def repeats_itself(config: Config) -> str | None:
     )
 
 
-def uncorrected_staleness(config: Config) -> str | None:
+def staleness_warning(config: Config) -> str | None:
     """A warning, if stale tokens would be trained on as if they were fresh."""
     if not (config.algorithm.importance == "none" and config.train.steps and _has_staleness(config)):
         return None
@@ -160,7 +160,7 @@ def uncorrected_staleness(config: Config) -> str | None:
     )
 
 
-def timid_adapter(config: Config) -> str | None:
+def lora_lr_warning(config: Config) -> str | None:
     """A warning, if an adapter would learn at a rate that is meant for all weights."""
     lowest = 5e-5 if config.sft.enabled else 1e-5
     if not (config.lora.is_on and config.train.steps and 0 < config.train.lr < lowest):
@@ -209,11 +209,16 @@ def _check_trainers(config: Config, model: Architecture, world: int) -> None:
 
 
 def _check_dispatcher(config: Config, model: Architecture, world: int, on_cuda: bool) -> None:
-    if config.parallel.dispatcher == "deepep" and model.experts:
-        layout = Layout.of(config.parallel, world - config.rollout.ranks)
-        problem = deepep.device_problem("cuda" if on_cuda else "cpu", config.model.dtype)
-        if problem := problem or deepep.model_problem(layout, model.hidden, model.experts.active):
-            raise UserError(deepep.refusal(problem))
+    if config.parallel.dispatcher != "deepep":
+        return
+    layout = Layout.of(config.parallel, world - config.rollout.ranks)
+    problem = (
+        deepep.layout_problem(layout.ep, layout.etp)
+        or deepep.device_problem("cuda" if on_cuda else "cpu", config.model.dtype)
+        or (model.experts and deepep.model_problem(layout, model.hidden, model.experts.active))
+    )
+    if problem:
+        raise UserError(deepep.refusal(problem))
 
 
 def _check_stages(adapter: Adapter, layout: Layout) -> None:

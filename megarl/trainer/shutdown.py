@@ -12,15 +12,14 @@ import json
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from megarl.distributed.ranks import Job
-from megarl.errors import OutOfMemory
-from megarl.trainer.launch import keep_quiet, say
+from megarl.errors import OutOfMemory, is_full_disk, is_out_of_memory
+from megarl.trainer.launch import first_to_fail, keep_quiet, say
 from megarl.trainer.out_of_memory import BudgetRecord, outside_a_pass
-
-if TYPE_CHECKING:
-    from megarl.trainer.steps import Steps
+from megarl.trainer.steps import Steps
+from megarl.trainer.watchdog import Watchdog
 
 # Keys in the job's store: what has happened, how many ranks know of it, and that all may exit.
 _NOTICE, _HEARD, _ENDED = "shutdown/notice", "shutdown/heard", "shutdown/ended"
@@ -35,12 +34,19 @@ class _Notice:
 
 
 class Shutdown:
+    """Tells all ranks of one rank's failure, and has the trainers save their finished steps."""
+
     def __init__(
-        self, job: Job, record: BudgetRecord, steps: "Steps | None", leave: Callable[[], NoReturn]
+        self,
+        watchdog: Watchdog,
+        job: Job,
+        record: BudgetRecord,
+        steps: Steps | None,
+        leave: Callable[[], NoReturn],
     ) -> None:
         """`steps` is None on a rank that only generates. `leave` ends the process from any thread."""
         self._job, self._record, self._steps, self._leave = job, record, steps, leave
-        self._closed = threading.Event()
+        self._watchdog, self._closed = watchdog, threading.Event()
         self._listener = threading.Thread(target=self._listen, daemon=True)
 
     def __enter__(self) -> "Shutdown":
@@ -56,12 +62,18 @@ class Shutdown:
                     self._listener.join()
         self._closed.set()
 
-    def save_finished_steps(self) -> None:
-        """On a rank that has failed. It returns when they are saved, or cannot be."""
-        if self._steps is None or self._steps.is_unsaved:
+    def after_failure(self, error: BaseException) -> None:
+        """On a rank that has failed. It returns when the finished steps are saved, or cannot be."""
+        if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+            self._end_for_memory(error)
+        first_to_fail()  # decided now, because cleaning up can make other ranks fail too
+        can_save = isinstance(error, Exception) and not (
+            is_full_disk(error) or self._watchdog.has_lost_a_rank(error)
+        )
+        if can_save and (self._steps is None or self._steps.is_unsaved):
             self._announce(_Notice())
 
-    def end_for_memory(self, error: BaseException) -> NoReturn:
+    def _end_for_memory(self, error: BaseException) -> NoReturn:
         """On the rank that has run out. In a job of one rank it raises, and else the process exits."""
         failure = error if isinstance(error, OutOfMemory) else outside_a_pass(error, self._job.rank)
         notice = _Notice(str(failure), failure.smaller if self._steps and self._steps.started else None)

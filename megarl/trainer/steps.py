@@ -4,7 +4,7 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,16 +15,14 @@ import torch
 from megarl.checkpoints.best import BestModel
 from megarl.checkpoints.parts import Parts, Stateful
 from megarl.checkpoints.resuming import Checkpoints, Snapshot
-from megarl.checkpoints.run_folder import RunFolder
 from megarl.config import Config
 from megarl.data.order import derive_seed
-from megarl.distributed.ranks import Mesh
 from megarl.errors import GapTooLarge, Interrupted, StepAbandoned, first_line
 from megarl.tracking.resources import peak_memory, trace
 from megarl.trainer.out_of_memory import BudgetRecord
 from megarl.trainer.reporter import Reporter
+from megarl.trainer.startup import RankContext
 from megarl.trainer.stopping import StopRequests
-from megarl.trainer.watchdog import Watchdog
 from megarl.workers.actor import Actor
 from megarl.workers.trial import try_worst_micro_batch
 
@@ -41,7 +39,8 @@ class RolloutSource(Stateful, Protocol):
 
     parts: Mapping[str, Stateful]  # that it was opened with, under their usual names
 
-    def evaluate(self, step: int) -> Mapping[str, float]: ...
+    def evaluate(self, step: int) -> Mapping[str, float]:
+        """Evaluates the weights after `step` on `data.eval`. `run.steps` calls this when it is due."""
 
 
 @dataclass
@@ -54,25 +53,23 @@ class _OpenStep:
 
 
 class Steps:
-    """All ranks call its methods together."""
+    """Counts a loop's steps, and does the work between them. All ranks call its methods together."""
 
     def __init__(
         self,
-        config: Config,
-        mesh: Mesh,
-        folder: RunFolder,
+        context: RankContext,
         best: BestModel | None,
         reporter: Reporter,
         checkpoints: Checkpoints,
+        unreported: Mapping[str, float] | None,
         stop: StopRequests,
-        watchdog: Watchdog,
         record: BudgetRecord,
-        longest_prompt: Callable[[], int],
     ) -> None:
-        self._config, self._mesh, self._reporter = config, mesh, reporter
-        self._checkpoints, self._stop, self._watchdog = checkpoints, stop, watchdog
-        self._record, self._longest_prompt = record, longest_prompt
-        self._folder, self._best = folder, best
+        """`unreported` has the metrics of the checkpoint's step, if its evaluation is yet to be made."""
+        assert context.mesh
+        self._context, self._config, self._mesh = context, context.config, context.mesh
+        self._best, self._reporter, self._checkpoints = best, reporter, checkpoints
+        self._unreported, self._stop, self._record = unreported, stop, record
         # As the last step left things. By the time that an update fails, its step has taken more prompts.
         self._snapshot: Snapshot | None = None
         self._snapshot_revisions: list[int] = []
@@ -89,10 +86,8 @@ class Steps:
             return
         self.settle()
         self._rollouts, self._parts = rollouts, _all_parts(rollouts, named)
-        if (
-            self._config.checkpoint.every and self._config.train.steps
-        ):  # what cannot be saved is found now, not at the first save
-            _ = self._parts.states(), self._parts.slices
+        if self._config.checkpoint.every and self._config.train.steps:
+            _ = self._parts.states(), self._parts.slices  # so that a part that cannot be saved is found now
         if not self.started:
             self._start()
         while self.done < self._config.train.steps:
@@ -172,14 +167,15 @@ class Steps:
                 actor.budget.lower(recorded)
         if self._mesh.device.type in TRIAL_DEVICES and self._actors and self.done < self._config.train.steps:
             self._try_worst_micro_batch(self._actors[0])
-        if self.done == 0 or self._checkpoints.unreported:
-            self._reporter.log(self._checkpoints.unreported or {})
+        if self.done == 0 or self._unreported:
+            self._reporter.log(self._unreported or {})
             self._evaluate()
             self._report()
 
     def _try_worst_micro_batch(self, actor: Actor) -> None:
         self._reporter.display.doing("trying the worst micro-batch")
-        longest, most = worst_lengths(self._config, actor.source.architecture.context, self._longest_prompt())
+        longest_prompt = self._context.rows.longest_prompt(self._context.inputs.chat)
+        longest, most = worst_lengths(self._config, actor.source.architecture.context, longest_prompt)
         tokens = try_worst_micro_batch(actor, list(self._parts.learners.values()), longest, most)
         self._record_budget()
         peak = peak_memory(self._mesh).get("memory/reserved_gib")  # which also resets it for the first step
@@ -218,13 +214,13 @@ class Steps:
 
     def _begin_step(self) -> None:
         step, profiler = self.done + 1, ExitStack()
-        self._watchdog.progressed()
+        self._context.watchdog.progressed()
         seed_step(self._config.run.seed, step)
         for learner in self._parts.learners.values():
             learner.optimizer.schedule(step)
         self._reporter.clock.take()
         if step in self._config.log.profile_steps:
-            profiler.enter_context(trace(self._folder, step, self._mesh))
+            profiler.enter_context(trace(self._context.folder, step, self._mesh))
         self._open = _OpenStep(time.monotonic(), self._revisions(), profiler)
 
     def _has_done_work(self, step: _OpenStep) -> bool:
@@ -329,5 +325,5 @@ def _all_parts(rollouts: RolloutSource, named: Mapping[str, Stateful | None]) ->
     for name, part in getattr(rollouts, "parts", {}).items():
         if not any(part is other for other in parts.values()):
             parts[f"{name}_of_rollouts" if name in parts else name] = part
-    # Commit 2cbe135 saved only the parts that the loop named.
+    # The earliest checkpoints hold only the parts that the loop named.
     return Parts(parts, optional=parts.keys() - named.keys() - {"actor"})

@@ -11,10 +11,10 @@ from typing import Any
 import psutil
 
 from megarl.checkpoints.run_folder import RunFolder
+from megarl.config.run import RunConfig
 from megarl.distributed.groups import HostGroup
 from megarl.distributed.ranks import Job
 from megarl.processes import stop_signals
-from megarl.trainer.config import RunConfig
 
 _OUT_OF_TIME = "run.max_hours"  # tools/slurm/job.sh looks for these words in `stop_reason`
 

@@ -13,48 +13,47 @@ from megarl.errors import TooFewGroups, UserError
 from megarl.rollout.store import SampleFiles
 from megarl.samples import Rollout, SampleInfo
 from megarl.trainer.rollouts import Rollouts, training_on
-from megarl.trainer.run import Run
+from megarl.trainer.run import Run, trainer_of
+from megarl.trainer.training_rank import Trainer
 from megarl.workers.actor import Actor
 
 logger = logging.getLogger(__name__)
 
 
 def open_conversations(run: Run, actor: Actor) -> Rollouts:
-    """As `open_rollouts`, but each step's samples are the next rows of `data.train`."""
+    """For supervised training. It is used as `open_rollouts` is, and gives each step the next rows."""
     if not run.config.sft.enabled:
         raise UserError("open_conversations needs sft.enabled=true")
-    return _Rows(run, actor)
+    return SupervisedRows(trainer_of(run), actor)
 
 
-class _Rows:
-    """All ranks call its methods together, and each tokenises a share of the rows."""
+class SupervisedRows:
+    """Gives each step the next rows. All ranks call its methods together, and each tokenises a share."""
 
-    def __init__(self, run: Run, actor: Actor) -> None:
-        self._run, self._actor, self._next, self._has_warned = run, actor, 0, False
+    def __init__(self, trainer: Trainer, actor: Actor) -> None:
+        self._trainer, self._context, self._actor = trainer, trainer.context, actor
+        self._next, self._has_warned = 0, False
         self.parts: Mapping[str, Stateful] = {"actor": actor}
 
     @contextmanager
     def collect(self, step: int) -> Iterator[Rollout]:
-        run, config = self._run, self._run.config
-        assert run.inputs.train
-        order = PromptOrder(run.inputs.train, config.run.seed, config.data.shuffle, config.data.weights)
-        with run.store.files(f"train-{step}") as files:
+        order, log = self._context.rows.training_order(), self._trainer.reporter.log
+        with self._context.store.files(f"train-{step}") as files:
             rows, following = self._fill(order, files)
             self._next, too_long = following, following - self._next - len(rows)
             rollout = files.rollout(list(chain.from_iterable(rows)), temperature=1.0)
-            run.log({"sft/too_long": too_long, "sft/tokens": int(rollout.index.trained.sum())})
-            run.log({"sft/epoch": following / len(run.inputs.train)})
-            with training_on(rollout, step, run):
+            log({"sft/too_long": too_long, "sft/tokens": int(rollout.index.trained.sum())})
+            log({"sft/epoch": following / len(order.dataset)})
+            with training_on(rollout, step, self._trainer):
                 yield rollout
 
     def evaluate(self, step: int) -> Mapping[str, float]:
         """The mean is over all the rows' trained tokens."""
-        run, size = self._run, self._run.config.sft.rows_per_step
-        run.reporter.display.doing("evaluating")
-        order, count = run.inputs.evaluation_order()
+        self._trainer.reporter.display.doing("evaluating")
+        size, (order, count) = self._context.config.sft.rows_per_step, self._context.rows.evaluation_order()
         total, tokens, scored = 0.0, 0, 0
         for first in range(0, count, size):
-            with run.store.files(f"eval-{step}-{first}") as files:
+            with self._context.store.files(f"eval-{step}-{first}") as files:
                 if rows := self._write(order, range(first, min(first + size, count)), files):
                     batch = self._actor.prepare(
                         files.rollout(list(chain.from_iterable(rows)), temperature=1.0)
@@ -75,7 +74,7 @@ class _Rows:
 
     def _fill(self, order: PromptOrder, files: SampleFiles) -> tuple[list[tuple[SampleInfo, ...]], int]:
         """A step's rows, and the position after them. Later rows replace those that are too long."""
-        config, position = self._run.config, self._next
+        config, position = self._context.config, self._next
         rows: list[tuple[SampleInfo, ...]] = []
         while missing := config.sft.rows_per_step - len(rows):
             if position - self._next >= config.rollout.max_refill * config.sft.rows_per_step:
@@ -91,20 +90,17 @@ class _Rows:
         self, order: PromptOrder, positions: range, files: SampleFiles
     ) -> list[tuple[SampleInfo, ...]]:
         """Those of the rows that fit, in order."""
-        mesh, limit = self._run.mesh, self._run.config.rollout.max_context
+        mesh, limit = self._trainer.mesh, self._context.config.rollout.max_context
         assert limit
         fitting = {}
         for position in positions[mesh.rank :: mesh.size]:
-            samples = self._run.inputs.conversations.samples(order[position].example, position)
+            samples = self._context.inputs.conversations.samples(order[position].example, position)
             if all(len(sample.input_ids) < limit for sample in samples):
                 fitting[position] = samples
         written = files.write(f"{positions.start}-{mesh.rank}", list(fitting.values())) if fitting else []
         rows = mesh.merge(dict(zip(fitting, written, strict=True)))
-        if (
-            (skipped := [each for each in positions if each not in rows])
-            and mesh.rank == 0
-            and not self._has_warned
-        ):
+        skipped = [each for each in positions if each not in rows]
+        if skipped and mesh.rank == 0 and not self._has_warned:
             self._has_warned = True
             logger.warning(
                 f"the row {order[skipped[0]].example.id} has over rollout.max_context={limit} tokens. "

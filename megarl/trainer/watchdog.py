@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import psutil
 
+from megarl.config.run import RunConfig
 from megarl.distributed.ranks import Job
 from megarl.errors import RunError
 from megarl.rollout.store import STORE_PREFIX
-from megarl.trainer.config import RunConfig
 
 _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe")
 

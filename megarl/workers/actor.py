@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,9 +14,13 @@ from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, TokenBudget
 from megarl.batching.forest import Forest
-from megarl.columns import ROLLOUT_LOGPROBS, WEIGHT_VERSIONS
+from megarl.columns import ROLLOUT_LOGPROBS, TEACHER_LOGPROBS, WEIGHT_VERSIONS
+from megarl.config.model import ModelConfig
+from megarl.config.train import TrainConfig
+from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
 from megarl.kernels.head import ChunkLoss, OutputHead
+from megarl.models.pretrained import Pretrained
 from megarl.models.router import Replay
 from megarl.models.routes import ROUTES
 from megarl.objective import OLD_LOGPROBS, Objective, TokenLosses, Tokens
@@ -27,6 +31,7 @@ from megarl.workers.learner import Learner, LossSums, Slots, columns_at
 from megarl.workers.packing import BatchPacker
 from megarl.workers.policy import Policy
 from megarl.workers.replay import RouteReplay
+from megarl.workers.teacher import Teacher
 from megarl.workers.throughput import throughput
 
 SlotLoss = Callable[[Slots, Tensor, Tensor], TokenLosses]
@@ -34,23 +39,31 @@ SlotLoss = Callable[[Slots, Tensor, Tensor], TokenLosses]
 
 
 class PolicyAlgorithm(Protocol):
-    def skippable(self, index: SampleIndex) -> np.ndarray: ...
+    """What `prepare` needs of an `Algorithm`."""
 
-    def policy_objective(self, experience: Any, advantages: Tensor) -> Objective: ...
+    def skippable(self, index: SampleIndex) -> np.ndarray: ...
 
 
 @dataclass
 class _OldPolicy:
     logprobs: Tensor  # [trained]
     revision: int  # of the weights that gave them
-    complete: bool  # else the first update has yet to fill in its tokens
-    trained_on: bool = False
+    is_complete: bool  # else the first update has yet to fill in its tokens
 
 
 class Actor(Learner, Policy):
-    """All ranks call its methods together."""
+    """The policy that is trained. All ranks call its methods together."""
 
     _role = "actor"
+
+    def __init__(self, source: Pretrained, model: ModelConfig, config: TrainConfig, mesh: Mesh) -> None:
+        super().__init__(source, model, config, mesh)
+        self.teacher = None  # the frozen model in `teacher.path`
+        if source.teacher and config.steps:
+            self.teacher = Teacher(source.teacher, model, mesh, source.stop_ids)
+        # Both are kept for as long as the loop holds the rollout. Old policies are by the episodes skipped.
+        self._old_policies: WeakKeyDictionary[SampleIndex, dict[bytes, _OldPolicy]] = WeakKeyDictionary()
+        self._gaps: WeakKeyDictionary[SampleIndex, float] = WeakKeyDictionary()
 
     @property
     def budget(self) -> TokenBudget:
@@ -83,6 +96,10 @@ class Actor(Learner, Policy):
         """[trained] As `logprobs`, but from before the actor first trained on these samples."""
         return self._old_policy(batch, first_update=0).logprobs
 
+    def teacher_logprobs(self, batch: Batch) -> Tensor:
+        """[trained] From the local teacher, or else those that a remote one gave during the rollout."""
+        return self.teacher.logprobs(batch) if self.teacher else batch.columns[TEACHER_LOGPROBS.name]
+
     def learn(self, batch: Batch, objective: Objective) -> dict[str, float]:
         """Takes the batch's optimizer steps on an objective whose terms take `Tokens`. Returns metrics."""
         objective.check(batch)
@@ -110,40 +127,22 @@ class Actor(Learner, Policy):
                 return self._backpropagate_head(head, micro, hidden, linear)
             return self._backpropagate_head(head, micro, hidden, chunk_loss)
 
-        gaps: dict[str, float] = {}
-
-        def before_first_step() -> None:
-            """So that the guard can end the run while its weights are still those of the step before."""
-            if not old:
-                return
-            if not (old.complete or objective.whole_turns):  # each CP rank has filled in its own tokens only
-                for micro in batch.updates[0].micro_batches:
-                    self._sum_over_cp(old.logprobs[micro.span])
-            old.complete = True
-            if (gap := _gap(batch, old.logprobs, _fresh_tokens(batch))) is not None:
-                gaps["rollout/logprob_gap"] = gap
-                if batch.rollout.guard and not old.trained_on:
-                    batch.rollout.guard(gap, old.revision)
-            old.trained_on = True
-
-        started = time.perf_counter()
-        own = self._optimise(batch, sums, loss, before_first_step)
+        started, norms, metrics = time.perf_counter(), [], {}
+        for number, update in enumerate(self._updates(batch)):
+            self._compute_gradient(batch, update, partial(loss, number), sums)
+            if old and number == 0:  # so that a gap ends the run with the weights of the step before
+                metrics = self._measure_gap(batch, old, objective)
+            norms.append(self.optimizer.step())
+        metrics |= self._metrics(batch, sums, norms)
         passes_per_second = self._config.epochs / (time.perf_counter() - started)
-        metrics = throughput(batch, self.source.architecture, passes_per_second, bool(self.adapter))
-        if old and self._routes:
-            mismatch = self._routes.take_mismatch(old.revision)
-            if mismatch is not None:
-                metrics["rollout/routing_mismatch"] = mismatch
-        return {
-            **metrics,
-            **gaps,
-            **{f"actor/{name}": value for name, value in own.items()},
-            **objective.metrics,
-        }
+        general = throughput(batch, self.source.architecture, passes_per_second, bool(self.adapter))
+        if old and self._routes and (mismatch := self._routes.take_mismatch(old.revision)) is not None:
+            general["rollout/routing_mismatch"] = mismatch
+        return {**general, **metrics, **objective.metrics}
 
-    def update(self, experience: Any, advantages: Tensor, algorithm: PolicyAlgorithm) -> dict[str, float]:
-        """Short for `learn` on the algorithm's policy objective."""
-        return self.learn(experience.batch, algorithm.policy_objective(experience, advantages))
+    def measured_gap(self, rollout: Rollout) -> float | None:
+        """The logprob gap that `learn` has found on a rollout, under the weights that the engine had."""
+        return self._gaps.get(rollout.index)
 
     def logprob_gap(self, rollout: Rollout) -> float:
         """The mean absolute difference of the engine's logprobs from those of the current weights."""
@@ -174,10 +173,19 @@ class Actor(Learner, Policy):
 
         return self._backpropagate_head(self._head(batch), micro, output, loss)
 
-    @cached_property
-    def _old_policies(self) -> WeakKeyDictionary[SampleIndex, dict[bytes, _OldPolicy]]:
-        """By rollout, for as long as the loop holds it, and by the episodes skipped."""
-        return WeakKeyDictionary()
+    def _measure_gap(self, batch: Batch, old: _OldPolicy, objective: Objective) -> dict[str, float]:
+        """Completes the old logprobs after the first pass, and compares them with the engine's."""
+        if not (old.is_complete or objective.whole_turns):  # each CP rank has filled in its own tokens only
+            for micro in batch.updates[0].micro_batches:
+                self._sum_over_cp(old.logprobs[micro.span])
+        old.is_complete = True
+        if (gap := _gap(batch, old.logprobs, _fresh_tokens(batch))) is None:
+            return {}
+        limit = batch.rollout.gap_limit
+        if limit and limit.revision == old.revision:
+            self._gaps[batch.index] = gap
+            limit.enforce(gap)
+        return {"rollout/logprob_gap": gap}
 
     def _old_policy(self, batch: Batch, first_update: int) -> _OldPolicy:
         """If it is new, the logprobs of the updates before `first_update` are left for the caller to fill."""

@@ -8,7 +8,7 @@ import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from megarl.workers.config import TrainConfig
+from megarl.config.train import TrainConfig
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -2,30 +2,25 @@
 
 import logging
 from dataclasses import replace
-from typing import Any, Protocol
 
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch
+from megarl.config.model import ModelConfig
+from megarl.config.train import CriticConfig, TrainConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
-from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.objective import Objective, Values
-from megarl.workers.config import CriticConfig, TrainConfig
 from megarl.workers.learner import Learner, LossSums, columns_at
 
 logger = logging.getLogger(__name__)
 
 
-class ValueAlgorithm(Protocol):
-    def value_objective(self, experience: Any, clip: float) -> Objective: ...
-
-
 class Critic(Learner):
-    """It starts from the actor's checkpoint with a head of zeros, and has an optimizer of its own."""
+    """The value model. It starts from the actor's checkpoint with a zero head, and has its own optimizer."""
 
-    _role = "critic"
+    _role, _has_value_head = "critic", True
 
     def __init__(
         self, source: Pretrained, model: ModelConfig, train: TrainConfig, config: CriticConfig, mesh: Mesh
@@ -34,8 +29,7 @@ class Critic(Learner):
             logger.warning(
                 f"critic.warmup_steps={config.warmup_steps} lasts the whole run, so the actor will not learn"
             )
-        super().__init__(source, model, replace(train, lr=config.lr), mesh, value_head=True)
-        self._clip = config.clip
+        super().__init__(source, model, replace(train, lr=config.lr), mesh)
 
     def values(self, batch: Batch) -> Tensor:
         """[trained] The value of the state from which each token was sampled, on the last pipeline stage."""
@@ -48,15 +42,14 @@ class Critic(Learner):
             raise UserError("the critic's terms see arbitrary runs of tokens, so whole_turns must be off")
         columns, sums = {**batch.columns, **objective.columns}, LossSums(objective.weights(batch))
 
-        def loss(number: int, micro: MicroBatch, values: Tensor) -> Tensor:
+        def loss(micro: MicroBatch, values: Tensor) -> Tensor:
             return sums.add(micro.slots, objective.losses(Values(values, columns_at(columns, micro.slots))))
 
-        metrics = self._optimise(batch, sums, loss)
-        return {**{f"critic/{name}": value for name, value in metrics.items()}, **objective.metrics}
-
-    def update(self, experience: Any, algorithm: ValueAlgorithm) -> dict[str, float]:
-        """Short for `learn` on the algorithm's value objective."""
-        return self.learn(experience.batch, algorithm.value_objective(experience, self._clip))
+        norms = []
+        for update in self._updates(batch):
+            self._compute_gradient(batch, update, loss, sums)
+            norms.append(self.optimizer.step())
+        return {**self._metrics(batch, sums, norms), **objective.metrics}
 
     def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
         return output.sum()

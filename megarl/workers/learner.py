@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, Update
+from megarl.config.model import ModelConfig
+from megarl.config.train import TrainConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
-from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.objective import TokenLosses
-from megarl.workers.config import TrainConfig
 from megarl.workers.model import Finish, ShardedModel
 from megarl.workers.optimizer import Optimizer, wrap_in_ddp
 from megarl.workers.retry import Pass, run_within_memory
@@ -56,16 +56,11 @@ def columns_at(columns: Mapping[str, Tensor], slots: Slots) -> dict[str, Tensor]
 
 
 class Learner(ShardedModel):
-    def __init__(
-        self,
-        source: Pretrained,
-        model: ModelConfig,
-        config: TrainConfig,
-        mesh: Mesh,
-        value_head: bool = False,
-    ) -> None:
-        self._config = config
-        super().__init__(source, model, mesh, config.recompute, value_head)
+    """A model with an optimizer: the actor or the critic."""
+
+    def __init__(self, source: Pretrained, model: ModelConfig, config: TrainConfig, mesh: Mesh) -> None:
+        self._config, self._recompute = config, config.recompute
+        super().__init__(source, model, mesh)
         if config.steps:
             self.optimizer = Optimizer(self._modules, config, mesh)
             self.memories += [self.optimizer.gradient_memory, self.optimizer.state_memory]
@@ -87,13 +82,13 @@ class Learner(ShardedModel):
     def try_update(self, batch: Batch) -> None:
         """Takes a gradient of a made-up loss and drops it, to find out whether the batch fits."""
         loss, name = partial(self._trial_loss, batch), f"the {self._role}'s trial of the worst micro-batch"
-        self._take_gradient(name, batch, batch.updates[0], loss, undo=lambda: None)
+        self._run_backward(name, batch, batch.updates[0], loss, undo=lambda: None)
 
     def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
         """One that takes the memory of a real loss."""
         raise NotImplementedError
 
-    def _take_gradient(
+    def _run_backward(
         self, name: str, batch: Batch, update: Update, loss: Finish, undo: Callable[[], None]
     ) -> None:
         """Leaves the update's gradient, summed over DP, in the optimizer's buffers. No weight changes.
@@ -114,36 +109,28 @@ class Learner(ShardedModel):
         work = Pass(name, self, run, start_over, self.optimizer.reduction)
         run_within_memory(work, batch, update.micro_batches)
 
-    def _optimise(
-        self,
-        batch: Batch,
-        sums: LossSums,
-        loss: Callable[[int, MicroBatch, Tensor], Tensor],
-        before_first_step: Callable[[], None] = lambda: None,
-    ) -> dict[str, float]:
-        """Takes the batch's optimizer steps, and returns means over them or over their tokens.
-
-        `loss` gets the optimizer step's number, a micro-batch and the model's output. It adds to `sums`.
-        """
+    def _updates(self, batch: Batch) -> Sequence[Update]:
+        """The batch's optimizer steps, through all epochs."""
         if not self._config.steps:
             raise UserError("train.steps=0 only evaluates, so there is no optimizer to learn with")
-        self.claim_device()
-        norms = []
-        for number, update in enumerate(batch.updates * self._config.epochs):
-            self._take_gradient(
-                f"the {self._role}'s update", batch, update, partial(loss, number), sums.mark()
-            )
-            if number == 0:
-                before_first_step()
-            norms.append(self.optimizer.step())
+        return batch.updates * self._config.epochs
+
+    def _compute_gradient(self, batch: Batch, update: Update, loss: Finish, sums: LossSums) -> None:
+        """One forward and backward pass, for `optimizer.step` to follow. `loss` adds to `sums`."""
+        self.mesh.claim_device()
+        self._run_backward(f"the {self._role}'s update", batch, update, loss, sums.mark())
+
+    def _metrics(self, batch: Batch, sums: LossSums, norms: Sequence[float]) -> dict[str, float]:
+        """Means over the optimizer steps, whose gradients had these `norms`, or over their tokens."""
         finite = list(filter(math.isfinite, norms))
         if len(finite) < len(norms) and self.mesh.rank == 0:
             logger.warning("a gradient was not finite, so its update was skipped")
         own = {name: float(total) for name, total in sums.sums.items()} if self.mesh.at.tp == 0 else {}
         totals, tokens = self.mesh.add_up(own), batch.trained * self._config.epochs
-        return {
+        metrics = {
             **{name: total / (len(norms) if name == "loss" else tokens) for name, total in totals.items()},
             "lr": self.optimizer.lr,
             "grad_norm": fmean(finite or norms),
             "skipped_updates": len(norms) - len(finite),
         }
+        return {f"{self._role}/{name}": value for name, value in metrics.items()}

@@ -13,9 +13,9 @@ from torch import Tensor
 from megarl.batching.batch import Batch, MicroBatch, Update
 from megarl.batching.forest import Forest
 from megarl.compat.malloc import keep_freed_memory
+from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
-from megarl.models.config import ModelConfig
 from megarl.models.gpt import Build, Stage, build_stages
 from megarl.models.lora.modules import AdapterModules
 from megarl.models.placement import megatron_placement
@@ -30,25 +30,21 @@ Finish = Callable[[MicroBatch, Tensor], Tensor | None]
 
 
 class ShardedModel:
-    _role = "reference model"  # in messages
+    """One rank's shard of a transformer, with the passes that all ranks run over it together."""
+
+    _role = "reference model"  # in messages and metrics
+    _recompute: bool | str = False  # `train.recompute`, for a model that learns
+    _has_value_head = False
     running: MicroBatch | None = None  # the last whose forward pass began
 
-    def __init__(
-        self,
-        source: Pretrained,
-        config: ModelConfig,
-        mesh: Mesh,
-        recompute: bool | str = False,
-        value_head: bool = False,
-    ) -> None:
+    def __init__(self, source: Pretrained, config: ModelConfig, mesh: Mesh) -> None:
         if config.dtype == "auto":
             raise UserError("model.dtype is still `auto`: build models from run.config, where it is resolved")
         self.source, self.mesh, self.dtype = source, mesh, getattr(torch, config.dtype)
-        # Called before each pass. An engine that shares the device hands it back then.
-        self.claim_device: Callable[[], None] = lambda: None
         if mesh.device.type == "cpu":
             keep_freed_memory()
-        build = Build(self.dtype, config.layers == "te", recompute, value_head)
+        value_head = self._has_value_head
+        build = Build(self.dtype, config.layers == "te", self._recompute, value_head)
         self.stages = build_stages(source.architecture, build, mesh)
         self.placement = megatron_placement(source.architecture, mesh.layout, build.te)
         shards = [s for s in self.placement.shards(mesh.rank) if not (value_head and s.name.endswith(OUTPUT))]
@@ -99,7 +95,7 @@ class ShardedModel:
         self, batch: Batch, updates: Sequence[Update], score: Callable[[MicroBatch, Tensor], Tensor]
     ) -> Tensor:
         """[trained] on the last pipeline stage; zeros elsewhere, and outside `updates`."""
-        self.claim_device()
+        self.mesh.claim_device()
         result = torch.zeros_like(batch.episode, dtype=torch.float32)
 
         def record(micro: MicroBatch, output: Tensor) -> None:

@@ -15,11 +15,11 @@ from megatron.core.distributed import (
 from torch import Tensor
 
 from megarl.compat.device_memory import return_to_driver
+from megarl.config.train import TrainConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import NotFinite
 from megarl.models.gpt import Stage
 from megarl.workers.adam import DeviceAdamW, HostAdamW, Share, owned_shares
-from megarl.workers.config import TrainConfig
 from megarl.workers.offload import Offloadable
 from megarl.workers.reduction import GradientReduction
 from megarl.workers.retry import coupling

@@ -10,12 +10,12 @@ from megarl.batching.batch import Batch, TokenBudget, build_batch
 from megarl.batching.flex import FlexForestAttention
 from megarl.batching.forest import Entries
 from megarl.batching.plan import Limits
+from megarl.config.train import TrainConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import failure_of
 from megarl.models.architecture import Architecture
 from megarl.models.fusions import check_attentions
 from megarl.samples import Rollout
-from megarl.workers.config import TrainConfig
 
 logger = logging.getLogger(__name__)
 

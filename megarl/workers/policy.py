@@ -9,9 +9,9 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, Update
+from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.kernels.head import OutputHead
-from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.workers.model import ShardedModel
 
@@ -20,26 +20,26 @@ _ADAPTED: WeakValueDictionary[tuple[int, int, str], "Policy"] = WeakValueDiction
 
 
 class Policy(ShardedModel):
-    """With LoRA, one that is made after the actor is the actor without what it has learnt, in no memory."""
+    """A language model that gives the logprobs of a batch's tokens. On its own, it is the frozen reference.
 
-    def __init__(
-        self,
-        source: Pretrained,
-        config: ModelConfig,
-        mesh: Mesh,
-        recompute: bool | str = False,
-        value_head: bool = False,
-    ) -> None:
+    With LoRA, a reference that is made after the actor shares the actor's base weights and runs with the
+    adapter as it was at the start, so it needs no extra memory.
+    """
+
+    def __init__(self, source: Pretrained, config: ModelConfig, mesh: Mesh) -> None:
         key, self._is_borrowed = (id(source), id(mesh), config.dtype), False
         if type(self) is Policy and (actor := _ADAPTED.get(key)):
             self._borrow(actor)
             return
-        super().__init__(source, config, mesh, recompute, value_head)
+        super().__init__(source, config, mesh)
         if self.adapter:
             _ADAPTED.setdefault(key, self)
 
     def logprobs(self, batch: Batch, updates: Sequence[Update] | None = None) -> Tensor:
-        """[trained] on the last pipeline stage; zeros elsewhere, and outside `updates`."""
+        """[trained] The logprob of each sampled token. Only the last pipeline stage has them; others get 0.
+
+        With `updates`, only the tokens of those optimizer steps are scored.
+        """
         chosen = batch.updates if updates is None else updates
         with self.adapter.as_at_the_start() if self.adapter and self._is_borrowed else nullcontext():
             return self._score(batch, chosen, partial(self._label_logprobs, batch))
@@ -56,7 +56,6 @@ class Policy(ShardedModel):
         )
         self.stages, self.placement, self.parameters = actor.stages, actor.placement, actor.parameters
         self._modules, self._is_borrowed, self.memories = list(actor.stages), True, []
-        self.claim_device = lambda: actor.claim_device()
 
     def _head(self, batch: Batch) -> OutputHead:
         group = parallel_state.get_tensor_model_parallel_group()

@@ -2,7 +2,7 @@
 
 import math
 
-from megarl.workers.config import TrainConfig
+from megarl.config.train import TrainConfig
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:

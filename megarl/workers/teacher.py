@@ -9,9 +9,9 @@ from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch
 from megarl.columns import KEPT_TOKENS
+from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.kernels.head import OutputHead
-from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.teachers.stopping import all_stops
 from megarl.workers.model import Finish

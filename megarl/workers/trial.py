@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ def try_worst_micro_batch(actor: Actor, learners: Sequence[Learner], longest: in
     device = actor.mesh.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         for learner in learners:
-            learner.claim_device()
+            learner.mesh.claim_device()
             learner.optimizer.allocate_state()
         while True:
             budget = actor.budget.tokens
@@ -44,10 +45,18 @@ def _worst_batch(actor: Actor, longest: int, tokens: int) -> Batch:
         SampleInfo(number, number, length, shared=0, trained=length, reward=0.0, file="", row=number)
         for number in range(layout.dp * in_flight * together)
     ]
+    return actor.pack_as_one_update(Rollout(SampleIndex(infos), (), _RandomSamples(vocab), temperature=1.0))
 
-    def make(info: SampleInfo) -> Sample:
-        ids = np.random.default_rng(info.row).integers(vocab, size=length + 1)
-        return Sample(info.group_id, info.episode_id, 0, ids[:-1], ids[1:])
 
-    rollout = Rollout(SampleIndex(infos), (), lambda chosen: list(map(make, chosen)), temperature=1.0)
-    return actor.pack_as_one_update(rollout)
+@dataclass(frozen=True)
+class _RandomSamples:
+    """Makes up each sample when it is read."""
+
+    vocab: int
+
+    def read(self, infos: Sequence[SampleInfo]) -> list[Sample]:
+        samples = []
+        for info in infos:
+            ids = np.random.default_rng(info.row).integers(self.vocab, size=info.length + 1)
+            samples.append(Sample(info.group_id, info.episode_id, 0, ids[:-1], ids[1:]))
+        return samples

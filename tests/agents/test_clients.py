@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.agents import FUNCTION, PARAMETERS, TOOLS, call_text, serving, user
+from tests.support.agents import FUNCTION, PARAMETERS, TOOLS, byte_tokenizer, call_text, serving, user
 
 STREAMING = pytest.mark.parametrize("streams", [False, True])
 REPLIES = [
@@ -188,7 +188,8 @@ def test_a_faulty_schema_does_not_fail_the_episode():
     function = FUNCTION | {"parameters": {"properties": {"word": {"anyOf": 3}}}}
     text = "<tool_call><function=look><parameter=word>1</parameter></function></tool_call>"
     with serving(text) as served:
-        assert served.say(user("q"), tools=[{"type": "function", "function": function}])["content"] == text
+        (call,) = served.say(user("q"), tools=[{"type": "function", "function": function}])["tool_calls"]
+    assert call["function"]["arguments"] == '{"word": "1"}'
 
 
 def test_calls_that_are_malformed_unwanted_or_too_many():
@@ -221,3 +222,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(options, parameter):
         served.openai().chat.completions.create(**{"model": "m", "messages": [user("q")]} | options)
     assert caught.value.param == parameter and parameter in caught.value.message
     assert not served.engine.requests
+
+
+def test_reasoning_under_either_name_reaches_the_template_and_an_unknown_field_is_refused():
+    tokenizer = byte_tokenizer(
+        "{% for m in messages %}{{ m.reasoning_content }}|{{ m.content }};{% endfor %}"
+    )
+    with serving("x", tokenizer=tokenizer) as served:
+        served.say(user("q"), {"role": "assistant", "content": "a", "reasoning": "WHY"}, user("r"))
+        with pytest.raises(openai.BadRequestError, match=r"messages\[0\]\.screenshot"):
+            served.say(user("q") | {"screenshot": "s.png"})
+    assert served.prompts() == ["|q;WHY|a;|r;"]

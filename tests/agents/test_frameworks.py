@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from megarl.agents import runner
-from megarl.agents.config import AgentConfig
+from megarl.config.agent import AgentConfig
 from megarl.outcomes import Dropped
 from tests.support import oracle
 from tests.support.agents import call_text, play

@@ -8,9 +8,8 @@ import openai
 import pytest
 
 from tests.support.agents import TEMPLATE, TOOLS, assistant, byte_tokenizer, call_text, serving, user
-from tests.support.running import ROOT
+from tests.support.templates import TEMPLATES, each_of
 
-TEMPLATES = ROOT.parent / "shared/data/templates"  # third parties' files
 JSON_CALL = '<tool_call>\n{"name":"look",  "arguments":{"word":"cab"}}\n</tool_call>'
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
 DEEPSEEK_CALL = (
@@ -44,7 +43,7 @@ NATIVE = {
         '<|channel|>commentary to=functions.look <|constrain|>json<|message|>{"word":"cab"}',
     ),
 }
-PUBLISHED = pytest.mark.parametrize("path", sorted(TEMPLATES.glob("*.jinja")), ids=lambda path: path.stem)
+PUBLISHED = each_of(TEMPLATES)
 
 
 def count_in(part, whole):
@@ -52,10 +51,10 @@ def count_in(part, whole):
 
 
 @PUBLISHED
-def test_three_calls_keep_their_sampled_ids_on_a_published_template(path):
-    stop, reasoning, call = NATIVE[path.stem]
-    tokenizer = byte_tokenizer(path.read_text(), stop)
-    strips = path.stem == "DeepSeek-R1"  # all earlier reasoning, and it opens none after a tool's result
+def test_three_calls_keep_their_sampled_ids_on_a_published_template(template):
+    stop, reasoning, call = NATIVE[template.name]
+    tokenizer = byte_tokenizer(template.text, stop)
+    strips = template.name == "DeepSeek-R1"  # all earlier reasoning, and it opens none after a tool's result
     replies = [reasoning + call, *[call if strips else reasoning + call] * 2]
     with serving(*replies, tokenizer=tokenizer) as served:
         messages = [user("q")]
@@ -73,16 +72,16 @@ def test_three_calls_keep_their_sampled_ids_on_a_published_template(path):
     assert "".join(served.trained()) == stop.join([*replies, ""])
     assert count_in(sampled[len(reasoning) :] if strips else sampled, last) == 2
     # Mistral's writes a space before each reply, which only a SentencePiece tokenizer would take off ours.
-    assert len(served.samples()) == {"DeepSeek-R1": 2, "Mistral-7B-Instruct-v0.2": 3}.get(path.stem, 1)
+    assert len(served.samples()) == {"DeepSeek-R1": 2, "Mistral-7B-Instruct-v0.2": 3}.get(template.name, 1)
 
 
 @PUBLISHED
 @pytest.mark.parametrize("effort", [None, "none"])
-def test_a_required_call_follows_a_published_templates_generation_prompt(path, effort):
-    stop, _, call = NATIVE[path.stem]
-    rest = '{"word":"cab"}' if path.stem == "gpt-oss" else None
+def test_a_required_call_follows_a_published_templates_generation_prompt(template, effort):
+    stop, _, call = NATIVE[template.name]
+    rest = '{"word":"cab"}' if template.name == "gpt-oss" else None
     rest = f"look<|channel|>commentary json<|message|>{rest}" if rest else call[call.index("look") :]
-    tokenizer = byte_tokenizer(path.read_text(), stop)
+    tokenizer = byte_tokenizer(template.text, stop)
     with serving(rest, tokenizer=tokenizer) as served:
         messages, options = [user("q")], dict(tools=TOOLS, reasoning_effort=effort)
         for _ in range(2):
@@ -100,15 +99,15 @@ def test_a_required_call_follows_a_published_templates_generation_prompt(path, e
 
 
 @PUBLISHED
-def test_a_tools_result_is_written_as_the_template_writes_it(path):
-    stop, reasoning, call = NATIVE[path.stem]
-    tokenizer = byte_tokenizer(path.read_text(), stop)
+def test_a_tools_result_is_written_as_the_template_writes_it(template):
+    stop, reasoning, call = NATIVE[template.name]
+    tokenizer = byte_tokenizer(template.text, stop)
     with serving(reasoning + call, tokenizer=tokenizer) as served:
         reply = served.say(user("q"), tools=TOOLS)
         served.say(user("q"), reply, result := {"role": "tool", "content": "RESULT"}, tools=TOOLS)
-    if path.stem in ("Gemma-3", "Mistral-7B-Instruct-v0.2"):  # which have no such role
+    if template.name in ("Gemma-3", "Mistral-7B-Instruct-v0.2"):  # which have no such role
         reply, result = assistant("a call"), user("RESULT")
-    elif "DeepSeek" not in path.stem:  # whose templates take the arguments as text
+    elif "DeepSeek" not in template.name:  # whose templates take the arguments as text
         reply["tool_calls"][0]["function"]["arguments"] = {"word": "cab"}
     own = tokenizer.apply_chat_template(
         [user("q"), {"content": ""} | reply, result], tokenize=False, add_generation_prompt=True

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from megarl import UserError
-from megarl.agents.config import AgentConfig
+from megarl.config.agent import AgentConfig
 from megarl.outcomes import Dropped
 from megarl.samples import Ending
 from tests.support.agents import play
@@ -207,7 +207,7 @@ def test_a_command_that_takes_its_input_for_the_prompt_must_not_show_the_model_t
     with pytest.raises(UserError, match=r"agent\.input=prompt"):
         play(AgentConfig(command=words), rows, has_reward=True)
     (episode,) = play(AgentConfig(command=words, input="prompt"), rows, has_reward=True)
-    assert episode.opening == [{"role": "user", "content": "q\n"}]
+    assert [each.text for each in episode.opening] == ["q\n"]
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_malformed_and_oversized_bodies_are_refused_and_the_episode_goes_on():
             found, text = send(served, "/v1/chat/completions", body, **headers)
             assert found == status and words in text, body[:20]
         assert send(served, "/v1/chat/completions", json.dumps({"messages": [user("\ud800")]}))[0] == 200
-    assert served.prompts() == ["u:?</s>a:"]
+    assert served.prompts() == ["u:\\ud800</s>a:"]
 
 
 CALL = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}

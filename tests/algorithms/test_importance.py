@@ -3,7 +3,7 @@
 import pytest
 
 import megarl
-from megarl.trainer.resolve import open_source, resolve, uncorrected_staleness
+from megarl.trainer.resolve import open_source, resolve, staleness_warning
 from tests.support.published import describe
 from tests.support.running import overrides, small_job
 
@@ -69,7 +69,7 @@ def test_a_loss_that_divides_by_the_sampler_is_not_corrected_again(models, tmp_p
     config = resolved(
         models["llama"], tmp_path, rollout__max_staleness=1, algorithm__loss=f"{tmp_path}/own.py:{loss}"
     )
-    assert config.algorithm.importance == expected and not uncorrected_staleness(config)
+    assert config.algorithm.importance == expected and not staleness_warning(config)
 
 
 def test_a_loss_that_cannot_be_tried_must_say_what_it_does(models, tmp_path):

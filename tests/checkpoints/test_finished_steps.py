@@ -9,7 +9,7 @@ import pytest
 import megarl
 from megarl.cli.main import main
 from megarl.errors import RunError
-from megarl.trainer.rollouts import _Live
+from megarl.trainer.rollouts import GeneratedRollouts
 from tests.support.forking import run_ranks
 from tests.support.running import outcome, overrides, small_job, train_here, write_jsonl
 
@@ -60,7 +60,7 @@ def test_the_last_step_is_saved_before_its_evaluation_which_a_resume_makes_up_fo
     settings, tmp_path, monkeypatch
 ):
     settings["data.eval"] = write_jsonl(tmp_path / "eval.jsonl", [{"prompt": "q"}])
-    evaluate, saved = _Live.evaluate, []
+    evaluate, saved = GeneratedRollouts.evaluate, []
 
     def interrupted(rollouts, step):
         if step:
@@ -69,7 +69,7 @@ def test_the_last_step_is_saved_before_its_evaluation_which_a_resume_makes_up_fo
         return evaluate(rollouts, step)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_Live, "evaluate", interrupted)
+        patch.setattr(GeneratedRollouts, "evaluate", interrupted)
         train_here(settings)
     assert saved == [3]
     train_here(settings)

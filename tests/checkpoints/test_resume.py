@@ -17,7 +17,8 @@ from megarl.checkpoints import folders
 from megarl.checkpoints.parts import Parts
 from megarl.checkpoints.resuming import Snapshot
 from megarl.cli.main import main
-from megarl.workers.config import TrainConfig
+from megarl.config.train import TrainConfig
+from megarl.trainer.run import trainer_of
 from megarl.workers.schedule import learning_rate
 from tests.support import oracle
 from tests.support.running import outcome, small_job, train_here, write_jsonl
@@ -157,7 +158,7 @@ def test_with_one_kept_and_each_write_failing_in_turn_a_whole_checkpoint_remains
     root = tmp_path / "run/checkpoints"
     with megarl.Run(megarl.load_config([str(tmp_path / "run/config.yaml")])) as run:
         parts = Parts({"actor": megarl.Actor(run.source, run.config.model, run.config.train, run.mesh)})
-        checkpoints = run._steps._checkpoints
+        checkpoints = trainer_of(run).steps._checkpoints
         for failing in count(1):
             calls = count(1)
 

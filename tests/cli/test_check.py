@@ -239,3 +239,17 @@ def test_an_engine_that_cannot_be_built_is_refused_by_its_key(
     settings = small_job(models[kind], tmp_path, **dict(rollout__tp=2) | changes)
     assert main(["check", "grpo", "--gpus=16", *overrides(settings)]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ([], "cannot work, as DeepEP needs parallel.ep above 1"),
+        (["parallel.ep=3"], "parallel.ep x etp is 3, and DeepEP takes 2, 4, 8"),
+        (["parallel.ep=2", "model.dtype=float32"], "needs model.dtype=bfloat16, not float32"),
+    ],
+)
+def test_deepep_is_refused_where_the_keys_alone_rule_it_out(models, tmp_path, capsys, changes, message):
+    settings = small_job(models["qwen3_moe"], tmp_path, parallel__dispatcher="deepep")
+    assert main(["check", "grpo", *overrides(settings), *changes]) == 2
+    assert message in capsys.readouterr().err

@@ -50,18 +50,6 @@ def test_recomputation_is_a_switch_in_any_spelling_or_selective(tmp_path, monkey
         assert each.train.recompute == value and type(each.train.recompute) is type(value)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["parallel.ep=3"], "parallel.ep x etp is 3, and DeepEP takes 2, 4, 8"),
-        (["parallel.ep=2", "model.dtype=float32"], "needs model.dtype=bfloat16, not float32"),
-    ],
-)
-def test_deepep_is_refused_where_the_keys_alone_rule_it_out(arguments, message):
-    with pytest.raises(UserError, match=message):
-        load_config([*REQUIRED, "parallel.dispatcher=deepep", *arguments])
-
-
 def test_a_dumped_configuration_loads_as_itself(tmp_path):
     config = load_config(
         [*REQUIRED, "train.lr=1e-7", "run.dir=007", "data.eval=[a,b]", r"data.prompt_key=\${x}"]
@@ -89,7 +77,6 @@ def test_a_dumped_configuration_loads_as_itself(tmp_path):
         ("train.recompute=null", "train.recompute must be true, false or"),
         ("train.recompute=[true]", "train.recompute must be true, false or"),
         ("parallel.dispatcher=flex", "must be one of auto, alltoall, deepep"),
-        ("parallel.dispatcher=deepep", "cannot work, as DeepEP needs parallel.ep above 1"),
         ("rollout.temperature=0", "rollout.temperature must be above 0"),
         ("rollout.engine=vllm", "must be one of auto, sglang, local"),
         ("rollout.top_p=0", "rollout.top_p must be above 0 and at most 1"),

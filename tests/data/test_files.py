@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from pyarrow import feather
 
 from megarl import UserError
-from megarl.data.config import DataConfig
+from megarl.chat.message import as_dicts
+from megarl.config.data import DataConfig
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.limits import MAX_ROW_BYTES
 from megarl.data.sources import find_files
@@ -84,7 +85,7 @@ SAME = {
 def test_every_form_gives_the_same_rows(load, name):
     examples = load({name: SAME[name]})
     assert [example.row for example in examples] == ROWS
-    assert [example.messages for example in examples] == [
+    assert [as_dicts(example.messages) for example in examples] == [
         [{"role": "user", "content": r["prompt"]}] for r in ROWS
     ]
 
@@ -96,7 +97,7 @@ def test_a_json_array_larger_than_the_read_buffer_is_read_whole(load):
 
 @pytest.mark.parametrize("cell", [json.dumps(CHAT), repr(CHAT)])
 def test_messages_may_be_held_as_text(load, cell):
-    assert load({"a.csv": table(rows=[(cell, "2")])})[0].messages == CHAT
+    assert as_dicts(load({"a.csv": table(rows=[(cell, "2")])})[0].messages) == CHAT
 
 
 def test_the_schemas_of_other_trainers_load_together(load):
@@ -118,7 +119,11 @@ def test_the_schemas_of_other_trainers_load_together(load):
     )
     assert [example.source for example in examples] == ["openai/gsm8k"] * 2 + ["trl", "slime", "gsm8k"]
     assert [example.row.get("extra_info") for example in examples[:2]] == [{"n": 1}, {"split": ["x"]}]
-    assert [example.messages[-1]["content"] for example in examples[2:]] == ["It's 1+1?", "1+1?", "How many?"]
+    assert [as_dicts(example.messages)[-1]["content"] for example in examples[2:]] == [
+        "It's 1+1?",
+        "1+1?",
+        "How many?",
+    ]
 
 
 def test_a_system_prompt_and_a_template_are_applied(load):
@@ -130,8 +135,8 @@ def test_a_system_prompt_and_a_template_are_applied(load):
         prompt_template=r"{prompt} {hint} \boxed{x}",
     )
     plain, chat = load({"a.jsonl": rows}, **settings)
-    assert [m["content"] for m in plain.messages] == ["Think.", r"1+1? add \boxed{x}"]
-    assert [m["content"] for m in chat.messages] == ["Be brief.", r"It's 1+1? sum \boxed{x}"]
+    assert [m["content"] for m in as_dicts(plain.messages)] == ["Think.", r"1+1? add \boxed{x}"]
+    assert [m["content"] for m in as_dicts(chat.messages)] == ["Be brief.", r"It's 1+1? sum \boxed{x}"]
     assert plain.row["answer"] == "2"
     with pytest.raises(UserError, match="would show the model the reference answer"):
         load({"a.jsonl": ROWS}, prompt_template=r"{prompt} Reply as \boxed{answer}")
@@ -143,13 +148,13 @@ def test_a_system_prompt_and_a_template_are_applied(load):
         ("a.jsonl", JSONL + '\n{"prompt": oops}\n', "a.jsonl, line 4: not valid JSON"),
         ("a.jsonl", JSONL + "[1]", "line 3: expected an object"),
         ("a.jsonl", [{"text": "x"}], r"line 1: no column 'prompt' among \['text'\]"),
-        ("a.jsonl", [{"instruction": "x", "input": "y"}], "line 1: the prompt could be any of"),
+        ("a.jsonl", [{"question": "x", "problem": "y"}], "line 1: the prompt could be any of"),
         ("a.jsonl", [{"prompt": "x", "Prompt": "y"}], "differ only in case"),
-        ("a.jsonl", [{"prompt": [{"role": "human", "content": "x"}]}], "the role 'human' is none of"),
+        ("a.jsonl", [{"prompt": [{"role": "robot", "content": "x"}]}], "the role 'robot' is none of"),
         ("a.jsonl", [{"prompt": 3}], "must be text, or a list of messages"),
         ("a.jsonl", [{"prompt": '[{"role": "user", '}], "looks like JSON"),
         ("a.jsonl", [{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}], "of the type image"),
-        ("a.jsonl", [{"prompt": [{"role": "user", "content": [{"type": "x"}]}]}], "must be text"),
+        ("a.jsonl", [{"prompt": [{"role": "user", "content": [{"type": "x"}]}]}], "of the type 'x'"),
         ("a.jsonl", [{"prompt": [{"role": "user", "content": "x", "images": ["aGk="]}]}], "with 'images'"),
         ("a.jsonl", [{"prompt": "<image> What is it?", "image": "7"}], "with 'image'"),
         ("a.jsonl", [{"prompt": "x", "images": ["cat.PNG"]}], "with 'images'"),
@@ -175,7 +180,7 @@ def test_a_system_prompt_and_a_template_are_applied(load):
         ("a.csv", table() + "one, two,3\n", "line 5: 3 cells under a header of 2; put quotes"),
         ("a.csv", table() + "Total: 2\n", "line 5: 1 cells"),
         ("a.csv", table() + '"never closed,1\nx,2\n', "line 5: a cell's quotes"),
-        ("a.csv", table().encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.csv", table().encode("cp1252"), "is not UTF-8 text; save it as UTF-8"),
         ("a.csv", "text,gold\nwhat,1\ninput,2\n", "line 1: expected a header"),
         ("a.csv", "prompt,prompt\na,b\n", "names a column twice"),
         ("a.tsv", 'prompt\tanswer\n"a\t1\nb\t2\nc"\t3\n', "line 2: a quote opens a cell"),
@@ -222,7 +227,7 @@ def test_the_preparation_tool_takes_final_answers_from_gsm8k_and_math(load, tmp_
         run([sys.executable, "tools/prepare_data.py", kind, tmp_path / kind, "--files", file])
         (example,) = load({"prepared.jsonl": (tmp_path / kind / file.name).read_text()})
         assert (example.row["answer"], example.source) == (answer, kind)
-        assert example.messages[0]["content"].endswith(r"\boxed{}.")
+        assert as_dicts(example.messages)[0]["content"].endswith(r"\boxed{}.")
 
 
 @pytest.mark.parametrize(
@@ -352,8 +357,11 @@ def test_arrows_json_is_parsed_and_its_padding_does_not_reach_the_model(load):
     rows[0]["prompt"][0] = rows[1]["prompt"][0] = CHAT[1] | {"tool_calls": None}
     info = pa.array(['{"n": [1, null]}', None], pa.json_())
     first, second = load({"a.parquet": pa.Table.from_pylist(rows).append_column("extra", info)})
-    assert (first.messages, second.messages) == (calling(x=1), calling(y="z"))
-    assert (first.tools, second.template_variables) == ([{"name": "f", "description": "d"}], {"b": 1})
+    assert (as_dicts(first.messages), as_dicts(second.messages)) == (calling(x=1), calling(y="z"))
+    assert (first.tools, second.template_variables) == (
+        [{"type": "function", "function": {"name": "f", "description": "d"}}],
+        {"b": 1},
+    )
     assert (first.row["extra"], second.row["extra"]) == ({"n": [1, None]}, None)
 
 

@@ -3,7 +3,7 @@ from fractions import Fraction
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.data.config import DataConfig
+from megarl.config.data import DataConfig
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.order import PromptOrder, locate_in_mix, permute
 from megarl.data.sampling import Unsolved

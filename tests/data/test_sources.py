@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from megarl import UserError
-from megarl.data.config import DataConfig
+from megarl.config.data import DataConfig
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.sources import find_files, is_hub_name
 from tests.support.running import write_jsonl

@@ -13,14 +13,14 @@ import torch
 from megarl.algorithms.experience import Experience
 from megarl.batching.batch import build_batch
 from megarl.batching.plan import Limits
+from megarl.config.log import LogConfig
 from megarl.distributed.layout import Layout
 from megarl.engines.protocol import Completion
-from megarl.rollout.collector import Collector
+from megarl.generation.collector import Collector
+from megarl.generation.scheduler import Demand
 from megarl.rollout.groups import Acceptance
 from megarl.rollout.metrics import training_metrics
-from megarl.rollout.scheduler import Demand
 from megarl.rollout.store import SampleFiles
-from megarl.tracking.config import LogConfig
 from megarl.tracking.resources import peak_memory
 from megarl.tracking.trajectories import TrajectoryLog
 from tests.support.scripted import GROUP_SIZE, NO_REWARDS, ScriptedEngine, make_prompts, make_runner

@@ -11,14 +11,14 @@ import torch
 
 import megarl
 from megarl.concurrency import run_to_end
-from megarl.engines.config import EngineConfig
+from megarl.config.engine import EngineConfig
+from megarl.config.model import ModelConfig
+from megarl.config.train import TrainConfig
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.protocol import Request, Sampling
 from megarl.engines.sglang.engine import SGLangEngine
-from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.runner import complete
-from megarl.workers.config import TrainConfig
 from tests.support import oracle
 from tests.support.running import FORKED_SGLANG
 from tests.support.tiny import make_model

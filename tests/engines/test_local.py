@@ -9,13 +9,13 @@ import torch
 import megarl
 from megarl.columns import KEPT_TOKENS
 from megarl.compat.cpu_matmul import pack
+from megarl.config.model import ModelConfig
+from megarl.config.train import TrainConfig
 from megarl.engines.local import graph
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.local.sampling import sample
 from megarl.engines.protocol import Request, Sampling
-from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
-from megarl.workers.config import TrainConfig
 from tests.support import oracle
 from tests.support.running import small_job, train_here
 from tests.support.tiny import END, EOS, KINDS, make_model

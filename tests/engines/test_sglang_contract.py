@@ -13,6 +13,7 @@ import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from megarl.concurrency import run_to_end
+from megarl.config.rollout import RolloutConfig
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
 from megarl.engines.protocol import Memory, Request, Sampling
@@ -24,7 +25,6 @@ from megarl.engines.sglang.server import Server
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.transfer import ShardedWeights
-from megarl.rollout.config import RolloutConfig
 from tests.support import oracle
 from tests.support.running import ROOT, run
 

@@ -11,16 +11,16 @@ import torch
 
 import megarl
 from megarl.concurrency import run_to_end
+from megarl.config.engine import EngineLayout
+from megarl.config.model import ModelConfig
+from megarl.config.train import TrainConfig
 from megarl.engines.protocol import EngineLost
 from megarl.engines.sglang.launch import Site, server_environment
 from megarl.engines.sglang.proof import prove_sync, verify_sync
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender
 from megarl.errors import RunError
-from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
-from megarl.models.serving import EngineLayout
-from megarl.workers.config import TrainConfig
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from megarl.config.rollout import RolloutConfig
 from megarl.engines.sglang import installation
 from megarl.engines.sglang.launch import find_python
 from megarl.errors import UserError
-from megarl.rollout.config import RolloutConfig
 from tests.support.running import ROOT, run
 
 # In Python's place: its `venv` makes an interpreter that only notes what it is asked.

@@ -10,6 +10,8 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from megarl.config.engine import EngineLayout
+from megarl.config.rollout import RolloutConfig
 from megarl.engines.protocol import Memory
 from megarl.engines.sglang.capacity import MemoryBudget, Workload, replica_capacity
 from megarl.engines.sglang.engine import SGLangEngine
@@ -17,9 +19,7 @@ from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender, separate_buckets
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import Pretrained
-from megarl.models.serving import EngineLayout
 from megarl.resharding.transfer import ShardedWeights
-from megarl.rollout.config import RolloutConfig
 from tests.support import oracle
 from tests.support.published import describe
 

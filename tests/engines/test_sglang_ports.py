@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from megarl.engines.config import EngineConfig
+from megarl.config.engine import EngineConfig
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.sglang.ports import reserve_port, reserve_ports
 from megarl.engines.sglang.server import Server

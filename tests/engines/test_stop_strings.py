@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from megarl.chat.template import Chat
 from megarl.columns import KEPT_TOKENS, Alignment, Column
 from megarl.concurrency import run_to_end
-from megarl.data.chat import Chat
+from megarl.config.engine import EngineConfig
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
-from megarl.engines.config import EngineConfig
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.protocol import Completion, Request, Sampling
 from megarl.engines.sglang.engine import SGLangEngine

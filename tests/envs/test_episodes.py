@@ -10,21 +10,22 @@ import pytest
 import transformers
 
 from megarl import UserError
+from megarl.chat.message import Message
+from megarl.chat.replies import find_calls
+from megarl.chat.template import Chat
 from megarl.columns import REWARDS
 from megarl.concurrency import run_to_end
-from megarl.data.chat import Chat
+from megarl.config.env import EnvConfig
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion
 from megarl.envs.calculator import calculator
-from megarl.envs.calls import find_calls
-from megarl.envs.config import EnvConfig
 from megarl.envs.hosted import Environments
 from megarl.errors import Outage
 from megarl.outcomes import Dropped
 from megarl.rewards.scheme import Scheme
+from megarl.rewards.scoring import RewardScorer
 from megarl.rollout.record import EpisodeRecord
-from megarl.rollout.scoring import Scorer
 from tests.support import envs
 from tests.support.grading import open_scorer
 from tests.support.running import small_job, train_here, write_jsonl
@@ -69,9 +70,7 @@ def play(
     runner = make_runner(ScriptedEngine(answer=answer), tasks, make_tokenizer(template), **limits)
 
     async def one(number, row):
-        episode = await runner.run(
-            Prompt(number, Example(row, [{"role": "user", "content": "Q"}], ""), number), 0
-        )
+        episode = await runner.run(Prompt(number, Example(row, [Message.of("user", "Q")], ""), number), 0)
         if grader:
             await grader.grade(episode)
             await grader.finish([episode])
@@ -212,7 +211,7 @@ def test_an_episode_that_runs_out_of_turns_gets_what_the_user_chose(grader, on_l
 def play_group(*scripts, **options):
     """Each script lists what the steps of one of a group's episodes do."""
     episodes = play(envs.Scripted, ["x"], [{"script": script} for script in scripts], **options)
-    run_to_end(Scorer(None, Scheme()).finish(episodes))
+    run_to_end(RewardScorer(None, Scheme()).finish(episodes))
     return [episode.dropped or episode.score for episode in episodes]
 
 
@@ -322,14 +321,14 @@ def test_a_trl_function_sees_every_message_of_a_long_episode(tmp_path):
 
 
 def test_an_environment_that_never_works_stops_the_run_with_its_traceback():
-    scorer = Scorer(None, Scheme(), player="env.cls")
+    scorer = RewardScorer(None, Scheme(), player="env.cls")
     play(envs.Faulty, ["x"], [{}] * 8, grader=scorer)
     with pytest.raises(UserError, match=r"(?s)env\.cls has failed on 8 prompts.*envs\.py.*KeyError: 'fault'"):
         scorer.check_outage(SimulatedRank(0, 1, []))
 
 
 def test_an_environment_that_stops_working_stops_the_run_although_the_policy_may_be_to_blame():
-    scorer, alone = Scorer(None, Scheme(), player="env.cls"), SimulatedRank(0, 1, [])
+    scorer, alone = RewardScorer(None, Scheme(), player="env.cls"), SimulatedRank(0, 1, [])
     for rows in ([{"fault": None}], [{"fault": "raise"}] * 31):
         play(envs.Faulty, ["x"], rows, grader=scorer)
         scorer.check_outage(alone)
@@ -402,7 +401,7 @@ def test_tool_output_never_earns_reward_and_is_never_trained(grader, last, score
     ],
 )
 def test_the_call_formats_of_the_supported_families_are_read(reply):
-    assert [found["name"] for found in find_calls(reply)] == ["f"]
+    assert [found.name for found in find_calls(reply)] == ["f"]
 
 
 def test_the_calculator_does_arithmetic_and_nothing_else():
@@ -423,7 +422,7 @@ def test_a_real_gymnasium_game_can_be_won():
         id="FrozenLake-v1", desc=["SF", "HG"], is_slippery=False, render_mode="ansi", instructions="Move."
     )
     (episode,) = play("gymnasium", ["hm", "I pick 2", "1"], **options)
-    assert episode.opening[-1]["content"] == "Move.\n\n[S]F\nHG"
+    assert episode.opening[-1].text == "Move.\n\n[S]F\nHG"
     assert episode.continuation[1]["content"] == "Reply with a number from 0 to 3."
     assert [turn.reward for turn in episode.turns] == [0, 0, 1]
 
@@ -458,7 +457,7 @@ def test_a_real_reasoning_gym_task_scores_the_answer_to_its_own_question():
         (episode,) = play(
             "reasoning_gym", [reply], [{"seed": 5}], task="chain_sum", max_terms=3, system_prompt=""
         )
-        assert (episode.opening[-1]["content"], episode.score) == (entry["question"], score)
+        assert (episode.opening[-1].text, episode.score) == (entry["question"], score)
     with pytest.raises(UserError, match="cannot make the task 'chain_some'"):
         play("reasoning_gym", [""], task="chain_some")
 
@@ -508,7 +507,7 @@ def test_a_reset_that_sometimes_fails_does_not_stop_the_run():
     ],
 )
 def test_no_call_is_lost_and_a_malformed_one_is_not_run(reply, names):
-    assert [found and found["name"] for found in find_calls(reply)] == names
+    assert [found and found.name for found in find_calls(reply)] == names
 
 
 def test_an_answer_in_json_is_not_a_call():

@@ -104,7 +104,9 @@ def test_only_the_adapter_is_synced_and_saved_and_the_reference_takes_no_memory(
             streamed.clear()
             with rollouts.collect(step) as rollout:
                 experience = algorithm.observe(actor.prepare(rollout), actor, reference)
-                metrics = actor.update(experience, algorithm.advantages(experience), algorithm)
+                metrics = actor.learn(
+                    experience.batch, algorithm.policy_objective(experience, algorithm.advantages(experience))
+                )
             assert (metrics["actor/kl"] > 1e-9) == (step > 1) and (step == 1 or sum(streamed) == size)
         assert reference.stages is actor.stages and not reference.memories
         assert actor.optimizer.gradient_memory.resident_bytes < 1.1 * 4 * size

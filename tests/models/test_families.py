@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import megarl
 from megarl import UserError
+from megarl.config.engine import EngineLayout
 from megarl.models import families
 from megarl.models.layouts import check_engine_layout
 from megarl.models.pretrained import Pretrained
-from megarl.models.serving import EngineLayout
 from megarl.models.table import parameter_count
 from tests.support import oracle, scenarios, tiny
 from tests.support.published import CONFIGS

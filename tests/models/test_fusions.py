@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from megarl.config.lora import LoraConfig
 from megarl.models.dispatchers import Combine, Spread
 from megarl.models.fusions import Fusions
 from megarl.models.lora.adapter import B
-from megarl.models.lora.config import LoraConfig
 from megarl.models.lora.files import open_adapter
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle

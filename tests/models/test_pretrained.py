@@ -7,12 +7,12 @@ from safetensors.torch import load_file, save_file
 
 import megarl.models.stored
 from megarl import UserError
+from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
 from megarl.models.families import read_architecture
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
-from megarl.models.serving import EngineLayout
 from tests.support import oracle
 from tests.support.tiny import END, EOS, UNUSUAL_FORMS, make_model, save_unusually
 

@@ -6,7 +6,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
-from megarl.data.chat import Chat
+from megarl.chat.template import Chat
 from megarl.models.tokenizer import TokenizerFiles
 
 

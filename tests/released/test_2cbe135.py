@@ -1,12 +1,8 @@
-"""Programs written against 2cbe135, and the files that it stored, give the weights that they gave then."""
+"""The configurations, plug-ins and files of 2cbe135 give the weights that they gave then."""
 
-import inspect
+import importlib
 import json
-import runpy
 import shutil
-import string
-import sys
-from itertools import pairwise
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -17,10 +13,9 @@ from safetensors.torch import load_file
 
 import megarl
 from megarl.cli.main import main
-from megarl.keys import walk
-from megarl.models.pretrained import Pretrained
+from megarl.config.keys import walk
 from tests.support import oracle
-from tests.support.running import read_metrics, write_jsonl
+from tests.support.running import read_metrics
 
 PINNED = Path(__file__).with_name("2cbe135")
 RESULTS = PINNED / "results"
@@ -36,8 +31,10 @@ def project(tmp_path, monkeypatch):
     return folder
 
 
-def run_loop(recipe, *arguments):
-    runpy.run_path(f"loops/{recipe}.py")["train"](megarl.load_config([*arguments, "run.dir=run"]))
+def run_recipe(recipe, *arguments):
+    importlib.import_module(f"megarl.recipes.{recipe}.__main__").train(
+        megarl.load_config([*arguments, "run.dir=run"])
+    )
 
 
 def resolved_config(recipe, project):
@@ -56,8 +53,8 @@ def assert_trained_alike(recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_copied_loop_samples_the_same_tokens_and_reaches_the_same_weights(project, recipe):
-    run_loop(recipe, "common.yaml", f"{recipe}.yaml")
+def test_a_recipe_samples_the_same_tokens_and_reaches_the_same_weights(project, recipe):
+    run_recipe(recipe, "common.yaml", f"{recipe}.yaml")
     assert_trained_alike(recipe)
     for path in sorted((RESULTS / recipe / "rollouts").iterdir()):
         then, now = pq.read_table(path), pq.read_table(project / "run/rollouts" / path.name)
@@ -72,7 +69,7 @@ def test_a_copied_loop_samples_the_same_tokens_and_reaches_the_same_weights(proj
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_saved_rollouts_replay_under_the_resolved_configuration(project, recipe):
     replay = f"rollout.replay={RESULTS / recipe / 'rollouts'}"
-    run_loop(recipe, resolved_config(recipe, project), replay, "parallel.tp=1")
+    run_recipe(recipe, resolved_config(recipe, project), replay, "parallel.tp=1")
     assert_trained_alike(recipe)
 
 
@@ -82,53 +79,12 @@ def test_the_checkpoint_resumes_with_its_critic_adam_states_and_kl_coefficient(
 ):
     shutil.copytree(RESULTS / "ppo/checkpoints", project / "run/checkpoints")
     settings = ["parallel.tp=1", f"train.optimizer_offload={optimizer_offload}"]
-    run_loop("ppo", resolved_config("ppo", project), *settings)
+    run_recipe("ppo", resolved_config("ppo", project), *settings)
     assert "Resuming after step 2" in capsys.readouterr().out
     assert_trained_alike("ppo")
     (now,), then = read_metrics("run"), read_metrics(RESULTS / "ppo")[-1]
     for name in ("critic/loss", "critic/grad_norm", "actor/grad_norm", "reward/kl_coef"):
         assert now[name] == pytest.approx(then[name], rel=1e-4)
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_copied_loop_honours_the_keys_that_came_later(project, recipe):
-    write_jsonl(project / "held_out.jsonl", [{"prompt": "q", "answer": "1", "turns": 2}])
-    settings = ["common.yaml", f"{recipe}.yaml", "data.eval=held_out.jsonl", "data.train=held_out.jsonl"]
-    settings += ["eval.reward_fn=exact_match", "checkpoint.best=eval/pass@1", "data.sampler=unsolved"]
-    run_loop(recipe, *settings, "train.steps=0")
-    assert [step["eval/scored"] for step in read_metrics("run")] == [1] and not (project / "run/hf").exists()
-    run_loop(recipe, *settings, "train.steps=1", "data.weights=[2]", "env.on_limit=-1")
-    state = json.loads((project / "run/checkpoints/step_000001/state.json").read_text())
-    assert state["parts"]["data_sampler"]["samplers"][0]["position"] > 0
-    assert (project / "run/best/best.json").is_file()
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_copied_loop_trains_on_the_kept_sets(project, recipe):
-    run_loop(recipe, "common.yaml", f"{recipe}.yaml", "train.steps=1", "rollout.top_p=0.8", "rollout.top_k=5")
-    rows = pq.read_table(project / "run/rollouts/step_000001.parquet").to_pylist()
-    assert max(len(kept) for row in rows for kept in row["kept_tokens"]) == 5
-    assert read_metrics("run")[-1]["rollout/logprob_gap"] < 1e-4
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_copied_loop_ends_turns_at_stop_strings(project, recipe):
-    letters = string.ascii_uppercase
-    run_loop(recipe, "common.yaml", f"{recipe}.yaml", "train.steps=1", f"rollout.stop=[{','.join(letters)}]")
-    stopping = set(Pretrained("model").tokenizer.convert_tokens_to_ids(list(letters)))
-    rows = pq.read_table(project / "run/rollouts/step_000001.parquet").to_pylist()
-    following = [
-        after for row in rows for label, after in pairwise([*row["labels"], -100]) if label in stopping
-    ]
-    assert set(following) == {-100}
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_copied_loop_replays_routes_and_kept_sets(project, models, recipe):
-    settings = [f"model.path={models['qwen3_5_moe']}", "train.replay_routing=true", "rollout.top_k=5"]
-    run_loop(recipe, "common.yaml", f"{recipe}.yaml", *settings, "train.steps=1")
-    (step,) = (step for step in read_metrics("run") if step["step"] == 1)
-    assert step["rollout/logprob_gap"] < 1e-4 and step["rollout/routing_mismatch"] == 0
 
 
 def test_the_checkpoint_exports(tmp_path):
@@ -146,31 +102,15 @@ def test_every_key_keeps_the_value_that_the_resolved_configuration_gave_it():
     assert len(then) > 90 and {name: now[name] for name in then} == then
 
 
-def test_the_public_names_keep_their_parameters():
-    for name, then in json.loads((RESULTS / "signatures.json").read_text()).items():
-        owner, _, method = name.partition(".")
-        target = getattr(getattr(megarl, owner), method) if method else getattr(megarl, owner)
-        now = list(inspect.signature(target).parameters.values())
-        assert [parameter.name for parameter in now[: len(then)]] == then, name
-        assert all(added.default is not added.empty for added in now[len(then) :]), name
-
-
-def test_a_copied_loop_starts_as_a_script(project, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["ppo.py", "common.yaml", "ppo.yaml", "run.dir=run", "train.steps=1"])
-    monkeypatch.setattr("signal.signal", lambda *arguments: None)
-    runpy.run_path("loops/ppo.py", run_name="__main__")
-    assert (project / "run/status").read_text() == "finished\n"
-
-
-def test_a_key_that_the_checkpoint_predates_counts_as_its_default_and_a_copied_loop_honours_the_door(project):
+def test_a_key_that_the_checkpoint_predates_counts_as_its_default(project):
     shutil.copytree(RESULTS / "ppo/checkpoints", project / "run/checkpoints")
     settings = [resolved_config("ppo", project), "parallel.tp=1", "algorithm.args.scale=2"]
     with pytest.raises(megarl.UserError, match=r"algorithm.args: {} -> {'scale': 2}"):
-        run_loop("ppo", *settings)
+        run_recipe("ppo", *settings)
     (project / "scaled.py").write_text(
         "def loss(tokens, config):\n    return 0 * tokens.logprobs + config.args['scale']"
     )
-    run_loop(
+    run_recipe(
         "ppo", *settings, "algorithm.loss=scaled.py:loss", "run.allow_changes=[algorithm.args,algorithm.loss]"
     )
     assert read_metrics("run")[-1]["actor/loss"] == pytest.approx(2)

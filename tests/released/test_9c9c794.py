@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import megarl
 from megarl.cli.main import main
-from megarl.keys import walk
+from megarl.config.keys import walk
 from megarl.recipes.grpo.__main__ import train
 from tests.support import oracle
 from tests.support.running import read_metrics

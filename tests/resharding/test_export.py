@@ -6,10 +6,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import megarl
-from megarl.models.config import ModelConfig
+from megarl.config.model import ModelConfig
+from megarl.config.train import TrainConfig
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.export import export_model
-from megarl.workers.config import TrainConfig
 from tests.support import oracle
 from tests.support.forking import run_ranks
 from tests.support.tiny import KINDS, make_model, save_unusually, with_vision

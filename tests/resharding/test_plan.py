@@ -10,6 +10,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
 from megarl.models import placement
 from megarl.models.architecture import Architecture, Layer, Serving
@@ -18,7 +19,7 @@ from megarl.models.blocks.experts import ExpertNames, Experts
 from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.blocks.routing import Routing
 from megarl.models.layouts import engine_problem, training_problem
-from megarl.models.serving import EngineLayout, sglang_placement
+from megarl.models.serving import sglang_placement
 from megarl.models.table import parameter_table
 from megarl.resharding.flows import Flows
 from megarl.resharding.plan import plan_transfer

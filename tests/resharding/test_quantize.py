@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from megarl.config.engine import EngineLayout
 from megarl.engines.sglang.targets import Targets
 from megarl.models import fp8
 from megarl.models.pretrained import Pretrained
-from megarl.models.serving import EngineLayout, quantized_parameters, weight_bytes
+from megarl.models.serving import quantized_parameters, weight_bytes
 from tests.support.published import describe
 from tests.support.quantized import quantize
 

@@ -3,8 +3,8 @@
 import pytest
 
 from megarl import UserError
-from megarl.rewards.attempt import Attempt
 from megarl.rewards.signatures import UserReward
+from megarl.rollout.attempt import Attempt
 
 ROW = {"question": "Q", "answer": "A", "level": 3, "solution": "S", "source": "web", "output": "O"}
 ASKED, SAID = [{"role": "user", "content": "P"}], [{"role": "assistant", "content": "R"}]

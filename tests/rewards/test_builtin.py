@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megarl.config.reward import RewardConfig
 from megarl.rewards import exact_match, math_answer
 from megarl.rewards.builtin import follows_format, overlong_penalty
-from megarl.rewards.config import RewardConfig
 from tests.support.running import GSM8K
 
 FILLER = " I hope that helps, and thank you for these 3 questions." * 20

@@ -12,8 +12,8 @@ import zlib
 import pytest
 
 import megarl
-from megarl.rewards.attempt import Attempt
 from megarl.rewards.code.reward import CodeReward
+from megarl.rollout.attempt import Attempt
 from tests.support.grading import ask, grade_together, open_scorer, outcomes
 from tests.support.processes import wait_for
 

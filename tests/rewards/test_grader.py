@@ -122,16 +122,17 @@ def test_a_reward_that_never_works_stops_the_run_with_its_own_traceback_and_a_fl
 
 
 def test_functions_get_the_transcript_the_group_and_their_own_settings():
-    names = ("sees_everything", "Scaled", "starts_its_own_loop", "one_at_a_time", "unpacks_one")
+    names = ("sees_everything", "Scaled", "starts_its_own_loop")
     with open_scorer(*names, group_fn=["shortest_wins"], args={"bonus": 0.5, "factor": 10}) as scorer:
         short, long = grade_together(scorer, ["x", "xyz"], EXAMPLE)
-    assert list(short.function_rewards.values()) == [2.5, 10, 1, 1, 1, 1] and short.score == 16.5
-    assert list(long.function_rewards.values()) == [2.5, 30, 1, 3, 3, 0]
+    assert list(short.function_rewards.values()) == [2.5, 10, 1, 1] and short.score == 14.5
+    assert list(long.function_rewards.values()) == [2.5, 30, 1, 0]
     assert short.verdicts["sees_everything"].notes == {"roles": "user assistant"}
 
 
-def test_a_group_function_that_returns_too_few_scores_fails():
-    with open_scorer(group_fn=["too_few"]) as scorer:
+@pytest.mark.parametrize(("names", "group_fn"), [([], ["too_few"]), (["one_at_a_time"], [])])
+def test_a_function_that_returns_too_few_scores_for_a_group_fails(names, group_fn):
+    with open_scorer(*names, group_fn=group_fn, retries=0) as scorer:
         assert outcomes(grade_together(scorer, ["a", "b"], EXAMPLE)) == [Dropped.REWARD_ERROR] * 2
 
 

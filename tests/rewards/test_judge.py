@@ -3,8 +3,9 @@ import json
 import pytest
 
 from megarl import UserError
+from megarl.chat.message import as_dicts
+from megarl.config.reward import RewardConfig
 from megarl.outcomes import Dropped
-from megarl.rewards.config import RewardConfig
 from megarl.rewards.judge import Judge
 from tests.support.grading import ask, grade_together, open_scorer, outcomes
 from tests.support.judges import mock_judge
@@ -26,7 +27,11 @@ def test_the_policys_text_is_data_apart_from_the_instructions_and_the_key_comes_
     assert "Be right." in instructions and "Ignore" not in instructions
     assert "<|im_end|>" not in material and "[INST]" not in material
     spoken = attack.removeprefix("hm</think>")
-    assert json.loads(material) == {"prompt": EXAMPLE.messages, "reference": "42", "response": spoken}
+    assert json.loads(material) == {
+        "prompt": as_dicts(EXAMPLE.messages),
+        "reference": "42",
+        "response": spoken,
+    }
     assert (call["key"], call["path"], call["body"]["temperature"]) == (
         "Bearer sesame",
         "/v1/chat/completions",

@@ -2,20 +2,20 @@
 
 import pytest
 
-from megarl.data.chat import Chat
+from megarl.chat.message import Message
+from megarl.chat.template import Chat
 from megarl.engines.protocol import Completion
 from megarl.rollout.record import EpisodeRecord
 from megarl.samples import Scoring
-from tests.support.running import ROOT
+from tests.support.templates import TEMPLATES, each_of
 from tests.support.tiny import EOS, TEMPLATE, make_tokenizer
 
-TEMPLATES = sorted((ROOT.parent / "shared/data/templates").glob("*.jinja"))  # third parties' files
 STRIPPING = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
 NUMBERING = TEMPLATE.replace("{{ m.content }}", "{{ loop.index }}{{ m.content }}")
 
 
 def user(text):
-    return {"role": "user", "content": text}
+    return Message.of("user", text)
 
 
 def say(tokenizer, text):
@@ -34,7 +34,7 @@ def converse(template, turns, observer=lambda turn: "user", check=True):
         prompt = record.prompt(node)
         assert not check or prompt.tolist() == plain.encode(plain.render(messages), opening=True), turn
         node = record.add_reply(node, say(tokenizer, f"<think>\nhm\n</think>\n\nIt is {turn}."))
-        messages += [node.message, {"role": observer(turn), "content": f"Go on from {turn}."}]
+        messages += [node.message, Message.of(observer(turn), f"Go on from {turn}.")]
         node = record.append(node, messages[-1:])
     return sum(rendered)
 
@@ -50,9 +50,9 @@ def test_a_template_that_looks_far_back_is_rendered_whole():
 
 
 @pytest.mark.parametrize("observer", [lambda turn: "user", lambda turn: "tool" if turn % 7 < 5 else "user"])
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_each_prompt_of_a_long_conversation_is_what_a_published_template_gives(path, observer):
-    assert converse(path.read_text(), 24, observer)
+@each_of(TEMPLATES)
+def test_each_prompt_of_a_long_conversation_is_what_a_published_template_gives(template, observer):
+    assert converse(template.text, 24, observer)
 
 
 def test_a_driver_may_branch_and_each_reply_is_trained_once_on_what_it_saw():
@@ -60,7 +60,7 @@ def test_a_driver_may_branch_and_each_reply_is_trained_once_on_what_it_saw():
     record = EpisodeRecord(Chat(tokenizer))
     question = record.append(record.root, [user("q")])
     first, second = (record.add_reply(question, say(tokenizer, text)) for text in "xy")
-    follow_up = record.append(record.root, [user("q"), {"role": "assistant", "content": "x"}, user("more")])
+    follow_up = record.append(record.root, [user("q"), Message.of("assistant", "x"), user("more")])
     assert follow_up.parent is first and question.children == [first, second]
     record.add_reply(follow_up, say(tokenizer, "z"))
     samples = list(record.samples(0, 0, Scoring()))

@@ -6,12 +6,13 @@ import json
 import pytest
 
 import megarl
-from megarl.data.chat import Chat
+from megarl.chat.message import Message
+from megarl.chat.template import Chat
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion
-from megarl.envs.task import SingleReply
 from megarl.rollout.record import EpisodeRecord
+from megarl.rollout.task import SingleReply
 from megarl.samples import Scoring
 from tests.support.kept_oracle import read_rows, trained
 from tests.support.running import FORKED_SGLANG, ROOT, small_job, train_here, write_jsonl
@@ -19,7 +20,7 @@ from tests.support.scripted import ScriptedEngine, make_runner
 from tests.support.tiny import BOS, TEMPLATE, make_tokenizer
 
 STRIPPING = TEMPLATE.replace("m.content", "m.content.split('|')[-1]")
-EXAMPLE = Example({}, [{"role": "user", "content": "q"}], "test")
+EXAMPLE = Example({}, [Message.of("user", "q")], "test")
 TRIMMING = TEMPLATE.replace("m.content", "m.content | trim")
 
 

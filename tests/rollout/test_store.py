@@ -30,7 +30,7 @@ with open_mesh(Layout()) as mesh, open_store(sys.argv[1], pathlib.Path(), mesh.j
 
 def test_metadata_that_points_at_no_payload_is_refused(files):
     ((info,),) = files.write("a", [[SAMPLE]])
-    read = files.rollout([info], 1.0).read
+    read = files.read
     assert read([info])[0].labels.tolist() == [-100, 3]
     for change in (dict(file="absent.arrow"), dict(row=1), dict(row=-1), dict(episode_id=6), dict(length=3)):
         with pytest.raises(RunError, match="the store"):

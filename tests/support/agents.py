@@ -9,18 +9,19 @@ import openai
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from megarl.agents.config import AgentConfig
 from megarl.agents.runner import AgentRunner, Agents
 from megarl.agents.server import EndpointServer
 from megarl.agents.session import Session
+from megarl.chat.message import Message
+from megarl.chat.template import Chat
 from megarl.concurrency import loop_in_background, run_to_end, wait_for
-from megarl.data.chat import Chat
+from megarl.config.agent import AgentConfig
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Sampling
 from megarl.rewards.scheme import Scheme
+from megarl.rewards.scoring import RewardScorer
 from megarl.rollout.runner import EpisodeSettings
-from megarl.rollout.scoring import Scorer
 from megarl.samples import Scoring
 from tests.support.simulated import SimulatedRank
 
@@ -149,13 +150,15 @@ def play(config: AgentConfig, rows=({},), replies=("fine",), has_reward=False, d
         runner = AgentRunner(engine, Chat(engine.tokenizer), agents, settings, has_reward)
 
         async def play_all():
-            prompts = [Prompt(n, Example(row, [user("q")], "test"), n) for n, row in enumerate(rows)]
+            prompts = [
+                Prompt(n, Example(row, [Message.of("user", "q")], "test"), n) for n, row in enumerate(rows)
+            ]
             episodes = await asyncio.gather(*(runner.run(prompt, 0) for prompt in prompts))
             await asyncio.gather(*map(scorer.grade, episodes))
             await scorer.finish(episodes)
             return episodes
 
-        scorer = Scorer(None, Scheme(), player=config.key)
+        scorer = RewardScorer(None, Scheme(), player=config.key)
         episodes = run_to_end(play_all())
         scorer.check_outage(SimulatedRank(0, 1, []))
         return episodes

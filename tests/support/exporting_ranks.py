@@ -5,12 +5,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import megarl
+from megarl.config.model import ModelConfig
+from megarl.config.train import TrainConfig
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh, world_size
-from megarl.models.config import ModelConfig
 from megarl.models.pretrained import Pretrained
 from megarl.resharding import export
-from megarl.workers.config import TrainConfig
 
 folder = Path(sys.argv[1])
 with open_mesh(Layout(world_size(), pp=world_size())) as mesh:

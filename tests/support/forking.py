@@ -20,7 +20,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "megarl.trainer.rollouts",
-        "megarl.checkpoints.resuming",
+        "megarl.trainer.generating_rank",
         "torch._dynamo",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",

@@ -9,16 +9,16 @@ import torch
 
 import megarl
 from megarl.concurrency import run_to_end
+from megarl.config.model import ModelConfig
+from megarl.config.train import TrainConfig
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_job
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.protocol import Request, Sampling
-from megarl.models.config import ModelConfig
 from megarl.models.placement import megatron_placement, transformers_placement
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.export import export_model
 from megarl.resharding.transfer import ShardedWeights
-from megarl.workers.config import TrainConfig
 from tests.support.batches import make_batch
 from tests.support.oracle import random_rows
 

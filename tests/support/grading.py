@@ -3,15 +3,16 @@
 import asyncio
 from contextlib import closing, contextmanager
 
+from megarl.chat.message import Message
 from megarl.concurrency import run_to_end
+from megarl.config.reward import RewardConfig
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion
-from megarl.envs.task import SingleReply
-from megarl.rewards.config import RewardConfig
 from megarl.rewards.grader import Grader
 from megarl.rewards.scheme import Scheme
-from megarl.rollout.scoring import Scorer
+from megarl.rewards.scoring import RewardScorer
+from megarl.rollout.task import SingleReply
 from tests.support.running import ROOT
 from tests.support.scripted import ScriptedEngine, make_runner
 from tests.support.tiny import EOS, make_tokenizer
@@ -32,7 +33,7 @@ def open_scorer(*names, group_fn=(), scheme=Scheme.for_training, **settings):
     config = RewardConfig(fn=specs(names), group_fn=specs(group_fn), **{"retries": 0} | settings)
     chosen = scheme(config)
     with closing(Grader(config, {part.function: part.key for part in chosen.parts})) as grader:
-        yield Scorer(grader, chosen, steps=10)
+        yield RewardScorer(grader, chosen, steps=10)
 
 
 async def score_group(scorer, replies, example, position=0, tokenizer=TOKENIZER):
@@ -50,7 +51,7 @@ async def score_group(scorer, replies, example, position=0, tokenizer=TOKENIZER)
 
 
 def ask(row, conversational=False, as_written=None):
-    return Example(row, [{"role": "user", "content": "q"}], "gsm8k", conversational, as_written or {})
+    return Example(row, [Message.of("user", "q")], "gsm8k", conversational, as_written or {})
 
 
 def grade_together(scorer, replies, example, **options):

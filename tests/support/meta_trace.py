@@ -181,7 +181,7 @@ def rollout_of(samples, length):
     def read(chosen):
         return [Sample(info.group_id, info.episode_id, 0, ids, ids) for info in chosen]
 
-    return Rollout(SampleIndex(infos), [], read, 1.0)
+    return Rollout(SampleIndex(infos), [], SimpleNamespace(read=read), 1.0)
 
 
 def trace(config, world, rank):

@@ -10,7 +10,7 @@ import megarl
 from megarl.concurrency import run_to_end
 from megarl.engines.sglang.engine import SGLangEngine
 from megarl.engines.sglang.server import Server
-from megarl.rollout.collector import Collector
+from megarl.generation.collector import Collector
 from tests.support.collectives import Collectives
 
 recipe, stale_step = sys.argv.pop(1), int(sys.argv.pop(1))

@@ -92,11 +92,6 @@ def one_at_a_time(completions, **columns):
     return [len(completions[0])]
 
 
-def unpacks_one(completions, **columns):
-    (only,) = completions
-    return [len(only)]
-
-
 def starts_its_own_loop(response, row):
     return asyncio.run(asyncio.sleep(0, 1.0))
 

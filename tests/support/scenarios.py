@@ -118,9 +118,14 @@ def play(config, source, mesh, store):
         result["logprobs"].append(actor.logprobs(batch))
         result["work"].append([micro.forest.size for micro in batch.updates[0].micro_batches])
         experience = algorithm.observe(batch, actor, reference, critic and critic.values(batch))
-        metrics = critic.update(experience, algorithm) if critic else {}
+        metrics = (
+            critic.learn(batch, algorithm.value_objective(experience, config.critic.clip)) if critic else {}
+        )
         result["metrics"].append(
-            metrics | actor.update(experience, algorithm.advantages(experience), algorithm)
+            metrics
+            | actor.learn(
+                experience.batch, algorithm.policy_objective(experience, algorithm.advantages(experience))
+            )
         )
         torch.testing.assert_close(actor.old_logprobs(batch), result["logprobs"][-1], rtol=0, atol=tolerance)
         for action in ("offload", "restore"):

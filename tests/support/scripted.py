@@ -3,22 +3,23 @@
 import asyncio
 from contextlib import nullcontext
 
-from megarl.data.chat import Chat
+from megarl.chat.message import Message
+from megarl.chat.template import Chat
 from megarl.data.order import PromptOrder
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Sampling
-from megarl.envs.task import Feedback, Opening
+from megarl.generation.collector import Collector
+from megarl.generation.scheduler import Demand
 from megarl.outcomes import Cause, Failure
 from megarl.rewards.scheme import Scheme
-from megarl.rollout.collector import Collector
+from megarl.rewards.scoring import RewardScorer
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
-from megarl.rollout.scheduler import Demand
-from megarl.rollout.scoring import Scorer
+from megarl.rollout.task import Feedback, Opening
 from tests.support.tiny import EOS, make_tokenizer
 
 GROUP_SIZE = 3
 TOKENIZER = make_tokenizer()
-NO_REWARDS = Scorer(None, Scheme())
+NO_REWARDS = RewardScorer(None, Scheme())
 
 
 class ScriptedEngine:
@@ -87,8 +88,7 @@ def make_runner(engine, tasks=None, tokenizer=None, **limits):
 def make_prompts(scores, texts=None):
     texts = texts or ["q"] * len(scores)
     examples = [
-        Example({"scores": s}, [{"role": "user", "content": t}], "test")
-        for s, t in zip(scores, texts, strict=True)
+        Example({"scores": s}, [Message.of("user", t)], "test") for s, t in zip(scores, texts, strict=True)
     ]
     return PromptOrder(examples, seed=0, shuffle=False)
 

@@ -110,8 +110,14 @@ def play(config, source, mesh, store, fault):
                 batch = actor.prepare(files.rollout(infos, config.rollout.temperature), algorithm)
             values = learners[1].values(batch) if algorithm.needs_critic else None
             experience = algorithm.observe(batch, actor, reference, values)
-            metrics.append(learners[1].update(experience, algorithm) if algorithm.needs_critic else {})
-            metrics[-1] |= actor.update(experience, algorithm.advantages(experience), algorithm)
+            metrics.append({})
+            if algorithm.needs_critic:
+                metrics[-1] = learners[1].learn(
+                    batch, algorithm.value_objective(experience, config.critic.clip)
+                )
+            metrics[-1] |= actor.learn(
+                experience.batch, algorithm.policy_objective(experience, algorithm.advantages(experience))
+            )
     weights = {
         f"{number}.{name}": parameter.detach().clone()
         for number, learner in enumerate(learners)

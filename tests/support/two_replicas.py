@@ -20,6 +20,6 @@ with open_mesh(Layout(2)) as mesh, open_store(str(folder), folder, mesh.job) as 
             infos = collect(
                 mesh, files, [[1, 0, 0]] * 4, Acceptance(), 12, engine=engine, concurrency=6
             ).infos
-            assert len(files.rollout(infos, 1.0).read(infos)) == 36
+            assert len(files.read(infos)) == 36
         seeds[mode] = {str(request.order): request.seed for request in engine.requests}
     (folder / f"{mesh.rank}.json").write_text(json.dumps(seeds))

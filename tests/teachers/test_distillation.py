@@ -12,7 +12,7 @@ import torch
 
 import megarl
 from megarl.cli.main import main
-from megarl.engines.config import EngineConfig
+from megarl.config.engine import EngineConfig
 from megarl.engines.sglang.launch import Site, find_python, server_arguments, server_environment
 from megarl.engines.sglang.model import ServedModel
 from megarl.engines.sglang.ports import reserve_port

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import megarl
+from megarl.generation.balance import Load, advise
 from megarl.models.pretrained import Pretrained
-from megarl.trainer.balance import Load, advise
 from megarl.trainer.resolve import resolve_for_any_machine
 from tests.support import oracle
 from tests.support.forking import run_ranks
@@ -89,7 +89,7 @@ def test_without_staleness_it_trains_as_one_rank_does_and_resumes_with_its_sampl
     alone = small_job(models["llama"], tmp_path / "alone", **changes)
     train_here(alone)
     split = small_job(models["llama"], tmp_path / "split", rollout__ranks=1, **changes)
-    run_ranks(2, "tests.released.2cbe135.loops.grpo", *overrides(split | {"train.steps": 5}))
+    run_ranks(2, "megarl.recipes.grpo", *overrides(split | {"train.steps": 5}))
     assert "Resuming after step 5" in run_ranks(2, "megarl.recipes.grpo", *overrides(split)).stdout
     (_, expected), (_, found) = outcome(alone["run.dir"]), outcome(split["run.dir"])
     assert {name: found[name] for name in found if "csv" in name} == {

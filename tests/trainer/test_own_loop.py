@@ -38,7 +38,9 @@ def opened(settings, *changes):
         def step(number):
             with rollouts.collect(number) as rollout:
                 experience = algorithm.observe(actor.prepare(rollout, algorithm), actor, None)
-                return actor.update(experience, algorithm.advantages(experience), algorithm)
+                return actor.learn(
+                    experience.batch, algorithm.policy_objective(experience, algorithm.advantages(experience))
+                )
 
         yield SimpleNamespace(run=run, actor=actor, algorithm=algorithm, rollouts=rollouts, step=step)
 
@@ -99,7 +101,12 @@ def test_two_updates_on_one_rollout_are_two_epochs_and_raise_no_gap_warning(
                 for epoch in range(2):
                     if epoch == 0 or prepares_again:
                         experience = algorithm.observe(actor.prepare(rollout, algorithm), actor, None)
-                    loop.run.log(actor.update(experience, algorithm.advantages(experience), algorithm))
+                    loop.run.log(
+                        actor.learn(
+                            experience.batch,
+                            algorithm.policy_objective(experience, algorithm.advantages(experience)),
+                        )
+                    )
         loop.run.finish(actor)
     assert "warning" not in capsys.readouterr().out
     assert all(step["actor/clip_fraction"] > 0 for step in read_metrics(tmp_path / "run"))

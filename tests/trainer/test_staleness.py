@@ -158,7 +158,9 @@ def own_loop(settings, body):
         for step in run.steps(rollouts, actor=actor):
             with rollouts.collect(step) as rollout:
                 experience = algorithm.observe(actor.prepare(rollout), actor, None)
-                actor.update(experience, algorithm.advantages(experience), algorithm)
+                actor.learn(
+                    experience.batch, algorithm.policy_objective(experience, algorithm.advantages(experience))
+                )
                 if body(step, rollouts) == "break":
                     break
 

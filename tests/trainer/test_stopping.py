@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 import megarl
+from megarl.config.run import RunConfig
 from megarl.engines.local import decoding
 from megarl.errors import RunError
-from megarl.trainer.config import RunConfig
 from megarl.trainer.watchdog import Watchdog
 from tests.support.processes import left_in_shared_memory, shared_memory, started
 from tests.support.running import (

@@ -12,14 +12,14 @@ from contextlib import closing
 from statistics import fmean, median
 from urllib.parse import urlsplit
 
-from megarl.agents.config import AgentConfig
 from megarl.agents.endpoint import Endpoint
 from megarl.agents.runner import AgentRunner, Agents
 from megarl.agents.server import EndpointServer
 from megarl.agents.session import Session
-from megarl.cli.recital import Recital
+from megarl.chat.template import Chat
+from megarl.cli.canned_engine import CannedEngine
 from megarl.concurrency import run_to_end
-from megarl.data.chat import Chat
+from megarl.config.agent import AgentConfig
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Sampling
@@ -37,7 +37,7 @@ def words(count: int) -> str:
     return " ".join(random.choices(WORDS, k=count))
 
 
-def play_many(episodes: int, engine: Recital, chat: Chat, settings: EpisodeSettings) -> None:
+def play_many(episodes: int, engine: CannedEngine, chat: Chat, settings: EpisodeSettings) -> None:
     """Each has a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
         config = AgentConfig(
@@ -74,7 +74,7 @@ def converse(endpoint: Endpoint, tokens: int) -> list[tuple[int, float]]:
     return calls
 
 
-def time_calls(engine: Recital, chat: Chat, settings: EpisodeSettings, rounds: int) -> None:
+def time_calls(engine: CannedEngine, chat: Chat, settings: EpisodeSettings, rounds: int) -> None:
     """A conversation grows by 200 tokens a call. The calls within a quarter of each length are taken."""
     server, lengths = EndpointServer("127.0.0.1", MAX_CONTEXT), (8_000, 80_000)
 
@@ -99,7 +99,8 @@ def main() -> None:
     options = parser.parse_args()
     source = Pretrained(options.model)
     chat = Chat(source.tokenizer, options.template)
-    engine = Recital(words(50), EXAMPLE, chat, min(source.stop_ids))
+    reply = words(50)
+    engine = CannedEngine(chat, min(source.stop_ids), lambda request: reply)
     settings = EpisodeSettings(
         1, Sampling(1.0), 512, MAX_CONTEXT, MAX_CONTEXT, source.architecture.vocab, 1000
     )

@@ -45,7 +45,9 @@ def take_steps(folder: Path, torch_first: bool) -> None:
             began = time.perf_counter()
             with rollouts.collect(step) as rollout:
                 experience = algorithm.observe(actor.prepare(rollout, algorithm), actor, None)
-                actor.update(experience, algorithm.advantages(experience), algorithm)
+                actor.learn(
+                    experience.batch, algorithm.policy_objective(experience, algorithm.advantages(experience))
+                )
             print(f"{_ANSWER}{time.perf_counter() - began}", flush=True)
 
 

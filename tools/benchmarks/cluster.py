@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from megarl.rollout.cache_use import CacheUse
-from megarl.rollout.collector import NOTABLE_SHARE, ROUND_SECONDS
+from megarl.generation.cache_use import CacheUse
+from megarl.generation.collector import NOTABLE_SHARE, ROUND_SECONDS
 from tools.benchmarks.releases import RELEASE, tree_of
 from tools.benchmarks.simulated_replica import (
     CACHE_TOKENS,
@@ -98,7 +98,7 @@ class _Meters:
 
 class Cluster:
     def __init__(self, job: Job, scheduling: Any) -> None:
-        """`scheduling` is some commit's `megarl.rollout.scheduler`."""
+        """`scheduling` is some commit's `megarl.generation.scheduler`."""
         self._job, self._scheduling = job, scheduling
         demand = scheduling.Demand(job.groups_per_gpu * job.gpus, job.staleness, job.steps)
         self._knows_cache = hasattr(scheduling, "CacheUse")

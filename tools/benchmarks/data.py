@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow.json
 import pyarrow.parquet
 
-from megarl.data.config import DataConfig
+from megarl.config.data import DataConfig
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.order import PromptOrder
 from megarl.data.sources import DataFile

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 
-from megarl.rewards.attempt import Attempt
 from megarl.rewards.code.reward import CodeReward
+from megarl.rollout.attempt import Attempt
 
 FUNCTION = "def add(a, b):\n    return a + b\n"
 WORKLOADS = {

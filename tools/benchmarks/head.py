@@ -10,8 +10,8 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from megarl.algorithms.config import AlgorithmConfig
 from megarl.algorithms.losses import PolicyTokens, clipped
+from megarl.config.algorithm import AlgorithmConfig
 from megarl.kernels.head import OutputHead
 
 TEMPERATURE = 0.8

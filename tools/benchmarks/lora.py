@@ -34,7 +34,9 @@ def measure(folder: Path, rank: int) -> dict[str, int]:
             streamed.clear()
             with rollouts.collect(step) as rollout:
                 experience = algorithm.observe(actor.prepare(rollout), actor, reference)
-                actor.update(experience, algorithm.advantages(experience), algorithm)
+                actor.learn(
+                    experience.batch, algorithm.policy_objective(experience, algorithm.advantages(experience))
+                )
         sizes = {
             "held": sum(memory.resident_bytes for memory in (*actor.memories, *reference.memories)),
             "synced": sum(streamed),

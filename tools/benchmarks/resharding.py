@@ -14,13 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
 from megarl.distributed.startup import open_mesh, world_size
 from megarl.models.architecture import Architecture
 from megarl.models.families import read_architecture
 from megarl.models.placement import Placement, megatron_placement
-from megarl.models.serving import EngineLayout, sglang_placement
+from megarl.models.serving import sglang_placement
 from megarl.models.table import parameter_table
 from megarl.resharding.plan import Bucket
 from megarl.resharding.transfer import ShardedWeights, carve

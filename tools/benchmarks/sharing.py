@@ -78,7 +78,9 @@ class Bench:
             rollout = files.rollout(files.write("", [samples])[0], temperature=1.0)
             began = time.perf_counter()
             experience = algorithm.observe(actor.prepare(rollout, algorithm), actor, None)
-            metrics = actor.update(experience, algorithm.advantages(experience), algorithm)
+            metrics = actor.learn(
+                experience.batch, algorithm.policy_objective(experience, algorithm.advantages(experience))
+            )
             seconds = time.perf_counter() - began  # reading the metrics has waited for the device
         kept = [p.main_grad.flatten() for p in actor.parameters.values()] if keep_gradient else []
         return Measured(metrics, seconds, torch.cat(kept) if kept else torch.empty(0))

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
 from megarl.engines.sglang.targets import Targets
 from megarl.models.families import read_architecture
 from megarl.models.placement import megatron_placement
-from megarl.models.serving import EngineLayout, weight_bytes
+from megarl.models.serving import weight_bytes
 from megarl.resharding.flows import Flows
 from megarl.resharding.plan import plan_transfer
 from megarl.resharding.quantize import Quantizer

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from megarl.engines.config import EngineConfig
+from megarl.config.engine import EngineConfig
 from megarl.engines.sglang.launch import find_python
 from megarl.errors import UserError
 from tools.benchmarks.workloads import read_steps

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 
 from megarl.agents.apis import fields
-from megarl.agents.apis.common import Answer, Ask, ContextFull, Finish, Json, Refusal, ToolCall, ToolUse
+from megarl.agents.apis.common import Answer, Ask, ContextFull, Finish, Refusal, ToolUse, arguments_text
 from megarl.agents.apis.fields import objects, optional, required
-from megarl.samples import Message
+from megarl.chat.message import Json, Message, Text, ToolCall
 
 BOOKKEEPING = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
@@ -33,6 +33,11 @@ _NEUTRAL: Json = {
     "response_format": [{"type": "text"}],
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_MESSAGE_FIELDS = {
+    *("role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content", "reasoning"),
+    # Client libraries add these, and they change nothing that a model reads.
+    *("id", "type", "status", "annotations", "parsed", "cache_control", "provider_specific_fields"),
+}
 _TEMPLATE_SWITCHES = {"enable_thinking": bool, "thinking": bool, "reasoning_effort": str}
 
 
@@ -103,19 +108,23 @@ def error(refusal: Refusal) -> Json:
 def _read_message(message: Json, where: str) -> Message:
     role, text = fields.role_of(message, where, _ROLES), fields.text_of(message, "content", where)
     if message.keys() == {"role", "content"}:  # as most are, and each request brings them all
-        return {"role": role, "content": text}
+        return Message.of(role, text)
+    for name in sorted(message.keys() - _MESSAGE_FIELDS):
+        if message[name]:
+            raise fields.unsupported(where + name[:100])
     if role != "assistant":
-        named = fields.given(message, "name", "tool_call_id")
-        return {"role": role, "content": text} | {name: required(message, name, str, where) for name in named}
-    if message.get("function_call") or message.get("audio"):
-        raise fields.unsupported(where + ("audio" if message.get("audio") else "function_call"))
+        speaker, call_id = (optional(message, name, str, where) for name in ("name", "tool_call_id"))
+        return Message(role, (Text(text),), speaker, call_id)
     calls = [
         fields.tool_call(
             optional(call, "id", str, path) or "", required(call, "function", dict, path), f"{path}function."
         )
         for call, path in objects(message, "tool_calls", where)
     ]
-    return fields.assistant_message(text, optional(message, "reasoning_content", str, where) or "", calls)
+    reasoning = optional(message, "reasoning_content", str, where) or optional(
+        message, "reasoning", str, where
+    )
+    return Message.of("assistant", text, reasoning or "", calls)
 
 
 def _read_tool_use(request: Json) -> ToolUse:
@@ -148,7 +157,7 @@ def _write_call(call: ToolCall) -> Json:
     return {
         "id": call.id,
         "type": "function",
-        "function": {"name": call.name, "arguments": call.arguments_text},
+        "function": {"name": call.name, "arguments": arguments_text(call)},
     }
 
 

@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
 
-from megarl.samples import Message
-
-Json = dict[str, Any]
+from megarl.chat.message import Json, Message, ToolCall
 
 
 class Refusal(Exception):
@@ -55,7 +53,8 @@ class ToolUse:
 
 @dataclass(frozen=True)
 class Ask:
-    # Each has a `role` and text `content`. Tool calls have their arguments parsed.
+    """An agent's request, whichever API it came through."""
+
     messages: Sequence[Message]
     instructions: Sequence[Message] = ()  # these come first, and a later request does not inherit them
     previous: str | None = None  # the id of an answer, whose conversation comes before `messages`
@@ -67,24 +66,6 @@ class Ask:
     overruled: Mapping[str, Any] = field(default_factory=dict)  # settings on which the run has the say
     stream: bool = False
     model: str | None = None
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: Json
-
-    @property
-    def arguments_text(self) -> str:
-        return json.dumps(self.arguments, ensure_ascii=False)
-
-    def as_in_message(self) -> Json:
-        return {
-            "id": self.id,
-            "type": "function",
-            "function": {"name": self.name, "arguments": self.arguments},
-        }
 
 
 class Finish(Enum):
@@ -123,6 +104,10 @@ class Api(Protocol):
         """Server-sent events."""
 
     def error(self, refusal: Refusal) -> Json: ...
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
 
 
 def named_event(kind: str, **fields: Any) -> str:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
-from megarl.agents.apis.common import Json, Refusal, ToolCall, ToolUse
-from megarl.samples import Message
+from megarl.agents.apis.common import Refusal, ToolUse
+from megarl.chat.message import Json, Message, ToolCall
 
 T = TypeVar("T")
 
@@ -15,7 +15,6 @@ _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _TOO_DEEP = f"the body is nested more than {MOST_NESTING} levels deep"
 _MOST_STOP_STRINGS, _LONGEST_STOP_STRING = 64, 256
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
-_ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 def parse_body(body: bytes) -> Json:
@@ -32,18 +31,12 @@ def parse_body(body: bytes) -> Json:
         raise Refusal("the body must be a JSON object")
     if not is_shallow(request):
         raise Refusal(_TOO_DEEP)
-    return without_surrogates(request) if _ESCAPED_SURROGATE.search(body) else request
+    return request
 
 
 def _has_too_many_values(body: bytes) -> bool:
     outside_strings, strings = _STRING.subn(b"", body, count=2 * _MOST_VALUES)
     return strings == 2 * _MOST_VALUES or outside_strings.count(b",") > _MOST_VALUES
-
-
-def without_surrogates(value: Json) -> Json:
-    """A tokenizer refuses the lone ones that stand for undecodable bytes."""
-    cleaned: Json = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
-    return cleaned
 
 
 def is_shallow(value: Json) -> bool:
@@ -145,31 +138,21 @@ def tool_call(call_id: str, function: Json, where: str) -> ToolCall:
     arguments = function.get("arguments") or {}
     if isinstance(text := arguments, str):
         try:
-            arguments = parse_body(text.encode())
+            arguments = parse_body(text.encode(errors="backslashreplace"))
         except Refusal as refusal:
             raise Refusal(f"{where}arguments must hold a JSON object", f"{where}arguments") from refusal
     if not isinstance(arguments, dict):
         raise Refusal(f"{where}arguments must be a string", f"{where}arguments")
-    return ToolCall(call_id, required(function, "name", str, where), arguments)
-
-
-def assistant_message(text: str, reasoning: str, calls: Sequence[ToolCall]) -> Message:
-    message: Message = {"role": "assistant", "content": text}
-    if reasoning:
-        message["reasoning_content"] = reasoning
-    if calls:
-        message["tool_calls"] = [call.as_in_message() for call in calls]
-    return message
+    return ToolCall(required(function, "name", str, where), arguments, call_id)
 
 
 def join_assistant_messages(messages: Sequence[Message]) -> list[Message]:
     """Neighbours are the parts of one turn."""
     joined: list[Message] = []
     for message in messages:
-        if joined and joined[-1]["role"] == message["role"] == "assistant":
-            earlier = joined.pop()
-            both = (earlier.keys() & message.keys()) - {"role"}
-            message = earlier | message | {name: earlier[name] + message[name] for name in both}
+        if joined and joined[-1].role == message.role == "assistant":
+            both = Message("assistant", joined.pop().parts + message.parts)
+            message = Message.of("assistant", both.text, both.reasoning, both.calls)
         joined.append(message)
     return joined
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 
 from megarl.agents.apis import fields
-from megarl.agents.apis.common import Answer, Ask, Finish, Json, Refusal, ToolCall, ToolUse, named_event
+from megarl.agents.apis.common import Answer, Ask, Finish, Refusal, ToolUse, named_event
 from megarl.agents.apis.fields import objects, optional, required
-from megarl.samples import Message
+from megarl.chat.message import Json, Message, Text, ToolCall
 
 _OVERRULED = ("temperature", "top_p", "top_k", "context_management")
 _KNOWN = {
@@ -37,8 +37,8 @@ def read(request: Json) -> Ask:
     messages = [message for each in objects(request, "messages") for message in _read_message(*each)]
     return Ask(
         messages=fields.join_assistant_messages(messages),
-        instructions=[{"role": "system", "content": system}] if system else [],
-        continues=bool(messages) and messages[-1]["role"] == "assistant",
+        instructions=[Message.of("system", system)] if system else [],
+        continues=bool(messages) and messages[-1].role == "assistant",
         tool_use=_read_tool_use(request),
         max_tokens=fields.token_limit(request, "max_tokens"),
         stop=fields.stop_strings(request, "stop_sequences"),
@@ -96,7 +96,7 @@ def _read_message(message: Json, where: str) -> list[Message]:
     """Each tool result becomes a message of its own."""
     role = fields.role_of(message, where, ("user", "assistant", "system"))
     if isinstance(message.get("content"), str):
-        return [{"role": role, "content": message["content"]}]
+        return [Message.of(role, message["content"])]
     texts, thoughts, calls, results = [], [], [], []
     for block, path in objects(message, "content", where):
         match role, block.get("type"):
@@ -104,22 +104,16 @@ def _read_message(message: Json, where: str) -> list[Message]:
                 thoughts.append(required(block, "thinking", str, path))
             case "assistant", "tool_use":
                 call_id, name = (required(block, each, str, path) for each in ("id", "name"))
-                calls.append(ToolCall(call_id, name, required(block, "input", dict, path)))
+                calls.append(ToolCall(name, required(block, "input", dict, path), call_id))
             case "user", "tool_result":
                 call_id = required(block, "tool_use_id", str, path)
                 text = ("Error: " if block.get("is_error") else "") + fields.text_of(block, "content", path)
-                results.append(
-                    {
-                        "role": "tool",
-                        "content": text,
-                        "tool_call_id": call_id,
-                    }
-                )
+                results.append(Message("tool", (Text(text),), call_id=call_id))
             case _:
                 texts.append(fields.text_of_part(block, path))
     if role == "assistant":
-        return [fields.assistant_message("\n".join(texts), "\n".join(thoughts), calls)]
-    return results + ([{"role": role, "content": "\n".join(texts)}] if texts or not results else [])
+        return [Message.of("assistant", "\n".join(texts), "\n".join(thoughts), calls)]
+    return results + ([Message.of(role, "\n".join(texts))] if texts or not results else [])
 
 
 def _read_tool_use(request: Json) -> ToolUse:

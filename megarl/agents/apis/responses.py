@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 
 from megarl.agents.apis import chat_completions, fields
-from megarl.agents.apis.common import Answer, Ask, Json, Refusal, ToolUse, named_event
+from megarl.agents.apis.common import Answer, Ask, Refusal, ToolUse, arguments_text, named_event
 from megarl.agents.apis.fields import objects, optional, required
-from megarl.samples import Message
+from megarl.chat.message import Json, Message, Text
 
 _KNOWN = {
     *chat_completions.BOOKKEEPING,
@@ -29,7 +29,7 @@ def read(request: Json) -> Ask:
     if "message.output_text.logprobs" in (optional(request, "include", list) or []):
         raise fields.unsupported("include", "logprobs are not returned")
     if isinstance(request.get("input"), str):
-        messages = [{"role": "user", "content": request["input"]}]
+        messages = [Message.of("user", request["input"])]
     else:
         messages = fields.join_assistant_messages([_read_item(*each) for each in objects(request, "input")])
     instructions, previous = (
@@ -37,7 +37,7 @@ def read(request: Json) -> Ask:
     )
     return Ask(
         messages=messages,
-        instructions=[{"role": "system", "content": instructions}] if instructions else [],
+        instructions=[Message.of("system", instructions)] if instructions else [],
         previous=previous and previous.removeprefix(_ID_PREFIX),
         tool_use=_read_tool_use(request),
         max_tokens=fields.token_limit(request, "max_output_tokens"),
@@ -97,18 +97,15 @@ def error(refusal: Refusal) -> Json:
 def _read_item(item: Json, where: str) -> Message:
     match optional(item, "type", str, where) or "message":
         case "message":
-            return {
-                "role": fields.role_of(item, where, _ROLES),
-                "content": fields.text_of(item, "content", where),
-            }
+            return Message.of(fields.role_of(item, where, _ROLES), fields.text_of(item, "content", where))
         case "reasoning":
-            return fields.assistant_message("", fields.text_of(item, "content", where), [])
+            return Message.of("assistant", "", fields.text_of(item, "content", where), [])
         case "function_call":
             call = fields.tool_call(required(item, "call_id", str, where), item, where)
-            return fields.assistant_message("", "", [call])
+            return Message.of("assistant", "", "", [call])
         case "function_call_output":
             call_id = required(item, "call_id", str, where)
-            return {"role": "tool", "content": fields.text_of(item, "output", where), "tool_call_id": call_id}
+            return Message("tool", (Text(fields.text_of(item, "output", where)),), call_id=call_id)
         case other:
             raise fields.unsupported(f"{where}type", f"there are no items of the type {other[:100]}")
 
@@ -143,7 +140,7 @@ def _output(answer: Answer) -> Iterator[Json]:
             "id": f"fc_{call.id}",
             "call_id": call.id,
             "name": call.name,
-            "arguments": call.arguments_text,
+            "arguments": arguments_text(call),
             "status": "completed",
         }
 

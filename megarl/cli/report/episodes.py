@@ -119,7 +119,7 @@ def _message(logged: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _split_at_headers(text: str, role: str) -> list[dict[str, Any]]:
-    """For the files of commit 2cbe135, which have no `messages`. A single message has no header."""
+    """For the files of release 0.1.0, which have no `messages`. A single message has no header."""
     before, *parts = _HEADER.split(text)
     if before or len(parts) < 4:
         return [{"role": role, "text": text}]

@@ -6,13 +6,13 @@ from multiprocessing.reduction import ForkingPickler
 import torch
 from torch import Tensor
 
+from megarl.config.engine import EngineLayout
 from megarl.distributed.ranks import Replicas
 from megarl.engines.sglang.model import served_entries, served_modules
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import flush_cache, sha256
 from megarl.models.lora.adapter import A, Adapter, B
 from megarl.models.lora.files import PREFIX
-from megarl.models.serving import EngineLayout
 from megarl.resharding.transfer import ShardedWeights
 
 NAME = "policy"

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from megarl.config.engine import EngineLayout
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.delta_net import DeltaNet
-from megarl.models.serving import EngineLayout, weight_bytes
+from megarl.models.serving import weight_bytes
 
 # Further requests wait in its queue. It reckons 2 MiB of CUDA graphs for each, outside its memory fraction.
 MOST_RUNNING = 1024

@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
+from megarl.config.engine import EngineConfig
 from megarl.distributed.ranks import Replicas
 from megarl.distributed.startup import node_address
-from megarl.engines.config import EngineConfig
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.engines.sglang.adapter import NAME, AdapterSender
 from megarl.engines.sglang.attention_ranks import AttentionRanks

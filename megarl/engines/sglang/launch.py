@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import megarl.compat
-from megarl.engines.config import EngineConfig
+from megarl.config.engine import EngineConfig
 from megarl.engines.sglang.capacity import Capacity
 from megarl.engines.sglang.installation import VERSION
 from megarl.engines.sglang.model import ServedModel, served_modules

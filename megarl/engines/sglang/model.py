@@ -4,13 +4,14 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from megarl.config.engine import EngineLayout
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.attention import Attention
 from megarl.models.entries import Entry
 from megarl.models.fp8 import BLOCK
 from megarl.models.lora.adapter import Adapter
 from megarl.models.pretrained import Pretrained
-from megarl.models.serving import EngineLayout, linear_parameters, quantized_parameters
+from megarl.models.serving import linear_parameters, quantized_parameters
 
 
 @dataclass(frozen=True)

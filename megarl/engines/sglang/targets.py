@@ -7,18 +7,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from megarl.config.engine import EngineLayout
 from megarl.engines.sglang.model import served_entries
 from megarl.models.architecture import Architecture
 from megarl.models.fp8 import SCALE_SUFFIX
 from megarl.models.lora.adapter import Adapter
 from megarl.models.placement import Holding, Placement, whole_shards
-from megarl.models.serving import (
-    EngineLayout,
-    ServedParameter,
-    quantized_parameters,
-    served_parameters,
-    sglang_placement,
-)
+from megarl.models.serving import ServedParameter, quantized_parameters, served_parameters, sglang_placement
 from megarl.resharding.quantize import in_fp8
 
 

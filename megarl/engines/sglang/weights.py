@@ -11,6 +11,7 @@ import torch
 import torch.multiprocessing  # teaches ForkingPickler to pass tensors by handle
 from torch import Tensor
 
+from megarl.config.engine import EngineLayout
 from megarl.distributed.ranks import Replicas
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.targets import Target, Targets
@@ -18,7 +19,6 @@ from megarl.errors import RunError, UserError
 from megarl.models.blocks.latent import LatentAttention
 from megarl.models.placement import Placement, Shard
 from megarl.models.pretrained import Pretrained
-from megarl.models.serving import EngineLayout
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
 
 

@@ -35,7 +35,9 @@ def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError(f"model_type {model_type!r} is not supported; these are: {', '.join(model_types())}")
     family, named = families[model_type], raw.get("architectures")
     expected = getattr(family, "OTHER_TYPES", {}).get(model_type, family.ARCHITECTURE)
-    if named and expected not in named:
+    # transformers goes by `model_type` alone, so another spelling of the name is the same model.
+    is_misnamed = named and str(named[0]).endswith("ForCausalLM") and "auto_map" not in raw
+    if named and expected not in named and not (is_misnamed and expected == family.ARCHITECTURE):
         raise UserError(f"the architecture {named[0]} is not supported, only {expected}")
     text = dict(raw)
     if expected != family.ARCHITECTURE:

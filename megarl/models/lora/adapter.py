@@ -74,6 +74,7 @@ class Adapter:
     gate_up_rank: int  # of the experts' joint gate and up, whose scale is that of the rest
     seed: int = 0
     start: Mapping[str, Tensor] = field(default_factory=dict)  # the factors, if they come from a file
+    chat_template: str | None = None  # that those factors were trained with, if it is not the base's
 
     @property
     def scale(self) -> float:

@@ -17,12 +17,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from megarl.config.lora import USUAL_ALPHA, LoraConfig
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Entry
 from megarl.models.hub import HubRepository
 from megarl.models.lora.adapter import A, Adapter, B, choose_targets, linear_entries, module_of
-from megarl.models.lora.config import USUAL_ALPHA, LoraConfig
+from megarl.models.tokenizer import TEMPLATE_FILE
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -100,7 +101,11 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     if stored or not factors or len(gate_up_ranks) > 1:
         raise UserError(f"lora.path: {min(stored, default='the adapter')} fits no linear layer of model.path")
     targets = frozenset(name.removesuffix(B) for name in factors if name.endswith(B))
-    return Adapter(model, targets, rank, alpha, min(gate_up_ranks, default=2 * rank), start=factors)
+    template = (
+        (folder / TEMPLATE_FILE).read_text(encoding="utf-8") if (folder / TEMPLATE_FILE).is_file() else None
+    )
+    gate_up_rank = min(gate_up_ranks, default=2 * rank)
+    return Adapter(model, targets, rank, alpha, gate_up_rank, start=factors, chat_template=template)
 
 
 def _check_factors(stored: Mapping[str, Tensor], options: Mapping[str, Any]) -> None:
@@ -142,9 +147,17 @@ def _is_targeted(module: str, options: Mapping[str, Any]) -> bool:
 
 
 def write_adapter(
-    adapter: Adapter, factors: Mapping[str, Tensor], base: str, folder: Path, is_wrapped: bool = False
+    adapter: Adapter,
+    factors: Mapping[str, Tensor],
+    base: str,
+    folder: Path,
+    is_wrapped: bool = False,
+    chat_template: str | None = None,
 ) -> None:
-    """If the text model `is_wrapped` in one that sees images, the names are those of the whole."""
+    """If the text model `is_wrapped` in one that sees images, the names are those of the whole.
+
+    `chat_template` is the one that the adapter was trained with, if that is not the base's.
+    """
 
     def placed(name: str) -> str:
         return name.replace("model.layers.", "model.language_model.layers.") if is_wrapped else name
@@ -175,6 +188,8 @@ def write_adapter(
     if not base.startswith("/") and "@" in base:  # PEFT has a field of its own for the hub's commit
         options["base_model_name_or_path"], options["revision"] = base.split("@")
     (folder / CONFIG_FILE).write_text(json.dumps(options, indent=2) + "\n")
+    if chat_template:
+        (folder / TEMPLATE_FILE).write_text(chat_template, encoding="utf-8")
 
 
 def _options(adapter: Adapter, modules: list[str], parameters: list[str]) -> dict[str, Any]:
@@ -251,5 +266,5 @@ def _folder(path: str) -> Path:
     if "/" not in path:  # on the hub, every adapter has an owner
         raise UserError(f"lora.path: no such folder: {path}")
     repository = HubRepository(path, CONFIG_FILE, "lora.path")
-    repository.fetch([WEIGHTS_FILE])
+    repository.fetch([WEIGHTS_FILE, TEMPLATE_FILE])
     return repository.folder

@@ -14,9 +14,9 @@ from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure, Owner, Unscorable
 from megarl.processes.confinement import Limits, has_landlock
 from megarl.processes.sandbox import Deadline, Sandbox, despite_stops, shared_sandbox
-from megarl.rewards.attempt import Attempt
 from megarl.rewards.code import program, testing
 from megarl.rewards.code.cases import BadTests, Case, FunctionCall, PythonTests, Streams, read_cases
+from megarl.rollout.attempt import Attempt
 
 _FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)```[ \t\r]*$", re.DOTALL | re.MULTILINE)
 

@@ -1,0 +1,19 @@
+"""The formats in which models write tool calls. Each module here is one, and satisfies `CallFormat`."""
+
+import re
+from collections.abc import Sequence
+from typing import Protocol
+
+from megarl.chat.formats import deepseek, gemma, glm, harmony, hermes, kimi, llama, mistral, qwen_xml
+from megarl.chat.formats.values import Parsed
+from megarl.chat.message import Json
+
+
+class CallFormat(Protocol):
+    OPENING: re.Pattern[str]  # what a call begins with
+
+    def read(self, text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+        """The calls that follow `opening`, or None if they are malformed. `tools` give arguments' types."""
+
+
+FORMATS: tuple[CallFormat, ...] = (hermes, qwen_xml, glm, llama, mistral, deepseek, kimi, gemma, harmony)

@@ -1,0 +1,27 @@
+"""Gemma 4's calls: `<|tool_call>call:f{x:<|"|>text<|"|>}<tool_call|>`. Nothing in them is escaped."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from megarl.chat.formats.values import Parsed, named_call
+from megarl.chat.message import Json
+
+OPENING = re.compile(r"<\|tool_call>")
+_NAME = re.compile(r"call:([\w.-]+)(?=\{)")
+_TOKEN = re.compile(
+    r'<\|"\|>(?P<string>.*?)<\|"\|>|(?P<key>[^\s{}\[\],:<][^{}\[\],:<]*)(?=:)|[^<]', re.DOTALL
+)
+_CLOSING = "<tool_call|>"
+
+
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+    if not (name := _NAME.match(text, opening.end())):
+        return None
+    as_json, end = [], name.end()
+    while token := _TOKEN.match(text, end):
+        as_json.append(json.dumps(token[token.lastgroup]) if token.lastgroup else token[0])
+        end = token.end()
+    parsed = named_call(name[1], "".join(as_json), 0)
+    is_closed = text.startswith(_CLOSING, end) or end == len(text)
+    return Parsed(parsed.calls, min(end + len(_CLOSING), len(text))) if parsed and is_closed else None

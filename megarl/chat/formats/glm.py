@@ -1,0 +1,26 @@
+"""GLM's XML: `<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>`."""
+
+import re
+from collections.abc import Sequence
+
+from megarl.chat.formats.values import Parsed, typed_call
+from megarl.chat.message import Json
+
+OPENING = re.compile("<tool_call>")
+_NAME = re.compile(r"\s*([\w.-]+)")
+# A value may hold any tag. It ends only where the next key or the end of the call follows.
+_ARGUMENT = re.compile(
+    r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>|\Z))",
+    re.DOTALL,
+)
+_CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
+
+
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+    if not (name := _NAME.match(text, opening.end())):
+        return None
+    arguments, end = {}, name.end()
+    while argument := _ARGUMENT.match(text, end):
+        arguments[argument[1]], end = argument[2], argument.end()
+    closing = _CLOSING.match(text, end)
+    return Parsed([typed_call(name[1], arguments, tools)], closing.end()) if closing else None

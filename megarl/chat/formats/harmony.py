@@ -1,0 +1,19 @@
+"""gpt-oss's harmony format, in which reasoning, calls and the answer are messages in separate channels."""
+
+import re
+from collections.abc import Sequence
+
+from megarl.chat.formats.values import Parsed, named_call
+from megarl.chat.message import Json
+
+OPENING = re.compile(r"(?:<\|channel\|>\w+)? ?to=functions\.")
+_NAME = re.compile(r"([\w.-]+).{0,80}?<\|message\|>\s*")
+ANALYSIS = re.compile(
+    r"<\|channel\|>analysis<\|message\|>(.*?)(?:<\|end\|>(?:<\|start\|>assistant)?|\Z)", re.DOTALL
+)
+FINAL = "<|channel|>final<|message|>"
+
+
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+    name = _NAME.match(text, opening.end())
+    return named_call(name[1], text, name.end()) if name else None

@@ -1,0 +1,16 @@
+"""JSON between tags, as Hermes, Qwen2.5 and Qwen3 write it: `<tool_call>{"name": ...}</tool_call>`."""
+
+import re
+from collections.abc import Sequence
+
+from megarl.chat.formats.values import Parsed, json_calls
+from megarl.chat.message import Json
+
+OPENING = re.compile("<tool_call>")
+_CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
+
+
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+    parsed = json_calls(text, opening.end())
+    closing = parsed and _CLOSING.match(text, parsed.end)
+    return Parsed(parsed.calls, closing.end()) if parsed and closing else None

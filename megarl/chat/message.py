@@ -1,0 +1,126 @@
+"""A message of a conversation, made of typed parts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from megarl.samples import MessageDict
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """Words that are addressed to the other side of the conversation."""
+
+    text: str
+
+    def as_dict(self) -> Json:
+        return {"type": "text", "text": self.text}
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """What the assistant thought before it answered."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: Any  # an object, unless a data set has given text that is no JSON
+    id: str = ""
+
+    def as_dict(self) -> Json:
+        """In the shape of OpenAI's Chat Completions, but with the arguments parsed."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return ({"id": self.id} if self.id else {}) | {"type": "function", "function": function}
+
+
+class Content(Protocol):
+    """A part that a chat template finds in a message's `content`, as text is."""
+
+    def as_dict(self) -> Json: ...
+
+
+Part = Content | Reasoning | ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One message. A tool's result is a message in the role `tool`.
+
+    Data sets, environments and the agents' APIs are read into this type, and chat templates render from it.
+    """
+
+    role: str
+    parts: tuple[Part, ...]
+    name: str | None = None  # of the speaker, or of the tool that gave this result
+    call_id: str | None = None  # of the call that this result answers
+    is_masked: bool = False  # supervised training takes it as context only
+    is_prefix: bool = False  # the model's reply continues these words of the assistant's
+    call_opening: str = ""  # a prefix's text, if that begins a tool call which the request requires
+    template_fields: Mapping[str, Any] = field(default_factory=dict)  # that only a chat template reads
+
+    @classmethod
+    def of(cls, role: str, text: str, reasoning: str = "", calls: Sequence[ToolCall] = ()) -> "Message":
+        return cls(role, (Reasoning(reasoning), Text(text), *calls) if reasoning else (Text(text), *calls))
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Text])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Reasoning])
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if type(part) is ToolCall]
+
+    @property
+    def content(self) -> list[Content]:
+        return [part for part in self.parts if not isinstance(part, Reasoning | ToolCall)]
+
+    @property
+    def is_taught(self) -> bool:
+        """Whether supervised training learns from it."""
+        return self.role == "assistant" and not self.is_masked
+
+    def with_text(self, text: str) -> "Message":
+        """The same, with `text` in the place of all its text."""
+        before = [part for part in self.parts if not isinstance(part, Text | ToolCall)]
+        return replace(self, parts=(*before, Text(text), *self.calls))
+
+    def as_dict(self) -> MessageDict:
+        """The form that users' code, the logs and chat templates get. `read_messages` reads it back."""
+        if len(self.parts) == 1 and type(only := self.parts[0]) is Text:  # as most are
+            fields: MessageDict = {"role": self.role, "content": only.text}
+        else:
+            content = self.content
+            is_text = all(type(part) is Text for part in content)
+            fields = {
+                "role": self.role,
+                "content": self.text if is_text else [each.as_dict() for each in content],
+            }
+            if reasoning := self.reasoning:
+                fields["reasoning_content"] = reasoning
+            if calls := self.calls:
+                fields["tool_calls"] = [call.as_dict() for call in calls]
+        if self.name is not None:
+            fields["name"] = self.name
+        if self.call_id is not None:
+            fields["tool_call_id"] = self.call_id
+        if self.is_masked:
+            fields["weight"] = 0
+        if self.is_prefix:
+            fields["prefix"] = True
+        if self.call_opening:
+            fields["opens_call"] = self.call_opening
+        fields.update(self.template_fields)
+        return fields
+
+
+def as_dicts(messages: Sequence[Message]) -> list[MessageDict]:
+    return [message.as_dict() for message in messages]

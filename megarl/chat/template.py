@@ -1,0 +1,295 @@
+"""Renders messages with a model's chat template, and turns the text into tokens and back."""
+
+import copy
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from megarl.chat import adapting
+from megarl.chat.adapting import CallForm
+from megarl.chat.exporting import tools_preamble, variables_preamble
+from megarl.chat.message import Json, Message, ToolCall
+from megarl.chat.reasoning import CLOSE, OPEN, ends_inside_reasoning, has_tags
+from megarl.errors import UserError
+from megarl.samples import Integers
+
+logger = logging.getLogger(__name__)
+
+# The made-up conversations by which a template's habits are found.
+_ASK, _SAY = Message.of("user", "ask?"), Message.of("assistant", "said!")
+_CALL_NAME, _MARK = "probe", "<text>"
+_CALL = Message.of("assistant", "", calls=[ToolCall(_CALL_NAME, {"k": "v#"}, "abcdefghi")])
+_CALL_FORMS = (
+    *(CallForm(), CallForm(without_content=True)),
+    *(CallForm(arguments_as_text=True), CallForm(arguments_as_text=True, without_content=True)),
+    CallForm(name_in_id=True),
+)
+# Special tokens that graders read, and that are therefore left in a reply.
+_MEANINGFUL = re.compile(r"^</(?!s>)|tool|think|call|answer", re.IGNORECASE)
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+
+class Chat:
+    """A tokenizer with its chat template.
+
+    Templates differ in the roles, calls and orders of messages that they take. It finds that out by rendering
+    made-up conversations, and adapts real ones to it, so that no message is lost.
+    """
+
+    def __init__(
+        self, tokenizer: Any, template: str | None = None, variables: Mapping[str, Any] | None = None
+    ) -> None:
+        """`template` replaces the tokenizer's own, so that the exported model carries it too."""
+        self._tokenizer, self._variables = tokenizer, dict(variables or {})
+        if template not in (None, "none"):
+            tokenizer.chat_template = _read_template(str(template))
+        self.is_raw = template == "none" or not tokenizer.chat_template
+        self._source = "" if self.is_raw else str(tokenizer.chat_template)
+        self._shows_tools = bool(re.search(r"\btools\b", self._source))
+        self._wraps_results = "<tool_response>" in self._source
+        self.has_response_template = bool(getattr(tokenizer, "response_template", None))
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._bos = tokenizer.bos_token_id
+        self._uses_bos = tokenizer.encode("")[:1] == [self._bos]
+        self._efforts: dict[str, str] = {}  # for each `reasoning_effort`, the nearest that the template takes
+        self._call_form = self._find_call_form()
+        self.markers, self._endings = self._find_markers()
+        self._lost_roles = self._find_lost_roles()
+        self._takes_results = _MARK in self._try([_ASK, _CALL, Message.of("tool", _MARK)], CallForm())
+        # gpt-oss's template refuses a reply as it was sampled, and must be given its parts.
+        as_sampled = _SAY.with_text("<|channel|>analysis<|message|>")
+        self.needs_parts = bool(self._try([_ASK, _SAY, _ASK])) and not self._try([_ASK, as_sampled, _ASK])
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
+        """The same, with these template variables set too."""
+        if not variables:
+            return self
+        other = copy.copy(self)
+        other._variables = self._variables | dict(variables)
+        if variables.get("reasoning_effort") in _EFFORTS:
+            other._variables["reasoning_effort"] = self._nearest_effort(variables["reasoning_effort"])
+        return other
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Json] = ()) -> str:
+        """The text that the model continues. Without a template, the messages one after another."""
+        messages, tools = self._adapted(messages, tools)
+        if self.is_raw:
+            return "\n\n".join(message.text for message in messages)
+        if not (messages and messages[-1].is_prefix):
+            return self._apply_leniently(messages, tools, add_generation_prompt=True)
+        prefix = messages[-1].text
+        if not (has_tags(prefix) or messages[-1].call_opening):
+            text = self._apply_leniently(messages, tools, continue_final_message=True)
+            return text.rstrip() + prefix[len(prefix.rstrip()) :]  # many templates trim a message
+        # Templates rewrite the reasoning in a message, so this one goes after the generation prompt.
+        text = self._apply_leniently(messages[:-1], tools, add_generation_prompt=True)
+        is_opened = text.rstrip().endswith(OPEN) and prefix.lstrip().startswith(OPEN)
+        return text + (prefix.lstrip().removeprefix(OPEN).lstrip("\n") if is_opened else prefix)
+
+    def render_whole(self, messages: Sequence[Message], tools: Sequence[Json]) -> str:
+        """With nothing after the last message, whose calls keep the template's own format."""
+        messages, tools = self._adapted(messages, tools)
+        apply = self._apply if messages[-1].calls else self._apply_leniently
+        return apply(messages, tools, add_generation_prompt=False)
+
+    def can_prompt(self, messages: Sequence[Message], tools: Sequence[Json]) -> bool:
+        """Whether the template asks for a reply to these messages, in their own roles."""
+        with suppress(UserError):
+            return self.is_raw or bool(
+                self._apply(*self._adapted(messages, tools), add_generation_prompt=True)
+            )
+        return False
+
+    def reads_field(self, name: str) -> bool:
+        """Whether the template looks a field of that name up in a message."""
+        return bool(re.search(rf"""(?<!loop)\.{re.escape(name)}\b|["']{re.escape(name)}["']""", self._source))
+
+    def export_preamble(self, uses_tools: bool) -> str:
+        """Jinja that makes the template render, anywhere, as it does here. It goes before the template."""
+        if self.is_raw:
+            return ""
+        preamble, in_content = variables_preamble(self._variables), self._call_form.in_content
+        if self._shows_tools or not uses_tools:
+            return preamble
+        lost_roles = self._lost_roles - ({"tool"} if self._takes_results and not in_content else set())
+        takes_system = bool(self._try([Message.of("system", _MARK), _ASK]))
+        return preamble + tools_preamble(lost_roles, in_content, takes_system)
+
+    def after_reply(self, role: str) -> str:
+        """What the template writes after the assistant's words, if a message in that role follows."""
+        return self._try([_ASK, _SAY, replace(_ASK, role=role)]).partition(_SAY.text)[2]
+
+    def without_ending(self, reply: str) -> str:
+        """A model may end its turn with a special token that is no stop token, such as `<|im_end|>`."""
+        while (stripped := reply.rstrip()).endswith(self._endings):
+            reply = stripped.removesuffix(max(filter(stripped.endswith, self._endings), key=len))
+        return reply
+
+    def opens_thinking(self, prompt: Integers, last_message: Message | None = None) -> bool:
+        """Whether the reply begins inside reasoning, by the template or by the words that it continues."""
+        if self.decode(prompt[-16:].tolist()).rstrip().endswith(OPEN):
+            return True
+        return bool(
+            last_message and last_message.role == "assistant" and ends_inside_reasoning(last_message.text)
+        )
+
+    def call_opening(self, name: str | None) -> str:
+        """How a reply begins that calls a tool at once: up to the tool's name, or with the one given."""
+        asked, text = self.render([_ASK]), self.render([_ASK, _CALL])
+        head = asked if text.startswith(asked) else asked.rpartition(OPEN)[0]
+        opening, _, following = text.removeprefix(head).partition(_CALL_NAME)
+        if asked.rstrip().endswith(OPEN) and CLOSE not in opening:
+            opening = CLOSE + opening
+        return opening if name is None else opening + name + re.split(r"(?<=\n)|[ {<]", following)[0]
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether `text` has been through this template already."""
+        before, _, after = self._try([_ASK]).partition(_ASK.text)
+        opening, closing = before.strip()[-6:], after.strip()[:10]  # what stands around a user's message
+        head, found, tail = text.rpartition(closing or "\0")
+        return bool(opening and found) and opening in head and len(tail) < 80
+
+    def encode(self, text: str, opening: bool) -> list[int]:
+        """The opening of a sequence gets one BOS, whether the template, the tokenizer or both supply it."""
+        if not text.isascii():  # a tokenizer refuses lone surrogates, so the model sees their escapes
+            text = text.encode(errors="backslashreplace").decode()
+        # SentencePiece would put a space before text that it takes for an opening.
+        anchor = "" if opening else self._tokenizer.eos_token or ""
+        ids: list[int] = self._tokenizer.encode(anchor + text, add_special_tokens=False, verbose=False)
+        if anchor:
+            return ids[1:]
+        if opening and self._uses_bos and ids[:1] != [self._bos]:
+            ids.insert(0, self._bos)
+        while opening and ids[:2] == [self._bos] * 2:
+            del ids[0]
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens stay: graders and environments look for tags such as `<tool_call>`."""
+        return str(
+            self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        )
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text that `ids` add to a sequence, with the leading space that SentencePiece would drop."""
+        return self.decode([*self._anchor, *ids])[len(self.decode(self._anchor)) :]
+
+    def _adapted(
+        self, messages: Sequence[Message], tools: Sequence[Json]
+    ) -> tuple[list[Message], Sequence[Json]]:
+        if tools and not self._shows_tools:
+            messages, tools = adapting.with_tools_described(messages, tools), ()
+        messages = adapting.with_prefixes_joined(messages)
+        if self._wraps_results:
+            messages = adapting.with_results_unwrapped(messages)
+        if self._call_form.name_in_id:
+            messages = adapting.with_names_in_ids(messages)
+        messages = [self._with_calls_adapted(each) if len(each.parts) > 1 else each for each in messages]
+        return adapting.with_roles_as_the_user(messages, self._lost_roles, self._takes_results), tools
+
+    def _with_calls_adapted(self, message: Message) -> Message:
+        if self._call_form.in_content:
+            return adapting.with_calls_as_text(message)
+        if self._call_form.without_content and message.calls and message.text:
+            # The words would be lost, so the calls follow them as the template writes calls alone.
+            alone = self._apply([_ASK, message.with_text("")], (), add_generation_prompt=False)
+            prompt = self._try([_ASK]).partition(OPEN)[0]
+            return adapting.with_calls_as_text(message, self.without_ending(alone.removeprefix(prompt)))
+        return adapting.with_words_as_reasoning(message) if self.needs_parts else message
+
+    def _apply_leniently(self, messages: Sequence[Message], tools: Sequence[Json], **ending: bool) -> str:
+        try:
+            return self._apply(messages, tools, None, **ending)
+        except UserError as refusal:
+            with suppress(UserError):
+                text = self._apply(adapting.strictly_alternating(messages), tools, None, **ending)
+                _warn_of_strict_template(str(refusal.__cause__))
+                return text
+            raise
+
+    def _apply(
+        self, messages: Sequence[Message], tools: Sequence[Json], form: CallForm | None = None, **ending: bool
+    ) -> str:
+        given = list(map((form or self._call_form).as_dict, messages))
+        options = {"tools": list(tools) or None, **self._variables, **ending}
+        try:
+            return str(self._tokenizer.apply_chat_template(given, tokenize=False, **options))
+        except Exception as error:  # a template is a program, and can raise anything
+            roles = [message.role for message in messages[-12:]]
+            raise UserError(
+                f"the chat template fails on messages with the roles {roles}: {error!s:.500}"
+            ) from error
+
+    def _try(self, messages: Sequence[Message], form: CallForm | None = None) -> str:
+        """The prompt for a made-up conversation, or nothing if the template refuses it."""
+        with suppress(UserError):
+            return "" if self.is_raw else self._apply(messages, (), form, add_generation_prompt=True)
+        return ""
+
+    def _find_markers(self) -> tuple[list[str], tuple[str, ...]]:
+        """What the template puts around messages, and the tokens that may end a reply."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        asked, answered = self._try([_ASK]), self._try([_ASK, _SAY, _ASK])
+        closing = answered.partition(_SAY.text)[2].lstrip()
+        endings = [token.content for token in added if token.special or closing.startswith(token.content)]
+        markers = [token.content for token in added if token.content in answered and token.content.strip()]
+        markers = [each for each in markers if each not in (OPEN, CLOSE)]  # prompts may ask for these
+        if len(after_user := asked.rpartition(_ASK.text)[2].strip()) > 4:
+            markers.append(after_user)
+        return markers, tuple(each for each in endings if each.strip() and not _MEANINGFUL.search(each))
+
+    def _find_lost_roles(self) -> set[str]:
+        """Those whose messages the template drops or refuses after the first.
+
+        Mistral's wants a tool's result to have an id, which the model's plain text does not give.
+        """
+        lost = set()
+        for role in () if self.is_raw else ("system", "developer", "tool", "function", "ipython"):
+            turn = [_SAY, Message.of(role, _MARK)]
+            if self._try([_ASK, *turn, *turn]).count(_MARK) != 2:
+                lost.add(role)
+        return lost
+
+    def _find_call_form(self) -> CallForm:
+        """The first in which the template writes a call's name and argument, and not as Python or escaped."""
+        for form in _CALL_FORMS:
+            text = self._try(
+                adapting.with_names_in_ids([_ASK, _CALL]) if form.name_in_id else [_ASK, _CALL], form
+            )
+            if _CALL_NAME in text and "v#" in text and not re.search(r"""v#(\\"|')""", text):
+                return form
+        return CallForm(in_content=True)
+
+    def _nearest_effort(self, effort: str) -> str:
+        """Qwen3.8's template, for one, refuses `high` and takes `xhigh`. Of two as near, the higher wins."""
+        if effort not in self._efforts:
+            other, wanted = copy.copy(self), _EFFORTS.index(effort)
+            self._efforts[effort] = effort
+            for place in sorted(range(len(_EFFORTS)), key=lambda place: (abs(place - wanted), -place)):
+                other._variables = self._variables | {"reasoning_effort": _EFFORTS[place]}
+                if other._try([_ASK]):
+                    self._efforts[effort] = _EFFORTS[place]
+                    break
+        return self._efforts[effort]
+
+
+def _read_template(template: str) -> str:
+    if "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"data.chat_template is neither Jinja text nor a readable file: {error}") from error
+
+
+@cache
+def _warn_of_strict_template(problem: str) -> None:
+    logger.warning(
+        f"the chat template refuses some conversations ({problem}), so in those the system's and the tools' "
+        "messages count as the user's, neighbours are joined, and an empty message is one space"
+    )

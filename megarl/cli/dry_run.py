@@ -1,0 +1,264 @@
+"""The dry run of `megarl check`: a few of the run's episodes, played by its own code on a canned engine."""
+
+import math
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from textwrap import indent
+
+import numpy as np
+
+from megarl.chat.reasoning import CLOSE
+from megarl.chat.template import Chat
+from megarl.cli.canned_engine import CannedEngine
+from megarl.concurrency import run_to_end
+from megarl.config import Config
+from megarl.data.dataset import Dataset
+from megarl.data.order import Prompt, PromptOrder
+from megarl.data.rows import NO_ROWS, Example
+from megarl.engines.protocol import Request
+from megarl.errors import UserError, printable
+from megarl.generation.group_runner import GroupRunner
+from megarl.generation.splits import Split
+from megarl.models.pretrained import Pretrained
+from megarl.outcomes import Dropped, Owner
+from megarl.rewards.builtin import references
+from megarl.rewards.scheme import Scheme
+from megarl.rewards.scoring import RewardScorer
+from megarl.rollout.episode import Episode
+from megarl.rollout.groups import Acceptance, Group
+from megarl.samples import Ending, Integers, Sample
+from megarl.trainer.inputs import Inputs, open_inputs
+from megarl.trainer.resolve import greedy_repeats_warning
+from megarl.trainer.rows import Rows
+
+_MEASURED, _PLAYED, _LISTED = 2000, 16, 3  # rows
+_MOST_CALLS = 8  # of an agent
+_REPLIES = {"the reference answer": "{}", "the same in \\boxed{}": "\\boxed{{{}}}", "an empty reply": ""}
+
+
+def dry_run(config: Config, source: Pretrained) -> int:
+    """Prints what the run would train on, and returns the most tokens that a sample can have."""
+    context = config.rollout.max_context
+    assert context
+    with tempfile.TemporaryDirectory() as cache, open_inputs(config, source) as inputs:
+        inputs.check_rows(Path(cache))
+        inputs.check_teacher()
+        rows = Rows.open(config, Path(cache))
+        dataset = rows.train if config.train.steps else rows.eval
+        order = PromptOrder(
+            dataset or NO_ROWS, config.run.seed, True, config.data.weights if rows.train else ()
+        )
+        count = _PLAYED if config.is_interactive else min(len(order.dataset), _MEASURED)
+        examples = [order[number].example for number in range(count)]
+        largest = dataset.largest(_PLAYED) if dataset else []
+        if config.sft.enabled:
+            assert dataset
+            return _show_conversations(inputs, dataset, examples, largest)
+        _show_rows(inputs, rows)
+        splits = inputs.splits(rows)
+        player = _Player(inputs, splits.train if config.train.steps or not splits.eval else splits.eval)
+        if inputs.agents:
+            _show_agent(player, examples[0])
+            return context
+        lengths = _show_prompts(player, examples)
+        if config.env.cls or inputs.schemes["train" if config.train.steps else "eval"].parts:
+            _show_rewards(player, examples[:_PLAYED])
+        if config.env.cls:
+            return context
+        longest = max(lengths[lengths <= config.prompt_limit].max(), *map(len, player.first_prompts(largest)))
+    return int(min(min(longest, config.prompt_limit) + config.rollout.max_new_tokens, context))
+
+
+@dataclass(frozen=True)
+class _Player:
+    """Plays groups as a run does, but with given replies in the place of the model's."""
+
+    inputs: Inputs
+    split: Split
+
+    def play(self, examples: Sequence[Example], replies: Callable[[Example], Sequence[str]]) -> list[Group]:
+        """A group for each example, with an episode for each of its `replies`."""
+        chat, size = self.inputs.chat, len(replies(examples[0]))
+
+        def reply_to(request: Request) -> str:
+            example = examples[request.episode // size]
+            is_reasoning = chat.opens_thinking(request.prompt, next(reversed(example.messages), None))
+            return CLOSE * is_reasoning + replies(example)[request.episode % size]
+
+        engine = CannedEngine(chat, min(self.inputs.source.stop_ids, default=0), reply_to)
+        settings = replace(self.split.settings, group_size=size)
+        if self.inputs.agents:
+            settings = replace(settings, max_turns=min(settings.max_turns, _MOST_CALLS))
+        else:  # a prompt that is too long is to be measured, and not skipped
+            settings = replace(settings, max_turns=1, max_prompt_tokens=sys.maxsize, max_context=sys.maxsize)
+        runner = GroupRunner(self.split.make_runner(engine, settings), self.split.scorer, Acceptance(), size)
+
+        async def play_all() -> list[Group]:
+            runner.start([Prompt(number, example, number) for number, example in enumerate(examples)])
+            await runner.wait_until_idle()
+            return sorted(runner.progress()[1], key=lambda group: group.group_id)
+
+        return run_to_end(play_all())
+
+    def first_prompts(self, examples: Sequence[Example]) -> list[Integers]:
+        """The tokens of each example's first request. No reward function is called."""
+        unscored = replace(self, split=replace(self.split, scorer=RewardScorer(None, Scheme())))
+        episodes = [group.episodes[0] for group in unscored.play(examples, lambda example: [""])]
+        if not any(episode.turns for episode in episodes):
+            raise UserError(f"env.cls failed to reset on every row that was tried: {episodes[0].failure}")
+        return [episode.turns[0].prompt for episode in episodes if episode.turns]
+
+
+def _show_rows(inputs: Inputs, rows: Rows) -> None:
+    config = inputs.config
+    drawn, weights = config.train.steps * config.rollout.prompts_per_step, config.data.weights
+    print()
+    if rows.train and weights:
+        for entry, own, weight in zip(config.data.train, rows.train.entries, weights, strict=True):
+            share = weight / sum(weights)
+            print(
+                f"Rows in {entry}: {len(own):,}; "
+                f"{share:.0%} of the prompts, or {share * drawn / len(own):.2f} epochs"
+            )
+    elif rows.train:
+        print(f"Rows in data.train: {len(rows.train):,}; the run is {drawn / len(rows.train):.2f} epochs")
+    for line in inputs.describe(rows):
+        print(printable(line))
+    if problem := greedy_repeats_warning(config):
+        print(f"warning: {problem}")
+
+
+def _show_prompts(player: _Player, examples: Sequence[Example]) -> Integers:
+    """Returns the prompts' lengths."""
+    config, prompts = player.inputs.config, player.first_prompts(examples)
+    lengths, text = np.array(list(map(len, prompts))), player.inputs.chat.decode(prompts[0].tolist())
+    print(f"\nA prompt as the model sees it, in {lengths[0]:,} tokens:\n{_quoted(text)}")
+    _show_lengths("Prompt tokens", lengths, config.prompt_limit)
+    if lengths.min() > config.prompt_limit:
+        raise UserError("every prompt is too long; raise data.max_prompt_tokens or rollout.max_context")
+    if np.median(lengths) > 0.75 * config.train.micro_batch_tokens:
+        print("warning: a prompt fills most of train.micro_batch_tokens, so a group could not share it")
+    return lengths
+
+
+def _show_rewards(player: _Player, examples: Sequence[Example]) -> None:
+    """Scores each row's reference answer and an empty reply, which a working reward tells apart."""
+    answered = [example for example in examples if _reference(example) is not None]
+    forms = _REPLIES if answered else {"an empty reply": ""}
+    groups = player.play(
+        answered or examples, lambda example: [form.format(_reference(example)) for form in forms.values()]
+    )
+    played = {label: [group.episodes[place] for group in groups] for place, label in enumerate(forms)}
+    means = []
+    print()
+    for label, episodes in played.items():
+        scores = [episode.earned for episode in episodes if _is_scored(episode)]
+        means.append(fmean(scores) if scores else -math.inf)
+        mean = f"{means[-1]:.3g} on average" if scores else "none"
+        print(f"Reward for {label}: {mean}; {len(scores)} of {len(episodes)} rows scored")
+    worst_first = sorted(
+        played.get("the reference answer", []), key=lambda each: (_is_scored(each), each.earned)
+    )
+    for episode in worst_first[:_LISTED]:
+        by_name = ", ".join(f"{name} {score:g}" for name, score in episode.function_rewards.items())
+        outcome = episode.dropped or episode.grading_failed or by_name or f"{episode.earned:g}"
+        answer = str(episode.example.row["answer"])[:60]
+        print(printable(f"  row {episode.example.id}, answer {answer!r}: {outcome}"))
+    tried = [episode for group in groups for episode in group.episodes]
+    if all(map(_has_failed, tried)):
+        detail = f": {tried[0].failure}" if tried[0].failure else ""
+        raise UserError(f"reward.fn or env.cls failed on every reply that was tried{detail}")
+    if answered and max(means[:2]) <= means[2]:
+        print(
+            "warning: the answer earns no more than silence. Unless it needs a format, the reward is wrong."
+        )
+
+
+def _show_agent(player: _Player, example: Example) -> None:
+    config, reply = player.inputs.config, _reference(example) or "This is a canned reply."
+    (group,) = player.play([example], lambda example: [reply])
+    if group.dropped is Dropped.PROMPT_TOO_LONG:
+        raise UserError(
+            f"the agent's first request has over {config.prompt_limit:,} tokens; "
+            "raise data.max_prompt_tokens or rollout.max_context"
+        )
+    (episode,) = group.episodes
+    if not episode.turns:
+        problem = "\n".join(episode.notes.values())
+        raise UserError(f"{config.agent.key} failed before any reply:\n{problem}")
+    first = episode.turns[0].prompt
+    text = _quoted(player.inputs.chat.decode(first.tolist()))
+    print(f"\nThe agent's first request as the model sees it, in {len(first):,} tokens:\n{text}")
+    print(printable(f"\nOne episode, with {reply[:60]!r} as every reply:"))
+    print(f"  calls: {len(episode.turns)}; ending: {episode.ending}; samples: {len(list(episode.samples()))}")
+    if episode.ending is Ending.TURN_LIMIT and config.agent.max_calls > _MOST_CALLS:
+        print(f"  This check allows only {_MOST_CALLS} calls. The run allows {config.agent.max_calls}.")
+    if episode.refusals:
+        raise UserError(
+            f"{len(episode.refusals)} of the agent's requests were refused, as they would be in the run:\n"
+            + episode.notes["refused"]
+        )
+    if episode.dropped is Dropped.UNSCORABLE and "failure" in episode.notes:
+        raise UserError(f"{config.agent.key}: {episode.notes['failure']}")
+    if episode.grading_failed in (Dropped.REWARD_ERROR, Dropped.TIMEOUT):
+        raise UserError("reward.fn failed on the agent's answer")
+    if episode.failure:
+        print(printable(f"  It failed, as it may on a weak model's replies too: {episode.failure}"))
+    print(f"  It would be dropped ({episode.dropped})." if episode.dropped else f"  score: {episode.score:g}")
+
+
+def _show_conversations(
+    inputs: Inputs, dataset: Dataset, examples: Sequence[Example], largest: Sequence[Example]
+) -> int:
+    """For supervised training. Returns the most tokens in a sample that will be trained on."""
+    config, limit = inputs.config, inputs.config.rollout.max_context
+    assert limit
+    samples = [inputs.conversations.samples(each, 0) for each in (*examples, *largest)]
+    every = np.array([max(len(sample.input_ids) + 1 for sample in own) for own in samples])
+    lengths, epochs = every[: len(examples)], config.train.steps * config.sft.rows_per_step / len(dataset)
+    print(f"\nConversations: {len(dataset):,}; the run is {epochs:.2f} epochs")
+    text = _quoted(_with_trained_tokens_marked(samples[0][-1], inputs.chat))
+    print(f"\nA sample, with the trained tokens between [[ and ]]:\n{text}")
+    _show_lengths("Tokens", lengths, limit)
+    if lengths.min() > limit:
+        raise UserError("every row is too long; raise rollout.max_context")
+    return min(int(every.max()), limit)
+
+
+def _reference(example: Example) -> str | None:
+    return next(map(str, references(example.row)), None) if "answer" in example.row else None
+
+
+def _is_scored(episode: Episode) -> bool:
+    return not (episode.dropped or episode.grading_failed)
+
+
+def _has_failed(episode: Episode) -> bool:
+    is_an_error = (episode.dropped or episode.grading_failed) in (
+        Dropped.ENV_ERROR,
+        Dropped.REWARD_ERROR,
+        Dropped.TIMEOUT,
+    )
+    return is_an_error or episode.failure_owner is Owner.POLICY
+
+
+def _with_trained_tokens_marked(sample: Sample, chat: Chat) -> str:
+    ids, is_trained = [*sample.input_ids.tolist(), int(sample.labels[-1])], [False, *sample.trained]
+    runs = groupby(zip(ids, is_trained, strict=True), key=lambda each: each[1])
+    texts = ((chat.decode([token for token, _ in run]), trained) for trained, run in runs)
+    return "".join(f"[[{text}]]" if trained else text for text, trained in texts)
+
+
+def _quoted(text: str) -> str:
+    return indent(printable(text), "  | ", lambda _: True)
+
+
+def _show_lengths(label: str, lengths: Integers, limit: int) -> None:
+    spread = ", ".join(f"{p}% {np.percentile(lengths, p, method='higher'):,}" for p in (50, 90, 99, 100))
+    print(f"\n{label}, over {len(lengths):,} rows: {spread}")
+    print(f"Skipped for being over {limit:,} tokens: {(lengths > limit).sum():,} of those")

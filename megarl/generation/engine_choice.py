@@ -1,0 +1,57 @@
+"""Builds the engine that `rollout.engine` names."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from megarl.algorithms.algorithm import Algorithm
+from megarl.compat.cpu_matmul import has_fast_bf16
+from megarl.config import Config
+from megarl.distributed.layout import Layout
+from megarl.distributed.ranks import Replicas
+from megarl.engines.local.engine import LocalEngine
+from megarl.engines.protocol import Engine
+from megarl.engines.sglang.capacity import Workload
+from megarl.engines.sglang.engine import SGLangEngine
+from megarl.estimates.memory import MemoryModel, longest_episode
+from megarl.models.pretrained import Pretrained
+
+logger = logging.getLogger(__name__)
+
+
+def make_engine(config: Config, source: Pretrained, replicas: Replicas) -> Engine:
+    """The engine has not started yet."""
+    rollout, is_first = config.rollout, replicas.rank == 0
+    dtype, on_cuda = rollout.dtype or config.model.dtype, replicas.device.type == "cuda"
+    if rollout.engine == "sglang":
+        if (difference := source.architecture.sglang.differs) and is_first:
+            logger.info(
+                f"SGLang {difference}. That adds to rollout/logprob_gap, and algorithm.importance "
+                "corrects for it."
+            )
+        logs, workload = (
+            Path(config.run.dir, "logs"),
+            _workload(config, source, replicas) if on_cuda else None,
+        )
+        return SGLangEngine(source, dtype, rollout, logs, replicas, config.train.replay_routing, workload)
+    if rollout.dtype == "bfloat16" and not on_cuda and not has_fast_bf16() and is_first:
+        logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
+    lockstep = not (rollout.max_staleness or config.agent.key)
+    return LocalEngine(
+        source, getattr(torch, dtype), replicas, borrows=not rollout.offload, lockstep=lockstep
+    )
+
+
+def _workload(config: Config, source: Pretrained, replicas: Replicas) -> Workload:
+    """What SGLang's memory is sized for."""
+    memory = MemoryModel(
+        source.architecture,
+        config,
+        torch.cuda.get_device_properties(replicas.device).total_memory,
+        longest_episode(config),
+        Algorithm(config).needs_critic,
+        source.adapter,
+        source.teacher.architecture if source.teacher else None,
+    )
+    return memory.workload(Layout.of(config.parallel, replicas.job.size - config.rollout.ranks))

@@ -1,0 +1,201 @@
+"""Collects a step's rollout or an evaluation, on the ranks that generate, whether or not they also train."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from megarl.checkpoints.parts import Stateful
+from megarl.concurrency import event_loop, loop_in_background, run_to_end
+from megarl.config import Config
+from megarl.data.order import derive_seed
+from megarl.data.sampling import SampledOrder
+from megarl.distributed.ranks import Replicas
+from megarl.generation.collector import Collection, Collector
+from megarl.generation.gap_sample import ENOUGH_TOKENS, sample_for_gap, tokens_of_version
+from megarl.generation.hosts import EngineHost
+from megarl.generation.scheduler import Demand, Scheduler
+from megarl.generation.splits import Split, Splits
+from megarl.rollout.floor import SourceFloors
+from megarl.rollout.groups import Acceptance, Group
+from megarl.rollout.metrics import evaluation_metrics, sampled_tokens, training_metrics
+from megarl.rollout.store import SampleFiles
+from megarl.samples import SampleInfo, Trajectory
+
+SCHEDULER, SAMPLER = "rollouts", "data_sampler"  # their states' names in a checkpoint
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The result of a rollout or an evaluation. It is equal on all ranks, but for the trajectories."""
+
+    metrics: Mapping[str, float]
+    trajectories: Sequence[Trajectory]  # that this rank played
+    infos: Sequence[SampleInfo] = ()
+    gap_sample: Sequence[SampleInfo] = ()  # if the logprob gap cannot be measured on the step's own tokens
+    busy_seconds: float = 0.0  # since the step before, for which the average replica had a request
+
+
+@dataclass(frozen=True)
+class _RolloutState:
+    """What a checkpoint keeps: the prompts that are still to come, and the floors of each split."""
+
+    scheduler: Scheduler
+    floors: Mapping[str, SourceFloors]
+
+    def state_dict(self) -> dict[str, Any]:
+        floors = {split: dict(each.by_source) for split, each in self.floors.items() if each.by_source}
+        return self.scheduler.state_dict() | ({"floors": floors} if floors else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scheduler.load_state_dict(state)
+        for split, each in self.floors.items():
+            each.by_source = dict(state.get("floors", {}).get(split, {}))
+
+
+class Generation:
+    """The generation service. It is a context manager, and all generating ranks call its methods together.
+
+    `revision`, in its methods, is that of the actor's weights. The host syncs them if that has changed.
+    """
+
+    def __init__(
+        self, config: Config, ranks: Replicas, host: EngineHost, splits: Splits, needs_groups: bool
+    ) -> None:
+        """With `needs_groups`, the estimator compares a group's episodes, so only whole groups are kept."""
+        self._config, self._ranks, self._host, self._splits = config, ranks, host, splits
+        self._engine, self._resources = host.engine, ExitStack()
+        rollout, prompts = config.rollout, splits.train.prompts
+        # The engine goes on while the trainers work. Otherwise only tools and graders may.
+        self._overlaps = rollout.ranks > 0 and rollout.max_staleness > 0
+        self._version = 0  # of the weights that the engine holds
+        self._collected_step = self._collected_revision = 0  # of the latest rollout
+        self._sampler = prompts if isinstance(prompts, SampledOrder) else None
+        demand = Demand(
+            splits.train.groups,
+            rollout.max_staleness,
+            config.train.steps,
+            rollout.max_refill,
+            # A sampler's picks depend on how many prompts had started when it last saw scores.
+            in_waves=self._sampler is not None and not rollout.max_staleness,
+        )
+        acceptance = Acceptance(complete=needs_groups, varied=rollout.filter_groups)
+        self._training = self._collector(splits.train, acceptance, demand)
+        self._collectors = {"train": self._training}
+        if splits.eval:
+            self._collectors["eval"] = self._collector(splits.eval, Acceptance(), Demand(splits.eval.groups))
+        floors = {split: collector.floors for split, collector in self._collectors.items()}
+        self.states: dict[str, Stateful] = {SCHEDULER: _RolloutState(self._training.scheduler, floors)}
+        if self._sampler is not None:
+            self.states[SAMPLER] = self._sampler
+
+    def __enter__(self) -> "Generation":
+        if self._config.rollout.max_staleness:
+            self._resources.enter_context(loop_in_background())
+            if self._ranks.device.type == "cuda":  # each thread has its own current device
+                event_loop().call_soon_threadsafe(torch.cuda.set_device, self._ranks.device)
+        for collector in self._collectors.values():
+            self._resources.enter_context(collector)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._resources.__exit__(kind, error, traceback)
+
+    def collect(self, step: int, revision: int, files: SampleFiles) -> Generated:
+        """Writes the samples of `step` to `files`."""
+        self._splits.train.scorer.steps_done = self._version = step - 1
+        self._collected_step, self._collected_revision = step, revision
+        self._training.pause()
+        clock = self._host.clock
+        earlier = clock.seconds("rollout")
+        with self._host.serving(step - 1, revision), clock.time("rollout"):
+            collected = self._training.collect(step, files, pause=not self._overlaps)
+            gap_sample = self._sample_for_gap(step, collected, files)
+        seconds = clock.seconds("rollout") - earlier
+        if self._sampler is not None:
+            self._sampler.observe(
+                {group.group_id: [episode.score for episode in group.episodes] for group in collected.own}
+            )
+        usage = self._ranks.add_up(vars(run_to_end(self._training.engine.take_usage())))
+        tokens, busy_seconds = usage["tokens"], usage["busy_seconds"] / len(self._engine.leaders)
+        if self._config.rollout.max_staleness:  # the step's groups were sampled at other times too
+            seconds = busy_seconds
+        else:
+            tokens = sampled_tokens(collected.own, self._ranks)
+        metrics = training_metrics(collected.own, self._ranks, self._config.is_interactive)
+        if tokens:
+            metrics["speed/rollout_tokens_per_second"] = tokens / seconds
+        metrics["sync/received_share"] = self._ranks.reduce(self._engine.received_share, max) or 0.0
+        return Generated(metrics, _trajectories(collected.own), collected.infos, gap_sample, busy_seconds)
+
+    def evaluate(self, step: int, revision: int) -> Generated:
+        """Plays the evaluation's prompts under the weights after `step`. Training's turns wait meanwhile."""
+        assert self._splits.eval
+        config, scorer, collector = self._config.eval, self._splits.eval.scorer, self._collectors["eval"]
+        scorer.steps_done = step
+        self._version = self._collected_step - (revision == self._collected_revision)
+        self._training.pause()
+        with self._host.serving(step, revision):
+            groups = collector.run_once()
+            collector.pause()
+        if step == 0:  # later, an evaluation that fails shows in `eval/scored`, and training goes on
+            scorer.check_outage(self._ranks)
+        metrics = evaluation_metrics(groups, config.group_size, config.ks, self._ranks)
+        return Generated(metrics, _trajectories(groups))
+
+    def generate_ahead(self, until: Future[Any]) -> None:
+        """On ranks that only generate, plays later steps' prompts while the trainers work."""
+        if self._overlaps and self._collected_step:
+            self._training.generate_ahead(self._version, until)
+
+    def _sample_for_gap(self, step: int, collected: Collection, files: SampleFiles) -> list[SampleInfo]:
+        """Draws a short sample on each replica, if the step has too few on-policy tokens to show the gap."""
+        config, infos, rank = self._config, collected.infos, self._ranks.job.rank
+        if not config.rollout.max_staleness:
+            return []
+        fresh = self._ranks.add_up({"tokens": tokens_of_version(collected.own, step - 1)})["tokens"]
+        if fresh >= ENOUGH_TOKENS and not config.train.replay_routing:
+            return []
+        while True:
+            samples = []
+            if rank in self._engine.leaders:
+                (first,) = files.read(infos[:1])
+                settings, seed = (
+                    self._splits.train.settings,
+                    derive_seed(config.run.seed, "probe", step, rank),
+                )
+                samples = run_to_end(sample_for_gap(self._engine, settings, first.input_ids, seed, rank))
+            own = {rank: files.write(f"gap-{rank}", [samples])[0]} if samples else {}
+            if sampled := self._ranks.merge(own):
+                if not self._overlaps:
+                    self._engine.rest()
+                return [info for each in sampled.values() for info in each]
+            self._training.pause()
+            self._host.recover()
+
+    def _collector(self, split: Split, acceptance: Acceptance, demand: Demand) -> Collector:
+        runner, concurrency = (
+            split.make_runner(self._engine, split.settings),
+            self._config.rollout.max_concurrency,
+        )
+        assert concurrency
+        return Collector(
+            runner,
+            split.scorer,
+            split.prompts,
+            acceptance,
+            demand,
+            concurrency,
+            self._ranks,
+            self._host.recover,
+        )
+
+
+def _trajectories(groups: Sequence[Group]) -> list[Trajectory]:
+    return [trajectory for group in groups for trajectory in group.trajectories()]

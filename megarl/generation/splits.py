@@ -1,0 +1,25 @@
+"""What the generation service is given to play."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megarl.data.order import PromptOrder
+from megarl.engines.protocol import Generator
+from megarl.rollout.runner import EpisodeSettings, Runner, Scorer
+
+
+@dataclass(frozen=True)
+class Split:
+    """The prompts of training or of evaluation, and how their episodes are played and scored."""
+
+    prompts: PromptOrder
+    groups: int  # in one rollout
+    settings: EpisodeSettings
+    make_runner: Callable[[Generator, EpisodeSettings], Runner]
+    scorer: Scorer
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Split
+    eval: Split | None = None

@@ -1,0 +1,74 @@
+"""What is graded, and what one function says of it. Plain values only, so that a worker imports little."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from megarl.chat.reasoning import after_thinking
+
+
+@dataclass(frozen=True)
+class Attempt:
+    row: dict[str, Any]
+    messages: list[dict[str, Any]]  # the prompt
+    # The last reply. It has `<think>` in front if it never leaves reasoning that the prompt opened.
+    response: str
+    token_ids: list[int] = field(default_factory=list)  # of that reply
+    continuation: list[dict[str, Any]] = field(default_factory=list)  # all messages after the prompt
+    source: str = ""
+    conversational: bool = True  # the file gave messages, not a string
+    as_written: dict[str, Any] = field(default_factory=dict)  # where `row` differs from the file
+    # `continuation` with its tool calls apart, where TRL would parse them.
+    parsed: list[dict[str, Any]] | None = None
+    max_new_tokens: int = 512
+    steps_done: int = 0
+    steps: int = 0
+
+    @property
+    def transcript(self) -> list[dict[str, Any]]:
+        return [*self.messages, *self.continuation]
+
+    @property
+    def spoken(self) -> str:
+        """The reply without its reasoning. Nothing, if the reasoning never ends."""
+        return after_thinking(self.response)
+
+    @property
+    def prompt(self) -> Any:
+        """As the file has it: messages, or a string."""
+        return self.messages if self.conversational or not self.messages else self.messages[-1]["content"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    score: float | None  # None is unscorable
+    abstains: bool = False  # a TRL function that does not apply to this row
+    metrics: Mapping[str, float] = field(default_factory=dict)  # returned beside the score
+    logged: Mapping[str, float] = field(default_factory=dict)  # through TRL's `log_metric`
+    notes: Mapping[str, str] = field(default_factory=dict)  # text beside the score, for the trajectories
+
+    @classmethod
+    def of(cls, result: Any, name: str) -> "Verdict":
+        """From what a function has returned: a number, None, or a dict with `score`."""
+        if isinstance(result, Mapping) and "score" not in result:
+            raise TypeError(f"{name} returned a dict without 'score': {list(result)}")
+        extras = dict(result) if isinstance(result, Mapping) else {"score": result}
+        score = extras.pop("score")
+        if score is not None and as_number(score) is None:
+            raise TypeError(f"{name} must return a number, a dict with 'score', or None, not {score!r}")
+        notes = {str(key): str(value) for key, value in extras.items() if isinstance(value, str)}
+        finite = finite_numbers({"score": score}).get("score")
+        return cls(finite, metrics=finite_numbers(extras), notes=notes)
+
+
+def as_number(value: Any) -> float | None:
+    try:
+        return None if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError):
+        return None
+
+
+def finite_numbers(values: Mapping[Any, Any]) -> dict[str, float]:
+    numbers = {str(name): as_number(value) for name, value in values.items()}
+    return {name: number for name, number in numbers.items() if number is not None and math.isfinite(number)}

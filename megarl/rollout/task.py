@@ -1,0 +1,51 @@
+"""The episode loop's view of an environment, and the environment of a single reply."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from megarl.chat.message import Message
+from megarl.data.rows import Example
+from megarl.samples import Reply
+
+
+@dataclass(frozen=True)
+class Opening:
+    messages: list[Message]
+    tools: Sequence[Any] = ()  # their schemas, for the chat template
+
+
+@dataclass(frozen=True)
+class Feedback:
+    reward: float
+    done: bool
+    observation: Sequence[Message] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    context: Sequence[Message] | None = None  # replaces the conversation so far
+
+
+class Task(Protocol):
+    """One instance an episode. Its methods may raise `Failure`."""
+
+    async def reset(self, example: Example, seed: int) -> Opening: ...
+
+    async def step(self, reply: Reply) -> Feedback: ...
+
+
+class Tasks(Protocol):
+    def open(self, alone: bool = False) -> AbstractAsyncContextManager[Task]:
+        """A new episode's task, which is `alone` in its process if it may have ended a shared one."""
+
+
+class SingleReply:
+    """The row's prompt and one reply, which the reward functions then grade."""
+
+    def open(self, alone: bool = False) -> AbstractAsyncContextManager[Task]:
+        return nullcontext(self)
+
+    async def reset(self, example: Example, seed: int) -> Opening:
+        return Opening(example.messages)
+
+    async def step(self, reply: Reply) -> Feedback:
+        return Feedback(0.0, done=True)
