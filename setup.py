@@ -16,6 +16,7 @@ setup(
     entry_points={"console_scripts": ["megarl = megarl.cli.main:main"]},
     install_requires=[
         "aiohttp>=3.10",
+        "filelock>=3.30",
         "huggingface-hub",
         "jinja2",
         "math-verify>=0.9",

@@ -1,12 +1,13 @@
 """Keeps a second job out of a run's folder."""
 
-import fcntl
 import secrets
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 from megarl.errors import UserError
 
@@ -23,13 +24,11 @@ def locked(folder: Path) -> Iterator[None]:
         raise UserError(f"run.dir: cannot write to {folder}: {error.strerror}") from error
     with lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            has_locks = True
-        except BlockingIOError:
-            raise taken from None
+            if not lock_descriptor(lock.fileno(), blocking=False):
+                raise taken
         except OSError:  # such as on Lustre that is mounted without `flock`
-            has_locks = False
-        if has_locks:
+            pass
+        else:
             yield
             return
     with _heartbeat(folder / ".lock", taken):

@@ -1,5 +1,6 @@
 """Whatever is done in a run's folder, the user's files and the earlier models survive."""
 
+import errno
 import json
 import random
 import shutil
@@ -178,6 +179,17 @@ def test_wherever_publishing_is_killed_a_model_is_never_beside_another_steps_ada
         assert steps_in(path) in (["1", "1"], ["2", "2"]) and (path / "best/README.md").read_text() == "mine"
         assert [each.name for each in path.glob(".*")] == [RECORD]
     assert point > 8
+
+
+@pytest.mark.parametrize("number", [errno.EWOULDBLOCK, errno.EACCES])
+def test_a_second_job_is_kept_out_whichever_error_says_that_the_lock_is_held(tmp_path, monkeypatch, number):
+    def held(*arguments):
+        raise OSError(number, "held")
+
+    with RunFolder(tmp_path).locked():
+        monkeypatch.setattr("fcntl.flock", held)
+        with pytest.raises(megarl.UserError, match="another job"), RunFolder(tmp_path).locked():
+            pass
 
 
 def test_where_nothing_can_be_locked_a_second_job_is_still_kept_out(tmp_path, monkeypatch):
