@@ -53,7 +53,7 @@ REWARDS = Column("rewards")  # a turn's reward stands on its last trained positi
 WEIGHT_VERSIONS = Column("weight_versions", "int32")  # that sampled the label, in a run with staleness
 TEACHER_LOGPROBS = Column("teacher_logprobs")  # of the label, from a remote teacher
 # The ids that top-p and top-k left to draw the label from. Logprobs and entropy are normalised over them.
-KEPT_TOKENS = Column("kept_tokens", "int32", ragged=True)
+SAMPLING_SUPPORT = Column("kept_tokens", "int32", ragged=True)
 
 
 def ragged_array(items: NDArray[Any], sizes: NDArray[Any]) -> NDArray[np.object_]:

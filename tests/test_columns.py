@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from megarl.batching.forest import Partition, build_forest
+from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.columns import Alignment, Column
 from megarl.errors import RunError
 from megarl.samples import Sample
@@ -59,10 +59,10 @@ def test_made_up_columns_travel_from_the_engine_to_the_model_and_the_loss_and_th
 
 def test_tokens_are_shared_only_while_their_input_columns_agree_too():
     ids, routes = np.arange(3, 9), [np.array(each, "int8") for each in ([0] * 6, [0, 0, 0, 0, 1, 0])]
-    forest, places = build_forest([ids, ids], True, Partition(), torch.device("cpu"), {ROUTE: routes})
-    assert forest.size == 8
+    trees, places = build_prefix_trees([ids, ids], True, Partition(), torch.device("cpu"), {ROUTE: routes})
+    assert trees.size == 8
     for own, wanted in zip(places, routes, strict=True):
-        assert forest.columns["route"][own].tolist() == wanted.tolist()
+        assert trees.columns["route"][own].tolist() == wanted.tolist()
 
 
 @pytest.mark.parametrize("layers", [[0], [2, 1], []])
@@ -71,10 +71,10 @@ def test_stages_that_keep_different_entries_of_a_column_build_the_same_trees(lay
     ids, routes = np.arange(3, 9), [np.arange(36, dtype="int16").reshape(6, 3, 2) for _ in range(2)]
     routes[1][4, 0] = 0
     inputs, entries = {column: routes}, {"routes": layers}
-    forest, places = build_forest([ids, ids], True, Partition(), torch.device("cpu"), inputs, entries)
-    assert forest.size == 8 and list(forest.columns) == ["routes"] * bool(layers)
+    trees, places = build_prefix_trees([ids, ids], True, Partition(), torch.device("cpu"), inputs, entries)
+    assert trees.size == 8 and list(trees.columns) == ["routes"] * bool(layers)
     for own, wanted in zip(places, routes, strict=True):
-        assert not layers or forest.columns["routes"][own].tolist() == wanted[:, layers].tolist()
+        assert not layers or trees.columns["routes"][own].tolist() == wanted[:, layers].tolist()
 
 
 def test_a_column_of_the_wrong_length_or_on_only_some_samples_is_an_error(tmp_path):

@@ -48,7 +48,7 @@ def test_a_check_that_runs_out_of_time_does_not_stop_the_next(tmp_path):
 
 def test_when_the_time_is_up_the_rest_are_named_and_a_later_run_adds_to_the_file(tmp_path):
     command = [*COMMAND, "--toy", "--minutes=0.003", f"--out={tmp_path}/out.json"]
-    assert 'ARGS="kernels forest"' in run([*command, "grpo", "kernels", "forest"], 1).stdout
+    assert 'ARGS="kernels trees"' in run([*command, "grpo", "kernels", "trees"], 1).stdout
     run([*command, "kernels"], 1)
     assert list(json.loads((tmp_path / "out.json").read_text())) == ["grpo", "kernels"]
 

@@ -67,7 +67,7 @@ def describe(path: str, members: list[str]) -> Iterator[str]:
 
 def parameters(target: Any) -> str:
     """The names alone. A field's default stands with the field."""
-    prefixes = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    prefixes: dict[object, str] = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
     given = [each for each in inspect.signature(target).parameters.values() if each.name != "self"]
     return f"({', '.join(prefixes.get(each.kind, '') + each.name for each in given)})"
 

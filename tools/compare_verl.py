@@ -15,7 +15,7 @@ import megarl
 from megarl.algorithms.experience import Experience
 from megarl.algorithms.losses import OLD_VALUES, VALUE_TARGETS, ValueTerm
 from megarl.batching.batch import Batch, build_batch
-from megarl.batching.plan import Limits
+from megarl.batching.plan import PlanLimits
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
@@ -52,7 +52,7 @@ def pack(mask: Tensor, rewards: Tensor, mesh: Mesh) -> Batch:
     ]
     reader = SimpleNamespace(read=lambda wanted: [samples[info.row] for info in wanted])
     rollout = Rollout(SampleIndex(infos), [REWARDS], reader, 1.0)
-    return build_batch(rollout, Limits(1, 4096), mesh)
+    return build_batch(rollout, PlanLimits(1, 4096), mesh)
 
 
 def estimators(mesh: Mesh) -> Iterator[Pair]:

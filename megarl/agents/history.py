@@ -22,7 +22,7 @@ from megarl.samples import MessageDict
 
 
 @dataclass(frozen=True)
-class Place:
+class HistoryPosition:
     record: EpisodeRecord
     node: Node
 
@@ -45,7 +45,9 @@ class History:
         self._last: Node | None = None  # the last reply
         self.last_tools: Sequence[Json] = ()  # that it was offered
 
-    def find(self, messages: Sequence[Message], use: ToolUse, variables: Mapping[str, Any]) -> Place:
+    def find(
+        self, messages: Sequence[Message], use: ToolUse, variables: Mapping[str, Any]
+    ) -> HistoryPosition:
         """If a call is required, its start becomes part of the prompt."""
         key, chat = json.dumps([use.tools, variables]), self._chat.with_variables(variables)
         if key not in self._records:
@@ -64,9 +66,9 @@ class History:
                 if message.role == "assistant"
                 else record.append(node, [message])
             )
-        return Place(record, node)
+        return HistoryPosition(record, node)
 
-    def add_reply(self, place: Place, completion: Completion, as_given: Message) -> None:
+    def add_reply(self, place: HistoryPosition, completion: Completion, as_given: Message) -> None:
         self._last = node = place.record.add_reply(place.node, completion)
         self.last_tools = place.record.tools
         nodes = [place.node, node] if place.node.message.is_prefix else [node]
@@ -78,7 +80,7 @@ class History:
         if self._chat.needs_parts:
             nodes[0].message, node.message = nodes[0].message.with_text(""), _for_gpt_oss(as_given)
 
-    def prune(self, place: Place, in_use: Sequence[Place]) -> None:
+    def prune(self, place: HistoryPosition, in_use: Sequence[HistoryPosition]) -> None:
         """Removes what only a request that got no reply has added."""
         node, kept = place.node, [each.node for each in in_use]
         while (

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 
 from megarl.agents.apis.common import Answer, Ask, ContextFull, Finish, Refusal
 from megarl.agents.apis.fields import MOST_ITEMS, is_shallow
-from megarl.agents.history import History, Place
+from megarl.agents.history import History, HistoryPosition
 from megarl.agents.screening import Screen
 from megarl.chat.message import Message, Text
 from megarl.chat.reasoning import CLOSE, after_thinking
@@ -40,7 +40,7 @@ class _Call:
     ask: Ask
     conversation: Sequence[Message]  # without the instructions
     history: History
-    place: Place
+    place: HistoryPosition
     request: Request
     task: asyncio.Task[Completion] = field(init=False)
     listeners: int = 0
@@ -186,7 +186,7 @@ class Session:
             raise Refusal("tool_choice cannot require a call while a message is continued", "tool_choice")
         return conversation
 
-    def _fitting_place(self, history: History, ask: Ask, conversation: Sequence[Message]) -> Place:
+    def _fitting_place(self, history: History, ask: Ask, conversation: Sequence[Message]) -> HistoryPosition:
         settings = self._settings
         limit = settings.max_context - 1 if self._count else settings.max_prompt_tokens
         tokens = self._surely_more_than(limit, ask, conversation)
@@ -213,13 +213,13 @@ class Session:
         tokens = len(self._chat.encode("\n".join(texts)[:tried], opening=True))
         return tokens * characters // tried if tokens > limit else 0
 
-    def _find(self, history: History, ask: Ask, conversation: Sequence[Message]) -> Place:
+    def _find(self, history: History, ask: Ask, conversation: Sequence[Message]) -> HistoryPosition:
         messages = [*ask.instructions, *conversation]
         if ask.continues:
             messages[-1] = Message("assistant", (Text(messages[-1].text),), is_prefix=True)
         return history.find(messages, ask.tool_use, ask.variables)
 
-    def _tokens(self, place: Place) -> Integers:
+    def _tokens(self, place: HistoryPosition) -> Integers:
         try:
             ids = place.record.prompt(place.node)
             if not len(ids):
@@ -292,7 +292,7 @@ class Session:
         self._listeners += change
         call.listeners += change
 
-    def _prune(self, history: History, place: Place) -> None:
+    def _prune(self, history: History, place: HistoryPosition) -> None:
         history.prune(place, [call.place for call in self._undelivered])
 
     def _note_failure(self, task: asyncio.Task[Completion]) -> None:

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.batching.flex import FlexForestAttention
-from megarl.batching.forest import Forest
+from megarl.batching.flex import FlexTreeAttention
+from megarl.batching.prefix_trees import PrefixTrees
 from megarl.compat.varlen import causal_varlen_attention
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+AttentionFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes queries, keys and values of [tokens, heads, head_dim]; the last two hold every CP rank's tokens.
 
 One is made for each micro-batch and window, so that layers share its masks. With a `window`, a token sees
@@ -18,28 +18,26 @@ no more than that many, itself included.
 """
 
 
-def attention_for(forest: Forest, varlen: bool, window: int | None = None) -> Attention:
-    if forest.branched and forest.input_ids.is_cuda:
-        return FlexForestAttention(forest, window)
-    return (
-        VarlenAttention(forest, window) if varlen and not forest.branched else ForestAttention(forest, window)
-    )
+def attention_for(trees: PrefixTrees, varlen: bool, window: int | None = None) -> AttentionFunction:
+    if trees.branched and trees.input_ids.is_cuda:
+        return FlexTreeAttention(trees, window)
+    return VarlenAttention(trees, window) if varlen and not trees.branched else TreeAttention(trees, window)
 
 
-class ForestAttention:
+class TreeAttention:
     """Runs SDPA on each branch. Masks are made on first use, as Transformer Engine never makes one."""
 
-    def __init__(self, forest: Forest, window: int | None = None) -> None:
-        self._forest, self._window = forest, window
+    def __init__(self, trees: PrefixTrees, window: int | None = None) -> None:
+        self._trees, self._window = trees, window
         self._masks: dict[int, Tensor] = {}  # [branches, 1, queries, keys], by batch
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         outputs = []
-        for number, batch in enumerate(self._forest.batches):
+        for number, batch in enumerate(self._trees.batches):
             keys = batch.keys.shape[1]
             is_plain = batch.square and keys <= (self._window or keys)
             if not (is_plain or number in self._masks):
-                positions = self._forest.positions[batch.queries]  # a key's index on its path is its position
+                positions = self._trees.positions[batch.queries]  # a key's index on its path is its position
                 self._masks[number] = additive_mask(positions[:, None], keys, query.dtype, self._window)
             mask = self._masks.get(number)
             q, k, v = _pick(query, batch.queries), _pick(key, batch.keys), _pick(value, batch.keys)
@@ -47,23 +45,23 @@ class ForestAttention:
                 k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
             output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self._forest.order)
+        return torch.cat(outputs).index_select(0, self._trees.order)
 
 
 class VarlenAttention:
     """FlashAttention on a flat pack, with no padding and no mask. It needs CUDA and bf16."""
 
-    def __init__(self, forest: Forest, window: int | None = None) -> None:
-        self._forest, self._window = forest, window
+    def __init__(self, trees: PrefixTrees, window: int | None = None) -> None:
+        self._trees, self._window = trees, window
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        forest, chunks = self._forest, self._forest.chunks
+        trees, chunks = self._trees, self._trees.chunks
         if chunks is None:
-            offsets = forest.boundaries, forest.boundaries
-            return causal_varlen_attention(query, key, value, *offsets, forest.longest, self._window)
+            offsets = trees.boundaries, trees.boundaries
+            return causal_varlen_attention(query, key, value, *offsets, trees.longest, self._window)
         key, value = key.index_select(0, chunks.keys), value.index_select(0, chunks.keys)
         offsets = chunks.query_offsets, chunks.key_offsets
-        return causal_varlen_attention(query, key, value, *offsets, forest.longest, self._window)
+        return causal_varlen_attention(query, key, value, *offsets, trees.longest, self._window)
 
 
 def additive_mask(positions: Tensor, keys: int, dtype: torch.dtype, window: int | None = None) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.batching.forest import Entries, Forest, Partition, build_forest, to_device
-from megarl.batching.plan import Limits, Work, plan_updates
-from megarl.columns import KEPT_TOKENS, REWARDS, ROLLOUT_LOGPROBS, Alignment, Column, flatten_ragged
+from megarl.batching.plan import PlanLimits, Work, plan_updates
+from megarl.batching.prefix_trees import Entries, Partition, PrefixTrees, build_prefix_trees, to_device
+from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, SAMPLING_SUPPORT, Alignment, Column, flatten_ragged
 from megarl.distributed.ranks import Mesh
 from megarl.kernels.types import RaggedTensor
 from megarl.samples import IGNORED, Integers, Rollout, Sample, SampleIndex
@@ -43,7 +43,7 @@ class PackedSample:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    forest: Forest
+    trees: PrefixTrees
     rows: Tensor  # [trained here] the forest's tokens whose next token is trained
     labels: Tensor  # [trained here]
     slots: Tensor  # [trained here] their places in the batch's per-token tensors
@@ -54,7 +54,7 @@ class MicroBatch:
     @property
     def kept(self) -> RaggedTensor | None:
         """The ids that each label was drawn from, unless that was the whole vocabulary."""
-        return self.ragged.get(KEPT_TOKENS.name)
+        return self.ragged.get(SAMPLING_SUPPORT.name)
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Batch:
 
 def build_batch(
     rollout: Rollout,
-    limits: Limits,
+    limits: PlanLimits,
     mesh: Mesh,
     skipped: np.ndarray | None = None,
     entries: Entries | None = None,
@@ -180,7 +180,7 @@ def _pack(
     samples: Sequence[Sample],
     columns: Sequence[Column],
     first_slot: int,
-    limits: Limits,
+    limits: PlanLimits,
     partition: Partition,
     device: torch.device,
     entries: Entries | None,
@@ -188,18 +188,18 @@ def _pack(
     sequences = [sample.input_ids for sample in samples]
     inputs = [column for column in columns if column.on is Alignment.INPUT]
     values = {column: [sample.columns[column] for sample in samples] for column in inputs}
-    forest, places = build_forest(sequences, limits.share_prefixes, partition, device, values, entries)
+    trees, places = build_prefix_trees(sequences, limits.share_prefixes, partition, device, values, entries)
     flat = Work.of(np.array(list(map(len, sequences))))
     fits_flat = flat.tokens <= (1 + _LEEWAY) * limits.micro_batch_tokens
-    if forest.branched and fits_flat and not limits.sharing_pays(Work(forest.size, forest.pairs), flat):
-        forest, places = build_forest(sequences, False, partition, device, values, entries)
+    if trees.branched and fits_flat and not limits.sharing_pays(Work(trees.size, trees.pairs), flat):
+        trees, places = build_prefix_trees(sequences, False, partition, device, values, entries)
     none = np.empty(0, np.int64)
     labels = np.concatenate([none, *(sample.labels for sample in samples)])
     trained = labels != IGNORED
     rows = np.concatenate([none, *places])[trained]
     here = np.flatnonzero(rows >= 0)
     return MicroBatch(
-        forest,
+        trees,
         rows=to_device(rows[here], device),
         labels=to_device(labels[trained][here], device),
         slots=to_device(first_slot + here, device),

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from megarl.batching.batch import Batch, MicroBatch, PackedSample
-from megarl.batching.forest import Partition, build_forest, to_device
+from megarl.batching.prefix_trees import Partition, build_prefix_trees, to_device
 from megarl.columns import Alignment, Column
 
 
@@ -27,7 +27,7 @@ def within_budget(batch: Batch, micro_batches: Sequence[MicroBatch]) -> Sequence
 
 def _split(micro: MicroBatch, tokens: int) -> Iterator[MicroBatch]:
     """It reads the samples back from the forest, as the store may have released them."""
-    old = micro.forest
+    old = micro.trees
     if old.size <= tokens or len(micro.samples) == 1:
         yield micro
         return
@@ -40,7 +40,7 @@ def _split(micro: MicroBatch, tokens: int) -> Iterator[MicroBatch]:
     done = 0  # trained tokens
     for start, stop in pairwise(_cuts(micro, tokens)):
         samples = micro.samples[start:stop]
-        forest, places = build_forest(
+        trees, places = build_prefix_trees(
             [input_ids[sample.places] for sample in samples],
             old.branched,
             Partition(),
@@ -52,7 +52,7 @@ def _split(micro: MicroBatch, tokens: int) -> Iterator[MicroBatch]:
         own = slice(done, done + len(rows))
         done = own.stop
         yield MicroBatch(
-            forest,
+            trees,
             rows=to_device(rows, device),
             labels=micro.labels[own],
             slots=micro.slots[own],
@@ -64,7 +64,7 @@ def _split(micro: MicroBatch, tokens: int) -> Iterator[MicroBatch]:
 
 def _cuts(micro: MicroBatch, tokens: int) -> list[int]:
     """The samples at which pieces begin, and the end. A piece pays once for a prefix that it shares."""
-    cuts, taken = [0], np.zeros(len(micro.forest.input_ids), bool)
+    cuts, taken = [0], np.zeros(len(micro.trees.input_ids), bool)
     for number, sample in enumerate(micro.samples):
         taken[sample.places] = True
         if number > cuts[-1] and taken.sum() > tokens:

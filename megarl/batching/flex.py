@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from megarl.batching.forest import Forest
+from megarl.batching.prefix_trees import PrefixTrees
 
 BLOCK = 128
 
@@ -20,12 +20,12 @@ def _compiled() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 
-class FlexForestAttention:
-    """Made once for a micro-batch, like `ForestAttention`. It does not do context parallelism."""
+class FlexTreeAttention:
+    """Made once for a micro-batch, like `TreeAttention`. It does not do context parallelism."""
 
-    def __init__(self, forest: Forest, window: int | None = None) -> None:
-        assert forest.subtree_end is not None
-        self.mask = block_mask(forest.subtree_end, forest.positions, window)
+    def __init__(self, trees: PrefixTrees, window: int | None = None) -> None:
+        assert trees.subtree_end is not None
+        self.mask = block_mask(trees.subtree_end, trees.positions, window)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All are [tokens, heads, head_dim]."""

@@ -14,7 +14,7 @@ from megarl.samples import Floats, Integers, SampleIndex
 
 # What a pair of tokens costs in a forest, over its cost in plain causal attention. This is an assumption:
 # `make gpu-check` measures it. On CPU, masked attention takes between once and twice the work.
-FOREST_PAIR_COST = 1.5
+TREE_PAIR_COST = 1.5
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Limits:
+class PlanLimits:
     dp: int
     micro_batch_tokens: int
     prompts_per_update: int | None = None
@@ -37,12 +37,12 @@ class Limits:
     multiple: int = 1  # the number of micro-batches must be a multiple of this
     attention_parity: float = 4096  # the context length at which attention doubles a token's cost
 
-    def sharing_pays(self, forest: Work, flat: Work) -> bool:
+    def sharing_pays(self, trees: Work, flat: Work) -> bool:
         """With long replies a forest saves some tokens, but hardly any pairs, and pays more for each."""
-        forest_cost = forest.tokens + FOREST_PAIR_COST * forest.pairs / self.attention_parity
-        return forest_cost < flat.tokens + flat.pairs / self.attention_parity
+        tree_cost = trees.tokens + TREE_PAIR_COST * trees.pairs / self.attention_parity
+        return tree_cost < flat.tokens + flat.pairs / self.attention_parity
 
-    def suited_to(self, index: SampleIndex) -> "Limits":
+    def suited_to(self, index: SampleIndex) -> "PlanLimits":
         """Without sharing if the whole step loses by it, so that its micro-batches are cut to fit flat."""
         known = index.shared.any()  # the metadata misses short prefixes, which each pack then judges itself
         loses = known and not self.sharing_pays(Work.of(index.length, index.shared), Work.of(index.length))
@@ -56,7 +56,7 @@ class PlannedUpdate:
 
 
 def plan_updates(
-    index: SampleIndex, limits: Limits, dp_rank: int, skipped: np.ndarray | None = None
+    index: SampleIndex, limits: PlanLimits, dp_rank: int, skipped: np.ndarray | None = None
 ) -> list[PlannedUpdate]:
     """An episode stays on one rank. A sample over the token budget gets a micro-batch of its own.
 
@@ -80,7 +80,7 @@ def plan_updates(
 class _Packer:
     """Cuts runs of the kept samples into micro-batches. The first of each pays for its prefix again."""
 
-    def __init__(self, index: SampleIndex, kept: Integers, limits: Limits) -> None:
+    def __init__(self, index: SampleIndex, kept: Integers, limits: PlanLimits) -> None:
         def cost_of(tokens: Integers) -> Floats:
             return tokens * (1 + tokens / (2 * limits.attention_parity))
 

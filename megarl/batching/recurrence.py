@@ -12,8 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.kernels.delta_rule import DeltaInputs, DeltaRule
 from megarl.samples import Integers
+
+ScanRule = Callable[[Tensor, Sequence[Tensor], Sequence[int], Tensor | None], tuple[Tensor, Tensor]]
+"""A recurrence over sequences that are laid end to end. It returns their outputs and their last states.
+
+It takes the convolved [tokens, channels], the block's gates, the lengths from the longest down, and the
+first states or None.
+"""
 
 
 @dataclass(frozen=True)
@@ -81,26 +87,20 @@ class Recurrence:
         return F.silu(convolved.reshape(-1, len(weight)).index_select(0, self._outputs))
 
     def scan(
-        self,
-        rule: DeltaRule,
-        convolved: Tensor,
-        split_heads: Callable[[Tensor], Sequence[Tensor]],
-        decay: Tensor,
-        rate: Tensor,
-        states: Tensor | None = None,
+        self, rule: ScanRule, convolved: Tensor, gates: Sequence[Tensor], states: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The outputs [tokens, heads, value_dim] and the kept states. `states` are the roots' first."""
+        """The outputs [tokens, ...] and the kept states.
+
+        Each of `gates` is [tokens, ...]. `states` are those from which the roots start.
+        """
         sizes = [sum(level.lengths) for level in self._levels]
-        decays, rates = (each.index_select(0, self._order).split(sizes) for each in (decay, rate))
+        by_level = [gate.index_select(0, self._order).split(sizes) for gate in gates]
         outputs: list[Tensor] = []
         last: list[Tensor] = []
         for number, (level, own) in enumerate(zip(self._levels, convolved.split(sizes), strict=True)):
             if number:
                 states = last[-1].index_select(0, level.parents)
-            query, key, value = split_heads(own)
-            output, ended = rule(
-                DeltaInputs(query, key, value, decays[number], rates[number]), level.lengths, states
-            )
+            output, ended = rule(own, [gate[number] for gate in by_level], level.lengths, states)
             outputs.append(output)
             last.append(ended)
         kept = torch.cat(last)[self._kept] if len(self._kept) else last[0][:0]

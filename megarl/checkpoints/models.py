@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from megarl.checkpoints.run_folder import MODEL_FILES, MODELS, RunFolder
-from megarl.models.lora.adapter import loses_update
+from megarl.models.adapter import loses_update
 from megarl.resharding.export import export_adapter, export_model
 from megarl.workers.actor import Actor
 

@@ -24,8 +24,9 @@ from megarl.models.layouts import node_problem
 from megarl.models.table import parameter_count
 from megarl.resharding.traffic import BETWEEN_NODES, WITHIN_NODE
 from megarl.tracking.trajectories import find_loggers
-from megarl.trainer.probe import configuration_of
-from megarl.trainer.resolve import lora_lr_warning, open_source, resolve_for_any_machine
+from megarl.trainer.inputs import open_source
+from megarl.trainer.resolve import lora_lr_warning, resolve_for_any_machine
+from megarl.trainer.script_config import configuration_of
 
 
 def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, per_node: int) -> bool:
@@ -129,10 +130,8 @@ def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
             f"Each includes {CONTEXTS / GIB:.1f} for CUDA and NCCL, "
             f"and {FRAGMENTATION * memory.gpu / GIB:.1f} for fragmentation."
         )
-        if memory.model.delta_net:
-            print(
-                "This assumes flash-linear-attention, the `fla` extra. Without it, training needs far more."
-            )
+        for note in {block.kernel_note for block in memory.model.recurrent_blocks} - {""}:
+            print(note)
         print(f"Estimated GiB of host memory on a node: {per_node * estimate.host / GIB:.0f}")
     if (capacity := estimate.capacity).requests:
         slots = f", and has {capacity.state_slots:,} state slots" if capacity.state_slots else ""

@@ -23,7 +23,7 @@ from megarl.data.rows import NO_ROWS, Example
 from megarl.engines.protocol import Request
 from megarl.errors import UserError, printable
 from megarl.generation.group_runner import GroupRunner
-from megarl.generation.splits import Split
+from megarl.generation.splits import DataSplit
 from megarl.models.pretrained import Pretrained
 from megarl.outcomes import Dropped, Owner
 from megarl.rewards.builtin import references
@@ -34,7 +34,7 @@ from megarl.rollout.groups import Acceptance, Group
 from megarl.samples import Ending, Integers, Sample
 from megarl.trainer.inputs import Inputs, open_inputs
 from megarl.trainer.resolve import greedy_repeats_warning
-from megarl.trainer.rows import Rows
+from megarl.trainer.rows import RunRows
 
 _MEASURED, _PLAYED, _LISTED = 2000, 16, 3  # rows
 _MOST_CALLS = 8  # of an agent
@@ -48,7 +48,7 @@ def dry_run(config: Config, source: Pretrained) -> int:
     with tempfile.TemporaryDirectory() as cache, open_inputs(config, source) as inputs:
         inputs.check_rows(Path(cache))
         inputs.check_teacher()
-        rows = Rows.open(config, Path(cache))
+        rows = RunRows.open(config, Path(cache))
         dataset = rows.train if config.train.steps else rows.eval
         order = PromptOrder(
             dataset or NO_ROWS, config.run.seed, True, config.data.weights if rows.train else ()
@@ -79,7 +79,7 @@ class _Player:
     """Plays groups as a run does, but with given replies in the place of the model's."""
 
     inputs: Inputs
-    split: Split
+    split: DataSplit
 
     def play(self, examples: Sequence[Example], replies: Callable[[Example], Sequence[str]]) -> list[Group]:
         """A group for each example, with an episode for each of its `replies`."""
@@ -114,7 +114,7 @@ class _Player:
         return [episode.turns[0].prompt for episode in episodes if episode.turns]
 
 
-def _show_rows(inputs: Inputs, rows: Rows) -> None:
+def _show_rows(inputs: Inputs, rows: RunRows) -> None:
     config = inputs.config
     drawn, weights = config.train.steps * config.rollout.prompts_per_step, config.data.weights
     print()

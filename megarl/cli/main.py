@@ -119,7 +119,7 @@ def _doctor(options: argparse.Namespace) -> int:
 
 def _export(options: argparse.Namespace) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from megarl.checkpoints.export import export_checkpoint
+    from megarl.cli.export import export_checkpoint
 
     checkpoint = export_checkpoint(options.source, options.out, options.base, options.dtype)
     print(f"Wrote {options.out} from {checkpoint}.")

@@ -56,7 +56,7 @@ class RolloutConfig(EngineConfig):
     replay: str | None = key(None, "Train from this folder of kept samples, with no engine.")
 
     @property
-    def most_kept(self) -> int | None:
+    def largest_support(self) -> int | None:
         """The top-k that training samples with. None if it samples from the whole distribution."""
         return self.top_k or (TOP_K_WITH_TOP_P if self.top_p < 1 else None)
 

@@ -94,7 +94,7 @@ def _validate_supervision(config: Config) -> None:
 
 def _validate_teacher(config: Config) -> None:
     config.teacher.validate()
-    if config.teacher.url and (config.rollout.temperature != 1 or config.rollout.most_kept):
+    if config.teacher.url and (config.rollout.temperature != 1 or config.rollout.largest_support):
         raise UserError(
             "a remote teacher scores only at rollout.temperature=1, without rollout.top_p or rollout.top_k; "
             "teacher.path follows any"

@@ -5,7 +5,7 @@ import math
 from megarl.config.engine import EngineConfig
 from megarl.engines.local.network import unmerged_tensors
 from megarl.engines.sglang.model import served_entries
-from megarl.models.lora.adapter import Adapter, module_of
+from megarl.models.adapter import Adapter, module_of
 
 
 def describe_merged(adapter: Adapter, config: EngineConfig) -> str | None:

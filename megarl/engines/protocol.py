@@ -20,8 +20,8 @@ class Sampling:
     temperature: float  # 0 is greedy
     top_p: float = 1.0
     top_k: int | None = None
-    # For training on truncated samples: a completion has the column `KEPT_TOKENS`. It needs a `top_k`.
-    returns_kept: bool = False
+    # For training on truncated samples: a completion has the column `SAMPLING_SUPPORT`. It needs a `top_k`.
+    returns_support: bool = False
     returns_routes: bool = False  # a completion has the column of the experts that each token passed
 
 
@@ -59,7 +59,7 @@ class Request:
 @dataclass(frozen=True)
 class Completion:
     token_ids: Sequence[int]  # with the stop token, if there was one
-    logprobs: Sequence[float]  # after temperature; after top-p and top-k only with `returns_kept`
+    logprobs: Sequence[float]  # after temperature; after top-p and top-k only with `returns_support`
     finished: bool  # it ended on a stop token, or on the token that completed `stop_string`
     interrupted: bool = False  # it ended on request, perhaps with no token, and can be continued
     # A trained column has a value for each sampled token. An input column has one for each token of the

@@ -12,7 +12,7 @@ from megarl.envs.hosts import Host, OwnProcess, Workers
 from megarl.envs.instances import Instances
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
-from megarl.rollout.task import Feedback, Opening, Task
+from megarl.rollout.task import Feedback, FirstMessages, Task
 from megarl.samples import Reply
 
 logger = logging.getLogger(__name__)
@@ -56,8 +56,8 @@ class _HostedEnv:
     def __init__(self, host: Host, number: int) -> None:
         self._host, self._number = host, number
 
-    async def reset(self, example: Example, seed: int) -> Opening:
-        opening: Opening = await self.call("reset", example.row_with_messages, seed)
+    async def reset(self, example: Example, seed: int) -> FirstMessages:
+        opening: FirstMessages = await self.call("reset", example.row_with_messages, seed)
         return opening
 
     async def step(self, reply: Reply) -> Feedback:

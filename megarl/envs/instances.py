@@ -23,7 +23,7 @@ from megarl.outcomes import Cause, Failure
 from megarl.plugins import load_plugin
 from megarl.processes.serving import as_failure
 from megarl.rollout.attempt import as_number, finite_numbers
-from megarl.rollout.task import Feedback, Opening
+from megarl.rollout.task import Feedback, FirstMessages
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Instances:
             raise UserError(f"env.args do not fit {config.cls}: {error}") from error
         self._open: dict[int, _Instance] = {}
 
-    async def reset(self, number: int, row: dict[str, Any], seed: int) -> Opening:
+    async def reset(self, number: int, row: dict[str, Any], seed: int) -> FirstMessages:
         instance = self._open[number] = _Instance()
         return await instance.run(lambda: instance.reset(self.cls, *copy.deepcopy((self._args, row)), seed))
 
@@ -91,12 +91,12 @@ class _Instance:
         self._task.cancel()
         self._thread.shutdown()
 
-    async def reset(self, cls: Any, args: Mapping[str, Any], row: dict[str, Any], seed: int) -> Opening:
+    async def reset(self, cls: Any, args: Mapping[str, Any], row: dict[str, Any], seed: int) -> FirstMessages:
         self._env = await self._call(lambda: cls(**args), like=cls.reset)
         messages = _messages(await self._call(lambda: self._env.reset(row, seed), like=cls.reset))
         if not messages:
             raise Failure(Cause.MISUSED, "reset must return the opening messages")
-        return Opening(messages, list(getattr(self._env, "tools", [])))
+        return FirstMessages(messages, list(getattr(self._env, "tools", [])))
 
     async def step(self, reply: str) -> Feedback:
         step = await self._call(lambda: self._env.step(reply), like=self._env.step)

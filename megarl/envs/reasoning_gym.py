@@ -14,7 +14,7 @@ from megarl.chat.reasoning import after_thinking
 from megarl.envs.step import Step
 from megarl.errors import UserError
 from megarl.plugins import import_extra
-from megarl.processes.confinement import Limits
+from megarl.processes.confinement import ResourceLimits
 from megarl.processes.sandbox import ConfinedObject, despite_stops, shared_sandbox
 
 _SECONDS = 30
@@ -56,7 +56,9 @@ class ReasoningGymEnv:
     def _score(self, answer: str) -> float:
         """In a new process, so that no answer can change how the next is scored."""
         sandbox = shared_sandbox(*self._modules)
-        with closing(ConfinedObject(sandbox, Limits(), _Question, self._settings, self._entry)) as question:
+        with closing(
+            ConfinedObject(sandbox, ResourceLimits(), _Question, self._settings, self._entry)
+        ) as question:
             return float(question.call("score", answer, seconds=_SECONDS))
 
 

@@ -9,7 +9,7 @@ from megarl.chat.reasoning import OPEN, ends_inside_reasoning
 from megarl.envs.step import Step
 from megarl.errors import UserError
 from megarl.plugins import import_extra
-from megarl.processes.confinement import Limits
+from megarl.processes.confinement import ResourceLimits
 from megarl.processes.sandbox import ConfinedObject, shared_sandbox
 from megarl.rewards.code.reward import CodeReward
 from megarl.rollout.attempt import Attempt
@@ -47,7 +47,7 @@ class SkyRLEnv:
                 group._tool_registry["python"] = partial(_run_python, group.timeout)
         if "sql" in families:
             sandbox = shared_sandbox(__name__, type(episode.env).__module__, "omegaconf")
-            limits = Limits(memory_bytes=4 << 30, readable=(episode.env.db_path,))
+            limits = ResourceLimits(memory_bytes=4 << 30, readable=(episode.env.db_path,))
             confined = ConfinedObject(sandbox, limits, _Episode, name, self._config, extras)
             self._step, self._close = partial(confined.call, "step", seconds=_SQL_SECONDS), confined.close
         return opening

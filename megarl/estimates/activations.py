@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from megarl.distributed.layout import Layout
 from megarl.kernels.head import CHUNK_BYTES
 from megarl.models.architecture import Architecture
-from megarl.models.blocks import PassSize
+from megarl.models.blocks.base import PassSize
 from megarl.models.placement import padded_vocab, stage_layers
 
 # On a CPU the trainer keeps freed memory, and glibc's heap then has holes. Fitted by that benchmark.
@@ -30,14 +30,15 @@ class TrainingPass:
         model, layout, size = self.model, self.layout, self._size
         chunks = stage_layers(model, layout)[pp_rank :: layout.pp]
         layers = [model.layers[number] for chunk in chunks for number in chunk]
-        output_norms = 2 * size.norm_copies * size.stream_tokens * model.hidden
+        output_norm = size.norm_copies * size.stream_tokens * model.hidden
         kept = [
-            sum(block.kept_activations(size) for block in layer.blocks) + layer.output_norms * output_norms
+            sum(block.kept_activations(size) + layer.output_norms * output_norm for block in layer.blocks)
             for layer in layers
         ]
         # What each layer drops, and then holds again during its own backward pass.
         if self.recompute == "selective":
-            dropped = [layer.mlp.kept_activations(size) - size.normed_input(model.hidden) for layer in layers]
+            normed = size.normed_input(model.hidden)
+            dropped = [layer.mlp.kept_activations(size) - normed if layer.mlp else 0 for layer in layers]
             micro_batch = sum(kept) - sum(dropped)
         elif self.recompute:
             dropped, micro_batch = kept, len(layers) * size.stream_tokens * model.hidden
@@ -58,9 +59,8 @@ class TrainingPass:
     def _size(self) -> PassSize:
         norm_copies = 1 if self.on_cuda or self.width == 4 else 4  # on a CPU in bf16, two fp32 tensors
         is_fused = self.on_cuda and self.width == 2
-        delta_rule_copies = 2 if is_fused else 16 * 4 / self.width  # the twin's are fp32
-        tokens, output_copies = self.tokens / self.layout.cp, 1 if is_fused else 2
-        return PassSize(self.layout, tokens, self.key_copies, norm_copies, delta_rule_copies, output_copies)
+        tokens = self.tokens / self.layout.cp
+        return PassSize(self.layout, tokens, self.width, is_fused, self.key_copies, norm_copies)
 
     @property
     def _vocab(self) -> int:

@@ -10,10 +10,10 @@ from megarl.engines.local.cache import GROWTH
 from megarl.engines.sglang.capacity import MOST_RUNNING, Capacity, Workload, replica_capacity
 from megarl.estimates.activations import TrainingPass
 from megarl.estimates.state import ADAM_BYTES, ModelMemory, adapted_state, model_state
+from megarl.models.adapter import Adapter
 from megarl.models.architecture import Architecture
-from megarl.models.blocks.delta_net import DeltaNet
+from megarl.models.blocks.base import RecurrentBlock, SoftmaxAttention
 from megarl.models.entries import Split
-from megarl.models.lora.adapter import Adapter
 from megarl.models.placement import stage_layers
 from megarl.models.serving import largest_shard_bytes, weight_bytes
 from megarl.models.table import parameter_table
@@ -159,7 +159,7 @@ class MemoryModel:
     @property
     def support_bytes(self) -> int:
         """The most for each sampled token, under top-k or top-p."""
-        return 4 * (self.config.rollout.most_kept or 0) * self.config.generates
+        return 4 * (self.config.rollout.largest_support or 0) * self.config.generates
 
     @property
     def uses_sglang(self) -> bool:
@@ -261,10 +261,9 @@ class MemoryModel:
         model, rollout = self.model, self.config.rollout
         width = WIDTHS[rollout.dtype or self.config.model.dtype]
         weights = weight_bytes(model, rollout.layout, width)
-        blocks = [block for layer in model.layers for block in layer.blocks]
-        _, kv_heads, head_dim = model.attention.shape(tp=1)
-        states = [block.state_size for block in blocks if isinstance(block, DeltaNet)]
-        per_token = width * 2 * kv_heads * head_dim * (len(model.layers) - len(states))
+        shapes = [block.shape(tp=1) for block in model.by_layer(SoftmaxAttention).values()]
+        per_token = width * sum(2 * kv_heads * head_dim for _, kv_heads, head_dim in shapes)
+        states = sum(block.state_bytes(4) for block in model.by_layer(RecurrentBlock).values())
         episodes = min(rollout.max_concurrency or 1, self.episodes_per_replica(layout))
         tokens = episodes * self.longest
         own = weights
@@ -274,7 +273,7 @@ class MemoryModel:
         # On a CPU the weights are packed, and a narrower head is widened first.
         widened_head = 6 * model.vocab * model.hidden if width == 2 else 0
         extra = _LOCAL_SERVING if self.gpu else weights + widened_head
-        cache = GROWTH * tokens * per_token + 4 * sum(states) * episodes
+        cache = GROWTH * tokens * per_token + states * episodes
         return EngineMemory(own, own, own + extra + cache, Capacity(tokens, episodes, 0))
 
 

@@ -47,7 +47,7 @@ def simulate_sync(memory: MemoryModel, layout: Layout, per_node: int) -> SyncCos
         placements.append(adapter.whole(generating, served_entries(adapter, rollout.layout)))
     handed, seconds = 0, 0.0
     for target in placements:
-        handed += sum(shard.nbytes(dtype) for shard in target.holdings[0].shards)
+        handed += sum(shard.nbytes(dtype) for shard in target.owners[0].shards)
         flows = Flows(Quantizer(source, target).placement, target, nodes, int(rollout.bucket_mb * MIB), dtype)
         seconds += Traffic.of(flows).wire_seconds
     return SyncCost(handed, handed / weight_bytes(model, rollout.layout, memory.width), seconds)

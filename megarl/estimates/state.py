@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from megarl.distributed.layout import Layout
+from megarl.models.adapter import Adapter
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Split
-from megarl.models.lora.adapter import Adapter
 from megarl.models.placement import padded_vocab, stage_layers
 from megarl.models.table import parameter_table
 

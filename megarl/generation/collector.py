@@ -25,7 +25,7 @@ from megarl.distributed.groups import HostGroup
 from megarl.errors import Interrupted, StepAbandoned, TooFewGroups
 from megarl.generation.group_runner import GroupRunner
 from megarl.generation.pausable import PausableEngine
-from megarl.generation.scheduler import Demand, Progress, Scheduler, Supply
+from megarl.generation.scheduler import EngineCapacity, Progress, Scheduler, StepDemand
 from megarl.processes import stop_signals
 from megarl.rollout.floor import SourceFloors
 from megarl.rollout.groups import Acceptance, Group
@@ -75,7 +75,7 @@ class Collector:
         scorer: Scorer,
         prompts: PromptOrder,
         acceptance: Acceptance,
-        demand: Demand,
+        demand: StepDemand,
         concurrency: int,
         ranks: HostGroup,
         recover: Callable[[], None],
@@ -90,7 +90,7 @@ class Collector:
         self._replica = engine.leaders.index(rank) if rank in engine.leaders else None
         if engine.lockstep:  # a leader gets its whole share of a wave, and cuts it into batches
             demand, concurrency = replace(demand, in_waves=True), sys.maxsize
-        supply = Supply(len(engine.leaders), settings.group_size, concurrency)
+        supply = EngineCapacity(len(engine.leaders), settings.group_size, concurrency)
         self.scheduler, self.floors = Scheduler(demand, supply), SourceFloors()
         self._finished: dict[int, Group] = {}  # this rank's, until a step takes them
         self._unchecked = 0  # groups that have finished since the last look for an outage

@@ -25,7 +25,7 @@ from megarl.generation.balance import Balance
 from megarl.generation.channel import ControlChannel
 from megarl.generation.hosts import EngineHost
 from megarl.generation.service import SAMPLER, Generated, Generation
-from megarl.generation.splits import Splits
+from megarl.generation.splits import DataSplits
 from megarl.models.placement import Placement
 from megarl.resharding.remote import RemoteWeights, StreamRequest, WeightFeed
 from megarl.rollout.store import SampleFiles
@@ -172,7 +172,7 @@ class GenerationServer:
 
 @contextmanager
 def open_server(
-    config: Config, engine: Engine, ranks: Replicas, splits: Splits, stop: StopRequest
+    config: Config, engine: Engine, ranks: Replicas, splits: DataSplits, stop: StopRequest
 ) -> Iterator[GenerationServer | None]:
     """Starts the engine, and waits for the trainers. It gives None if they never ask for a rollout."""
     channel, rollout = ControlChannel(ranks.job, config.rollout.ranks), config.rollout

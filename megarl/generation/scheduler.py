@@ -35,7 +35,7 @@ _REMEMBERED_STEPS = 2  # by the forecast
 
 
 @dataclass(frozen=True)
-class Demand:
+class StepDemand:
     """What the steps need."""
 
     per_step: int  # groups
@@ -48,7 +48,7 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Supply:
+class EngineCapacity:
     """What the engine can run."""
 
     replicas: int
@@ -80,7 +80,7 @@ class Scheduler:
     With staleness, `admit` and `note` may go on between steps. Prompts are named by their positions.
     """
 
-    def __init__(self, demand: Demand, supply: Supply) -> None:
+    def __init__(self, demand: StepDemand, supply: EngineCapacity) -> None:
         self.demand, self._supply = demand, supply
         self.cache_tokens: int | None = None  # that a replica holds, if there is a limit
         self.held = [0] * supply.replicas  # the cache tokens that each is thought to hold now

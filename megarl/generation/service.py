@@ -18,8 +18,8 @@ from megarl.distributed.ranks import Replicas
 from megarl.generation.collector import Collection, Collector
 from megarl.generation.gap_sample import ENOUGH_TOKENS, sample_for_gap, tokens_of_version
 from megarl.generation.hosts import EngineHost
-from megarl.generation.scheduler import Demand, Scheduler
-from megarl.generation.splits import Split, Splits
+from megarl.generation.scheduler import Scheduler, StepDemand
+from megarl.generation.splits import DataSplit, DataSplits
 from megarl.rollout.floor import SourceFloors
 from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.metrics import evaluation_metrics, sampled_tokens, training_metrics
@@ -64,7 +64,7 @@ class Generation:
     """
 
     def __init__(
-        self, config: Config, ranks: Replicas, host: EngineHost, splits: Splits, needs_groups: bool
+        self, config: Config, ranks: Replicas, host: EngineHost, splits: DataSplits, needs_groups: bool
     ) -> None:
         """With `needs_groups`, the estimator compares a group's episodes, so only whole groups are kept."""
         self._config, self._ranks, self._host, self._splits = config, ranks, host, splits
@@ -75,7 +75,7 @@ class Generation:
         self._version = 0  # of the weights that the engine holds
         self._collected_step = self._collected_revision = 0  # of the latest rollout
         self._sampler = prompts if isinstance(prompts, SampledOrder) else None
-        demand = Demand(
+        demand = StepDemand(
             splits.train.groups,
             rollout.max_staleness,
             config.train.steps,
@@ -87,7 +87,9 @@ class Generation:
         self._training = self._collector(splits.train, acceptance, demand)
         self._collectors = {"train": self._training}
         if splits.eval:
-            self._collectors["eval"] = self._collector(splits.eval, Acceptance(), Demand(splits.eval.groups))
+            self._collectors["eval"] = self._collector(
+                splits.eval, Acceptance(), StepDemand(splits.eval.groups)
+            )
         floors = {split: collector.floors for split, collector in self._collectors.items()}
         self.states: dict[str, Stateful] = {SCHEDULER: _RolloutState(self._training.scheduler, floors)}
         if self._sampler is not None:
@@ -179,7 +181,7 @@ class Generation:
             self._training.pause()
             self._host.recover()
 
-    def _collector(self, split: Split, acceptance: Acceptance, demand: Demand) -> Collector:
+    def _collector(self, split: DataSplit, acceptance: Acceptance, demand: StepDemand) -> Collector:
         runner, concurrency = (
             split.make_runner(self._engine, split.settings),
             self._config.rollout.max_concurrency,

@@ -9,7 +9,7 @@ from megarl.rollout.runner import EpisodeSettings, Runner, Scorer
 
 
 @dataclass(frozen=True)
-class Split:
+class DataSplit:
     """The prompts of training or of evaluation, and how their episodes are played and scored."""
 
     prompts: PromptOrder
@@ -20,6 +20,6 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Splits:
-    train: Split
-    eval: Split | None = None
+class DataSplits:
+    train: DataSplit
+    eval: DataSplit | None = None

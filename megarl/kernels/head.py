@@ -13,7 +13,7 @@ from torch import Tensor
 from megarl.compat.cpu_matmul import prefers_onednn, project
 from megarl.compat.weight_gradient import add_weight_gradient
 from megarl.kernels import ops_for
-from megarl.kernels.kept import WORKING_BYTES, KeptLogits
+from megarl.kernels.support import WORKING_BYTES, SupportLogits
 from megarl.kernels.types import RaggedTensor, Softmax
 
 # Large enough that the matrix products run at full speed on that kind of device.
@@ -26,7 +26,7 @@ ChunkLoss = Callable[[slice, Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class _AllLogits:
-    """The counterpart of `KeptLogits` for the whole vocabulary."""
+    """The counterpart of `SupportLogits` for the whole vocabulary."""
 
     logits: Tensor  # [tokens, width]
     labels: Tensor  # [tokens] counted from this shard
@@ -106,7 +106,7 @@ class OutputHead:
 
     def _chunks(
         self, hidden: Tensor, labels: Tensor, kept: RaggedTensor | None
-    ) -> Iterator[tuple[slice, Tensor, _AllLogits | KeptLogits, Softmax]]:
+    ) -> Iterator[tuple[slice, Tensor, _AllLogits | SupportLogits, Softmax]]:
         """Each chunk's range, its logits, those of them that count, and its distribution."""
         budget = self.chunk_bytes or CHUNK_BYTES[hidden.device.type]
         token_bytes = len(self.weight) * torch.float32.itemsize + (
@@ -119,7 +119,7 @@ class OutputHead:
             logits = self._project(hidden[tokens], buffer[: tokens.stop - start])
             own_labels = labels[tokens] - self._first_row
             shard = (
-                KeptLogits(logits, own_labels, kept[tokens], self._first_row, scale)
+                SupportLogits(logits, own_labels, kept[tokens], self._first_row, scale)
                 if kept
                 else _AllLogits(logits, own_labels, self._valid, scale)
             )

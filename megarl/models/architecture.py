@@ -1,32 +1,34 @@
 """A model as its family describes it: an embedding, layers made of blocks, a norm and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from megarl.models.blocks import Block
-from megarl.models.blocks.attention import Attention
-from megarl.models.blocks.delta_net import DeltaNet
+from megarl.models.blocks.base import Block, RecurrentBlock, SoftmaxAttention
 from megarl.models.blocks.experts import Experts
-from megarl.models.blocks.latent import LatentAttention
-from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.blocks.rope import longest_context
 from megarl.models.fields import Fields
 
-SoftmaxAttention = Attention | LatentAttention
+_Kind = TypeVar("_Kind", bound=Block)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Layer:
-    attention: SoftmaxAttention | DeltaNet
-    mlp: DenseMLP | Experts
-    output_norms: bool = False  # each block's output is normalised before it is added
+    """A block that mixes tokens, an MLP, or the two in that order. Each adds its output to the residual."""
+
+    blocks: tuple[Block, ...]
+    output_norms: bool  # each block's output is normalised before it is added
+
+    def __init__(self, *blocks: Block, output_norms: bool = False) -> None:
+        assert [block.mixes_tokens for block in blocks] in ([True], [False], [True, False])
+        vars(self).update(blocks=blocks, output_norms=output_norms)
 
     @property
-    def blocks(self) -> tuple[Block, Block]:
-        return self.attention, self.mlp
+    def mlp(self) -> Block | None:
+        """The dense MLP or the experts."""
+        return None if self.blocks[-1].mixes_tokens else self.blocks[-1]
 
 
 class Embedding(Enum):
@@ -84,27 +86,30 @@ class Architecture:
         """Each distinct one once."""
         return tuple(dict.fromkeys(block for layer in self.layers for block in layer.blocks))
 
+    def by_layer(self, kind: Callable[..., _Kind]) -> dict[int, _Kind]:
+        """The blocks of one kind, by the number of their layer."""
+        numbered = ((number, block) for number, layer in enumerate(self.layers) for block in layer.blocks)
+        return {number: block for number, block in numbered if isinstance(block, kind)}  # type: ignore[arg-type, misc]
+
     @cached_property
     def attentions(self) -> tuple[SoftmaxAttention, ...]:
         return tuple(block for block in self.blocks if isinstance(block, SoftmaxAttention))
 
-    @property
-    def attention(self) -> SoftmaxAttention:
-        """The first. Megatron gives all layers the same heads."""
-        return self.attentions[0]
+    @cached_property
+    def recurrent_blocks(self) -> tuple[RecurrentBlock, ...]:
+        return tuple(block for block in self.blocks if isinstance(block, RecurrentBlock))
 
     @property
     def windows(self) -> tuple[int, ...]:
         return tuple(sorted({block.window for block in self.attentions if block.window}))
 
-    @property
+    @cached_property
     def experts(self) -> Experts | None:
-        """Of the layers that have any. Megatron gives them all the same."""
-        return next((block for block in self.blocks if isinstance(block, Experts)), None)
-
-    @property
-    def delta_net(self) -> DeltaNet | None:
-        return next((block for block in self.blocks if isinstance(block, DeltaNet)), None)
+        found = [block for block in self.blocks if isinstance(block, Experts)]
+        assert len(found) <= 1, (
+            "expert parallelism and the column of routes need the same experts in all layers"
+        )
+        return found[0] if found else None
 
 
 def prediction_layers(fields: Fields) -> tuple[str, ...]:

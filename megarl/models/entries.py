@@ -16,7 +16,7 @@ class Split(Enum):
 
 
 @dataclass(frozen=True)
-class Entry:
+class TableEntry:
     """One fused parameter. Megatron's names for those in a layer are relative to the layer."""
 
     tensors: Mapping[str, Shape]  # in the checkpoint
@@ -49,7 +49,7 @@ class Entry:
 
 def single_tensor(
     name: str, shape: Shape, split: Split, megatron: str, layer: int | None = None, te: str | None = None
-) -> Entry:
+) -> TableEntry:
     """A parameter that is one checkpoint tensor, whose name SGLang keeps. In a layer, `name` is relative."""
     name = name if layer is None else f"model.layers.{layer}.{name}"
-    return Entry({name: shape}, split, megatron, name, te=te, layer=layer)
+    return TableEntry({name: shape}, split, megatron, name, te=te, layer=layer)

@@ -1,6 +1,7 @@
 """The arithmetic in a training pass, and what known GPUs can do in a second."""
 
-from megarl.models.architecture import Architecture, SoftmaxAttention
+from megarl.models.architecture import Architecture
+from megarl.models.blocks.base import SoftmaxAttention
 
 # Nominal dense bf16 TFLOP/s. The first entry that is in the device's name counts.
 _PEAKS = {
@@ -35,9 +36,8 @@ def training_flops(
 ) -> float:
     """Forward and backward, without recomputation. Only `trained` positions pass the output layer."""
     attending = 0
-    for block in (layer.attention for layer in model.layers):
-        window = block.window if isinstance(block, SoftmaxAttention) else None
-        attending += block.products_per_pair * (min(pairs, tokens * window) if window else pairs)
+    for block in model.by_layer(SoftmaxAttention).values():
+        attending += block.products_per_pair * (min(pairs, tokens * block.window) if block.window else pairs)
     products = products_per_token(model) * tokens + model.vocab * model.hidden * trained
     return 6.0 * attending + (4.0 if is_frozen else 6.0) * products  # a frozen weight has no gradient
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from megarl.models.stored import Place
+from megarl.models.stored import StoredLocation
 
 _PLACES = "places.json"
 UNTRAINED = "untrained"  # the folder of those tensors, in a checkpoint
@@ -20,7 +20,7 @@ NamedTensors = Iterator[tuple[str, Tensor]]
 
 @dataclass(frozen=True)
 class StoredForm:
-    places: Mapping[str, Place]  # of the table's tensors that lie under another key than their name
+    places: Mapping[str, StoredLocation]  # of the table's tensors that lie under another key than their name
     # A slice of those tensors, as stored, except that FP8 is widened to the dtype.
     untrained: Callable[[torch.dtype, slice], NamedTensors]
 
@@ -29,7 +29,8 @@ class StoredForm:
         """From a checkpoint's description of its model, which has neither part for a usual source."""
         saved = json.loads((folder / _PLACES).read_bytes()) if (folder / _PLACES).is_file() else {}
         places = {
-            name: Place(key, expert, row, tuple(stack)) for name, (key, expert, row, stack) in saved.items()
+            name: StoredLocation(key, expert, row, tuple(stack))
+            for name, (key, expert, row, stack) in saved.items()
         }
         return cls(places, partial(_read_all, folder / UNTRAINED))
 
@@ -44,7 +45,7 @@ class StoredForm:
         stacks: dict[str, Tensor] = {}
         missing: dict[str, int] = {}
         for name, tensor in trained:
-            place = self.places.get(name, Place(name))
+            place = self.places.get(name, StoredLocation(name))
             if place.expert is None:
                 yield place.key, tensor
                 continue

@@ -7,28 +7,34 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 from torch import Tensor
 
 from megarl.batching.attention import attention_for
-from megarl.batching.forest import Forest
+from megarl.batching.prefix_trees import PrefixTrees
 from megarl.batching.recurrence import Recurrence
 from megarl.compat.megatron import supply_missing_extensions
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import DEVICE_TIMEOUT, Mesh
 from megarl.kernels import ops_for, torch_ops
-from megarl.kernels.delta_rule import chunked_delta_rule, fused_delta_rule
 from megarl.models.architecture import Architecture, Layer
-from megarl.models.blocks.experts import Experts
-from megarl.models.dispatchers import dispatcher_type, make_dispatcher
-from megarl.models.fusions import Fusions, working_fusions
-from megarl.models.layers import ForestLayer, PackedForest, RMSNorm, ValueHead, stock_layer
+from megarl.models.blocks.experts.dispatchers import dispatcher_type
+from megarl.models.blocks.experts.router import Router
+from megarl.models.blocks.megatron_base import (
+    ForcedRoutes,
+    Fusions,
+    MegatronBlock,
+    PackedTrees,
+    RMSNorm,
+    stock_layer,
+)
+from megarl.models.fusions import working_fusions
+from megarl.models.layers import TreeLayer, ValueHead
 from megarl.models.placement import padded_vocab, stage_layers
-from megarl.models.router import Replay, Router
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,12 @@ class Stage(GPTModel):
     fusions: Fusions
     recomputes: bool
 
-    def forward(self, forest: Forest, replay: Replay | None = None) -> Tensor:
+    def forward(self, trees: PrefixTrees, routes: ForcedRoutes | None = None) -> Tensor:
         """[tokens, 1, hidden]; on the last stage values, or [tokens, hidden] with a TP-summed gradient."""
-        hidden = self._embed(forest.input_ids) if self.pre_process else None
+        hidden = self._embed(trees.input_ids) if self.pre_process else None
         if hidden is not None and self.recomputes and torch.is_grad_enabled():
             hidden.requires_grad_()  # or after a frozen embedding, no layer would be recomputed
-        hidden = self.decoder(hidden, None, packed_seq_params=self.pack(forest, replay))
+        hidden = self.decoder(hidden, None, packed_seq_params=self.pack(trees, routes))
         if not self.post_process:
             return hidden
         if self.output_layer is None:
@@ -74,31 +80,26 @@ class Stage(GPTModel):
         # Gemma rounds the scale to the model's precision.
         return hidden if scale == 1 else hidden * torch.tensor(scale, dtype=hidden.dtype).item()
 
-    def pack(self, forest: Forest, replay: Replay | None = None) -> PackedForest:
-        model, fusions, recurrence = self.architecture, self.fusions, None
-        if model.delta_net:
-            recurrence = Recurrence(
-                forest.parents, model.delta_net.taps, forest.input_ids.device, forest.gathered
-            )
-        windows, ropes = (
-            {block.window for block in model.attentions},
-            {block.rope for block in model.attentions},
-        )
-        return PackedForest(
+    def pack(self, trees: PrefixTrees, routes: ForcedRoutes | None = None) -> PackedTrees:
+        model, device = self.architecture, trees.input_ids.device
+        windows = {block.window for block in model.attentions}
+        ropes = {block.rope for block in model.attentions if block.rope}
+        taps = {block.taps for block in model.recurrent_blocks}
+        varlen = "varlen_attention" in self.fusions
+        return PackedTrees(
             qkv_format="thd",
-            cu_seqlens_q=forest.boundaries,
-            cu_seqlens_kv=forest.boundaries,
-            cu_seqlens_q_padded=forest.boundaries,
-            cu_seqlens_kv_padded=forest.boundaries,
-            max_seqlen_q=forest.longest,
-            max_seqlen_kv=forest.longest,
-            forest=forest,
-            attend={window: attention_for(forest, fusions.varlen_attention, window) for window in windows},
-            rotations={rope: rope.cos_sin(forest.positions) for rope in ropes if rope},
-            ops=ops_for(forest.positions) if fusions.rope else torch_ops,
-            recurrence=recurrence,
-            delta_rule=fused_delta_rule if fusions.delta_rule else chunked_delta_rule,
-            replay=replay,
+            cu_seqlens_q=trees.boundaries,
+            cu_seqlens_kv=trees.boundaries,
+            cu_seqlens_q_padded=trees.boundaries,
+            cu_seqlens_kv_padded=trees.boundaries,
+            max_seqlen_q=trees.longest,
+            max_seqlen_kv=trees.longest,
+            trees=trees,
+            attend={window: attention_for(trees, varlen, window) for window in windows},
+            rotations={rope: rope.cos_sin(trees.positions) for rope in ropes},
+            ops=ops_for(trees.positions) if "rope" in self.fusions else torch_ops,
+            recurrences={each: Recurrence(trees.parents, each, device, trees.gathered) for each in taps},
+            routes=routes,
         )
 
 
@@ -111,7 +112,7 @@ def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
     ranges = stage_layers(model, layout)
     stages = []
     for chunk, number in enumerate(range(mesh.at.pp, len(ranges), layout.pp)):
-        specs = [_layer_spec(model.layers[each], te) for each in ranges[number]]
+        specs = [_layer_spec(model.layers[each], te, fusions) for each in ranges[number]]
         stage = Stage(
             config,
             TransformerBlockSubmodules(layer_specs=specs, layer_norm=_final_norm(te)),
@@ -140,14 +141,12 @@ def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
 def _complete_layers(stage: Stage, numbers: range, build: Build) -> None:
     """With the parts for which Megatron's layer specs have no place, or another in each version."""
     for number, built in zip(numbers, stage.decoder.layers, strict=True):
-        layer, moe = stage.architecture.layers[number], built.mlp
-        if layer.output_norms:
-            built.add_output_norms()
-        if isinstance(layer.mlp, Experts):
-            moe.router = Router(layer.mlp, number, stage.config)
-            if not stage.fusions.permutation:
-                moe.token_dispatcher = make_dispatcher(stage.config, stage.pg_collection)
-        if build.recompute == "selective":
+        layer = stage.architecture.layers[number]
+        for block in layer.blocks:
+            if layer.output_norms:
+                built.add_output_norm(block)
+            MegatronBlock.of(block, build.te, stage.fusions).complete(built, number)
+        if build.recompute == "selective" and layer.mlp:
             built.recompute_mlp_in_backward()
 
 
@@ -189,12 +188,13 @@ def _transformer_config(
     stages = [["decoder"] * len(layers) for layers in stage_layers(model, layout)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
+    # A layer whose settings differ gets a copy of this config. Megatron sums the gradients of QK norms over
+    # TP only if this config has them, so a true setting wins over a false one.
     of_blocks: dict[str, Any] = {}
     for block in model.blocks:
-        for name, value in block.megatron_settings(build.te, fusions).items():
-            assert of_blocks.setdefault(name, value) == value, f"Megatron needs one {name} for all layers"
-    of_blocks.setdefault("activation_func", F.silu)
-    of_blocks.setdefault("bias_activation_fusion", fusions.swiglu)
+        for name, value in MegatronBlock.of(block, build.te, fusions).settings().items():
+            of_blocks[name] = of_blocks.get(name) or value
+    of_blocks.setdefault("num_attention_heads", layout.tp)  # required, even where no module reads it
     return TransformerConfig(
         num_layers=len(model.layers),
         hidden_size=model.hidden,
@@ -202,7 +202,7 @@ def _transformer_config(
         layernorm_epsilon=model.norm_eps,
         gated_linear_unit=True,
         layernorm_zero_centered_gamma=model.centred_norms,
-        gradient_accumulation_fusion=fusions.gradient_accumulation,
+        gradient_accumulation_fusion="gradient_accumulation" in fusions,
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
@@ -229,7 +229,7 @@ def _transformer_config(
         expert_tensor_parallel_size=layout.etp if model.experts else layout.tp,
         variable_seq_lengths=True,
         # Also without experts, as 0.16.1's default refuses variable lengths.
-        moe_token_dispatcher_type=dispatcher_type(fusions.deepep),
+        moe_token_dispatcher_type=dispatcher_type("deepep" in fusions),
         calculate_per_token_loss=True,  # gradients are summed, never averaged; our weights do the dividing
         **of_blocks,
     )
@@ -247,8 +247,17 @@ def _leave(weight: Tensor) -> Tensor:
     return weight
 
 
-def _layer_spec(layer: Layer, te: bool) -> Any:
-    spec = replace(stock_layer(te), module=ForestLayer)
+def _layer_spec(layer: Layer, te: bool, fusions: Fusions) -> Any:
+    """Megatron's layer has a place for attention and one for an MLP. An empty place passes its input on."""
+    stock = stock_layer(te)
+    parts: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
     for block in layer.blocks:
-        spec.submodules = replace(spec.submodules, **block.megatron_modules(te))
-    return spec
+        built, residual = (
+            MegatronBlock.of(block, te, fusions),
+            "self_attn_bda" if block.mixes_tokens else "mlp_bda",
+        )
+        parts |= built.submodules() | {residual: getattr(stock.submodules, residual)}
+        settings |= built.settings()
+    submodules = TransformerLayerSubmodules(**parts)
+    return replace(stock, module=TreeLayer, submodules=submodules, params={"settings": settings})

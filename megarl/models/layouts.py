@@ -8,8 +8,6 @@ from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
-from megarl.models.blocks import Block
-from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.fp8 import BLOCK
 
@@ -63,7 +61,7 @@ def engine_problem(model: Architecture, layout: EngineLayout, world: int) -> str
         return problem
     if world % layout.tp:
         return f"rollout.tp={layout.tp} does not divide the {_ranks(world)} started"
-    if problem := _first(_serving_problem(block, layout) for block in model.blocks):
+    if problem := _first(block.serving_problem(layout) for block in model.blocks):
         return f"rollout.tp={layout.tp} {problem}"
     return _fp8_problem(model, layout) if layout.fp8 else None
 
@@ -81,20 +79,11 @@ def _replica_problem(model: Architecture, layout: EngineLayout) -> str | None:
     return None
 
 
-def _serving_problem(block: Block, layout: EngineLayout) -> str | None:
-    if isinstance(block, Experts):
-        return block.serving_problem(layout.tp, layout.ep)
-    if isinstance(block, DenseMLP) or layout.attention_dp == 1:
-        return block.serving_problem(layout.tp)
-    problem = block.serving_problem(layout.attention_tp)
-    return problem and f"/ rollout.attention_dp={layout.attention_dp} {problem}"
-
-
 def _fp8_problem(model: Architecture, layout: EngineLayout) -> str | None:
     """Smaller layers that are not cut between blocks keep their precision, but these are most of a model."""
-    mlp = model.experts or model.layers[0].mlp
+    mlp = model.experts or next((block for block in model.blocks if isinstance(block, DenseMLP)), None)
     parts, what = (layout.expert_tp, "experts'") if model.experts else (layout.tp, "MLP's")
-    if mlp.width // parts % BLOCK == 0:
+    if not mlp or mlp.width // parts % BLOCK == 0:
         return None
     if mlp.width % BLOCK:
         remedy = "set rollout.quantization=none"

@@ -16,7 +16,7 @@ import torch
 
 from megarl.distributed.layout import Layout
 from megarl.models.architecture import Architecture
-from megarl.models.entries import Entry, Shape, Split
+from megarl.models.entries import Shape, Split, TableEntry
 from megarl.models.flops import products_per_token
 from megarl.models.table import EMBEDDING, OUTPUT, parameter_table
 
@@ -112,7 +112,7 @@ def _with_suffix(names: tuple[str, ...], suffix: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Holding:
+class ShardOwners:
     """Shards, and the ranks that each hold a copy of them."""
 
     shards: tuple[Shard, ...]
@@ -123,17 +123,17 @@ class Holding:
 class Placement:
     """As the target of a transfer, all holdings have equally many ranks, and their n-th form a replica."""
 
-    holdings: tuple[Holding, ...]
+    owners: tuple[ShardOwners, ...]
 
     def shards(self, rank: int) -> list[Shard]:
-        return [shard for holding in self.holdings if rank in holding.ranks for shard in holding.shards]
+        return [shard for owner in self.owners if rank in owner.ranks for shard in owner.shards]
 
     def rebuilt(self, change: Callable[[Shard], Iterable[Shard]]) -> "Placement":
         """With each shard replaced by those that `change` gives for it."""
         return Placement(
             tuple(
-                Holding(tuple(new for shard in holding.shards for new in change(shard)), holding.ranks)
-                for holding in self.holdings
+                ShardOwners(tuple(new for shard in owner.shards for new in change(shard)), owner.ranks)
+                for owner in self.owners
             )
         )
 
@@ -182,7 +182,9 @@ def megatron_placement(model: Architecture, layout: Layout, te: bool) -> Placeme
             own = entries[ep * count : (ep + 1) * count]
             shards[pp, ep, etp] += _expert_shards(f"{chunk}.{name}", own, layout.etp, etp, stacked=not te)
     holders = [*dense.items(), *sparse.items()]
-    return Placement(tuple(Holding(tuple(shards[at]), tuple(ranks)) for at, ranks in holders if shards[at]))
+    return Placement(
+        tuple(ShardOwners(tuple(shards[at]), tuple(ranks)) for at, ranks in holders if shards[at])
+    )
 
 
 def transformers_placement(model: Architecture, ranks: Iterable[int]) -> Placement:
@@ -194,16 +196,16 @@ def transformers_placement(model: Architecture, ranks: Iterable[int]) -> Placeme
         entries = list(same)
         ranges = [even_ranges(entry, 1, 0) for entry in entries]
         shards.append(fused_shard(name, entries, ranges, 1, stacked=entries[0].expert is not None))
-    return Placement((Holding(tuple(shards), tuple(ranks)),))
+    return Placement((ShardOwners(tuple(shards), tuple(ranks)),))
 
 
 def checkpoint_placement(model: Architecture, ranks: Iterable[int]) -> Placement:
     """The checkpoint's own tensors, whole on each of `ranks`."""
     shards = tuple(shard for entry in parameter_table(model) for shard in whole_shards(entry))
-    return Placement((Holding(shards, tuple(ranks)),))
+    return Placement((ShardOwners(shards, tuple(ranks)),))
 
 
-def _staged(model: Architecture, layout: Layout, te: bool) -> Iterator[tuple[int, str, Entry]]:
+def _staged(model: Architecture, layout: Layout, te: bool) -> Iterator[tuple[int, str, TableEntry]]:
     """Each entry's pipeline stage and its name there."""
     stages = stage_layers(model, layout)
     homes = {layer: (stage, n) for stage, layers in enumerate(stages) for n, layer in enumerate(layers)}
@@ -221,14 +223,16 @@ def _staged(model: Architecture, layout: Layout, te: bool) -> Iterator[tuple[int
                 yield last, OUTPUT, entry
 
 
-def _expert_shards(name: str, entries: Sequence[Entry], etp: int, rank: int, stacked: bool) -> list[Shard]:
+def _expert_shards(
+    name: str, entries: Sequence[TableEntry], etp: int, rank: int, stacked: bool
+) -> list[Shard]:
     ranges = [even_ranges(entry, etp, rank) for entry in entries]
     if stacked:
         return [fused_shard(name, entries, ranges, etp, stacked)]
     return [fused_shard(name.format(n), [entry], [ranges[n]], etp) for n, entry in enumerate(entries)]
 
 
-def even_ranges(entry: Entry, size: int, rank: int) -> list[Range]:
+def even_ranges(entry: TableEntry, size: int, rank: int) -> list[Range]:
     ranges: list[Range] = []
     for number, (tensor, shape) in enumerate(entry.tensors.items()):
         if entry.sections and size > 1 and number == 0:
@@ -243,7 +247,7 @@ def even_ranges(entry: Entry, size: int, rank: int) -> list[Range]:
     return ranges
 
 
-def _megatron_ranges(entry: Entry, tp: int, rank: int) -> list[Range]:
+def _megatron_ranges(entry: TableEntry, tp: int, rank: int) -> list[Range]:
     """QKV is laid out KV head by KV head (its queries, key and value), then cut into equal parts."""
     if entry.split is not Split.QKV:
         return even_ranges(entry, tp, rank)
@@ -259,7 +263,7 @@ def _megatron_ranges(entry: Entry, tp: int, rank: int) -> list[Range]:
 
 
 def fused_shard(
-    name: str, entries: Sequence[Entry], ranges: Sequence[list[Range]], tp: int, stacked: bool = False
+    name: str, entries: Sequence[TableEntry], ranges: Sequence[list[Range]], tp: int, stacked: bool = False
 ) -> Shard:
     entry, pieces = entries[0], []
     for number, parts in enumerate(ranges):
@@ -273,7 +277,7 @@ def fused_shard(
     return Shard(name, (len(entries), *shape) if stacked else tuple(shape), entry.axis, tuple(pieces))
 
 
-def whole_shards(entry: Entry) -> Iterator[Shard]:
+def whole_shards(entry: TableEntry) -> Iterator[Shard]:
     """SGLang 1.0.1 joins latent attention's two first projections only if one call brings both."""
     for number, (tensor, shape) in enumerate(entry.tensors.items()):
         pieces = (Piece(tensor, 0, shape[entry.axis], 0, None),)

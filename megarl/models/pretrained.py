@@ -14,12 +14,12 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from megarl.errors import UserError
+from megarl.models.adapter import Adapter
 from megarl.models.families import read_architecture, text_config
 from megarl.models.fields import Fields
 from megarl.models.form import NamedTensors, StoredForm
 from megarl.models.fp8 import block_size
 from megarl.models.hub import HubRepository, is_on_hub
-from megarl.models.lora.adapter import Adapter
 from megarl.models.placement import Shard
 from megarl.models.stored import StoredTensors
 from megarl.models.table import parameter_table, router_biases

@@ -9,12 +9,12 @@ from itertools import groupby
 
 from megarl.config.engine import EngineLayout
 from megarl.models.architecture import Architecture, Embedding
-from megarl.models.entries import Entry, Split
+from megarl.models.entries import Split, TableEntry
 from megarl.models.fp8 import BLOCK, scale_shape
 from megarl.models.placement import (
-    Holding,
     Placement,
     Shard,
+    ShardOwners,
     Span,
     Spans,
     even_ranges,
@@ -29,7 +29,7 @@ _NEVER_QUANTIZED = ("_gate.weight", "in_proj_ba.weight", "kv_b_proj.weight")
 @dataclass(frozen=True, eq=False)
 class ServedParameter:
     name: str  # in SGLang's model
-    entries: tuple[Entry, ...]  # one, or one for each expert
+    entries: tuple[TableEntry, ...]  # one, or one for each expert
 
     @property
     def kind(self) -> str:
@@ -60,7 +60,7 @@ def sglang_placement(
     """SGLang's fused parameters, or those given, unquantised. Each run of `layout.tp` ranks is a replica."""
     by_parameter = [shards_by_rank(each, model, layout) for each in parameters or served_parameters(model)]
     by_rank = enumerate(zip(*by_parameter, strict=True))
-    return Placement(tuple(Holding(shards, tuple(ranks[rank :: layout.tp])) for rank, shards in by_rank))
+    return Placement(tuple(ShardOwners(shards, tuple(ranks[rank :: layout.tp])) for rank, shards in by_rank))
 
 
 def shards_by_rank(parameter: ServedParameter, model: Architecture, layout: EngineLayout) -> list[Shard]:
@@ -151,7 +151,7 @@ def _expert_shards(parameter: ServedParameter, layout: EngineLayout) -> Iterator
             yield Shard(parameter.name, (count, *shape), entry.axis, Spans(tuple(spans)))
 
 
-def _as_sglang_fuses(entry: Entry) -> Sequence[Entry]:
+def _as_sglang_fuses(entry: TableEntry) -> Sequence[TableEntry]:
     if not entry.sglang_apart:
         return [entry]
     runs = groupby(entry.tensors.items(), lambda item: entry.sglang_apart.get(item[0], entry.sglang))

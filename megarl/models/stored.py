@@ -16,7 +16,7 @@ from torch import Tensor
 from megarl.errors import UserError
 from megarl.models import fp8
 from megarl.models.architecture import Architecture
-from megarl.models.entries import Entry, Shape
+from megarl.models.entries import Shape, TableEntry
 from megarl.models.table import parameter_table, router_biases
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -25,7 +25,7 @@ _TRUNKS = ("model.", "", "model.language_model.", "language_model.model.", "lang
 
 
 @dataclass(frozen=True)
-class Place:
+class StoredLocation:
     key: str  # in its file
     expert: int | None = None  # within a tensor that stacks the experts
     first_row: int = 0  # within gate and up together
@@ -48,7 +48,7 @@ class StoredTensors:
             except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
                 raise UserError(f"model.path: cannot read the weights in {path}: {error}") from error
         scales = self._checked_scales()
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, StoredLocation] = {}
         for entry in parameter_table(model):
             self.places |= self._locate(entry)
         experts = model.experts.count if model.experts else 0
@@ -122,19 +122,21 @@ class StoredTensors:
         if (found := self._shapes.get(key, "missing")) != shape:
             raise UserError(f"{self._name}: config.json implies {tensor} {shape}, but it is {found}")
 
-    def _locate(self, entry: Entry) -> dict[str, Place]:
+    def _locate(self, entry: TableEntry) -> dict[str, StoredLocation]:
         places, first_row = {}, 0
         stacked = None if entry.expert is None else self._stacked(entry)
         for tensor, shape in entry.tensors.items():
             if stacked:
-                places[tensor] = Place(stacked, entry.expert, first_row, self._shapes[stacked])
+                places[tensor] = StoredLocation(stacked, entry.expert, first_row, self._shapes[stacked])
             else:  # perhaps under the name of transformers' own parameter
                 is_renamed = entry.expert is None and len(entry.tensors) == 1
-                places[tensor] = Place(self._find(tensor, shape, entry.transformers if is_renamed else None))
+                places[tensor] = StoredLocation(
+                    self._find(tensor, shape, entry.transformers if is_renamed else None)
+                )
             first_row += shape[0]
         return places
 
-    def _stacked(self, entry: Entry) -> str | None:
+    def _stacked(self, entry: TableEntry) -> str | None:
         """The tensor [experts, rows, columns] that holds the entry, as transformers 5 keeps experts."""
         assert self._model.experts
         shapes = list(entry.tensors.values())
@@ -156,12 +158,12 @@ class TensorReader:
     """What is stored in FP8 comes out in fp32."""
 
     _files: Mapping[str, Any]  # by key
-    _places: Mapping[str, Place]
+    _places: Mapping[str, StoredLocation]
     _fp8_block: tuple[int, int] | None
 
     def read(self, tensor: str, axis: int, start: int, stop: int) -> Tensor:
         """Only those rows or columns. Of stacked experts, only the down projection is cut by columns."""
-        place = self._places.get(tensor, Place(tensor))
+        place = self._places.get(tensor, StoredLocation(tensor))
         expert = () if place.expert is None else (place.expert,)
         first = start if axis else place.first_row + start
         cut = (slice(None),) * axis + (slice(first, first + stop - start),)

@@ -4,24 +4,26 @@ import math
 from functools import cache
 
 from megarl.models.architecture import Architecture
-from megarl.models.entries import Entry, Split, single_tensor
+from megarl.models.blocks.experts import Experts
+from megarl.models.entries import Split, TableEntry, single_tensor
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
-_OUTPUT_NORMS = {
-    "post_attention_layernorm.weight": "attention_output_norm.weight",
-    "post_feedforward_layernorm.weight": "mlp_output_norm.weight",
+_OUTPUT_NORMS = {  # in the checkpoint and in Megatron, by whether the block mixes tokens
+    True: ("post_attention_layernorm.weight", "attention_output_norm.weight"),
+    False: ("post_feedforward_layernorm.weight", "mlp_output_norm.weight"),
 }
 
 
 @cache
-def parameter_table(model: Architecture) -> tuple[Entry, ...]:
+def parameter_table(model: Architecture) -> tuple[TableEntry, ...]:
     words, final_norm = (model.vocab, model.hidden), "decoder.final_layernorm.weight"
     entries = [single_tensor("model.embed_tokens.weight", words, Split.VOCAB, EMBEDDING)]
     for number, layer in enumerate(model.layers):
         for block in layer.blocks:
             entries += block.entries(number)
-        for stored, megatron in _OUTPUT_NORMS.items() if layer.output_norms else ():
+        for block in layer.blocks if layer.output_norms else ():
+            stored, megatron = _OUTPUT_NORMS[block.mixes_tokens]
             entries.append(single_tensor(stored, (model.hidden,), Split.NONE, megatron, number))
     entries.append(single_tensor("model.norm.weight", (model.hidden,), Split.NONE, final_norm))
     if not model.tied:
@@ -31,9 +33,8 @@ def parameter_table(model: Architecture) -> tuple[Entry, ...]:
 
 def router_biases(model: Architecture) -> dict[int, str]:
     """Their names, by layer. Nothing trains them, so every rank reads them from the checkpoint."""
-    experts = model.experts
-    layers = [number for number, layer in enumerate(model.layers) if layer.mlp == experts]
-    return {number: name for number in layers if experts and (name := experts.bias_name(number))}
+    names = {number: block.bias_name(number) for number, block in model.by_layer(Experts).items()}
+    return {number: name for number, name in names.items() if name}
 
 
 def parameter_count(model: Architecture) -> int:

@@ -50,7 +50,7 @@ _WRITE_FILE, _READ_FILE, _READ_FOLDER, _ALL_ACCESS = 1 << 1, 1 << 2, 1 << 3, (1 
 
 
 @dataclass(frozen=True)
-class Limits:
+class ResourceLimits:
     memory_bytes: int = 1 << 30  # of address space, beyond what the imports have taken
     file_bytes: int = 1 << 20  # of its output, and of any file
     readable: tuple[str, ...] = ()  # folders beside the libraries
@@ -75,7 +75,7 @@ class Confinement:
         self._filters = {may_write: _system_call_filter(pyseccomp, may_write) for may_write in (False, True)}
         self._libraries = sorted(filter(os.path.exists, set(_library_folders())))
 
-    def apply(self, limits: Limits) -> None:
+    def apply(self, limits: ResourceLimits) -> None:
         folder = scratch.make_own()
         os.chdir(folder)
         os.environ.update(HOME=folder, TMPDIR=folder)

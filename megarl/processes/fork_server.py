@@ -22,7 +22,7 @@ from megarl.concurrency import DaemonThreads
 from megarl.errors import UserError
 from megarl.outcomes import REPLAYS, Cause, Failure
 from megarl.processes import scratch, stop_signals
-from megarl.processes.forking import GRACE_SECONDS, Exited, Signal, Start, Started, Task
+from megarl.processes.forking import GRACE_SECONDS, ChildTask, Exited, Signal, Start, Started
 from megarl.processes.output import Output
 from megarl.processes.stop_signals import STOP_SIGNALS
 
@@ -99,7 +99,9 @@ class ForkServer:
         if problem:
             raise UserError(problem if name in problem else f"{name}: {problem}")
 
-    def start(self, task: Task, descriptors: Sequence[int] = (), captures_output: bool = False) -> Process:
+    def start(
+        self, task: ChildTask, descriptors: Sequence[int] = (), captures_output: bool = False
+    ) -> Process:
         """The process gets copies of `descriptors`, so the caller may close them at once."""
         return self._running().start(task, descriptors, captures_output)
 
@@ -150,7 +152,7 @@ class _Launch:
     def was_killed(self) -> bool:
         return -(self._process.returncode or 0) in STOP_SIGNALS
 
-    def start(self, task: Task, descriptors: Sequence[int], captures_output: bool) -> Process:
+    def start(self, task: ChildTask, descriptors: Sequence[int], captures_output: bool) -> Process:
         number = next(self._numbers)
         process = Process(lambda kind: self._send_later(Signal(number, kind)))
         order = Start(number, pickle.dumps(task), len(descriptors), process.scratch, captures_output)

@@ -32,7 +32,7 @@ from megarl.processes.output import Capture, Output
 
 GRACE_SECONDS = 3  # between SIGTERM and SIGKILL
 
-Task = Callable[..., bytes | None]
+ChildTask = Callable[..., bytes | None]
 """It is called in the forked process, with what the server has prepared and then each file descriptor."""
 
 _CAUGHT = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-_KEPT_BYTES = 1 << 16
+_SUPPORT_BYTES = 1 << 16
 _LONGEST_LINE = 1 << 20
 
 
@@ -41,7 +41,7 @@ class Capture:
         """Returns whether the pipe is still open."""
         with suppress(BlockingIOError):
             text = os.read(pipe, 1 << 20)  # more than a pipe holds
-            self._tail = (self._tail + text)[-_KEPT_BYTES:]
+            self._tail = (self._tail + text)[-_SUPPORT_BYTES:]
             if pipe == self._stdout:
                 printed = self._last_line + text
                 self._last_line = printed[printed.rstrip().rfind(b"\n") + 1 :][-_LONGEST_LINE:]

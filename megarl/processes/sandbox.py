@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure, Owner
-from megarl.processes.confinement import Confinement, Limits
+from megarl.processes.confinement import Confinement, ResourceLimits
 from megarl.processes.fork_server import IMPORT_SECONDS, Ended, ForkServer, import_modules
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Confined:
         self,
         server: ForkServer,
         function: Callable[..., None],
-        limits: Limits,
+        limits: ResourceLimits,
         streams: Sequence[int],
         descriptors: Sequence[int],
     ) -> None:
@@ -172,7 +172,7 @@ class Sandbox:
     def start(
         self,
         function: Callable[..., None],
-        limits: Limits,
+        limits: ResourceLimits,
         streams: Mapping[int, int] | None = None,
         descriptors: Sequence[int] = (),
     ) -> Confined:
@@ -198,7 +198,7 @@ def shared_sandbox(*modules: str) -> Sandbox:
 class ConfinedObject:
     """An object that lives in a confined process. Its methods return what JSON can hold."""
 
-    def __init__(self, sandbox: Sandbox, limits: Limits, cls: type, *arguments: Any) -> None:
+    def __init__(self, sandbox: Sandbox, limits: ResourceLimits, cls: type, *arguments: Any) -> None:
         self._process = sandbox.start(_serve_object, limits)
         try:
             self._ask((cls, arguments), IMPORT_SECONDS)
@@ -241,7 +241,11 @@ def _prepare(modules: Sequence[str]) -> Confinement:
 
 
 def _run_confined(
-    function: Callable[..., None], limits: Limits, confinement: Confinement, connection: int, *others: int
+    function: Callable[..., None],
+    limits: ResourceLimits,
+    confinement: Confinement,
+    connection: int,
+    *others: int,
 ) -> None:
     channel = Channel(connection)
     for stream, descriptor in enumerate(others[:3]):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megarl.distributed.ranks import Job
-from megarl.models.lora.adapter import MERGED
+from megarl.models.adapter import MERGED
 from megarl.models.placement import Placement, Shard
 from megarl.resharding.transfer import ShardedWeights, Tensors
 

@@ -16,10 +16,9 @@ from torch import Tensor
 
 from megarl.distributed.groups import HostGroup
 from megarl.models.form import UNTRAINED, NamedTensors, StoredForm
-from megarl.models.lora.files import write_adapter
-from megarl.models.placement import Holding, Placement, Shard, checkpoint_placement
+from megarl.models.placement import Placement, Shard, ShardOwners, checkpoint_placement
 from megarl.models.pretrained import INDEX_FILE, WEIGHTS_FILE, Pretrained
-from megarl.models.stored import Place
+from megarl.models.stored import StoredLocation
 from megarl.models.table import parameter_count
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
 
@@ -46,7 +45,7 @@ def export_model(
     `notes` are further small files.
     """
     target = _shares(source, weights.dtype, trainers.size, file_bytes)
-    writers = [holding.ranks[0] for holding in target.holdings]
+    writers = [owner.ranks[0] for owner in target.owners]
     target = source.adapter.merging(target) if source.adapter else target
     if trainers.rank == 0:
         write_description(source, weights.dtype, folder)
@@ -79,14 +78,14 @@ def _shares(source: Pretrained, dtype: torch.dtype, ranks: int, file_bytes: int)
     """
     by_key = defaultdict(list)
     for shard in checkpoint_placement(source.architecture, [0]).shards(0):
-        by_key[source.form.places.get(shard.name, Place(shard.name)).key].append(shard)
+        by_key[source.form.places.get(shard.name, StoredLocation(shard.name)).key].append(shard)
     total, done = parameter_count(source.architecture), 0
     writers = min(ranks, math.ceil(total * dtype.itemsize / file_bytes))
     shares: dict[int, list[Shard]] = defaultdict(list)
     for shards in by_key.values():
         shares[done * writers // total * ranks // writers] += shards
         done += sum(shard.size for shard in shards)
-    return Placement(tuple(Holding(tuple(shards), (rank,)) for rank, shards in shares.items()))
+    return Placement(tuple(ShardOwners(tuple(shards), (rank,)) for rank, shards in shares.items()))
 
 
 def export_adapter(
@@ -96,8 +95,7 @@ def export_adapter(
     assert source.adapter
     factors = weights.copy_to_host(source.adapter.whole([0]))
     if weights.job.rank == 0:
-        write_adapter(
-            source.adapter,
+        source.adapter.write(
             factors,
             source.address,
             folder,

@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from megarl.models.placement import Holding, Piece, Placement, Shard, Span
+from megarl.models.placement import Piece, Placement, Shard, ShardOwners, Span
 
-Integers = NDArray[np.int64]
+IndexArray = NDArray[np.int64]
 _NO_RELAY = -1
 
 
-class Demand(NamedTuple):
+class WantedSpan(NamedTuple):
     """A span of a target's shard, or a slice of one."""
 
     shard: Shard
@@ -32,7 +32,7 @@ class Demand(NamedTuple):
     stride: int  # bytes for each index along the axis
 
 
-class Stock(NamedTuple):
+class HeldSpan(NamedTuple):
     """Those of a span's tensors of which the same ranks hold the same range."""
 
     start: int
@@ -45,9 +45,9 @@ class Stock(NamedTuple):
 class ReplicaFlows:
     """A column for each row of `Flows`, as one replica carries it out."""
 
-    sender: Integers
-    receiver: Integers
-    round: Integers
+    sender: IndexArray
+    receiver: IndexArray
+    round: IndexArray
     is_relayed: NDArray[np.bool_]
 
 
@@ -55,15 +55,15 @@ class Sources:
     """Who holds what. Two source pieces of one tensor are either equal or disjoint."""
 
     def __init__(self, source: Placement) -> None:
-        self._holdings = source.holdings
+        self._source_owners = source.owners
         self._ranges: dict[str, dict[tuple[int, int], list[int]]] = defaultdict(dict)  # to holdings
-        for number, holding in enumerate(source.holdings):
-            for shard in holding.shards:
+        for number, owner in enumerate(source.owners):
+            for shard in owner.shards:
                 for tensor, start, stop, _, _ in shard.pieces:
                     self._ranges[tensor].setdefault((start, stop), []).append(number)
         self._holders: dict[tuple[int, ...], int] = {}
         self._found: dict[tuple[str, ...], range] = {}
-        self.stocks: list[Stock] = []
+        self.stocks: list[HeldSpan] = []
 
     def stocks_of(self, tensors: tuple[str, ...]) -> range:
         """Places in `stocks`."""
@@ -71,23 +71,23 @@ class Sources:
             members = defaultdict(list)
             for number, tensor in enumerate(tensors):
                 assert tensor in self._ranges, f"no rank holds {tensor}"
-                for bounds, holdings in self._ranges[tensor].items():
-                    holders = self._holders.setdefault(tuple(holdings), len(self._holders))
+                for bounds, owners in self._ranges[tensor].items():
+                    holders = self._holders.setdefault(tuple(owners), len(self._holders))
                     members[*bounds, holders].append(number)
             found = self._found[tensors] = range(len(self.stocks), len(self.stocks) + len(members))
-            self.stocks += (Stock(*key, numbers) for key, numbers in members.items())
+            self.stocks += (HeldSpan(*key, numbers) for key, numbers in members.items())
         return found
 
     def first_holder(self, piece: Piece) -> int:
         """The lowest rank that has any of its tensor, which tells pipeline stages apart."""
         ranges = self._ranges[piece.tensor].values()
-        return min(self._holdings[number].ranks[0] for holdings in ranges for number in holdings)
+        return min(self._source_owners[number].ranks[0] for owners in ranges for number in owners)
 
-    def senders(self, nodes: Integers) -> Integers:
+    def senders(self, nodes: IndexArray) -> IndexArray:
         """[sets of holders, receivers] A rank supplies itself, else one on its node does, else any."""
         receivers, table = np.arange(len(nodes)), np.empty((len(self._holders), len(nodes)), np.int64)
-        for row, holdings in zip(table, self._holders, strict=True):
-            ranks = np.unique([rank for number in holdings for rank in self._holdings[number].ranks])
+        for row, owners in zip(table, self._holders, strict=True):
+            ranks = np.unique([rank for number in owners for rank in self._source_owners[number].ranks])
             ranks = ranks[np.argsort(nodes[ranks], kind="stable")]
             first, last = (np.searchsorted(nodes[ranks], nodes, side) for side in ("left", "right"))
             near = first + receivers % np.maximum(last - first, 1)
@@ -108,47 +108,47 @@ class Flows:
     ) -> None:
         self.nodes, self.capacity, self.dtype = np.asarray(nodes), capacity, dtype
         self.sources = sources = Sources(source)
-        self.ranks = np.array([holding.ranks for holding in target.holdings])  # [holdings, replicas]
-        self.buckets = self._fill_buckets(target.holdings)  # the shards in each bucket of each holding
+        self.ranks = np.array([owner.ranks for owner in target.owners])  # [holdings, replicas]
+        self.buckets = self._fill_buckets(target.owners)  # the shards in each bucket of each holding
         self.rounds = max(map(len, self.buckets))
-        self.demands: list[Demand] = []
+        self.demands: list[WantedSpan] = []
         columns = []
-        for holding, bucket, relay, shard, span in self._wanted():
+        for owner, bucket, relay, shard, span in self._wanted():
             stocks, stride = sources.stocks_of(span.tensors), shard.stride * (shard.dtype or dtype).itemsize
-            self.demands.append(Demand(shard, span, stride))
-            columns.append((holding, bucket, relay, span.start, span.stop, stride, stocks.start, len(stocks)))
+            self.demands.append(WantedSpan(shard, span, stride))
+            columns.append((owner, bucket, relay, span.start, span.stop, stride, stocks.start, len(stocks)))
         *of_demands, first_stock, count = np.array(columns, np.int64).reshape(-1, 8).T
         demand = np.repeat(np.arange(len(count)), count)
         stock = np.arange(len(demand)) + np.repeat(first_stock - (count.cumsum() - count), count)
-        holdings, buckets, relays, start, stop, strides = (column[demand] for column in of_demands)
+        owners, buckets, relays, start, stop, strides = (column[demand] for column in of_demands)
         of_stocks = np.array([(*each[:3], len(each.members)) for each in sources.stocks], np.int64)
         held_start, held_stop, holders, members = of_stocks.reshape(-1, 4)[stock].T
         nbytes = (np.minimum(stop, held_stop) - np.maximum(start, held_start)) * strides * members
         rows = nbytes > 0
         self.demand, self.stock, self.nbytes = demand[rows], stock[rows], nbytes[rows]
-        self._holding, self._bucket, self._relay = holdings[rows], buckets[rows], relays[rows]
+        self._owner, self._bucket, self._relay = owners[rows], buckets[rows], relays[rows]
         self._holders, self._senders = holders[rows], sources.senders(self.nodes)
 
-    def bucket_in(self, round: int, holding: int, replica: int) -> tuple[Shard, ...]:
-        buckets, number = self.buckets[holding], (round + replica) % self.rounds
+    def bucket_in(self, round: int, owner: int, replica: int) -> tuple[Shard, ...]:
+        buckets, number = self.buckets[owner], (round + replica) % self.rounds
         return buckets[number] if number < len(buckets) else ()
 
     def by_replica(self) -> Iterator[ReplicaFlows]:
         for replica, ranks in enumerate(self.ranks.T):
-            receiver = ranks[self._holding]
+            receiver = ranks[self._owner]
             sender = self._senders[self._holders, receiver]
             is_relayed = (self._relay != _NO_RELAY) & (self.nodes[sender] != self.nodes[receiver])
             sender = np.where(is_relayed, ranks[self._relay], sender)
             yield ReplicaFlows(sender, receiver, (self._bucket - replica) % self.rounds, is_relayed)
 
-    def _fill_buckets(self, holdings: Sequence[Holding]) -> list[list[tuple[Shard, ...]]]:
+    def _fill_buckets(self, owners: Sequence[ShardOwners]) -> list[list[tuple[Shard, ...]]]:
         """Holdings that list the same parameters get the same buckets."""
         fillings: dict[tuple[str, ...], list[list[int]]] = {}
         buckets = []
-        for holding in holdings:
-            if (names := tuple(shard.name for shard in holding.shards)) not in fillings:
-                fillings[names] = self._filling(holding.shards)
-            buckets.append([tuple(holding.shards[n] for n in numbers) for numbers in fillings[names]])
+        for owner in owners:
+            if (names := tuple(shard.name for shard in owner.shards)) not in fillings:
+                fillings[names] = self._filling(owner.shards)
+            buckets.append([tuple(owner.shards[n] for n in numbers) for numbers in fillings[names]])
         return buckets
 
     def _filling(self, shards: Sequence[Shard]) -> list[list[int]]:
@@ -174,19 +174,19 @@ class Flows:
     def _wanted(self) -> Iterator[tuple[int, int, int, Shard, Span]]:
         """Each span of each shard, after its holding, its bucket and the holding that may relay it."""
         neighbours = defaultdict(list)
-        for holding, rank in enumerate(self.ranks[:, 0]):
-            neighbours[self.nodes[rank]].append(holding)
-        for holdings in neighbours.values():
+        for owner, rank in enumerate(self.ranks[:, 0]):
+            neighbours[self.nodes[rank]].append(owner)
+        for owners in neighbours.values():
             for bucket in range(self.rounds):
                 wanting: dict[Shard, list[int]] = defaultdict(list)
-                for holding in holdings:
-                    for shard in self.bucket_in(bucket, holding, replica=0):
-                        wanting[shard].append(holding)
+                for owner in owners:
+                    for shard in self.bucket_in(bucket, owner, replica=0):
+                        wanting[shard].append(owner)
                 relayed: Counter[int] = Counter()  # bytes, by holding
                 for shard, alike in wanting.items():
                     for span, first in self._share_out(shard, alike, relayed):
-                        for holding in alike:
-                            yield holding, bucket, _NO_RELAY if holding == first else first, shard, span
+                        for owner in alike:
+                            yield owner, bucket, _NO_RELAY if owner == first else first, shard, span
 
     def _share_out(self, shard: Shard, alike: list[int], relayed: Counter[int]) -> Iterator[tuple[Span, int]]:
         """Slices of a shard that all of `alike` need, each with the holding that receives it first."""

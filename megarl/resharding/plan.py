@@ -38,7 +38,7 @@ class Region(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Message:
+class Transfer:
     peer: int
     regions: tuple[Region, ...]
 
@@ -51,8 +51,8 @@ class Message:
 class Exchange:
     """Posted together. All ranks work through theirs in one global order, so none can deadlock."""
 
-    sends: tuple[Message, ...]
-    receives: tuple[Message, ...]
+    sends: tuple[Transfer, ...]
+    receives: tuple[Transfer, ...]
     is_relayed: bool  # the sends are from the bucket, and not from the rank's own parameters
 
 
@@ -118,12 +118,12 @@ def plan_transfer(
     return buckets
 
 
-def _in_waves(by_peer: _ByPeer, waves: int) -> list[tuple[Message, ...]]:
+def _in_waves(by_peer: _ByPeer, waves: int) -> list[tuple[Transfer, ...]]:
     """Each wave has an equal part of what passes to or from each peer.
 
     Both ends list regions of the same sizes in the same order, so they cut alike.
     """
-    messages: list[list[Message]] = [[] for _ in range(waves)]
+    messages: list[list[Transfer]] = [[] for _ in range(waves)]
     for peer, regions in sorted(by_peer.items()):
         per_wave, done = -(-sum(region.nbytes for region in regions) // waves), 0
         parts = defaultdict(list)
@@ -135,5 +135,5 @@ def _in_waves(by_peer: _ByPeer, waves: int) -> list[tuple[Message, ...]]:
             parts[done // per_wave].append(region)
             done += region.nbytes
         for wave, part in parts.items():
-            messages[wave].append(Message(peer, tuple(part)))
+            messages[wave].append(Transfer(peer, tuple(part)))
     return list(map(tuple, messages))

@@ -41,9 +41,7 @@ class Quantizer:
     """Gives a source in FP8 what `target` asks for so. A block's scale is held with its first element."""
 
     def __init__(self, source: Placement, target: Placement) -> None:
-        shards = (
-            shard for holding in target.holdings for shard in holding.shards if shard.dtype == fp8.DTYPE
-        )
+        shards = (shard for owner in target.owners for shard in owner.shards if shard.dtype == fp8.DTYPE)
         asked = {span.tensors for shard in shards for span in shard.spans}
         self._wanted = {tensor.removesuffix(_VALUES) for tensors in asked for tensor in tensors}
         self._source = source
@@ -98,9 +96,7 @@ class Quantizer:
 
     def _straddled_tensors(self) -> dict[str, Shape]:
         """The shapes of their scales."""
-        pieces = [
-            (s, piece) for holding in self._source.holdings for s in holding.shards for piece in s.pieces
-        ]
+        pieces = [(s, piece) for owner in self._source.owners for s in owner.shards for piece in s.pieces]
         straddled = {piece.tensor for _, piece in pieces if piece.start % fp8.BLOCK} & self._wanted
         shapes: dict[str, Shape] = dict.fromkeys(sorted(straddled), ())
         for shard, (tensor, _, stop, _, _) in pieces:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megarl.distributed.ranks import Job
 from megarl.models.placement import Placement, Shard
-from megarl.resharding.plan import Bucket, Exchange, Message, Region, aligned, plan_transfer
+from megarl.resharding.plan import Bucket, Exchange, Region, Transfer, aligned, plan_transfer
 from megarl.resharding.quantize import Quantizer
 
 Tensors = Mapping[str, Tensor]
@@ -98,7 +98,7 @@ class ShardedWeights:
             tensor = view(into, region)
             tensor.copy_(packed.view(tensor.shape))
 
-    def _box(self, batches: Sequence[Sequence[Message]]) -> Tensor:
+    def _box(self, batches: Sequence[Sequence[Transfer]]) -> Tensor:
         size = max((sum(message.nbytes for message in batch) for batch in batches), default=0)
         return torch.empty(size, dtype=torch.uint8, device=self.job.device)
 
@@ -119,7 +119,7 @@ def view(tensors: Tensors, region: Region) -> Tensor:
     return tensor.narrow(region.axis, region.start, region.length)
 
 
-def _slots(messages: Sequence[Message], box: Tensor) -> Iterator[tuple[Region, Tensor]]:
+def _slots(messages: Sequence[Transfer], box: Tensor) -> Iterator[tuple[Region, Tensor]]:
     """Each region of the messages beside its flat place in `box`."""
     regions = [region for message in messages for region in message.regions]
     for region, part in zip(regions, _parts(box, [region.nbytes for region in regions]), strict=True):

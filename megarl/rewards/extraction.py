@@ -30,16 +30,16 @@ _PART_OF_THE_VALUE = re.compile(
 
 
 @dataclass(frozen=True)
-class Answer:
+class FinalAnswer:
     text: str
     is_prose: bool = False  # its last expression is the answer
     is_hedged: bool = False  # candidates side by side, which equal none of them
-    otherwise: "Answer | None" = (
+    otherwise: "FinalAnswer | None" = (
         None  # if this is words, which may be a mere remark, and the reference is not
     )
 
 
-def final_answer(text: str) -> Answer:
+def final_answer(text: str) -> FinalAnswer:
     """The last box or statement such as `The answer is ...` or `#### ...`, else the whole text."""
     found = list(boxes(text))
     markers = list(_MARKER.finditer(text, found[-1][1] if found else 0))[-8:]
@@ -55,13 +55,13 @@ def final_answer(text: str) -> Answer:
     if not last:
         return _from_whole(text.strip())
     if as_words(last):
-        return Answer(last, otherwise=_from_whole(text.strip()))
+        return FinalAnswer(last, otherwise=_from_whole(text.strip()))
     return _from_statement(last)
 
 
-def reference_answer(text: str) -> Answer:
+def reference_answer(text: str) -> FinalAnswer:
     """A reference is an expression, unless it is a whole worked solution."""
-    return final_answer(text) if _BOX.search(text) or _MARKER.search(text) else Answer(text.strip())
+    return final_answer(text) if _BOX.search(text) or _MARKER.search(text) else FinalAnswer(text.strip())
 
 
 def boxes(text: str) -> Iterator[tuple[int, int, str]]:
@@ -84,33 +84,33 @@ def _statement(rest: str) -> str:
     return displayed[0] if displayed else _SENTENCE_END.split(rest, maxsplit=1)[0].strip().rstrip(".*")
 
 
-def _from_whole(text: str) -> Answer:
+def _from_whole(text: str) -> FinalAnswer:
     if _HEDGED_ENDING.search(text[-300:]):
-        return Answer(text, is_hedged=True)
+        return FinalAnswer(text, is_hedged=True)
     if len(text) <= 200:
         whole = _undecorated(text).removesuffix(".")
         bare = split_unit(whole).value
         if _is_expression(bare) and (as_latex(bare).isascii() or in_base(bare)):
-            return Answer(whole)
-    return Answer(text, is_prose=True)
+            return FinalAnswer(whole)
+    return FinalAnswer(text, is_prose=True)
 
 
-def _from_statement(statement: str) -> Answer:
+def _from_statement(statement: str) -> FinalAnswer:
     if re.search(_EITHER, statement[:300]) or _NOT_EXACTLY.match(statement):
-        return Answer(statement, is_hedged=True)
+        return FinalAnswer(statement, is_hedged=True)
     plain = with_operators(plain_numbers(_undecorated(statement)))
     if _is_expression(split_unit(plain).value):
-        return Answer(plain)
+        return FinalAnswer(plain)
     words = _FIRST_WORD.search(plain)
     head = plain[: words.start()].rstrip(",*") if words else ""
     if words and _STARTS_AS_MATHS.match(as_latex(head)) and _is_expression(head):  # "18 dollars for 9 eggs"
         is_part = _PART_OF_THE_VALUE.match(plain, words.start())
         return (
-            Answer(statement, is_hedged=True)
+            FinalAnswer(statement, is_hedged=True)
             if is_part
-            else Answer(head + leading_unit(plain[words.start() :]))
+            else FinalAnswer(head + leading_unit(plain[words.start() :]))
         )
-    return Answer(statement, is_prose=True)
+    return FinalAnswer(statement, is_prose=True)
 
 
 def _undecorated(text: str) -> str:
@@ -127,7 +127,7 @@ def _is_expression(text: str) -> bool:
     return not (has_words or re.search(r"(?<!\\)\$|\\[(\[]", rest))
 
 
-def _from_boxes(text: str, found: list[tuple[int, int, str]]) -> Answer:
+def _from_boxes(text: str, found: list[tuple[int, int, str]]) -> FinalAnswer:
     """The last box, with those that are offered beside it."""
     start, end, content = found.pop()
     together = [content]
@@ -138,7 +138,7 @@ def _from_boxes(text: str, found: list[tuple[int, int, str]]) -> Answer:
     if unit := leading_unit(re.sub(r"^(?:\$|\\\)|\*)+", "", text[end : end + 100])):  # as in `\boxed{5} km`
         with_unit = rf"{answer}\text{{{unit}}}"
         answer = with_unit if split_unit(with_unit).value == answer else answer
-    return Answer(answer, is_hedged=bool(re.search(rf"\\text\{{[^}}]*{_OR}[^}}]*\d", answer)))
+    return FinalAnswer(answer, is_hedged=bool(re.search(rf"\\text\{{[^}}]*{_OR}[^}}]*\d", answer)))
 
 
 def _joins(gap: str) -> bool:

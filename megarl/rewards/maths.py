@@ -7,7 +7,7 @@ from typing import Any
 
 from megarl.chat.reasoning import after_thinking
 from megarl.outcomes import REPLAYS, Failure, Owner
-from megarl.processes.confinement import Limits
+from megarl.processes.confinement import ResourceLimits
 from megarl.processes.sandbox import ConfinedObject, despite_stops, shared_sandbox
 from megarl.rewards.builtin import references
 from megarl.rewards.maths_comparison import Comparison
@@ -23,7 +23,7 @@ class _Comparisons(threading.local):
     def grade(self, spoken: str, written: list[str]) -> dict[str, Any]:
         if self.confined is None:
             sandbox = shared_sandbox(Comparison.__module__, "math_verify")
-            self.confined = ConfinedObject(sandbox, Limits(), Comparison)
+            self.confined = ConfinedObject(sandbox, ResourceLimits(), Comparison)
         try:
             return dict(self.confined.call("grade", spoken, written, seconds=_SECONDS))
         except Failure:

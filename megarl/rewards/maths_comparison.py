@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from megarl.rewards.extraction import Answer, final_answer, reference_answer
+from megarl.rewards.extraction import FinalAnswer, final_answer, reference_answer
 from megarl.rewards.spelling import as_latex, as_words, in_base, number_in_words, plain_numbers
 from megarl.rewards.units import Quantity, agree, leading_unit, split_unit
 
@@ -28,7 +28,7 @@ class Comparison:
         return {"score": float(is_right), "extracted": extracted[-_LONGEST_SHOWN:]}
 
 
-def _equal(gold: Answer, guess: Answer) -> bool:
+def _equal(gold: FinalAnswer, guess: FinalAnswer) -> bool:
     if _without_spacing(gold.text) == _without_spacing(guess.text):
         return bool(gold.text)
     if gold.is_hedged or guess.is_hedged:
@@ -46,7 +46,7 @@ def _equal(gold: Answer, guess: Answer) -> bool:
     return _equal_quantities(gold, guess)
 
 
-def _equal_quantities(gold: Answer, guess: Answer) -> bool:
+def _equal_quantities(gold: FinalAnswer, guess: FinalAnswer) -> bool:
     wanted = _quantity(gold, _quantity(guess).unit)
     given = _quantity(guess, wanted.unit)
     values = _parse(replace(gold, text=wanted.value)), _parse(replace(guess, text=given.value))
@@ -56,7 +56,7 @@ def _equal_quantities(gold: Answer, guess: Answer) -> bool:
     return is_algebra and _equal_values(_parse(gold), _parse(guess))
 
 
-def _quantity(answer: Answer, expected: tuple[str, ...] = ()) -> Quantity:
+def _quantity(answer: FinalAnswer, expected: tuple[str, ...] = ()) -> Quantity:
     """The unit of prose is the one that follows its last number."""
     text = plain_numbers(answer.text)
     if not answer.is_prose:
@@ -73,13 +73,13 @@ def _without_spacing(text: str) -> str:
     return re.sub(r" ?([-+*/=^]) ?", r"\1", " ".join(text.split()))
 
 
-def _in_digits(answer: Answer) -> Answer:
+def _in_digits(answer: FinalAnswer) -> FinalAnswer:
     words = as_words(answer.text)
     number = number_in_words(words) if words else None
-    return answer if number is None else Answer(str(number))
+    return answer if number is None else FinalAnswer(str(number))
 
 
-def _parse(answer: Answer) -> list[Any]:
+def _parse(answer: FinalAnswer) -> list[Any]:
     """SymPy's expression if there is one, and then the text that gave it."""
     # Imported here, as SymPy is slow to load. The sandbox's deadline stands in for its own time-outs.
     from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse

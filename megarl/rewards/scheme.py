@@ -8,7 +8,7 @@ from megarl.rewards.functions import SHAPING, Function
 
 
 @dataclass(frozen=True)
-class Part:
+class WeightedFunction:
     name: str  # in metrics
     function: Function
     key: str  # that names it in the configuration
@@ -17,7 +17,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Scheme:
-    parts: Sequence[Part] = ()
+    parts: Sequence[WeightedFunction] = ()
     deciding: Sequence[str] = ()  # the first of these that applies decides a pass; with none, the return does
     on_failure: float | None = None
 
@@ -49,4 +49,4 @@ class Scheme:
         name = function.spec.rpartition(":")[2]
         if name in (part.name for part in self.parts):
             name = f"{name}_{len(self.parts) + 1}"
-        return replace(self, parts=[*self.parts, Part(name, function, key, weight)])
+        return replace(self, parts=[*self.parts, WeightedFunction(name, function, key, weight)])

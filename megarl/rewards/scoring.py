@@ -11,7 +11,7 @@ from megarl.distributed.limit import Slot
 from megarl.outcomes import Cause, Dropped, Failure, Owner
 from megarl.rewards.grader import Grader
 from megarl.rewards.outages import Outages
-from megarl.rewards.scheme import Part, Scheme
+from megarl.rewards.scheme import Scheme, WeightedFunction
 from megarl.rollout.episode import Episode
 from megarl.rollout.floor import apply_floor
 from megarl.samples import ROUNDING
@@ -105,7 +105,7 @@ class RewardScorer:
         self._outages.failed(name, prompt, failure, Owner.SERVICE, consequence)
         return failure.dropped_as(Dropped.REWARD_ERROR)
 
-    async def _call(self, part: Part, episodes: Sequence[Episode]) -> None:
+    async def _call(self, part: WeightedFunction, episodes: Sequence[Episode]) -> None:
         assert self._grader
         attempts, prompt = [episode.attempt for episode in episodes if episode.attempt], episodes[0].group_id
         try:

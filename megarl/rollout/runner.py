@@ -24,7 +24,7 @@ from megarl.rollout.attempt import Attempt
 from megarl.rollout.endings import end_at_limit, play_until_it_counts
 from megarl.rollout.episode import Episode
 from megarl.rollout.record import EpisodeRecord
-from megarl.rollout.task import Opening, Task, Tasks
+from megarl.rollout.task import FirstMessages, Task, Tasks
 from megarl.samples import Ending, Integers
 
 _ALONE_AT_ONCE = 8
@@ -179,13 +179,13 @@ def check_vocabulary(ids: Integers, vocab: int, chat: Chat) -> None:
         )
 
 
-def shape_opening(chat: Chat, example: Example, opening: Opening) -> tuple[Chat, Opening]:
+def shape_opening(chat: Chat, example: Example, opening: FirstMessages) -> tuple[Chat, FirstMessages]:
     """With the row's own template variables and tools. The assistant's closing words are continued."""
     messages = list(opening.messages)
     if messages[-1].role == "assistant" and messages[-1:] == example.messages[-1:]:
         messages[-1] = replace(messages[-1], is_prefix=True)
     tools = [*opening.tools, *(tool for tool in example.tools if tool not in opening.tools)]
-    return chat.with_variables(example.template_variables), Opening(messages, tools)
+    return chat.with_variables(example.template_variables), FirstMessages(messages, tools)
 
 
 async def complete(

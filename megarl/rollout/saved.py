@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from megarl.columns import KEPT_TOKENS, REWARDS, ROLLOUT_LOGPROBS, Alignment, Column, flatten_ragged
+from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, SAMPLING_SUPPORT, Alignment, Column, flatten_ragged
 from megarl.errors import UserError
 from megarl.rollout.tables import (
     IDS,
@@ -106,8 +106,8 @@ def saved_columns(path: Path) -> list[Column]:
 
 def _columns(schema: pa.Schema) -> list[Column]:
     columns = _in_order(declared_columns(schema))
-    if KEPT_TOKENS.name in schema.names:  # by name, as a tool may have dropped its declaration
-        return [*(column for column in columns if column.name != KEPT_TOKENS.name), KEPT_TOKENS]
+    if SAMPLING_SUPPORT.name in schema.names:  # by name, as a tool may have dropped its declaration
+        return [*(column for column in columns if column.name != SAMPLING_SUPPORT.name), SAMPLING_SUPPORT]
     return columns
 
 
@@ -162,13 +162,13 @@ def _problem(
         return "a trained position's logprob or reward is not finite"
     if np.nan_to_num(values[REWARDS][~trained], posinf=0, neginf=0).any():
         return "it has a reward on a position that is not trained"
-    if KEPT_TOKENS in values:
-        return _kept_sets_problem(values[KEPT_TOKENS][trained], labels[trained], vocab)
+    if SAMPLING_SUPPORT in values:
+        return _support_problem(values[SAMPLING_SUPPORT][trained], labels[trained], vocab)
     return None
 
 
-def _kept_sets_problem(kept: NDArray[np.object_], labels: NDArray[Any], vocab: int) -> str | None:
-    ids, offsets = flatten_ragged(kept, KEPT_TOKENS.dtype)
+def _support_problem(kept: NDArray[np.object_], labels: NDArray[Any], vocab: int) -> str | None:
+    ids, offsets = flatten_ragged(kept, SAMPLING_SUPPORT.dtype)
     if ((ids < 0) | (ids >= vocab)).any():
         return f"it has kept tokens outside the model's vocabulary of {vocab}"
     position = np.repeat(np.arange(len(kept)), np.diff(offsets))

@@ -11,7 +11,7 @@ from megarl.samples import Reply
 
 
 @dataclass(frozen=True)
-class Opening:
+class FirstMessages:
     messages: list[Message]
     tools: Sequence[Any] = ()  # their schemas, for the chat template
 
@@ -28,7 +28,7 @@ class Feedback:
 class Task(Protocol):
     """One instance an episode. Its methods may raise `Failure`."""
 
-    async def reset(self, example: Example, seed: int) -> Opening: ...
+    async def reset(self, example: Example, seed: int) -> FirstMessages: ...
 
     async def step(self, reply: Reply) -> Feedback: ...
 
@@ -44,8 +44,8 @@ class SingleReply:
     def open(self, alone: bool = False) -> AbstractAsyncContextManager[Task]:
         return nullcontext(self)
 
-    async def reset(self, example: Example, seed: int) -> Opening:
-        return Opening(example.messages)
+    async def reset(self, example: Example, seed: int) -> FirstMessages:
+        return FirstMessages(example.messages)
 
     async def step(self, reply: Reply) -> Feedback:
         return Feedback(0.0, done=True)

@@ -1,4 +1,4 @@
-"""Wires the packages around the core into a run: environments, agents, graders and supervised data.
+"""Wires the packages around the core into a run: environments, agents, graders, LoRA and supervised data.
 
 No other module of the core imports those packages. The core sees them as `Tasks`, `Runner` and `Scorer`.
 """
@@ -22,7 +22,8 @@ from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.stopping import StopStrings
 from megarl.envs.hosted import Environments
 from megarl.errors import UserError
-from megarl.generation.splits import Split, Splits
+from megarl.generation.splits import DataSplit, DataSplits
+from megarl.lora.peft import open_adapter
 from megarl.models.pretrained import Pretrained
 from megarl.rewards.grader import Grader
 from megarl.rewards.row_checks import check_for_rewards
@@ -32,9 +33,17 @@ from megarl.rollout.runner import EpisodeRunner, EpisodeSettings, Runner
 from megarl.rollout.task import SingleReply, Tasks
 from megarl.supervised.turns import Conversations
 from megarl.teachers.remote import RemoteTeacher, TeacherServer
+from megarl.teachers.source import open_teacher
 from megarl.teachers.stopping import all_stops
 from megarl.trainer.row_checks import check_fields, check_markers, check_prompts
-from megarl.trainer.rows import Rows, data_entries
+from megarl.trainer.rows import RunRows, data_entries
+
+
+def open_source(config: Config) -> Pretrained:
+    source = Pretrained(config.model.path)
+    source.adapter = open_adapter(config.lora, source.architecture, config.run.seed)
+    source.teacher = open_teacher(config.teacher.path, source) if config.teacher.path else None
+    return source
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,9 @@ class Inputs:
         assert limit
         return Conversations(self.chat, source.stop_ids, eos, source.architecture.vocab, may_drop_text, limit)
 
-    def splits(self, rows: Rows, ranks: Replicas | None = None, teacher_stops: Sequence[int] = ()) -> Splits:
+    def splits(
+        self, rows: RunRows, ranks: Replicas | None = None, teacher_stops: Sequence[int] = ()
+    ) -> DataSplits:
         """What the generating `ranks` play. A dry run has no ranks, and calls no teacher."""
         config, settings, teacher = self.config, self._training_settings(), None
         job_slot: Slot = nullcontext
@@ -104,7 +115,7 @@ class Inputs:
         scorer = partial(
             RewardScorer, self.grader, steps=config.train.steps, player=player, job_slot=job_slot
         )
-        training = Split(
+        training = DataSplit(
             rows.training_order(ranks),
             config.rollout.prompts_per_step,
             settings,
@@ -112,7 +123,7 @@ class Inputs:
             scorer(self.schemes["train"], teacher=teacher),
         )
         if not rows.eval:
-            return Splits(training)
+            return DataSplits(training)
         settings = replace(
             settings,
             group_size=config.eval.group_size,
@@ -120,17 +131,17 @@ class Inputs:
             max_new_tokens=config.eval.max_new_tokens or settings.max_new_tokens,
         )
         prompts, count = rows.evaluation_order()
-        evaluation = Split(
+        evaluation = DataSplit(
             prompts, count, settings, partial(self._runner, "eval"), scorer(self.schemes["eval"])
         )
-        return Splits(training, evaluation)
+        return DataSplits(training, evaluation)
 
-    def describe(self, rows: Rows) -> Iterator[str]:
+    def describe(self, rows: RunRows) -> Iterator[str]:
         """Says what was chosen where the configuration does not say."""
         yield from rows.describe()
         rollout = self.config.rollout
-        if rollout.most_kept and not (rollout.top_k or rollout.replay):
-            yield f"rollout.top_p is set alone, so rollout.top_k is {rollout.most_kept}."
+        if rollout.largest_support and not (rollout.top_k or rollout.replay):
+            yield f"rollout.top_p is set alone, so rollout.top_k is {rollout.largest_support}."
         if rollout.stop and not rollout.replay:  # as JSON, which tells a newline from a backslash and an n
             yield f"A turn also ends at any of {json.dumps(rollout.stop, ensure_ascii=False)}."
         if rows.eval and self.config.generates:
@@ -145,8 +156,8 @@ class Inputs:
             sampling=Sampling(
                 rollout.temperature,
                 rollout.top_p,
-                rollout.most_kept,
-                returns_kept=rollout.most_kept is not None,
+                rollout.largest_support,
+                returns_support=rollout.largest_support is not None,
                 returns_routes=config.train.replay_routing,
             ),
             max_new_tokens=rollout.max_new_tokens,

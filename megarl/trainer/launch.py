@@ -17,7 +17,7 @@ from megarl.compat.interpreter_exit import outlive_stuck_threads
 from megarl.config import Config, load_config
 from megarl.config.keys import walk
 from megarl.errors import Outage, OutOfMemory, RunError, UserError, is_full_disk, printable
-from megarl.trainer.probe import probing
+from megarl.trainer.script_config import only_reading_config
 
 _failing = threading.Event()
 _explained = threading.Event()  # another rank or thread prints why the job ends
@@ -32,7 +32,7 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
     if {"-h", "--help"} & set(arguments):
         print(usage())
         return
-    if probing.get():
+    if only_reading_config.get():
         train(load_config(arguments))
         return
     if os.environ.get("LOCAL_RANK", "0") != "0" or not sys.stderr.isatty():

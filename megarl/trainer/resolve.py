@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from megarl.algorithms.importance import carries_own_weight
-from megarl.columns import KEPT_TOKENS, TEACHER_LOGPROBS, WEIGHT_VERSIONS
+from megarl.columns import SAMPLING_SUPPORT, TEACHER_LOGPROBS, WEIGHT_VERSIONS
 from megarl.config import Config
 from megarl.data.sources import is_hub_name
 from megarl.distributed import deepep
@@ -15,26 +15,18 @@ from megarl.distributed.layout import Layout
 from megarl.engines.sglang.installation import check_cuda_build
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
+from megarl.models.adapter import Adapter
 from megarl.models.architecture import Architecture
 from megarl.models.fp8 import BLOCK
 from megarl.models.layouts import check_engine_layout, check_training_layout
-from megarl.models.lora.adapter import Adapter
-from megarl.models.lora.files import open_adapter
 from megarl.models.placement import stage_layers
 from megarl.models.pretrained import Pretrained
 from megarl.models.routes import ROUTES, routes_column
 from megarl.rollout.saved import saved_columns, step_file
-from megarl.teachers.source import check_teacher, open_teacher
+from megarl.teachers.source import check_teacher
 
 _UNUSED_FRACTION = 0.7  # a CPU has no use for one; this is safe if the configuration moves to GPUs
 _USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1, "fp8": 0.2}
-
-
-def open_source(config: Config) -> Pretrained:
-    source = Pretrained(config.model.path)
-    source.adapter = open_adapter(config.lora, source.architecture, config.run.seed)
-    source.teacher = open_teacher(config.teacher.path, source) if config.teacher.path else None
-    return source
 
 
 def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
@@ -256,7 +248,7 @@ def _check_replay(config: Config, model: Architecture) -> None:
         if not (path := step_file(folder, step)).is_file():
             hint = f"; set train.steps={step - 1}" if step > 1 else "; name the `rollouts` folder of a run"
             raise UserError(f"rollout.replay: no such file: {path}{hint}")
-        if config.rollout.most_kept and KEPT_TOKENS not in saved_columns(path):
+        if config.rollout.largest_support and SAMPLING_SUPPORT not in saved_columns(path):
             raise UserError(
                 f"{path} has no kept sets, so a replay cannot follow rollout.top_p or rollout.top_k; "
                 "set rollout.top_p=1 rollout.top_k=null"

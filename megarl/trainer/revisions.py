@@ -7,10 +7,10 @@ from pathlib import Path
 from megarl.checkpoints.run_folder import RunFolder
 from megarl.config import Config
 from megarl.distributed.startup import from_first_rank
+from megarl.models.adapter import PEFT_CONFIG
 from megarl.models.hub import HubRepository, is_on_hub
-from megarl.models.lora.files import CONFIG_FILE
 
-_FIRST_FILES = {"model": "config.json", "teacher": "config.json", "lora": CONFIG_FILE}
+_FIRST_FILES = {"model": "config.json", "teacher": "config.json", "lora": PEFT_CONFIG}
 
 
 def pin_revisions(config: Config) -> tuple[Config, dict[str, str]]:

@@ -11,7 +11,7 @@ from megarl.data.dataset import Dataset
 from megarl.data.rows import Example
 from megarl.errors import UserError
 from megarl.rollout.runner import shape_opening
-from megarl.rollout.task import Opening
+from megarl.rollout.task import FirstMessages
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def check_markers(examples: Sequence[Example], chat: Chat) -> None:
 
 
 def _left_out_by_template(example: Example, chat: Chat) -> str | None:
-    chat, opening = shape_opening(chat, example, Opening(example.messages))
+    chat, opening = shape_opening(chat, example, FirstMessages(example.messages))
     try:
         text = chat.render(opening.messages, opening.tools)
     except UserError as error:

@@ -14,7 +14,7 @@ from megarl.data.sampling import SampledOrder
 from megarl.distributed.groups import HostGroup
 from megarl.errors import UserError
 from megarl.rollout.runner import shape_opening
-from megarl.rollout.task import Opening
+from megarl.rollout.task import FirstMessages
 
 _LARGEST_ROWS = 64  # by their bytes, among which the longest prompt is sought
 
@@ -26,7 +26,7 @@ def data_entries(config: Config) -> dict[str, list[str]]:
 
 
 @dataclass(frozen=True)
-class Rows:
+class RunRows:
     """The checked rows of both splits. A split without files is None."""
 
     config: Config
@@ -34,7 +34,7 @@ class Rows:
     eval: Dataset | None
 
     @classmethod
-    def open(cls, config: Config, cache: Path) -> "Rows":
+    def open(cls, config: Config, cache: Path) -> "RunRows":
         """`Inputs.check_rows` has copied the rows to `cache`."""
         datasets = {split: Dataset(cache / split) for split in data_entries(config)}
         return cls(config, datasets.get("train"), datasets.get("eval"))
@@ -62,7 +62,7 @@ class Rows:
             return 1
         lengths = []
         for example in self.train.largest(_LARGEST_ROWS):
-            own, opening = shape_opening(chat, example, Opening(example.messages))
+            own, opening = shape_opening(chat, example, FirstMessages(example.messages))
             with suppress(UserError):  # the episode that draws this row reports it
                 lengths.append(len(own.encode(own.render(opening.messages, opening.tools), opening=True)))
         return max((length for length in lengths if length <= self.config.prompt_limit), default=1)

@@ -15,15 +15,15 @@ from megarl.config import Config
 from megarl.distributed.ranks import Mesh
 from megarl.distributed.startup import world_size
 from megarl.errors import Interrupted, StepAbandoned, UserError
-from megarl.trainer.probe import stop_if_probing
+from megarl.trainer.inputs import open_source
 from megarl.trainer.resolve import (
     greedy_repeats_warning,
     lora_lr_warning,
-    open_source,
     resolve,
     staleness_warning,
 )
 from megarl.trainer.revisions import pin_revisions
+from megarl.trainer.script_config import stop_if_only_reading_config
 from megarl.trainer.startup import open_rank
 
 # These load Megatron, which `megarl check` must do without. So they are imported where they are used.
@@ -54,7 +54,7 @@ class Run:
     """
 
     def __init__(self, config: Config) -> None:
-        stop_if_probing(config)
+        stop_if_only_reading_config(config)
         config, self._revisions = pin_revisions(config)
         self.source = open_source(config)
         self.config = resolve(config, self.source, world_size(), torch.cuda.is_available())

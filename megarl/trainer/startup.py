@@ -16,7 +16,7 @@ from megarl.distributed.groups import check_shared
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Job, Mesh, Replicas
 from megarl.distributed.startup import open_job, world_size
-from megarl.generation.splits import Splits
+from megarl.generation.splits import DataSplits
 from megarl.kernels.selfcheck import check_kernels
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.store import SampleStore, open_store
@@ -25,7 +25,7 @@ from megarl.tracking.trajectories import find_loggers
 from megarl.trainer.inputs import Inputs, open_inputs
 from megarl.trainer.launch import exit_now, fail, first_to_fail
 from megarl.trainer.reporter import Reporter
-from megarl.trainer.rows import Rows, data_entries
+from megarl.trainer.rows import RunRows, data_entries
 from megarl.trainer.stopping import StopRequests
 from megarl.trainer.watchdog import Watchdog
 
@@ -70,7 +70,7 @@ class RankContext:
     source: Pretrained
     folder: RunFolder
     inputs: Inputs
-    rows: Rows
+    rows: RunRows
     teacher_stops: Sequence[int]  # of a remote teacher
     job: Job
     mesh: Mesh | None  # if this rank trains
@@ -80,7 +80,7 @@ class RankContext:
     watchdog: Watchdog
     hard_exit: HardExit
 
-    def splits(self) -> Splits:
+    def splits(self) -> DataSplits:
         return self.inputs.splits(self.rows, self.replicas, self.teacher_stops)
 
     def listen_for_stops(self, resources: ExitStack) -> StopRequests:
@@ -115,7 +115,7 @@ def open_rank(config: Config, source: Pretrained, folder: RunFolder, resources: 
     if inputs.teacher:
         teacher_stops = job.broadcast(teacher_stops)
     check_shared(folder.path, "run.dir", job)
-    rows = Rows.open(config, cache)
+    rows = RunRows.open(config, cache)
     uses_tools = config.is_interactive or any(each.has_tools for each in (rows.train, rows.eval) if each)
     source.tokenizer_files.export_with(inputs.chat.export_preamble(uses_tools))
     store = resources.enter_context(open_store(config.rollout.store, folder.path, job, mesh))

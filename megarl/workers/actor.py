@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, TokenBudget
-from megarl.batching.forest import Forest
+from megarl.batching.prefix_trees import PrefixTrees
 from megarl.columns import ROLLOUT_LOGPROBS, TEACHER_LOGPROBS, WEIGHT_VERSIONS
 from megarl.config.model import ModelConfig
 from megarl.config.train import TrainConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
 from megarl.kernels.head import ChunkLoss, OutputHead
+from megarl.models.blocks.megatron_base import ForcedRoutes
 from megarl.models.pretrained import Pretrained
-from megarl.models.router import Replay
 from megarl.models.routes import ROUTES
 from megarl.objective import OLD_LOGPROBS, Objective, TokenLosses, Tokens
 from megarl.resharding.adapted import AdaptedWeights
@@ -161,8 +161,8 @@ class Actor(Learner, Policy):
             RouteReplay(self.source.architecture, layers, self.mesh) if self._config.replay_routing else None
         )
 
-    def _replay(self, forest: Forest) -> Replay | None:
-        return self._routes.of(forest, self.revision) if self._routes else None
+    def _forced_routes(self, trees: PrefixTrees) -> ForcedRoutes | None:
+        return self._routes.of(trees, self.revision) if self._routes else None
 
     def _mark(self) -> Callable[[], None]:
         return self._routes.mark() if self._routes else super()._mark()

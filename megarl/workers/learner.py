@@ -17,7 +17,7 @@ from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
 from megarl.objective import TokenLosses
-from megarl.workers.model import Finish, ShardedModel
+from megarl.workers.model import OutputLoss, ShardedModel
 from megarl.workers.optimizer import Optimizer, wrap_in_ddp
 from megarl.workers.retry import Pass, run_within_memory
 
@@ -89,7 +89,7 @@ class Learner(ShardedModel):
         raise NotImplementedError
 
     def _run_backward(
-        self, name: str, batch: Batch, update: Update, loss: Finish, undo: Callable[[], None]
+        self, name: str, batch: Batch, update: Update, loss: OutputLoss, undo: Callable[[], None]
     ) -> None:
         """Leaves the update's gradient, summed over DP, in the optimizer's buffers. No weight changes.
 
@@ -115,7 +115,7 @@ class Learner(ShardedModel):
             raise UserError("train.steps=0 only evaluates, so there is no optimizer to learn with")
         return batch.updates * self._config.epochs
 
-    def _compute_gradient(self, batch: Batch, update: Update, loss: Finish, sums: LossSums) -> None:
+    def _compute_gradient(self, batch: Batch, update: Update, loss: OutputLoss, sums: LossSums) -> None:
         """One forward and backward pass, for `optimizer.step` to follow. `loss` adds to `sums`."""
         self.mesh.claim_device()
         self._run_backward(f"the {self._role}'s update", batch, update, loss, sums.mark())

@@ -11,21 +11,20 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, Update
-from megarl.batching.forest import Forest
+from megarl.batching.prefix_trees import PrefixTrees
 from megarl.compat.malloc import keep_freed_memory
 from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
+from megarl.models.blocks.megatron_base import ForcedRoutes
 from megarl.models.gpt import Build, Stage, build_stages
-from megarl.models.lora.modules import AdapterModules
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
-from megarl.models.router import Replay
 from megarl.models.table import OUTPUT, router_biases
 from megarl.workers.offload import Offloadable
 from megarl.workers.retry import Pass, run_within_memory
 
-Finish = Callable[[MicroBatch, Tensor], Tensor | None]
+OutputLoss = Callable[[MicroBatch, Tensor], Tensor | None]
 """Takes the last stage's output at the trained positions. Returns a scalar to differentiate, if any."""
 
 
@@ -53,7 +52,7 @@ class ShardedModel:
         assert not differing, f"the parameter table and Megatron disagree on {differing[:4]}"
         self.adapter = None
         if source.adapter:
-            self.adapter = AdapterModules(source.adapter, self.stages, shards)
+            self.adapter = source.adapter.attach(self.stages, shards)
             self.placement = source.adapter.beside(self.placement)
         self.parameters = _named(self.stages)
         self._modules = self._wrap()
@@ -83,7 +82,7 @@ class ShardedModel:
         """What the pipeline schedule runs. The weights are loaded afterwards."""
         return list(self.stages)
 
-    def _replay(self, forest: Forest) -> Replay | None:
+    def _forced_routes(self, trees: PrefixTrees) -> ForcedRoutes | None:
         """The routes that its routers must follow, if any."""
         return None
 
@@ -112,14 +111,14 @@ class ShardedModel:
             dist.all_reduce(values, group=parallel_state.get_context_parallel_group())
         return values
 
-    def _run(self, micro_batches: Sequence[MicroBatch], finish: Finish, backward: bool) -> None:
+    def _run(self, micro_batches: Sequence[MicroBatch], finish: OutputLoss, backward: bool) -> None:
         def conclude(micro: MicroBatch, hidden: Tensor) -> tuple[Tensor, int, None]:
             objective = finish(micro, hidden.index_select(0, micro.rows))
             return hidden.new_zeros(()) if objective is None else objective, 0, None
 
         def forward(pending: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
             micro = self.running = next(pending)
-            return module(micro.forest, self._replay(micro.forest)), partial(conclude, micro)
+            return module(micro.trees, self._forced_routes(micro.trees)), partial(conclude, micro)
 
         layout = self.mesh.layout
         if micro_batches:

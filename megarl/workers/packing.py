@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from megarl.batching.batch import Batch, TokenBudget, build_batch
-from megarl.batching.flex import FlexForestAttention
-from megarl.batching.forest import Entries
-from megarl.batching.plan import Limits
+from megarl.batching.flex import FlexTreeAttention
+from megarl.batching.plan import PlanLimits
+from megarl.batching.prefix_trees import Entries
 from megarl.config.train import TrainConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import failure_of
@@ -30,7 +30,7 @@ class BatchPacker:
 
     def pack(self, rollout: Rollout, skipped: np.ndarray | None, prompts_per_update: int | None) -> Batch:
         layout, config = self._mesh.layout, self._config
-        limits = Limits(
+        limits = PlanLimits(
             dp=layout.dp,
             micro_batch_tokens=self.budget.tokens,
             prompts_per_update=prompts_per_update,
@@ -60,9 +60,7 @@ class BatchPacker:
         if layout.cp > 1:
             return "on GPUs, context parallelism needs flat packs"
         problem = failure_of(
-            lambda: check_attentions(
-                FlexForestAttention, self._model, layout, self._dtype, device, share=True
-            )
+            lambda: check_attentions(FlexTreeAttention, self._model, layout, self._dtype, device, share=True)
         )
         return f"FlexAttention failed its check ({problem})" if problem else None
 

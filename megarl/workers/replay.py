@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from megarl.batching.batch import Batch
-from megarl.batching.forest import Forest
+from megarl.batching.prefix_trees import PrefixTrees
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
 from megarl.models.architecture import Architecture
-from megarl.models.router import Replay
+from megarl.models.blocks.megatron_base import ForcedRoutes
 from megarl.models.routes import ROUTES, routes_column
 
 
@@ -26,16 +26,18 @@ class RouteReplay:
                 "as this model's rollouts have when they are sampled with that key"
             )
 
-    def of(self, forest: Forest, revision: int) -> Replay | None:
+    def of(self, trees: PrefixTrees, revision: int) -> ForcedRoutes | None:
         """None if the forest has no routes, as on a pipeline stage without experts."""
-        if ROUTES not in forest.columns:
+        if ROUTES not in trees.columns:
             return None
-        routes, uses, layout = forest.columns[ROUTES], forest.uses, self._mesh.layout
+        routes, uses, layout = trees.columns[ROUTES], trees.uses, self._mesh.layout
         if layout.sequence:
             routes, uses = (each.chunk(layout.tp)[self._mesh.at.tp] for each in (routes, uses))
         if revision not in self._counts:
             self._counts[revision] = torch.zeros(2, dtype=torch.int64, device=routes.device)
-        return Replay(dict(zip(self.layers, routes.unbind(1), strict=True)), uses, self._counts[revision])
+        return ForcedRoutes(
+            dict(zip(self.layers, routes.unbind(1), strict=True)), uses, self._counts[revision]
+        )
 
     def mark(self) -> Callable[[], None]:
         """Returns a function that puts the counts back to what they are now."""

@@ -124,9 +124,9 @@ def _diagnose(
     if micro is None or layout.pp > 1:
         # A pipeline stage holds several at once, so those that can be cut count for more than a long sample.
         micro = max(
-            micro_batches, key=lambda each: each.forest.size * (layout.pp if len(each.samples) > 1 else 1)
+            micro_batches, key=lambda each: each.trees.size * (layout.pp if len(each.samples) > 1 else 1)
         )
-    samples, tokens = len(micro.samples), micro.forest.size
+    samples, tokens = len(micro.samples), micro.trees.size
     smaller = min(budget, tokens) // 2 if samples > 1 else 0
     if samples < 2 and max(layout.ep, layout.etp // layout.tp) > 1 and tokens < budget:
         smaller = min(budget, int(batch.index.length.sum())) // 2  # its experts serve other ranks' tokens

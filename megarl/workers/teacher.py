@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch
-from megarl.columns import KEPT_TOKENS
+from megarl.columns import SAMPLING_SUPPORT
 from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.kernels.head import OutputHead
 from megarl.models.pretrained import Pretrained
 from megarl.teachers.stopping import all_stops
-from megarl.workers.model import Finish
+from megarl.workers.model import OutputLoss
 from megarl.workers.policy import Policy
 
 
@@ -50,7 +50,7 @@ class Teacher(Policy):
             normaliser = torch.logaddexp(normaliser, logits.masked_fill(is_kept, -torch.inf).logsumexp(1))
         return logprobs.index_put((has_stopped,), logits.logsumexp(1) - normaliser)
 
-    def _run(self, micro_batches: Sequence[MicroBatch], finish: Finish, backward: bool) -> None:
+    def _run(self, micro_batches: Sequence[MicroBatch], finish: OutputLoss, backward: bool) -> None:
         last = self.source.architecture.vocab - 1
         super()._run([_within(micro, last) for micro in micro_batches], finish, backward)
 
@@ -68,6 +68,6 @@ def _logits_of(head: OutputHead, hidden: Tensor, ids: Tensor) -> Tensor:
 def _within(micro: MicroBatch, last: int) -> MicroBatch:
     ragged = dict(micro.ragged)
     if kept := micro.kept:
-        ragged[KEPT_TOKENS.name] = replace(kept, items=kept.items.clamp(max=last))
-    forest = replace(micro.forest, input_ids=micro.forest.input_ids.clamp(max=last))
-    return replace(micro, forest=forest, labels=micro.labels.clamp(max=last), ragged=ragged)
+        ragged[SAMPLING_SUPPORT.name] = replace(kept, items=kept.items.clamp(max=last))
+    trees = replace(micro.trees, input_ids=micro.trees.input_ids.clamp(max=last))
+    return replace(micro, trees=trees, labels=micro.labels.clamp(max=last), ragged=ragged)

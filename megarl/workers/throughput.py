@@ -12,8 +12,8 @@ def throughput(
     batch: Batch, model: Architecture, passes_per_second: float, is_frozen: bool = False
 ) -> dict[str, float]:
     """All ranks call this together."""
-    forests = [micro.forest for update in batch.updates for micro in update.micro_batches]
-    own = np.array([sum(forest.size for forest in forests), sum(forest.pairs for forest in forests)])
+    all_trees = [micro.trees for update in batch.updates for micro in update.micro_batches]
+    own = np.array([sum(trees.size for trees in all_trees), sum(trees.pairs for trees in all_trees)])
     computed, pairs = batch.reduce(own, np.add).tolist()
     total, device = int(batch.index.length.sum()), batch.mesh.device
     flops = (

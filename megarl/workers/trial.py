@@ -32,7 +32,7 @@ def try_worst_micro_batch(actor: Actor, learners: Sequence[Learner], longest: in
                 learner.try_update(batch)
             # Else the pieces that did fit may have been smaller than the new budget allows.
             if actor.budget.tokens == budget:
-                return max(micro.forest.size for micro in batch.updates[0].micro_batches)
+                return max(micro.trees.size for micro in batch.updates[0].micro_batches)
 
 
 def _worst_batch(actor: Actor, longest: int, tokens: int) -> Batch:

@@ -3,7 +3,8 @@
 import pytest
 
 import megarl
-from megarl.trainer.resolve import open_source, resolve, staleness_warning
+from megarl.trainer.inputs import open_source
+from megarl.trainer.resolve import resolve, staleness_warning
 from tests.support.published import describe
 from tests.support.running import overrides, small_job
 

@@ -9,8 +9,8 @@ from torch._dynamo.testing import CompileCounter
 from torch.nn.attention.flex_attention import BlockMask
 
 from megarl.batching import flex
-from megarl.batching.attention import ForestAttention
-from megarl.batching.forest import Partition, build_forest
+from megarl.batching.attention import TreeAttention
+from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.batching.selfcheck import check_attention
 from megarl.errors import failure_of
 
@@ -24,9 +24,9 @@ def test_the_block_mask_lists_exactly_the_blocks_in_which_a_token_sees_an_ancest
     sequences = [
         np.concatenate([[0], *(np.full(n, token) for token, n in tail)]) for tail in [*tails, [(3, 1)]]
     ]
-    forest, paths = build_forest(sequences, True, Partition(multiple=4), CPU)
-    mask = flex.block_mask(forest.subtree_end)
-    size, real = mask.seq_lengths[0], forest.size
+    trees, paths = build_prefix_trees(sequences, True, Partition(multiple=4), CPU)
+    mask = flex.block_mask(trees.subtree_end)
+    size, real = mask.seq_lengths[0], trees.size
     tokens = torch.arange(size)
     sees = mask.mask_mod(0, 0, tokens[:, None], tokens)
     expected = torch.zeros(real, size, dtype=torch.bool)
@@ -45,8 +45,8 @@ def test_with_a_window_the_blocks_and_the_rule_leave_exactly_the_nearest_ancesto
     sequences = [
         np.concatenate([[0], *(np.full(n, token) for token, n in tail)]) for tail in [*tails, [(3, 1)]]
     ]
-    forest, paths = build_forest(sequences, True, Partition(), CPU)
-    mask = flex.block_mask(forest.subtree_end, forest.positions, window)
+    trees, paths = build_prefix_trees(sequences, True, Partition(), CPU)
+    mask = flex.block_mask(trees.subtree_end, trees.positions, window)
     tokens = torch.arange(mask.seq_lengths[0])
     full = BlockMask.from_kv_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
     listed, unmasked = (
@@ -68,28 +68,26 @@ def test_one_compilation_serves_every_length_and_equals_attention_by_branch(monk
     monkeypatch.setattr(flex, "_compiled", lambda: compiled)
     for shared in (600, 5, 200, 333, 900):
         sequences = [np.r_[np.ones(shared, int), np.full(own, own)] for own in (7, 20)]
-        forest, _ = build_forest(sequences, True, Partition(), CPU)
-        states = [torch.randn(forest.size, heads, 16) for heads in (6, 3, 3)]
-        actual, expected = (
-            kind(forest, window)(*states) for kind in (flex.FlexForestAttention, ForestAttention)
-        )
+        trees, _ = build_prefix_trees(sequences, True, Partition(), CPU)
+        states = [torch.randn(trees.size, heads, 16) for heads in (6, 3, 3)]
+        actual, expected = (kind(trees, window)(*states) for kind in (flex.FlexTreeAttention, TreeAttention))
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
     assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_start_up_check_passes_right_attention_and_names_what_is_wrong_with_another(dtype):
-    def leaky(forest, window):
-        return lambda q, k, v: ForestAttention(forest)(q, k + 0.1 * (k - k.detach()), v)
+    def leaky(trees, window):
+        return lambda q, k, v: TreeAttention(trees)(q, k + 0.1 * (k - k.detach()), v)
 
-    def broken(forest, window):
+    def broken(trees, window):
         raise NotImplementedError("no backward\nhere")
 
     def problem(attention, **options):
         return failure_of(lambda: check_attention(attention, (4, 2, 16), dtype, CPU, **options))
 
-    assert problem(ForestAttention) is None and problem(ForestAttention, share=False, cp=3) is None
-    assert problem(ForestAttention, windowed=True) is None
-    assert "output is off" in problem(lambda forest, window: ForestAttention(forest), windowed=True)
+    assert problem(TreeAttention) is None and problem(TreeAttention, share=False, cp=3) is None
+    assert problem(TreeAttention, windowed=True) is None
+    assert "output is off" in problem(lambda trees, window: TreeAttention(trees), windowed=True)
     assert "key gradient is off" in problem(leaky)
     assert problem(broken) == "NotImplementedError: no backward"

@@ -8,25 +8,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.bias import causal_lower_right
 
-from megarl.batching.attention import ForestAttention, VarlenAttention
-from megarl.batching.forest import Partition, build_forest
+from megarl.batching.attention import TreeAttention, VarlenAttention
+from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.batching.selfcheck import check_attention
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=20), max_size=7)
 
 
-def forests(sequences, share, cp=1, multiple=1):
+def all_trees(sequences, share, cp=1, multiple=1):
     arrays = [np.array(sequence) for sequence in sequences]
     return [
-        build_forest(arrays, share, Partition(cp, rank, multiple), torch.device("cpu")) for rank in range(cp)
+        build_prefix_trees(arrays, share, Partition(cp, rank, multiple), torch.device("cpu"))
+        for rank in range(cp)
     ]
 
 
 @given(SEQUENCES)
 def test_a_forest_has_one_token_for_each_distinct_prefix(sequences):
     prefixes = {tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))}
-    assert forests(sequences, share=True)[0][0].size == len(prefixes)
-    assert forests(sequences, share=False)[0][0].size == sum(map(len, sequences))
+    assert all_trees(sequences, share=True)[0][0].size == len(prefixes)
+    assert all_trees(sequences, share=False)[0][0].size == sum(map(len, sequences))
 
 
 @given(SEQUENCES, st.booleans(), st.integers(1, 3), st.integers(1, 4))
@@ -37,12 +38,12 @@ def test_attention_in_a_forest_is_that_of_each_sequence_alone(sequences, share, 
         query, key, value = states[:, ids, positions]
         return query, key[:, :2], value[:, :2]
 
-    built = forests(sequences, share, cp, multiple)
-    (size,) = {len(forest.input_ids) for forest, _ in built}
+    built = all_trees(sequences, share, cp, multiple)
+    (size,) = {len(trees.input_ids) for trees, _ in built}
     assert size > 0 and size % multiple == 0
-    inputs = [project(forest.input_ids, forest.positions) for forest, _ in built]
+    inputs = [project(trees.input_ids, trees.positions) for trees, _ in built]
     keys, values = (torch.cat([each[n] for each in inputs]) for n in (1, 2))
-    outputs = [ForestAttention(f)(q, keys, values) for (f, _), (q, _, _) in zip(built, inputs, strict=True)]
+    outputs = [TreeAttention(f)(q, keys, values) for (f, _), (q, _, _) in zip(built, inputs, strict=True)]
 
     for number, sequence in enumerate(sequences):
         alone = (x.transpose(0, 1) for x in project(torch.tensor(sequence), torch.arange(len(sequence))))
@@ -76,14 +77,14 @@ def test_flash_attention_is_told_the_right_sequences_at_any_cp(monkeypatch, cp):
 
 def test_no_mask_is_made_for_attention_that_is_never_called():
     """Transformer Engine attends by itself, and at 128k tokens and CP 4 a mask would take 8 GiB."""
-    (forest, _), *_ = forests([[1] * 4096], share=False, cp=4)
+    (trees, _), *_ = all_trees([[1] * 4096], share=False, cp=4)
     with torch.profiler.profile(profile_memory=True) as profile:
-        ForestAttention(forest)
+        TreeAttention(trees)
     assert sum(event.self_cpu_memory_usage for event in profile.events()) == 0
 
 
 @pytest.mark.parametrize("sequences", [[], [[5]], [[5], [6]]])
 @pytest.mark.parametrize("cp", [1, 2])
 def test_every_rank_has_a_sequence_of_more_than_one_token_as_transformer_engine_needs(sequences, cp):
-    for forest, _ in forests(sequences, share=False, cp=cp):
-        assert forest.longest // cp >= 2
+    for trees, _ in all_trees(sequences, share=False, cp=cp):
+        assert trees.longest // cp >= 2

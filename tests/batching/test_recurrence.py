@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megarl.batching.forest import Partition, build_forest
+from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.batching.recurrence import Recurrence
-from megarl.batching.selfcheck import check_delta_rule
-from megarl.kernels.delta_rule import chunked_delta_rule
 from megarl.models.blocks.delta_net import DeltaNet
+from megarl.models.blocks.delta_net.megatron import check_delta_rule
+from megarl.models.blocks.delta_net.rule import chunked_delta_rule
 
 CPU = torch.device("cpu")
 BLOCK = DeltaNet(hidden=0, key_heads=2, value_heads=4, key_dim=5, value_dim=3, taps=4)
@@ -34,15 +34,15 @@ def by_definition(channels, weight, decay, rate):
 
 
 def compare(sequences):
-    forest, paths = build_forest(sequences, True, Partition(), CPU)
-    tokens, generator = len(forest.input_ids), torch.Generator().manual_seed(0)
+    trees, paths = build_prefix_trees(sequences, True, Partition(), CPU)
+    tokens, generator = len(trees.input_ids), torch.Generator().manual_seed(0)
     shapes = [(tokens, 32), (32, 1, 4), (tokens, 4), (tokens, 4)]
     leaves = [torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes]
     channels, weight, steps, rate = leaves
     decay, rate = -F.softplus(steps) * torch.tensor([0.001, 0.05, 1, 20]), rate.sigmoid()
-    recurrence = Recurrence(forest.parents, 4, CPU, kept=[path[-1] for path in paths])
+    recurrence = Recurrence(trees.parents, 4, CPU, kept=[path[-1] for path in paths])
     convolved = recurrence.convolve(channels, weight)
-    output, states = recurrence.scan(chunked_delta_rule, convolved, BLOCK.split_heads, decay, rate)
+    output, states = recurrence.scan(BLOCK.scan_with(chunked_delta_rule), convolved, (decay, rate))
     alone = [by_definition(channels[path], weight, decay[path], rate[path]) for path in paths]
     found = torch.cat([*(output[path].flatten() for path in paths), states.flatten()])
     expected = torch.cat([*(each.flatten() for each, _ in alone), *(each.flatten() for _, each in alone)])
@@ -66,11 +66,11 @@ def test_runs_longer_than_a_chunk_and_of_unequal_lengths_carry_their_states():
     compare([np.r_[np.zeros(shared, int), np.full(own, n + 1)] for n, (shared, own) in enumerate(forks)])
 
 
-def test_the_start_up_check_passes_the_twin_and_refuses_a_rule_that_loses_the_gradient_of_its_states():
+def test_the_start_up_check_passes_the_reference_and_refuses_a_rule_that_loses_its_states_gradient():
     def detaching(inputs, lengths, states):
         output, last = chunked_delta_rule(inputs, lengths, states)
         return output, last.detach()
 
-    check_delta_rule(chunked_delta_rule, (2, 4, 16, 8), torch.bfloat16, CPU)
+    check_delta_rule(chunked_delta_rule, DeltaNet(0, 2, 4, 16, 8, 1), torch.bfloat16, CPU)
     with pytest.raises(ValueError, match="gradient is off"):
-        check_delta_rule(detaching, (2, 4, 16, 8), torch.bfloat16, CPU)
+        check_delta_rule(detaching, DeltaNet(0, 2, 4, 16, 8, 1), torch.bfloat16, CPU)

@@ -11,7 +11,7 @@ from megarl.config.data import DataConfig
 from megarl.data.choosing import Choice, KnownNames
 from megarl.data.rows import RowReader
 from megarl.rollout.runner import shape_opening
-from megarl.rollout.task import Opening
+from megarl.rollout.task import FirstMessages
 from tests.support.templates import TEMPLATES, each_of, typed
 from tests.support.tiny import make_tokenizer
 
@@ -38,7 +38,9 @@ TOOLS = [get_json_schema(lookup)]
 def render(template, **row):
     config = DataConfig()
     example = RowReader(config, KnownNames(config), Choice("prompt", None), "").read(row, "")
-    chat, opening = shape_opening(Chat(make_tokenizer(template.text)), example, Opening(example.messages))
+    chat, opening = shape_opening(
+        Chat(make_tokenizer(template.text)), example, FirstMessages(example.messages)
+    )
     return chat.render(opening.messages, opening.tools)
 
 

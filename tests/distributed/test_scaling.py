@@ -12,12 +12,12 @@ import torch
 
 from megarl.algorithms.experience import Experience
 from megarl.batching.batch import build_batch
-from megarl.batching.plan import Limits
+from megarl.batching.plan import PlanLimits
 from megarl.config.log import LogConfig
 from megarl.distributed.layout import Layout
 from megarl.engines.protocol import Completion
 from megarl.generation.collector import Collector
-from megarl.generation.scheduler import Demand
+from megarl.generation.scheduler import StepDemand
 from megarl.rollout.groups import Acceptance
 from megarl.rollout.metrics import training_metrics
 from megarl.rollout.store import SampleFiles
@@ -47,7 +47,14 @@ def busiest_bytes(size, reply_tokens, folder):
         ranks.layout, ranks.at, ranks.device = layout, layout.coordinates(ranks.rank), torch.device("cpu")
         files, ranks.phase = SampleFiles(folder / "store"), "index"
         collector = Collector(
-            runner, NO_REWARDS, make_prompts([[0, 1, 0]]), Acceptance(), Demand(size), 64, ranks, recover=None
+            runner,
+            NO_REWARDS,
+            make_prompts([[0, 1, 0]]),
+            Acceptance(),
+            StepDemand(size),
+            64,
+            ranks,
+            recover=None,
         )
         collected = collector.collect(1, files)
         ranks.phase = "trajectories"
@@ -55,7 +62,7 @@ def busiest_bytes(size, reply_tokens, folder):
         log.log(1, "train", [each for group in collected.own for each in group.trajectories()])
         ranks.phase = "sums"
         assert training_metrics(collected.own, ranks)["rollout/prompts"] == size and peak_memory(ranks)
-        batch = build_batch(files.rollout(collected.infos, 1.0), Limits(size, 4096), ranks)
+        batch = build_batch(files.rollout(collected.infos, 1.0), PlanLimits(size, 4096), ranks)
         experience = Experience(batch, batch.rewards)
         experience.whiten(batch.rewards)
         ranks.phase = "returns"

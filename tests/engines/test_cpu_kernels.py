@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from megarl.engines.local import cpu_kernels
+from megarl.kernels import cpu as cpu_kernels
 from tests.engines.test_local import (
     PROMPTS,
     assert_like_transformers,
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.skipif(
 def kernels(monkeypatch):
     """Tiny models get them too, and so do the products on a processor with AVX-512."""
     monkeypatch.setattr("megarl.engines.local.network._HIDDEN_FOR_KERNELS", 0)
-    monkeypatch.setattr("megarl.engines.local.products.has_only_avx2", lambda: True)
+    monkeypatch.setattr("megarl.kernels.products.has_only_avx2", lambda: True)
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     assert cpu_kernels.load_cpu_kernels()
@@ -116,6 +116,6 @@ def test_they_follow_the_trainers_weights_and_its_adapter(models, tmp_path, kern
 def test_kernels_that_cannot_be_built_or_are_wrong_are_left_out_with_a_warning(
     monkeypatch, caplog, name, value, reason
 ):
-    monkeypatch.setattr(f"megarl.engines.local.cpu_kernels.{name}", value)
+    monkeypatch.setattr(f"megarl.kernels.cpu.{name}", value)
     assert cpu_kernels.load_cpu_kernels.__wrapped__() is None
     assert "without its CPU kernels" in caplog.text and reason in caplog.text

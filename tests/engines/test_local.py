@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import megarl
-from megarl.columns import KEPT_TOKENS
+from megarl.columns import SAMPLING_SUPPORT
 from megarl.compat.cpu_matmul import pack
 from megarl.config.model import ModelConfig
 from megarl.config.train import TrainConfig
@@ -227,12 +227,14 @@ def test_one_graph_serves_a_whole_batch_and_draws_the_same_tokens(models, mesh, 
 
 
 def test_a_graph_gives_the_same_kept_sets(models, mesh, monkeypatch):
-    requests = requests_for(PROMPTS, 2, 12, Sampling(0.2, 0.8, 5, returns_kept=True))
+    requests = requests_for(PROMPTS, 2, 12, Sampling(0.2, 0.8, 5, returns_support=True))
     engine, kept = start(models["qwen2"], mesh), []
     monkeypatch.setattr(graph, "capture", lambda step: step)
     for engine.decoder.uses_graphs in (False, True):
         completions = generate(engine, requests)
-        kept.append([set(each) for completion in completions for each in completion.columns[KEPT_TOKENS]])
+        kept.append(
+            [set(each) for completion in completions for each in completion.columns[SAMPLING_SUPPORT]]
+        )
     assert engine.decoder.uses_graphs and kept[0] == kept[1]
 
 

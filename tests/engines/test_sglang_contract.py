@@ -99,8 +99,8 @@ def requests(models, tmp_path_factory):
             engine.resume(memory)
         engine = SGLangEngine(source, "float32", RolloutConfig(attention_dp=2), Path(os.devnull), replicas)
         engine.server = listener
-        with_kept_sets = Sampling(0.6, 0.95, 4096, returns_kept=True)
-        for sampling in (Sampling(0.0), Sampling(0.8), Sampling(0.6, 0.95, 20), with_kept_sets):
+        with_support = Sampling(0.6, 0.95, 4096, returns_support=True)
+        for sampling in (Sampling(0.0), Sampling(0.8), Sampling(0.6, 0.95, 20), with_support):
             run_to_end(engine.generate(Request((0,), np.array([5, 6]), 8, sampling, 2**63 - 1, True)))
     return listener.requests
 

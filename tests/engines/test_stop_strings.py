@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from megarl.chat.template import Chat
-from megarl.columns import KEPT_TOKENS, Alignment, Column
+from megarl.columns import SAMPLING_SUPPORT, Alignment, Column
 from megarl.concurrency import run_to_end
 from megarl.config.engine import EngineConfig
 from megarl.distributed.layout import Layout
@@ -126,7 +126,7 @@ def engine(request, models, tmp_path_factory):
             yield engine
 
 
-TOKENIZER, TRUNCATED = make_tokenizer(), Sampling(0.5, 0.8, 5, returns_kept=True)
+TOKENIZER, TRUNCATED = make_tokenizer(), Sampling(0.5, 0.8, 5, returns_support=True)
 LENGTH = 70
 
 
@@ -147,7 +147,7 @@ def stopping_at(request, *strings):
 def assert_scored_over_the_kept_sets(models, request, completion):
     model, sampling = oracle.load_model(models["qwen2"]), request.sampling
     row = oracle.make_row(0, 0, request.prompt.tolist(), list(completion.token_ids), 0)
-    kept = [each.tolist() for each in completion.columns[KEPT_TOKENS]]
+    kept = [each.tolist() for each in completion.columns[SAMPLING_SUPPORT]]
     assert list(map(set, kept)) == kept_oracle.kept_sets(model, row, 0.5, sampling.top_p, sampling.top_k)
     row["kept_tokens"] = [[]] * (len(request.prompt) - 1) + kept
     assert completion.logprobs == pytest.approx(kept_oracle.scores(model, row, 0.5)[0].tolist(), abs=1e-4)

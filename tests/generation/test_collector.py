@@ -9,7 +9,7 @@ import pytest
 
 from megarl import UserError
 from megarl.engines.protocol import Completion, EngineLost
-from megarl.generation.scheduler import Demand
+from megarl.generation.scheduler import StepDemand
 from megarl.rollout.groups import Acceptance
 from megarl.rollout.metrics import evaluation_metrics, training_metrics
 from megarl.rollout.store import SampleFiles
@@ -38,7 +38,7 @@ def test_a_per_sample_estimator_keeps_the_usable_part_and_invents_no_score(mesh,
 
 def test_evaluation_keeps_the_usable_part_and_never_refills(mesh, files):
     engine = ScriptedEngine()
-    collector = make_collector(mesh, [SHORT, [None] * 3, [0, 0, 0], WHOLE], EVALUATION, Demand(3), engine)
+    collector = make_collector(mesh, [SHORT, [None] * 3, [0, 0, 0], WHOLE], EVALUATION, StepDemand(3), engine)
     metrics = evaluation_metrics(collector.run_once(), 3, [3], mesh)
     assert len(engine.requests) == 9
     assert (metrics["eval/mean"], metrics["eval/pass@3"], metrics["eval/length"]) == (0.2, 1 / 3, 2)
@@ -49,7 +49,7 @@ def test_evaluation_keeps_the_usable_part_and_never_refills(mesh, files):
 def test_pass_at_k_and_the_standard_error_are_those_that_enumeration_and_numpy_give(mesh):
     scores = [[1, 0, 0], [1, 1, 0], [0, 0, 0], [1, 1, 1], [0.5, 2, 0]]
     metrics = evaluation_metrics(
-        make_collector(mesh, scores, EVALUATION, Demand(5)).run_once(), 3, [1, 2, 3], mesh
+        make_collector(mesh, scores, EVALUATION, StepDemand(5)).run_once(), 3, [1, 2, 3], mesh
     )
     for k in (1, 2, 3):
         draws = [max(drawn) >= 1 for group in scores for drawn in itertools.combinations(group, k)]
@@ -76,7 +76,7 @@ def test_dropped_groups_count_in_the_reward_and_each_reason_is_a_metric(mesh, fi
 def test_the_batch_is_the_first_accepted_groups_and_overshoot_counts_nowhere(mesh, tmp_path, lockstep):
     engine = ScriptedEngine(lockstep=lockstep, delay=lambda request: 0.05 - 0.001 * request.order[0])
     scores = [SHORT, SHORT, WHOLE, WHOLE, [7, 0, 0], WHOLE, [9, 0, 0], WHOLE]  # the last finish first
-    collector = make_collector(mesh, scores, GROUP_ESTIMATOR, Demand(2, max_refill=10), engine)
+    collector = make_collector(mesh, scores, GROUP_ESTIMATOR, StepDemand(2, max_refill=10), engine)
     steps = [collector.collect(step, SampleFiles(tmp_path / str(step))) for step in (1, 2, 3)]
     assert len(engine.requests) > 3 * len(scores)
     assert [[group.group_id for group in step.own] for step in steps] == [[0, 1, 2, 3], [4, 5], [6, 7]]
@@ -115,7 +115,7 @@ def test_once_measured_the_cache_limits_the_episodes_and_changes_no_group(
     mesh, files, tmp_path, cache_tokens, most_at_once
 ):
     engine = ScriptedEngine(delay=lambda request: 0.1, cache_tokens=cache_tokens)
-    collector = make_collector(mesh, [WHOLE, SHORT, EQUAL], PER_SAMPLE, Demand(6), engine)
+    collector = make_collector(mesh, [WHOLE, SHORT, EQUAL], PER_SAMPLE, StepDemand(6), engine)
     collector.collect(1, SampleFiles(tmp_path / "first"))
     engine.most_at_once = 0
     collected = collector.collect(2, files)
@@ -125,7 +125,7 @@ def test_once_measured_the_cache_limits_the_episodes_and_changes_no_group(
 
 def test_evaluation_plays_every_prompt_once_through_a_cache_too_small_for_one_group(mesh):
     engine = ScriptedEngine(delay=lambda request: 0.1, cache_tokens=1)
-    collector = make_collector(mesh, [WHOLE], EVALUATION, Demand(4), engine)
+    collector = make_collector(mesh, [WHOLE], EVALUATION, StepDemand(4), engine)
     collector.run_once()
     engine.most_at_once = 0
     assert [group.group_id for group in collector.run_once()] == [0, 1, 2, 3]
@@ -157,7 +157,7 @@ def test_requests_get_distinct_seeds_that_do_not_depend_on_the_replicas(mesh, fi
 
 
 def test_a_loop_may_count_its_steps_from_zero(mesh, files):
-    collected = make_collector(mesh, [WHOLE], GROUP_ESTIMATOR, Demand(1, last_step=3)).collect(0, files)
+    collected = make_collector(mesh, [WHOLE], GROUP_ESTIMATOR, StepDemand(1, last_step=3)).collect(0, files)
     assert trained(collected) == {0: WHOLE}
 
 

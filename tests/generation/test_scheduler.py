@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from megarl.generation.cache_use import CacheUse
-from megarl.generation.scheduler import OVERBOOKING, Demand, Progress, Scheduler, Supply
+from megarl.generation.scheduler import OVERBOOKING, EngineCapacity, Progress, Scheduler, StepDemand
 
 
 class Cluster:
@@ -19,8 +19,8 @@ class Cluster:
         draw = self.draw
         staleness = draw.choice([0, 0, 1, 2, 4])
         in_waves = not staleness and draw.random() < 0.5
-        self.demand = Demand(draw.randint(1, 5), staleness, draw.randint(1, 10), 60, in_waves)
-        self.supply = Supply(draw.randint(1, 5), draw.randint(1, 4), draw.choice([1, 5, 12, 1000]))
+        self.demand = StepDemand(draw.randint(1, 5), staleness, draw.randint(1, 10), 60, in_waves)
+        self.supply = EngineCapacity(draw.randint(1, 5), draw.randint(1, 4), draw.choice([1, 5, 12, 1000]))
         self.cache_tokens = draw.choice([None, 1, 300, 10_000])
         self.drop_rate, self.overlaps = draw.choice([0, 0.2, 0.6]), draw.random() < 0.5
         self.now, self.steps = 0, {}  # each step's positions
@@ -121,7 +121,7 @@ def finish(scheduler, *positions):
 
 
 def test_a_step_passes_a_slow_group_until_that_is_due_and_then_waits_for_it():
-    scheduler = Scheduler(Demand(1, staleness=2, last_step=9), Supply(1, 1, 100))
+    scheduler = Scheduler(StepDemand(1, staleness=2, last_step=9), EngineCapacity(1, 1, 100))
     for step, started, quick in ((1, [0, 1, 2], [1, 2]), (2, [3], [3]), (3, [4], [4])):
         scheduler.begin(step)
         assert list(scheduler.admit()) == started
@@ -133,7 +133,7 @@ def test_a_step_passes_a_slow_group_until_that_is_due_and_then_waits_for_it():
 
 
 def test_a_step_waits_early_if_the_slow_groups_would_not_fit_into_the_one_that_they_are_due_by():
-    scheduler = Scheduler(Demand(1, staleness=2, last_step=9), Supply(1, 1, 100))
+    scheduler = Scheduler(StepDemand(1, staleness=2, last_step=9), EngineCapacity(1, 1, 100))
     scheduler.begin(1)
     scheduler.admit()
     finish(scheduler, 2)
@@ -145,7 +145,7 @@ def test_a_step_waits_early_if_the_slow_groups_would_not_fit_into_the_one_that_t
 
 def forecasting(per_step=100, replicas=2, inputs=90, in_engine=1.0):
     """Groups of 4, and caches that take 6,000 tokens when overbooked. A reply has 400 tokens."""
-    scheduler = Scheduler(Demand(per_step), Supply(replicas, 4, 1000))
+    scheduler = Scheduler(StepDemand(per_step), EngineCapacity(replicas, 4, 1000))
     scheduler.cache_tokens = 6000 / OVERBOOKING
     scheduler.begin(1)
     times = CacheUse(request_seconds=in_engine, episode_seconds=1)

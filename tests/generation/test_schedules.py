@@ -12,10 +12,10 @@ from megarl.columns import ROLLOUT_LOGPROBS, WEIGHT_VERSIONS
 from megarl.concurrency import run_to_end
 from megarl.engines.protocol import Completion, EngineLost
 from megarl.generation.collector import Collector
-from megarl.generation.scheduler import Demand
+from megarl.generation.scheduler import StepDemand
 from megarl.rollout.groups import Acceptance
 from megarl.rollout.store import SampleFiles
-from megarl.rollout.task import Feedback, Opening
+from megarl.rollout.task import Feedback, FirstMessages
 from tests.support.scripted import GROUP_SIZE, NO_REWARDS, TOKENIZER, make_prompts, make_runner
 
 LETTER = TOKENIZER.encode("a")[0]
@@ -104,7 +104,7 @@ class Task:
 
     async def reset(self, example, seed):
         self.varies = example.row["scores"]
-        return Opening(example.messages)
+        return FirstMessages(example.messages)
 
     async def step(self, reply):
         await asyncio.sleep(1 if self.draw.random() < 0.05 else 0.02)
@@ -116,7 +116,7 @@ class Task:
 
 def run_schedule(seed, job, folder, loop):
     draw = random.Random(seed)
-    demand = Demand(draw.randint(1, 3), draw.choice([0, 1, 2, 4]), draw.randint(2, 6), max_refill=30)
+    demand = StepDemand(draw.randint(1, 3), draw.choice([0, 1, 2, 4]), draw.randint(2, 6), max_refill=30)
     varies = [True, *(draw.random() < 0.7 for _ in range(ROWS - 1))]
     concurrency, overlaps = draw.choice([3, 8, 100]), demand.staleness and draw.random() < 0.5
     engine, tasks = Engine(draw), Tasks(draw)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megarl.kernels.head import OutputHead, merge_shards
-from megarl.kernels.kept import KeptLogits
+from megarl.kernels.support import SupportLogits
 from megarl.kernels.types import RaggedTensor
 
 # The first set is a single token, and the second lies in one shard of four.
@@ -37,7 +37,7 @@ def test_shards_that_hold_none_of_a_set_or_only_padding_add_nothing():
     exact = logits.double().requires_grad_()
     (exact_scores(exact) * SLOPES).sum().backward()
     parts = [part.clone() for part in logits.chunk(4, 1)]
-    shards = [KeptLogits(part, LABELS - 8 * n, ragged(), 8 * n, 1 / 0.7) for n, part in enumerate(parts)]
+    shards = [SupportLogits(part, LABELS - 8 * n, ragged(), 8 * n, 1 / 0.7) for n, part in enumerate(parts)]
     softmax = merge_shards(torch.stack([shard.statistics() for shard in shards]))
     for shard, part in zip(shards, parts, strict=True):
         shard.gradient_(softmax, *SLOPES, out=part)
@@ -66,5 +66,5 @@ def test_the_head_gives_the_same_in_chunks_of_any_size(dtype, tolerance, chunk_b
 def test_nothing_waits_for_a_value():
     """Tensors on the meta device have none to read."""
     logits = torch.empty(5, 32, device="meta")
-    shard = KeptLogits(logits[1:], LABELS[1:].to("meta"), ragged("meta")[1:], 0, 1.0)
+    shard = SupportLogits(logits[1:], LABELS[1:].to("meta"), ragged("meta")[1:], 0, 1.0)
     shard.gradient_(merge_shards(shard.statistics()[None]), *SLOPES[:, 1:].to("meta"), out=logits[1:])

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from megarl.models.lora.files import read_adapter
+from megarl.lora.peft import read_adapter
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle
 from tests.support.adapters import EXPERTS, as_peft, make_adapter

@@ -18,12 +18,17 @@ from tests.support import oracle, scenarios, tiny
 from tests.support.published import CONFIGS
 from tests.support.running import ROOT, small_job, train_here
 
-NEW = {"smollm3": dict(no_rope_layers=[1, 0, 1, 0]), "granite": dict(attention_multiplier=0.9)}
+NEW = {
+    "smollm3": dict(no_rope_layers=[1, 0, 1, 0]),
+    "granite": dict(attention_multiplier=0.9),
+    "patchwork": {},
+}
 
 
 @pytest.fixture
 def new_families(monkeypatch):
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(ROOT / "tests/support/families")])
+    families.model_types()  # which imports the made-up family, and so registers it with transformers
     monkeypatch.setattr(tiny, "KINDS", {name: (name, settings) for name, settings in NEW.items()})
 
 
@@ -50,7 +55,7 @@ def test_a_new_file_samples_and_trains_to_the_gradient_of_transformers(
 @pytest.mark.parametrize("field", ["logits_scaling", "residual_multiplier", "embedding_multiplier"])
 def test_a_field_that_the_family_does_not_read_must_have_its_default(new_families, field):
     config = {"model_type": "granite", "rope_theta": 1e4}
-    assert families.read_architecture(config | {field: 1.0}).attention.scale == 1
+    assert families.read_architecture(config | {field: 1.0}).attentions[0].scale == 1
     with pytest.raises(UserError, match=f"sets {field}=8.0, which megarl does not implement"):
         families.read_architecture(config | {field: 8.0})
 

@@ -2,10 +2,9 @@ import pytest
 import torch
 
 from megarl.config.lora import LoraConfig
-from megarl.models.dispatchers import Combine, Spread
-from megarl.models.fusions import Fusions
-from megarl.models.lora.adapter import B
-from megarl.models.lora.files import open_adapter
+from megarl.lora.peft import open_adapter
+from megarl.models.adapter import B
+from megarl.models.blocks.experts.dispatchers import Combine, Spread
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle
 from tests.support.running import small_job, train_here
@@ -16,15 +15,13 @@ BREAKAGES = {
     "rope": ("megarl.models.fusions.ops_for", lambda states: None),
     "gradient accumulation": ("megarl.models.fusions.megatron_layers", None),
     "grouped experts": ("torch.nn.functional.grouped_mm", lambda rows, weight, offs: rows @ weight[0]),
-    "grouped adapters": ("megarl.models.experts.grouped_low_rank", None),
+    "grouped adapters": ("megarl.models.blocks.experts.stacked.grouped_low_rank", None),
 }
 
 
 def test_every_fusion_that_a_cpu_has_is_on(models, mesh):
     (stage,) = Bench(str(models["mixed_moe"]), mesh).actor.stages
-    assert stage.fusions == Fusions(
-        swiglu=True, rope=True, gradient_accumulation=True, grouped_experts=True, grouped_adapters=True
-    )
+    assert stage.fusions == {"swiglu", "rope", "gradient_accumulation", "grouped_experts", "grouped_adapters"}
     assert stage.config.bias_activation_fusion and stage.config.gradient_accumulation_fusion
 
 
@@ -61,6 +58,6 @@ def test_experts_adapters_take_grouped_products_and_no_loop_over_experts(models,
     source.adapter = open_adapter(config, source.architecture, seed=0)
     monkeypatch.setattr("tools.benchmarks.sharing.Pretrained", lambda path: source)
     bench = Bench(str(models["qwen3_moe"]), mesh)
-    monkeypatch.setattr("megarl.models.experts.product_by_expert", None)
+    monkeypatch.setattr("megarl.models.blocks.experts.stacked.product_by_expert", None)
     bench.update(one_prompt(8, 2, 8), share=True, keep_gradient=False)
     assert bench.actor.parameters["0.decoder.layers.0.mlp.experts.down" + B].main_grad.any()

@@ -28,14 +28,14 @@ LLAMA = dict(model_type="llama", hidden_size=8, num_attention_heads=2)
     ],
 )
 def test_rope_theta_is_read_from_the_old_and_the_new_layout(rope):
-    assert read_architecture(LLAMA | rope).attention.rope.frequencies == pytest.approx([1, 1 / 20])
+    assert read_architecture(LLAMA | rope).attentions[0].rope.frequencies == pytest.approx([1, 1 / 20])
 
 
 def test_rope_scaling_in_the_old_layout_applies():
     model = read_architecture(
         LLAMA | {"rope_theta": 400.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
     )
-    assert model.attention.rope.frequencies == pytest.approx([1 / 2, 1 / 40])
+    assert model.attentions[0].rope.frequencies == pytest.approx([1 / 2, 1 / 40])
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_what_is_not_implemented_is_refused_by_name(change, named):
 
 def test_a_sliding_window_that_is_switched_off_is_accepted():
     qwen = {"model_type": "qwen2", "rope_theta": 1e6, "use_sliding_window": False, "sliding_window": 32768}
-    assert read_architecture(LLAMA | qwen).attention.qkv_bias
+    assert read_architecture(LLAMA | qwen).attentions[0].qkv_bias
 
 
 def test_the_stop_ids_include_all_of_the_generation_config(models):

@@ -16,8 +16,8 @@ from megarl.models import placement
 from megarl.models.architecture import Architecture, Layer, Serving
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.experts import ExpertNames, Experts
+from megarl.models.blocks.experts.routing import Routing
 from megarl.models.blocks.mlp import DenseMLP
-from megarl.models.blocks.routing import Routing
 from megarl.models.layouts import engine_problem, training_problem
 from megarl.models.serving import sglang_placement
 from megarl.models.table import parameter_table
@@ -158,7 +158,9 @@ def test_import_then_export_is_the_identity(job, te):
 def test_nothing_moves_between_ranks_when_the_layouts_coincide(job):
     model, layout, engine, nodes, capacity = job
     assume(not engine_problem(model, EngineLayout(tp := engine.tp), layout.world))
-    assume(tp <= model.attention.kv_heads)  # above that, SGLang repeats the KV heads that Megatron cuts up
+    assume(
+        tp <= model.attentions[0].kv_heads
+    )  # above that, SGLang repeats the KV heads that Megatron cuts up
     source = placement.megatron_placement(model, Layout(layout.world, tp=tp, etp=tp), te=False)
     target = sglang_placement(model, EngineLayout(tp), range(layout.world))
     assert not simulate(source, target, numbered_checkpoint(model), nodes, capacity)[1]
@@ -186,7 +188,7 @@ def test_what_a_replica_gets_whole_enters_each_of_its_nodes_once(capacity):
         placement.megatron_placement(model, Layout(2, tp=2), False),
         numbered_checkpoint(model),
     )
-    whole = placement.checkpoint_placement(model, [0]).holdings[0].shards
+    whole = placement.checkpoint_placement(model, [0]).owners[0].shards
     target = placement.Placement(tuple(placement.Holding(whole, (rank,)) for rank in range(2, 10)))
     results, traffic = simulate(source, target, checkpoint, nodes, capacity)
     for result in results[2:]:

@@ -3,7 +3,6 @@
 import peft
 import torch
 
-from megarl.models.lora.files import write_adapter
 from tests.support import oracle
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -22,7 +21,7 @@ def make_adapter(model, folder, **options):
 
 
 def as_peft(adapter, factors, folder):
-    write_adapter(adapter, factors, "base", folder)
+    adapter.write(factors, "base", folder)
     return oracle.read_tensors(folder) | {
         name: each for name, each in factors.items() if "value_head" in name
     }

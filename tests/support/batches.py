@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 import megarl
 from megarl.batching.batch import build_batch
-from megarl.batching.plan import Limits
+from megarl.batching.plan import PlanLimits
 from megarl.rollout.saved import load_rollout
 from megarl.rollout.store import SampleFiles
 
@@ -22,7 +22,7 @@ def make_batch(rows, mesh):
     with tempfile.TemporaryDirectory() as folder:
         pq.write_table(pa.Table.from_pylist(rows), saved := Path(folder, "saved.parquet"))
         rollout = store_groups(load_rollout(saved, vocab=1000).groups, folder)
-        return build_batch(rollout, Limits(mesh.layout.dp, 4096), mesh)
+        return build_batch(rollout, PlanLimits(mesh.layout.dp, 4096), mesh)
 
 
 def make_algorithm(**settings):

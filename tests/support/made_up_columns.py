@@ -37,13 +37,13 @@ async def generate_with_columns(engine, request):
     return replace(completion, columns=columns)
 
 
-def checked_forward(stage, forest, replay):
-    tags = forest.columns["tag"]
+def checked_forward(stage, trees, replay):
+    tags = trees.columns["tag"]
     real = tags[:, 0] > 0  # the rest is padding
-    assert torch.equal(tags[real], torch.stack([forest.input_ids, forest.positions], 1)[real].short() + 1)
-    assert not forest.input_ids[~real].any()
-    print(f"checked {int(real.sum())} tags, branched={forest.branched}", flush=True)
-    return forward(stage, forest, replay)
+    assert torch.equal(tags[real], torch.stack([trees.input_ids, trees.positions], 1)[real].short() + 1)
+    assert not trees.input_ids[~real].any()
+    print(f"checked {int(real.sum())} tags, branched={trees.branched}", flush=True)
+    return forward(stage, trees, replay)
 
 
 if __name__ == "__main__":

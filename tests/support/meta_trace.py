@@ -24,7 +24,6 @@ import megarl
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
 from megarl.kernels.head import CHUNK_BYTES
-from megarl.models.fusions import Fusions
 from megarl.models.pretrained import Pretrained
 from megarl.models.table import router_biases
 from megarl.samples import Rollout, Sample, SampleIndex, SampleInfo
@@ -128,7 +127,7 @@ def stand_ins(hidden_states):
     """By the names that they replace. `hidden_states` is the shape that passes between stages."""
     new_group, tensor_type = dist.new_group, torch.Tensor.type
     cuda_types = {torch.bfloat16: "torch.cuda.BFloat16Tensor", torch.float32: "torch.cuda.FloatTensor"}
-    fusions = Fusions(swiglu=True, gradient_accumulation=True, grouped_experts=True, varlen_attention=True)
+    fusions = frozenset({"swiglu", "gradient_accumulation", "grouped_experts", "varlen_attention"})
     dispatcher = "megatron.core.transformer.moe.token_dispatcher.MoEAlltoAllTokenDispatcher"
     pipeline = "megatron.core.pipeline_parallel.p2p_communication.P2PCommunicator"
 
@@ -146,8 +145,8 @@ def stand_ins(hidden_states):
         "megarl.kernels.torch_ops.rotate": lambda states, *angles: states.new_empty(states.shape),
         "megarl.kernels.torch_ops.softmax_statistics": lambda logits, *rest: logits.new_empty(4, len(logits)),
         "megarl.kernels.torch_ops.softmax_gradient_": nothing,
-        "megarl.models.experts.fused_swiglu": swiglu,
-        "megarl.models.gpt.chunked_delta_rule": delta_rule,
+        "megarl.models.blocks.experts.stacked.fused_swiglu": swiglu,
+        "megarl.models.blocks.delta_net.megatron.chunked_delta_rule": delta_rule,
         "megarl.models.gpt.working_fusions": lambda *arguments: fusions,
         "megarl.workers.packing.BatchPacker._can_share": False,
         "megatron.core.transformer.mlp.bias_swiglu_impl": swiglu,

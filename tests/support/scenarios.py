@@ -11,11 +11,12 @@ import torch.distributed as dist
 import megarl
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh, world_size
-from megarl.models.placement import Holding, Placement, checkpoint_placement
+from megarl.models.placement import Placement, ShardOwners, checkpoint_placement
 from megarl.resharding.transfer import ShardedWeights
 from megarl.rollout.saved import load_rollout, step_file
 from megarl.rollout.store import open_store
-from megarl.trainer.resolve import open_source, resolve
+from megarl.trainer.inputs import open_source
+from megarl.trainer.resolve import resolve
 
 
 def assemble(model, tensors):
@@ -48,7 +49,7 @@ def without_output_layer(placement):
             shard for shard in shards if not shard.name.endswith(("output_layer.weight", "lm_head.weight"))
         )
 
-    return Placement(tuple(Holding(kept(holding.shards), holding.ranks) for holding in placement.holdings))
+    return Placement(tuple(ShardOwners(kept(owner.shards), owner.ranks) for owner in placement.owners))
 
 
 def record_gradients(actor, into):
@@ -116,7 +117,7 @@ def play(config, source, mesh, store):
         if step == 1:
             result["logits"] = whole_logits(actor, batch)
         result["logprobs"].append(actor.logprobs(batch))
-        result["work"].append([micro.forest.size for micro in batch.updates[0].micro_batches])
+        result["work"].append([micro.trees.size for micro in batch.updates[0].micro_batches])
         experience = algorithm.observe(batch, actor, reference, critic and critic.values(batch))
         metrics = (
             critic.learn(batch, algorithm.value_objective(experience, config.critic.clip)) if critic else {}

@@ -9,12 +9,12 @@ from megarl.data.order import PromptOrder
 from megarl.data.rows import Example
 from megarl.engines.protocol import Completion, Sampling
 from megarl.generation.collector import Collector
-from megarl.generation.scheduler import Demand
+from megarl.generation.scheduler import StepDemand
 from megarl.outcomes import Cause, Failure
 from megarl.rewards.scheme import Scheme
 from megarl.rewards.scoring import RewardScorer
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings
-from megarl.rollout.task import Feedback, Opening
+from megarl.rollout.task import Feedback, FirstMessages
 from tests.support.tiny import EOS, make_tokenizer
 
 GROUP_SIZE = 3
@@ -57,7 +57,7 @@ class ScriptedTask:
 
     async def reset(self, example, seed):
         self.scores = example.row["scores"]
-        return Opening(example.messages)
+        return FirstMessages(example.messages)
 
     async def step(self, reply):
         if (score := self.scores[int(reply.text[0])]) is None:
@@ -108,6 +108,6 @@ def make_collector(mesh, scores, acceptance, demand, engine=None, texts=None, co
 
 def collect(mesh, files, scores, acceptance, wanted=1, **options):
     """The first step's groups."""
-    return make_collector(mesh, scores, acceptance, Demand(wanted, max_refill=10), **options).collect(
+    return make_collector(mesh, scores, acceptance, StepDemand(wanted, max_refill=10), **options).collect(
         1, files
     )

@@ -24,7 +24,8 @@ from megarl.models.gpt import Stage
 from megarl.rollout.saved import load_rollout, step_file
 from megarl.rollout.store import open_store
 from megarl.trainer import steps
-from megarl.trainer.resolve import open_source, resolve
+from megarl.trainer.inputs import open_source
+from megarl.trainer.resolve import resolve
 from megarl.workers import optimizer
 
 FORWARD, SEED_STEP = Stage.forward, steps.seed_step
@@ -61,13 +62,13 @@ class Fault:
         self.step = step
         SEED_STEP(seed, step)
 
-    def _forward(self, stage, forest, replay=None):
+    def _forward(self, stage, trees, replay=None):
         self.leaked |= any(each() is not None for each in self.activations)
-        is_chosen = len(self.seen) in self.calls or forest.size > (self.over or forest.size)
+        is_chosen = len(self.seen) in self.calls or trees.size > (self.over or trees.size)
         is_due = self.step >= self.from_step and int(os.environ.get("RANK", 0)) == self.rank
-        self.seen.append((forest.size, torch.is_grad_enabled()))
+        self.seen.append((trees.size, torch.is_grad_enabled()))
         if not (is_chosen and is_due) or (self.backward and not torch.is_grad_enabled()):
-            return FORWARD(stage, forest, replay)
+            return FORWARD(stage, trees, replay)
         layers = stage.decoder.layers
         middle = layers[len(layers) // 2].mlp
         victim = middle.experts if hasattr(middle, "experts") else middle  # between dispatch and combine
@@ -75,9 +76,9 @@ class Fault:
         if self.backward:  # recomputation builds the graph only later
             self._patches.callback(hook.remove)
             self._hook = hook
-            return FORWARD(stage, forest, replay)
+            return FORWARD(stage, trees, replay)
         with hook, middle.register_forward_pre_hook(self._watch_graph, prepend=True):
-            return FORWARD(stage, forest, replay)
+            return FORWARD(stage, trees, replay)
 
     def _watch_graph(self, module, inputs):
         if inputs[0].grad_fn:  # the mark lives as long as the graph of the layers so far

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from megarl import UserError
-from megarl.engines.local import blocks
-from megarl.models.blocks.routing import Routing
+from megarl.models.blocks.experts.local import LocalExperts
+from megarl.models.blocks.experts.routing import Routing
 from megarl.models.gpt import Stage
 from tests.support import oracle
 from tests.support.forking import run_ranks
@@ -31,7 +31,7 @@ class Disturbed(Routing):
 
 def disturbed_run(model, kind, folder, **changes):
     """Three turns an episode. Half-way through an episode nothing changes, so its turns merge."""
-    build = blocks._Experts.__init__
+    build = LocalExperts.__init__
 
     def disturbed(self, block, *others):
         build(self, replace(block, routing=Disturbed(**vars(block.routing), noise=NOISE[kind])), *others)
@@ -45,7 +45,7 @@ def disturbed_run(model, kind, folder, **changes):
     }
     del settings["reward.fn"]
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(blocks._Experts, "__init__", disturbed)
+        patches.setattr(LocalExperts, "__init__", disturbed)
         return train_here(settings | {key.replace("__", "."): value for key, value in changes.items()})
 
 
@@ -89,9 +89,9 @@ def test_the_device_holds_only_the_routes_that_its_routers_follow(
 ):
     held, forward = set(), Stage.forward
 
-    def watched(stage, forest, replay):
-        held.add((tuple(each.shape[1] for each in forest.columns.values()), len(stage.routers)))
-        return forward(stage, forest, replay)
+    def watched(stage, trees, replay):
+        held.add((tuple(each.shape[1] for each in trees.columns.values()), len(stage.routers)))
+        return forward(stage, trees, replay)
 
     saved = sampled("deepseek_v3")[0] / "rollouts"
     monkeypatch.setattr(Stage, "forward", watched)

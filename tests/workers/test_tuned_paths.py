@@ -13,7 +13,7 @@ from megarl.columns import Alignment, Column
 from megarl.distributed import deepep
 from megarl.distributed.layout import Layout
 from megarl.estimates.activations import TrainingPass
-from megarl.models.lora.files import read_adapter
+from megarl.lora.peft import read_adapter
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.tables import field_of
 from tests.support import oracle

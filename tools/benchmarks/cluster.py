@@ -1,4 +1,4 @@
-"""SIMULATED: the real scheduler, and the last release's, on 32 to 1,024 GPUs whose costs are assumed.
+"""SIMULATED: the real scheduler on 32 to 1,024 GPUs whose costs are assumed.
 
 Only the scheduler's own time is measured, on this machine. Each GPU that generates is one replica, whose
 cache and costs are in `simulated_replica.py`.
@@ -8,22 +8,17 @@ import argparse
 import functools
 import itertools
 import math
-import runpy
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from megarl.generation.cache_use import CacheUse
 from megarl.generation.collector import NOTABLE_SHARE, ROUND_SECONDS
-from tools.benchmarks.releases import RELEASE, tree_of
+from megarl.generation.scheduler import EngineCapacity, Progress, Scheduler, StepDemand
 from tools.benchmarks.simulated_replica import (
     CACHE_TOKENS,
     MAX_NEW_TOKENS,
@@ -97,14 +92,10 @@ class _Meters:
 
 
 class Cluster:
-    def __init__(self, job: Job, scheduling: Any) -> None:
-        """`scheduling` is some commit's `megarl.generation.scheduler`."""
-        self._job, self._scheduling = job, scheduling
-        demand = scheduling.Demand(job.groups_per_gpu * job.gpus, job.staleness, job.steps)
-        self._knows_cache = hasattr(scheduling, "CacheUse")
-        self._scheduler = scheduling.Scheduler(
-            demand, scheduling.Supply(job.replicas, GROUP_SIZE, CONCURRENCY)
-        )
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        demand = StepDemand(job.groups_per_gpu * job.gpus, job.staleness, job.steps)
+        self._scheduler = Scheduler(demand, EngineCapacity(job.replicas, GROUP_SIZE, CONCURRENCY))
         self._scheduler.cache_tokens = CACHE_TOKENS
         self._meters = _Meters(job.replicas)
         self._replicas = [SimulatedReplica() for _ in range(job.replicas)]
@@ -186,11 +177,9 @@ class Cluster:
                     if not self._unfinished[reply.group]:
                         finished[reply.group] = True
             self._next_events[replica] = server.next_event
-        measured: tuple[object, ...] = ()
-        if self._knows_cache:
-            measured = self._meters.take(seconds, self._scheduler.forecast.tokens_per_second)
+        measured = self._meters.take(seconds, self._scheduler.forecast.tokens_per_second)
         with self._timed():
-            self._scheduler.note(self._scheduling.Progress(ended, finished, *measured))
+            self._scheduler.note(Progress(ended, finished, *measured))
 
     def _draw_group(self, position: int) -> list[Reply]:
         self._unfinished[position] = GROUP_SIZE
@@ -208,12 +197,6 @@ class Cluster:
         self._own_seconds += time.process_time() - began
 
 
-def scheduling_of(commit: str) -> Any:
-    with tempfile.TemporaryDirectory() as scratch:
-        path = tree_of(commit, Path(scratch)) / "megarl" / "rollout" / "scheduler.py"
-        return SimpleNamespace(**runpy.run_path(str(path)))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, nargs="+", default=[32, 128], help="1024 takes an hour")
@@ -223,10 +206,9 @@ def main() -> None:
     parser.add_argument("--staleness", type=int, default=4)
     parser.add_argument("--steps", type=int, default=20, help="with staleness; a quarter as many without")
     options = parser.parse_args()
-    released, current = scheduling_of(RELEASE), scheduling_of("this checkout")
-    print(f"Simulated, with assumed costs. Each pair is {RELEASE}'s scheduler, then this checkout's.")
+    print("Simulated, with assumed costs.")
     print(
-        "| GPUs | Groups a GPU | Staleness | `rollout.ranks` | Seconds a step | Utilisation | Ratio "
+        "| GPUs | Groups a GPU | Staleness | `rollout.ranks` | Seconds a step | Utilisation "
         "| Tokens computed again | Scheduler's share |"
     )
     for gpus, groups in itertools.product(options.gpus, options.groups):
@@ -235,13 +217,11 @@ def main() -> None:
             Job(gpus, groups, options.staleness, 0, options.steps),
             Job(gpus, groups, options.staleness, gpus * 3 // 4, options.steps),
         ):
-            old, new = Cluster(job, released).run(), Cluster(job, current).run()
+            result = Cluster(job).run()
             print(
                 f"| {gpus:,} | {groups} | {job.staleness} | {job.generating} "
-                f"| {old.seconds / job.steps:.0f}, {new.seconds / job.steps:.0f} "
-                f"| {old.utilisation:.0%}, {new.utilisation:.0%} | {new.utilisation / old.utilisation:.2f} "
-                f"| {old.recomputed:.0%}, {new.recomputed:.0%} "
-                f"| {old.scheduler_share:.1%}, {new.scheduler_share:.1%} |",
+                f"| {result.seconds / job.steps:.0f} | {result.utilisation:.0%} "
+                f"| {result.recomputed:.0%} | {result.scheduler_share:.1%} |",
                 flush=True,
             )
 

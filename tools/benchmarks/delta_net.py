@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from megarl.batching.forest import Partition, build_forest
+from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
 from megarl.samples import IGNORED, Sample
@@ -54,9 +54,9 @@ def pass_of_transformers(model: Any, samples: Sequence[Sample]) -> None:
 def pass_of_delta_net(bench: Bench, length: int) -> None:
     """The first layer's, with its projections, on one sequence."""
     stage, device = bench.actor.stages[0], bench.actor.mesh.device
-    forest, _ = build_forest([np.zeros(length, int)], False, Partition(), device)
+    trees, _ = build_prefix_trees([np.zeros(length, int)], False, Partition(), device)
     hidden = torch.randn(length, 1, stage.architecture.hidden, dtype=bench.actor.dtype, device=device)
-    output, _ = stage.decoder.layers[0].self_attention(hidden.requires_grad_(), stage.pack(forest))
+    output, _ = stage.decoder.layers[0].self_attention(hidden.requires_grad_(), stage.pack(trees))
     output.backward(torch.ones_like(output))
 
 

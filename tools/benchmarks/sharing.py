@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import megarl
-from megarl.batching.plan import Limits, plan_updates
+from megarl.batching.plan import PlanLimits, plan_updates
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
@@ -109,7 +109,7 @@ def time_plan(samples: int = 100_000) -> None:
     infos = [SampleInfo(n // 8, n, size, 512 * bool(n % 8), 1, 0.0, "", 0) for n, size in enumerate(lengths)]
     for dp in (1, 64, 512):
         began = time.perf_counter()
-        plan_updates(SampleIndex(infos), Limits(dp, 32_768), 0)
+        plan_updates(SampleIndex(infos), PlanLimits(dp, 32_768), 0)
         print(f"{samples:,} samples at DP {dp} are planned in {time.perf_counter() - began:.2f} s")
 
 

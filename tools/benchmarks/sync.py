@@ -60,7 +60,7 @@ def measure(job: Job) -> str:
     plan_transfer(source, target, 0, nodes, BUCKET_BYTES, DTYPE)
     planning = time.process_time() - started
     traffic = Traffic.of(Flows(source, target, nodes, BUCKET_BYTES, DTYPE))
-    handed = sum(shard.nbytes(DTYPE) for shard in target.holdings[0].shards)
+    handed = sum(shard.nbytes(DTYPE) for shard in target.owners[0].shards)
     ranks = f"{job.trainer.world}{f' + {len(job.generating)}' * bool(job.generating.start)}"
     engine = f"{job.engine.tp}, {job.engine.ep}, {job.engine.attention_dp}{', FP8' * job.engine.fp8}"
     figures = [

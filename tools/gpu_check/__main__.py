@@ -29,7 +29,7 @@ CHECKS = {
     "fusions": "correctness",
     "gradients": "correctness",
     "experts": "correctness",
-    "forest": "correctness",
+    "trees": "correctness",
     "decoding": "correctness",
     "grpo": "correctness",
     "delta_rule": "families",

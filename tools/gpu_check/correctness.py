@@ -118,7 +118,7 @@ def _flat(tensors: dict[str, Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors.values()])
 
 
-def forest(lab: Lab) -> None:
+def trees(lab: Lab) -> None:
     """Attention over shared prefixes against flat packs, at lengths that one compilation must serve."""
     check_attention(
         lambda pack, window: attention_for(pack, False, window), (16, 8, 128), torch.bfloat16, lab.device

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from megarl.batching.attention import Attention, attention_for
-from megarl.batching.forest import Partition, build_forest
+from megarl.batching.attention import AttentionFunction, attention_for
+from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
 from megarl.errors import failure_of
@@ -56,23 +56,25 @@ def time_training(lab: Lab) -> None:
             lab.figures[f"{name}: tokens a second"] = tokens / median(run.seconds for run in runs)
             lab.figures[f"{name}: TFLOP/s"] = median(run.metrics["speed/tflops_per_rank"] for run in runs)
             lab.figures[f"{name}: GiB"] = lab.peak_gib()
-        varlen = bench.actor.stages[0].fusions.varlen_attention
+        varlen = "varlen_attention" in bench.actor.stages[0].fusions
         del bench
     lab.figures["cost of a pair in a forest, over a flat one"] = _pair_cost(lab, samples, varlen)
     _peer(lab, "transformers", "transformers", lambda: _time_transformers(lab, path, samples))
 
 
 def _pair_cost(lab: Lab, samples: Sequence[Sample], varlen: bool) -> float:
-    """The figure for `FOREST_PAIR_COST`."""
+    """The figure for `TREE_PAIR_COST`."""
 
     def seconds_a_pair(share: bool) -> float:
-        forest, _ = build_forest([sample.input_ids for sample in samples], share, Partition(), lab.device)
-        attend: Attention = attention_for(forest, varlen)
+        trees, _ = build_prefix_trees(
+            [sample.input_ids for sample in samples], share, Partition(), lab.device
+        )
+        attend: AttentionFunction = attention_for(trees, varlen)
         states = [
-            torch.randn(forest.size, heads, 128, dtype=torch.bfloat16, device=lab.device, requires_grad=True)
+            torch.randn(trees.size, heads, 128, dtype=torch.bfloat16, device=lab.device, requires_grad=True)
             for heads in (16, 8, 8)
         ]
-        return measure(lambda: attend(*states).square().sum().backward(), lab.device)[0] / forest.pairs
+        return measure(lambda: attend(*states).square().sum().backward(), lab.device)[0] / trees.pairs
 
     return seconds_a_pair(True) / seconds_a_pair(False)
 

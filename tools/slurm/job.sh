@@ -41,7 +41,7 @@ on_each_node() {
 # This runs the program up to its megarl.Run, and so refuses a mistyped key before anything else starts.
 run_dir=$(inside "$python" -c '
 import sys, megarl
-from megarl.trainer.probe import configuration_of
+from megarl.trainer.script_config import configuration_of
 try:
     print(configuration_of(sys.argv[1], sys.argv[2:]).run.dir)
 except megarl.UserError as error:

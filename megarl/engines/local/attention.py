@@ -3,35 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.batching.attention import ForestAttention, additive_mask
-from megarl.batching.forest import Partition, build_forest, to_device
+from megarl.batching.attention import TreeAttention, additive_mask
+from megarl.batching.prefix_trees import Partition, build_prefix_trees, to_device
 from megarl.engines.local.cache import KVCache
-from megarl.engines.local.cpu_kernels import LANES, CpuKernels
-from megarl.engines.local.recurring import NetInputs, NewStates, continue_state, step_states
+from megarl.engines.local.recurrent import NewStates, continue_state, step_states
 from megarl.kernels import ops_for
+from megarl.kernels.cpu import LANES, CpuKernels
 from megarl.models.architecture import Architecture
+from megarl.models.blocks.local_base import RecurrentInputs
 from megarl.samples import Integers
 
 # A prompt whose new tokens would need a larger mask than this is computed from its start, with none.
 _LARGEST_MASK = 1 << 26
-
-
-class Attend(Protocol):
-    def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
-        """[tokens, ...] from [tokens, heads, head_dim] and [tokens, 2 * kv heads, head_dim]."""
-
-    def recur(self, layer: int, inputs: NetInputs) -> Tensor:
-        """[tokens, heads, value_dim] of a delta net."""
-
-    def note_routes(self, layer: int, chosen: Tensor) -> None:
-        """`chosen` is [tokens, active]."""
 
 
 @dataclass(frozen=True)
@@ -60,22 +49,20 @@ class Prefill:
         fresh = [prompt.tokens for prompt in prompts if not prompt.continues]
         input_ids, positions = [], []
         paths: list[Integers] = []
-        self._attend_forest: dict[int | None, ForestAttention] = {}  # by window
-        self._new_states, self._forest_size = None, 0
+        self._attend_trees: dict[int | None, TreeAttention] = {}  # by window
+        self._new_states, self._tree_tokens = None, 0
         if fresh:
-            forest, paths = build_forest(fresh, True, Partition(), device)
-            self._forest_size = len(forest.input_ids)
-            self._attend_forest = {
-                each: ForestAttention(forest, each) for each in (None, *cache.model.windows)
-            }
+            trees, paths = build_prefix_trees(fresh, True, Partition(), device)
+            self._tree_tokens = len(trees.input_ids)
+            self._attend_trees = {each: TreeAttention(trees, each) for each in (None, *cache.model.windows)}
             if cache.states:
                 new = [prompt.slot for prompt in prompts if not prompt.continues]
-                self._new_states = NewStates(cache, forest.parents, new, [path[-1] for path in paths])
-            input_ids, positions = [forest.input_ids], [forest.positions]
+                self._new_states = NewStates(cache, trees.parents, new, [path[-1] for path in paths])
+            input_ids, positions = [trees.input_ids], [trees.positions]
 
         self._continuations: list[_Continuation] = []
         sources, targets = [], []  # each prompt's computed tokens: in the pass, and in its slot
-        remaining_paths, filled = iter(paths), self._forest_size
+        remaining_paths, filled = iter(paths), self._tree_tokens
         for prompt in prompts:
             length = len(prompt.tokens)
             targets.append(np.arange(prompt.cached if prompt.continues else 0, length))
@@ -99,13 +86,13 @@ class Prefill:
     def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
         self._cache.write(layer, self._places, key_value[self._sources])
         outputs = [self._continue(layer, query[each.tokens], each, window) for each in self._continuations]
-        if self._attend_forest:
-            size = self._forest_size
-            outputs.insert(0, self._attend_forest[window](query[:size], *key_value[:size].chunk(2, 1)))
+        if self._attend_trees:
+            size = self._tree_tokens
+            outputs.insert(0, self._attend_trees[window](query[:size], *key_value[:size].chunk(2, 1)))
         return torch.cat(outputs)
 
-    def recur(self, layer: int, inputs: NetInputs) -> Tensor:
-        outputs = [self._new_states(layer, inputs.of(slice(self._forest_size)))] if self._new_states else []
+    def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
+        outputs = [self._new_states(layer, inputs.of(slice(self._tree_tokens)))] if self._new_states else []
         for each in self._continuations:
             outputs.append(continue_state(self._cache, layer, each.slot, inputs.of(each.tokens)))
         return torch.cat(outputs)
@@ -147,7 +134,7 @@ class DecodeSome:
     ) -> None:
         assert slots[-1] < cache.slots and positions.max() < cache.room
         self._cache = cache
-        self._kernels = kernels if cache.model.attention.head_dim % LANES == 0 else None
+        self._kernels = kernels if all(held.shape[4] % LANES == 0 for held in cache.layers.values()) else None
         self._slots_and_positions = to_device(np.stack([slots, positions]), cache.device)
         self._slots, self.positions = self._slots_and_positions
         self._places = cache.places(self._slots, self.positions)
@@ -178,7 +165,7 @@ class DecodeSome:
             outputs.append(F.scaled_dot_product_attention(own, keys, values, run.masks[window]))
         return torch.cat(outputs)
 
-    def recur(self, layer: int, inputs: NetInputs) -> Tensor:
+    def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
         return torch.cat(
             [step_states(self._cache, layer, run.slots, inputs.of(run.rows)) for run in self._runs]
         )
@@ -201,16 +188,16 @@ class DecodeAll:
 
     @staticmethod
     def serves(model: Architecture) -> bool:
-        """Its kernel has no window, and a step for an idle slot would spoil a delta net's state."""
-        return not (model.windows or model.delta_net)
+        """Its kernel has no window, and a step for an idle slot would spoil a recurrent state."""
+        return not (model.windows or model.recurrent_blocks)
 
     def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
         self._cache.write(layer, self._places, key_value)
         keys, values = self._cache.layers[layer]
         return ops_for(query).attend_to_cache(query, keys, values, self._lengths)
 
-    def recur(self, layer: int, inputs: NetInputs) -> Tensor:
-        raise AssertionError("a model with delta nets is decoded without a graph")
+    def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
+        raise AssertionError("a model with recurrent blocks is decoded without a graph")
 
     def note_routes(self, layer: int, chosen: Tensor) -> None:
         self._cache.routes[*self._targets, layer] = chosen.short()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megarl.models.architecture import Architecture
-from megarl.models.blocks.delta_net import DeltaNet
+from megarl.models.blocks.base import RecurrentBlock, SoftmaxAttention
 from megarl.samples import Integers, common_prefix
 
 GROWTH = 1.25  # at least, so that copying costs a constant for each token
@@ -20,26 +20,21 @@ _EMPTY = np.empty(0, np.int64)
 class KVCache:
     def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
         self.model = model
-        _, kv_heads, head_dim = model.attention.shape(tp=1)
         # By layer, keys and values: [2, slots, kv heads, room, head_dim]
         self.layers: dict[int, Tensor] = {}
-        # By layer, states [slots, heads, key_dim, value_dim] and last inputs [slots, taps - 1, channels]
+        for number, attention in model.by_layer(SoftmaxAttention).items():
+            _, kv_heads, head_dim = attention.shape(tp=1)
+            self.layers[number] = torch.zeros(2, 0, kv_heads, 0, head_dim, dtype=dtype, device=device)
+        # By layer, fp32 states [slots, ...] and the convolution's last inputs [slots, taps - 1, channels]
         self.states: dict[int, Tensor] = {}
         self.tails: dict[int, Tensor] = {}
-        for number, block in enumerate(layer.attention for layer in model.layers):
-            if isinstance(block, DeltaNet):
-                self.states[number] = torch.zeros(
-                    0, block.value_heads, block.key_dim, block.value_dim, device=device
-                )
-                self.tails[number] = torch.zeros(
-                    0, block.taps - 1, sum(block.sections), dtype=dtype, device=device
-                )
-            else:
-                self.layers[number] = torch.zeros(2, 0, kv_heads, 0, head_dim, dtype=dtype, device=device)
+        for number, block in model.by_layer(RecurrentBlock).items():
+            self.states[number] = torch.zeros(0, *block.state_shape, device=device)
+            self.tails[number] = torch.zeros(0, block.taps - 1, block.channels, dtype=dtype, device=device)
         # [slots, room, layers, active] Each token's experts.
         active = model.experts.active if model.experts else 0
         self.routes = torch.zeros(0, 0, len(model.layers), active, dtype=torch.int16, device=device)
-        self._kv_heads = kv_heads
+        self._kv_heads = {held.shape[2] for held in self.layers.values()}
         self.dtype, self.device = dtype, device
         self._episode_in: dict[int, int] = {}  # by slot
         self._tokens: dict[int, Integers] = {}  # by slot: those whose keys and values it holds
@@ -93,14 +88,19 @@ class KVCache:
                     by_layer[layer] = torch.cat([held, held.new_zeros(slots - len(held), *held.shape[1:])])
         self.routes = F.pad(self.routes, (0, 0, 0, 0, 0, room - self.room, 0, slots - self.slots))
 
-    def places(self, slots: Tensor, positions: Tensor) -> Tensor:
-        """For `write`, from `slots` and `positions` of [tokens]. They hold until the cache grows."""
-        kv_heads = self._kv_heads
-        heads = torch.arange(2 * self.slots * kv_heads, device=self.device).view(2, self.slots, kv_heads)
-        own = heads.transpose(0, 1).index_select(0, slots)
-        return (own * self.room + positions[:, None, None]).flatten()
+    def places(self, slots: Tensor, positions: Tensor) -> dict[int, Tensor]:
+        """The rows for `write`, by a layer's number of KV heads. They are valid until the cache grows.
 
-    def write(self, layer: int, places: Tensor, key_value: Tensor) -> None:
+        `slots` and `positions` are [tokens].
+        """
+        places = {}
+        for kv_heads in self._kv_heads:
+            heads = torch.arange(2 * self.slots * kv_heads, device=self.device).view(2, self.slots, kv_heads)
+            own = heads.transpose(0, 1).index_select(0, slots)
+            places[kv_heads] = (own * self.room + positions[:, None, None]).flatten()
+        return places
+
+    def write(self, layer: int, places: dict[int, Tensor], key_value: Tensor) -> None:
         """`key_value` is [tokens, 2 * kv heads, head_dim], with the keys first."""
-        size = key_value.shape[2]
-        self.layers[layer].view(-1, size).index_copy_(0, places, key_value.reshape(-1, size))
+        _, heads, size = key_value.shape
+        self.layers[layer].view(-1, size).index_copy_(0, places[heads // 2], key_value.reshape(-1, size))

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from megarl.batching.forest import to_device
-from megarl.columns import KEPT_TOKENS
+from megarl.batching.prefix_trees import to_device
+from megarl.columns import SAMPLING_SUPPORT
 from megarl.engines.local.attention import DecodeAll, DecodeSome, Prefill, SlotPrompt
 from megarl.engines.local.cache import KVCache
 from megarl.engines.local.graph import Feed, GraphedStep
@@ -23,7 +23,7 @@ from megarl.samples import Floats, Integers
 logger = logging.getLogger(__name__)
 
 Order = tuple[int, ...]  # which names a request
-Ended = dict[Order, Completion]
+FinishedReply = dict[Order, Completion]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _Sequence:
         is_whole = finished or len(self.tokens) == self.request.max_new_tokens
         if not (is_whole or interrupted):
             return None
-        columns = {KEPT_TOKENS: np.fromiter(self.kept, object)} if self.kept else {}
+        columns = {SAMPLING_SUPPORT: np.fromiter(self.kept, object)} if self.kept else {}
         return Completion(
             self.tokens,
             self.logprobs,
@@ -92,7 +92,7 @@ class Decoder:
         self._running: list[_Sequence] = []  # in order of slot
 
     @torch.no_grad()
-    def start(self, requests: Sequence[Request], ended_episodes: Collection[int] = ()) -> Ended:
+    def start(self, requests: Sequence[Request], ended_episodes: Collection[int] = ()) -> FinishedReply:
         """Samples each one's first token. They join the running requests, whose sampling they must share."""
         self.cache.release(set(ended_episodes) - {sequence.request.episode for sequence in self._running})
         busy, slots = set(map(_slot_of, self._running)), []
@@ -105,19 +105,19 @@ class Decoder:
         return self._append(joining, self._prefill(joining, self._sampling))
 
     @torch.no_grad()
-    def advance(self) -> Ended:
+    def advance(self) -> FinishedReply:
         """Samples one more token for each running request."""
         return self._append(self._running, self._advance(self._running, self._sampling))
 
-    def interrupt(self, orders: Collection[Order]) -> Ended:
+    def interrupt(self, orders: Collection[Order]) -> FinishedReply:
         return self._end([each for each in self._running if each.request.order in orders], interrupted=True)
 
-    def _append(self, sequences: Sequence[_Sequence], drawn: Sequence[_Token]) -> Ended:
+    def _append(self, sequences: Sequence[_Sequence], drawn: Sequence[_Token]) -> FinishedReply:
         for sequence, token in zip(sequences, drawn, strict=True):
             sequence.append(token)
         return self._end(sequences, interrupted=False)
 
-    def _end(self, sequences: Sequence[_Sequence], interrupted: bool) -> Ended:
+    def _end(self, sequences: Sequence[_Sequence], interrupted: bool) -> FinishedReply:
         ended = {}
         for sequence in sequences:
             if completion := sequence.completion(self._source.stop_ids, interrupted):

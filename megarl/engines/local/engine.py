@@ -14,7 +14,7 @@ import torch
 
 from megarl.concurrency import on_main_thread
 from megarl.distributed.ranks import Replicas
-from megarl.engines.local.decoding import Decoder, Ended, Order
+from megarl.engines.local.decoding import Decoder, FinishedReply, Order
 from megarl.engines.local.network import unmerged_tensors
 from megarl.engines.protocol import Completion, Memory, Request
 from megarl.models.placement import transformers_placement
@@ -163,7 +163,7 @@ class LocalEngine:
                 self._answers, self._waiting, self._running, self._interrupted = {}, {}, set(), set()
                 self.decoder.forget()
 
-    def _next_work(self) -> Callable[[], Ended] | None:
+    def _next_work(self) -> Callable[[], FinishedReply] | None:
         if self._interrupted:
             return partial(self.decoder.interrupt, set(self._interrupted))
         all_are_waiting = not self._running and len(self._waiting) >= self._episodes
@@ -188,7 +188,7 @@ class LocalEngine:
             requests.append(self._waiting.pop(order))
         return requests
 
-    def _answer(self, ended: Ended) -> None:
+    def _answer(self, ended: FinishedReply) -> None:
         for order, completion in ended.items():
             self._running.discard(order)
             self._interrupted.discard(order)

@@ -8,13 +8,12 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from megarl.engines.local.attention import Attend
-from megarl.engines.local.blocks import LOCAL_BLOCKS, ForwardPass
-from megarl.engines.local.cpu_kernels import LANES, CpuKernels, load_cpu_kernels
-from megarl.engines.local.products import Product, lay_end_to_end
+from megarl.kernels.cpu import LANES, CpuKernels, load_cpu_kernels
+from megarl.kernels.products import Product, lay_end_to_end
+from megarl.models.adapter import A, Adapter, B
 from megarl.models.architecture import Architecture
+from megarl.models.blocks.local_base import Attend, ForwardPass, LocalBlock
 from megarl.models.entries import Split
-from megarl.models.lora.adapter import A, Adapter, B
 from megarl.models.pretrained import Pretrained
 
 # Packing costs what it saves in about ten passes, so it waits until as many have shown that generation
@@ -49,7 +48,7 @@ class Network:
         self.kernels = load_cpu_kernels() if on_cpu_in_fp32 and is_wide else None
         for layer, module in zip(source.architecture.layers, self.model.model.layers, strict=True):
             for block in layer.blocks:
-                for linears in LOCAL_BLOCKS[type(block)].find_linears(module).values():
+                for linears in LocalBlock.type_for(block).find_linears(module).values():
                     lay_end_to_end(linears)
         self.factors: dict[str, Tensor] = {}  # of an adapter
         if source.adapter:
@@ -98,7 +97,7 @@ class _Prepared:
 
     def __init__(self, model: Any, architecture: Architecture, kernels: CpuKernels | None) -> None:
         self.blocks = [
-            LOCAL_BLOCKS[type(block)](block, model.model.layers[number], number, architecture, kernels)
+            LocalBlock.type_for(block)(block, model.model.layers[number], number, architecture, kernels)
             for number, layer in enumerate(architecture.layers)
             for block in layer.blocks
         ]

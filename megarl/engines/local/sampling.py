@@ -37,7 +37,7 @@ def sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, T
     return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
 
 
-def sample_kept(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def sample_from_support(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """As `sample`, with logprobs over the kept sets. Also returns those: [rows, top_k], filled with -1."""
     top, ids = _likeliest((logits / sampling.temperature).softmax(-1), sampling)
     column, _ = _invert(top, draws[:, None])
@@ -46,8 +46,8 @@ def sample_kept(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tens
 
 
 def draw(logits: Tensor, sampling: Sampling, draws: Tensor) -> Drawn:
-    if sampling.returns_kept:
-        return Drawn(logits, *sample_kept(logits, sampling, draws))
+    if sampling.returns_support:
+        return Drawn(logits, *sample_from_support(logits, sampling, draws))
     return Drawn(logits, *sample(logits, sampling, draws))
 
 

@@ -11,8 +11,7 @@ from megarl.distributed.ranks import Replicas
 from megarl.engines.sglang.model import served_entries, served_modules
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import flush_cache, sha256
-from megarl.models.lora.adapter import A, Adapter, B
-from megarl.models.lora.files import PREFIX
+from megarl.models.adapter import PEFT_PREFIX, A, Adapter, B
 from megarl.resharding.transfer import ShardedWeights
 
 NAME = "policy"
@@ -66,7 +65,7 @@ class AdapterSender:
                     if tensor in self._adapter.targets
                     else torch.zeros(shape, dtype=dtype)
                 )
-                named[f"{PREFIX}{tensor.removesuffix('weight')}lora_{side}.weight"] = found
+                named[f"{PEFT_PREFIX}{tensor.removesuffix('weight')}lora_{side}.weight"] = found
         block = torch.cat([each.flatten() for each in named.values()]).share_memory_()
         parts = block.split([each.numel() for each in named.values()])
         return {name: part.view(each.shape) for (name, each), part in zip(named.items(), parts, strict=True)}

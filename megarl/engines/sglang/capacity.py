@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from megarl.config.engine import EngineLayout
 from megarl.models.architecture import Architecture
-from megarl.models.blocks.delta_net import DeltaNet
+from megarl.models.blocks.base import RecurrentBlock, SoftmaxAttention
 from megarl.models.serving import weight_bytes
 
 # Further requests wait in its queue. It reckons 2 MiB of CUDA graphs for each, outside its memory fraction.
@@ -43,9 +43,9 @@ def replica_capacity(
     A running request is taken to hold half of the longest episode in the KV cache. Delta nets get the state
     slots for as many requests as then fit. SGLang's own default is a fixed share, whatever the lengths.
     """
-    blocks = [block for layer in model.layers for block in layer.blocks]
-    per_token = width * sum(block.cached_per_token(layout.attention_tp) for block in blocks)
-    nets = [block.part(layout.attention_tp) for block in blocks if isinstance(block, DeltaNet)]
+    attentions = model.by_layer(SoftmaxAttention).values()
+    per_token = width * sum(block.cached_per_token(layout.attention_tp) for block in attentions)
+    nets = [block.part(layout.attention_tp) for block in model.by_layer(RecurrentBlock).values()]
     per_request = SLOTS_PER_REQUEST * sum(net.state_bytes(width) for net in nets)
     free, groups = max(0.0, pool - weight_bytes(model, layout, width)), layout.attention_dp
     requests = MOST_RUNNING // groups

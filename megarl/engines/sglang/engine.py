@@ -34,7 +34,7 @@ from megarl.engines.sglang.model import ServedModel, served_entries
 from megarl.engines.sglang.pieces import generate_in_pieces
 from megarl.engines.sglang.ports import reserve_port, reserve_ports
 from megarl.engines.sglang.proof import prove_sync, verify_sync
-from megarl.engines.sglang.replies import ASK_FOR_KEPT_SETS, read_routes, read_scores
+from megarl.engines.sglang.replies import ASK_FOR_SUPPORT, read_routes, read_scores
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError
@@ -173,7 +173,7 @@ class SGLangEngine:
             **options,
             "input_ids": request.prompt.tolist(),
             "sampling_params": self._sampling_parameters(request),
-            **(ASK_FOR_KEPT_SETS if request.sampling.returns_kept else {"return_logprob": True}),
+            **(ASK_FOR_SUPPORT if request.sampling.returns_support else {"return_logprob": True}),
         }
         known = len(request.prompt) - 1 if request.continued else 0  # the turn's earlier requests gave these
         if request.sampling.returns_routes:
@@ -183,7 +183,7 @@ class SGLangEngine:
         aborted = ending["type"] == "abort" and flight.interrupted
         if not aborted and ending["type"] not in ("stop", "length"):
             raise RunError(f"SGLang gave up on a request: {ending}")
-        logprobs, columns = read_scores(reply["meta_info"], request.sampling.returns_kept)
+        logprobs, columns = read_scores(reply["meta_info"], request.sampling.returns_support)
         if request.sampling.returns_routes and token_ids:
             computed = len(request.prompt) + len(token_ids) - 1
             model = self._source.architecture

@@ -17,7 +17,7 @@ from megarl.engines.sglang.capacity import Capacity
 from megarl.engines.sglang.installation import VERSION
 from megarl.engines.sglang.model import ServedModel, served_modules
 from megarl.errors import UserError
-from megarl.models.lora.adapter import Adapter
+from megarl.models.adapter import Adapter
 
 COMPAT = Path(megarl.compat.__file__).parent
 KEEP_ALIVE_SECONDS = 86_400  # for which a server keeps an idle connection; its own default is 5

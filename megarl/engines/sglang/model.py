@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megarl.config.engine import EngineLayout
+from megarl.models.adapter import Adapter
 from megarl.models.architecture import Architecture
-from megarl.models.blocks.attention import Attention
-from megarl.models.entries import Entry
+from megarl.models.entries import TableEntry
 from megarl.models.fp8 import BLOCK
-from megarl.models.lora.adapter import Adapter
 from megarl.models.pretrained import Pretrained
 from megarl.models.serving import linear_parameters, quantized_parameters
 
@@ -40,7 +39,7 @@ class ServedModel:
             folder=folder,
             dtype=dtype,
             returns_routes=returns_routes,
-            is_recurrent=model.delta_net is not None,
+            is_recurrent=bool(model.recurrent_blocks),
             has_shared_experts=bool(model.experts and model.experts.shared_width),
             adapter=source.adapter,
         )
@@ -60,23 +59,20 @@ def _fp8_config(model: Architecture, layout: EngineLayout) -> dict[str, object]:
     }
 
 
-def _module(entry: Entry) -> str:
+def _module(entry: TableEntry) -> str:
     return entry.sglang.removesuffix(".weight").rpartition(".")[2]
 
 
-def served_entries(adapter: Adapter, layout: EngineLayout) -> dict[str, Entry]:
+def served_entries(adapter: Adapter, layout: EngineLayout) -> dict[str, TableEntry]:
     """Those whose adapters SGLang serves unmerged, by tensor.
 
-    It would take an MLP's names for the experts' too, and sizes QKV without Qwen3.5's gate. Under attention
+    In a model with experts, SGLang would take a dense MLP's names for the experts' too. Under attention
     DP, it needs pinned adapters and a back end that a CPU lacks. In FP8, its adapters hide the scales.
     """
     if layout.attention_dp > 1 or layout.fp8:
         return {}
-    model, modules = adapter.model, set()
-    if isinstance(model.attention, Attention):
-        modules |= {"o_proj"} if model.attention.gated else {"qkv_proj", "o_proj"}
-    if not model.experts:
-        modules |= {"gate_up_proj", "down_proj"}
+    blocks = [block for block in adapter.model.blocks if block.mixes_tokens or not adapter.model.experts]
+    modules = {module for block in blocks for module in block.served_adapters}
     return {tensor: entry for tensor, entry in adapter.entries.items() if _module(entry) in modules}
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megarl.columns import KEPT_TOKENS, Columns, ragged_array
+from megarl.columns import SAMPLING_SUPPORT, Columns, ragged_array
 from megarl.errors import RunError
 from megarl.models.architecture import Architecture
 from megarl.models.routes import are_possible, as_column, routes_column
 
 # As flat arrays. Nested JSON lists would be parsed into a Python integer for each kept token.
-ASK_FOR_KEPT_SETS = {
+ASK_FOR_SUPPORT = {
     "return_sampling_mask": True,
     "return_flat_raw_sampling_mask": True,
     "return_flat_raw_sampling_mask_b64": True,
@@ -39,14 +39,14 @@ def parse_reply(content: bytes) -> Any:
     return reply
 
 
-def read_scores(meta_info: Mapping[str, Any], with_kept_sets: bool) -> tuple[list[float], Columns]:
+def read_scores(meta_info: Mapping[str, Any], with_support: bool) -> tuple[list[float], Columns]:
     """The `logprobs` and `columns` of a `Completion`."""
-    if not with_kept_sets:
+    if not with_support:
         return [entry[0] for entry in meta_info.get("output_token_logprobs", [])], {}
     ids = _read_array(meta_info, "output_token_sampling_mask_flat")
     sizes = _read_array(meta_info, "output_token_sampling_mask_row_lengths")
     logprobs = _read_array(meta_info, "output_token_sampling_logprobs_flat")
-    return logprobs.tolist(), {KEPT_TOKENS: ragged_array(ids, sizes)}
+    return logprobs.tolist(), {SAMPLING_SUPPORT: ragged_array(ids, sizes)}
 
 
 def read_routes(meta_info: Mapping[str, Any], model: Architecture, start: int, stop: int) -> Columns:

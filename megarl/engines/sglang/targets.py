@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from megarl.config.engine import EngineLayout
 from megarl.engines.sglang.model import served_entries
+from megarl.models.adapter import Adapter
 from megarl.models.architecture import Architecture
 from megarl.models.fp8 import SCALE_SUFFIX
-from megarl.models.lora.adapter import Adapter
-from megarl.models.placement import Holding, Placement, whole_shards
+from megarl.models.placement import Placement, ShardOwners, whole_shards
 from megarl.models.serving import ServedParameter, quantized_parameters, served_parameters, sglang_placement
 from megarl.resharding.quantize import in_fp8
 
@@ -71,4 +71,4 @@ class Targets:
             shard for each in parameters for entry in each.entries for shard in whole_shards(entry)
         )
         tp = self._layout.tp
-        return Placement(tuple(Holding(shards, tuple(self._ranks[rank::tp])) for rank in range(tp)))
+        return Placement(tuple(ShardOwners(shards, tuple(self._ranks[rank::tp])) for rank in range(tp)))

@@ -16,7 +16,6 @@ from megarl.distributed.ranks import Replicas
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.targets import Target, Targets
 from megarl.errors import RunError, UserError
-from megarl.models.blocks.latent import LatentAttention
 from megarl.models.placement import Placement, Shard
 from megarl.models.pretrained import Pretrained
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
@@ -80,7 +79,7 @@ class WeightSender:
 
     def _finish(self, server: Server, version: int) -> None:
         server.attempt("/end_weight_update")
-        if isinstance(self._source.architecture.attention, LatentAttention):
+        if any(block.sglang_derives_weights for block in self._source.architecture.blocks):
             # After an update without tensors, SGLang derives its absorbed weights from `kv_b_proj` anew.
             server.attempt("/begin_weight_update")
             server.attempt("/end_weight_update")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from megarl.models.architecture import Architecture, Layer, Serving, prediction_layers
 from megarl.models.blocks.experts import Experts
-from megarl.models.blocks.latent import LATENT_EPS, LatentAttention
+from megarl.models.blocks.latent_attention import LATENT_EPS, LatentAttention
 from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.fields import Fields
 

@@ -3,8 +3,8 @@
 from megarl.models.architecture import Architecture, Layer, Serving
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.experts import ExpertNames, Experts
+from megarl.models.blocks.experts.routing import Routing
 from megarl.models.blocks.mlp import require_silu
-from megarl.models.blocks.routing import Routing
 from megarl.models.fields import Fields
 
 ARCHITECTURE = "MixtralForCausalLM"

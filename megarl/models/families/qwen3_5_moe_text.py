@@ -2,8 +2,8 @@
 
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.experts import ExpertNames, Experts
+from megarl.models.blocks.experts.routing import Routing
 from megarl.models.blocks.mlp import require_silu
-from megarl.models.blocks.routing import Routing
 from megarl.models.families.qwen3_5_text import with_mlp
 from megarl.models.fields import Fields
 

@@ -3,8 +3,8 @@
 from megarl.models.architecture import Architecture, Layer, Serving
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.experts import Experts
+from megarl.models.blocks.experts.routing import Routing
 from megarl.models.blocks.mlp import DenseMLP
-from megarl.models.blocks.routing import Routing
 from megarl.models.fields import Fields
 
 ARCHITECTURE = "Qwen3MoeForCausalLM"

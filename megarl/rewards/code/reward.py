@@ -12,7 +12,7 @@ from typing import Any
 
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure, Owner, Unscorable
-from megarl.processes.confinement import Limits, has_landlock
+from megarl.processes.confinement import ResourceLimits, has_landlock
 from megarl.processes.sandbox import Deadline, Sandbox, despite_stops, shared_sandbox
 from megarl.rewards.code import program, testing
 from megarl.rewards.code.cases import BadTests, Case, FunctionCall, PythonTests, Streams, read_cases
@@ -39,7 +39,9 @@ class CodeReward:
                 "your data files. reward.args.confine_files=false accepts that"
             )
         self._column, self._seconds = tests_column, seconds
-        self._limits = Limits(int(memory_mb * 2**20), int(output_kb * 1024), uses_landlock=confine_files)
+        self._limits = ResourceLimits(
+            int(memory_mb * 2**20), int(output_kb * 1024), uses_landlock=confine_files
+        )
         if problem := self._problem("pass", Streams("", "")):
             raise UserError(f"the code reward cannot run an empty program here: {problem}")
 
@@ -73,7 +75,7 @@ class CodeReward:
             )
         return despite_stops(partial(self._run_tests, source, case))
 
-    def _run_script(self, source: str, stdin: str, limits: Limits) -> tuple[str, str | None]:
+    def _run_script(self, source: str, stdin: str, limits: ResourceLimits) -> tuple[str, str | None]:
         with (
             _streams(stdin) as streams,
             _sandbox().start(program.run_as_script, limits, streams) as script,
@@ -112,7 +114,7 @@ class CodeReward:
 
 
 def _explain(
-    failure: Failure | None, streams: dict[int, int], limits: Limits, unexplained: str = ""
+    failure: Failure | None, streams: dict[int, int], limits: ResourceLimits, unexplained: str = ""
 ) -> str | None:
     """In the program's own last words, if it has any. A failure that is not the program's is raised."""
     if failure and failure.owner(acts_for_policy=True, replays=0) is not Owner.POLICY:
@@ -132,7 +134,7 @@ def _sandbox() -> Sandbox:
 
 
 @lru_cache(maxsize=1024)
-def _always_pass(tests: PythonTests, limits: Limits, seconds: float) -> bool:
+def _always_pass(tests: PythonTests, limits: ResourceLimits, seconds: float) -> bool:
     with _sandbox().start(testing.pass_without_a_program, limits) as process, suppress(Failure):
         process.send(tests)
         return bool(process.receive(Deadline(seconds, process)))

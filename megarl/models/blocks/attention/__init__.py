@@ -2,24 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from megarl.distributed.layout import Layout
 from megarl.errors import UserError
-from megarl.models.blocks import PassSize
+from megarl.models.blocks.base import PassSize, SoftmaxAttention
 from megarl.models.blocks.rope import Rope
-from megarl.models.entries import Entry, Split, single_tensor
+from megarl.models.entries import Split, TableEntry, single_tensor
 from megarl.models.fields import Fields, not_implemented
-
-if TYPE_CHECKING:
-    from megarl.models.fusions import Fusions
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(SoftmaxAttention):
     """Its rope, scale and window may differ from layer to layer."""
 
     hidden: int
@@ -30,7 +26,7 @@ class Attention:
     qkv_bias: bool = False
     qk_norm: bool = False  # each head's queries and keys are normalised
     scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
-    window: int | None = None  # the most tokens that one sees, with itself
+    window: int | None = None
     gated: bool = False  # each head's query is followed by a sigmoid gate for its output
 
     @classmethod
@@ -48,14 +44,12 @@ class Attention:
         return self.heads * (2 if self.gated else 1)
 
     def shape(self, tp: int) -> tuple[int, int, int]:
-        """The query heads, KV heads and dimensions on one TP rank."""
         return self.heads // tp, max(1, self.kv_heads // tp), self.head_dim
 
     def scaled(self, query: Tensor) -> Tensor:
-        """For the attention kernels, which all divide the scores by sqrt(head_dim)."""
         return query if self.scale is None else query * (self.scale * self.head_dim**0.5)
 
-    def entries(self, layer: int) -> Iterator[Entry]:
+    def entries(self, layer: int) -> Iterator[TableEntry]:
         hidden, module = self.hidden, f"model.layers.{layer}.self_attn"
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         norm, fused_norm = "input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"
@@ -63,7 +57,7 @@ class Attention:
         for kind in ("weight", "bias") if self.qkv_bias else ("weight",):
             inputs = (hidden,) if kind == "weight" else ()
             rows = {"q_proj": self.query_heads * self.head_dim, "k_proj": keys, "v_proj": keys}
-            yield Entry(
+            yield TableEntry(
                 tensors={f"{module}.{name}.{kind}": (count, *inputs) for name, count in rows.items()},
                 split=Split.QKV,
                 megatron=f"self_attention.linear_qkv.{kind}",
@@ -79,40 +73,24 @@ class Attention:
         megatron = "self_attention.linear_proj.weight"
         yield single_tensor("self_attn.o_proj.weight", (hidden, queries), Split.COLUMNS, megatron, layer)
 
-    def megatron_settings(self, te: bool, fusions: "Fusions") -> dict[str, Any]:
-        return {
-            "num_attention_heads": self.heads,
-            "num_query_groups": self.kv_heads,
-            "kv_channels": self.head_dim,
-            "add_qkv_bias": self.qkv_bias,
-            "qk_layernorm": self.qk_norm,
-        }
-
-    def megatron_modules(self, te: bool) -> dict[str, Any]:
-        from megarl.models import layers, mixers
-
-        if self.gated:
-            return mixers.in_layer(mixers.GatedAttention, self)
-        stock = layers.stock_layer(te, qk_layernorm=self.qk_norm).submodules
-        parts = stock.self_attention.submodules
-        parts.core_attention = partial(layers.CoreAttention, self, te and layers.te_can_attend(self))
-        if self.qk_norm and not te:
-            parts.q_layernorm = parts.k_layernorm = layers.RMSNorm
-        return {"input_layernorm": stock.input_layernorm, "self_attention": stock.self_attention}
-
-    def training_problem(self, layout: Layout) -> str | None:
-        if problem := self.serving_problem(layout.tp):
-            return f"parallel.tp={layout.tp} {problem}"
-        if (self.query_heads + 2 * self.kv_heads) * self.head_dim % layout.tp:
-            return f"parallel.tp={layout.tp} does not divide the rows of the fused QKV projection"
-        return None
-
-    def serving_problem(self, tp: int) -> str | None:
+    def tp_problem(self, tp: int) -> str | None:
         if self.heads % tp:
             return f"does not divide the model's {self.heads} attention heads"
         if self.kv_heads % tp and tp % self.kv_heads:
             return f"is neither a divisor nor a multiple of the model's {self.kv_heads} KV heads"
         return None
+
+    def training_problem(self, layout: Layout) -> str | None:
+        if problem := super().training_problem(layout):
+            return problem
+        if (self.query_heads + 2 * self.kv_heads) * self.head_dim % layout.tp:
+            return f"parallel.tp={layout.tp} does not divide the rows of the fused QKV projection"
+        return None
+
+    @property
+    def served_adapters(self) -> set[str]:
+        """SGLang sizes the adapter of QKV without the gates."""
+        return {"o_proj"} if self.gated else {"qkv_proj", "o_proj"}
 
     @property
     def products_per_token(self) -> int:
@@ -125,8 +103,9 @@ class Attention:
     def kept_activations(self, size: PassSize) -> float:
         heads, kv_heads, head_dim = self.shape(size.layout.tp)
         queries, keys = size.tokens * heads * head_dim, size.tokens * kv_heads * head_dim
-        # The queries, the output, and all CP ranks' keys and values.
-        kept = (1 + size.output_copies) * queries + 2 * keys * size.layout.cp * size.key_copies
+        # The queries, the output, and all CP ranks' keys and values. Unfused, the output is kept twice:
+        # before and after it is put in order.
+        kept = (2 if size.is_fused else 3) * queries + 2 * keys * size.layout.cp * size.key_copies
         if self.qk_norm:  # the keys' norm holds on to the whole fused projection
             kept += (1 + size.norm_copies) * (queries + keys)
         if self.gated:  # the gate, its sigmoid and the product
@@ -136,10 +115,6 @@ class Attention:
     def working_activations(self, size: PassSize) -> float:
         heads, kv_heads, head_dim = self.shape(size.layout.tp)
         return size.tokens * (heads + 2 * kv_heads) * head_dim
-
-    def cached_per_token(self, tp: int) -> int:
-        _, kv_heads, head_dim = self.shape(tp)
-        return 2 * kv_heads * head_dim
 
 
 def layer_types(fields: Fields, *implemented: str) -> list[str]:

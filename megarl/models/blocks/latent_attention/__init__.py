@@ -3,27 +3,23 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.distributed.layout import Layout
-from megarl.models.blocks import PassSize
+from megarl.models.blocks.base import PassSize, SoftmaxAttention
 from megarl.models.blocks.rope import Rope
-from megarl.models.entries import Entry, Split, single_tensor
+from megarl.models.entries import Split, TableEntry, single_tensor
 from megarl.models.fields import Fields
-
-if TYPE_CHECKING:
-    from megarl.models.fusions import Fusions
 
 LATENT_EPS = 1e-6
 """Of the two inner norms. transformers does not give them `rms_norm_eps`."""
 
 
 @dataclass(frozen=True)
-class LatentAttention:
+class LatentAttention(SoftmaxAttention):
     hidden: int
     heads: int
     query_rank: int | None  # None if the queries come straight from the input
@@ -35,6 +31,7 @@ class LatentAttention:
     scale: float  # of the scores
 
     window = None
+    sglang_derives_weights: ClassVar = True  # it absorbs `kv_b_proj` into the queries and the output
 
     @classmethod
     def of(cls, fields: Fields) -> "LatentAttention":
@@ -92,8 +89,8 @@ class LatentAttention:
     def _halves(self, states: Tensor) -> list[Tensor]:
         return [states[..., 0::2], states[..., 1::2]] if self.interleaved else [states]
 
-    def entries(self, layer: int) -> Iterator[Entry]:
-        def own(name: str, shape: tuple[int, ...], split: Split, megatron: str) -> Entry:
+    def entries(self, layer: int) -> Iterator[TableEntry]:
+        def own(name: str, shape: tuple[int, ...], split: Split, megatron: str) -> TableEntry:
             return single_tensor(
                 f"self_attn.{name}.weight", shape, split, f"self_attention.{megatron}.weight", layer
             )
@@ -101,7 +98,7 @@ class LatentAttention:
         module, norm = f"model.layers.{layer}.self_attn", "input_layernorm.weight"
         yield single_tensor(norm, (self.hidden,), Split.NONE, norm, layer)
         rows = {"q_a_proj": self.query_rank, "kv_a_proj_with_mqa": self.rank + self.rope.dimensions}
-        yield Entry(
+        yield TableEntry(
             tensors={
                 f"{module}.{name}.weight": (count, self.hidden) for name, count in rows.items() if count
             },
@@ -118,19 +115,7 @@ class LatentAttention:
         yield own("kv_b_proj", (self.heads * (self.plain_dim + self.value_dim), self.rank), Split.ROWS, "up")
         yield own("o_proj", (self.hidden, self.heads * self.value_dim), Split.COLUMNS, "linear_proj")
 
-    def megatron_settings(self, te: bool, fusions: "Fusions") -> dict[str, Any]:
-        return {"num_attention_heads": self.heads, "kv_channels": self.head_dim}
-
-    def megatron_modules(self, te: bool) -> dict[str, Any]:
-        from megarl.models import mixers
-
-        return mixers.in_layer(mixers.LatentSelfAttention, self)
-
-    def training_problem(self, layout: Layout) -> str | None:
-        problem = self.serving_problem(layout.tp)
-        return f"parallel.tp={layout.tp} {problem}" if problem else None
-
-    def serving_problem(self, tp: int) -> str | None:
+    def tp_problem(self, tp: int) -> str | None:
         return f"does not divide the model's {self.heads} attention heads" if self.heads % tp else None
 
     @property

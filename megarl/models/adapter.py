@@ -6,25 +6,29 @@ whole, so an adapter's placement follows from its base's. As in PEFT, an expert'
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from megarl.errors import UserError
 from megarl.models.architecture import Architecture
-from megarl.models.entries import Entry, Shape, Split
-from megarl.models.placement import Holding, Piece, Placement, Shard
+from megarl.models.entries import Shape, Split, TableEntry
+from megarl.models.placement import Piece, Placement, Shard, ShardOwners
 from megarl.models.table import parameter_table
 
 A, B = "_lora_A", "_lora_B"  # what a factor's name adds to that of its base, as a tensor or a parameter
+PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."  # its file, and how its keys begin
 _TOLERABLE_ROUNDING = 0.02  # of an update's norm
 MERGED = "_merged"  # likewise, for the base with its update added
 
 
-def linear_entries(model: Architecture) -> list[Entry]:
+def linear_entries(model: Architecture) -> list[TableEntry]:
     """Those that can have an adapter: the matrices inside layers."""
     return [
         entry
@@ -33,40 +37,31 @@ def linear_entries(model: Architecture) -> list[Entry]:
     ]
 
 
-def module_of(entry: Entry, tensor: str) -> str:
+def module_of(entry: TableEntry, tensor: str) -> str:
     """transformers' name for the module, or for the parameter that stacks a layer's experts."""
     return (entry.transformers or tensor).removesuffix(".weight")
 
 
-def choose_targets(model: Architecture, endings: Sequence[str]) -> frozenset[str]:
-    """The tensors that `lora.targets` names. `gate_proj`, `up_proj` and `down_proj` include the experts'."""
-    chosen, unused = set(), set(endings) - {"all-linear"}
-    takes_all = not endings or "all-linear" in endings
-    for entry in linear_entries(model):
-        for place, tensor in enumerate(entry.tensors):
-            names = [module_of(entry, tensor)]
-            if names[0].endswith("gate_up_proj"):
-                names.append(names[0].replace("gate_up", ("gate", "up")[place]))
-            matching = {ending for ending in endings for name in names if f".{name}".endswith(f".{ending}")}
-            unused -= matching
-            if matching or (takes_all and not entry.is_router):
-                chosen.add(tensor)
-        if entry.expert is not None and 0 < len(chosen & entry.tensors.keys()) < len(entry.tensors):
-            raise UserError("lora.targets: the experts' gate_proj and up_proj share an adapter, so name both")
-    if unused:
-        known = {
-            module_of(each, name).rpartition(".")[2]
-            for each in linear_entries(model)
-            for name in each.tensors
-        }
-        raise UserError(
-            f"lora.targets: no module is named {min(unused)}; there are {', '.join(sorted(known))}"
-        )
-    return frozenset(chosen)
+class AttachedAdapter(Protocol):
+    """An adapter's parameters in this rank's Megatron model."""
+
+    def load(self) -> None:
+        """Gives the factors their initial values."""
+
+    def merged(self, base: str, dtype: torch.dtype | None = None) -> Tensor:
+        """The shard named `base`, with its update added."""
+
+    def rounding(self) -> dict[str, float]:
+        """The sums of `rounding_of` over this rank's adapted shards."""
+
+    def as_at_the_start(self) -> AbstractContextManager[None]:
+        """Inside the context, the model computes as it did before training."""
 
 
 @dataclass(frozen=True, eq=False)
-class Adapter:
+class Adapter(ABC):
+    """The shapes and placements of a LoRA adapter, which sync and checkpoints need. `lora/` has the rest."""
+
     model: Architecture
     targets: frozenset[str]  # tensors of the checkpoint
     rank: int
@@ -76,26 +71,45 @@ class Adapter:
     start: Mapping[str, Tensor] = field(default_factory=dict)  # the factors, if they come from a file
     chat_template: str | None = None  # that those factors were trained with, if it is not the base's
 
+    @abstractmethod
+    def attach(self, stages: Sequence[Any], shards: Sequence[Shard]) -> AttachedAdapter:
+        """Adds the factors to this rank's Megatron model, and freezes the base."""
+
+    @abstractmethod
+    def write(
+        self,
+        factors: Mapping[str, Tensor],
+        base: str,
+        folder: Path,
+        is_wrapped: bool = False,
+        chat_template: str | None = None,
+    ) -> None:
+        """Saves the whole `factors`, for the model at the address `base`.
+
+        If the text model `is_wrapped` in one that sees images, the names are those of the whole model.
+        `chat_template` is the one that the adapter was trained with, if that is not the base's.
+        """
+
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
 
     @cached_property
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, TableEntry]:
         """Those with a target, by each of their tensors."""
         adapted = (each for each in linear_entries(self.model) if not self.targets.isdisjoint(each.tensors))
         return {tensor: entry for entry in adapted for tensor in entry.tensors}
 
-    def rank_of(self, entry: Entry) -> int:
+    def rank_of(self, entry: TableEntry) -> int:
         return self.gate_up_rank if entry.expert is not None and len(entry.tensors) > 1 else self.rank
 
-    def owners(self, entry: Entry) -> list[str]:
+    def owners(self, entry: TableEntry) -> list[str]:
         """Its tensors that have an `A` of their own."""
         targets = [tensor for tensor in entry.tensors if tensor in self.targets]
         return targets if entry.expert is None else targets[:1]
 
     @cached_property
-    def table(self) -> tuple[Entry, ...]:
+    def table(self) -> tuple[TableEntry, ...]:
         """A row for each factor, as the parameter table has for the base."""
         return tuple(self._rows())
 
@@ -159,7 +173,7 @@ class Adapter:
             for name, shape in entry.tensors.items()
             if tensors is None or name.removesuffix(A).removesuffix(B) in tensors
         ]
-        return Placement((Holding(tuple(shards), tuple(ranks)),))
+        return Placement((ShardOwners(tuple(shards), tuple(ranks)),))
 
     def merging(self, target: Placement, unmerged: Collection[str] = (), only: bool = False) -> Placement:
         """Asks for adapted tensors with their updates, but for those `unmerged`. `only` drops the rest."""
@@ -185,7 +199,7 @@ class Adapter:
             values.uniform_(-bound, bound, generator=generator)
         return values
 
-    def _rows(self) -> Iterator[Entry]:
+    def _rows(self) -> Iterator[TableEntry]:
         for tensor, entry in self.entries.items():
             (rows, columns), rank = entry.tensors[tensor], self.rank_of(entry)
             is_by_rows = entry.split in (Split.ROWS, Split.QKV)

@@ -58,7 +58,7 @@ class Chunks:
 
 
 @dataclass(frozen=True)
-class Forest:
+class PrefixTrees:
     """This rank's tokens of a micro-batch."""
 
     input_ids: Tensor  # [tokens]
@@ -91,14 +91,14 @@ class _Branch:
     path: Integers  # pack indices of the tokens before it and in it
 
 
-def build_forest(
+def build_prefix_trees(
     sequences: Sequence[Integers],
     share: bool,
     partition: Partition,
     device: torch.device,
     inputs: Mapping[Column, Sequence[NDArray[Any]]] | None = None,
     entries: Entries | None = None,
-) -> tuple[Forest, list[Integers]]:
+) -> tuple[PrefixTrees, list[Integers]]:
     """Also returns where each sequence's tokens lie among this rank's: -1 for another CP rank's.
 
     `inputs` has an array for each sequence. Tokens are shared only while their ids and inputs all agree.
@@ -133,7 +133,7 @@ def build_forest(
     for own_places in places:
         uses[own_places[own_places >= 0]] += 1
     branched = any(branch.depth for branch in branches)
-    forest = Forest(
+    trees = PrefixTrees(
         input_ids=to_device(np.concatenate([branch.input_ids for branch in branches])[own], device),
         positions=to_device(positions[own], device),
         batches=batches,
@@ -153,7 +153,7 @@ def build_forest(
         parents=_parents(branches, len(gathered)),
         gathered=gathered,
     )
-    return forest, places
+    return trees, places
 
 
 def _lay_out(

@@ -2,18 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.distributed.layout import Layout
-from megarl.models.blocks import PassSize
-from megarl.models.entries import Entry, Split, single_tensor
+from megarl.models.blocks.base import Block, PassSize
+from megarl.models.entries import Split, TableEntry, single_tensor
 from megarl.models.fields import Fields, not_implemented
-
-if TYPE_CHECKING:
-    from megarl.models.fusions import Fusions
 
 _USUAL_NORM = "post_attention_layernorm"
 
@@ -23,14 +19,16 @@ def require_silu(fields: Fields) -> None:
         raise not_implemented(hidden_act=fields.hidden_act)
 
 
-def norm_entry(hidden: int, layer: int, te: str | None = None, name: str = _USUAL_NORM) -> Entry:
+def norm_entry(hidden: int, layer: int, te: str | None = None, name: str = _USUAL_NORM) -> TableEntry:
     return single_tensor(f"{name}.weight", (hidden,), Split.NONE, "pre_mlp_layernorm.weight", layer, te)
 
 
-def projection_entries(hidden: int, width: int, layer: int, stored: str, megatron: str) -> Iterator[Entry]:
+def projection_entries(
+    hidden: int, width: int, layer: int, stored: str, megatron: str
+) -> Iterator[TableEntry]:
     """`stored` and `megatron` name the MLP within its layer."""
     module = f"model.layers.{layer}.{stored}"
-    yield Entry(
+    yield TableEntry(
         tensors={f"{module}.{name}.weight": (width, hidden) for name in ("gate_proj", "up_proj")},
         split=Split.ROWS,
         megatron=f"{megatron}.linear_fc1.weight",
@@ -42,13 +40,13 @@ def projection_entries(hidden: int, width: int, layer: int, stored: str, megatro
 
 
 @dataclass(frozen=True)
-class DenseMLP:
+class DenseMLP(Block):
     hidden: int
     width: int
     gelu: bool = False  # in its tanh form, in the place of SiLU
     norm: str = _USUAL_NORM  # the checkpoint's name for the norm before it
 
-    products_per_pair = 0
+    mixes_tokens: ClassVar = False
 
     @classmethod
     def of(cls, fields: Fields) -> "DenseMLP":
@@ -59,28 +57,16 @@ class DenseMLP:
     def activation(self) -> Callable[[Tensor], Tensor]:
         return _tanh_gelu if self.gelu else F.silu
 
-    def entries(self, layer: int) -> Iterator[Entry]:
+    def entries(self, layer: int) -> Iterator[TableEntry]:
         yield norm_entry(self.hidden, layer, "mlp.linear_fc1.layer_norm_weight", self.norm)
         yield from projection_entries(self.hidden, self.width, layer, "mlp", "mlp")
 
-    def megatron_settings(self, te: bool, fusions: "Fusions") -> dict[str, Any]:
-        settings: dict[str, Any] = {"ffn_hidden_size": self.width}
-        if self.gelu:
-            settings |= {"activation_func": self.activation, "bias_activation_fusion": False}
-        return settings
-
-    def megatron_modules(self, te: bool) -> dict[str, Any]:
-        from megarl.models.layers import stock_layer
-
-        stock = stock_layer(te).submodules
-        return {"pre_mlp_layernorm": stock.pre_mlp_layernorm, "mlp": stock.mlp}
-
-    def training_problem(self, layout: Layout) -> str | None:
-        problem = self.serving_problem(layout.tp)
-        return f"parallel.tp={layout.tp} {problem}" if problem else None
-
-    def serving_problem(self, tp: int) -> str | None:
+    def tp_problem(self, tp: int) -> str | None:
         return f"does not divide the MLP's width of {self.width}" if self.width % tp else None
+
+    @property
+    def served_adapters(self) -> set[str]:
+        return {"gate_up_proj", "down_proj"}
 
     @property
     def products_per_token(self) -> int:
@@ -92,9 +78,6 @@ class DenseMLP:
     def working_activations(self, size: PassSize) -> float:
         """Gate, up and their product, or their gradients."""
         return size.tokens * 3 * self.width / size.layout.tp
-
-    def cached_per_token(self, tp: int) -> int:
-        return 0
 
 
 def _tanh_gelu(states: Tensor) -> Tensor:

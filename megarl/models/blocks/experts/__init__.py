@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import ClassVar
 
+from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
-from megarl.models.blocks import PassSize
+from megarl.models.blocks.base import Block, PassSize
+from megarl.models.blocks.experts.routing import Routing
 from megarl.models.blocks.mlp import norm_entry, projection_entries, require_silu
-from megarl.models.blocks.routing import Routing
-from megarl.models.entries import Entry, Split, single_tensor
+from megarl.models.entries import Split, TableEntry, single_tensor
 from megarl.models.fields import Fields
-
-if TYPE_CHECKING:
-    from megarl.models.fusions import Fusions
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class ExpertNames:
 
 
 @dataclass(frozen=True)
-class Experts:
+class Experts(Block):
     hidden: int
     width: int  # of each expert
     count: int
@@ -37,7 +34,7 @@ class Experts:
     shared_gate: bool = False  # a sigmoid scales their output for each token
     names: ExpertNames = ExpertNames()
 
-    products_per_pair = 0
+    mixes_tokens: ClassVar = False
 
     @classmethod
     def with_sigmoid(cls, fields: Fields) -> "Experts":
@@ -61,11 +58,11 @@ class Experts:
         """Of the router's fixed bias, [experts], which stays in fp32 and is in no entry."""
         return f"model.layers.{layer}.mlp.gate.e_score_correction_bias" if self.routing.sigmoid else None
 
-    def entries(self, layer: int) -> Iterator[Entry]:
+    def entries(self, layer: int) -> Iterator[TableEntry]:
         names = self.names
         stored, module = f"model.layers.{layer}.{names.block}", f"model.layers.{layer}.mlp"
         yield norm_entry(self.hidden, layer)
-        yield Entry(
+        yield TableEntry(
             tensors={f"{stored}.gate.weight": (self.count, self.hidden)},
             split=Split.NONE,
             megatron="mlp.router.weight",
@@ -75,7 +72,7 @@ class Experts:
         )
         for expert in range(self.count):
             tensors = [f"{stored}.experts.{expert}.{part}.weight" for part in (names.gate, names.up)]
-            yield Entry(
+            yield TableEntry(
                 tensors=dict.fromkeys(tensors, (self.width, self.hidden)),
                 split=Split.ROWS,
                 megatron="mlp.experts.gate_up",
@@ -86,7 +83,7 @@ class Experts:
                 expert=expert,
             )
         for expert in range(self.count):
-            yield Entry(
+            yield TableEntry(
                 tensors={f"{stored}.experts.{expert}.{names.down}.weight": (self.hidden, self.width)},
                 split=Split.COLUMNS,
                 megatron="mlp.experts.down",
@@ -103,31 +100,9 @@ class Experts:
                 gate = "mlp.shared_experts.gate_weight"
                 yield single_tensor(f"{shared}_gate.weight", (1, self.hidden), Split.NONE, gate, layer)
 
-    def megatron_settings(self, te: bool, fusions: "Fusions") -> dict[str, Any]:
-        return {
-            "num_moe_experts": self.count,
-            "moe_ffn_hidden_size": self.width,
-            "moe_router_topk": self.active,
-            "moe_router_pre_softmax": True,  # else Megatron refuses one expert; the router is our own
-            "moe_shared_expert_intermediate_size": self.shared_width or None,
-            "moe_shared_expert_gate": self.shared_gate,
-            "moe_router_dtype": "fp32",
-            "moe_router_load_balancing_type": "none",
-            "moe_grouped_gemm": te or fusions.grouped_experts,
-            "moe_permute_fusion": fusions.permutation,
-        }
-
-    def megatron_modules(self, te: bool) -> dict[str, Any]:
-        from megarl.models.experts import StackedExperts
-        from megarl.models.layers import stock_layer
-
-        stock = stock_layer(te, num_experts=self.count, moe_grouped_gemm=te).submodules
-        if not te:  # a partial in 0.21.0, and a ModuleSpec in 0.16.1
-            parts = (
-                stock.mlp.keywords["submodules"] if isinstance(stock.mlp, partial) else stock.mlp.submodules
-            )
-            parts.experts = StackedExperts
-        return {"pre_mlp_layernorm": stock.pre_mlp_layernorm, "mlp": stock.mlp}
+    def tp_problem(self, tp: int) -> str | None:
+        width = self.shared_width
+        return f"does not divide the shared experts' width of {width}" if width % tp else None
 
     def training_problem(self, layout: Layout) -> str | None:
         ranks = layout.etp * layout.ep * layout.pp
@@ -137,18 +112,17 @@ class Experts:
             return f"parallel.ep={layout.ep} does not divide the model's {self.count} experts"
         if self.width % layout.etp:
             return f"parallel.etp={layout.etp} does not divide the experts' width of {self.width}"
-        if self.shared_width % layout.tp:
-            return f"parallel.tp={layout.tp} does not divide the shared experts' width of {self.shared_width}"
+        if problem := super().training_problem(layout):
+            return problem
         if layout.tp > 1 and not layout.sequence:
             return "Megatron's experts need parallel.sequence=true when parallel.tp is above 1"
         return None
 
-    def serving_problem(self, tp: int, ep: int = 1) -> str | None:
-        if self.width % (tp // ep):
-            return f"{f'/ rollout.ep={ep} ' * (ep > 1)}does not divide the experts' width of {self.width}"
-        if self.shared_width % tp:
-            return f"does not divide the shared experts' width of {self.shared_width}"
-        return None
+    def serving_problem(self, layout: EngineLayout) -> str | None:
+        if self.width % layout.expert_tp:
+            by_ep = f"/ rollout.ep={layout.ep} " if layout.ep > 1 else ""
+            return f"{by_ep}does not divide the experts' width of {self.width}"
+        return self.tp_problem(layout.tp)
 
     @property
     def products_per_token(self) -> int:
@@ -166,6 +140,3 @@ class Experts:
         exchanged = layout.ep > 1  # the tokens from other ranks are held before and after they are sorted
         per_copy = (2 + exchanged) * self.hidden * layout.etp + 3 * self.width
         return weight_gradient + size.stream_tokens * self.active * per_copy
-
-    def cached_per_token(self, tp: int) -> int:
-        return 0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from megarl.compat.cpu_matmul import has_only_avx2, pack, project
-from megarl.engines.local.cpu_kernels import LANES, CpuKernels
+from megarl.kernels.cpu import LANES, CpuKernels
 
 PACKED_ROWS = 3
 """Packed weights gain nothing for fewer rows."""
@@ -14,7 +14,7 @@ PACKED_ROWS = 3
 KERNEL_ROWS = 64
 """For more rows, torch's libraries are as fast as our own kernel."""
 
-Update = tuple[Tensor, Tensor, float]
+LowRankFactors = tuple[Tensor, Tensor, float]
 """An adapter's `A`, `B` and scale. A linear layer that has one holds it as `update`."""
 
 
@@ -24,7 +24,7 @@ class Product:
         fits = weight.is_contiguous() and weight.shape[1] % LANES == 0
         self._kernels = kernels if fits and has_only_avx2() else None
         self._packed: Callable[[Tensor], Tensor] | None = None
-        self._update: Update | None = None
+        self._update: LowRankFactors | None = None
 
     @classmethod
     def of(cls, linears: Sequence[nn.Linear], kernels: CpuKernels | None) -> "Product":
@@ -74,7 +74,7 @@ def _join(weights: Sequence[Tensor]) -> Tensor:
     return first.as_strided((rows, first.shape[1]), first.stride())
 
 
-def _join_updates(linears: Sequence[nn.Linear]) -> Update | None:
+def _join_updates(linears: Sequence[nn.Linear]) -> LowRankFactors | None:
     updates = [vars(linear).get("update") for linear in linears]
     if not (present := list(filter(None, updates))):
         return None

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from megarl.models.experts import StackedExperts, grouped_low_rank, low_rank_by_expert
-from megarl.models.lora.adapter import A, Adapter, B, rounding_of
+from megarl.models.adapter import A, Adapter, B, rounding_of
+from megarl.models.blocks.experts.stacked import StackedExperts, grouped_low_rank, low_rank_by_expert
 from megarl.models.placement import Shard
 
 _MERGED_AT_ONCE = 1 << 24  # weights of experts, as all together take gigabytes in fp32
@@ -149,7 +149,7 @@ class AdapterModules:
             getattr(module, name).requires_grad_(False)
             if adapter.factor_shards(shard):
                 self.by_base[shard.name] = LowRank(
-                    adapter, shard, module, name, stage.fusions.grouped_adapters
+                    adapter, shard, module, name, "grouped_adapters" in stage.fusions
                 )
         self._starts: dict[str, tuple[Tensor, Tensor]] = {}
 

@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,23 @@ from torch import Tensor
 
 from megarl.config.lora import USUAL_ALPHA, LoraConfig
 from megarl.errors import UserError
+from megarl.models.adapter import (
+    PEFT_CONFIG,
+    PEFT_PREFIX,
+    A,
+    Adapter,
+    AttachedAdapter,
+    B,
+    linear_entries,
+    module_of,
+)
 from megarl.models.architecture import Architecture
-from megarl.models.entries import Entry
+from megarl.models.entries import TableEntry
 from megarl.models.hub import HubRepository
-from megarl.models.lora.adapter import A, Adapter, B, choose_targets, linear_entries, module_of
+from megarl.models.placement import Shard
 from megarl.models.tokenizer import TEMPLATE_FILE
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
-PREFIX = "base_model.model."
+WEIGHTS_FILE = "adapter_model.safetensors"
 _ALWAYS_ALLOWED_RANK = 256
 # Options that choose modules or say where a file came from. Any other must be off.
 _UNDERSTOOD = {
@@ -47,7 +56,57 @@ _UNDERSTOOD = {
 _OF_IMAGES = re.compile(r"(^|\.)(vision_tower|visual|multi_modal_projector)\.")
 _PLAIN = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
-Modules = dict[str, list[tuple[Entry, list[str]]]]  # by PEFT's name: its tensors, for each expert if any
+Modules = dict[str, list[tuple[TableEntry, list[str]]]]  # by PEFT's name: its tensors, for each expert if any
+
+
+class PeftAdapter(Adapter):
+    """An adapter as PEFT defines and stores it."""
+
+    def attach(self, stages: Sequence[Any], shards: Sequence[Shard]) -> AttachedAdapter:
+        from megarl.lora.modules import AdapterModules  # imports Megatron
+
+        return AdapterModules(self, stages, shards)
+
+    def write(
+        self,
+        factors: Mapping[str, Tensor],
+        base: str,
+        folder: Path,
+        is_wrapped: bool = False,
+        chat_template: str | None = None,
+    ) -> None:
+
+        def placed(name: str) -> str:
+            return name.replace("model.layers.", "model.language_model.layers.") if is_wrapped else name
+
+        adapted = _modules(list({id(entry): entry for entry in self.entries.values()}.values()))
+        adapted = {module: members for module, members in adapted.items() if members[0][1][0] in self.targets}
+        stored, parameters = {}, []
+        for module, members in adapted.items():
+            entry, key = members[0][0], module
+            if entry.expert is not None:
+                key, _, name = module.rpartition(".")
+                key += ".base_layer" if name == "gate_up_proj" and f"{key}.down_proj" in adapted else ""
+            if entry.expert is not None or entry.is_router:
+                parameters.append(f"{module}.weight" if entry.is_router else module)
+            stored[f"{PEFT_PREFIX}{placed(key)}.lora_A.weight"] = torch.cat(
+                [factors[names[0] + A] for _, names in members]
+            )
+            by_expert = [torch.cat([factors[name + B] for name in names]) for _, names in members]
+            stored[f"{PEFT_PREFIX}{placed(key)}.lora_B.weight"] = torch.stack(by_expert, 2).flatten(1)
+        modules = [
+            module for module in adapted if module not in parameters and f"{module}.weight" not in parameters
+        ]
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        options = _options(self, list(map(placed, modules)), list(map(placed, parameters))) | {
+            "base_model_name_or_path": base
+        }
+        if not base.startswith("/") and "@" in base:  # PEFT has a field of its own for the hub's commit
+            options["base_model_name_or_path"], options["revision"] = base.split("@")
+        (folder / PEFT_CONFIG).write_text(json.dumps(options, indent=2) + "\n")
+        if chat_template:
+            (folder / TEMPLATE_FILE).write_text(chat_template, encoding="utf-8")
 
 
 def open_adapter(config: LoraConfig, model: Architecture, seed: int) -> Adapter | None:
@@ -57,7 +116,7 @@ def open_adapter(config: LoraConfig, model: Architecture, seed: int) -> Adapter 
         if config.rank > (most := max(model.hidden, _ALWAYS_ALLOWED_RANK)):
             raise UserError(f"lora.rank={config.rank} is no low rank for this model; the most is {most}")
         targets = choose_targets(model, config.targets)
-        return Adapter(model, targets, config.rank, config.alpha or USUAL_ALPHA, 2 * config.rank, seed)
+        return PeftAdapter(model, targets, config.rank, config.alpha or USUAL_ALPHA, 2 * config.rank, seed)
     adapter = read_adapter(_folder(config.path), model)
     named = choose_targets(model, config.targets) if config.targets else None
     for name, given in {"rank": config.rank, "alpha": config.alpha, "targets": named}.items():
@@ -66,10 +125,37 @@ def open_adapter(config: LoraConfig, model: Architecture, seed: int) -> Adapter 
     return adapter
 
 
+def choose_targets(model: Architecture, endings: Sequence[str]) -> frozenset[str]:
+    """The tensors that `lora.targets` names. `gate_proj`, `up_proj` and `down_proj` include the experts'."""
+    chosen, unused = set(), set(endings) - {"all-linear"}
+    takes_all = not endings or "all-linear" in endings
+    for entry in linear_entries(model):
+        for place, tensor in enumerate(entry.tensors):
+            names = [module_of(entry, tensor)]
+            if names[0].endswith("gate_up_proj"):
+                names.append(names[0].replace("gate_up", ("gate", "up")[place]))
+            matching = {ending for ending in endings for name in names if f".{name}".endswith(f".{ending}")}
+            unused -= matching
+            if matching or (takes_all and not entry.is_router):
+                chosen.add(tensor)
+        if entry.expert is not None and 0 < len(chosen & entry.tensors.keys()) < len(entry.tensors):
+            raise UserError("lora.targets: the experts' gate_proj and up_proj share an adapter, so name both")
+    if unused:
+        known = {
+            module_of(each, name).rpartition(".")[2]
+            for each in linear_entries(model)
+            for name in each.tensors
+        }
+        raise UserError(
+            f"lora.targets: no module is named {min(unused)}; there are {', '.join(sorted(known))}"
+        )
+    return frozenset(chosen)
+
+
 def read_adapter(folder: Path, model: Architecture) -> Adapter:
     try:
         options, stored = (
-            dict(json.loads((folder / CONFIG_FILE).read_bytes())),
+            dict(json.loads((folder / PEFT_CONFIG).read_bytes())),
             load_file(folder / WEIGHTS_FILE),
         )
         rank, alpha = int(options["r"]), float(options["lora_alpha"])
@@ -83,7 +169,9 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     if options.get("use_rslora"):
         alpha *= rank**0.5
     _check_factors(stored, options)
-    stored = {name.removeprefix(PREFIX).replace("language_model.", ""): each for name, each in stored.items()}
+    stored = {
+        name.removeprefix(PEFT_PREFIX).replace("language_model.", ""): each for name, each in stored.items()
+    }
     stored = {name: each for name, each in stored.items() if not _OF_IMAGES.search(name)}
     factors = _take_separate_experts(stored, model, rank)
     gate_up_ranks = {2 * rank} if factors else set()
@@ -105,12 +193,12 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
         (folder / TEMPLATE_FILE).read_text(encoding="utf-8") if (folder / TEMPLATE_FILE).is_file() else None
     )
     gate_up_rank = min(gate_up_ranks, default=2 * rank)
-    return Adapter(model, targets, rank, alpha, gate_up_rank, start=factors, chat_template=template)
+    return PeftAdapter(model, targets, rank, alpha, gate_up_rank, start=factors, chat_template=template)
 
 
 def _check_factors(stored: Mapping[str, Tensor], options: Mapping[str, Any]) -> None:
     for name in (name for name in stored if name.endswith(".lora_B.weight")):
-        module = name.removeprefix(PREFIX).removesuffix(".lora_B.weight")
+        module = name.removeprefix(PEFT_PREFIX).removesuffix(".lora_B.weight")
         changes_model, a = bool(stored[name].any()), stored.get(name.replace(".lora_B.", ".lora_A."))
         if _OF_IMAGES.search(module):
             if changes_model:
@@ -125,7 +213,7 @@ def _check_factors(stored: Mapping[str, Tensor], options: Mapping[str, Any]) -> 
         elif not _is_targeted(module, options):
             raise UserError(
                 f"lora.path: {WEIGHTS_FILE} has factors for {module}, which PEFT would ignore, as "
-                f"{CONFIG_FILE} does not target it. Make the two agree"
+                f"{PEFT_CONFIG} does not target it. Make the two agree"
             )
 
 
@@ -146,52 +234,6 @@ def _is_targeted(module: str, options: Mapping[str, Any]) -> bool:
     return matches(options["target_modules"] or []) and is_in_layers and not is_excluded
 
 
-def write_adapter(
-    adapter: Adapter,
-    factors: Mapping[str, Tensor],
-    base: str,
-    folder: Path,
-    is_wrapped: bool = False,
-    chat_template: str | None = None,
-) -> None:
-    """If the text model `is_wrapped` in one that sees images, the names are those of the whole.
-
-    `chat_template` is the one that the adapter was trained with, if that is not the base's.
-    """
-
-    def placed(name: str) -> str:
-        return name.replace("model.layers.", "model.language_model.layers.") if is_wrapped else name
-
-    adapted = _modules(list({id(entry): entry for entry in adapter.entries.values()}.values()))
-    adapted = {module: members for module, members in adapted.items() if members[0][1][0] in adapter.targets}
-    stored, parameters = {}, []
-    for module, members in adapted.items():
-        entry, key = members[0][0], module
-        if entry.expert is not None:
-            key, _, name = module.rpartition(".")
-            key += ".base_layer" if name == "gate_up_proj" and f"{key}.down_proj" in adapted else ""
-        if entry.expert is not None or entry.is_router:
-            parameters.append(f"{module}.weight" if entry.is_router else module)
-        stored[f"{PREFIX}{placed(key)}.lora_A.weight"] = torch.cat(
-            [factors[names[0] + A] for _, names in members]
-        )
-        by_expert = [torch.cat([factors[name + B] for name in names]) for _, names in members]
-        stored[f"{PREFIX}{placed(key)}.lora_B.weight"] = torch.stack(by_expert, 2).flatten(1)
-    modules = [
-        module for module in adapted if module not in parameters and f"{module}.weight" not in parameters
-    ]
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-    options = _options(adapter, list(map(placed, modules)), list(map(placed, parameters))) | {
-        "base_model_name_or_path": base
-    }
-    if not base.startswith("/") and "@" in base:  # PEFT has a field of its own for the hub's commit
-        options["base_model_name_or_path"], options["revision"] = base.split("@")
-    (folder / CONFIG_FILE).write_text(json.dumps(options, indent=2) + "\n")
-    if chat_template:
-        (folder / TEMPLATE_FILE).write_text(chat_template, encoding="utf-8")
-
-
 def _options(adapter: Adapter, modules: list[str], parameters: list[str]) -> dict[str, Any]:
     """Modules go by their last names, which is what servers read, unless that would name others too."""
     every = _modules(linear_entries(adapter.model))
@@ -206,7 +248,7 @@ def _options(adapter: Adapter, modules: list[str], parameters: list[str]) -> dic
     return options
 
 
-def _modules(entries: list[Entry]) -> Modules:
+def _modules(entries: list[TableEntry]) -> Modules:
     modules: Modules = defaultdict(list)
     for entry in entries:
         for names in [[name] for name in entry.tensors] if entry.expert is None else [list(entry.tensors)]:
@@ -214,7 +256,9 @@ def _modules(entries: list[Entry]) -> Modules:
     return modules
 
 
-def _find(module: str, members: list[tuple[Entry, list[str]]], stored: Mapping[str, Tensor]) -> str | None:
+def _find(
+    module: str, members: list[tuple[TableEntry, list[str]]], stored: Mapping[str, Tensor]
+) -> str | None:
     """Under which name the file has factors of this module's shape."""
     entry, names = members[0]
     outputs, inputs = sum(entry.tensors[name][0] for name in names), entry.tensors[names[0]][1]
@@ -250,7 +294,7 @@ def _take_separate_experts(stored: dict[str, Tensor], model: Architecture, rank:
     return factors
 
 
-def _unstack(a: Tensor, b: Tensor, members: list[tuple[Entry, list[str]]]) -> dict[str, Tensor]:
+def _unstack(a: Tensor, b: Tensor, members: list[tuple[TableEntry, list[str]]]) -> dict[str, Tensor]:
     factors, count = {}, len(members)
     for (_, names), own_a, own_b in zip(
         members, a.chunk(count), b.view(len(b), -1, count).unbind(2), strict=True
@@ -265,6 +309,6 @@ def _folder(path: str) -> Path:
         return Path(path).expanduser()
     if "/" not in path:  # on the hub, every adapter has an owner
         raise UserError(f"lora.path: no such folder: {path}")
-    repository = HubRepository(path, CONFIG_FILE, "lora.path")
+    repository = HubRepository(path, PEFT_CONFIG, "lora.path")
     repository.fetch([WEIGHTS_FILE, TEMPLATE_FILE])
     return repository.folder

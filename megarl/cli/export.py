@@ -1,5 +1,6 @@
 """Turns a checkpoint into a Hugging Face folder, in one process and a tensor at a time."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,15 +9,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megarl.checkpoints.adapter import open_base
+from megarl.checkpoints.adapter import ADAPTER_FILE
 from megarl.checkpoints.folders import damage, newest_whole
 from megarl.checkpoints.state import MODEL, STATE_FILE, State, open_tensors
 from megarl.compat.dist_checkpoint import Reader, TensorSlice
 from megarl.errors import RunError, UserError, is_full_disk
+from megarl.lora.peft import PeftAdapter
+from megarl.models.adapter import A, B, loses_update, rounding_of
 from megarl.models.entries import Shape
 from megarl.models.form import StoredForm
-from megarl.models.lora.adapter import A, B, loses_update, rounding_of
-from megarl.models.lora.files import write_adapter
 from megarl.models.placement import checkpoint_placement
 from megarl.models.pretrained import Pretrained
 from megarl.models.table import parameter_table
@@ -48,7 +49,7 @@ def export_checkpoint(
         )
         return {name: tensor.to(dtype) for name, tensor in found.items()}
 
-    base = open_base(checkpoint, base_path)
+    base = _open_base(checkpoint, base_path)
     with _appearing_whole(out.resolve()) as folder:
         if base and base.adapter:
             factors = read(base.adapter.shapes)
@@ -60,7 +61,7 @@ def export_checkpoint(
             write_model(merged, written_in, source, base.form, folder)
             template = source.tokenizer.chat_template
             changed = None if template == base.tokenizer.chat_template else str(template)
-            write_adapter(base.adapter, factors, base.address, folder / "adapter", base.is_wrapped, changed)
+            base.adapter.write(factors, base.address, folder / "adapter", base.is_wrapped, changed)
         else:
             tensors = (read(entry.tensors) for entry in parameter_table(source.architecture))
             write_model(tensors, dtype, source, StoredForm.read(checkpoint / MODEL), folder)
@@ -114,3 +115,21 @@ def _actor_in(reader: Reader, checkpoint: Path) -> str:
     if len(actors) > 1:
         raise UserError(f"{checkpoint} holds the actors {actors}; only one named `actor` could be exported")
     return actors[0]
+
+
+def _open_base(checkpoint: Path, moved_to: str | None = None) -> Pretrained | None:
+    """With its `adapter` set. None if the checkpoint holds a whole model."""
+    if not (checkpoint / ADAPTER_FILE).exists():
+        return None
+    described = json.loads((checkpoint / ADAPTER_FILE).read_bytes())
+    address, digest = described.pop("base"), described.pop("digest")
+    try:
+        base = Pretrained(moved_to or address)
+    except UserError as error:
+        raise UserError(
+            f"{checkpoint} holds an adapter, and needs its base; name it with --base: {error}"
+        ) from error
+    if base.fine_digest != digest:
+        raise UserError(f"{base.name} does not hold the weights on which {checkpoint} was trained")
+    base.adapter = PeftAdapter(base.architecture, frozenset(described.pop("targets")), **described)
+    return base

@@ -1,31 +1,31 @@
 """The gated delta net (Yang et al., 2024): a short convolution, then a fixed-size state for each head."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import ClassVar, Self
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.distributed.layout import Layout
-from megarl.models.blocks import PassSize
-from megarl.models.entries import Entry, Split, single_tensor
+from megarl.batching.recurrence import ScanRule
+from megarl.models.blocks.base import PassSize, RecurrentBlock
+from megarl.models.blocks.delta_net.rule import DeltaInputs, DeltaRule
+from megarl.models.entries import Shape, Split, TableEntry, single_tensor
 from megarl.models.fields import Fields, not_implemented
-
-if TYPE_CHECKING:
-    from megarl.models.fusions import Fusions
 
 
 @dataclass(frozen=True)
-class DeltaNet:
+class DeltaNet(RecurrentBlock):
     hidden: int
     key_heads: int
     value_heads: int  # a multiple of the key heads
     key_dim: int
     value_dim: int
-    taps: int  # of the convolution
+    taps: int
 
-    products_per_pair = 0
+    kernel_note: ClassVar = (
+        "This assumes flash-linear-attention, the `fla` extra. Without it, training needs far more."
+    )
 
     @classmethod
     def of(cls, fields: Fields) -> "DeltaNet":
@@ -42,8 +42,7 @@ class DeltaNet:
             taps=fields.linear_conv_kernel_dim,
         )
 
-    def part(self, parts: int) -> "DeltaNet":
-        """One of so many equal shares of the heads."""
+    def part(self, parts: int) -> Self:
         return replace(self, key_heads=self.key_heads // parts, value_heads=self.value_heads // parts)
 
     @property
@@ -55,33 +54,35 @@ class DeltaNet:
     @property
     def projected(self) -> list[int]:
         """The first projection gives those channels, the output's gate, the writing rates and the steps."""
-        return [sum(self.sections), self.sections[2], self.value_heads, self.value_heads]
+        return [self.channels, self.sections[2], self.value_heads, self.value_heads]
 
     @property
-    def state_size(self) -> int:
-        """The numbers that an engine keeps for a sequence."""
-        return self.value_heads * self.key_dim * self.value_dim + (self.taps - 1) * sum(self.sections)
+    def channels(self) -> int:
+        return sum(self.sections)
 
-    def state_bytes(self, width: int) -> int:
-        """The heads' states are in fp32, and the convolution's inputs have `width` bytes each."""
-        return 4 * self.state_size - (4 - width) * (self.taps - 1) * sum(self.sections)
+    @property
+    def state_shape(self) -> Shape:
+        return self.value_heads, self.key_dim, self.value_dim
 
-    def split_heads(self, convolved: Tensor) -> list[Tensor]:
-        """Queries, keys and values [tokens, heads, dimensions] from [tokens, channels]."""
-        parts, sizes = (
-            convolved.split_with_sizes(self.sections, 1),
-            (self.key_dim, self.key_dim, self.value_dim),
+    def inputs(self, convolved: Tensor, gates: Sequence[Tensor]) -> DeltaInputs:
+        """The rule's inputs, from the convolved [tokens, channels] and the pair of decay and rate."""
+        query, key, value = convolved.split_with_sizes(self.sections, 1)
+        keys, values = (self.key_heads, self.key_dim), (self.value_heads, self.value_dim)
+        return DeltaInputs(
+            query.unflatten(1, keys), key.unflatten(1, keys), value.unflatten(1, values), *gates
         )
-        return [part.unflatten(1, (-1, size)) for part, size in zip(parts, sizes, strict=True)]
 
-    def entries(self, layer: int) -> Iterator[Entry]:
-        def own(name: str, shape: tuple[int, ...], split: Split, megatron: str) -> Entry:
+    def scan_with(self, rule: DeltaRule) -> ScanRule:
+        return lambda convolved, gates, lengths, states: rule(self.inputs(convolved, gates), lengths, states)
+
+    def entries(self, layer: int) -> Iterator[TableEntry]:
+        def own(name: str, shape: tuple[int, ...], split: Split, megatron: str) -> TableEntry:
             return single_tensor(f"linear_attn.{name}", shape, split, f"self_attention.{megatron}", layer)
 
         module, norm = f"model.layers.{layer}.linear_attn", "input_layernorm.weight"
         yield single_tensor(norm, (self.hidden,), Split.NONE, norm, layer)
         rows = dict(zip(("qkv", "z", "b", "a"), self.projected, strict=True))
-        yield Entry(
+        yield TableEntry(
             tensors={f"{module}.in_proj_{name}.weight": (count, self.hidden) for name, count in rows.items()},
             split=Split.ROWS,
             megatron="self_attention.linear_in.weight",
@@ -90,26 +91,14 @@ class DeltaNet:
             layer=layer,
             sections=self.sections,
         )
-        convolution = own("conv1d.weight", (sum(self.sections), 1, self.taps), Split.ROWS, "convolution")
+        convolution = own("conv1d.weight", (self.channels, 1, self.taps), Split.ROWS, "convolution")
         yield replace(convolution, sections=self.sections)
         yield own("A_log", (self.value_heads,), Split.ROWS, "log_rate")
         yield own("dt_bias", (self.value_heads,), Split.ROWS, "step_bias")
         yield own("norm.weight", (self.value_dim,), Split.NONE, "head_norm")
         yield own("out_proj.weight", (self.hidden, self.sections[2]), Split.COLUMNS, "linear_proj.weight")
 
-    def megatron_settings(self, te: bool, fusions: "Fusions") -> dict[str, Any]:
-        return {}
-
-    def megatron_modules(self, te: bool) -> dict[str, Any]:
-        from megarl.models import mixers
-
-        return mixers.in_layer(mixers.GatedDeltaNet, self)
-
-    def training_problem(self, layout: Layout) -> str | None:
-        problem = self.serving_problem(layout.tp)
-        return f"parallel.tp={layout.tp} {problem}" if problem else None
-
-    def serving_problem(self, tp: int) -> str | None:
+    def tp_problem(self, tp: int) -> str | None:
         return f"does not divide the delta net's {self.key_heads} key heads" if self.key_heads % tp else None
 
     @property
@@ -120,15 +109,13 @@ class DeltaNet:
     def kept_activations(self, size: PassSize) -> float:
         """The projection, three stages of the convolution, the gated norm, and what the rule keeps."""
         values = self.sections[2]
-        copies = 4 + size.norm_copies + size.delta_rule_copies
-        per_token = sum(self.projected) + 3 * sum(self.sections) + copies * values
+        in_rule = 2 if size.is_fused else 16 * 4 / size.width  # the torch reference keeps fp32 copies
+        copies = 4 + size.norm_copies + in_rule
+        per_token = sum(self.projected) + 3 * self.channels + copies * values
         return size.normed_input(self.hidden) + size.tokens * per_token / size.layout.tp
 
     def working_activations(self, size: PassSize) -> float:
-        return size.tokens * 3 * sum(self.sections) / size.layout.tp
-
-    def cached_per_token(self, tp: int) -> int:
-        return 0
+        return size.tokens * 3 * self.channels / size.layout.tp
 
 
 def log_decay(steps: Tensor, log_rate: Tensor, step_bias: Tensor) -> Tensor:

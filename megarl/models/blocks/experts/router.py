@@ -3,8 +3,6 @@
 Megatron's own replay is one global queue, which interleaving and recomputation upset.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,13 +11,7 @@ from megatron.core.transformer.moe.moe_utils import router_gating_linear
 from torch import Tensor
 
 from megarl.models.blocks.experts import Experts
-
-
-@dataclass(frozen=True)
-class Replay:
-    routes: Mapping[int, Tensor]  # [this rank's tokens, active] for each of this rank's layers of experts
-    uses: Tensor  # [this rank's tokens] the samples that share each; 0 in padding, which has no routes
-    counts: Tensor  # [2] gains the choices that the router would not have made, and all choices
+from megarl.models.blocks.megatron_base import ForcedRoutes
 
 
 class Router(torch.nn.Module):
@@ -29,11 +21,11 @@ class Router(torch.nn.Module):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
         self.layer, self._routing = layer, block.routing
         self.fixed_bias: Tensor | None = None  # no buffer, which would be cast with the weights
-        self._replay: Replay | None = None
+        self._forced: ForcedRoutes | None = None
 
-    def follow(self, replay: Replay | None) -> None:
+    def follow(self, forced: ForcedRoutes | None) -> None:
         """For the next call."""
-        self._replay = replay
+        self._forced = forced
 
     def forward(
         self, hidden: Tensor, padding_mask: None, input_ids: None = None, packed_seq_params: Any = None
@@ -42,11 +34,11 @@ class Router(torch.nn.Module):
         assert padding_mask is None and self._routing.sigmoid == (self.fixed_bias is not None)
         logits = router_gating_linear(hidden, self.weight, None, torch.float32).flatten(0, -2)
         chosen = self._routing.choose(logits, self.fixed_bias)
-        if replay := self._replay:
-            given = replay.routes[self.layer].long().where(replay.uses[:, None] > 0, chosen)
+        if forced := self._forced:
+            given = forced.routes[self.layer].long().where(forced.uses[:, None] > 0, chosen)
             # A shared token counts once for each sample, so that the packing does not change the counts.
-            others = ((given[:, :, None] != chosen[:, None]).all(2).sum(1) * replay.uses).sum()
-            replay.counts.add_(torch.stack([others, replay.uses.sum() * given.shape[1]]))
-            chosen, self._replay = given, None
+            others = ((given[:, :, None] != chosen[:, None]).all(2).sum(1) * forced.uses).sum()
+            forced.counts.add_(torch.stack([others, forced.uses.sum() * given.shape[1]]))
+            chosen, self._forced = given, None
         weights = torch.zeros_like(logits).scatter(1, chosen, self._routing.weigh(logits, chosen))
         return weights, torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)

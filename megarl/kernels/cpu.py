@@ -1,4 +1,4 @@
-"""The local engine's fp32 kernels for x86 with AVX2, which gcc compiles from `cpu_kernels.c` at start-up.
+"""The local engine's fp32 kernels for x86 with AVX2, which gcc compiles from `cpu.c` at start-up.
 
 For the few rows of a decode pass, torch's matrix libraries wait for memory and multiply in turn, and its
 small operations cost more to call than to compute. Without these kernels, the engine uses torch's.

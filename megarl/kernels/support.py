@@ -6,10 +6,10 @@ from torch import Tensor
 from megarl.kernels.types import NO_LOGIT, RaggedTensor, Softmax
 
 WORKING_BYTES = 48
-"""About the most that `KeptLogits` holds at once for each entry of its `[tokens, longest set]` tensors."""
+"""About the most that `SupportLogits` holds at once for each entry of its `[tokens, longest set]` tensors."""
 
 
-class KeptLogits:
+class SupportLogits:
     """The logits of a vocabulary shard that are in the kept sets of a chunk's tokens.
 
     Its methods are `softmax_statistics` and `softmax_gradient_` of `torch_ops`, with all other logits at

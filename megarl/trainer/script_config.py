@@ -13,7 +13,7 @@ from megarl.errors import UserError
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
 
-probing = ContextVar("probing", default=False)
+only_reading_config = ContextVar("probing", default=False)
 
 
 class _Reached(BaseException):
@@ -23,8 +23,8 @@ class _Reached(BaseException):
         self.config = config
 
 
-def stop_if_probing(config: Config) -> None:
-    if probing.get():
+def stop_if_only_reading_config(config: Config) -> None:
+    if only_reading_config.get():
         raise _Reached(config)
 
 
@@ -39,7 +39,7 @@ def configuration_of(program: str, arguments: Sequence[str]) -> Config:
     script = Path(program) if is_script else _RECIPES / program / "__main__.py"
     if is_script:
         sys.path.insert(0, str(script.resolve().parent))  # as Python does for a script
-    token, own_arguments = probing.set(True), sys.argv
+    token, own_arguments = only_reading_config.set(True), sys.argv
     try:
         sys.argv = [program, *arguments]
         runpy.run_path(str(script), run_name="__main__")
@@ -51,5 +51,5 @@ def configuration_of(program: str, arguments: Sequence[str]) -> Config:
         raise UserError(f"{program} failed before it made a megarl.Run:\n{traceback.format_exc()}") from error
     finally:
         sys.argv = own_arguments
-        probing.reset(token)
+        only_reading_config.reset(token)
     raise UserError(f"{program} ended without making a megarl.Run; it should call megarl.launch(train)")

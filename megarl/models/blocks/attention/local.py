@@ -1,0 +1,39 @@
+"""Attention in the local engine."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from megarl.kernels.cpu import CpuKernels
+from megarl.models.architecture import Architecture
+from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.local_base import ForwardPass, LocalBlock
+
+
+class LocalAttention(LocalBlock):
+    linears: ClassVar = {
+        "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "output": ["self_attn.o_proj"],
+    }
+
+    def __init__(
+        self, block: Attention, layer: Any, number: int, model: Architecture, kernels: CpuKernels | None
+    ) -> None:
+        super().__init__(block, layer, number, model, kernels)
+        self._head_norms = None  # [heads + kv heads, head_dim]
+        if block.qk_norm:
+            queries, keys = layer.self_attn.q_norm.weight, layer.self_attn.k_norm.weight
+            self._head_norms = torch.stack([queries] * block.heads + [keys] * block.kv_heads)
+
+    def _compute(self, normed: Tensor, shared: ForwardPass) -> Tensor:
+        block, tokens, gate = self._block, len(normed), None
+        fused = self.products["qkv"](normed).view(tokens, -1, block.head_dim)
+        if block.gated:
+            query, gate = fused[:, : block.query_heads].unflatten(1, (-1, 2)).unbind(2)
+            fused = torch.cat([query, fused[:, block.query_heads :]], 1)
+        if self._head_norms is not None:
+            queries_and_keys = fused[:, : len(self._head_norms)]
+            queries_and_keys.copy_(self._normalise(queries_and_keys, self._head_norms, self._eps))
+        attended = self._attend(fused, shared).reshape(tokens, -1)
+        return self.products["output"](attended if gate is None else attended * gate.sigmoid().flatten(1))

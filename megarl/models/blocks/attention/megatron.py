@@ -1,0 +1,130 @@
+"""Attention in training: Megatron's own module around our core, or our module where it has gates."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor
+
+from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.megatron_base import (
+    MegatronBlock,
+    Mixer,
+    PackedTrees,
+    RMSNorm,
+    attend_in_trees,
+    stock_layer,
+)
+
+
+class MegatronAttention(MegatronBlock[Attention]):
+    def submodules(self) -> dict[str, Any]:
+        block = self.block
+        if block.gated:
+            return GatedAttention.submodules(block, self.fusions)
+        stock = stock_layer(self.te, qk_layernorm=block.qk_norm).submodules
+        parts = stock.self_attention.submodules
+        parts.core_attention = partial(CoreAttention, block, self.attends_with_te)
+        if block.qk_norm and not self.te:
+            parts.q_layernorm = parts.k_layernorm = RMSNorm
+        return {"input_layernorm": stock.input_layernorm, "self_attention": stock.self_attention}
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "num_attention_heads": self.block.heads,
+            "num_query_groups": self.block.kv_heads,
+            "kv_channels": self.block.head_dim,
+            "add_qkv_bias": self.block.qkv_bias,
+            "qk_layernorm": self.block.qk_norm,
+        }
+
+    @property
+    def attends_with_te(self) -> bool:
+        """Megatron's wrapper of Transformer Engine's attention takes one window for all layers."""
+        return self.te and not self.block.gated and self.block.window is None
+
+
+class CoreAttention(torch.nn.Module):
+    """Megatron's local attention takes neither packs nor context parallelism, and neither takes a forest.
+
+    It names every argument that Megatron passes, so one that it would ignore is an error.
+    """
+
+    def __init__(
+        self,
+        block: Attention,
+        te: bool,
+        *,
+        config: TransformerConfig,
+        layer_number: int,
+        attn_mask_type: AttnMaskType,
+        attention_type: str,
+        cp_comm_type: str | None,
+        softmax_scale: float | None,
+        pg_collection: Any,
+    ) -> None:
+        super().__init__()
+        assert attention_type == "self" and softmax_scale is None and config.window_size is None
+        self._block, self._cp_group = block, pg_collection.cp
+        self.fused = None  # Transformer Engine's, for packs without shared prefixes
+        if te:
+            from megatron.core.extensions.transformer_engine import TEDotProductAttention
+
+            self.fused = TEDotProductAttention(
+                config=config,
+                layer_number=layer_number,
+                attn_mask_type=attn_mask_type,
+                attention_type=attention_type,
+                cp_comm_type=cp_comm_type,
+                pg_collection=pg_collection,
+            )
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: None,
+        *,
+        attn_mask_type: AttnMaskType,
+        attention_bias: None,
+        packed_seq_params: PackedTrees,
+    ) -> Tensor:
+        """All are [tokens, heads / tp, head_dim]."""
+        assert mask is None and attention_bias is None and attn_mask_type == AttnMaskType.causal
+        block, pack = self._block, packed_seq_params
+        if self.fused and not pack.trees.branched:
+            query, key = block.scaled(pack.rotate(query, block.rope)), pack.rotate(key, block.rope)
+            return self.fused(
+                query, key, value.contiguous(), None, attn_mask_type=attn_mask_type, packed_seq_params=pack
+            )
+        return attend_in_trees(block, query, key, value, pack, self._cp_group).flatten(1)
+
+
+class GatedAttention(Mixer):
+    def _build(self, block: Attention) -> int:
+        assert block.qk_norm and not block.qkv_bias
+        self._block, eps = block, self.config.layernorm_epsilon
+        self.linear_qkv = self._by_heads(
+            block.hidden, (block.query_heads + 2 * block.kv_heads) * block.head_dim
+        )
+        # Megatron knows by these names that their gradients must be summed over TP.
+        self.q_layernorm = RMSNorm(self.config, block.head_dim, eps)
+        self.k_layernorm = RMSNorm(self.config, block.head_dim, eps)
+        return block.heads * block.head_dim
+
+    def _mix(self, hidden: Tensor, pack: PackedTrees) -> Tensor:
+        block, fused = self._block, self.linear_qkv(hidden)[0].squeeze(1)
+        sharers, rank = max(1, self._tp.size() // block.kv_heads), self._tp.rank()
+        if sharers > 1:  # each of these ranks holds a part of one KV head's rows
+            fused = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(fused)
+            fused = fused.chunk(block.kv_heads, 1)[rank // sharers]
+        per_group = block.query_heads // block.kv_heads
+        both, key, value = fused.unflatten(1, (-1, per_group + 2, block.head_dim)).split([per_group, 1, 1], 2)
+        both = both.chunk(sharers, 2)[rank % sharers]
+        query, gate = both.reshape(len(both), -1, 2, block.head_dim).unbind(2)
+        query, key = self.q_layernorm(query), self.k_layernorm(key.squeeze(2))
+        return attend_in_trees(block, query, key, value.squeeze(2), pack, self._cp) * gate.sigmoid()

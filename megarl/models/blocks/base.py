@@ -1,0 +1,139 @@
+"""What megarl knows of every block, and of the two kinds that keep a cache: attention and recurrences."""
+
+import importlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self, TypeVar
+
+from torch import Tensor
+
+from megarl.config.engine import EngineLayout
+from megarl.distributed.layout import Layout
+from megarl.models.blocks.rope import Rope
+from megarl.models.entries import Shape, TableEntry
+
+_Base = TypeVar("_Base")
+
+
+@dataclass(frozen=True)
+class PassSize:
+    """One rank's part of a micro-batch, for counting activations."""
+
+    layout: Layout
+    tokens: float  # of this CP rank
+    width: int  # bytes in a number
+    is_fused: bool  # CUDA's bf16 kernels run, which keep less than their torch references
+    key_copies: float  # on a CPU, each branch of a prefix tree keeps the keys and values of its whole path
+    norm_copies: int  # copies of its input that a norm keeps beside its output
+
+    @property
+    def stream_tokens(self) -> float:
+        """The tokens of the residual stream, which sequence parallelism divides further."""
+        return self.tokens / (self.layout.tp if self.layout.sequence else 1)
+
+    def normed_input(self, hidden: int) -> float:
+        return (1 + self.norm_copies) * self.stream_tokens * hidden
+
+
+class Block(ABC):
+    """A part of a layer, with the norm before it. Each subclass is a frozen dataclass of its shapes."""
+
+    mixes_tokens: ClassVar[bool] = True  # as attention does, and an MLP does not
+    sglang_derives_weights: ClassVar[bool] = False  # SGLang computes further weights from the block's
+
+    @abstractmethod
+    def entries(self, layer: int) -> Iterator[TableEntry]:
+        """The block's rows of the parameter table."""
+
+    @abstractmethod
+    def tp_problem(self, tp: int) -> str | None:
+        """Why the block cannot be split over `tp` ranks. The text follows `parallel.tp=N`."""
+
+    def training_problem(self, layout: Layout) -> str | None:
+        problem = self.tp_problem(layout.tp)
+        return problem and f"parallel.tp={layout.tp} {problem}"
+
+    def serving_problem(self, layout: EngineLayout) -> str | None:
+        """Why SGLang cannot split the block. The text follows `rollout.tp=N`."""
+        if not self.mixes_tokens or layout.attention_dp == 1:
+            return self.tp_problem(layout.tp)
+        problem = self.tp_problem(layout.attention_tp)
+        return problem and f"/ rollout.attention_dp={layout.attention_dp} {problem}"
+
+    @property
+    def served_adapters(self) -> set[str]:
+        """The block's modules for which SGLang serves a LoRA adapter without merging it."""
+        return set()
+
+    @property
+    @abstractmethod
+    def products_per_token(self) -> int:
+        """The multiplications for one token in a forward pass, apart from attention between tokens."""
+
+    @abstractmethod
+    def kept_activations(self, size: PassSize) -> float:
+        """How many numbers the forward pass keeps for the backward pass."""
+
+    @abstractmethod
+    def working_activations(self, size: PassSize) -> float:
+        """The most numbers that the backward pass holds beyond the kept ones."""
+
+
+class SoftmaxAttention(Block):
+    """A block that attends to earlier tokens, and so has keys and values in an engine's cache."""
+
+    heads: int
+    rope: Rope | None
+    window: int | None  # the most tokens that a token sees, with itself
+
+    @abstractmethod
+    def shape(self, tp: int) -> tuple[int, int, int]:
+        """The query heads, KV heads and head size on one TP rank."""
+
+    @abstractmethod
+    def scaled(self, query: Tensor) -> Tensor:
+        """Queries for the attention kernels, which all divide the scores by sqrt(head size)."""
+
+    @property
+    @abstractmethod
+    def products_per_pair(self) -> int:
+        """The multiplications in a forward pass for a token and one that it sees."""
+
+    def cached_per_token(self, tp: int) -> int:
+        """How many numbers a token adds to the KV cache of one SGLang rank."""
+        _, kv_heads, head_dim = self.shape(tp)
+        return 2 * kv_heads * head_dim
+
+
+class RecurrentBlock(Block):
+    """A block with a short convolution, followed by a recurrence over a state of fixed size."""
+
+    taps: int  # of the convolution
+    kernel_note: ClassVar[str] = ""  # for `megarl check`: which kernels the memory estimate assumes
+
+    @property
+    @abstractmethod
+    def channels(self) -> int:
+        """The width of the convolution."""
+
+    @property
+    @abstractmethod
+    def state_shape(self) -> Shape:
+        """The shape of one sequence's state."""
+
+    @abstractmethod
+    def part(self, parts: int) -> Self:
+        """One of `parts` equal shares of the heads."""
+
+    def state_bytes(self, width: int) -> int:
+        """What an engine keeps for a sequence: the state in fp32, and the convolution's last inputs."""
+        return 4 * math.prod(self.state_shape) + width * (self.taps - 1) * self.channels
+
+
+def implementation(block: Block, module_name: str, base: type[_Base]) -> type[_Base]:
+    """The subclass of `base` that a module in the block's own package defines."""
+    module = importlib.import_module(f"{type(block).__module__}.{module_name}")
+    defined = (each for each in vars(module).values() if getattr(each, "__module__", "") == module.__name__)
+    return next(each for each in defined if isinstance(each, type) and issubclass(each, base))

@@ -1,0 +1,22 @@
+"""Experts in the local engine."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megarl.models.blocks.local_base import ForwardPass, LocalBlock
+
+
+class LocalExperts(LocalBlock):
+    norm = "post_attention_layernorm"
+
+    def _compute(self, normed: Tensor, shared: ForwardPass) -> Tensor:
+        block, module = self._block, self._layer.mlp
+        logits = F.linear(normed.float(), module.gate.weight.float())  # in fp32, as the trainer's
+        bias = module.gate.e_score_correction_bias if block.routing.sigmoid else None
+        chosen = block.routing.choose(logits, bias)
+        shared.attend.note_routes(self._number, chosen)
+        output = module.experts(normed, chosen, block.routing.weigh(logits, chosen))
+        if block.shared_width:
+            common = module.get_submodule(block.names.shared)(normed)
+            output += common * module.shared_expert_gate(normed).sigmoid() if block.shared_gate else common
+        return output

@@ -1,0 +1,138 @@
+"""What the blocks' forward passes in the local engine share. They read the modules of a transformers layer.
+
+Decoding multiplies few rows, so the count of operations matters as much as their size. transformers'
+own layer takes about twice as many as these.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from megarl.batching.recurrence import ScanRule
+from megarl.compat.cpu_norm import centred_rms_norm, rms_norm
+from megarl.kernels.cpu import CpuKernels
+from megarl.kernels.products import Product
+from megarl.models.architecture import Architecture
+from megarl.models.blocks.base import Block, SoftmaxAttention, implementation
+
+
+@dataclass(frozen=True)
+class RecurrentInputs:
+    """What a recurrent block hands to the cache, which keeps its states and its convolution's last inputs."""
+
+    convolution: Tensor  # [channels, 1, taps]
+    channels: Tensor  # [tokens, channels]
+    gates: Sequence[Tensor]  # [tokens, ...] each
+    scan: ScanRule
+    # Advances the states in place by one token each, from the convolved channels and the gates.
+    step: Callable[[Tensor, Sequence[Tensor], Tensor], Tensor]
+
+    def of(self, tokens: slice) -> "RecurrentInputs":
+        return replace(self, channels=self.channels[tokens], gates=[gate[tokens] for gate in self.gates])
+
+
+class Attend(Protocol):
+    """The cache, as the blocks of one forward pass see it."""
+
+    def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
+        """[tokens, ...] from [tokens, heads, head_dim] and [tokens, 2 * kv heads, head_dim]."""
+
+    def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
+        """The outputs [tokens, ...] of a recurrent block."""
+
+    def note_routes(self, layer: int, chosen: Tensor) -> None:
+        """`chosen` is [tokens, active]."""
+
+
+@dataclass
+class ForwardPass:
+    """What the layers of one pass share."""
+
+    positions: Tensor  # [tokens]
+    attend: Attend
+    rotations: dict[tuple[int, ...], Callable[[Tensor], Tensor]] = field(default_factory=dict)
+
+
+class LocalBlock:
+    """One block's forward pass, made anew for each version of the weights. Each `local.py` has a subclass."""
+
+    linears: ClassVar[dict[str, list[str]]] = {}  # the layer's, with those that take one input together
+    norm, output_norm = "input_layernorm", "post_attention_layernorm"
+
+    def __init__(
+        self, block: Any, layer: Any, number: int, model: Architecture, kernels: CpuKernels | None
+    ) -> None:
+        self.products = {name: Product.of(each, kernels) for name, each in self.find_linears(layer).items()}
+        self._kernels = kernels
+        self._block, self._layer, self._number, self._eps = block, layer, number, model.norm_eps
+        self._normalise = centred_rms_norm if model.centred_norms else rms_norm
+        self._normalise_rows = kernels.rms_norm if kernels and not model.centred_norms else self._normalise
+        self._norm = layer.get_submodule(getattr(block, "norm", self.norm)).weight
+        self._output_norm = None
+        if model.layers[number].output_norms:
+            self._output_norm = layer.get_submodule(self.output_norm).weight
+
+    @staticmethod
+    def type_for(block: Block) -> type["LocalBlock"]:
+        return implementation(block, "local", LocalBlock)
+
+    @classmethod
+    def find_linears(cls, layer: Any) -> dict[str, list[nn.Linear]]:
+        """Those that the layer's configuration leaves out are None in transformers."""
+        found = {name: [attrgetter(path)(layer) for path in paths] for name, paths in cls.linears.items()}
+        return {name: present for name, linears in found.items() if (present := list(filter(None, linears)))}
+
+    def add_to(self, hidden: Tensor, shared: ForwardPass) -> None:
+        """`hidden` is [tokens, hidden]."""
+        output = self._compute(self._normalise_rows(hidden, self._norm, self._eps), shared)
+        if self._output_norm is not None:
+            output = self._normalise_rows(output, self._output_norm, self._eps)
+        hidden += output
+
+    def _compute(self, normed: Tensor, shared: ForwardPass) -> Tensor:
+        raise NotImplementedError
+
+    def _attend(self, fused: Tensor, shared: ForwardPass) -> Tensor:
+        """`fused` is [tokens, heads + 2 * kv heads, head_dim], before rope."""
+        block = self._block
+        if block.rope:
+            key = id(block.rope), block.heads, fused.shape[1]
+            if key not in shared.rotations:
+                shared.rotations[key] = _rotation(block, shared.positions, self._kernels)
+            fused = shared.rotations[key](fused)
+        query, key_value = fused.split_with_sizes([block.heads, fused.shape[1] - block.heads], 1)
+        return shared.attend(self._number, block.scaled(query), key_value, block.window)
+
+
+def _rotation(
+    block: SoftmaxAttention, positions: Tensor, kernels: CpuKernels | None
+) -> Callable[[Tensor], Tensor]:
+    """Rope for [tokens, heads + 2 * kv heads, head_dim], which it may overwrite."""
+    if not kernels:
+        return _Rotation(block, positions)
+    assert block.rope
+    (cos, sin), (heads, kv_heads, _) = block.rope.cos_sin(positions), block.shape(tp=1)
+    return lambda states: kernels.rotate_(states, cos, sin, heads + kv_heads)
+
+
+class _Rotation:
+    """Rope for queries, keys and values at once, by an angle of 0 for the last."""
+
+    def __init__(self, block: SoftmaxAttention, positions: Tensor) -> None:
+        assert block.rope
+        cos, sin = block.rope.cos_sin(positions)
+        heads, kv_heads, _ = block.shape(tp=1)
+        turns = torch.arange(heads + 2 * kv_heads, device=positions.device)[:, None] < heads + kv_heads
+        # Both are [tokens, heads + 2 * kv heads, the rope's dimensions].
+        self._cos = torch.cat([cos, cos], -1).where(turns, 1)
+        self._sin = torch.cat([-sin, sin], -1).where(turns, 0)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        size = self._cos.shape[2]
+        if size < states.shape[2]:
+            return torch.cat([self(states[..., :size]), states[..., size:]], 2)
+        return (states * self._cos).addcmul_(states.roll(size // 2, 2), self._sin).to(states.dtype)

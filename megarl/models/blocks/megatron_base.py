@@ -1,0 +1,209 @@
+"""What the blocks' Megatron modules are made of, and how a block hands its modules to a layer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.spec_utils import ModuleSpec
+from torch import Tensor
+
+from megarl.batching.prefix_trees import PrefixTrees
+from megarl.batching.recurrence import Recurrence
+from megarl.compat.cpu_norm import centred_rms_norm, rms_norm
+from megarl.distributed.layout import Layout
+from megarl.models.blocks.base import Block, SoftmaxAttention, implementation
+from megarl.models.blocks.rope import Rope
+
+_Block = TypeVar("_Block", bound=Block)
+
+Fusions = frozenset[str]
+"""The names of the fused operations that have passed their start-up check."""
+
+FusionCheck = Callable[[torch.dtype, torch.device], None]
+"""Raises unless a fused operation agrees with plain PyTorch."""
+
+
+@dataclass(frozen=True)
+class MegatronBlock(Generic[_Block]):
+    """Builds one block for training. Each block's `megatron.py` has a subclass."""
+
+    block: _Block
+    te: bool  # with Transformer Engine's layers
+    fusions: Fusions = frozenset()
+
+    @staticmethod
+    def of(block: Block, te: bool, fusions: Fusions = frozenset()) -> "MegatronBlock[Any]":
+        return implementation(block, "megatron", MegatronBlock)(block, te, fusions)
+
+    def submodules(self) -> dict[str, Any]:
+        """Fields of Megatron's `TransformerLayerSubmodules`."""
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, Any]:
+        """The fields of Megatron's `TransformerConfig` that those modules read."""
+        return {}
+
+    def complete(self, layer: Any, number: int) -> None:
+        """Adds to the built layer what a spec has no place for, or another place in each Megatron version."""
+
+    def fusion_checks(self, layout: Layout, has_cuda_kernels: bool) -> dict[str, FusionCheck]:
+        """The block's own fused operations, by name. `has_cuda_kernels` is true on CUDA in bf16."""
+        return {}
+
+    @property
+    def attends_with_te(self) -> bool:
+        """Whether Transformer Engine's attention takes the micro-batches that share no prefix."""
+        return False
+
+
+def stock_layer(te: bool, **options: Any) -> Any:
+    """Megatron's own spec of a layer, from which each block takes its part."""
+    if te:
+        return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm", **options)
+    spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
+    return spec
+
+
+@dataclass(frozen=True)
+class ForcedRoutes:
+    routes: Mapping[int, Tensor]  # [this rank's tokens, active] for each of this rank's layers of experts
+    uses: Tensor  # [this rank's tokens] the samples that share each; 0 in padding, which has no routes
+    counts: Tensor  # [2] gains the choices that the router would not have made, and all choices
+
+
+@dataclass(kw_only=True)
+class PackedTrees(PackedSeqParams):
+    """Megatron hands this object to every layer, also when it recomputes the layer."""
+
+    trees: PrefixTrees
+    attend: Mapping[int | None, Callable[[Tensor, Tensor, Tensor], Tensor]]  # by window
+    rotations: Mapping[Rope, tuple[Tensor, Tensor]]  # cosines and sines
+    ops: ModuleType  # `triton_ops` or `torch_ops`
+    recurrences: Mapping[int, Recurrence]  # by the taps of the convolution
+    routes: ForcedRoutes | None  # if the routers are to follow the forest's routes
+
+    def rotate(self, states: Tensor, rope: Rope | None) -> Tensor:
+        """Rotary embedding by each token's depth in the forest, which Megatron's own cannot do."""
+        if rope is None:
+            return states.contiguous()
+        if rope.dimensions == states.shape[2]:
+            return Rotate.apply(states, *self.rotations[rope], self.ops)
+        turned, rest = states.split([rope.dimensions, states.shape[2] - rope.dimensions], 2)
+        return torch.cat([Rotate.apply(turned, *self.rotations[rope], self.ops), rest], 2)
+
+
+class Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor, ops: ModuleType) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.ops = ops
+        return ops.rotate(states, cos, sin, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, d_rotated: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.ops.rotate(d_rotated, *ctx.saved_tensors, -1.0), None, None, None
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """Megatron's wrapper of this norm refuses sequence parallelism, which needs only a mark on the weight."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        self._centred = config.layernorm_zero_centered_gamma
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, states: Tensor) -> Tensor:
+        assert self.eps is not None
+        return (centred_rms_norm if self._centred else rms_norm)(states, self.weight, self.eps)
+
+
+def summing_gradient(values: Tensor) -> Tensor:
+    """Over TP. Megatron 0.16.1 drops the sum of a gradient that is not contiguous."""
+    copied = tensor_parallel.copy_to_tensor_model_parallel_region(values)
+    if copied.requires_grad:
+        copied.register_hook(Tensor.contiguous)
+    return copied
+
+
+class Mixer(torch.nn.Module):
+    """Takes the place of Megatron's self-attention, and is made of Megatron's parallel linear layers.
+
+    Megatron's gated and latent attention differ between versions, and its delta net takes no packs and no CP.
+    """
+
+    def __init__(
+        self,
+        block: Any,
+        fusions: Fusions,
+        config: TransformerConfig,
+        layer_number: int,
+        pg_collection: Any,
+        name: str | None = None,  # Megatron 0.21 passes these two
+        is_mtp_layer: bool = False,
+    ) -> None:
+        super().__init__()
+        self.config, self._tp, self._cp = config, pg_collection.tp, pg_collection.cp
+        self._fusions = fusions
+        self.linear_proj = tensor_parallel.RowParallelLinear(
+            self._build(block),
+            config.hidden_size,
+            config=config,
+            init_method=config.init_method,
+            bias=False,
+            input_is_parallel=True,
+            skip_bias_add=True,
+        )
+
+    @classmethod
+    def submodules(cls, block: Block, fusions: Fusions) -> dict[str, Any]:
+        spec = ModuleSpec(cls, params={"block": block, "fusions": fusions})
+        return {"input_layernorm": RMSNorm, "self_attention": spec}
+
+    def forward(self, hidden: Tensor, packed_seq_params: PackedTrees, **others: None) -> tuple[Tensor, None]:
+        """`hidden` is [tokens, 1, hidden], under sequence parallelism this rank's tokens only."""
+        assert all(value is None for value in others.values()), f"a mixer would ignore one of {list(others)}"
+        mixed = self._mix(hidden, packed_seq_params)
+        return self.linear_proj(mixed.reshape(len(mixed), 1, -1))
+
+    def _build(self, block: Any) -> int:
+        """Makes all but the last projection, and returns the width of that one's input."""
+        raise NotImplementedError
+
+    def _mix(self, hidden: Tensor, pack: PackedTrees) -> Tensor:
+        """[tokens, this rank's heads, dimensions]"""
+        raise NotImplementedError
+
+    def _by_heads(self, inputs: int, outputs: int) -> torch.nn.Module:
+        config = self.config
+        return tensor_parallel.ColumnParallelLinear(
+            inputs, outputs, config=config, init_method=config.init_method, bias=False
+        )
+
+    def _parameter(self, *shape: int, split: bool) -> Any:
+        """With `split`, it is this rank's rows. Else every TP rank has the same."""
+        parameter: Any = torch.nn.Parameter(torch.empty(shape, dtype=self.config.params_dtype))
+        if split:
+            tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, 0, 1)
+        else:
+            parameter.sequence_parallel = self.config.sequence_parallel  # Megatron then sums its gradient
+        return parameter
+
+
+def attend_in_trees(
+    block: SoftmaxAttention, query: Tensor, key: Tensor, value: Tensor, pack: PackedTrees, cp_group: Any
+) -> Tensor:
+    """All are [this CP rank's tokens, heads, head_dim], before rope."""
+    query, key = block.scaled(pack.rotate(query, block.rope)), pack.rotate(key, block.rope)
+    if cp_group.size() > 1:
+        key, value = gather_from_sequence_parallel_region(
+            torch.stack([key, value], 1), group=cp_group
+        ).unbind(1)
+    return pack.attend[block.window](query, key, value)

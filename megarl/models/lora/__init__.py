@@ -1,1 +1,0 @@
-"""Low-rank adapters: what they cover, their files, and their place in the Megatron model."""
