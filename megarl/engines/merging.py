@@ -1,4 +1,4 @@
-"""Says which adapted layers an engine cannot serve with their adapters, and so is sent merged."""
+"""Reports the LoRA layers whose adapter an engine cannot serve, and which are therefore synced merged."""
 
 import math
 
@@ -9,10 +9,9 @@ from megarl.models.adapter import Adapter, module_of
 
 
 def describe_merged(adapter: Adapter, config: EngineConfig) -> str | None:
-    """None if the engine serves all of the adapter."""
-    unmerged = (
-        served_entries(adapter, config.layout) if config.engine == "sglang" else unmerged_tensors(adapter)
-    )
+    """A note that names the merged layers, or None if the engine serves the whole adapter."""
+    is_sglang = config.engine == "sglang"
+    unmerged = served_entries(adapter, config.layout) if is_sglang else unmerged_tensors(adapter)
     merged = {tensor: adapter.entries[tensor] for tensor in adapter.targets.difference(unmerged)}
     if not merged:
         return None

@@ -1,4 +1,4 @@
-"""The three things that megarl asks of an engine: to generate, to take weights, and to share its devices."""
+"""The interface of an inference engine: generating, receiving weights, and sharing devices."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -17,24 +17,28 @@ from megarl.samples import Integers
 
 @dataclass(frozen=True)
 class Sampling:
+    """The sampling parameters of a request."""
+
     temperature: float  # 0 is greedy
     top_p: float = 1.0
     top_k: int | None = None
-    # For training on truncated samples: a completion has the column `SAMPLING_SUPPORT`. It needs a `top_k`.
+    # Adds the column `SAMPLING_SUPPORT` to the completion, to train on truncated samples. Needs `top_k`.
     returns_support: bool = False
-    returns_routes: bool = False  # a completion has the column of the experts that each token passed
+    returns_routes: bool = False  # adds the column of each token's experts to the completion
 
 
 @dataclass(frozen=True)
 class Request:
-    order: tuple[int, ...]  # the episode and the turn, which name the request and place it in a batch
+    """A request to sample one turn, or the rest of an interrupted turn."""
+
+    order: tuple[int, ...]  # (episode, turn): identifies the request, and sorts it within a batch
     prompt: Integers
     max_new_tokens: int
     sampling: Sampling
-    seed: int  # of the whole turn, so under equal weights an interruption changes no token
+    seed: int  # one for the whole turn, so an interruption changes no token while the weights stay equal
     shared_prompt: bool = False  # other requests are about to send the same prompt
     stop: StopStrings | None = None
-    continued: int = 0  # so many of the prompt's last tokens were sampled in this turn
+    continued: int = 0  # the number of tokens at the end of `prompt` that were sampled in this turn
 
     @property
     def episode(self) -> int:
@@ -46,7 +50,7 @@ class Request:
         return self.prompt[len(self.prompt) - self.continued :].tolist()
 
     def after(self, tokens: Sequence[int]) -> "Request":
-        """The request for the rest of the turn, once this one has given `tokens`."""
+        """The request for the rest of the turn, after this one has sampled `tokens`."""
         return replace(
             self,
             prompt=np.append(self.prompt, tokens).astype(np.int32),
@@ -58,18 +62,20 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
+    """The engine's reply to a `Request`."""
+
     token_ids: Sequence[int]  # with the stop token, if there was one
     logprobs: Sequence[float]  # after temperature; after top-p and top-k only with `returns_support`
-    finished: bool  # it ended on a stop token, or on the token that completed `stop_string`
-    interrupted: bool = False  # it ended on request, perhaps with no token, and can be continued
+    finished: bool  # ended on a stop token, or on the token that completed `stop_string`
+    interrupted: bool = False  # ended by `interrupt`, perhaps with no token; the turn can be continued
     # A trained column has a value for each sampled token. An input column has one for each token of the
-    # prompt and for each sampled token but the last. In a continued turn, those that the earlier requests
-    # gave may be zeros.
+    # prompt and for each sampled token but the last. In a continued turn, the values that earlier
+    # requests returned may be zeros.
     columns: Columns = field(default_factory=dict)
     stop_string: str | None = None
 
     def followed_by(self, rest: "Completion") -> "Completion":
-        """`rest` answers the request `after` this one's tokens."""
+        """Appends `rest`, the completion of `request.after(self.token_ids)`."""
         return replace(
             rest,
             token_ids=[*self.token_ids, *rest.token_ids],
@@ -83,62 +89,58 @@ class EngineLost(RunError):
 
 
 class Memory(Enum):
+    """The parts of an engine's device memory that can be released separately."""
+
     WEIGHTS = "weights"
     CACHE = "cache"  # the KV cache and CUDA graphs
 
 
 class Generator(Protocol):
-    """Generating. Only a replica's leader calls these, on the event loop."""
+    """The generating side of an engine. Only a replica's leader calls it, on the event loop."""
 
     leaders: range  # one rank of each replica
-    lockstep: bool  # it waits until every open episode has a request, and runs them as one batch
+    lockstep: bool  # waits until every open episode has a request, and runs those as one batch
 
     @property
     def cache_tokens(self) -> int | None:
-        """The tokens that the replica's KV cache holds, on its leader once it has started.
-
-        None on other ranks, and for a cache that grows as needed.
-        """
+        """The KV cache's size in tokens. None before the start, off the leader, or if it can grow."""
 
     def episode(self, episode_id: int) -> AbstractContextManager[None]:
-        """Held open for the length of an episode. In lockstep, that makes its requests one at a time."""
+        """A context that spans an episode. In lockstep, the episode sends one request at a time."""
 
     async def generate(self, request: Request) -> Completion: ...
 
     async def interrupt(self, request: Request) -> None:
-        """Makes its `generate` return soon with the tokens so far. A request that has ended is left alone."""
+        """Makes the request's `generate` return soon with the tokens so far, unless it has ended."""
 
     def rest(self) -> None:
-        """No request runs, and none will for a while. It may free what it has cached."""
+        """Tells the engine that it will be idle for a while, so it may free its cache."""
 
 
 class WeightReceiver(Protocol):
-    """Taking weights. All ranks call these together, while no request is running."""
+    """The weight-sync side of an engine. All ranks call it together, while no request is running."""
 
-    received_share: float  # the bytes that this rank was handed in the latest `load`, over those it holds
+    received_share: float  # bytes that this rank received in the latest `load` / bytes of its weights
 
     def prove_sync(self, initial: ShardedWeights) -> None:
         """Checks that `load` works, given the weights that the run starts from."""
 
     def load(self, weights: ShardedWeights, version: int) -> None:
-        """Replaces the weights, and forgets all that was cached under the old ones.
-
-        Version `v` is the weights after step `v`.
-        """
+        """Loads the weights after step `version`, and drops all that was cached under the old ones."""
 
 
 class Deployment(Protocol):
-    """Processes and device memory. All ranks call these together."""
+    """An engine's processes and device memory. All ranks call these methods together."""
 
     @property
     def lost(self) -> str | None:
-        """Why the replica that this rank leads is lost. Until it restarts, other calls do nothing to it."""
+        """Why the replica that this rank leads is lost, or None. Calls skip it until it restarts."""
 
     def start(self) -> None:
-        """Starts the replicas, or those that are lost, with all their memory and no weights yet."""
+        """Starts all replicas, or restarts the lost ones, with all their memory but no weights yet."""
 
     def close(self) -> None:
-        """Involves no other rank, so it is safe after an exception."""
+        """Stops the engine. No other rank is involved, so this is safe after an exception."""
 
     def release(self, memory: Memory) -> None:
         """Frees device memory. Released weights are lost."""
@@ -147,4 +149,4 @@ class Deployment(Protocol):
 
 
 class Engine(Generator, WeightReceiver, Deployment, Protocol):
-    """An inference engine: SGLang, or the local one."""
+    """An inference engine: SGLang, or megarl's local engine."""

@@ -1,16 +1,15 @@
-"""Stop strings. Every engine ends a turn by this one rule.
-
-A turn ends at the first token with which the text of its sampled tokens holds one of the strings.
-"""
+"""Stop strings. In every engine, a turn ends at the first token after which its text contains one."""
 
 from collections.abc import Sequence
 
 from megarl.chat.template import Chat
 
-_BROKEN = "\ufffd"  # what the bytes of an incomplete character decode to
+_REPLACEMENT = "\ufffd"  # what the bytes of an incomplete character decode to
 
 
 class StopStrings:
+    """Detects stop strings token by token, while decoding as little text as possible."""
+
     def __init__(self, strings: Sequence[str], chat: Chat) -> None:
         self.strings, self._chat = tuple(strings), chat
         self._longest = max(map(len, strings))
@@ -18,31 +17,31 @@ class StopStrings:
         self._spellings: dict[int, str] = {}  # by token
 
     def completed(self, sampled: Sequence[int], length: int) -> str | None:
-        """The string that the last of `sampled[:length]` completes, given that none before it did.
+        """The stop string that token `length - 1` completes, or None. Of several, the first to end.
 
-        Of several, it is the one that ends first.
+        No earlier token of `sampled` may have completed one.
         """
         token = sampled[length - 1]
         if token not in self._spellings:
             self._spellings[token] = self._chat.spell([token])
         spelling = self._spellings[token]
-        if _BROKEN not in spelling and self._last_characters.isdisjoint(spelling):
-            return None  # as for most tokens, with nothing decoded
-        if not self._first_in(self._ending(sampled, length, self._longest + len(spelling))):
+        if _REPLACEMENT not in spelling and self._last_characters.isdisjoint(spelling):
+            return None  # the usual case, which needs no decoding
+        if not self._earliest_in(self._tail_text(sampled, length, self._longest + len(spelling))):
             return None
-        # The reply is decoded whole, which can differ in a leading space or around broken characters.
-        return self._first_in(self._chat.decode(sampled[:length]))
+        # Confirm on the whole reply, whose text can differ in a leading space or at incomplete characters.
+        return self._earliest_in(self._chat.decode(sampled[:length]))
 
-    def _ending(self, sampled: Sequence[int], length: int, characters: int) -> str:
-        """The text of enough last tokens for that many characters. They may begin inside a character."""
+    def _tail_text(self, sampled: Sequence[int], length: int, characters: int) -> str:
+        """The text of enough trailing tokens to cover `characters`. It may begin inside a character."""
         tokens = characters
         while True:
             start = max(0, length - tokens)
             text = self._chat.spell(sampled[start:length])
-            if start == 0 or len(text.lstrip(_BROKEN)) >= characters:
+            if start == 0 or len(text.lstrip(_REPLACEMENT)) >= characters:
                 return text
             tokens += tokens // 2 + 1
 
-    def _first_in(self, text: str) -> str | None:
+    def _earliest_in(self, text: str) -> str | None:
         ends = {string: text.index(string) + len(string) for string in self.strings if string in text}
         return min(ends, key=ends.__getitem__, default=None)

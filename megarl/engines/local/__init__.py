@@ -1,1 +1,1 @@
-"""The embedded engine, with a whole model on each rank."""
+"""The local engine, which runs inside the trainer's process with the whole model on each rank."""

@@ -1,4 +1,4 @@
-"""What a forward pass reads from and writes to the cache. Each class here is made once for a pass."""
+"""Attention and recurrent states over the local engine's cache. Each object serves one forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,20 +11,22 @@ from torch import Tensor
 
 from megarl.batching.attention import TreeAttention, additive_mask
 from megarl.batching.prefix_trees import Partition, build_prefix_trees, to_device
+from megarl.batching.recurrence import Recurrence, earlier_tokens
 from megarl.engines.local.cache import KVCache
-from megarl.engines.local.recurrent import NewStates, continue_state, step_states
 from megarl.kernels import ops_for
 from megarl.kernels.cpu import LANES, CpuKernels
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.local_base import RecurrentInputs
 from megarl.samples import Integers
 
-# A prompt whose new tokens would need a larger mask than this is computed from its start, with none.
+# If a prompt's uncached tokens would need a mask of more elements, it is recomputed whole without a mask.
 _LARGEST_MASK = 1 << 26
 
 
 @dataclass(frozen=True)
 class SlotPrompt:
+    """A prompt to prefill, and its cache slot."""
+
     slot: int
     tokens: Integers
     cached: int  # leading tokens that the slot holds already
@@ -37,12 +39,12 @@ class SlotPrompt:
 @dataclass(frozen=True)
 class _Continuation:
     slot: int
-    tokens: slice  # in the pass
-    length: int  # with the cached ones
+    tokens: slice  # its rows in the pass
+    length: int  # including the cached tokens
 
 
 class Prefill:
-    """A pass over a forest of the new prompts, followed by the new tokens of those that continue a slot."""
+    """A prefill pass: the prefix trees of new prompts, then the uncached tokens of continued prompts."""
 
     def __init__(self, cache: KVCache, prompts: Sequence[SlotPrompt]) -> None:
         self._cache, device = cache, cache.device
@@ -54,14 +56,14 @@ class Prefill:
         if fresh:
             trees, paths = build_prefix_trees(fresh, True, Partition(), device)
             self._tree_tokens = len(trees.input_ids)
-            self._attend_trees = {each: TreeAttention(trees, each) for each in (None, *cache.model.windows)}
+            self._attend_trees = {size: TreeAttention(trees, size) for size in (None, *cache.model.windows)}
             if cache.states:
-                new = [prompt.slot for prompt in prompts if not prompt.continues]
-                self._new_states = NewStates(cache, trees.parents, new, [path[-1] for path in paths])
+                new_slots = [prompt.slot for prompt in prompts if not prompt.continues]
+                self._new_states = _NewStates(cache, trees.parents, new_slots, [path[-1] for path in paths])
             input_ids, positions = [trees.input_ids], [trees.positions]
 
         self._continuations: list[_Continuation] = []
-        sources, targets = [], []  # each prompt's computed tokens: in the pass, and in its slot
+        sources, targets = [], []  # of each prompt's computed tokens: rows in the pass, positions in its slot
         remaining_paths, filled = iter(paths), self._tree_tokens
         for prompt in prompts:
             length = len(prompt.tokens)
@@ -81,11 +83,11 @@ class Prefill:
         self._sources = to_device(np.concatenate(sources), device)
         slots = np.repeat([prompt.slot for prompt in prompts], list(map(len, sources)))
         self._targets = to_device(slots, device), to_device(np.concatenate(targets), device)
-        self._places = cache.places(*self._targets)
+        self._cache_rows = cache.rows_for(*self._targets)
 
     def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
-        self._cache.write(layer, self._places, key_value[self._sources])
-        outputs = [self._continue(layer, query[each.tokens], each, window) for each in self._continuations]
+        self._cache.write(layer, self._cache_rows, key_value[self._sources])
+        outputs = [self._continue(layer, query[part.tokens], part, window) for part in self._continuations]
         if self._attend_trees:
             size = self._tree_tokens
             outputs.insert(0, self._attend_trees[window](query[:size], *key_value[:size].chunk(2, 1)))
@@ -93,17 +95,17 @@ class Prefill:
 
     def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
         outputs = [self._new_states(layer, inputs.of(slice(self._tree_tokens)))] if self._new_states else []
-        for each in self._continuations:
-            outputs.append(continue_state(self._cache, layer, each.slot, inputs.of(each.tokens)))
+        for part in self._continuations:
+            outputs.append(_continue_state(self._cache, layer, part.slot, inputs.of(part.tokens)))
         return torch.cat(outputs)
 
     def note_routes(self, layer: int, chosen: Tensor) -> None:
         self._cache.routes[*self._targets, layer] = chosen[self._sources].short()
 
     def _continue(self, layer: int, query: Tensor, continuation: _Continuation, window: int | None) -> Tensor:
-        """KV heads serve as the batch, so that those of a group are views of one."""
+        """Attends to a slot's cache. KV heads act as the batch, so GQA needs no copy of the keys."""
         slot, length = continuation.slot, continuation.length
-        # Made anew for each layer, as all episodes' masks together could take gigabytes.
+        # Rebuilt for each layer, as all episodes' masks together could take gigabytes.
         mask = additive_mask(self.positions[continuation.tokens], length, query.dtype, window)
         keys, values = self._cache.layers[layer]
         grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
@@ -115,84 +117,83 @@ class Prefill:
 
 
 @dataclass(frozen=True)
-class _Neighbours:
+class _SlotRun:
     slots: slice
-    rows: slice  # in the pass
-    masks: dict[int | None, Tensor]  # by window: [slots, 1, 1, the longest's tokens]
-    layers: dict[int, tuple[Tensor, ...]]  # views of their keys and values
+    rows: slice  # of these consecutive slots' tokens in the pass
+    masks: dict[int | None, Tensor]  # by window: [slots, 1, 1, longest length]
+    layers: dict[int, tuple[Tensor, ...]]  # by layer: views of these slots' keys and values
 
 
 class DecodeSome:
-    """One token for each of some slots, in rising order. Each run of neighbours is one view of the cache.
+    """A decode pass for the given slots, in ascending order. Consecutive slots share one cache view.
 
-    All views are made here at once. Between a layer's products, with the processor's caches full of
-    weights, each would take several times as long. The CPU kernel needs no views and no masks.
+    All views are made up front: between a layer's matmuls, with the CPU's caches full of weights, each would
+    take several times as long. The CPU kernel needs no views and no masks.
     """
 
     def __init__(
         self, cache: KVCache, slots: Integers, positions: Integers, kernels: CpuKernels | None
     ) -> None:
-        assert slots[-1] < cache.slots and positions.max() < cache.room
+        assert slots[-1] < cache.slots and positions.max() < cache.max_tokens
         self._cache = cache
-        self._kernels = kernels if all(held.shape[4] % LANES == 0 for held in cache.layers.values()) else None
+        self._kernels = kernels if all(kv.shape[4] % LANES == 0 for kv in cache.layers.values()) else None
         self._slots_and_positions = to_device(np.stack([slots, positions]), cache.device)
         self._slots, self.positions = self._slots_and_positions
-        self._places = cache.places(self._slots, self.positions)
-        self._runs: list[_Neighbours] = []
+        self._cache_rows = cache.rows_for(self._slots, self.positions)
+        self._runs: list[_SlotRun] = []
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(slots) > 1) + 1), len(slots)]):
-            own, length = slice(slots[start], slots[stop - 1] + 1), positions[start:stop].max() + 1
+            span, length = slice(slots[start], slots[stop - 1] + 1), positions[start:stop].max() + 1
             if self._kernels:
-                self._runs.append(_Neighbours(own, slice(start, stop), {}, {}))
+                self._runs.append(_SlotRun(span, slice(start, stop), {}, {}))
                 continue
             masks = {
                 window: additive_mask(self.positions[start:stop, None, None], length, cache.dtype, window)
                 for window in (None, *cache.model.windows)
             }
-            views = {layer: held[:, own, :, :length].unbind() for layer, held in cache.layers.items()}
-            self._runs.append(_Neighbours(own, slice(start, stop), masks, views))
+            views = {layer: cached[:, span, :, :length].unbind() for layer, cached in cache.layers.items()}
+            self._runs.append(_SlotRun(span, slice(start, stop), masks, views))
         self._sizes = [run.rows.stop - run.rows.start for run in self._runs]
 
     def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
         if self._kernels:
-            held = self._cache.layers[layer]
-            return self._kernels.attend(query, key_value, held, self._slots_and_positions, window)
-        self._cache.write(layer, self._places, key_value)
-        # Heads that share a KV head act as its several queries, so the cache is read once.
+            cached = self._cache.layers[layer]
+            return self._kernels.attend(query, key_value, cached, self._slots_and_positions, window)
+        self._cache.write(layer, self._cache_rows, key_value)
+        # Query heads that share a KV head are treated as several queries of that head, so it is read once.
         grouped = query.view(len(query), key_value.shape[1] // 2, -1, query.shape[2])
         outputs = []
-        for own, run in zip(grouped.split_with_sizes(self._sizes), self._runs, strict=True):
+        for queries, run in zip(grouped.split_with_sizes(self._sizes), self._runs, strict=True):
             keys, values = run.layers[layer]
-            outputs.append(F.scaled_dot_product_attention(own, keys, values, run.masks[window]))
+            outputs.append(F.scaled_dot_product_attention(queries, keys, values, run.masks[window]))
         return torch.cat(outputs)
 
     def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
-        return torch.cat(
-            [step_states(self._cache, layer, run.slots, inputs.of(run.rows)) for run in self._runs]
-        )
+        outputs = [_step_states(self._cache, layer, run.slots, inputs.of(run.rows)) for run in self._runs]
+        return torch.cat(outputs)
 
     def note_routes(self, layer: int, chosen: Tensor) -> None:
         self._cache.routes[self._slots, self.positions, layer] = chosen.short()
 
 
 class DecodeAll:
-    """One token for every slot, with shapes that never change, as a CUDA graph needs.
+    """A decode pass for every slot, with the fixed shapes that a CUDA graph needs.
 
-    `positions` and `lengths` are [slots]: where a token is written, and how many it attends to.
+    `positions` and `lengths` are [slots]: where each token is written, and how many tokens it attends to.
     """
 
     def __init__(self, cache: KVCache, positions: Tensor, lengths: Tensor) -> None:
-        assert self.serves(cache.model)
+        assert self.supports(cache.model)
         self._cache, self._lengths = cache, lengths
         self._targets = torch.arange(cache.slots, device=cache.device), positions
-        self._places = cache.places(*self._targets)
+        self._cache_rows = cache.rows_for(*self._targets)
 
     @staticmethod
-    def serves(model: Architecture) -> bool:
-        """Its kernel has no window, and a step for an idle slot would spoil a recurrent state."""
+    def supports(model: Architecture) -> bool:
+        """The kernel has no sliding window, and stepping an idle slot would corrupt a recurrent state."""
         return not (model.windows or model.recurrent_blocks)
 
     def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
-        self._cache.write(layer, self._places, key_value)
+        self._cache.write(layer, self._cache_rows, key_value)
         keys, values = self._cache.layers[layer]
         return ops_for(query).attend_to_cache(query, keys, values, self._lengths)
 
@@ -201,3 +202,46 @@ class DecodeAll:
 
     def note_routes(self, layer: int, chosen: Tensor) -> None:
         self._cache.routes[*self._targets, layer] = chosen.short()
+
+
+class _NewStates:
+    """Runs recurrent blocks over new prompts' prefix trees, and stores each final state in its slot."""
+
+    def __init__(self, cache: KVCache, parents: Integers, slots: Sequence[int], ends: Sequence[int]) -> None:
+        device, taps = cache.device, {block.taps for block in cache.model.recurrent_blocks}
+        self._cache, self._slots = cache, to_device(np.array(slots), device)
+        self._recurrences = {n: Recurrence(parents, n, device, kept=ends) for n in taps}
+        self._tails = {n: to_device(earlier_tokens(parents, np.array(ends), n - 1), device) for n in taps}
+
+    def __call__(self, layer: int, inputs: RecurrentInputs) -> Tensor:
+        taps = inputs.convolution.shape[2]
+        output, self._cache.states[layer][self._slots] = _scan(inputs, self._recurrences[taps])
+        rows = self._tails[taps]
+        tails = inputs.channels[rows.clamp(min=0)]
+        self._cache.tails[layer][self._slots] = tails.masked_fill(rows[..., None] < 0, 0)
+        return output
+
+
+def _continue_state(cache: KVCache, layer: int, slot: int, inputs: RecurrentInputs) -> Tensor:
+    """Advances one slot's recurrent state over several new tokens."""
+    count, tail, state = len(inputs.channels), cache.tails[layer][slot], cache.states[layer][slot : slot + 1]
+    recurrence = Recurrence(np.arange(count) - 1, len(tail) + 1, cache.device, kept=[count - 1])
+    output, state[:] = _scan(inputs, recurrence, tail, state)
+    tail.copy_(torch.cat([tail, inputs.channels])[count:])
+    return output
+
+
+def _step_states(cache: KVCache, layer: int, slots: slice, inputs: RecurrentInputs) -> Tensor:
+    """Advances each slot's recurrent state by one token."""
+    tails = cache.tails[layer][slots]
+    window = torch.cat([tails, inputs.channels[:, None]], 1)
+    tails.copy_(window[:, 1:])
+    convolved = (window.float() * inputs.convolution[:, 0].T).sum(1).to(window.dtype)
+    return inputs.step(F.silu(convolved), inputs.gates, cache.states[layer][slots])
+
+
+def _scan(
+    inputs: RecurrentInputs, recurrence: Recurrence, tail: Tensor | None = None, states: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    convolved = recurrence.convolve(inputs.channels, inputs.convolution, tail)
+    return recurrence.scan(inputs.scan, convolved, inputs.gates, states)

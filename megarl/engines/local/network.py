@@ -16,15 +16,14 @@ from megarl.models.blocks.local_base import Attend, ForwardPass, LocalBlock
 from megarl.models.entries import Split
 from megarl.models.pretrained import Pretrained
 
-# Packing costs what it saves in about ten passes, so it waits until as many have shown that generation
-# will go on.
+# Packing the weights pays for itself in about ten passes, so we pack only once generation has lasted so long.
 _PASSES_BEFORE_PACKING = 10
 # A narrower model decodes so fast that a run would hardly win back the time to compile the CPU kernels.
 _HIDDEN_FOR_KERNELS = 256
 
 
 def unmerged_tensors(adapter: Adapter) -> set[str]:
-    """Those outside a layer's experts that the trainer does not merge itself."""
+    """The tensors whose adapter the local engine applies itself: all split ones outside the experts."""
     return {
         tensor
         for tensor, entry in adapter.entries.items()
@@ -33,7 +32,7 @@ def unmerged_tensors(adapter: Adapter) -> set[str]:
 
 
 class Network:
-    """Its weights come from the trainer, so none are read or drawn."""
+    """The local engine's model. Its weights come from the trainer, so none are loaded or initialised."""
 
     def __init__(self, source: Pretrained, dtype: torch.dtype, device: torch.device) -> None:
         with no_init_weights(), device:
@@ -50,50 +49,47 @@ class Network:
             for block in layer.blocks:
                 for linears in LocalBlock.type_for(block).find_linears(module).values():
                     lay_end_to_end(linears)
-        self.factors: dict[str, Tensor] = {}  # of an adapter
-        if source.adapter:
-            self._add_updates(source.adapter)
-        self.forget()
+        self.factors: dict[str, Tensor] = {}  # the adapter's A and B matrices
+        if adapter := source.adapter:
+            for tensor in unmerged_tensors(adapter) & adapter.targets:
+                linear = self.model.get_submodule(tensor.removesuffix(".weight"))
+                for name in (tensor + A, tensor + B):
+                    self.factors[name] = linear.weight.new_zeros(adapter.shapes[name])
+                linear.update = self.factors[tensor + A], self.factors[tensor + B], adapter.scale
+        self.clear_derived()
 
-    def forget(self) -> None:
+    def clear_derived(self) -> None:
         """Frees all that was derived from the weights, which may then change."""
         self._passes = 0
-        self._prepared: _Prepared | None = None
+        self._derived: _Derived | None = None
 
     def hidden(self, input_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[tokens, hidden] from [tokens]."""
-        prepared = self._prepare()
-        if prepared.head.gains_from_packing(len(input_ids)):
+        """The final hidden states [tokens, hidden] for `input_ids` [tokens]."""
+        derived = self._derive()
+        if derived.head.gains_from_packing(len(input_ids)):
             self._passes += 1
             if self._passes == _PASSES_BEFORE_PACKING:
-                prepared.pack()
+                derived.pack()
         trunk, shared = self.model.model, ForwardPass(positions, attend)
         hidden = trunk.embed_tokens(input_ids)
-        for block in prepared.blocks:
+        for block in derived.blocks:
             block.add_to(hidden, shared)
         return trunk.norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In fp32, never having been rounded to the model's precision."""
-        head = self._prepare().head
+        """Logits in fp32, which are never rounded to the model's precision."""
+        head = self._derive().head
         if head.weight.dtype == torch.float32:
             return head(hidden.float())
         return torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
 
-    def _add_updates(self, adapter: Adapter) -> None:
-        for tensor in unmerged_tensors(adapter) & adapter.targets:
-            linear = self.model.get_submodule(tensor.removesuffix(".weight"))
-            for name in (tensor + A, tensor + B):
-                self.factors[name] = linear.weight.new_zeros(adapter.shapes[name])
-            linear.update = self.factors[tensor + A], self.factors[tensor + B], adapter.scale
-
-    def _prepare(self) -> "_Prepared":
-        self._prepared = self._prepared or _Prepared(self.model, self._architecture, self.kernels)
-        return self._prepared
+    def _derive(self) -> "_Derived":
+        self._derived = self._derived or _Derived(self.model, self._architecture, self.kernels)
+        return self._derived
 
 
-class _Prepared:
-    """What is derived from one version of the weights."""
+class _Derived:
+    """The blocks and the output head, as prepared from one version of the weights."""
 
     def __init__(self, model: Any, architecture: Architecture, kernels: CpuKernels | None) -> None:
         self.blocks = [

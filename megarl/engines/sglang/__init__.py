@@ -1,1 +1,1 @@
-"""Real SGLang servers, started by the run and driven over HTTP. The trainer never imports SGLang."""
+"""SGLang servers that the run starts and drives over HTTP. The trainer never imports SGLang."""

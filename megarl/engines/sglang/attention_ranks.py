@@ -6,15 +6,15 @@ _SLACK = 8  # the episodes by which a rank may exceed the mean to keep a group t
 
 
 class AttentionRanks:
-    """Each has a prefix cache of its own, which SGLang's round robin would defeat.
+    """Pins episodes to attention DP ranks, as SGLang's round robin would defeat their prefix caches.
 
-    An episode stays where it began. It begins beside open episodes of the same prompt, unless that rank is
-    far busier than another.
+    An episode stays on the rank where it began. It begins on a rank with open episodes of the same prompt,
+    unless that rank is far busier than the mean.
     """
 
     def __init__(self, count: int) -> None:
-        self._open = dict.fromkeys(range(count), 0)  # episodes, by rank
-        self._episodes: dict[int, tuple[int, int]] = {}  # the rank, and the hash of the first prompt
+        self._open = dict.fromkeys(range(count), 0)  # the number of open episodes, by rank
+        self._episodes: dict[int, tuple[int, int]] = {}  # by episode: its rank, and its first prompt's hash
         self._prompts: Counter[tuple[int, int]] = Counter()
 
     def rank_of(self, episode: int, prompt: bytes) -> int:
@@ -22,8 +22,8 @@ class AttentionRanks:
             key, mean = hash(prompt), len(self._episodes) / len(self._open)
 
             def cost(rank: int) -> tuple[bool, int]:
-                is_welcome = (rank, key) in self._prompts and self._open[rank] <= mean + _SLACK
-                return not is_welcome, self._open[rank]
+                shares_prompt = (rank, key) in self._prompts and self._open[rank] <= mean + _SLACK
+                return not shares_prompt, self._open[rank]
 
             rank = min(self._open, key=cost)
             self._episodes[episode] = rank, key
@@ -32,6 +32,6 @@ class AttentionRanks:
         return self._episodes[episode][0]
 
     def close(self, episode: int) -> None:
-        if place := self._episodes.pop(episode, None):
-            self._open[place[0]] -= 1
-            self._prompts -= Counter([place])
+        if assignment := self._episodes.pop(episode, None):
+            self._open[assignment[0]] -= 1
+            self._prompts -= Counter([assignment])

@@ -7,12 +7,12 @@ from megarl.models.architecture import Architecture
 from megarl.models.blocks.base import RecurrentBlock, SoftmaxAttention
 from megarl.models.serving import weight_bytes
 
-# Further requests wait in its queue. It reckons 2 MiB of CUDA graphs for each, outside its memory fraction.
+# Further requests wait in SGLang's queue. It budgets 2 MiB of CUDA graphs a request, outside its fraction.
 MOST_RUNNING = 1024
 # With its overlap scheduler and prefix cache, SGLang 1.0.1 admits a request for every five state slots.
 SLOTS_PER_REQUEST = 5
-# Tokens of a running request. An agent's only limit may be a context that its episodes never fill.
-_MOST_ASSUMED = 8192
+# Caps a running request's assumed length, as an agent's only limit may be a context that it never fills.
+_MAX_ASSUMED_TOKENS = 8192
 # What a restarted server may take of the free memory. The rest is for its activations and graphs.
 _LARGEST_FRACTION = 0.9
 
@@ -21,39 +21,39 @@ _LARGEST_FRACTION = 0.9
 class Workload:
     """What a run asks of a replica."""
 
-    episodes: int  # the most at once
-    longest: int  # tokens in an episode
-    reserved: float  # bytes of each GPU that `rollout.memory_fraction=auto` leaves to all else
+    episodes: int  # the most that run at once
+    longest: int  # the most tokens in an episode
+    reserved: float  # bytes of each GPU that `rollout.memory_fraction=auto` leaves for everything else
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """Of a whole replica, so summed over its attention DP ranks."""
+    """What a replica can hold, summed over its attention DP ranks."""
 
     cache_tokens: int
-    requests: int  # that it may run at once, if their tokens fit
+    requests: int  # the most that run at once, if their tokens fit
     state_slots: int  # for delta nets
 
 
 def replica_capacity(
     model: Architecture, layout: EngineLayout, width: int, pool: float, workload: Workload
 ) -> Capacity:
-    """`pool` is SGLang's bytes on each GPU, and `width` the bytes of a number.
+    """Divides `pool`, SGLang's bytes on each GPU. `width` is the bytes per element.
 
-    A running request is taken to hold half of the longest episode in the KV cache. Delta nets get the state
-    slots for as many requests as then fit. SGLang's own default is a fixed share, whatever the lengths.
+    A running request is assumed to hold half of the longest episode in the KV cache. Delta nets get state
+    slots for as many requests as then fit, whereas SGLang's default is a fixed share whatever the lengths.
     """
     attentions = model.by_layer(SoftmaxAttention).values()
     per_token = width * sum(block.cached_per_token(layout.attention_tp) for block in attentions)
     nets = [block.part(layout.attention_tp) for block in model.by_layer(RecurrentBlock).values()]
     per_request = SLOTS_PER_REQUEST * sum(net.state_bytes(width) for net in nets)
-    free, groups = max(0.0, pool - weight_bytes(model, layout, width)), layout.attention_dp
-    requests = MOST_RUNNING // groups
+    free, dp = max(0.0, pool - weight_bytes(model, layout, width)), layout.attention_dp
+    requests = MOST_RUNNING // dp
     if nets:
-        fitting = int(free // (per_request + per_token * min(workload.longest / 2, _MOST_ASSUMED)))
-        requests = max(1, min(requests, fitting, -(-workload.episodes // groups)))
+        fitting = int(free // (per_request + per_token * min(workload.longest / 2, _MAX_ASSUMED_TOKENS)))
+        requests = max(1, min(requests, fitting, -(-workload.episodes // dp)))
     tokens = int(max(0.0, free - requests * per_request) // per_token)
-    return Capacity(groups * tokens, groups * requests, groups * requests * SLOTS_PER_REQUEST * bool(nets))
+    return Capacity(dp * tokens, dp * requests, dp * requests * SLOTS_PER_REQUEST if nets else 0)
 
 
 class MemoryBudget:
@@ -64,7 +64,7 @@ class MemoryBudget:
     """
 
     def __init__(self, fraction: float | None, reserved: float = 0) -> None:
-        """Without a `fraction`, it takes all of the GPU but the `reserved` bytes."""
+        """Without a `fraction`, SGLang gets the whole GPU except for the `reserved` bytes."""
         self._fraction, self._reserved = fraction, reserved
         self._pool: float | None = None
 

@@ -1,4 +1,4 @@
-"""This rank's part in an SGLang replica."""
+"""The SGLang engine, as one rank of a replica sees it."""
 
 import asyncio
 import logging
@@ -50,12 +50,12 @@ _TAGS = {Memory.WEIGHTS: ["weights"], Memory.CACHE: ["kv_cache", "cuda_graph"]}
 
 @dataclass
 class _InFlight:
-    id: str | None = None  # once it is sent; all are equally long, as SGLang aborts by prefix
+    id: str | None = None  # set when sent; all ids have one length, because SGLang aborts by prefix
     interrupted: bool = False
 
 
 class SGLangEngine:
-    """`rollout.tp` consecutive ranks form a replica, and its first rank on each node starts a server."""
+    """An SGLang replica on `rollout.tp` consecutive ranks. Its first rank on each node starts a server."""
 
     lockstep = False
 
@@ -74,9 +74,9 @@ class SGLangEngine:
         self._returns_routes, self._workload = returns_routes, workload
         self._source, self._dtype, self._config, self._logs = source, dtype, config, logs
         self._replicas, self._replica = replicas, replicas.own
-        self._process: Server | None = None  # the one that this rank started
-        self.server: Server | None = None  # the one that it leads
-        self.cache_tokens: int | None = None  # that the replica's KV cache holds; only its leader knows
+        self._process: Server | None = None  # the server that this rank started
+        self.server: Server | None = None  # the same server, if this rank is the replica's leader
+        self.cache_tokens: int | None = None  # the KV cache's size, known only to the leader
         self._ports = ExitStack()
         self.sender = WeightSender(source, config.layout, None, replicas)
         self._prefills: dict[tuple[int, bytes], asyncio.Task[Any]] = {}
@@ -90,13 +90,13 @@ class SGLangEngine:
             self._adapter = AdapterSender(source.adapter, config.layout, replicas)
 
     def start(self) -> None:
-        # The server fetches shared memory from all its ranks under multiprocessing's key, so they share it.
+        # The server fetches shared memory from every rank with one multiprocessing authkey, so all share it.
         process = multiprocessing.current_process()
         process.authkey = self._replicas.broadcast(bytes(process.authkey))
         key = self._replica.broadcast(secrets.token_hex(16))
         if self._replica.broadcast(bool(self.lost or not self.server)):
             self.close()
-            share = self._share()
+            share = self._gpu_share()
             if site := self._site():
                 self._launch(site, key, share)
         self.sender.server, self._has_base = self.server, False
@@ -128,12 +128,13 @@ class SGLangEngine:
 
     def load(self, weights: ShardedWeights, version: int) -> None:
         targets = self.sender.targets.of_sync(only_merged=self._has_base)
-        handed = self.sender.send(weights, version, targets) if targets else 0
-        self._has_base = bool(self._source.adapter)  # which also outlasts a release, in host memory
+        received = self.sender.send(weights, version, targets) if targets else 0
+        self._has_base = bool(self._source.adapter)  # LoRA's base survives a release, in host memory
         if self._adapter:
-            handed += self._adapter.send(weights, self.server)
-        held = weight_bytes(self._source.architecture, self._config.layout, weights.dtype.itemsize)
-        self.received_share = handed / (held + sum(b.nbytes for b in self._source.fixed_tensors.values()))
+            received += self._adapter.send(weights, self.server)
+        model_bytes = weight_bytes(self._source.architecture, self._config.layout, weights.dtype.itemsize)
+        model_bytes += sum(tensor.nbytes for tensor in self._source.fixed_tensors.values())
+        self.received_share = received / model_bytes
         self._syncs += 1
         due = self._config.verify_every and self._syncs % self._config.verify_every == 0
         if due and not self._replicas.first(self.lost):
@@ -147,15 +148,15 @@ class SGLangEngine:
             self._attention_ranks.close(episode_id)
 
     def rest(self) -> None:
-        """Its cache has a fixed size."""
+        """Does nothing, as SGLang's cache has a fixed size."""
 
     async def generate(self, request: Request) -> Completion:
         assert self.server, "only a replica's leader generates"
         flight = self._in_flight[request.order] = _InFlight()
-        options = self._options(request)
+        options = self._routing_options(request)
         send = partial(self._send, self.server, flight, options)
         try:
-            # A request computes its last token in any case, and a delta net's state cannot be rewound.
+            # Leave out the last token: each request recomputes it, and a delta net's state cannot rewind.
             if request.shared_prompt and len(prefix := request.prompt[:-1]):
                 await self._prefill(self.server, options, prefix)
             return await (generate_in_pieces(send, request) if request.stop else send(request))
@@ -175,25 +176,25 @@ class SGLangEngine:
             "sampling_params": self._sampling_parameters(request),
             **(ASK_FOR_SUPPORT if request.sampling.returns_support else {"return_logprob": True}),
         }
-        known = len(request.prompt) - 1 if request.continued else 0  # the turn's earlier requests gave these
+        # The turn's earlier requests have returned the routes before this position.
+        routes_start = len(request.prompt) - 1 if request.continued else 0
         if request.sampling.returns_routes:
-            body |= {"return_routed_experts": True, "routed_experts_start_len": known}
+            body |= {"return_routed_experts": True, "routed_experts_start_len": routes_start}
         reply = await server.generate(body, self._config.stall_timeout)
-        ending, token_ids = reply["meta_info"]["finish_reason"], reply["output_ids"]
-        aborted = ending["type"] == "abort" and flight.interrupted
-        if not aborted and ending["type"] not in ("stop", "length"):
-            raise RunError(f"SGLang gave up on a request: {ending}")
+        finish_reason, token_ids = reply["meta_info"]["finish_reason"], reply["output_ids"]
+        aborted = finish_reason["type"] == "abort" and flight.interrupted
+        if not aborted and finish_reason["type"] not in ("stop", "length"):
+            raise RunError(f"SGLang gave up on a request: {finish_reason}")
         logprobs, columns = read_scores(reply["meta_info"], request.sampling.returns_support)
         if request.sampling.returns_routes and token_ids:
             computed = len(request.prompt) + len(token_ids) - 1
             model = self._source.architecture
-            routes = await asyncio.to_thread(read_routes, reply["meta_info"], model, known, computed)
+            routes = await asyncio.to_thread(read_routes, reply["meta_info"], model, routes_start, computed)
             columns = {**columns, **routes}
         finished = not self._source.stop_ids.isdisjoint(token_ids[-1:])
         is_whole = finished or len(token_ids) == request.max_new_tokens
-        return Completion(
-            token_ids, logprobs, finished, interrupted=aborted and not is_whole, columns=columns
-        )
+        interrupted = aborted and not is_whole
+        return Completion(token_ids, logprobs, finished, interrupted, columns)
 
     async def interrupt(self, request: Request) -> None:
         if self.server and (flight := self._in_flight.get(request.order)):
@@ -201,13 +202,12 @@ class SGLangEngine:
             if flight.id:
                 await self.server.request("/abort_request", {"rid": flight.id})
 
-    def _options(self, request: Request) -> dict[str, Any]:
+    def _routing_options(self, request: Request) -> dict[str, Any]:
         """The fields that choose the adapter and the attention DP rank."""
         options: dict[str, Any] = {"lora_path": NAME} if self._adapter else {}
         if self._config.attention_dp > 1:
-            options["routed_dp_rank"] = self._attention_ranks.rank_of(
-                request.episode, request.prompt.tobytes()
-            )
+            rank = self._attention_ranks.rank_of(request.episode, request.prompt.tobytes())
+            options["routed_dp_rank"] = rank
         return options
 
     def _sampling_parameters(self, request: Request) -> dict[str, Any]:
@@ -218,41 +218,37 @@ class SGLangEngine:
             "top_k": request.sampling.top_k or -1,
             "stop_token_ids": sorted(self._source.stop_ids),
         }
-        # One seed makes the whole batch draw its noise in float64, and sort the vocabulary if it truncates.
+        # A single seed makes the whole batch draw its noise in float64, and sort the vocabulary to truncate.
         if self._config.seeded is not False:
             parameters["sampling_seed"] = request.seed
         return parameters
 
     async def _prefill(self, server: Server, options: dict[str, Any], prompt: Integers) -> None:
-        """Caches a prompt once. Requests that arrived together would each compute it."""
+        """Prefills a shared prompt once. Otherwise requests that arrive together would each compute it."""
         key = options.get("routed_dp_rank", 0), prompt.tobytes()
         if key not in self._prefills:
             body = {"input_ids": prompt.tolist(), "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
-            self._prefills[key] = asyncio.create_task(
-                server.generate(body | options, self._config.stall_timeout)
-            )
-            self._prefills[key].add_done_callback(lambda _: self._prefills.pop(key))
+            task = asyncio.create_task(server.generate(body | options, self._config.stall_timeout))
+            task.add_done_callback(lambda _: self._prefills.pop(key))
+            self._prefills[key] = task
         await asyncio.shield(self._prefills[key])
 
     def _launch(self, site: Site, key: str, share: GpuShare | None) -> None:
         config, python = self._config, find_python(self._config)
-        name = f"sglang-{self._replicas.job.rank}"
-        model = ServedModel.write(
-            self._source, self._dtype, config.layout, self._logs / name, self._returns_routes
-        )
-        self._process = Server(site.port, key, self._logs / f"{name}.log", config.timeout)
+        folder = self._logs / f"sglang-{self._replicas.job.rank}"
+        model = ServedModel.write(self._source, self._dtype, config.layout, folder, self._returns_routes)
+        self._process = Server(site.port, key, folder.with_suffix(".log"), config.timeout)
         environment = server_environment(os.environ, python, self._dtype, config.tp, site)
-        self._process.start(
-            python, server_arguments(model, config, site, key, share), environment, site.nodes == 1
-        )
+        arguments = server_arguments(model, config, site, key, share)
+        self._process.start(python, arguments, environment, is_one_node=site.nodes == 1)
         if site.node == 0:
             self.server = self._process
             self.server.wait_until_healthy()
             if info := self.server.attempt("/server_info", "GET"):
                 self.cache_tokens = info["max_total_num_tokens"] * config.attention_dp
 
-    def _share(self) -> GpuShare | None:
-        """The replica's ranks call this together. SGLang, too, goes by the fullest of their GPUs."""
+    def _gpu_share(self) -> GpuShare | None:
+        """Sizes the server by its fullest GPU, as SGLang does. The replica's ranks call this together."""
         if self._replicas.device.type != "cuda":
             return None
         assert self._workload
@@ -284,15 +280,13 @@ class SGLangEngine:
                 "make it a divisor or a multiple of the processes on a node"
             )
         address = node_address() if len(ranks_by_node) > 1 else "127.0.0.1"
-        leader_address, is_first = (
-            replica.broadcast(address),
-            nodes.index(nodes[replica.rank]) == replica.rank,
-        )
+        leader_address = replica.broadcast(address)
+        is_first_on_node = nodes.index(nodes[replica.rank]) == replica.rank
         # With attention DP, SGLang requires the leader's ports to be free on the other nodes too.
         count = ATTENTION_DP_PORTS if self._config.attention_dp > 1 else 1
-        holds = replica.rank == 0 or (count > 1 and is_first and address != leader_address)
-        rendezvous_port = reserve_ports(count, replica, holds, self._ports)
-        if not is_first:
+        reserves = replica.rank == 0 or (count > 1 and is_first_on_node and address != leader_address)
+        rendezvous_port = reserve_ports(count, replica, reserves, self._ports)
+        if not is_first_on_node:
             return None
         port = self._ports.enter_context(reserve_port())
         node = list(ranks_by_node).index(nodes[replica.rank])

@@ -1,4 +1,4 @@
-"""Which SGLang an interpreter has, and whether that build suits a GPU."""
+"""Finds out which SGLang an interpreter has, and whether that build can use a GPU."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ VERSION = "1.0.1"
 TESTED_CUDA = "13.4"  # the build of torch that this release and its kernels are tested with
 INSTALL_FOR_CUDA = "make install-sglang SGLANG_DEVICE=cuda"
 
-# For the other interpreter. It imports neither SGLang nor torch, which would take seconds.
+# This script runs in SGLang's interpreter. It imports neither SGLang nor torch, which would take seconds.
 _DESCRIBE = """
 import importlib.metadata, importlib.util, json, os, runpy, sysconfig
 
@@ -30,7 +30,7 @@ print(json.dumps({
 
 @dataclass(frozen=True)
 class Installation:
-    """What an interpreter has. A package that it lacks is None."""
+    """The SGLang installation of an interpreter. A missing package's version is None."""
 
     version: str | None = None
     kernels: str | None = None  # the version of SGLang's compiled CUDA kernels
@@ -44,10 +44,10 @@ class Installation:
 
 
 def describe(python: str) -> Installation:
-    """An interpreter that cannot answer has nothing."""
-    answer = subprocess.run([python, "-P", "-c", _DESCRIBE], capture_output=True, text=True)
-    lines = answer.stdout.splitlines()
-    if answer.returncode or not lines:
+    """Inspects `python`. If that fails, the result is an empty `Installation`."""
+    result = subprocess.run([python, "-P", "-c", _DESCRIBE], capture_output=True, text=True)
+    lines = result.stdout.splitlines()
+    if result.returncode or not lines:
         return Installation()
     return Installation(**json.loads(lines[-1]))
 

@@ -20,15 +20,15 @@ from megarl.errors import UserError
 from megarl.models.adapter import Adapter
 
 COMPAT = Path(megarl.compat.__file__).parent
-KEEP_ALIVE_SECONDS = 86_400  # for which a server keeps an idle connection; its own default is 5
+KEEP_ALIVE_SECONDS = 86_400  # how long a server keeps an idle connection; SGLang's default is 5
 
 # SGLang refuses requests that come within a few tokens of its context length.
 _CONTEXT_MARGIN = 8
-# With attention DP, it derives ports from that of its rendezvous, up to 13 above.
+# With attention DP, SGLang also uses the 13 ports above its rendezvous port.
 ATTENTION_DP_PORTS = 14
-_CPU_STATES = 256  # of a delta net, for running requests and cached prefixes
-# With torchrun's variables it would join the trainer's rendezvous and hang. The others tune Megatron,
-# or would give its processes other device numbers than ours, which CUDA IPC handles carry.
+_CPU_STATES = 256  # a delta net's state slots on a CPU, for running requests and cached prefixes
+# With torchrun's variables SGLang would join the trainer's rendezvous and hang. The others tune Megatron,
+# or would number SGLang's devices differently from ours, and CUDA IPC handles carry those numbers.
 _NOT_INHERITED = (
     "CUDA_DEVICE_MAX_CONNECTIONS",
     "GROUP_",
@@ -48,9 +48,9 @@ _NOT_INHERITED = (
 
 @dataclass(frozen=True)
 class Site:
-    """One node's part of a replica."""
+    """Where one node's server of a replica runs: its device, ports and addresses."""
 
-    device: torch.device  # of its first rank
+    device: torch.device  # of the replica's first rank on this node
     port: int
     rendezvous_port: int
     address: str = "127.0.0.1"  # at which the replica's other nodes reach this one
@@ -65,7 +65,7 @@ class GpuShare:
 
     fraction: float  # of their free memory
     capacity: Capacity
-    capability: tuple[int, int] = (9, 0)  # CUDA's
+    capability: tuple[int, int] = (9, 0)  # the CUDA compute capability
 
 
 def check_allocator(environment: Mapping[str, str]) -> None:
@@ -79,12 +79,12 @@ def check_allocator(environment: Mapping[str, str]) -> None:
 
 def find_python(config: EngineConfig) -> str:
     if config.sglang_python:
-        if found := shutil.which(os.path.expanduser(config.sglang_python)):
-            return found
+        if executable := shutil.which(os.path.expanduser(config.sglang_python)):
+            return executable
         raise UserError(f"rollout.sglang_python: no such interpreter: {config.sglang_python}")
-    # Ahead of any checkout, because one that is mounted into the image brings the host's environment along.
-    own = importlib.metadata.distributions(name="sglang")
-    if any(each.version.partition("+")[0] == VERSION for each in own):
+    # Prefer this interpreter: a checkout that is mounted into the image brings along the host's venv.
+    installed = importlib.metadata.distributions(name="sglang")
+    if any(package.version.partition("+")[0] == VERSION for package in installed):
         return sys.executable
     for folder in (COMPAT.parents[1], Path.cwd()):
         if (python := folder / ".venv-sglang/bin/python").exists():
@@ -100,7 +100,7 @@ def find_python(config: EngineConfig) -> str:
 def server_arguments(
     model: ServedModel, config: EngineConfig, site: Site, key: str, share: GpuShare | None = None
 ) -> list[str]:
-    """A server on GPUs needs a `share`."""
+    """The server's command-line flags. A server on GPUs needs a `share`."""
     assert config.max_context
     options: dict[str, object] = {
         "model-path": model.folder,
@@ -127,19 +127,18 @@ def server_arguments(
     if site.nodes > 1 or config.attention_dp > 1:
         rendezvous = f"{site.leader_address}:{site.rendezvous_port}"
         options |= {"nnodes": site.nodes, "node-rank": site.node, "dist-init-addr": rendezvous}
-    if site.nodes == 1 or config.attention_dp > 1:  # with attention DP, it only checks that this is free
+    if site.nodes == 1 or config.attention_dp > 1:  # with attention DP, SGLang only checks that it is free
         options["nccl-port"] = site.rendezvous_port
     if site.device.type == "cuda":
         assert share
         options |= {"base-gpu-id": site.device.index, "mem-fraction-static": share.fraction}
         options["moe-runner-backend"] = "triton"  # others reorder the experts' weights after loading
         if config.layout.fp8 and share.capability >= (10, 0):
-            options["fp8-gemm-backend"] = "triton"  # there, DeepGEMM repacks the scales so that none can load
-        # It captures graphs up to this batch. Left unset, they end at 256 on an H100 and batches do not.
-        running = share.capacity.requests
-        options["max-running-requests"] = max(
-            min(config.max_concurrency or running, running), config.attention_dp
-        )
+            options["fp8-gemm-backend"] = "triton"  # DeepGEMM repacks the scales there, so none can load
+        # SGLang captures graphs up to this batch size. If unset, graphs stop at 256 on an H100, but batches
+        # grow beyond that.
+        running = min(config.max_concurrency or share.capacity.requests, share.capacity.requests)
+        options["max-running-requests"] = max(running, config.attention_dp)
         if model.is_recurrent:
             options["max-mamba-cache-size"] = share.capacity.state_slots
         switches.append("enable-memory-saver")
@@ -158,7 +157,7 @@ def server_arguments(
 def _adapter_arguments(adapter: Adapter, config: EngineConfig, device: torch.device) -> list[str]:
     arguments = ["--enable-weights-cpu-backup"] if config.offload and device.type == "cuda" else []
     if modules := served_modules(adapter, config.layout):
-        # Without strict loading, it skips a tensor whose name it does not know.
+        # Without strict loading, SGLang skips a tensor whose name it does not know.
         arguments += ["--enable-lora", "--lora-strict-loading", f"--max-lora-rank={adapter.rank}"]
         arguments += ["--max-device-loras=2", "--lora-target-modules", *modules]
         arguments += ["--lora-backend=torch_native"] if device.type == "cpu" else []
@@ -169,17 +168,17 @@ def server_environment(
     inherited: Mapping[str, str], python: str, dtype: str, tp: int, site: Site
 ) -> dict[str, str]:
     environment = {name: value for name, value in inherited.items() if not name.startswith(_NOT_INHERITED)}
-    environment["SGLANG_HOST_IP"] = site.address  # else it finds one by connecting to a public host
-    environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"  # for the margin
+    environment["SGLANG_HOST_IP"] = site.address  # else SGLang finds one by connecting to a public host
+    environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"  # for `_CONTEXT_MARGIN`
     environment["SGLANG_TIMEOUT_KEEP_ALIVE"] = str(KEEP_ALIVE_SECONDS)
     environment["SGLANG_MAMBA_CONV_DTYPE"] = dtype  # else a delta net's last inputs are kept in bf16
-    # It compiles kernels with the `ninja` of its own environment, and warms up by calling itself.
+    # SGLang compiles kernels with its own environment's `ninja`, and warms up by calling itself over HTTP.
     environment["PATH"] = os.pathsep.join([os.path.dirname(python), inherited.get("PATH", os.defpath)])
     unproxied = inherited.get("no_proxy") or inherited.get("NO_PROXY")
     environment["no_proxy"] = environment["NO_PROXY"] = ",".join(filter(None, [unproxied, "127.0.0.1"]))
     if site.device.type == "cuda":
         environment["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"  # else releasing the graphs does nothing
-        # The trainer's stages leave unequal room. It sizes by the fullest GPU, so a warning is enough.
+        # Pipeline stages leave unequal free memory. SGLang sizes by the fullest GPU, so a warning is enough.
         environment.setdefault("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "0")
     else:
         cores = ",".join(map(str, range(os.cpu_count() or 1)))

@@ -15,7 +15,7 @@ from megarl.models.serving import linear_parameters, quantized_parameters
 
 @dataclass(frozen=True)
 class ServedModel:
-    """Its folder has only a configuration. The first sync brings the weights, so no server reads them."""
+    """A model folder with only a config.json. The first sync brings the weights, so none are read."""
 
     folder: Path
     dtype: str
@@ -28,7 +28,7 @@ class ServedModel:
     def write(
         cls, source: Pretrained, dtype: str, layout: EngineLayout, folder: Path, returns_routes: bool
     ) -> "ServedModel":
-        """With every default spelled out, as SGLang has configuration classes of its own."""
+        """Writes config.json with every default spelled out, as SGLang has config classes of its own."""
         model = source.architecture
         fields = source.config.to_dict() | dict(model.sglang.fields) | {"dtype": dtype}
         if layout.fp8:
@@ -46,10 +46,10 @@ class ServedModel:
 
 
 def _fp8_config(model: Architecture, layout: EngineLayout) -> dict[str, object]:
-    """Each module that is not quantised is named in full, as in the checkpoint and as SGLang fuses it."""
+    """The quantisation config. It lists unquantised modules by their checkpoint and fused SGLang names."""
     quantized = set(quantized_parameters(model, layout))
-    others = [each for each in linear_parameters(model) if each not in quantized]
-    names = [name for each in others for name in (each.entries[0].sglang, *each.tensors)]
+    unquantized = [param for param in linear_parameters(model) if param not in quantized]
+    names = [name for param in unquantized for name in (param.entries[0].sglang, *param.tensors)]
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
@@ -64,9 +64,9 @@ def _module(entry: TableEntry) -> str:
 
 
 def served_entries(adapter: Adapter, layout: EngineLayout) -> dict[str, TableEntry]:
-    """Those whose adapters SGLang serves unmerged, by tensor.
+    """The table entries whose adapters SGLang serves unmerged, by tensor name.
 
-    In a model with experts, SGLang would take a dense MLP's names for the experts' too. Under attention
+    In a model with experts, SGLang would apply a dense MLP's module names to the experts too. Under attention
     DP, it needs pinned adapters and a back end that a CPU lacks. In FP8, its adapters hide the scales.
     """
     if layout.attention_dp > 1 or layout.fp8:

@@ -1,8 +1,8 @@
 """Stop strings for a server that has no tokenizer.
 
-A turn is asked for in pieces, each of which continues the last from the server's prefix cache. It is
-searched between them, and cut back to the token that completes a string. Streaming would waste fewer
-tokens, but SGLang 1.0.1 sends all that it has so far in each event, and streams no flat kept sets.
+A turn is requested in pieces, each continuing the last from the server's prefix cache. After each piece we
+search the text, and cut it back to the token that completes a stop string. Streaming would waste fewer
+tokens, but SGLang 1.0.1 resends the whole output in each event, and streams no flat sampling support.
 """
 
 from collections.abc import Awaitable, Callable
@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from megarl.engines.protocol import Completion, Request
 
-# A piece has this many tokens, or a quarter of those before it. So few are wasted, in few requests.
+# A piece has this many tokens, or a quarter of the turn so far if that is more: few requests, little waste.
 _SHORTEST_PIECE = 32
 
 
@@ -28,13 +28,13 @@ async def generate_in_pieces(
         searched = len(sampled) - 1 if piece.finished else len(sampled)  # a stop token is no part of the text
         for length in range(rest.continued + 1, searched + 1):
             if string := request.stop.completed(sampled, length):
-                return _stopped(whole, len(sampled) - length, string)
+                return _cut_at_stop(whole, len(sampled) - length, string)
         if piece.finished or len(piece.token_ids) < size or size == rest.max_new_tokens:
             return whole
 
 
-def _stopped(completion: Completion, surplus: int, string: str) -> Completion:
-    """Without its last `surplus` tokens. A column of either alignment has as many values too many."""
+def _cut_at_stop(completion: Completion, surplus: int, string: str) -> Completion:
+    """Drops the last `surplus` tokens, and as many values from each column, whichever its alignment."""
     return Completion(
         completion.token_ids[: len(completion.token_ids) - surplus],
         completion.logprobs[: len(completion.logprobs) - surplus],

@@ -14,7 +14,7 @@ from megarl.errors import RunError
 from megarl.models.architecture import Architecture
 from megarl.models.routes import are_possible, as_column, routes_column
 
-# As flat arrays. Nested JSON lists would be parsed into a Python integer for each kept token.
+# Asks for the sampling support as flat arrays. Nested JSON lists would make a Python integer for each id.
 ASK_FOR_SUPPORT = {
     "return_sampling_mask": True,
     "return_flat_raw_sampling_mask": True,
@@ -29,7 +29,7 @@ _NO_ROUTES = (
 
 
 def parse_reply(content: bytes) -> Any:
-    """Routes can be 30 MB of base64, which the JSON parser would take 40 ms to pass. They stay bytes."""
+    """Parses a JSON reply, but leaves the routes as bytes: 30 MB of base64 would take 40 ms to parse."""
     if (key := content.find(_ROUTES_KEY)) < 0:
         return json.loads(content)
     start = key + len(_ROUTES_KEY)
@@ -50,10 +50,10 @@ def read_scores(meta_info: Mapping[str, Any], with_support: bool) -> tuple[list[
 
 
 def read_routes(meta_info: Mapping[str, Any], model: Architecture, start: int, stop: int) -> Columns:
-    """The experts of those tokens of the prompt and the reply, after zeros for the earlier ones.
+    """The routes of tokens `start:stop` of the prompt and reply, preceded by zeros for earlier tokens.
 
-    It runs in a thread, and works in chunks. No call then holds the interpreter's lock for long, and SGLang's
-    32-bit numbers never exist whole.
+    This runs in a thread and decodes in chunks, so no call holds the GIL for long, and SGLang's int32 array
+    is never in memory whole.
     """
     assert model.experts
     column, text = routes_column(model), meta_info.get("routed_experts") or ""

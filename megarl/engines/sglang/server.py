@@ -29,27 +29,27 @@ _EXIT_SECONDS = 60  # a process that is stuck in the driver may never end
 
 
 class Server:
-    """The process ends when this one does, however that happens: it watches a pipe from here."""
+    """An SGLang server process and its HTTP client. The server watches a pipe, and exits when we do."""
 
     def __init__(self, port: int, key: str, log: Path, timeout: float) -> None:
         self._url = f"http://127.0.0.1:{port}"
         self._headers = {"Authorization": f"Bearer {key}"}
         self._log, self._timeout = log, timeout
         self._process: subprocess.Popen[bytes] | None = None
-        self._folder = contextlib.ExitStack()
-        self._files: set[Path] = set()  # in shared memory
+        self._cleanup = contextlib.ExitStack()
+        self._files: set[Path] = set()  # the server's files in shared memory
         self._session: aiohttp.ClientSession | None = None
         self._probe: asyncio.Future[None] | None = None
-        self._heard = self._generated = time.monotonic()
+        self._last_reply = self._last_completion = time.monotonic()
         self.lost: str | None = None
 
     def start(
         self, python: str, arguments: list[str], environment: Mapping[str, str], is_one_node: bool = True
     ) -> None:
-        self._private = self._folder.enter_context(claimed_folder(Path("/dev/shm"), "megarl-sglang-"))
-        if is_one_node:  # its ranks would meet in a store that listens on every interface
-            meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._private}/store"}
-            environment = {**environment, **loopback_only(), **meeting}
+        self._shm_folder = self._cleanup.enter_context(claimed_folder(Path("/dev/shm"), "megarl-sglang-"))
+        if is_one_node:  # otherwise its ranks would meet in a store that listens on every interface
+            file_store = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._shm_folder}/store"}
+            environment = {**environment, **loopback_only(), **file_store}
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
@@ -70,23 +70,22 @@ class Server:
         deadline = time.monotonic() + self._timeout
         while self._process.poll() is None:
             is_healthy = wait_for(self._healthy(self._timeout))
-            self._note_files(self._members())
+            self._register_shared_files(self._group_pids())
             if is_healthy:
                 return
             if time.monotonic() > deadline:
-                raise RunError(
-                    self._describe(f"was not healthy within rollout.timeout ({self._timeout:g} s)")
-                )
+                problem = f"was not healthy within rollout.timeout ({self._timeout:g} s)"
+                raise RunError(self._describe(problem))
             time.sleep(0.25)
         raise RunError(self._describe("exited while starting"))
 
     def stop(self) -> None:
-        """A server that is frozen or half dead cannot clean up after itself, so this does."""
+        """Ends the server and removes its files, which a frozen or half-dead server cannot do itself."""
         self._close_session()
         if self._process is None:
             return
-        members = self._members()
-        self._note_files(members)
+        pids = self._group_pids()
+        self._register_shared_files(pids)
         process, self._process = self._process, None
         assert process.stdin
         process.stdin.close()
@@ -97,45 +96,46 @@ class Server:
         process.wait()
         # Its children hold the GPUs' memory until they have ended, and the trainer may need that next.
         deadline = time.monotonic() + _EXIT_SECONDS
-        while not all(map(_has_ended, members)) and time.monotonic() < deadline:
+        while not all(map(_has_ended, pids)) and time.monotonic() < deadline:
             time.sleep(0.02)
-        self._folder.close()
+        self._cleanup.close()
 
-    def _note_files(self, members: list[int]) -> None:
-        """So that they are removed even if the server is killed together with this process."""
-        if new := set(shared_files(members)) - self._files:
+    def _register_shared_files(self, pids: list[int]) -> None:
+        """Registers the server's shared-memory files for removal, even if both processes are killed."""
+        if new := set(shared_files(pids)) - self._files:
             self._files |= new
-            remove_with(self._private, new)
+            remove_with(self._shm_folder, new)
 
     def call(self, path: str, **body: Any) -> Any:
         return wait_for(self.request(path, body))
 
     def attempt(self, path: str, method: str = "POST", **body: Any) -> Any:
-        """None if the server is lost, for callers that other ranks wait for. A refusal still raises."""
+        """Like `call`, but None if the server is lost, as other ranks wait. A refusal still raises."""
         with contextlib.suppress(EngineLost):
             return wait_for(self.request(path, body if method == "POST" else None))
         return None
 
-    async def generate(self, body: Mapping[str, Any], patience: float) -> Any:
-        """Replies may rightly take long, so a silent server is judged by its health check."""
+    async def generate(self, body: Mapping[str, Any], stall_timeout: float) -> Any:
+        """Calls `/generate`. A reply may rightly take long, so a silent server gets a health check."""
         request = asyncio.ensure_future(self.request("/generate", body))
         began = time.monotonic()
         try:
-            while not await _ends_within(request, min(patience / 4, 10)):
-                if time.monotonic() - max(began, self._generated) > self._timeout:
-                    raise self._lose(f"has finished no request in rollout.timeout ({self._timeout:g} s)")
-                if time.monotonic() - self._heard > patience / 4 and (not self._probe or self._probe.done()):
-                    self._probe = asyncio.ensure_future(self._check_health(patience))
-            self._generated = time.monotonic()
+            while not await _ends_within(request, min(stall_timeout / 4, 10)):
+                if time.monotonic() - max(began, self._last_completion) > self._timeout:
+                    raise self._mark_lost(f"has finished no request in rollout.timeout ({self._timeout:g} s)")
+                is_silent = time.monotonic() - self._last_reply > stall_timeout / 4
+                if is_silent and (not self._probe or self._probe.done()):
+                    self._probe = asyncio.ensure_future(self._check_health(stall_timeout))
+            self._last_completion = time.monotonic()
             return request.result()
         finally:
             request.cancel()
 
-    async def _check_health(self, patience: float) -> None:
+    async def _check_health(self, stall_timeout: float) -> None:
         began = time.monotonic()
-        while not await self._healthy(patience) and self._heard < began and not self.lost:
-            if time.monotonic() - began >= patience:
-                self._lose(f"has stalled for rollout.stall_timeout ({patience:g} s)")
+        while not await self._healthy(stall_timeout) and self._last_reply < began and not self.lost:
+            if time.monotonic() - began >= stall_timeout:
+                self._mark_lost(f"has stalled for rollout.stall_timeout ({stall_timeout:g} s)")
             await asyncio.sleep(0.25)
 
     async def _healthy(self, seconds: float) -> bool:
@@ -149,18 +149,19 @@ class Server:
         try:
             status, reply = await self._exchange(path, body, None if path == "/generate" else self._timeout)
         except TimeoutError as error:
-            raise self._lose(f"did not answer {path} within rollout.timeout ({self._timeout:g} s)") from error
+            problem = f"did not answer {path} within rollout.timeout ({self._timeout:g} s)"
+            raise self._mark_lost(problem) from error
         except (aiohttp.ClientError, json.JSONDecodeError) as error:  # or a reply that was cut short
-            raise self._lose(f"is gone ({path}: {error})") from error
+            raise self._mark_lost(f"is gone ({path}: {error})") from error
         if status != 200:
             refusal = f"refused {path} with status {status}: {str(reply).strip()[:500]}"
-            raise self._lose(refusal) if status >= 500 else RunError(self._describe(refusal))
+            raise self._mark_lost(refusal) if status >= 500 else RunError(self._describe(refusal))
         return reply
 
     async def _exchange(
         self, path: str, body: Mapping[str, Any] | None, seconds: float | None
     ) -> tuple[int, Any]:
-        """POSTs `body`, or GETs."""
+        """POSTs `body`, or GETs if it is None. Returns the status and the parsed reply."""
         method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(seconds)
         if self._session is None:
             if self.lost:  # a health check that was under way must not open a new session
@@ -170,8 +171,8 @@ class Server:
             self._session = aiohttp.ClientSession(self._url, connector=connector, headers=self._headers)
         async with self._session.request(method, path, json=body, timeout=timeout) as response:
             content = await response.read()
-        if response.status == 200 and path != "/abort_request":  # which is answered without the scheduler
-            self._heard = time.monotonic()
+        if response.status == 200 and path != "/abort_request":  # an abort bypasses the scheduler
+            self._last_reply = time.monotonic()
         if response.content_type != "application/json":
             return response.status, content.decode(errors="replace")
         return response.status, parse_reply(content)
@@ -183,26 +184,26 @@ class Server:
         elif session:
             wait_for(session.close())
 
-    def _lose(self, what: str) -> EngineLost:
+    def _mark_lost(self, what: str) -> EngineLost:
         self.lost = self.lost or self._describe(what)
         self.stop()  # the trainer may be about to need its memory
         return EngineLost(self.lost)
 
-    def _members(self) -> list[int]:
-        """Its process group, which holds its children also after it has died."""
-        members = []
+    def _group_pids(self) -> list[int]:
+        """The server's process group, which includes its children even after the server has died."""
+        pids = []
         for pid in psutil.pids():
             with contextlib.suppress(OSError):
                 if self._process and os.getpgid(pid) == self._process.pid:
-                    members.append(pid)
-        return members
+                    pids.append(pid)
+        return pids
 
     def _describe(self, what: str) -> str:
-        ending = []
+        tail = []
         with contextlib.suppress(OSError), self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - 4096))
-            ending = log.read().decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
-        return "\n  ".join([f"SGLang {what}. {self._log} ends:", *ending])
+            tail = log.read().decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+        return "\n  ".join([f"SGLang {what}. {self._log} ends:", *tail])
 
 
 async def _ends_within(task: asyncio.Future[Any], seconds: float) -> bool:

@@ -1,7 +1,7 @@
-"""What each rank of an SGLang replica is sent in a sync. The route is chosen for each kind of parameter.
+"""What each rank of an SGLang replica receives in a sync. Each kind of parameter is sent in one of two ways.
 
 - **Direct:** the rank gets its own shard of SGLang's fused parameter, which SGLang stores as given.
-- **By name:** the rank gets whole tensors under the checkpoint's names, and they pass SGLang's loader.
+- **By name:** the rank gets whole tensors under the checkpoint's names, which go through SGLang's loader.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,13 +19,15 @@ from megarl.resharding.quantize import in_fp8
 
 @dataclass(frozen=True)
 class Target:
+    """The parameters that are sent in one way, and the placement in which the ranks receive them."""
+
     placement: Placement
     is_direct: bool
     names: tuple[str, ...]  # of the parameters that it fills in SGLang, with their scales
 
 
 class Targets:
-    """`ranks` are all that generate. Tensors whose adapter SGLang does not serve are asked for merged."""
+    """Builds a sync's targets for the generating `ranks`. Adapters that SGLang cannot serve are merged."""
 
     def __init__(
         self, model: Architecture, layout: EngineLayout, ranks: range, adapter: Adapter | None = None
@@ -34,41 +36,39 @@ class Targets:
         self.parameters = served_parameters(model)
         self._quantized = set(quantized_parameters(model, layout))
         self._merged = adapter.entries.keys() - served_entries(adapter, layout).keys() if adapter else set()
-        self._by_name = {each.kind for each in self.parameters if each.name.endswith(model.sglang.by_name)}
-        self._of_syncs: dict[bool, list[Target]] = {}
+        self._by_name = {p.kind for p in self.parameters if p.name.endswith(model.sglang.by_name)}
+        self._sync_targets: dict[bool, list[Target]] = {}
 
     def of_sync(self, only_merged: bool = False) -> list[Target]:
-        """Those of the whole model, or of what an adapter changes in it."""
-        if only_merged not in self._of_syncs:
+        """The targets for the whole model, or for only the parameters that an adapter is merged into."""
+        if only_merged not in self._sync_targets:
             sent = [p for p in self.parameters if not (only_merged and self._merged.isdisjoint(p.tensors))]
-            routes = [([p for p in sent if self.is_direct(p) == direct], direct) for direct in (True, False)]
-            self._of_syncs[only_merged] = [self.of(*route) for route in routes if route[0]]
-        return self._of_syncs[only_merged]
+            groups = [([p for p in sent if self.is_direct(p) == direct], direct) for direct in (True, False)]
+            self._sync_targets[only_merged] = [self.of(*group) for group in groups if group[0]]
+        return self._sync_targets[only_merged]
 
     def of(self, parameters: Sequence[ServedParameter], is_direct: bool) -> Target:
-        quantized = [each for each in parameters if each in self._quantized]
+        quantized = [p for p in parameters if p in self._quantized]
         if is_direct:
             placement = sglang_placement(self.model, self._layout, self._ranks, parameters)
-            shards_in_fp8 = {each.name for each in quantized}
+            shards_in_fp8 = {p.name for p in quantized}
         else:
             placement = self._whole_on_every_rank(parameters)
-            shards_in_fp8 = {tensor for each in quantized for tensor in each.tensors}
+            shards_in_fp8 = {tensor for p in quantized for tensor in p.tensors}
         if self._adapter:
             placement = self._adapter.merging(placement, self._adapter.entries.keys() - self._merged)
-        names = [*(each.name for each in parameters), *(each.name + SCALE_SUFFIX for each in quantized)]
+        names = [*(p.name for p in parameters), *(p.name + SCALE_SUFFIX for p in quantized)]
         return Target(in_fp8(placement, shards_in_fp8), is_direct, tuple(names))
 
     def is_direct(self, parameter: ServedParameter) -> bool:
         return parameter.kind not in self._by_name
 
     def send_by_name(self, kinds: Collection[str]) -> None:
-        """From now on."""
+        """Sends these kinds of parameters by name from now on."""
         self._by_name.update(kinds)
-        self._of_syncs.clear()
+        self._sync_targets.clear()
 
     def _whole_on_every_rank(self, parameters: Sequence[ServedParameter]) -> Placement:
-        shards = tuple(
-            shard for each in parameters for entry in each.entries for shard in whole_shards(entry)
-        )
+        shards = tuple(shard for p in parameters for entry in p.entries for shard in whole_shards(entry))
         tp = self._layout.tp
         return Placement(tuple(ShardOwners(shards, tuple(self._ranks[rank::tp])) for rank in range(tp)))

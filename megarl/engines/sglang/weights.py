@@ -22,19 +22,19 @@ from megarl.resharding.transfer import ShardedWeights, Tensors, carve
 
 
 class WeightSender:
-    """Each rank fills a buffer for its own part of the replica, and the leader passes on the handles."""
+    """Syncs weights to SGLang. Each rank fills a buffer with its shards, and the leader sends handles."""
 
     def __init__(
         self, source: Pretrained, layout: EngineLayout, server: Server | None, replicas: Replicas
     ) -> None:
         self._source, self.server, self.replicas, self._replica = source, server, replicas, replicas.own
         self.targets = Targets(source.architecture, layout, replicas.ranks, source.adapter)
-        self.tensor_names: Sequence[str] = ()  # all that the server has, once the sync is proven
+        self.tensor_names: Sequence[str] = ()  # all of the server's tensors, set by `prove_sync`
         self._buffer = torch.empty(0)
 
     def send(self, weights: ShardedWeights, version: int, targets: Sequence[Target]) -> int:
-        """Returns the bytes that this rank's part of the server was handed."""
-        server, handed = self.server, 0
+        """Sends `targets`, and returns the bytes that this rank's part of the server received."""
+        server, sent = self.server, 0
         if server:
             server.attempt("/begin_weight_update")
         # torch never frees CUDA memory whose handle is not opened, so a lost server is given none.
@@ -42,7 +42,7 @@ class WeightSender:
         for tensors, is_direct in self._updates(weights, targets):
             if lost:
                 continue  # other replicas still need this rank's part of each bucket
-            handed += sum(tensor.nbytes for tensor in tensors.values())
+            sent += sum(tensor.nbytes for tensor in tensors.values())
             handles = self._replica.gather_on_first(self._handle(tensors))
             if server:
                 server.attempt(
@@ -56,7 +56,7 @@ class WeightSender:
             lost = self._replica.broadcast(server.lost if server else None)
         if server:
             self._finish(server, version)
-        return handed
+        return sent
 
     def buckets(self, weights: ShardedWeights, target: Target) -> Iterator[Tensors]:
         if self.replicas.device.type == "cuda":
@@ -64,9 +64,9 @@ class WeightSender:
         return weights.stream(target.placement, partial(carve, self._shared_buffer(weights, target)))
 
     def _updates(self, weights: ShardedWeights, targets: Sequence[Target]) -> Iterator[tuple[Tensors, bool]]:
-        """The tensors of each call, and whether they are direct.
+        """Yields the tensors of each update call, and whether they are direct.
 
-        The last ones never change, but a server starts without them and drops them with its weights. They are
+        The last calls carry constants, which a server starts without and drops when it releases its weights:
         the routers' biases, and in FP8 the scales of the KV cache, which stays unquantised.
         """
         for target in targets:
@@ -115,19 +115,19 @@ def separate_buckets(
     SGLang waits for its copies only as a side effect of dropping the last reference to our tensors, so its
     reply alone does not make a buffer safe to overwrite. torch's allocator does wait for that drop.
     """
-    pattern = weights.allocate(placement).to("meta")  # one size for all, so that one block serves
+    template = weights.allocate(placement).to("meta")  # one size for all, so that one block serves
     bucket: dict[str, Tensor] = {}
 
     def renew(shards: Sequence[Shard]) -> Tensors:
         bucket.clear()
-        bucket.update(carve(torch.empty_like(pattern, device=device), shards))
+        bucket.update(carve(torch.empty_like(template, device=device), shards))
         return bucket
 
     return weights.stream(placement, renew)
 
 
 def flush_cache(server: Server) -> None:
-    """The timeout lets the scheduler wind up its last request, during which it would refuse."""
+    """Flushes the prefix cache. SGLang would refuse during its last request, hence the timeout."""
     server.attempt("/flush_cache?timeout=30")
 
 
