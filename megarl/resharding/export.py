@@ -1,4 +1,4 @@
-"""Writes sharded weights as a Hugging Face folder, one file's worth in a rank's memory at a time."""
+"""Writes sharded weights as a Hugging Face folder. A rank holds one file's tensors at a time."""
 
 import copy
 import json
@@ -40,11 +40,8 @@ def export_model(
     file_bytes: int = FILE_BYTES,
     notes: Mapping[str, str] | None = None,
 ) -> None:
-    """All `trainers` call this, and each writes its share of a new folder.
-
-    `notes` are further small files.
-    """
-    target = _shares(source, weights.dtype, trainers.size, file_bytes)
+    """Writes a new folder, with the small files `notes`. All `trainers` call this, and write a share."""
+    target = _writer_placement(source, weights.dtype, trainers.size, file_bytes)
     writers = [owner.ranks[0] for owner in target.owners]
     target = source.adapter.merging(target) if source.adapter else target
     if trainers.rank == 0:
@@ -53,28 +50,27 @@ def export_model(
             (folder / name).write_text(text)
     trainers.barrier()
     buckets = weights.stream(target, partial(carve, weights.allocate(target)))
-    trained = (each for bucket in buckets for each in bucket.items())
+    trained = (item for bucket in buckets for item in bucket.items())
     files = []
     if trainers.rank in writers:
-        untrained = source.form.untrained(
-            weights.dtype, slice(writers.index(trainers.rank), None, len(writers))
-        )
+        share = slice(writers.index(trainers.rank), None, len(writers))
+        untrained = source.form.untrained(weights.dtype, share)
         named = chain(source.form.arrange(trained), untrained)
         files = _write_files(named, folder, file_bytes, writer=trainers.rank)
     for _ in trained:  # a rank that writes nothing still sends
         pass
-    # Each renames its own files, which a shared file system may not yet show to the others.
+    # Each rank renames its own files, which a shared file system may not yet show to the others.
     counts = trainers.merge({trainers.rank: len(files)} if files else {})
     before = sum(count for rank, count in counts.items() if rank < trainers.rank)
-    written = trainers.gather_on_first(_name_files(files, before, sum(counts.values())))
+    written = trainers.gather_on_first(_rename_files(files, before, sum(counts.values())))
     if trainers.rank == 0:
-        _write_index([file for each in written for file in each], folder)
+        _write_index(list(chain.from_iterable(written)), folder)
 
 
-def _shares(source: Pretrained, dtype: torch.dtype, ranks: int, file_bytes: int) -> Placement:
-    """Equal runs of the tensors, on as many ranks as get about a file each, spread over the nodes.
+def _writer_placement(source: Pretrained, dtype: torch.dtype, ranks: int, file_bytes: int) -> Placement:
+    """Splits the tensors evenly over ranks spread across the nodes, with about one file or more each.
 
-    The tensors that the source stores under one key go to one rank.
+    Tensors that the source stores under one key go to the same rank.
     """
     by_key = defaultdict(list)
     for shard in checkpoint_placement(source.architecture, [0]).shards(0):
@@ -91,17 +87,12 @@ def _shares(source: Pretrained, dtype: torch.dtype, ranks: int, file_bytes: int)
 def export_adapter(
     weights: ShardedWeights, source: Pretrained, folder: Path, notes: Mapping[str, str] | None = None
 ) -> None:
-    """All ranks call this, and rank 0 writes."""
+    """Writes the adapter in PEFT's format. All ranks call this, and rank 0 writes."""
     assert source.adapter
     factors = weights.copy_to_host(source.adapter.whole([0]))
     if weights.job.rank == 0:
-        source.adapter.write(
-            factors,
-            source.address,
-            folder,
-            source.is_wrapped,
-            source.tokenizer_files.changed_template,
-        )
+        template = source.tokenizer_files.changed_template
+        source.adapter.write(factors, source.address, folder, source.is_wrapped, template)
         for name, text in (notes or {}).items():
             (folder / name).write_text(text)
 
@@ -109,14 +100,14 @@ def export_adapter(
 def write_model(
     buckets: Iterable[Tensors], dtype: torch.dtype, source: Pretrained, form: StoredForm, folder: Path
 ) -> None:
-    """Into a new folder, in this process alone."""
+    """Writes a new Hugging Face folder from this process alone."""
     write_description(source, dtype, folder)
-    trained = (each for bucket in buckets for each in bucket.items())
+    trained = (item for bucket in buckets for item in bucket.items())
     _write_weights(chain(form.arrange(trained), form.untrained(dtype, slice(None))), folder)
 
 
 def write_description(source: Pretrained, dtype: torch.dtype, folder: Path) -> None:
-    """All of a Hugging Face folder but the weights."""
+    """Writes all of a Hugging Face folder except the weights."""
     folder.mkdir(parents=True)
     config = copy.deepcopy(source.raw_config)
     for part in filter(None, [config, config.get("text_config")]):
@@ -132,7 +123,7 @@ def write_description(source: Pretrained, dtype: torch.dtype, folder: Path) -> N
 
 
 def write_form(source: Pretrained, dtype: torch.dtype, folder: Path) -> None:
-    """With it and a description, a checkpoint can be exported without the source."""
+    """Saves the source's tensor names and untrained tensors, so that an export will not need the source."""
     source.form.write_places(folder)
     untrained = source.form.untrained(dtype, slice(None))
     if first := next(untrained, None):
@@ -142,19 +133,19 @@ def write_form(source: Pretrained, dtype: torch.dtype, folder: Path) -> None:
 
 def _write_weights(named: NamedTensors, folder: Path) -> None:
     files = _write_files(named, folder, FILE_BYTES, writer=0)
-    _write_index(_name_files(files, 0, len(files)), folder)
+    _write_index(_rename_files(files, 0, len(files)), folder)
 
 
 def _write_files(named: NamedTensors, folder: Path, file_bytes: int, writer: int) -> list[_WeightsFile]:
-    """Under temporary names, as the final ones count all writers' files."""
+    """Writes files under temporary names, because the final names count all writers' files."""
     files = []
-    for number, tensors in enumerate(_files(named, file_bytes)):
+    for number, tensors in enumerate(_split_into_files(named, file_bytes)):
         save_file(tensors, path := folder / f"{writer}-{number}", metadata={"format": "pt"})
         files.append(_WeightsFile(path, list(tensors), sum(tensor.nbytes for tensor in tensors.values())))
     return files
 
 
-def _name_files(files: list[_WeightsFile], before: int, total: int) -> list[_WeightsFile]:
+def _rename_files(files: list[_WeightsFile], before: int, total: int) -> list[_WeightsFile]:
     named = []
     for number, file in enumerate(files, before + 1):
         name = WEIGHTS_FILE if total == 1 else f"model-{number:05}-of-{total:05}.safetensors"
@@ -173,7 +164,7 @@ def _write_index(files: list[_WeightsFile], folder: Path) -> None:
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _files(named: NamedTensors, file_bytes: int) -> Iterator[dict[str, Tensor]]:
+def _split_into_files(named: NamedTensors, file_bytes: int) -> Iterator[dict[str, Tensor]]:
     """Yields one dict, refilled for each file, so that two files are never in memory together."""
     tensors: dict[str, Tensor] = {}
     used = 0

@@ -1,11 +1,12 @@
-"""All the bytes that a resharding moves, as one table that any rank can work out without communication.
+"""All the bytes that a resharding moves, as one table that any rank can compute without communication.
 
-A transfer goes in rounds. In each, every replica of the target fills one bucket.
+A transfer runs in rounds. In each round, every replica of the target fills one bucket. An "owner" is the
+index of a `ShardOwners` in a placement.
 
 - A target's shards are ordered so that neighbours come from different pipeline stages, and each replica
-  begins at another bucket. So a round draws on all senders at once.
-- What several ranks of a replica need alike crosses the network once for each node. One of them receives
-  it, and relays it to the others later in the round.
+  begins at a different bucket. So every round uses all senders at once.
+- A shard that several ranks of a replica need crosses the network once for each node. One rank receives it,
+  and relays it to the others later in the round.
 """
 
 from collections import Counter, defaultdict
@@ -22,6 +23,8 @@ from megarl.models.placement import Piece, Placement, Shard, ShardOwners, Span
 
 IndexArray = NDArray[np.int64]
 _NO_RELAY = -1
+# Bytes a second for one GPU, in each direction: a 400 Gb/s network port, and NVLink.
+BETWEEN_NODES, WITHIN_NODE = 45e9, 300e9
 
 
 class WantedSpan(NamedTuple):
@@ -33,17 +36,17 @@ class WantedSpan(NamedTuple):
 
 
 class HeldSpan(NamedTuple):
-    """Those of a span's tensors of which the same ranks hold the same range."""
+    """The tensors of a span for which the same source ranks hold the same range."""
 
     start: int
     stop: int
-    holders: int  # the number of that set of holdings
-    members: list[int]  # places in the span's tensors
+    holders: int  # the index of the set of owners that hold it
+    members: list[int]  # indices into the span's tensors
 
 
 @dataclass(frozen=True)
 class ReplicaFlows:
-    """A column for each row of `Flows`, as one replica carries it out."""
+    """The sender, receiver and round of each row of `Flows`, for one replica of the target."""
 
     sender: IndexArray
     receiver: IndexArray
@@ -51,40 +54,41 @@ class ReplicaFlows:
     is_relayed: NDArray[np.bool_]
 
 
-class Sources:
-    """Who holds what. Two source pieces of one tensor are either equal or disjoint."""
+class SourceIndex:
+    """An index of which source ranks hold what. Two pieces of one tensor are either equal or disjoint."""
 
     def __init__(self, source: Placement) -> None:
         self._source_owners = source.owners
-        self._ranges: dict[str, dict[tuple[int, int], list[int]]] = defaultdict(dict)  # to holdings
+        self._ranges: dict[str, dict[tuple[int, int], list[int]]] = defaultdict(dict)  # each range's owners
         for number, owner in enumerate(source.owners):
             for shard in owner.shards:
                 for tensor, start, stop, _, _ in shard.pieces:
                     self._ranges[tensor].setdefault((start, stop), []).append(number)
         self._holders: dict[tuple[int, ...], int] = {}
-        self._found: dict[tuple[str, ...], range] = {}
-        self.stocks: list[HeldSpan] = []
+        self._spans_by_tensors: dict[tuple[str, ...], range] = {}
+        self.held_spans: list[HeldSpan] = []
 
-    def stocks_of(self, tensors: tuple[str, ...]) -> range:
-        """Places in `stocks`."""
-        if (found := self._found.get(tensors)) is None:
+    def held_spans_of(self, tensors: tuple[str, ...]) -> range:
+        """The indices in `held_spans` of the spans that cover these tensors."""
+        if (indices := self._spans_by_tensors.get(tensors)) is None:
             members = defaultdict(list)
             for number, tensor in enumerate(tensors):
                 assert tensor in self._ranges, f"no rank holds {tensor}"
                 for bounds, owners in self._ranges[tensor].items():
                     holders = self._holders.setdefault(tuple(owners), len(self._holders))
                     members[*bounds, holders].append(number)
-            found = self._found[tensors] = range(len(self.stocks), len(self.stocks) + len(members))
-            self.stocks += (HeldSpan(*key, numbers) for key, numbers in members.items())
-        return found
+            first = len(self.held_spans)
+            indices = self._spans_by_tensors[tensors] = range(first, first + len(members))
+            self.held_spans += (HeldSpan(*key, numbers) for key, numbers in members.items())
+        return indices
 
     def first_holder(self, piece: Piece) -> int:
-        """The lowest rank that has any of its tensor, which tells pipeline stages apart."""
+        """The lowest rank that holds any part of the piece's tensor. It identifies the pipeline stage."""
         ranges = self._ranges[piece.tensor].values()
         return min(self._source_owners[number].ranks[0] for owners in ranges for number in owners)
 
     def senders(self, nodes: IndexArray) -> IndexArray:
-        """[sets of holders, receivers] A rank supplies itself, else one on its node does, else any."""
+        """The sender for [sets of holders, receivers]: the receiver itself, one on its node, or any."""
         receivers, table = np.arange(len(nodes)), np.empty((len(self._holders), len(nodes)), np.int64)
         for row, owners in zip(table, self._holders, strict=True):
             ranks = np.unique([rank for number in owners for rank in self._source_owners[number].ranks])
@@ -97,35 +101,36 @@ class Sources:
 
 
 class Flows:
-    """Each row is the overlap of a demand with a stock. It holds for every replica of the target.
+    """The table of transfers. A row is the overlap of a `WantedSpan` and a `HeldSpan`, in every replica.
 
-    Buckets hold whole shards, up to `capacity` bytes unless one alone is larger. No rank may be in two of
-    the target's holdings.
+    Buckets hold whole shards, up to `capacity` bytes unless one shard alone is larger. No rank may be in two
+    of the target's `ShardOwners`.
     """
 
     def __init__(
         self, source: Placement, target: Placement, nodes: Sequence[int], capacity: int, dtype: torch.dtype
     ) -> None:
         self.nodes, self.capacity, self.dtype = np.asarray(nodes), capacity, dtype
-        self.sources = sources = Sources(source)
-        self.ranks = np.array([owner.ranks for owner in target.owners])  # [holdings, replicas]
-        self.buckets = self._fill_buckets(target.owners)  # the shards in each bucket of each holding
+        self.sources = sources = SourceIndex(source)
+        self.ranks = np.array([owner.ranks for owner in target.owners])  # [owners, replicas]
+        self.buckets = self._fill_buckets(target.owners)  # the shards in each bucket of each owner
         self.rounds = max(map(len, self.buckets))
-        self.demands: list[WantedSpan] = []
+        self.wanted_spans: list[WantedSpan] = []
         columns = []
-        for owner, bucket, relay, shard, span in self._wanted():
-            stocks, stride = sources.stocks_of(span.tensors), shard.stride * (shard.dtype or dtype).itemsize
-            self.demands.append(WantedSpan(shard, span, stride))
-            columns.append((owner, bucket, relay, span.start, span.stop, stride, stocks.start, len(stocks)))
-        *of_demands, first_stock, count = np.array(columns, np.int64).reshape(-1, 8).T
-        demand = np.repeat(np.arange(len(count)), count)
-        stock = np.arange(len(demand)) + np.repeat(first_stock - (count.cumsum() - count), count)
-        owners, buckets, relays, start, stop, strides = (column[demand] for column in of_demands)
-        of_stocks = np.array([(*each[:3], len(each.members)) for each in sources.stocks], np.int64)
-        held_start, held_stop, holders, members = of_stocks.reshape(-1, 4)[stock].T
+        for owner, bucket, relay, shard, span in self._target_spans():
+            spans = sources.held_spans_of(span.tensors)
+            stride = shard.stride * (shard.dtype or dtype).itemsize
+            self.wanted_spans.append(WantedSpan(shard, span, stride))
+            columns.append((owner, bucket, relay, span.start, span.stop, stride, spans.start, len(spans)))
+        *wanted_columns, first_held, count = np.array(columns, np.int64).reshape(-1, 8).T
+        wanted = np.repeat(np.arange(len(count)), count)
+        held = np.arange(len(wanted)) + np.repeat(first_held - (count.cumsum() - count), count)
+        owners, buckets, relays, start, stop, strides = (column[wanted] for column in wanted_columns)
+        held_columns = np.array([(*s[:3], len(s.members)) for s in sources.held_spans], np.int64)
+        held_start, held_stop, holders, members = held_columns.reshape(-1, 4)[held].T
         nbytes = (np.minimum(stop, held_stop) - np.maximum(start, held_start)) * strides * members
         rows = nbytes > 0
-        self.demand, self.stock, self.nbytes = demand[rows], stock[rows], nbytes[rows]
+        self.wanted, self.held, self.nbytes = wanted[rows], held[rows], nbytes[rows]
         self._owner, self._bucket, self._relay = owners[rows], buckets[rows], relays[rows]
         self._holders, self._senders = holders[rows], sources.senders(self.nodes)
 
@@ -142,25 +147,25 @@ class Flows:
             yield ReplicaFlows(sender, receiver, (self._bucket - replica) % self.rounds, is_relayed)
 
     def _fill_buckets(self, owners: Sequence[ShardOwners]) -> list[list[tuple[Shard, ...]]]:
-        """Holdings that list the same parameters get the same buckets."""
-        fillings: dict[tuple[str, ...], list[list[int]]] = {}
+        """Groups each owner's shards into buckets. Owners of the same parameters get the same grouping."""
+        indices_by_names: dict[tuple[str, ...], list[list[int]]] = {}
         buckets = []
         for owner in owners:
-            if (names := tuple(shard.name for shard in owner.shards)) not in fillings:
-                fillings[names] = self._filling(owner.shards)
-            buckets.append([tuple(owner.shards[n] for n in numbers) for numbers in fillings[names]])
+            if (names := tuple(shard.name for shard in owner.shards)) not in indices_by_names:
+                indices_by_names[names] = self._bucket_indices(owner.shards)
+            buckets.append([tuple(owner.shards[n] for n in numbers) for numbers in indices_by_names[names]])
         return buckets
 
-    def _filling(self, shards: Sequence[Shard]) -> list[list[int]]:
-        """Places in `shards`. The next shard is always from the stage that has given the fewest bytes."""
+    def _bucket_indices(self, shards: Sequence[Shard]) -> list[list[int]]:
+        """Each bucket's indices into `shards`. The stage that has sent the fewest bytes goes next."""
         starts = [number for number, shard in enumerate(shards) if not (number and shard.follows)]
-        given: Counter[int] = Counter()
+        stage_bytes: Counter[int] = Counter()
         queue = []
         for start, stop in pairwise([*starts, len(shards)]):
             stage = self.sources.first_holder(shards[start].pieces[0]) if shards[start].pieces else 0
             size = sum(shard.nbytes(self.dtype) for shard in shards[start:stop])
-            queue.append((given[stage], start, stop, size))
-            given[stage] += size
+            queue.append((stage_bytes[stage], start, stop, size))
+            stage_bytes[stage] += size
         buckets: list[list[int]] = [[]]
         used = 0
         for _, start, stop, size in sorted(queue):
@@ -171,36 +176,63 @@ class Flows:
             used += size
         return buckets
 
-    def _wanted(self) -> Iterator[tuple[int, int, int, Shard, Span]]:
-        """Each span of each shard, after its holding, its bucket and the holding that may relay it."""
-        neighbours = defaultdict(list)
+    def _target_spans(self) -> Iterator[tuple[int, int, int, Shard, Span]]:
+        """Yields (owner, bucket, the owner that may relay it, shard, span) for each span of the target."""
+        owners_by_node = defaultdict(list)
         for owner, rank in enumerate(self.ranks[:, 0]):
-            neighbours[self.nodes[rank]].append(owner)
-        for owners in neighbours.values():
+            owners_by_node[self.nodes[rank]].append(owner)
+        for node_owners in owners_by_node.values():
             for bucket in range(self.rounds):
-                wanting: dict[Shard, list[int]] = defaultdict(list)
-                for owner in owners:
+                owners_by_shard: dict[Shard, list[int]] = defaultdict(list)
+                for owner in node_owners:
                     for shard in self.bucket_in(bucket, owner, replica=0):
-                        wanting[shard].append(owner)
-                relayed: Counter[int] = Counter()  # bytes, by holding
-                for shard, alike in wanting.items():
-                    for span, first in self._share_out(shard, alike, relayed):
-                        for owner in alike:
+                        owners_by_shard[shard].append(owner)
+                relayed: Counter[int] = Counter()  # bytes, by owner
+                for shard, owners in owners_by_shard.items():
+                    for span, first in self._relay_spans(shard, owners, relayed):
+                        for owner in owners:
                             yield owner, bucket, _NO_RELAY if owner == first else first, shard, span
 
-    def _share_out(self, shard: Shard, alike: list[int], relayed: Counter[int]) -> Iterator[tuple[Span, int]]:
-        """Slices of a shard that all of `alike` need, each with the holding that receives it first."""
-        if len(alike) == 1:
-            yield from ((span, alike[0]) for span in shard.spans)
+    def _relay_spans(self, shard: Shard, owners: list[int], load: Counter[int]) -> Iterator[tuple[Span, int]]:
+        """Slices a shard that all `owners` need. Yields each slice with the owner that gets it first."""
+        if len(owners) == 1:
+            yield from ((span, owners[0]) for span in shard.spans)
             return
         stride = shard.stride * (shard.dtype or self.dtype).itemsize
         for span in shard.spans:
             length = span.stop - span.start
-            slices = min(len(alike), length, -(-length * stride * len(alike) // self.capacity))
+            slices = min(len(owners), length, -(-length * stride * len(owners) // self.capacity))
             for low, high in pairwise(length * number // slices for number in range(slices + 1)):
-                first = min(alike, key=relayed.__getitem__)
-                relayed[first] += (high - low) * stride
-                yield (
-                    span._replace(start=span.start + low, stop=span.start + high, offset=span.offset + low),
-                    first,
-                )
+                first = min(owners, key=load.__getitem__)
+                load[first] += (high - low) * stride
+                part = span._replace(start=span.start + low, stop=span.start + high, offset=span.offset + low)
+                yield part, first
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes that each rank moves, as [rounds, direct or relayed, ranks, within or between nodes]."""
+
+    sent: NDArray[np.float64]
+    received: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, flows: Flows) -> "Traffic":
+        shape = (flows.rounds, 2, len(flows.nodes), 2)
+        sent, received = np.zeros(shape), np.zeros(shape)
+        for replica in flows.by_replica():
+            moved = (flows.nbytes * (replica.sender != replica.receiver)).astype(float)
+            is_remote = flows.nodes[replica.sender] != flows.nodes[replica.receiver]
+            for total, rank in ((sent, replica.sender), (received, replica.receiver)):
+                indices = np.ravel_multi_index((replica.round, replica.is_relayed, rank, is_remote), shape)
+                np.add.at(total.reshape(-1), indices, moved)
+        return cls(sent, received)
+
+    def busiest(self, byte_cost: tuple[float, float] = (1, 1)) -> NDArray[np.float64]:
+        """The highest cost that any rank sends or receives, as [rounds, direct or relayed]."""
+        return np.maximum(self.sent @ byte_cost, self.received @ byte_cost).max(2)
+
+    @property
+    def wire_seconds(self) -> float:
+        """The simulated time, if each phase waits for its busiest link. Latency and copies are ignored."""
+        return float(self.busiest((1 / WITHIN_NODE, 1 / BETWEEN_NODES)).sum())

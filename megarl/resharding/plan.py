@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from megarl.models.placement import Placement, Shard
-from megarl.resharding.flows import Flows
-from megarl.resharding.traffic import Traffic
+from megarl.resharding.flows import Flows, Traffic
 
 ALIGNMENT = 16  # bytes, of each tensor in a flat buffer
 
@@ -30,7 +29,7 @@ class Region(NamedTuple):
     start: int
     length: int
     stride: int  # bytes for each index
-    dtype: torch.dtype  # in which it travels
+    dtype: torch.dtype  # the dtype in which it is sent
 
     @property
     def nbytes(self) -> int:
@@ -39,6 +38,8 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Transfer:
+    """One message to or from a peer rank."""
+
     peer: int
     regions: tuple[Region, ...]
 
@@ -49,7 +50,7 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Exchange:
-    """Posted together. All ranks work through theirs in one global order, so none can deadlock."""
+    """Sends and receives that are posted together. All ranks follow one global order, so none deadlocks."""
 
     sends: tuple[Transfer, ...]
     receives: tuple[Transfer, ...]
@@ -58,6 +59,8 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Bucket:
+    """One rank's work in one round."""
+
     shards: tuple[Shard, ...]  # what this rank ends up with; none if it only sends
     copies: tuple[tuple[Region, Region], ...]  # from its own parameters
     exchanges: tuple[Exchange, ...]
@@ -69,35 +72,30 @@ _ByPeer = dict[int, list[Region]]
 def plan_transfer(
     source: Placement, target: Placement, rank: int, nodes: Sequence[int], capacity: int, dtype: torch.dtype
 ) -> list[Bucket]:
-    """A bucket for each round, of up to `capacity` bytes unless one shard alone is larger.
+    """Plans this rank's bucket for each round, of up to `capacity` bytes unless one shard is larger.
 
-    An exchange sends about half as many bytes at most, and receives as many, so both fit in one more bucket.
+    An exchange sends at most about half of `capacity` and receives as much, so both fit in one more bucket.
     """
     flows = Flows(source, target, nodes, capacity, dtype)
-    held = {(p.tensor, p.start): (shard.name, p) for shard in source.shards(rank) for p in shard.pieces}
+    pieces = {(p.tensor, p.start): (shard.name, p) for shard in source.shards(rank) for p in shard.pieces}
 
     def regions(row: int, is_held: bool) -> Iterator[Region]:
-        """In this rank's own parameters, or in the receiver's bucket."""
-        (shard, span, stride), stock = (
-            flows.demands[flows.demand[row]],
-            flows.sources.stocks[flows.stock[row]],
-        )
-        start = max(span.start, stock.start)
-        extent = min(span.stop, stock.stop) - start, stride, shard.dtype or dtype
-        for member in stock.members:
-            name, piece = (
-                held[span.tensors[member], stock.start] if is_held else (shard.name, span.piece(member))
-            )
+        """A row's regions: in this rank's own parameters if `is_held`, else in the receiver's bucket."""
+        shard, span, stride = flows.wanted_spans[flows.wanted[row]]
+        held = flows.sources.held_spans[flows.held[row]]
+        start = max(span.start, held.start)
+        extent = min(span.stop, held.stop) - start, stride, shard.dtype or dtype
+        for n in held.members:
+            name, piece = pieces[span.tensors[n], held.start] if is_held else (shard.name, span.piece(n))
             yield Region(name, piece.expert, shard.axis, piece.offset + start - piece.start, *extent)
 
     copies: dict[int, list[tuple[Region, Region]]] = defaultdict(list)
     sends: dict[tuple[int, bool], _ByPeer] = defaultdict(lambda: defaultdict(list))  # by round and phase
     receives: dict[tuple[int, bool], _ByPeer] = defaultdict(lambda: defaultdict(list))
-    for each in flows.by_replica():
-        rows = np.flatnonzero((each.sender == rank) | (each.receiver == rank))
-        columns = (
-            column[rows].tolist() for column in (each.sender, each.receiver, each.round, each.is_relayed)
-        )
+    for replica in flows.by_replica():
+        rows = np.flatnonzero((replica.sender == rank) | (replica.receiver == rank))
+        arrays = replica.sender, replica.receiver, replica.round, replica.is_relayed
+        columns = (array[rows].tolist() for array in arrays)
         for row, sender, receiver, round, is_relayed in zip(rows.tolist(), *columns, strict=True):
             if sender == receiver:
                 copies[round] += zip(regions(row, is_held=True), regions(row, is_held=False), strict=True)
@@ -106,22 +104,22 @@ def plan_transfer(
             else:
                 receives[round, is_relayed][sender] += regions(row, is_held=False)
 
-    busiest, own, buckets = Traffic.of(flows).busiest(), np.argwhere(flows.ranks == rank), []
+    busiest, position, buckets = Traffic.of(flows).busiest(), np.argwhere(flows.ranks == rank), []
     for round in range(flows.rounds):
         exchanges: list[Exchange] = []
         for is_relayed in (False, True):
             waves = math.ceil(2 * busiest[round, int(is_relayed)] / capacity)
             outgoing, incoming = (_in_waves(side[round, is_relayed], waves) for side in (sends, receives))
             exchanges += (Exchange(*w, is_relayed) for w in zip(outgoing, incoming, strict=True) if any(w))
-        shards = flows.bucket_in(round, *own[0]) if len(own) else ()
+        shards = flows.bucket_in(round, *position[0]) if len(position) else ()
         buckets.append(Bucket(shards, tuple(copies[round]), tuple(exchanges)))
     return buckets
 
 
 def _in_waves(by_peer: _ByPeer, waves: int) -> list[tuple[Transfer, ...]]:
-    """Each wave has an equal part of what passes to or from each peer.
+    """Splits the regions into `waves` batches, each with an equal part of every peer's bytes.
 
-    Both ends list regions of the same sizes in the same order, so they cut alike.
+    Both ends list regions of the same sizes in the same order, so they split them at the same points.
     """
     messages: list[list[Transfer]] = [[] for _ in range(waves)]
     for peer, regions in sorted(by_peer.items()):

@@ -17,11 +17,11 @@ from megarl.models import fp8
 from megarl.models.entries import Shape
 from megarl.models.placement import Piece, Placement, Shard, Spans
 
-_VALUES = "_fp8"  # what the name of a tensor's quantised values adds to its own
+_VALUES = "_fp8"  # the suffix that names a tensor's quantised values
 
 
 def in_fp8(target: Placement, names: Collection[str]) -> Placement:
-    """The shards of these names come quantised, each followed by its scales. They must hold whole blocks."""
+    """Asks for the named shards in FP8, each followed by its scales. They must consist of whole blocks."""
 
     def with_scales(shard: Shard) -> list[Shard]:
         if shard.name not in names:
@@ -38,7 +38,7 @@ def in_fp8(target: Placement, names: Collection[str]) -> Placement:
 
 
 class Quantizer:
-    """Gives a source in FP8 what `target` asks for so. A block's scale is held with its first element."""
+    """Adds to a source the FP8 tensors that `target` asks for. A scale stays with its block's start."""
 
     def __init__(self, source: Placement, target: Placement) -> None:
         shards = (shard for owner in target.owners for shard in owner.shards if shard.dtype == fp8.DTYPE)
@@ -51,35 +51,34 @@ class Quantizer:
     def quantize(self, tensors: Mapping[str, Tensor], job: Job) -> dict[str, Tensor]:
         """This rank's quantised shards of `placement`. All ranks that train call this together."""
         shards = self._source.shards(job.rank) if self._wanted else []
-        own = [(shard, piece) for shard in shards for piece in shard.pieces if piece.tensor in self._wanted]
-        agreed = self._agree_on_maxima(own, tensors, job) if shards and self._straddled else {}
+        pieces = [(shard, p) for shard in shards for p in shard.pieces if p.tensor in self._wanted]
+        shared_maxima = self._agree_on_maxima(pieces, tensors, job) if shards and self._straddled else {}
         quantized = {}
-        for shard, piece in own:
+        for shard, piece in pieces:
             values, corner = _values_and_corner(shard, piece, tensors)
-            if piece.tensor in agreed:
-                maxima = _touched(agreed[piece.tensor], shard.axis, piece)
+            if piece.tensor in shared_maxima:
+                maxima = _blocks_of(shared_maxima[piece.tensor], shard.axis, piece)
             else:
                 maxima = fp8.block_maxima(values, corner)
             scales = fp8.scales_for(maxima)
-            quantized[_name(piece, _VALUES)] = fp8.narrow(values, scales, corner)
-            skipped = int(piece.start % fp8.BLOCK > 0)
-            quantized[_name(piece, fp8.SCALE_SUFFIX)] = (
-                scales[:, skipped:] if shard.axis else scales[skipped:]
-            )
+            quantized[_name(piece, _VALUES)] = fp8.quantize(values, scales, corner)
+            skipped = int(piece.start % fp8.BLOCK > 0)  # a block that starts in another shard
+            owned = scales[:, skipped:] if shard.axis else scales[skipped:]
+            quantized[_name(piece, fp8.SCALE_SUFFIX)] = owned
         return quantized
 
     def _agree_on_maxima(
-        self, own: list[tuple[Shard, Piece]], tensors: Mapping[str, Tensor], job: Job
+        self, pieces: list[tuple[Shard, Piece]], tensors: Mapping[str, Tensor], job: Job
     ) -> dict[str, Tensor]:
-        """Of all blocks of the tensors that have one across shards."""
+        """All-reduces the block maxima of every tensor that has a block across two shards."""
         sizes = list(map(math.prod, self._straddled.values()))
         flat = torch.zeros(sum(sizes), device=job.device)
         parts = zip(self._straddled.items(), flat.split(sizes), strict=True)
         maxima = {tensor: part.view(shape) for (tensor, shape), part in parts}
-        for shard, piece in own:
+        for shard, piece in pieces:
             if piece.tensor in maxima:
-                touched = _touched(maxima[piece.tensor], shard.axis, piece)
-                touched.clamp_(min=fp8.block_maxima(*_values_and_corner(shard, piece, tensors)))
+                blocks = _blocks_of(maxima[piece.tensor], shard.axis, piece)
+                blocks.clamp_(min=fp8.block_maxima(*_values_and_corner(shard, piece, tensors)))
         dist.all_reduce(flat, dist.ReduceOp.MAX)  # the default group holds the trainers alone; see `Job`
         return maxima
 
@@ -90,12 +89,11 @@ class Quantizer:
         for piece in pieces:
             other = shard.shape[-1 - shard.axis]
             yield _virtual_shard(piece, _VALUES, shard.axis, piece.start, piece.stop, other)
-            yield _virtual_shard(
-                piece, fp8.SCALE_SUFFIX, shard.axis, *map(_blocks, (piece.start, piece.stop, other))
-            )
+            in_blocks = map(_blocks, (piece.start, piece.stop, other))
+            yield _virtual_shard(piece, fp8.SCALE_SUFFIX, shard.axis, *in_blocks)
 
     def _straddled_tensors(self) -> dict[str, Shape]:
-        """The shapes of their scales."""
+        """The tensors that have a block across shards, with the shapes of their scales."""
         pieces = [(s, piece) for owner in self._source.owners for s in owner.shards for piece in s.pieces]
         straddled = {piece.tensor for _, piece in pieces if piece.start % fp8.BLOCK} & self._wanted
         shapes: dict[str, Shape] = dict.fromkeys(sorted(straddled), ())
@@ -124,13 +122,12 @@ def _virtual_shard(piece: Piece, suffix: str, axis: int, start: int, stop: int, 
 
 
 def _values_and_corner(shard: Shard, piece: Piece, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Shape]:
-    held = tensors[shard.name] if piece.expert is None else tensors[shard.name][piece.expert]
-    return held.narrow(shard.axis, piece.offset, piece.stop - piece.start), _matrix(
-        shard.axis, piece.start, 0
-    )
+    tensor = tensors[shard.name] if piece.expert is None else tensors[shard.name][piece.expert]
+    values = tensor.narrow(shard.axis, piece.offset, piece.stop - piece.start)
+    return values, _matrix(shard.axis, piece.start, 0)
 
 
-def _touched(by_block: Tensor, axis: int, piece: Piece) -> Tensor:
-    """Of values for all of a tensor's blocks, those for the blocks that have any element in `piece`."""
+def _blocks_of(by_block: Tensor, axis: int, piece: Piece) -> Tensor:
+    """Narrows a tensor's per-block values to the blocks that overlap `piece`."""
     first = piece.start // fp8.BLOCK
     return by_block.narrow(axis, first, _blocks(piece.stop) - first)

@@ -1,4 +1,4 @@
-"""Weights for ranks that only generate. They say what they want, and the trainers send their slices."""
+"""Weight sync to dedicated generating ranks. They request a placement, and the trainers send shards."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,14 @@ from megarl.resharding.transfer import ShardedWeights, Tensors
 
 @dataclass(frozen=True)
 class StreamRequest:
-    number: int  # of the target
+    """Asks the trainers to stream their weights to a target placement."""
+
+    number: int  # identifies the target
     target: Placement | None  # the first time only, as it is large
 
 
 class RemoteWeights(ShardedWeights):
-    """On the ranks that hold none of them. `ask` must reach `WeightFeed.send` on all the others."""
+    """The weights, on a rank that holds none. `ask` must reach `WeightProvider.send` on every trainer."""
 
     def __init__(
         self,
@@ -38,7 +40,9 @@ class RemoteWeights(ShardedWeights):
         return super().stream(target, into)
 
 
-class WeightFeed:
+class WeightProvider:
+    """Serves the requests of `RemoteWeights` on a training rank."""
+
     def __init__(self, weights: ShardedWeights) -> None:
         self._weights = weights
         self._targets: dict[int, Placement] = {}

@@ -1,19 +1,21 @@
-"""Carries out a resharding plan."""
+"""Sharded weights, and their transfer to another placement by a resharding plan."""
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megarl.distributed.ranks import Job
+from megarl.models.adapter import MERGED
 from megarl.models.placement import Placement, Shard
 from megarl.resharding.plan import Bucket, Exchange, Region, Transfer, aligned, plan_transfer
 from megarl.resharding.quantize import Quantizer
 
 Tensors = Mapping[str, Tensor]
+Merge = Callable[[str], Tensor]  # returns this rank's shard of that name, with its adapter merged in
 
 
 class ShardedWeights:
@@ -43,15 +45,15 @@ class ShardedWeights:
         return torch.empty(max(sizes) // self.dtype.itemsize, dtype=self.dtype, device=self.job.device)
 
     def views(self, target: Placement) -> dict[str, Tensor]:
-        """Those of this rank's shards under `target` that it already holds whole and in one piece."""
-        found = {}
+        """Views of this rank's `target` shards, for those that it already holds whole and contiguous."""
+        views = {}
         for bucket in self.plan(target):
             shapes = {shard.name: shard.shape for shard in bucket.shards}
             for source, destination in bucket.copies:
-                held = view(self._tensors, source)
-                if held.shape == shapes[destination.shard] and held.is_contiguous():
-                    found[destination.shard] = held
-        return found
+                tensor = view(self._tensors, source)
+                if tensor.shape == shapes[destination.shard] and tensor.is_contiguous():
+                    views[destination.shard] = tensor
+        return views
 
     def stream(self, target: Placement, into: Callable[[Sequence[Shard]], Tensors]) -> Iterator[Tensors]:
         """Yields this rank's shards under `target`, a bucket at a time. Every rank must run it to the end.
@@ -59,19 +61,19 @@ class ShardedWeights:
         `into` says where a bucket's shards are to be written.
         """
         plan = self.plan(target)
-        held = ChainMap(self._quantizers[target].quantize(self._tensors, self.job), self._tensors)
+        sources = ChainMap(self._quantizers[target].quantize(self._tensors, self.job), self._tensors)
         exchanges = [exchange for bucket in plan for exchange in bucket.exchanges]
-        outbox = self._box([exchange.sends for exchange in exchanges])
-        inbox = self._box([exchange.receives for exchange in exchanges])
+        outbox = self._message_buffer([exchange.sends for exchange in exchanges])
+        inbox = self._message_buffer([exchange.receives for exchange in exchanges])
         for bucket in plan:
             tensors = into(bucket.shards)
             for shard in bucket.shards:
                 if shard.padded:
                     tensors[shard.name].zero_()
             for source, destination in bucket.copies:
-                view(tensors, destination).copy_(view(held, source))
+                view(tensors, destination).copy_(view(sources, source))
             for exchange in bucket.exchanges:
-                self._exchange(exchange, tensors if exchange.is_relayed else held, tensors, outbox, inbox)
+                self._exchange(exchange, tensors if exchange.is_relayed else sources, tensors, outbox, inbox)
             yield tensors
 
     def copy_to_host(self, target: Placement) -> dict[str, Tensor]:
@@ -80,34 +82,33 @@ class ShardedWeights:
         return {name: tensor.to("cpu", copy=True) for bucket in buckets for name, tensor in bucket.items()}
 
     def _exchange(
-        self, exchange: Exchange, held: Tensors, into: Tensors, outbox: Tensor, inbox: Tensor
+        self, exchange: Exchange, sources: Tensors, into: Tensors, outbox: Tensor, inbox: Tensor
     ) -> None:
-        # In the order of shards, as one that has an adapter is merged each time that it is looked up anew.
-        for region, packed in sorted(_slots(exchange.sends, outbox), key=lambda slot: slot[0].shard):
-            tensor = view(held, region)
+        # Sorted by shard, because an adapted shard would be merged again if it were looked up later.
+        for region, packed in sorted(_packed_regions(exchange.sends, outbox), key=lambda pair: pair[0].shard):
+            tensor = view(sources, region)
             packed.view(tensor.shape).copy_(tensor)
         sides = (dist.isend, exchange.sends, outbox), (dist.irecv, exchange.receives, inbox)
         operations = [
             dist.P2POp(operation, part, message.peer, self.job.device_group)
-            for operation, messages, box in sides
-            for message, part in zip(messages, _parts(box, [m.nbytes for m in messages]), strict=True)
+            for operation, messages, buffer in sides
+            for message, part in zip(messages, _parts(buffer, [m.nbytes for m in messages]), strict=True)
         ]
         for work in dist.batch_isend_irecv(operations):
             work.wait()
-        for region, packed in _slots(exchange.receives, inbox):
+        for region, packed in _packed_regions(exchange.receives, inbox):
             tensor = view(into, region)
             tensor.copy_(packed.view(tensor.shape))
 
-    def _box(self, batches: Sequence[Sequence[Transfer]]) -> Tensor:
+    def _message_buffer(self, batches: Sequence[Sequence[Transfer]]) -> Tensor:
         size = max((sum(message.nbytes for message in batch) for batch in batches), default=0)
         return torch.empty(size, dtype=torch.uint8, device=self.job.device)
 
 
 def carve(buffer: Tensor, shards: Sequence[Shard]) -> dict[str, Tensor]:
     """Lays `shards` one after another in a flat buffer, whose dtype is that of the weights."""
-    parts = (
-        _parts(buffer.view(torch.uint8), [shard.nbytes(buffer.dtype) for shard in shards]) if shards else []
-    )
+    sizes = [shard.nbytes(buffer.dtype) for shard in shards]
+    parts = _parts(buffer.view(torch.uint8), sizes) if shards else []
     return {
         shard.name: part.view(shard.dtype or buffer.dtype).view(shard.shape)
         for shard, part in zip(shards, parts, strict=True)
@@ -119,15 +120,47 @@ def view(tensors: Tensors, region: Region) -> Tensor:
     return tensor.narrow(region.axis, region.start, region.length)
 
 
-def _slots(messages: Sequence[Transfer], box: Tensor) -> Iterator[tuple[Region, Tensor]]:
-    """Each region of the messages beside its flat place in `box`."""
+def _packed_regions(messages: Sequence[Transfer], buffer: Tensor) -> Iterator[tuple[Region, Tensor]]:
+    """Yields each region of the messages with its flat slice of `buffer`."""
     regions = [region for message in messages for region in message.regions]
-    for region, part in zip(regions, _parts(box, [region.nbytes for region in regions]), strict=True):
+    for region, part in zip(regions, _parts(buffer, [region.nbytes for region in regions]), strict=True):
         yield region, part.view(region.dtype)
 
 
-def _parts(box: Tensor, sizes: Sequence[int]) -> Iterator[Tensor]:
+def _parts(buffer: Tensor, sizes: Sequence[int]) -> Iterator[Tensor]:
     offset = 0
     for size in sizes:
-        yield box[offset : offset + size]
+        yield buffer[offset : offset + size]
         offset += aligned(size)
+
+
+class _MergingTensors(dict[str, Tensor]):
+    """Merges shards on lookup. Only the latest two are cached, so the model is never in memory twice."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], merge: Merge) -> None:
+        super().__init__(tensors)
+        self.merge = lru_cache(maxsize=2)(torch.no_grad()(merge))
+
+    def __missing__(self, name: str) -> Tensor:
+        return self.merge(name.removesuffix(MERGED))
+
+
+class AdaptedWeights(ShardedWeights):
+    """The weights of a LoRA model. A target may ask for the base, the factors, or the two merged."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        tensors: Tensors,
+        dtype: torch.dtype,
+        job: Job,
+        bucket_bytes: int,
+        merge: Merge,
+    ) -> None:
+        super().__init__(placement, tensors, dtype, job, bucket_bytes)
+        self._tensors: _MergingTensors = _MergingTensors(self._tensors, merge)
+
+    def stream(self, target: Placement, into: Callable[[Sequence[Shard]], Tensors]) -> Iterator[Tensors]:
+        self._tensors.merge.cache_clear()
+        yield from super().stream(target, into)
+        self._tensors.merge.cache_clear()

@@ -21,9 +21,8 @@ from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.layouts import engine_problem, training_problem
 from megarl.models.serving import sglang_placement
 from megarl.models.table import parameter_table
-from megarl.resharding.flows import Flows
+from megarl.resharding.flows import Flows, Traffic
 from megarl.resharding.plan import plan_transfer
-from megarl.resharding.traffic import Traffic
 from megarl.resharding.transfer import view
 
 
