@@ -1,1 +1,1 @@
-"""What a run will need of memory, links and disk, worked out from shapes alone."""
+"""Estimates of a run's memory, network traffic and disk space, computed from shapes alone."""

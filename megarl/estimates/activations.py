@@ -1,4 +1,4 @@
-"""What a training pass holds beside the weights, counted from the tensors that its operations keep.
+"""Estimates a training pass's activation memory, by counting the tensors that its operations save.
 
 `tools/benchmarks/memory.py` compares the count with measured peaks.
 """
@@ -17,43 +17,45 @@ _HEAP_PER_BYTE = 1.7
 
 @dataclass(frozen=True)
 class TrainingPass:
+    """The shapes and settings that determine the activation memory of a forward and backward pass."""
+
     model: Architecture
     layout: Layout
     tokens: int  # in a micro-batch, on all CP ranks
-    width: int  # bytes in a number
+    width: int  # bytes per element
     recompute: bool | str  # as `train.recompute`
     on_cuda: bool
-    key_copies: float = 1  # on a CPU, each branch of a forest keeps the keys and values of its whole path
+    key_copies: float = 1  # on a CPU, each branch of a prefix tree keeps its whole path's keys and values
 
     def peak_bytes(self, pp_rank: int) -> float:
-        """Either at the start of the backward pass, or at its end, when the embedding gets its gradient."""
+        """The peak, which is at the start of the backward pass, or at its end with the embedding's grad."""
         model, layout, size = self.model, self.layout, self._size
         chunks = stage_layers(model, layout)[pp_rank :: layout.pp]
         layers = [model.layers[number] for chunk in chunks for number in chunk]
         output_norm = size.norm_copies * size.stream_tokens * model.hidden
-        kept = [
+        saved = [
             sum(block.kept_activations(size) + layer.output_norms * output_norm for block in layer.blocks)
             for layer in layers
         ]
-        # What each layer drops, and then holds again during its own backward pass.
+        # `recomputed` is what each layer drops, and holds again during its own backward pass.
         if self.recompute == "selective":
             normed = size.normed_input(model.hidden)
-            dropped = [layer.mlp.kept_activations(size) - normed if layer.mlp else 0 for layer in layers]
-            micro_batch = sum(kept) - sum(dropped)
+            recomputed = [layer.mlp.kept_activations(size) - normed if layer.mlp else 0 for layer in layers]
+            micro_batch = sum(saved) - sum(recomputed)
         elif self.recompute:
-            dropped, micro_batch = kept, len(layers) * size.stream_tokens * model.hidden
+            recomputed, micro_batch = saved, len(layers) * size.stream_tokens * model.hidden
         else:
-            dropped, micro_batch = [0], sum(kept)
+            recomputed, micro_batch = [0], sum(saved)
         waiting = micro_batch * (self._in_flight(pp_rank) - 1)
         working = max(block.working_activations(size) for layer in layers for block in layer.blocks)
-        working += max(dropped)
+        working += max(recomputed)
         if pp_rank == layout.pp - 1:
             working = max(working, self._head())
         embedding = self._vocab * model.hidden if pp_rank == 0 else 0
-        holes = 1 if self.on_cuda else _HEAP_PER_BYTE
-        return holes * self.width * (waiting + max(micro_batch + working, embedding))
+        heap_factor = 1 if self.on_cuda else _HEAP_PER_BYTE
+        return heap_factor * self.width * (waiting + max(micro_batch + working, embedding))
 
-    # The rest count numbers, not bytes.
+    # The methods below count elements, not bytes.
 
     @property
     def _size(self) -> PassSize:
@@ -72,6 +74,6 @@ class TrainingPass:
         return pp - pp_rank if vpp == 1 else (2 * (pp - pp_rank - 1) + (vpp - 1) * pp + 1) / vpp
 
     def _head(self) -> float:
-        """A chunk of fp32 logits, their gradient if that is narrower, and four copies of its input."""
+        """A chunk of fp32 logits, their gradient if that is narrower, and four copies of the input."""
         logits = min(CHUNK_BYTES["cuda" if self.on_cuda else "cpu"] / 4, self._size.tokens * self._vocab)
         return logits * (1 if self.width == 4 else 3) + 4 * self._size.tokens * self.model.hidden

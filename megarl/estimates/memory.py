@@ -19,19 +19,19 @@ from megarl.models.serving import largest_shard_bytes, weight_bytes
 from megarl.models.table import parameter_table
 
 MIB, GIB = 2**20, 2**30
-CONTEXTS = 4 * GIB  # CUDA contexts and NCCL buffers of the trainer and the engine, which never leave
+CONTEXTS = 4 * GIB  # CUDA contexts and NCCL buffers of the trainer and the engine, never offloaded
 FRAGMENTATION = 0.05  # the share of a GPU that the allocator is assumed to hold without using it
 LIBRARIES = 0.75 * GIB  # a CPU process before it has a model
 WIDTHS = {"bfloat16": 2, "float32": 4}
 _LOCAL_SERVING = 4 * GIB  # the local engine's activations and CUDA graphs
 _HOST_PROCESSES = 6 * GIB  # a trainer and an SGLang rank, with their libraries
-_HOST_ADAM_BYTES = 16  # for a parameter, with a copy of the gradient
-_USUAL_PROMPT = 1024  # tokens, where no key limits them
+_HOST_ADAM_BYTES = 16  # per parameter, with a copy of the gradient
+_USUAL_PROMPT = 1024  # the tokens assumed if `data.max_prompt_tokens` is unset
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes on the fullest device in each phase, with the margins."""
+    """The bytes on the fullest device in each phase of a step, including the margins."""
 
     state: ModelMemory
     activations: float
@@ -40,16 +40,16 @@ class Estimate:
     sync: float
     rollout: float
     capacity: Capacity  # of a replica
-    host: float  # for each GPU
+    host: float  # host memory for each GPU
 
 
 @dataclass(frozen=True)
 class TrainerMemory:
-    """Bytes on a rank of one pipeline stage, without margins."""
+    """The trainer's bytes on a rank of one pipeline stage, without margins."""
 
     state: ModelMemory  # of the actor
-    kept: float  # all models' weights and optimizer states, which an offload moves to the host
-    resident: float  # with the gradients
+    offloadable: float  # all models' weights and optimizer states, which an offload moves to the host
+    resident: float  # `offloadable` and the gradients
     activations: float
     columns: float
     on_host: float  # with `train.optimizer_offload`
@@ -61,17 +61,17 @@ class TrainerMemory:
 
 @dataclass(frozen=True)
 class EngineMemory:
-    """Bytes on one rank."""
+    """The engine's bytes on one rank."""
 
     weights: float
-    idle: float  # through the other phases, if it does not take turns with the trainer
+    idle: float  # outside the rollout, if the engine is not offloaded
     generating: float
     capacity: Capacity
     on_host: float = 0
 
 
 def longest_episode(config: Config) -> int:
-    """In tokens, as far as the keys tell it without the data."""
+    """The most tokens in an episode, judged from the configuration without the data."""
     rollout = config.rollout
     assert rollout.max_context
     if config.is_interactive:
@@ -81,10 +81,12 @@ def longest_episode(config: Config) -> int:
 
 @dataclass(frozen=True)
 class MemoryModel:
+    """Estimates the memory of a model and configuration under any layout."""
+
     model: Architecture
     config: Config
     gpu: float | None  # bytes; None on a CPU
-    longest: int  # tokens in a sample
+    longest: int  # the most tokens in a sample
     critic: bool
     adapter: Adapter | None = None
     teacher: Architecture | None = None
@@ -97,69 +99,64 @@ class MemoryModel:
         rollout, stages = self.config.rollout, self.trainer(layout)
         fullest, engine = max(stages, key=lambda stage: stage.peak), self._engine(layout)
         resident, weights = max(s.resident for s in stages), max(s.state.weights for s in stages)
-        staying = 0 if rollout.offload and self.gpu else resident
+        trainer_resident = 0 if rollout.offload and self.gpu else resident
         idle = 0 if rollout.offload else engine.idle
-        sending = max(staying, weights) + self._quantized(stages) + max(idle, engine.weights)
+        sending = max(trainer_resident, weights) + self._fp8_copy_bytes(stages) + max(idle, engine.weights)
         if rollout.ranks:  # no device holds both
-            staying, idle, sending = 0, 0, max(resident + self._quantized(stages), engine.idle)
-        on_host = max(stage.on_host + stage.kept * bool(rollout.offload) for stage in stages)
+            trainer_resident, idle, sending = 0, 0, max(resident + self._fp8_copy_bytes(stages), engine.idle)
+        on_host = max(s.on_host + (s.offloadable if rollout.offload else 0) for s in stages)
         return Estimate(
             fullest.state,
             fullest.activations,
             fullest.columns,
             training=self.margin + fullest.peak + idle,
-            sync=self.margin + sending + self._buckets,
-            rollout=self.margin + staying + engine.generating,
+            sync=self.margin + sending + self._bucket_bytes,
+            rollout=self.margin + trainer_resident + engine.generating,
             capacity=engine.capacity,
             host=_HOST_PROCESSES + on_host + engine.on_host,
         )
 
     def fits(self, layout: Layout) -> bool:
-        """The engine must have room for a whole group, and each attention DP rank for an episode."""
+        """Whether each phase fits, with KV cache for a group and for an episode per attention DP rank."""
         assert self.gpu
         estimate, rollout = self.estimate(layout), self.config.rollout
         needed = max(rollout.group_size, rollout.attention_dp) * self.longest
         has_room = not self.uses_sglang or estimate.capacity.cache_tokens >= needed
-        return (
-            has_room and max(estimate.training, estimate.sync, estimate.rollout) <= self.gpu + 1
-        )  # for rounding
+        peak = max(estimate.training, estimate.sync, estimate.rollout)
+        return has_room and peak <= self.gpu + 1  # one byte for rounding
 
     def trainer(self, layout: Layout) -> list[TrainerMemory]:
-        """By pipeline rank."""
+        """The trainer's memory on each pipeline rank."""
         return [self._stage(layout, pp_rank) for pp_rank in range(layout.pp)]
 
     def workload(self, layout: Layout) -> Workload:
         """What SGLang is sized for. A replica may get twice its share of the episodes, as others lag."""
         assert self.gpu
         rollout, stages = self.config.rollout, self.trainer(layout)
-        reserved = self.margin + self._serving
-        if rollout.ranks or not rollout.offload:  # its cache then stays through a sync
-            reserved += self._buckets
+        reserved = self.margin + self._serving_bytes
+        if rollout.ranks or not rollout.offload:  # the KV cache then stays allocated during a sync
+            reserved += self._bucket_bytes
         if not (rollout.ranks or rollout.offload):
-            reserved += max(
-                max(s.peak for s in stages), max(s.resident for s in stages) + self._quantized(stages)
-            )
+            syncing = max(s.resident for s in stages) + self._fp8_copy_bytes(stages)
+            reserved += max(syncing, *(s.peak for s in stages))
         episodes = min(rollout.max_concurrency or MOST_RUNNING, 2 * self.episodes_per_replica(layout))
         return Workload(episodes, longest_episode(self.config), reserved)
 
     def episodes_per_replica(self, layout: Layout) -> int:
-        """Its even share of those that may be under way together."""
+        """A replica's even share of the episodes that may run at once."""
         rollout = self.config.rollout
-        groups, replicas = (
-            rollout.prompts_per_step * (rollout.max_staleness + 1),
-            rollout.ranks or layout.world,
-        )
-        return math.ceil(groups * rollout.tp / replicas) * rollout.group_size
+        groups = rollout.prompts_per_step * (rollout.max_staleness + 1)
+        return math.ceil(groups * rollout.tp / (rollout.ranks or layout.world)) * rollout.group_size
 
     def route_bytes(self, layers: int) -> int:
-        """For each token of a sample, over so many layers."""
+        """The bytes of one token's routes in this many layers."""
         experts = self.model.experts
         return 2 * layers * experts.active if experts and self.config.train.replay_routing else 0
 
     @property
     def support_bytes(self) -> int:
-        """The most for each sampled token, under top-k or top-p."""
-        return 4 * (self.config.rollout.largest_support or 0) * self.config.generates
+        """The most bytes of one token's sampling support, under top-k or top-p."""
+        return 4 * (self.config.rollout.largest_support or 0) if self.config.generates else 0
 
     @property
     def uses_sglang(self) -> bool:
@@ -170,15 +167,15 @@ class MemoryModel:
         return WIDTHS[self.config.model.dtype]
 
     @property
-    def _buckets(self) -> float:
-        """One that is being filled, one that SGLang may still read, and the messages. No shard is cut."""
+    def _bucket_bytes(self) -> float:
+        """A bucket being filled, one that SGLang may still read, and the messages. Shards stay whole."""
         rollout = self.config.rollout
         bucket = rollout.bucket_mb * MIB
         largest = largest_shard_bytes(self.model, rollout.layout, self.width) if self.uses_sglang else 0
         return 2 * max(bucket, largest) + bucket
 
     @property
-    def _serving(self) -> float:
+    def _serving_bytes(self) -> float:
         """SGLang's activations and CUDA graphs. With the fragmentation margin, it is what SGLang reserves."""
         assert self.gpu
         rollout = self.config.rollout
@@ -186,9 +183,9 @@ class MemoryModel:
         graphs = requests * (5 if rollout.attention_dp > 1 else 2) * MIB
         return 0.1 * self.gpu + (0.5 + rollout.tp / 8) * GIB + graphs
 
-    def _quantized(self, stages: list[TrainerMemory]) -> float:
+    def _fp8_copy_bytes(self, stages: list[TrainerMemory]) -> float:
         """During a sync in FP8, a rank also holds its own weights quantised."""
-        return self.config.rollout.layout.fp8 * max(stage.state.weights for stage in stages) / self.width
+        return max(s.state.weights for s in stages) / self.width if self.config.rollout.layout.fp8 else 0
 
     def _stage(self, layout: Layout, pp_rank: int) -> TrainerMemory:
         config, width, on_host = self.config, self.width, 0.0
@@ -202,17 +199,17 @@ class MemoryModel:
         learners = 2 if self.critic else 1
         reference = state.weights if config.algorithm.kl_coef > 0 and not self.adapter else 0
         teacher = model_state(self.teacher, layout, pp_rank, width).weights if self.teacher else 0
-        kept = teacher + learners * (state.weights + state.optimizer) + reference
+        offloadable = teacher + learners * (state.weights + state.optimizer) + reference
         return TrainerMemory(
             state,
-            kept,
-            resident=kept + learners * state.gradients,
-            activations=self._pass(layout).peak_bytes(pp_rank),
-            columns=self._columns(layout, pp_rank),
+            offloadable,
+            resident=offloadable + learners * state.gradients,
+            activations=self._training_pass(layout).peak_bytes(pp_rank),
+            columns=self._column_bytes(layout, pp_rank),
             on_host=learners * on_host,
         )
 
-    def _columns(self, layout: Layout, pp_rank: int) -> float:
+    def _column_bytes(self, layout: Layout, pp_rank: int) -> float:
         rollout, chunks = self.config.rollout, stage_layers(self.model, layout)[pp_rank :: layout.pp]
         episodes = math.ceil(rollout.prompts_per_step / layout.dp) * rollout.group_size / layout.cp
         routes = self.longest * self.route_bytes(sum(map(len, chunks)))
@@ -220,14 +217,11 @@ class MemoryModel:
 
     @property
     def sampled_tokens(self) -> int:
-        """The most in an episode."""
-        return (
-            self.longest
-            if self.config.is_interactive
-            else min(self.longest, self.config.rollout.max_new_tokens)
-        )
+        """The most sampled tokens in an episode."""
+        config = self.config
+        return self.longest if config.is_interactive else min(self.longest, config.rollout.max_new_tokens)
 
-    def _pass(self, layout: Layout) -> TrainingPass:
+    def _training_pass(self, layout: Layout) -> TrainingPass:
         config, rollout, train = self.config, self.config.rollout, self.config.train
         tokens, copies, on_cuda = max(train.micro_batch_tokens, self.longest), 1.0, self.gpu is not None
         if config.generates and not config.is_interactive:  # then an update has one sample for each episode
@@ -239,23 +233,21 @@ class MemoryModel:
         return TrainingPass(self.model, layout, tokens, self.width, train.recompute, on_cuda, copies)
 
     def _engine(self, layout: Layout) -> EngineMemory:
-        if not self.config.generates or (self.uses_sglang and not self.gpu):  # that is in another process
+        if not self.config.generates or (self.uses_sglang and not self.gpu):  # SGLang has its own process
             return EngineMemory(0, 0, 0, Capacity(0, 0, 0))
         return self._sglang(layout) if self.uses_sglang else self._local_engine(layout)
 
     def _sglang(self, layout: Layout) -> EngineMemory:
         assert self.gpu
         rollout, workload = self.config.rollout, self.workload(layout)
-        weights, fraction = (
-            weight_bytes(self.model, rollout.layout, self.width),
-            rollout.given_memory_fraction,
-        )
+        weights = weight_bytes(self.model, rollout.layout, self.width)
+        fraction = rollout.given_memory_fraction
         pool = max(weights, fraction * (self.gpu - CONTEXTS) if fraction else self.gpu - workload.reserved)
         capacity = replica_capacity(self.model, rollout.layout, self.width, pool, workload)
-        # It notes the routes of all cached tokens in 32 bits, and backs up an adapter's base while it sleeps.
+        # On the host, SGLang keeps all cached tokens' routes in int32, and LoRA's base while it is offloaded.
         routes = 2 * self.route_bytes(len(self.model.layers)) * capacity.cache_tokens / rollout.attention_dp
         backup = weights if self.adapter and rollout.offload else 0
-        return EngineMemory(weights, pool, pool + self._serving, capacity, routes + backup)
+        return EngineMemory(weights, pool, pool + self._serving_bytes, capacity, routes + backup)
 
     def _local_engine(self, layout: Layout) -> EngineMemory:
         model, rollout = self.model, self.config.rollout
@@ -266,19 +258,19 @@ class MemoryModel:
         states = sum(block.state_bytes(4) for block in model.by_layer(RecurrentBlock).values())
         episodes = min(rollout.max_concurrency or 1, self.episodes_per_replica(layout))
         tokens = episodes * self.longest
-        own = weights
-        alike = width == self.width and layout.tp == layout.pp == 1
-        if alike and not (rollout.offload or rollout.ranks):
-            own = width * _never_borrowed(model)
+        unshared = weights
+        same_layout = width == self.width and layout.tp == layout.pp == 1
+        if same_layout and not (rollout.offload or rollout.ranks):
+            unshared = width * _unborrowable_parameters(model)
         # On a CPU the weights are packed, and a narrower head is widened first.
         widened_head = 6 * model.vocab * model.hidden if width == 2 else 0
         extra = _LOCAL_SERVING if self.gpu else weights + widened_head
         cache = GROWTH * tokens * per_token + states * episodes
-        return EngineMemory(own, own, own + extra + cache, Capacity(tokens, episodes, 0))
+        return EngineMemory(unshared, unshared, unshared + extra + cache, Capacity(tokens, episodes, 0))
 
 
 @cache
-def _never_borrowed(model: Architecture) -> int:
-    """The parameters that the local engine lays out differently from Megatron."""
+def _unborrowable_parameters(model: Architecture) -> int:
+    """Counts the parameters that the local engine lays out unlike Megatron, and so cannot share."""
     entries = [e for e in parameter_table(model) if e.split is Split.QKV or e.expert is not None]
     return sum(math.prod(shape) for entry in entries for shape in entry.tensors.values())

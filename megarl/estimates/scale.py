@@ -1,4 +1,4 @@
-"""What grows with a model and a cluster besides device memory, and when a plan that fits is unsound."""
+"""Estimates of sync time, storage and host memory, and the problems of a layout that fits its GPUs."""
 
 from dataclasses import dataclass
 
@@ -12,11 +12,10 @@ from megarl.estimates.memory import GIB, MIB, MemoryModel
 from megarl.models.placement import megatron_placement
 from megarl.models.serving import linear_parameters, quantized_parameters, weight_bytes
 from megarl.models.table import parameter_count
-from megarl.resharding.flows import Flows
+from megarl.resharding.flows import Flows, Traffic
 from megarl.resharding.quantize import Quantizer
-from megarl.resharding.traffic import Traffic
 
-_CHECKPOINT_BYTES = 12  # for a trained parameter: its weight and Adam's two moments, in fp32
+_CHECKPOINT_BYTES = 12  # per trained parameter: its weight and Adam's two moments, in fp32
 # A replica lacks cache if it runs only a few episodes at once, and has many times as many to run.
 _FEW_EPISODES, _MANY_TIMES = 32, 8
 _SLOW_SYNC = 60  # seconds
@@ -25,25 +24,23 @@ _LARGEST_HOST = 2048 * GIB  # of the usual nodes with eight GPUs
 
 @dataclass(frozen=True)
 class SyncCost:
-    """Of a step's sync to SGLang."""
+    """The cost of one weight sync to SGLang."""
 
-    handed: int  # bytes, to each engine rank
-    share: float  # of the bytes of weights that the rank holds
+    handed: int  # the bytes that each engine rank receives
+    share: float  # `handed` over the bytes of that rank's weights
     seconds: float  # simulated, on the wire
 
 
 def simulate_sync(memory: MemoryModel, layout: Layout, per_node: int) -> SyncCost:
-    """From the plan that a run would carry out."""
+    """Estimates a sync's cost from the resharding plan that a run would carry out."""
     model, adapter, rollout = memory.model, memory.adapter, memory.config.rollout
     world, dtype = layout.world + rollout.ranks, getattr(torch, memory.config.model.dtype)
-    generating, nodes = (
-        range(layout.world if rollout.ranks else 0, world),
-        [n // per_node for n in range(world)],
-    )
+    generating = range(layout.world if rollout.ranks else 0, world)
+    nodes = [rank // per_node for rank in range(world)]
     targets = Targets(model, rollout.layout, generating, adapter).of_sync(only_merged=bool(adapter))
-    source, placements = megatron_placement(model, layout, te=False), [each.placement for each in targets]
+    source, placements = megatron_placement(model, layout, te=False), [t.placement for t in targets]
     if adapter:
-        source = adapter.beside(source)
+        source = adapter.with_factors(source)
         placements.append(adapter.whole(generating, served_entries(adapter, rollout.layout)))
     handed, seconds = 0, 0.0
     for target in placements:
@@ -54,13 +51,13 @@ def simulate_sync(memory: MemoryModel, layout: Layout, per_node: int) -> SyncCos
 
 
 def longest_at_once(memory: MemoryModel, capacity: Capacity) -> int:
-    """The episodes of the greatest length that a replica's KV cache holds together."""
-    groups = memory.config.rollout.attention_dp
-    return capacity.cache_tokens // groups // memory.longest * groups
+    """How many episodes of the greatest length fit into a replica's KV cache together."""
+    dp = memory.config.rollout.attention_dp
+    return capacity.cache_tokens // dp // memory.longest * dp
 
 
 def stored_columns(memory: MemoryModel) -> dict[str, int]:
-    """The most bytes in a step, for those that the run has."""
+    """The most bytes that a step stores of routes and of sampling supports, if the run has them."""
     rollout = memory.config.rollout
     per_episode = {
         "routes": memory.longest * memory.route_bytes(len(memory.model.layers)),
@@ -71,20 +68,20 @@ def stored_columns(memory: MemoryModel) -> dict[str, int]:
 
 
 def checkpoint_bytes(memory: MemoryModel) -> int:
-    """Without the copy of what nothing trains, such as a vision tower."""
+    """A checkpoint's size, without its copy of untrained tensors such as a vision tower."""
     trained = memory.adapter.size if memory.adapter else parameter_count(memory.model)
     return _CHECKPOINT_BYTES * trained * (2 if memory.critic else 1)
 
 
 def unquantized_kinds(memory: MemoryModel) -> list[str]:
     quantized = set(quantized_parameters(memory.model, memory.config.rollout.layout))
-    kinds = {
-        each.kind.removesuffix(".weight") for each in linear_parameters(memory.model) if each not in quantized
-    }
+    kinds = {p.kind.removesuffix(".weight") for p in linear_parameters(memory.model) if p not in quantized}
     return ["the embedding", "the head", *sorted(kinds)]
 
 
-def unsound(memory: MemoryModel, layout: Layout, per_node: int, sync: SyncCost | None = None) -> list[str]:
+def scaling_problems(
+    memory: MemoryModel, layout: Layout, per_node: int, sync: SyncCost | None = None
+) -> list[str]:
     """Why a run on GPUs would be absurdly slow, or would not fit its nodes."""
     estimate, problems = memory.estimate(layout), []
     if memory.uses_sglang:

@@ -12,13 +12,15 @@ from megarl.models.entries import Split
 from megarl.models.placement import padded_vocab, stage_layers
 from megarl.models.table import parameter_table
 
-ADAM_BYTES = {2: 12, 4: 8}  # for a parameter, by its width: two moments, and in bf16 a master weight
+ADAM_BYTES = {2: 12, 4: 8}  # per parameter, by dtype size: two moments, and in bf16 a master weight
 
-_Counts = Counter[tuple[int | None, str]]  # of parameters, by layer and by how they are split
+_Counts = Counter[tuple[int | None, str]]  # parameter counts, by layer and by how they are sharded
 
 
 @dataclass(frozen=True)
 class ModelMemory:
+    """The bytes of one model on one rank."""
+
     weights: float
     gradients: float
     optimizer: float
@@ -35,11 +37,10 @@ def model_state(model: Architecture, layout: Layout, pp_rank: int, width: int) -
 
 
 def adapted_state(adapter: Adapter, layout: Layout, pp_rank: int, width: int) -> ModelMemory:
-    """The base has only weights."""
+    """With LoRA, the base model has weights, but no gradients or optimizer state."""
     factors = _state_of(_layer_parameters(adapter), adapter.model, layout, pp_rank, width)
-    return replace(
-        factors, weights=factors.weights + model_state(adapter.model, layout, pp_rank, width).weights
-    )
+    base = model_state(adapter.model, layout, pp_rank, width)
+    return replace(factors, weights=factors.weights + base.weights)
 
 
 def _state_of(
@@ -54,9 +55,9 @@ def _state_of(
 
 
 @cache
-def _layer_parameters(holder: Architecture | Adapter) -> _Counts:
+def _layer_parameters(model: Architecture | Adapter) -> _Counts:
     counts: _Counts = Counter()
-    for entry in holder.table if isinstance(holder, Adapter) else parameter_table(holder):
+    for entry in model.table if isinstance(model, Adapter) else parameter_table(model):
         kind = "experts" if entry.expert is not None else "whole" if entry.split is Split.NONE else "split"
         counts[entry.layer, kind] += sum(map(math.prod, entry.tensors.values()))
     return counts
