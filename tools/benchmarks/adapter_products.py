@@ -21,7 +21,7 @@ class Comparison:
 
 
 def compare(experts: int, rows: int, hidden: int, width: int, rank: int, dtype: torch.dtype) -> Comparison:
-    """For the adapter of gate and up, with `rows` dealt to the experts at random."""
+    """Compares both ways on the gate and up adapter, with `rows` routed to the experts at random."""
     device, generator = local_device(), torch.Generator().manual_seed(0)
     counts = torch.randint(experts, (rows,), generator=generator).bincount(minlength=experts)
     shapes = (rows, 2 * width), (rows, hidden), (experts, 2 * rank, hidden), (experts, 2 * width, 2 * rank)

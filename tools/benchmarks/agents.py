@@ -38,7 +38,7 @@ def words(count: int) -> str:
 
 
 def play_many(episodes: int, engine: CannedEngine, chat: Chat, settings: EpisodeSettings) -> None:
-    """Each has a process of its own."""
+    """Runs many episodes, each in a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
         config = AgentConfig(
             "tools.benchmarks.waiting_agent:agent", args={"folder": folder, "others": episodes}

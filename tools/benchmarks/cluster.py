@@ -122,7 +122,7 @@ class Cluster:
 
     @property
     def scheduler_share(self) -> float:
-        """Of a round in which something happens."""
+        """The scheduler's share of the time of a round in which something happens."""
         return self._own_seconds / (self._rounds * ROUND_SECONDS)
 
     def _step(self, step: int) -> None:

@@ -26,7 +26,7 @@ SHAPE = dict(QWEN3_5_08B, num_hidden_layers=4, vocab_size=41_344)
 
 
 def median_seconds(tasks: Sequence[Callable[[], object]], repeats: int) -> list[float]:
-    """They take turns, so that a busy machine slows all alike. The first round warms up."""
+    """The candidates take turns, so that a busy machine slows all alike. The first round warms up."""
     times: list[list[float]] = [[] for _ in tasks]
     for _ in range(repeats + 1):
         for task, own in zip(tasks, times, strict=True):
@@ -52,7 +52,7 @@ def pass_of_transformers(model: Any, samples: Sequence[Sample]) -> None:
 
 
 def pass_of_delta_net(bench: Bench, length: int) -> None:
-    """The first layer's, with its projections, on one sequence."""
+    """A pass of the first layer's delta net, with its projections, on one sequence."""
     stage, device = bench.actor.stages[0], bench.actor.mesh.device
     trees, _ = build_prefix_trees([np.zeros(length, int)], False, Partition(), device)
     hidden = torch.randn(length, 1, stage.architecture.hidden, dtype=bench.actor.dtype, device=device)

@@ -87,7 +87,7 @@ def with_experts(shape: Shape, experts: int, active: int, width: int) -> Shape:
 
 
 def write_model(folder: Path, shape: Shape) -> str:
-    """Unless it is there already. Token 0 ends a reply."""
+    """Writes a checkpoint, unless it exists already. Token 0 ends a reply."""
     if not folder.exists():
         torch.manual_seed(0)
         config, partial = (

@@ -86,7 +86,7 @@ class Bench:
         return Measured(metrics, seconds, torch.cat(kept) if kept else torch.empty(0))
 
     def step(self) -> None:
-        """One on a gradient of zero, after which Adam has all its memory."""
+        """An optimizer step on a gradient of zero, after which Adam has all its memory."""
         self.actor.optimizer.zero_gradients()
         self.actor.optimizer.step()
 

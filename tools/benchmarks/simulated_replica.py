@@ -33,8 +33,8 @@ _FIRST_SHARE, _LEAST_SHARE, _DECAY_PASSES, _RETRACT_PASSES = 0.7, 0.098, 600, 20
 @dataclass(eq=False, slots=True)
 class Reply:
     group: int
-    length: int  # that it will have
-    sampled: int = 0  # while it is running: when it last started
+    length: int  # its final length in tokens
+    sampled: int = 0  # while it is running: the tokens that it had when it last started
     sent_with: int = 0  # tokens that were sampled before its request was sent, and are part of the input
     origin: int = 0  # while it is running, it has sampled the replica's passes less this
     end: int = -1  # the pass in which it ends, while it is running
@@ -52,7 +52,7 @@ def least_seconds(lengths: list[int]) -> float:
 
 
 class SimulatedReplica:
-    """It jumps from one event to the next: a reply's end, or a full cache."""
+    """A simulated server that jumps from one event to the next: a reply's end, or a full cache."""
 
     def __init__(self) -> None:
         self.next_event = math.inf  # in seconds
@@ -169,7 +169,7 @@ class SimulatedReplica:
         return passes * (first + growth * (passes - 1) / 2)
 
     def _pass_seconds(self) -> tuple[float, float]:
-        """Of the next decode pass, and how much longer each further one takes."""
+        """The seconds of the next decode pass, and how much longer each further one takes."""
         count = len(self._running)
         reading = (self._sampled + PROMPT_TOKENS * count) * SECONDS_PER_CONTEXT_TOKEN
         return PASS_SECONDS + count * SECONDS_PER_SEQUENCE + reading, count * SECONDS_PER_CONTEXT_TOKEN

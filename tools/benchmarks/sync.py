@@ -15,10 +15,9 @@ from megarl.engines.sglang.targets import Targets
 from megarl.models.families import read_architecture
 from megarl.models.placement import megatron_placement
 from megarl.models.serving import weight_bytes
-from megarl.resharding.flows import Flows
+from megarl.resharding.flows import Flows, Traffic
 from megarl.resharding.plan import plan_transfer
 from megarl.resharding.quantize import Quantizer
-from megarl.resharding.traffic import Traffic
 from tools.benchmarks.models import DEEPSEEK_V3, GLM_4_5_AIR, QWEN3_235B, Shape
 
 BUCKET_BYTES, DTYPE, PER_NODE = 512 << 20, torch.bfloat16, 8

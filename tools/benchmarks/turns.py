@@ -27,7 +27,7 @@ SHAPE = dict(
 
 
 class Talk:
-    """Never ends by itself."""
+    """An environment that never ends an episode."""
 
     def reset(self, row: dict[str, Any], seed: int) -> str:
         return "Count upwards."

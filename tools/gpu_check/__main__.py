@@ -67,7 +67,7 @@ _SECONDS, _SECONDS_OF_A_JOB = 300, 900  # SGLang compiles kernels as it first st
 
 
 def find_check(name: str) -> Callable[..., None]:
-    """It takes a `Lab`."""
+    """The check's function, which takes a `Lab`."""
     module = importlib.import_module(f"tools.gpu_check.{CHECKS[name]}")
     return partial(module.run_job, JOBS[name]) if name in JOBS else getattr(module, name)
 

@@ -34,7 +34,7 @@ from tools.gpu_check.lab import BF16, Lab
 
 
 def kernels(lab: Lab) -> None:
-    """The Triton kernels against their twins, and the fused head's gradients against autograd's."""
+    """The Triton kernels against their torch references, and the fused head against autograd."""
     for dtype, limit in ((torch.float32, 1e-4), (torch.bfloat16, 0.02)):
         check_kernels(lab.device, dtype)
         problem = Problem(2, 64, 64, 1000, dtype, lab.device)
@@ -63,7 +63,7 @@ def gradients(lab: Lab) -> None:
 
 
 def experts(lab: Lab) -> None:
-    """The same with experts, where rounding also changes some tokens' routes."""
+    """Like `gradients`, with experts, where rounding also changes some tokens' routes."""
     compare_gradients(lab, lab.experts(), limit=0.15)
 
 
@@ -74,7 +74,7 @@ def compare_gradients(lab: Lab, model: str, limit: float) -> None:
     with open_mesh(Layout()) as mesh:
         for label, recompute, share in (
             ("flat", False, False),
-            ("forest, recomputed", True, True),
+            ("prefix trees, recomputed", True, True),
             ("flat, selectively recomputed", "selective", False),
         ):
             bench = Bench(model, mesh, BF16, f"train.recompute={recompute}")
@@ -87,7 +87,7 @@ def compare_gradients(lab: Lab, model: str, limit: float) -> None:
 def _gradients_of_transformers(
     path: str, samples: Sequence[Sample], device: torch.device
 ) -> dict[str, Tensor]:
-    """Of the mean over tokens of minus the logprob times the whitened return."""
+    """The gradients of the mean over tokens of -logprob * whitened return."""
     model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(device)  # type: ignore[arg-type]
     returns = np.concatenate(
         [np.full((s.labels != IGNORED).sum(), s.columns[REWARDS].sum()) for s in samples]
@@ -150,7 +150,7 @@ def decoding(lab: Lab) -> None:
             exact.to(lab.device)
             for graphs in (False, True)[: 1 + lab.on_cuda]:
                 engine.decoder.uses_graphs, way = graphs, f"{label}, {'graph' if graphs else 'plain'}"
-                engine.decoder.forget()
+                engine.decoder.clear_cache()
                 done, moments = engine.decoder.start(requests), [time.perf_counter()]
                 while len(done) < len(requests):
                     done |= engine.decoder.advance()

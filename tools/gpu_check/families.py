@@ -55,7 +55,7 @@ _TOY_GEMMA = dict(_GEMMA, **_TOY, head_dim=16, sliding_window=16)
 
 
 def delta_rule(lab: Lab) -> None:
-    """flash-linear-attention against its twin in a forest, and how a delta net's time grows with length."""
+    """flash-linear-attention against its torch reference on prefix trees, and its time by length."""
     rule, shape = (
         (fused_delta_rule, (16, 32, 128, 128)) if lab.on_cuda else (chunked_delta_rule, (2, 4, 8, 8))
     )
@@ -68,7 +68,7 @@ def delta_rule(lab: Lab) -> None:
 
 
 def qwen3_5(lab: Lab) -> None:
-    """Against transformers' own torch code, which would otherwise call the same kernels as we do."""
+    """Qwen3.5 against transformers' torch code, as transformers would otherwise call our kernels too."""
     plain = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
     with patch.object(modeling_qwen3_5, "torch_chunk_gated_delta_rule", plain):
         _check_family(lab, lab.model("qwen3_5_model", _TOY_QWEN if lab.toy else _QWEN), limit=0.05)
@@ -83,7 +83,7 @@ def gemma(lab: Lab) -> None:
 
 
 def _check_family(lab: Lab, path: str, limit: float) -> None:
-    """Its gradients; its attention, where a run would warn and fall back; and its decoding."""
+    """Checks a family's gradients, its decoding, and its attention, where a run would only fall back."""
     compare_gradients(lab, path, limit)
     supply_missing_extensions()
     model = Pretrained(path).architecture
@@ -104,7 +104,7 @@ def _check_family(lab: Lab, path: str, limit: float) -> None:
 
 
 def replay(lab: Lab) -> None:
-    """A step in bf16 with routes replayed, and with those, top-p and top-k: their logprob gaps."""
+    """The logprob gap of a bf16 step with `train.replay_routing`, alone and with top-p and top-k."""
     for label, more in (("replayed", []), ("truncated", ["rollout.top_p=0.8", "rollout.top_k=5"])):
         step = _one_step(lab, lab.experts(), label, "train.replay_routing=true", *more)
         lab.figures |= {
@@ -129,7 +129,7 @@ def lora(lab: Lab) -> None:
 
 
 def expert_adapters(lab: Lab) -> None:
-    """Their grouped products against a loop over the experts, at ranks that need padding and that do not."""
+    """The adapters' grouped products against a loop over the experts, at LoRA ranks padded and not."""
     shape = (4, 40, 32, 16) if lab.toy else (128, 32_768, 2048, 768)
     for rank in (3, 16):
         found = adapter_products.compare(*shape, rank, torch.bfloat16)
@@ -146,6 +146,6 @@ def teacher(lab: Lab) -> None:
 
 
 def _one_step(lab: Lab, path: str, label: str, *settings: str) -> dict[str, float]:
-    """Its prompt is longer than Gemma's window."""
+    """One GRPO step, on a prompt that is longer than Gemma's window."""
     prompt_tokens = 30 if lab.toy else 600
     return one_step(path, lab.folder / label, prompt_tokens, BF16, "rollout.engine=local", *settings)

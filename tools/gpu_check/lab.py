@@ -54,7 +54,7 @@ class Lab:
         return reset_peak(self.device)
 
     def note_peak(self, gib: float) -> None:
-        """One that a run has measured itself."""
+        """Records a peak that a run has measured itself."""
         self._peak = max(self._peak, int(gib * GIB))
 
     def peak_gib(self, before: int = 0) -> float:

@@ -57,7 +57,7 @@ def run_job(case: JobCase, lab: Lab) -> None:
 
 
 def _what_is_missing(case: JobCase, lab: Lab) -> str | None:
-    """Only what is absent. What is installed and broken fails the check."""
+    """Names what is not installed. What is installed and broken fails the check."""
     if lab.on_cuda and (gpus := torch.cuda.device_count()) < case.ranks:
         return f"it needs {case.ranks} GPUs, and this machine has {gpus}"
     if case.needs_deepep and not lab.on_cuda:
@@ -95,6 +95,6 @@ def _task(lab: Lab) -> list[str]:
 
 
 def _ends_of_logs(folder: Path) -> str:
-    """SGLang's, which are deleted with the check's folder."""
+    """The ends of SGLang's logs, which are deleted with the check's folder."""
     logs = sorted(folder.glob("*.log"))
     return "".join(f"\n\nThe end of {log.name}:\n{log.read_text(errors='replace')[-3000:]}" for log in logs)

@@ -50,7 +50,7 @@ def time_training(lab: Lab) -> None:
     tokens = sum(len(sample.input_ids) for sample in samples)
     with open_mesh(Layout()) as mesh:
         bench = Bench(path, mesh, BF16, "train.micro_batch_tokens=12288")
-        for name, share in {"flat": False, "forest": True}.items():
+        for name, share in {"flat": False, "prefix trees": True}.items():
             lab.reset_peak()
             runs = [bench.update(samples, share, keep_gradient=False) for _ in range(4)][1:]
             lab.figures[f"{name}: tokens a second"] = tokens / median(run.seconds for run in runs)
@@ -58,7 +58,7 @@ def time_training(lab: Lab) -> None:
             lab.figures[f"{name}: GiB"] = lab.peak_gib()
         varlen = "varlen_attention" in bench.actor.stages[0].fusions
         del bench
-    lab.figures["cost of a pair in a forest, over a flat one"] = _pair_cost(lab, samples, varlen)
+    lab.figures["cost of a pair in prefix trees, over a flat one"] = _pair_cost(lab, samples, varlen)
     _peer(lab, "transformers", "transformers", lambda: _time_transformers(lab, path, samples))
 
 
