@@ -1,11 +1,11 @@
-"""The one way to start, fork, limit, confine and end a process that runs a user's or a model's code.
+"""Starts, limits, sandboxes and ends every process that runs a user's or a model's code.
 
 | Module | Its job |
 |---|---|
 | `fork_server` | The parent's handle. It starts processes, and learns how each has ended. |
-| `forking` | The fork server's own loop |
+| `forking` | The fork server's main loop |
 | `worker`, `serving` | A forked process that holds one object and answers calls: a grader, or environments |
-| `sandbox`, `confinement` | A forked process without rights, for whatever evaluates a model's text |
-| `retries` | Repeats work that has failed through no fault of the policy's |
-| `stop_signals` | Whether a signal that stops the job has also spoilt work in progress |
+| `sandbox`, `confinement` | An unprivileged forked process, for any code that evaluates a model's text |
+| `retries` | Retries work whose failure is not the policy's fault |
+| `stop_signals` | Whether a signal that stops the job has also invalidated the rollout in progress |
 """

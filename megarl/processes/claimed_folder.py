@@ -1,4 +1,4 @@
-"""A private temporary folder that goes with this process. If all is killed, the next claim removes it."""
+"""A private temporary folder that is removed when this process ends, or else when the next is claimed."""
 
 import fcntl
 import shutil
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from megarl.processes.exit_with_parent import dismiss, shell_reading_from_us
+from megarl.processes.exit_with_parent import kill_shell, start_watcher_shell
 
 _OTHER_FILES = "other-files"
 _SWEEP = f'read _; xargs -r -d "\\n" rm -f -- <"$1/{_OTHER_FILES}"; rm -rf -- "$1"'
@@ -15,10 +15,7 @@ _SWEEP = f'read _; xargs -r -d "\\n" rm -f -- <"$1/{_OTHER_FILES}"; rm -rf -- "$
 
 @contextmanager
 def claimed_folder(parent: Path, prefix: str) -> Iterator[Path]:
-    """It is locked while this process lives.
-
-    A lock holds across containers, where a process id means nothing.
-    """
+    """Yields a folder that this process keeps locked. Unlike a process id, a lock works across containers."""
     parent.mkdir(parents=True, exist_ok=True)
     root = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     (root / _OTHER_FILES).touch()
@@ -27,20 +24,20 @@ def claimed_folder(parent: Path, prefix: str) -> Iterator[Path]:
             fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if marker.stat().st_uid == root.stat().st_uid:
                 _remove(marker.parent)
-    sweeper = shell_reading_from_us(_SWEEP, str(root))  # should this process be killed
+    sweeper = start_watcher_shell(_SWEEP, str(root))  # cleans up if this process is killed
     try:
         with (root / "new").open("w") as lock:
-            with suppress(OSError):  # where nothing can be locked, nothing is removed either
+            with suppress(OSError):  # without `flock`, no other process can remove the folder either
                 fcntl.flock(lock, fcntl.LOCK_EX)
             (root / "new").rename(root / "lock")  # others never see it unlocked
             yield root
     finally:
         _remove(root)
-        dismiss(sweeper)
+        kill_shell(sweeper)
 
 
 def remove_with(root: Path, files: Iterable[Path]) -> None:
-    """Has files elsewhere go when the claimed folder does."""
+    """Registers files elsewhere, to be removed together with the claimed folder `root`."""
     with (root / _OTHER_FILES).open("a") as listed:
         listed.writelines(f"{file}\n" for file in files)
 

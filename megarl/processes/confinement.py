@@ -1,6 +1,6 @@
-"""Makes a forked process give up its rights, for good. It needs no privileges and no namespaces.
+"""Irreversibly drops a forked process's privileges, without needing root or namespaces.
 
-libseccomp allows the system calls that computing needs, and refuses all others. Landlock allows reading the
+libseccomp allows the system calls that computation needs, and denies all others. Landlock allows reading the
 libraries and writing in the scratch folder. Where the kernel lacks Landlock, no file can be written at all.
 """
 
@@ -27,9 +27,9 @@ from megarl.processes import scratch
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _PR_SET_NO_NEW_PRIVS = 38
 _CLONE_THREAD = 0x10000
-_MOST_OPEN_FILES = 256
+_MAX_OPEN_FILES = 256
 
-_COMPUTING = """
+_COMPUTE_SYSCALLS = """
     brk mmap mremap munmap mprotect madvise mbind membarrier futex sched_yield sched_getaffinity getcpu
     set_robust_list set_tid_address rseq exit exit_group restart_syscall getrandom uname sysinfo
     times getrusage getpid getppid gettid getuid geteuid getgid getegid getrlimit
@@ -40,8 +40,8 @@ _COMPUTING = """
     pipe pipe2 poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait
     recvfrom getsockname getsockopt
 """
-_CHANGING_FOLDERS = "mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2"  # Landlock says where
-# Others would signal a process, take a lease, or set a file's flags. SQLite needs the locks for reading.
+_FOLDER_SYSCALLS = "mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2"  # Landlock limits where
+# Other commands could signal a process, take a lease, or set a file's flags. SQLite needs locks to read.
 _FCNTLS = ("F_DUPFD", "F_DUPFD_CLOEXEC", "F_GETFD", "F_SETFD", "F_GETFL", "F_SETFL", "F_GETLK", "F_SETLK")
 _IOCTLS = ("TCGETS", "FIONBIO", "FIONREAD", "FIOCLEX", "FIONCLEX")
 
@@ -51,9 +51,11 @@ _WRITE_FILE, _READ_FILE, _READ_FOLDER, _ALL_ACCESS = 1 << 1, 1 << 2, 1 << 3, (1 
 
 @dataclass(frozen=True)
 class ResourceLimits:
+    """What one sandboxed process may use."""
+
     memory_bytes: int = 1 << 30  # of address space, beyond what the imports have taken
     file_bytes: int = 1 << 20  # of its output, and of any file
-    readable: tuple[str, ...] = ()  # folders beside the libraries
+    readable: tuple[str, ...] = ()  # folders that it may read, in addition to the libraries
     uses_landlock: bool = True  # where the kernel has it
 
 
@@ -62,7 +64,7 @@ def has_landlock() -> bool:
 
 
 class Confinement:
-    """It is made once in the fork server, after the imports, and applied in each forked process."""
+    """The sandbox's rules. The fork server builds them once after its imports; each child applies them."""
 
     def __init__(self) -> None:
         try:
@@ -76,7 +78,7 @@ class Confinement:
         self._libraries = sorted(filter(os.path.exists, set(_library_folders())))
 
     def apply(self, limits: ResourceLimits) -> None:
-        folder = scratch.make_own()
+        folder = scratch.create()
         os.chdir(folder)
         os.environ.update(HOME=folder, TMPDIR=folder)
         tempfile.tempdir = folder
@@ -84,18 +86,19 @@ class Confinement:
         sizes = {
             resource.RLIMIT_AS: psutil.Process().memory_info().vms + limits.memory_bytes,
             resource.RLIMIT_FSIZE: limits.file_bytes,
-            resource.RLIMIT_NOFILE: _MOST_OPEN_FILES,
+            resource.RLIMIT_NOFILE: _MAX_OPEN_FILES,
             resource.RLIMIT_CORE: 0,
         }
         for kind, size in sizes.items():
             with suppress(ValueError):  # the job's own limit is lower
                 resource.setrlimit(kind, (size, size))
-        _checked(_LIBC.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))), "prctl")
+        _raise_on_error(_LIBC.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))), "prctl")
         may_write = limits.uses_landlock and has_landlock()
         if may_write:
             _confine_files([*self._libraries, *limits.readable], folder)
         version_3 = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
-        _checked(_LIBC.capset(version_3, bytes(24)), "capset")  # else root could raise its limits again
+        # Drop all capabilities, or root could raise its limits again.
+        _raise_on_error(_LIBC.capset(version_3, bytes(24)), "capset")
         self._filters[may_write].load()
 
 
@@ -108,8 +111,8 @@ def _system_call_filter(seccomp: Any, may_write: bool) -> Any:
     def equals(argument: int, value: int, mask: int = 0xFFFFFFFF) -> Any:
         return seccomp.Arg(argument, seccomp.MASKED_EQ, mask, value)
 
-    for name in (_COMPUTING + (_CHANGING_FOLDERS if may_write else "")).split():
-        with suppress(OSError):  # an older libseccomp lacks the name, so the call stays refused
+    for name in (_COMPUTE_SYSCALLS + (_FOLDER_SYSCALLS if may_write else "")).split():
+        with suppress(OSError):  # an older libseccomp lacks the name, so the call stays denied
             allow(name)
     for name, flags in (("open", 1), ("openat", 2)):
         # Before Linux 6.2, Landlock lets O_TRUNC empty a file that is not opened for writing.
@@ -134,26 +137,26 @@ def _library_folders() -> Iterator[str]:
     yield from (os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
     yield from (*site.getsitepackages(), os.path.dirname(os.__file__))
     yield from ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/usr/share/zoneinfo")
-    for name, module in list(sys.modules.items()):  # packages from elsewhere import their parts lazily too
+    for name, module in list(sys.modules.items()):  # packages elsewhere may import submodules lazily
         if "." not in name and (file := getattr(module, "__file__", None)) and file.endswith("__init__.py"):
             yield os.path.dirname(file)
 
 
 def _confine_files(readable: list[str], folder: str) -> None:
     ruleset = _LIBC.syscall(_LANDLOCK_CREATE, struct.pack("Q", _ALL_ACCESS), ctypes.c_size_t(8), 0)
-    _checked(ruleset, "Landlock")
+    _raise_on_error(ruleset, "Landlock")
     allowed = dict.fromkeys(readable, _READ_FILE | _READ_FOLDER)
     allowed |= {"/etc/ld.so.cache": _READ_FILE, "/dev/urandom": _READ_FILE}
     allowed |= {"/dev/null": _READ_FILE | _WRITE_FILE, folder: _ALL_ACCESS}
     for path in filter(os.path.exists, allowed):
         descriptor = os.open(path, os.O_PATH)
         rule = struct.pack("=Qi", allowed[path], descriptor)
-        _checked(_LIBC.syscall(_LANDLOCK_ADD, ruleset, 1, rule, 0), f"Landlock on {path}")
+        _raise_on_error(_LIBC.syscall(_LANDLOCK_ADD, ruleset, 1, rule, 0), f"Landlock on {path}")
         os.close(descriptor)
-    _checked(_LIBC.syscall(_LANDLOCK_RESTRICT, ruleset, 0), "Landlock")
+    _raise_on_error(_LIBC.syscall(_LANDLOCK_RESTRICT, ruleset, 0), "Landlock")
     os.close(ruleset)
 
 
-def _checked(result: int, what: str) -> None:
+def _raise_on_error(result: int, what: str) -> None:
     if result < 0:
         raise OSError(ctypes.get_errno(), f"{what}: {os.strerror(ctypes.get_errno())}")

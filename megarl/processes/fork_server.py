@@ -1,4 +1,4 @@
-"""The parent's handle on a fork server. Threads do the talking, so a stuck server never blocks the caller."""
+"""The parent's handle on a fork server. Threads do the I/O, so a stuck server never blocks the caller."""
 
 import asyncio
 import importlib
@@ -20,7 +20,7 @@ from typing import Any
 
 from megarl.concurrency import DaemonThreads
 from megarl.errors import UserError
-from megarl.outcomes import REPLAYS, Cause, Failure
+from megarl.outcomes import REPEATS, Cause, Failure
 from megarl.processes import scratch, stop_signals
 from megarl.processes.forking import GRACE_SECONDS, ChildTask, Exited, Signal, Start, Started
 from megarl.processes.output import Output
@@ -30,13 +30,15 @@ IMPORT_SECONDS = 300
 
 
 def import_modules(*names: str) -> None:
-    """What most fork servers prepare."""
+    """The usual `prepare` function of a fork server."""
     for name in names:
         importlib.import_module(name)
 
 
 @dataclass(frozen=True)
 class Ended:
+    """How a forked process ended, and what it printed."""
+
     status: int | None  # negative for a signal; None if the fork server has ended first
     output: Output
 
@@ -50,7 +52,7 @@ class Ended:
 
 
 class Process:
-    """A forked process, with all that it starts."""
+    """The parent's handle on a forked process and its descendants."""
 
     def __init__(self, send_signal: Callable[[int], None]) -> None:
         self._send_signal = send_signal
@@ -64,7 +66,7 @@ class Process:
             self._send_signal(signal.SIGKILL)
 
     async def end(self) -> Ended:
-        """If it still runs, it gets a moment to clean up."""
+        """Sends SIGTERM, and SIGKILL after a grace period, unless the process has already ended."""
         ended = asyncio.wrap_future(self.ended)
         try:
             if not self.ended.done():
@@ -76,20 +78,20 @@ class Process:
 
 
 class ForkServer:
-    """Forks processes from a server that has called `prepare`. A server that has ended is started again.
+    """Forks processes from a server that has called `prepare`, and restarts the server if it ends.
 
-    `environment` replaces this process's variables. Any thread may call the methods.
+    `environment` replaces this process's environment variables. The methods are thread-safe.
     """
 
     def __init__(self, prepare: Callable[[], Any], environment: Mapping[str, str] | None = None) -> None:
         self._prepare, self._environment = prepare, environment
         self._lock, self._is_closed = threading.Lock(), False
-        self._launches = [_Launch(prepare, environment)]
+        self._launches = [_ServerProcess(prepare, environment)]
 
     def wait_until_prepared(self, name: str) -> None:
-        """Raises `UserError` if `prepare` has failed. `name` is the key that is to blame."""
-        for tries in range(1 + REPLAYS):
-            launch = self._running() if tries else self._launches[-1]
+        """Raises `UserError` if `prepare` has failed. `name` is the configuration key to blame."""
+        for tries in range(1 + REPEATS):
+            launch = self._live_server() if tries else self._launches[-1]
             try:
                 problem = launch.problem.result(IMPORT_SECONDS)
             except TimeoutError:
@@ -103,42 +105,42 @@ class ForkServer:
         self, task: ChildTask, descriptors: Sequence[int] = (), captures_output: bool = False
     ) -> Process:
         """The process gets copies of `descriptors`, so the caller may close them at once."""
-        return self._running().start(task, descriptors, captures_output)
+        return self._live_server().start(task, descriptors, captures_output)
 
     def close(self) -> None:
-        """Returns when all of its processes have ended."""
+        """Stops the server, and waits until all of its processes have ended."""
         self._is_closed = True
         for launch in self._launches:
             launch.close()
 
-    def _running(self) -> "_Launch":
+    def _live_server(self) -> "_ServerProcess":
         with self._lock:
             if self._launches[-1].is_lost and not self._is_closed:
                 ending = [launch for launch in self._launches if not launch.has_exited]
-                self._launches = [*ending, _Launch(self._prepare, self._environment)]
+                self._launches = [*ending, _ServerProcess(self._prepare, self._environment)]
             return self._launches[-1]
 
 
-class _Launch:
-    """One life of the server's process."""
+class _ServerProcess:
+    """One server process, from its start to its exit."""
 
     def __init__(self, prepare: Callable[[], Any], environment: Mapping[str, str] | None) -> None:
-        self._connection, theirs = Pipe()
-        # The path is set inside, so that a command which has its own Python does not inherit it.
+        self._connection, server_end = Pipe()
+        # Not PYTHONPATH, which a command that has its own Python would inherit.
         paths = list(map(os.path.abspath, sys.path))
         program = f"import sys; sys.path[:] = {paths!r}; from megarl.processes.forking import serve; "
-        with theirs:
+        with server_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", f"{program}serve({theirs.fileno()})"],
+                [sys.executable, "-c", f"{program}serve({server_end.fileno()})"],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[server_end.fileno()],
                 env=environment,
                 start_new_session=True,
             )
-        self.problem: Future[str | None] = Future()  # with preparing
+        self.problem: Future[str | None] = Future()  # the error from `prepare`
         self.is_lost = self._is_closing = False
         self._numbers, self._lock = itertools.count(), threading.Lock()
-        self._open: dict[int, Process] = {}
+        self._children: dict[int, Process] = {}
         self._sender = DaemonThreads(limit=1)
         self._sender.submit(self._connection.send, prepare)
         self._listener = threading.Thread(target=self._listen, daemon=True)
@@ -155,13 +157,13 @@ class _Launch:
     def start(self, task: ChildTask, descriptors: Sequence[int], captures_output: bool) -> Process:
         number = next(self._numbers)
         process = Process(lambda kind: self._send_later(Signal(number, kind)))
-        order = Start(number, pickle.dumps(task), len(descriptors), process.scratch, captures_output)
+        request = Start(number, pickle.dumps(task), len(descriptors), process.scratch, captures_output)
         with self._lock:
             if self.is_lost:
                 process.ended.set_result(Ended(None, Output()))
             else:
-                self._open[number] = process
-                self._send_later(order, list(map(os.dup, descriptors)))
+                self._children[number] = process
+                self._send_later(request, list(map(os.dup, descriptors)))
         return process
 
     def close(self) -> None:
@@ -172,10 +174,10 @@ class _Launch:
             ours.shutdown(socket.SHUT_RDWR)
         self._listener.join()
 
-    def _send_later(self, order: Start | Signal, descriptors: Sequence[int] = ()) -> None:
+    def _send_later(self, request: Start | Signal, descriptors: Sequence[int] = ()) -> None:
         def send() -> None:
             try:
-                self._connection.send(order)
+                self._connection.send(request)
                 for descriptor in descriptors:
                     send_handle(self._connection, descriptor, self._process.pid)
             finally:
@@ -188,7 +190,7 @@ class _Launch:
         with suppress(EOFError, OSError):
             self.problem.set_result(self._connection.recv())
             while True:
-                self._note(self._connection.recv())
+                self._handle(self._connection.recv())
         if not self._is_closing:
             stop_signals.note_failure()
         with self._lock:
@@ -196,26 +198,26 @@ class _Launch:
             self._sender.shutdown()
         self._clean_up()
 
-    def _note(self, news: Started | Exited) -> None:
+    def _handle(self, event: Started | Exited) -> None:
         with self._lock:
-            process = self._open[news.number] if isinstance(news, Started) else self._open.pop(news.number)
-        if isinstance(news, Started):
-            process.pid = news.pid
-        else:
-            process.ended.set_result(Ended(news.status, news.output))
+            if isinstance(event, Started):
+                self._children[event.number].pid = event.pid
+                return
+            process = self._children.pop(event.number)
+        process.ended.set_result(Ended(event.status, event.output))
 
     def _clean_up(self) -> None:
-        """The server does this itself, unless it is killed or stuck."""
+        """Kills the children and removes their folders, in case the server was killed or is stuck."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(GRACE_SECONDS + 2)
         has_cleaned_up = self._process.returncode == 0
-        groups = [] if has_cleaned_up else [self._process.pid, *(each.pid for each in self._open.values())]
-        for group in filter(None, groups):
+        groups = [self._process.pid, *(child.pid for child in self._children.values())]
+        for group in [] if has_cleaned_up else filter(None, groups):
             with suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
         self._process.wait()
         if not self.problem.done():
             self.problem.set_result("the process that imports it has died")
-        for process in self._open.values():
+        for process in self._children.values():
             scratch.remove(process.scratch)
             process.ended.set_result(Ended(None, Output(tail=self.problem.result() or "")))

@@ -1,22 +1,24 @@
-"""What the fork server keeps of a process's output, and of the bytes that its task returns."""
+"""Captures a forked process's output, and the bytes that its task returns, in the fork server."""
 
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-_SUPPORT_BYTES = 1 << 16
-_LONGEST_LINE = 1 << 20
+_TAIL_BYTES = 1 << 16
+_MAX_LINE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Output:
+    """What is kept of a process's output once it has ended."""
+
     tail: str = ""  # the end of standard output and standard error together
-    last_line: str = ""  # of standard output, that is not blank
+    last_line: str = ""  # the last non-blank line of standard output
     returned: bytes = b""
 
 
 class Capture:
-    """Two pipes and a file in memory. After the fork, each side closes the other's ends."""
+    """Pipes for stdout and stderr, and an in-memory file. After the fork, each side closes unused ends."""
 
     def __init__(self) -> None:
         (self._stdout, stdout), (self._stderr, stderr) = os.pipe(), os.pipe()
@@ -41,10 +43,10 @@ class Capture:
         """Returns whether the pipe is still open."""
         with suppress(BlockingIOError):
             text = os.read(pipe, 1 << 20)  # more than a pipe holds
-            self._tail = (self._tail + text)[-_SUPPORT_BYTES:]
+            self._tail = (self._tail + text)[-_TAIL_BYTES:]
             if pipe == self._stdout:
                 printed = self._last_line + text
-                self._last_line = printed[printed.rstrip().rfind(b"\n") + 1 :][-_LONGEST_LINE:]
+                self._last_line = printed[printed.rstrip().rfind(b"\n") + 1 :][-_MAX_LINE_BYTES:]
             return bool(text)
         return True
 

@@ -1,8 +1,8 @@
-"""Confined processes, for whatever evaluates a model's text.
+"""The sandbox: confined processes for any code that evaluates a model's text.
 
-They are forked from a server of their own, which has none of this process's variables and is never sent any
-work. So a confined process's memory holds only what it is sent itself. It is sent pickles, and answers in
-JSON, since nothing that it says can be trusted. The methods here block, and any thread may call them.
+They are forked from a dedicated server, which lacks this process's environment variables and never sees any
+work, so a confined process's memory holds only what is sent to it. It receives pickles but answers in JSON,
+since its output is untrusted. The methods here block, and any thread may call them.
 """
 
 import json
@@ -28,9 +28,9 @@ T = TypeVar("T")
 _PASSED_VARIABLES = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME")
 _SET_VARIABLES = {"PATH": os.defpath, "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _POLL_SECONDS = 0.05
-_MOST_STRETCH = 10  # times its limit, however busy the machine is
-_LONGEST_ANSWER = 16 << 20
-_MOST_FILES, _MOST_BYTES = 1000, 256 << 20  # in its scratch folder
+_MAX_STRETCH = 10  # a busy machine extends a deadline by at most this factor
+_MAX_ANSWER_BYTES = 16 << 20
+_MAX_FILES, _MAX_BYTES = 1000, 256 << 20  # in its scratch folder
 
 
 class Channel:
@@ -47,7 +47,7 @@ class Channel:
 
 
 class Confined:
-    """The parent's side. The process runs `function(channel, *descriptors)`, with `streams` as 0, 1 and 2."""
+    """A handle on a confined process that runs `function(channel, *descriptors)`, with `streams` as stdio."""
 
     def __init__(
         self,
@@ -57,10 +57,10 @@ class Confined:
         streams: Sequence[int],
         descriptors: Sequence[int],
     ) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
+        self._socket, child_end = socket.socketpair()
+        with child_end:
             task = partial(_run_confined, function, limits)
-            self._process = server.start(task, [theirs.fileno(), *streams, *descriptors])
+            self._process = server.start(task, [child_end.fileno(), *streams, *descriptors])
         self._received = bytearray()
         self._is_ready = False
 
@@ -77,13 +77,13 @@ class Confined:
     def send(self, value: Any) -> None:
         self._wait_until_confined()
         self._socket.settimeout(IMPORT_SECONDS)
-        with suppress(ConnectionError):  # `receive` tells how it has ended
+        with suppress(ConnectionError):  # `receive` reports how the process ended
             self._socket.sendall(pickle.dumps(value))
 
     def receive(self, deadline: "Deadline") -> Any:
-        """Its next answer. Raises `Failure` if it ends first, or passes a limit."""
+        """Returns the next answer. Raises `Failure` if the process ends first, or exceeds a limit."""
         self._socket.settimeout(_POLL_SECONDS)
-        while not self._received.endswith(b"\n") and len(self._received) <= _LONGEST_ANSWER:
+        while not self._received.endswith(b"\n") and len(self._received) <= _MAX_ANSWER_BYTES:
             deadline.check()
             with suppress(TimeoutError):
                 try:
@@ -105,7 +105,7 @@ class Confined:
                 return self._process.ended.result(_POLL_SECONDS)
             deadline.check()
 
-    def seconds_without_a_core(self) -> float:
+    def run_queue_seconds(self) -> float:
         with suppress(OSError):
             return int(Path(f"/proc/{self._process.pid}/schedstat").read_text().split()[1]) / 1e9
         return 0.0
@@ -113,20 +113,21 @@ class Confined:
     def check_folder(self) -> None:
         files = size = 0
         pending = [self._process.scratch]
-        while pending and files <= _MOST_FILES and size <= _MOST_BYTES:
+        while pending and files <= _MAX_FILES and size <= _MAX_BYTES:
             try:
                 for entry in os.scandir(pending.pop()):
                     files, size = files + 1, size + entry.stat(follow_symlinks=False).st_size
-                    pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
-            except (FileNotFoundError, NotADirectoryError):  # it has removed that meanwhile
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+            except (FileNotFoundError, NotADirectoryError):  # the process has just removed it
                 continue
             except OSError as error:
                 raise Failure(Cause.CRASHED, f"it hid files in its folder: {error.strerror}") from error
-        if files > _MOST_FILES or size > _MOST_BYTES:
-            raise Failure(Cause.CRASHED, f"it wrote over {_MOST_FILES:,} files or {_MOST_BYTES >> 20} MiB")
+        if files > _MAX_FILES or size > _MAX_BYTES:
+            raise Failure(Cause.CRASHED, f"it wrote over {_MAX_FILES:,} files or {_MAX_BYTES >> 20} MiB")
 
     def _wait_until_confined(self) -> None:
-        """What fails before that is none of the model's doing."""
+        """Waits for the sandbox to start. A failure up to that point is not the model's fault."""
         if self._is_ready:
             return
         try:
@@ -139,7 +140,7 @@ class Confined:
 
 
 class Deadline:
-    """A limit on wall time. It leaves out the time for which a busy machine keeps `processes` waiting."""
+    """A wall-time limit, which excludes the time that `processes` spend waiting for a core."""
 
     def __init__(self, seconds: float, *processes: Confined) -> None:
         self._seconds, self._processes = seconds, processes
@@ -147,18 +148,18 @@ class Deadline:
         self._waited_before = self._waited()
 
     def check(self) -> None:
-        """Raises `Failure` when it has passed, or when one of the processes has filled its folder."""
+        """Raises `Failure` if the time is up, or if a process has overfilled its scratch folder."""
         now = time.monotonic()
         if now - self._checked < _POLL_SECONDS:
             return
         self._checked, elapsed = now, now - self._began
-        if max(elapsed - (self._waited() - self._waited_before), elapsed / _MOST_STRETCH) > self._seconds:
+        if max(elapsed - (self._waited() - self._waited_before), elapsed / _MAX_STRETCH) > self._seconds:
             raise Failure(Cause.TIMED_OUT, f"it ran for more than {self._seconds:g} s")
         for process in self._processes:
             process.check_folder()
 
     def _waited(self) -> float:
-        return sum(process.seconds_without_a_core() for process in self._processes)
+        return sum(process.run_queue_seconds() for process in self._processes)
 
 
 class Sandbox:
@@ -176,19 +177,19 @@ class Sandbox:
         streams: Mapping[int, int] | None = None,
         descriptors: Sequence[int] = (),
     ) -> Confined:
-        """`streams` has a file descriptor for any of 0, 1 and 2. The others lead nowhere."""
-        with open(os.devnull, "r+b") as nowhere:
-            standard = [(streams or {}).get(stream, nowhere.fileno()) for stream in range(3)]
+        """`streams` maps any of 0, 1 and 2 to a file descriptor. The rest go to /dev/null."""
+        with open(os.devnull, "r+b") as devnull:
+            standard = [(streams or {}).get(stream, devnull.fileno()) for stream in range(3)]
             return Confined(self._server, function, limits, standard, descriptors)
 
 
 _shared: dict[tuple[str, ...], Sandbox] = {}
 _starting = threading.Lock()
-os.register_at_fork(after_in_child=_shared.clear)  # whose threads a fork lacks
+os.register_at_fork(after_in_child=_shared.clear)  # a fork lacks the sandboxes' threads
 
 
 def shared_sandbox(*modules: str) -> Sandbox:
-    """This process's one sandbox for these modules."""
+    """Returns this process's sandbox for these modules, and starts it on first use."""
     with _starting:
         if modules not in _shared:
             _shared[modules] = Sandbox(*modules)
@@ -196,7 +197,7 @@ def shared_sandbox(*modules: str) -> Sandbox:
 
 
 class ConfinedObject:
-    """An object that lives in a confined process. Its methods return what JSON can hold."""
+    """An object that lives in a confined process. Its methods must return JSON values."""
 
     def __init__(self, sandbox: Sandbox, limits: ResourceLimits, cls: type, *arguments: Any) -> None:
         self._process = sandbox.start(_serve_object, limits)
@@ -207,7 +208,7 @@ class ConfinedObject:
             raise
 
     def call(self, method: str, *arguments: Any, seconds: float) -> Any:
-        """Raises `Failure`. Unless the method has merely raised, the object is then of no more use."""
+        """May raise `Failure`. The object is then unusable, unless the method merely raised an error."""
         return self._ask((method, arguments), seconds)
 
     def close(self) -> None:
@@ -223,16 +224,16 @@ class ConfinedObject:
         raise Failure(Cause.CRASHED, "its answer makes no sense")
 
 
-def despite_stops(evaluate: Callable[[], T]) -> T:
-    """Evaluates a model's text again while a signal from outside is to blame for its `Failure`."""
-    replays = 0
+def retry_if_killed(evaluate: Callable[[], T]) -> T:
+    """Calls `evaluate`, and repeats it while an outside signal, and not the model, causes its `Failure`."""
+    repeats = 0
     while True:
         try:
             return evaluate()
         except Failure as failure:
-            if failure.owner(acts_for_policy=True, replays=replays) is not Owner.STOP:
+            if failure.owner(acts_for_policy=True, repeats=repeats) is not Owner.STOP:
                 raise
-            replays += 1
+            repeats += 1
 
 
 def _prepare(modules: Sequence[str]) -> Confinement:
@@ -241,12 +242,9 @@ def _prepare(modules: Sequence[str]) -> Confinement:
 
 
 def _run_confined(
-    function: Callable[..., None],
-    limits: ResourceLimits,
-    confinement: Confinement,
-    connection: int,
-    *others: int,
+    function: Callable[..., None], limits: ResourceLimits, confinement: Confinement, *descriptors: int
 ) -> None:
+    connection, *others = descriptors
     channel = Channel(connection)
     for stream, descriptor in enumerate(others[:3]):
         os.dup2(descriptor, stream)
@@ -261,15 +259,15 @@ def _run_confined(
 
 
 def _serve_object(channel: Channel) -> None:
-    held = None
+    instance = None
     with suppress(EOFError):
         while True:
             target, arguments = channel.receive()
             try:
                 if isinstance(target, str):
-                    channel.answer({"returned": getattr(held, target)(*arguments)})
+                    channel.answer({"returned": getattr(instance, target)(*arguments)})
                 else:
-                    held = target(*arguments)
+                    instance = target(*arguments)
                     channel.answer({"returned": None})
             except BaseException:
                 channel.answer({"raised": traceback.format_exc().rstrip()})

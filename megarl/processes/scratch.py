@@ -1,7 +1,7 @@
-"""A temporary folder for each forked process, which goes when that process ends, however it ends.
+"""A scratch folder for each forked process, which is removed when the process ends for any reason.
 
-A process makes its folder only if it needs one. The folders of the processes that it forks in turn have
-names that begin with its own, so they go with it.
+A process creates its folder only if it needs one. The folders of the processes that it forks have its
+folder's path as their prefix, so they are removed with it.
 """
 
 import glob
@@ -10,23 +10,23 @@ import secrets
 import subprocess
 import tempfile
 
-_own: str | None = None
+_assigned: str | None = None
 
 
 def new_path() -> str:
-    prefix = _own or os.path.join(tempfile.gettempdir(), "megarl-scratch")
+    prefix = _assigned or os.path.join(tempfile.gettempdir(), "megarl-scratch")
     return f"{prefix}-{secrets.token_hex(8)}"
 
 
-def set_own(path: str) -> None:
-    global _own
-    _own = path
+def assign(path: str) -> None:
+    global _assigned
+    _assigned = path
 
 
-def make_own() -> str:
-    assert _own, "only a forked process has a scratch folder"
-    os.mkdir(_own, 0o700)
-    return _own
+def create() -> str:
+    assert _assigned, "only a forked process has a scratch folder"
+    os.mkdir(_assigned, 0o700)
+    return _assigned
 
 
 def remove(path: str) -> None:

@@ -1,6 +1,6 @@
-"""A worker's own side: it builds one object, and answers calls to its methods.
+"""The worker process's side: builds one object, and answers calls to its methods.
 
-It serves either plain methods, one at a time and with no event loop running, or async ones side by side.
+It serves either plain methods, one at a time and with no event loop running, or async methods concurrently.
 """
 
 import asyncio
@@ -24,6 +24,8 @@ from megarl.processes.stop_signals import STOP_SIGNALS
 
 @dataclass(frozen=True)
 class Call:
+    """A request to the worker."""
+
     number: int
     method: str | None = None  # None cancels the call of this number
     arguments: tuple[Any, ...] = ()
@@ -32,7 +34,7 @@ class Call:
 def serve(cls: type, arguments: tuple[Any, ...], prepared: None, descriptor: int) -> None:
     with suppress(EOFError, ConnectionError), Connection(descriptor) as connection:
         try:
-            server = cls(*arguments)
+            instance = cls(*arguments)
         except BaseException as error:
             _answer(connection, 0, as_failure(error))
             connection.recv()  # an exit could overtake the answer
@@ -42,9 +44,9 @@ def serve(cls: type, arguments: tuple[Any, ...], prepared: None, descriptor: int
             call = connection.recv()
             if call.method is None:
                 continue
-            method = getattr(server, call.method)
+            method = getattr(instance, call.method)
             if inspect.iscoroutinefunction(method):
-                run_to_end(_serve_side_by_side(connection, server, call))
+                run_to_end(_serve_concurrently(connection, instance, call))
             try:
                 result = method(*call.arguments)
             except BaseException as error:  # `sys.exit` is a failure like any other
@@ -52,13 +54,13 @@ def serve(cls: type, arguments: tuple[Any, ...], prepared: None, descriptor: int
             _answer(connection, call.number, result)
 
 
-async def _serve_side_by_side(connection: Connection, server: Any, first: Call) -> None:
+async def _serve_concurrently(connection: Connection, instance: Any, first: Call) -> None:
     loop = asyncio.get_running_loop()
     running: dict[int, asyncio.Task[Any]] = {}
 
     async def run(call: Call) -> Any:
         try:
-            return await getattr(server, str(call.method))(*call.arguments)
+            return await getattr(instance, str(call.method))(*call.arguments)
         except BaseException as error:
             return as_failure(error)
 
@@ -86,7 +88,7 @@ async def _serve_side_by_side(connection: Connection, server: Any, first: Call) 
 
 
 def as_failure(error: BaseException) -> Failure | UserError:
-    """What a user's code has raised, in a form that can be sent to another process."""
+    """Converts an exception from a user's code to one that can be sent to another process."""
     if isinstance(error, Failure):
         return error
     if isinstance(error, UserError):

@@ -1,13 +1,11 @@
-"""Whether a signal that stops the job has also spoilt work in progress.
+"""Tracks whether a signal that stops the job has also invalidated the rollout in progress.
 
-Slurm sends SIGTERM to every process of a job: agents, their tools, graders and any server beside them. What
-fails from then on says nothing about the policy, and a restart may outlast the job's grace period. So a step
-in which a stop signal and a failure meet is given up, and is played again after the resume.
+Slurm sends SIGTERM to every process of a job: agents, their tools, graders and any server beside them. Later
+failures say nothing about the policy, and a restart may outlast the job's grace period. So a step with both a
+stop signal and a failure is abandoned, and is run again after the resume.
 
-SIGKILL usually follows SIGTERM after 30 seconds. So a rollout that is still going on a while after SIGTERM is
-given up too, which leaves time to save the steps before it.
-
-The state is the process's, as signals are.
+SIGKILL usually follows SIGTERM after 30 seconds. So a rollout that is still running a while after SIGTERM is
+abandoned too, which leaves time to save the earlier steps. Like signals, this state is process-wide.
 """
 
 import math
@@ -16,8 +14,8 @@ import time
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP)
 
-_SKEW_SECONDS = 5  # by which other processes may get their signal before this one
-_ROLLOUT_SECONDS = 10  # for which a rollout may go on after SIGTERM
+_SKEW_SECONDS = 5  # other processes may get their signal this much earlier
+_ROLLOUT_SECONDS = 10  # how long a rollout may continue after SIGTERM
 
 _signalled_at, _failed_at, _rollout_deadline = math.inf, -math.inf, math.inf
 
@@ -42,7 +40,7 @@ def must_give_up_rollout() -> bool:
     return _failed_at >= _signalled_at - _SKEW_SECONDS or time.monotonic() > _rollout_deadline
 
 
-def forget() -> None:
-    """At the end of a run, as the process may begin another."""
+def reset() -> None:
+    """Clears the state at the end of a run, as the process may start another."""
     global _signalled_at, _failed_at, _rollout_deadline
     _signalled_at, _failed_at, _rollout_deadline = math.inf, -math.inf, math.inf

@@ -1,7 +1,7 @@
 """The parent's handle on a worker: a forked process that holds one object, and answers calls to its methods.
 
 - A call that passes its deadline is cancelled. If the worker does not confirm that soon, it is killed.
-- A deadline starts again when an earlier call is answered, so queueing at a user's semaphore is not timed.
+- A deadline restarts when an earlier call is answered, so time queued at a user's semaphore does not count.
 - Threads do the sending and receiving, so a stuck worker never blocks the event loop.
 """
 
@@ -25,61 +25,62 @@ _CANCEL_SECONDS = 3
 
 
 @dataclass
-class _OpenCall:
+class _PendingCall:
     answer: Future[Any] = field(default_factory=Future)  # a result or an exception, as a value
     since: float = field(default_factory=time.monotonic)
     expired: bool = False
 
 
 class Worker:
+    """A process that holds `cls(*arguments)`. `side_by_side` allows concurrent calls, to async methods."""
+
     def __init__(
         self, server: ForkServer, cls: type, arguments: tuple[Any, ...], side_by_side: bool = False
     ) -> None:
-        """The worker makes `cls(*arguments)`. Only async methods can be called `side_by_side`."""
         self.side_by_side = side_by_side
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = server.start(partial(serve, cls, arguments), [theirs.fileno()])
+        self._connection, worker_end = Pipe()
+        with worker_end:
+            self._process = server.start(partial(serve, cls, arguments), [worker_end.fileno()])
         self._lock, self._numbers = threading.Lock(), itertools.count(1)
-        self._loading = _OpenCall()
-        self._open = {0: self._loading}
-        self._ending: Failure | None = None
+        self._loading = _PendingCall()
+        self._pending = {0: self._loading}
+        self._exit_failure: Failure | None = None
         self._sender = DaemonThreads(limit=1)
         threading.Thread(target=self._listen, daemon=True).start()
         self._process.ended.add_done_callback(lambda ended: self.kill(ended.result().as_failure()))
 
     @property
     def alive(self) -> bool:
-        return self._ending is None
+        return self._exit_failure is None
 
     async def call(self, method: str, *arguments: Any, seconds: float = IMPORT_SECONDS) -> Any:
         """Raises `Failure`, or the `UserError` that the method raised."""
         try:
-            await self._outcome(0, self._loading, IMPORT_SECONDS)
+            await self._await_result(0, self._loading, IMPORT_SECONDS)
         except Exception:
             self.kill()
             raise
-        number, call = next(self._numbers), _OpenCall()
+        number, call = next(self._numbers), _PendingCall()
         with self._lock:
-            if self._ending:
-                raise Failure(Cause.LOST, self._ending.detail)  # which was none of this call's doing
-            self._open[number] = call
+            if self._exit_failure:
+                raise Failure(Cause.LOST, self._exit_failure.detail)  # not this call's fault
+            self._pending[number] = call
             self._sender.submit(self._connection.send, Call(number, method, arguments))
-        return await self._outcome(number, call, seconds)
+        return await self._await_result(number, call, seconds)
 
     def kill(self, failure: Failure | None = None) -> None:
-        """Its open calls get `failure`."""
+        """Kills the process, and fails its pending calls with `failure`."""
         with self._lock:
-            if self._ending:
+            if self._exit_failure:
                 return
-            self._ending = failure or Failure(Cause.LOST, "its process was ended")
+            self._exit_failure = failure or Failure(Cause.LOST, "its process was ended")
             self._process.kill()
             self._sender.shutdown(cancel_futures=True)
-            for call in self._open.values():
-                call.answer.set_result(Failure(self._ending.cause, self._ending.detail))
-            self._open.clear()
+            for call in self._pending.values():
+                call.answer.set_result(Failure(self._exit_failure.cause, self._exit_failure.detail))
+            self._pending.clear()
 
-    async def _outcome(self, number: int, call: _OpenCall, seconds: float) -> Any:
+    async def _await_result(self, number: int, call: _PendingCall, seconds: float) -> Any:
         answered = asyncio.wrap_future(call.answer)
         try:
             while not call.answer.done() and (left := call.since + seconds - time.monotonic()) > 0:
@@ -97,7 +98,7 @@ class Worker:
             raise result
         return result
 
-    def _cancel(self, number: int, call: _OpenCall) -> None:
+    def _cancel(self, number: int, call: _PendingCall) -> None:
         call.expired = True
         if not self.side_by_side:
             self.kill()
@@ -106,7 +107,7 @@ class Worker:
 
     def _listen(self) -> None:
         try:
-            with suppress(EOFError, OSError):  # the fork server tells how the process has ended
+            with suppress(EOFError, OSError):  # the fork server reports how the process ended
                 while True:
                     number, result = self._connection.recv()
                     with self._lock:
@@ -115,11 +116,11 @@ class Worker:
             self.kill(Failure(Cause.MISUSED, f"its answer could not be read: {error}"))
 
     def _deliver(self, number: int, result: Any) -> None:
-        if (call := self._open.pop(number, None)) is None:
+        if (call := self._pending.pop(number, None)) is None:
             return
         call.answer.set_result(result)
         if not call.expired:
             now = time.monotonic()
-            for later, other in self._open.items():
+            for later, other in self._pending.items():
                 if later > number:
                     other.since = now
