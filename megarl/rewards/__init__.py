@@ -1,4 +1,4 @@
-"""Reward functions, and running them. The built-in ones can be called from your own."""
+"""The built-in reward functions, and the graders that run rewards. Your own reward may call these two."""
 
 from megarl.rewards.builtin import exact_match
 from megarl.rewards.maths import math_answer

@@ -1,4 +1,4 @@
-"""Binds the parameters of a reward in our own style: by name where that is known, else by position."""
+"""Binds the parameters of a megarl-style reward function: by name if the name is known, else by position."""
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
@@ -7,78 +7,81 @@ from typing import Any
 
 from megarl.errors import UserError
 
-_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-_AS_IN_VERL = {"response": "solution_str", "answer": "ground_truth"}
-_WITH_THE_REPLY = {"response", "responses", "messages", "transcripts"}
-_LIKE_THE_REPLY = {"completion", "output", "reply", "generation", "prediction"}  # also as columns
+_VERL_ORDER = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_SYNONYMS = {"response": "solution_str", "answer": "ground_truth"}
+_REPLY_NAMES = {"response", "responses", "messages", "transcripts"}
+_REPLY_SYNONYMS = {"completion", "output", "reply", "generation", "prediction"}  # may be columns too
 _NEVER_THE_REPLY = {"row", "prompt"}
 _REFERENCES = {"answer", "ground_truth"}
 
 
 @dataclass(frozen=True)
 class Arguments:
+    """The arguments of one call."""
+
     positional: list[Any]
     keywords: dict[str, Any]
 
 
 class Binder:
+    """Decides which value each parameter of one reward function gets."""
+
     def __init__(self, signature: inspect.Signature, args: Mapping[str, Any], reply: str, name: str) -> None:
-        """`args` are from `reward.args`. `reply` is `response`, or `responses` for a group."""
+        """`args` come from `reward.args`. `reply` is "response", or "responses" for a group function."""
         self._signature, self._args, self._reply, self._name = signature, args, reply, name
-        kinds = {each.kind for each in signature.parameters.values()}
-        self._takes_any = inspect.Parameter.VAR_POSITIONAL in kinds
-        self._open = [
-            each
-            for each in signature.parameters.values()
-            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.name not in args
+        kinds = {param.kind for param in signature.parameters.values()}
+        self._has_varargs = inspect.Parameter.VAR_POSITIONAL in kinds
+        self._unbound = [
+            param
+            for param in signature.parameters.values()
+            if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD) and param.name not in args
         ]
 
     def arguments(self, offered: Mapping[str, Any]) -> Arguments:
-        """`offered` has the row's columns, and the names that every reward may take."""
+        """`offered` holds the row's columns, and the standard values that any reward may ask for."""
         sources = self._sources(offered)
-        given = {name: offered[source] for name, source in sources.items()} | dict(self._args)
-        spare = [offered[each] for each in (self._reply, "row") if each not in sources.values()]
-        spare = spare if self._takes_any else []
+        values = {name: offered[source] for name, source in sources.items()} | dict(self._args)
+        unused = [offered[name] for name in (self._reply, "row") if name not in sources.values()]
+        unused = unused if self._has_varargs else []
         positional = []
-        for each in self._signature.parameters.values():
-            if each.kind is each.POSITIONAL_ONLY or (spare and each.kind is each.POSITIONAL_OR_KEYWORD):
-                positional.append(given.pop(each.name, each.default))
-        return Arguments([*positional, *spare], given)
+        for param in self._signature.parameters.values():
+            if param.kind is param.POSITIONAL_ONLY or (unused and param.kind is param.POSITIONAL_OR_KEYWORD):
+                positional.append(values.pop(param.name, param.default))
+        return Arguments([*positional, *unused], values)
 
     def _sources(self, offered: Collection[str]) -> dict[str, str]:
-        """For each parameter that gets a value, that value's name in `offered`."""
-        # A column does not replace a default, unless that is None.
-        named = [each.name for each in self._open if each.default is each.empty or each.default is None]
-        named += [each.name for each in self._open if each.name in (*_WITH_THE_REPLY, "row")]
+        """Maps each parameter that gets a value to that value's key in `offered`."""
+        # A column overrides a parameter's default only if the default is None.
+        named = [p.name for p in self._unbound if p.default is p.empty or p.default is None]
+        named += [p.name for p in self._unbound if p.name in (*_REPLY_NAMES, "row")]
         sources = {name: name for name in named if name in offered}
-        by_position = [each for each in self._open if each.kind is not each.KEYWORD_ONLY]
-        required = [each.name for each in by_position if each.default is each.empty]
-        has_reply = not _WITH_THE_REPLY.isdisjoint(sources)
-        for name in [name for name in required if name in _LIKE_THE_REPLY or name not in sources][:1]:
-            if not has_reply:
-                sources.pop(name, None)
+        by_position = [param for param in self._unbound if param.kind is not param.KEYWORD_ONLY]
+        required = [param.name for param in by_position if param.default is param.empty]
+        has_reply = not _REPLY_NAMES.isdisjoint(sources)
+        reply_candidates = [name for name in required if name in _REPLY_SYNONYMS or name not in sources]
+        if reply_candidates and not has_reply:
+            sources.pop(reply_candidates[0], None)
         unknown = [name for name in required if name not in sources]
-        if _VERL[0] in offered and _fits_verl(required) and (len(unknown) > 1 or not (unknown or has_reply)):
-            return sources | dict(zip(required, _VERL, strict=False))
-        unknown += [each.name for each in by_position[:2] if each.name not in (*sources, *required)]
-        spare = [each for each in (self._reply, "row") if each not in sources]
-        sources |= {
-            name: source
-            for name, source in zip(unknown, spare, strict=False)
-            if not (name in _REFERENCES and source == "row")
-        }
-        if _WITH_THE_REPLY.isdisjoint(sources.values()) and not self._takes_any:
-            sources |= dict.fromkeys(self._for_the_reply(required), self._reply)
-        for each in self._open:
-            if each.default is each.empty and each.name not in sources:
+        names_fall_short = len(unknown) > 1 or not (unknown or has_reply)
+        if names_fall_short and "data_source" in offered and _fits_verl(required):
+            return sources | dict(zip(required, _VERL_ORDER, strict=False))
+        unknown += [param.name for param in by_position[:2] if param.name not in (*sources, *required)]
+        unused = [name for name in (self._reply, "row") if name not in sources]
+        for name, source in zip(unknown, unused, strict=False):
+            if not (name in _REFERENCES and source == "row"):
+                sources[name] = source
+        if _REPLY_NAMES.isdisjoint(sources.values()) and not self._has_varargs:
+            sources |= dict.fromkeys(self._reply_parameter(required), self._reply)
+        for param in self._unbound:
+            if param.default is param.empty and param.name not in sources:
                 raise UserError(
-                    f"{self._name} takes {self._signature}, and nothing gives it {each.name!r}. "
-                    f"Set reward.args.{each.name}, or name it as one of {', '.join(offered)}"
+                    f"{self._name} takes {self._signature}, and nothing gives it {param.name!r}. "
+                    f"Set reward.args.{param.name}, or name it as one of {', '.join(offered)}"
                 )
         return sources
 
-    def _for_the_reply(self, required: Sequence[str]) -> list[str]:
-        """The one parameter that can be meant for the reply, where all are named like the row's columns."""
+    def _reply_parameter(self, required: Sequence[str]) -> list[str]:
+        """Picks the parameter for the reply (a list of at most one) when all are named after columns."""
         candidates = [name for name in required if name not in _NEVER_THE_REPLY]
         candidates = [name for name in candidates if name not in _REFERENCES] or candidates[:1]
         if len(candidates) > 1:
@@ -90,7 +93,7 @@ class Binder:
 
 
 def _fits_verl(required: Sequence[str]) -> bool:
-    """Three or four parameters, none of whose names says that it is something else than verl has there."""
-    known = [(_AS_IN_VERL.get(name, name), place) for place, name in enumerate(required)]
-    known = [(name, place) for name, place in known if name in (*_VERL, *_WITH_THE_REPLY, "row", "prompt")]
-    return len(required) in (3, 4) and all(name == _VERL[place] for name, place in known)
+    """Whether there are three or four parameters, and no name contradicts verl's positional order."""
+    known = [(_VERL_SYNONYMS.get(name, name), index) for index, name in enumerate(required)]
+    known = [(name, index) for name, index in known if name in (*_VERL_ORDER, *_REPLY_NAMES, "row", "prompt")]
+    return len(required) in (3, 4) and all(name == _VERL_ORDER[index] for name, index in known)

@@ -7,7 +7,7 @@ from megarl.chat.reasoning import after_thinking
 
 
 def exact_match(response: str, row: dict[str, Any]) -> float | None:
-    """1 if the response is the row's `answer`, or one of a list of them, apart from reasoning and space."""
+    """1 if the response, without reasoning and outer whitespace, is the row's `answer` or one in its list."""
     answers = [str(answer).strip() for answer in references(row)]
     return float(after_thinking(response).strip() in answers) if answers else None
 
@@ -17,11 +17,12 @@ def follows_format(response: str, pattern: str) -> float:
 
 
 def overlong_penalty(tokens: int, limit: int, buffer: int) -> float:
-    """0 until `buffer` tokens before the limit, then falling evenly to -1 (Yu et al., DAPO, 2025)."""
+    """0 until `buffer` tokens before the limit, then falling linearly to -1 (Yu et al., DAPO, 2025)."""
     return max(min(limit - buffer - tokens, 0) / buffer, -1.0)
 
 
 def references(row: dict[str, Any]) -> list[Any]:
+    """The row's accepted answers, without any that are None, NaN or blank."""
     if "answer" not in row:
         raise KeyError(f"the row has no reference answer; name one of {list(row)} in data.answer_key")
     answers = row["answer"] if isinstance(row["answer"], list) else [row["answer"]]

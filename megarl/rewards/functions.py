@@ -1,10 +1,11 @@
-"""The reward functions as a worker holds them: the user's own and the built-in ones."""
+"""Loads and calls the user's and the built-in reward functions, inside a grader process."""
 
 import asyncio
 import difflib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from megarl.config.reward import RewardConfig
@@ -19,11 +20,13 @@ from megarl.rollout.attempt import Attempt, Verdict
 
 _NEED_REFERENCE = ("math", "exact_match")
 SHAPING = ("format", "overlong")
-"""The built-in functions that say nothing about whether an answer is right."""
+"""The built-in shaping rewards, which do not measure correctness."""
 
 
 @dataclass(frozen=True)
 class Function:
+    """Identifies a reward function."""
+
     spec: str  # as the configuration names it
     is_group_fn: bool = False
 
@@ -34,38 +37,38 @@ class Function:
 
 @dataclass(frozen=True)
 class Traits:
-    """How a function must be called."""
+    """How the grader must call a reward function."""
 
     takes_groups: bool = False
     is_async: bool = False
-    is_limited: bool = True  # it counts towards `reward.max_concurrency`
-    timed_by_episode: bool = False  # its time for a group is `reward.timeout` for each episode
-    needs_reference: bool = False  # the row's answer
-    times_itself: bool = False  # it gives the model's text a deadline, and scores 0 past that
+    is_limited: bool = True  # counts towards `reward.max_concurrency`
+    timed_by_episode: bool = False  # a group's timeout is `reward.timeout` times its episodes
+    needs_reference: bool = False  # reads the row's answer
+    times_itself: bool = False  # sets its own deadline for the model's text, and scores 0 past it
 
 
 class _BuiltIn:
-    """It takes the attempts themselves."""
+    """Gives a built-in reward, which takes `Attempt`s directly, the interface of `UserReward`."""
 
     def __init__(self, name: str, function: Callable[..., Any], takes_groups: bool) -> None:
         self._name, self._function, self._takes_groups = name, function, takes_groups
 
     def begin(self, attempts: Sequence[Attempt]) -> tuple[Any, Callable[[Any], list[Verdict]]]:
+        read = partial(Verdict.of, name=self._name)
         if self._takes_groups:
-            return self._function(attempts), lambda results: [
-                Verdict.of(each, self._name) for each in results
-            ]
-        return self._function(*attempts), lambda result: [Verdict.of(result, self._name)]
+            return self._function(attempts), lambda results: list(map(read, results))
+        return self._function(*attempts), lambda result: [read(result)]
 
 
 class Functions:
+    """The loaded reward functions of one grader process."""
+
     def __init__(self, config: RewardConfig, keys: dict[Function, str]) -> None:
-        """`keys` has the configuration key that names each function."""
-        self._config, self._used_args = config, set[str]()
-        self._named_args: set[str] = set()
+        """`keys` maps each function to the configuration key that names it."""
+        self._config, self._used_args, self._named_args = config, set[str](), set[str]()
         self._rewards: dict[Function, UserReward | _BuiltIn] = {}
         self._traits: dict[Function, Traits] = {}
-        self._runner = asyncio.Runner()  # one loop for all calls, to which a user's clients may be bound
+        self._runner = asyncio.Runner()  # one loop for all calls, as a user's clients may be bound to it
         for function, key in keys.items():
             self._rewards[function], self._traits[function] = self._load(function, key)
         if unused := sorted(config.args.keys() - self._used_args):
@@ -78,7 +81,7 @@ class Functions:
         return self._traits
 
     def unnamed_args(self) -> list[str]:
-        """Those that only a `**kwargs` takes, which would take a misspelt one too."""
+        """The `reward.args` that only a `**kwargs` accepts, so that a misspelling would go unnoticed."""
         return sorted(self._config.args.keys() - self._named_args)
 
     def check_columns(self, function: Function, attempt: Attempt) -> None:
@@ -86,7 +89,7 @@ class Functions:
             reward.check_columns(attempt)
 
     def grade(self, function: Function, attempts: Sequence[Attempt]) -> list[Verdict]:
-        """With no event loop running, so that the function may start one."""
+        """Calls the function with no event loop running, so that it may start its own."""
         result, read = self._rewards[function].begin(attempts)
         return read(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
 
@@ -106,20 +109,19 @@ class Functions:
                 is_limited=False, times_itself=spec == "math", needs_reference=spec in _NEED_REFERENCE
             )
         if spec in classes:
-            self._used_args |= set(taken := accepted_keywords(plugin, args))
-            self._named_args |= set(taken)
+            self._used_args |= set(keywords := accepted_keywords(plugin, args))
+            self._named_args |= set(keywords)
             traits = Traits(
                 takes_groups=function.is_group_fn, is_async=spec == "judge", times_itself=spec == "code"
             )
-            return _BuiltIn(spec, plugin(**taken), function.is_group_fn), traits
+            return _BuiltIn(spec, plugin(**keywords), function.is_group_fn), traits
         reward = UserReward(plugin, f"{key}: {spec}", args, function.is_group_fn)
         self._used_args |= reward.used_args
         self._named_args |= reward.named_args
-        timed_by_episode = reward.takes_groups and not function.is_group_fn
         return reward, Traits(
             reward.takes_groups,
             reward.is_async,
-            timed_by_episode=timed_by_episode,
+            timed_by_episode=reward.takes_groups and not function.is_group_fn,
             needs_reference=reward.reads_reference,
         )
 

@@ -1,8 +1,8 @@
-"""Calls reward functions in workers, so that none can stall, crash or slow the trainer.
+"""Runs reward functions in worker processes, so that they cannot stall, crash or slow the trainer.
 
-- Plain functions run in a pool, one call a process. Async ones share one process and its event loop.
-- When that process is lost, each call in it is repeated alone, so that only the culprit fails.
-- A call holds its place under the limits only while it runs, not while it waits to be retried.
+- Plain functions run in a pool, one call a process. Async functions share one process and its event loop.
+- If the shared process is lost, each of its calls is repeated alone, so that only the culprit fails.
+- A call counts towards the concurrency limits only while it runs, not while it waits for a retry.
 """
 
 import asyncio
@@ -27,26 +27,26 @@ from megarl.rollout.attempt import Attempt, Verdict
 
 logger = logging.getLogger(__name__)
 
-_BACKSTOP_SECONDS = 3600  # for a function that has deadlines of its own
+_BACKSTOP_SECONDS = 3600  # the timeout of a function that enforces its own deadlines
 
 
 class Grader:
-    """Making one checks that the functions load. Its methods run on the process's event loop."""
+    """A pool of grader processes, used from the event loop. The constructor checks that the rewards load."""
 
     def __init__(self, config: RewardConfig, keys: dict[Function, str]) -> None:
-        """`keys` has the configuration key that names each function."""
+        """`keys` maps each function to the configuration key that names it."""
         self._config, self._keys = config, keys
         self._server = ForkServer(partial(import_modules, Functions.__module__))
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self._workers = asyncio.Semaphore(config.workers or min(max(cores, 2), 8))
-        self._async_calls = _at_most(config.workers)
-        self._own_calls = _at_most(config.max_concurrency)
+        self._pool_limit = asyncio.Semaphore(config.workers or min(max(cores, 2), 8))
+        self._async_limit = _at_most(config.workers)
+        self._rank_limit = _at_most(config.max_concurrency)
         self._shared: Worker | None = None
         self._idle: list[Worker] = []
-        self._has_seen_blocking = False
+        self._warned_of_blocking = False
         try:
-            self.traits: dict[Function, Traits] = self._ask("traits")
-            unnamed = self._ask("unnamed_args")
+            self.traits: dict[Function, Traits] = self._call_and_wait("traits")
+            unnamed = self._call_and_wait("unnamed_args")
         except BaseException:
             self.close()
             raise
@@ -54,31 +54,31 @@ class Grader:
             logger.warning(f"no reward function names the reward.args {unnamed}; they go to a **kwargs")
 
     def check_columns(self, function: Function, attempt: Attempt) -> None:
-        """Raises `UserError` if the function asks for a column that such a row lacks."""
-        self._ask("check_columns", function, attempt)
+        """Raises `UserError` if the function asks for a column that the attempt's row lacks."""
+        self._call_and_wait("check_columns", function, attempt)
 
     async def grade(self, function: Function, attempts: Sequence[Attempt], job_slot: Slot) -> list[Verdict]:
-        """One for each attempt. Raises `Failure` if the last try fails too."""
-        return await with_retries(lambda: self._try(function, attempts, job_slot), self._config.retries)
+        """Returns a verdict for each attempt. Raises `Failure` once the retries are used up."""
+        return await with_retries(lambda: self._try_once(function, attempts, job_slot), self._config.retries)
 
     def close(self) -> None:
         self._server.close()
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
+    def _call_and_wait(self, method: str, *arguments: Any) -> Any:
         try:
             return run_to_end(with_retries(lambda: self._call_alone(method, *arguments), retries=0))
         except Failure as failure:
             raise UserError(f"{next(iter(self._keys.values()))} could not be loaded: {failure}") from failure
 
-    async def _try(self, function: Function, attempts: Sequence[Attempt], job_slot: Slot) -> list[Verdict]:
+    async def _try_once(self, function: Function, attempts: Sequence[Attempt], slot: Slot) -> list[Verdict]:
         traits = self.traits[function]
         seconds = self._config.timeout * (len(attempts) if traits.timed_by_episode else 1)
         seconds = max(seconds, _BACKSTOP_SECONDS) if traits.times_itself else seconds
-        async with AsyncExitStack() as places:
-            await places.enter_async_context(self._async_calls if traits.is_async else self._workers)
+        async with AsyncExitStack() as limits:
+            await limits.enter_async_context(self._async_limit if traits.is_async else self._pool_limit)
             if traits.is_limited:
-                await places.enter_async_context(self._own_calls)
-                await places.enter_async_context(job_slot())
+                await limits.enter_async_context(self._rank_limit)
+                await limits.enter_async_context(slot())
             if traits.is_async:
                 shared = self._shared_worker()
                 try:
@@ -87,7 +87,7 @@ class Grader:
                     if shared.alive:
                         raise
                     self._note_lost(failure)
-                await places.enter_async_context(self._workers)
+                await limits.enter_async_context(self._pool_limit)
             return list(await self._call_alone("grade", function, attempts, seconds=seconds))
 
     def _shared_worker(self) -> Worker:
@@ -98,8 +98,8 @@ class Grader:
 
     def _note_lost(self, failure: Failure) -> None:
         stop_signals.note_failure()
-        if failure.cause is Cause.TIMED_OUT and not self._has_seen_blocking:
-            self._has_seen_blocking = True
+        if failure.cause is Cause.TIMED_OUT and not self._warned_of_blocking:
+            self._warned_of_blocking = True
             logger.warning(
                 "an async reward has blocked its event loop, so the calls that it held up are made again. "
                 "A function with a blocking client should be a plain one"

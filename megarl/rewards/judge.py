@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 from megarl.chat.reasoning import after_thinking
 from megarl.errors import UserError
 from megarl.rollout.attempt import Attempt
-from megarl.services import Poster, key_in
+from megarl.services import ServiceClient, read_api_key
 
-_OPENAI = ("https", "api.openai.com")  # the only server that gets OPENAI_API_KEY unasked
+_OPENAI = ("https", "api.openai.com")  # the only server that gets OPENAI_API_KEY by default
 _INSTRUCTIONS = """You grade {what} by this rubric:
 
 {rubric}
@@ -26,7 +26,7 @@ Reason briefly. Then end with one line of JSON, {form}, where 0 is the worst sco
 
 
 class _Client:
-    """What the judge of one episode and that of a group share."""
+    """The settings, request and score check that `Judge` and `GroupJudge` share."""
 
     def __init__(
         self,
@@ -48,18 +48,18 @@ class _Client:
             raise UserError("reward.args.request must be a mapping, such as {temperature: 0}")
         if not api_key_env and (urlsplit(url).scheme, urlsplit(url).hostname) == _OPENAI:
             api_key_env = "OPENAI_API_KEY"
-        key = key_in(api_key_env, "reward.args.api_key_env") if api_key_env else ""
+        key = read_api_key(api_key_env, "reward.args.api_key_env") if api_key_env else ""
         address, mark, query = url.partition("?")
         self._url = address.rstrip("/").removesuffix("/chat/completions") + "/chat/completions" + mark + query
         self._body, self._rubric, self._scale = {"model": model, **(request or {})}, rubric, scale
-        self._poster = Poster("the judge", key)
+        self._poster = ServiceClient("the judge", key)
 
     async def _ask(self, what: str, fields: str, form: str, material: Mapping[str, Any]) -> str:
-        """The instructions are the system message. The policy's text is only ever a string within JSON."""
+        """Sends the instructions as the system message, and the policy's text only as JSON strings."""
         instructions = _INSTRUCTIONS.format(
             what=what, rubric=self._rubric, fields=fields, form=form, scale=self._scale
         )
-        # A server would read `<|im_end|>` in the material as its model's own token.
+        # Escape text such as `<|im_end|>` and `[INST]`, which the server would read as special tokens.
         text = re.sub(r"<(?=[^\s=\d])", r"\\u003c", json.dumps(material, ensure_ascii=False, default=str))
         text = re.sub(r"\[(?=/?[A-Z_]{4,}\])", r"\\u005b", text)
         messages = [{"role": "system", "content": instructions}, {"role": "user", "content": text}]
@@ -68,41 +68,44 @@ class _Client:
         if choice.get("finish_reason") == "length":
             raise ValueError("the judge's reply was cut off; raise max_tokens in reward.args.request")
         content = choice["message"]["content"] or ""
-        if isinstance(content, list):  # of parts, some of which may be reasoning
+        if isinstance(content, list):  # content parts, some of which may be reasoning
             content = "".join(part["text"] for part in content if part.get("type") in ("text", "output_text"))
         return after_thinking(content)
 
-    def _scaled(self, score: Any, reply: str) -> float:
+    def _normalize(self, score: Any, reply: str) -> float:
         if isinstance(score, bool) or not isinstance(score, int | float) or not 0 <= score <= self._scale:
-            raise ValueError(
-                f"the judge did not end with a score from 0 to {self._scale:g}: {reply[-300:]!r}"
-            )
+            ending = reply[-300:]
+            raise ValueError(f"the judge did not end with a score from 0 to {self._scale:g}: {ending!r}")
         return score / self._scale
 
 
 class Judge(_Client):
+    """Scores one episode against the rubric."""
+
     async def __call__(self, attempt: Attempt) -> dict[str, Any]:
         fields = "`prompt` is what the assistant was asked, and `response` is all that followed."
-        material = _task(attempt) | {"response": _shown(attempt)}
+        material = _task(attempt) | {"response": _response(attempt)}
         reply = await self._ask("an assistant's response", fields, '{"score": <number>}', material)
-        return {"score": self._scaled(_closing_json(reply).get("score"), reply), "reason": reply}
+        return {"score": self._normalize(_closing_json(reply).get("score"), reply), "reason": reply}
 
 
 class GroupJudge(_Client):
+    """Scores a group's episodes against each other, in one request."""
+
     async def __call__(self, attempts: Sequence[Attempt]) -> list[dict[str, Any]]:
-        # Judges favour some positions, so the order is shuffled, and in the same way for the same texts.
+        # Judges favour some positions, so shuffle. The texts seed the shuffle, which makes it repeatable.
         order = list(range(len(attempts)))
         texts = json.dumps([attempt.transcript for attempt in attempts], default=str)
         random.Random(hashlib.sha256(texts.encode()).digest()).shuffle(order)
         fields = "`prompt` is what the assistant was asked, and `responses` lists its separate attempts."
         form = f'{{"scores": [<{len(order)} numbers, in the order of the responses>]}}'
-        material = _task(attempts[0]) | {"responses": [_shown(attempts[number]) for number in order]}
+        material = _task(attempts[0]) | {"responses": [_response(attempts[number]) for number in order]}
         reply = await self._ask("several responses against one another,", fields, form, material)
         scores = _closing_json(reply).get("scores")
         if not isinstance(scores, list) or len(scores) != len(order):
             raise ValueError(f"the judge did not end with {len(order)} scores: {reply[-300:]!r}")
         by_attempt = dict(zip(order, scores, strict=True))
-        return [{"score": self._scaled(by_attempt[n], reply), "reason": reply} for n in range(len(order))]
+        return [{"score": self._normalize(by_attempt[n], reply), "reason": reply} for n in range(len(order))]
 
 
 def _task(attempt: Attempt) -> dict[str, Any]:
@@ -110,14 +113,14 @@ def _task(attempt: Attempt) -> dict[str, Any]:
     return {"prompt": attempt.messages} | ({} if answer in (None, "") else {"reference": answer})
 
 
-def _shown(attempt: Attempt) -> Any:
-    """A single reply as text and without its reasoning; several turns as messages."""
+def _response(attempt: Attempt) -> Any:
+    """What the judge sees: a single reply as text without its reasoning, or several turns as messages."""
     turns = sum(message["role"] == "assistant" for message in attempt.continuation)
     return attempt.continuation if turns > 1 else attempt.spoken
 
 
 def _closing_json(reply: str) -> dict[str, Any]:
-    """Only what ends the reply counts, as the judge may quote a score that the policy wrote."""
+    """Parses only the JSON that ends the reply, as the judge may quote a score that the policy wrote."""
     text = reply.rstrip("`*. \t\r\n")
     for opening in reversed(list(re.finditer(r"\{\s*\"", text))[-20:]):
         with suppress(ValueError):

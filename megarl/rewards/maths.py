@@ -1,4 +1,4 @@
-"""The `math` reward. SymPy evaluates the model's expression, so it does that in a confined process."""
+"""The `math` reward. SymPy evaluates the model's expression, so the comparison runs in the sandbox."""
 
 import os
 import threading
@@ -6,26 +6,26 @@ from functools import partial
 from typing import Any
 
 from megarl.chat.reasoning import after_thinking
-from megarl.outcomes import REPLAYS, Failure, Owner
+from megarl.outcomes import REPEATS, Failure, Owner
 from megarl.processes.confinement import ResourceLimits
-from megarl.processes.sandbox import ConfinedObject, despite_stops, shared_sandbox
+from megarl.processes.sandbox import ConfinedObject, retry_if_killed, shared_sandbox
 from megarl.rewards.builtin import references
 from megarl.rewards.maths_comparison import Comparison
 
-_SECONDS = 15  # for an answer. One such as `9^{9^{9^9}}` would take for ever, and is wrong.
+_SECONDS = 15  # to grade one answer. `9^{9^{9^9}}` would never finish, and scores 0.
 
 
 class _Comparisons(threading.local):
-    """Each thread keeps one process, since Math-Verify's parser is slow until it has seen some answers."""
+    """Keeps one sandboxed process a thread, since Math-Verify's parser is slow until it has warmed up."""
 
     confined: ConfinedObject | None = None
 
-    def grade(self, spoken: str, written: list[str]) -> dict[str, Any]:
+    def grade(self, spoken: str, accepted: list[str]) -> dict[str, Any]:
         if self.confined is None:
             sandbox = shared_sandbox(Comparison.__module__, "math_verify")
             self.confined = ConfinedObject(sandbox, ResourceLimits(), Comparison)
         try:
-            return dict(self.confined.call("grade", spoken, written, seconds=_SECONDS))
+            return dict(self.confined.call("grade", spoken, accepted, seconds=_SECONDS))
         except Failure:
             self.confined.close()
             self.confined = None
@@ -40,19 +40,19 @@ def math_answer(response: str, row: dict[str, Any]) -> float | None:
     """1 if the final answer equals the row's `answer`, else 0. None if the row has none.
 
     The final answer is the last box or statement such as `The answer is ...` or `#### ...`, else the
-    last expression. Candidates offered side by side are one answer, which equals none of them.
+    last expression. A response that hedges between several candidates matches none of them.
     """
     score: float | None = grade_answer(after_thinking(response), row)["score"]
     return score
 
 
 def grade_answer(spoken: str, row: dict[str, Any]) -> dict[str, Any]:
-    """The score, and the answer that was extracted from a reply without its reasoning."""
-    if not (written := [str(answer).strip() for answer in references(row)]):
+    """Returns the score and the extracted answer. `spoken` is the reply without its reasoning."""
+    if not (accepted := [str(answer).strip() for answer in references(row)]):
         return {"score": None}
     try:
-        return despite_stops(partial(_comparisons.grade, spoken, written))
+        return retry_if_killed(partial(_comparisons.grade, spoken, accepted))
     except Failure as failure:
-        if failure.owner(acts_for_policy=True, replays=REPLAYS) is not Owner.POLICY:
+        if failure.owner(acts_for_policy=True, repeats=REPEATS) is not Owner.POLICY:
             raise
         return {"score": 0.0, "failure": failure.detail.rpartition("\n")[2]}

@@ -1,4 +1,4 @@
-"""Compares a response's final answer with the reference, by Math-Verify. It runs in a confined process."""
+"""Compares a response's final answer with the reference, using Math-Verify. Runs in the sandbox."""
 
 import logging
 import re
@@ -10,22 +10,23 @@ from megarl.rewards.extraction import FinalAnswer, final_answer, reference_answe
 from megarl.rewards.spelling import as_latex, as_words, in_base, number_in_words, plain_numbers
 from megarl.rewards.units import Quantity, agree, leading_unit, split_unit
 
-_LONGEST_SHOWN = 200  # characters of an extracted answer
+_MAX_EXTRACTED = 200  # characters of an extracted answer
 _INLINE_MATHS = re.compile(r"(\$\$?|\\[(\[])([^$\n]{1,200}?)(\1|\\[)\]])")
 _LAST_NUMBER = re.compile(r"(?<![\^\d{])\d++(?!.*(?<![\^{])\d)\}?\$?", re.DOTALL)
 
 
 class Comparison:
-    def grade(self, spoken: str, written: list[str]) -> dict[str, Any]:
-        """`written` are the accepted answers."""
+    """The sandboxed half of the `math` reward."""
+
+    def grade(self, spoken: str, accepted: list[str]) -> dict[str, Any]:
         guess = final_answer(spoken)
-        is_right = spoken.strip() in written or any(_equal(reference_answer(each), guess) for each in written)
-        if guess.otherwise and not any(map(as_words, written)) and _in_digits(guess) is guess:
-            guess = guess.otherwise
+        is_right = spoken.strip() in accepted or any(_equal(reference_answer(a), guess) for a in accepted)
+        if guess.fallback and not any(map(as_words, accepted)) and _in_digits(guess) is guess:
+            guess = guess.fallback
         extracted = guess.text
         if guess.is_prose and not as_words(guess.text):
             extracted = str((_parse(replace(guess, text=_quantity(guess).value)) or [""])[-1])
-        return {"score": float(is_right), "extracted": extracted[-_LONGEST_SHOWN:]}
+        return {"score": float(is_right), "extracted": extracted[-_MAX_EXTRACTED:]}
 
 
 def _equal(gold: FinalAnswer, guess: FinalAnswer) -> bool:
@@ -36,8 +37,8 @@ def _equal(gold: FinalAnswer, guess: FinalAnswer) -> bool:
     gold, guess = _in_digits(gold), _in_digits(guess)
     if as_words(gold.text) and as_words(guess.text):
         return as_words(gold.text) == as_words(guess.text)
-    if guess.otherwise:
-        return _equal(gold, guess.otherwise) or _equal_quantities(gold, guess)
+    if guess.fallback:
+        return _equal(gold, guess.fallback) or _equal_quantities(gold, guess)
     numerals = in_base(gold.text), in_base(guess.text)
     if all(numerals):
         return numerals[0] == numerals[1]
@@ -48,25 +49,26 @@ def _equal(gold: FinalAnswer, guess: FinalAnswer) -> bool:
 
 def _equal_quantities(gold: FinalAnswer, guess: FinalAnswer) -> bool:
     wanted = _quantity(gold, _quantity(guess).unit)
-    given = _quantity(guess, wanted.unit)
-    values = _parse(replace(gold, text=wanted.value)), _parse(replace(guess, text=given.value))
-    if agree(wanted.unit, given.unit) and _equal_values(*values):
+    guessed = _quantity(guess, wanted.unit)
+    values = _parse(replace(gold, text=wanted.value)), _parse(replace(guess, text=guessed.value))
+    if agree(wanted.unit, guessed.unit) and _equal_values(*values):
         return True
-    is_algebra = (wanted.may_be_variable and not given.unit) or (given.may_be_variable and not wanted.unit)
+    is_algebra = (wanted.may_be_variable and not guessed.unit) or (
+        guessed.may_be_variable and not wanted.unit
+    )
     return is_algebra and _equal_values(_parse(gold), _parse(guess))
 
 
 def _quantity(answer: FinalAnswer, expected: tuple[str, ...] = ()) -> Quantity:
-    """The unit of prose is the one that follows its last number."""
+    """Splits an answer into value and unit. In prose, the unit is the one after the last number."""
     text = plain_numbers(answer.text)
     if not answer.is_prose:
         return split_unit(text, expected)
     ending = text[-300:]
     number = _LAST_NUMBER.search(ending)
     unit = split_unit("1" + leading_unit(ending[number.end() :])).unit if number else ()
-    return Quantity(
-        _INLINE_MATHS.sub(lambda found: found[1] + split_unit(found[2]).value + found[3], text), unit
-    )
+    without_units = _INLINE_MATHS.sub(lambda match: match[1] + split_unit(match[2]).value + match[3], text)
+    return Quantity(without_units, unit)
 
 
 def _without_spacing(text: str) -> str:
@@ -80,12 +82,12 @@ def _in_digits(answer: FinalAnswer) -> FinalAnswer:
 
 
 def _parse(answer: FinalAnswer) -> list[Any]:
-    """SymPy's expression if there is one, and then the text that gave it."""
-    # Imported here, as SymPy is slow to load. The sandbox's deadline stands in for its own time-outs.
+    """Returns the SymPy expression, if there is one, followed by the text that it was parsed from."""
+    # Imported here, as SymPy is slow to load. The sandbox's deadline replaces Math-Verify's timeouts.
     from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)
-    # Its own list of units has single letters, so it would take the `h` off `2\pi r h`.
+    # Math-Verify's list of units has single letters, so it would strip the `h` from `2\pi r h`.
     latex = LatexExtractionConfig()
     latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
     bare = re.sub(r"^\$+|(?<!\\)\$+\.?$|\.$", "", answer.text.strip())
@@ -98,7 +100,7 @@ def _equal_values(gold: list[Any], guess: list[Any]) -> bool:
 
     if not verify(gold, guess, timeout_seconds=0):
         return bool(gold and guess) and _equal_sets(gold[0], guess[0])
-    # Math-Verify rounds to fixed decimal places, so that all small numbers are equal to it.
+    # Math-Verify rounds to fixed decimal places, so it finds all tiny numbers equal.
     try:
         first, second = complex(gold[0].doit()), complex(guess[0].doit())
     except (TypeError, AttributeError, OverflowError, ValueError):
@@ -108,7 +110,7 @@ def _equal_values(gold: list[Any], guess: list[Any]) -> bool:
 
 
 def _equal_sets(first: Any, second: Any) -> bool:
-    """An inequality in one variable beside the interval that solves it."""
+    """Whether one side is an inequality in one variable, and the other the interval that solves it."""
     from sympy import Set
 
     if isinstance(first, Set) == isinstance(second, Set):

@@ -1,4 +1,4 @@
-"""Refuses, before any weights load, rows that the reward functions would score wrongly."""
+"""Rejects rows that the reward functions would score wrongly, before any weights are loaded."""
 
 from megarl.chat.message import as_dicts
 from megarl.config import Config
@@ -24,16 +24,15 @@ def check_for_rewards(dataset: Dataset, grader: Grader, scheme: Scheme, config: 
 
 def _check_references(dataset: Dataset, reward: str, is_built_in: bool, config: Config) -> None:
     for file in dataset.files:
-        if not file.answer and is_built_in and not config.agent.key:  # which may give its own score
+        if not file.answer and is_built_in and not config.agent.key:  # an agent may score itself
             raise UserError(
                 f"{file.path} has no reference answer, which {reward} needs; name its column in "
                 "data.answer_key"
             )
         if file.answer and file.without_answer and "empty_answers" not in config.data.allow:
             raise UserError(
-                f"{file.path}: {file.without_answer:,} of {file.rows:,} rows have an empty "
-                f"{file.answer!r}, which "
-                f"{reward} needs. Fill them in, or if that is meant, set data.allow=empty_answers"
+                f"{file.path}: {file.without_answer:,} of {file.rows:,} rows have an empty {file.answer!r}, "
+                f"which {reward} needs. Fill them in, or if that is meant, set data.allow=empty_answers"
             )
         if file.rivals_differ:
             raise UserError(

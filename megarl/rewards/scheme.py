@@ -9,43 +9,46 @@ from megarl.rewards.functions import SHAPING, Function
 
 @dataclass(frozen=True)
 class WeightedFunction:
+    """One term of the reward."""
+
     name: str  # in metrics
     function: Function
-    key: str  # that names it in the configuration
+    key: str  # the configuration key that names it
     weight: float | None  # None if it only decides a pass
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """The weighted reward functions of training, or of evaluation."""
+
     parts: Sequence[WeightedFunction] = ()
-    deciding: Sequence[str] = ()  # the first of these that applies decides a pass; with none, the return does
-    on_failure: float | None = None
+    deciding: Sequence[str] = ()  # the first with a score decides a pass; if empty, the return does
+    on_failure: float | None = None  # the score when grading fails; None drops the episode
 
     @classmethod
     def for_training(cls, config: RewardConfig) -> "Scheme":
         scheme = cls(on_failure=None if config.on_failure == "drop" else float(config.on_failure))
         for spec, weight in zip(config.fn, config.weights or [1.0] * len(config.fn), strict=True):
-            scheme = scheme._with(Function(spec), "reward.fn", weight)
+            scheme = scheme._with_function(Function(spec), "reward.fn", weight)
         for spec in config.group_fn:
-            scheme = scheme._with(Function(spec, is_group_fn=True), "reward.group_fn", 1.0)
+            scheme = scheme._with_function(Function(spec, is_group_fn=True), "reward.group_fn", 1.0)
         return scheme
 
     @classmethod
-    def for_evaluation(cls, config: RewardConfig, own: Sequence[str], pass_fn: str | None) -> "Scheme":
-        """`own` replace the training reward. An episode whose grading fails is never given a score."""
-        scheme = cls() if own else cls(cls.for_training(config).parts)
-        for spec in own:
-            scheme = scheme._with(Function(spec), "eval.reward_fn", 1.0)
+    def for_evaluation(cls, config: RewardConfig, eval_fns: Sequence[str], pass_fn: str | None) -> "Scheme":
+        """`eval_fns`, if any, replace the training rewards. An episode whose grading fails gets no score."""
+        scheme = cls() if eval_fns else cls(cls.for_training(config).parts)
+        for spec in eval_fns:
+            scheme = scheme._with_function(Function(spec), "eval.reward_fn", 1.0)
         if not pass_fn:
-            return replace(
-                scheme, deciding=[part.name for part in scheme.parts if part.function.spec not in SHAPING]
-            )
+            deciding = [part.name for part in scheme.parts if part.function.spec not in SHAPING]
+            return replace(scheme, deciding=deciding)
         if named := [part.name for part in scheme.parts if pass_fn in (part.function.spec, part.name)]:
             return replace(scheme, deciding=named[:1])
-        scheme = scheme._with(Function(pass_fn), "eval.pass_fn", None)
+        scheme = scheme._with_function(Function(pass_fn), "eval.pass_fn", None)
         return replace(scheme, deciding=[scheme.parts[-1].name])
 
-    def _with(self, function: Function, key: str, weight: float | None) -> "Scheme":
+    def _with_function(self, function: Function, key: str, weight: float | None) -> "Scheme":
         name = function.spec.rpartition(":")[2]
         if name in (part.name for part in self.parts):
             name = f"{name}_{len(self.parts) + 1}"

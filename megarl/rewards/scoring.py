@@ -1,4 +1,4 @@
-"""Has the reward functions grade episodes and groups, and adds their scores to each episode's last turn."""
+"""Grades episodes and groups with the reward functions, and adds the scores to each episode's last turn."""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from megarl.teachers.remote import RemoteTeacher
 
 _TEACHER = "teacher.url"
 _DROPPED = "such episodes are dropped"
-_NOT_THE_PLAYERS = (Cause.PROMPT_TOO_LONG, Cause.MISALIGNED_LOGPROBS)
+_NOT_PLAYER_FAULTS = (Cause.PROMPT_TOO_LONG, Cause.MISALIGNED_LOGPROBS)
 
 
 class RewardScorer:
@@ -34,58 +34,57 @@ class RewardScorer:
         player: str | None = None,
         job_slot: Slot = nullcontext,
     ) -> None:
-        """`player` is the key that names the environment or the agent, if there is one.
+        """`player` is the configuration key that names the environment or the agent, if there is one.
 
-        `job_slot` keeps all ranks' calls together within `reward.max_concurrency`.
+        `job_slot` keeps the calls of all ranks together within `reward.max_concurrency`.
         """
         self._teacher, self._player, self._job_slot = teacher, player, job_slot
         self._grader, self._scheme, self._steps = grader, scheme, steps
         self.steps_done = 0  # for TRL's `trainer_state`
-        self._of_groups = [
-            part for part in scheme.parts if grader and grader.traits[part.function].takes_groups
-        ]
-        self._of_episodes = [part for part in scheme.parts if part not in self._of_groups]
+        traits = grader.traits if grader else {}
+        self._group_parts = [part for part in scheme.parts if traits and traits[part.function].takes_groups]
+        self._episode_parts = [part for part in scheme.parts if part not in self._group_parts]
         watched = {name: name for name in (player, teacher and _TEACHER) if name}
         self._outages = Outages(watched | {part.name: f"{part.name} in {part.key}" for part in scheme.parts})
 
     async def grade(self, episode: Episode) -> None:
         if self._player:
-            self._note_play(self._player, episode)
+            self._note_player_outcome(self._player, episode)
         if episode.attempt:
             episode.attempt = replace(episode.attempt, steps_done=self.steps_done, steps=self._steps)
-            await asyncio.gather(*(self._call(part, [episode]) for part in self._of_episodes))
+            await asyncio.gather(*(self._call(part, [episode]) for part in self._episode_parts))
         if self._teacher and not episode.dropped:
-            await self._teach(self._teacher, episode)
+            await self._add_teacher_logprobs(self._teacher, episode)
 
     async def finish(self, episodes: Sequence[Episode]) -> None:
         graded = [episode for episode in episodes if episode.attempt]
         if graded and self._scheme.parts:
-            await asyncio.gather(*(self._call(part, graded) for part in self._of_groups))
+            await asyncio.gather(*(self._call(part, graded) for part in self._group_parts))
             for episode in graded:
-                self._add_up(episode)
+                self._sum_scores(episode)
             self._drop_unevenly_graded(graded)
         apply_floor(episodes)
         for episode in episodes:
             episode.passed = self._has_passed(episode)
 
     def check_outage(self, ranks: HostGroup) -> None:
-        """All ranks call this together. It raises if anything has failed on many prompts in a row."""
+        """Raises if a component has failed on many prompts in a row. All ranks call this together."""
         self._outages.check(ranks)
 
-    def _note_play(self, player: str, episode: Episode) -> None:
+    def _note_player_outcome(self, player: str, episode: Episode) -> None:
         failure, owner = episode.failure, episode.failure_owner
         if not (failure and owner):
             self._outages.worked(player)
-        elif failure.detail and failure.cause not in _NOT_THE_PLAYERS:
+        elif failure.detail and failure.cause not in _NOT_PLAYER_FAULTS:
             key = "env.on_limit" if failure.cause is Cause.AT_A_LIMIT else "env.on_error"
             consequence = f"{key} applies" if owner is Owner.POLICY else _DROPPED
             self._outages.failed(player, episode.group_id, failure, owner, consequence)
 
-    async def _teach(self, teacher: RemoteTeacher, episode: Episode) -> None:
-        """One call for each sample, whose turns then get their parts of it."""
+    async def _add_teacher_logprobs(self, teacher: RemoteTeacher, episode: Episode) -> None:
+        """Asks the teacher once for each sample, and splits the logprobs among the sample's turns."""
         assert episode.record
-        for run in episode.record.runs():
-            turns = episode.turns[run.start : run.stop]
+        for span in episode.record.merged_turns():
+            turns = episode.turns[span.start : span.stop]
             first = len(turns[0].prompt)
             try:
                 logprobs = await teacher.logprobs(turns[-1].tokens, first, self._job_slot)
@@ -93,10 +92,9 @@ class RewardScorer:
                 episode.dropped = self._note_failure(_TEACHER, episode.group_id, failure, _DROPPED)
                 return
             for turn in turns:
-                own = logprobs[len(turn.prompt) - first :][: len(turn.completion.token_ids)]
-                turn.completion = replace(
-                    turn.completion, columns={**turn.completion.columns, TEACHER_LOGPROBS: own}
-                )
+                of_turn = logprobs[len(turn.prompt) - first :][: len(turn.completion.token_ids)]
+                columns = {**turn.completion.columns, TEACHER_LOGPROBS: of_turn}
+                turn.completion = replace(turn.completion, columns=columns)
         self._outages.worked(_TEACHER)
 
     def _note_failure(self, name: str, prompt: int, failure: Failure, consequence: str) -> Dropped:
@@ -121,9 +119,9 @@ class RewardScorer:
         for episode, verdict in zip(episodes, verdicts, strict=True):
             episode.verdicts[part.name] = verdict
 
-    def _add_up(self, episode: Episode) -> None:
+    def _sum_scores(self, episode: Episode) -> None:
         parts = [part for part in self._scheme.parts if part.name in episode.verdicts]
-        episode.verdicts = {part.name: episode.verdicts[part.name] for part in parts}  # whichever came first
+        episode.verdicts = {part.name: episode.verdicts[part.name] for part in parts}  # in a fixed order
         if episode.grading_failed:
             if self._scheme.on_failure is None or episode.grading_failed is Dropped.UNSCORABLE:
                 episode.dropped = episode.grading_failed
@@ -149,7 +147,7 @@ class RewardScorer:
                 episode.metrics |= {f"{part.name}/{name}": value for name, value in verdict.metrics.items()}
 
     def _drop_unevenly_graded(self, episodes: Sequence[Episode]) -> None:
-        """A function may sit out a whole group. For only some of its episodes, that would count as a 0."""
+        """Drops episodes on which a function abstains, unless it does on all. Else that would count as 0."""
         scored = [episode for episode in episodes if not (episode.dropped or episode.grading_failed)]
         for part in self._scheme.parts:
             abstained = [episode for episode in scored if episode.verdicts[part.name].abstains]

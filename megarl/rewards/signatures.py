@@ -1,4 +1,4 @@
-"""Calls a user's reward function in the way that its signature asks: ours, verl's or TRL's."""
+"""Calls a user's reward function in the convention that its signature implies: megarl's, verl's or TRL's."""
 
 import inspect
 from collections import defaultdict
@@ -16,25 +16,29 @@ from megarl.rollout.attempt import Attempt, Verdict, finite_numbers
 
 
 class Style(Enum):
+    """A reward function's calling convention."""
+
     OURS = auto()  # (response, row), or other names that `Binder` knows
-    GROUP = auto()  # likewise, with `responses`
+    GROUP = auto()  # like OURS, with `responses`
     VERL = auto()  # by keyword
     VERL_BATCH = auto()
     TRL = auto()
 
 
 class UserReward:
+    """A user's reward function or class, adapted to take `Attempt`s and return `Verdict`s."""
+
     def __init__(self, plugin: Any, name: str, args: Mapping[str, Any], is_group_fn: bool) -> None:
-        """A class is made once, with the `args` that it takes. `name` is blamed in errors."""
+        """A class is instantiated once, with the `args` that it accepts. Errors call the reward `name`."""
         self._name, self.used_args = name, set()
         self.named_args = set(inspect.signature(plugin).parameters)
         if inspect.isclass(plugin):
-            self.used_args |= set(taken := accepted_keywords(plugin, args))
+            self.used_args |= set(keywords := accepted_keywords(plugin, args))
             try:
-                inspect.signature(plugin).bind(**taken)
+                inspect.signature(plugin).bind(**keywords)
             except TypeError as error:
                 raise UserError(f"reward.args do not fit {name}: {error}") from error
-            plugin = plugin(**taken)
+            plugin = plugin(**keywords)
             if not callable(plugin):
                 raise UserError(f"{name} needs a method __call__(response, row)")
         self._function: Callable[..., Any] = plugin
@@ -53,29 +57,39 @@ class UserReward:
 
     @property
     def reads_reference(self) -> bool:
-        """As far as its parameters and its own code tell."""
+        """Whether the function's parameters or string constants mention the reference answer."""
         function = inspect.unwrap(self._function)
         code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
         names = {*inspect.signature(self._function).parameters, *(code.co_consts if code else ())}
         return not names.isdisjoint({"answer", "ground_truth", "ground_truths"})
 
     def begin(self, attempts: Sequence[Attempt]) -> tuple[Any, Callable[[Any], list[Verdict]]]:
-        """Calls it. Returns the result, which may be awaitable, and a function that reads the result."""
+        """Calls the reward. Returns its result, maybe awaitable, and a function that makes verdicts of it."""
         if self.style is Style.TRL:
             log = _TrlLog()
             result = self._by_keyword(self._transcripts(attempts) | _trl_arguments(attempts) | log.arguments)
             return result, lambda results: log.add_to(self._read_all(results, attempts))
+        if self.style is Style.VERL_BATCH:
+            rows = list(map(_verl_arguments, attempts))
+            lists = {f"{name}s": [row[name] for row in rows] for name in rows[0]}
+            result = self._by_keyword(lists | self._transcripts(attempts))
+        elif self.style is Style.VERL:
+            (attempt,) = attempts
+            transcripts = dict.fromkeys(self._transcript_names, attempt.transcript)
+            result = self._by_keyword(_verl_arguments(attempt) | transcripts)
+        else:
+            arguments = self._bind(attempts)
+            result = self._function(*arguments.positional, **arguments.keywords)
         if self.takes_groups:
-            return self._call_on_group(attempts), lambda results: self._read_all(results, attempts)
-        (attempt,) = attempts
-        return self._call_on_one(attempt), lambda result: [Verdict.of(result, self._name)]
+            return result, lambda results: self._read_all(results, attempts)
+        return result, lambda returned: [Verdict.of(returned, self._name)]
 
     def check_columns(self, attempt: Attempt) -> None:
         """Raises `UserError` if a row like this one leaves a parameter without a value."""
         if self.style in (Style.OURS, Style.GROUP):
-            self._bound([attempt])
+            self._bind([attempt])
 
-    def _bound(self, attempts: Sequence[Attempt]) -> Arguments:
+    def _bind(self, attempts: Sequence[Attempt]) -> Arguments:
         first = attempts[0]
         offered = {**first.as_written, **first.row, "row": first.row, "prompt": first.prompt}
         if self.style is Style.GROUP:
@@ -84,31 +98,15 @@ class UserReward:
         offered |= _verl_arguments(first) | dict.fromkeys(self._transcript_names, first.transcript)
         return self._binder.arguments(offered | {"response": first.response})
 
-    def _call_on_one(self, attempt: Attempt) -> Any:
-        if self.style is Style.VERL:
-            keywords = dict.fromkeys(self._transcript_names, attempt.transcript)
-            return self._by_keyword(_verl_arguments(attempt) | keywords)
-        return self._by_name_or_position([attempt])
-
-    def _call_on_group(self, attempts: Sequence[Attempt]) -> Any:
-        if self.style is Style.GROUP:
-            return self._by_name_or_position(attempts)
-        each = list(map(_verl_arguments, attempts))
-        lists = {f"{name}s": [arguments[name] for arguments in each] for name in each[0]}
-        return self._by_keyword(lists | self._transcripts(attempts))
-
     def _transcripts(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
         return {name: [attempt.transcript for attempt in attempts] for name in self._transcript_names}
 
     def _by_keyword(self, offered: Mapping[str, Any]) -> Any:
         return self._function(**accepted_keywords(self._function, offered) | self._args)
 
-    def _by_name_or_position(self, attempts: Sequence[Attempt]) -> Any:
-        arguments = self._bound(attempts)
-        return self._function(*arguments.positional, **arguments.keywords)
-
     def _read_all(self, results: Any, attempts: Sequence[Attempt]) -> list[Verdict]:
-        if not _is_list(results) or len(results) != len(attempts):
+        is_sequence = hasattr(results, "__len__") and not isinstance(results, str | Mapping)  # or a tensor
+        if not is_sequence or len(results) != len(attempts):
             raise TypeError(
                 f"{self._name} must return a list of {len(attempts)}, one for each completion, "
                 f"not {results!r:.200}"
@@ -125,11 +123,13 @@ def _choose_style(names: Collection[str], is_group_fn: bool) -> Style:
         return Style.TRL
     if "solution_strs" in names:
         return Style.VERL_BATCH
-    return Style.GROUP if is_group_fn else Style.VERL if "solution_str" in names else Style.OURS
+    if is_group_fn:
+        return Style.GROUP
+    return Style.VERL if "solution_str" in names else Style.OURS
 
 
 class _TrlLog:
-    """What a function passes to TRL's `log_metric` and `log_extra` during one call."""
+    """Collects what a function passes to TRL's `log_metric` and `log_extra` during one call."""
 
     def __init__(self) -> None:
         self._metrics: dict[str, list[float]] = defaultdict(list)
@@ -140,24 +140,17 @@ class _TrlLog:
         if wrong := [name for name, values in self._columns.items() if len(values) != len(verdicts)]:
             raise TypeError(f"log_extra needs one value of {wrong[0]} for each completion")
         logged = finite_numbers({name: fmean(values) for name, values in self._metrics.items()})
-        notes = [
-            {name: str(values[n]) for name, values in self._columns.items()} for n in range(len(verdicts))
-        ]
-        return [
-            replace(verdict, logged=logged, notes={**verdict.notes, **own})
-            for verdict, own in zip(verdicts, notes, strict=True)
-        ]
+        annotated = []
+        for index, verdict in enumerate(verdicts):
+            notes = {name: str(values[index]) for name, values in self._columns.items()}
+            annotated.append(replace(verdict, logged=logged, notes={**verdict.notes, **notes}))
+        return annotated
 
     def _log_metric(self, name: str, value: float) -> None:
         self._metrics[name].append(float(value))
 
     def _log_extra(self, column: str, values: Sequence[Any]) -> None:
         self._columns[column] = list(values)
-
-
-def _is_list(results: Any) -> bool:
-    """A tuple, an array or a tensor will do."""
-    return hasattr(results, "__len__") and not isinstance(results, str | Mapping)
 
 
 def _verl_arguments(attempt: Attempt) -> dict[str, Any]:
@@ -172,18 +165,14 @@ def _verl_arguments(attempt: Attempt) -> dict[str, Any]:
 
 
 def _trl_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
-    """A list for each column, as the files have it."""
-    each = list(map(_trl_columns, attempts))
+    """TRL's keyword arguments: a list for each column, with the values as the data file has them."""
+    rows = list(map(_trl_columns, attempts))
     first = attempts[0]
     state = SimpleNamespace(global_step=first.steps_done, max_steps=first.steps)
-    return {name: [columns[name] for columns in each] for name in each[0]} | {"trainer_state": state}
+    return {name: [columns[name] for columns in rows] for name in rows[0]} | {"trainer_state": state}
 
 
 def _trl_columns(attempt: Attempt) -> dict[str, Any]:
     columns = {name: value for name, value in (attempt.row | attempt.as_written).items() if name != "prompt"}
     completion = (attempt.parsed or attempt.continuation) if attempt.conversational else attempt.response
-    return columns | {
-        "prompts": attempt.prompt,
-        "completions": completion,
-        "completion_ids": attempt.token_ids,
-    }
+    return dict(columns, prompts=attempt.prompt, completions=completion, completion_ids=attempt.token_ids)

@@ -1,4 +1,4 @@
-"""Rewrites the ways in which people type maths as the LaTeX that Math-Verify reads."""
+"""Normalizes informally typed maths to the LaTeX that Math-Verify parses."""
 
 import re
 from decimal import Decimal
@@ -27,8 +27,8 @@ _SYMBOLS = {
     ">=": r"\ge ",
     "**": "^",
 }
-_RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
-_LOWERED = str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_SUBSCRIPTS = str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
@@ -61,39 +61,37 @@ _OPERATIONS = {
     r"(?<=\d) dozen\b": "*12",
 }
 _SHORT_WORDS = {"an", "as", "at", "in", "is", "it", "no", "of", "on", "or", "to", "up"}
-_PREFIXED = {"0x": "16", "0b": "2", "0o": "8"}
+_BASE_PREFIXES = {"0x": "16", "0b": "2", "0o": "8"}
 _MATHS_NAMES = r"(?i:pi|inf|infty|infinity|oo)|[xyz]+|[abc]+|[mn]+|[pq]+"  # and the usual products
 _NAMES = re.compile(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])")
 
 
 def plain_numbers(text: str) -> str:
-    """`3 million` and `1e-5` in digits. It is safe on prose."""
+    """Writes out numbers such as `3 million` and `1e-5` in digits. Safe to apply to prose."""
     text = text.replace("\N{MINUS SIGN}", "-")
-    if "e^" not in text:  # else that e is most likely Euler's number too
-        text = _SCIENTIFIC.sub(lambda found: format(Decimal(found[0]), "f"), text)
+    if "e^" not in text:  # beside `e^`, the e in `2e-1` is most likely Euler's number too
+        text = _SCIENTIFIC.sub(lambda match: format(Decimal(match[0]), "f"), text)
     for _ in range(2):  # as in "3 hundred thousand"
-        text = _SCALED.sub(_multiplied, text)
+        text = _SCALED.sub(_expand_scale, text)
     return text
 
 
 def with_operators(statement: str) -> str:
-    """`negative 5`, `3 over 4` and `5 squared` in symbols."""
+    """Rewrites `negative 5`, `3 over 4` and `5 squared` with symbols."""
     for words, symbol in _OPERATIONS.items():
         statement = re.sub(words, symbol, statement)
     return statement
 
 
 def as_latex(text: str) -> str:
-    """For an expression, not for prose."""
+    """Converts an expression to LaTeX. Not safe to apply to prose."""
     text = re.sub(r"(?<=\d)(?:\\,| )(?=\d{3}(?!\d))", "", plain_numbers(text))  # as in 1 000
     text = re.sub(r"(?<=\d) ?x ?(?=10\^)", r"\\times ", text)
     text = re.sub(r"^(\d+) (\d+/\d+)$", r"\1+\2", text)
     for symbol, latex in _SYMBOLS.items():
         text = text.replace(symbol, latex)
-    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{{{found[0].translate(_RAISED)}}}", text)
-    text = re.sub(
-        r"(?<![\\a-zA-Z])(?:infinity|infty|inf|oo)(?![a-zA-Z])", r"\\infty ", text, flags=re.IGNORECASE
-    )
+    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda match: f"^{{{match[0].translate(_SUPERSCRIPTS)}}}", text)
+    text = re.sub(r"(?i)(?<![\\a-zA-Z])(?:infinity|infty|inf|oo)(?![a-zA-Z])", r"\\infty ", text)
     text = re.sub(r"(?<=[)\]])\s*U\s*(?=[(\[])", r" \\cup ", text)
     text = re.sub(r"(?<![\\a-zA-Z])sqrt\s*(\d+(?:\.\d+)?)", r"sqrt(\1)", text)
     text = _with_braces(re.sub(r"(?<![\\a-zA-Z])sqrt", r"\\sqrt", text))
@@ -102,7 +100,7 @@ def as_latex(text: str) -> str:
 
 
 def as_words(text: str) -> str | None:
-    """An answer such as `Yes` or `\\text{New York}` in one case. As LaTeX, `no` would equal `on`."""
+    """Lower-cases a verbal answer such as `\\text{New York}`; None for maths. As LaTeX, `no` equals `on`."""
     bare = re.sub(rf"{_TEXT}([^{{}}]*)\}}", r"\1", text).replace("\\ ", " ").strip("$*.!\"' ")
     if not re.fullmatch(r"[^\W\d_]{2,}(?:[ ',-]+[^\W\d_]+)*", bare):
         return None
@@ -113,7 +111,7 @@ def as_words(text: str) -> str | None:
 
 
 def number_in_words(words: str) -> int | None:
-    """As in `twenty-one` and `two hundred and five`."""
+    """Parses `twenty-one` or `two hundred and five`. Returns None if the words are not a number."""
     total = current = 0
     for word in re.split(r"(?:[ ,-]|\band\b)+", words):
         if word in _NUMBER_WORDS:
@@ -132,30 +130,30 @@ def number_in_words(words: str) -> int | None:
 
 def in_base(text: str) -> tuple[str, str] | None:
     """The digits and the base of `101_2`, `101₂` or `0b101`. Math-Verify would ignore the base."""
-    text = re.sub("[₀-₉]+", lambda found: f"_{found[0].translate(_LOWERED)}", text.strip("$ "))
-    text = re.sub(r"(?<=_\{\\text\{)[a-z]+", lambda found: str(_NUMBER_WORDS.get(found[0], found[0])), text)
+    text = re.sub("[₀-₉]+", lambda match: f"_{match[0].translate(_SUBSCRIPTS)}", text.strip("$ "))
+    text = re.sub(r"(?<=_\{\\text\{)[a-z]+", lambda match: str(_NUMBER_WORDS.get(match[0], match[0])), text)
     if re.fullmatch(r"0x[\dA-Fa-f]+|0b[01]+|0o[0-7]+", text):
-        return text[2:].upper(), _PREFIXED[text[:2]]
-    found = _BASE.fullmatch(text)
-    is_numeral = found and all(
-        int(digit, 36) < int(found[2] or found[3]) for digit in re.findall(r"\w", found[1])
-    )
-    return (found[1].upper(), found[2] or found[3]) if found and is_numeral else None
+        return text[2:].upper(), _BASE_PREFIXES[text[:2]]
+    if not (match := _BASE.fullmatch(text)):
+        return None
+    digits, base = match[1], match[2] or match[3]
+    is_numeral = all(int(digit, 36) < int(base) for digit in re.findall(r"\w", digits))
+    return (digits.upper(), base) if is_numeral else None
 
 
-def _multiplied(found: re.Match[str]) -> str:
-    value = Decimal(found[1].replace(",", "")).scaleb(_SCALES[(found[2] or found[3]).lower()])
+def _expand_scale(match: re.Match[str]) -> str:
+    value = Decimal(match[1].replace(",", "")).scaleb(_SCALES[(match[2] or match[3]).lower()])
     return format(value.normalize(), "f")
 
 
 def _with_braces(text: str) -> str:
-    """`\\sqrt(...)` and `^(...)` with braces in place of the parentheses."""
+    """Replaces the parentheses of `\\sqrt(...)` and `^(...)` with braces."""
     characters, opened = list(text), []
-    for place, character in enumerate(text):
+    for index, character in enumerate(text):
         if character == "(":
-            opened.append(place)
+            opened.append(index)
         elif character == ")" and opened:
             start = opened.pop()
             if text[max(0, start - 8) : start].rstrip().endswith((r"\sqrt", "^")):
-                characters[start], characters[place] = "{", "}"
+                characters[start], characters[index] = "{", "}"
     return "".join(characters)

@@ -1,9 +1,9 @@
-"""Takes the unit off a final answer. A variable is never a unit, and two units must name the same thing."""
+"""Splits the unit off a final answer, without mistaking a variable for one, and compares units."""
 
 import re
 from dataclasses import dataclass
 
-# Each line is one unit. Words also count in the plural, and in any letter case.
+# `;` and newlines separate units. The first spelling is canonical. Words match in any case, and in plural.
 _UNITS = """
     mm millimeter millimetre; cm centimeter centimetre; dm decimeter decimetre; m meter metre
     km kilometer kilometre; nm nanometer nanometre; in inch inches; ft foot feet; yd yard; mi mile
@@ -20,8 +20,8 @@ _UNITS = """
 _NAMES = {name: names[0] for unit in re.split("[;\n]", _UNITS) if (names := unit.split()) for name in names}
 _COMPOUNDS = {"mph": "mi / h", "kph": "km / h", "kmph": "km / h", "kmh": "km / h"}
 _POWERS = {"square": "2", "sq": "2", "cubic": "3", "cu": "3"}
-_SAFE_LETTERS = set("mglLsh")  # which are units after a number and a space. Others are variables.
-_SAFE_PAIRS = {"cm", "km", "mm", "kg", "ft", "lb", "oz", "am", "pm"}  # also without a space, unlike `2mg`
+_SAFE_LETTERS = set("mglLsh")  # units after a number and a space; other letters are variables
+_SAFE_PAIRS = {"cm", "km", "mm", "kg", "ft", "lb", "oz", "am", "pm"}  # need no space, unlike `2mg`
 _PLURALS = {"people", "men", "women", "children", "teeth", "sheep", "fish"}
 _REMARKS = {"total", "each", "more", "left", "only", "exactly", "approximately", "unit", "units"}
 _PART_OF_THE_VALUE = re.compile(
@@ -37,21 +37,23 @@ _TOKEN = re.compile(r"[aApP]\.[mM]\.?|[^\W\d_²³]+|\^\{?-?[123]\}?|[/°¢€£�
 _CURRENCY = re.compile(r"\\\$|^\$(?!.*\$)|[€£¥₹]")
 _PLAIN_NUMBER = r"-?[\d.,]+(?:e-?\d+|\s*\\(?:times|cdot)\s*10\^\{?-?\d+\}?)?"
 _POWER = r"\^\{?-?\d\}?|[²³]"
-_LONGEST = 60  # characters of a unit
+_MAX_UNIT_CHARS = 60
 
 
 @dataclass(frozen=True)
 class Quantity:
+    """A value and its unit."""
+
     value: str
     unit: tuple[str, ...] = ()  # such as ("km", "/", "h"), or ("apple",)
     may_be_variable: bool = False  # as in `2 h`
 
 
 def split_unit(text: str, expected: tuple[str, ...] = ()) -> Quantity:
-    """Letters that are usually variables, as in `5m`, count as a unit only if that is the `expected` one."""
+    """Splits off the unit. A letter that is usually a variable, as in `5m`, is a unit only if `expected`."""
     text = text.strip()
     bare = re.sub(r"^\$+(.*?)(?<!\\)\$+\.?$|^\\\((.*)\\\)$|^\\\[(.*)\\\]$", r"\1\2\3", text, flags=re.DOTALL)
-    for ending in _ENDS_A_VALUE.finditer(bare, max(0, len(bare) - _LONGEST)):
+    for ending in _ENDS_A_VALUE.finditer(bare, max(0, len(bare) - _MAX_UNIT_CHARS)):
         value, rest = bare[: ending.end()], bare[ending.end() :].rstrip()
         is_whole = value.count("{") == value.count("}") and re.search(r"\d|pi|π", value)
         if is_whole and rest and (quantity := _as_quantity(value, rest, expected)):
@@ -61,18 +63,18 @@ def split_unit(text: str, expected: tuple[str, ...] = ()) -> Quantity:
 
 
 def leading_unit(prose: str) -> str:
-    """The unit of measurement with which the words after a number begin, as it is written."""
-    words = prose[:_LONGEST].split(" ")[:5]
+    """The unit of measurement at the start of `prose` (the words after a number), as written, or ""."""
+    words = prose[:_MAX_UNIT_CHARS].split(" ")[:5]
     for count in range(len(words), 0, -1):
         written = " ".join(words[:count]).rstrip(".,;:!?*$) \n")
         is_preposition = written.endswith(" in") and count < len(words)
-        if not is_preposition and _measurement(_tokens(written)) and split_unit("1" + written).unit:
+        if not is_preposition and _canonical_unit(_tokens(written)) and split_unit("1" + written).unit:
             return written
     return ""
 
 
 def agree(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
-    """An answer may leave the unit out. `25 degrees` agrees with either scale of temperature."""
+    """Whether two units are compatible. Either may be missing, and `degrees` matches both C and F."""
     both = {first, second}
     is_a_price = ("$",) in both and first[:1] == second[:1]  # `$5` and `5 dollars per hour`
     return len(both - {()}) <= 1 or is_a_price or (("°",) in both and bool(both & {("C",), ("F",)}))
@@ -80,7 +82,7 @@ def agree(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
 
 def _as_quantity(value: str, rest: str, expected: tuple[str, ...]) -> Quantity | None:
     tokens = _tokens(rest)
-    unit, is_spaced = _measurement(tokens), bool(re.match(_SPACING, rest))
+    unit, is_spaced = _canonical_unit(tokens), bool(re.match(_SPACING, rest))
     if unit and (re.match(rf"(?:{_SPACING})*(?:{_GROUP}|{_DEGREE})", rest) or not tokens[0].isalpha()):
         return Quantity(value, unit)
     if unit:
@@ -92,14 +94,13 @@ def _as_quantity(value: str, rest: str, expected: tuple[str, ...]) -> Quantity |
         else:
             is_unit = len(first) > 2 or first in _SAFE_PAIRS or (is_spaced and not has_variables)
         return Quantity(value, unit, may_be_variable=len(first) == 1) if is_unit or unit == expected else None
-    return _with_other_words(value, rest)
+    return _with_unlisted_unit(value, rest)
 
 
-def _with_other_words(value: str, rest: str) -> Quantity | None:
-    """Things that are counted, or a unit that the table lacks."""
-    is_text = re.match(rf"(?:{_SPACING})*{_GROUP}", rest) and re.fullmatch(
-        rf"(?:{_SPACING}|{_GROUP}|{_POWER}|/)+\.?", rest
-    )
+def _with_unlisted_unit(value: str, rest: str) -> Quantity | None:
+    """Reads `rest` as a counted noun, such as `apples`, or as a unit that the table lacks."""
+    starts_as_text = re.match(rf"(?:{_SPACING})*{_GROUP}", rest)
+    is_text = starts_as_text and re.fullmatch(rf"(?:{_SPACING}|{_GROUP}|{_POWER}|/)+\.?", rest)
     tokens = _tokens(rest.replace("\\cdot", " "))
     words = [token for token in tokens if token.isalpha()]
     punctuation = r"[/.()'-]|" + _POWER if is_text else "/"
@@ -122,25 +123,26 @@ def _tokens(rest: str) -> list[str]:
     return _TOKEN.findall(plain if plain.lower().endswith(".m.") else plain.removesuffix("."))
 
 
-def _measurement(tokens: list[str]) -> tuple[str, ...]:
-    """In one spelling. Nothing, unless the tokens are known units, with their powers and `/` between."""
+def _canonical_unit(tokens: list[str]) -> tuple[str, ...]:
+    """The unit in canonical spelling. Empty unless the tokens are known units, powers and `/`."""
     unit: list[str] = []
     power = ""
     for token in tokens:
         word = token.lower() if len(token) > 2 else token
-        name = _NAMES.get(token) or _NAMES.get(word) or len(word) > 3 and _NAMES.get(word.removesuffix("s"))  # noqa: RUF021
-        opens = not unit or unit[-1] == "/"
-        if word in _POWERS and opens:
+        singular = word.removesuffix("s") if len(word) > 3 else word
+        name = _NAMES.get(token) or _NAMES.get(word) or _NAMES.get(singular)
+        expects_name = not unit or unit[-1] == "/"
+        if word in _POWERS and expects_name:
             power = _POWERS[word]
         elif word in _COMPOUNDS and not unit:
             unit = _COMPOUNDS[word].split()
-        elif name and opens:
+        elif name and expects_name:
             unit, power = [*unit, name + power], ""
         elif name in ("C", "F") and unit == ["°"]:
             unit = [str(name)]
-        elif word in ("/", "per") and not opens:
+        elif word in ("/", "per") and not expects_name:
             unit.append("/")
-        elif not opens and (token[0] in "^²³" or word in ("squared", "cubed")):
+        elif not expects_name and (token[0] in "^²³" or word in ("squared", "cubed")):
             unit[-1] += {"²": "2", "³": "3", "squared": "2", "cubed": "3"}.get(word, word.strip("^{}"))
         else:
             return ()

@@ -1,4 +1,4 @@
-"""Reads a row's tests: Python, or inputs and outputs, as in HumanEval, MBPP and LiveCodeBench."""
+"""Reads a row's tests (Python, or inputs and outputs) in the formats of HumanEval, MBPP and LiveCodeBench."""
 
 import ast
 import base64
@@ -42,14 +42,18 @@ class BadTests(ValueError):
 
 @dataclass(frozen=True)
 class PythonTests:
+    """Tests that are written in Python."""
+
     source: str
     entry_point: str | None = None
     prelude: str = ""  # HumanEval's prompt, whose imports and helpers both the program and the tests use
-    records: str = ""  # the tests' classes, such as `ListNode`, of which the program may make instances too
+    records: str = ""  # the source of the tests' data classes, such as `ListNode`, which the program may use
 
 
 @dataclass(frozen=True)
 class FunctionCall:
+    """A test that calls one function and compares its result."""
+
     name: str  # of a function, or of a method of `Solution`
     arguments: list[Any]
     expected: Any
@@ -58,6 +62,8 @@ class FunctionCall:
 
 @dataclass(frozen=True)
 class Streams:
+    """A test that runs the program as a script and compares what it prints."""
+
     stdin: str
     stdout: str
 
@@ -66,7 +72,7 @@ Case = PythonTests | FunctionCall | Streams
 
 
 def read_cases(row: dict[str, Any], column: str | None) -> Iterator[Case]:
-    """At least one, or it raises `BadTests`. Later columns are read only when their cases are asked for."""
+    """Yields at least one case, or raises `BadTests`. Each column is parsed only when it is reached."""
     names = [name for name in ([column] if column else _COLUMNS) if name in row]
     if not (names or column):
         names = [name for name in _LIVE_CODE_BENCH if name in row]
@@ -88,34 +94,33 @@ def read_cases(row: dict[str, Any], column: str | None) -> Iterator[Case]:
 
 def _cases_in(cell: Any, name: str, row: dict[str, Any]) -> list[Case]:
     if name in _LIVE_CODE_BENCH and isinstance(cell, str) and cell.strip() and not _JSON.match(cell):
-        cell = _TextOnly(io.BytesIO(zlib.decompress(base64.b64decode(cell)))).load()
-    tests = _parsed(cell)
+        cell = _TextUnpickler(io.BytesIO(zlib.decompress(base64.b64decode(cell)))).load()
+    tests = _parse_if_json(cell)
     if isinstance(tests, dict):
         pairs = zip(tests["inputs"], tests["outputs"], strict=True)
         shared = {"metadata": {"func_name": tests.get("fn_name")}}
         tests = [{"input": given, "output": wanted, **shared} for given, wanted in pairs]
     tests = [tests] if isinstance(tests, str) else tests or []
     if not all(isinstance(test, str) for test in tests):
-        return [_input_and_output(test, row) for test in tests]
+        return [_io_case(test, row) for test in tests]
     if not (source := textwrap.dedent("\n".join(tests))).strip():
         return []
-    setup = [_parsed(row.get(each)) or "" for each in _MBPP_SETUP]
-    source = "\n".join([*(each if isinstance(each, str) else "\n".join(each) for each in setup), source])
+    setup = [_parse_if_json(row.get(part)) or "" for part in _MBPP_SETUP]
+    source = "\n".join([*(part if isinstance(part, str) else "\n".join(part) for part in setup), source])
     entry_point = row.get("entry_point") or None
-    return [
-        PythonTests(source, entry_point, _code_prompt(row, entry_point), _read_python(source, entry_point))
-    ]
+    prelude = _code_prompt(row, entry_point)
+    return [PythonTests(source, entry_point, prelude, _read_python(source, entry_point))]
 
 
-def _parsed(cell: Any) -> Any:
+def _parse_if_json(cell: Any) -> Any:
     return json.loads(cell) if isinstance(cell, str) and _JSON.match(cell) else cell
 
 
-def _input_and_output(test: dict[str, Any], row: dict[str, Any]) -> Case:
+def _io_case(test: dict[str, Any], row: dict[str, Any]) -> Case:
     if not all(isinstance(test[part], str) for part in ("input", "output")):
         raise BadTests("a test's input and output must be text")
-    holders = (_parsed(each.get("metadata")) for each in (test, row))
-    names = (each.get("func_name") for each in holders if isinstance(each, dict))
+    holders = (_parse_if_json(holder.get("metadata")) for holder in (test, row))
+    names = (holder.get("func_name") for holder in holders if isinstance(holder, dict))
     name = next(filter(None, names), None)
     if test.get("testtype", "functional" if name else "stdin") != "functional":
         return Streams(test["input"], test["output"])
@@ -136,7 +141,7 @@ def _code_prompt(row: dict[str, Any], entry_point: str | None) -> str:
 
 @lru_cache(maxsize=64)  # a group's episodes share their row
 def _read_python(source: str, entry_point: str | None) -> str:
-    """Returns the tests' record classes. Tests that do not parse would fail every program."""
+    """Validates the tests, and returns the source of their record classes."""
     try:
         tree = ast.parse(source, "the tests")
     except SyntaxError as error:
@@ -146,19 +151,17 @@ def _read_python(source: str, entry_point: str | None) -> str:
 
 
 def _is_record(node: ast.AST) -> bool:
-    """A class that only keeps its constructor's arguments, and so gives nothing of the tests away."""
+    """Whether this is a class that only stores its constructor's arguments, and so reveals no test."""
     match node:
-        case ast.ClassDef(
-            bases=[], decorator_list=[], body=[ast.FunctionDef(name="__init__") as constructor]
-        ):
-            parts = list(ast.walk(constructor))
+        case ast.ClassDef(bases=[], decorator_list=[], body=[ast.FunctionDef(name="__init__") as init]):
+            parts = list(ast.walk(init))
             has_values = any(isinstance(part, ast.Constant) and part.value for part in parts)
             return not (has_values or any(isinstance(part, ast.Call) for part in parts))
     return False
 
 
 def _require_a_check(tree: ast.Module, entry_point: str | None) -> None:
-    """Tests that nothing calls would pass every program."""
+    """Raises `BadTests` unless a check is reachable. Tests that nothing calls would pass every program."""
     definitions: dict[str, ast.AST] = {}
     running: list[ast.AST] = []
     for node in tree.body:
@@ -171,7 +174,7 @@ def _require_a_check(tree: ast.Module, entry_point: str | None) -> None:
         raise BadTests("its tests define check(), so the row needs an entry_point column")
     for name in [name for name, node in definitions.items() if name == "check" or _is_collected(node, used)]:
         running.append(definitions.pop(name))
-    for statement in running:  # which grows by what it calls
+    for statement in running:  # the list grows by the definitions that it uses
         for part in ast.walk(statement):
             if _is_check(part):
                 return
@@ -181,32 +184,28 @@ def _require_a_check(tree: ast.Module, entry_point: str | None) -> None:
     raise BadTests(f"its tests check nothing{uncalled}")
 
 
-def _is_collected(node: ast.AST, used: set[str], given: int = 0) -> bool:
-    """By pytest or unittest. A method is `given` one argument."""
+def _is_collected(node: ast.AST, used: set[str], bound_args: int = 0) -> bool:
+    """Whether pytest or unittest would collect this test. `bound_args` is 1 for a method's `self`."""
     if isinstance(node, ast.ClassDef):
-        has_tests = [_is_collected(each, used, given=1) for each in node.body]
+        has_tests = [_is_collected(member, used, bound_args=1) for member in node.body]
         return any(has_tests) and (node.name.startswith("Test") or bool(node.bases))
     if not (isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.startswith("test")):
         return False
-    if len(node.args.args) - len(node.args.defaults) > given and node.name not in used:
+    if len(node.args.args) - len(node.args.defaults) > bound_args and node.name not in used:
         raise BadTests(f"{node.name} takes arguments, but pytest's fixtures and marks do not run here")
     return True
 
 
 def _is_check(node: ast.AST) -> bool:
     if isinstance(node, ast.Assert):
-        return any(isinstance(each, ast.Name) for each in ast.walk(node.test)) or not _is_true(node.test)
+        is_assert_false = isinstance(node.test, ast.Constant) and not node.test.value  # must not be reached
+        return is_assert_false or any(isinstance(part, ast.Name) for part in ast.walk(node.test))
     is_checking_call = isinstance(node, ast.Call) and _CHECKING_CALL.search(ast.unparse(node.func))
     return isinstance(node, ast.Raise) or bool(is_checking_call)
 
 
-def _is_true(constant: ast.expr) -> bool:
-    """`assert False` marks a line that must not be reached."""
-    return not isinstance(constant, ast.Constant) or bool(constant.value)
-
-
-class _TextOnly(pickle.Unpickler):
-    """LiveCodeBench pickles the JSON of its private tests. A pickle that names any class could run code."""
+class _TextUnpickler(pickle.Unpickler):
+    """Unpickles LiveCodeBench's private tests, a JSON string. Rejects any class, which could run code."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it asks for {module}.{name}")

@@ -1,4 +1,4 @@
-"""The program's process. It is never sent the tests, or an expected output."""
+"""The sandboxed process that runs the model's program. It is never sent the tests or an expected output."""
 
 import atexit
 import gc
@@ -15,9 +15,9 @@ from megarl.rewards.code.calls import Peer, PeerEnded
 
 
 def run_as_script(channel: Channel) -> NoReturn:
-    """As `python program.py` would, with its threads and what it does at exit."""
+    """Runs the program as `python program.py` would, including its threads and exit handlers."""
     _open_streams()
-    module, status = _module("__main__"), 0
+    module, status = _new_module("__main__"), 0
     try:
         exec(compile(channel.receive(), "program", "exec"), vars(module))
     except SystemExit as exiting:
@@ -27,7 +27,7 @@ def run_as_script(channel: Channel) -> NoReturn:
         status = 1
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    vars(module).clear()  # which flushes the files that it has left open
+    vars(module).clear()  # flushes the files that the program left open
     gc.collect()
     for stream in (sys.stdout, sys.__stdout__, sys.stderr):
         with suppress(Exception):
@@ -36,9 +36,9 @@ def run_as_script(channel: Channel) -> NoReturn:
 
 
 def serve_as_module(channel: Channel, tests: int) -> None:
-    """Its own `if __name__ == "__main__"` does not run."""
+    """Imports the program as `solution`, which skips its `__main__` block, and serves the tests' calls."""
     _open_streams()
-    module, peer = _module("solution"), Peer(tests, guards_objects=False)
+    module, peer = _new_module("solution"), Peer(tests, guards_objects=False)
     for source in channel.receive():
         exec(compile(source, "program", "exec"), vars(module))
     sys.stdout.flush()
@@ -48,13 +48,13 @@ def serve_as_module(channel: Channel, tests: int) -> None:
 
 
 def _open_streams() -> None:
-    """The fork server's are of other files, and may be buffered by the line."""
+    """Reopens stdin and stdout. The inherited objects belong to other files, and may be line-buffered."""
     atexit._clear()
     sys.stdin, sys.stdout = (open(n, mode, closefd=False) for n, mode in ((0, "r"), (1, "w")))  # noqa: SIM115
     sys.__stdin__, sys.__stdout__ = sys.stdin, sys.stdout  # type: ignore[misc, assignment]
     sys.argv = ["program"]
 
 
-def _module(name: str) -> types.ModuleType:
+def _new_module(name: str) -> types.ModuleType:
     sys.modules[name] = types.ModuleType(name)
     return sys.modules[name]

@@ -13,7 +13,7 @@ from typing import Any
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure, Owner, Unscorable
 from megarl.processes.confinement import ResourceLimits, has_landlock
-from megarl.processes.sandbox import Deadline, Sandbox, despite_stops, shared_sandbox
+from megarl.processes.sandbox import Deadline, Sandbox, retry_if_killed, shared_sandbox
 from megarl.rewards.code import program, testing
 from megarl.rewards.code.cases import BadTests, Case, FunctionCall, PythonTests, Streams, read_cases
 from megarl.rollout.attempt import Attempt
@@ -22,6 +22,8 @@ _FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)```[ \t\r]*$", re.DOTAL
 
 
 class CodeReward:
+    """Grades the program in a reply by running the row's tests in the sandbox."""
+
     def __init__(
         self,
         tests_column: str | None = None,
@@ -39,47 +41,41 @@ class CodeReward:
                 "your data files. reward.args.confine_files=false accepts that"
             )
         self._column, self._seconds = tests_column, seconds
-        self._limits = ResourceLimits(
-            int(memory_mb * 2**20), int(output_kb * 1024), uses_landlock=confine_files
-        )
-        if problem := self._problem("pass", Streams("", "")):
+        memory_bytes, file_bytes = int(memory_mb * 2**20), int(output_kb * 1024)
+        self._limits = ResourceLimits(memory_bytes, file_bytes, uses_landlock=confine_files)
+        if problem := self._run_case("pass", Streams("", "")):
             raise UserError(f"the code reward cannot run an empty program here: {problem}")
 
     def __call__(self, attempt: Attempt) -> dict[str, Any]:
-        """1 if all tests pass. It stops at the first that fails."""
+        """Scores 1 if all tests pass. Stops at the first failure."""
         block = _last_block(attempt.spoken)
         extracted = textwrap.dedent(block)
         try:
             for case in read_cases(attempt.row, self._column):
-                if isinstance(case, PythonTests) and _always_pass(case, self._limits, self._seconds):
+                if isinstance(case, PythonTests) and _is_vacuous(case, self._limits, self._seconds):
                     raise BadTests("its tests check nothing, as they pass without a program")
-                if problem := self._problem(_completed(block, case) or extracted, case):
+                if problem := self._run_case(_prepend_prompt(block, case) or extracted, case):
                     return {"score": 0.0, "extracted": extracted, "failure": problem}
         except BadTests as error:
             raise Unscorable(f"the row cannot be graded: {error}") from error
         return {"score": 1.0, "extracted": extracted}
 
     def output_of(self, source: str) -> tuple[str, str | None]:
-        """For a tool that runs a script: what it has printed, and why it has failed, if it has."""
-        return despite_stops(partial(self._run_script, source, "", self._limits))
+        """Runs a script for a tool. Returns what it printed, and why it failed or None."""
+        return retry_if_killed(partial(self._run_script, source, "", self._limits))
 
-    def _problem(self, source: str, case: Case) -> str | None:
-        """Why the case fails, if it does. A fault of the sandbox itself is raised."""
-        if isinstance(case, Streams):
-            limits = replace(
-                self._limits, file_bytes=max(self._limits.file_bytes, 2 * len(case.stdout.encode()))
-            )
-            printed, problem = despite_stops(partial(self._run_script, source, case.stdin, limits))
-            return problem or (
-                None if _lines(printed) == _lines(case.stdout) else f"it printed {printed[:200]!r}"
-            )
-        return despite_stops(partial(self._run_tests, source, case))
+    def _run_case(self, source: str, case: Case) -> str | None:
+        """Runs one case. Returns why it failed, or None. A fault of the sandbox itself is raised."""
+        if not isinstance(case, Streams):
+            return retry_if_killed(partial(self._run_tests, source, case))
+        limits = replace(self._limits, file_bytes=max(self._limits.file_bytes, 2 * len(case.stdout.encode())))
+        printed, problem = retry_if_killed(partial(self._run_script, source, case.stdin, limits))
+        if problem or _lines(printed) == _lines(case.stdout):
+            return problem
+        return f"it printed {printed[:200]!r}"
 
     def _run_script(self, source: str, stdin: str, limits: ResourceLimits) -> tuple[str, str | None]:
-        with (
-            _streams(stdin) as streams,
-            _sandbox().start(program.run_as_script, limits, streams) as script,
-        ):
+        with _streams(stdin) as streams, _sandbox().start(program.run_as_script, limits, streams) as script:
             script.send(source)
             try:
                 ended = script.wait(Deadline(self._seconds, script))
@@ -116,8 +112,8 @@ class CodeReward:
 def _explain(
     failure: Failure | None, streams: dict[int, int], limits: ResourceLimits, unexplained: str = ""
 ) -> str | None:
-    """In the program's own last words, if it has any. A failure that is not the program's is raised."""
-    if failure and failure.owner(acts_for_policy=True, replays=0) is not Owner.POLICY:
+    """Describes a failure, using stderr if the program exited. Raises one that is not the program's fault."""
+    if failure and failure.owner(acts_for_policy=True, repeats=0) is not Owner.POLICY:
         raise failure
     if max(os.fstat(streams[stream]).st_size for stream in (1, 2)) >= limits.file_bytes:
         return f"it wrote more than {limits.file_bytes:,} bytes"
@@ -134,7 +130,7 @@ def _sandbox() -> Sandbox:
 
 
 @lru_cache(maxsize=1024)
-def _always_pass(tests: PythonTests, limits: ResourceLimits, seconds: float) -> bool:
+def _is_vacuous(tests: PythonTests, limits: ResourceLimits, seconds: float) -> bool:
     with _sandbox().start(testing.pass_without_a_program, limits) as process, suppress(Failure):
         process.send(tests)
         return bool(process.receive(Deadline(seconds, process)))
@@ -143,7 +139,7 @@ def _always_pass(tests: PythonTests, limits: ResourceLimits, seconds: float) -> 
 
 @contextmanager
 def _streams(stdin: str) -> Iterator[dict[int, int]]:
-    """Standard input, output and error, as files in memory."""
+    """Standard input, output and error, as in-memory files."""
     with ExitStack() as stack:
         files = [stack.enter_context(open(os.memfd_create("stream"), "w+b")) for _ in range(3)]
         files[0].write(stdin.encode())
@@ -156,7 +152,7 @@ def _read(descriptor: int) -> str:
 
 
 def _last_block(reply: str) -> str:
-    """The last fenced block of Python that is more than an example of use, else the whole reply."""
+    """The last fenced Python block, preferring a program to a usage example. Without one, the whole reply."""
     blocks = [(language.lower(), text) for language, text in _FENCED.findall(reply)]
     python = [text for language, text in blocks if language in ("python", "python3", "py")]
     python = python or [text for language, text in blocks if not language] or [reply]
@@ -164,8 +160,8 @@ def _last_block(reply: str) -> str:
     return str((programs or python)[-1])
 
 
-def _completed(block: str, case: Case) -> str | None:
-    """A reply to HumanEval's prompt may be only the body of the prompt's last function."""
+def _prepend_prompt(block: str, case: Case) -> str | None:
+    """Prepends HumanEval's prompt if the block is only the body of its last function. Otherwise None."""
     if not (isinstance(case, PythonTests) and case.prelude and re.match(r"\n*[ \t]", block)):
         return None
     return None if f"def {case.entry_point}(" in block else f"{case.prelude.rstrip()}\n{block}"

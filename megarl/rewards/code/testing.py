@@ -1,4 +1,4 @@
-"""The tests' process. A name is the tests' own, else one of Python's, and only then the program's."""
+"""The sandboxed process that runs the tests. Names resolve in the tests, then Python, then the program."""
 
 import ast
 import asyncio
@@ -34,12 +34,12 @@ class _Program:
 
 
 def run_tests(channel: Channel, connection: int, printed: int) -> None:
-    """It answers with the `failure`, which is None for a pass, and whether the tests are `broken`."""
+    """Answers with the `failure`, which is None for a pass, and whether the tests themselves are `broken`."""
     case, peer = channel.receive(), Peer(connection, guards_objects=True)
     try:
         module, names = peer.receive_value()
         peer.namespaces.add(id(module))
-        peer.after_call = _Relay(printed).pass_on
+        peer.after_call = _OutputRelay(printed).forward
 
         def look_up(name: str) -> Any:
             value = getattr(module, name)
@@ -57,7 +57,7 @@ def run_tests(channel: Channel, connection: int, printed: int) -> None:
 
 
 def pass_without_a_program(channel: Channel) -> None:
-    """It answers whether the tests pass both when all functions return None, and when they return junk."""
+    """Answers whether the tests pass both with stubs that return None and with stubs that return junk."""
     tests: PythonTests = channel.receive()
     names = _free_names(ast.walk(ast.parse(tests.source))) - vars(builtins).keys()
     try:
@@ -73,21 +73,21 @@ def _returning(result: Any) -> Callable[..., Any]:
     return lambda *arguments, **keywords: result
 
 
-class _Relay:
-    """Tests that replace `sys.stdout` expect to get what the program prints."""
+class _OutputRelay:
+    """Forwards the program's output to tests that capture it by replacing `sys.stdout`."""
 
     def __init__(self, printed: int) -> None:
-        self._printed, self._read = printed, os.fstat(printed).st_size
+        self._printed, self._offset = printed, os.fstat(printed).st_size
 
-    def pass_on(self) -> None:
+    def forward(self) -> None:
         size = os.fstat(self._printed).st_size
-        if size > self._read and sys.stdout is not sys.__stdout__:
-            sys.stdout.write(os.pread(self._printed, size - self._read, self._read).decode())
-        self._read = size
+        if size > self._offset and sys.stdout is not sys.__stdout__:
+            sys.stdout.write(os.pread(self._printed, size - self._offset, self._offset).decode())
+        self._offset = size
 
 
-class _Names(dict[str, Any]):
-    """The tests' built-in names. A program cannot replace one, nor a module such as `math`."""
+class _Builtins(dict[str, Any]):
+    """The tests' `__builtins__`, which falls back to the program. That cannot shadow a built-in or `math`."""
 
     def __init__(self, nodes: Sequence[ast.AST], entry_point: str | None, program: _Program) -> None:
         super().__init__(vars(builtins) | _COMPARISONS)
@@ -97,8 +97,9 @@ class _Names(dict[str, Any]):
         self._modules = used_as_modules & (sys.stdlib_module_names | _ALIASES.keys())
         free = _free_names(nodes) - self._modules
         # Some of MBPP's functions have names such as `sum`. Their tests use no other name of the program's.
-        subjects = {entry_point} if entry_point else free if free <= self.keys() else set()
-        for name in subjects & self.keys() & set(program.names):
+        under_test = free if free <= self.keys() else set()
+        under_test = {entry_point} if entry_point else under_test
+        for name in under_test & self.keys() & set(program.names):
             del self[name]
 
     def __missing__(self, name: str) -> Any:
@@ -112,7 +113,7 @@ class _Names(dict[str, Any]):
         return value
 
     def as_module(self) -> types.ModuleType:
-        """For `from solution import ...`"""
+        """The program as a module, for `from solution import ...`."""
 
         def look_up(name: str) -> Any:
             if name.startswith("__") or name not in self._program.names:
@@ -120,12 +121,12 @@ class _Names(dict[str, Any]):
             return self._program.look_up(name)
 
         module = types.ModuleType("solution")
-        vars(module).update(__getattr__=look_up, __all__=[])  # a star finds its names by `__missing__`
+        vars(module).update(__getattr__=look_up, __all__=[])  # `import *` relies on `__missing__`
         return module
 
 
 def _free_names(nodes: Iterable[ast.AST]) -> set[str]:
-    """Those that the tests use, and bind nowhere."""
+    """The names that the tests use but never bind."""
     used, bound = set[str](), {"__name__"}
     for node in nodes:
         if isinstance(node, ast.Name):
@@ -140,9 +141,9 @@ def _free_names(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def _run_python(tests: PythonTests, program: _Program) -> None:
-    """Its statements, then HumanEval's `check`, and the functions and classes that pytest would collect."""
+    """Runs the top-level statements, HumanEval's `check`, and then the tests that pytest would collect."""
     tree = ast.parse(tests.source)
-    outer = _Names(list(ast.walk(tree)), tests.entry_point, program)
+    outer = _Builtins(list(ast.walk(tree)), tests.entry_point, program)
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     sys.modules["solution"], names = outer.as_module(), vars(module)
     names["__builtins__"] = outer
@@ -158,10 +159,10 @@ def _run_python(tests: PythonTests, program: _Program) -> None:
         if inspect.isclass(value) and issubclass(value, unittest.TestCase):
             _run_unittest(value)
         elif inspect.isclass(value) and name.startswith("Test"):
-            for method in filter(lambda each: each.startswith("test"), dir(value)):
-                _call(getattr(value(), method))
+            for method in [member for member in dir(value) if member.startswith("test")]:
+                _run_test_function(getattr(value(), method))
         elif inspect.isfunction(value) and name.startswith("test"):
-            _call(value)
+            _run_test_function(value)
 
 
 def _run_unittest(case: type[unittest.TestCase]) -> None:
@@ -171,9 +172,9 @@ def _run_unittest(case: type[unittest.TestCase]) -> None:
         raise AssertionError(trace.strip().rpartition("\n")[2])
 
 
-def _call(test: Any) -> None:
-    """One that needs arguments is a helper, which the tests' own statements have called."""
-    if all(each.default is not each.empty for each in inspect.signature(test).parameters.values()):
+def _run_test_function(test: Any) -> None:
+    """Runs a test function. One that needs arguments is a helper, which the tests call themselves."""
+    if all(param.default is not param.empty for param in inspect.signature(test).parameters.values()):
         result = test()
         if inspect.iscoroutine(result):
             asyncio.run(result)
@@ -187,7 +188,7 @@ def _run_call(call: FunctionCall, program: _Program) -> None:
 
 
 def _matches(result: Any, expected: Any) -> bool:
-    """`expected` is from JSON, which has no tuples."""
+    """Compares a result with `expected`, which came from JSON and so has lists for tuples."""
     if isinstance(expected, list) and isinstance(result, list | tuple):
         return len(result) == len(expected) and all(map(_matches, result, expected))
     if isinstance(expected, float) and isinstance(result, int | float):
@@ -200,5 +201,5 @@ def _describe(error: BaseException) -> str:
 
 
 def _lacks_module(error: BaseException) -> bool:
-    """Only the import system gives such an error its `name`, so the program cannot fake one."""
+    """Whether the tests import a missing module. Only a real import sets `name`, so it cannot be faked."""
     return isinstance(error, ModuleNotFoundError) and error.name is not None

@@ -1,26 +1,23 @@
-"""Plain values as JSON, for the way between a program and its tests.
+"""Encodes the plain values that pass between a program and its tests as JSON.
 
-Whatever the sender does, decoding makes only the types that are listed here, and none of their subclasses.
+Whatever the sender does, decoding builds only the types listed here, and never a subclass of one.
 So a program cannot hand the tests an object that equals everything.
 """
 
-import collections
-import datetime
 import sys
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from operator import attrgetter
 from typing import Any
 
-_COLLECTIONS: dict[str, Any] = {
-    each.__name__: each for each in (list, tuple, set, frozenset, collections.deque)
-}
-_MAPPINGS: dict[str, Any] = {
-    each.__name__: each for each in (collections.Counter, collections.OrderedDict, dict)
-}
-_Scalar = tuple[type, Callable[[Any], Any], Callable[[Any], Any]]  # with its ways to JSON and back
+_COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset, deque)}
+_MAPPINGS: dict[str, Any] = {cls.__name__: cls for cls in (Counter, OrderedDict, dict)}
+_Scalar = tuple[type, Callable[[Any], Any], Callable[[Any], Any]]  # the type, its encoder and its decoder
 _SCALARS: dict[str, _Scalar] = {
-    "int": (int, hex, lambda text: int(text, 16)),  # Python refuses long decimal ones
+    "int": (int, hex, lambda text: int(text, 16)),  # Python limits the digits of a decimal int
     "float": (float, float, float),
     "str": (str, str.__str__, str),
     "complex": (complex, repr, complex),
@@ -28,26 +25,22 @@ _SCALARS: dict[str, _Scalar] = {
     "bytearray": (bytearray, bytearray.hex, bytearray.fromhex),
     "decimal": (Decimal, str, Decimal),
     "fraction": (Fraction, str, Fraction),
-    "range": (range, lambda each: [each.start, each.stop, each.step], lambda parts: range(*parts)),
-    "slice": (slice, lambda each: [each.start, each.stop, each.step], lambda parts: slice(*parts)),
-    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
-    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
-    "timedelta": (
-        datetime.timedelta,
-        lambda each: [each.days, each.seconds, each.microseconds],
-        lambda parts: datetime.timedelta(*parts),
-    ),
+    "range": (range, attrgetter("start", "stop", "step"), lambda parts: range(*parts)),
+    "slice": (slice, attrgetter("start", "stop", "step"), lambda parts: slice(*parts)),
+    "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
+    "date": (date, date.isoformat, date.fromisoformat),
+    "time": (time, time.isoformat, time.fromisoformat),
+    "timedelta": (timedelta, attrgetter("days", "seconds", "microseconds"), lambda parts: timedelta(*parts)),
 }
 _VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
-_FACTORIES: dict[str, Any] = {each.__name__: each for each in (int, float, str, list, set, dict)}
-_AS_THEY_ARE = {type(None), bool, float, str}
+_FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (int, float, str, list, set, dict)}
+_JSON_SCALARS = {type(None), bool, float, str}
 _NUMPY_KINDS = "biufcU"
 
 
 def encode(value: Any, refer: Callable[[Any], list[Any]]) -> Any:
-    """A scalar that JSON holds, or a list that begins with a tag. `refer` encodes any other object."""
-    if type(value) in _AS_THEY_ARE or (type(value) is int and value.bit_length() < 4096):
+    """Returns a JSON scalar, or a list that begins with a type tag. `refer` encodes any other object."""
+    if type(value) in _JSON_SCALARS or (type(value) is int and value.bit_length() < 4096):
         return value
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.generic | numpy.ndarray) and value.dtype.kind in _NUMPY_KINDS:
@@ -57,7 +50,7 @@ def encode(value: Any, refer: Callable[[Any], list[Any]]) -> Any:
         return ["namedtuple", [encode(item, refer) for item in value], list(value._fields)]
     if type(value) in _VIEWS:
         return ["view", encode(dict(value.mapping), refer), _VIEWS[type(value)]]
-    if isinstance(value, collections.defaultdict):
+    if isinstance(value, defaultdict):
         for name in (name for name, factory in _FACTORIES.items() if factory is value.default_factory):
             return ["defaultdict", encode(dict(value), refer), name]
     for tag, kind in _COLLECTIONS.items():
@@ -86,9 +79,9 @@ def decode(encoded: Any, resolve: Callable[[list[Any]], Any]) -> Any:
     if tag == "view" and details[0] in _VIEWS.values():
         return getattr(dict(decode(content, resolve)), details[0])()
     if tag == "defaultdict":
-        return collections.defaultdict(_FACTORIES[details[0]], decode(content, resolve))
+        return defaultdict(_FACTORIES[details[0]], decode(content, resolve))
     if tag == "namedtuple":
-        fields = collections.namedtuple("Fields", details[0], rename=True)  # type: ignore[misc]
+        fields = namedtuple("Fields", details[0], rename=True)  # type: ignore[misc]
         return fields(*(decode(item, resolve) for item in content))
     if tag == "array":
         import numpy
