@@ -1,1 +1,1 @@
-"""Resumable state that depends on no layout."""
+"""Checkpoints that resume at any parallel layout, and the ownership of the files in `run.dir`."""

@@ -1,4 +1,4 @@
-"""`checkpoint.best`: keeps the model at which a metric was at its best."""
+"""`checkpoint.best`: keeps the model from the step with the best value of a metric."""
 
 import difflib
 import json
@@ -26,80 +26,76 @@ _SCORING_KEYS = {
 
 
 class BestModel:
-    """All ranks call `consider` together. The record is written with the model, so a resume trusts it."""
+    """Exports the best model so far. `best.json` is written with the model, so a resume can trust it."""
 
     def __init__(self, config: Config, mesh: Mesh, folder: RunFolder, measured_by: str) -> None:
-        """`measured_by` is a digest of all that the metric's values depend on, beside the model."""
+        """`measured_by` is a digest of everything but the model that affects the metric."""
         self._config, self._mesh, self._folder, self._measured_by = config, mesh, folder, measured_by
         self._metric, self._mode = str(config.checkpoint.best), config.checkpoint.best_mode
         self._sign = 1 if self._mode == "max" else -1
-        self._best, self._scored, self._seen = -math.inf, 1.0, False  # the value is times the sign
+        self._is_eval = self._metric.startswith("eval/")
+        self._best, self._scored, self._seen = -math.inf, 1.0, False  # `_best` is multiplied by the sign
         path = folder.path / "best" / _RECORD
         if mesh.rank == 0 and f"best/{_RECORD}" in folder.files and path.is_file():
-            self._go_on_from(json.loads(path.read_bytes()))
+            self._resume_from(json.loads(path.read_bytes()))
 
     def consider(self, step: int, metrics: Mapping[str, float], actor: Actor) -> None:
-        """`metrics` are rank 0's. The earliest of equal values stays."""
-        record, problem = self._mesh.broadcast(self._judge(step, metrics) if self._mesh.rank == 0 else None)
+        """Exports the actor if rank 0's `metrics` are strictly better. All ranks call this together."""
+        record, problem = self._mesh.broadcast(self._compare(step, metrics) if self._mesh.rank == 0 else None)
         if problem:
             raise UserError(problem)
         if record:
             bucket_mb = self._config.rollout.bucket_mb
-            publish_model(
-                self._folder, "best", actor, step, bucket_mb, keeps_old=False, notes={_RECORD: record}
-            )
+            notes = {_RECORD: record}
+            publish_model(self._folder, "best", actor, step, bucket_mb, keeps_old=False, notes=notes)
 
-    def _go_on_from(self, record: dict[str, Any]) -> None:
-        is_measured_alike = record.get("measured_by", self._measured_by) == self._measured_by
-        if "measured_by" not in record:  # 0.2.0 left only its configuration to tell by
-            is_measured_alike = all(
+    def _resume_from(self, record: dict[str, Any]) -> None:
+        is_comparable = record.get("measured_by", self._measured_by) == self._measured_by
+        if "measured_by" not in record:  # 0.2.0 stored no digest, so compare its configuration
+            is_comparable = all(
                 without_secrets(self._folder.earlier_config.get(section, {}).get(key, now))
                 == without_secrets(now)
                 for section, keys in _SCORING_KEYS.items()
                 for key in keys
                 for now in [getattr(getattr(self._config, section), key)]
             )
-        if is_measured_alike and (record["metric"], record["mode"]) == (self._metric, self._mode):
-            self._best, self._scored, self._seen = (
-                self._sign * record["value"],
-                record.get("scored") or 1,
-                True,
-            )
+        if is_comparable and (record["metric"], record["mode"]) == (self._metric, self._mode):
+            self._best, self._scored = self._sign * record["value"], record.get("scored") or 1
+            self._seen = True
         else:
             archive = self._folder.retire("best")
             logger.info(f"The best model so far was measured in another way, so it has moved to {archive}.")
 
-    def _judge(self, step: int, metrics: Mapping[str, float]) -> tuple[str | None, str | None]:
-        """The record of a new best, and what is wrong if the metric should be there and is not."""
+    def _compare(self, step: int, metrics: Mapping[str, float]) -> tuple[str | None, str | None]:
+        """Returns the JSON record of a new best, if any, and an error if the metric is wrongly missing."""
         value = metrics.get(self._metric)
         if value is None:
-            return None, self._missing(step, metrics)
-        self._seen, scored = True, metrics.get("eval/scored", 1) if self._metric.startswith("eval/") else 1
+            return None, self._report_missing(step, metrics)
+        self._seen, scored = True, metrics.get("eval/scored", 1) if self._is_eval else 1
         if not (math.isfinite(value) and self._is_better(self._sign * value, scored)):
             return None, None
         self._best, self._scored = self._sign * value, scored
         record = {"step": step, "metric": self._metric, "mode": self._mode, "value": value}
-        record |= {"scored": scored} if self._metric.startswith("eval/") else {}
+        record |= {"scored": scored} if self._is_eval else {}
         return json.dumps(record | {"measured_by": self._measured_by}) + "\n", None
 
     def _is_better(self, value: float, scored: float) -> bool:
-        """A mean leaves unscored episodes out. Here they count as 0, or as the lower mean if that is less."""
+        """Compares two means. Unscored episodes count as 0, or as the lower mean if that is negative."""
         if "pass@" in self._metric or scored == self._scored or not math.isfinite(self._best):
             return value > self._best
         worst = min(0, value, self._best)
         return (value - worst) * scored > (self._best - worst) * self._scored
 
-    def _missing(self, step: int, metrics: Mapping[str, float]) -> str | None:
-        is_of_evaluation = self._metric.startswith("eval/")
+    def _report_missing(self, step: int, metrics: Mapping[str, float]) -> str | None:
         is_due = (
-            metrics.get("eval/scored", 0) > 0 if is_of_evaluation else step > self._config.critic.warmup_steps
+            metrics.get("eval/scored", 0) > 0 if self._is_eval else step > self._config.critic.warmup_steps
         )
         if self._seen or not is_due:
             return None
         self._seen = True
         nearest = difflib.get_close_matches(self._metric, list(metrics), n=3, cutoff=0)
         problem = f"checkpoint.best={self._metric} is not among step {step}'s metrics; see {nearest}"
-        if is_of_evaluation or difflib.get_close_matches(self._metric, nearest, cutoff=0.85):
+        if self._is_eval or difflib.get_close_matches(self._metric, nearest, cutoff=0.85):
             return problem
         logger.warning(f"{problem}. The run goes on, as a loop or a reward may log it later")
         return None

@@ -1,4 +1,4 @@
-"""A run's checkpoint folders: each appears whole or not at all, and is checked before it is used."""
+"""A run's checkpoint folders. Each is committed atomically, and its checksums are verified before use."""
 
 import json
 import logging
@@ -21,15 +21,15 @@ MANIFEST = "manifest.json"
 
 
 def list_checkpoints(root: Path) -> list[Path]:
-    """Newest first."""
-    found = [path for path in root.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-    # What is left of a removed one, if the user had put files there, is no checkpoint.
-    found = [path for path in found if any((path / name).exists() for name in (MANIFEST, "tensors"))]
-    return sorted(found, key=lambda path: -int(path.name.removeprefix("step_")))
+    """The committed checkpoints in `root`, newest first."""
+    named = [path for path in root.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    # A removed checkpoint's folder remains if the user had put files in it. Skip those.
+    checkpoints = [path for path in named if any((path / name).exists() for name in (MANIFEST, "tensors"))]
+    return sorted(checkpoints, key=lambda path: -int(path.name.removeprefix("step_")))
 
 
 def begin_checkpoint(root: Path, step: int, ranks: HostGroup) -> Path:
-    """A folder for all ranks to fill, which counts for nothing until it is committed."""
+    """Creates a `.partial` folder for all ranks to fill. A resume ignores it until it is committed."""
     partial = root / f"step_{step:06}.partial"
     if ranks.rank == 0:
         for leftover in root.glob("step_*.partial"):
@@ -41,32 +41,33 @@ def begin_checkpoint(root: Path, step: int, ranks: HostGroup) -> Path:
     return partial
 
 
-def commit_checkpoint(partial: Path, own: WrittenFile, keep: int, ranks: HostGroup) -> None:
-    """Older checkpoints go only once this one is on the disk. Rank 0 wrote all but the ranks' `own` files."""
-    large = {each.path: _describe(each.size, each.crc) for each in ranks.gather(own)}
+def commit_checkpoint(partial: Path, written: WrittenFile, keep: int, ranks: HostGroup) -> None:
+    """Syncs and renames the checkpoint, then prunes old ones. `written` is this rank's tensor file."""
+    # Each rank has checksummed its own tensor file. Rank 0 wrote all the other files.
+    large = {file.path: _format_checksum(file.size, file.crc) for file in ranks.gather(written)}
     if ranks.rank == 0:
         small = {path: _checksum(path) for path in partial.rglob("*") if path.is_file() and path not in large}
         files = {str(path.relative_to(partial)): checksum for path, checksum in (large | small).items()}
         (partial / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
         for path in (*partial.rglob("*"), partial):
             sync(path)
-        if partial.with_suffix("").exists():  # with files of the user's
+        if partial.with_suffix("").exists():  # left over, with the user's files in it
             _rename_aside(partial.with_suffix(""), "kept")
         partial.rename(partial.with_suffix(""))
         sync(partial.parent)
         for old in list_checkpoints(partial.parent)[keep:]:
-            if not old.is_symlink():  # which the user has made, to another run's checkpoint
+            if not old.is_symlink():  # a symlink is the user's, and leads to another run's checkpoint
                 _remove(old.rename(old.with_suffix(".removing")))
     ranks.barrier()
 
 
 def _remove(folder: Path) -> None:
-    """Only the files in its manifest. If others are left, the folder gets its name back."""
+    """Deletes only the files in the manifest. If other files remain, the folder gets its name back."""
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         listed = json.loads((folder / MANIFEST).read_bytes())["files"]
-        own = [folder / name for name in listed if (folder / name).resolve().is_relative_to(folder.resolve())]
-        for path in (*own, folder / MANIFEST):
-            path.unlink(missing_ok=True)
+        inside = [name for name in listed if (folder / name).resolve().is_relative_to(folder.resolve())]
+        for name in (*inside, MANIFEST):
+            (folder / name).unlink(missing_ok=True)
     for path in (*sorted(folder.rglob("*"), reverse=True), folder):
         if path.is_dir() and not path.is_symlink() and not any(path.iterdir()):
             path.rmdir()
@@ -74,22 +75,22 @@ def _remove(folder: Path) -> None:
         folder.rename(folder.with_suffix(""))
 
 
-def _rename_aside(folder: Path, why: str) -> None:
-    names = (folder.with_suffix(f".{why}" + (f"-{number}" if number > 1 else "")) for number in count(1))
+def _rename_aside(folder: Path, reason: str) -> None:
+    names = (folder.with_suffix(f".{reason}" + (f"-{number}" if number > 1 else "")) for number in count(1))
     folder.rename(next(name for name in names if not name.exists()))
 
 
-def newest_whole(root: Path, ranks: HostGroup | None = None) -> Path | None:
-    """Damaged ones are named. `ranks` share the reading.
+def newest_intact(root: Path, ranks: HostGroup | None = None) -> Path | None:
+    """Returns the newest undamaged checkpoint, and warns of damaged newer ones. `ranks` share the reading.
 
-    The manifest lists the ranks' files first and in order. So at the same layout each rank checks the
-    file that it will load, and the load finds it in the node's page cache.
+    The manifest lists the ranks' files first and in order. So at the same layout each rank checks the file
+    that it will load, and the load finds it in the node's page cache.
     """
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
     damaged: dict[Path, str] = {}
     for folder in ranks.broadcast(list_checkpoints(root)) if ranks else list_checkpoints(root):
-        own = damage(folder, slice(rank, None, size))
-        if problem := (ranks.first(own) if ranks else own):
+        local_problem = damage(folder, slice(rank, None, size))
+        if problem := (ranks.first(local_problem) if ranks else local_problem):
             damaged[folder] = problem
             continue
         for bad, problem in damaged.items() if rank == 0 else ():
@@ -101,14 +102,15 @@ def newest_whole(root: Path, ranks: HostGroup | None = None) -> Path | None:
     return None
 
 
-def set_aside_after(whole: Path) -> None:
-    """The newer ones are damaged, and their steps are about to be saved again."""
-    found = list_checkpoints(whole.parent)
-    for bad in found[: found.index(whole)]:
+def set_aside_after(intact: Path) -> None:
+    """Renames the damaged checkpoints that are newer than `intact`, as their steps will be saved again."""
+    checkpoints = list_checkpoints(intact.parent)
+    for bad in checkpoints[: checkpoints.index(intact)]:
         _rename_aside(bad, "damaged")
 
 
 def damage(folder: Path, share: slice = slice(None)) -> str | None:
+    """Verifies a `share` of the checkpoint's files. Returns what is wrong, or None."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
@@ -130,8 +132,8 @@ def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             crc = zlib.crc32(block, crc)
-        return _describe(file.tell(), crc)
+        return _format_checksum(file.tell(), crc)
 
 
-def _describe(size: int, crc: int) -> str:
+def _format_checksum(size: int, crc: int) -> str:
     return f"{size}:{crc:08x}"

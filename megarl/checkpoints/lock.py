@@ -16,7 +16,7 @@ _BEAT_SECONDS, _BEATS_MISSED = 5.0, 3
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    taken = UserError(f"run.dir: another job is writing to {folder}")
+    busy_error = UserError(f"run.dir: another job is writing to {folder}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("a")
@@ -25,26 +25,23 @@ def locked(folder: Path) -> Iterator[None]:
     with lock:
         try:
             if not lock_descriptor(lock.fileno(), blocking=False):
-                raise taken
+                raise busy_error
         except OSError:  # such as on Lustre that is mounted without `flock`
             pass
         else:
             yield
             return
-    with _heartbeat(folder / ".lock", taken):
+    with _heartbeat(folder / ".lock", busy_error):
         yield
 
 
 @contextmanager
-def _heartbeat(path: Path, taken: UserError) -> Iterator[None]:
-    """A live job keeps rewriting the file.
-
-    One that has ended leaves it empty, or else no longer changes it.
-    """
+def _heartbeat(path: Path, busy_error: UserError) -> Iterator[None]:
+    """A lock without `flock`. A live job keeps rewriting the file; an empty or unchanging file is free."""
     if before := path.read_text():
         time.sleep(_BEATS_MISSED * _BEAT_SECONDS)
         if path.read_text() != before:
-            raise taken
+            raise busy_error
     ended = threading.Event()
 
     def beat() -> None:

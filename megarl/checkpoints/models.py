@@ -1,4 +1,4 @@
-"""Writes the actor into the run's folder as a Hugging Face model, together with its adapter if it has one."""
+"""Exports the actor to the run folder as a Hugging Face model, together with its adapter if it has one."""
 
 import logging
 import shutil
@@ -23,16 +23,16 @@ def publish_model(
     keeps_old: bool,
     notes: Mapping[str, str] | None = None,
 ) -> None:
-    """All trainers call this together. `name` is one of `MODELS`, and `notes` are further small files."""
+    """Exports to `name`, one of `MODELS`. `notes` are extra small files. All trainers call this together."""
     mesh, source = actor.mesh, actor.source
-    is_widened = actor.adapter is not None and loses_update(**mesh.add_up(actor.adapter.rounding()))
-    if is_widened and mesh.rank == 0:
+    needs_fp32 = actor.adapter is not None and loses_update(**mesh.add_up(actor.adapter.rounding()))
+    if needs_fp32 and mesh.rank == 0:
         logger.info(
             f"{name}/ is in float32, as merging the adapter into {actor.dtype} would round its update."
         )
     staging = mesh.broadcast(folder.new_staging_folder() if mesh.rank == 0 else None)
     try:
-        weights = actor.weights(bucket_mb, torch.float32 if is_widened else None)
+        weights = actor.weights(bucket_mb, torch.float32 if needs_fp32 else None)
         export_model(weights, source, staging / name, mesh, notes=notes)
         if source.adapter:
             export_adapter(actor.weights(bucket_mb), source, staging / MODELS[name], notes)

@@ -1,9 +1,8 @@
-"""The record of which files in a folder are megarl's. No other file is ever deleted or overwritten.
+"""Records which files in a folder are megarl's. No other file is ever deleted or overwritten.
 
 - A file is entered in the record before it is written.
-- What stands in the way of a write, or is no longer current, moves to `previous/N/`.
-- Moves that belong together are listed in a journal first, so the next start completes those that a kill cut
-  short.
+- A file that blocks a write, or is out of date, moves to `previous/N/`.
+- Related moves are journaled first, so that the next start completes them after a kill.
 """
 
 import json
@@ -25,10 +24,12 @@ _CHECKSUMMED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class OwnFile:
+class OwnedFile:
+    """One entry of the record: a file that megarl wrote."""
+
     name: str  # relative to the folder
-    step: int | None = None  # that it belongs to
-    stamp: str | None = None  # of its contents, which tells whether the user has changed it
+    step: int | None = None  # the step that it belongs to
+    stamp: str | None = None  # size with checksum or mtime, to detect a user's edits
     is_lasting: bool = False  # it stays when a run starts over
 
 
@@ -36,126 +37,125 @@ class OwnFile:
 class _Journal:
     moves: list[tuple[str, str]] = field(default_factory=list)
     removals: list[str] = field(default_factory=list)  # after the moves
-    record: list[OwnFile] = field(default_factory=list)  # once it is all done
+    record: list[OwnedFile] = field(default_factory=list)  # the record after the moves and removals
 
 
 class OwnedFolder:
-    """One process at a time may change it."""
+    """A folder with a record of megarl's files. Only one process at a time may change it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.files: dict[str, OwnFile] = {}
+        self.files: dict[str, OwnedFile] = {}
 
     def open(self) -> bool:
-        """Reads the record and clears up after a kill. Returns whether there is a record."""
+        """Reads the record and recovers from a kill. Returns whether there is a record."""
         with suppress(FileNotFoundError):
             stored = json.loads((self.path / _JOURNAL).read_bytes())
-            self._carry_out(_Journal(**stored | {"record": [OwnFile(**each) for each in stored["record"]]}))
+            self._apply(_Journal(**stored | {"record": [OwnedFile(**file) for file in stored["record"]]}))
         for leftover in (*self.path.glob(f"{UNFINISHED}*"), *self.path.glob(f"*/{UNFINISHED}*")):
             if leftover.parent == self.path or not (leftover.parent / RECORD).exists():  # else another run's
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         if not (self.path / RECORD).exists():
             return False
-        *lines, cut_short = (self.path / RECORD).read_text().split("\n")
-        self.files = {each.name: each for each in (OwnFile(**json.loads(line)) for line in lines)}
-        if cut_short:
+        *lines, partial_line = (self.path / RECORD).read_text().split("\n")
+        self.files = {file.name: file for file in (OwnedFile(**json.loads(line)) for line in lines)}
+        if partial_line:
             self._write_record(self.files.values())
         return True
 
     def is_foreign(self, name: str) -> bool:
-        """Whether a file stands there that megarl has not written, or that has been edited since."""
-        own = self.files.get(name)
+        """Whether a file exists at `name` that megarl did not write, or that has been edited since."""
+        file = self.files.get(name)
         if not os.path.lexists(self.path / name):
             return False
-        return own is None or (own.stamp is not None and own.stamp != _stamp(self.path / name))
+        return file is None or (file.stamp is not None and file.stamp != _stamp(self.path / name))
 
     def claim(self, name: str, step: int | None = None, is_lasting: bool = False) -> Path:
-        """The path of a file that is about to be written, or appended to."""
+        """Records a file that is about to be written or appended to, and returns its path."""
         self.make_folder(str(Path(name).parent))
         if self.is_foreign(name):
             self._move_out_of_the_way(name)
-        self.adopt([OwnFile(name, step, is_lasting=is_lasting)])
+        self.adopt([OwnedFile(name, step, is_lasting=is_lasting)])
         return self.path / name
 
     def make_folder(self, name: str) -> None:
-        for each in (*Path(name).parents, Path(name)):
-            if (self.path / each).is_file():
-                self._move_out_of_the_way(str(each))
+        for folder in (*Path(name).parents, Path(name)):
+            if (self.path / folder).is_file():
+                self._move_out_of_the_way(str(folder))
         (self.path / name).mkdir(parents=True, exist_ok=True)
 
     def record(self, name: str) -> None:
-        """For a file that a library has just made, under a name of its own choosing."""
-        self.adopt([OwnFile(name)])
+        """Records a file that a library has just created under a name of its own choosing."""
+        self.adopt([OwnedFile(name)])
 
     def write_text(self, name: str, text: str, is_lasting: bool = False) -> None:
         replace_text(path := self.claim(name, is_lasting=is_lasting), text)
-        if not is_lasting:  # which are rewritten often, and by nobody else
-            self.adopt([OwnFile(name, stamp=_stamp(path))])
+        if not is_lasting:  # lasting files need no stamp: only megarl rewrites them, and often
+            self.adopt([OwnedFile(name, stamp=_stamp(path))])
 
-    def adopt(self, files: Iterable[OwnFile]) -> None:
-        if new := [each for each in files if self.files.get(each.name) != each]:
+    def adopt(self, files: Iterable[OwnedFile]) -> None:
+        if new := [file for file in files if self.files.get(file.name) != file]:
             with (self.path / RECORD).open("a") as record:
-                record.write("".join(json.dumps(vars(each)) + "\n" for each in new))
-            self.files |= {each.name: each for each in new}
+                record.write("".join(json.dumps(vars(file)) + "\n" for file in new))
+            self.files |= {file.name: file for file in new}
 
-    def keep_for_good(self, names: Iterable[str]) -> None:
-        """`publish` will move these files to `previous/`, as it deletes only those with a stamp."""
+    def protect(self, names: Iterable[str]) -> None:
+        """Clears these files' stamps, so that `publish` moves them to `previous/` and never deletes them."""
         self.adopt([replace(self.files[name], stamp=None) for name in names])
 
     @contextmanager
     def recording(self, name: str) -> Iterator[None]:
-        """Records the files that a user's plug-in makes meanwhile, in the folder `name`."""
+        """Records the files that a user's plug-in creates in the folder `name`, during the `with` block."""
         before = set((self.path / name).rglob("*"))
         try:
             yield
         finally:
-            made = [path for path in set((self.path / name).rglob("*")) - before if not path.is_dir()]
-            self.adopt(OwnFile(str(path.relative_to(self.path))) for path in sorted(made))
+            created = [path for path in set((self.path / name).rglob("*")) - before if not path.is_dir()]
+            self.adopt(OwnedFile(str(path.relative_to(self.path))) for path in sorted(created))
 
     def remove(self, names: Collection[str]) -> None:
-        own = [name for name in names if name in self.files and not self.is_foreign(name)]
-        if own:
-            self._commit(_Journal(removals=own, record=self._all_but(own)))
+        removable = [name for name in names if name in self.files and not self.is_foreign(name)]
+        if removable:
+            self._commit(_Journal(removals=removable, record=self._files_except(removable)))
 
     def set_aside(self, names: Collection[str]) -> Path:
-        """Returns the folder that now holds them."""
+        """Moves files to a new `previous/N/`, and returns that folder."""
         archive = self._new_archive()
         moves = [(name, f"{archive}/{name}") for name in names]
-        self._commit(_Journal(moves, record=self._all_but(names)))
+        self._commit(_Journal(moves, record=self._files_except(names)))
         return self.path / archive
 
     def new_staging_folder(self) -> Path:
-        """A new name each time, as other nodes may remember the last one."""
+        """Creates a folder with a fresh name, as other nodes may have cached the last one."""
         (staging := self.path / f"{UNFINISHED}{secrets.token_hex(8)}").mkdir()
         return staging
 
     def publish(self, staging: Path, step: int, keeps_old: bool, stays_out: Collection[str]) -> Path | None:
-        """Each folder in `staging` replaces the one with its name. Returns where the old ones are.
+        """Replaces each folder by its namesake in `staging`. Returns the archive of the old ones, if any.
 
-        All old folders leave before any new one comes, so a new one is never seen beside an old one. The
-        user's files in them come back, but for those that match `stays_out`. Without `keeps_old`, our
+        All old folders move out before any new one moves in, so old and new are never seen together. The
+        user's files in them are moved back, unless they match `stays_out`. Without `keeps_old`, megarl's
         unchanged files in the old folders are deleted.
         """
         names, archive = sorted(os.listdir(staging), reverse=True), self._new_archive()
         new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
         old = [name for name in self.files if Path(name).parts[0] in names]
-        journal = _Journal(
-            [(name, f"{archive}/{name}") for name in names if os.path.lexists(self.path / name)]
-        )
+        existing = [name for name in names if os.path.lexists(self.path / name)]
+        journal = _Journal([(name, f"{archive}/{name}") for name in existing])
         journal.moves += [(f"{staging.name}/{name}", name) for name in names]
-        real = [name for name in names if (self.path / name).is_dir() and not (self.path / name).is_symlink()]
+        folders = [
+            name for name in names if (self.path / name).is_dir() and not (self.path / name).is_symlink()
+        ]
         ours = {Path(*name.parts[:2]) for name in (*map(Path, old), *new)}
-        for entry in (Path(name, each) for name in real for each in os.listdir(self.path / name)):
+        for entry in (Path(name, child) for name in folders for child in os.listdir(self.path / name)):
             if entry not in ours and not any(map(entry.match, stays_out)):
                 journal.moves.append((f"{archive}/{entry}", str(entry)))
         if not keeps_old:
             unchanged = [name for name in old if self.files[name].stamp and not self.is_foreign(name)]
             journal.removals = [f"{archive}/{name}" for name in unchanged]
-        journal.record = [
-            *self._all_but(old),
-            *(OwnFile(str(each), step, _stamp(staging / each)) for each in new),
-        ]
-        for path in (*(staging / each for each in new), *(staging / name for name in names)):
+        published = [OwnedFile(str(file), step, _stamp(staging / file)) for file in new]
+        journal.record = [*self._files_except(old), *published]
+        for path in (*(staging / file for file in new), *(staging / name for name in names)):
             sync(path)
         self._commit(journal)
         return self.path / archive if (self.path / archive).exists() else None
@@ -164,22 +164,20 @@ class OwnedFolder:
         logger.info(f"{self.path / name} was in the way, and has moved to {self.set_aside([name])}.")
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
 
-    def _all_but(self, names: Collection[str]) -> list[OwnFile]:
+    def _files_except(self, names: Collection[str]) -> list[OwnedFile]:
         gone = set(names)
-        return [each for name, each in self.files.items() if name not in gone]
+        return [file for name, file in self.files.items() if name not in gone]
 
     def _new_archive(self) -> str:
-        parent = next(
-            name for name in map("previous{}".format, ("", "-runs")) if not (self.path / name).is_file()
-        )
+        parent = next(name for name in ("previous", "previous-runs") if not (self.path / name).is_file())
         return next(name for n in count(1) if not os.path.lexists(self.path / (name := f"{parent}/{n}")))
 
     def _commit(self, journal: _Journal) -> None:
         replace_text(self.path / _JOURNAL, json.dumps(journal, default=vars))
-        self._carry_out(journal)
+        self._apply(journal)
 
-    def _carry_out(self, journal: _Journal) -> None:
-        """It may be repeated. Empty folders go last, as one of them shows that its move has been made."""
+    def _apply(self, journal: _Journal) -> None:
+        """Applies a journal, idempotently. Empty folders are removed last, as they mark finished moves."""
         moves = [(self.path / source, self.path / target) for source, target in journal.moves]
         removals = [self.path / name for name in journal.removals]
         for source, target in moves:
@@ -199,11 +197,10 @@ class OwnedFolder:
                 folder.rmdir()
                 folder = folder.parent
 
-    def _write_record(self, files: Iterable[OwnFile]) -> None:
-        self.files = {each.name: each for each in files}
-        replace_text(
-            self.path / RECORD, "".join(json.dumps(vars(each)) + "\n" for each in self.files.values())
-        )
+    def _write_record(self, files: Iterable[OwnedFile]) -> None:
+        self.files = {file.name: file for file in files}
+        lines = "".join(json.dumps(vars(file)) + "\n" for file in self.files.values())
+        replace_text(self.path / RECORD, lines)
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -224,7 +221,7 @@ def sync(path: Path) -> None:
 
 
 def _stamp(path: Path) -> str:
-    """A copy of a large file has another stamp, and is then kept where the original would be deleted."""
+    """Size and CRC. A large file has its mtime instead, so a copy of it looks edited and is not deleted."""
     if not path.is_file():
         return ""
     status = path.stat()

@@ -1,4 +1,4 @@
-"""Everything that a loop carries from step to step, and so a checkpoint holds."""
+"""The stateful objects that a training loop carries from step to step, and that a checkpoint saves."""
 
 import json
 import logging
@@ -21,9 +21,9 @@ _PAIRS, _TUPLE = "megarl.pairs", "megarl.tuple"
 
 @runtime_checkable
 class Stateful(Protocol):
-    """Its state is JSON, and equal on all ranks. A `Learner`'s tensors are saved beside it.
+    """An object with JSON state that is equal on all ranks. A `Learner`'s tensors are saved beside it.
 
-    It may list keys in `restarts_with`. When a resume changes one of those, its state is not loaded.
+    It may list configuration keys in `restarts_with`. If a resume changes one, its state is not loaded.
     """
 
     def state_dict(self) -> dict[str, Any]: ...
@@ -32,6 +32,8 @@ class Stateful(Protocol):
 
 
 class Parts:
+    """A loop's `Stateful` objects by name, which are saved and restored together."""
+
     def __init__(self, named: Mapping[str, Stateful], optional: Collection[str] = ()) -> None:
         """A checkpoint must hold every learner that is not `optional`."""
         self._named, self._optional = named, optional
@@ -42,10 +44,10 @@ class Parts:
 
     @cached_property
     def slices(self) -> list[TensorSlice]:
-        """Views of the learners' state. They must first be asked for while that is on the device."""
+        """Views of the learners' tensors. The first access must happen while those are on the device."""
         for learner in self.learners.values():
             learner.mesh.claim_device()
-        return [each for name, learner in self.learners.items() for each in learner_slices(name, learner)]
+        return [view for name, learner in self.learners.items() for view in learner_slices(name, learner)]
 
     def states(self) -> dict[str, Any]:
         return {name: _as_json(name, part.state_dict()) for name, part in self._named.items()}
@@ -56,8 +58,8 @@ class Parts:
         dropped = {"data_sampler"} if "data.sampler" in changed_keys else set()
         if missing or saved.keys() - self._named.keys() - dropped:
             raise UserError(f"{checkpoint} holds {sorted(saved)}, but this loop has {sorted(self._named)}")
-        open_tensors(checkpoint).fill([each for each in self.slices if each.key.partition("/")[0] in saved])
-        ranks.barrier()  # slow readers are waited for on the host
+        open_tensors(checkpoint).fill([view for view in self.slices if view.key.partition("/")[0] in saved])
+        ranks.barrier()  # wait for slow readers on the host, not in a device collective
         for name, part in self._named.items():
             if name not in saved:
                 if ranks.rank == 0:
@@ -68,20 +70,20 @@ class Parts:
 
 def _as_json(name: str, state: object) -> Any:
     try:
-        return json.loads(json.dumps(_tagged(state)))
+        return json.loads(json.dumps(_tag_types(state)))
     except (TypeError, ValueError, RecursionError) as error:
         raise UserError(f"run.steps cannot save {name}: its state must be JSON ({error})") from error
 
 
-def _tagged(state: object) -> object:
-    """JSON would turn a tuple into a list, and a key such as 3 into text."""
+def _tag_types(state: object) -> object:
+    """Tags tuples and dicts with non-string keys, which JSON would turn into lists and string keys."""
     if isinstance(state, dict) and all(isinstance(key, str) for key in state):
-        return {key: _tagged(value) for key, value in state.items()}
+        return {key: _tag_types(value) for key, value in state.items()}
     if isinstance(state, dict):
-        return {_PAIRS: [[_tagged(key), _tagged(value)] for key, value in state.items()]}
+        return {_PAIRS: [[_tag_types(key), _tag_types(value)] for key, value in state.items()]}
     if isinstance(state, tuple):
-        return {_TUPLE: list(map(_tagged, state))}
-    return list(map(_tagged, state)) if isinstance(state, list) else state
+        return {_TUPLE: list(map(_tag_types, state))}
+    return list(map(_tag_types, state)) if isinstance(state, list) else state
 
 
 def _from_json(stored: Any) -> Any:

@@ -1,6 +1,6 @@
 """Describes an optimizer's shards as slices of the Hugging Face tensors.
 
-A checkpoint thereby depends neither on the layout nor on Megatron's names, fusing and padding.
+So a checkpoint depends neither on the layout nor on Megatron's names, fusing and padding.
 """
 
 from collections.abc import Iterator
@@ -24,40 +24,40 @@ def learner_slices(name: str, learner: Learner) -> list[TensorSlice]:
     shapes = {tensor: shape for entry in table for tensor, shape in entry.tensors.items()}
     split = {tensor for entry in table if entry.split is not Split.NONE for tensor in entry.tensors}
     shards = {shard.name: shard for shard in learner.placement.shards(mesh.rank)}
-    names = {parameter: own for own, parameter in learner.parameters.items()}
+    names = {parameter: local_name for local_name, parameter in learner.parameters.items()}
     slices = []
     for parameter, start, states in learner.optimizer.owned():
         if (shard := shards.get(names[parameter])) is None:  # the value head, which is in no table
             tensor = names[parameter].partition(".")[2]
             shapes[tensor] = shape = tuple(parameter.shape)
             shard = Shard(tensor, shape, 0, (Piece(tensor, 0, shape[0], 0, None),))
-        # Of several copies only the first is written.
+        # A replicated tensor is written only by the rank with its first copy.
         on_every_tp_rank = not any(piece.tensor in split for piece in shard.pieces)
         is_copy = mesh.at.tp > 0 if on_every_tp_rank else model.tied and shard.name.endswith(OUTPUT)
         is_copy = getattr(parameter, "is_copy", is_copy)  # an expert's factor, which ETP does not split
         for kind, flat in states.items():
-            for tensor, corner, data in _cut(shard, start, flat.detach()):
+            for tensor, offsets, data in _cut(shard, start, flat.detach()):
                 key, rows = f"{name}/{kind}/{tensor}", max(1, SLICE_BYTES // data[0].nbytes)
                 for row in range(0, len(data), rows):
-                    moved = (corner[0] + row, *corner[1:])
-                    slices.append(TensorSlice(key, shapes[tensor], moved, data[row : row + rows], is_copy))
+                    shifted = (offsets[0] + row, *offsets[1:])
+                    slices.append(TensorSlice(key, shapes[tensor], shifted, data[row : row + rows], is_copy))
     return slices
 
 
 def _cut(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, Shape, Tensor]]:
-    """The parts of `flat` that lie in each checkpoint tensor, and their corners there."""
+    """Splits `flat`, the shard's elements from `start` on, into (tensor name, offsets in it, view)."""
     if shard.is_stacked:
         yield from _cut_experts(shard, start, flat)
         return
-    for corner, data in _rectangles(shard.shape, start, flat):
-        begin = corner[shard.axis]
+    for offsets, data in _rectangles(shard.shape, start, flat):
+        begin = offsets[shard.axis]
         for piece in shard.pieces:
             low = max(begin, piece.offset)
             high = min(begin + data.shape[shard.axis], piece.offset + piece.stop - piece.start)
             if low < high:
-                moved = list(corner)
-                moved[shard.axis] = piece.start + low - piece.offset
-                yield piece.tensor, tuple(moved), data.narrow(shard.axis, low - begin, high - low)
+                shifted = list(offsets)
+                shifted[shard.axis] = piece.start + low - piece.offset
+                yield piece.tensor, tuple(shifted), data.narrow(shard.axis, low - begin, high - low)
 
 
 def _cut_experts(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, Shape, Tensor]]:
@@ -65,17 +65,13 @@ def _cut_experts(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, 
     for expert, pieces in groupby(shard.pieces, lambda piece: piece.expert or 0):
         low, high = max(start, expert * size), min(start + len(flat), (expert + 1) * size)
         if low < high:
-            own = Shard(
-                shard.name,
-                shard.shape[1:],
-                shard.axis,
-                tuple(piece._replace(expert=None) for piece in pieces),
-            )
-            yield from _cut(own, low - expert * size, flat[low - start : high - start])
+            unstacked = tuple(piece._replace(expert=None) for piece in pieces)
+            expert_shard = Shard(shard.name, shard.shape[1:], shard.axis, unstacked)
+            yield from _cut(expert_shard, low - expert * size, flat[low - start : high - start])
 
 
 def _rectangles(shape: Shape, start: int, flat: Tensor) -> Iterator[tuple[Shape, Tensor]]:
-    """A run of a matrix's elements is the end of a row, whole rows, and the beginning of a row."""
+    """Splits a flat range of a matrix into rectangles: a row's end, whole rows, and a row's start."""
     if len(shape) == 1:
         yield (start,), flat
         return

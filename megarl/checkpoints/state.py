@@ -15,15 +15,18 @@ from megarl.errors import RunError, UserError
 from megarl.workers.offload import Offloadable, copy_to_host
 
 STATE_FILE, TENSORS, MODEL = "state.json", "tensors", "model"
+ADAPTER_FILE = f"{MODEL}/adapter.json"  # a LoRA checkpoint holds only the adapter, and this names its base
 
 
 @dataclass(frozen=True)
 class State:
+    """The contents of `state.json`."""
+
     step: int
     dtype: str
     identity: dict[str, Any]
     parts: dict[str, dict[str, Any]]
-    # The step's metrics, if it was saved ahead of its evaluation. A resume can then make up for that.
+    # The step's metrics, if it was saved ahead of its evaluation. A resume then runs the evaluation.
     unreported: dict[str, float] | None = None
 
     @classmethod
@@ -36,7 +39,7 @@ class State:
 
 
 class TensorWriter:
-    """It copies nothing ahead, so no optimizer may step until `write` returns. Offloading may go on."""
+    """Writes live tensors, not copies. No optimizer may step until it is done, but offloading is safe."""
 
     def __init__(
         self, checkpoint: Path, slices: Sequence[TensorSlice], memories: Sequence[Offloadable]
@@ -46,9 +49,9 @@ class TensorWriter:
         self._folder.mkdir(exist_ok=True)
 
     def write(self, ranks: HostGroup) -> WrittenFile:
-        return save_slices(self._slices, self._to_host, self._folder, ranks.group)
+        return save_slices(self._slices, self._copy_to_host, self._folder, ranks.group)
 
-    def _to_host(self, view: Tensor) -> Tensor:
+    def _copy_to_host(self, view: Tensor) -> Tensor:
         if self.cancelled:
             raise RunError("it was interrupted")
         return copy_to_host(self._memories, view)
