@@ -83,7 +83,7 @@ class RewardScorer:
     async def _add_teacher_logprobs(self, teacher: RemoteTeacher, episode: Episode) -> None:
         """Asks the teacher once for each sample, and splits the logprobs among the sample's turns."""
         assert episode.record
-        for span in episode.record.merged_turns():
+        for span in episode.record.runs():
             turns = episode.turns[span.start : span.stop]
             first = len(turns[0].prompt)
             try:
