@@ -1,4 +1,4 @@
-"""Typed configuration: all components' sections together, loaded from YAML and `key=value` arguments."""
+"""The typed configuration, loaded from YAML files and `key=value` arguments."""
 
 from megarl.config.loading import dump_config, load_config, public_settings
 from megarl.config.schema import Config

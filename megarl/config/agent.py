@@ -1,5 +1,3 @@
-"""The `agent` section."""
-
 import os
 import shlex
 from dataclasses import dataclass
@@ -17,40 +15,50 @@ ENDPOINT_VARIABLES = (
 
 @dataclass
 class AgentConfig:
+    """The `agent` section: a user's program that plays episodes by calling the policy over HTTP."""
+
     fn: str | None = fixed_key(
         None,
-        "A function that plays an episode over HTTP: `file.py:name`, `package.module:name` or `verifiers`.",
+        "The agent, as a function: `file.py:name`, `package.module:name` or `verifiers`.",
     )
-    command: list[str] = fixed_key([], "A program that does, as a list or as one string. No shell runs it.")
+    command: list[str] = fixed_key(
+        [], "The agent, as a command: a list of arguments or one string. It is run without a shell."
+    )
     args: dict[str, Any] = fixed_key(
         {}, "Keyword arguments for `fn`, or for its constructor if it is a class."
     )
-    timeout: float = key(1800.0, "Seconds for an episode, apart from waiting for the policy.", POSITIVE)
-    max_calls: int = key(256, "Replies that an episode may ask for.", POSITIVE)
-    host: str = key("127.0.0.1", "The address to listen on; `0.0.0.0` lets remote sandboxes connect.")
+    timeout: float = key(
+        1800.0, "Time limit for an episode in seconds, not counting waits for the policy.", POSITIVE
+    )
+    max_calls: int = key(256, "Maximum number of model calls in an episode.", POSITIVE)
+    host: str = key(
+        "127.0.0.1", "Address of the agents' endpoint. Use `0.0.0.0` to let remote sandboxes connect."
+    )
     pass_env: list[str] = key(
-        [], "Names or globs of variables that the agent inherits, beside paths and the locale."
+        [], "Environment variables (names or globs) that the agent inherits, besides paths and locale."
     )
     input: str = fixed_key(
         "row",
-        "What a command gets on standard input: the `row` as JSON, or the `prompt`'s text.",
+        "What `command` gets on standard input: the `row` as JSON, or the `prompt` as text.",
         one_of("row", "prompt"),
     )
     train_models: list[str] = fixed_key(
-        [], "Further model names or globs that an episode may call, whose replies are trained too."
+        [], "Further model names or globs that the agent may request. These replies are trained on."
     )
     serve_models: list[str] = fixed_key(
-        [], "Model names or globs that the policy answers without being trained."
+        [], "Model names or globs that the policy also serves. These replies are not trained on."
     )
 
     @property
     def key(self) -> str | None:
-        """The key that names the agent, if there is one."""
-        return "agent.fn" if self.fn else "agent.command" if self.command else None
+        """The config key that names the agent, or None if there is no agent."""
+        if self.fn:
+            return "agent.fn"
+        return "agent.command" if self.command else None
 
     @property
     def words(self) -> list[str]:
-        """The command. One string is split as a shell would, unless it is a file's name."""
+        """The command's argv. A single string is split as a shell would, unless it names a file."""
         if len(self.command) != 1 or os.path.isfile(self.command[0]):
             return self.command
         try:
@@ -67,7 +75,7 @@ class AgentConfig:
             raise UserError("agent.input is for agent.command; a function gets the row as an argument")
         if self.command and not self.words:
             raise UserError("agent.command names no program")
-        if ours := [name for name in self.pass_env if name in ENDPOINT_VARIABLES]:
+        if reserved := [name for name in self.pass_env if name in ENDPOINT_VARIABLES]:
             raise UserError(
-                f"agent.pass_env: {ours[0]} is set to each episode's own. Pass a real one under another name"
+                f"agent.pass_env: {reserved[0]} is set to each episode's own value. Rename yours to pass it"
             )

@@ -1,5 +1,3 @@
-"""The `algorithm` section."""
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,32 +7,38 @@ from megarl.errors import UserError
 
 @dataclass
 class AlgorithmConfig:
+    """The `algorithm` section: the advantage estimator, the policy loss and the KL term."""
+
     estimator: str = fixed_key(
-        "grpo", "Advantage estimator, by name or `file.py:name`; `gae` in the ppo recipe."
+        "grpo", "Advantage estimator: a built-in name or `file.py:name`. The ppo recipe uses `gae`."
     )
-    gamma: float = fixed_key(1.0, "Discount for each sampled token; for each turn in `turn_returns`.", UNIT)
+    gamma: float = fixed_key(1.0, "Discount per sampled token, or per turn with `turn_returns`.", UNIT)
     lam: float = fixed_key(1.0, "GAE's lambda.", UNIT)
-    loss: str = fixed_key("clipped", "Policy loss, by name or `file.py:name`.")
+    loss: str = fixed_key("clipped", "Policy loss: a built-in name or `file.py:name`.")
     aggregation: str = fixed_key(
         "token_mean", "How token losses are averaged.", one_of("token_mean", "episode_mean", "constant")
     )
-    clip_low: float = fixed_key(0.2, "PPO's probability ratio is clipped below at 1 minus this.", FRACTION)
-    clip_high: float = fixed_key(0.2, "PPO's probability ratio is clipped above at 1 plus this.", POSITIVE)
+    clip_low: float = fixed_key(0.2, "PPO's probability ratio is clipped below at `1 - clip_low`.", FRACTION)
+    clip_high: float = fixed_key(
+        0.2, "PPO's probability ratio is clipped above at `1 + clip_high`.", POSITIVE
+    )
     dual_clip: float | None = fixed_key(
-        None, "With a negative advantage, the ratio is clipped above at this.", ABOVE_ONE
+        None, "Dual-clip PPO: the upper limit on the ratio where the advantage is negative.", ABOVE_ONE
     )
     entropy_coef: float = fixed_key(0.0, "Weight of the entropy bonus.", NOT_NEGATIVE)
     importance: str = fixed_key(
         "auto",
-        "Weigh tokens by the trainer's probability over the engine's; `auto` truncates wherever they "
-        "may differ.",
+        "Importance weights: the trainer's old probability of a token over the engine's. `auto` is "
+        "`truncate` whenever the two may differ.",
         one_of("auto", "none", "truncate", "mask"),
     )
     importance_cap: float = fixed_key(
-        2.0, "Importance weights are truncated at this, or masked above it and below its inverse.", ABOVE_ONE
+        2.0,
+        "`truncate` caps importance weights here. `mask` zeroes those outside `[1 / cap, cap]`.",
+        ABOVE_ONE,
     )
     kl_coef: float = fixed_key(
-        0.0, "Weight of the KL term; above 0 a reference model is loaded.", NOT_NEGATIVE
+        0.0, "Weight of the KL term. A value above 0 loads a reference model.", NOT_NEGATIVE
     )
     kl_in: str = fixed_key(
         "loss",
@@ -43,15 +47,13 @@ class AlgorithmConfig:
     )
     kl_estimator: str | None = fixed_key(
         None,
-        "How the KL is estimated from a token; by default k3 in the loss and k1 in the reward.",
+        "Per-token KL estimator. The default is k3 in the loss and k1 in the reward.",
         one_of("k1", "k2", "k3"),
     )
     kl_target: float | None = fixed_key(
-        None, "With KL in the reward, adapt `kl_coef` until the mean KL of a token is this.", POSITIVE
+        None, "Target for the mean KL per token, which `kl_coef` adapts to. Needs `kl_in=reward`.", POSITIVE
     )
-    kl_horizon: int = fixed_key(
-        10_000, "The number of episodes over which the KL coefficient adapts.", POSITIVE
-    )
+    kl_horizon: int = fixed_key(10_000, "Number of episodes over which `kl_coef` adapts.", POSITIVE)
     args: dict[str, Any] = fixed_key(
         {}, "Your own settings, which your loss and estimator read as `config.args`."
     )

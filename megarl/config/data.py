@@ -1,5 +1,3 @@
-"""The `data` section."""
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,45 +5,49 @@ from megarl.config.keys import NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, ke
 from megarl.errors import UserError
 
 _ALLOWABLE = ("empty_answers", "prefills", "dropped_text", "multiline_cells", "unread_fields")
-_ALLOWANCES = Constraint(
+_ALLOW_LIST = Constraint(
     f"a list of any of {', '.join(_ALLOWABLE)}", lambda names: set(names) <= set(_ALLOWABLE)
 )
 
 
 @dataclass
 class DataConfig:
+    """The `data` section: the datasets, and how their rows become prompts."""
+
     train: list[str] = key(
-        [], "Prompt files, globs or hub datasets, one or a list. An environment or a replay needs none."
+        [], "Training data: one or more files, globs or hub datasets. Optional with an environment or replay."
     )
-    eval: list[str] = key([], "The same, to evaluate on.")
+    eval: list[str] = key([], "Evaluation data, in the same forms as `train`.")
     weights: list[float] = fixed_key(
-        [], "Each entry of `train`'s share of the prompts drawn. Without, all rows are one pool."
+        [], "Sampling weight of each entry of `train`. By default, all rows form one pool."
     )
-    sampler: str | None = fixed_key(None, "Picks rows by their earlier scores: `unsolved` or `file.py:name`.")
+    sampler: str | None = fixed_key(
+        None, "Plug-in that picks rows by their earlier scores: `unsolved` or `file.py:name`."
+    )
     sampler_args: dict[str, Any] = fixed_key({}, "Keyword arguments for the sampler's constructor.")
-    prompt_key: str | None = fixed_key(None, "Column that holds the prompt; the usual names by default.")
-    answer_key: str | None = fixed_key(
-        None, "Column that holds the reference answer; the usual names by default."
-    )
-    system_prompt: str | None = fixed_key(None, "Put before each prompt that has no system message.")
+    prompt_key: str | None = fixed_key(None, "Column of the prompt. Common names are detected.")
+    answer_key: str | None = fixed_key(None, "Column of the reference answer. Common names are detected.")
+    system_prompt: str | None = fixed_key(None, "System message for every prompt that has none.")
     prompt_template: str | None = fixed_key(
-        None, "Rewrites the last message; `{prompt}` stands for its text."
+        None, "Template for the prompt's last message, in which `{prompt}` is the original text."
     )
     chat_template: str | None = key(
-        None, "A Jinja file or text to replace the model's, or `none` for raw text."
+        None, "Replaces the model's chat template: a Jinja file, Jinja text, or `none` for raw text."
     )
     chat_template_kwargs: dict[str, Any] = fixed_key({}, "Variables for the chat template.")
-    shuffle: bool = fixed_key(True, "Visit the rows in a new seeded order each epoch.")
+    shuffle: bool = fixed_key(True, "Reshuffle the rows each epoch, seeded by `run.seed`.")
     max_prompt_tokens: int | None = key(
-        None, "Longer prompts are skipped. By default, the context less `rollout.max_new_tokens`.", POSITIVE
+        None, "Skip longer prompts. The default is `rollout.max_context - rollout.max_new_tokens`.", POSITIVE
     )
     allow: list[str] = key(
-        [], "What is [usually a mistake](data.md#rows-that-are-refused), and is meant here.", _ALLOWANCES
+        [],
+        "Accept these kinds of rows, which are [normally rejected](data.md#rows-that-are-refused).",
+        _ALLOW_LIST,
     )
 
     def validate(self) -> None:
-        one_each = len(self.weights) == len(self.train) and all(map(NOT_NEGATIVE.accepts, self.weights))
-        if self.weights and not (one_each and any(self.weights)):
+        is_valid = len(self.weights) == len(self.train) and all(map(NOT_NEGATIVE.accepts, self.weights))
+        if self.weights and not (is_valid and any(self.weights)):
             raise UserError(
                 f"data.weights must be {len(self.train)} numbers of 0 or more and not all 0, "
                 "one for each entry of data.train"

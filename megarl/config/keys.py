@@ -1,4 +1,4 @@
-"""How a component declares its configuration keys: a default, a meaning and the values accepted."""
+"""Helpers that declare a configuration key, with its default, help text and accepted values."""
 
 import copy
 import dataclasses
@@ -9,9 +9,9 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Constraint:
-    """What a value must satisfy beyond its type. `None` is never checked."""
+    """A condition that a key's value must meet beyond its type. `None` is never checked."""
 
-    wanted: str
+    wanted: str  # completes the message "KEY must be ..."
     accepts: Callable[[Any], bool]
 
 
@@ -28,13 +28,13 @@ def one_of(*choices: str) -> Constraint:
 
 
 def switch_or(*choices: str) -> Constraint:
-    """For a key of the type `bool | str`."""
+    """Accepts a boolean or one of `choices`, for a key of type `bool | str`."""
     wanted = f"one of true, false, {', '.join(choices)}"
     return Constraint(wanted, lambda value: isinstance(value, bool) or value in choices)
 
 
 def number_or(*choices: str) -> Constraint:
-    """For a text key, whose value is then read with `float`."""
+    """Accepts one of `choices` or a number, for a text key that is later parsed with `float`."""
 
     def accepts(value: str) -> bool:
         try:
@@ -46,7 +46,7 @@ def number_or(*choices: str) -> Constraint:
 
 
 def key(default: Any, meaning: str, constraint: Constraint | None = None, fixed: bool = False) -> Any:
-    """A field of a section's dataclass."""
+    """Declares a key as a field of its section's dataclass. `meaning` is its help text."""
     metadata = {"meaning": meaning, "constraint": constraint, "fixed": fixed}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
@@ -54,12 +54,12 @@ def key(default: Any, meaning: str, constraint: Constraint | None = None, fixed:
 
 
 def fixed_key(default: Any, meaning: str, constraint: Constraint | None = None) -> Any:
-    """A key that changes the data or the maths, so a resumed run must keep it or allow the change."""
+    """Declares a key that affects the data or the maths. Changing it on resume needs `run.allow_changes`."""
     return key(default, meaning, constraint, fixed=True)
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
-    """Each key's dotted name, declaration and value."""
+    """Yields each key's dotted name, dataclass field and value."""
     for spec in dataclasses.fields(section):
         value = getattr(section, spec.name)
         if dataclasses.is_dataclass(value):

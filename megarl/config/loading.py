@@ -1,4 +1,4 @@
-"""Reads YAML and `key=value` arguments into the schema, and words what is wrong with them."""
+"""Loads YAML files and `key=value` arguments into a `Config`, and dumps one back to YAML."""
 
 import dataclasses
 import io
@@ -14,12 +14,12 @@ from omegaconf.errors import OmegaConfBaseException
 from megarl.config.keys import walk
 from megarl.config.schema import Config
 from megarl.config.validation import nearest_key, validate
-from megarl.config.yaml_text import plain_scalars
+from megarl.config.yaml_text import raw_scalars
 from megarl.errors import UserError
 from megarl.masking import Unresolved, masked
 
-_REFUSED = {"rollout.min_p": "truncate sampling with rollout.top_p and rollout.top_k"}
-_FIRST_CHOICE: dict[Any, type[BooleanNode | FloatNode]] = {bool | str: BooleanNode, float | str: FloatNode}
+_UNSUPPORTED = {"rollout.min_p": "truncate sampling with rollout.top_p and rollout.top_k"}
+_UNION_NODES: dict[Any, type[BooleanNode | FloatNode]] = {bool | str: BooleanNode, float | str: FloatNode}
 _TYPE_NAMES = {
     int: "an integer",
     float: "a number",
@@ -38,7 +38,7 @@ def load_config(arguments: Sequence[str]) -> Config:
     types = {name: spec.type for name, spec, _ in walk(Config())}
     merged, given = OmegaConf.structured(Config), set()
     for argument in arguments:
-        for name, value in _settings(argument, types):
+        for name, value in _read_argument(argument, types):
             _assign(merged, name, value, types[name])
             given.add(name)
     try:
@@ -46,21 +46,21 @@ def load_config(arguments: Sequence[str]) -> Config:
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     for name, spec, value in walk(config):
-        if spec.type in _FIRST_CHOICE:  # an interpolation may have given the text `true`
+        if spec.type in _UNION_NODES:  # an interpolation may have resolved to text, such as `true`
             section, _, field = name.partition(".")
-            setattr(getattr(config, section), field, _as_first_choice(value, spec.type))
+            setattr(getattr(config, section), field, _coerce_union(value, spec.type))
     config.as_written, config.given = OmegaConf.to_container(merged), frozenset(given)
     validate(config)
     return config
 
 
 def dump_config(config: Config) -> str:
-    """YAML that `load_config` reads back as the same configuration, but for secrets that were typed out."""
+    """Returns YAML that `load_config` reads back as the same config, except that secrets are masked."""
     return OmegaConf.to_yaml(_escape(public_settings(config)))
 
 
 def public_settings(config: Config) -> dict[str, Any]:
-    """By section and key, with secrets masked and with no environment variable resolved."""
+    """Returns the values by section and key, with secrets masked and environment variables unresolved."""
     return dict(masked(dataclasses.asdict(config), config.as_written if config.has_variables else None))
 
 
@@ -74,94 +74,90 @@ def _escape(value: Any) -> Any:
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
-def _settings(argument: str, types: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _read_argument(argument: str, types: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     name, equals, text = argument.partition("=")
     is_yaml = argument.lower().endswith((".yaml", ".yml"))
     if equals and not (is_yaml and Path(argument).is_file()):
         yield from _flatten({name: _parse_value(name, text, types.get(name))}, "", types)
     elif is_yaml:
-        tree, typed = _read_yaml(Path(argument))
+        tree, raw = _read_yaml(Path(argument))
         for name, value in _flatten(tree, "", types):
-            yield name, _as_typed(value, typed.get(name, []), types[name])
+            yield name, _restore_text(value, raw.get(name, []), types[name])
     else:
         raise UserError(f"cannot read the argument {argument!r}: expected CONFIG.yaml or key=value")
 
 
 def _parse_value(name: str, text: str, kind: Any) -> Any:
-    # Text stays as typed: YAML would turn the folder 007 into 7, and choke on a template's braces.
+    # Text bypasses YAML, which would turn the folder 007 into 7 and fail on a template's braces.
     is_text = kind in (str, str | None) or (kind == list[str] and not text.startswith("["))
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     if is_text and text != "null" and not is_quoted:
         return text
     try:
         value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore
-        return _as_typed(value, plain_scalars(text, "the command line", name).get(name, []), kind)
+        return _restore_text(value, raw_scalars(text, "the command line", name).get(name, []), kind)
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"{name}: cannot read the value {text!r}") from error
 
 
-def _as_typed(value: Any, typed: list[str], kind: Any) -> Any:
-    """The value of a key that takes text, where YAML has made numbers or booleans of it."""
-    if kind in (str, str | None, list[str]) and isinstance(value, int | float) and typed:
-        return typed[-1]
-    is_all_typed = kind == list[str] and isinstance(value, list) and len(value) == len(typed)
-    return typed if is_all_typed and not any(isinstance(item, list | dict) for item in value) else value
+def _restore_text(value: Any, raw: list[str], kind: Any) -> Any:
+    """For a text key, restores the original spelling of values that YAML parsed as numbers or booleans."""
+    if kind in (str, str | None, list[str]) and isinstance(value, int | float) and raw:
+        return raw[-1]
+    is_all_raw = kind == list[str] and isinstance(value, list) and len(value) == len(raw)
+    return raw if is_all_raw and not any(isinstance(item, list | dict) for item in value) else value
 
 
-def _as_first_choice(value: Any, kind: Any) -> Any:
-    """For a key that also takes text: its boolean or number in any spelling, such as 1. Else the value."""
+def _coerce_union(value: Any, kind: Any) -> Any:
+    """Parses the value of a `bool | str` or `float | str` key as a boolean or number, if it is one."""
     try:
-        return _FIRST_CHOICE[kind]().validate_and_convert(value)
+        return _UNION_NODES[kind]().validate_and_convert(value)
     except OmegaConfBaseException:
         return value
 
 
 def _read_yaml(path: Path) -> tuple[Mapping[Any, Any], dict[str, list[str]]]:
-    """Its contents, and its unquoted values as text."""
+    """Returns the file's parsed contents, and each key's scalars as raw text."""
     if not path.is_file():
         raise UserError(f"no such configuration file: {path}")
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
         content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
-        typed = plain_scalars(text, str(path))
+        raw = raw_scalars(text, str(path))
     except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold sections such as `model:` and `data:`")
-    return content, typed
+    return content, raw
 
 
 def _flatten(tree: Mapping[Any, Any], prefix: str, types: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for part, value in tree.items():
         name = f"{prefix}{part}"
-        inside = [known for known in types if known.startswith(f"{name}.")]
-        owner = next((known for known in types if name.startswith(f"{known}.")), None)
+        keys_below = [known for known in types if known.startswith(f"{name}.")]
+        parent = next((known for known in types if name.startswith(f"{known}.")), None)
         if name in types:
             yield name, value
-        elif owner and types[owner] == dict[str, Any]:
-            for inner in reversed(name.removeprefix(f"{owner}.").split(".")):
+        elif parent and types[parent] == dict[str, Any]:
+            for inner in reversed(name.removeprefix(f"{parent}.").split(".")):
                 value = {inner: value}
-            yield owner, value
-        elif isinstance(value, dict) and (value or inside):
+            yield parent, value
+        elif isinstance(value, dict) and (value or keys_below):
             yield from _flatten(value, f"{name}.", types)
-        elif not inside:
-            raise UserError(_unknown_key(name, list(types)))
+        elif name in _UNSUPPORTED:
+            raise UserError(f"{name} is not supported: {_UNSUPPORTED[name]}")
+        elif not keys_below:
+            raise UserError(f"unknown key {name}; did you mean {nearest_key(name, list(types))}?")
         elif value is not None:
-            raise UserError(f"{name} is a section; set one of its keys, such as {inside[0]}")
-
-
-def _unknown_key(name: str, known: list[str]) -> str:
-    if name in _REFUSED:
-        return f"{name} is not supported: {_REFUSED[name]}"
-    return f"unknown key {name}; did you mean {nearest_key(name, known)}?"
+            raise UserError(f"{name} is a section; set one of its keys, such as {keys_below[0]}")
 
 
 def _assign(merged: DictConfig, name: str, value: Any, kind: Any) -> None:
     if get_origin(kind) is list and not isinstance(value, list | dict):
         value = [] if value in (None, "") else [value]
-    if kind in _FIRST_CHOICE:
-        value = _as_first_choice(value, kind)
+    if kind in _UNION_NODES:
+        value = _coerce_union(value, kind)
     wanted = next((text for t, text in _TYPE_NAMES.items() if kind in (t, t | None)), "a mapping")
     mismatch = UserError(f"{name} must be {wanted}, not {value!r}")
     if get_origin(kind) is list and any(isinstance(item, list | dict) for item in value):

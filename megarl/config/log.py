@@ -1,5 +1,3 @@
-"""The `log` section."""
-
 from dataclasses import dataclass
 
 from megarl.config.keys import NOT_NEGATIVE, key
@@ -7,12 +5,14 @@ from megarl.config.keys import NOT_NEGATIVE, key
 
 @dataclass
 class LogConfig:
+    """The `log` section: trajectory loggers, Weights & Biases and profiling."""
+
     trajectories: list[str] = key(
         ["csv"],
-        "Where episodes are logged: `csv`, `jsonl`, `tensorboard`, `wandb`, `file.py:name`, or a list.",
+        "Trajectory loggers: one or more of `csv`, `jsonl`, `tensorboard`, `wandb`, `file.py:name`.",
     )
     wandb_project: str | None = key(None, "Also send the metrics to this Weights & Biases project.")
     max_trajectories: int | None = key(
-        None, "The most episodes logged in a step; all by default.", NOT_NEGATIVE
+        None, "Maximum number of episodes logged per step. By default all are logged.", NOT_NEGATIVE
     )
     profile_steps: list[int] = key([], "Write a torch profiler trace of these steps under `profile/`.")

@@ -1,5 +1,3 @@
-"""The `lora` section."""
-
 from dataclasses import dataclass
 
 from megarl.config.keys import NOT_NEGATIVE, POSITIVE, fixed_key, key
@@ -10,15 +8,18 @@ USUAL_ALPHA = 32.0
 
 @dataclass
 class LoraConfig:
-    rank: int = fixed_key(0, "Above 0, only an adapter of this rank is trained.", NOT_NEGATIVE)
+    """The `lora` section: training a LoRA adapter on frozen base weights."""
+
+    rank: int = fixed_key(0, "LoRA rank. A value above 0 trains only an adapter.", NOT_NEGATIVE)
     alpha: float | None = fixed_key(
-        None, f"A weight changes by `alpha / rank * B A`; {USUAL_ALPHA:g} by default.", POSITIVE
+        None, f"The adapter adds `alpha / rank * B A` to a weight. The default is {USUAL_ALPHA:g}.", POSITIVE
     )
     targets: list[str] = fixed_key(
         [],
-        "How the adapted modules' names end, such as `q_proj`; all linear layers but routers and the head.",
+        "Name suffixes of the modules to adapt, such as `q_proj`. By default, all linear layers except "
+        "routers and the head.",
     )
-    path: str | None = key(None, "A PEFT adapter to start from, which supplies the three above.")
+    path: str | None = key(None, "PEFT adapter to start from. It sets `rank`, `alpha` and `targets`.")
 
     @property
     def is_on(self) -> bool:

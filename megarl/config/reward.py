@@ -1,5 +1,3 @@
-"""The `reward` section."""
-
 import math
 import re
 from dataclasses import dataclass
@@ -11,34 +9,42 @@ from megarl.errors import UserError
 
 @dataclass
 class RewardConfig:
+    """The `reward` section: the reward functions, and the graders that run them."""
+
     fn: list[str] = fixed_key(
-        [], "A built-in name, `file.py:name` or `package.module:name`; or a list to sum."
+        [], "Reward function: a built-in name, `file.py:name` or `package.module:name`. A list is summed."
     )
-    weights: list[float] = fixed_key([], "The weight of each function of `fn` in the sum; 1 by default.")
+    weights: list[float] = fixed_key([], "Weight of each function in `fn`. The default is 1.")
     group_fn: list[str] = fixed_key([], "Functions that score a whole group at once, added to `fn`'s score.")
     args: dict[str, Any] = fixed_key(
-        {}, "Keyword arguments for each reward function or class that takes them."
+        {}, "Keyword arguments, passed to each reward function or class that accepts them."
     )
-    timeout: float = key(60.0, "Seconds for one call to a reward function.", POSITIVE)
-    retries: int = key(3, "Further tries, with backoff, after an exception or a time-out.", NOT_NEGATIVE)
+    timeout: float = key(60.0, "Time limit for one call to a reward function, in seconds.", POSITIVE)
+    retries: int = key(3, "Retries, with backoff, after an exception or a timeout.", NOT_NEGATIVE)
     on_failure: str = fixed_key(
-        "drop", "Or a number: the score of an episode whose grading failed on every try.", number_or("drop")
+        "drop",
+        "If grading fails on every try, `drop` the episode or give it this number as its score.",
+        number_or("drop"),
     )
-    max_concurrency: int | None = key(None, "The most calls in flight in the whole job.", POSITIVE)
+    max_concurrency: int | None = key(None, "Maximum concurrent reward calls over all ranks.", POSITIVE)
     workers: int | None = key(
-        None, "A replica's calls at once; by default 2 to 8 by cores, and any number of async ones.", POSITIVE
+        None,
+        "Concurrent reward calls per replica. Default: 2 to 8 by core count; async calls unlimited.",
+        POSITIVE,
     )
     format_pattern: str = fixed_key(
         r"(<think>)?((?!</?think>).)*</think>((?!</?think>).)+",
         "The regular expression that the `format` reward matches against the whole response.",
     )
     overlong_buffer: int | None = fixed_key(
-        None, "`overlong` starts this many tokens before the limit; a fifth of it by default.", POSITIVE
+        None,
+        "The `overlong` penalty starts this many tokens before the limit. Default: a fifth of it.",
+        POSITIVE,
     )
 
     def validate(self) -> None:
-        one_each = len(self.weights) == len(self.fn) and all(map(math.isfinite, self.weights))
-        if self.weights and not one_each:
+        is_valid = len(self.weights) == len(self.fn) and all(map(math.isfinite, self.weights))
+        if self.weights and not is_valid:
             raise UserError(
                 f"reward.weights must be {len(self.fn)} finite numbers, one for each of reward.fn"
             )

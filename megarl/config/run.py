@@ -1,5 +1,3 @@
-"""The `run` and `eval` sections."""
-
 from dataclasses import dataclass
 
 from megarl.config.keys import FRACTION, NOT_NEGATIVE, POSITIVE, fixed_key, key
@@ -8,34 +6,40 @@ from megarl.errors import UserError
 
 @dataclass
 class RunConfig:
-    dir: str = key("runs/default", "Output folder. The same command resumes from its newest checkpoint.")
-    seed: int = fixed_key(0, "Seeds the data order and every request.", NOT_NEGATIVE)
-    max_hours: float | None = key(None, "Save and stop before this launch has run so long.", POSITIVE)
-    max_step_hours: float = key(6.0, "End a job of several ranks when one step takes this long.", POSITIVE)
+    """The `run` section: the output folder, the seed and the time limits."""
+
+    dir: str = key("runs/default", "Output folder. Rerunning the command resumes from its newest checkpoint.")
+    seed: int = fixed_key(0, "Seed for the data order and every sampling request.", NOT_NEGATIVE)
+    max_hours: float | None = key(None, "Save and stop before this job has run this many hours.", POSITIVE)
+    max_step_hours: float = key(6.0, "Abort a multi-rank job if one step takes this many hours.", POSITIVE)
     heartbeat_timeout: float = key(
-        600.0, "End the job when a rank is silent for this many seconds.", POSITIVE
+        600.0, "Abort the job if a rank sends no heartbeat for this many seconds.", POSITIVE
     )
     allow_changes: list[str] = key([], "Keys that may differ from the checkpoint's on resume.")
 
 
 @dataclass
 class EvalConfig:
-    every: int = key(0, "Also evaluate every so many steps, beside the start and the end.", NOT_NEGATIVE)
+    """The `eval` section: how `data.eval` is sampled and scored."""
+
+    every: int = key(
+        0, "Steps between evaluations. With 0, only the start and the end are evaluated.", NOT_NEGATIVE
+    )
     group_size: int = key(1, "Episodes sampled for each prompt.", POSITIVE)
     temperature: float = key(0.0, "Sampling temperature; 0 is greedy.", NOT_NEGATIVE)
-    top_p: float = key(1.0, "Sample among the likeliest tokens that hold this much probability.", FRACTION)
-    top_k: int | None = key(None, "Sample among this many of the likeliest tokens.", POSITIVE)
+    top_p: float = key(1.0, "Top-p (nucleus) sampling.", FRACTION)
+    top_k: int | None = key(None, "Top-k sampling. Off by default.", POSITIVE)
     max_new_tokens: int | None = key(
-        None, "Limit on the tokens sampled in one turn; `rollout.max_new_tokens` by default.", POSITIVE
+        None, "Maximum tokens sampled in one turn. The default is `rollout.max_new_tokens`.", POSITIVE
     )
     max_prompts: int | None = key(None, "Evaluate on a fixed, seeded subset of this size.", POSITIVE)
-    reward_fn: list[str] = key(
-        [], "Functions that score evaluation episodes; the training reward by default."
-    )
+    reward_fn: list[str] = key([], "Reward functions for evaluation. The default is the training reward.")
     pass_fn: str | None = key(
-        None, "An episode passes if this scores 1 or more; by default the first but `format` and `overlong`."
+        None,
+        "For pass@k, an episode passes if this reward function scores 1 or more. The default is the first "
+        "one other than `format` and `overlong`.",
     )
-    pass_at: list[int] = key([], "Each k of pass@k; `group_size` by default.")
+    pass_at: list[int] = key([], "Values of k for pass@k. The default is `group_size`.")
 
     @property
     def ks(self) -> list[int]:

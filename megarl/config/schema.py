@@ -1,4 +1,4 @@
-"""The whole configuration. Each section is declared in the module of its name."""
+"""The whole configuration, assembled from the sections that the other modules here declare."""
 
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -43,17 +43,18 @@ class Config:
     sft: SftConfig = field(default_factory=SftConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
 
-    as_written = cast(Any, None)  # not a key: what `load_config` read, with no interpolation resolved
-    given = frozenset[str]()  # not a key: those that the arguments have set
+    # These two are not keys. `load_config` sets them.
+    as_written = cast(Any, None)  # all values by section, before interpolations are resolved
+    given = frozenset[str]()  # the keys that the arguments set
 
     def written(self, name: str) -> Any:
-        """A key's value as the arguments gave it. None if they did not."""
+        """Returns a key's value before interpolation, or None if the arguments did not set it."""
         section, _, key = name.partition(".")
         return self.as_written[section][key] if name in self.given else None
 
     @property
     def has_variables(self) -> bool:
-        """Whether it reads the environment or a secret. No interpolation is then written out resolved."""
+        """Whether any value reads the environment or a secret. If so, dumps resolve no interpolation."""
         return leads_to_secrets(self.as_written)
 
     @property
@@ -63,11 +64,11 @@ class Config:
 
     @property
     def is_interactive(self) -> bool:
-        """Whether an environment or an agent plays the episodes. It then needs no prompts and no reward."""
+        """Whether an environment or an agent plays the episodes, which makes data and rewards optional."""
         return bool(self.env.cls or self.agent.key)
 
     @property
     def prompt_limit(self) -> int:
-        """The most tokens in a prompt. It needs `rollout.max_context` to be resolved."""
+        """The maximum prompt length in tokens. `rollout.max_context` must already be resolved."""
         assert self.rollout.max_context
         return self.data.max_prompt_tokens or self.rollout.max_context - self.rollout.max_new_tokens

@@ -1,5 +1,3 @@
-"""The `sft` section."""
-
 from dataclasses import dataclass
 
 from megarl.config.keys import POSITIVE, fixed_key, key
@@ -7,5 +5,7 @@ from megarl.config.keys import POSITIVE, fixed_key, key
 
 @dataclass
 class SftConfig:
-    enabled: bool = fixed_key(False, "The rows are conversations to learn from. The sft recipe sets this.")
-    rows_per_step: int = key(32, "Conversations in a step, over all ranks.", POSITIVE)
+    """The `sft` section: supervised fine-tuning."""
+
+    enabled: bool = fixed_key(False, "Train on the rows as conversations. The sft recipe sets this.")
+    rows_per_step: int = key(32, "Conversations per step, over all ranks.", POSITIVE)

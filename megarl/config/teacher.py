@@ -1,5 +1,3 @@
-"""The `teacher` section."""
-
 from dataclasses import dataclass
 
 from megarl.config.keys import POSITIVE, fixed_key, key
@@ -8,10 +6,16 @@ from megarl.errors import UserError
 
 @dataclass
 class TeacherConfig:
-    path: str | None = key(None, "A model with the same tokenizer, which the trainers run, frozen.")
-    url: str | None = key(None, "Or a running SGLang server, such as `http://host:30000`.")
-    api_key_env: str | None = key(None, "The environment variable that holds that server's key.")
-    coef: float = fixed_key(1.0, "A token's advantage gains this times `log teacher - log old`.", POSITIVE)
+    """The `teacher` section: on-policy distillation from a frozen model."""
+
+    path: str | None = key(
+        None, "Teacher model, run frozen on the training ranks. It needs the actor's tokenizer."
+    )
+    url: str | None = key(None, "SGLang server to use as teacher instead, such as `http://host:30000`.")
+    api_key_env: str | None = key(None, "Environment variable that holds the API key for `url`.")
+    coef: float = fixed_key(
+        1.0, "Adds `coef * (teacher logprob - old logprob)` to each token's advantage.", POSITIVE
+    )
 
     @property
     def is_on(self) -> bool:

@@ -1,5 +1,3 @@
-"""The `train` and `critic` sections."""
-
 from dataclasses import dataclass
 
 from megarl.config.keys import DECAY, NOT_NEGATIVE, POSITIVE, UNIT, fixed_key, key, one_of, switch_or
@@ -7,18 +5,18 @@ from megarl.config.keys import DECAY, NOT_NEGATIVE, POSITIVE, UNIT, fixed_key, k
 
 @dataclass
 class TrainConfig:
+    """The `train` section: the optimizer, its schedule, and how a step is batched."""
+
     steps: int = key(
-        100, "The number of steps, each one rollout and its updates; 0 only evaluates.", NOT_NEGATIVE
+        100, "Number of steps, each one rollout and its updates. 0 only evaluates.", NOT_NEGATIVE
     )
     lr: float = key(1e-6, "AdamW's learning rate.", NOT_NEGATIVE)
     schedule: str = key(
-        "constant", "How the learning rate falls after the warm-up.", one_of("constant", "linear", "cosine")
+        "constant", "Learning rate schedule after the warm-up.", one_of("constant", "linear", "cosine")
     )
-    warmup_steps: int = key(
-        0, "The number of steps over which the learning rate rises linearly.", NOT_NEGATIVE
-    )
+    warmup_steps: int = key(0, "Steps of linear learning rate warm-up.", NOT_NEGATIVE)
     final_lr_ratio: float = key(
-        0.0, "The final learning rate of a linear or cosine schedule, as a share of `lr`.", UNIT
+        0.0, "Final learning rate of a linear or cosine schedule, as a fraction of `lr`.", UNIT
     )
     beta1: float = key(0.9, "AdamW's first-moment decay.", DECAY)
     beta2: float = key(0.999, "AdamW's second-moment decay.", DECAY)
@@ -26,32 +24,38 @@ class TrainConfig:
     weight_decay: float = key(0.0, "Decoupled weight decay; norms and biases are exempt.", NOT_NEGATIVE)
     max_grad_norm: float = key(1.0, "Clip the gradient to this norm; 0 turns clipping off.", NOT_NEGATIVE)
     max_skipped_updates: int = key(
-        3, "Stop when more gradients in a row than this are not finite.", NOT_NEGATIVE
+        3,
+        "An update with a non-finite gradient is skipped. Stop after more than this many in a row.",
+        NOT_NEGATIVE,
     )
-    prompts_per_update: int | None = key(None, "Groups in one optimizer step; all by default.", POSITIVE)
+    prompts_per_update: int | None = key(
+        None, "Prompts (groups) per optimizer step. The default is the whole rollout.", POSITIVE
+    )
     epochs: int = key(1, "Passes over each rollout.", POSITIVE)
-    micro_batch_tokens: int = key(4096, "The most tokens that one micro-batch computes.", POSITIVE)
+    micro_batch_tokens: int = key(4096, "Token budget of one micro-batch.", POSITIVE)
     optimizer_offload: bool = key(False, "Keep AdamW's state in host memory, and update on the CPU.")
     recompute: bool | str = key(
         False,
-        "Gradient checkpointing. With true, each layer keeps only its input and is computed again; "
-        "with `selective`, only the MLPs and experts are, and attention is not.",
+        "Activation recomputation. `true` keeps only each layer's input and recomputes the layer. "
+        "`selective` recomputes MLPs and experts, but not attention.",
         switch_or("selective"),
     )
     overlap_grad_reduce: bool = key(False, "Reduce gradients over DP during the last backward pass.")
-    share_prefixes: bool = key(True, "Compute a prefix that several samples share only once.")
-    replay_routing: bool = fixed_key(False, "The actor sends each token to the experts that the engine used.")
+    share_prefixes: bool = key(True, "Compute a prefix that samples share only once (prefix trees).")
+    replay_routing: bool = fixed_key(
+        False, "MoE routing replay: the actor sends each token to the experts that the engine chose."
+    )
     skip_zero_advantage: bool = key(
-        True, "Leave out episodes with no advantage, where that changes no gradient."
+        True, "Skip episodes with zero advantage, when that does not change the gradient."
     )
 
 
 @dataclass
 class CriticConfig:
+    """The `critic` section: PPO's value model."""
+
     lr: float = key(
-        1e-5, "The critic's learning rate. Its other settings are those under `train`.", NOT_NEGATIVE
+        1e-5, "The critic's learning rate. Its other optimizer settings come from `train`.", NOT_NEGATIVE
     )
-    warmup_steps: int = key(0, "Steps in which only the critic learns.", NOT_NEGATIVE)
-    clip: float = fixed_key(
-        0.5, "How far a value may move from the old one before its loss is clipped.", POSITIVE
-    )
+    warmup_steps: int = key(0, "Initial steps in which only the critic is trained.", NOT_NEGATIVE)
+    clip: float = fixed_key(0.5, "PPO's value clipping range, around the old value.", POSITIVE)

@@ -40,7 +40,7 @@ def validate(config: Config) -> None:
 
 
 def nearest_key(name: str, known: Sequence[str]) -> str:
-    """The key that a mistyped or misplaced one most likely means."""
+    """Returns the known key that a mistyped or misplaced name most likely means."""
     same_ending = [key for key in known if key.rpartition(".")[2] == name.rpartition(".")[2]]
     return difflib.get_close_matches(name.lstrip("-+"), same_ending or known, n=1, cutoff=0)[0]
 
@@ -48,12 +48,12 @@ def nearest_key(name: str, known: Sequence[str]) -> str:
 def _validate_allowed_changes(config: Config) -> None:
     known = [name for name, _, _ in walk(config)]
     fixed = [name for name, spec, _ in walk(config) if spec.metadata["fixed"]]
-    # These are fixed by their contents.
+    # Resume compares these by their contents, and not by the key's value.
     fixed += ["data.train", "data.chat_template", "model.path", "lora.path", "teacher.path"]
     for name in config.run.allow_changes:
         if name not in known:
             raise UserError(
-                f"run.allow_changes takes a list of whole keys, and {name} is none; "
+                f"run.allow_changes takes a list of whole keys, and {name} is not a key; "
                 f"did you mean [{nearest_key(name, fixed)}]?"
             )
 
@@ -73,7 +73,7 @@ def _validate_supervision(config: Config) -> None:
     if not (config.data.train or config.train.steps == 0):
         raise UserError("data.train is required: a file of conversations, a glob or a list of them")
     config.data.validate()
-    for_sampling = {
+    rl_only = {
         "reward.fn": config.reward.fn or config.reward.group_fn or config.eval.reward_fn,
         "env.cls or agent": config.is_interactive,
         "teacher": config.teacher.is_on,
@@ -84,8 +84,8 @@ def _validate_supervision(config: Config) -> None:
         "rollout.replay or rollout.save": config.rollout.replay or config.rollout.save,
         "rollout.ranks or rollout.max_staleness": config.rollout.ranks or config.rollout.max_staleness,
     }
-    if given := [name for name, value in for_sampling.items() if value]:
-        raise UserError(f"supervised training samples nothing, so it has no use for {given[0]}")
+    if unused := [name for name, value in rl_only.items() if value]:
+        raise UserError(f"supervised training samples nothing, so it has no use for {unused[0]}")
     if config.rollout.prompts_per_step != RolloutConfig.prompts_per_step:
         raise UserError("the size of a supervised step is sft.rows_per_step, not rollout.prompts_per_step")
     if config.checkpoint.best == "eval/loss" and config.checkpoint.best_mode != "min":
@@ -97,7 +97,7 @@ def _validate_teacher(config: Config) -> None:
     if config.teacher.url and (config.rollout.temperature != 1 or config.rollout.largest_support):
         raise UserError(
             "a remote teacher scores only at rollout.temperature=1, without rollout.top_p or rollout.top_k; "
-            "teacher.path follows any"
+            "teacher.path has no such limits"
         )
     if config.algorithm.estimator == "none" and not config.teacher.is_on:
         raise UserError(
@@ -119,21 +119,17 @@ def _validate_generation(config: Config) -> None:
     _validate_agent(config)
     if not (config.data.train or config.is_interactive or config.train.steps == 0):
         raise UserError("data.train is required: a prompt file, a glob or a list of them")
-    has_reward = (
-        config.reward.fn or config.reward.group_fn or (config.train.steps == 0 and config.eval.reward_fn)
-    )
+    only_eval_reward = config.train.steps == 0 and config.eval.reward_fn
+    has_reward = config.reward.fn or config.reward.group_fn or only_eval_reward
+    has_scores = has_reward or config.is_interactive
     if config.env.on_limit == "grade" and not has_reward:
         raise UserError("env.on_limit=grade needs reward.fn to grade the last reply")
-    if (
-        config.teacher.is_on
-        and config.data.eval
-        and not (has_reward or config.is_interactive or config.eval.reward_fn)
-    ):
+    if config.teacher.is_on and config.data.eval and not (has_scores or config.eval.reward_fn):
         raise UserError("data.eval needs eval.reward_fn to score its episodes")
-    is_taught = config.teacher.is_on and config.algorithm.estimator == "none"
-    if config.rollout.filter_groups and not (has_reward or config.is_interactive):
+    if config.rollout.filter_groups and not has_scores:
         raise UserError("rollout.filter_groups compares scores, so it needs reward.fn")
-    if not (has_reward or config.is_interactive or is_taught):
+    only_distills = config.teacher.is_on and config.algorithm.estimator == "none"
+    if not (has_scores or only_distills):
         raise UserError(
             "reward.fn is required, or env.cls or agent.fn: "
             "a built-in name, file.py:name or package.module:name"

@@ -1,5 +1,5 @@
 # DAPO (Yu et al., 2025): a higher upper clip, dynamic filtering, and a soft penalty on length.
-# Unlike the paper, it filters on the score with the length penalty in it. Accuracy is `eval/math`.
+# Unlike the paper, filtering uses the score including the length penalty. Accuracy is `eval/math`.
 algorithm:
   clip_high: 0.28
   dual_clip: 10.0

@@ -1,4 +1,4 @@
-# DeepSeek-V3 with GRPO, replayed routes and an FP8 engine on MATH-style problems, for 512 GPUs of 80 GiB. Not yet run on GPUs.
+# DeepSeek-V3 with GRPO, routing replay and an FP8 engine on MATH-style problems, for 512 GPUs of 80 GiB. Not yet run on GPUs.
 # The data comes from: python tools/prepare_data.py math data/math
 run:
   dir: runs/deepseek_v3
@@ -20,7 +20,7 @@ parallel:
 rollout:
   tp: 32
   ep: 32
-  attention_dp: 8  # the ranks that share attention each hold the whole cache of their requests
+  attention_dp: 8  # within an attention group, every rank holds the whole KV cache of the group's requests
   quantization: fp8
   prompts_per_step: 512
   group_size: 8

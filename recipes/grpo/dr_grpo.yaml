@@ -1,4 +1,4 @@
-# Dr. GRPO (Liu et al., 2025): divides neither by a group's spread nor by a response's length.
+# Dr. GRPO (Liu et al., 2025): no normalisation by the group's standard deviation or the response's length.
 algorithm:
   estimator: dr_grpo
   aggregation: constant

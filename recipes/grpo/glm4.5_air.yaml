@@ -1,4 +1,4 @@
-# GLM-4.5-Air with GRPO and replayed routes on MATH-style problems, for 64 GPUs of 80 GiB. Not yet run on GPUs.
+# GLM-4.5-Air with GRPO and routing replay on MATH-style problems, for 64 GPUs of 80 GiB. Not yet run on GPUs.
 # The data comes from: python tools/prepare_data.py math data/math
 run:
   dir: runs/glm4.5_air

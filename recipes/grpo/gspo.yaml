@@ -1,5 +1,5 @@
-# GSPO (Zheng et al., 2025): one ratio a turn, tightly clipped. It differs from GRPO only with
-# several optimizer steps a rollout.
+# GSPO (Zheng et al., 2025): one sequence-level ratio per turn, tightly clipped. It differs from GRPO only
+# with several optimizer steps per rollout.
 algorithm:
   loss: gspo
   aggregation: episode_mean

@@ -1,5 +1,5 @@
-# Qwen3.5-35B-A3B with GRPO and replayed routes on MATH-style problems, for 32 GPUs of 80 GiB. Not yet run on GPUs.
-# Its delta nets want flash-linear-attention, which is megarl's `fla` extra.
+# Qwen3.5-35B-A3B with GRPO and routing replay on MATH-style problems, for 32 GPUs of 80 GiB. Not yet run on GPUs.
+# For its Gated DeltaNet layers, install flash-linear-attention, which is megarl's `fla` extra.
 # The data comes from: python tools/prepare_data.py math data/math
 run:
   dir: runs/qwen3.5_35b_a3b

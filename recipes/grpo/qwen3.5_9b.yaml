@@ -1,5 +1,5 @@
 # Qwen3.5-9B with GRPO on MATH-style problems, for 8 GPUs of 80 GiB. Not yet run on GPUs.
-# Its delta nets want flash-linear-attention, which is megarl's `fla` extra.
+# For its Gated DeltaNet layers, install flash-linear-attention, which is megarl's `fla` extra.
 # The data comes from: python tools/prepare_data.py math data/math
 run:
   dir: runs/qwen3.5_9b

@@ -1,4 +1,4 @@
-# Qwen3-235B-A22B with GRPO and replayed routes on MATH-style problems, for 256 GPUs of 80 GiB. Not yet run on GPUs.
+# Qwen3-235B-A22B with GRPO and routing replay on MATH-style problems, for 256 GPUs of 80 GiB. Not yet run on GPUs.
 # The data comes from: python tools/prepare_data.py math data/math
 run:
   dir: runs/qwen3_235b_a22b

@@ -1,5 +1,5 @@
 # Qwen3-8B with DAPO on MATH-style problems, for 8 GPUs of 80 GiB. Not yet run on GPUs.
-# Unlike the paper, it filters on the score with the length penalty in it. Accuracy is `eval/math`.
+# Unlike the paper, filtering uses the score including the length penalty. Accuracy is `eval/math`.
 # The data comes from: python tools/prepare_data.py math data/math
 run:
   dir: runs/qwen3_8b_dapo
