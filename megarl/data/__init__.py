@@ -1,1 +1,1 @@
-"""Prompt files, their order, and turning messages into tokens."""
+"""Reads data files into checked rows, and decides the order in which their prompts are trained."""

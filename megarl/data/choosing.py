@@ -1,4 +1,4 @@
-"""Which of a file's columns hold the prompt and the reference answer. The choice holds for all its rows."""
+"""Chooses which columns of a file hold the prompt and the reference answer, once for all of its rows."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -16,10 +16,10 @@ _SURE_ANSWERS = ("answer", "reward_model.ground_truth")
 _LIKELY_ANSWERS = ("label", "ground_truth", "final_answer", "expected_answer")
 _WORKED_ANSWER = "solution"
 ANSWERS = (*_SURE_ANSWERS, *_LIKELY_ANSWERS, _WORKED_ANSWER)
-_LIKE_AN_ANSWER = re.compile(r"(?i)(?:.*[ _-])?(?:answers?|target|gold)|finalanswer|ground[ -]?truth")
+_ANSWER_LIKE = re.compile(r"(?i)(?:.*[ _-])?(?:answers?|target|gold)|finalanswer|ground[ -]?truth")
 COMPLETION = "completion"
 NESTED = ("reward_model", "extra_info")  # verl's; a CSV holds them as text
-# Rewards and environments find these under the file's own spelling too.
+# A row keeps these under the file's own spelling too, for rewards and environments that read them.
 KEPT_AS_SPELLED = (
     *("tools", "functions", "chat_template_kwargs", "enable_thinking", "final_answer", "expected_answer"),
     *("system", "history", "input", OUTPUT),
@@ -28,29 +28,35 @@ _OTHERS = (*NESTED, "data_source", *KEPT_AS_SPELLED)
 
 
 @dataclass(frozen=True)
-class Choice:
+class ColumnChoice:
+    """The columns of one file that hold the prompt and the reference answer."""
+
     prompt: str | None  # None only for an environment
     answer: str | None
     rivals: tuple[str, ...] = ()  # other columns that may hold the answer
 
 
 @dataclass
-class _Survey:
-    present: dict[str, int] = field(default_factory=dict)  # the row in which each column first stands
-    filled: dict[str, int] = field(default_factory=dict)  # in which it first has a value
-    answers_differ: bool = False  # in some row, among `_LIKELY_ANSWERS`
+class _ColumnStats:
+    present: dict[str, int] = field(default_factory=dict)  # the first row that has each column
+    filled: dict[str, int] = field(default_factory=dict)  # the first row where each column is not empty
+    answers_differ: bool = False  # whether the `_LIKELY_ANSWERS` columns disagree in any row
 
 
-class KnownNames:
+class KnownColumns:
+    """The column names that megarl recognises, in any case, and the rules for choosing among them."""
+
     def __init__(self, config: DataConfig, needs_prompt: bool = True, is_supervised: bool = False) -> None:
-        """An environment makes its own prompts, so its rows may hold anything."""
-        self._answer_key, self.needs_prompt = config.answer_key, needs_prompt
+        """`needs_prompt` is false for an environment, which makes its own prompts from any columns."""
+        self._answer_key = config.answer_key
+        self.needs_prompt, self.is_supervised = needs_prompt, is_supervised
         self.allows_multiline_cells = "multiline_cells" in config.allow
         self._prompts = (config.prompt_key,) if config.prompt_key else _PROMPTS
         known = (*ANSWERS, *_OTHERS, *self._prompts, *filter(None, [config.answer_key]))
-        self.is_supervised, known = is_supervised, (*known, *[COMPLETION] * is_supervised)
+        if is_supervised:
+            known += (COMPLETION,)
         self._spellings = {name.lower(): name for name in known}
-        self.renamed = lru_cache(64)(self._renamed)
+        self._cached_names = lru_cache(64)(self._canonical_names)
 
     def is_known(self, name: str) -> bool:
         return name.lower() in self._spellings
@@ -58,84 +64,87 @@ class KnownNames:
     def is_prompt(self, name: str) -> bool:
         return self._spellings.get(name.lower()) in self._prompts
 
-    def choose(self, rows: Iterable[tuple[int, Any]]) -> Choice:
-        """From all of a file's rows, each after its number."""
-        survey = _Survey()
+    def normalize(self, raw: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._cached_names(tuple(raw)), raw.values(), strict=True))
+
+    def choose(self, rows: Iterable[tuple[int, Any]]) -> ColumnChoice:
+        """Chooses the columns from all of a file's (number, row) pairs."""
+        stats = _ColumnStats()
         for number, raw in rows:
+            if not isinstance(raw, dict):
+                raise BadRow(f"expected an object with named fields, not {str(raw)[:40]!r}", number)
             try:
-                if not isinstance(raw, dict):
-                    raise BadRow(f"expected an object with named fields, not {str(raw)[:40]!r}")
-                self._note(dict(zip(self.renamed(tuple(raw)), raw.values(), strict=True)), number, survey)
-            except BadRow as bad:
-                raise BadRow(str(bad), number) from bad
-        if not survey.present:
-            return Choice(None, None)
+                self._record_row(self.normalize(raw), number, stats)
+            except BadRow as error:
+                raise BadRow(str(error), number) from error
+        if not stats.present:
+            return ColumnChoice(None, None)
         if self.is_supervised:
-            whole = [name for name in CONVERSATIONS if name in survey.filled and name in self._prompts]
-            return Choice(
-                whole[0] if whole and COMPLETION not in survey.filled else self._choose_prompt(survey), None
-            )
-        prompt, (answer, *rivals) = self._choose_prompt(survey), self._candidate_answers(survey)
-        if answer is None and prompt == INSTRUCTION and OUTPUT in survey.filled:
+            chats = [name for name in CONVERSATIONS if name in stats.filled and name in self._prompts]
+            if chats and COMPLETION not in stats.filled:
+                return ColumnChoice(chats[0], None)
+            return ColumnChoice(self._choose_prompt(stats), None)
+        prompt, (answer, *rivals) = self._choose_prompt(stats), self._candidate_answers(stats)
+        if answer is None and prompt == INSTRUCTION and OUTPUT in stats.filled:
             answer = OUTPUT
-        return Choice(prompt, answer, tuple(map(str, rivals)))
+        return ColumnChoice(prompt, answer, tuple(map(str, rivals)))
 
-    def _note(self, row: dict[str, Any], number: int, survey: _Survey) -> None:
+    def _record_row(self, row: dict[str, Any], number: int, stats: _ColumnStats) -> None:
         for name, value in row.items():
-            survey.present.setdefault(name, number)
+            stats.present.setdefault(name, number)
             is_usable = self.needs_prompt or name not in self._prompts or isinstance(value, str | list)
-            if name not in survey.filled and is_usable and not is_empty(value):
-                survey.filled[name] = number
+            if name not in stats.filled and is_usable and not is_empty(value):
+                stats.filled[name] = number
         if isinstance(nested := row.get("reward_model"), dict | str) and "ground_truth" in nested:
-            survey.present.setdefault("reward_model.ground_truth", number)
-        if not survey.answers_differ:
-            survey.answers_differ = len({str(row[name]) for name in _LIKELY_ANSWERS if name in row}) > 1
+            stats.present.setdefault("reward_model.ground_truth", number)
+        if not stats.answers_differ:
+            stats.answers_differ = len({str(row[name]) for name in _LIKELY_ANSWERS if name in row}) > 1
 
-    def _choose_prompt(self, survey: _Survey) -> str | None:
-        filled = [name for name in self._prompts if name in survey.filled]
+    def _choose_prompt(self, stats: _ColumnStats) -> str | None:
+        filled = [name for name in self._prompts if name in stats.filled]
         if len(filled) == 1 or filled[:1] == ["prompt"] or filled == [INSTRUCTION, "input"]:
             return filled[0]
         if filled:
             problem = f"the prompt could be any of {filled}; choose with data.prompt_key"
-            raise BadRow(problem, max(survey.filled[name] for name in filled))
+            raise BadRow(problem, max(stats.filled[name] for name in filled))
         if not self.needs_prompt:
             return None
-        if empty := [name for name in self._prompts if name in survey.present]:
+        if empty := [name for name in self._prompts if name in stats.present]:
             return empty[0]
-        problem = f"no column {self._prompts[0]!r} among {list(survey.present)}"
-        raise BadRow(f"{problem}; name the prompt's in data.prompt_key", min(survey.present.values()))
+        problem = f"no column {self._prompts[0]!r} among {list(stats.present)}"
+        raise BadRow(f"{problem}; name the prompt's in data.prompt_key", min(stats.present.values()))
 
-    def _candidate_answers(self, survey: _Survey) -> Sequence[str | None]:
-        """The column to use, and then others that may hold the answer instead."""
-        present = survey.present
+    def _candidate_answers(self, stats: _ColumnStats) -> Sequence[str | None]:
+        """Returns the answer column to use, followed by other columns that may hold the answer."""
+        present = stats.present
         if key := self._answer_key:
             if key not in present and key.partition(".")[0] not in present:
                 problem = f"no column {key!r} (data.answer_key) among {list(present)}"
                 raise BadRow(problem, min(present.values()))
             return [key]
-        if "reward_model.ground_truth" in present and "answer" not in survey.filled:
+        if "reward_model.ground_truth" in present and "answer" not in stats.filled:
             return ["reward_model.ground_truth"]
         if "answer" in present:
             return ["answer", *(name for name in _LIKELY_ANSWERS if name in present and name != "label")]
         worked = [_WORKED_ANSWER] if _WORKED_ANSWER in present else []
         candidates = [name for name in _LIKELY_ANSWERS if name in present] or list(worked)
         if candidates in (worked, ["label"]) and candidates:  # these names have other meanings too
-            candidates += [name for name in present if _LIKE_AN_ANSWER.fullmatch(name)]
-        elif not survey.answers_differ and len({present[name] for name in candidates}) == 1:
+            candidates += [name for name in present if _ANSWER_LIKE.fullmatch(name)]
+        elif not stats.answers_differ and len({present[name] for name in candidates}) == 1:
             return candidates[:1]
         if len(candidates) > 1 and self.needs_prompt:  # an environment may not read it at all
             problem = f"the reference answer could be any of {candidates}; choose with data.answer_key"
             raise BadRow(problem, max(present[name] for name in candidates))
         return [*candidates, *worked] if candidates == ["label"] else candidates or [None]
 
-    def _renamed(self, names: tuple[str, ...]) -> list[str]:
-        """The columns that we read may be in any case. Others stay as the file has them."""
-        renamed = [self._spellings.get(name.strip().lower(), name) for name in names]
-        if len(set(renamed)) < len(renamed):
+    def _canonical_names(self, names: tuple[str, ...]) -> list[str]:
+        """Maps recognised column names to their standard spelling, and leaves the others unchanged."""
+        result = [self._spellings.get(name.strip().lower(), name) for name in names]
+        if len(set(result)) < len(result):
             raise BadRow(f"two of the columns {list(names)} differ only in case")
-        return renamed
+        return result
 
 
 def is_empty(value: Any) -> bool:
-    """NaN is, too: pandas writes it for a missing value."""
+    """Whether a cell is missing or blank. NaN counts, as pandas writes it for a missing value."""
     return not value.strip() if isinstance(value, str) else value is None or value == [] or value != value

@@ -1,12 +1,11 @@
-"""One checked copy of the prompt files, which all ranks read rows from at random."""
+"""Checks the data files and caches their rows in one Arrow file, which every rank memory-maps."""
 
-import dataclasses
 import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from megarl.chat.dialects import Unreadable, read_messages
 from megarl.chat.message import as_dicts
 from megarl.chat.reasoning import CLOSE
 from megarl.config.data import DataConfig
-from megarl.data.choosing import KnownNames, is_empty
+from megarl.data.choosing import KnownColumns, is_empty
 from megarl.data.files import locate, read_rows
 from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
 from megarl.data.rows import Example, RowReader
@@ -27,9 +26,9 @@ from megarl.errors import UserError
 
 # Rows need not agree on their columns or types, so each is kept as JSON.
 _SCHEMA = pa.schema([("example", pa.large_binary())])
-_SEAL, _ROWS, _SUMMARY = CACHE_FILES = "seal", "rows.arrow", "summary.json"
+_CHECKSUM, _ROWS, _SUMMARY = CACHE_FILES = "seal", "rows.arrow", "summary.json"
 _BATCH_BYTES = 4 << 20
-_MOST_KINDS = 64
+_MAX_KINDS = 64
 _UNFINISHED = re.compile(
     rf"""(^|[:,(\[{{=]|[\s{{\[:]["']|<\w+>|{CLOSE}|```[a-z]+"""
     r"""|\b(is|are|the|a|that|so|to|of|step by step\.?))$""",
@@ -39,15 +38,17 @@ _UNFINISHED = re.compile(
 
 @dataclass
 class FileSummary:
+    """The columns chosen for one data file, and the counts that the start-up checks need."""
+
     path: str
-    prompt: str | None  # the column
+    prompt: str | None  # the column's name
     answer: str | None
     rivals: Sequence[str]  # other columns that may hold the answer
     rows: int = 0
     without_answer: int = 0
-    rivals_differ: bool = False  # from the answer, in some row
+    rivals_differ: bool = False  # whether one of those differs from the answer in any row
     answered: int = 0  # prompts that end in what looks like the assistant's whole answer
-    first_answered: str = ""  # its id
+    first_answered: str = ""  # the row id of the first such prompt
 
 
 @dataclass
@@ -58,7 +59,7 @@ class _Summary:
     columns: dict[str, None] = field(default_factory=dict)
     sources: dict[str, None] = field(default_factory=dict)
     kinds: dict[str, int] = field(default_factory=dict)  # the first row of each kind of conversation
-    template_fields: dict[str, str] = field(default_factory=dict)  # the id of the first row with each
+    template_fields: dict[str, str] = field(default_factory=dict)  # message field -> first row id with it
     has_tools: bool = False
     rows: int = 0
 
@@ -71,27 +72,23 @@ def build_dataset(
     markers: Sequence[str] = (),
     is_supervised: bool = False,
 ) -> Path:
-    """Streams and checks every row, so that a bad one is found now and not days into a run.
+    """Checks every row and writes the cache, so that a bad row fails now and not days into a run.
 
-    An undamaged copy made from the same files with the same settings is used again. `markers` are the chat
-    template's, and a prompt that holds one is among the dataset's `kinds`.
+    An undamaged cache of the same files, settings and reader code is reused. `markers` are the chat
+    template's marker strings: a prompt that contains one is a separate kind in `Dataset.kinds`.
     """
-    stamps = [
-        [(file, file.path.stat().st_size, file.path.stat().st_ctime_ns) for file in each] for each in entries
-    ]
+    stamps = [[(f, f.path.stat().st_size, f.path.stat().st_ctime_ns) for f in files] for files in entries]
     package = Path(__file__).parents[1]
     readers = [path.read_bytes() for path in sorted([*package.glob("data/*.py"), *package.glob("chat/*.py")])]
-    inputs = repr(
-        (stamps, dataclasses.asdict(config), needs_prompt, markers, is_supervised, readers)
-    ).encode()
+    inputs = repr((stamps, asdict(config), needs_prompt, markers, is_supervised, readers)).encode()
     with suppress(OSError):
-        if (folder / _SEAL).read_bytes() == _seal(inputs, folder):
+        if (folder / _CHECKSUM).read_bytes() == _checksum(inputs, folder):
             return folder
     folder.mkdir(parents=True, exist_ok=True)
     for name in CACHE_FILES:
         (folder / name).unlink(missing_ok=True)
     summary = _Summary(_digest([file.path for files in entries for file in files]))
-    names = KnownNames(config, needs_prompt, is_supervised)
+    names = KnownColumns(config, needs_prompt, is_supervised)
     with pa.ipc.new_file(str(folder / _ROWS), _SCHEMA) as writer:
         for files in entries:
             before = summary.rows
@@ -99,12 +96,12 @@ def build_dataset(
                 for batch in _batches(_records(file, config, names, markers, summary)):
                     writer.write_batch(pa.record_batch([batch], schema=_SCHEMA))
             summary.entry_rows.append(summary.rows - before)
-    (folder / _SUMMARY).write_text(json.dumps(dataclasses.asdict(summary)))
-    (folder / _SEAL).write_bytes(_seal(inputs, folder))
+    (folder / _SUMMARY).write_text(json.dumps(asdict(summary)))
+    (folder / _CHECKSUM).write_bytes(_checksum(inputs, folder))
     return folder
 
 
-def _seal(inputs: bytes, folder: Path) -> bytes:
+def _checksum(inputs: bytes, folder: Path) -> bytes:
     return (hashlib.sha256(inputs).hexdigest() + _digest([folder / _ROWS, folder / _SUMMARY])).encode()
 
 
@@ -117,46 +114,45 @@ def _digest(files: Sequence[Path]) -> str:
 
 
 def _records(
-    file: DataFile, config: DataConfig, names: KnownNames, markers: Sequence[str], summary: _Summary
+    file: DataFile, config: DataConfig, names: KnownColumns, markers: Sequence[str], summary: _Summary
 ) -> Iterator[bytes]:
-    """It reads the file twice: for its columns, and for its rows."""
+    """Yields the file's rows as JSON, and updates `summary`. A first pass over the file chooses columns."""
     encode, path = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode, file.path
     try:
         choice = names.choose(read_rows(path, names))
-    except BadRow as bad:
-        raise UserError(f"{locate(path, bad.number)}: {bad}") from bad
-    reader, own = RowReader(config, names, choice, file.source), FileSummary(str(path), **vars(choice))
-    file_name = path.name
+    except BadRow as error:
+        raise UserError(f"{locate(path, error.number)}: {error}") from error
+    reader = RowReader(config, names, choice, file.source)
+    file_summary, file_name = FileSummary(str(path), **vars(choice)), path.name
     for number, raw in read_rows(path, names):
         try:
             example = reader.read(raw, f"{file_name}:{number}")
-            record = encode(
-                list((vars(example) | {"messages": as_dicts(example.messages)}).values())
-            ).encode()
+            fields = vars(example) | {"messages": as_dicts(example.messages)}
+            record = encode(list(fields.values())).encode()
             if len(record) > MAX_ROW_BYTES and len(encode(raw).encode()) > MAX_ROW_BYTES:
                 raise BadRow(TOO_LARGE)
-        except (BadRow, Unreadable, UnicodeError) as bad:
-            raise UserError(f"{locate(path, number)}: {bad}") from bad
+        except (BadRow, Unreadable, UnicodeError) as error:
+            raise UserError(f"{locate(path, number)}: {error}") from error
         summary.columns |= dict.fromkeys(raw)
         summary.has_tools |= bool(example.tools)
         for message in example.messages:
             for name in message.template_fields:
                 summary.template_fields.setdefault(name, example.id)
-        if len(summary.kinds) < _MOST_KINDS:
-            summary.kinds.setdefault(_kind(example, markers), summary.rows)
+        if len(summary.kinds) < _MAX_KINDS:
+            summary.kinds.setdefault(_conversation_kind(example, markers), summary.rows)
         summary.rows += 1
-        own.rows += 1
-        own.without_answer += is_empty(example.row.get("answer"))
-        own.rivals_differ |= any(
-            _differs(example.row.get(name), example.row.get("answer")) for name in choice.rivals
-        )
+        file_summary.rows += 1
+        answer = example.row.get("answer")
+        file_summary.without_answer += is_empty(answer)
+        file_summary.rivals_differ |= any(_differs(example.row.get(name), answer) for name in choice.rivals)
         if _ends_in_an_answer(example):
-            own.answered, own.first_answered = own.answered + 1, own.first_answered or example.id
+            file_summary.answered += 1
+            file_summary.first_answered = file_summary.first_answered or example.id
         summary.sources[example.source] = None
         yield record
-    if own.rows == 0:
+    if file_summary.rows == 0:
         raise UserError(f"{path} has no rows")
-    summary.files.append(own)
+    summary.files.append(file_summary)
 
 
 def _differs(rival: Any, answer: Any) -> bool:
@@ -164,31 +160,22 @@ def _differs(rival: Any, answer: Any) -> bool:
 
 
 def _ends_in_an_answer(example: Example) -> bool:
-    """As opposed to words that plainly await their continuation, such as `<think>` or `The answer is`."""
+    """Whether the prompt ends in a whole assistant answer, rather than a prefill such as `<think>`."""
     if not (example.messages and example.messages[-1].role == "assistant"):
         return False
-    said, answer = example.messages[-1].text.strip(), example.row.get("answer")
-    has_answer = not is_empty(answer) and re.search(rf"(?<!\w){re.escape(str(answer).strip())}(?!\w)", said)
-    return bool(has_answer or not _UNFINISHED.search(said))
+    text, answer = example.messages[-1].text.strip(), example.row.get("answer")
+    has_answer = not is_empty(answer) and re.search(rf"(?<!\w){re.escape(str(answer).strip())}(?!\w)", text)
+    return bool(has_answer or not _UNFINISHED.search(text))
 
 
-def _kind(example: Example, markers: Sequence[str]) -> str:
-    """Equal for rows that the chat template should treat alike."""
-    roles = [message.role + "+" * bool(message.calls) for message in example.messages]
-    held = [marker for marker in markers for message in example.messages if marker in message.text]
+def _conversation_kind(example: Example, markers: Sequence[str]) -> str:
+    """Returns a key that is equal for rows that the chat template should treat alike."""
+    roles = [f"{message.role}+" if message.calls else message.role for message in example.messages]
+    used = sorted({marker for marker in markers for message in example.messages if marker in message.text})
     calls = max((len(message.calls) for message in example.messages), default=0)
     fields = sorted({name for message in example.messages for name in message.as_dict()})
-    return repr(
-        (
-            min(calls, 3),
-            fields,
-            roles[:3],
-            roles[-2:],
-            bool(example.tools),
-            list(example.template_variables),
-            sorted(set(held)),
-        )
-    )
+    variables = list(example.template_variables)
+    return repr((min(calls, 3), fields, roles[:3], roles[-2:], bool(example.tools), variables, used))
 
 
 def _batches(records: Iterator[bytes]) -> Iterator[list[bytes]]:
@@ -204,14 +191,14 @@ def _batches(records: Iterator[bytes]) -> Iterator[list[bytes]]:
 
 
 class Dataset:
-    """The checked rows of one split. It maps their file, and holds none of them in memory."""
+    """The checked rows of one split, memory-mapped from the cache that `build_dataset` wrote."""
 
     def __init__(self, folder: Path) -> None:
         self._rows = pa.ipc.open_file(pa.memory_map(str(folder / _ROWS))).read_all()["example"]
         self._summary = summary = _Summary(**json.loads((folder / _SUMMARY).read_bytes()))
         self.digest, self.sources = summary.digest, list(summary.sources)
         self.has_tools, self.template_fields = summary.has_tools, summary.template_fields
-        self.files = [FileSummary(**each) for each in summary.files]
+        self.files = [FileSummary(**file) for file in summary.files]
         self.entries = [range(*ends) for ends in pairwise(accumulate(summary.entry_rows, initial=0))]
 
     def __len__(self) -> int:
@@ -221,13 +208,13 @@ class Dataset:
         row, messages, *others = json.loads(self._rows[number].as_py())
         example = Example(row, read_messages(messages), *others)
         absent = dict.fromkeys(name for name in self._summary.columns if name not in example.row)
-        return dataclasses.replace(example, as_written=absent | example.as_written)
+        return replace(example, as_written=absent | example.as_written)
 
     def kinds(self) -> list[Example]:
-        """One row of each kind of conversation, to try the chat template on."""
+        """Returns one row of each kind of conversation, for testing the chat template."""
         return [self[number] for number in self._summary.kinds.values()]
 
     def largest(self, count: int) -> list[Example]:
-        """By their bytes."""
+        """Returns the `count` largest rows, by size in bytes."""
         sizes = pc.binary_length(self._rows).to_numpy()
         return [self[int(number)] for number in sizes.argsort()[-count:]]

@@ -1,4 +1,4 @@
-"""Streams the rows of each format of prompt file."""
+"""Streams the rows of a data file, in any supported format."""
 
 import gzip
 import io
@@ -12,7 +12,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from megarl.data.arrow import read_arrow, read_parquet
-from megarl.data.choosing import KnownNames
+from megarl.data.choosing import KnownColumns
 from megarl.data.delimited import read_delimited
 from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
 from megarl.errors import UserError
@@ -27,8 +27,8 @@ def locate(path: Path, number: int) -> str:
     return f"{path}, {'row' if format_of(path) in _COLUMNAR else 'line'} {number}"
 
 
-def read_rows(path: Path, names: KnownNames) -> Rows:
-    """Each row after the number of the line on which it starts, or its own number in Parquet."""
+def read_rows(path: Path, names: KnownColumns) -> Rows:
+    """Yields (number, row). The number is the row's first line, or its position in Parquet and Arrow."""
     kind = format_of(path)
     if kind not in FORMATS:
         raise UserError(
@@ -47,8 +47,8 @@ def read_rows(path: Path, names: KnownNames) -> Rows:
                 yield from _read_json(text)
             else:
                 yield from _read_json_lines(text)
-    except BadRow as bad:
-        raise UserError(f"{locate(path, bad.number)}: {bad}") from bad
+    except BadRow as error:
+        raise UserError(f"{locate(path, error.number)}: {error}") from error
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
@@ -72,49 +72,46 @@ def _read_json_lines(text: TextIO) -> Rows:
             try:
                 yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
-                reason = (
-                    f"{error.msg} at column {error.colno}"
-                    if isinstance(error, json.JSONDecodeError)
-                    else error
-                )
-                raise BadRow(
-                    f"not valid JSON ({reason}); a .jsonl file has one object a line", number
-                ) from error
+                reason = str(error)
+                if isinstance(error, json.JSONDecodeError):
+                    reason = f"{error.msg} at column {error.colno}"
+                problem = f"not valid JSON ({reason}); a .jsonl file has one object a line"
+                raise BadRow(problem, number) from error
 
 
 def _read_json(text: TextIO) -> Rows:
-    """An array of objects, or objects one after another, without holding the whole file.
+    """Streams a JSON array of objects, or concatenated objects, without loading the whole file.
 
-    ijson would not say on which line a row stands, nor read the NaN that Python writes.
+    ijson does not fit here: it reports no line numbers, and rejects the NaN that Python writes.
     """
     decoder = json.JSONDecoder()
-    buffer, at, line, in_array = "", 0, 1, False
+    buffer, offset, line, in_array = "", 0, 1, False
 
     def read_more() -> bool:
-        nonlocal buffer, at
-        more = text.read(max(1 << 16, len(buffer) - at))
-        buffer, at = buffer[at:] + more, 0
+        nonlocal buffer, offset
+        more = text.read(max(1 << 16, len(buffer) - offset))
+        buffer, offset = buffer[offset:] + more, 0
         return bool(more)
 
-    while at < len(buffer) or read_more():
-        gap = _JSON_GAP.match(buffer, at)
+    while offset < len(buffer) or read_more():
+        gap = _JSON_GAP.match(buffer, offset)
         if gap and gap[0]:
             end = gap.end()
-        elif buffer[at] == "[]"[in_array]:
-            end, in_array = at + 1, not in_array
+        elif buffer[offset] == ("]" if in_array else "["):
+            end, in_array = offset + 1, not in_array
         else:
             try:
-                row, end = decoder.raw_decode(buffer, at)
+                row, end = decoder.raw_decode(buffer, offset)
             except (ValueError, RecursionError) as error:
-                stopped = getattr(error, "pos", at)
-                cut_short = len(buffer) - stopped < 16 or "Unterminated string" in str(error)
-                failed_on = line + buffer.count("\n", at, stopped)
-                if cut_short and len(buffer) - at > MAX_ROW_BYTES:
+                error_offset = getattr(error, "pos", offset)
+                is_truncated = len(buffer) - error_offset < 16 or "Unterminated string" in str(error)
+                error_line = line + buffer.count("\n", offset, error_offset)
+                if is_truncated and len(buffer) - offset > MAX_ROW_BYTES:
                     raise BadRow(TOO_LARGE, line) from error
-                if cut_short and read_more():
+                if is_truncated and read_more():
                     continue
-                raise BadRow(f"not valid JSON ({getattr(error, 'msg', error)})", failed_on) from error
+                raise BadRow(f"not valid JSON ({getattr(error, 'msg', error)})", error_line) from error
             yield line, row
-        line, at = line + buffer.count("\n", at, end), end
+        line, offset = line + buffer.count("\n", offset, end), end
     if in_array:
         raise BadRow("the file ends before its closing ]", line)

@@ -1,4 +1,4 @@
-"""The seeded order of the prompts, and the seeds of what is done with them."""
+"""The seeded order of the prompts, and each prompt's seed."""
 
 import hashlib
 import math
@@ -12,43 +12,45 @@ from megarl.data.rows import Example
 
 
 def derive_seed(*parts: int | str) -> int:
-    """63 bits, which is what SGLang accepts."""
+    """Hashes `parts` to a seed of 63 bits, the most that SGLang accepts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 @dataclass(frozen=True)
 class Prompt:
-    position: int  # in the endless stream of epochs; it is also the group's id
+    """One draw of a dataset row, for which one group is sampled."""
+
+    position: int  # in the endless stream of prompts; also the group's id
     example: Example
     seed: int  # from the run's seed, the epoch and the row
 
 
 @dataclass(frozen=True)
-class Entry:
-    """Rows that have their own epochs and shuffle."""
+class RowPool:
+    """Rows that are shuffled and repeated together: one entry of `data.train`, or the whole dataset."""
 
-    rows: range  # of the dataset
+    rows: range  # row numbers in the dataset
     seed: int
 
 
 class PromptOrder:
-    """Maps a position to its prompt, the same on every rank and with no table to hold."""
+    """Maps a stream position to its prompt. It is computed, not stored, and the same on every rank."""
 
     def __init__(
         self, dataset: Dataset | Sequence[Example], seed: int, shuffle: bool, weights: Sequence[float] = ()
     ) -> None:
-        """With `weights`, one for each of the dataset's entries, those are mixed. Without, they are one."""
+        """`weights` mixes the dataset's entries in that ratio. Without them, all rows form one pool."""
         self.dataset, self._shuffle = dataset, shuffle
-        self.entries = [Entry(range(len(dataset)), seed)]
+        self.entries = [RowPool(range(len(dataset)), seed)]
         self._weights = [Fraction(str(weight)) for weight in weights] or [Fraction(1)]
         if weights:
             assert isinstance(dataset, Dataset)
             self.entries = [
-                Entry(rows, derive_seed(seed, "entry", n)) for n, rows in enumerate(dataset.entries)
+                RowPool(rows, derive_seed(seed, "entry", n)) for n, rows in enumerate(dataset.entries)
             ]
 
     def reserve(self, positions: Sequence[int]) -> None:
-        """All ranks call this together, before any asks for these positions. Only a sampler needs it."""
+        """Lets a sampler pick these positions' rows. All ranks call it together before they index them."""
 
     def __getitem__(self, position: int) -> Prompt:
         number, draws = locate_in_mix(position, self._weights)
@@ -60,27 +62,27 @@ class PromptOrder:
 
 
 class BalancedSubset(PromptOrder):
-    """A seeded subset with an equal share of each data source, or all of its rows if those are fewer."""
+    """A seeded subset with an equal share of each data source. A smaller source gives all its rows."""
 
     def __init__(self, dataset: Dataset, seed: int, size: int) -> None:
         super().__init__(dataset, seed, shuffle=True)
         self._positions: Sequence[int] = range(len(dataset))
         if len(dataset.sources) > 1:
             drawn: Counter[str] = Counter()
-            turns = []
+            ranked = []
             for position in self._positions:
                 drawn[source := super().__getitem__(position).example.source] += 1
-                turns.append((drawn[source], position))
-            self._positions = sorted(position for _, position in sorted(turns)[:size])
+                ranked.append((drawn[source], position))
+            self._positions = sorted(position for _, position in sorted(ranked)[:size])
 
     def __getitem__(self, position: int) -> Prompt:
         return replace(super().__getitem__(self._positions[position]), position=position)
 
 
 def locate_in_mix(position: int, weights: Sequence[Fraction]) -> tuple[int, int]:
-    """The entry that a position draws from, and how many earlier positions did.
+    """Returns the entry that a position draws from, and how many earlier positions drew from it.
 
-    An entry's draw `n` is due at the time `(n + 1/2) / weight`, and the draws are taken in order of time.
+    An entry's draw `n` is due at time `(n + 1/2) / weight`, and draws are taken in order of time.
     """
     if len(weights) == 1:
         return 0, position
@@ -95,9 +97,9 @@ def locate_in_mix(position: int, weights: Sequence[Fraction]) -> tuple[int, int]
 
 
 def permute(number: int, size: int, seed: int) -> int:
-    """Where a seeded shuffle of `range(size)` puts `number`.
+    """Returns where a seeded shuffle of `range(size)` puts `number`.
 
-    A Feistel network permutes the next power of four, and is reapplied until it lands in range.
+    A Feistel network permutes the next power of four, and is reapplied until the result is in range.
     """
     bits = max(2, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << bits) - 1

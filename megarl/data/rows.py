@@ -1,4 +1,4 @@
-"""What a row means: its prompt, reference answer, id and tools, in the schemas that people have."""
+"""Reads a row's prompt, reference answer, id and tools, from the common dataset schemas."""
 
 import mimetypes
 import re
@@ -17,17 +17,23 @@ from megarl.data.choosing import (
     KEPT_AS_SPELLED,
     NESTED,
     OUTPUT,
-    Choice,
-    KnownNames,
+    ColumnChoice,
+    KnownColumns,
     is_empty,
 )
 from megarl.data.limits import BadRow
 from megarl.samples import Row
 
-_SET_BY_US = ("messages", "conversation", "tokenize", "add_generation_prompt", "continue_final_message")
+_RESERVED_VARIABLES = (
+    "messages",
+    "conversation",
+    "tokenize",
+    "add_generation_prompt",
+    "continue_final_message",
+)
 _IDS = ("id", "ID", "uid", "unique_id", "task_id")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
-_GSM8K_ENDING = re.compile(r"####\s*(\S+|[^\na-zA-Z]+?)\s*\Z")  # words would be a Markdown heading
+_GSM8K_ENDING = re.compile(r"####\s*(\S+|[^\na-zA-Z]+?)\s*\Z")  # `#### some words` is a Markdown heading
 _THOUSANDS = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
 _MEDIA = re.compile("image|video|audio")
 _MEDIA_COLUMN = re.compile("(image|video|audio)(_url|_path)?s?", re.IGNORECASE)
@@ -37,13 +43,13 @@ _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 @dataclass(frozen=True)
 class Example:
-    """A row of a data set, with what megarl has read from it."""
+    """A dataset row, with the prompt, id and tools that megarl has read from it."""
 
     row: Row  # with its reference answer, if it has one, under `answer`
     messages: list[Message]
     source: str
     conversational: bool = True  # the file gave messages, not a string
-    # Where `row` differs from the file, and None for other files' columns.
+    # The file's own value for each cell that `row` changed, and None for columns that only other rows have.
     as_written: Row = field(default_factory=dict)
     id: str = ""
     tools: list[Any] = field(default_factory=list)
@@ -51,39 +57,41 @@ class Example:
 
     @property
     def row_with_messages(self) -> Row:
-        """What an environment or an agent is given."""
+        """The row as an environment or an agent receives it."""
         return self.row | ({"messages": as_dicts(self.messages)} if self.messages else {})
 
 
 NO_ROWS = (Example({}, [], "env"),)
-"""What an environment without data is reset with."""
+"""The dataset of an environment that has no data: one empty row."""
 
 
 class RowReader:
-    """Reads the rows of one file. It raises `BadRow` or `Unreadable`."""
+    """Turns the raw rows of one file into `Example`s. Raises `BadRow` or `Unreadable` for an invalid row."""
 
-    def __init__(self, config: DataConfig, names: KnownNames, choice: Choice, source: str) -> None:
+    def __init__(self, config: DataConfig, names: KnownColumns, choice: ColumnChoice, source: str) -> None:
         self._config, self._names, self._choice, self._source = config, names, choice, source
 
-    def read(self, raw: Row, place: str) -> Example:
-        """`place` says where the row stands, and is its id unless it has one."""
-        row = dict(zip(self._names.renamed(tuple(raw)), raw.values(), strict=True))
+    def read(self, raw: Row, location: str) -> Example:
+        """`location` is the row's file and line, and serves as its id if it has none."""
+        row = self._names.normalize(raw)
         for name in raw.keys() - row.keys():
             if name.strip().lower() in KEPT_AS_SPELLED:
                 row[name] = raw[name]
         for name in NESTED:
             if isinstance(row.get(name), str) and row[name].lstrip().startswith("{"):
                 row[name] = parse_text(row[name], name)
-        self._put_answer(row)
+        self._set_answer(row)
         messages, tools = take_tools(self._prompt(row))
-        messages = messages and self._shaped(messages, row)
+        if messages:
+            messages = self._apply_prompt_settings(messages, row)
         for name in ("tools", "functions"):
-            tools += [tool for tool in read_tools(row[name]) if tool not in tools] if name in row else []
+            if name in row:
+                tools += [tool for tool in read_tools(row[name]) if tool not in tools]
         if self._names.is_supervised:
             messages = self._with_completion(messages, row)
         elif messages and messages[-1].calls:
             raise BadRow(f"{self._choice.prompt!r} ends with a tool call that has no result")
-        _refuse_media_columns(row, messages, self._choice.prompt)
+        _reject_media_columns(row, messages, self._choice.prompt)
         changed = {
             name: value
             for name, value in raw.items()
@@ -95,9 +103,9 @@ class RowReader:
             source=str(row.get("data_source") or self._source),
             conversational=not (messages and isinstance(row[str(self._choice.prompt)], str)),
             as_written=changed,
-            id=_id(row) or place,
+            id=_row_id(row) or location,
             tools=tools,
-            template_variables=_thinking_switch(row.get("enable_thinking"))
+            template_variables=_enable_thinking(row.get("enable_thinking"))
             | _template_variables(row.get("chat_template_kwargs")),
         )
 
@@ -115,25 +123,28 @@ class RowReader:
             return _messages(prompt, column)
         if column != INSTRUCTION:
             return [Message.of("user", prompt)]
-        given = self._unless_in_template(row, "input")
-        text = prompt if is_empty(given) else f"{prompt}\n\n{given}"
+        alpaca_input = self._unless_in_template(row, "input")
+        text = prompt if is_empty(alpaca_input) else f"{prompt}\n\n{alpaca_input}"
         return [*_history(self._unless_in_template(row, "history")), Message.of("user", text)]
 
-    def _shaped(self, messages: list[Message], row: Row) -> list[Message]:
-        """With `data.prompt_template` applied, and with the row's or the run's system message."""
+    def _apply_prompt_settings(self, messages: list[Message], row: Row) -> list[Message]:
+        """Applies `data.prompt_template`, and adds the row's or the run's system message."""
         column = str(self._choice.prompt)
         if all(message.role == "assistant" for message in messages):
             raise BadRow(f"{column!r} holds only the assistant's reply, which the model is meant to write")
         if template := self._config.prompt_template:
             last = max(number for number, message in enumerate(messages) if message.role != "assistant")
-            if self._names.is_supervised:  # the conversation begins where a prompt would
-                last = next((number for number, each in enumerate(messages) if each.role == "user"), last)
+            if self._names.is_supervised:  # the first user message is the prompt
+                last = next(
+                    (number for number, message in enumerate(messages) if message.role == "user"), last
+                )
             text = messages[last].text
-            messages[last] = messages[last].with_text(
-                self._fill(template, row | {column: text, "prompt": text})
-            )
-        own = self._unless_in_template(row, "system")
-        system = [] if is_empty(own) else _messages([{"role": "system", "content": own}], "system")
+            filled = self._fill_template(template, row | {column: text, "prompt": text})
+            messages[last] = messages[last].with_text(filled)
+        system_text = self._unless_in_template(row, "system")
+        system = (
+            [] if is_empty(system_text) else _messages([{"role": "system", "content": system_text}], "system")
+        )
         if messages[0].role == "system":
             if system and system[0].text != messages[0].text:
                 raise BadRow(f"the column 'system' differs from the system message in {column!r}")
@@ -143,11 +154,11 @@ class RowReader:
         return [*system, *messages]
 
     def _unless_in_template(self, row: Row, name: str) -> Any:
-        """A column that `data.prompt_template` puts in its own place is put in no other."""
+        """Returns the cell, or None if `data.prompt_template` already places this column."""
         return None if f"{{{name}}}" in (self._config.prompt_template or "") else row.get(name)
 
     def _with_completion(self, messages: list[Message], row: Row) -> list[Message]:
-        """With a completion, the assistant's messages in the prompt are context."""
+        """Appends the row's completion, if any. The prompt's assistant messages are then masked."""
         is_alpaca = self._choice.prompt == INSTRUCTION and COMPLETION not in row
         column = self._config.answer_key or (OUTPUT if is_alpaca else COMPLETION)
         completion, is_answered = _completion(_look_up(row, column)), messages[-1].role == "assistant"
@@ -156,48 +167,43 @@ class RowReader:
                 f"it has nothing to learn from: {column!r} is missing or empty; data.answer_key names another"
             )
         if completion and completion != messages[-len(completion) :]:
-            # Alpaca's history is learnt from, as LLaMA-Factory does.
+            # Alpaca's history is trained on, as in LLaMA-Factory.
             context = [
-                replace(each, is_masked=True) if each.is_taught and not is_alpaca else each
-                for each in messages
+                replace(message, is_masked=True) if message.is_taught and not is_alpaca else message
+                for message in messages
             ]
             messages = [*context, *completion]
         if row.get("label") is False:
             raise BadRow("its label is false, but every row is learnt from; leave such rows out")
-        if not any(each.is_taught for each in messages[1:]):
+        if not any(message.is_taught for message in messages[1:]):
             raise BadRow("it has nothing to learn from, as no message is the assistant's")
         return messages
 
-    def _put_answer(self, row: Row) -> None:
+    def _set_answer(self, row: Row) -> None:
         if self._choice.answer is None:
             return
         answer = _look_up(row, self._choice.answer)
-        if (
-            self._choice.prompt == "question"
-            and isinstance(answer, str)
-            and (final := _GSM8K_ENDING.search(answer))
-        ):
+        may_be_gsm8k = self._choice.prompt == "question" and isinstance(answer, str)
+        if may_be_gsm8k and (final := _GSM8K_ENDING.search(answer)):
             row.setdefault("solution", answer)
             answer = final[1].replace(",", "") if _THOUSANDS.fullmatch(final[1]) else final[1]
         row["answer"] = answer
 
-    def _fill(self, template: str, row: Row) -> str:
-        """Braces that name no column are left alone, as LaTeX is full of them."""
+    def _fill_template(self, template: str, row: Row) -> str:
+        """Substitutes `{column}` placeholders. Other braces stay, as LaTeX is full of them."""
         names = [name for name in _PLACEHOLDER.findall(template) if name in row]
         if not names:
             raise BadRow("data.prompt_template has neither {prompt} nor any other column of this row")
-        answers = ("answer", self._config.answer_key) if self._config.answer_key else ANSWERS
-        if leaks := [
-            name
-            for name in names
-            if name in answers or (self._names.is_supervised and name in (COMPLETION, OUTPUT))
-        ]:
+        answers = ["answer", self._config.answer_key] if self._config.answer_key else list(ANSWERS)
+        if self._names.is_supervised:
+            answers += [COMPLETION, OUTPUT]
+        if leaks := [name for name in names if name in answers]:
             raise BadRow(f"{{{leaks[0]}}} in data.prompt_template would show the model the reference answer")
-        return _PLACEHOLDER.sub(lambda found: str(row.get(found[1], found[0])), template)
+        return _PLACEHOLDER.sub(lambda match: str(row.get(match[1], match[0])), template)
 
 
 def _completion(cell: Any) -> list[Message]:
-    """Text counts as messages only if it holds valid ones, as it may be JSON for the model to write."""
+    """Text that is not valid messages stays text: it may be JSON for the model to write."""
     if isinstance(cell, list | dict):
         return _messages(cell if isinstance(cell, list) else [cell], COMPLETION)
     with suppress(BadRow, Unreadable):
@@ -207,7 +213,7 @@ def _completion(cell: Any) -> list[Message]:
 
 
 def _look_up(row: Row, name: str) -> Any:
-    """A dotted name may be a column's own, or lead into one."""
+    """Looks up a column by its literal name, or else as a dotted path into nested fields."""
     if name in row or "." not in name:
         return row.get(name)
     value: Any = row
@@ -216,14 +222,14 @@ def _look_up(row: Row, name: str) -> Any:
     return value
 
 
-def _id(row: Row) -> str | None:
-    found = [row[name] for name in _IDS if name in row]
+def _row_id(row: Row) -> str | None:
+    candidates = [row[name] for name in _IDS if name in row]
     if "extra_info" in row:
-        found.append(_look_up(row, "extra_info.index"))
-    return next((str(each) for each in found if not is_empty(each)), None) if found else None
+        candidates.append(_look_up(row, "extra_info.index"))
+    return next((str(value) for value in candidates if not is_empty(value)), None)
 
 
-def _thinking_switch(cell: Any) -> dict[str, Any]:
+def _enable_thinking(cell: Any) -> dict[str, Any]:
     if is_empty(cell):
         return {}
     if (switch := str(cell).strip().lower()) not in ("true", "false", "1", "0"):
@@ -238,15 +244,17 @@ def _template_variables(variables: Any) -> dict[str, Any]:
         variables = parse_text(variables, "chat_template_kwargs")
     if not isinstance(variables, dict):
         raise BadRow(f"'chat_template_kwargs' must be a mapping, not {str(variables)[:60]}")
-    if reserved := [name for name in variables if name in _SET_BY_US]:
+    if reserved := [name for name in variables if name in _RESERVED_VARIABLES]:
         raise BadRow(f"'chat_template_kwargs' cannot set {reserved[0]}, which megarl sets itself")
     return variables
 
 
-def _refuse_media_columns(row: Row, messages: list[Message], prompt: str | None) -> None:
-    """verl and TRL keep a prompt's images in a column beside it. After an image's mark, any column counts."""
+def _reject_media_columns(row: Row, messages: list[Message], prompt: str | None) -> None:
+    """verl and TRL keep media in a column beside the prompt. If the prompt has a media tag, check all."""
+    if not messages:
+        return
     is_marked = any(_MEDIA_MARK.search(message.text) for message in messages)
-    for name in (row if is_marked else filter(_MEDIA_COLUMN.fullmatch, row)) if messages else ():
+    for name in row if is_marked else filter(_MEDIA_COLUMN.fullmatch, row):
         cell = row[name]
         first = cell[0] if isinstance(cell, list) and cell else cell
         if first and name != prompt and (_is_media(first) or (is_marked and _MEDIA_COLUMN.fullmatch(name))):
@@ -257,11 +265,11 @@ def _refuse_media_columns(row: Row, messages: list[Message], prompt: str | None)
 
 
 def _is_media(value: Any) -> bool:
-    """A mere name, such as a container's, is no image."""
+    """Whether a value is bytes, or a media file's name or URL. A container image's name is not."""
     if isinstance(value, dict):
         return any(map(_is_media, value.values()))
     if isinstance(value, str):
-        kind, _ = mimetypes.guess_type(value)  # by its suffix, or the start of a data URL
+        kind, _ = mimetypes.guess_type(value)  # from the suffix, or a data URL's prefix
         return bool(kind and _MEDIA.match(kind))
     return isinstance(value, bytes)
 
@@ -274,13 +282,11 @@ def _messages(cell: Any, column: str) -> list[Message]:
 
 
 def _history(cell: Any) -> list[Message]:
-    """Alpaca's earlier exchanges, as pairs of an instruction and its output."""
-    pairs = [] if is_empty(cell) else parse_text(cell, "history") if isinstance(cell, str) else cell
-    is_pair = [isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs]
-    if not all(is_pair):
+    """Reads Alpaca's `history` column: earlier exchanges, as [instruction, output] pairs."""
+    if is_empty(cell):
+        return []
+    pairs = parse_text(cell, "history") if isinstance(cell, str) else cell
+    is_list = isinstance(pairs, list | tuple)
+    if not (is_list and all(type(pair) is list and list(map(type, pair)) == [str, str] for pair in pairs)):
         raise BadRow(f"'history' must be a list of [instruction, output] pairs, not {cell!s:.60}")
-    return [
-        Message.of(role, text)
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+    return [message for pair in pairs for message in map(Message.of, ("user", "assistant"), pair)]

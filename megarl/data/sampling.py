@@ -1,6 +1,6 @@
-"""`data.sampler`: a plug-in that sees each group's scores, and picks the rows to come.
+"""`data.sampler`: a plug-in that sees each group's scores and picks the next rows.
 
-Rank 0 holds the samplers, one for each entry. Only row numbers and scores travel.
+Rank 0 holds the samplers, one for each entry of `data.train`. Ranks exchange only row numbers and scores.
 """
 
 import inspect
@@ -23,7 +23,7 @@ Scores = Sequence[float | None]
 
 
 class Sampler(Protocol):
-    """It is made as `cls(rows, seed, **data.sampler_args)`."""
+    """The interface of a `data.sampler` plug-in, constructed as `cls(rows, seed, **data.sampler_args)`."""
 
     def pick(self) -> int: ...
 
@@ -35,20 +35,20 @@ class Sampler(Protocol):
 
 
 class Unsolved:
-    """Shuffled epochs, without the rows whose episodes have all scored `score` or more, `times` in a row."""
+    """A sampler that skips solved rows: those whose whole group scored at least `score`, `times` running."""
 
     def __init__(self, rows: Sequence[Row], seed: int, score: float = 1.0, times: int = 1) -> None:
         if not (isinstance(score, int | float) and isinstance(times, int) and times > 0):
             raise UserError("data.sampler_args: score must be a number, and times a whole number above 0")
         self._size, self._seed, self._score, self._times = len(rows), seed, score, times
         self._position = 0
-        self._solved: dict[int, int] = {}  # how many times in a row
+        self._solved: dict[int, int] = {}  # row -> consecutive times solved
 
     def pick(self) -> int:
-        for _ in range(2 * self._size):  # which spans a whole epoch
-            epoch, place = divmod(self._position, self._size)
+        for _ in range(2 * self._size):  # enough to cover one whole epoch
+            epoch, index = divmod(self._position, self._size)
             self._position += 1
-            row = permute(place, self._size, derive_seed(self._seed, epoch))
+            row = permute(index, self._size, derive_seed(self._seed, epoch))
             if self._solved.get(row, 0) < self._times:
                 return row
         logger.warning(f"data.sampler=unsolved: all {self._size:,} rows are solved, so all are drawn again")
@@ -81,7 +81,7 @@ def find_sampler(config: DataConfig) -> Any:
 
 
 class _Rows(Sequence[Row]):
-    """An entry's, read when they are asked for."""
+    """A lazy view of one entry's rows."""
 
     def __init__(self, dataset: Dataset, numbers: range) -> None:
         self._dataset, self._numbers = dataset, numbers
@@ -90,20 +90,24 @@ class _Rows(Sequence[Row]):
         return len(self._numbers)
 
     @overload
-    def __getitem__(self, place: int) -> Row: ...
+    def __getitem__(self, index: int) -> Row: ...
 
     @overload
-    def __getitem__(self, place: slice) -> "_Rows": ...
+    def __getitem__(self, index: slice) -> "_Rows": ...
 
-    def __getitem__(self, place: int | slice) -> "Row | _Rows":
-        chosen = self._numbers[place]
+    def __getitem__(self, index: int | slice) -> "Row | _Rows":
+        chosen = self._numbers[index]
         return _Rows(self._dataset, chosen) if isinstance(chosen, range) else self._dataset[chosen].row
 
 
 class SampledOrder(PromptOrder):
-    """All ranks call `reserve` and `observe` together. A row picked and not used keeps its position."""
+    """A prompt order that asks `data.sampler` for each row.
 
-    # The saved rows would mean others.
+    All ranks call `reserve` and `observe` together. A row that was picked but not yet used keeps its
+    position.
+    """
+
+    # If one of these keys changes on resume, the saved row numbers are invalid and the state is dropped.
     restarts_with = ("data.train", "data.weights", "data.sampler")
 
     def __init__(self, dataset: Dataset, seed: int, config: DataConfig, ranks: HostGroup) -> None:
@@ -126,9 +130,9 @@ class SampledOrder(PromptOrder):
         example = self.dataset[entry.rows[self._picked[position]]]
         return Prompt(position, example, derive_seed(entry.seed, "draw", draws))
 
-    def observe(self, own: Mapping[int, Scores]) -> None:
-        """Each rank gives the scores of the groups that it ran, by position."""
-        for position, scores in self._ranks.merge(own).items():
+    def observe(self, local_scores: Mapping[int, Scores]) -> None:
+        """Passes scores to the samplers. Each rank gives those of the groups that it ran, by position."""
+        for position, scores in self._ranks.merge(local_scores).items():
             row = self._picked.pop(position)
             if self._samplers:
                 self._samplers[locate_in_mix(position, self._weights)[0]].observe(row, list(scores))
@@ -136,13 +140,13 @@ class SampledOrder(PromptOrder):
     def state_dict(self) -> dict[str, Any]:
         return {
             "picked": list(map(list, self._picked.items())),
-            "samplers": [each.state_dict() for each in self._samplers],
+            "samplers": [sampler.state_dict() for sampler in self._samplers],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._picked = dict(state["picked"])
-        for sampler, own in zip(self._samplers, state["samplers"], strict=False):
-            sampler.load_state_dict(own)
+        for sampler, sampler_state in zip(self._samplers, state["samplers"], strict=False):
+            sampler.load_state_dict(sampler_state)
 
     def _pick(self, position: int) -> int:
         number, _ = locate_in_mix(position, self._weights)

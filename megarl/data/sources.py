@@ -1,4 +1,4 @@
-"""From an entry of `data.train` or `data.eval` to files: a glob, a `save_to_disk` folder or a hub dataset."""
+"""Resolves an entry of `data.train` or `data.eval` to files: a glob, `save_to_disk` folder or hub dataset."""
 
 import glob
 import os
@@ -18,8 +18,10 @@ _USUAL_SPLITS = {"data.train": ("train",), "data.eval": ("test", "validation")}
 
 @dataclass(frozen=True)
 class DataFile:
+    """A data file, with the source name that its rows get if they have no `data_source`."""
+
     path: Path
-    source: str  # of rows without a `data_source`
+    source: str
 
     @classmethod
     def at(cls, path: Path) -> "DataFile":
@@ -27,7 +29,7 @@ class DataFile:
 
 
 def is_hub_name(entry: str) -> bool:
-    """`owner/name`, `owner/name:subset` or either with `@split`, unless it could be a path."""
+    """Whether the entry has the form `owner/name[:subset][@split]`, and cannot be a local path."""
     is_path = os.path.exists(entry.partition("/")[0]) or format_of(Path(entry)) in FORMATS
     is_path &= ":" not in entry or os.path.exists(entry)
     return bool(_HUB_NAME.fullmatch(entry)) and not is_path
@@ -38,7 +40,7 @@ def needs_datasets(entry: str) -> bool:
 
 
 def find_files(entry: str, key: str) -> list[DataFile]:
-    """It may download."""
+    """Returns the entry's files, downloading a hub dataset if needed. `key` is named in errors."""
     if is_hub_name(entry):
         return _from_hub(entry, key)
     if saved := _saved_folder(entry):
@@ -47,36 +49,36 @@ def find_files(entry: str, key: str) -> list[DataFile]:
     if os.path.isdir(pattern):
         raise UserError(f"{key}: {pattern} is a folder; name its files, as in {pattern}/*.parquet")
     matches = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))
-    if not (found := [DataFile.at(Path(match)) for match in matches if os.path.isfile(match)]):
+    if not (files := [DataFile.at(Path(match)) for match in matches if os.path.isfile(match)]):
         raise UserError(f"{key}: no such file: {pattern}")
-    return found
+    return files
 
 
 def with_distinct_sources(files: list[list[DataFile]], entries: list[str]) -> list[list[DataFile]]:
-    """`gsm/test.jsonl` and `math/test.jsonl` become the sources `gsm/test` and `math/test`.
+    """Makes source names unique: `gsm/test.jsonl` and `math/test.jsonl` become `gsm/test` and `math/test`.
 
-    `files` has those of each entry. A hub's dataset or a saved one is told from another by its whole entry.
+    `files` lists each entry's files. Hub and saved datasets are told apart by the text of their entries.
     """
     origins = {
         file: Path(entry) if needs_datasets(entry) else file.path.absolute().with_name(file.source)
-        for each, entry in zip(files, entries, strict=True)
-        for file in each
+        for entry_files, entry in zip(files, entries, strict=True)
+        for file in entry_files
     }
     by_source: dict[str, set[Path]] = defaultdict(set)
     for file, origin in origins.items():
         by_source[file.source].add(origin)
 
     def renamed(file: DataFile) -> DataFile:
-        if len(namesakes := by_source[file.source]) == 1:
+        if len(clashing := by_source[file.source]) == 1:
             return file
-        length = next(n for n in count(1) if len({each.parts[-n:] for each in namesakes}) == len(namesakes))
+        length = next(n for n in count(1) if len({path.parts[-n:] for path in clashing}) == len(clashing))
         return DataFile(file.path, "/".join(origins[file].parts[-length:]))
 
-    return [list(map(renamed, each)) for each in files]
+    return [list(map(renamed, entry_files)) for entry_files in files]
 
 
 def _saved_folder(entry: str) -> tuple[Path, str | None] | None:
-    """The folder and the split that `folder` or `folder@split` names, if `save_to_disk` wrote it."""
+    """Returns the folder and split that `folder[@split]` names, if `save_to_disk` wrote that folder."""
     before, _, after = entry.rpartition("@")
     for name, split in ((entry, None), (before, after)):
         folder = Path(name).expanduser()
@@ -99,31 +101,31 @@ def _from_saved(folder: Path, split: str | None, key: str) -> list[DataFile]:
 
 
 def _from_hub(entry: str, key: str) -> list[DataFile]:
-    datasets, named = _import_datasets(entry, key), _HUB_NAME.fullmatch(entry)
-    assert named
+    datasets, match = _import_datasets(entry, key), _HUB_NAME.fullmatch(entry)
+    assert match
     try:
-        splits = datasets.load_dataset(named["name"], named["subset"], keep_in_memory=False)
+        splits = datasets.load_dataset(match["name"], match["subset"], keep_in_memory=False)
     except Exception as error:
         reason = " ".join(str(error).split())
         raise UserError(
             f"{key}: {entry} is no file, and as owner/name:subset@split on the hub: {reason}"
         ) from error
-    return _files_of(splits[_choose_split(list(splits), named["split"], entry, key)], named["name"], key)
+    return _files_of(splits[_choose_split(list(splits), match["split"], entry, key)], match["name"], key)
 
 
-def _choose_split(splits: list[str], asked: str | None, entry: str, key: str) -> str:
-    fitting = [split for split in splits if split in ([asked] if asked else _USUAL_SPLITS[key])]
-    if len(fitting) != 1:
+def _choose_split(splits: list[str], requested: str | None, entry: str, key: str) -> str:
+    matching = [split for split in splits if split in ([requested] if requested else _USUAL_SPLITS[key])]
+    if len(matching) != 1:
         raise UserError(
             f"{key}: {entry} has the splits {splits}; choose one by ending its name in @{splits[-1]}"
         )
-    return fitting[0]
+    return matching[0]
 
 
 def _files_of(dataset: Any, source: str, key: str) -> list[DataFile]:
     if not dataset.cache_files:
         raise UserError(f"{key}: {source} has no rows")
-    return [DataFile(Path(each["filename"]), source) for each in dataset.cache_files]
+    return [DataFile(Path(file["filename"]), source) for file in dataset.cache_files]
 
 
 def _import_datasets(entry: str, key: str) -> Any:

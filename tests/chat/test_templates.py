@@ -8,7 +8,7 @@ from transformers.utils import get_json_schema
 from megarl.chat.replies import find_calls
 from megarl.chat.template import Chat
 from megarl.config.data import DataConfig
-from megarl.data.choosing import Choice, KnownNames
+from megarl.data.choosing import ColumnChoice, KnownColumns
 from megarl.data.rows import RowReader
 from megarl.rollout.runner import shape_opening
 from megarl.rollout.task import FirstMessages
@@ -37,7 +37,7 @@ TOOLS = [get_json_schema(lookup)]
 
 def render(template, **row):
     config = DataConfig()
-    example = RowReader(config, KnownNames(config), Choice("prompt", None), "").read(row, "")
+    example = RowReader(config, KnownColumns(config), ColumnChoice("prompt", None), "").read(row, "")
     chat, opening = shape_opening(
         Chat(make_tokenizer(template.text)), example, FirstMessages(example.messages)
     )

@@ -151,6 +151,7 @@ def test_a_system_prompt_and_a_template_are_applied(load):
         ("a.jsonl", [{"question": "x", "problem": "y"}], "line 1: the prompt could be any of"),
         ("a.jsonl", [{"prompt": "x", "Prompt": "y"}], "differ only in case"),
         ("a.jsonl", [{"prompt": [{"role": "robot", "content": "x"}]}], "the role 'robot' is none of"),
+        ("a.jsonl", [{"instruction": "x", "history": 5}], "'history' must be a list"),
         ("a.jsonl", [{"prompt": 3}], "must be text, or a list of messages"),
         ("a.jsonl", [{"prompt": '[{"role": "user", '}], "looks like JSON"),
         ("a.jsonl", [{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}], "of the type image"),
