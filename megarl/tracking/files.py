@@ -1,6 +1,6 @@
-"""Trajectories as one CSV or JSONL file a step, which all ranks write at once.
+"""Writes each step's trajectories to one CSV or JSONL file, from all ranks in parallel.
 
-Each rank writes the groups that it ran, at their places in the file. Only ids and sizes travel.
+Each rank writes the groups that it ran, at their offsets in the file. Ranks exchange only ids and sizes.
 """
 
 import csv
@@ -11,108 +11,81 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from megarl.distributed.groups import HostGroup
 from megarl.samples import Trajectory
+from megarl.tracking.reading import is_formula
 
-FIELDS: tuple[str, ...] = (
-    "step",
-    "group_id",
-    "episode_id",
-    "source",
-    "dropped",
-    "reward",
-    "prompt",
-    "response",
-)
-FIELDS += (
-    "row_id",
-    "answer",
-    "extracted",
-    "scores",
-    "prompt_tokens",
-    "response_tokens",
-    "ending",
-    "notes",
-    "messages",
+FIELDS = (
+    *("step", "group_id", "episode_id", "source", "dropped", "reward", "prompt", "response", "row_id"),
+    *("answer", "extracted", "scores", "prompt_tokens", "response_tokens", "ending", "notes", "messages"),
 )
 
+_fields_of = attrgetter(*FIELDS[1:])  # a trajectory has all but `step`
 Cells = Sequence[Any]  # one for each of `FIELDS`
-
-
-def cells_of(trajectory: Trajectory, step: int) -> Cells:
-    return [step, *(getattr(trajectory, name) for name in FIELDS[1:])]
 
 
 def _as_csv(rows: Iterable[Cells]) -> bytes:
     text = io.StringIO(newline="")
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, _flat(row)) for row in rows)
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_csv_cells, rows))
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _flat(row: Cells) -> Cells:
-    """Lists and mappings as JSON. One prompt and one reply need no `messages` beside them."""
+def _csv_cells(row: Cells) -> Cells:
+    """Leaves `messages` empty for a plain single-turn episode, as `prompt` and `response` hold all of it."""
     *cells, messages = row
     roles = None if isinstance(messages, str) else [message["role"] for message in messages]
     if roles == [] or (roles == ["user", "assistant"] and "tools" not in messages[0]):
         messages = ""
-    return [
-        json.dumps(cell, ensure_ascii=False, default=str)
-        if isinstance(cell, list | tuple | Mapping)
-        else cell
-        for cell in (*cells, messages)
-    ]
+    return [_csv_cell(cell) for cell in (*cells, messages)]
 
 
-def _inert(cell: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running model text as a formula."""
-    if not isinstance(cell, str):
-        return cell
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula else cell
+def _csv_cell(cell: Any) -> Any:
+    if isinstance(cell, list | tuple | Mapping):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    return f"'{cell}" if isinstance(cell, str) and is_formula(cell) else cell
 
 
 def _as_jsonl(rows: Iterable[Cells]) -> bytes:
-    return "".join(
-        json.dumps(dict(zip(FIELDS, row, strict=True)), default=str) + "\n" for row in rows
-    ).encode()
+    lines = (json.dumps(dict(zip(FIELDS, row, strict=True)), default=str) + "\n" for row in rows)
+    return "".join(lines).encode()
 
 
 @dataclass(frozen=True)
 class FileFormat:
+    """A trajectory file format: its header, and the function that encodes rows."""
+
     header: bytes
     encode: Callable[[Iterable[Cells]], bytes]
 
 
-FORMATS = {
-    "csv": FileFormat(
-        "\ufeff".encode() + _as_csv([FIELDS]), _as_csv
-    ),  # the mark tells Excel that it is UTF-8
-    "jsonl": FileFormat(b"", _as_jsonl),
-}
+_CSV_HEADER = "\ufeff".encode() + _as_csv([FIELDS])  # the BOM tells Excel that the file is UTF-8
+FORMATS = {"csv": FileFormat(_CSV_HEADER, _as_csv), "jsonl": FileFormat(b"", _as_jsonl)}
 
 
-def write_trajectories(path: Path, step: int, own: Sequence[Trajectory], ranks: HostGroup) -> str | None:
-    """All ranks call this together. The file appears whole, or all learn why it does not."""
-    form = FORMATS[path.suffix.removeprefix(".")]
+def write_trajectories(path: Path, step: int, local: Sequence[Trajectory], ranks: HostGroup) -> str | None:
+    """All ranks write their `local` episodes to one file, atomically. Returns the error, if any."""
+    file_format = FORMATS[path.suffix.removeprefix(".")]
     groups = {
-        group_id: form.encode(cells_of(each, step) for each in members)
-        for group_id, members in groupby(own, lambda each: each.group_id)
+        group_id: file_format.encode([step, *_fields_of(member)] for member in members)
+        for group_id, members in groupby(local, attrgetter("group_id"))
     }
     unfinished, problem = path.with_name(f".unfinished-{path.name}"), None
     if ranks.rank == 0:
-        problem = _os_error(lambda: _create(unfinished, form.header))
-    sizes = ranks.merge({group_id: len(text) for group_id, text in groups.items()})  # and the file now exists
-    offsets = dict(zip(sizes, accumulate(sizes.values(), initial=len(form.header)), strict=False))
+        problem = _os_error(lambda: _create(unfinished, file_format.header))
+    sizes = ranks.merge({group_id: len(text) for group_id, text in groups.items()})  # also waits for rank 0
+    offsets = dict(zip(sizes, accumulate(sizes.values(), initial=len(file_format.header)), strict=False))
     if groups and not problem:
-        problem = _os_error(lambda: _write_at(unfinished, {offsets[each]: groups[each] for each in groups}))
+        problem = _os_error(lambda: _write_at(unfinished, {offsets[key]: groups[key] for key in groups}))
     problem = ranks.first(problem)
     if ranks.rank == 0:
-        is_whole = bool(sizes) and not problem
-        problem = _os_error(lambda: unfinished.replace(path) if is_whole else unfinished.unlink()) or problem
+        finish = partial(unfinished.replace, path) if sizes and not problem else unfinished.unlink
+        problem = _os_error(finish) or problem
     return problem
 
 
@@ -122,7 +95,7 @@ def _create(path: Path, header: bytes) -> None:
 
 
 def _write_at(path: Path, pieces: Mapping[int, bytes]) -> None:
-    # Creating it if need be, since NFS may remember for a while that there was no such file.
+    # O_CREAT, because an NFS client may have cached that the file does not exist.
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         for offset, piece in pieces.items():
             with suppress(OSError):  # without a lock on its range, an NFS client may write back whole pages

@@ -1,17 +1,16 @@
-"""What a person sees: a line for each step and, on a terminal, a live bar below them."""
+"""Console output: one line per step and, on a terminal, a live progress bar below."""
 
 import logging
 import math
 import re
 from collections.abc import Mapping
-from types import TracebackType
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from megarl.errors import escape_unencodable_output, printable
 
-_SHOWN = {
+_FORMATS = {
     "reward/mean": "reward {:.3f}",
     "teacher/kl": "teacher KL {:.3f}",
     "rollout/response_tokens": "length {:.1f}",
@@ -23,7 +22,7 @@ _SHOWN = {
 
 
 class Display(logging.Handler):
-    """While open it also prints megarl's log messages, so that they do not tear the bar."""
+    """The console display. While open it also prints megarl's log messages, so they do not break the bar."""
 
     def __init__(self, steps: int, visible: bool) -> None:
         super().__init__(logging.INFO if visible else logging.WARNING)
@@ -45,7 +44,7 @@ class Display(logging.Handler):
         self._bar.start()
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
         logging.getLogger("megarl").removeHandler(self)
@@ -53,7 +52,7 @@ class Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        text = printable("warning: " * warning + self.format(record))
+        text = printable(("warning: " if warning else "") + self.format(record))
         self._console.print(text, style="yellow" if warning else None)
 
     def doing(self, activity: str) -> None:
@@ -62,27 +61,20 @@ class Display(logging.Handler):
     def finished(self, step: int, metrics: Mapping[str, float]) -> None:
         self._bar.update(self._task, completed=step)
         if self._visible:
-            shown = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
-            shown = (
-                [f"loss {metrics['actor/loss']:.3f}", *shown]
-                if {"sft/tokens", "actor/loss"} <= metrics.keys()
-                else shown
-            )
-            self._console.print("  ".join([f"step {step:>3}", *shown, *_evaluation(metrics)]))
+            shown = [text.format(metrics[name]) for name, text in _FORMATS.items() if name in metrics]
+            if {"sft/tokens", "actor/loss"} <= metrics.keys():
+                shown.insert(0, f"loss {metrics['actor/loss']:.3f}")
+            self._console.print("  ".join([f"step {step:>3}", *shown, *_format_evaluation(metrics)]))
 
 
-def _evaluation(metrics: Mapping[str, float]) -> list[str]:
-    """The mean never stands without the share of episodes that it covers."""
+def _format_evaluation(metrics: Mapping[str, float]) -> list[str]:
+    """Formats the evaluation. The mean is always shown with the share of episodes that were scored."""
     if "eval/scored" not in metrics:
         return []
     mean = f"{metrics['eval/mean']:.3f}" if "eval/mean" in metrics else "none"
     mean = f"loss {metrics['eval/loss']:.3f}" if "eval/loss" in metrics else mean
     error = f" ± {metrics['eval/stderr']:.3f}" if "eval/stderr" in metrics else ""
-    ks = sorted(
-        int(name.removeprefix("eval/pass@")) for name in metrics if re.fullmatch(r"eval/pass@\d+", name)
-    )
     scored = math.floor(100 * metrics["eval/scored"] + 1e-9)
-    return [
-        f"eval {mean}{error} ({scored}% scored)",
-        *(f"pass@{k} {metrics[f'eval/pass@{k}']:.3f}" for k in ks),
-    ]
+    ks = sorted(int(match[1]) for name in metrics if (match := re.fullmatch(r"eval/pass@(\d+)", name)))
+    passes = [f"pass@{k} {metrics[f'eval/pass@{k}']:.3f}" for k in ks]
+    return [f"eval {mean}{error} ({scored}% scored)", *passes]

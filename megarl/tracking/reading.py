@@ -24,10 +24,11 @@ def parse_rows(text: str, suffix: str) -> Iterator[Mapping[str, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     rows = csv.reader(io.StringIO(text, newline=""), strict=True)
     header = next(rows, [])
-    return (dict(zip(header, map(_without_guard, row), strict=True)) for row in rows)
+    return (dict(zip(header, map(_unescape_formula, row), strict=True)) for row in rows)
 
 
 def parsed(cell: Any) -> Any:
+    """Decodes a cell that CSV stores as JSON text. JSONL cells are already decoded."""
     return json.loads(cell) if isinstance(cell, str) else cell
 
 
@@ -40,9 +41,10 @@ def logged_messages(row: Mapping[str, Any]) -> list[MessageDict]:
     ]
 
 
-def _without_guard(cell: str) -> str:
-    """Takes off the apostrophe that the logger puts before text that a spreadsheet would run."""
-    if not cell.startswith("'"):
-        return cell
-    rest = cell[1:]
-    return rest if rest.lstrip().startswith(("=", "+", "-", "@")) or rest.startswith(("\t", "\r")) else cell
+def is_formula(text: str) -> bool:
+    """Whether a spreadsheet would run this text. The CSV logger escapes it with a leading apostrophe."""
+    return text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+
+
+def _unescape_formula(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and is_formula(cell[1:]) else cell

@@ -1,5 +1,3 @@
-"""Seconds spent in each phase of a step."""
-
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,6 +5,8 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
+    """Accumulates the seconds spent in each phase of a step."""
+
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
 
@@ -23,6 +23,6 @@ class Stopwatch:
         return self._seconds[phase]
 
     def take(self) -> dict[str, float]:
-        """The totals since the last call, as metrics."""
+        """Returns the totals as `time/` metrics, and resets them."""
         seconds, self._seconds = self._seconds, defaultdict(float)
         return {f"time/{phase}": value for phase, value in seconds.items()}
