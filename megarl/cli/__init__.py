@@ -1,1 +1,1 @@
-"""The `megarl` command: `check`, `doctor`, `export` and `report`."""
+"""The `megarl` command: `check`, `doctor`, `export`, `export-sft`, `report` and `torchrun`."""

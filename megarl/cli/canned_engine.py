@@ -10,7 +10,7 @@ from megarl.engines.protocol import Completion, Request
 
 @dataclass(frozen=True)
 class CannedEngine:
-    """A `Generator` that answers each of an episode's requests with the same text."""
+    """A `Generator` that answers each request with the text from `reply_to`."""
 
     chat: Chat
     stop_id: int

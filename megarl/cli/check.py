@@ -1,4 +1,4 @@
-"""`megarl check`: what a run would do and need, found without weights or a GPU."""
+"""`megarl check`: reports what a run would do and need, without loading weights or using a GPU."""
 
 import math
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ from megarl.estimates.scale import (
     SyncCost,
     checkpoint_bytes,
     longest_at_once,
+    scaling_problems,
     simulate_sync,
     stored_columns,
     unquantized_kinds,
-    unsound,
 )
 from megarl.models.layouts import node_problem
 from megarl.models.table import parameter_count
-from megarl.resharding.traffic import BETWEEN_NODES, WITHIN_NODE
+from megarl.resharding.flows import BETWEEN_NODES, WITHIN_NODE
 from megarl.tracking.trajectories import find_loggers
 from megarl.trainer.inputs import open_source
 from megarl.trainer.resolve import lora_lr_warning, resolve_for_any_machine
@@ -30,7 +30,7 @@ from megarl.trainer.script_config import configuration_of
 
 
 def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, per_node: int) -> bool:
-    """Prints its findings, and returns whether the plan is sound. A mistake raises `UserError`."""
+    """Prints the report, and returns whether the run fits and is sound. A bad config raises `UserError`."""
     config = configuration_of(program, settings)
     algorithm, source = Algorithm(config), open_source(config)
     find_loggers(config.log)
@@ -59,40 +59,39 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
     )
     per_node = min(world, per_node)
     _show_memory(memory, layout, per_node)
-    _show_columns(memory)
+    for name, size in stored_columns(memory).items():
+        print(f"A step's {name} take up to {size / GIB:,.1f} GiB in the sample store.")
     sync = simulate_sync(memory, layout, per_node) if gpu and memory.uses_sglang else None
     _show_sync(memory, sync)
     _show_disk(memory)
     if gpu is None:
         print("\nThe configuration is valid.")
         return True
-    return _give_verdict(memory, layout, per_node, sync)
+    return _show_verdict(memory, layout, per_node, sync)
 
 
-def _give_verdict(memory: MemoryModel, layout: Layout, per_node: int, sync: SyncCost | None) -> bool:
+def _show_verdict(memory: MemoryModel, layout: Layout, per_node: int, sync: SyncCost | None) -> bool:
     if not memory.fits(layout):
-        verdict, otherwise = (
-            "This is unlikely to fit",
-            " at any layout. Use more GPUs, or shorter micro-batches or replies.",
-        )
-    elif problems := unsound(memory, layout, per_node, sync):
-        verdict, otherwise = f"This fits, but is not sound: {'; '.join(problems)}", ". More GPUs may help."
+        verdict = "This is unlikely to fit"
+        fallback = " at any layout. Use more GPUs, or shorter micro-batches or replies."
+    elif problems := scaling_problems(memory, layout, per_node, sync):
+        verdict, fallback = f"This fits, but is not sound: {'; '.join(problems)}", ". More GPUs may help."
     else:
         print("\nThe configuration is valid, and should fit.")
         return True
-    suggestion = suggest(memory, layout, per_node)
-    print(
-        f"\n{verdict}. These settings should do:\n  {suggestion}" if suggestion else f"\n{verdict}{otherwise}"
-    )
+    if suggestion := suggest(memory, layout, per_node):
+        print(f"\n{verdict}. These settings should do:\n  {suggestion}")
+    else:
+        print(f"\n{verdict}{fallback}")
     return False
 
 
 def _fewest_ranks(config: Config) -> int:
     sizes, rollout = config.parallel, config.rollout
     trainers = math.lcm(sizes.tp * sizes.pp * sizes.cp, (sizes.etp or sizes.tp) * sizes.ep * sizes.pp)
-    return (
-        trainers + rollout.ranks if rollout.ranks and not rollout.replay else math.lcm(trainers, rollout.tp)
-    )
+    if rollout.ranks and not rollout.replay:
+        return trainers + rollout.ranks
+    return math.lcm(trainers, rollout.tp)
 
 
 def _show_steps(config: Config, layout: Layout) -> None:
@@ -144,11 +143,6 @@ def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
         )
 
 
-def _show_columns(memory: MemoryModel) -> None:
-    for name, size in stored_columns(memory).items():
-        print(f"A step's {name} take up to {size / GIB:,.1f} GiB in the sample store.")
-
-
 def _show_sync(memory: MemoryModel, sync: SyncCost | None) -> None:
     if memory.adapter and memory.config.generates:
         print(describe_merged(memory.adapter, memory.config.rollout) or "No adapter needs merging.")
@@ -163,10 +157,10 @@ def _show_sync(memory: MemoryModel, sync: SyncCost | None) -> None:
 
 
 def _show_disk(memory: MemoryModel) -> None:
-    one, kept = checkpoint_bytes(memory), memory.config.checkpoint.keep
+    size, kept = checkpoint_bytes(memory), memory.config.checkpoint.keep
     if memory.config.checkpoint.every:
         print(
-            f"A checkpoint takes {one / GIB:,.1f} GiB of disk, so {(kept + 1) * one / GIB:,.1f} "
+            f"A checkpoint takes {size / GIB:,.1f} GiB of disk, so {(kept + 1) * size / GIB:,.1f} "
             f"while one is written beside the {kept} kept."
         )
     print(f"An export takes {parameter_count(memory.model) * memory.width / GIB:,.1f} GiB.")

@@ -1,4 +1,4 @@
-"""`megarl doctor`: what is installed and reachable, and how to mend what is not."""
+"""`megarl doctor`: checks the installation, the machine and the cluster, and says how to fix each problem."""
 
 import importlib
 import importlib.metadata
@@ -29,7 +29,7 @@ from megarl.errors import UserError
 from megarl.kernels.selfcheck import check_kernels
 from megarl.processes.confinement import Confinement, has_landlock
 
-# By Python version. requirements/ pins the same.
+# The tested package versions for each Python version, as pinned in requirements/.
 STACKS = {
     "3.11": {"torch": "2.13.0", "megatron-core": "0.16.1"},
     "3.12": {"torch": "2.15.0", "megatron-core": "0.21.0"},
@@ -37,49 +37,45 @@ STACKS = {
 SGLANG = installation.VERSION
 _OLDEST_DRIVER = 580  # for CUDA 13
 _SHARED_MEMORY_GIB = 4
-_OPEN_FILES = 8192  # two or three for each of a thousand ranks, and one for each request under way
+_OPEN_FILES = 8192  # two or three for each of a thousand ranks, and one for each running request
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the doctor's report. It is a warning if it has a `fix`, and a failure if it is `fatal`."""
+
     subject: str
     found: str
     fix: str | None = None
     fatal: bool = False
 
     def __str__(self) -> str:
-        mark = "FAIL" if self.fatal else "warn" if self.fix else "ok"
-        return f"{mark:<5} {self.subject:<19} {self.found}" + (
-            f"\n{'':<26}Fix: {self.fix}" if self.fix else ""
-        )
+        if not self.fix:
+            return f"{'ok':<5} {self.subject:<19} {self.found}"
+        mark = "FAIL" if self.fatal else "warn"
+        return f"{mark:<5} {self.subject:<19} {self.found}\n{'':<26}Fix: {self.fix}"
 
 
 def examine(folder: Path) -> bool:
-    """Prints the findings, and returns whether none is fatal."""
+    """Prints the findings, and returns False if any is fatal. `folder` should be shared by all nodes."""
     if world_size() == 1:
-        return _show(_machine())
+        return _print_findings(_check_machine())
     with open_job(world_size()) as job:
         is_first_on_node = job.nodes.index(job.nodes[job.rank]) == job.rank
-        machines = job.gather((socket.gethostname(), _machine() if is_first_on_node else []))
-        findings = list(
-            dict.fromkeys(finding for _, found in machines for finding in found if not finding.fix)
-        )
-        findings += [
-            replace(each, found=f"{each.found} (on {name})")
-            for name, found in machines
-            for each in found
-            if each.fix
-        ]
-        findings += [_collectives(job), _shared(folder, job)]
-        return _show(findings) if job.rank == 0 else True
+        machines = job.gather((socket.gethostname(), _check_machine() if is_first_on_node else []))
+        by_host = [(host, finding) for host, on_host in machines for finding in on_host]
+        findings = list(dict.fromkeys(finding for _, finding in by_host if not finding.fix))
+        findings += [replace(bad, found=f"{bad.found} (on {host})") for host, bad in by_host if bad.fix]
+        findings += [_collectives(job), _shared_folder(folder, job)]
+        return _print_findings(findings) if job.rank == 0 else True
 
 
-def _show(findings: list[Finding]) -> bool:
+def _print_findings(findings: list[Finding]) -> bool:
     print(*findings, sep="\n")
     return not any(finding.fatal for finding in findings)
 
 
-def _machine() -> list[Finding]:
+def _check_machine() -> list[Finding]:
     packages = [*_versions(), *_cuda(), _transformer_engine(), _apex(), _deepep(), *_sglang()]
     return [*packages, _sandbox(), _cores(), _shared_memory(), _open_files()]
 
@@ -99,12 +95,8 @@ def _versions() -> Iterator[Finding]:
         if found.partition("+")[0] == tested:
             yield Finding(package, found)
         else:  # torch has a range that works, but megatron-core's internals change with every release
-            yield Finding(
-                package,
-                f"{found}; tested with {tested}",
-                f"pip install {package}=={tested}",
-                package != "torch",
-            )
+            fix = f"pip install {package}=={tested}"
+            yield Finding(package, f"{found}; tested with {tested}", fix, fatal=package != "torch")
 
 
 def _cuda() -> Iterator[Finding]:
@@ -123,57 +115,51 @@ def _cuda() -> Iterator[Finding]:
     if dist.is_nccl_available():
         yield Finding("NCCL", ".".join(map(str, torch.cuda.nccl.version())))
     else:
-        yield Finding("NCCL", "not in this torch", "install torch's CUDA build for Linux", True)
+        yield Finding("NCCL", "not in this torch", "install torch's CUDA build for Linux", fatal=True)
     device = torch.device("cuda", torch.cuda.current_device())
-    yield _trying(
-        "Triton kernels", lambda: check_kernels(device, torch.float32), "install gcc and Python's headers"
-    )
-    yield _trying("Allocator", lambda: check_allocator(os.environ), "unset that variable")
+    fix = "install gcc and Python's headers"
+    yield _try_check("Triton kernels", lambda: check_kernels(device, torch.float32), fix)
+    yield _try_check("Allocator", lambda: check_allocator(os.environ), "unset that variable")
 
 
-def _trying(subject: str, action: Callable[[], object], fix: str) -> Finding:
+def _try_check(subject: str, action: Callable[[], object], fix: str) -> Finding:
     try:
         action()
     except Exception as error:
-        return Finding(subject, str(error).strip().partition("\n")[0], fix, True)
+        return Finding(subject, str(error).strip().partition("\n")[0], fix, fatal=True)
     return Finding(subject, "works")
 
 
 def _transformer_engine() -> Finding:
     install = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
     if not importlib.util.find_spec("transformer_engine"):
-        return Finding(
-            "Transformer Engine",
-            "not installed",
-            f"for speed, {install}" if torch.cuda.is_available() else None,
-        )
-    # Megatron imports it whenever it is there, so a broken one stops every run.
+        advice = f"for speed, {install}" if torch.cuda.is_available() else None
+        return Finding("Transformer Engine", "not installed", advice)
+    # Megatron imports it whenever it is installed, so a broken one stops every run.
     fix = f"{install}, or uninstall it"
-    return _trying("Transformer Engine", lambda: importlib.import_module("transformer_engine.pytorch"), fix)
+    return _try_check(
+        "Transformer Engine", lambda: importlib.import_module("transformer_engine.pytorch"), fix
+    )
 
 
 def _apex() -> Finding:
-    spec, build = (
-        importlib.util.find_spec("apex"),
-        "build NVIDIA's apex from source, as docker/Dockerfile does",
-    )
+    spec = importlib.util.find_spec("apex")
+    build = "build NVIDIA's apex from source, as docker/Dockerfile does"
     if spec is None:
         return Finding("apex", "not installed; it is optional")
-    if not any(
-        Path(folder, "multi_tensor_apply").is_dir() for folder in spec.submodule_search_locations or ()
-    ):
-        return Finding(
-            "apex", "this is PyPI's unrelated web package", f"pip uninstall apex; if wanted, {build}", True
-        )
+    folders = spec.submodule_search_locations or ()
+    if not any(Path(folder, "multi_tensor_apply").is_dir() for folder in folders):
+        fix = f"pip uninstall apex; if wanted, {build}"
+        return Finding("apex", "this is PyPI's unrelated web package", fix, fatal=True)
     if not importlib.util.find_spec("amp_C"):
-        return Finding("apex", "built without its CUDA extensions", f"{build}, or uninstall it", True)
+        return Finding("apex", "built without its CUDA extensions", f"{build}, or uninstall it", fatal=True)
     return Finding("apex", _version("apex") or "installed")
 
 
 def _deepep() -> Finding:
     if not importlib.util.find_spec("deep_ep"):
         return Finding("DeepEP", "not installed; it is optional")
-    # Megatron imports it whenever it is there, and outlives only an ImportError.
+    # Megatron imports it whenever it is installed, and catches only ImportError.
     try:
         importlib.import_module("deep_ep")
     except Exception as error:
@@ -189,21 +175,21 @@ def _sglang() -> Iterator[Finding]:
     except UserError:
         yield Finding("SGLang", "not installed", "make install-sglang, or set rollout.engine=local")
         return
-    has = installation.describe(python)
-    fix = None if has.version == SGLANG else f"make install-sglang, or install sglang=={SGLANG} there"
-    yield Finding("SGLang", f"{has.version or 'missing'} under {python}", fix)
-    if has.version and torch.cuda.is_available():
-        yield from [_sglang_build(has), _driver(), _nvcc(), _compiler(has)]
+    installed = installation.describe(python)
+    fix = None if installed.version == SGLANG else f"make install-sglang, or install sglang=={SGLANG} there"
+    yield Finding("SGLang", f"{installed.version or 'missing'} under {python}", fix)
+    if installed.version and torch.cuda.is_available():
+        yield from [_sglang_build(installed), _driver(), _nvcc(), _compiler(installed)]
 
 
-def _sglang_build(has: installation.Installation) -> Finding:
+def _sglang_build(installed: installation.Installation) -> Finding:
     install, tested = installation.INSTALL_FOR_CUDA, installation.TESTED_CUDA
-    if has.for_cpu_only:
-        return Finding("SGLang's build", "for the CPU only", install, True)
-    if has.cuda != tested:
-        found = f"CUDA {has.cuda}; SGLang is tested with {tested}"
+    if installed.for_cpu_only:
+        return Finding("SGLang's build", "for the CPU only", install, fatal=True)
+    if installed.cuda != tested:
+        found = f"CUDA {installed.cuda}; SGLang is tested with {tested}"
         return Finding("SGLang's build", found, f"remove .venv-sglang, and {install}")
-    return Finding("SGLang's build", f"CUDA {has.cuda}")
+    return Finding("SGLang's build", f"CUDA {installed.cuda}")
 
 
 def _driver() -> Finding:
@@ -216,7 +202,7 @@ def _driver() -> Finding:
 
 
 def _nvcc() -> Finding:
-    """Looks where SGLang does. Only if there is none does it take the one among its own packages."""
+    """Looks for nvcc where SGLang does. SGLang uses the one in its own packages only if there is none."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     release = re.search(r"release (\d+\.\d+)", _output(nvcc, "--version") or "")
@@ -226,18 +212,18 @@ def _nvcc() -> Finding:
     return Finding("nvcc", f"{release[1]} at {nvcc}", None if release[1].startswith("13.") else fix)
 
 
-def _compiler(has: installation.Installation) -> Finding:
+def _compiler(installed: installation.Installation) -> Finding:
     compiler = os.environ.get("CXX", "c++")
     if _output(compiler, "-std=c++20", "-fsyntax-only", "-x", "c++", os.devnull) is None:
         fix = "SGLang compiles kernels as it runs; install or load a recent g++"
         return Finding("C++ compiler", f"{compiler} is missing or has no C++20", fix)
-    if not has.headers:
+    if not installed.headers:
         return Finding("C++ compiler", "SGLang's Python has no Python.h", "install Python's headers")
     return Finding("C++ compiler", f"{compiler} has C++20")
 
 
 def _output(*command: str) -> str | None:
-    """None if the program is missing, fails or hangs."""
+    """Returns the command's stdout, or None if the program is missing, fails or hangs."""
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
     except (OSError, subprocess.SubprocessError):
@@ -282,18 +268,18 @@ def _collectives(job: Job) -> Finding:
         job.barrier()
         began = time.perf_counter()
         dist.all_reduce(values)
-        right = bool((values == job.size * (job.size + 1) // 2).all())
+        is_correct = bool((values == job.size * (job.size + 1) // 2).all())
     found = f"{job.size} ranks sum 64 MiB over {dist.get_backend()} in {time.perf_counter() - began:.3f} s"
-    if all(job.gather(right)):
+    if all(job.gather(is_correct)):
         return Finding("Collectives", found)
-    return Finding(
-        "Collectives", "a sum is wrong", "run again with NCCL_DEBUG=INFO, and try NCCL_P2P_DISABLE=1", True
-    )
+    fix = "run again with NCCL_DEBUG=INFO, and try NCCL_P2P_DISABLE=1"
+    return Finding("Collectives", "a sum is wrong", fix, fatal=True)
 
 
-def _shared(folder: Path, job: Job) -> Finding:
+def _shared_folder(folder: Path, job: Job) -> Finding:
     try:
         check_shared(folder.resolve(), "run.dir", job)
     except UserError as error:
-        return Finding("Shared folder", str(error), "put run.dir on a file system that all nodes mount", True)
+        fix = "put run.dir on a file system that all nodes mount"
+        return Finding("Shared folder", str(error), fix, fatal=True)
     return Finding("Shared folder", f"all ranks see {folder.resolve()}")

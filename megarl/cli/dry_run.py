@@ -1,4 +1,4 @@
-"""The dry run of `megarl check`: a few of the run's episodes, played by its own code on a canned engine."""
+"""The dry run of `megarl check`: plays a few episodes with the run's own code, on a canned engine."""
 
 import math
 import sys
@@ -36,13 +36,17 @@ from megarl.trainer.inputs import Inputs, open_inputs
 from megarl.trainer.resolve import greedy_repeats_warning
 from megarl.trainer.rows import RunRows
 
-_MEASURED, _PLAYED, _LISTED = 2000, 16, 3  # rows
-_MOST_CALLS = 8  # of an agent
-_REPLIES = {"the reference answer": "{}", "the same in \\boxed{}": "\\boxed{{{}}}", "an empty reply": ""}
+_ROWS_MEASURED, _ROWS_PLAYED, _ROWS_LISTED = 2000, 16, 3
+_MAX_AGENT_CALLS = 8
+_REPLY_FORMATS = {
+    "the reference answer": "{}",
+    "the same in \\boxed{}": "\\boxed{{{}}}",
+    "an empty reply": "",
+}
 
 
 def dry_run(config: Config, source: Pretrained) -> int:
-    """Prints what the run would train on, and returns the most tokens that a sample can have."""
+    """Prints what the run would train on, and returns the maximum length of a sample in tokens."""
     context = config.rollout.max_context
     assert context
     with tempfile.TemporaryDirectory() as cache, open_inputs(config, source) as inputs:
@@ -50,24 +54,23 @@ def dry_run(config: Config, source: Pretrained) -> int:
         inputs.check_teacher()
         rows = RunRows.open(config, Path(cache))
         dataset = rows.train if config.train.steps else rows.eval
-        order = PromptOrder(
-            dataset or NO_ROWS, config.run.seed, True, config.data.weights if rows.train else ()
-        )
-        count = _PLAYED if config.is_interactive else min(len(order.dataset), _MEASURED)
+        weights = config.data.weights if rows.train else ()
+        order = PromptOrder(dataset or NO_ROWS, config.run.seed, shuffle=True, weights=weights)
+        count = _ROWS_PLAYED if config.is_interactive else min(len(order.dataset), _ROWS_MEASURED)
         examples = [order[number].example for number in range(count)]
-        largest = dataset.largest(_PLAYED) if dataset else []
+        largest = dataset.largest(_ROWS_PLAYED) if dataset else []
         if config.sft.enabled:
             assert dataset
             return _show_conversations(inputs, dataset, examples, largest)
         _show_rows(inputs, rows)
         splits = inputs.splits(rows)
-        player = _Player(inputs, splits.train if config.train.steps or not splits.eval else splits.eval)
+        player = _CannedPlayer(inputs, splits.train if config.train.steps or not splits.eval else splits.eval)
         if inputs.agents:
             _show_agent(player, examples[0])
             return context
         lengths = _show_prompts(player, examples)
         if config.env.cls or inputs.schemes["train" if config.train.steps else "eval"].parts:
-            _show_rewards(player, examples[:_PLAYED])
+            _show_rewards(player, examples[:_ROWS_PLAYED])
         if config.env.cls:
             return context
         longest = max(lengths[lengths <= config.prompt_limit].max(), *map(len, player.first_prompts(largest)))
@@ -75,26 +78,27 @@ def dry_run(config: Config, source: Pretrained) -> int:
 
 
 @dataclass(frozen=True)
-class _Player:
-    """Plays groups as a run does, but with given replies in the place of the model's."""
+class _CannedPlayer:
+    """Plays groups as a run does, with canned replies in place of the model's."""
 
     inputs: Inputs
     split: DataSplit
 
     def play(self, examples: Sequence[Example], replies: Callable[[Example], Sequence[str]]) -> list[Group]:
-        """A group for each example, with an episode for each of its `replies`."""
+        """Plays one group per example, with one episode for each of its `replies`."""
         chat, size = self.inputs.chat, len(replies(examples[0]))
 
         def reply_to(request: Request) -> str:
             example = examples[request.episode // size]
             is_reasoning = chat.opens_thinking(request.prompt, next(reversed(example.messages), None))
-            return CLOSE * is_reasoning + replies(example)[request.episode % size]
+            reply = replies(example)[request.episode % size]
+            return CLOSE + reply if is_reasoning else reply
 
         engine = CannedEngine(chat, min(self.inputs.source.stop_ids, default=0), reply_to)
         settings = replace(self.split.settings, group_size=size)
         if self.inputs.agents:
-            settings = replace(settings, max_turns=min(settings.max_turns, _MOST_CALLS))
-        else:  # a prompt that is too long is to be measured, and not skipped
+            settings = replace(settings, max_turns=min(settings.max_turns, _MAX_AGENT_CALLS))
+        else:  # lift the limits, so that an overlong prompt is measured rather than skipped
             settings = replace(settings, max_turns=1, max_prompt_tokens=sys.maxsize, max_context=sys.maxsize)
         runner = GroupRunner(self.split.make_runner(engine, settings), self.split.scorer, Acceptance(), size)
 
@@ -106,7 +110,7 @@ class _Player:
         return run_to_end(play_all())
 
     def first_prompts(self, examples: Sequence[Example]) -> list[Integers]:
-        """The tokens of each example's first request. No reward function is called."""
+        """Returns the token ids of each example's first request, without calling any reward function."""
         unscored = replace(self, split=replace(self.split, scorer=RewardScorer(None, Scheme())))
         episodes = [group.episodes[0] for group in unscored.play(examples, lambda example: [""])]
         if not any(episode.turns for episode in episodes):
@@ -119,11 +123,11 @@ def _show_rows(inputs: Inputs, rows: RunRows) -> None:
     drawn, weights = config.train.steps * config.rollout.prompts_per_step, config.data.weights
     print()
     if rows.train and weights:
-        for entry, own, weight in zip(config.data.train, rows.train.entries, weights, strict=True):
+        for entry, entry_rows, weight in zip(config.data.train, rows.train.entries, weights, strict=True):
             share = weight / sum(weights)
             print(
-                f"Rows in {entry}: {len(own):,}; "
-                f"{share:.0%} of the prompts, or {share * drawn / len(own):.2f} epochs"
+                f"Rows in {entry}: {len(entry_rows):,}; "
+                f"{share:.0%} of the prompts, or {share * drawn / len(entry_rows):.2f} epochs"
             )
     elif rows.train:
         print(f"Rows in data.train: {len(rows.train):,}; the run is {drawn / len(rows.train):.2f} epochs")
@@ -133,8 +137,8 @@ def _show_rows(inputs: Inputs, rows: RunRows) -> None:
         print(f"warning: {problem}")
 
 
-def _show_prompts(player: _Player, examples: Sequence[Example]) -> Integers:
-    """Returns the prompts' lengths."""
+def _show_prompts(player: _CannedPlayer, examples: Sequence[Example]) -> Integers:
+    """Prints the first prompt and the length distribution, and returns the lengths."""
     config, prompts = player.inputs.config, player.first_prompts(examples)
     lengths, text = np.array(list(map(len, prompts))), player.inputs.chat.decode(prompts[0].tolist())
     print(f"\nA prompt as the model sees it, in {lengths[0]:,} tokens:\n{_quoted(text)}")
@@ -146,14 +150,14 @@ def _show_prompts(player: _Player, examples: Sequence[Example]) -> Integers:
     return lengths
 
 
-def _show_rewards(player: _Player, examples: Sequence[Example]) -> None:
+def _show_rewards(player: _CannedPlayer, examples: Sequence[Example]) -> None:
     """Scores each row's reference answer and an empty reply, which a working reward tells apart."""
     answered = [example for example in examples if _reference(example) is not None]
-    forms = _REPLIES if answered else {"an empty reply": ""}
+    forms = _REPLY_FORMATS if answered else {"an empty reply": ""}
     groups = player.play(
         answered or examples, lambda example: [form.format(_reference(example)) for form in forms.values()]
     )
-    played = {label: [group.episodes[place] for group in groups] for place, label in enumerate(forms)}
+    played = {label: [group.episodes[index] for group in groups] for index, label in enumerate(forms)}
     means = []
     print()
     for label, episodes in played.items():
@@ -161,10 +165,9 @@ def _show_rewards(player: _Player, examples: Sequence[Example]) -> None:
         means.append(fmean(scores) if scores else -math.inf)
         mean = f"{means[-1]:.3g} on average" if scores else "none"
         print(f"Reward for {label}: {mean}; {len(scores)} of {len(episodes)} rows scored")
-    worst_first = sorted(
-        played.get("the reference answer", []), key=lambda each: (_is_scored(each), each.earned)
-    )
-    for episode in worst_first[:_LISTED]:
+    worst_first = played.get("the reference answer", [])
+    worst_first.sort(key=lambda episode: (_is_scored(episode), episode.earned))
+    for episode in worst_first[:_ROWS_LISTED]:
         by_name = ", ".join(f"{name} {score:g}" for name, score in episode.function_rewards.items())
         outcome = episode.dropped or episode.grading_failed or by_name or f"{episode.earned:g}"
         answer = str(episode.example.row["answer"])[:60]
@@ -179,7 +182,7 @@ def _show_rewards(player: _Player, examples: Sequence[Example]) -> None:
         )
 
 
-def _show_agent(player: _Player, example: Example) -> None:
+def _show_agent(player: _CannedPlayer, example: Example) -> None:
     config, reply = player.inputs.config, _reference(example) or "This is a canned reply."
     (group,) = player.play([example], lambda example: [reply])
     if group.dropped is Dropped.PROMPT_TOO_LONG:
@@ -196,8 +199,8 @@ def _show_agent(player: _Player, example: Example) -> None:
     print(f"\nThe agent's first request as the model sees it, in {len(first):,} tokens:\n{text}")
     print(printable(f"\nOne episode, with {reply[:60]!r} as every reply:"))
     print(f"  calls: {len(episode.turns)}; ending: {episode.ending}; samples: {len(list(episode.samples()))}")
-    if episode.ending is Ending.TURN_LIMIT and config.agent.max_calls > _MOST_CALLS:
-        print(f"  This check allows only {_MOST_CALLS} calls. The run allows {config.agent.max_calls}.")
+    if episode.ending is Ending.TURN_LIMIT and config.agent.max_calls > _MAX_AGENT_CALLS:
+        print(f"  This check allows only {_MAX_AGENT_CALLS} calls. The run allows {config.agent.max_calls}.")
     if episode.refusals:
         raise UserError(
             f"{len(episode.refusals)} of the agent's requests were refused, as they would be in the run:\n"
@@ -215,19 +218,22 @@ def _show_agent(player: _Player, example: Example) -> None:
 def _show_conversations(
     inputs: Inputs, dataset: Dataset, examples: Sequence[Example], largest: Sequence[Example]
 ) -> int:
-    """For supervised training. Returns the most tokens in a sample that will be trained on."""
+    """Prints a supervised sample and the length distribution. Returns the longest trained length."""
     config, limit = inputs.config, inputs.config.rollout.max_context
     assert limit
-    samples = [inputs.conversations.samples(each, 0) for each in (*examples, *largest)]
-    every = np.array([max(len(sample.input_ids) + 1 for sample in own) for own in samples])
-    lengths, epochs = every[: len(examples)], config.train.steps * config.sft.rows_per_step / len(dataset)
+    samples = [inputs.conversations.samples(example, 0) for example in (*examples, *largest)]
+    all_lengths = np.array([max(len(sample.input_ids) + 1 for sample in row) for row in samples])
+    lengths, epochs = (
+        all_lengths[: len(examples)],
+        config.train.steps * config.sft.rows_per_step / len(dataset),
+    )
     print(f"\nConversations: {len(dataset):,}; the run is {epochs:.2f} epochs")
     text = _quoted(_with_trained_tokens_marked(samples[0][-1], inputs.chat))
     print(f"\nA sample, with the trained tokens between [[ and ]]:\n{text}")
     _show_lengths("Tokens", lengths, limit)
     if lengths.min() > limit:
         raise UserError("every row is too long; raise rollout.max_context")
-    return min(int(every.max()), limit)
+    return min(int(all_lengths.max()), limit)
 
 
 def _reference(example: Example) -> str | None:
@@ -239,17 +245,13 @@ def _is_scored(episode: Episode) -> bool:
 
 
 def _has_failed(episode: Episode) -> bool:
-    is_an_error = (episode.dropped or episode.grading_failed) in (
-        Dropped.ENV_ERROR,
-        Dropped.REWARD_ERROR,
-        Dropped.TIMEOUT,
-    )
-    return is_an_error or episode.failure_owner is Owner.POLICY
+    errors = (Dropped.ENV_ERROR, Dropped.REWARD_ERROR, Dropped.TIMEOUT)
+    return (episode.dropped or episode.grading_failed) in errors or episode.failure_owner is Owner.POLICY
 
 
 def _with_trained_tokens_marked(sample: Sample, chat: Chat) -> str:
     ids, is_trained = [*sample.input_ids.tolist(), int(sample.labels[-1])], [False, *sample.trained]
-    runs = groupby(zip(ids, is_trained, strict=True), key=lambda each: each[1])
+    runs = groupby(zip(ids, is_trained, strict=True), key=lambda pair: pair[1])
     texts = ((chat.decode([token for token, _ in run]), trained) for trained, run in runs)
     return "".join(f"[[{text}]]" if trained else text for text, trained in texts)
 

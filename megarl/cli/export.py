@@ -1,4 +1,4 @@
-"""Turns a checkpoint into a Hugging Face folder, in one process and a tensor at a time."""
+"""`megarl export`: converts a checkpoint to a Hugging Face folder, in one process, a tensor at a time."""
 
 import json
 from collections import defaultdict
@@ -9,9 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megarl.checkpoints.adapter import ADAPTER_FILE
-from megarl.checkpoints.folders import damage, newest_whole
-from megarl.checkpoints.state import MODEL, STATE_FILE, State, open_tensors
+from megarl.checkpoints.folders import damage, newest_intact
+from megarl.checkpoints.state import ADAPTER_FILE, MODEL, STATE_FILE, State, open_tensors
 from megarl.compat.dist_checkpoint import Reader, TensorSlice
 from megarl.errors import RunError, UserError, is_full_disk
 from megarl.lora.peft import PeftAdapter
@@ -28,37 +27,36 @@ from megarl.resharding.export import write_model
 def export_checkpoint(
     run: Path, out: Path, base_path: str | None = None, precision: str | None = None
 ) -> Path:
-    """`run` is a run's folder, for its newest checkpoint, or a checkpoint. Returns the one used."""
+    """Exports `run`, a checkpoint or a run folder's newest one. Returns the checkpoint's path."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists; name a new folder")
-    checkpoint = (
-        run if (run / STATE_FILE).exists() else newest_whole(run / "checkpoints") or newest_whole(run)
-    )
+    is_checkpoint = (run / STATE_FILE).exists()
+    checkpoint = run if is_checkpoint else newest_intact(run / "checkpoints") or newest_intact(run)
     if checkpoint is None:
         raise UserError(f"there is no checkpoint in {run}")
     if checkpoint == run and (problem := damage(checkpoint)):
         raise UserError(f"{checkpoint} is damaged: {problem}")
     source, reader = Pretrained(str(checkpoint / MODEL)), open_tensors(checkpoint)
-    trained_in, actor = getattr(torch, State.read(checkpoint).dtype), _actor_in(reader, checkpoint)
-    dtype = getattr(torch, precision) if precision else trained_in
+    train_dtype, actor = getattr(torch, State.read(checkpoint).dtype), _find_actor(reader, checkpoint)
+    dtype = getattr(torch, precision) if precision else train_dtype
 
     def read(shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
-        found = {name: torch.empty(shape) for name, shape in shapes.items()}
+        tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
         reader.fill(
-            [TensorSlice(f"{actor}/weight/{n}", t.shape, (0,) * t.dim(), t) for n, t in found.items()]
+            [TensorSlice(f"{actor}/weight/{n}", t.shape, (0,) * t.dim(), t) for n, t in tensors.items()]
         )
-        return {name: tensor.to(dtype) for name, tensor in found.items()}
+        return {name: tensor.to(dtype) for name, tensor in tensors.items()}
 
     base = _open_base(checkpoint, base_path)
-    with _appearing_whole(out.resolve()) as folder:
+    with _atomic_folder(out.resolve()) as folder:
         if base and base.adapter:
             factors = read(base.adapter.shapes)
-            written_in = dtype if precision or not _loses_update(base, factors, dtype) else torch.float32
+            output_dtype = dtype if precision or not _loses_update(base, factors, dtype) else torch.float32
             merged = (
-                {name: (weight if update is None else weight.float() + update).to(written_in)}
-                for name, weight, update in _with_updates(base, factors, dtype)
+                {name: (weight if update is None else weight.float() + update).to(output_dtype)}
+                for name, weight, update in _weights_and_updates(base, factors, dtype)
             )
-            write_model(merged, written_in, source, base.form, folder)
+            write_model(merged, output_dtype, source, base.form, folder)
             template = source.tokenizer.chat_template
             changed = None if template == base.tokenizer.chat_template else str(template)
             base.adapter.write(factors, base.address, folder / "adapter", base.is_wrapped, changed)
@@ -69,7 +67,7 @@ def export_checkpoint(
 
 
 @contextmanager
-def _appearing_whole(out: Path) -> Iterator[Path]:
+def _atomic_folder(out: Path) -> Iterator[Path]:
     try:
         with claimed_folder(out.parent, ".megarl-export-") as staging:
             yield staging / "model"
@@ -81,17 +79,21 @@ def _appearing_whole(out: Path) -> Iterator[Path]:
 
 
 def _loses_update(base: Pretrained, factors: Mapping[str, Tensor], dtype: torch.dtype) -> bool:
+    """Whether rounding the merged weights to `dtype` would lose too much of the adapter's update."""
+    if dtype == torch.float32:
+        return False
     sums: dict[str, float] = defaultdict(float)
-    for _, weight, update in _with_updates(base, factors, dtype) if dtype != torch.float32 else ():
-        for name, value in ({} if update is None else rounding_of(weight, update)).items():
-            sums[name] += value
+    for _, weight, update in _weights_and_updates(base, factors, dtype):
+        if update is not None:
+            for name, value in rounding_of(weight, update).items():
+                sums[name] += value
     return bool(sums) and loses_update(**sums)
 
 
-def _with_updates(
+def _weights_and_updates(
     base: Pretrained, factors: Mapping[str, Tensor], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor, Tensor | None]]:
-    """Each tensor's name, its base in `dtype`, and in fp32 what the adapter adds to it."""
+    """Yields each tensor's name, its base weight in `dtype`, and the adapter's fp32 update or None."""
     adapter = base.adapter
     assert adapter
     for shard in checkpoint_placement(base.architecture, [0]).shards(0):
@@ -103,8 +105,8 @@ def _with_updates(
         yield name, weight, update
 
 
-def _actor_in(reader: Reader, checkpoint: Path) -> str:
-    """Under whatever name the loop saved it. A critic is known by its value head."""
+def _find_actor(reader: Reader, checkpoint: Path) -> str:
+    """Returns the name under which the loop saved the actor. A critic is recognised by its value head."""
     keys = reader.metadata.state_dict_metadata
     learners = {key.partition("/")[0] for key in keys}
     actors = sorted(name for name in learners if f"{name}/weight/value_head.weight" not in keys)
@@ -117,19 +119,19 @@ def _actor_in(reader: Reader, checkpoint: Path) -> str:
     return actors[0]
 
 
-def _open_base(checkpoint: Path, moved_to: str | None = None) -> Pretrained | None:
-    """With its `adapter` set. None if the checkpoint holds a whole model."""
+def _open_base(checkpoint: Path, base_path: str | None) -> Pretrained | None:
+    """Opens an adapter checkpoint's base model, with `adapter` set. None for a full-model checkpoint."""
     if not (checkpoint / ADAPTER_FILE).exists():
         return None
-    described = json.loads((checkpoint / ADAPTER_FILE).read_bytes())
-    address, digest = described.pop("base"), described.pop("digest")
+    adapter_config = json.loads((checkpoint / ADAPTER_FILE).read_bytes())
+    address, digest = adapter_config.pop("base"), adapter_config.pop("digest")
     try:
-        base = Pretrained(moved_to or address)
+        base = Pretrained(base_path or address)
     except UserError as error:
         raise UserError(
             f"{checkpoint} holds an adapter, and needs its base; name it with --base: {error}"
         ) from error
     if base.fine_digest != digest:
         raise UserError(f"{base.name} does not hold the weights on which {checkpoint} was trained")
-    base.adapter = PeftAdapter(base.architecture, frozenset(described.pop("targets")), **described)
+    base.adapter = PeftAdapter(base.architecture, frozenset(adapter_config.pop("targets")), **adapter_config)
     return base

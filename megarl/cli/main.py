@@ -1,4 +1,4 @@
-"""Reads the command line. Each command imports what it needs only when it runs."""
+"""Parses the command line. Each command imports its modules only when it runs, to start quickly."""
 
 import argparse
 import importlib.metadata
@@ -11,7 +11,7 @@ from pathlib import Path
 from megarl.errors import RunError, UserError, escape_unencodable_output, printable
 
 
-class _Printable(logging.Formatter):
+class _PrintableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 
@@ -20,14 +20,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     escape_unencodable_output()
     parser = _parser()
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    # argparse would refuse settings that follow an option, and would read torchrun's options as ours.
+    # parse_args would reject settings that follow an option, and would read torchrun's options as ours.
     options, rest = parser.parse_known_args(arguments[:1] if arguments[0] == "torchrun" else arguments)
     options.arguments = arguments[1:]
-    if rest and (options.run is not _check or any(each.startswith("-") for each in rest)):
+    if rest and (options.run is not _check or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.rest = rest
     handler = logging.StreamHandler()
-    handler.setFormatter(_Printable("warning: %(message)s"))
+    handler.setFormatter(_PrintableFormatter("warning: %(message)s"))
     logging.basicConfig(handlers=[handler])
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -47,43 +47,46 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="try a configuration without weights or a GPU")
     check.add_argument("program", metavar="RECIPE | SCRIPT.py", help="such as grpo, or a loop of your own")
     check.add_argument("settings", nargs="*", metavar="CONFIG.yaml | key=value")
+    check.add_argument("--gpus", type=_count, help="total GPUs, or 0 for CPU (default: the layout's minimum)")
     check.add_argument(
-        "--gpus", type=_count, help="in all, or 0 for CPU; by default the fewest that the layout takes"
+        "--gpu-memory", type=_positive, default=80, metavar="GIB", help="per GPU (default: 80)"
     )
-    check.add_argument("--gpu-memory", type=_positive, default=80, metavar="GIB", help="of each (80)")
-    check.add_argument("--gpus-per-node", type=_positive, default=8, metavar="N", help="(8)")
+    check.add_argument("--gpus-per-node", type=_positive, default=8, metavar="N", help="(default: 8)")
     check.set_defaults(run=_check)
 
     torchrun = commands.add_parser("torchrun", help="torchrun, with a rendezvous that is not on the network")
     torchrun.set_defaults(run=_torchrun)
 
     doctor = commands.add_parser("doctor", help="examine this machine; under torchrun, the cluster too")
-    doctor.add_argument(
-        "folder", nargs="?", type=Path, default=Path(), help="that all nodes should share (.)"
-    )
+    doctor.add_argument("folder", nargs="?", type=Path, default=Path(), help="shared folder (default: .)")
     doctor.set_defaults(run=_doctor)
 
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("source", type=Path, metavar="RUN", help="a run.dir, or one of its checkpoints")
     export.add_argument("out", type=Path, metavar="OUT")
-    export.add_argument("--base", help="for an adapter, where its base model is now")
-    export.add_argument(
-        "--dtype",
-        choices=["float32", "bfloat16"],
-        help="by default the run's, or float32 to keep an adapter's update",
-    )
+    export.add_argument("--base", help="path of an adapter's base model, if it has moved")
+    dtype_help = "default: the run's dtype, or float32 if rounding would lose an adapter's update"
+    export.add_argument("--dtype", choices=["float32", "bfloat16"], help=dtype_help)
     export.set_defaults(run=_export)
 
-    harvest = commands.add_parser("export-sft", help="write a run's best episodes as conversations for sft")
-    harvest.add_argument("source", type=Path, metavar="RUN")
-    harvest.add_argument("out", type=Path, metavar="OUT.jsonl")
-    harvest.add_argument("--min-reward", type=float, default=1.0, metavar="R", help="(1)")
-    harvest.add_argument("--per-prompt", type=_positive, default=1, metavar="N", help="distinct episodes (1)")
-    harvest.set_defaults(run=_export_sft)
+    export_sft = commands.add_parser(
+        "export-sft", help="write a run's best episodes as conversations for sft"
+    )
+    export_sft.add_argument("source", type=Path, metavar="RUN")
+    export_sft.add_argument("out", type=Path, metavar="OUT.jsonl")
+    export_sft.add_argument("--min-reward", type=float, default=1.0, metavar="R", help="(default: 1)")
+    export_sft.add_argument(
+        "--per-prompt",
+        type=_positive,
+        default=1,
+        metavar="N",
+        help="distinct episodes to keep per prompt (default: 1)",
+    )
+    export_sft.set_defaults(run=_export_sft)
 
     report = commands.add_parser("report", help="write curves and trajectories as one HTML file")
     report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    report.add_argument("-o", "--output", type=Path, help="by default report.html in the first run")
+    report.add_argument("-o", "--output", type=Path, help="default: report.html in the first run's folder")
     report.set_defaults(run=_report)
     return parser
 

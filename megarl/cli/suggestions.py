@@ -1,4 +1,4 @@
-"""Finds settings with which a run should fit its GPUs, and be sound."""
+"""Searches for settings under which a run fits its GPUs and is sound, for `megarl check` to suggest."""
 
 import json
 from collections.abc import Iterator
@@ -10,40 +10,41 @@ from megarl.config.parallel import ParallelConfig
 from megarl.config.rollout import RolloutConfig
 from megarl.distributed.layout import Layout
 from megarl.estimates.memory import MemoryModel
-from megarl.estimates.scale import unsound
+from megarl.estimates.scale import scaling_problems
 from megarl.models.layouts import engine_problem, node_problem, training_problem
 
 
 def suggest(memory: MemoryModel, layout: Layout, per_node: int) -> str | None:
-    """Tries the given `layout` first, then more model parallelism, recomputation, and optimizer offload.
+    """Returns the first `key=value` changes that work, or None.
 
-    It never suggests FP8, which changes what is sampled.
+    It tries `layout` first, then more model parallelism, recomputation and optimizer offload. It never
+    suggests FP8, which changes what is sampled.
     """
     assert memory.gpu
-    given = memory.config
-    engines = list(_engines(memory, given.rollout.ranks or layout.world, per_node))
+    config = memory.config
+    engines = list(_engines(memory, config.rollout.ranks or layout.world, per_node))
     others = sorted(_layouts(memory, layout.world, per_node), key=lambda c: (c.tp * c.pp, c.pp, c.ep))
-    recomputing = replace(given.train, recompute=True)
-    selective = replace(given.train, recompute=given.train.recompute or "selective")
-    trains = [given.train, selective, recomputing, replace(recomputing, optimizer_offload=True)]
+    recomputing = replace(config.train, recompute=True)
+    selective = replace(config.train, recompute=config.train.recompute or "selective")
+    trains = [config.train, selective, recomputing, replace(recomputing, optimizer_offload=True)]
     for train, choice in product(trains, [layout, *others]):
-        trainer = replace(memory, config=replace(given, train=train))
+        trainer = replace(memory, config=replace(config, train=train))
         if memory.margin + max(stage.peak for stage in trainer.trainer(choice)) > memory.gpu:
             continue
         for rollout in engines:
-            tried = replace(trainer, config=replace(trainer.config, rollout=rollout))
-            if tried.fits(choice) and not unsound(tried, choice, per_node):
+            candidate = replace(trainer, config=replace(trainer.config, rollout=rollout))
+            if candidate.fits(choice) and not scaling_problems(candidate, choice, per_node):
                 if choice is not layout:
-                    sizes = ParallelConfig(
-                        choice.tp, choice.pp, ep=choice.ep, etp=1 if memory.model.experts else None
+                    etp, dispatcher = 1 if memory.model.experts else None, config.parallel.dispatcher
+                    candidate.config.parallel = ParallelConfig(
+                        choice.tp, choice.pp, ep=choice.ep, etp=etp, dispatcher=dispatcher
                     )
-                    tried.config.parallel = replace(sizes, dispatcher=given.parallel.dispatcher)
-                pairs = zip(walk(tried.config), walk(given), strict=True)
-                return " ".join(f"{key}={_typed(new)}" for (key, _, new), (_, _, old) in pairs if new != old)
+                pairs = zip(walk(candidate.config), walk(config), strict=True)
+                return " ".join(f"{key}={_format(new)}" for (key, _, new), (_, _, old) in pairs if new != old)
     return None
 
 
-def _typed(value: object) -> str:
+def _format(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
@@ -56,15 +57,14 @@ def _layouts(memory: MemoryModel, world: int, per_node: int) -> Iterator[Layout]
 
 
 def _engines(memory: MemoryModel, generating: int, per_node: int) -> Iterator[RolloutConfig]:
-    """The given one, and then the smallest replicas first, and of those the plainest."""
-    yield (given := memory.config.rollout)
+    """Yields the configured engine, then the others by replica size, attention DP and EP, smallest first."""
+    configured = memory.config.rollout
+    yield configured
     for tp in _divisors(generating) if memory.uses_sglang else []:
         for attention_dp, ep in product(_divisors(tp), sorted({1, tp})):
-            engine = replace(given, tp=tp, ep=ep, attention_dp=attention_dp, memory_fraction="auto")
-            if not (
-                engine_problem(memory.model, engine.layout, generating)
-                or node_problem(tp, min(generating, per_node))
-            ):
+            engine = replace(configured, tp=tp, ep=ep, attention_dp=attention_dp, memory_fraction="auto")
+            problem = engine_problem(memory.model, engine.layout, generating)
+            if not (problem or node_problem(tp, min(generating, per_node))):
                 yield engine
 
 

@@ -1,7 +1,7 @@
-"""`megarl torchrun`: torchrun, with a rendezvous that nobody else can reach.
+"""`megarl torchrun`: torchrun with a rendezvous that is not reachable over the network.
 
-By itself, torchrun listens on every interface, also for a job of one node, and unpickles what its store
-holds. Here its nodes meet in a file, and the only store is that of rank 0, from which nothing is unpickled.
+Plain torchrun listens on every interface, even for one node, and unpickles the contents of its store. Here
+the nodes rendezvous through a file. The only TCP store is rank 0's, and nothing from it is unpickled.
 """
 
 import fcntl
@@ -20,14 +20,14 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from megarl.errors import UserError
 from megarl.processes.claimed_folder import claimed_folder
 
-_LOCAL_LOCKS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}  # Lustre's and NFS's options
+_LOCAL_LOCK_OPTIONS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}  # Lustre and NFS
 
 
 def torchrun(arguments: Sequence[str]) -> int:
-    """Returns the status of the first rank that has failed, or 0."""
+    """Runs the job. Returns the exit status of the first rank that failed, or 0."""
     options = run.parse_args(list(arguments))
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")  # else 30 s to save after SIGTERM
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")  # time to save after SIGTERM
     options.standalone, options.rdzv_backend = False, "c10d"
     options.rdzv_conf = ",".join(filter(None, [options.rdzv_conf, "store_type=file"]))
     options.signals_to_handle = "SIGTERM,SIGHUP,SIGQUIT"
@@ -45,10 +45,10 @@ def torchrun(arguments: Sequence[str]) -> int:
                 f"the nodes cannot meet in {options.rdzv_endpoint}, as its file system has no flock across "
                 "nodes. Name another shared folder in --rdzv-endpoint, or for Slurm in MEGARL_RENDEZVOUS"
             )
-        signal.signal(signal.SIGINT, _pass_on_once)
+        signal.signal(signal.SIGINT, _forward_first_interrupt)
         try:
             run.run(options)
-        except ChildFailedError as failure:  # the rank has said why
+        except ChildFailedError as failure:  # the rank has already printed its error
             status = failure.get_first_failure()[1].exitcode
             return status if status > 0 else 128 - status
         except SignalException as signalled:
@@ -62,14 +62,13 @@ def _locks_across_nodes(folder: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_EX)
     except OSError:
         return False
-    mounts = [
-        each for each in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(each.mountpoint)
-    ]
-    return _LOCAL_LOCKS.isdisjoint(max(mounts, key=lambda each: len(each.mountpoint)).opts.split(","))
+    path, mounts = folder.resolve(), psutil.disk_partitions(all=True)
+    above = [mount for mount in mounts if path.is_relative_to(mount.mountpoint)]
+    return _LOCAL_LOCK_OPTIONS.isdisjoint(max(above, key=lambda mount: len(mount.mountpoint)).opts.split(","))
 
 
-def _pass_on_once(number: int, frame: object) -> None:
-    """torchrun would exit with 1 even though its ranks have saved and stopped. A second Ctrl-C is its own."""
+def _forward_first_interrupt(number: int, frame: object) -> None:
+    """Forwards Ctrl-C to the ranks: torchrun would exit with 1 even if they saved. A second one aborts."""
     signal.signal(signal.SIGINT, _end_ranks)
     for child in psutil.Process().children():
         with suppress(psutil.Error):

@@ -1,32 +1,26 @@
-// The second tab: choosing which episodes are listed.
+// The Trajectories tab: the controls that choose which episodes are listed.
 
-const AT_ONCE = 16; // files decoded between two looks at whether the search is still wanted
+const DECODE_BATCH = 16; // files decoded between checks for a newer request
 
-// `files` are those of one split. `asked` is a step or a split that was asked for and is not here.
-const place = { run: null, files: [], position: 0, asked: null };
+// `files` are the current split's. `asked` is the requested step and split, if the report lacks them.
+const view = { run: null, files: [], position: 0, asked: null };
 let latestRequest = 0;
 
 const options = (pairs) => pairs.map(([value, text]) => element("option", { value }, text));
 
-/** Goes to the closest step that the report holds. Without a step, to the last. */
+/** Shows the report's closest step to `step`, which defaults to the current step, or else the last. */
 function goTo(number, split, step) {
-  const run = runs[number] ?? place.run ?? runs.find((each) => each.files.length) ?? runs[0];
+  const run = runs[number] ?? view.run ?? runs.find((each) => each.files.length) ?? runs[0];
   const splits = ["train", "eval"].filter((name) => run.files.some((file) => file.split === name));
   const asked = { split, step };
   split = [split, byId("split").value, ...splits].find((name) => splits.includes(name));
-  step ??= place.files[place.position]?.step ?? Number.MAX_SAFE_INTEGER;
+  step ??= view.files[view.position]?.step ?? Number.MAX_SAFE_INTEGER;
   const files = run.files.filter((file) => file.split === split);
-  Object.assign(place, {
-    run,
-    files,
-    position: nearest(
-      files.map((file) => file.step),
-      step,
-    ),
-  });
-  const file = files[place.position];
+  const steps = files.map((file) => file.step);
+  Object.assign(view, { run, files, position: nearest(steps, step) });
+  const file = files[view.position];
   const isHere = asked.step === undefined || (file?.step === asked.step && (asked.split ?? split) === split);
-  place.asked = isHere ? null : { split: asked.split ?? split, step: asked.step };
+  view.asked = isHere ? null : { split: asked.split ?? split, step: asked.step };
 
   byId("run").value = run.number;
   byId("split").replaceChildren(
@@ -35,31 +29,31 @@ function goTo(number, split, step) {
   byId("split").value = split;
   byId("step").value = file?.step ?? "";
   byId("slider").max = Math.max(0, files.length - 1);
-  byId("slider").value = place.position;
+  byId("slider").value = view.position;
   byId("group").value = "";
-  remember(file ? `#trajectories/${run.number}/${split}/${file.step}` : `#trajectories/${run.number}`);
+  updateAddress(file ? `#trajectories/${run.number}/${split}/${file.step}` : `#trajectories/${run.number}`);
   refresh();
 }
 
-/** So that reloading a rewritten report comes back to the same step. */
-function remember(hash) {
-  clearTimeout(remember.timer); // browsers limit how often the address may change, and a slider is quicker
-  remember.timer = setTimeout(() => {
+/** Stores the step in the URL, so that reloading a rewritten report returns to it. */
+function updateAddress(hash) {
+  clearTimeout(updateAddress.timer); // debounced, as browsers rate-limit URL changes
+  updateAddress.timer = setTimeout(() => {
     if (location.hash.startsWith("#trajectories")) history.replaceState(null, "", hash);
   }, 200);
 }
 
 function goToPosition(position) {
-  const file = place.files[position];
+  const file = view.files[position];
   if (file) goTo(file.run, file.split, file.step);
 }
 
 const SPLIT_NAMES = { train: "training", eval: "evaluation" };
 
 function showNotes(files) {
-  const { run, asked } = place;
+  const { run, asked } = view;
   const limit = Number(run.settings["log.max_trajectories"]);
-  const shown = place.files[place.position];
+  const shown = view.files[view.position];
   const partial = files.filter((file) => file.note);
   const notes = [
     asked &&
@@ -82,11 +76,11 @@ function showNotes(files) {
 }
 
 function enableControls(manySteps) {
-  const none = !place.files.length;
+  const none = !view.files.length;
   for (const id of ["split", "search", "everywhere"]) byId(id).disabled = none;
   for (const id of ["step", "slider", "group"]) byId(id).disabled = none || manySteps;
-  byId("previous").disabled = none || manySteps || place.position === 0;
-  byId("next").disabled = none || manySteps || place.position === place.files.length - 1;
+  byId("previous").disabled = none || manySteps || view.position === 0;
+  byId("next").disabled = none || manySteps || view.position === view.files.length - 1;
 }
 
 const matches = (episode, pattern) =>
@@ -94,10 +88,10 @@ const matches = (episode, pattern) =>
     pattern.test(text),
   );
 
-/** A search covers one split, so it says what it would find in the other. */
+/** A search covers one split, so this notes how many matches the other split has. */
 async function noteOtherSplit(pattern, manySteps, request) {
-  const here = place.files[place.position];
-  const others = place.run.files.filter(
+  const here = view.files[view.position];
+  const others = view.run.files.filter(
     (file) => file.split !== here.split && (manySteps || file.step === here.step),
   );
   let count = 0;
@@ -113,13 +107,13 @@ async function noteOtherSplit(pattern, manySteps, request) {
 async function refresh() {
   const request = ++latestRequest;
   const manySteps = byId("everywhere").checked;
-  const files = manySteps ? place.files : place.files.slice(place.position, place.position + 1);
+  const files = manySteps ? view.files : view.files.slice(view.position, view.position + 1);
   enableControls(manySteps);
   showNotes(files);
 
   const loaded = [];
-  for (let start = 0; start < files.length; start += AT_ONCE) {
-    loaded.push(...(await Promise.all(files.slice(start, start + AT_ONCE).map(episodesOf))));
+  for (let start = 0; start < files.length; start += DECODE_BATCH) {
+    loaded.push(...(await Promise.all(files.slice(start, start + DECODE_BATCH).map(episodesOf))));
     if (request !== latestRequest) return;
     byId("count").textContent = `Reading step ${files[loaded.length - 1].step}…`;
   }
@@ -148,15 +142,8 @@ async function refresh() {
 
 function onKey(event) {
   const typing = event.target.matches("select, input:not([type=checkbox])");
-  if (
-    byId("trajectories-tab").hidden ||
-    typing ||
-    event.altKey ||
-    event.ctrlKey ||
-    event.metaKey ||
-    event.shiftKey
-  )
-    return;
+  const hasModifier = event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
+  if (byId("trajectories-tab").hidden || typing || hasModifier) return;
   const action = {
     ArrowUp: () => moveSelection(-1),
     ArrowDown: () => moveSelection(1),
@@ -172,16 +159,16 @@ function setUpBrowser() {
   const on = (id, event, action) => byId(id).addEventListener(event, ({ target }) => action(target.value));
   byId("run").append(...options(runs.map((run) => [run.number, run.name])));
   on("run", "change", (number) => goTo(number));
-  on("split", "change", (split) => goTo(place.run.number, split));
+  on("split", "change", (split) => goTo(view.run.number, split));
   on("step", "change", (text) => {
-    // The field's own arrows move by one, which must get past the steps that are not here.
-    const by = Number(text) - place.files[place.position].step;
-    if (text && Math.abs(by) === 1 && place.files[place.position + by]) goToPosition(place.position + by);
-    else goTo(place.run.number, undefined, text ? Number(text) : undefined);
+    // The input's arrows change the step by one, which must skip steps that the report lacks.
+    const by = Number(text) - view.files[view.position].step;
+    if (text && Math.abs(by) === 1 && view.files[view.position + by]) goToPosition(view.position + by);
+    else goTo(view.run.number, undefined, text ? Number(text) : undefined);
   });
   on("slider", "input", (position) => goToPosition(Number(position)));
-  on("previous", "click", () => goToPosition(place.position - 1));
-  on("next", "click", () => goToPosition(place.position + 1));
+  on("previous", "click", () => goToPosition(view.position - 1));
+  on("next", "click", () => goToPosition(view.position + 1));
   on("group", "change", refresh);
   on("everywhere", "change", refresh);
   let timer;

@@ -1,9 +1,9 @@
-// One chart: series as lines, or stacked. A series is {label, colour, steps, values}.
+// Draws one chart, as lines or stacked areas. A series is {label, colour, steps, values}.
 
 const HEIGHT = 190;
 const MARGIN = { left: 52, right: 14, top: 8, bottom: 22 };
 
-/** A centred mean, which does not lag behind the curve. Gaps stay gaps. */
+/** A centred moving average, which does not lag behind the curve. Null values stay null. */
 function smoothed(values, radius) {
   return values.map((value, i) => {
     if (value === null) return null;
@@ -23,7 +23,7 @@ function multiples(spacing, low, high) {
   return Array.from({ length: count }, (_, i) => (first + i) * spacing);
 }
 
-/** Round values that enclose `values`. */
+/** Returns round axis ticks that enclose `values`. */
 function valueTicks(values) {
   let [low, high] = values.length ? [smallest(values), largest(values)] : [0, 0];
   if (high - low <= Math.abs(high) * 1e-6) {
@@ -33,7 +33,7 @@ function valueTicks(values) {
   return multiples(spacing, Math.floor(low / spacing) * spacing, Math.ceil(high / spacing) * spacing);
 }
 
-/** In one notation for the whole axis, and with every digit that tells them apart. */
+/** Formats ticks in one notation for the whole axis, with enough digits to tell them apart. */
 function tickLabels(ticks) {
   const size = largest(ticks.map(Math.abs));
   const rounded = ticks.map((tick) => Number(tick.toPrecision(8)));
@@ -56,7 +56,7 @@ function layers(series, radius, x, y) {
     );
     return shape("path", { d: `${top.join("")}V${y(0)}Z`, fill: colour, class: "layer" });
   });
-  return paths.reverse(); // each reaches down to the axis, and the lower layers cover it
+  return paths.reverse(); // each layer reaches down to the axis, and the lower layers cover it
 }
 
 function trace(steps, heights, x, y, attributes) {

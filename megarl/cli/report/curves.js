@@ -1,4 +1,4 @@
-// The first tab: the table of runs, and which charts there are.
+// The Curves tab: the table of runs, and the choice of charts.
 
 const SECTIONS = {
   Learning: {
@@ -31,7 +31,7 @@ const smoothingRadius = () => byId("smoothing").valueAsNumber;
 
 const percentDown = (share) => `${Math.floor(100 * share + 1e-9)}%`;
 
-/** A warning, if a mean leaves out episodes at any step. */
+/** Returns a warning if the mean leaves out unscored episodes at any step, else null. */
 function partlyScored(among, key) {
   const scored = key.replace(/mean$/, "scored");
   const least = smallest(among.flatMap((run) => present(run.curves.get(scored)?.values ?? [])));
@@ -42,7 +42,7 @@ function overlaid(key, title) {
   const having = shownRuns().filter((run) => run.curves.has(key));
   const series = having.map((run) => ({ label: run.name, colour: run.colour, ...run.curves.get(key) }));
   const split = /^eval\/|^time\/eval$/.test(key) ? "eval" : "train";
-  // Evaluations are few and far apart, so a mean over neighbours would hide what they say.
+  // Evaluations are few and far apart, so they are not smoothed.
   const radius = split === "eval" ? 0 : smoothingRadius();
   const legend = runs.length > 1 ? series : null;
   const partly = split === "eval" && key.endsWith("/mean") ? partlyScored(having, key) : null;
@@ -72,7 +72,7 @@ function timeLayers(run) {
 }
 
 function dropLayers(run) {
-  // Over all runs, so that a reason has one colour everywhere.
+  // Collected over all runs, so that a reason has one colour everywhere.
   const reasons = metricKeys(runs).filter(
     (key) => key.startsWith(DROPPED) && runs.some((each) => each.curves.get(key)?.values.some(Boolean)),
   );
@@ -89,24 +89,15 @@ function dropLayers(run) {
     .filter(({ values }) => values.some(Boolean));
 }
 
-/** Stacks cannot be overlaid, so each run gets its own, on one scale. */
+/** Stacked charts cannot be overlaid, so each run gets its own, on a shared scale. */
 function stacks(title, layersOf, total, empty) {
   const radius = smoothingRadius();
   const charts = shownRuns().map((run) => {
     const series = layersOf(run);
     const all = sum(series.flatMap(({ values }) => values));
     const legend = series.map((each) => ({ ...each, total: total(sum(each.values), all) }));
-    return {
-      title,
-      caption: run.name,
-      series,
-      legend,
-      empty,
-      stacked: true,
-      radius,
-      split: "train",
-      runs: [run],
-    };
+    const caption = run.name;
+    return { title, caption, series, legend, empty, stacked: true, radius, split: "train", runs: [run] };
   });
   const ceiling = largest(charts.flatMap(({ series }) => stackedEdges(series, radius).at(-1) ?? []));
   return charts.map((chart) => ({ ...chart, ceiling }));
@@ -179,7 +170,7 @@ function drawCharts() {
   const range = [smallest(firstSteps), largest(shownRuns().map((run) => run.step))];
   const drawn = [...cards].filter(([chart]) => chart.series.length);
   const holders = drawn.map(([, card]) => card.querySelector(".plot"));
-  const widths = holders.map((holder) => holder.clientWidth); // all at once, for a single layout
+  const widths = holders.map((holder) => holder.clientWidth); // read together, so the browser lays out once
   const onHover = (step) => plots.forEach(({ mark }) => mark(step));
   const plots = drawn.map(([chart], i) =>
     plot(chart, { width: widths[i], range, onHover, onPick: (...at) => openStep(chart, ...at) }),
@@ -192,11 +183,11 @@ function drawCharts() {
 
 function openStep(chart, step, series) {
   const run = chart.stacked ? chart.runs[0] : chart.runs[series];
-  byId("search").value = ""; // else it could hide the very episodes that explain the curve
+  byId("search").value = ""; // an old search could hide this step's episodes
   location.hash = `trajectories/${run.number}/${chart.split}/${step}`;
 }
 
-/** `position` counts the run's evaluations, from the end if it is negative. */
+/** `position` indexes the run's evaluations, from the end if it is negative. */
 function evaluationCell(run, position) {
   const step = (run.curves.get("eval/scored") ?? run.curves.get("eval/mean"))?.steps.at(position);
   const at = (key) => run.curves.get(key)?.values[run.curves.get(key).steps.indexOf(step)];

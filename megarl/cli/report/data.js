@@ -1,4 +1,4 @@
-// What page.py embedded.
+// Loads the data that page.py embedded in the page.
 
 const { written, runs, files } = JSON.parse(byId("index").textContent);
 
@@ -22,8 +22,8 @@ async function decode(file) {
     const rewards = scores.get(episode.group);
     const joined = (messages) => messages.map(({ text }) => text).join("\n\n");
     episode.step = file.step;
-    episode.prompt = joined(episode.messages.slice(0, episode.opening));
-    episode.response = joined(episode.messages.slice(episode.opening));
+    episode.prompt = joined(episode.messages.slice(0, episode.prompt_messages));
+    episode.response = joined(episode.messages.slice(episode.prompt_messages));
     episode.groupMean = rewards.length ? sum(rewards) / rewards.length : null;
   }
   return episodes;
@@ -40,7 +40,7 @@ function nearest(steps, wanted) {
   return best;
 }
 
-// Not spread into Math.min and Math.max, which overflow the stack on a long run.
+// Spreading a long run's values into Math.min or Math.max would overflow the stack.
 const smallest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const sum = (values) => values.reduce((a, b) => a + b, 0);

@@ -1,4 +1,4 @@
-// Building elements. Strings only ever become text nodes, which is what keeps model text inert.
+// DOM helpers. Strings only ever become text nodes, so model text is never parsed as markup.
 
 const byId = (id) => document.getElementById(id);
 
@@ -30,7 +30,7 @@ function formatted(value) {
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e7)) return value.toExponential(2).replace(/\.?0+e/, "e");
   if (size >= 1000) return Math.round(value).toLocaleString("en");
-  // With as many digits as it takes not to show 0.9996 as 1. Beyond seven, it is rounding noise.
+  // Add digits until 0.9996 no longer shows as 1. Digits beyond the seventh are rounding noise.
   let digits = size < 1 ? 3 : 4;
   while (digits < 7 && !Number.isInteger(value) && Number.isInteger(Number(value.toPrecision(digits)))) digits++;
   return String(Number(value.toPrecision(digits)));

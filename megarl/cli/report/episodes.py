@@ -1,4 +1,4 @@
-"""Reads back what the `csv` and `jsonl` trajectory loggers wrote."""
+"""Reads a trajectory file into the episodes that the report shows."""
 
 import csv
 import itertools
@@ -28,26 +28,30 @@ _FACTS = {
 
 @dataclass(frozen=True)
 class LoggedEpisode:
+    """One episode, as the report's JavaScript receives it."""
+
     group: int
     id: int
     source: str
     reward: float | None
     dropped: str
-    # `role`, `text`, a `turn` for those that were sampled, and a `parent` for those that begin a branch
+    # Each has `role` and `text`. A sampled message also has `turn`, and the first of a branch has `parent`.
     messages: list[dict[str, Any]]
-    opening: int  # how many of them are the prompt
-    facts: dict[str, str]  # by their label: the row, its answer, the tokens and so on
+    prompt_messages: int  # how many of the messages are the prompt
+    facts: dict[str, str]  # label -> text, for the row id, answer, token counts, notes and so on
     scores: dict[str, float | None]
 
 
 @dataclass(frozen=True)
 class LoggedStep:
+    """The episodes of one trajectory file."""
+
     episodes: list[LoggedEpisode]
     note: str  # what is missing and why, if anything is
 
 
 def read_step(path: Path, limit: int) -> LoggedStep:
-    """The whole episodes in the first `limit` bytes. A fault costs the rest of this file, and no more."""
+    """Reads the complete episodes in the first `limit` bytes. Damage skips only the rest of this file."""
     try:
         with path.open("rb") as file:
             content, too_large = file.read(limit), bool(file.read(1))
@@ -55,21 +59,21 @@ def read_step(path: Path, limit: int) -> LoggedStep:
         return LoggedStep([], f"{path.name} could not be read: {error.strerror}.")
     end = content.rfind(b"\n") + 1
     text = content[:end].decode("utf-8-sig", errors="replace")
-    episodes, whole = [], 0 < end == len(content)
+    episodes, is_complete = [], 0 < end == len(content)
     try:
         for row in parse_rows(text, path.suffix):
             episodes.append(_episode(row))
     except (csv.Error, ValueError, KeyError, TypeError, AttributeError):
-        whole = False
+        is_complete = False
     if too_large:
         # Part of a group would show a misleading mean, unless it is all there is.
-        episodes = [each for each in episodes if each.group != episodes[-1].group] or episodes
+        episodes = [episode for episode in episodes if episode.group != episodes[-1].group] or episodes
         note = (
             f"To bound the report's size, only the first {len(episodes):,} episodes of {path.name} are here."
         )
         return LoggedStep(episodes, note)
     note = f"{path.name} was still being written, or is damaged. These are the episodes before the break."
-    return LoggedStep(episodes, "" if whole else note)
+    return LoggedStep(episodes, "" if is_complete else note)
 
 
 def _episode(row: Mapping[str, Any]) -> LoggedEpisode:
@@ -81,7 +85,7 @@ def _episode(row: Mapping[str, Any]) -> LoggedEpisode:
         reward=None if row["reward"] in ("", None) else finite(float(row["reward"])),
         dropped=str(row["dropped"] or ""),
         messages=messages,
-        opening=next((place for place, message in enumerate(messages) if "turn" in message), len(messages)),
+        prompt_messages=next((i for i, message in enumerate(messages) if "turn" in message), len(messages)),
         facts=_facts(row),
         scores={str(name): finite(score) for name, score in parsed(row.get("scores") or {}).items()},
     )
@@ -98,14 +102,14 @@ def _facts(row: Mapping[str, Any]) -> dict[str, str]:
 
 def _messages(row: Mapping[str, Any]) -> list[dict[str, Any]]:
     if logged := parsed(row.get("messages") or []):
-        return [_message(each) for each in logged]
+        return [_message(message) for message in logged]
     prompt, response = str(row["prompt"]), str(row["response"])
     if "messages" in row:
         return [{"role": "user", "text": prompt}, {"role": "assistant", "text": response, "turn": 1}]
     turns = itertools.count(1)
     replies = [
-        each | {"turn": next(turns)} if each["role"] == "assistant" else each
-        for each in _split_at_headers(response, "assistant")
+        message | {"turn": next(turns)} if message["role"] == "assistant" else message
+        for message in _split_at_headers(response, "assistant")
     ]
     return [*_split_at_headers(prompt, "prompt"), *replies]
 
@@ -119,8 +123,8 @@ def _message(logged: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _split_at_headers(text: str, role: str) -> list[dict[str, Any]]:
-    """For the files of release 0.1.0, which have no `messages`. A single message has no header."""
+    """Splits text at `[role]` headers, for release 0.1.0's files. A single message has no header."""
     before, *parts = _HEADER.split(text)
     if before or len(parts) < 4:
         return [{"role": role, "text": text}]
-    return [{"role": name, "text": said} for name, said in zip(parts[::2], parts[1::2], strict=True)]
+    return [{"role": name, "text": content} for name, content in zip(parts[::2], parts[1::2], strict=True)]

@@ -1,4 +1,4 @@
-// The address says what is shown: #curves, or #trajectories/RUN/SPLIT/STEP.
+// Routing. The URL's hash selects the view: #curves, or #trajectories/RUN/SPLIT/STEP.
 
 function route() {
   const [name, run, split, step] = location.hash.slice(1).split("/");

@@ -19,12 +19,12 @@ from megarl.cli.report.runs import RunRecord, read_runs
 from megarl.cli.report.selection import Selection, select
 from megarl.errors import UserError
 
-# They become one module, in this order: a page on disk cannot import.
+# Concatenated into one module in this order, because a page opened from disk cannot import.
 _SCRIPTS = ("elements", "data", "chart", "curves", "transcript", "table", "browser", "main")
 
 
 def write_report(runs: Sequence[Path], out: Path) -> None:
-    """`out` is replaced whole or not at all, so it can be rewritten while someone reads it."""
+    """Writes the report atomically, so that it can be rewritten while someone reads it."""
     if not runs:
         raise UserError("a report needs at least one run folder")
     folders = list(dict.fromkeys(Path(os.path.realpath(run)) for run in runs))
@@ -48,7 +48,7 @@ def _page(records: Sequence[RunRecord], selection: Selection) -> Iterator[str]:
     script, style = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS), _asset("page.css")
     before, after = _asset("page.html").split("$data")
     title = html.escape(", ".join(record.name for record in records))
-    # Should text ever get in as markup, the browser would still run none of it and fetch nothing.
+    # Even if model text were injected as markup, this policy would block its scripts and requests.
     policy = f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; img-src data:"
     yield Template(before).substitute(title=title, policy=policy, style=style)
 
@@ -58,23 +58,16 @@ def _page(records: Sequence[RunRecord], selection: Selection) -> Iterator[str]:
         logged = read_step(file.path, selection.limit)
         packed = base64.b64encode(zlib.compress(_json(logged.episodes).encode(), level=2)).decode()
         yield f'<script type="text/plain" id="step-{file.run}-{file.split}-{file.step}">{packed}</script>\n'
-        included.append(
-            {
-                "run": file.run,
-                "split": file.split,
-                "step": file.step,
-                "note": logged.note,
-                "count": len(logged.episodes),
-            }
-        )
-    found = Counter(file.run for file in selection.found)
+        position = {"run": file.run, "split": file.split, "step": file.step}
+        included.append(position | {"note": logged.note, "count": len(logged.episodes)})
+    files_found = Counter(file.run for file in selection.found)
     index = {
         "written": datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
-        "runs": [vars(record) | {"filesFound": found[run]} for run, record in enumerate(records)],
+        "runs": [vars(record) | {"filesFound": files_found[run]} for run, record in enumerate(records)],
         "files": included,
     }
-    inert = _json(index).replace("<", r"\u003c")  # no `</script>` and no `<!--`
-    yield f'<script type="application/json" id="index">{inert}</script>'
+    escaped = _json(index).replace("<", r"\u003c")  # no `</script>` and no `<!--`
+    yield f'<script type="application/json" id="index">{escaped}</script>'
     yield Template(after).substitute(script=script)
 
 

@@ -1,4 +1,4 @@
-"""Reads what a run's folder says about the run, which may still be writing to it."""
+"""Reads a run folder's status, settings and metrics. The run may still be writing to it."""
 
 import json
 import math
@@ -12,18 +12,22 @@ import yaml
 from megarl.errors import UserError
 from megarl.masking import masked
 
-# Reports get passed around, and these settings are free-form, so they may hold keys under any name.
+# Reports get shared, and these free-form settings may hold secrets under any name.
 _PRIVATE = ("env.args", "reward.args", "rollout.sglang_args")
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One metric's values over the steps."""
+
     steps: list[int]
     values: list[float | None]  # None where the run logged null, NaN or an infinity
 
 
 @dataclass(frozen=True)
 class RunRecord:
+    """What the report shows of one run, apart from its trajectories."""
+
     name: str
     status: str
     step: int  # the last one logged
@@ -51,7 +55,7 @@ def _without_private_settings(run: RunRecord, runs: Sequence[RunRecord]) -> RunR
 
 
 def _name(folder: Path, folders: Sequence[Path]) -> str:
-    """The shortest end of the path that tells it from the others."""
+    """Returns the shortest suffix of the path that distinguishes it from the other folders."""
     parts, others = folder.parts, [other.parts for other in folders if other != folder]
     length = 1
     while any(other[-length:] == parts[-length:] for other in others):
@@ -99,12 +103,12 @@ def _read_metrics(file: Path) -> dict[int, dict[str, float | None]]:
 
 
 def finite(value: float | None) -> float | None:
-    """A browser's JSON has no NaN and no infinity."""
+    """Maps NaN and infinities to None, as a browser's JSON has neither."""
     return float(value) if value is not None and math.isfinite(value) else None
 
 
 def _read_settings(file: Path) -> dict[str, str]:
-    """They only label the run, so a report goes without them if need be."""
+    """Returns no settings if the file is unreadable, as they only label the run."""
     try:
         config = yaml.safe_load(file.read_bytes())
     except (OSError, yaml.YAMLError):

@@ -1,4 +1,4 @@
-"""Chooses the trajectory files that go into a report, so that a run of any size gives a page that opens."""
+"""Chooses the trajectory files for a report, so that the page stays small enough to open."""
 
 import re
 from collections import deque
@@ -15,6 +15,8 @@ _NAME = re.compile(r"(train|eval)_(\d+)\.(csv|jsonl)")
 
 @dataclass(frozen=True)
 class StepFile:
+    """The trajectory file of one step and split."""
+
     run: int  # its position among the report's runs
     split: str
     step: int
@@ -24,13 +26,15 @@ class StepFile:
 
 @dataclass(frozen=True)
 class Selection:
+    """The trajectory files that exist, and those that the report includes."""
+
     found: list[StepFile]
     chosen: list[StepFile]
     limit: int  # bytes to read of each
 
 
 def select(folders: Sequence[Path]) -> Selection:
-    """Everything if it fits. Otherwise steps spread over each run and split, its last and first included."""
+    """Takes every file if all fit. Otherwise takes evenly spread steps of each run and split, ends first."""
     found = [file for run, folder in enumerate(folders) for file in _find(run, folder / "trajectories")]
     if sum(file.size for file in found) <= BUDGET:
         return Selection(found, found, BUDGET)
@@ -38,10 +42,10 @@ def select(folders: Sequence[Path]) -> Selection:
     rank: dict[StepFile, int] = {}
     for sequence in {(file.run, file.split) for file in found}:
         files = [file for file in found if (file.run, file.split) == sequence]
-        rank |= {files[index]: place for place, index in enumerate(_spread(len(files)))}
-    chosen, room = set(), BUDGET
+        rank |= {files[index]: order for order, index in enumerate(_spread(len(files)))}
+    chosen, remaining = set(), BUDGET
     for file in sorted(found, key=rank.__getitem__):
-        if (room := room - min(file.size, limit)) < 0:
+        if (remaining := remaining - min(file.size, limit)) < 0:
             break
         chosen.add(file)
     return Selection(found, [file for file in found if file in chosen], limit)
@@ -51,15 +55,14 @@ def _find(run: int, folder: Path) -> list[StepFile]:
     files = {}
     for path in sorted(folder.glob("*")):  # JSONL, whose text is exact, comes after CSV and replaces it
         if match := _NAME.fullmatch(path.name):
+            split, step = match[1], int(match[2])
             with suppress(OSError):  # a run that resumes removes its latest files
-                files[match[1], int(match[2])] = StepFile(
-                    run, match[1], int(match[2]), path, path.stat().st_size
-                )
+                files[split, step] = StepFile(run, split, step, path, path.stat().st_size)
     return [files[key] for key in sorted(files)]
 
 
 def _spread(count: int) -> Iterator[int]:
-    """`range(count)` in an order of which every beginning covers the range about evenly."""
+    """Yields `range(count)` in an order whose every prefix covers the range about evenly."""
     yield from dict.fromkeys((count - 1, 0))
     gaps = deque([(0, count - 1)])
     while gaps:

@@ -1,6 +1,6 @@
 // The sortable list of episodes.
 
-const PAGE = 200; // rows made at a time; a search of all steps can find many thousands
+const PAGE = 200; // rows rendered at a time; a search of all steps can find many thousands
 const COLUMNS = {
   Episode: (episode) => episode.id,
   Reward: (episode) => episode.reward,
@@ -30,7 +30,7 @@ function inOrder(a, b) {
   return (first < second ? -1 : 1) * listing.direction;
 }
 
-/** One line's worth, from around the match if there is one. */
+/** Returns a one-line excerpt, starting near the search match if there is one. */
 function preview(text) {
   const start = Math.max(0, (listing.pattern ? text.search(listing.pattern) : 0) - 20);
   return highlighted((start ? "…" : "") + text.slice(start, start + 240), listing.pattern);
@@ -46,7 +46,7 @@ function groupRow(episode) {
       { colspan: Object.keys(COLUMNS).length },
       element("b", {}, `${place} ${episode.group}`),
       element("span", { class: "quiet" }, `mean ${formatted(episode.groupMean)}`),
-      preview(episode.messages[episode.opening - 1]?.text ?? ""),
+      preview(episode.messages[episode.prompt_messages - 1]?.text ?? ""),
     ),
   );
 }
@@ -96,7 +96,7 @@ function selectEpisode(episode) {
   showTranscript(episode, listing.pattern);
 }
 
-/** On a narrow screen the episode stands below the list. */
+/** Selects an episode and scrolls to its transcript, which is below the list on a narrow screen. */
 function readEpisode(episode) {
   selectEpisode(episode);
   byId("transcript").scrollIntoView({ block: "nearest" });

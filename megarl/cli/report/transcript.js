@@ -1,15 +1,15 @@
-// One episode, turn by turn. An agent's is a tree.
+// Shows one episode's messages. An agent's episode may branch into a tree.
 
 const turnCount = (episode) => episode.messages.filter(({ turn }) => turn).length;
 
-/** `pattern` has one group, around all of it, so that `split` keeps the matches. */
+/** `pattern` is wrapped in one capture group, so that `split` keeps the matches. */
 function highlighted(text, pattern) {
   return pattern ? text.split(pattern).map((part, i) => (i % 2 ? element("mark", {}, part) : part)) : [text];
 }
 
 const dropTag = (reason) => reason && element("span", { class: "tag dropped" }, reason);
 
-/** By the index of a message, those that follow it. The first messages are under -1. */
+/** Maps a message's index to its children's indices. Root messages are under -1. */
 function childrenOf(messages) {
   const children = new Map();
   messages.forEach(({ parent }, index) => {
@@ -20,8 +20,8 @@ function childrenOf(messages) {
   return children;
 }
 
-/** What follows a message: a run of blocks, and then a section for each way in which it goes on. */
-function following(index, children, block) {
+/** Renders the messages after `index`: the unbranched chain first, then one section for each branch. */
+function renderFrom(index, children, block) {
   const blocks = [];
   let next = children.get(index) ?? [];
   while (next.length === 1) {
@@ -35,7 +35,7 @@ function following(index, children, block) {
       { class: "branch", open: "" },
       element("summary", {}, `${kind} ${place + 1} of ${next.length}`),
       block(first),
-      following(first, children, block),
+      renderFrom(first, children, block),
     );
   return [...blocks, ...next.map(branch)];
 }
@@ -73,7 +73,7 @@ function showTranscript(episode, pattern) {
       ),
     ),
     ...(details.length ? [element("dl", {}, details.flat())] : []),
-    ...following(-1, childrenOf(episode.messages), (index) => block(episode.messages[index])),
+    ...renderFrom(-1, childrenOf(episode.messages), (index) => block(episode.messages[index])),
   );
   pane.scrollTop = 0;
   // Only the pane scrolls. `scrollIntoView` would move the page too, and the search box off a phone's screen.
