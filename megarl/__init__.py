@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from megarl.workers.critic import Critic as Critic
     from megarl.workers.policy import Policy as Policy
 
-_HOMES = {
+_MODULE_OF = {
     "Actor": "workers.actor",
     "Algorithm": "algorithms.algorithm",
     "Config": "config",
@@ -43,12 +43,12 @@ _HOMES = {
     "open_conversations": "trainer.supervision",
     "open_rollouts": "trainer.rollouts",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_OF)
 
 request_passive_waiting()  # here, because OpenMP reads its settings when torch is imported
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'megarl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"megarl.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"megarl.{_MODULE_OF[name]}"), name)

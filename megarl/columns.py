@@ -1,7 +1,7 @@
-"""Per-token data beside the ids and labels.
+"""Columns: per-token data that travels with the token ids and labels.
 
-A column is declared once, by its producer. The episode record, the store, the batch, the forest and
-saved rollouts carry whatever columns they are given, and name none.
+A column is declared once, by its producer. The episode record, the store, the batch, the prefix trees and
+saved rollouts carry any column according to that declaration.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,20 +17,21 @@ from megarl.errors import RunError
 
 
 class Alignment(StrEnum):
-    INPUT = auto()  # a value for each input token, which the model finds in `Forest.columns`
+    """The token positions for which a column has values."""
+
+    INPUT = auto()  # a value for each input token, which the model finds in `PrefixTrees.columns`
     TRAINED = auto()  # a value for each trained position, which a loss finds in `Tokens.columns`
 
 
 @dataclass(frozen=True)
 class Column:
-    """For example, `Column("routes", "int16", (layers, top_k), Alignment.INPUT)`."""
+    """Declares a kind of per-token data, as in `Column("routes", "int16", (layers, k), Alignment.INPUT)`."""
 
     name: str
     dtype: str = "float32"  # NumPy's name for it
     shape: tuple[int, ...] = ()  # of one token's value
     on: Alignment = Alignment.TRAINED
-    # A token's value is a list of any length. The column is then a `ragged_array`, and its consumer finds
-    # it in `MicroBatch.ragged`.
+    # Each token has a list of any length. The values are a `ragged_array`, read from `MicroBatch.ragged`.
     ragged: bool = False
 
     def __post_init__(self) -> None:
@@ -38,7 +39,7 @@ class Column:
             raise ValueError(f"the ragged column {self.name} must hold plain numbers on trained positions")
 
     def zeros(self, tokens: int) -> NDArray[Any]:
-        """Or empty lists, if it is ragged."""
+        """Zeros for `tokens` tokens, or empty lists if the column is ragged."""
         if self.ragged:
             lists = np.empty(tokens, object)
             lists.fill(np.empty(0, self.dtype))
@@ -49,21 +50,21 @@ class Column:
 Columns = Mapping[Column, NDArray[Any]]
 
 ROLLOUT_LOGPROBS = Column("rollout_logprobs")  # the engine's logprob of the label
-REWARDS = Column("rewards")  # a turn's reward stands on its last trained position
-WEIGHT_VERSIONS = Column("weight_versions", "int32")  # that sampled the label, in a run with staleness
-TEACHER_LOGPROBS = Column("teacher_logprobs")  # of the label, from a remote teacher
-# The ids that top-p and top-k left to draw the label from. Logprobs and entropy are normalised over them.
+REWARDS = Column("rewards")  # a turn's reward is on its last trained position
+WEIGHT_VERSIONS = Column("weight_versions", "int32")  # the version that sampled the label, with staleness
+TEACHER_LOGPROBS = Column("teacher_logprobs")  # a remote teacher's logprob of the label
+# The ids that top-p and top-k left to sample the label from. Logprobs and entropy are normalised over them.
 SAMPLING_SUPPORT = Column("kept_tokens", "int32", ragged=True)
 
 
 def ragged_array(items: NDArray[Any], sizes: NDArray[Any]) -> NDArray[np.object_]:
-    """[tokens] Each token's run of `items`, as a view. It is sliced, masked and joined like any column."""
+    """[tokens] Splits `items` into one view per token. It is sliced, masked and joined like any column."""
     bounds = pairwise([0, *np.cumsum(sizes).tolist()])
     return np.fromiter((items[start:stop] for start, stop in bounds), object, len(sizes))
 
 
 def flatten_ragged(lists: NDArray[np.object_], dtype: str) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    """The items in one array, and the offsets [tokens + 1] of the tokens' runs in it."""
+    """Returns all items in one array, and the offsets [tokens + 1] of each token's items in it."""
     return np.concatenate([np.empty(0, dtype), *lists], dtype=dtype), np.cumsum([0, *map(len, lists)])
 
 
@@ -79,7 +80,7 @@ def check_columns(columns: Columns, inputs: int, trained: int) -> None:
 
 
 def common_columns(parts: Sequence[Columns]) -> list[Column]:
-    """The columns of samples or turns that are to be joined, which must all have the same."""
+    """The columns of samples or turns about to be concatenated. Raises unless all have the same columns."""
     for part in parts:
         if differing := part.keys() ^ parts[0].keys():
             raise RunError(f"only some tokens have the column {min(column.name for column in differing)}")
@@ -87,7 +88,7 @@ def common_columns(parts: Sequence[Columns]) -> list[Column]:
 
 
 def join_requests(parts: Sequence[Columns]) -> Columns:
-    """The columns of several requests, where each one's prompt extends the tokens of the one before.
+    """Concatenates the columns of several requests, each of whose prompts extends the previous request.
 
     An input token keeps its value from the request that first computed it.
     """

@@ -1,7 +1,7 @@
-"""The process's one event loop, and the one bridge from it to code that blocks.
+"""The process's only event loop, and the bridges between it and blocking code.
 
-The loop runs on the main thread, and only while that waits for it. Inside `loop_in_background` it has a
-thread of its own instead, and never stops. Work on the device stays on the main thread either way.
+By default the loop runs on the main thread, and only during `wait_for`. Inside `loop_in_background` it runs
+continuously on a thread of its own. Device work stays on the main thread either way.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_WIND_UP_SECONDS = 30
+_SHUTDOWN_SECONDS = 30
 
 _in_background = threading.Event()
 _main_thread_calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -42,7 +42,7 @@ class DaemonThreads(ThreadPoolExecutor):
         self._calls.put((future, partial(function, *args, **kwargs)))
         if not self._idle.acquire(blocking=False) and self._started != self._limit:
             self._started += 1
-            threading.Thread(target=self._serve, daemon=True).start()
+            threading.Thread(target=self._work, daemon=True).start()
         return future
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
@@ -50,18 +50,18 @@ class DaemonThreads(ThreadPoolExecutor):
         self._cancelling = cancel_futures
         self._calls.put(None)
 
-    def _serve(self) -> None:
+    def _work(self) -> None:
         while call := self._calls.get():
             future, function = call
             if self._cancelling:
                 future.cancel()
             if future.set_running_or_notify_cancel():
-                _settle(future, function)
+                _run_into_future(future, function)
             self._idle.release()
-        self._calls.put(None)  # for the next thread
+        self._calls.put(None)  # pass the shutdown on to the next thread
 
 
-def _settle(future: Future[T], function: Callable[[], T]) -> None:
+def _run_into_future(future: Future[T], function: Callable[[], T]) -> None:
     try:
         future.set_result(function())
     except BaseException as error:
@@ -76,7 +76,7 @@ def _settle(future: Future[T], function: Callable[[], T]) -> None:
 
 @cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """One for the process, as semaphores and HTTP clients are bound to the first loop that they meet."""
+    """The process's only loop. Semaphores and HTTP clients are bound to the first loop that uses them."""
     loop = asyncio.new_event_loop()
     loop.set_default_executor(DaemonThreads())
     return loop
@@ -84,27 +84,27 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 @contextmanager
 def loop_in_background() -> Iterator[None]:
-    """Tasks then go on while the main thread trains. They all stay on one thread, as SQLite needs."""
+    """Runs the loop on its own thread, so tasks go on during training. They share it, as SQLite needs."""
     if _in_background.is_set():
         yield
         return
     loop = event_loop()
     stop = loop.create_future()
-    thread = threading.Thread(target=_outlive_exits, args=(stop,), name="event loop", daemon=True)
+    thread = threading.Thread(target=_run_despite_system_exit, args=(stop,), name="event loop", daemon=True)
     _in_background.set()
     thread.start()
     try:
         yield
     finally:
         loop.call_soon_threadsafe(stop.set_result, None)
-        thread.join(_WIND_UP_SECONDS)
+        thread.join(_SHUTDOWN_SECONDS)
         _in_background.clear()
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:
     """Blocks the main thread until `work` is done on the loop."""
     if not _in_background.is_set():
-        return _outlive_exits(event_loop().create_task(work))
+        return _run_despite_system_exit(event_loop().create_task(work))
     outcome = asyncio.run_coroutine_threadsafe(work, event_loop())
     outcome.add_done_callback(lambda _: _main_thread_calls.put(lambda: None))
     while not outcome.done():
@@ -113,7 +113,7 @@ def wait_for(work: Coroutine[Any, Any, T]) -> T:
 
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """As `wait_for`, but after a failure all other tasks are cancelled."""
+    """Like `wait_for`, but cancels all other tasks if `work` fails."""
     try:
         return wait_for(work)
     except BaseException:
@@ -122,7 +122,7 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def on_main_thread(function: Callable[[], T]) -> T:
-    """For work on the device. Other tasks get a turn, and it may wait until the main thread is free."""
+    """Runs device work on the main thread, once that is free. Other tasks may run in the meantime."""
     if not _in_background.is_set():
         await asyncio.sleep(0)
         return function()
@@ -132,7 +132,7 @@ async def on_main_thread(function: Callable[[], T]) -> T:
         if outcome.set_running_or_notify_cancel():
             try:
                 outcome.set_result(function())
-            except Exception as error:  # an interrupt is the main thread's own
+            except Exception as error:  # a KeyboardInterrupt must reach the main thread
                 outcome.set_exception(error)
 
     _main_thread_calls.put(call)
@@ -143,19 +143,19 @@ async def _cancel_other_tasks() -> None:
     if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in tasks:
             task.cancel()
-            task.add_done_callback(_discard_outcome)
-        await asyncio.wait(tasks, timeout=_WIND_UP_SECONDS)
+            task.add_done_callback(_mark_exception_retrieved)
+        await asyncio.wait(tasks, timeout=_SHUTDOWN_SECONDS)
 
 
-def _outlive_exits(work: asyncio.Future[T]) -> T:
-    """`sys.exit` in any task stops the loop. That task has failed by then, as whoever awaits it learns."""
+def _run_despite_system_exit(work: asyncio.Future[T]) -> T:
+    """Restarts the loop when a task's `sys.exit` stops it. Whoever awaits that task sees its failure."""
     while not work.done():
         with suppress(SystemExit):
             event_loop().run_until_complete(work)
     return work.result()
 
 
-def _discard_outcome(task: asyncio.Task[Any]) -> None:
-    """Else asyncio prints each exception that nobody has read."""
+def _mark_exception_retrieved(task: asyncio.Task[Any]) -> None:
+    """Keeps asyncio from logging "Task exception was never retrieved"."""
     if not task.cancelled():
         task.exception()

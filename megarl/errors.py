@@ -21,17 +21,17 @@ class RunError(Exception):
 
 
 class OutOfMemory(RunError):
-    """A device has run out of memory where the work cannot be tried again."""
+    """A device ran out of memory at a point where the work cannot be retried."""
 
     def __init__(self, message: str, smaller: int | None = None) -> None:
         super().__init__(message)
-        self.smaller = smaller  # a budget of tokens for a micro-batch that may fit, if a budget can help
+        self.smaller = smaller  # a smaller micro-batch token budget that may fit, if that can help
 
 
 class StepAbandoned(Exception):
-    """All ranks raise it together, at the same point of a step. So the run can save in good order."""
+    """An error that all ranks raise at the same point of a step, so the run can still save a checkpoint."""
 
-    reason = ""  # for `stop_reason`
+    reason = ""  # written to the `stop_reason` file
 
 
 class Outage(StepAbandoned, RunError):
@@ -47,7 +47,7 @@ class NeverWorked(StepAbandoned, UserError):
 
 
 class EngineDown(StepAbandoned, RunError):
-    """A replica is lost again after each restart."""
+    """An engine replica kept failing, and `rollout.max_restarts` is used up."""
 
     reason = "a failing engine"
 
@@ -65,7 +65,7 @@ class GapTooLarge(StepAbandoned, RunError):
 
 
 class Interrupted(StepAbandoned):
-    """A signal that stops the job has spoilt episodes of the step, which is played again after the resume."""
+    """A stop signal has invalidated the step's episodes. The step is repeated when the run resumes."""
 
 
 class TooFewGroups(StepAbandoned, UserError):
@@ -75,17 +75,17 @@ class TooFewGroups(StepAbandoned, UserError):
 
 
 def is_full_disk(error: BaseException | None) -> bool:
-    """safetensors, Arrow and torch's checkpoints each wrap the system's error in one of their own."""
+    """Matches by text and follows causes, because safetensors, Arrow and torch each wrap the `OSError`."""
     if error is None:
         return False
-    if isinstance(error, UserError):  # it may quote anything
+    if isinstance(error, UserError):  # its message may quote any text of the user's
         return False
     reasons = map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
     return any(reason in str(error) for reason in reasons) or is_full_disk(error.__cause__)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Only torch's allocator on a GPU has a type for it. Other libraries raise a plain `RuntimeError`."""
+    """Also matches by text: only torch's GPU allocator has its own type, and others raise `RuntimeError`."""
     if not isinstance(error, RuntimeError):
         return False
     return type(error).__name__ == "OutOfMemoryError" or bool(_NO_MEMORY.search(str(error)))
@@ -96,7 +96,7 @@ def first_line(error: BaseException) -> str:
 
 
 def failure_of(check: Callable[[], object]) -> str | None:
-    """The first line of what `check` raises, if it does. Compilers' errors share no base class."""
+    """Runs `check`, and describes any exception in one line. Compilers' errors share no base class."""
     try:
         check()
     except Exception as error:
@@ -105,11 +105,11 @@ def failure_of(check: Callable[[], object]) -> str | None:
 
 
 def printable(text: str) -> str:
-    """For a terminal, which would obey the escape codes in a model's or a user's text."""
-    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Escapes control characters, which a terminal would otherwise interpret in a model's or user's text."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def escape_unencodable_output() -> None:
-    """Has stdout do as stderr does, so that printing a user's text cannot fail outside a UTF-8 locale."""
+    """Makes stdout escape what it cannot encode, as stderr does, so printing works in any locale."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

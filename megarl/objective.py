@@ -1,4 +1,4 @@
-"""What a learner is asked to minimise. Algorithms make objectives, and workers follow them."""
+"""`Objective`, the loss that an actor or a critic minimises. Algorithms build it for the workers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from megarl.batching.batch import Batch
 from megarl.errors import UserError
 
 OLD_LOGPROBS = "old_logprobs"
-"""The column that the actor adds to sampled tokens: its own logprobs from before it trained on them."""
+"""The name of the column with the actor's logprobs from before the step's first update."""
 
 _MEANS = ("token_mean", "episode_mean")
 _LOGGED_ALREADY = ("entropy", "grad_norm", "logprob_gap", "loss", "lr", "skipped_updates")
@@ -20,12 +20,12 @@ _LOGGED_ALREADY = ("entropy", "grad_norm", "logprob_gap", "loss", "lr", "skipped
 
 @dataclass(frozen=True)
 class Tokens:
-    """Some of a micro-batch's trained tokens, as a term of the actor's loss sees them. All are [tokens]."""
+    """The input of a term of the actor's loss: a chunk of a micro-batch's trained tokens, each [tokens]."""
 
     logprobs: Tensor  # of the labels, with a gradient
     entropy: Tensor  # with a gradient
     columns: Mapping[str, Tensor]  # the batch's and the objective's; [tokens, ...]
-    turn: Tensor | None  # equal within a turn, and one more in the next; None unless the turns are whole
+    turn: Tensor | None  # consecutive turn numbers; None unless the objective has `whole_turns`
 
     def turn_mean(self, values: Tensor) -> Tensor:
         """Gives each token the mean of `values` over its turn."""
@@ -39,7 +39,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Values:
-    """Some of a micro-batch's trained tokens, as a term of the critic's loss sees them."""
+    """The input of a term of the critic's loss: a chunk of a micro-batch's trained tokens."""
 
     values: Tensor  # [tokens], with a gradient
     columns: Mapping[str, Tensor]
@@ -47,6 +47,8 @@ class Values:
 
 @dataclass(frozen=True)
 class TokenLosses:
+    """The output of a loss term: a loss and metrics for each token."""
+
     loss: Tensor  # [tokens]
     metrics: Mapping[str, Tensor] = field(default_factory=dict)  # [tokens] each, logged as means
 
@@ -66,13 +68,13 @@ class Objective:
     """
 
     terms: Sequence[Term]
-    columns: Mapping[str, Tensor] = field(default_factory=dict)  # [trained, ...], beside the batch's own
-    # `token_mean`, `episode_mean`, or a number of tokens that each episode is taken to have.
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # added to the batch's
+    # `token_mean`, `episode_mean`, or a fixed number of tokens by which each episode's loss is divided.
     denominator: str | int = "token_mean"
     # Set this if a token's loss depends on the rest of its turn. It costs a second output projection.
     whole_turns: bool = False
-    skippable: np.ndarray | None = None  # [episodes] those whose loss and gradient are known to be 0
-    metrics: Mapping[str, float] = field(default_factory=dict)  # returned by `learn` with its own
+    skippable: np.ndarray | None = None  # [episodes] true where the loss and gradient are known to be 0
+    metrics: Mapping[str, float] = field(default_factory=dict)  # added to those that `learn` returns
 
     def check(self, batch: Batch) -> None:
         if not self.terms:
@@ -96,7 +98,7 @@ class Objective:
             )
 
     def weights(self, batch: Batch) -> Tensor:
-        """[trained] Each token's share in the loss of its optimizer step. Skipped episodes still count."""
+        """[trained] Each token's weight in the loss of its update. Skipped episodes count in denominators."""
         index = batch.index
         tokens = np.bincount(index.episode, index.trained)
         weights = np.empty(len(tokens))
@@ -122,8 +124,8 @@ class Objective:
         return TokenLosses(loss, metrics)
 
 
-def read_losses(result: object, like: Tensor, author: str) -> TokenLosses:
-    """What a term has returned, checked against the shape of `like`. `author` is blamed in errors."""
+def read_losses(result: object, like: Tensor, origin: str) -> TokenLosses:
+    """Checks a term's result against the shape of `like`. Errors name `origin` as the culprit."""
     metrics: Mapping[str, Any] = {}
     loss = result
     if isinstance(result, TokenLosses):
@@ -132,19 +134,19 @@ def read_losses(result: object, like: Tensor, author: str) -> TokenLosses:
         loss, metrics = result
     if not isinstance(loss, Tensor):
         raise UserError(
-            f"{author} must return a tensor, or a tensor and a dict of metrics, not {type(loss).__name__}"
+            f"{origin} must return a tensor, or a tensor and a dict of metrics, not {type(loss).__name__}"
         )
     if loss.shape != like.shape:
-        raise UserError(f"{author} must return one loss for each token, not the shape {tuple(loss.shape)}")
-    return TokenLosses(loss, {name: _per_token(name, value, like, author) for name, value in metrics.items()})
+        raise UserError(f"{origin} must return one loss for each token, not the shape {tuple(loss.shape)}")
+    return TokenLosses(loss, {name: _per_token(name, value, like, origin) for name, value in metrics.items()})
 
 
-def _per_token(name: str, value: object, like: Tensor, author: str) -> Tensor:
-    """A single number stands for each of the tokens."""
+def _per_token(name: str, value: object, like: Tensor, origin: str) -> Tensor:
+    """Converts a metric to [tokens], broadcasting a scalar."""
     if name in _LOGGED_ALREADY:
-        raise UserError(f"{author} returns a metric named {name}, which megarl logs itself; rename it")
+        raise UserError(f"{origin} returns a metric named {name}, which megarl logs itself; rename it")
     if isinstance(value, int | float):
         return torch.full_like(like, value)
     if not isinstance(value, Tensor) or value.shape not in ((), like.shape):
-        raise UserError(f"{author} must give the metric {name} as one number, or as one for each token")
+        raise UserError(f"{origin} must give the metric {name} as one number, or as one for each token")
     return value.float().expand_as(like)

@@ -1,9 +1,9 @@
-"""The ways in which an episode, or a call that is made for it, can fail, and who answers for each."""
+"""The ways in which an episode, or a call made for it, can fail, and who is responsible for each."""
 
 from enum import Enum, StrEnum, auto
 
-REPLAYS = 3
-"""How often work is repeated for a signal from outside, before the signal counts as the work's own doing."""
+REPEATS = 3
+"""How often work is repeated after an outside signal, before the work itself is blamed for the signal."""
 
 
 class Unscorable(Exception):
@@ -11,16 +11,20 @@ class Unscorable(Exception):
 
 
 class Owner(Enum):
+    """Who is responsible for a failure, which decides what happens to the episode."""
+
     POLICY = auto()  # the episode gets the floor, or what `env.on_error` says
-    SERVICE = auto()  # the work is tried again, and then the episode is dropped
-    STOP = auto()  # the work is repeated, and nothing is counted
+    SERVICE = auto()  # the work is retried, and if it still fails the episode is dropped
+    STOP = auto()  # an outside signal: the work is repeated, and no failure is counted
 
 
 class Cause(StrEnum):
+    """What went wrong in an episode or a call."""
+
     RAISED = auto()
-    CRASHED = auto()  # its process ended, by an exit status or a signal of its own making
+    CRASHED = auto()  # its process exited, or died of a signal that it caused itself
     TIMED_OUT = auto()
-    AT_A_LIMIT = auto()  # an agent has failed on meeting a limit, so `env.on_limit` applies
+    AT_A_LIMIT = auto()  # an agent failed because it hit a limit, so `env.on_limit` applies
     KILLED = auto()  # its process got SIGTERM, SIGKILL, SIGINT or SIGHUP from outside
     LOST = auto()  # a process that it shared with other episodes has ended
     UNANSWERED = auto()  # an agent has given up waiting for the engine
@@ -69,20 +73,20 @@ class Failure(Exception):
     def __str__(self) -> str:
         return self.detail or self.cause
 
-    def owner(self, acts_for_policy: bool, replays: int) -> Owner:
-        """Who answers for this failure, after the same work has been repeated `replays` times for its cause.
+    def owner(self, acts_for_policy: bool, repeats: int) -> Owner:
+        """Who is responsible, given that the work was already repeated `repeats` times for this cause.
 
         An environment or an agent `acts_for_policy` from the policy's first reply on. A grader never does.
         """
-        if self.cause in (Cause.KILLED, Cause.LOST) and replays < REPLAYS:
+        if self.cause in (Cause.KILLED, Cause.LOST) and repeats < REPEATS:
             return Owner.STOP
         return Owner.POLICY if acts_for_policy and self.cause in _FAULTS else Owner.SERVICE
 
     @property
     def may_pass(self) -> bool:
-        """Whether a service that has failed in this way may work on the next try."""
+        """Whether the failure may be transient, so that a retry can succeed."""
         return self.cause in (Cause.RAISED, Cause.CRASHED, Cause.TIMED_OUT, Cause.UNANSWERED)
 
     def dropped_as(self, error: Dropped) -> Dropped:
-        """The reason under which the episode is counted. `error` is that of the code which has failed."""
+        """The reason under which the episode is counted. `error` is the failing component's default."""
         return _DROPPED_AS.get(self.cause, error)

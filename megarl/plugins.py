@@ -1,4 +1,4 @@
-"""One way to name a plug-in: a built-in name, `file.py:name` or `package.module:name`."""
+"""Loads plug-ins, each named by a built-in name, `file.py:name` or `package.module:name`."""
 
 import hashlib
 import importlib
@@ -14,7 +14,7 @@ from typing import Any
 
 from megarl.errors import UserError
 
-_IMPORTING = threading.RLock()  # else one thread may get a module that another has only begun to run
+_IMPORTING = threading.RLock()  # or a thread could get a module that another is still initialising
 
 
 def load_plugin(spec: str, key: str, built_ins: Mapping[str, Any]) -> Any:
@@ -34,29 +34,24 @@ def load_plugin(spec: str, key: str, built_ins: Mapping[str, Any]) -> Any:
         raise UserError(f"{key}: importing {source} failed: {_describe(error, source)}") from error
     plugin = getattr(module, name, None)
     if not callable(plugin):
-        own = [
-            defined
-            for defined, value in vars(module).items()
-            if getattr(value, "__module__", None) == module.__name__
-        ]
-        raise UserError(f"{key}: {source} has no function or class {name!r}; it defines {own}")
+        members = vars(module).items()
+        defined = [label for label, value in members if getattr(value, "__module__", None) == module.__name__]
+        raise UserError(f"{key}: {source} has no function or class {name!r}; it defines {defined}")
     return plugin
 
 
 def source_file(spec: str) -> Path | None:
-    """The user's file that a plug-in's name leads to. It imports nothing."""
+    """Finds the file that defines a plug-in, without importing anything."""
     source = spec.rpartition(":")[0]
     candidates = [Path(source).expanduser()]
     if source and not source.endswith(".py"):
-        module = source.replace(".", "/")
-        candidates = [
-            Path(root, name) for root in sys.path for name in (f"{module}.py", f"{module}/__init__.py")
-        ]
+        stem = source.replace(".", "/")
+        candidates = [Path(root, name) for root in sys.path for name in (f"{stem}.py", f"{stem}/__init__.py")]
     return next(filter(Path.is_file, candidates), None)
 
 
 def import_extra(module: str, package: str) -> Any:
-    """A library that only some built-in plug-in needs."""
+    """Imports an optional dependency of a built-in environment."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -64,14 +59,14 @@ def import_extra(module: str, package: str) -> Any:
 
 
 def accepted_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the keyword arguments on offer that `function` takes."""
+    """The subset of the `offered` keyword arguments that `function` accepts."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def _import_file(path: Path) -> ModuleType:
-    """A file runs once, whether it is named as a plug-in, imported, or started as the script."""
+    """Imports a file only once, even if it is also imported by name or is the running script."""
     path = path.expanduser().resolve()
     with _IMPORTING:
         # The file may import its neighbours, as it could if it were run as a script.
@@ -100,7 +95,7 @@ def _importable_name(path: Path) -> str | None:
 
 
 def _import_under_private_name(path: Path) -> ModuleType:
-    """For a file such as `my-reward.py` or `math.py`, which `import` cannot reach."""
+    """Imports a file such as `my-reward.py` or `math.py`, which `import` cannot reach by its name."""
     name = f"megarl_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader

@@ -17,11 +17,11 @@ IGNORED = -100
 """The label of a position that is not trained."""
 
 ROUNDING = 5e-7
-"""Returns this close, relatively, differ only by the fp32 rounding of their turns' rewards."""
+"""The relative tolerance within which two returns differ only by the fp32 rounding of their rewards."""
 
 _HASHED_LENGTHS = [round(16 * 2 ** (n / 6)) for n in range(73)]  # up to 65,536, 12% apart
 
-MessageDict = dict[str, Any]  # a message as users' code and the logs have it; see `Message.as_dict`
+MessageDict = dict[str, Any]  # a message as users' code and the logs see it; see `Message.as_dict`
 Row = dict[str, Any]
 Integers = NDArray[np.integer[Any]]
 Floats = NDArray[np.floating[Any]]
@@ -29,7 +29,7 @@ Floats = NDArray[np.floating[Any]]
 
 @dataclass(frozen=True)
 class Scoring:
-    """What estimators can know of an episode beside its tokens' rewards."""
+    """The details of an episode's score that estimators may use, besides its per-token rewards."""
 
     source: str = ""  # the row's `data_source`, or its file's name
     function_rewards: Mapping[str, float] = field(default_factory=dict)  # by name, before their weights
@@ -52,7 +52,7 @@ class Sample:
 
     @property
     def trained(self) -> NDArray[np.bool_]:
-        """[tokens]"""
+        """[tokens] Whether each position has a label."""
         return self.labels != IGNORED
 
     @property
@@ -61,7 +61,7 @@ class Sample:
 
 
 class Versions(NamedTuple):
-    """Of the weights that sampled a sample's trained tokens."""
+    """The range and mean of the weight versions that sampled a sample's trained tokens."""
 
     oldest: int
     newest: int
@@ -70,7 +70,7 @@ class Versions(NamedTuple):
 
 @dataclass(frozen=True)
 class SampleInfo:
-    """All that other ranks learn about a sample. Its size does not depend on the sample's."""
+    """A sample's metadata, which all ranks receive. Its size does not grow with the sample's length."""
 
     group_id: int
     episode_id: int
@@ -86,18 +86,18 @@ class SampleInfo:
 
 
 class SampleIndex:
-    """A step's samples in order of group, episode and turn, as arrays. Equal on every rank."""
+    """The metadata of a step's samples as arrays, sorted by group, episode and turn. Equal on every rank."""
 
     def __init__(self, infos: Sequence[SampleInfo]) -> None:
         self.infos = tuple(infos)
         self.length = self._integers("length")
         self.shared = self._integers("shared")
         self.trained = self._integers("trained")
-        opens_group = self._changes("group_id")
+        starts_group = self._changes("group_id")
         # Groups and episodes are renumbered from 0, so that they can index arrays.
-        self.group: Integers = np.cumsum(opens_group) - 1
-        self.episode: Integers = np.cumsum(opens_group | self._changes("episode_id")) - 1
-        self._share_across_groups(np.flatnonzero(opens_group))
+        self.group: Integers = np.cumsum(starts_group) - 1
+        self.episode: Integers = np.cumsum(starts_group | self._changes("episode_id")) - 1
+        self._share_across_groups(np.flatnonzero(starts_group))
 
     def __len__(self) -> int:
         return len(self.infos)
@@ -115,7 +115,7 @@ class SampleIndex:
 
     @cached_property
     def freshest(self) -> Integers:
-        """The episodes that have tokens of the newest version among them. Without staleness, that is all."""
+        """The episodes with tokens of the rollout's newest weight version. Without staleness, all of them."""
         newest = np.array([info.versions.newest if info.versions else 0 for info in self.infos])
         return np.unique(self.episode[newest == newest.max()])
 
@@ -126,7 +126,10 @@ class SampleIndex:
         return np.append(self.episode[firsts], self.episode[-1] + 1)
 
     def _share_across_groups(self, firsts: Integers) -> None:
-        """Credits a group's first sample with what it surely shares with the one before: a system prompt."""
+        """Sets `shared` of each group's first sample to its common prefix with the previous group.
+
+        That prefix is typically a system prompt. It is found from hashes, so its length is a lower bound.
+        """
         size = 4 * len(_HASHED_LENGTHS)
         hashes = b"".join(self.infos[first].opening.ljust(size, b"\0") for first in firsts)
         table = np.frombuffer(hashes, np.uint32).reshape(len(firsts), len(_HASHED_LENGTHS))
@@ -145,7 +148,7 @@ class SampleIndex:
 
 
 class SampleReader(Protocol):
-    """Where a rollout's tokens are stored."""
+    """Reads a rollout's samples from where they are stored."""
 
     def read(self, infos: Sequence[SampleInfo]) -> list[Sample]: ...
 
@@ -157,7 +160,7 @@ class GapLimit:
     step: int
     limit: float
     stops_the_run: bool  # else a larger gap gets a warning
-    revision: int  # of the actor's weights that the engine had. Under any other, a gap is mere progress.
+    revision: int  # the actor's revision that the engine had; the limit applies to no other
 
     def problem(self, gap: float) -> str | None:
         if gap <= self.limit:
@@ -188,6 +191,8 @@ class Rollout:
 
 
 class Ending(StrEnum):
+    """How an episode ended."""
+
     FINISHED = auto()
     TOKEN_LIMIT = auto()  # the last reply was cut off
     TURN_LIMIT = auto()
@@ -197,17 +202,17 @@ class Ending(StrEnum):
 
 @dataclass(frozen=True)
 class Reply:
-    """What the model said in one turn."""
+    """The model's reply in one turn."""
 
     text: str  # without the stop token, and up to the end of the stop string
     token_ids: Sequence[int]
     finished: bool  # it ended on a stop token or a stop string, not at the length limit
     stop_string: str | None = None
-    overrun: str = ""  # what the last token spells beyond the stop string
+    overrun: str = ""  # the text of the last token that follows the stop string
 
     @property
     def spoken_ids(self) -> Sequence[int]:
-        """Those that spell `text` and `overrun`."""
+        """The ids that decode to `text` and `overrun`, which leaves out a final stop token."""
         return self.token_ids[:-1] if self.finished and not self.stop_string else self.token_ids
 
 
@@ -224,7 +229,7 @@ class Trajectory:
     dropped: str | None  # why it was left out, if it was
     row_id: str = ""
     answer: Any = None  # the row's reference
-    scores: Mapping[str, float] = field(default_factory=dict)  # each reward function's own
+    scores: Mapping[str, float] = field(default_factory=dict)  # by reward function
     extracted: str | None = None  # the answer that a function found in the reply
     prompt_tokens: int = 0  # of the first turn
     response_tokens: int = 0  # sampled, in all turns
@@ -234,7 +239,7 @@ class Trajectory:
 
 
 def token_keys(input_ids: Integers, inputs: Columns) -> NDArray[np.uint8]:
-    """[tokens, bytes] All that the model is given for each token. Only equal tokens can be shared."""
+    """[tokens, bytes] Each token's id and input columns. Tokens are shared only if their keys are equal."""
     parts = [input_ids.astype(">u4"), *map(np.ascontiguousarray, inputs.values())]
     return np.hstack([part.reshape(len(input_ids), -1).view(np.uint8) for part in parts])
 
@@ -258,7 +263,7 @@ def common_prefix(first: NDArray[Any], second: NDArray[Any]) -> int:
 
 
 def without_rounding_noise(returns: NDArray[Any], offsets: Integers) -> Floats:
-    """In fp32. A group whose returns differ only by rounding gets equal ones, and so no advantages."""
+    """The returns in fp32, made equal in each group where only rounding separates them: no advantage."""
     low, high = np.minimum.reduceat(returns, offsets[:-1]), np.maximum.reduceat(returns, offsets[:-1])
     equal, sizes = np.isclose(low, high, rtol=ROUNDING, atol=0), np.diff(offsets)
     return np.where(equal.repeat(sizes), high.repeat(sizes), returns).astype(np.float32)
