@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def make_engine(config: Config, source: Pretrained, replicas: Replicas) -> Engine:
-    """The engine has not started yet."""
+    """Builds the engine without starting it."""
     rollout, is_first = config.rollout, replicas.rank == 0
     dtype, on_cuda = rollout.dtype or config.model.dtype, replicas.device.type == "cuda"
     if rollout.engine == "sglang":
@@ -30,10 +30,8 @@ def make_engine(config: Config, source: Pretrained, replicas: Replicas) -> Engin
                 f"SGLang {difference}. That adds to rollout/logprob_gap, and algorithm.importance "
                 "corrects for it."
             )
-        logs, workload = (
-            Path(config.run.dir, "logs"),
-            _workload(config, source, replicas) if on_cuda else None,
-        )
+        logs = Path(config.run.dir, "logs")
+        workload = _workload(config, source, replicas) if on_cuda else None
         return SGLangEngine(source, dtype, rollout, logs, replicas, config.train.replay_routing, workload)
     if rollout.dtype == "bfloat16" and not on_cuda and not has_fast_bf16() and is_first:
         logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
@@ -44,7 +42,7 @@ def make_engine(config: Config, source: Pretrained, replicas: Replicas) -> Engin
 
 
 def _workload(config: Config, source: Pretrained, replicas: Replicas) -> Workload:
-    """What SGLang's memory is sized for."""
+    """The workload for which SGLang's memory is sized."""
     memory = MemoryModel(
         source.architecture,
         config,

@@ -27,7 +27,7 @@ def tokens_of_version(groups: Sequence[Group], version: int) -> int:
 async def sample_for_gap(
     engine: Generator, settings: EpisodeSettings, tokens: Integers, seed: int, group_id: int
 ) -> list[Sample]:
-    """Samples that continue the start of `tokens`, or none from an engine that is lost."""
+    """Samples short continuations of the first few `tokens`. A lost engine gives none."""
     prompt = np.array(tokens[:_PROMPT_TOKENS], np.int32)
     length = min(_SAMPLED_TOKENS, settings.max_context - len(prompt))
 
@@ -36,11 +36,11 @@ async def sample_for_gap(
         with suppress(EngineLost), engine.episode(order[0]):
             request = Request(order, prompt, length, settings.sampling, derive_seed(seed, number))
             completion = await engine.generate(request)
-            whole = np.append(prompt, completion.token_ids).astype(np.int32)
-            labels = np.where(np.arange(1, len(whole)) < len(prompt), IGNORED, whole[1:])
+            sequence = np.append(prompt, completion.token_ids).astype(np.int32)
+            labels = np.where(np.arange(1, len(sequence)) < len(prompt), IGNORED, sequence[1:])
             logprobs = np.array(completion.logprobs, ROLLOUT_LOGPROBS.dtype)
             columns = {ROLLOUT_LOGPROBS: logprobs, **completion.columns}
-            return Sample(group_id, group_id * _REQUESTS + number, 0, whole[:-1], labels, columns)
+            return Sample(group_id, group_id * _REQUESTS + number, 0, sequence[:-1], labels, columns)
         return None
 
-    return [each for each in await asyncio.gather(*map(sample, range(_REQUESTS))) if each]
+    return list(filter(None, await asyncio.gather(*map(sample, range(_REQUESTS)))))

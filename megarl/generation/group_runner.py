@@ -1,8 +1,8 @@
-"""Plays and grades the groups of one replica, as tasks that outlive any one call.
+"""Plays and grades the groups of one replica, as asyncio tasks that keep running between calls.
 
-- An episode is graded as soon as it ends, while others are played.
-- A finished group stays here, with its text, until a step takes it.
-- A task's failure is raised by the next `progress`.
+- An episode is graded as soon as it ends, while others are still being played.
+- A finished group, with its text, is kept until `progress` returns it.
+- A task's exception is raised by the next `progress` or `wait_for_progress`.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from megarl.rollout.episode import Episode
 from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.runner import Runner, Scorer
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 class GroupRunner:
@@ -27,51 +27,54 @@ class GroupRunner:
         self._groups_at_once = max(1, concurrency // runner.settings.group_size)
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
-        self._has_news, self._is_discarding = asyncio.Event(), False
+        self._has_progress, self._is_discarding = asyncio.Event(), False
         self._ended = 0  # episodes, since the last `progress`
-        self._finished: list[Group] = []  # likewise
+        self._finished: list[Group] = []  # since the last `progress`
 
     @property
     def is_busy(self) -> bool:
         return bool(self._tasks)
 
     def start(self, prompts: Sequence[Prompt]) -> None:
+        # Every episode's task is created now, so that a lockstep engine finds them all open.
+        attempts = range(self._runner.settings.group_size)
         for prompt in prompts:
-            self._start_group(prompt)
+            episodes = [self._spawn(self._play(prompt, attempt)) for attempt in attempts]
+            self._spawn(self._finish(episodes))
 
-    async def run_in_lockstep(self, prompts: Sequence[Prompt], gives_up: Callable[[], bool]) -> None:
-        """In batches that do not depend on timing, and to the end, unless the caller `gives_up`."""
+    async def run_in_lockstep(self, prompts: Sequence[Prompt], should_abort: Callable[[], bool]) -> None:
+        """Plays all `prompts` in batches that do not depend on timing. Returns early if `should_abort`."""
         for first in range(0, len(prompts), self._groups_at_once):
             batch = prompts[first : first + self._groups_at_once]
             self.start(batch)
             while self._ended < (first + len(batch)) * self._runner.settings.group_size:
-                if gives_up():
+                if should_abort():
                     return
-                await self.wait_for_news(_LOOK_SECONDS)
-        while self._tasks and not gives_up():
-            await self.wait_for_news(_LOOK_SECONDS)
+                await self.wait_for_progress(_POLL_SECONDS)
+        while self._tasks and not should_abort():
+            await self.wait_for_progress(_POLL_SECONDS)
 
-    async def wait_for_news(self, seconds: float | None) -> None:
-        """Until an episode has ended, a group has finished or `wake` is called, since the last wait."""
+    async def wait_for_progress(self, seconds: float | None) -> None:
+        """Waits until an episode ends, a group finishes or `wake` is called, counting from the last wait."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_news.wait(), seconds)
-        self._has_news.clear()
+            await asyncio.wait_for(self._has_progress.wait(), seconds)
+        self._has_progress.clear()
         if self._failure:
             raise self._failure
 
     async def wait_until_idle(self) -> None:
         while self._tasks:
-            await self.wait_for_news(None)
+            await self.wait_for_progress(None)
 
     async def discard(self) -> None:
-        """Waits for the episodes, whose requests the engine rejects. No more of them are graded."""
+        """Waits for all episodes to end, and grades no more. The engine must be rejecting their requests."""
         self._is_discarding = True
         await self.wait_until_idle()
         self._is_discarding = False
         self.progress()
 
     def wake(self) -> None:
-        self._has_news.set()
+        self._has_progress.set()
 
     def progress(self) -> tuple[int, list[Group]]:
         """The number of episodes that have ended and the groups that have finished, since the last call."""
@@ -86,12 +89,6 @@ class GroupRunner:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=seconds)
-
-    def _start_group(self, prompt: Prompt) -> None:
-        # Each episode's task is made now, so that a lockstep engine finds them all open.
-        attempts = range(self._runner.settings.group_size)
-        episodes = [self._spawn(self._play(prompt, attempt)) for attempt in attempts]
-        self._spawn(self._finish(episodes))
 
     async def _play(self, prompt: Prompt, attempt: int) -> Episode | None:
         try:
@@ -114,10 +111,10 @@ class GroupRunner:
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._forget)
+        task.add_done_callback(self._on_task_done)
         return task
 
-    def _forget(self, task: asyncio.Task[Any]) -> None:
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)
         failure = asyncio.CancelledError() if task.cancelled() else task.exception()
         self._failure = self._failure or failure

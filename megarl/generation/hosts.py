@@ -35,7 +35,7 @@ class EngineHost:
         config: EngineConfig,
         clock: Stopwatch,
     ) -> None:
-        """`weights` is a live view of the actor's weights."""
+        """`weights` is a live view of the actor's weights, not a copy."""
         self.engine, self.clock = engine, clock
         self._weights, self._ranks, self._config = weights, ranks, config
         self._version = self._revision = self._restarts = 0
@@ -43,7 +43,7 @@ class EngineHost:
 
     @contextmanager
     def serving(self, version: int, revision: int) -> Iterator[None]:
-        """Inside the block the engine can generate, and no device collective may run.
+        """Syncs the weights and lets the engine generate. No device collective may run inside the block.
 
         `version` is the number of finished steps. `revision` goes up whenever the actor's weights change.
         """
@@ -68,17 +68,14 @@ class EngineHost:
             self._make_room_for_cache()
 
     def _needs_restart(self) -> bool:
-        own = self.engine.lost
-        reasons = self._ranks.reduce([own] if own else None, operator.add)
+        reasons = self._ranks.reduce([self.engine.lost] if self.engine.lost else None, operator.add)
         if not reasons:
             return False
         if self._ranks.reduce(stop_signals.was_signalled(), operator.or_):  # a restart would outlast the job
             raise Interrupted
         self._restarts += 1
-        if self._restarts > self._config.max_restarts:
-            raise EngineDown(
-                f"giving up after rollout.max_restarts={self._config.max_restarts}: {reasons[0]}"
-            )
+        if self._restarts > (limit := self._config.max_restarts):
+            raise EngineDown(f"giving up after rollout.max_restarts={limit}: {reasons[0]}")
         if self._ranks.rank == 0:
             logger.warning(f"restarting {len(reasons)} of the replicas: {reasons[0]}")
         return True
@@ -100,9 +97,9 @@ class EngineHost:
 class ColocatedHost(EngineHost):
     """Hosts an engine that takes turns with the trainer on the same devices.
 
-    - Memory changes hands in a fixed order, and the ranks meet on the host at each change.
-    - The engine's weights share the device only with the actor's parameters. The KV cache shares it with
-      nothing of the trainer's.
+    - Memory is handed over in a fixed order, with a CPU barrier at each handover.
+    - The engine's weights share the device only with the actor's parameters. The KV cache shares it with none
+      of the trainer's memory.
     - After `serving`, the engine keeps its weights until a model needs the device for a pass.
     """
 
@@ -114,15 +111,15 @@ class ColocatedHost(EngineHost):
         config: EngineConfig,
         clock: Stopwatch,
     ) -> None:
-        """The `others` leave the device with the actor's gradients and optimizer state."""
+        """The `others` are offloaded together with the actor's gradients and optimizer state."""
         super().__init__(engine, actor.weights(config.bucket_mb), actor.mesh.job, config, clock)
         self._mesh, self._parameters = actor.mesh, [actor.parameter_memory]
-        self._rest = [memory for memory in actor.memories if memory is not actor.parameter_memory]
-        self._rest += [memory for model in others for memory in model.memories]
+        self._other_memory = [memory for memory in actor.memories if memory is not actor.parameter_memory]
+        self._other_memory += [memory for model in others for memory in model.memories]
 
     def start(self) -> None:
         """SGLang sizes its cache from the memory that is free, so it starts on an empty device."""
-        self._offload([*self._rest, *self._parameters])
+        self._offload([*self._other_memory, *self._parameters])
         self.engine.start()
         self._release_cache()
         self.engine.prove_sync(self._weights)
@@ -130,7 +127,7 @@ class ColocatedHost(EngineHost):
 
     def _make_room_for_weights(self) -> None:
         if not self._mesh.is_device_lent:
-            self._offload(self._rest)
+            self._offload(self._other_memory)
             self._resume(Memory.WEIGHTS)
             self._mesh.lend_device(take_back=self._give_device_back)
 
@@ -142,7 +139,7 @@ class ColocatedHost(EngineHost):
         self._release(Memory.CACHE, restoring=self._parameters)
 
     def _release_weights(self) -> None:
-        self._release(Memory.WEIGHTS, restoring=self._rest)
+        self._release(Memory.WEIGHTS, restoring=self._other_memory)
         if self._config.offload:
             self._sent_revision = None
 

@@ -19,7 +19,7 @@ from megarl.engines.protocol import Completion, EngineLost, Generator, Request
 from megarl.generation.cache_use import CacheMeter, CacheUse
 
 # An interruption can overtake its request on the way to a server, so it is repeated this often.
-_REPEAT_SECONDS = 0.2
+_INTERRUPT_RETRY_SECONDS = 0.2
 
 
 class RequestRejected(Exception):
@@ -28,6 +28,8 @@ class RequestRejected(Exception):
 
 @dataclass(frozen=True)
 class Usage:
+    """How much an engine replica has generated over some time."""
+
     tokens: int = 0  # sampled
     busy_seconds: float = 0.0  # with at least one request in the engine
 
@@ -42,7 +44,7 @@ class PausableEngine:
         self._version: int | None = 0  # None while it rejects requests
         self._is_resumed, self._is_empty = asyncio.Event(), asyncio.Event()
         self._is_empty.set()
-        self._inside: dict[tuple[int, ...], Request] = {}
+        self._running: dict[tuple[int, ...], Request] = {}
         self._tokens, self._busy_seconds, self._counted_until = 0, 0.0, 0.0
         self._meter = CacheMeter(group_size)
 
@@ -52,7 +54,7 @@ class PausableEngine:
 
     async def resume(self, version: int) -> None:
         """Lets requests through. The engine holds the weights of `version`."""
-        self._count_time()
+        self._update_timers()
         self._version, self.has_lost_engine = version, False
         self._is_resumed.set()
 
@@ -63,39 +65,39 @@ class PausableEngine:
         self._is_resumed.set()
 
     async def pause(self) -> None:
-        self._count_time()
+        self._update_timers()
         self._is_resumed.clear()
-        while self._inside:
-            await asyncio.gather(*map(self.interrupt, list(self._inside.values())))
+        while self._running:
+            await asyncio.gather(*map(self.interrupt, list(self._running.values())))
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_empty.wait(), _REPEAT_SECONDS)
+                await asyncio.wait_for(self._is_empty.wait(), _INTERRUPT_RETRY_SECONDS)
 
     async def take_usage(self) -> Usage:
-        """Since the last call."""
-        self._count_time()
+        """Returns the usage since the last call."""
+        self._update_timers()
         usage = Usage(self._tokens, self._busy_seconds)
         self._tokens, self._busy_seconds = 0, 0.0
         return usage
 
     def take_cache_use(self, tokens_per_second: float) -> tuple[CacheUse, int]:
-        """The use since the last call, and `CacheMeter.held`."""
-        self._count_time()
+        """Returns the KV cache use since the last call, and the tokens that the cache holds now."""
+        self._update_timers()
         return self._meter.take(), self._meter.held(tokens_per_second)
 
     @contextmanager
     def episode(self, episode_id: int) -> Iterator[None]:
-        self._count_time()
+        self._update_timers()
         with self._engine.episode(episode_id), self._meter.episode(episode_id):
             try:
                 yield
             finally:
-                self._count_time()
+                self._update_timers()
 
     def rest(self) -> None:
         self._engine.rest()
 
     async def interrupt(self, request: Request) -> None:
-        with suppress(EngineLost):  # the request itself learns of it
+        with suppress(EngineLost):  # the request raises it too
             await self._engine.interrupt(request)
 
     async def generate(self, request: Request) -> Completion:
@@ -105,14 +107,14 @@ class PausableEngine:
             if self._version is None:
                 raise RequestRejected
             try:
-                return await self._pass(request, self._version)
+                return await self._send(request, self._version)
             except EngineLost:
                 self.has_lost_engine = True
                 self._is_resumed.clear()
 
-    async def _pass(self, request: Request, version: int) -> Completion:
-        self._count_time()
-        self._inside[request.order] = request
+    async def _send(self, request: Request, version: int) -> Completion:
+        self._update_timers()
+        self._running[request.order] = request
         self._is_empty.clear()
         self._meter.note_sent(request)
         sampled = 0
@@ -120,10 +122,10 @@ class PausableEngine:
             completion = await self._engine.generate(request)
             sampled = len(completion.token_ids)
         finally:
-            self._count_time()
+            self._update_timers()
             self._meter.note_returned(request, sampled)
-            del self._inside[request.order]
-            if not self._inside:
+            del self._running[request.order]
+            if not self._running:
                 self._is_empty.set()
         self._tokens += sampled
         if not self._stamps_versions:
@@ -131,10 +133,10 @@ class PausableEngine:
         versions = np.full(sampled, version, WEIGHT_VERSIONS.dtype)
         return replace(completion, columns={**completion.columns, WEIGHT_VERSIONS: versions})
 
-    def _count_time(self) -> None:
+    def _update_timers(self) -> None:
         now = time.monotonic()
         if self._is_resumed.is_set() and self._version is not None:
             self._meter.note_serving(now - self._counted_until)
-        if self._inside:
+        if self._running:
             self._busy_seconds += now - self._counted_until
         self._counted_until = now

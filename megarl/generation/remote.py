@@ -1,9 +1,9 @@
 """The generation service on dedicated ranks (`rollout.ranks`): the trainers' client, and its server.
 
-- The trainers send a command and then listen. Until they have the reply, they send any weights asked for.
-- Between commands, the server generates what the scheduler admits, under the version that it last got.
-- A reply carries the state of the prompts, so the trainers can save a checkpoint by themselves.
-- Samples go through the store. Messages hold ids, lengths and scores.
+- The trainers send a command and wait for the response. Meanwhile they send any weights that are requested.
+- Between commands, the server generates what the scheduler admits, with the last weights that it received.
+- A response carries the scheduler's and sampler's state, so the trainers can save a checkpoint alone.
+- Samples go through the store. Messages hold only ids, lengths and scores.
 """
 
 import time
@@ -18,16 +18,15 @@ from megarl.checkpoints.parts import Stateful
 from megarl.concurrency import DaemonThreads
 from megarl.config import Config
 from megarl.data.sampling import SampledOrder
-from megarl.distributed.ranks import Replicas
+from megarl.distributed.ranks import Job, Replicas
 from megarl.engines.protocol import Engine
 from megarl.errors import StepAbandoned, UserError
-from megarl.generation.balance import Balance
-from megarl.generation.channel import ControlChannel
+from megarl.generation.balance import BalanceMonitor
 from megarl.generation.hosts import EngineHost
-from megarl.generation.service import SAMPLER, Generated, Generation
+from megarl.generation.service import SAMPLER, Generation, GenerationResult
 from megarl.generation.splits import DataSplits
 from megarl.models.placement import Placement
-from megarl.resharding.remote import RemoteWeights, StreamRequest, WeightFeed
+from megarl.resharding.remote import RemoteWeights, StreamRequest, WeightProvider
 from megarl.rollout.store import SampleFiles
 from megarl.tracking.timing import Stopwatch
 from megarl.workers.actor import Actor
@@ -35,8 +34,37 @@ from megarl.workers.actor import Actor
 States = Mapping[str, dict[str, Any]]
 
 
+class ControlChannel:
+    """Broadcasts small messages between the two sides of a job, which take turns to send.
+
+    All ranks of a side call its methods together, and the side's first rank is the sender.
+    """
+
+    def __init__(self, job: Job, generating_ranks: int) -> None:
+        self._job, self._first_generating = job, job.size - generating_ranks
+        self.is_used = False
+
+    def __enter__(self) -> "ControlChannel":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Tells the generating ranks to exit. After a failure, the watchdog or torchrun ends them instead."""
+        if error is None:
+            self.from_trainers(None)
+
+    def from_trainers(self, message: object = None) -> Any:
+        """Returns the trainers' message on both sides."""
+        return self._job.broadcast(message)
+
+    def from_generators(self, message: object = None) -> Any:
+        """Returns the generating ranks' message on both sides."""
+        return self._job.broadcast(message, self._first_generating)
+
+
 class StopRequest(Protocol):
-    signal: str | None  # the name of a stop signal that this rank has received, or has heard of
+    """The part of the trainer's `StopRequests` that passes a stop signal between the two sides."""
+
+    signal: str | None  # the name of a stop signal that this rank or the other side has received
 
 
 @dataclass(frozen=True)
@@ -60,8 +88,8 @@ class Command:
 
 @dataclass(frozen=True)
 class _Response:
-    outcome: Generated | StepAbandoned | None  # None answers the handshake
-    states: States  # those that the trainers should keep from now on
+    outcome: GenerationResult | StepAbandoned | None  # None answers the handshake
+    states: States  # replace the trainers' copies
     signal: str | None = None  # that asked a generating rank to stop
 
 
@@ -69,17 +97,17 @@ class _StateCopy:
     """The trainers' copy of a state that lives on the generating ranks."""
 
     def __init__(self, state: dict[str, Any], restarts_with: tuple[str, ...]) -> None:
-        self.state, self.restarts_with, self.is_unsent = state, restarts_with, False
+        self.state, self.restarts_with, self.needs_sending = state, restarts_with, False
 
     def state_dict(self) -> dict[str, Any]:
         return self.state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.state, self.is_unsent = state, True
+        self.state, self.needs_sending = state, True
 
 
 class GenerationClient:
-    """Gives the trainers the interface of `Generation`. They call its methods together."""
+    """The trainers' proxy for the `Generation` on the dedicated ranks. All trainers call it together."""
 
     def __init__(
         self,
@@ -94,16 +122,16 @@ class GenerationClient:
             raise UserError("with rollout.ranks, a loop may call open_rollouts only once")
         channel.is_used = True
         self._channel, self._clock, self._stop = channel, clock, stop
-        self._feed = WeightFeed(actor.weights(config.rollout.bucket_mb))
-        self._balance = Balance(config, actor.source.architecture, actor.mesh.job)
-        response = self._ask(_Handshake(actor.placement, actor.dtype, needs_groups))
+        self._weight_sender = WeightProvider(actor.weights(config.rollout.bucket_mb))
+        self._balance = BalanceMonitor(config, actor.source.architecture, actor.mesh.job)
+        response = self._round_trip(_Handshake(actor.placement, actor.dtype, needs_groups))
         self._copies = {
             name: _StateCopy(state, SampledOrder.restarts_with if name == SAMPLER else ())
             for name, state in response.states.items()
         }
         self.states: Mapping[str, Stateful] = self._copies
 
-    def collect(self, step: int, revision: int, files: SampleFiles) -> Generated:
+    def collect(self, step: int, revision: int, files: SampleFiles) -> GenerationResult:
         began, synced = time.perf_counter(), self._clock.seconds("sync")
         generated = self._command(step, revision, files)
         waited = time.perf_counter() - began
@@ -111,28 +139,28 @@ class GenerationClient:
         idle = self._balance.observe(step, waited, generated.busy_seconds)
         return replace(generated, metrics={**generated.metrics, **idle})
 
-    def evaluate(self, step: int, revision: int) -> Generated:
-        with self._balance.leaving_out():
+    def evaluate(self, step: int, revision: int) -> GenerationResult:
+        with self._balance.excluded():
             return self._command(step, revision, files=None)
 
-    def _command(self, step: int, revision: int, files: SampleFiles | None) -> Generated:
-        resumed = {name: copy.state for name, copy in self._copies.items() if copy.is_unsent}
-        response = self._ask(Command(step, revision, files, resumed))
+    def _command(self, step: int, revision: int, files: SampleFiles | None) -> GenerationResult:
+        resumed = {name: copy.state for name, copy in self._copies.items() if copy.needs_sending}
+        response = self._round_trip(Command(step, revision, files, resumed))
         for name, copy in self._copies.items():
-            copy.state, copy.is_unsent = response.states.get(name, copy.state), False
+            copy.state, copy.needs_sending = response.states.get(name, copy.state), False
         self._stop.signal = self._stop.signal or response.signal
         if isinstance(response.outcome, StepAbandoned):
             raise response.outcome
         assert response.outcome
         return response.outcome
 
-    def _ask(self, message: _Handshake | Command) -> _Response:
+    def _round_trip(self, message: _Handshake | Command) -> _Response:
         self._channel.from_trainers(message)
-        while isinstance(answer := self._channel.from_generators(), StreamRequest):
+        while isinstance(reply := self._channel.from_generators(), StreamRequest):
             with self._clock.time("sync"):
-                self._feed.send(answer)
-        assert isinstance(answer, _Response)
-        return answer
+                self._weight_sender.send(reply)
+        assert isinstance(reply, _Response)
+        return reply
 
 
 class GenerationServer:
@@ -151,7 +179,7 @@ class GenerationServer:
         command: Command | None = incoming.result()
         return command
 
-    def execute(self, command: Command) -> Generated | None:
+    def execute(self, command: Command) -> GenerationResult | None:
         """Sends the result to the trainers, and returns it. Returns None if the step was abandoned."""
         for name, state in command.resumed.items():
             self._generation.states[name].load_state_dict(state)
@@ -166,7 +194,7 @@ class GenerationServer:
         self._respond(replace(generated, trajectories=()), _states(self._generation) if command.files else {})
         return generated
 
-    def _respond(self, outcome: Generated | StepAbandoned, states: States) -> None:
+    def _respond(self, outcome: GenerationResult | StepAbandoned, states: States) -> None:
         self._channel.from_generators(_Response(outcome, states, self._ranks.first(self._stop.signal)))
 
 
@@ -174,16 +202,15 @@ class GenerationServer:
 def open_server(
     config: Config, engine: Engine, ranks: Replicas, splits: DataSplits, stop: StopRequest
 ) -> Iterator[GenerationServer | None]:
-    """Starts the engine, and waits for the trainers. It gives None if they never ask for a rollout."""
+    """Starts the engine and waits for the trainers. Yields None if they never call `open_rollouts`."""
     channel, rollout = ControlChannel(ranks.job, config.rollout.ranks), config.rollout
     engine.start()  # while the trainers load their models
     if not (handshake := channel.from_trainers()):
         yield None
         return
     bucket_bytes = int(rollout.bucket_mb * 2**20)
-    weights = RemoteWeights(
-        handshake.placement, handshake.dtype, ranks.job, bucket_bytes, channel.from_generators
-    )
+    placement, dtype = handshake.placement, handshake.dtype
+    weights = RemoteWeights(placement, dtype, ranks.job, bucket_bytes, channel.from_generators)
     engine.prove_sync(weights)
     host = EngineHost(engine, weights, ranks, rollout, Stopwatch())
     with Generation(config, ranks, host, splits, handshake.needs_groups) as generation:

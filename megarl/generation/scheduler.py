@@ -1,22 +1,22 @@
 """Decides which prompts start on which replica, and which groups a step takes.
 
-It does no I/O and reads no clock. Every generating rank has one and gives it the same news, so all agree.
-A prompt is *open* from its start until a step takes it, and *live* while it is open and not dropped.
+It does no I/O and reads no clock. Every generating rank has a scheduler and reports the same progress to it,
+so all agree. A prompt is *open* from its start until a step takes it, and *live* while open and not dropped.
 
-1. Prompts start in data order. One that is put back starts again before any new one.
+1. Prompts start in data order. A prompt that was put back restarts before any new one.
 2. A prompt that starts under version `v` is due by step `v + 1 + staleness`, or by the run's last step.
-3. For every step, the live prompts due by it fit into the steps up to it. Admission keeps this true, and a
-   step waits until it can take groups that keep it true. So no group is ever too old to train on.
+3. For every step `s`, the steps up to `s` can train all live prompts that are due by `s`. A prompt starts,
+   and a step takes its groups, only if that stays true. So no group is ever too stale to train on.
 4. A step takes `per_step` whole groups, the earliest of the accepted ones.
-5. Every prompt is taken once, as a trained group or a dropped one. The state holds those still to be taken.
+5. Every prompt is taken once, as a trained group or a dropped one. The state lists those not yet taken.
 6. At most `(staleness + 1) * per_step * max_refill` prompts are open.
-7. While a step is not ready, a group is running or `admit` starts one, unless the limit of 6 is reached.
+7. While a step is not ready, a group is running or `admit` starts one, unless rule 6 forbids it.
 8. A prompt waits until some replica has room for its group, in episodes and in KV cache, and then starts on
-   the least loaded of those. An idle replica always has room. Every group is forecast to need the same
-   cache, so room decides when and where prompts start, and never which.
+   the least loaded of those. An idle replica always has room. Every group is forecast to need the same cache,
+   so room decides when and where prompts start, but never which ones.
 
-Without staleness, a step takes the first accepted groups in data order, whichever finished first. It may
-then start more than 3 allows, to make up for drops, and puts the surplus back.
+Without staleness, a step takes the first accepted groups in data order, regardless of which finished first.
+It may then start more prompts than rule 3 allows, to make up for drops, and puts the surplus back.
 """
 
 import heapq
@@ -26,30 +26,30 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megarl.generation.cache_use import CacheForecast, CacheUse, Need
+from megarl.generation.cache_use import CacheForecast, CacheNeed, CacheUse
 
 # A replica is given episodes for this many times its cache. The engine queues the surplus, and so has a
 # request to start as soon as another ends, also when its replies are shorter than forecast.
 OVERBOOKING = 1.5
-_REMEMBERED_STEPS = 2  # by the forecast
+_FORECAST_MEMORY_STEPS = 2
 
 
 @dataclass(frozen=True)
 class StepDemand:
-    """What the steps need."""
+    """How many groups each step needs, and how stale they may be."""
 
     per_step: int  # groups
     staleness: int = 0
     last_step: int = 0  # of the run
     max_refill: int = 1
-    # Without staleness only. Prompts start together, and the next ones when all those have finished. What
-    # starts then does not depend on timing.
+    # Only without staleness. Prompts start in waves, each after the previous one has finished, so that which
+    # prompts start does not depend on timing.
     in_waves: bool = False
 
 
 @dataclass(frozen=True)
 class EngineCapacity:
-    """What the engine can run."""
+    """How many episodes the engine can run at once."""
 
     replicas: int
     group_size: int
@@ -58,7 +58,7 @@ class EngineCapacity:
 
 @dataclass(frozen=True)
 class Progress:
-    """What has happened on some replicas."""
+    """What has happened on some replicas since their last report."""
 
     ended: Mapping[int, int] = field(default_factory=dict)  # episodes, by replica; grading may go on
     finished: Mapping[int, bool] = field(default_factory=dict)  # whether a group is accepted, by position
@@ -75,26 +75,27 @@ class Progress:
 
 
 class Scheduler:
-    """For each step: `begin`, then `admit` and `note` until it `is_ready`, then `take`.
+    """Admits prompts and picks each step's groups. A prompt is identified by its position in the data order.
 
-    With staleness, `admit` and `note` may go on between steps. Prompts are named by their positions.
+    For each step, call `begin`, then `admit` and `note` until `is_ready`, then `take`. With staleness,
+    `admit` and `note` may also be called between steps.
     """
 
-    def __init__(self, demand: StepDemand, supply: EngineCapacity) -> None:
-        self.demand, self._supply = demand, supply
-        self.cache_tokens: int | None = None  # that a replica holds, if there is a limit
-        self.held = [0] * supply.replicas  # the cache tokens that each is thought to hold now
-        self.forecast = CacheForecast(_REMEMBERED_STEPS * demand.per_step * supply.group_size)
+    def __init__(self, demand: StepDemand, capacity: EngineCapacity) -> None:
+        self.demand, self._capacity = demand, capacity
+        self.cache_tokens: int | None = None  # the size of a replica's KV cache, if it is limited
+        self.held = [0] * capacity.replicas  # each replica's estimated KV cache use, in tokens
+        self.forecast = CacheForecast(_FORECAST_MEMORY_STEPS * demand.per_step * capacity.group_size)
         self._next = 0  # the first position that has never started
         self._put_back: deque[int] = deque()
-        self._running: dict[int, int] = {}  # the step by which each is due
+        self._running: dict[int, int] = {}  # by position, the step by which the prompt is due
         self._accepted: dict[int, int] = {}  # likewise
         self._dropped: list[int] = []
-        self._episodes = [0] * supply.replicas  # that each is playing
-        self._step = 0  # the next to take groups
+        self._episodes = [0] * capacity.replicas  # running on each replica
+        self._step = 0  # the next step to take groups
         self._due = -1  # the step by which a prompt that starts now is due; none starts before `begin`
-        self._wave = 0  # prompts of the current wave that have yet to start
-        self._tries_per_group = 1.0  # in the step before
+        self._wave_remaining = 0  # prompts of the current wave that have yet to start
+        self._tries_per_group = 1.0  # prompts taken for each trained group, in the previous step
 
     @property
     def running(self) -> int:
@@ -109,35 +110,35 @@ class Scheduler:
         return len(self._running) + len(self._accepted) + len(self._dropped)
 
     def begin(self, step: int) -> None:
-        """The engine has version `step - 1`. With staleness, steps must follow one another."""
+        """Begins `step`, with version `step - 1` in the engine. With staleness, no step may be skipped."""
         self._step = step
         self._due = max(step, min(step + self.demand.staleness, self.demand.last_step))
 
     def admit(self) -> dict[int, int]:
-        """The prompts to start now, each with its replica."""
-        wanted, supply = self._wanted(), self._supply
+        """Admits the prompts that should start now, and returns each one's replica by position."""
+        wanted, capacity = self._prompts_wanted(), self._capacity
         if wanted <= 0:
             return {}
-        room, need = math.inf, Need(tokens=1, growth=0)  # with which only episodes count
+        room, need = math.inf, CacheNeed(tokens=1, growth=0)  # without a forecast, balance by episodes alone
         if self.cache_tokens and (forecast := self.forecast.need):
             room, need = OVERBOOKING * self.cache_tokens, forecast
-        # The most episodes beside which another group may start.
-        most = max(0, min(supply.concurrency, room / need.tokens) - supply.group_size)
+        # A replica can take another group while it runs at most this many episodes.
+        max_episodes = max(0, min(capacity.concurrency, room / need.tokens) - capacity.group_size)
         loads = [  # in cache tokens
             (max(episodes * need.tokens, self.held[replica] + episodes * need.growth), replica)
             for replica, episodes in enumerate(self._episodes)
-            if not episodes or (episodes <= most and self.held[replica] <= room)
+            if not episodes or (episodes <= max_episodes and self.held[replica] <= room)
         ]
         heapq.heapify(loads)
         admitted: dict[int, int] = {}
         while loads and len(admitted) < wanted:
             load, replica = heapq.heappop(loads)
             admitted[self._next_position()] = replica
-            self._episodes[replica] += supply.group_size
-            if self._episodes[replica] <= most:
-                heapq.heappush(loads, (load + supply.group_size * need.tokens, replica))
+            self._episodes[replica] += capacity.group_size
+            if self._episodes[replica] <= max_episodes:
+                heapq.heappush(loads, (load + capacity.group_size * need.tokens, replica))
         self._running |= dict.fromkeys(admitted, self._due)
-        self._wave = wanted - len(admitted)
+        self._wave_remaining = wanted - len(admitted)
         return admitted
 
     def note(self, progress: Progress) -> None:
@@ -157,18 +158,18 @@ class Scheduler:
         if self.accepted < self.demand.per_step:
             return False
         if self.demand.in_waves:
-            return not (self._running or self._wave)
+            return not (self._running or self._wave_remaining)
         if not self.demand.staleness:
             return min(self._running, default=math.inf) > self._earliest_accepted()[-1]
-        return self._rest_would_fit()
+        return self._remaining_would_fit()
 
     def take(self) -> list[int]:
-        """The step's groups, and those that were dropped on the way to them, in data order.
+        """Takes the step's groups and the dropped ones before them. Returns their positions in data order.
 
-        Without staleness, the caller must give up all the others.
+        With staleness, all dropped groups are taken. Without it, the caller must discard all other groups.
         """
         trained = self._earliest_accepted()
-        dropped = [each for each in self._dropped if self.demand.staleness or each < trained[-1]]
+        dropped = [position for position in self._dropped if self.demand.staleness or position < trained[-1]]
         for position in trained:
             del self._accepted[position]
         self._dropped = sorted(set(self._dropped).difference(dropped))
@@ -180,22 +181,20 @@ class Scheduler:
 
     def state_dict(self) -> dict[str, Any]:
         """The prompts that no step has taken: those in `in_flight`, and all from `next_prompt` on."""
-        untaken, following = (
-            sorted([*self._running, *self._accepted, *self._dropped, *self._put_back]),
-            self._next,
-        )
-        while untaken and untaken[-1] == following - 1:
-            following = untaken.pop()
-        return {"next_prompt": following, **({"in_flight": untaken} if untaken else {})}
+        untaken = sorted([*self._running, *self._accepted, *self._dropped, *self._put_back])
+        next_prompt = self._next
+        while untaken and untaken[-1] == next_prompt - 1:
+            next_prompt = untaken.pop()
+        return {"next_prompt": next_prompt, **({"in_flight": untaken} if untaken else {})}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Nothing is open afterwards."""
+        """Restores the state. No prompt is open afterwards, and those in `in_flight` will start again."""
         self._next, self._put_back = state.get("next_prompt", 0), deque(state.get("in_flight", ()))
         self._running, self._accepted, self._dropped = {}, {}, []
-        self._episodes, self._wave = [0] * self._supply.replicas, 0
-        self.held = [0] * self._supply.replicas
+        self._episodes, self._wave_remaining = [0] * self._capacity.replicas, 0
+        self.held = [0] * self._capacity.replicas
 
-    def _wanted(self) -> int:
+    def _prompts_wanted(self) -> int:
         """How many more prompts should start, given room on the replicas."""
         demand = self.demand
         if self._step > self._due:
@@ -205,19 +204,16 @@ class Scheduler:
             wanted = (self._due - self._step + 1) * demand.per_step - self.running - self.accepted
         elif not demand.in_waves:
             wanted = math.ceil(missing * self._tries_per_group) - self.running
-        elif self._running or self._wave:
-            wanted = self._wave
+        elif self._running or self._wave_remaining:
+            wanted = self._wave_remaining
         else:
             wanted = math.ceil(missing * ((self.open + 1) / (self.accepted + 1)))
         return min(wanted, (demand.staleness + 1) * demand.per_step * demand.max_refill - self.open)
 
-    def _rest_would_fit(self) -> bool:
+    def _remaining_would_fit(self) -> bool:
         """Whether rule 3 would hold after this step, even if all the running groups are accepted."""
-        per_step, running, accepted = (
-            self.demand.per_step,
-            Counter(self._running.values()),
-            Counter(self._accepted.values()),
-        )
+        per_step = self.demand.per_step
+        running, accepted = Counter(self._running.values()), Counter(self._accepted.values())
         running_by_then = accepted_by_then = 0
         for due in sorted(running.keys() | accepted.keys()):
             running_by_then += running[due]
@@ -228,7 +224,7 @@ class Scheduler:
         return True
 
     def _earliest_accepted(self) -> list[int]:
-        """As prompts start in data order, these are also due first."""
+        """The first `per_step` accepted prompts. Prompts start in data order, so these are also due first."""
         return heapq.nsmallest(self.demand.per_step, self._accepted)
 
     def _next_position(self) -> int:

@@ -30,37 +30,37 @@ SCHEDULER, SAMPLER = "rollouts", "data_sampler"  # their states' names in a chec
 
 
 @dataclass(frozen=True)
-class Generated:
-    """The result of a rollout or an evaluation. It is equal on all ranks, but for the trajectories."""
+class GenerationResult:
+    """The result of a rollout or an evaluation. It is equal on all ranks, except for the trajectories."""
 
     metrics: Mapping[str, float]
     trajectories: Sequence[Trajectory]  # that this rank played
     infos: Sequence[SampleInfo] = ()
     gap_sample: Sequence[SampleInfo] = ()  # if the logprob gap cannot be measured on the step's own tokens
-    busy_seconds: float = 0.0  # since the step before, for which the average replica had a request
+    busy_seconds: float = 0.0  # for which the average replica had a request, since the previous step
 
 
 @dataclass(frozen=True)
 class _RolloutState:
-    """What a checkpoint keeps: the prompts that are still to come, and the floors of each split."""
+    """The checkpointed state: the prompts that no step has taken yet, and the reward floors of each split."""
 
     scheduler: Scheduler
     floors: Mapping[str, SourceFloors]
 
     def state_dict(self) -> dict[str, Any]:
-        floors = {split: dict(each.by_source) for split, each in self.floors.items() if each.by_source}
+        floors = {split: dict(floor.by_source) for split, floor in self.floors.items() if floor.by_source}
         return self.scheduler.state_dict() | ({"floors": floors} if floors else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scheduler.load_state_dict(state)
-        for split, each in self.floors.items():
-            each.by_source = dict(state.get("floors", {}).get(split, {}))
+        for split, floor in self.floors.items():
+            floor.by_source = dict(state.get("floors", {}).get(split, {}))
 
 
 class Generation:
     """The generation service. It is a context manager, and all generating ranks call its methods together.
 
-    `revision`, in its methods, is that of the actor's weights. The host syncs them if that has changed.
+    The methods take the `revision` of the actor's weights. The host syncs the weights if that has changed.
     """
 
     def __init__(
@@ -70,8 +70,8 @@ class Generation:
         self._config, self._ranks, self._host, self._splits = config, ranks, host, splits
         self._engine, self._resources = host.engine, ExitStack()
         rollout, prompts = config.rollout, splits.train.prompts
-        # The engine goes on while the trainers work. Otherwise only tools and graders may.
-        self._overlaps = rollout.ranks > 0 and rollout.max_staleness > 0
+        # Whether the engine keeps generating during training. Otherwise only tools and graders keep running.
+        self._overlaps_training = rollout.ranks > 0 and rollout.max_staleness > 0
         self._version = 0  # of the weights that the engine holds
         self._collected_step = self._collected_revision = 0  # of the latest rollout
         self._sampler = prompts if isinstance(prompts, SampledOrder) else None
@@ -87,9 +87,8 @@ class Generation:
         self._training = self._collector(splits.train, acceptance, demand)
         self._collectors = {"train": self._training}
         if splits.eval:
-            self._collectors["eval"] = self._collector(
-                splits.eval, Acceptance(), StepDemand(splits.eval.groups)
-            )
+            eval_demand = StepDemand(splits.eval.groups)
+            self._collectors["eval"] = self._collector(splits.eval, Acceptance(), eval_demand)
         floors = {split: collector.floors for split, collector in self._collectors.items()}
         self.states: dict[str, Stateful] = {SCHEDULER: _RolloutState(self._training.scheduler, floors)}
         if self._sampler is not None:
@@ -109,7 +108,7 @@ class Generation:
     ) -> None:
         self._resources.__exit__(kind, error, traceback)
 
-    def collect(self, step: int, revision: int, files: SampleFiles) -> Generated:
+    def collect(self, step: int, revision: int, files: SampleFiles) -> GenerationResult:
         """Writes the samples of `step` to `files`."""
         self._splits.train.scorer.steps_done = self._version = step - 1
         self._collected_step, self._collected_revision = step, revision
@@ -117,31 +116,32 @@ class Generation:
         clock = self._host.clock
         earlier = clock.seconds("rollout")
         with self._host.serving(step - 1, revision), clock.time("rollout"):
-            collected = self._training.collect(step, files, pause=not self._overlaps)
+            collected = self._training.collect(step, files, pause=not self._overlaps_training)
             gap_sample = self._sample_for_gap(step, collected, files)
         seconds = clock.seconds("rollout") - earlier
+        groups = collected.local_groups
         if self._sampler is not None:
-            self._sampler.observe(
-                {group.group_id: [episode.score for episode in group.episodes] for group in collected.own}
-            )
+            scores = {group.group_id: [episode.score for episode in group.episodes] for group in groups}
+            self._sampler.observe(scores)
         usage = self._ranks.add_up(vars(run_to_end(self._training.engine.take_usage())))
         tokens, busy_seconds = usage["tokens"], usage["busy_seconds"] / len(self._engine.leaders)
-        if self._config.rollout.max_staleness:  # the step's groups were sampled at other times too
+        if self._config.rollout.max_staleness:  # the step's groups were partly sampled during earlier steps
             seconds = busy_seconds
         else:
-            tokens = sampled_tokens(collected.own, self._ranks)
-        metrics = training_metrics(collected.own, self._ranks, self._config.is_interactive)
+            tokens = sampled_tokens(groups, self._ranks)
+        metrics = training_metrics(groups, self._ranks, self._config.is_interactive)
         if tokens:
             metrics["speed/rollout_tokens_per_second"] = tokens / seconds
         metrics["sync/received_share"] = self._ranks.reduce(self._engine.received_share, max) or 0.0
-        return Generated(metrics, _trajectories(collected.own), collected.infos, gap_sample, busy_seconds)
+        return GenerationResult(metrics, _trajectories(groups), collected.infos, gap_sample, busy_seconds)
 
-    def evaluate(self, step: int, revision: int) -> Generated:
-        """Plays the evaluation's prompts under the weights after `step`. Training's turns wait meanwhile."""
+    def evaluate(self, step: int, revision: int) -> GenerationResult:
+        """Plays the evaluation prompts with the weights after `step`. Training episodes pause meanwhile."""
         assert self._splits.eval
         config, scorer, collector = self._config.eval, self._splits.eval.scorer, self._collectors["eval"]
         scorer.steps_done = step
-        self._version = self._collected_step - (revision == self._collected_revision)
+        has_trained = revision != self._collected_revision  # since the latest rollout
+        self._version = self._collected_step if has_trained else self._collected_step - 1
         self._training.pause()
         with self._host.serving(step, revision):
             groups = collector.run_once()
@@ -149,53 +149,43 @@ class Generation:
         if step == 0:  # later, an evaluation that fails shows in `eval/scored`, and training goes on
             scorer.check_outage(self._ranks)
         metrics = evaluation_metrics(groups, config.group_size, config.ks, self._ranks)
-        return Generated(metrics, _trajectories(groups))
+        return GenerationResult(metrics, _trajectories(groups))
 
     def generate_ahead(self, until: Future[Any]) -> None:
         """On ranks that only generate, plays later steps' prompts while the trainers work."""
-        if self._overlaps and self._collected_step:
+        if self._overlaps_training and self._collected_step:
             self._training.generate_ahead(self._version, until)
 
     def _sample_for_gap(self, step: int, collected: Collection, files: SampleFiles) -> list[SampleInfo]:
-        """Draws a short sample on each replica, if the step has too few on-policy tokens to show the gap."""
+        """Takes a short sample on each replica, if the step has too few on-policy tokens to show the gap."""
         config, infos, rank = self._config, collected.infos, self._ranks.job.rank
         if not config.rollout.max_staleness:
             return []
-        fresh = self._ranks.add_up({"tokens": tokens_of_version(collected.own, step - 1)})["tokens"]
+        local_tokens = tokens_of_version(collected.local_groups, step - 1)
+        fresh = self._ranks.add_up({"tokens": local_tokens})["tokens"]
         if fresh >= ENOUGH_TOKENS and not config.train.replay_routing:
             return []
         while True:
             samples = []
             if rank in self._engine.leaders:
                 (first,) = files.read(infos[:1])
-                settings, seed = (
-                    self._splits.train.settings,
-                    derive_seed(config.run.seed, "probe", step, rank),
-                )
+                settings = self._splits.train.settings
+                seed = derive_seed(config.run.seed, "probe", step, rank)
                 samples = run_to_end(sample_for_gap(self._engine, settings, first.input_ids, seed, rank))
-            own = {rank: files.write(f"gap-{rank}", [samples])[0]} if samples else {}
-            if sampled := self._ranks.merge(own):
-                if not self._overlaps:
+            written = {rank: files.write(f"gap-{rank}", [samples])[0]} if samples else {}
+            if sampled := self._ranks.merge(written):
+                if not self._overlaps_training:
                     self._engine.rest()
-                return [info for each in sampled.values() for info in each]
+                return [info for replica_infos in sampled.values() for info in replica_infos]
             self._training.pause()
             self._host.recover()
 
     def _collector(self, split: DataSplit, acceptance: Acceptance, demand: StepDemand) -> Collector:
-        runner, concurrency = (
-            split.make_runner(self._engine, split.settings),
-            self._config.rollout.max_concurrency,
-        )
+        runner = split.make_runner(self._engine, split.settings)
+        concurrency, recover = self._config.rollout.max_concurrency, self._host.recover
         assert concurrency
         return Collector(
-            runner,
-            split.scorer,
-            split.prompts,
-            acceptance,
-            demand,
-            concurrency,
-            self._ranks,
-            self._host.recover,
+            runner, split.scorer, split.prompts, acceptance, demand, concurrency, self._ranks, recover
         )
 
 

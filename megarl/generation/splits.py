@@ -1,4 +1,4 @@
-"""What the generation service is given to play."""
+"""The generation service's inputs: the training and evaluation splits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,5 +21,7 @@ class DataSplit:
 
 @dataclass(frozen=True)
 class DataSplits:
+    """A run's training split, and its evaluation split if it has one."""
+
     train: DataSplit
     eval: DataSplit | None = None

@@ -59,9 +59,11 @@ def busiest_bytes(size, reply_tokens, folder):
         collected = collector.collect(1, files)
         ranks.phase = "trajectories"
         log = TrajectoryLog(LogConfig(trajectories=["csv", "jsonl"]), folder, ranks, None)
-        log.log(1, "train", [each for group in collected.own for each in group.trajectories()])
+        log.log(1, "train", [each for group in collected.local_groups for each in group.trajectories()])
         ranks.phase = "sums"
-        assert training_metrics(collected.own, ranks)["rollout/prompts"] == size and peak_memory(ranks)
+        assert training_metrics(collected.local_groups, ranks)["rollout/prompts"] == size and peak_memory(
+            ranks
+        )
         batch = build_batch(files.rollout(collected.infos, 1.0), PlanLimits(size, 4096), ranks)
         experience = Experience(batch, batch.rewards)
         experience.whiten(batch.rewards)

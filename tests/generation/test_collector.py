@@ -65,7 +65,7 @@ def test_a_complete_group_is_kept_and_only_filtering_drops_one_with_equal_scores
 def test_dropped_groups_count_in_the_reward_and_each_reason_is_a_metric(mesh, files):
     texts = ["q", "q", "far too long a prompt for the limit", "q"]
     collected = collect(mesh, files, [SHORT, EQUAL, WHOLE, WHOLE], Acceptance(True, True), texts=texts)
-    metrics = training_metrics(collected.own, mesh)
+    metrics = training_metrics(collected.local_groups, mesh)
     assert metrics["reward/mean"] == metrics["reward/source/test"] == 5 / 8
     assert metrics["reward/zero_variance"] == 1 / 3
     dropped = {name.split("/")[-1]: count for name, count in metrics.items() if "dropped" in name and count}
@@ -79,8 +79,12 @@ def test_the_batch_is_the_first_accepted_groups_and_overshoot_counts_nowhere(mes
     collector = make_collector(mesh, scores, GROUP_ESTIMATOR, StepDemand(2, max_refill=10), engine)
     steps = [collector.collect(step, SampleFiles(tmp_path / str(step))) for step in (1, 2, 3)]
     assert len(engine.requests) > 3 * len(scores)
-    assert [[group.group_id for group in step.own] for step in steps] == [[0, 1, 2, 3], [4, 5], [6, 7]]
-    assert training_metrics(steps[0].own, mesh)["reward/mean"] == 0.4
+    assert [[group.group_id for group in step.local_groups] for step in steps] == [
+        [0, 1, 2, 3],
+        [4, 5],
+        [6, 7],
+    ]
+    assert training_metrics(steps[0].local_groups, mesh)["reward/mean"] == 0.4
     assert trained(steps[1]) == {4: [7, 0, 0], 5: WHOLE}
     assert collector.scheduler.state_dict() == {"next_prompt": 8}
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import megarl
-from megarl.generation.balance import Load, advise
+from megarl.generation.balance import BusyTime, advise
 from megarl.models.pretrained import Pretrained
 from megarl.trainer.resolve import resolve_for_any_machine
 from tests.support import oracle
@@ -144,11 +144,11 @@ def test_the_advice_names_a_split_that_the_layout_allows(models, tmp_path):
     )
     model = Pretrained(str(models["llama"])).architecture
     # Six trainers for 3 s and two replicas for 10 s. Three replicas would leave five trainers, at TP 2.
-    assert advise(Load(10, 3, 10), config, model, 8).startswith("rollout.ranks=4 may be up to 2.0 times")
-    assert advise(Load(10, 9, 10), config, model, 8) is None
-    assert "slow episodes" in advise(Load(10, 3, 3), config, model, 8)
+    assert advise(BusyTime(10, 3, 10), config, model, 8).startswith("rollout.ranks=4 may be up to 2.0 times")
+    assert advise(BusyTime(10, 9, 10), config, model, 8) is None
+    assert "slow episodes" in advise(BusyTime(10, 3, 3), config, model, 8)
     in_turns = replace(config, rollout=replace(config.rollout, max_staleness=0))
-    assert "rollout.max_staleness=1" in advise(Load(10, 5, 5), in_turns, model, 8)
+    assert "rollout.max_staleness=1" in advise(BusyTime(10, 5, 5), in_turns, model, 8)
 
 
 def test_a_reward_that_goes_down_between_steps_costs_no_prompt(models, tmp_path):
