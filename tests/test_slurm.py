@@ -125,10 +125,10 @@ def test_a_run_blames_max_hours_only_if_nobody_asked_it_to_stop(tmp_path, mesh, 
     with StopRequests(RunConfig(dir=str(tmp_path), max_hours=1), folder, mesh.job) as requests:
         if touched == "before":
             (tmp_path / "stop").touch()
-        agreed = requests.agreed(mesh, seconds_needed=3601)
+        agreed = requests.agree_on_reason(mesh, seconds_needed=3601)
         if touched == "saving":
             (tmp_path / "stop").touch()
-        requests.granted(agreed)
+        requests.record_stop(agreed)
     assert (tmp_path / "stop_reason").read_text() == f"{reason}\n"
     assert (tmp_path / "status").read_text() == "stopped\n"
     with StopRequests(RunConfig(dir=str(tmp_path)), folder, mesh.job):

@@ -1,1 +1,1 @@
-"""A run's life: start-up, steps, evaluation and shutdown."""
+"""The lifecycle of a run: start-up, steps, evaluation and shutdown."""

@@ -48,7 +48,7 @@ def open_source(config: Config) -> Pretrained:
 
 @dataclass(frozen=True)
 class Inputs:
-    """What plays and scores a run's episodes. Opening it involves no other rank."""
+    """The components that play and score a run's episodes. Opening them needs no other rank."""
 
     config: Config
     source: Pretrained
@@ -57,10 +57,10 @@ class Inputs:
     tasks: Tasks
     grader: Grader | None = None
     teacher: TeacherServer | None = None
-    agents: Agents | None = None  # which play instead of `tasks`
+    agents: Agents | None = None  # if set, these play the episodes instead of `tasks`
 
     def check_rows(self, cache: Path) -> None:
-        """One rank copies the files' rows to `cache`, checking each."""
+        """Checks the rows of the data files and copies them to `cache`. Only one rank calls this."""
         data, needs_prompt = self.config.data, not self.config.is_interactive
         is_supervised = self.config.sft.enabled
         for split, entries in data_entries(self.config).items():
@@ -83,7 +83,7 @@ class Inputs:
                 check_for_rewards(dataset, self.grader, self.schemes[split], self.config)
 
     def check_teacher(self) -> list[int]:
-        """One rank checks a remote teacher's vocabulary. Returns that teacher's stop tokens."""
+        """Checks a remote teacher's vocabulary, and returns its stop tokens. Only one rank calls this."""
         if not self.teacher:
             return []
         self.teacher.check_vocabulary(self.chat, len(self.source.tokenizer))
@@ -103,7 +103,7 @@ class Inputs:
     def splits(
         self, rows: RunRows, ranks: Replicas | None = None, teacher_stops: Sequence[int] = ()
     ) -> DataSplits:
-        """What the generating `ranks` play. A dry run has no ranks, and calls no teacher."""
+        """The splits that the generating `ranks` play. A dry run has no ranks, and calls no teacher."""
         config, settings, teacher = self.config, self._training_settings(), None
         job_slot: Slot = nullcontext
         if ranks and ranks.job.size > 1 and config.reward.max_concurrency:
@@ -112,9 +112,8 @@ class Inputs:
             stops = self.source.stop_ids
             teacher = RemoteTeacher(self.teacher, stops, all_stops(stops, teacher_stops))
         player = config.agent.key or ("env.cls" if config.env.cls else None)
-        scorer = partial(
-            RewardScorer, self.grader, steps=config.train.steps, player=player, job_slot=job_slot
-        )
+        steps = config.train.steps
+        scorer = partial(RewardScorer, self.grader, steps=steps, player=player, job_slot=job_slot)
         training = DataSplit(
             rows.training_order(ranks),
             config.rollout.prompts_per_step,
@@ -131,18 +130,17 @@ class Inputs:
             max_new_tokens=config.eval.max_new_tokens or settings.max_new_tokens,
         )
         prompts, count = rows.evaluation_order()
-        evaluation = DataSplit(
-            prompts, count, settings, partial(self._runner, "eval"), scorer(self.schemes["eval"])
-        )
+        make_runner = partial(self._runner, "eval")
+        evaluation = DataSplit(prompts, count, settings, make_runner, scorer(self.schemes["eval"]))
         return DataSplits(training, evaluation)
 
     def describe(self, rows: RunRows) -> Iterator[str]:
-        """Says what was chosen where the configuration does not say."""
+        """Lines for the start-up log, about what was chosen where the configuration left it open."""
         yield from rows.describe()
         rollout = self.config.rollout
         if rollout.largest_support and not (rollout.top_k or rollout.replay):
             yield f"rollout.top_p is set alone, so rollout.top_k is {rollout.largest_support}."
-        if rollout.stop and not rollout.replay:  # as JSON, which tells a newline from a backslash and an n
+        if rollout.stop and not rollout.replay:  # JSON, to show a newline as distinct from a literal \n
             yield f"A turn also ends at any of {json.dumps(rollout.stop, ensure_ascii=False)}."
         if rows.eval and self.config.generates:
             deciding = next(iter(self.schemes["eval"].deciding), "its return")
@@ -174,8 +172,8 @@ class Inputs:
         if not self.agents:
             return EpisodeRunner(engine, self.chat, self.tasks, settings)
         # A teacher alone can train an agent that gives no score.
-        is_only_taught = split == "train" and self.config.algorithm.estimator == "none"
-        is_graded = bool(self.schemes[split].parts) or is_only_taught
+        is_teacher_only = split == "train" and self.config.algorithm.estimator == "none"
+        is_graded = bool(self.schemes[split].parts) or is_teacher_only
         return AgentRunner(engine, self.chat, self.agents, settings, is_graded)
 
 

@@ -20,7 +20,7 @@ from megarl.errors import Outage, OutOfMemory, RunError, UserError, is_full_disk
 from megarl.trainer.script_config import only_reading_config
 
 _failing = threading.Event()
-_explained = threading.Event()  # another rank or thread prints why the job ends
+_reported_elsewhere = threading.Event()  # another rank or thread prints the reason for the failure
 
 
 def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> None:
@@ -37,16 +37,16 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
         return
     if os.environ.get("LOCAL_RANK", "0") != "0" or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    signal.signal(signal.SIGTERM, _interrupt)
+    signal.signal(signal.SIGTERM, _on_sigterm)
     where = f"on rank {os.environ['RANK']}: " if os.environ.get("WORLD_SIZE", "1") != "1" else ""
     folder = "run.dir"
     try:
         config = load_config(arguments)
         folder = os.path.abspath(config.run.dir)
         if config.parallel.tp > 1:
-            # Megatron orders its TP collectives by relying on one queue. CUDA reads this as it starts.
+            # Megatron relies on a single queue to order its TP collectives. CUDA reads this at start-up.
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-        with _quiet_about_a_full_disk():
+        with _hide_full_disk_tracebacks():
             train(config)
     except UserError as error:
         fail(f"error: {error}", 2)
@@ -55,8 +55,8 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
     except Exception as error:
         if is_full_disk(error) and not isinstance(error, Outage):
             path = getattr(error, "filename", None) or folder
-            fail(f"error: the disk is full: cannot write {path}. Make room, and the same command goes on", 1)
-        if isinstance(error, OutOfMemory):  # which names its rank
+            fail(f"error: the disk is full: cannot write {path}. Free some space, then rerun to resume", 1)
+        if isinstance(error, OutOfMemory):  # its message already names the rank
             fail(f"error: {error}", 1)
         if isinstance(error, RunError):
             fail(f"error: {where}{error}", 1)
@@ -66,12 +66,12 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
 
 
 @contextmanager
-def _quiet_about_a_full_disk() -> Iterator[None]:
-    """TensorBoard's thread would print a traceback beside our message."""
-    usual = threading.excepthook
-    threading.excepthook = lambda failure: None if is_full_disk(failure.exc_value) else usual(failure)
+def _hide_full_disk_tracebacks() -> Iterator[None]:
+    """On a full disk, TensorBoard's writer thread would print a traceback next to our message."""
+    original = threading.excepthook
+    threading.excepthook = lambda failure: None if is_full_disk(failure.exc_value) else original(failure)
     yield
-    threading.excepthook = usual
+    threading.excepthook = original
 
 
 def usage() -> str:
@@ -81,28 +81,28 @@ def usage() -> str:
     return "\n".join(lines)
 
 
-def _interrupt(number: int, frame: object) -> None:
-    """When one rank fails, torchrun sends this to the others, which may be reporting that failure."""
+def _on_sigterm(number: int, frame: object) -> None:
+    """Interrupts, unless this rank is reporting a failure: torchrun sends SIGTERM when any rank fails."""
     if not _failing.is_set():
         raise KeyboardInterrupt
 
 
 def fail(message: str, status: int) -> NoReturn:
-    if first_to_fail() and not _explained.is_set():
-        say(message)
+    if first_to_fail() and not _reported_elsewhere.is_set():
+        print_error(message)
     else:
-        time.sleep(2)  # torchrun ends every rank as soon as one exits, perhaps before the first has spoken
+        time.sleep(2)  # so the first rank can print: torchrun kills all ranks as soon as one exits
     exit_now(status)
 
 
-def say(message: str) -> None:
+def print_error(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def keep_quiet() -> None:
-    """The job is ending for a known cause, so this process reports nothing that breaks from here on."""
+def suppress_errors() -> None:
+    """Silences this process's later errors, because the job is ending for a cause reported elsewhere."""
     _failing.set()
-    _explained.set()
+    _reported_elsewhere.set()
 
 
 def exit_now(status: int) -> NoReturn:
@@ -115,7 +115,7 @@ def exit_now(status: int) -> NoReturn:
 
 @cache
 def first_to_fail() -> bool:
-    """On this node. The other ranks would repeat the message, or report what the first one broke."""
+    """Whether this is its node's first rank to fail. The others would repeat its error or its effects."""
     _failing.set()
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")  # <attempt>/<local rank>/error.json
     if not error_file:

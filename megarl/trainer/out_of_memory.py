@@ -1,9 +1,10 @@
-"""What a run that has run out of memory says, and the smaller token budget that its restart takes."""
+"""The out-of-memory message, and the smaller micro-batch token budget that is saved for the restart."""
 
 import dataclasses
 import json
 import logging
 import traceback
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,42 +18,34 @@ from megarl.errors import OutOfMemory, first_line
 logger = logging.getLogger(__name__)
 
 _FORMAT, _FILE = 1, "token_budget.json"
+_MEMORY_SETTINGS = """
+    train.micro_batch_tokens train.recompute train.optimizer_offload train.share_prefixes
+    data.max_prompt_tokens model.layers model.path model.dtype lora.rank teacher.path
+    rollout.offload rollout.memory_fraction rollout.max_new_tokens rollout.max_context
+"""
 
 
 class BudgetRecord:
-    """`token_budget.json` in the run folder: the budget to which a lack of memory has brought the run.
+    """The token budget to which out-of-memory errors have lowered the run, in `token_budget.json`.
 
-    It holds only under the settings and on the devices on which it was found. So a user who changes
-    `train.micro_batch_tokens`, or frees memory in another way, gets what the configuration says.
-    Rank 0 alone calls its methods.
+    The budget applies only with the settings and devices under which it was found. So a user who changes
+    `train.micro_batch_tokens`, or frees memory in another way, gets the configured budget again. Only rank 0
+    calls the methods.
     """
 
     def __init__(self, config: Config, folder: RunFolder, job: Job) -> None:
         self._folder, self.path = folder, folder.path / _FILE
         self._tokens = config.train.micro_batch_tokens
-        device, train = job.device, config.train
+        device = job.device
         self._conditions: dict[str, Any] = {
-            "train.micro_batch_tokens": train.micro_batch_tokens,
-            "train.recompute": train.recompute,
-            "train.optimizer_offload": train.optimizer_offload,
-            "train.share_prefixes": train.share_prefixes,
-            "data.max_prompt_tokens": config.data.max_prompt_tokens,
-            "model.layers": config.model.layers,
-            "model.path": config.model.path,
-            "model.dtype": config.model.dtype,
-            "lora.rank": config.lora.rank,
-            "teacher.path": config.teacher.path,
-            "rollout.offload": config.rollout.offload,
-            "rollout.memory_fraction": config.rollout.memory_fraction,
-            "rollout.max_new_tokens": config.rollout.max_new_tokens,
-            "rollout.max_context": config.rollout.max_context,
+            **{key: attrgetter(key)(config) for key in _MEMORY_SETTINGS.split()},
             **{f"parallel.{name}": value for name, value in dataclasses.asdict(config.parallel).items()},
             "the number of training ranks": job.size - config.rollout.ranks,
             "the device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         }
 
     def load(self) -> int | None:
-        """The budget to start with, if that is not the configured one."""
+        """Returns the saved budget, or None if the configured one applies."""
         try:
             stored = json.loads(self.path.read_text(encoding="utf-8"))
             tokens, conditions = stored["micro_batch_tokens"], dict(stored["found_with"])
@@ -84,11 +77,11 @@ class BudgetRecord:
             self._folder.write_text(_FILE, json.dumps(stored, indent=2) + "\n", is_lasting=True)
 
 
-def outside_a_pass(error: BaseException, rank: int) -> OutOfMemory:
-    """Such as in loading, the optimizer's step, the sync or a loop's own code. No budget helps there."""
+def outside_micro_batch(error: BaseException, rank: int) -> OutOfMemory:
+    """The error for loading, the optimizer step, a weight sync or user code, where no token budget helps."""
     library = str(Path(torch.__file__).parents[1])
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((each for each in reversed(frames) if not each.filename.startswith(library)), frames[-1])
+    frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(library)), frames[-1])
     return OutOfMemory(
         f"rank {rank} ran out of memory outside any micro-batch, in {frame.name} "
         f"({frame.filename}:{frame.lineno}).\n  {first_line(error)}\n"

@@ -1,4 +1,4 @@
-"""What a run tells its user: metrics, trajectories, progress, and a logprob gap that is too large."""
+"""Reports a run's metrics, trajectories and progress, and warns of a logprob gap that is too large."""
 
 import dataclasses
 import logging
@@ -47,7 +47,7 @@ class Reporter:
 
     @property
     def pending(self) -> dict[str, float]:
-        """All that was logged since the last `write`."""
+        """The metrics logged since the last `write`."""
         return dict(self._metrics)
 
     def write(self, step: int) -> None:
@@ -64,6 +64,6 @@ class Reporter:
 
 
 def _secrets(config: Config) -> set[str]:
-    """Those in the configuration, and those in the environment, which an agent may have been passed."""
+    """The secrets in the configuration, and those in environment variables, which an agent may inherit."""
     variables = {name: value for name, value in os.environ.items() if is_secret(name, value)}
     return secrets_in([dataclasses.asdict(config), variables], config.as_written)

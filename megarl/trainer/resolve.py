@@ -1,4 +1,4 @@
-"""Fills in what the configuration leaves to the model and the machine, and checks it against them."""
+"""Resolves the configuration's `auto` values for the model and the machine, and checks it against both."""
 
 import copy
 import os
@@ -7,17 +7,20 @@ from pathlib import Path
 import torch
 
 from megarl.algorithms.importance import carries_own_weight
+from megarl.checkpoints.run_folder import RunFolder
 from megarl.columns import SAMPLING_SUPPORT, TEACHER_LOGPROBS, WEIGHT_VERSIONS
 from megarl.config import Config
 from megarl.data.sources import is_hub_name
 from megarl.distributed import deepep
 from megarl.distributed.layout import Layout
+from megarl.distributed.startup import from_first_rank
 from megarl.engines.sglang.installation import check_cuda_build
 from megarl.engines.sglang.launch import check_allocator, find_python
 from megarl.errors import UserError
-from megarl.models.adapter import Adapter
+from megarl.models.adapter import PEFT_CONFIG, Adapter
 from megarl.models.architecture import Architecture
 from megarl.models.fp8 import BLOCK
+from megarl.models.hub import HubRepository, is_on_hub
 from megarl.models.layouts import check_engine_layout, check_training_layout
 from megarl.models.placement import stage_layers
 from megarl.models.pretrained import Pretrained
@@ -25,15 +28,40 @@ from megarl.models.routes import ROUTES, routes_column
 from megarl.rollout.saved import saved_columns, step_file
 from megarl.teachers.source import check_teacher
 
-_UNUSED_FRACTION = 0.7  # a CPU has no use for one; this is safe if the configuration moves to GPUs
+_CPU_MEMORY_FRACTION = 0.7  # unused on a CPU, but safe if the saved configuration is rerun on GPUs
+_FIRST_FILES = {"model": "config.json", "teacher": "config.json", "lora": PEFT_CONFIG}
 _USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1, "fp8": 0.2}
 
 
+def pin_revisions(config: Config) -> tuple[Config, dict[str, str]]:
+    """Pins each model from the hub to one commit, for all ranks and for every resume.
+
+    Returns a copy of `config` that names `name@commit`, and those addresses by original name.
+    """
+    paths = {section: path for section in _FIRST_FILES if (path := getattr(config, section).path)}
+
+    def find_addresses() -> dict[str, str]:
+        """Only rank 0 decides which names are hub names, as a node may lack a folder that others have."""
+        on_hub = {section: path for section, path in paths.items() if is_on_hub(path)}
+        if "/" not in on_hub.get("lora", "/"):  # on the hub, every adapter has an owner
+            del on_hub["lora"]
+        pinned = RunFolder(Path(os.path.expanduser(config.run.dir))).revisions_to_resume()
+        return {
+            path: pinned.get(path) or HubRepository(path, _FIRST_FILES[section], f"{section}.path").address
+            for section, path in on_hub.items()
+        }
+
+    addresses, config = from_first_rank("revisions", find_addresses), copy.deepcopy(config)
+    for section, path in paths.items():
+        getattr(config, section).path = addresses.get(path, path)
+    return config, addresses
+
+
 def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
-    """A copy with absolute paths, which reruns from any folder. Only what GPUs decide stays `auto`."""
+    """Returns a resolved copy with absolute paths. Only values that are measured on the GPUs stay `auto`."""
     config = resolve_for_any_machine(config, source, world, on_cuda)
     if config.model.layers == "auto" and config.model.dtype == "float32" and config.parallel.cp > 1:
-        config.model.layers = "local"  # Transformer Engine has no attention for this
+        config.model.layers = "local"  # Transformer Engine has no fp32 attention with context parallelism
     if config.lora.is_on:
         config.model.layers = "local"
     config.model.layers = choose_layers(config.model.layers, on_cuda)
@@ -41,7 +69,7 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
     if config.parallel.dispatcher == "auto" and cannot_run:  # else DeepEP's check decides at each start
         config.parallel.dispatcher = "alltoall"
     if config.rollout.memory_fraction == "auto" and not on_cuda:  # on GPUs, each start measures their memory
-        config.rollout.memory_fraction = _UNUSED_FRACTION
+        config.rollout.memory_fraction = _CPU_MEMORY_FRACTION
     if config.rollout.engine == "sglang" and config.generates:
         python = find_python(config.rollout)
         if on_cuda:
@@ -56,9 +84,9 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
 
 
 def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Config:
-    """The part that `megarl check` can do on a login node."""
+    """The part of `resolve` that needs no GPU, so that `megarl check` can run it on a login node."""
     config = copy.deepcopy(config)
-    model, rollout = config.model, config.rollout
+    model, rollout, architecture = config.model, config.rollout, source.architecture
     if model.dtype == "auto":
         model.dtype = "bfloat16" if on_cuda else "float32"
     if rollout.engine == "auto":
@@ -77,29 +105,27 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     if rollout.offload is None or rollout.ranks:
         rollout.offload = on_cuda and not rollout.ranks
     rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)
-    _check_dispatcher(config, source.architecture, world, on_cuda)
-    _check_trainers(config, source.architecture, world)
+    _check_dispatcher(config, architecture, world, on_cuda)
+    _check_trainers(config, architecture, world)
     if source.adapter:
-        _check_stages(source.adapter, Layout.of(config.parallel, world - rollout.ranks))
-    if config.train.replay_routing and not source.architecture.experts:
+        _check_adapter_stages(source.adapter, Layout.of(config.parallel, world - rollout.ranks))
+    if config.train.replay_routing and not architecture.experts:
         raise UserError("train.replay_routing needs a model with experts")
     if rollout.replay:
-        _check_replay(config, source.architecture)
+        _check_replay(config, architecture)
     elif config.sft.enabled:
-        _limit_context(config, source.architecture.context)
+        _limit_context(config, architecture.context)
     else:
         if rollout.ranks % rollout.tp:
             raise UserError(f"rollout.ranks={rollout.ranks} must be a multiple of rollout.tp={rollout.tp}")
         generating = rollout.ranks or world
-        check_engine_layout(
-            source.architecture, rollout.engine, rollout.layout, generating, rollout.max_context
-        )
-        if on_cuda and rollout.layout.fp8 and source.architecture.hidden % BLOCK:
+        check_engine_layout(architecture, rollout.engine, rollout.layout, generating, rollout.max_context)
+        if on_cuda and rollout.layout.fp8 and architecture.hidden % BLOCK:
             raise UserError(
                 f"on a GPU, rollout.quantization=fp8 needs a hidden size that {BLOCK} divides, "
-                f"and this model's is {source.architecture.hidden}"
+                f"and this model's is {architecture.hidden}"
             )
-        _limit_lengths(config, source.architecture.context)
+        _limit_lengths(config, architecture.context)
     if source.teacher:
         check_teacher(source.teacher, Layout.of(config.parallel, world - rollout.ranks), rollout.max_context)
     if config.algorithm.importance == "auto":
@@ -110,15 +136,12 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
 
 
 def engine_may_differ(config: Config, source: Pretrained) -> bool:
-    """Whether the distribution that tokens are sampled from may not be the trainer's.
-
-    `config` is resolved.
-    """
+    """Whether the engine may sample from another distribution than the trainer's. `config` is resolved."""
     rollout = config.rollout
     is_rounded = rollout.layout.fp8 or "bfloat16" in (config.model.dtype, rollout.dtype)
-    return not config.sft.enabled and (
-        is_rounded or _has_staleness(config) or _is_known_to_differ(config, source)
-    )
+    if config.sft.enabled:
+        return False
+    return is_rounded or _has_staleness(config) or _is_known_to_differ(config, source)
 
 
 def _is_known_to_differ(config: Config, source: Pretrained) -> bool:
@@ -128,11 +151,8 @@ def _is_known_to_differ(config: Config, source: Pretrained) -> bool:
 def greedy_repeats_warning(config: Config) -> str | None:
     """A warning, if an evaluation would take several greedy samples of each prompt."""
     evaluation = config.eval
-    if not (
-        config.data.eval
-        and evaluation.group_size > 1
-        and (evaluation.temperature == 0 or evaluation.top_k == 1)
-    ):
+    is_greedy = evaluation.temperature == 0 or evaluation.top_k == 1
+    if not (config.data.eval and evaluation.group_size > 1 and is_greedy):
         return None
     return (
         f"evaluation is greedy, so the {evaluation.group_size} episodes of a prompt will be alike, "
@@ -177,7 +197,7 @@ def choose_layers(choice: str, on_cuda: bool) -> str:
 
 
 def _has_staleness(config: Config) -> bool:
-    """A replay has it also if its files do."""
+    """Whether the run trains on stale tokens, which a replay also does if its files have weight versions."""
     if config.rollout.max_staleness or not (config.rollout.replay and config.train.steps):
         return config.rollout.max_staleness > 0
     return WEIGHT_VERSIONS in saved_columns(step_file(Path(config.rollout.replay).expanduser(), 1))
@@ -213,7 +233,7 @@ def _check_dispatcher(config: Config, model: Architecture, world: int, on_cuda: 
         raise UserError(deepep.refusal(problem))
 
 
-def _check_stages(adapter: Adapter, layout: Layout) -> None:
+def _check_adapter_stages(adapter: Adapter, layout: Layout) -> None:
     adapted = {entry.layer for entry in adapter.table}
     for layers in stage_layers(adapter.model, layout):
         if adapted.isdisjoint(layers):
@@ -250,7 +270,7 @@ def _check_replay(config: Config, model: Architecture) -> None:
             raise UserError(f"rollout.replay: no such file: {path}{hint}")
         if config.rollout.largest_support and SAMPLING_SUPPORT not in saved_columns(path):
             raise UserError(
-                f"{path} has no kept sets, so a replay cannot follow rollout.top_p or rollout.top_k; "
+                f"{path} has no sampling support, so a replay cannot follow rollout.top_p or rollout.top_k; "
                 "set rollout.top_p=1 rollout.top_k=null"
             )
         if config.teacher.url and TEACHER_LOGPROBS not in saved_columns(path):
@@ -292,7 +312,6 @@ def _make_paths_absolute(config: Config) -> None:
     config.env.cls = config.env.cls and plugin(config.env.cls)
     if config.env.cls == "tools" and (tools := config.env.args.get("tools")):
         config.env.args["tools"] = list(map(plugin, [tools] if isinstance(tools, str) else tools))
-    config.algorithm.estimator, config.algorithm.loss = map(
-        plugin, (config.algorithm.estimator, config.algorithm.loss)
-    )
+    config.algorithm.estimator = plugin(config.algorithm.estimator)
+    config.algorithm.loss = plugin(config.algorithm.loss)
     config.log.trajectories = list(map(plugin, config.log.trajectories))

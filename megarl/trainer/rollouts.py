@@ -1,4 +1,4 @@
-"""Where a step's samples come from: the generation service, or an earlier run's files."""
+"""The sources of a step's samples: the generation service, or an earlier run's saved rollouts."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,14 +35,14 @@ class Rollouts(RolloutSource, Protocol):
     """The source of each step's samples."""
 
     def collect(self, step: int) -> AbstractContextManager[Rollout]:
-        """The step's samples, which are released when the block ends. The block is timed as training."""
+        """Yields the step's samples, and frees them when the block ends. The block is timed as training."""
 
 
 def open_rollouts(run: Run, algorithm: Algorithm, actor: Actor, *others: ShardedModel | None) -> Rollouts:
     """Starts the engine, or opens the files of `rollout.replay`.
 
-    `others` are the loop's further models, such as the reference and the critic. They leave the device while
-    a colocated engine generates.
+    `others` are the loop's other models, such as the reference and the critic. They are offloaded while a
+    colocated engine generates.
     """
     if run.config.sft.enabled:
         raise UserError("with sft.enabled there is no engine; use open_conversations")
@@ -123,7 +123,7 @@ class GeneratedRollouts:
                     reporter.report_gap(measured, limit)
 
     def evaluate(self, step: int) -> Mapping[str, float]:
-        """The engine keeps its weights afterwards, so the next rollout needs no sync."""
+        """Evaluates the actor. The engine keeps the weights afterwards, so the next rollout needs no sync."""
         if not self._trainer.context.rows.eval:
             return {}
         self._trainer.reporter.display.doing("evaluating")
@@ -188,7 +188,7 @@ class ReplayedRollouts:
         return {}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """The step alone says which file comes next."""
+        """There is no state, because the step number determines the next file."""
 
 
 @contextmanager

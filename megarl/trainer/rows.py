@@ -1,5 +1,6 @@
 """The rows of `data.train` and `data.eval`, and the order in which a run takes them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,13 +17,13 @@ from megarl.errors import UserError
 from megarl.rollout.runner import shape_opening
 from megarl.rollout.task import FirstMessages
 
-_LARGEST_ROWS = 64  # by their bytes, among which the longest prompt is sought
+_LARGEST_ROWS = 64  # the longest prompt is looked for among this many rows, the largest in bytes
 
 
 def data_entries(config: Config) -> dict[str, list[str]]:
     """The entries of `data.train` and of `data.eval`, by split, for the splits that the run reads."""
-    given = {"train": config.data.train if config.train.steps else [], "eval": config.data.eval}
-    return {} if config.rollout.replay else {split: entries for split, entries in given.items() if entries}
+    splits = {"train": config.data.train if config.train.steps else [], "eval": config.data.eval}
+    return {} if config.rollout.replay else {split: entries for split, entries in splits.items() if entries}
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ class RunRows:
 
     @classmethod
     def open(cls, config: Config, cache: Path) -> "RunRows":
-        """`Inputs.check_rows` has copied the rows to `cache`."""
+        """Opens the rows that `Inputs.check_rows` has copied to `cache`."""
         datasets = {split: Dataset(cache / split) for split in data_entries(config)}
         return cls(config, datasets.get("train"), datasets.get("eval"))
 
     def training_order(self, ranks: HostGroup | None = None) -> PromptOrder:
-        """`data.sampler` applies if there are `ranks`, over which it shares the scores that it sees."""
+        """The order of the training rows. `data.sampler` applies only with `ranks` to share scores over."""
         data, seed = self.config.data, self.config.run.seed
         if self.train is None:
             return PromptOrder(NO_ROWS, seed, data.shuffle)
@@ -49,7 +50,7 @@ class RunRows:
         return PromptOrder(self.train, seed, data.shuffle, data.weights)
 
     def evaluation_order(self) -> tuple[PromptOrder, int]:
-        """The order, and how many of its first positions an evaluation takes."""
+        """The order of the evaluation rows, and how many of them an evaluation takes."""
         rows, limit = self.eval, self.config.eval.max_prompts
         assert rows
         seed = derive_seed(self.config.run.seed, "eval")
@@ -57,25 +58,26 @@ class RunRows:
         return order, min(len(rows), limit or len(rows))
 
     def longest_prompt(self, chat: Chat) -> int:
-        """In tokens, among the largest training rows that are not skipped. It is 1 without such prompts."""
+        """The token count of the longest prompt that fits, among the largest training rows. Defaults to 1."""
         if not (self.train and self.config.generates) or self.config.is_interactive:
             return 1
         lengths = []
         for example in self.train.largest(_LARGEST_ROWS):
-            own, opening = shape_opening(chat, example, FirstMessages(example.messages))
-            with suppress(UserError):  # the episode that draws this row reports it
-                lengths.append(len(own.encode(own.render(opening.messages, opening.tools), opening=True)))
+            row_chat, first = shape_opening(chat, example, FirstMessages(example.messages))
+            with suppress(UserError):  # the episode that uses this row reports the error
+                text = row_chat.render(first.messages, first.tools)
+                lengths.append(len(row_chat.encode(text, opening=True)))
         return max((length for length in lengths if length <= self.config.prompt_limit), default=1)
 
     def describe(self) -> Iterator[str]:
-        """Says how many rows there are, and which columns were chosen."""
+        """Lines for the start-up log: how many rows there are, and which columns were chosen."""
         for split, dataset in (("train", self.train), ("eval", self.eval)):
             if dataset and self.config.sft.enabled:
                 yield f"data.{split}: {len(dataset):,} conversations."
                 continue
-            rows: dict[tuple[str | None, str | None], int] = {}
+            rows: Counter[tuple[str | None, str | None]] = Counter()
             for file in dataset.files if dataset else ():
-                rows[file.prompt, file.answer] = rows.get((file.prompt, file.answer), 0) + file.rows
+                rows[file.prompt, file.answer] += file.rows
             for (prompt, answer), count in rows.items():
                 prompts = f"the prompt in {prompt!r}" if prompt else "no prompt"
                 answers = f"the reference answer in {answer!r}" if answer else "no reference answer"

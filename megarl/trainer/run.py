@@ -19,14 +19,14 @@ from megarl.trainer.inputs import open_source
 from megarl.trainer.resolve import (
     greedy_repeats_warning,
     lora_lr_warning,
+    pin_revisions,
     resolve,
     staleness_warning,
 )
-from megarl.trainer.revisions import pin_revisions
 from megarl.trainer.script_config import stop_if_only_reading_config
 from megarl.trainer.startup import open_rank
 
-# These load Megatron, which `megarl check` must do without. So they are imported where they are used.
+# These load Megatron, which `megarl check` must not need. So they are imported where they are used.
 if TYPE_CHECKING:
     from megarl.checkpoints.parts import Stateful
     from megarl.trainer.steps import RolloutSource
@@ -72,7 +72,7 @@ class Run:
             context = open_rank(self.config, self.source, RunFolder(self.dir), resources)
             if context.mesh:
                 self._trainer = open_trainer(context, context.mesh, self._revisions, resources)
-                self._announce()
+                self._log_setup()
                 on_failure.pop_all()
                 return self
             serve_trainers(context, resources)
@@ -83,11 +83,11 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        """A step that a stop signal has spoilt ends the block as any stop does, with no exception."""
+        """Closes the run. A step that a stop signal has interrupted ends the block without an exception."""
         trainer = self._opened
         with trainer.resources:
             if isinstance(error, StepAbandoned):
-                trainer.steps.stop_for(error)
+                trainer.steps.stop_after_error(error)
             elif error:
                 trainer.shutdown.after_failure(error)
                 trainer.resources.pop_all().__exit__(kind, error, traceback)
@@ -106,10 +106,10 @@ class Run:
         return self._opened.steps.stopped
 
     def steps(self, rollouts: "RolloutSource", **parts: "Stateful | None") -> Iterator[int]:
-        """Counts the steps from 1, or on from the newest checkpoint, which holds `rollouts` and `parts`.
+        """Yields step numbers, from 1 or after the newest checkpoint, which restores `rollouts` and `parts`.
 
-        Between steps it evaluates, writes the metrics, saves, and ends early if asked to. A loop may
-        leave with `break`, on all ranks alike. That step then counts as the last.
+        Between steps it evaluates, writes the metrics, saves, and stops early on request. A loop may `break`,
+        if all ranks do. That step then counts as the last.
         """
         return self._opened.steps.count(rollouts, parts)
 
@@ -124,7 +124,7 @@ class Run:
         if self.stopped:
             return
         trainer, steps, folder = self._opened, self._opened.steps, self._opened.context.folder
-        steps.settle()
+        steps.flush()
         if not steps.started:
             self._warn(
                 "the loop did not use run.steps, so it had no schedule, metrics, evaluation or checkpoints"
@@ -136,7 +136,7 @@ class Run:
             self._warn(
                 "the actor has taken no optimizer step, so the model is the one that the run began with"
             )
-        trainer.stop.finishing()
+        trainer.stop.ignore_requests()
         trainer.reporter.display.doing("writing the model")
         is_new = steps.has_trained or folder.step_of("hf") != steps.done
         publish_model(folder, "hf", actor, steps.done, self.config.rollout.bucket_mb, keeps_old=is_new)
@@ -148,10 +148,11 @@ class Run:
             raise UserError("this run is not open yet: use it inside `with megarl.Run(config) as run:`")
         return self._trainer
 
-    def _announce(self) -> None:
+    def _log_setup(self) -> None:
         config, layout, context = self.config, self.mesh.layout, self._opened.context
         engine = "replaying saved rollouts" if config.rollout.replay else f"{config.rollout.engine} engine"
-        engine = "supervised" if config.sft.enabled else engine
+        if config.sft.enabled:
+            engine = "supervised"
         if config.rollout.ranks:
             engine += f" on {config.rollout.ranks} more of the ranks"
         logger.info(
@@ -172,7 +173,7 @@ class Run:
             logger.info(f"Finished. {message}")
 
     def _leave_unfinished(self) -> None:
-        self._opened.steps.settle()
+        self._opened.steps.flush()
         self._warn(f"the loop did not call run.finish, so no model was written to {self.dir / 'hf'}")
         if self.mesh.rank == 0:
             self._opened.context.folder.set_status("stopped")
@@ -183,5 +184,5 @@ class Run:
 
 
 def trainer_of(run: Run) -> "Trainer":
-    """The parts behind a run, for `open_rollouts` and `open_conversations`."""
+    """The internals of an open run, for `open_rollouts` and `open_conversations`."""
     return run._opened

@@ -13,11 +13,11 @@ from megarl.errors import UserError
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
 
-only_reading_config = ContextVar("probing", default=False)
+only_reading_config = ContextVar("only_reading_config", default=False)
 
 
-class _Reached(BaseException):
-    """A script's `except Exception` must not catch it."""
+class _ConfigReached(BaseException):
+    """Stops a script when it creates a `Run`. It is a `BaseException`, so `except Exception` misses it."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -25,11 +25,11 @@ class _Reached(BaseException):
 
 def stop_if_only_reading_config(config: Config) -> None:
     if only_reading_config.get():
-        raise _Reached(config)
+        raise _ConfigReached(config)
 
 
 def configuration_of(program: str, arguments: Sequence[str]) -> Config:
-    """`program` is a recipe's name, or the path of a script that ends in `.py`."""
+    """Returns the configuration of `program`, a recipe's name or the path of a script that ends in `.py`."""
     recipes = [module.name for module in pkgutil.iter_modules([str(_RECIPES)]) if module.ispkg]
     is_script = program.endswith(".py")
     if is_script and not Path(program).is_file():
@@ -39,17 +39,17 @@ def configuration_of(program: str, arguments: Sequence[str]) -> Config:
     script = Path(program) if is_script else _RECIPES / program / "__main__.py"
     if is_script:
         sys.path.insert(0, str(script.resolve().parent))  # as Python does for a script
-    token, own_arguments = only_reading_config.set(True), sys.argv
+    token, original_argv = only_reading_config.set(True), sys.argv
     try:
         sys.argv = [program, *arguments]
         runpy.run_path(str(script), run_name="__main__")
-    except _Reached as reached:
+    except _ConfigReached as reached:
         return reached.config
     except UserError:
         raise
     except Exception as error:
         raise UserError(f"{program} failed before it made a megarl.Run:\n{traceback.format_exc()}") from error
     finally:
-        sys.argv = own_arguments
+        sys.argv = original_argv
         only_reading_config.reset(token)
     raise UserError(f"{program} ended without making a megarl.Run; it should call megarl.launch(train)")

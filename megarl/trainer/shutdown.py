@@ -1,9 +1,8 @@
-"""Saves the finished steps when a rank fails, however the other ranks are occupied.
+"""Saves the finished steps when a rank fails, whatever the other ranks are doing.
 
-Their main threads may be inside a collective that will never finish. So the failed rank leaves a notice in
-the job's store, and a thread of every rank acts on it. After a lack of memory, rank 0 also records a smaller
-budget and prints the one message, and all ranks exit. After any other failure, the failed rank goes on to
-report it.
+Their main threads may be stuck in a collective. So the failed rank writes a notice to the job's store, and a
+listener thread on every rank acts on it. After an out-of-memory error, rank 0 also records a smaller token
+budget and prints the only message, and all ranks exit. After any other error, the failed rank reports it.
 """
 
 import contextlib
@@ -16,21 +15,21 @@ from typing import NoReturn
 
 from megarl.distributed.ranks import Job
 from megarl.errors import OutOfMemory, is_full_disk, is_out_of_memory
-from megarl.trainer.launch import first_to_fail, keep_quiet, say
-from megarl.trainer.out_of_memory import BudgetRecord, outside_a_pass
+from megarl.trainer.launch import first_to_fail, print_error, suppress_errors
+from megarl.trainer.out_of_memory import BudgetRecord, outside_micro_batch
 from megarl.trainer.steps import Steps
 from megarl.trainer.watchdog import Watchdog
 
-# Keys in the job's store: what has happened, how many ranks know of it, and that all may exit.
-_NOTICE, _HEARD, _ENDED = "shutdown/notice", "shutdown/heard", "shutdown/ended"
+# Keys in the job's store: the failure, the number of ranks that have read it, and the signal to exit.
+_NOTICE, _ACKNOWLEDGED, _ENDED = "shutdown/notice", "shutdown/heard", "shutdown/ended"
 _POLL_SECONDS = 0.5
-_HEARING_SECONDS = 10
+_ACKNOWLEDGE_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class _Notice:
     out_of_memory: str | None = None  # the message
-    smaller: int | None = None  # the budget for the restart
+    smaller: int | None = None  # a smaller token budget for the restart
 
 
 class Shutdown:
@@ -42,10 +41,10 @@ class Shutdown:
         job: Job,
         record: BudgetRecord,
         steps: Steps | None,
-        leave: Callable[[], NoReturn],
+        exit_process: Callable[[], NoReturn],
     ) -> None:
-        """`steps` is None on a rank that only generates. `leave` ends the process from any thread."""
-        self._job, self._record, self._steps, self._leave = job, record, steps, leave
+        """`steps` is None on a rank that only generates. `exit_process` must work from any thread."""
+        self._job, self._record, self._steps, self._exit_process = job, record, steps, exit_process
         self._watchdog, self._closed = watchdog, threading.Event()
         self._listener = threading.Thread(target=self._listen, daemon=True)
 
@@ -55,7 +54,7 @@ class Shutdown:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """An error that follows another rank's notice, such as a time-out, must not cut the rescue short."""
+        """Waits for a save that another rank's notice began, even after an error such as a timeout here."""
         if isinstance(error, Exception) and self._listener.is_alive():
             with contextlib.suppress(RuntimeError):  # the store's node is gone
                 if self._job.store.check([_NOTICE]):
@@ -63,25 +62,25 @@ class Shutdown:
         self._closed.set()
 
     def after_failure(self, error: BaseException) -> None:
-        """On a rank that has failed. It returns when the finished steps are saved, or cannot be."""
+        """Called on a failed rank. Returns when the finished steps are saved, or cannot be saved."""
         if isinstance(error, OutOfMemory) or is_out_of_memory(error):
-            self._end_for_memory(error)
+            self._exit_out_of_memory(error)
         first_to_fail()  # decided now, because cleaning up can make other ranks fail too
         can_save = isinstance(error, Exception) and not (
             is_full_disk(error) or self._watchdog.has_lost_a_rank(error)
         )
         if can_save and (self._steps is None or self._steps.is_unsaved):
-            self._announce(_Notice())
+            self._notify_and_save(_Notice())
 
-    def _end_for_memory(self, error: BaseException) -> NoReturn:
-        """On the rank that has run out. In a job of one rank it raises, and else the process exits."""
-        failure = error if isinstance(error, OutOfMemory) else outside_a_pass(error, self._job.rank)
+    def _exit_out_of_memory(self, error: BaseException) -> NoReturn:
+        """Called on the rank that ran out of memory. A one-rank job raises, and a larger job exits."""
+        failure = error if isinstance(error, OutOfMemory) else outside_micro_batch(error, self._job.rank)
         notice = _Notice(str(failure), failure.smaller if self._steps and self._steps.started else None)
         message = self._prepare_restart(notice) if self._job.size == 1 else str(failure)
-        self._announce(notice)
+        self._notify_and_save(notice)
         raise OutOfMemory(message, notice.smaller) from None
 
-    def _announce(self, notice: _Notice) -> None:
+    def _notify_and_save(self, notice: _Notice) -> None:
         if self._job.size == 1:
             assert self._steps
             self._steps.rescue()
@@ -100,15 +99,15 @@ class Shutdown:
         except RuntimeError:  # the store's node is gone, which the watchdog will report
             return
         if notice.out_of_memory:
-            keep_quiet()
+            suppress_errors()
         try:
-            store.add(_HEARD, 1)
+            store.add(_ACKNOWLEDGED, 1)
             if notice.out_of_memory and self._job.rank == 0:
-                say(f"error: {self._prepare_restart(notice)}")
-            deadline = time.monotonic() + _HEARING_SECONDS  # a rank that has not heard by then is gone
-            while not (all_heard := store.add(_HEARD, 0) == self._job.size) and time.monotonic() < deadline:
+                print_error(f"error: {self._prepare_restart(notice)}")
+            deadline = time.monotonic() + _ACKNOWLEDGE_SECONDS  # a rank that takes longer is dead
+            while (missing := self._job.size - store.add(_ACKNOWLEDGED, 0)) and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS / 5)
-            has_failed = not all_heard or (self._steps is not None and not self._steps.rescue())
+            has_failed = missing or (self._steps is not None and not self._steps.rescue())
             if has_failed or self._job.rank == 0:
                 store.set(_ENDED, "")
             while not store.check([_ENDED]):  # the first rank to exit ends the others
@@ -117,10 +116,10 @@ class Shutdown:
             pass
         finally:
             if notice.out_of_memory:
-                self._leave()
+                self._exit_process()
 
     def _prepare_restart(self, notice: _Notice) -> str:
-        """Returns the message, with what the restart will do."""
+        """Records the smaller budget, and returns the message with what the restart will do."""
         message = str(notice.out_of_memory)
         if not notice.smaller:
             return message

@@ -1,4 +1,4 @@
-"""What every rank of a job opens first, whether it trains, generates or does both."""
+"""The start-up that every rank of a job goes through, whether it trains, generates or does both."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -43,13 +43,13 @@ class HardExit:
         self._cleanups.append(cleanup)
 
     def abort(self, problem: str) -> NoReturn:
-        """Prints why, and exits."""
+        """Cleans up, prints `problem` and exits."""
         first_to_fail()
         self._clean_up()
         fail(f"error: {problem}", 1)
 
-    def leave_quietly(self, reporter: Reporter) -> NoReturn:
-        """Exits after rank 0 has said why."""
+    def exit_quietly(self, reporter: Reporter) -> NoReturn:
+        """Cleans up and exits with no message, because rank 0 has printed one."""
         try:
             self._clean_up()
             reporter.close()
@@ -84,10 +84,10 @@ class RankContext:
         return self.inputs.splits(self.rows, self.replicas, self.teacher_stops)
 
     def listen_for_stops(self, resources: ExitStack) -> StopRequests:
-        """All ranks call this together, once the run folder has been prepared."""
+        """Installs the stop handlers. All ranks call this together, once the run folder is prepared."""
         self.job.barrier()
         stop = resources.enter_context(StopRequests(self.config.run, self.folder, self.job))
-        self.hard_exit.before_exit(stop.retract)
+        self.hard_exit.before_exit(stop.clear_stopped_status)
         return stop
 
 
@@ -103,35 +103,23 @@ def open_rank(config: Config, source: Pretrained, folder: RunFolder, resources: 
     display = resources.enter_context(Display(config.train.steps, visible=job.rank == 0))
     watchdog = resources.enter_context(Watchdog(job, config.run, hard_exit.abort))
     check_kernels(job.device, getattr(torch, config.model.dtype))
-    teacher_stops: list[int] = []
+    stops: list[int] = []  # a remote teacher's stop tokens
     if job.rank == 0:
         resources.enter_context(folder.locked())
         for split in data_entries(config):
             for name in CACHE_FILES:
                 folder.claim(f"{cache.name}/{split}/{name}", is_lasting=True)
         inputs.check_rows(cache)
-        teacher_stops = inputs.check_teacher()
+        stops = inputs.check_teacher()
         find_loggers(config.log)
     if inputs.teacher:
-        teacher_stops = job.broadcast(teacher_stops)
+        stops = job.broadcast(stops)
     check_shared(folder.path, "run.dir", job)
     rows = RunRows.open(config, cache)
-    uses_tools = config.is_interactive or any(each.has_tools for each in (rows.train, rows.eval) if each)
+    uses_tools = config.is_interactive or any(data.has_tools for data in (rows.train, rows.eval) if data)
     source.tokenizer_files.export_with(inputs.chat.export_preamble(uses_tools))
     store = resources.enter_context(open_store(config.rollout.store, folder.path, job, mesh))
     hard_exit.before_exit(partial(shutil.rmtree, store.root, ignore_errors=True))
     return RankContext(
-        config,
-        source,
-        folder,
-        inputs,
-        rows,
-        teacher_stops,
-        job,
-        mesh,
-        replicas,
-        store,
-        display,
-        watchdog,
-        hard_exit,
+        config, source, folder, inputs, rows, stops, job, mesh, replicas, store, display, watchdog, hard_exit
     )

@@ -1,4 +1,4 @@
-"""What happens around each step of a loop: the schedule, evaluation, metrics, checkpoints and stopping."""
+"""The work around each step of a loop: the LR schedule, evaluation, metrics, checkpoints and stopping."""
 
 import logging
 import random
@@ -29,15 +29,15 @@ from megarl.workers.trial import try_worst_micro_batch
 logger = logging.getLogger(__name__)
 
 TRIAL_DEVICES = ("cuda",)
-"""Where the worst micro-batch is tried first. On a CPU that would take minutes."""
+"""The devices on which the worst-case micro-batch is tried at start-up. On a CPU it would take minutes."""
 
 _SHORT_SAMPLE = 256  # tokens; the trial fills its micro-batch with such samples where no length is known
 
 
 class RolloutSource(Stateful, Protocol):
-    """What the steps need of `Rollouts`."""
+    """The part of `Rollouts` that `Steps` uses."""
 
-    parts: Mapping[str, Stateful]  # that it was opened with, under their usual names
+    parts: Mapping[str, Stateful]  # the actor, critic and so on that it was opened with, by default name
 
     def evaluate(self, step: int) -> Mapping[str, float]:
         """Evaluates the weights after `step` on `data.eval`. `run.steps` calls this when it is due."""
@@ -45,7 +45,7 @@ class RolloutSource(Stateful, Protocol):
 
 @dataclass
 class _OpenStep:
-    """One that the loop has been given, and has not come back from."""
+    """A step that has been yielded to the loop, and that the loop has not finished."""
 
     began: float
     revisions: list[int]  # of the learners' weights when it began
@@ -65,96 +65,94 @@ class Steps:
         stop: StopRequests,
         record: BudgetRecord,
     ) -> None:
-        """`unreported` has the metrics of the checkpoint's step, if its evaluation is yet to be made."""
+        """`unreported` holds the metrics of the checkpoint's step, if its evaluation is still pending."""
         assert context.mesh
         self._context, self._config, self._mesh = context, context.config, context.mesh
         self._best, self._reporter, self._checkpoints = best, reporter, checkpoints
-        self._unreported, self._stop, self._record = unreported, stop, record
-        # As the last step left things. By the time that an update fails, its step has taken more prompts.
+        self._unreported, self._stop, self._budget_record = unreported, stop, record
+        # The state after the last finished step. By the time an update fails, more prompts have been taken.
         self._snapshot: Snapshot | None = None
         self._snapshot_revisions: list[int] = []
-        self._saving = threading.Lock()  # a rescue takes it for good
+        self._save_lock = threading.Lock()  # `rescue` never releases it
         self.done = self._resumed_at = checkpoints.step
         self.started = False  # the loop has asked for steps
-        self.stopped = False  # on request, before the last
+        self.stopped = False  # on request, before the last step
         self._open: _OpenStep | None = None
         self._evaluated = self.done  # the last step that needs no evaluation any more
-        self._longest = 0.0  # seconds of a step with its evaluation
+        self._longest_step = 0.0  # in seconds, with its evaluation
 
     def count(self, rollouts: RolloutSource, named: Mapping[str, Stateful | None]) -> Iterator[int]:
         if self.stopped:
             return
-        self.settle()
+        self.flush()
         self._rollouts, self._parts = rollouts, _all_parts(rollouts, named)
         if self._config.checkpoint.every and self._config.train.steps:
-            _ = self._parts.states(), self._parts.slices  # so that a part that cannot be saved is found now
+            _ = self._parts.states(), self._parts.slices  # fail now if a part cannot be saved
         if not self.started:
             self._start()
         while self.done < self._config.train.steps:
             self._take_snapshot()
-            saving = self._checkpoints.seconds or self._longest  # a guess, until one has been timed
-            if reason := self._stop.agreed(self._mesh, 1.25 * (self._longest + saving)):
+            save_seconds = self._checkpoints.seconds or self._longest_step  # a guess until a save is timed
+            if reason := self._stop.agree_on_reason(self._mesh, 1.25 * (self._longest_step + save_seconds)):
                 self._stop_early(reason)
                 return
             self._begin_step()
             yield self.done + 1
             self._end_step(is_last=self.done + 1 == self._config.train.steps)
-        self.settle()
+        self.flush()
 
-    def settle(self) -> None:
-        """Keeps all that has been done, also of a step that the loop left with `break`."""
+    def flush(self) -> None:
+        """Reports and saves all work so far, including a step that the loop left with `break`."""
         if self._open and self._has_done_work(self._open):
             self._end_step(is_last=True)
         elif self._open:
             self.abandon()
             self._reporter.write(self.done + 1)
             if self._evaluated < self.done:
-                self._save_ahead_of_evaluation()
+                self._save_before_evaluation()
                 self._evaluate()
                 self._report()
         if self.is_unsaved:
             self._save()
         self._checkpoints.wait()
 
-    def stop_for(self, error: StepAbandoned) -> None:
-        """Gives up the open step, which all ranks have left at one point, and saves those before it.
+    def stop_after_error(self, error: StepAbandoned) -> None:
+        """Abandons the open step, which all ranks left at the same point, and saves the steps before it.
 
-        If some update of that step has been made, those weights are all that there is, and it counts as done.
+        If that step has already updated the weights, the earlier weights are gone, so it counts as done.
         """
         if self._open and self._revisions() != self._open.revisions:
             self._end_step(is_last=True, may_evaluate=False)
-        elif isinstance(error, GapTooLarge) or not self._open:  # with none, its evaluation was given up
-            self._reporter.write(self.done + bool(self._open))
+        elif isinstance(error, GapTooLarge) or not self._open:  # with no open step, an evaluation failed
+            self._reporter.write(self.done + 1 if self._open else self.done)
         self.abandon()
         self._evaluated = self.done
-        reason = self._stop.agreed(self._mesh, 0) if isinstance(error, Interrupted) else error.reason
+        reason = self._stop.agree_on_reason(self._mesh, 0) if isinstance(error, Interrupted) else error.reason
         self._stop_early(reason or "a signal")
         self._mesh.barrier()  # as the first rank to exit ends the others
 
     def rescue(self) -> bool:
-        """As the run fails, waits for any save, and saves the finished steps if their weights are intact.
+        """After a failure, waits for any save, then saves the finished steps if their weights are intact.
 
-        Any thread may call this, while the main one is stuck. Returns whether nothing went wrong.
+        Any thread may call this, even while the main thread is stuck. Returns False if saving failed.
         """
         if not self.started:
             return True
-        is_free = self._saving.acquire(blocking=False)
+        is_free = self._save_lock.acquire(blocking=False)
         for learner in self._parts.learners.values() if self._config.train.steps else ():
-            learner.optimizer.wait_for_readers = _wait_for_ever  # so that no main thread steps any more
+            learner.optimizer.wait_for_readers = _block_forever  # blocks any further optimizer step
         is_intact = is_free and self.is_unsaved and self._snapshot_revisions == self._revisions()
         try:
             self._checkpoints.rescue(self._parts, self._snapshot if is_intact else None)
-        except Exception as error:  # it must not take the place of the failure that ends the run
+        except Exception as error:  # it must not hide the failure that ends the run
             logger.warning(f"the steps since the last whole checkpoint were not saved: {first_line(error)}")
             return False
         if self.done and self._mesh.rank == 0:
-            saved = self._checkpoints.step
-            sequel = f"resumes after step {saved}" if saved else "starts over, as there is no checkpoint"
-            logger.info(f"After {self.done} finished steps, a restart {sequel}.")
+            logger.info(f"After {self.done} finished steps, a restart {self._describe_restart()}.")
         return True
 
     def abandon(self) -> None:
-        """It involves no other rank, so it is safe after an exception."""
+        """Closes the open step. It uses no collective, so it is safe after an exception."""
         if self._open:
             self._open.profiler.close()
         self._open = None
@@ -162,7 +160,7 @@ class Steps:
     def _start(self) -> None:
         self.started = True
         self._checkpoints.restore(self._parts)
-        if recorded := self._mesh.broadcast(self._record.load() if self._mesh.rank == 0 else None):
+        if recorded := self._mesh.broadcast(self._budget_record.load() if self._mesh.rank == 0 else None):
             for actor in self._actors:
                 actor.budget.lower(recorded)
         if self._mesh.device.type in TRIAL_DEVICES and self._actors and self.done < self._config.train.steps:
@@ -184,7 +182,7 @@ class Steps:
 
     @property
     def has_trained(self) -> bool:
-        """Since this start. A loop that does not count its steps here may have."""
+        """Whether this job may have trained. A loop that does not use `run.steps` is assumed to have."""
         return self.done > self._resumed_at or not self.started
 
     @property
@@ -201,20 +199,19 @@ class Steps:
         self._snapshot, self._snapshot_revisions = Snapshot(self.done, states, unreported), self._revisions()
 
     def _record_budget(self) -> dict[str, float]:
-        """Keeps a budget that has fallen for the next start, and returns it as a metric."""
+        """Saves a lowered token budget for the next start, and returns it as a metric."""
         configured = self._config.train.micro_batch_tokens
-        tokens = min(
-            (actor.budget.tokens for actor in self._actors if actor.budget.has_fallen), default=configured
-        )
+        lowered = [actor.budget.tokens for actor in self._actors if actor.budget.has_fallen]
+        tokens = min(lowered, default=configured)
         if tokens >= configured:
             return {}
         if self._mesh.rank == 0:
-            self._record.lower(tokens)
+            self._budget_record.lower(tokens)
         return {"memory/micro_batch_tokens": tokens}
 
     def _begin_step(self) -> None:
         step, profiler = self.done + 1, ExitStack()
-        self._context.watchdog.progressed()
+        self._context.watchdog.note_progress()
         seed_step(self._config.run.seed, step)
         for learner in self._parts.learners.values():
             learner.optimizer.schedule(step)
@@ -224,11 +221,11 @@ class Steps:
         self._open = _OpenStep(time.monotonic(), self._revisions(), profiler)
 
     def _has_done_work(self, step: _OpenStep) -> bool:
-        """It has taken a rollout or changed weights."""
+        """Whether the step has collected a rollout or changed any weights."""
         return self._reporter.clock.seconds("train") > 0 or self._revisions() != step.revisions
 
     def _end_step(self, is_last: bool, may_evaluate: bool = True) -> None:
-        assert self._open, "the loop has gone on after run.finish"
+        assert self._open, "the loop continued after run.finish"
         config, reporter, began = self._config, self._reporter, self._open.began
         seconds = {"time/rollout": 0.0, "time/sync": 0.0, "time/step": time.monotonic() - began}
         self.abandon()
@@ -239,22 +236,22 @@ class Steps:
         self._take_snapshot(reporter.pending if evaluates and config.data.eval else None)
         if evaluates:
             if saves:
-                self._save_ahead_of_evaluation()
+                self._save_before_evaluation()
             self._evaluate()
         self._report()
-        self._longest = max(self._longest, time.monotonic() - began)
+        self._longest_step = max(self._longest_step, time.monotonic() - began)
         if saves and self.is_unsaved:
             self._take_snapshot()
             self._save()
 
-    def _save_ahead_of_evaluation(self) -> None:
-        """An evaluation may take hours, and a kill in it must not cost the steps before."""
+    def _save_before_evaluation(self) -> None:
+        """Saves first, because an evaluation may take hours and a kill during it must not lose steps."""
         if self._config.data.eval and self.is_unsaved:
             self._save()
             self._checkpoints.wait()
 
     def _report(self) -> None:
-        """The best model comes first, as a resume repeats only an evaluation that has no metrics."""
+        """Saves the best model, then the metrics: a resume repeats only an evaluation that has no metrics."""
         if self._best and self._actors:
             self._best.consider(self.done, self._reporter.pending, self._actors[0])
         self._reporter.write(self.done)
@@ -269,27 +266,29 @@ class Steps:
     def _save(self) -> None:
         self._reporter.display.doing("saving")
         assert self._snapshot
-        with self._saving:
+        with self._save_lock:
             self._checkpoints.save(self._parts, self._snapshot)
 
     def _stop_early(self, reason: str) -> None:
-        self.settle()
+        self.flush()
         self.stopped = True
         if self._mesh.rank == 0:
-            self._stop.granted(reason)
-            saved = self._checkpoints.step
-            sequel = f"resumes after step {saved}" if saved else "starts over, as there is no checkpoint"
-            logger.info(f"Stopped by {reason}. The same command {sequel}.")
+            self._stop.record_stop(reason)
+            logger.info(f"Stopped by {reason}. The same command {self._describe_restart()}.")
+
+    def _describe_restart(self) -> str:
+        saved = self._checkpoints.step
+        return f"resumes after step {saved}" if saved else "starts over, as there is no checkpoint"
 
     def _revisions(self) -> list[int]:
         return [learner.revision for learner in self._parts.learners.values()]
 
 
 def worst_lengths(config: Config, positions: int, longest_prompt: int) -> tuple[int, int | None]:
-    """The longest sample that the settings provide for, and the most tokens in an update if that is known.
+    """The longest sample that the settings allow for, and the most tokens in an update if that is known.
 
-    The model's own `positions` say nothing of the samples, and must not stop a run whose samples are short.
-    So only the data's `longest_prompt`, `rollout.max_new_tokens` and the limits that the user has set count.
+    The model's maximum `positions` must not stop a run whose samples are short. So only the data's
+    `longest_prompt`, `rollout.max_new_tokens` and the limits that the user has set are taken into account.
     """
     rollout, context = config.rollout, config.rollout.max_context or positions
     if config.generates and not config.is_interactive:
@@ -303,14 +302,14 @@ def worst_lengths(config: Config, positions: int, longest_prompt: int) -> tuple[
 
 
 def seed_step(seed: int, step: int) -> None:
-    """megarl draws nothing from the global generators, but a plug-in may. So they need no saving."""
+    """Seeds the global generators, which only plug-ins use, so that checkpoints need not save their state."""
     derived = derive_seed(seed, "step", step) % 2**32
     random.seed(derived)
     np.random.seed(derived)
     torch.manual_seed(derived)
 
 
-def _wait_for_ever() -> None:
+def _block_forever() -> None:
     threading.Event().wait()
 
 
@@ -319,7 +318,7 @@ def _is_due(step: int, every: int) -> bool:
 
 
 def _all_parts(rollouts: RolloutSource, named: Mapping[str, Stateful | None]) -> Parts:
-    """The actor, the critic and the algorithm are saved and scheduled, even if the loop omits them."""
+    """The parts to save and schedule: those that the loop names, and those that `rollouts` was given."""
     parts: dict[str, Stateful] = {"rollouts": rollouts}
     parts |= {name: part for name, part in named.items() if part is not None}
     for name, part in getattr(rollouts, "parts", {}).items():

@@ -20,53 +20,54 @@ _OUT_OF_TIME = "run.max_hours"  # tools/slurm/job.sh looks for these words in `s
 
 
 class StopRequests:
-    """While it is open, SIGTERM and Ctrl-C only note a request. A second Ctrl-C interrupts."""
+    """Collects stop requests. While it is open, SIGTERM and Ctrl-C set a flag. A second Ctrl-C interrupts."""
 
     def __init__(self, config: RunConfig, folder: RunFolder, job: Job) -> None:
         self._folder, self._job = folder, job
-        launch = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid()  # across restarts
-        age = time.time() - psutil.Process(launch).create_time()
+        # The time budget counts from torchrun's start, so that it spans torchrun's restarts.
+        launcher_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid()
+        age = time.time() - psutil.Process(launcher_pid).create_time()
         self._deadline = time.monotonic() - age + 3600 * (config.max_hours or math.inf)
-        self.signal: str | None = None  # that this rank has got, or has heard of
+        self.signal: str | None = None  # received by this rank, or reported by a generating rank
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequests":
         if self._job.rank == 0:
             self._folder.remove(["stop_reason"])
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)}
+            self._handlers = {n: signal.signal(n, self._on_signal) for n in (signal.SIGINT, signal.SIGTERM)}
             os.register_at_fork(after_in_child=self._restore_handlers)  # for a user's multiprocessing
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._restore_handlers()
-        stop_signals.forget()
+        stop_signals.reset()
         if isinstance(error, Exception):
-            self.retract()
+            self.clear_stopped_status()
 
-    def agreed(self, ranks: HostGroup, seconds_needed: float) -> str | None:
-        """Why to stop now, on all ranks alike. `seconds_needed` is for another step and its checkpoint."""
-        own = self._request()
-        if not own and time.monotonic() + seconds_needed > self._deadline:
-            own = _OUT_OF_TIME
+    def agree_on_reason(self, ranks: HostGroup, seconds_needed: float) -> str | None:
+        """The reason to stop now, equal on all ranks. `seconds_needed` covers another step and its save."""
+        reason = self._local_request()
+        if not reason and time.monotonic() + seconds_needed > self._deadline:
+            reason = _OUT_OF_TIME
         # A request outranks the time budget, after which the job may be requeued.
-        return ranks.reduce(own, lambda first, second: second if first == _OUT_OF_TIME else first)
+        return ranks.reduce(reason, lambda first, second: second if first == _OUT_OF_TIME else first)
 
-    def granted(self, reason: str) -> None:
-        """Only now, so that the request outlasts a failure while saving."""
-        reason = self._request() or reason  # one may have come during the save
+    def record_stop(self, reason: str) -> None:
+        """Marks the run as stopped. Call it after saving, so that the request survives a failed save."""
+        reason = self._local_request() or reason  # one may have come during the save
         self._folder.write_text("stop_reason", f"{reason}\n")
         (self._folder.path / "stop").unlink(missing_ok=True)
         self._folder.set_status("stopped")
 
-    def finishing(self) -> None:
-        """The last step is done, so a request changes nothing any more."""
+    def ignore_requests(self) -> None:
+        """Ignores stop requests from here on, because the last step is done."""
         (self._folder.path / "stop").unlink(missing_ok=True)
         for number in self._handlers:
             signal.signal(number, lambda *unused: None)
 
-    def retract(self) -> None:
-        """torchrun also sends SIGTERM because a rank has failed, and that is no stop."""
+    def clear_stopped_status(self) -> None:
+        """Undoes a signal's "stopped" status after a failure: torchrun sends SIGTERM when a rank fails."""
         if self.signal:
             self._folder.set_status("running")
 
@@ -75,12 +76,12 @@ class StopRequests:
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
-    def _request(self) -> str | None:
+    def _local_request(self) -> str | None:
         if self._job.rank == 0 and (self._folder.path / "stop").exists():
             return "the stop file"
         return self.signal
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self.signal == "SIGINT":
             raise KeyboardInterrupt
         self.signal = signal.Signals(number).name

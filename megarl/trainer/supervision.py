@@ -1,4 +1,4 @@
-"""Where a supervised step's samples come from: the rows themselves."""
+"""The source of a supervised step's samples, which are the tokenised rows of the data."""
 
 import logging
 import operator
@@ -19,9 +19,11 @@ from megarl.workers.actor import Actor
 
 logger = logging.getLogger(__name__)
 
+_RowInfos = tuple[SampleInfo, ...]  # the samples of one row
+
 
 def open_conversations(run: Run, actor: Actor) -> Rollouts:
-    """For supervised training. It is used as `open_rollouts` is, and gives each step the next rows."""
+    """Opens the rows for supervised training. Use it like `open_rollouts`; each step gets the next rows."""
     if not run.config.sft.enabled:
         raise UserError("open_conversations needs sft.enabled=true")
     return SupervisedRows(trainer_of(run), actor)
@@ -39,32 +41,28 @@ class SupervisedRows:
     def collect(self, step: int) -> Iterator[Rollout]:
         order, log = self._context.rows.training_order(), self._trainer.reporter.log
         with self._context.store.files(f"train-{step}") as files:
-            rows, following = self._fill(order, files)
-            self._next, too_long = following, following - self._next - len(rows)
+            rows, next_row = self._next_rows(order, files)
+            self._next, too_long = next_row, next_row - self._next - len(rows)
             rollout = files.rollout(list(chain.from_iterable(rows)), temperature=1.0)
             log({"sft/too_long": too_long, "sft/tokens": int(rollout.index.trained.sum())})
-            log({"sft/epoch": following / len(order.dataset)})
+            log({"sft/epoch": next_row / len(order.dataset)})
             with training_on(rollout, step, self._trainer):
                 yield rollout
 
     def evaluate(self, step: int) -> Mapping[str, float]:
-        """The mean is over all the rows' trained tokens."""
+        """Computes the evaluation loss, as the mean over the trained tokens of all rows."""
         self._trainer.reporter.display.doing("evaluating")
         size, (order, count) = self._context.config.sft.rows_per_step, self._context.rows.evaluation_order()
         total, tokens, scored = 0.0, 0, 0
         for first in range(0, count, size):
             with self._context.store.files(f"eval-{step}-{first}") as files:
                 if rows := self._write(order, range(first, min(first + size, count)), files):
-                    batch = self._actor.prepare(
-                        files.rollout(list(chain.from_iterable(rows)), temperature=1.0)
-                    )
+                    rollout = files.rollout(list(chain.from_iterable(rows)), temperature=1.0)
+                    batch = self._actor.prepare(rollout)
                     total -= batch.reduce(float(self._actor.logprobs(batch).double().sum()), operator.add)
                     tokens, scored = tokens + batch.trained, scored + len(rows)
-        return {
-            "eval/prompts": count,
-            "eval/scored": scored / count,
-            **({"eval/loss": total / tokens} if tokens else {}),
-        }
+        loss = {"eval/loss": total / tokens} if tokens else {}
+        return {"eval/prompts": count, "eval/scored": scored / count, **loss}
 
     def state_dict(self) -> dict[str, Any]:
         return {"next_row": self._next}
@@ -72,10 +70,10 @@ class SupervisedRows:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._next = state["next_row"]
 
-    def _fill(self, order: PromptOrder, files: SampleFiles) -> tuple[list[tuple[SampleInfo, ...]], int]:
+    def _next_rows(self, order: PromptOrder, files: SampleFiles) -> tuple[list[_RowInfos], int]:
         """A step's rows, and the position after them. Later rows replace those that are too long."""
         config, position = self._context.config, self._next
-        rows: list[tuple[SampleInfo, ...]] = []
+        rows: list[_RowInfos] = []
         while missing := config.sft.rows_per_step - len(rows):
             if position - self._next >= config.rollout.max_refill * config.sft.rows_per_step:
                 raise TooFewGroups(
@@ -86,10 +84,8 @@ class SupervisedRows:
             position += missing
         return rows, position
 
-    def _write(
-        self, order: PromptOrder, positions: range, files: SampleFiles
-    ) -> list[tuple[SampleInfo, ...]]:
-        """Those of the rows that fit, in order."""
+    def _write(self, order: PromptOrder, positions: range, files: SampleFiles) -> list[_RowInfos]:
+        """Writes the rows at `positions` that fit the context, and returns those of all ranks in order."""
         mesh, limit = self._trainer.mesh, self._context.config.rollout.max_context
         assert limit
         fitting = {}
@@ -99,7 +95,7 @@ class SupervisedRows:
                 fitting[position] = samples
         written = files.write(f"{positions.start}-{mesh.rank}", list(fitting.values())) if fitting else []
         rows = mesh.merge(dict(zip(fitting, written, strict=True)))
-        skipped = [each for each in positions if each not in rows]
+        skipped = [position for position in positions if position not in rows]
         if skipped and mesh.rank == 0 and not self._has_warned:
             self._has_warned = True
             logger.warning(

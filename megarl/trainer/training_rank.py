@@ -1,4 +1,4 @@
-"""What a rank that trains opens around the user's loop: checkpoints, metrics, stop requests and the steps."""
+"""Opens what a training rank needs around the loop: checkpoints, metrics, stop requests and steps."""
 
 import logging
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from megarl.checkpoints.best import BestModel
 from megarl.checkpoints.identity import measurement
 from megarl.checkpoints.resuming import Checkpoints
 from megarl.distributed.ranks import Mesh
-from megarl.generation.channel import ControlChannel
+from megarl.generation.remote import ControlChannel
 from megarl.trainer.out_of_memory import BudgetRecord
 from megarl.trainer.reporter import Reporter
 from megarl.trainer.shutdown import Shutdown
@@ -42,8 +42,9 @@ def open_trainer(
     config, job, folder, rows = context.config, context.job, context.folder, context.rows
     data_digest = rows.train.digest if rows.train else None
     checkpoints = resources.enter_context(Checkpoints(config, context.source, data_digest, mesh))
-    unreported = mesh.broadcast(_begin_in_folder(context, checkpoints, revisions) if job.rank == 0 else None)
-    reporter = Reporter(config, folder, job, context.display, checkpoints.step - bool(unreported))
+    unreported = mesh.broadcast(_prepare_folder(context, checkpoints, revisions) if job.rank == 0 else None)
+    reported_steps = checkpoints.step - 1 if unreported else checkpoints.step
+    reporter = Reporter(config, folder, job, context.display, reported_steps)
     resources.callback(reporter.close)
     stop, channel, best = context.listen_for_stops(resources), None, None
     if config.rollout.ranks:
@@ -54,32 +55,29 @@ def open_trainer(
     record = BudgetRecord(config, folder, job)
     steps = Steps(context, best, reporter, checkpoints, unreported, stop, record)
     resources.callback(steps.abandon)
-    leave = partial(context.hard_exit.leave_quietly, reporter)
-    shutdown = resources.enter_context(Shutdown(context.watchdog, job, record, steps, leave))
+    exit_process = partial(context.hard_exit.exit_quietly, reporter)
+    shutdown = resources.enter_context(Shutdown(context.watchdog, job, record, steps, exit_process))
     return Trainer(context, mesh, reporter, stop, channel, steps, shutdown, resources)
 
 
-def _begin_in_folder(
+def _prepare_folder(
     context: RankContext, checkpoints: Checkpoints, revisions: Mapping[str, str]
 ) -> dict[str, float] | None:
-    """On rank 0. Returns the metrics of the checkpoint's step, if its evaluation is yet to be made."""
+    """Prepares the run folder on rank 0. Returns the checkpoint's metrics if its evaluation is pending."""
     config, folder, job, step = context.config, context.folder, context.job, checkpoints.step
     folder.begin(config, step, revisions)
     for change in checkpoints.changes:
-        folder.record_change(step + 1, change.key, change.before, change.after)
-        logger.info(
-            f"From step {step + 1} on, {change.key} changes from {change.before!r} to {change.after!r}."
-        )
+        key, before, after = change.key, change.before, change.after
+        folder.record_change(step + 1, key, before, after)
+        logger.info(f"From step {step + 1} on, {key} changes from {before!r} to {after!r}.")
     if config.generates and config.rollout.engine == "sglang":
         first = job.size - config.rollout.ranks if config.rollout.ranks else 0
         for rank in range(first, job.size):
-            starts_a_server = (rank - first) % config.rollout.tp == 0 or job.nodes[rank] != job.nodes[
-                rank - 1
-            ]
-            if starts_a_server:
+            is_leader = (rank - first) % config.rollout.tp == 0
+            if is_leader or job.nodes[rank] != job.nodes[rank - 1]:  # a replica has a server on each node
                 folder.claim(f"logs/sglang-{rank}.log")
                 folder.claim(f"logs/sglang-{rank}/config.json")
     if not checkpoints.unreported or folder.has_evaluation_of(step):
         return None
-    folder.forget_metrics_of(step)
+    folder.truncate_metrics_from(step)
     return checkpoints.unreported

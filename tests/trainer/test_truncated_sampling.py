@@ -118,18 +118,19 @@ def test_a_replay_without_kept_sets_is_refused_if_it_is_to_truncate(models, job,
     table = pq.read_table(job[0]["run.dir"] / "rollouts/step_000001.parquet")
     pq.write_table(table.drop_columns("kept_tokens"), tmp_path / "step_000001.parquet")
     settings = sampling_job(models, tmp_path, rollout__replay=tmp_path, train__steps=1)
-    with pytest.raises(megarl.UserError, match=r"no kept sets, so a replay cannot follow rollout\.top_p"):
+    message = r"no sampling support, so a replay cannot follow rollout\.top_p"
+    with pytest.raises(megarl.UserError, match=message):
         megarl.Run(megarl.load_config(overrides(settings)))
 
 
 @pytest.mark.parametrize(
     ("kept", "problem"),
     [
-        ([[], [8, 9]], "label is not in its kept set"),
-        ([[7], []], "label is not in its kept set"),
+        ([[], [8, 9]], "label is not in its sampling support"),
+        ([[7], []], "label is not in its sampling support"),
         ([[], [7, 8, 8]], "has a token twice"),
-        ([[], [7, VOCAB]], "kept tokens outside the model's vocabulary"),
-        ([[], [7, -1]], "kept tokens outside the model's vocabulary"),
+        ([[], [7, VOCAB]], "support tokens outside the model's vocabulary"),
+        ([[], [7, -1]], "support tokens outside the model's vocabulary"),
         ([[], [7, None]], "lists with empty entries"),
         ([[7]], "lists differ in length"),
         ([7, 7], "cannot read"),
