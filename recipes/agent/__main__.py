@@ -1,6 +1,6 @@
-"""Trains an agent as it is: `agent.fn` or `agent.command` plays each episode by calling the policy over HTTP.
+"""Trains an unmodified agent: `agent.fn` or `agent.command` plays episodes by calling the policy over HTTP.
 
-Its calls become turns, so the loop is that of step-wise training.
+Each call becomes a turn, so this recipe uses the stepwise recipe's loop.
 """
 
 import megarl

@@ -39,7 +39,7 @@ def agent(row: dict[str, Any], endpoint: megarl.Endpoint) -> dict[str, float]:
     messages = list(row["messages"])
 
     def choose(options: list[str]) -> str | None:
-        """The first that the model's reply names."""
+        """Calls the model, and returns the first of the `options` that its reply names."""
         reply = client.chat.completions.create(model="policy", messages=messages).choices[0].message
         messages.append({"role": "assistant", "content": reply.content})
         words = re.findall(r"[a-z]+", (reply.content or "").lower())

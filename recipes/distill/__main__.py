@@ -1,6 +1,6 @@
 """On-policy distillation: the student samples, and moves towards the tokens that a teacher finds likelier.
 
-Every recipe takes a teacher's term. This one only turns the rewards' advantages off, in GRPO's loop.
+Any recipe can add a teacher's term to its loss. This one runs GRPO's loop with the reward advantages off.
 """
 
 import megarl

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def rows() -> list[dict[str, str]]:
-    """Distinct questions in a fixed shuffle, so that any split of them holds some out."""
+    """Distinct questions in a fixed random order, so that any slice can serve as a held-out set."""
     question = "Which number comes right after {}? Reply with only the number."
     numbers = random.Random(0).sample(range(10, 99), 89)
     return [{"prompt": question.format(number), "answer": str(number + 1)} for number in numbers]

@@ -1,4 +1,4 @@
-"""PPO: a critic learns what each position is worth, and the actor moves towards tokens that beat it."""
+"""PPO: a critic estimates each position's value, and the actor moves towards tokens that beat it."""
 
 import megarl
 

@@ -12,7 +12,7 @@ def train(config: megarl.Config) -> None:
         conversations = megarl.open_conversations(run, actor)
         cross_entropy = megarl.Objective(terms=[lambda tokens: -tokens.logprobs])
 
-        # Between steps, the run takes the evaluation's loss, writes the metrics, and saves.
+        # Between steps, the run computes the evaluation loss, writes the metrics, and saves.
         for step in run.steps(conversations, actor=actor):
             with conversations.collect(step) as rows:
                 batch = actor.prepare(rows)  # this rank's share, with shared prefixes computed once

@@ -1,7 +1,7 @@
 """Step-wise training: episodes of several turns in `env.cls`, with credit assigned across the turns.
 
-Rollout treats one turn and many alike, and the estimators span an episode's turns. So this recipe
-only picks a loop: PPO's where the estimator needs a critic, else GRPO's.
+Rollouts and estimators handle multi-turn episodes just as they do single turns. So this recipe only picks a
+loop: PPO's if the estimator needs a critic, and GRPO's otherwise.
 """
 
 import megarl
