@@ -1,4 +1,4 @@
-"""The `algorithm` section at work: from a batch to advantages, and from those to objectives."""
+"""Computes a batch's advantages and objectives, as the configuration's `algorithm` section says."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -24,6 +24,8 @@ from megarl.samples import ROUNDING, SampleIndex
 
 
 class Reference(Protocol):
+    """The frozen model that the KL term compares the actor with."""
+
     def logprobs(self, batch: Batch) -> Tensor: ...
 
 
@@ -41,7 +43,7 @@ class Algorithm:
     In a step, all ranks call `observe`, `advantages` and `policy_objective`, in that order.
     """
 
-    restarts_with = ("algorithm.kl_coef", "algorithm.kl_target")  # an adapted coefficient gives way to these
+    restarts_with = ("algorithm.kl_coef", "algorithm.kl_target")  # changing one resets the adapted KL
 
     def __init__(self, config: Config) -> None:
         self._config = algorithm = config.algorithm
@@ -51,7 +53,7 @@ class Algorithm:
         self.needs_critic: bool = getattr(self._estimator, "needs_critic", False)
         self.needs_reference = algorithm.kl_coef > 0 and config.train.steps > 0
         self._kl_coef = algorithm.kl_coef
-        self._estimated: WeakKeyDictionary[Experience, Tensor] = WeakKeyDictionary()
+        self._advantages: WeakKeyDictionary[Experience, Tensor] = WeakKeyDictionary()
         self._teacher_coef = config.teacher.coef if config.teacher.is_on else 0
         is_constant = algorithm.aggregation == "constant"
         self._denominator = config.rollout.max_new_tokens if is_constant else algorithm.aggregation
@@ -61,12 +63,8 @@ class Algorithm:
             and algorithm.loss in losses.LOSSES
             and not (algorithm.kl_coef or algorithm.entropy_coef or self._teacher_coef)
         )
-        if (
-            self.needs_groups
-            and config.rollout.group_size < 2
-            and config.train.steps
-            and not config.rollout.replay
-        ):
+        samples_groups = config.train.steps and not config.rollout.replay
+        if self.needs_groups and samples_groups and config.rollout.group_size < 2:
             raise UserError(
                 f"{algorithm.estimator} compares the episodes of a prompt, "
                 "so rollout.group_size must be 2 or more"
@@ -79,19 +77,20 @@ class Algorithm:
         self._kl_coef = state["kl_coef"]
 
     def skippable(self, index: SampleIndex) -> np.ndarray:
-        """[episodes] Those whose loss and gradient the metadata shows to be 0.
+        """[episodes] True for each episode whose metadata shows that its loss and gradient are 0.
 
-        One of the freshest always remains, on which the logprob gap and the entropy are measured.
+        One episode of the newest version is never skipped, so that the logprob gap and the entropy can be
+        measured.
         """
         if not self._may_skip:
             return np.zeros(len(index.returns), bool)
         centred = torch_ops.group_advantages(
             torch.tensor(index.returns), torch.tensor(index.group_offsets), None
         )
-        idle = (centred == 0).numpy()
-        if idle[index.freshest].all():
-            idle[index.freshest[0]] = False
-        return idle
+        is_zero = (centred == 0).numpy()
+        if is_zero[index.freshest].all():
+            is_zero[index.freshest[0]] = False
+        return is_zero
 
     def observe(
         self, batch: Batch, actor: SamplingPolicy, reference: Reference | None, values: Tensor | None = None
@@ -103,13 +102,19 @@ class Algorithm:
         if self.needs_critic and values is None:
             raise UserError(f"{self._config.estimator} needs a critic: use the ppo or stepwise recipe")
         if self.needs_reference and reference in (None, actor):
-            raise self._lacks_reference()
+            raise self._missing_reference_error()
         experience = Experience(batch, batch.rewards, values)
         if reference is not None:
             experience = replace(experience, reference_logprobs=reference.logprobs(batch))
             if self._config.kl_in == "reward":
-                experience = self._penalise(replace(experience, old_logprobs=actor.old_logprobs(batch)))
-        return self._taught(experience, actor) if self._teacher_coef else experience
+                experience = self._with_kl_penalty(
+                    replace(experience, old_logprobs=actor.old_logprobs(batch))
+                )
+        if self._teacher_coef:
+            old, teacher = actor.old_logprobs(batch), actor.teacher_logprobs(batch)
+            metrics = {**experience.metrics, "teacher/kl": experience.mean(old - teacher)}
+            experience = replace(experience, old_logprobs=old, teacher_logprobs=teacher, metrics=metrics)
+        return experience
 
     def advantages(self, experience: Experience) -> Tensor:
         """[trained] Each token's advantage, from `algorithm.estimator` and any teacher's term."""
@@ -118,7 +123,7 @@ class Algorithm:
             raise UserError("algorithm.estimator must return a tensor with one advantage for each token")
         advantages = advantages.to(experience.rewards)
         if experience.batch.skipped.any():
-            self._estimated[experience] = advantages.clone()  # as the loop may change them in place
+            self._advantages[experience] = advantages.clone()  # the recipe may change them in place
         if experience.teacher_logprobs is None or experience.old_logprobs is None:
             return advantages
         return advantages + self._teacher_coef * (experience.teacher_logprobs - experience.old_logprobs)
@@ -126,14 +131,13 @@ class Algorithm:
     def policy_objective(self, experience: Experience, advantages: Tensor) -> Objective:
         """The objective for `actor.learn`: `algorithm.loss`, with its KL and entropy terms."""
         config = self._config
-        if config.importance == "auto":  # a loop makes its algorithm before the run resolves this
+        if config.importance == "auto":  # a recipe builds its algorithm before the run resolves `auto`
             batch = experience.batch
             may_differ = batch.rollout.may_be_off_policy or WEIGHT_VERSIONS.name in batch.columns
-            config = replace(
-                config, importance="truncate" if may_differ and not self._has_own_weight else "none"
-            )
+            needs_weight = may_differ and not self._loss_has_importance_weight
+            config = replace(config, importance="truncate" if needs_weight else "none")
         if self.needs_reference and experience.reference_logprobs is None:
-            raise self._lacks_reference()
+            raise self._missing_reference_error()
         terms: list[Term] = [losses.PolicyTerm(self._loss, config)]
         columns = {losses.ADVANTAGES: advantages}
         if experience.old_logprobs is not None:
@@ -156,54 +160,50 @@ class Algorithm:
         """The objective for `critic.learn`: the clipped squared error from the lambda-returns."""
         old, targets = experience.values, self.value_targets(experience)
         assert old is not None
-        spread, unexplained = experience.variance(targets), experience.variance(targets - old)
+        variance, unexplained = experience.variance(targets), experience.variance(targets - old)
         metrics = {
-            "critic/explained_variance": 1 - unexplained / spread if spread > 1e-12 else 0,
+            "critic/explained_variance": 1 - unexplained / variance if variance > 1e-12 else 0,
             "critic/value": experience.mean(old),
         }
         columns = {losses.OLD_VALUES: old, losses.VALUE_TARGETS: targets}
         return Objective([losses.ValueTerm(clip)], columns, self._denominator, metrics=metrics)
 
     def value_targets(self, experience: Experience) -> Tensor:
-        """[trained] The lambda-returns."""
+        """[trained] The lambda-returns, which the critic learns to predict."""
         values = experience.values
         if values is None:
             raise UserError("the critic learns from its own values: pass critic.values(batch) to observe")
         return values + experience.discount(self._config.gamma, self._config.lam, values)
 
     @cached_property
-    def _has_own_weight(self) -> bool:
+    def _loss_has_importance_weight(self) -> bool:
         return carries_own_weight(self._config)
 
-    def _taught(self, experience: Experience, actor: SamplingPolicy) -> Experience:
-        old, scores = actor.old_logprobs(experience.batch), actor.teacher_logprobs(experience.batch)
-        metrics = {**experience.metrics, "teacher/kl": experience.mean(old - scores)}
-        return replace(experience, old_logprobs=old, teacher_logprobs=scores, metrics=metrics)
-
-    def _lacks_reference(self) -> UserError:
+    def _missing_reference_error(self) -> UserError:
         return UserError(
             f"algorithm.kl_coef={self._config.kl_coef:g} needs a reference model: make a megarl.Policy, "
             "and pass it to open_rollouts and to observe"
         )
 
     def _still_skippable(self, experience: Experience, advantages: Tensor) -> np.ndarray | None:
-        """`skippable` holds only for the stored rewards and the estimator's own advantages."""
+        """The result of `skippable`, or None if the rewards or the advantages have been changed since."""
         index = experience.batch.index
         if not experience.batch.skipped.any():
             return None
         same_rewards = np.allclose(experience.returns.cpu(), index.returns, rtol=ROUNDING, atol=0)
-        own = self._estimated[experience] if experience in self._estimated else self.advantages(experience)
-        same_advantages = torch.equal(advantages, own)
+        if (estimated := self._advantages.get(experience)) is None:
+            estimated = self.advantages(experience)
+        same_advantages = torch.equal(advantages, estimated)
         return self.skippable(index) if same_rewards and same_advantages else None
 
-    def _penalise(self, experience: Experience) -> Experience:
+    def _with_kl_penalty(self, experience: Experience) -> Experience:
         config, old, reference = self._config, experience.old_logprobs, experience.reference_logprobs
         assert old is not None and reference is not None
         kl = losses.estimate_kl(old, reference, config.kl_estimator or "k1").kl
         mean_kl = experience.mean(kl)
         metrics = {"reward/kl": mean_kl, "reward/kl_coef": self._kl_coef}
         penalised = replace(experience, rewards=experience.rewards - self._kl_coef * kl, metrics=metrics)
-        # The controller of Ziegler et al., Fine-Tuning Language Models, 2019.
+        # The adaptive KL controller of Ziegler et al., Fine-Tuning Language Models, 2019.
         if config.kl_target and np.isfinite(mean_kl):
             error = min(max(mean_kl / config.kl_target - 1, -0.2), 0.2)
             episodes = len(experience.batch.index.returns)

@@ -1,4 +1,4 @@
-"""Estimators turn experience into an advantage for each trained token."""
+"""Advantage estimators, which turn an `Experience` into an advantage for each trained token."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +15,11 @@ Estimator = Callable[[Experience, AlgorithmConfig], Tensor]
 
 ESTIMATORS: dict[str, Estimator] = {}
 CENTRED = ("grpo", "dr_grpo", "rloo")
-"""These give an episode whose return is its group's mean an advantage of 0."""
+"""The estimators under which an episode has an advantage of 0 if its return equals its group's mean."""
 
 
 def _estimator(needs_groups: bool, needs_critic: bool = False) -> Callable[[Estimator], Estimator]:
-    """One that needs groups compares a prompt's episodes, and so may see complete groups only."""
+    """Registers an estimator. With `needs_groups` it compares episodes, so it gets only complete groups."""
 
     def register(function: Any) -> Estimator:
         function.needs_groups, function.needs_critic = needs_groups, needs_critic
@@ -30,7 +30,7 @@ def _estimator(needs_groups: bool, needs_critic: bool = False) -> Callable[[Esti
 
 @_estimator(needs_groups=False)
 def none(experience: Experience, config: AlgorithmConfig) -> Tensor:
-    """0, so that only a teacher's term remains."""
+    """An advantage of 0, so that only the teacher's term remains."""
     return torch.zeros_like(experience.rewards)
 
 
@@ -48,7 +48,7 @@ def dr_grpo(experience: Experience, config: AlgorithmConfig) -> Tensor:
 
 @_estimator(needs_groups=True)
 def rloo(experience: Experience, config: AlgorithmConfig) -> Tensor:
-    """`R` less the mean of the group's other returns (Ahmadian et al., Back to Basics, 2024)."""
+    """`R` minus the mean of the group's other returns (Ahmadian et al., Back to Basics, 2024)."""
     sizes = np.diff(experience.batch.index.group_offsets)
     factors = torch.tensor(np.repeat(sizes / np.maximum(sizes - 1, 1), sizes)).to(experience.rewards)
     return experience.centre() * factors[experience.batch.episode]
@@ -74,9 +74,10 @@ def gae(experience: Experience, config: AlgorithmConfig) -> Tensor:
 
 @_estimator(needs_groups=True)
 def turn_returns(experience: Experience, config: AlgorithmConfig) -> Tensor:
-    """`G[t] = r[t] + gamma G[t + 1]` over turns, less the group's mean `G[t]`, on each token of turn `t`.
+    """`G[t] = r[t] + gamma G[t + 1]` over turns, minus the group's mean `G[t]`, on each token of turn `t`.
 
-    An episode that has already ended counts with a `G[t]` of 0, so each weighs the same in the baseline.
+    An episode that has already ended counts with a `G[t]` of 0, so all episodes weigh the same in the
+    baseline.
     """
     batch, index = experience.batch, experience.batch.index
     first_turns = batch.turn[batch.episode_offsets[:-1]]
@@ -85,9 +86,9 @@ def turn_returns(experience: Experience, config: AlgorithmConfig) -> Tensor:
 
     # Each token's cell in a flattened table of [episodes, turns].
     cells = batch.episode * turns + turn_in_episode
-    own_rewards = experience.rewards.new_zeros(len(index.returns) * turns)
-    own_rewards.index_add_(0, cells, experience.rewards)
-    rewards = experience.total(own_rewards).to(own_rewards)
+    local_rewards = experience.rewards.new_zeros(len(index.returns) * turns)
+    local_rewards.index_add_(0, cells, experience.rewards)
+    rewards = experience.total(local_rewards).to(local_rewards)
 
     ops, device = ops_for(rewards), rewards.device
     episode_starts = torch.arange(0, len(rewards) + 1, turns, device=device)

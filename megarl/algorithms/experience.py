@@ -1,4 +1,4 @@
-"""What an estimator is given, and the sums across ranks that it may need."""
+"""The input of an advantage estimator, with the reductions over DP ranks that estimators use."""
 
 import math
 import operator
@@ -21,12 +21,12 @@ class Experience:
 
     Tensors are [trained]: this DP rank's sampled tokens, whole episodes one after another.
 
-    All ranks must call its methods together. What models computed is right on the last pipeline
-    stage only, which is where it is used.
+    All ranks must call its methods together. Values and logprobs are valid only on the last pipeline stage,
+    which is where the loss uses them.
     """
 
     batch: Batch
-    rewards: Tensor  # less the KL penalty, if that is in the reward
+    rewards: Tensor  # minus the KL penalty, under `algorithm.kl_in=reward`
     values: Tensor | None = None
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
@@ -37,13 +37,13 @@ class Experience:
     def returns(self) -> Tensor:
         """[episodes] The summed rewards of every rank's episodes. `batch.episode` indexes it."""
         batch, index = self.batch, self.batch.index
-        own = np.bincount(batch.episode.cpu(), self.rewards.cpu(), len(index.returns))
-        returns = np.where(batch.skipped, index.returns, self.total(torch.tensor(own)).numpy())
+        local = np.bincount(batch.episode.cpu(), self.rewards.cpu(), len(index.returns))
+        returns = np.where(batch.skipped, index.returns, self.total(torch.tensor(local)).numpy())
         return torch.tensor(without_rounding_noise(returns, index.group_offsets)).to(self.rewards)
 
     @cached_property
     def function_rewards(self) -> dict[str, Tensor]:
-        """[episodes] for each function in `reward.fn`, by its name: its own score, or NaN if it gave none."""
+        """[episodes] The scores of each function in `reward.fn`, by its name. NaN where it gave none."""
         scores = [scoring.function_rewards for scoring in self.batch.index.scorings]
         names = dict.fromkeys(name for episode in scores for name in episode)
         return {
@@ -74,13 +74,13 @@ class Experience:
         return (values - self.mean(values)) * (self.variance(values) + 1e-8) ** -0.5
 
     def centre(self, eps: float | None = None) -> Tensor:
-        """Each token's episode return less its group's mean, and over `std + eps` if `eps` is given."""
+        """Each token's episode return minus its group's mean, divided by `std + eps` if `eps` is given."""
         offsets = torch.tensor(self.batch.index.group_offsets, device=self.returns.device)
-        returns = self.returns if eps is None else self._squarable_returns()
+        returns = self.returns if eps is None else self._overflow_safe_returns()
         return ops_for(returns).group_advantages(returns, offsets, eps)[self.batch.episode]
 
-    def _squarable_returns(self) -> Tensor:
-        """A group with returns whose squares would overflow fp32 is scaled down, which its `std` undoes."""
+    def _overflow_safe_returns(self) -> Tensor:
+        """Scales down groups whose squared returns would overflow fp32. Dividing by `std` undoes it."""
         offsets = self.batch.index.group_offsets
         largest = np.maximum.reduceat(np.abs(self.batch.index.returns), offsets[:-1])
         scales = (2.0 ** -np.maximum(np.frexp(largest)[1] - 50, 0)).repeat(np.diff(offsets))

@@ -1,4 +1,4 @@
-"""`algorithm.importance=auto`: whether a loss needs megarl to weigh its tokens by `old / engine`."""
+"""Detects whether a loss applies its own importance weight, for `algorithm.importance=auto`."""
 
 from collections.abc import Callable
 
@@ -14,17 +14,17 @@ from megarl.plugins import load_plugin, source_file
 
 
 def carries_own_weight(config: AlgorithmConfig) -> bool:
-    """Whether the loss already divides by the engine's probability, so that megarl must not.
+    """Whether the loss already divides by the engine's probability, in which case megarl must not.
 
-    It may say so in its attribute `has_importance_weight`. Otherwise it is tried on made-up tokens. A weight
-    makes the advantages' share of the gradient follow a small change of the engine's logprobs, whereas a
-    mask, a metric or an added penalty does not.
+    A loss can declare this in its attribute `has_importance_weight`. Otherwise it is run on synthetic tokens.
+    With an importance weight, the part of the gradient that comes from the advantages responds to a small
+    shift of the engine's logprobs. With a mask, a metric or an added penalty, it does not.
     """
     loss = load_plugin(config.loss, "algorithm.loss", LOSSES)
     if (declared := getattr(loss, "has_importance_weight", None)) is not None or loss in LOSSES.values():
         return bool(declared)
     try:
-        near, far = (
+        base, shifted = (
             _gradient(loss, config, shift, 1) - _gradient(loss, config, shift, 0) for shift in (0, 0.01)
         )
     except Exception as error:  # whatever the user's loss raises
@@ -35,7 +35,7 @@ def carries_own_weight(config: AlgorithmConfig) -> bool:
             f"algorithm.importance=auto cannot tell whether {config.loss} divides by the engine's "
             f"probability ({first_line(error)}). Set the function's has_importance_weight to True or False"
         ) from error
-    return not torch.allclose(near, far, rtol=1e-4, atol=1e-6)
+    return not torch.allclose(base, shifted, rtol=1e-4, atol=1e-6)
 
 
 def _gradient(loss: Callable[..., object], config: AlgorithmConfig, shift: float, scale: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""The terms of the actor's and the critic's losses: functions of per-token scores, which never see logits."""
+"""The terms of the actor's and the critic's losses. They take per-token scores, and never see logits."""
 
 import math
 from collections.abc import Callable
@@ -21,11 +21,11 @@ _KL_ORDERS = {"k1": 1, "k2": 2, "k3": 3}
 
 @dataclass(frozen=True)
 class PolicyTokens(Tokens):
-    """What `algorithm.loss` is given."""
+    """The input of the policy loss in `algorithm.loss`. Each tensor has an entry for each token."""
 
     old_logprobs: Tensor  # of the policy before this rollout's first optimizer step
     rollout_logprobs: Tensor  # the engine's
-    reference_logprobs: Tensor | None  # with the KL term in the loss
+    reference_logprobs: Tensor | None  # only if the KL term is in the loss
     advantages: Tensor  # times any importance weights
 
 
@@ -39,7 +39,7 @@ def clipped(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
 
 
 def gspo(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
-    """`clipped`, with the geometric mean of a turn's ratios for each of them (Zheng et al., GSPO, 2025)."""
+    """`clipped`, with each token's ratio replaced by its turn's geometric mean (Zheng et al., GSPO, 2025)."""
     logprobs = tokens.logprobs.detach()
     mean_log_ratio = tokens.turn_mean(logprobs - tokens.old_logprobs)
     return clipped(replace(tokens, old_logprobs=logprobs - mean_log_ratio), config)
@@ -49,19 +49,18 @@ def cispo(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
     """`-stop_gradient(clip(r)) A logprob`, so that no token loses its gradient (MiniMax-M1, 2025)."""
     ratio = (tokens.logprobs.detach() - tokens.old_logprobs).exp()
     weight = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
-    return TokenLosses(
-        -weight * tokens.advantages * tokens.logprobs, {"clip_fraction": (weight != ratio).float()}
-    )
+    loss = -weight * tokens.advantages * tokens.logprobs
+    return TokenLosses(loss, {"clip_fraction": (weight != ratio).float()})
 
 
 LOSSES = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
 TOKENWISE = (clipped, cispo)
-"""In these, no token's loss depends on another's."""
+"""The losses in which no token's loss depends on another token."""
 
 
 @dataclass(frozen=True)
 class PolicyTerm:
-    """A policy loss, built in or the user's, on advantages that carry the importance weights."""
+    """A built-in or user's policy loss, called with the advantages multiplied by any importance weights."""
 
     loss: Callable[[PolicyTokens, AlgorithmConfig], object]
     config: AlgorithmConfig
@@ -72,14 +71,14 @@ class PolicyTerm:
         if self.config.importance != "none":
             metrics["importance_weight"] = self._importance_weights((old - rollout).exp())
             advantages = advantages * metrics["importance_weight"]
-        given = PolicyTokens(
+        policy_tokens = PolicyTokens(
             **vars(tokens),
             old_logprobs=old,
             rollout_logprobs=rollout,
             reference_logprobs=columns.get(REFERENCE_LOGPROBS),
             advantages=advantages,
         )
-        result = read_losses(self.loss(given, self.config), tokens.logprobs, "algorithm.loss")
+        result = read_losses(self.loss(policy_tokens, self.config), tokens.logprobs, "algorithm.loss")
         return TokenLosses(result.loss, {**metrics, **result.metrics})
 
     def _importance_weights(self, ratio: Tensor) -> Tensor:
@@ -91,6 +90,8 @@ class PolicyTerm:
 
 @dataclass(frozen=True)
 class KLTerm:
+    """The KL penalty towards the reference model, as a term of the loss."""
+
     coef: float
     estimator: str
 
@@ -101,6 +102,8 @@ class KLTerm:
 
 @dataclass(frozen=True)
 class EntropyTerm:
+    """The entropy bonus."""
+
     coef: float
 
     def __call__(self, tokens: Tokens) -> Tensor:
@@ -109,23 +112,24 @@ class EntropyTerm:
 
 @dataclass(frozen=True)
 class ValueTerm:
-    """Half the larger squared error of the value and of the value kept within `clip` of the old one."""
+    """PPO's value loss: `max((V - target)^2, (clamp(V, old - clip, old + clip) - target)^2) / 2`."""
 
     clip: float
 
     def __call__(self, tokens: Values) -> TokenLosses:
         values, old, targets = tokens.values, tokens.columns[OLD_VALUES], tokens.columns[VALUE_TARGETS]
-        plain = (values - targets).square()
-        held = (values.clamp(old - self.clip, old + self.clip) - targets).square()
-        is_clipped = held > plain
-        return TokenLosses(0.5 * torch.where(is_clipped, held, plain), {"clip_fraction": is_clipped.float()})
+        error = (values - targets).square()
+        clipped_error = (values.clamp(old - self.clip, old + self.clip) - targets).square()
+        is_clipped = clipped_error > error
+        loss = 0.5 * torch.where(is_clipped, clipped_error, error)
+        return TokenLosses(loss, {"clip_fraction": is_clipped.float()})
 
 
 def estimate_kl(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> KLTerms:
-    """`estimator` is `k1`, `k2` or `k3` (Schulman, Approximating KL Divergence, 2020)."""
+    """Each token's KL by the estimator `k1`, `k2` or `k3` (Schulman, Approximating KL Divergence, 2020)."""
     return ops_for(logprobs).kl_terms(logprobs, reference_logprobs, _KL_ORDERS[estimator])
 
 
 def _with_slope(value: Tensor, slope: Tensor, logprobs: Tensor) -> Tensor:
-    """`value`, plus a term of 0 that gives autograd the derivative that a kernel has found."""
+    """Returns `value`, made differentiable in `logprobs` with the derivative `slope` from a kernel."""
     return value + slope * (logprobs - logprobs.detach())
