@@ -1,1 +1,1 @@
-"""From a step's metadata to the micro-batches that this rank computes."""
+"""Plans a step's micro-batches, packs this rank's into prefix trees, and runs attention over them."""

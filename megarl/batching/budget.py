@@ -1,7 +1,7 @@
-"""Cuts a batch's micro-batches down to a token budget that has fallen since they were packed.
+"""Splits a batch's micro-batches to fit a token budget that was lowered after they were packed.
 
-The plan gives a DP rank the same samples, in the same order, under any budget. So the pieces keep their
-places in the batch's per-token tensors, and advantages and other columns made for the batch stay valid.
+The plan gives a DP rank the same samples, in the same order, under any budget. So the pieces keep their slots
+in the batch's per-token tensors, and advantages and other columns made for the batch stay valid.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,9 +15,9 @@ from megarl.columns import Alignment, Column
 
 
 def within_budget(batch: Batch, micro_batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
-    """A sample over the budget gets a micro-batch of its own.
+    """Splits the micro-batches that exceed `batch.budget`. A sample over it gets a micro-batch of its own.
 
-    DP ranks may end up with different numbers of micro-batches, so this needs a layout of DP alone.
+    DP ranks may end up with different numbers of micro-batches, so this needs a pure DP layout.
     """
     tokens = batch.budget.tokens
     if tokens >= batch.packed_for:
@@ -26,7 +26,7 @@ def within_budget(batch: Batch, micro_batches: Sequence[MicroBatch]) -> Sequence
 
 
 def _split(micro: MicroBatch, tokens: int) -> Iterator[MicroBatch]:
-    """It reads the samples back from the forest, as the store may have released them."""
+    """Repacks the samples from the prefix trees, since the sample store may have released them."""
     old = micro.trees
     if old.size <= tokens or len(micro.samples) == 1:
         yield micro
@@ -37,7 +37,7 @@ def _split(micro: MicroBatch, tokens: int) -> Iterator[MicroBatch]:
         Column(name, values.dtype.name, values.shape[1:], Alignment.INPUT): values
         for name, values in on_host.items()
     }
-    done = 0  # trained tokens
+    done = 0  # trained tokens in the pieces so far
     for start, stop in pairwise(_cuts(micro, tokens)):
         samples = micro.samples[start:stop]
         trees, places = build_prefix_trees(
@@ -47,23 +47,23 @@ def _split(micro: MicroBatch, tokens: int) -> Iterator[MicroBatch]:
             device,
             {column: [values[sample.places] for sample in samples] for column, values in columns.items()},
         )
-        moved = tuple(PackedSample(own, sample.trained) for sample, own in zip(samples, places, strict=True))
-        rows = np.concatenate([sample.places[sample.trained] for sample in moved])
-        own = slice(done, done + len(rows))
-        done = own.stop
+        repacked = tuple(PackedSample(at, sample.trained) for at, sample in zip(places, samples, strict=True))
+        rows = np.concatenate([sample.places[sample.trained] for sample in repacked])
+        part = slice(done, done + len(rows))
+        done = part.stop
         yield MicroBatch(
             trees,
             rows=to_device(rows, device),
-            labels=micro.labels[own],
-            slots=micro.slots[own],
-            span=slice(micro.span.start + own.start, micro.span.start + own.stop),
-            ragged={name: values[own] for name, values in micro.ragged.items()},
-            samples=moved,
+            labels=micro.labels[part],
+            slots=micro.slots[part],
+            span=slice(micro.span.start + part.start, micro.span.start + part.stop),
+            ragged={name: values[part] for name, values in micro.ragged.items()},
+            samples=repacked,
         )
 
 
 def _cuts(micro: MicroBatch, tokens: int) -> list[int]:
-    """The samples at which pieces begin, and the end. A piece pays once for a prefix that it shares."""
+    """Each piece's first sample, and then the sample count. A shared prefix counts once in a piece."""
     cuts, taken = [0], np.zeros(len(micro.trees.input_ids), bool)
     for number, sample in enumerate(micro.samples):
         taken[sample.places] = True

@@ -1,8 +1,8 @@
-"""Packs token sequences into a forest, in which a prefix that several share stands once.
+"""Packs token sequences into prefix trees, so that a prefix that several share is computed once.
 
-Sorted sequences list their trie depth first. Each adds one *branch*: its tokens beyond those it
-shares with the sequence before. A branch attends to that shared path and, causally, to itself.
-Without sharing every branch is a root, which is ordinary packing.
+Sorting the sequences lists their trie depth first. Each sequence adds one *branch*: its tokens after the
+prefix that it shares with the sequence before. A branch attends to that prefix and, causally, to itself.
+Without sharing, every branch is a root, which is ordinary sequence packing: a *flat* pack.
 """
 
 import math
@@ -21,12 +21,12 @@ from megarl.columns import Column
 from megarl.samples import Integers, common_prefix, token_keys
 
 # For a pack of one token, Transformer Engine misreads the strides, and cuDNN has no causal kernel.
-_FEWEST_IN_LONGEST = 2
+_MIN_LONGEST_BRANCH = 2
 
-Entries = Mapping[str, Sequence[int]]
-"""By an input column's name, the entries on the first axis of a token's value that go to the device.
+ColumnEntries = Mapping[str, Sequence[int]]
+"""For an input column's name, which indices on the first axis of a token's value are sent to the device.
 
-A column that is not named goes there whole, and one with no entries stays on the host.
+A column that is not named is sent whole, and a column with no indices stays on the host.
 """
 
 
@@ -41,7 +41,7 @@ class Partition:
 
 @dataclass(frozen=True)
 class BranchBatch:
-    """Branches of like size, padded to one shape so that one attention call serves them all."""
+    """Branches of similar size, padded to one shape so that one attention call serves them all."""
 
     queries: Tensor  # [branches, longest branch] indices among this rank's tokens
     keys: Tensor  # [branches, longest path] indices among all CP ranks' tokens, in order of position
@@ -50,7 +50,7 @@ class BranchBatch:
 
 @dataclass(frozen=True)
 class Chunks:
-    """Under CP, a rank holds two runs of each branch. Each is the end of a sequence of keys."""
+    """Varlen attention's offsets under CP. A rank has two chunks of a branch, each the end of its keys."""
 
     query_offsets: Tensor  # [2 * branches + 1] int32, among this rank's tokens
     key_offsets: Tensor  # [2 * branches + 1] int32, in `keys`
@@ -59,24 +59,24 @@ class Chunks:
 
 @dataclass(frozen=True)
 class PrefixTrees:
-    """This rank's tokens of a micro-batch."""
+    """This rank's tokens of a micro-batch, packed as prefix trees, with the indices that layers need."""
 
     input_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens] depth in the tree
     batches: tuple[BranchBatch, ...]
-    order: Tensor  # [tokens] each token's place among the batches' flattened queries
+    order: Tensor  # [tokens] each token's index among the batches' flattened queries
     boundaries: Tensor  # [branches + 1] int32 offsets of the branches, counting all CP ranks' tokens
     longest: int  # tokens in the longest branch
     size: int  # tokens on all CP ranks, without padding
-    pairs: int  # of a token and one that it sees
+    pairs: int  # visible query-key pairs
     # [tokens on all CP ranks] Token `j` is visible to `i` when `j <= i < subtree_end[j]`. None if flat.
     subtree_end: Tensor | None
     chunks: Chunks | None  # under CP
     columns: Mapping[str, Tensor]  # [tokens, ...] the samples' input columns, by name; zero in padding
-    uses: Tensor  # [tokens] the number of sequences that each token stands in; 0 in padding
+    uses: Tensor  # [tokens] the number of sequences that share each token; 0 in padding
     # On the host, and over all CP ranks' tokens in the pack's order:
-    parents: Integers  # the token before each, or -1
-    gathered: Integers  # where each lies when the CP ranks' tokens stand end to end
+    parents: Integers  # the index of the token before each, or -1 for a root
+    gathered: Integers  # each token's index once the CP ranks' tokens are concatenated
 
     @property
     def branched(self) -> bool:
@@ -97,45 +97,45 @@ def build_prefix_trees(
     partition: Partition,
     device: torch.device,
     inputs: Mapping[Column, Sequence[NDArray[Any]]] | None = None,
-    entries: Entries | None = None,
+    entries: ColumnEntries | None = None,
 ) -> tuple[PrefixTrees, list[Integers]]:
-    """Also returns where each sequence's tokens lie among this rank's: -1 for another CP rank's.
+    """Returns the trees, and each sequence's indices into this rank's tokens (-1 for another CP rank's).
 
-    `inputs` has an array for each sequence. Tokens are shared only while their ids and inputs all agree.
-    That includes what `entries` leaves out, so ranks that keep different entries still build the same trees.
+    `inputs` has an array for each sequence. Tokens are shared only while their ids and inputs all agree. That
+    includes what `entries` leaves out, so ranks that keep different entries still build the same trees.
     """
     inputs, entries = inputs or {}, entries or {}
-    # Each branch is dealt to the CP ranks in 2 * cp chunks, early and late ones paired, as
-    # Transformer Engine expects. Padding follows a branch's last token, where nothing sees it.
+    # Each branch is split over the CP ranks in 2 * cp chunks, early and late ones paired, as
+    # Transformer Engine expects. Padding follows a branch's last token, where no real token attends to it.
     chunks = 2 * partition.cp if partition.cp > 1 else 1
-    branches, paths, size = _grow(sequences, inputs, share, chunks)
+    branches, paths, size = _build_branches(sequences, inputs, share, chunks)
     total = sum(len(branch.input_ids) for branch in branches)
     unit = chunks * partition.multiple
     longest = max((len(branch.input_ids) for branch in branches), default=0)
-    padding = 0 if longest >= _FEWEST_IN_LONGEST * partition.cp else _FEWEST_IN_LONGEST * partition.cp
+    padding = 0 if longest >= _MIN_LONGEST_BRANCH * partition.cp else _MIN_LONGEST_BRANCH * partition.cp
     padding += -(total + padding) % unit
     if padding:
         branches.append(_Branch(total, 0, np.zeros(padding, np.int64), total + np.arange(padding)))
 
-    held = [[_held(branch, partition.cp, rank) for branch in branches] for rank in range(partition.cp)]
-    gathered = np.argsort(np.concatenate([np.concatenate(tokens) for tokens in held]))
-    own = np.concatenate(held[partition.cp_rank])
+    by_rank = [[_cp_tokens(b, partition.cp, rank) for b in branches] for rank in range(partition.cp)]
+    gathered = np.argsort(np.concatenate([np.concatenate(tokens) for tokens in by_rank]))
+    owned = np.concatenate(by_rank[partition.cp_rank])
     local = np.full(len(gathered), -1)
-    local[own] = np.arange(len(own))
-    queries = [local[tokens] for tokens in held[partition.cp_rank]]
+    local[owned] = np.arange(len(owned))
+    queries = [local[tokens] for tokens in by_rank[partition.cp_rank]]
     keys: list[Integers] = [gathered[branch.path] for branch in branches]
-    batches, order = _batch(queries, keys, device)
+    batches, order = _batch_branches(queries, keys, device)
 
     lengths = [len(branch.input_ids) for branch in branches]
     positions = np.concatenate([b.depth + np.arange(n) for b, n in zip(branches, lengths, strict=True)])
     places: list[Integers] = [local[path] for path in paths]
-    uses = np.zeros(len(own), np.int64)
-    for own_places in places:
-        uses[own_places[own_places >= 0]] += 1
+    uses = np.zeros(len(owned), np.int64)
+    for indices in places:
+        uses[indices[indices >= 0]] += 1
     branched = any(branch.depth for branch in branches)
     trees = PrefixTrees(
-        input_ids=to_device(np.concatenate([branch.input_ids for branch in branches])[own], device),
-        positions=to_device(positions[own], device),
+        input_ids=to_device(np.concatenate([branch.input_ids for branch in branches])[owned], device),
+        positions=to_device(positions[owned], device),
         batches=batches,
         order=to_device(order, device),
         boundaries=to_device(np.cumsum([0, *lengths]), device).int(),
@@ -145,9 +145,9 @@ def build_prefix_trees(
         subtree_end=to_device(_subtree_ends(branches), device).int() if branched else None,
         chunks=_chunks(lengths, keys, partition, device) if partition.cp > 1 else None,
         columns={
-            column.name: torch.tensor(_lay_out(column, values, places, len(own), kept), device=device)
+            column.name: torch.tensor(_pack_column(column, values, places, len(owned), rows), device=device)
             for column, values in inputs.items()
-            if (kept := entries.get(column.name)) is None or kept
+            if (rows := entries.get(column.name)) is None or rows
         },
         uses=to_device(uses, device),
         parents=_parents(branches, len(gathered)),
@@ -156,7 +156,7 @@ def build_prefix_trees(
     return trees, places
 
 
-def _lay_out(
+def _pack_column(
     column: Column,
     values: Sequence[NDArray[Any]],
     places: Sequence[Integers],
@@ -165,24 +165,24 @@ def _lay_out(
 ) -> NDArray[Any]:
     if entries is not None:
         column = replace(column, shape=(len(entries), *column.shape[1:]))
-        values = [each.take(entries, axis=1) for each in values]
-    laid_out = column.zeros(tokens)
-    for own_values, own_places in zip(values, places, strict=True):
-        here = own_places >= 0
-        laid_out[own_places[here]] = own_values[here]
-    return laid_out
+        values = [array.take(entries, axis=1) for array in values]
+    packed = column.zeros(tokens)
+    for array, indices in zip(values, places, strict=True):
+        is_local = indices >= 0
+        packed[indices[is_local]] = array[is_local]
+    return packed
 
 
 def to_device(indices: Integers, device: torch.device) -> Tensor:
     return torch.tensor(indices, dtype=torch.int64, device=device)
 
 
-def _grow(
+def _build_branches(
     sequences: Sequence[Integers], inputs: Mapping[Column, Sequence[NDArray[Any]]], share: bool, chunks: int
 ) -> tuple[list[_Branch], list[Integers], int]:
-    """The branches, each sequence's pack indices, and the count of tokens before padding."""
+    """Returns the branches, each sequence's indices in the pack, and the token count without padding."""
     order = list(range(len(sequences)))
-    depths = [0] * len(order)  # the tokens that each shares with the one before it in `order`
+    depths = [0] * len(order)  # each sequence's common prefix with the one before it in `order`
     if share:
         keys = [
             token_keys(ids, {column: values[number] for column, values in inputs.items()})
@@ -221,26 +221,26 @@ def _subtree_ends(branches: Sequence[_Branch]) -> Integers:
     return ends
 
 
-def _held(branch: _Branch, cp: int, rank: int) -> Integers:
+def _cp_tokens(branch: _Branch, cp: int, rank: int) -> Integers:
     tokens = branch.start + np.arange(len(branch.input_ids))
     return tokens if cp == 1 else tokens.reshape(2 * cp, -1)[[rank, -1 - rank]].ravel()
 
 
 def _chunks(lengths: list[int], keys: list[Integers], partition: Partition, device: torch.device) -> Chunks:
-    sizes, seen = [], []
+    sizes, visible = [], []
     for length, path in zip(lengths, keys, strict=True):
         size = length // (2 * partition.cp)
         for chunks_after in (2 * partition.cp - 1 - partition.cp_rank, partition.cp_rank):
             sizes.append(size)
-            seen.append(path[: len(path) - chunks_after * size])
+            visible.append(path[: len(path) - chunks_after * size])
     return Chunks(
         query_offsets=to_device(np.cumsum([0, *sizes]), device).int(),
-        key_offsets=to_device(np.cumsum([0, *map(len, seen)]), device).int(),
-        keys=to_device(np.concatenate(seen), device),
+        key_offsets=to_device(np.cumsum([0, *map(len, visible)]), device).int(),
+        keys=to_device(np.concatenate(visible), device),
     )
 
 
-def _batch(
+def _batch_branches(
     queries: list[Integers], keys: list[Integers], device: torch.device
 ) -> tuple[tuple[BranchBatch, ...], Integers]:
     def size_class(length: int) -> int:
@@ -251,8 +251,8 @@ def _batch(
         return to_device(np.stack([row[np.minimum(np.arange(width), len(row) - 1)] for row in rows]), device)
 
     classes = defaultdict(list)
-    for branch, (own, path) in enumerate(zip(queries, keys, strict=True)):
-        classes[len(own) == len(path), size_class(len(own)), size_class(len(path))].append(branch)
+    for branch, (query, path) in enumerate(zip(queries, keys, strict=True)):
+        classes[len(query) == len(path), size_class(len(query)), size_class(len(path))].append(branch)
     batches, order, filled = [], np.empty(sum(map(len, queries)), np.int64), 0
     for (square, _, _), members in classes.items():
         batch = BranchBatch(stack([queries[m] for m in members]), stack([keys[m] for m in members]), square)

@@ -1,7 +1,7 @@
-"""A short convolution and a recurrence along every path of a forest, with each token computed once.
+"""Runs a short convolution and a recurrence along every path of prefix trees, computing each token once.
 
-The forest is cut at its forks into *runs*. A run starts from the last state of the run before it, and its
-convolution from the last inputs on its path. Runs that have passed as many forks form a *level*, one call.
+The trees are cut at their forks into *runs*. A run starts from the last state of its parent run, and its
+convolution from the last inputs on its path. Runs at the same depth form a *level*, which takes one call.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,21 +15,25 @@ from torch import Tensor
 from megarl.samples import Integers
 
 ScanRule = Callable[[Tensor, Sequence[Tensor], Sequence[int], Tensor | None], tuple[Tensor, Tensor]]
-"""A recurrence over sequences that are laid end to end. It returns their outputs and their last states.
+"""A recurrence over concatenated sequences. It returns their outputs and their final states.
 
-It takes the convolved [tokens, channels], the block's gates, the lengths from the longest down, and the
-first states or None.
+It takes the convolved [tokens, channels], the block's gates, the lengths in descending order, and the
+initial states or None.
 """
 
 
 @dataclass(frozen=True)
 class _Level:
-    lengths: list[int]  # of its runs, from the longest down
-    parents: Tensor  # [runs] among the level before
+    lengths: list[int]  # of its runs, in descending order
+    parents: Tensor  # [runs] each run's parent, as an index into the level before
 
 
 class Recurrence:
-    """Made once for a micro-batch."""
+    """The indices that run a convolution of `taps` inputs and a scan over one micro-batch's prefix trees.
+
+    `parents` [tokens] is the token that each token follows, or -1. `rows` is each token's row in the tensors,
+    if they are in another order. `scan` returns the states after the tokens in `kept`.
+    """
 
     def __init__(
         self,
@@ -39,11 +43,6 @@ class Recurrence:
         rows: Integers | None = None,
         kept: Sequence[int] = (),
     ) -> None:
-        """`parents` [tokens] has the earlier token that each follows, or -1.
-
-        `rows` says where each token lies in the tensors, if not in order. `kept` are the tokens after which
-        the state is wanted.
-        """
         self._device, count = device, len(parents)
         rows = np.arange(count) if rows is None else rows
         starts, lengths = _runs(parents, kept)
@@ -53,35 +52,33 @@ class Recurrence:
         for run in np.flatnonzero(before >= 0):
             depths[run] = depths[before[run]] + 1
         runs = np.lexsort((-lengths, depths))
-        places = np.argsort(runs)  # of each run, among those of all levels
+        places = np.argsort(runs)  # each run's position in `runs`
 
         self._levels, first = [], 0
         for members in np.split(runs, np.flatnonzero(np.diff(depths[runs])) + 1):
-            self._levels.append(
-                _Level(lengths[members].tolist(), self._indices(places[before[members]] - first))
-            )
+            parent_runs = self._indices(places[before[members]] - first)
+            self._levels.append(_Level(lengths[members].tolist(), parent_runs))
             first = places[members[0]]
         self._kept = self._indices(places[run_of[list(kept)]])
 
         order = np.concatenate([np.arange(starts[run], starts[run] + lengths[run]) for run in runs])
         self._order, self._restored = self._indices(rows[order]), self._indices(np.argsort(rows[order]))
-        # For the convolution, each run stands behind the inputs that precede it.
+        # For the convolution, each run is preceded by the last `taps - 1` inputs on its path.
         context = earlier_tokens(parents, parents[starts[runs]], taps - 1)
         opens = np.cumsum(lengths[runs]) - lengths[runs]
         read = np.insert(order, np.repeat(opens, taps - 1), context.ravel())
         self._read = self._indices(np.where(read < 0, count + taps - 1 + read, rows[np.maximum(read, 0)]))
-        self._outputs = self._indices(
-            np.arange(count) + (taps - 1) * np.repeat(np.arange(len(runs)), lengths[runs])
-        )
+        run_numbers = np.repeat(np.arange(len(runs)), lengths[runs])
+        self._outputs = self._indices(np.arange(count) + (taps - 1) * run_numbers)
 
     def convolve(self, inputs: Tensor, weight: Tensor, before: Tensor | None = None) -> Tensor:
-        """[tokens, channels] in the order that `scan` takes. `weight` is [channels, 1, taps].
+        """Returns the SiLU of the causal convolution, [tokens, channels] in the order that `scan` takes.
 
-        `before` [taps - 1, channels] precedes every root, in the place of zeros.
+        `weight` is [channels, 1, taps]. `before` [taps - 1, channels] precedes every root, instead of zeros.
         """
         before = inputs.new_zeros(weight.shape[2] - 1, len(weight)) if before is None else before
         read = torch.cat([inputs, before]).index_select(0, self._read)
-        # As an image with its channels last, it is convolved where it lies.
+        # Viewed as a channels-last image, the input is convolved without a transposing copy.
         image = read[None, None].permute(0, 3, 1, 2)
         convolved = F.conv2d(image, weight[:, :, None], groups=len(weight)).permute(0, 2, 3, 1)
         return F.silu(convolved.reshape(-1, len(weight)).index_select(0, self._outputs))
@@ -89,20 +86,20 @@ class Recurrence:
     def scan(
         self, rule: ScanRule, convolved: Tensor, gates: Sequence[Tensor], states: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The outputs [tokens, ...] and the kept states.
+        """Returns the outputs [tokens, ...] and the states after the `kept` tokens.
 
-        Each of `gates` is [tokens, ...]. `states` are those from which the roots start.
+        Each of `gates` is [tokens, ...]. `states` are the roots' initial states.
         """
         sizes = [sum(level.lengths) for level in self._levels]
         by_level = [gate.index_select(0, self._order).split(sizes) for gate in gates]
         outputs: list[Tensor] = []
         last: list[Tensor] = []
-        for number, (level, own) in enumerate(zip(self._levels, convolved.split(sizes), strict=True)):
+        for number, (level, inputs) in enumerate(zip(self._levels, convolved.split(sizes), strict=True)):
             if number:
                 states = last[-1].index_select(0, level.parents)
-            output, ended = rule(own, [gate[number] for gate in by_level], level.lengths, states)
+            output, final = rule(inputs, [gate[number] for gate in by_level], level.lengths, states)
             outputs.append(output)
-            last.append(ended)
+            last.append(final)
         kept = torch.cat(last)[self._kept] if len(self._kept) else last[0][:0]
         return torch.cat(outputs).index_select(0, self._restored), kept
 
@@ -111,18 +108,17 @@ class Recurrence:
 
 
 def earlier_tokens(parents: Integers, last: Integers, count: int) -> Integers:
-    """[len(last), count] The path's tokens up to each of `last`. Those before a root are ..., -2, -1."""
-    found = np.empty((len(last), count), np.int64)
+    """[len(last), count] The tokens on the path up to each of `last`. Before a root come ..., -2, -1."""
+    tokens = np.empty((len(last), count), np.int64)
     for column in reversed(range(count)):
-        found[:, column] = last
+        tokens[:, column] = last
         last = np.where(last < 0, last - 1, parents[np.maximum(last, 0)])
-    return found
+    return tokens
 
 
 def _runs(parents: Integers, kept: Sequence[int]) -> tuple[Integers, Integers]:
-    """Their first tokens and their lengths."""
+    """Cuts the trees at each fork and after each `kept` token. Returns the runs' starts and lengths."""
     jumps = np.flatnonzero((parents != np.arange(len(parents)) - 1) | (parents < 0))
-    cuts = np.unique(
-        np.concatenate([jumps, parents[jumps] + 1, np.array(kept, np.int64) + 1, [len(parents)]])
-    )
+    after_kept = np.array(kept, np.int64) + 1
+    cuts = np.unique(np.concatenate([jumps, parents[jumps] + 1, after_kept, [len(parents)]]))
     return cuts[:-1], np.diff(cuts)

@@ -1,4 +1,4 @@
-"""The CUDA path of forest attention, as far as a CPU can take it: all but the backward kernel."""
+"""The CUDA path of prefix-tree attention, as far as a CPU can take it: all but the backward kernel."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""A delta net over a forest against its definition, a token at a time in fp64 on each sequence alone."""
+"""A delta net over prefix trees against its definition, token by token in fp64 on each sequence alone."""
 
 import numpy as np
 import pytest

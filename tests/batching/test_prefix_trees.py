@@ -24,14 +24,14 @@ def all_trees(sequences, share, cp=1, multiple=1):
 
 
 @given(SEQUENCES)
-def test_a_forest_has_one_token_for_each_distinct_prefix(sequences):
+def test_prefix_trees_have_one_token_for_each_distinct_prefix(sequences):
     prefixes = {tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))}
     assert all_trees(sequences, share=True)[0][0].size == len(prefixes)
     assert all_trees(sequences, share=False)[0][0].size == sum(map(len, sequences))
 
 
 @given(SEQUENCES, st.booleans(), st.integers(1, 3), st.integers(1, 4))
-def test_attention_in_a_forest_is_that_of_each_sequence_alone(sequences, share, cp, multiple):
+def test_attention_in_prefix_trees_is_that_of_each_sequence_alone(sequences, share, cp, multiple):
     states = torch.randn(3, 3, 40, 4, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
     def project(ids, positions):
