@@ -38,7 +38,7 @@ def test_the_recipe_runs_outside_the_checkout(models, tmp_path, package):
     run([python, "-m", "pip", "install", *options, package(source)], cwd=tmp_path)
     shutil.rmtree(source)
 
-    kernels = "compat/sglang_cpu/sgl_kernel/__init__.py", "engines/local/cpu_kernels.c"
+    kernels = "compat/sglang_cpu/sgl_kernel/__init__.py", "kernels/cpu.c"
     for shipped in ("recipes/grpo/demo.yaml", *kernels, "py.typed"):
         assert (site / "megarl" / shipped).is_file()
     assert run([python, "-c", "import megarl; print(megarl.__file__)"], cwd=tmp_path).stdout.startswith(

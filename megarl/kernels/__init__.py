@@ -1,7 +1,4 @@
-"""Fused Triton kernels (`triton_ops`) beside their PyTorch twins (`torch_ops`).
-
-The two modules have the same functions, and `ops_for` picks between them.
-"""
+"""Fused Triton kernels (`triton_ops`) and their torch references (`torch_ops`), with the same functions."""
 
 import importlib
 import os
@@ -12,7 +9,7 @@ import torch
 
 
 def ops_for(tensor: torch.Tensor) -> ModuleType:
-    """Triton for CUDA tensors, and for all tensors under Triton's interpreter; else the twins."""
+    """The Triton kernels for CUDA tensors or under Triton's interpreter, and else the torch references."""
     fused = tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
     return _load("triton_ops" if fused else "torch_ops")
 

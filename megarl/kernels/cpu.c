@@ -1,4 +1,4 @@
-/* The local engine's fp32 kernels for x86 with AVX2. cpu_kernels.py compiles them and checks their arguments.
+/* The local engine's fp32 kernels for x86 with AVX2. cpu.py compiles them and checks their arguments.
  *
  * Every length that is summed over is a multiple of 8. Each result is summed by one thread in a fixed order,
  * so its bits depend neither on the number of threads nor on the other rows of the batch.
@@ -13,19 +13,19 @@
 #define INLINE static inline __attribute__((always_inline))
 #define LOAD _mm256_loadu_ps
 #define STORE _mm256_storeu_ps
-#define SPREAD _mm256_set1_ps
+#define SPLAT _mm256_set1_ps
 
 typedef int64_t Size;
 
 /* A tile's 12 sums and its 4 operands fill the 16 registers. */
 enum { TILE_ROWS = 3, TILE_COLUMNS = 4, LINE_BYTES = 64, KEYS_LEAD_BYTES = 2048 };
-enum { WORTH_THREADS = 1 << 17 }; /* elements */
+enum { PARALLEL_FROM = 1 << 17 }; /* the fewest elements for which several threads are faster */
 
 __m256 _ZGVdN8v_expf(__m256); /* expf of 8 floats, from glibc's libmvec */
 
 INLINE Size least(Size a, Size b) { return a < b ? a : b; }
 
-/* The totals of four vectors. */
+/* The horizontal sums of four vectors. */
 INLINE __m128 totals(__m256 a, __m256 b, __m256 c, __m256 d) {
     __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
     __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
@@ -50,8 +50,8 @@ INLINE void tile(int rows, int columns, const float *x, const float *w, Size dep
         }
     }
     for (int r = 0; r < rows; r++) {
-        __m128 found = totals(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
-        memcpy(out + r * stride, &found, columns * sizeof(float));
+        __m128 results = totals(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+        memcpy(out + r * stride, &results, columns * sizeof(float));
     }
 }
 
@@ -61,14 +61,14 @@ static void multiply(const float *x, Size rows, const float *w, Size columns, Si
                      Size stride, Size lead) {
     Size tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, pace = (TILE_COLUMNS * 32 + tiles - 1) / tiles, c = 0;
     for (; c + TILE_COLUMNS <= columns; c += TILE_COLUMNS) {
-        const float *own = w + c * depth;
-        const char *ahead = (const char *)own + lead;
+        const float *block = w + c * depth;
+        const char *ahead = (const char *)block + lead;
         for (Size r = 0; r < rows; ahead += pace * depth / 8) {
             Size left = rows - r, count = left == 4 ? 2 : least(left, TILE_ROWS); /* one row alone is slow */
             float *target = out + r * stride + c;
-            if (count == 3) tile(3, TILE_COLUMNS, x + r * depth, own, depth, target, stride, ahead, pace);
-            if (count == 2) tile(2, TILE_COLUMNS, x + r * depth, own, depth, target, stride, ahead, pace);
-            if (count == 1) tile(1, TILE_COLUMNS, x + r * depth, own, depth, target, stride, ahead, pace);
+            if (count == 3) tile(3, TILE_COLUMNS, x + r * depth, block, depth, target, stride, ahead, pace);
+            if (count == 2) tile(2, TILE_COLUMNS, x + r * depth, block, depth, target, stride, ahead, pace);
+            if (count == 1) tile(1, TILE_COLUMNS, x + r * depth, block, depth, target, stride, ahead, pace);
             r += count;
         }
     }
@@ -96,11 +96,11 @@ static float exponentiate(float *scores, Size count, float scale) {
     for (Size t = 8; t < count; t += 8) peaks = _mm256_max_ps(peaks, LOAD(scores + t));
     float peak = peaks[0];
     for (int lane = 1; lane < 8; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
-    __m256 mass = SPREAD(0), lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+    __m256 mass = SPLAT(0), lanes = {0, 1, 2, 3, 4, 5, 6, 7};
     for (Size t = 0; t < count; t += 8) {
-        __m256 is_real = _mm256_cmp_ps(lanes, SPREAD(count - t), _CMP_LT_OQ);
+        __m256 is_real = _mm256_cmp_ps(lanes, SPLAT(count - t), _CMP_LT_OQ);
         /* exp(-60) is lost in any sum with 1, and far smaller weights would make slow subnormal numbers. */
-        __m256 exponents = _mm256_max_ps(SPREAD(-60), (LOAD(scores + t) - peak) * scale);
+        __m256 exponents = _mm256_max_ps(SPLAT(-60), (LOAD(scores + t) - peak) * scale);
         __m256 weights = _mm256_and_ps(is_real, _ZGVdN8v_expf(exponents));
         STORE(scores + t, weights);
         mass += weights;
@@ -113,7 +113,7 @@ INLINE void mix(int vectors, const float *weights, const float *values, Size cou
     __m256 sums[8] = {0};
     for (Size t = 0; t < count; t++)
         for (int v = 0; v < vectors; v++)
-            sums[v] = _mm256_fmadd_ps(SPREAD(weights[t]), LOAD(values + t * size + 8 * v), sums[v]);
+            sums[v] = _mm256_fmadd_ps(SPLAT(weights[t]), LOAD(values + t * size + 8 * v), sums[v]);
     for (int v = 0; v < vectors; v++) STORE(out + 8 * v, LOAD(out + 8 * v) + sums[v]);
 }
 
@@ -133,42 +133,42 @@ void attend(const float *queries, Size query_stride, const float *keys_and_value
         memcpy(values + position * size, key + kv_heads * size, size * sizeof(float));
 
         Size count = least(position + 1, window), first = position + 1 - count, stride = room + 8;
-        float *scores = scratch + omp_get_thread_num() * group * stride, *own = out + task * group * size;
+        float *scores = scratch + omp_get_thread_num() * group * stride, *sums = out + task * group * size;
         keys += first * size, values += first * size;
         multiply(queries + row * query_stride + head * group * size, group, keys, count, size, scores, stride,
                  KEYS_LEAD_BYTES);
         float masses[group];
         for (Size g = 0; g < group; g++)
             masses[g] = exponentiate(scores + g * stride, count, 1 / sqrtf(size));
-        memset(own, 0, group * size * sizeof(float));
+        memset(sums, 0, group * size * sizeof(float));
         for (Size t = 0; t < count; t += BLOCK)
             for (Size g = 0; g < group; g++) {
                 const float *weights = scores + g * stride + t, *block = values + t * size;
                 Size d = 0, length = least(BLOCK, count - t);
-                for (; d + 64 <= size; d += 64) mix(8, weights, block + d, length, size, own + g * size + d);
-                for (; d < size; d += 8) mix(1, weights, block + d, length, size, own + g * size + d);
+                for (; d + 64 <= size; d += 64) mix(8, weights, block + d, length, size, sums + g * size + d);
+                for (; d < size; d += 8) mix(1, weights, block + d, length, size, sums + g * size + d);
             }
         for (Size g = 0; g < group; g++)
-            for (Size d = 0; d < size; d++) own[g * size + d] /= masses[g];
+            for (Size d = 0; d < size; d++) sums[g * size + d] /= masses[g];
     }
 }
 
 void rms_norm(const float *x, const float *weight, float *out, Size rows, Size size, float eps,
               Size threads) {
-#pragma omp parallel for num_threads(threads) if (rows * size >= WORTH_THREADS)
+#pragma omp parallel for num_threads(threads) if (rows * size >= PARALLEL_FROM)
     for (Size row = 0; row < rows; row++) {
-        const float *own = x + row * size;
-        __m256 squares = SPREAD(0);
-        for (Size k = 0; k < size; k += 8) squares = _mm256_fmadd_ps(LOAD(own + k), LOAD(own + k), squares);
+        const float *in = x + row * size;
+        __m256 squares = SPLAT(0);
+        for (Size k = 0; k < size; k += 8) squares = _mm256_fmadd_ps(LOAD(in + k), LOAD(in + k), squares);
         float inverse = 1 / sqrtf(totals(squares, squares, squares, squares)[0] / size + eps);
         for (Size k = 0; k < size; k += 8)
-            STORE(out + row * size + k, LOAD(own + k) * inverse * LOAD(weight + k));
+            STORE(out + row * size + k, LOAD(in + k) * inverse * LOAD(weight + k));
     }
 }
 
 /* silu(gate) * up, from rows that hold the gate and then up. */
 void swiglu(const float *x, float *out, Size rows, Size size, Size threads) {
-#pragma omp parallel for num_threads(threads) if (rows * size >= WORTH_THREADS / 8)
+#pragma omp parallel for num_threads(threads) if (rows * size >= PARALLEL_FROM / 8)
     for (Size row = 0; row < rows; row++)
         for (Size k = 0; k < size; k += 8) {
             __m256 gate = LOAD(x + 2 * row * size + k), up = LOAD(x + (2 * row + 1) * size + k);
@@ -176,11 +176,11 @@ void swiglu(const float *x, float *out, Size rows, Size size, Size threads) {
         }
 }
 
-/* Turns the pairs (x[i], x[i + pairs]) of the first `turned` heads. `cos` and `sin` are [rows, pairs]. */
-void rotate(float *x, const float *cos, const float *sin, Size rows, Size heads, Size turned, Size size,
+/* Rotates the pairs (x[i], x[i + pairs]) of the first `rotated` heads. `cos` and `sin` are [rows, pairs]. */
+void rotate(float *x, const float *cos, const float *sin, Size rows, Size heads, Size rotated, Size size,
             Size pairs) {
     for (Size row = 0; row < rows; row++, cos += pairs, sin += pairs)
-        for (Size head = 0; head < turned; head++) {
+        for (Size head = 0; head < rotated; head++) {
             float *restrict low = x + (row * heads + head) * size, *restrict high = low + pairs;
             for (Size i = 0; i < pairs; i++) {
                 float a = low[i], b = high[i];

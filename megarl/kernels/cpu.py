@@ -1,7 +1,7 @@
 """The local engine's fp32 kernels for x86 with AVX2, which gcc compiles from `cpu.c` at start-up.
 
-For the few rows of a decode pass, torch's matrix libraries wait for memory and multiply in turn, and its
-small operations cost more to call than to compute. Without these kernels, the engine uses torch's.
+On the few rows of a decode pass, torch's matrix libraries do not overlap memory reads with arithmetic, and
+its small operations cost more to dispatch than to compute. Without these kernels, the engine uses torch's.
 """
 
 import ctypes
@@ -50,13 +50,12 @@ class CpuKernels:
             function.argtypes, function.restype = arguments, None
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
-        """[rows, out] from [rows, in] and [out, in]."""
+        """`rows @ weight.T`: [rows, out] from [rows, in] and [out, in]."""
         rows, (count, depth), (columns, width) = rows.contiguous(), rows.shape, weight.shape
         assert count and depth == width and depth % LANES == 0
         out = rows.new_empty(count, columns)
-        self._library.linear(
-            _address(rows), _address(weight), out.data_ptr(), count, columns, depth, torch.get_num_threads()
-        )
+        threads = torch.get_num_threads()
+        self._library.linear(_address(rows), _address(weight), _address(out), count, columns, depth, threads)
         return out
 
     def attend(
@@ -81,28 +80,29 @@ class CpuKernels:
         return out
 
     def rms_norm(self, states: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """`states` is [rows, size]."""
+        """RMSNorm of `states` [rows, size]."""
         states, (rows, size) = states.contiguous(), states.shape
         assert weight.shape == (size,) and size % LANES == 0
         out = states.new_empty(rows, size)
-        self._library.rms_norm(
-            _address(states), _address(weight), out.data_ptr(), rows, size, eps, torch.get_num_threads()
-        )
+        threads = torch.get_num_threads()
+        self._library.rms_norm(_address(states), _address(weight), _address(out), rows, size, eps, threads)
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        """[rows, width] from [rows, 2 * width]."""
+        """`silu(gate) * up`: [rows, width] from [rows, 2 * width]."""
         rows, both = gate_up.shape
         assert both % (2 * LANES) == 0
         out = gate_up.new_empty(rows, both // 2)
         self._library.swiglu(_address(gate_up), out.data_ptr(), rows, both // 2, torch.get_num_threads())
         return out
 
-    def rotate_(self, states: Tensor, cos: Tensor, sin: Tensor, turned: int) -> Tensor:
-        """Rope on the first `turned` heads of [rows, heads, head_dim]. The angles are [rows, 1, pairs]."""
+    def rotate_(self, states: Tensor, cos: Tensor, sin: Tensor, rotated: int) -> Tensor:
+        """Applies RoPE to the first `rotated` heads of [rows, heads, head_dim]. Angles: [rows, 1, pairs]."""
         (rows, heads, size), pairs = states.shape, cos.shape[2]
-        assert cos.shape == sin.shape == (rows, 1, pairs) and 2 * pairs <= size and turned <= heads
-        self._library.rotate(_address(states), _address(cos), _address(sin), rows, heads, turned, size, pairs)
+        assert cos.shape == sin.shape == (rows, 1, pairs) and 2 * pairs <= size and rotated <= heads
+        self._library.rotate(
+            _address(states), _address(cos), _address(sin), rows, heads, rotated, size, pairs
+        )
         return states
 
 
@@ -113,7 +113,7 @@ def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
 
 @cache
 def load_cpu_kernels() -> CpuKernels | None:
-    """None on other processors, without gcc, or if they do not agree with torch."""
+    """Compiles and checks the kernels. None without AVX2 or gcc, or if they disagree with torch."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
     kernels: list[CpuKernels] = []
@@ -148,6 +148,6 @@ def _check(kernels: CpuKernels) -> None:
             torch.cat([low * cos - high * sin, high * cos + low * sin], 2),
         ),
     }
-    for name, (found, expected) in pairs.items():
-        if not (error := float((found - expected).norm() / expected.norm())) < 1e-5:
+    for name, (actual, expected) in pairs.items():
+        if not (error := float((actual - expected).norm() / expected.norm())) < 1e-5:
             raise ValueError(f"{name} is off by {error:.1e}")

@@ -1,4 +1,4 @@
-"""The output projection fused with its softmax, so that only a chunk of logits ever exists.
+"""The output projection fused with its softmax, so that only one chunk of logits exists at a time.
 
 Logits are in fp32 whatever the model's precision: near 16, bf16 would round them in steps of 0.125.
 """
@@ -29,9 +29,9 @@ class _AllLogits:
     """The counterpart of `SupportLogits` for the whole vocabulary."""
 
     logits: Tensor  # [tokens, width]
-    labels: Tensor  # [tokens] counted from this shard
-    valid: int
-    scale: float
+    labels: Tensor  # [tokens] relative to this shard's first row
+    valid: int  # columns that are not padding
+    scale: float  # 1 / temperature
 
     def statistics(self) -> Tensor:
         return ops_for(self.logits).softmax_statistics(self.logits, self.labels, self.valid, self.scale)
@@ -44,10 +44,10 @@ class _AllLogits:
 
 @dataclass(frozen=True)
 class OutputHead:
-    """This rank's rows of the output layer. Every rank of `group` passes the same tokens.
+    """This TP rank's shard of the output layer. Every rank of `group` passes the same tokens.
 
-    Where its methods are given `kept`, each token's distribution is normalised over those ids alone.
-    They are distinct, and include the token's label.
+    Given a sampling `support`, each token's distribution is normalised over those ids alone. They must be
+    distinct, and include the token's label.
     """
 
     weight: Tensor  # [padded vocabulary / tp, hidden]
@@ -57,10 +57,10 @@ class OutputHead:
     chunk_bytes: int | None = None
 
     @torch.no_grad()
-    def scores(self, hidden: Tensor, labels: Tensor, kept: RaggedTensor | None = None) -> Tensor:
-        """[2, tokens], the logprobs and entropies, from `hidden` [tokens, hidden] and `labels` [tokens]."""
+    def scores(self, hidden: Tensor, labels: Tensor, support: RaggedTensor | None = None) -> Tensor:
+        """[2, tokens] The logprobs and entropies, from `hidden` [tokens, hidden] and `labels` [tokens]."""
         result = torch.empty(2, len(labels), device=hidden.device, dtype=torch.float32)
-        for tokens, _, _, softmax in self._chunks(hidden, labels, kept):
+        for tokens, _, _, softmax in self._chunks(hidden, labels, support):
             result[0, tokens], result[1, tokens] = softmax.logprobs, softmax.entropy
         return result
 
@@ -71,16 +71,16 @@ class OutputHead:
         labels: Tensor,
         loss: ChunkLoss,
         d_weight: Tensor | None,
-        kept: RaggedTensor | None = None,
+        support: RaggedTensor | None = None,
     ) -> Tensor:
-        """Differentiates `loss` while each chunk of logits is still there, so none is projected twice.
+        """Differentiates `loss` chunk by chunk while the logits exist, so that none is projected twice.
 
-        Adds the weight's gradient to `d_weight`, if any, which is fp32. Returns this shard's term of the
-        gradient of `hidden`; the caller sums it over `group`.
+        Adds the weight's gradient to the fp32 `d_weight`, if given. Returns this shard's term of the gradient
+        of `hidden`, which the caller sums over `group`.
         """
         d_hidden = torch.empty_like(hidden)
-        narrow = None  # the logits' gradient, where it cannot take their place
-        for tokens, logits, shard, softmax in self._chunks(hidden, labels, kept):
+        d_buffer = None  # for the logits' gradient, if its dtype keeps it from overwriting them
+        for tokens, logits, shard, softmax in self._chunks(hidden, labels, support):
             with torch.enable_grad():
                 inputs = [scores.detach().requires_grad_() for scores in (softmax.logprobs, softmax.entropy)]
                 d_logprobs, d_entropy = torch.autograd.grad(loss(tokens, *inputs), inputs, allow_unused=True)
@@ -88,40 +88,33 @@ class OutputHead:
                 d_logprobs = torch.zeros_like(softmax.logprobs)
             d_logits = logits
             if hidden.dtype != logits.dtype:
-                narrow = torch.empty_like(logits, dtype=hidden.dtype) if narrow is None else narrow
-                d_logits = narrow[: len(logits)]
+                d_buffer = torch.empty_like(logits, dtype=hidden.dtype) if d_buffer is None else d_buffer
+                d_logits = d_buffer[: len(logits)]
             shard.gradient_(softmax, d_logprobs, d_entropy, d_logits)
             torch.mm(d_logits, self.weight, out=d_hidden[tokens])
             if d_weight is not None:
                 add_weight_gradient(hidden[tokens], d_logits, d_weight)
         return d_hidden
 
-    @property
-    def _first_row(self) -> int:
-        return len(self.weight) * (self.group.rank() if self.group else 0)
-
-    @property
-    def _valid(self) -> int:
-        return min(max(self.vocab_size - self._first_row, 0), len(self.weight))
-
     def _chunks(
-        self, hidden: Tensor, labels: Tensor, kept: RaggedTensor | None
+        self, hidden: Tensor, labels: Tensor, support: RaggedTensor | None
     ) -> Iterator[tuple[slice, Tensor, _AllLogits | SupportLogits, Softmax]]:
-        """Each chunk's range, its logits, those of them that count, and its distribution."""
+        """Yields each chunk's token range, its logits, the logits in its softmax, and that softmax."""
+        first_row = len(self.weight) * (self.group.rank() if self.group else 0)
+        valid = min(max(self.vocab_size - first_row, 0), len(self.weight))
         budget = self.chunk_bytes or CHUNK_BYTES[hidden.device.type]
-        token_bytes = len(self.weight) * torch.float32.itemsize + (
-            kept.longest * WORKING_BYTES if kept else 0
-        )
+        support_bytes = support.longest * WORKING_BYTES if support else 0
+        token_bytes = len(self.weight) * torch.float32.itemsize + support_bytes
         size, scale = max(1, budget // token_bytes), 1 / self.temperature
         buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight), dtype=torch.float32)
         for start in range(0, len(hidden), size):
             tokens = slice(start, min(start + size, len(hidden)))
             logits = self._project(hidden[tokens], buffer[: tokens.stop - start])
-            own_labels = labels[tokens] - self._first_row
+            shard_labels = labels[tokens] - first_row
             shard = (
-                SupportLogits(logits, own_labels, kept[tokens], self._first_row, scale)
-                if kept
-                else _AllLogits(logits, own_labels, self._valid, scale)
+                SupportLogits(logits, shard_labels, support[tokens], first_row, scale)
+                if support
+                else _AllLogits(logits, shard_labels, valid, scale)
             )
             yield tokens, logits, shard, merge_shards(self._gather(shard.statistics()))
 
@@ -130,7 +123,7 @@ class OutputHead:
             return torch.mm(hidden, self.weight.T, out=out)
         if self.weight.is_cuda:
             return torch.mm(hidden, self.weight.T, out_dtype=torch.float32, out=out)
-        # oneDNN cannot write in place, nor a CPU multiply bf16 into fp32. Tiles keep the copies small.
+        # oneDNN has no `out=`, and a CPU has no bf16 matmul into fp32. Tiles keep the copies small.
         hidden = hidden.float()
         for weight, part in zip(self.weight.split(_CPU_TILE), out.split(_CPU_TILE, 1), strict=True):
             part.copy_(project(hidden, weight.float()))

@@ -1,4 +1,4 @@
-"""Linear layers that take the same input, as one matrix product."""
+"""Fuses the local engine's linear layers that take the same input into one matrix product."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,16 +9,18 @@ from megarl.compat.cpu_matmul import has_only_avx2, pack, project
 from megarl.kernels.cpu import LANES, CpuKernels
 
 PACKED_ROWS = 3
-"""Packed weights gain nothing for fewer rows."""
+"""The fewest rows for which a packed weight is faster."""
 
 KERNEL_ROWS = 64
-"""For more rows, torch's libraries are as fast as our own kernel."""
+"""The most rows for which our kernel is faster than torch's libraries."""
 
 LowRankFactors = tuple[Tensor, Tensor, float]
-"""An adapter's `A`, `B` and scale. A linear layer that has one holds it as `update`."""
+"""An adapter's `A`, `B` and scale. A linear layer with an adapter holds them in its attribute `update`."""
 
 
 class Product:
+    """One or more linear layers with any LoRA update, run by the fastest kernel for the number of rows."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None, kernels: CpuKernels | None) -> None:
         self.weight, self._bias = weight, bias
         fits = weight.is_contiguous() and weight.shape[1] % LANES == 0
@@ -57,6 +59,7 @@ class Product:
 
 
 def lay_end_to_end(linears: Sequence[nn.Linear]) -> None:
+    """Reallocates the layers' weights, uninitialised, in one buffer so that `Product.of` needs no copy."""
     sizes = [linear.out_features for linear in linears]
     joint = linears[0].weight.new_empty(sum(sizes), linears[0].in_features)
     for linear, part in zip(linears, joint.split(sizes), strict=True):
@@ -64,7 +67,7 @@ def lay_end_to_end(linears: Sequence[nn.Linear]) -> None:
 
 
 def _join(weights: Sequence[Tensor]) -> Tensor:
-    """A view where they lie end to end, as also the trainer's do when they are borrowed; else a copy."""
+    """Concatenates weights, as a view if they are adjacent in memory, like those shared with the trainer."""
     first, rows = weights[0], 0
     for weight in weights:
         follows = weight.storage_offset() == first.storage_offset() + rows * first.shape[1]

@@ -1,4 +1,4 @@
-"""Compares fused code with plain PyTorch on the user's own device, before training trusts them."""
+"""Start-up checks that compare fused kernels with their torch references on the run's own device."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import astuple
@@ -17,8 +17,8 @@ def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
     fused = ops_for(torch.empty(0, device=device))
     if fused is torch_ops:
         return
-    expected = _exercise(torch_ops, device, dtype)
-    for name, actual in _exercise(fused, device, dtype).items():
+    expected = _run_kernels(torch_ops, device, dtype)
+    for name, actual in _run_kernels(fused, device, dtype).items():
         # The gradient is stored in the model's dtype, where the last bit may round either way.
         tolerance = max(1e-4, 2 * torch.finfo(actual.dtype).eps)
         if not torch.allclose(actual, expected[name], rtol=tolerance, atol=1e-5):
@@ -38,41 +38,37 @@ def compare_with_fp32(
 
     @torch.enable_grad()
     def results(function: Callable[..., Tensor], precision: torch.dtype) -> list[Tensor]:
-        leaves = [each.to(precision).detach().requires_grad_() for each in inputs]
+        leaves = [tensor.to(precision).detach().requires_grad_() for tensor in inputs]
         output = function(*leaves)
-        slope = torch.randn(output.shape, generator=generator.manual_seed(1)).to(device, dtype)
-        return [output.detach(), *torch.autograd.grad(output, leaves, slope.to(precision))]
+        d_output = torch.randn(output.shape, generator=generator.manual_seed(1)).to(device, dtype)
+        return [output.detach(), *torch.autograd.grad(output, leaves, d_output.to(precision))]
 
     names = ["output", *(f"{name} gradient" for name in shapes)]
-    for each in zip(names, results(fused, dtype), results(plain, torch.float32), strict=True):
-        require_close(*each, dtype)
+    for comparison in zip(names, results(fused, dtype), results(plain, torch.float32), strict=True):
+        require_close(*comparison, dtype)
 
 
-def require_close(name: str, found: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    difference = float((found.float() - expected).norm() / expected.norm())
+def require_close(name: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    difference = float((actual.float() - expected).norm() / expected.norm())
     if not difference < max(1e-4, 2 * torch.finfo(dtype).eps):
         raise ValueError(f"its {name} is off by {difference:.1e}")
 
 
-def _exercise(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+def _run_kernels(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(6, 4160, generator=generator).to(device)
     gradient = torch.empty_like(logits, dtype=dtype)
     first, second, third, fourth = torch.randn(4, 6, generator=generator).to(device)
     labels = torch.tensor([0, 1, 77, 4095, 4096, 4149], device=device)
+    offsets = torch.tensor([0, 1, 6], device=device)
     statistics = ops.softmax_statistics(logits, labels, 4150, 1.25)
     ops.softmax_gradient_(logits, labels, 4150, 1.25, merge_shards(statistics[None]), first, second, gradient)
     return {
         "softmax_statistics": statistics,
         "softmax_gradient": gradient,
         "clipped_terms": torch.stack(astuple(ops.clipped_terms(first, second, third, Clipping(0.8, 1.2)))),
-        **{
-            f"kl_terms {order}": torch.stack(astuple(ops.kl_terms(first, fourth, order)))
-            for order in (1, 2, 3)
-        },
-        "gae": ops.gae(first, second, torch.tensor([0, 1, 6], device=device), 0.9, 0.8),
-        "group_advantages": ops.group_advantages(first, torch.tensor([0, 1, 6], device=device), 1e-6),
-        "group_advantages without eps": ops.group_advantages(
-            first, torch.tensor([0, 1, 6], device=device), None
-        ),
+        **{f"kl_terms {k}": torch.stack(astuple(ops.kl_terms(first, fourth, k))) for k in (1, 2, 3)},
+        "gae": ops.gae(first, second, offsets, 0.9, 0.8),
+        "group_advantages": ops.group_advantages(first, offsets, 1e-6),
+        "group_advantages without eps": ops.group_advantages(first, offsets, None),
     }

@@ -1,4 +1,4 @@
-"""The softmax over each token's kept set, in plain torch ops that run on every device."""
+"""The softmax over each token's sampling support, in plain torch ops that run on every device."""
 
 import torch
 from torch import Tensor
@@ -6,33 +6,34 @@ from torch import Tensor
 from megarl.kernels.types import NO_LOGIT, RaggedTensor, Softmax
 
 WORKING_BYTES = 48
-"""About the most that `SupportLogits` holds at once for each entry of its `[tokens, longest set]` tensors."""
+"""The approximate peak memory of `SupportLogits`, for each entry of a [tokens, longest support] tensor."""
 
 
 class SupportLogits:
-    """The logits of a vocabulary shard that are in the kept sets of a chunk's tokens.
+    """The logits of a vocabulary shard that lie in the sampling supports of a chunk's tokens.
 
     Its methods are `softmax_statistics` and `softmax_gradient_` of `torch_ops`, with all other logits at
-    minus infinity. Sets are padded to the longest, whose size the host knows, so nothing waits for a count.
+    minus infinity. Supports are padded to the longest, whose size the host knows, so nothing waits for the
+    device.
     """
 
     def __init__(
-        self, logits: Tensor, labels: Tensor, kept: RaggedTensor, first_row: int, scale: float
+        self, logits: Tensor, labels: Tensor, support: RaggedTensor, first_row: int, scale: float
     ) -> None:
         """`logits` is [tokens, width], and `labels` count from the shard's `first_row` of the vocabulary."""
-        ids, in_set = kept.padded()
+        ids, in_support = support.padded()
         ids, width = ids.long() - first_row, logits.shape[1]
-        self._here = in_set & (ids >= 0) & (ids < width)
-        self._is_label = self._here & (ids == labels[:, None])
-        self._columns = ids % width  # any column will do for the others, which add 0 to it
-        self._scaled = (logits.gather(1, self._columns) * scale).where(self._here, NO_LOGIT)
+        self._in_shard = in_support & (ids >= 0) & (ids < width)
+        self._is_label = self._in_shard & (ids == labels[:, None])
+        self._columns = ids % width  # ids outside the shard may take any column, as they add 0 to it
+        self._scaled = (logits.gather(1, self._columns) * scale).where(self._in_shard, NO_LOGIT)
         self._scale = scale
 
     def statistics(self) -> Tensor:
-        """[4, tokens], for `merge_shards`."""
+        """[4, tokens] This shard's softmax statistics, for `merge_shards`."""
         peak = self._scaled.amax(1)
         shifted = self._scaled - peak[:, None]
-        weights = shifted.exp().where(self._here, 0)
+        weights = shifted.exp().where(self._in_shard, 0)
         picked = self._scaled.where(self._is_label, 0).sum(1)
         return torch.stack([peak, weights.sum(1), (weights * shifted).sum(1), picked])
 

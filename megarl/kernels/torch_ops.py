@@ -1,4 +1,4 @@
-"""The PyTorch twins. Their docstrings define what the Triton kernels compute too."""
+"""The torch references of the Triton kernels. Their docstrings define what both versions compute."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megarl.kernels.types import NO_LOGIT, ClippedTerms, Clipping, KLTerms, Softmax
 
-# A block of rows this large stays in cache through the several passes that a fused kernel avoids.
+# A block of rows this large stays in the CPU cache across the passes that these unfused ops need.
 _BLOCK_ELEMENTS = 1 << 18
 
 
@@ -36,8 +36,8 @@ def softmax_statistics(logits: Tensor, labels: Tensor, valid: int, scale: float)
         weights = scaled.exp()
         mass[block] = weights.sum(1)
         moment[block] = weights.mul_(scaled).sum(1)
-    own = labels.clamp(0, valid - 1)
-    picked.copy_(torch.where(own == labels, logits.gather(1, own[:, None])[:, 0].float() * scale, 0))
+    clamped = labels.clamp(0, valid - 1)
+    picked.copy_(torch.where(clamped == labels, logits.gather(1, clamped[:, None])[:, 0].float() * scale, 0))
     return result
 
 
@@ -54,25 +54,25 @@ def softmax_gradient_(
     """Overwrites `logits`, or `out`, with their gradient, given those of the logprobs and the entropy.
 
     That is `scale * (d_logprob * (onehot - p) - d_entropy * p * (log p + entropy))`, and 0 in padding.
-    Either way, the logits are lost.
+    Either way, `logits` may be overwritten.
     """
     out = logits if out is None else out
     out[:, valid:] = 0
     if valid == 0:
         return
-    own = labels.clamp(0, valid - 1)
-    pull = scale * d_logprobs[:, None]
-    on_label = torch.where((own == labels)[:, None], pull, 0)
+    clamped = labels.clamp(0, valid - 1)
+    d_scaled = scale * d_logprobs[:, None]
+    on_label = torch.where((clamped == labels)[:, None], d_scaled, 0)
     for block in _blocks(logits):
         log_p = logits[block, :valid].float()  # in fp32 a view, which is worked on in place
         if scale != 1:
             log_p.mul_(scale)
         log_p.sub_(softmax.peak[block, None]).sub_(softmax.log_mass[block, None])
-        push = -pull[block]
+        p_factor = -d_scaled[block]
         if d_entropy is not None:
-            push = push - scale * d_entropy[block, None] * (log_p + softmax.entropy[block, None])
-        gradient = log_p.exp_().mul_(push)
-        out[block, :valid] = gradient.scatter_add_(1, own[block, None], on_label[block])
+            p_factor = p_factor - scale * d_entropy[block, None] * (log_p + softmax.entropy[block, None])
+        gradient = log_p.exp_().mul_(p_factor)
+        out[block, :valid] = gradient.scatter_add_(1, clamped[block, None], on_label[block])
 
 
 def clipped_terms(
@@ -80,10 +80,9 @@ def clipped_terms(
 ) -> ClippedTerms:
     """`-clip(r) A` and its derivative, with `r = exp(logprob - old)`."""
     ratio = (logprobs - old_logprobs).exp()
-    held = torch.where(
-        advantages >= 0, ratio.clamp(max=clipping.high), ratio.clamp(clipping.low, clipping.dual)
-    )
-    loss, clipped = -advantages * held, held != ratio
+    if_positive, if_negative = ratio.clamp(max=clipping.high), ratio.clamp(clipping.low, clipping.dual)
+    clamped = torch.where(advantages >= 0, if_positive, if_negative)
+    loss, clipped = -advantages * clamped, clamped != ratio
     return ClippedTerms(loss, torch.where(clipped, 0, loss), (clipped & (advantages != 0)).float())
 
 
@@ -100,8 +99,8 @@ def kl_terms(logprobs: Tensor, reference_logprobs: Tensor, order: int) -> KLTerm
 def gae(rewards: Tensor, values: Tensor | None, offsets: Tensor, gamma: float, lam: float) -> Tensor:
     """`A[t] = r[t] + gamma V[t + 1] - V[t] + gamma lam A[t + 1]` within each `offsets[e]:offsets[e + 1]`.
 
-    `V` is 0 beyond an episode's end, and everywhere without `values`. Each pass doubles how far back
-    a reward has reached.
+    `V` is 0 beyond an episode's end, and everywhere without `values`. It is a parallel scan: each
+    pass doubles the number of later terms in each sum.
     """
     result = rewards.double()
     carries = torch.ones_like(result).index_fill_(0, offsets[1:] - 1, 0)
@@ -134,9 +133,9 @@ def group_advantages(returns: Tensor, offsets: Tensor, eps: float | None) -> Ten
 
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-    """Turns each pair `(x[i], x[i + head_dim / 2])` of `states` [tokens, heads, head_dim], in fp32.
+    """RoPE: rotates each pair `(x[i], x[i + head_dim / 2])` of `states` [tokens, heads, head_dim], in fp32.
 
-    `cos` and `sin` are [tokens, 1, head_dim / 2]. A `direction` of -1 turns back.
+    `cos` and `sin` are [tokens, 1, head_dim / 2]. A `direction` of -1 gives the inverse rotation.
     """
     halves = states.unflatten(-1, (2, -1))
     result = halves * cos[:, :, None]
@@ -148,7 +147,7 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor
 def attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
     """Each row of `query` [rows, heads, head_dim] attends to its first `lengths` [rows] keys and values.
 
-    Those are [rows, kv heads, room, head_dim], and finite.
+    `keys` and `values` are [rows, kv heads, room, head_dim], and must be finite.
     """
     visible = torch.arange(keys.shape[2], device=keys.device) < lengths[:, None, None, None]
     grouped = query.unflatten(1, (keys.shape[1], -1))

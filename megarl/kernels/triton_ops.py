@@ -1,7 +1,7 @@
 """The Triton kernels. `torch_ops` defines what each function computes.
 
 Values are loaded, converted to fp32 and only then used. Loads are masked by the padded width,
-not by the count of real columns, because a size that 16 divides is what allows 128-bit loads.
+not by the count of real columns, because Triton emits 128-bit loads only for sizes that 16 divides.
 """
 
 from dataclasses import astuple
@@ -135,9 +135,9 @@ def clipped_kernel(
     logprob = tl.load(logprobs + tokens, mask=real, other=0.0)
     advantage = tl.load(advantages + tokens, mask=real, other=0.0)
     ratio = tl.exp(logprob - tl.load(old_logprobs + tokens, mask=real, other=0.0))
-    held = tl.where(advantage >= 0, tl.minimum(ratio, high), tl.minimum(tl.maximum(ratio, low), dual))
-    clipped = held != ratio
-    loss = -advantage * held
+    clamped = tl.where(advantage >= 0, tl.minimum(ratio, high), tl.minimum(tl.maximum(ratio, low), dual))
+    clipped = clamped != ratio
+    loss = -advantage * clamped
     tl.store(result + tokens, loss, mask=real)
     tl.store(result + count + tokens, tl.where(clipped, 0.0, loss), mask=real)
     tl.store(result + 2 * count + tokens, tl.where(clipped & (advantage != 0), 1.0, 0.0), mask=real)
@@ -322,7 +322,7 @@ def cache_attention_kernel(
     head = row * tl.num_programs(0) + tl.program_id(0)
     length = tl.load(lengths + row)
     lanes = tl.arange(0, DIM_BLOCK)
-    asked = tl.load(query + head * DIM + lanes, mask=lanes < DIM, other=0.0).to(tl.float32) * scale
+    scaled_query = tl.load(query + head * DIM + lanes, mask=lanes < DIM, other=0.0).to(tl.float32) * scale
     peak = tl.full([], _NO_LOGIT, tl.float32)
     mass = tl.zeros([], tl.float32)
     total = tl.zeros([DIM_BLOCK], tl.float32)
@@ -330,13 +330,15 @@ def cache_attention_kernel(
         tokens = start + tl.arange(0, BLOCK)
         places = (head // GROUP * room + tokens[:, None]) * DIM + lanes[None, :]
         real = (tokens[:, None] < length) & (lanes[None, :] < DIM)
-        scores = tl.sum(tl.load(keys + places, mask=real, other=0.0).to(tl.float32) * asked[None, :], 1)
+        scores = tl.sum(
+            tl.load(keys + places, mask=real, other=0.0).to(tl.float32) * scaled_query[None, :], 1
+        )
         scores = tl.where(tokens < length, scores, _NO_LOGIT)
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         decay = tl.exp(peak - new_peak)
         weights = tl.exp(scores - new_peak)
-        held = tl.load(values + places, mask=real, other=0.0).to(tl.float32)
-        total = decay * total + tl.sum(weights[:, None] * held, 0)
+        block = tl.load(values + places, mask=real, other=0.0).to(tl.float32)
+        total = decay * total + tl.sum(weights[:, None] * block, 0)
         mass = decay * mass + tl.sum(weights, 0)
         peak = new_peak
     tl.store(result + head * DIM + lanes, (total / mass).to(result.dtype.element_ty), mask=lanes < DIM)
@@ -354,5 +356,5 @@ def attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor
 
 
 def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
-    """The kernels assume unit strides, which a broadcast gradient does not have."""
+    """Makes tensors contiguous. The kernels assume unit strides, which a broadcast gradient lacks."""
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]

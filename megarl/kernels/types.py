@@ -1,4 +1,4 @@
-"""What the kernels and their twins take and return."""
+"""The arguments and results of the Triton kernels and their torch references."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ NO_LOGIT = -1e30
 
 @dataclass(frozen=True)
 class RaggedTensor:
-    """A list for each token. That of token `t` is `items[starts[t]:stops[t]]`."""
+    """A list of variable length for each token. Token `t` has `items[starts[t]:stops[t]]`."""
 
     items: Tensor
     starts: Tensor  # [tokens]
@@ -23,14 +23,14 @@ class RaggedTensor:
         return RaggedTensor(self.items, self.starts[tokens], self.stops[tokens], self.longest)
 
     def padded(self) -> tuple[Tensor, Tensor]:
-        """[tokens, longest] each: the lists, filled up with other tokens' items; and which are their own."""
-        places = self.starts[:, None] + torch.arange(self.longest, device=self.starts.device)
-        return self.items[places.clamp(max=len(self.items) - 1)], places < self.stops[:, None]
+        """The lists padded with arbitrary items, and a mask of the real items. Both are [tokens, longest]."""
+        indices = self.starts[:, None] + torch.arange(self.longest, device=self.starts.device)
+        return self.items[indices.clamp(max=len(self.items) - 1)], indices < self.stops[:, None]
 
 
 @dataclass(frozen=True)
 class Softmax:
-    """Each row's distribution over the vocabulary, or its kept set. All fields are [tokens], in fp32."""
+    """Each token's distribution over the vocabulary or its sampling support. Fields are fp32 [tokens]."""
 
     peak: Tensor  # the largest scaled logit
     log_mass: Tensor  # log of the sum of exp(scaled logit - peak)
@@ -49,7 +49,7 @@ class Clipping:
 
 @dataclass(frozen=True)
 class ClippedTerms:
-    """All fields are [tokens], in fp32."""
+    """The clipped policy loss and its derivative. All fields are [tokens], in fp32."""
 
     loss: Tensor
     slope: Tensor  # d loss / d logprob
@@ -58,7 +58,7 @@ class ClippedTerms:
 
 @dataclass(frozen=True)
 class KLTerms:
-    """Both fields are [tokens], in fp32."""
+    """A KL estimate and its derivative. Both fields are [tokens], in fp32."""
 
     kl: Tensor
     slope: Tensor  # d kl / d logprob

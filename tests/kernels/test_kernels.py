@@ -1,4 +1,4 @@
-"""The twins against fp64 autograd. `test_triton.py` runs this file again on the Triton kernels."""
+"""The torch references against fp64 autograd. `test_triton.py` reruns this file on the Triton kernels."""
 
 import math
 

@@ -24,7 +24,7 @@ print("checked")
 """
 
 
-def test_the_interpreted_kernels_pass_every_test_of_their_twins():
+def test_the_interpreted_kernels_pass_every_test_of_their_torch_references():
     command = [
         sys.executable,
         "-m",
@@ -38,7 +38,7 @@ def test_the_interpreted_kernels_pass_every_test_of_their_twins():
     assert "passed" in summary and "skipped" not in summary
 
 
-def test_the_start_up_check_finds_kernels_equal_to_twins_and_names_a_broken_one():
+def test_the_start_up_check_finds_kernels_equal_to_torch_references_and_names_a_broken_one():
     assert "checked" in run([sys.executable, "-c", SELF_CHECK], env=os.environ | INTERPRETED).stdout
 
 

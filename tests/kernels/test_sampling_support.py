@@ -1,4 +1,4 @@
-"""The fused head over kept sets, against autograd in fp64."""
+"""The fused head over sampling supports, against autograd in fp64."""
 
 import pytest
 import torch
@@ -7,23 +7,25 @@ from megarl.kernels.head import OutputHead, merge_shards
 from megarl.kernels.support import SupportLogits
 from megarl.kernels.types import RaggedTensor
 
-# The first set is a single token, and the second lies in one shard of four.
-SETS = [[9], [2, 0, 1], [22, 3, 11, 17, 8], [22, 0], list(range(23))]
+# The first support is a single token, and the second lies in one shard of four.
+SUPPORTS = [[9], [2, 0, 1], [22, 3, 11, 17, 8], [22, 0], list(range(23))]
 LABELS = torch.tensor([9, 0, 17, 22, 5])
 SLOPES = torch.tensor([[1.0, -2, 0.5, 3, -1], [0.3, 1, -1, 2, 0.7]])  # of the logprobs and the entropies
 
 
 def ragged(device="cpu"):
-    offsets = torch.tensor([0, *map(len, SETS)]).cumsum(0).to(device)
-    items = torch.tensor([token for kept in SETS for token in kept], dtype=torch.int32, device=device)
+    offsets = torch.tensor([0, *map(len, SUPPORTS)]).cumsum(0).to(device)
+    items = torch.tensor(
+        [token for support in SUPPORTS for token in support], dtype=torch.int32, device=device
+    )
     return RaggedTensor(items, offsets[:-1], offsets[1:], 23)
 
 
 def exact_scores(logits):
     scores = []
-    for row, kept, label in zip(logits, SETS, LABELS.tolist(), strict=True):
-        log_p = (row[kept] / 0.7).log_softmax(0)
-        scores.append(torch.stack([log_p[kept.index(label)], -(log_p.exp() * log_p).sum()]))
+    for row, support, label in zip(logits, SUPPORTS, LABELS.tolist(), strict=True):
+        log_p = (row[support] / 0.7).log_softmax(0)
+        scores.append(torch.stack([log_p[support.index(label)], -(log_p.exp() * log_p).sum()]))
     return torch.stack(scores, 1)
 
 
@@ -31,7 +33,7 @@ def randn(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(shape[0]))
 
 
-def test_shards_that_hold_none_of_a_set_or_only_padding_add_nothing():
+def test_shards_that_hold_none_of_a_support_or_only_padding_add_nothing():
     logits = 3 * randn(5, 32)
     logits[:, 23:] = torch.nan
     exact = logits.double().requires_grad_()
