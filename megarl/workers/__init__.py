@@ -1,4 +1,4 @@
-"""SPMD computation: the actor, the critic, the reference model and the hybrid engine."""
+"""The models that all ranks run together: the actor, the critic, the reference model and the teacher."""
 
 from megarl.compat.megatron_hook import prepare_megatron_on_import
 

@@ -1,4 +1,4 @@
-"""The policy that is trained."""
+"""The actor: the policy model that is trained."""
 
 import operator
 import time
@@ -20,26 +20,26 @@ from megarl.config.train import TrainConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
 from megarl.kernels.head import ChunkLoss, OutputHead
+from megarl.models.architecture import Architecture
 from megarl.models.blocks.megatron_base import ForcedRoutes
+from megarl.models.flops import peak_flops, training_flops
 from megarl.models.pretrained import Pretrained
 from megarl.models.routes import ROUTES
 from megarl.objective import OLD_LOGPROBS, Objective, TokenLosses, Tokens
-from megarl.resharding.adapted import AdaptedWeights
-from megarl.resharding.transfer import ShardedWeights
+from megarl.resharding.transfer import AdaptedWeights, ShardedWeights
 from megarl.samples import Rollout, SampleIndex
 from megarl.workers.learner import Learner, LossSums, Slots, columns_at
 from megarl.workers.packing import BatchPacker
 from megarl.workers.policy import Policy
 from megarl.workers.replay import RouteReplay
 from megarl.workers.teacher import Teacher
-from megarl.workers.throughput import throughput
 
 SlotLoss = Callable[[Slots, Tensor, Tensor], TokenLosses]
-"""Maps some of a batch's tokens, their logprobs and their entropies to their losses."""
+"""Takes the slots of some tokens, their logprobs and their entropies, and returns their losses."""
 
 
 class PolicyAlgorithm(Protocol):
-    """What `prepare` needs of an `Algorithm`."""
+    """The part of `Algorithm` that `Actor.prepare` uses."""
 
     def skippable(self, index: SampleIndex) -> np.ndarray: ...
 
@@ -47,8 +47,8 @@ class PolicyAlgorithm(Protocol):
 @dataclass
 class _OldPolicy:
     logprobs: Tensor  # [trained]
-    revision: int  # of the weights that gave them
-    is_complete: bool  # else the first update has yet to fill in its tokens
+    revision: int  # of the weights that computed them
+    is_complete: bool  # false until the first update has filled in its own tokens
 
 
 class Actor(Learner, Policy):
@@ -61,7 +61,7 @@ class Actor(Learner, Policy):
         self.teacher = None  # the frozen model in `teacher.path`
         if source.teacher and config.steps:
             self.teacher = Teacher(source.teacher, model, mesh, source.stop_ids)
-        # Both are kept for as long as the loop holds the rollout. Old policies are by the episodes skipped.
+        # Both live as long as the recipe holds the rollout. The inner key is the bytes of `Batch.skipped`.
         self._old_policies: WeakKeyDictionary[SampleIndex, dict[bytes, _OldPolicy]] = WeakKeyDictionary()
         self._gaps: WeakKeyDictionary[SampleIndex, float] = WeakKeyDictionary()
 
@@ -71,11 +71,11 @@ class Actor(Learner, Policy):
         return self._packer.budget
 
     def weights(self, bucket_mb: float, dtype: torch.dtype | None = None) -> ShardedWeights:
-        """A live view: it streams whatever the weights are at the time. An adapter is merged in `dtype`."""
-        held = self.placement, self.parameters, dtype or self.dtype, self.mesh.job, int(bucket_mb * 2**20)
+        """A live view of the weights, for weight sync and export. Any adapter is merged in `dtype`."""
+        common = self.placement, self.parameters, dtype or self.dtype, self.mesh.job, int(bucket_mb * 2**20)
         if self.adapter:
-            return AdaptedWeights(*held, partial(self.adapter.merged, dtype=dtype))
-        return ShardedWeights(*held)
+            return AdaptedWeights(*common, partial(self.adapter.merged, dtype=dtype))
+        return ShardedWeights(*common)
 
     def prepare(self, rollout: Rollout, algorithm: PolicyAlgorithm | None = None) -> Batch:
         """Plans the rollout's optimizer steps and micro-batches, and packs this rank's.
@@ -89,29 +89,29 @@ class Actor(Learner, Policy):
         return batch
 
     def pack_as_one_update(self, rollout: Rollout) -> Batch:
-        """For `try_update`. The samples need no columns."""
+        """Packs all samples into one optimizer step, for `try_update`. They need no columns."""
         return self._packer.pack(rollout, None, None)
 
     def old_logprobs(self, batch: Batch) -> Tensor:
-        """[trained] As `logprobs`, but from before the actor first trained on these samples."""
+        """[trained] The sampled tokens' logprobs from before the actor's first update on these samples."""
         return self._old_policy(batch, first_update=0).logprobs
 
     def teacher_logprobs(self, batch: Batch) -> Tensor:
-        """[trained] From the local teacher, or else those that a remote one gave during the rollout."""
+        """[trained] The local teacher's logprobs, or those that a remote one gave during the rollout."""
         return self.teacher.logprobs(batch) if self.teacher else batch.columns[TEACHER_LOGPROBS.name]
 
     def learn(self, batch: Batch, objective: Objective) -> dict[str, float]:
         """Takes the batch's optimizer steps on an objective whose terms take `Tokens`. Returns metrics."""
         objective.check(batch)
-        # The first optimizer step sees the old policy itself, so only the others need a pass for it.
+        # The first update runs on the old weights and yields its own old logprobs. Later ones need a pass.
         old = self._old_policy(batch, first_update=1) if ROLLOUT_LOGPROBS.name in batch.columns else None
         columns = {**batch.columns, **({OLD_LOGPROBS: old.logprobs} if old else {}), **objective.columns}
-        sees_old_policy = old is not None and old.revision == self.revision
+        has_old_weights = old is not None and old.revision == self.revision
         sums = LossSums(objective.weights(batch))
 
         def loss(number: int, micro: MicroBatch, hidden: Tensor) -> Tensor:
             def token_losses(slots: Slots, logprobs: Tensor, entropy: Tensor) -> TokenLosses:
-                if old and sees_old_policy and number == 0:
+                if old and has_old_weights and number == 0:
                     old.logprobs[slots] = logprobs.detach()
                 turn = batch.turn[slots] if objective.whole_turns else None
                 result = objective.losses(Tokens(logprobs, entropy, columns_at(columns, slots), turn))
@@ -130,22 +130,22 @@ class Actor(Learner, Policy):
         started, norms, metrics = time.perf_counter(), [], {}
         for number, update in enumerate(self._updates(batch)):
             self._compute_gradient(batch, update, partial(loss, number), sums)
-            if old and number == 0:  # so that a gap ends the run with the weights of the step before
+            if old and number == 0:  # before the step, so that a large gap stops with the weights intact
                 metrics = self._measure_gap(batch, old, objective)
             norms.append(self.optimizer.step())
         metrics |= self._metrics(batch, sums, norms)
         passes_per_second = self._config.epochs / (time.perf_counter() - started)
-        general = throughput(batch, self.source.architecture, passes_per_second, bool(self.adapter))
+        extra = _throughput(batch, self.source.architecture, passes_per_second, bool(self.adapter))
         if old and self._routes and (mismatch := self._routes.take_mismatch(old.revision)) is not None:
-            general["rollout/routing_mismatch"] = mismatch
-        return {**general, **metrics, **objective.metrics}
+            extra["rollout/routing_mismatch"] = mismatch
+        return {**extra, **metrics, **objective.metrics}
 
     def measured_gap(self, rollout: Rollout) -> float | None:
-        """The logprob gap that `learn` has found on a rollout, under the weights that the engine had."""
+        """The logprob gap that `learn` measured on this rollout, if it had the engine's weights."""
         return self._gaps.get(rollout.index)
 
     def logprob_gap(self, rollout: Rollout) -> float:
-        """The mean absolute difference of the engine's logprobs from those of the current weights."""
+        """The mean absolute difference between the engine's logprobs and those of the current weights."""
         batch = self.prepare(rollout)
         return _gap(batch, self.logprobs(batch), None) or 0.0
 
@@ -156,16 +156,16 @@ class Actor(Learner, Policy):
 
     @cached_property
     def _routes(self) -> RouteReplay | None:
+        if not self._config.replay_routing:
+            return None
         layers = [router.layer for stage in self.stages for router in stage.routers]
-        return (
-            RouteReplay(self.source.architecture, layers, self.mesh) if self._config.replay_routing else None
-        )
+        return RouteReplay(self.source.architecture, layers, self.mesh)
 
     def _forced_routes(self, trees: PrefixTrees) -> ForcedRoutes | None:
-        return self._routes.of(trees, self.revision) if self._routes else None
+        return self._routes.forced_routes(trees, self.revision) if self._routes else None
 
-    def _mark(self) -> Callable[[], None]:
-        return self._routes.mark() if self._routes else super()._mark()
+    def _snapshot_counts(self) -> Callable[[], None]:
+        return self._routes.snapshot() if self._routes else super()._snapshot_counts()
 
     def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
         def loss(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
@@ -188,31 +188,31 @@ class Actor(Learner, Policy):
         return {"rollout/logprob_gap": gap}
 
     def _old_policy(self, batch: Batch, first_update: int) -> _OldPolicy:
-        """If it is new, the logprobs of the updates before `first_update` are left for the caller to fill."""
-        known, skipped = self._old_policies.setdefault(batch.index, {}), batch.skipped.tobytes()
-        if skipped not in known:
-            if any(other.revision != self.revision for other in known.values()):
+        """The cached old logprobs. A new entry leaves the updates before `first_update` for the caller."""
+        cached, skipped = self._old_policies.setdefault(batch.index, {}), batch.skipped.tobytes()
+        if skipped not in cached:
+            if any(other.revision != self.revision for other in cached.values()):
                 raise UserError(
-                    "this batch holds other episodes than the one that the actor has just trained on, so the "
-                    "policy that sampled them is gone. Use one batch from actor.prepare(rollout) for both"
+                    "this batch skips other episodes than the batch that the actor has just trained on, so "
+                    "its old logprobs are lost. Use one batch from actor.prepare(rollout) for both"
                 )
             logprobs = self.logprobs(batch, batch.updates[first_update:])
-            known[skipped] = _OldPolicy(logprobs, self.revision, first_update == 0)
-        return known[skipped]
+            cached[skipped] = _OldPolicy(logprobs, self.revision, first_update == 0)
+        return cached[skipped]
 
     def _linearise(
         self, head: OutputHead, micro: MicroBatch, hidden: Tensor, loss: SlotLoss, sums: LossSums
     ) -> ChunkLoss:
-        """A loss that is linear in each token's scores, with the gradient of one that needs whole turns.
+        """Turns a loss that needs whole turns into a linear per-token loss with the same gradient.
 
-        It scores all tokens first, at the price of a second projection.
+        It scores all tokens first, which costs a second output projection.
         """
-        own = micro.slots - micro.span.start
+        local = micro.slots - micro.span.start
         scores = hidden.new_zeros(2, micro.span.stop - micro.span.start, dtype=torch.float32)
-        scores[:, own] = head.scores(hidden, micro.labels, micro.kept)
+        scores[:, local] = head.scores(hidden, micro.labels, micro.support)
         self._sum_over_cp(scores).requires_grad_()
-        share = sums.add(micro.span, loss(micro.span, *scores), copies=self.mesh.layout.cp)
-        logprob_slopes, entropy_slopes = torch.autograd.grad(share, scores)[0][:, own]
+        total = sums.add(micro.span, loss(micro.span, *scores), copies=self.mesh.layout.cp)
+        logprob_slopes, entropy_slopes = torch.autograd.grad(total, scores)[0][:, local]
 
         def linear(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
             return (logprob_slopes[chunk] * logprobs + entropy_slopes[chunk] * entropy).sum()
@@ -222,10 +222,10 @@ class Actor(Learner, Policy):
     def _backpropagate_head(
         self, head: OutputHead, micro: MicroBatch, hidden: Tensor, loss: ChunkLoss
     ) -> Tensor:
-        """Takes the loss's gradient through the head, and returns a scalar that hands it on to `hidden`."""
+        """Backpropagates `loss` through the head. Returns a scalar with the same gradient for `hidden`."""
         weight = self.stages[-1].output_weight
         d_weight = weight.main_grad if weight.requires_grad else None
-        d_hidden = head.backpropagate(hidden, micro.labels, loss, d_weight, micro.kept)
+        d_hidden = head.backpropagate(hidden, micro.labels, loss, d_weight, micro.support)
         surrogate = (hidden * d_hidden).sum()
         if self._config.overlap_grad_reduce:  # DDP starts reducing when autograd has visited every weight
             surrogate = surrogate + 0 * weight[0, 0]
@@ -233,7 +233,7 @@ class Actor(Learner, Policy):
 
 
 def _fresh_tokens(batch: Batch) -> Tensor | None:
-    """[trained] Those on which the engine and the old policy should agree. None stands for all."""
+    """[trained] True where the engine sampled with the old policy's weights. None means all tokens."""
     versions, fresh = batch.columns.get(WEIGHT_VERSIONS.name), batch.rollout.fresh_version
     if versions is None:
         return None
@@ -241,8 +241,29 @@ def _fresh_tokens(batch: Batch) -> Tensor | None:
 
 
 def _gap(batch: Batch, logprobs: Tensor, is_measured: Tensor | None) -> float | None:
-    """The mean over all ranks' measured tokens, if there are any. None stands for all tokens."""
+    """The mean logprob gap over all ranks' `is_measured` tokens (None means all), or None without any."""
     gaps = (logprobs - batch.rollout_logprobs).abs()
     gaps = gaps if is_measured is None else gaps[is_measured]
     total, count = batch.reduce(np.array([float(gaps.double().sum()), len(gaps)]), operator.add)
     return float(total / count) if count else None
+
+
+def _throughput(
+    batch: Batch, model: Architecture, passes_per_second: float, is_frozen: bool
+) -> dict[str, float]:
+    """Returns the `tokens/` and `speed/` metrics. All ranks call this together."""
+    all_trees = [micro.trees for update in batch.updates for micro in update.micro_batches]
+    local = np.array([sum(trees.size for trees in all_trees), sum(trees.pairs for trees in all_trees)])
+    computed, pairs = batch.reduce(local, np.add).tolist()
+    total, device = int(batch.index.length.sum()), batch.mesh.device
+    flops_per_pass = training_flops(model, computed, pairs, batch.trained, is_frozen)
+    flops = flops_per_pass * passes_per_second / batch.mesh.size
+    metrics = {
+        "tokens/total": total,
+        "tokens/computed": computed,
+        "speed/train_tokens_per_second": total * passes_per_second,
+        "speed/tflops_per_rank": flops / 1e12,
+    }
+    if device.type == "cuda" and (peak := peak_flops(torch.cuda.get_device_name(device))):
+        metrics["speed/mfu"] = flops / peak
+    return metrics

@@ -1,4 +1,4 @@
-"""The value model: the same transformer, with one output for each position."""
+"""The critic: the actor's transformer with a scalar value head."""
 
 import logging
 from dataclasses import replace
@@ -39,7 +39,7 @@ class Critic(Learner):
         """Takes the batch's optimizer steps on an objective whose terms take `Values`. Returns metrics."""
         objective.check(batch)
         if objective.whole_turns:
-            raise UserError("the critic's terms see arbitrary runs of tokens, so whole_turns must be off")
+            raise UserError("the critic's terms are not given whole turns: leave its whole_turns off")
         columns, sums = {**batch.columns, **objective.columns}, LossSums(objective.weights(batch))
 
         def loss(micro: MicroBatch, values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the actor and the critic share: an optimizer, and the steps that it takes on a batch."""
+"""The base class of the actor and the critic: a model with an optimizer, its gradients and its metrics."""
 
 import logging
 import math
@@ -24,31 +24,31 @@ from megarl.workers.retry import Pass, run_within_memory
 logger = logging.getLogger(__name__)
 
 Slots = Tensor | slice
-"""Places in a batch's per-token tensors."""
+"""Indices into a batch's per-token tensors."""
 
 
 class LossSums:
-    """Weighs token losses, and sums them and their metrics on the device."""
+    """Accumulates the weighted token losses and their metrics, on the device."""
 
     def __init__(self, weights: Tensor) -> None:
         self._weights = weights
         self.sums: dict[str, Tensor | int] = defaultdict(int)
 
     def add(self, slots: Slots, losses: TokenLosses, copies: int = 1) -> Tensor:
-        """Returns their share of the loss. `copies` is the number of CP ranks that add these same tokens."""
-        share = (losses.loss * self._weights[slots]).sum()
-        for name, values in {**losses.metrics, "loss": share}.items():
-            self.sums[name] = self.sums[name] + values.detach().sum() / copies  # `mark` keeps the old tensor
-        return share
+        """Adds tokens and returns their weighted loss. `copies` CP ranks add these same tokens."""
+        loss = (losses.loss * self._weights[slots]).sum()
+        for name, values in {**losses.metrics, "loss": loss}.items():
+            self.sums[name] = self.sums[name] + values.detach().sum() / copies  # not in place: see `snapshot`
+        return loss
 
-    def mark(self) -> Callable[[], None]:
-        """Returns a function that puts the sums back to what they are now."""
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a function that restores the sums to their current values."""
         before = dict(self.sums)
 
-        def undo() -> None:
+        def restore() -> None:
             self.sums = defaultdict(int, before)
 
-        return undo
+        return restore
 
 
 def columns_at(columns: Mapping[str, Tensor], slots: Slots) -> dict[str, Tensor]:
@@ -67,11 +67,11 @@ class Learner(ShardedModel):
 
     @property
     def revision(self) -> int:
-        """Goes up whenever the weights change. With `train.steps=0` there is no optimizer to change them."""
+        """A counter that increases whenever the weights change. Always 0 with `train.steps=0`."""
         return self.optimizer.revision if self._config.steps else 0
 
-    def _wrap(self) -> list[Any]:
-        return wrap_in_ddp(self.stages, self._config) if self._config.steps else super()._wrap()
+    def _wrap_stages(self) -> list[Any]:
+        return wrap_in_ddp(self.stages, self._config) if self._config.steps else super()._wrap_stages()
 
     def state_dict(self) -> dict[str, int]:
         return {"optimizer_steps": self.optimizer.steps, "first_step": self.optimizer.first_step}
@@ -80,12 +80,12 @@ class Learner(ShardedModel):
         self.optimizer.resume(state["optimizer_steps"], state.get("first_step", 1))
 
     def try_update(self, batch: Batch) -> None:
-        """Takes a gradient of a made-up loss and drops it, to find out whether the batch fits."""
+        """Computes and discards the gradient of a dummy loss, to find out whether the batch fits."""
         loss, name = partial(self._trial_loss, batch), f"the {self._role}'s trial of the worst micro-batch"
         self._run_backward(name, batch, batch.updates[0], loss, undo=lambda: None)
 
     def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
-        """One that takes the memory of a real loss."""
+        """A dummy loss that takes as much memory as a real one."""
         raise NotImplementedError
 
     def _run_backward(
@@ -93,20 +93,18 @@ class Learner(ShardedModel):
     ) -> None:
         """Leaves the update's gradient, summed over DP, in the optimizer's buffers. No weight changes.
 
-        `undo` takes back what `loss` has recorded, if the pass has to be repeated.
+        If the pass is retried, `undo` first reverts what `loss` has recorded.
         """
-        undo_counts = self._mark()
+        restore_counts = self._snapshot_counts()
 
-        def run(micro_batches: Sequence[MicroBatch]) -> None:
-            self._run(micro_batches, loss, backward=True)
-
-        def start_over() -> None:
+        def reset() -> None:
             undo()
-            undo_counts()
+            restore_counts()
             self.optimizer.zero_gradients()
 
         self.optimizer.zero_gradients()
-        work = Pass(name, self, run, start_over, self.optimizer.reduction)
+        run = partial(self._run, finish=loss, backward=True)
+        work = Pass(name, self, run, reset, self.optimizer.reduction)
         run_within_memory(work, batch, update.micro_batches)
 
     def _updates(self, batch: Batch) -> Sequence[Update]:
@@ -116,17 +114,17 @@ class Learner(ShardedModel):
         return batch.updates * self._config.epochs
 
     def _compute_gradient(self, batch: Batch, update: Update, loss: OutputLoss, sums: LossSums) -> None:
-        """One forward and backward pass, for `optimizer.step` to follow. `loss` adds to `sums`."""
+        """Runs the forward and backward pass before an `optimizer.step`. `loss` adds to `sums`."""
         self.mesh.claim_device()
-        self._run_backward(f"the {self._role}'s update", batch, update, loss, sums.mark())
+        self._run_backward(f"the {self._role}'s update", batch, update, loss, sums.snapshot())
 
     def _metrics(self, batch: Batch, sums: LossSums, norms: Sequence[float]) -> dict[str, float]:
-        """Means over the optimizer steps, whose gradients had these `norms`, or over their tokens."""
+        """The loss and gradient norm as means over optimizer steps, and other sums as means over tokens."""
         finite = list(filter(math.isfinite, norms))
         if len(finite) < len(norms) and self.mesh.rank == 0:
             logger.warning("a gradient was not finite, so its update was skipped")
-        own = {name: float(total) for name, total in sums.sums.items()} if self.mesh.at.tp == 0 else {}
-        totals, tokens = self.mesh.add_up(own), batch.trained * self._config.epochs
+        local = {name: float(total) for name, total in sums.sums.items()} if self.mesh.at.tp == 0 else {}
+        totals, tokens = self.mesh.add_up(local), batch.trained * self._config.epochs
         metrics = {
             **{name: total / (len(norms) if name == "loss" else tokens) for name, total in totals.items()},
             "lr": self.optimizer.lr,

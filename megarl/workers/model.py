@@ -1,4 +1,4 @@
-"""A transformer spread over the mesh, and passes of Megatron's pipeline schedule over it."""
+"""A transformer sharded over the mesh, run by Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,7 +17,7 @@ from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
 from megarl.models.blocks.megatron_base import ForcedRoutes
-from megarl.models.gpt import Build, Stage, build_stages
+from megarl.models.gpt import BuildOptions, Stage, build_stages
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
 from megarl.models.table import OUTPUT, router_biases
@@ -34,7 +34,7 @@ class ShardedModel:
     _role = "reference model"  # in messages and metrics
     _recompute: bool | str = False  # `train.recompute`, for a model that learns
     _has_value_head = False
-    running: MicroBatch | None = None  # the last whose forward pass began
+    running: MicroBatch | None = None  # the latest micro-batch to start its forward pass
 
     def __init__(self, source: Pretrained, config: ModelConfig, mesh: Mesh) -> None:
         if config.dtype == "auto":
@@ -43,19 +43,19 @@ class ShardedModel:
         if mesh.device.type == "cpu":
             keep_freed_memory()
         value_head = self._has_value_head
-        build = Build(self.dtype, config.layers == "te", self._recompute, value_head)
+        build = BuildOptions(self.dtype, config.layers == "te", self._recompute, value_head)
         self.stages = build_stages(source.architecture, build, mesh)
         self.placement = megatron_placement(source.architecture, mesh.layout, build.te)
         shards = [s for s in self.placement.shards(mesh.rank) if not (value_head and s.name.endswith(OUTPUT))]
-        actual = {name: tuple(p.shape) for name, p in _named(self.stages).items() if "value_head" not in name}
+        actual = {n: tuple(p.shape) for n, p in _parameters_of(self.stages).items() if "value_head" not in n}
         differing = sorted({shard.name: shard.shape for shard in shards}.items() ^ actual.items())
         assert not differing, f"the parameter table and Megatron disagree on {differing[:4]}"
         self.adapter = None
         if source.adapter:
             self.adapter = source.adapter.attach(self.stages, shards)
-            self.placement = source.adapter.beside(self.placement)
-        self.parameters = _named(self.stages)
-        self._modules = self._wrap()
+            self.placement = source.adapter.with_factors(self.placement)
+        self.parameters = _parameters_of(self.stages)
+        self._modules = self._wrap_stages()
         source.load(shards, self.parameters)
         if self.adapter:
             self.adapter.load()
@@ -63,12 +63,12 @@ class ShardedModel:
         for router in (router for stage in self.stages for router in stage.routers if router.layer in biases):
             router.fixed_bias = source.fixed_tensors[biases[router.layer]].to(mesh.device)
         self.parameter_memory = Offloadable(self.parameters.values)
-        self.memories = [self.parameter_memory]  # all that it keeps on the device
+        self.memories = [self.parameter_memory]  # everything that this model keeps on the device
 
     def release_failed_pass(self) -> None:
-        """Drops the tensors through which a pass that broke off would keep its activations alive.
+        """Drops the tensors that would keep a failed pass's activations alive.
 
-        Megatron's token dispatchers, for one, keep the router's weights between dispatch and combine.
+        For example, Megatron's token dispatchers keep the router's weights between dispatch and combine.
         """
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -78,22 +78,22 @@ class ShardedModel:
                     if isinstance(value, Tensor) and value.grad_fn is not None:
                         setattr(holder, name, None)
 
-    def _wrap(self) -> list[Any]:
-        """What the pipeline schedule runs. The weights are loaded afterwards."""
+    def _wrap_stages(self) -> list[Any]:
+        """Returns the modules that the pipeline schedule runs. The weights are loaded afterwards."""
         return list(self.stages)
 
     def _forced_routes(self, trees: PrefixTrees) -> ForcedRoutes | None:
-        """The routes that its routers must follow, if any."""
+        """The routes that the MoE routers must follow, if any."""
         return None
 
-    def _mark(self) -> Callable[[], None]:
-        """Returns a function that takes back what passes count from now on."""
+    def _snapshot_counts(self) -> Callable[[], None]:
+        """Returns a function that restores the counters that passes update, before a retry."""
         return lambda: None
 
     def _score(
         self, batch: Batch, updates: Sequence[Update], score: Callable[[MicroBatch, Tensor], Tensor]
     ) -> Tensor:
-        """[trained] on the last pipeline stage; zeros elsewhere, and outside `updates`."""
+        """[trained] Each token's `score`. It is 0 outside `updates`, and before the last pipeline stage."""
         self.mesh.claim_device()
         result = torch.zeros_like(batch.episode, dtype=torch.float32)
 
@@ -101,7 +101,7 @@ class ShardedModel:
             result[micro.slots] = score(micro, output)
 
         run = partial(self._run, finish=record, backward=False)
-        work = Pass(f"the {self._role}'s scoring pass", self, run, self._mark())
+        work = Pass(f"the {self._role}'s scoring pass", self, run, self._snapshot_counts())
         with torch.no_grad():
             run_within_memory(work, batch, [micro for update in updates for micro in update.micro_batches])
         return self._sum_over_cp(result)
@@ -112,13 +112,13 @@ class ShardedModel:
         return values
 
     def _run(self, micro_batches: Sequence[MicroBatch], finish: OutputLoss, backward: bool) -> None:
-        def conclude(micro: MicroBatch, hidden: Tensor) -> tuple[Tensor, int, None]:
-            objective = finish(micro, hidden.index_select(0, micro.rows))
-            return hidden.new_zeros(()) if objective is None else objective, 0, None
+        def loss_func(micro: MicroBatch, hidden: Tensor) -> tuple[Tensor, int, None]:
+            loss = finish(micro, hidden.index_select(0, micro.rows))
+            return hidden.new_zeros(()) if loss is None else loss, 0, None
 
         def forward(pending: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
             micro = self.running = next(pending)
-            return module(micro.trees, self._forced_routes(micro.trees)), partial(conclude, micro)
+            return module(micro.trees, self._forced_routes(micro.trees)), partial(loss_func, micro)
 
         layout = self.mesh.layout
         if micro_batches:
@@ -133,7 +133,7 @@ class ShardedModel:
             )
 
 
-def _named(stages: Sequence[Stage]) -> dict[str, Any]:
+def _parameters_of(stages: Sequence[Stage]) -> dict[str, Any]:
     return {
         f"{chunk}.{name}": parameter
         for chunk, stage in enumerate(stages)

@@ -1,7 +1,7 @@
-"""Takes tensors off the device and puts them back, without breaking any view of them.
+"""Offloads tensors from the device and restores them, keeping every view of them valid.
 
-Megatron's parameters, gradients and optimizer shards are views of a few flat buffers, so it is the
-storages that are emptied and refilled. The same code runs on CPU, where it gains nothing.
+Megatron's parameters, gradients and optimizer shards are views of a few flat buffers, so offloading resizes
+the storages to 0 and restoring refills them. The same code runs on CPU, where it saves no memory.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,10 +13,11 @@ from megarl.distributed.exclusive import DEVICE_LOCK
 
 
 class Offloadable:
+    """Tensors that are offloaded together. Without `keep`, their contents are undefined after `restore`."""
+
     def __init__(self, tensors: Callable[[], Iterable[Tensor]], keep: bool = True) -> None:
-        """With `keep` off the contents are dropped, and undefined after `restore`."""
         self._tensors, self._keep = tensors, keep
-        self._away: list[tuple[torch.UntypedStorage, int, list[Tensor] | None]] = []
+        self._offloaded: list[tuple[torch.UntypedStorage, int, list[Tensor] | None]] = []
         self._host: dict[torch.UntypedStorage, list[Tensor]] = {}  # reused, as pinning memory is slow
 
     @property
@@ -24,31 +25,32 @@ class Offloadable:
         return sum(storage.nbytes() for storage in self._storages())
 
     def offload(self) -> None:
-        if self._away:
+        if self._offloaded:
             return
         with DEVICE_LOCK:
             storages = self._storages()
             for storage in storages:
-                self._away.append((storage, storage.nbytes(), self._save(storage) if self._keep else None))
+                saved = self._save(storage) if self._keep else None
+                self._offloaded.append((storage, storage.nbytes(), saved))
                 storage.resize_(0)
-            self._host = {storage: saved for storage, _, saved in self._away if saved is not None}
+            self._host = {storage: saved for storage, _, saved in self._offloaded if saved is not None}
             if any(storage.device.type == "cuda" for storage in storages):
-                torch.cuda.synchronize()  # only then do the host's copies hold the contents
+                torch.cuda.synchronize()  # the copies to the host are asynchronous
 
     def restore(self) -> None:
         with DEVICE_LOCK:
-            for storage, size, saved in self._away:
+            for storage, size, saved in self._offloaded:
                 storage.resize_(size)
                 if saved is not None:
                     for piece, host in zip(_pieces(storage), saved, strict=True):
                         piece.copy_(host, non_blocking=True)
-            if any(storage.device.type == "cuda" for storage, _, _ in self._away):
+            if any(storage.device.type == "cuda" for storage, _, _ in self._offloaded):
                 torch.cuda.current_stream().synchronize()  # a checkpoint's thread reads on another stream
-            self._away = []
+            self._offloaded = []
 
     def host_copy(self, storage: torch.UntypedStorage) -> list[Tensor] | None:
-        """The storage's contents in pieces, if it is one of these and is away."""
-        return self._host.get(storage) if self._away else None
+        """The host's copy of `storage` in pieces, or None unless this object has offloaded it."""
+        return self._host.get(storage) if self._offloaded else None
 
     def _storages(self) -> list[torch.UntypedStorage]:
         return list(dict.fromkeys(tensor.untyped_storage() for tensor in self._tensors()))
@@ -62,16 +64,16 @@ class Offloadable:
 
 
 def copy_to_host(memories: Sequence[Offloadable], view: Tensor) -> Tensor:
-    """A compact copy in memory that is not pinned, whether `view` is on the device now or offloaded."""
+    """A contiguous, unpinned host copy of `view`, whether it is on the device or offloaded."""
     with DEVICE_LOCK:
         for memory in memories:
             if pieces := memory.host_copy(view.untyped_storage()):
-                view = _read(pieces, view)
+                view = _read_view(pieces, view)
                 break
         return view.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
-def _read(pieces: Sequence[Tensor], view: Tensor) -> Tensor:
+def _read_view(pieces: Sequence[Tensor], view: Tensor) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     start, size, parts = int(view.storage_offset()) * view.itemsize, span * view.itemsize, []
     for piece in pieces:
@@ -81,7 +83,7 @@ def _read(pieces: Sequence[Tensor], view: Tensor) -> Tensor:
 
 
 def _pieces(storage: torch.UntypedStorage) -> Sequence[Tensor]:
-    """Its bytes in runs that are powers of two, since torch rounds pinned memory up to those."""
+    """Splits a storage's bytes into powers of two, since torch rounds pinned allocations up to those."""
     size = storage.nbytes()
     sizes = [1 << bit for bit in reversed(range(16, size.bit_length())) if size >> bit & 1]
     whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

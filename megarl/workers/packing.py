@@ -1,4 +1,4 @@
-"""Packs rollouts for one model on one mesh, sharing prefixes where the device can."""
+"""Packs rollouts into batches for one model, with prefix sharing where the device supports it."""
 
 import logging
 from functools import cached_property
@@ -9,7 +9,7 @@ import torch
 from megarl.batching.batch import Batch, TokenBudget, build_batch
 from megarl.batching.flex import FlexTreeAttention
 from megarl.batching.plan import PlanLimits
-from megarl.batching.prefix_trees import Entries
+from megarl.batching.prefix_trees import ColumnEntries
 from megarl.config.train import TrainConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import failure_of
@@ -21,8 +21,10 @@ logger = logging.getLogger(__name__)
 
 
 class BatchPacker:
+    """Builds a model's batches under one token budget, and warns once where prefix sharing falls short."""
+
     def __init__(
-        self, model: Architecture, dtype: torch.dtype, config: TrainConfig, mesh: Mesh, entries: Entries
+        self, model: Architecture, dtype: torch.dtype, config: TrainConfig, mesh: Mesh, entries: ColumnEntries
     ) -> None:
         self._model, self._dtype, self._config, self._mesh = model, dtype, config, mesh
         self._entries, self._warned_of_budget = entries, False
@@ -58,7 +60,7 @@ class BatchPacker:
         if device.type == "cpu":
             return None
         if layout.cp > 1:
-            return "on GPUs, context parallelism needs flat packs"
+            return "on GPUs, context parallelism does not support prefix sharing"
         problem = failure_of(
             lambda: check_attentions(FlexTreeAttention, self._model, layout, self._dtype, device, share=True)
         )

@@ -1,4 +1,4 @@
-"""A language model that gives logprobs. As it stands, the frozen reference."""
+"""A language model that computes logprobs: the reference model, and the base of the actor and teacher."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -15,8 +15,8 @@ from megarl.kernels.head import OutputHead
 from megarl.models.pretrained import Pretrained
 from megarl.workers.model import ShardedModel
 
-# The first actor with an adapter on each source, whose base a reference can use.
-_ADAPTED: WeakValueDictionary[tuple[int, int, str], "Policy"] = WeakValueDictionary()
+# The first LoRA actor for each source, mesh and dtype. A reference model shares its base weights.
+_LORA_ACTORS: WeakValueDictionary[tuple[int, int, str], "Policy"] = WeakValueDictionary()
 
 
 class Policy(ShardedModel):
@@ -27,13 +27,15 @@ class Policy(ShardedModel):
     """
 
     def __init__(self, source: Pretrained, config: ModelConfig, mesh: Mesh) -> None:
-        key, self._is_borrowed = (id(source), id(mesh), config.dtype), False
-        if type(self) is Policy and (actor := _ADAPTED.get(key)):
-            self._borrow(actor)
+        key, self._shares_weights = (id(source), id(mesh), config.dtype), False
+        if type(self) is Policy and (actor := _LORA_ACTORS.get(key)):
+            self.source, self.mesh, self.dtype, self.adapter = source, mesh, actor.dtype, actor.adapter
+            self.stages, self.placement, self.parameters = actor.stages, actor.placement, actor.parameters
+            self._modules, self._shares_weights, self.memories = list(actor.stages), True, []
             return
         super().__init__(source, config, mesh)
         if self.adapter:
-            _ADAPTED.setdefault(key, self)
+            _LORA_ACTORS.setdefault(key, self)
 
     def logprobs(self, batch: Batch, updates: Sequence[Update] | None = None) -> Tensor:
         """[trained] The logprob of each sampled token. Only the last pipeline stage has them; others get 0.
@@ -41,24 +43,13 @@ class Policy(ShardedModel):
         With `updates`, only the tokens of those optimizer steps are scored.
         """
         chosen = batch.updates if updates is None else updates
-        with self.adapter.as_at_the_start() if self.adapter and self._is_borrowed else nullcontext():
+        with self.adapter.use_initial_factors() if self.adapter and self._shares_weights else nullcontext():
             return self._score(batch, chosen, partial(self._label_logprobs, batch))
 
     def _label_logprobs(self, batch: Batch, micro: MicroBatch, hidden: Tensor) -> Tensor:
-        return self._head(batch).scores(hidden, micro.labels, micro.kept)[0]
-
-    def _borrow(self, actor: "Policy") -> None:
-        self.source, self.mesh, self.dtype, self.adapter = (
-            actor.source,
-            actor.mesh,
-            actor.dtype,
-            actor.adapter,
-        )
-        self.stages, self.placement, self.parameters = actor.stages, actor.placement, actor.parameters
-        self._modules, self._is_borrowed, self.memories = list(actor.stages), True, []
+        return self._head(batch).scores(hidden, micro.labels, micro.support)[0]
 
     def _head(self, batch: Batch) -> OutputHead:
         group = parallel_state.get_tensor_model_parallel_group()
-        return OutputHead(
-            self.stages[-1].output_weight, self.source.architecture.vocab, batch.temperature, group
-        )
+        weight, vocab = self.stages[-1].output_weight, self.source.architecture.vocab
+        return OutputHead(weight, vocab, batch.temperature, group)

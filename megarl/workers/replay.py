@@ -1,4 +1,4 @@
-"""`train.replay_routing`: hands a forest's routes to the actor's routers, and counts where they disagree."""
+"""`train.replay_routing`: makes the actor's MoE routers choose the experts that the engine chose."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,45 +14,48 @@ from megarl.models.routes import ROUTES, routes_column
 
 
 class RouteReplay:
+    """Passes the engine's routes to this rank's MoE `layers`, and counts where their routers disagree.
+
+    This rank's prefix trees hold the routes of those layers only.
+    """
+
     def __init__(self, model: Architecture, layers: Sequence[int], mesh: Mesh) -> None:
-        """`layers` are this rank's layers of experts. Its forests hold the routes of those alone."""
         self._model, self.layers, self._mesh = model, layers, mesh
-        self._counts: dict[int, torch.Tensor] = {}  # by the revision of the weights
+        self._counts: dict[int, torch.Tensor] = {}  # [mismatched, all] choices, by weight revision
 
     def check(self, batch: Batch) -> None:
         if routes_column(self._model) not in batch.rollout.columns:
             raise UserError(
                 f"train.replay_routing needs samples with the column {ROUTES}, "
-                "as this model's rollouts have when they are sampled with that key"
+                "so they must have been sampled from this model with train.replay_routing=true"
             )
 
-    def of(self, trees: PrefixTrees, revision: int) -> ForcedRoutes | None:
-        """None if the forest has no routes, as on a pipeline stage without experts."""
+    def forced_routes(self, trees: PrefixTrees, revision: int) -> ForcedRoutes | None:
+        """The routes in `trees`, or None if there are none, as on a pipeline stage without experts."""
         if ROUTES not in trees.columns:
             return None
         routes, uses, layout = trees.columns[ROUTES], trees.uses, self._mesh.layout
         if layout.sequence:
-            routes, uses = (each.chunk(layout.tp)[self._mesh.at.tp] for each in (routes, uses))
+            routes, uses = (tensor.chunk(layout.tp)[self._mesh.at.tp] for tensor in (routes, uses))
         if revision not in self._counts:
             self._counts[revision] = torch.zeros(2, dtype=torch.int64, device=routes.device)
-        return ForcedRoutes(
-            dict(zip(self.layers, routes.unbind(1), strict=True)), uses, self._counts[revision]
-        )
+        by_layer = dict(zip(self.layers, routes.unbind(1), strict=True))
+        return ForcedRoutes(by_layer, uses, self._counts[revision])
 
-    def mark(self) -> Callable[[], None]:
-        """Returns a function that puts the counts back to what they are now."""
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a function that restores the counts to their current values."""
         before = {revision: counts.clone() for revision, counts in self._counts.items()}
 
-        def undo() -> None:
+        def restore() -> None:
             self._counts = {revision: counts.clone() for revision, counts in before.items()}
 
-        return undo
+        return restore
 
     def take_mismatch(self, revision: int) -> float | None:
-        """The share of replayed choices that those weights would not have made. All ranks call this together.
+        """The fraction of forced choices that the weights at `revision` would not have made.
 
-        None if they have made no pass since the last call.
+        None if those weights have run no pass since the last call. All ranks call this together.
         """
         counts, self._counts = self._counts.get(revision, torch.zeros(2)), {}
-        totals = self._mesh.add_up(dict(zip(("others", "all"), counts.tolist(), strict=True)))
-        return totals["others"] / totals["all"] if totals["all"] else None
+        totals = self._mesh.add_up(dict(zip(("mismatched", "all"), counts.tolist(), strict=True)))
+        return totals["mismatched"] / totals["all"] if totals["all"] else None

@@ -1,4 +1,4 @@
-"""A frozen model of any family that scores the student's tokens."""
+"""The local teacher for distillation: a frozen model of any family that scores the student's tokens."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -19,7 +19,10 @@ from megarl.workers.policy import Policy
 
 
 class Teacher(Policy):
-    """The student's embedding may have more padding than its own. It reads such an id as its last."""
+    """A frozen model that gives its logprobs of the student's tokens.
+
+    The student's embedding may have more padding rows. Ids beyond the teacher's are clamped to its last id.
+    """
 
     _role = "teacher"
 
@@ -27,14 +30,13 @@ class Teacher(Policy):
         self, source: Pretrained, config: ModelConfig, mesh: Mesh, student_stops: Collection[int]
     ) -> None:
         super().__init__(source, config, mesh)
-        stops = [
-            each for each in all_stops(student_stops, source.stop_ids) if each < source.architecture.vocab
-        ]
+        vocab = source.architecture.vocab
+        stops = [token for token in all_stops(student_stops, source.stop_ids) if token < vocab]
         self._stops = torch.tensor(stops, dtype=torch.long, device=mesh.device)
-        self._student_stops = self._stops[[each in student_stops for each in stops]]
+        self._student_stops = self._stops[[token in student_stops for token in stops]]
 
     def _label_logprobs(self, batch: Batch, micro: MicroBatch, hidden: Tensor) -> Tensor:
-        """Where the student has stopped, the logprob of stopping on any token. See `all_stops`."""
+        """For a student's stop token, gives the logprob of stopping on any token. See `all_stops`."""
         logprobs = super()._label_logprobs(batch, micro, hidden)
         if not len(self._stops):
             return logprobs
@@ -42,32 +44,31 @@ class Teacher(Policy):
         logits = _logits_of(self._head(batch), hidden[has_stopped], self._stops)  # [stopped, stops]
         label_logits = (logits * (micro.labels[has_stopped, None] == self._stops)).sum(1)
         normaliser = label_logits - logprobs[has_stopped]
-        if kept := micro.kept:  # the other stop tokens join the sampling support
-            ids, is_own = replace(
-                kept, starts=kept.starts[has_stopped], stops=kept.stops[has_stopped]
-            ).padded()
-            is_kept = ((ids[:, :, None] == self._stops) & is_own[:, :, None]).any(1)
-            normaliser = torch.logaddexp(normaliser, logits.masked_fill(is_kept, -torch.inf).logsumexp(1))
+        if support := micro.support:  # the other stop tokens join the sampling support
+            stopped = replace(support, starts=support.starts[has_stopped], stops=support.stops[has_stopped])
+            ids, is_real = stopped.padded()
+            in_support = ((ids[:, :, None] == self._stops) & is_real[:, :, None]).any(1)
+            normaliser = torch.logaddexp(normaliser, logits.masked_fill(in_support, -torch.inf).logsumexp(1))
         return logprobs.index_put((has_stopped,), logits.logsumexp(1) - normaliser)
 
     def _run(self, micro_batches: Sequence[MicroBatch], finish: OutputLoss, backward: bool) -> None:
         last = self.source.architecture.vocab - 1
-        super()._run([_within(micro, last) for micro in micro_batches], finish, backward)
+        super()._run([_clamp_ids(micro, last) for micro in micro_batches], finish, backward)
 
 
 def _logits_of(head: OutputHead, hidden: Tensor, ids: Tensor) -> Tensor:
-    """[tokens, ids] after the temperature. Each id's row of the head is on one TP rank."""
+    """[tokens, ids] The logits of `ids`, divided by the temperature. Each id's row is on one TP rank."""
     width = len(head.weight)
-    own = ids - width * (head.group.rank() if head.group else 0)
-    rows = head.weight[own.clamp(0, width - 1)].float() * ((own >= 0) & (own < width))[:, None]
+    local = ids - width * (head.group.rank() if head.group else 0)
+    rows = head.weight[local.clamp(0, width - 1)].float() * ((local >= 0) & (local < width))[:, None]
     if head.group:
         dist.all_reduce(rows, group=head.group)
     return hidden.float() @ rows.T / head.temperature
 
 
-def _within(micro: MicroBatch, last: int) -> MicroBatch:
+def _clamp_ids(micro: MicroBatch, last: int) -> MicroBatch:
     ragged = dict(micro.ragged)
-    if kept := micro.kept:
-        ragged[SAMPLING_SUPPORT.name] = replace(kept, items=kept.items.clamp(max=last))
+    if support := micro.support:
+        ragged[SAMPLING_SUPPORT.name] = replace(support, items=support.items.clamp(max=last))
     trees = replace(micro.trees, input_ids=micro.trees.input_ids.clamp(max=last))
     return replace(micro, trees=trees, labels=micro.labels.clamp(max=last), ragged=ragged)

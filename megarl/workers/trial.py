@@ -1,4 +1,4 @@
-"""Runs the worst micro-batch before the first rollout, so that a run that cannot fit learns so at once."""
+"""Runs the worst-case micro-batch before the first rollout, so that a run that cannot fit fails early."""
 
 import math
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from megarl.workers.learner import Learner
 
 
 def try_worst_micro_batch(actor: Actor, learners: Sequence[Learner], longest: int, most: int | None) -> int:
-    """Each learner runs forward and backward on the fullest micro-batch that `actor` could pack.
+    """Runs each learner forward and backward on the fullest micro-batch that `actor` could pack.
 
-    `longest` is the length of the longest sample, and `most` bounds the tokens of an update, if anything
-    does. It changes no weight, optimizer state or random state, but may lower the actor's budget or raise
-    `OutOfMemory` as an update would. Returns the tokens that did fit. All ranks call this together.
+    `longest` is the length of the longest sample, and `most` is any upper bound on the tokens of an update.
+    No weight, optimizer state or random state changes, but this may lower the actor's budget or raise
+    `OutOfMemory`, as an update would. Returns the tokens that fitted. All ranks call this together.
     """
     device = actor.mesh.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -30,27 +30,27 @@ def try_worst_micro_batch(actor: Actor, learners: Sequence[Learner], longest: in
             batch = _worst_batch(actor, longest, min(budget, most or budget))
             for learner in learners:
                 learner.try_update(batch)
-            # Else the pieces that did fit may have been smaller than the new budget allows.
+            # If the budget was lowered, try again: the split pieces may have been smaller than it allows.
             if actor.budget.tokens == budget:
                 return max(micro.trees.size for micro in batch.updates[0].micro_batches)
 
 
 def _worst_batch(actor: Actor, longest: int, tokens: int) -> Batch:
-    """Every position is trained and no prefix is shared. Its micro-batches fill the pipeline."""
+    """A batch that fills the pipeline, in which every position is trained and no prefix is shared."""
     layout, vocab = actor.mesh.layout, actor.source.architecture.vocab
-    together = math.ceil(tokens / longest)
-    length = longest if together == 1 else tokens // together
+    per_micro_batch = math.ceil(tokens / longest)
+    length = longest if per_micro_batch == 1 else tokens // per_micro_batch
     in_flight = layout.pp * min(layout.vpp, 2)
     infos = [
         SampleInfo(number, number, length, shared=0, trained=length, reward=0.0, file="", row=number)
-        for number in range(layout.dp * in_flight * together)
+        for number in range(layout.dp * in_flight * per_micro_batch)
     ]
     return actor.pack_as_one_update(Rollout(SampleIndex(infos), (), _RandomSamples(vocab), temperature=1.0))
 
 
 @dataclass(frozen=True)
 class _RandomSamples:
-    """Makes up each sample when it is read."""
+    """A stand-in for the sample store, which generates random tokens for each sample that is read."""
 
     vocab: int
 

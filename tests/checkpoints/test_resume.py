@@ -19,7 +19,7 @@ from megarl.checkpoints.resuming import Snapshot
 from megarl.cli.main import main
 from megarl.config.train import TrainConfig
 from megarl.trainer.run import trainer_of
-from megarl.workers.schedule import learning_rate
+from megarl.workers.optimizer import learning_rate
 from tests.support import oracle
 from tests.support.running import outcome, small_job, train_here, write_jsonl
 from tests.support.tiny import TEMPLATE, make_model
