@@ -1,1 +1,1 @@
-"""Everything that exists only because of an upstream gap or version."""
+"""Workarounds for gaps, bugs and version differences in torch, Megatron, SGLang and Python."""

@@ -14,25 +14,25 @@ from torch import Tensor
 
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 _ON_INTEL = _HAS_ONEDNN and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
-_WORTH_THE_CALL = 1 << 18  # elements in the weight
+_LARGE_WEIGHT = 1 << 18  # elements; a smaller weight does not repay the overhead
 _FEW_ROWS = {"mkl": 48, "onednn": 64}
-_USUAL_ROWS = 16  # a hint for packing
+_USUAL_ROWS = 16  # the batch size hint for packing
 
 
 @cache
 def has_fast_bf16() -> bool:
-    """Without these instructions oneDNN emulates bf16, which is slower than fp32."""
+    """Whether the CPU has bf16 instructions. Without them oneDNN emulates bf16, which is slower than fp32."""
     features = Path("/proc/cpuinfo").read_text().split()
     return any(name in features for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def has_only_avx2() -> bool:
-    """With AVX-512 the libraries multiply twice as many numbers at once as a kernel for AVX2 does."""
+    """Whether the CPU has AVX2 but no AVX-512, with which torch's vectors are twice our kernel's width."""
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _is_large(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.numel() >= _WORTH_THE_CALL
+    return weight.is_cpu and weight.numel() >= _LARGE_WEIGHT
 
 
 def _onednn_is_on() -> bool:
@@ -44,7 +44,7 @@ def prefers_onednn(weight: Tensor) -> bool:
 
 
 def pack(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-    """The linear map, on a copy of `weight` in the order in which the library reads it; or None."""
+    """Returns the linear map on a prepacked copy of `weight`, or None if packing would not help."""
     if not (_is_large(weight) and _onednn_is_on()):
         return None
     if weight.dtype == torch.float32 and _ON_INTEL and torch.backends.mkl.is_available():
@@ -52,9 +52,8 @@ def pack(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | No
         packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, _USUAL_ROWS)
         return lambda rows: torch.ops.mkl._mkl_linear(rows, packed, weight, bias, len(rows))
     if weight.dtype == torch.float32 or has_fast_bf16():
-        return partial(
-            _onednn, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS), bias=bias
-        )
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        return partial(_onednn, weight=packed, bias=bias)
     return None
 
 
@@ -67,7 +66,7 @@ def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     rows = inputs.reshape(-1, inputs.shape[-1])
     if len(rows) > _FEW_ROWS[library]:
         result = multiply(rows, weight, bias)
-    else:  # the rows are the second operand, being the smaller
+    else:  # the library repacks its second operand, so pass the smaller one there
         result = multiply(weight, rows, None).T.contiguous()
         if bias is not None:
             result += bias

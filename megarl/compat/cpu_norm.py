@@ -1,4 +1,4 @@
-"""torch 2.13 has no RMSNorm kernel for the CPU, and composes one of seven operations and their backwards."""
+"""A faster RMSNorm for the CPU. torch 2.13 has no kernel there, and runs seven ops and their backwards."""
 
 from functools import cache
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Over the last dimension. `weight` may have further leading dimensions only if no gradient is needed."""
+    """RMSNorm over the last dimension. `weight` may have leading dimensions only if no gradient is needed."""
     if not (states.is_cpu and states.dtype == torch.float32):
         if weight.dim() > 1:
             return torch.rms_norm(states, states.shape[-1:], None, eps) * weight
@@ -19,7 +19,7 @@ def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def centred_rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """It multiplies by `1 + weight`, in fp32: in bf16 that sum would lose most of a small weight."""
+    """RMSNorm scaled by `1 + weight`, in fp32: in bf16 that sum would lose most of a small weight."""
     return rms_norm(states.float(), 1 + weight.float(), eps).to(states.dtype)
 
 
@@ -30,7 +30,7 @@ def _rms(states: Tensor, eps: float) -> Tensor:
 
 @cache
 def _constants(size: int, eps: float) -> tuple[Tensor, Tensor]:
-    """As tensors, which torch would otherwise make of them in every call."""
+    """The constants of `_rms` as cached tensors, since torch would convert Python floats in every call."""
     return torch.tensor((size * eps) ** 0.5, device="cpu"), torch.tensor(size**-0.5, device="cpu")
 
 

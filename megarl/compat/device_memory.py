@@ -1,4 +1,4 @@
-"""Giving a GPU's memory back to the driver, past the caches that upstream keeps."""
+"""Returns freed GPU memory to the driver, past the caches of torch and Transformer Engine."""
 
 import sys
 
@@ -6,10 +6,10 @@ import torch
 
 
 def return_to_driver(device: torch.device) -> None:
-    """Lets another process have the memory that was freed here."""
+    """Empties the caches, so that another process can use the memory that this one has freed."""
     if device.type != "cuda":
         return
-    # Transformer Engine 2.20 keeps a tensor of each weight's shape for good, and so its whole segment.
+    # Transformer Engine 2.20 caches a dummy gradient for each weight shape, which pins its whole segment.
     getattr(sys.modules.get("transformer_engine.pytorch.module.base"), "_dummy_wgrads", {}).clear()
     torch.cuda.synchronize()
     torch.cuda.ipc_collect()

@@ -1,7 +1,7 @@
-"""Megatron's `torch_dist` checkpoints, written a block at a time and read without trusting pickles.
+"""Saves Megatron `torch_dist` checkpoints one slice at a time, and loads them without trusting pickles.
 
-Megatron 0.16.1 writes from forked processes, which outlive a killed trainer. torch 2.13's own writer
-copies every tensor to pinned memory and keeps them all until its file is done.
+Megatron 0.16.1 writes from forked processes, which outlive a killed trainer. torch 2.13's own writer copies
+every tensor to pinned memory and keeps them all until its file is done.
 """
 
 import io
@@ -50,13 +50,13 @@ _METADATA_CLASSES = {
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """A rectangle of the stored tensor `key`."""
+    """A rectangular slice of the checkpoint's tensor `key`."""
 
     key: str
     whole: tuple[int, ...]  # the stored tensor's shape
-    corner: tuple[int, ...]
+    corner: tuple[int, ...]  # the slice's offset on each axis
     data: Tensor
-    is_copy: bool = False  # another rank writes the same
+    is_copy: bool = False  # another rank writes the same slice
 
     @property
     def index(self) -> MetadataIndex:
@@ -69,6 +69,8 @@ class TensorSlice:
 
 @dataclass(frozen=True)
 class WrittenFile:
+    """A saved file, with the size and CRC-32 by which it is verified."""
+
     path: Path
     size: int
     crc: int
@@ -77,7 +79,7 @@ class WrittenFile:
 def save_slices(
     slices: Sequence[TensorSlice], to_host: Callable[[Tensor], Tensor], folder: Path, group: Any
 ) -> WrittenFile:
-    """All ranks call this together, and each writes one file. `to_host` gives a compact copy of a block."""
+    """Writes one file on each rank. All ranks call this together. `to_host` copies a slice to the host."""
     writer = _Writer(folder)
     try:
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(slices, to_host), process_group=group)
@@ -92,14 +94,14 @@ def save_slices(
 class _SavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, slices: Sequence[TensorSlice], to_host: Callable[[Tensor], Tensor]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._slices = {each.index: each for each in slices if not each.is_copy}
+        self._slices = {piece.index: piece for piece in slices if not piece.is_copy}
         self._to_host = to_host
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for index, each in self._slices.items():
-            described = TensorWriteData(each.chunk, TensorProperties(each.data.dtype), torch.Size(each.whole))
-            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=described))
+        for index, piece in self._slices.items():
+            data = TensorWriteData(piece.chunk, TensorProperties(piece.data.dtype), torch.Size(piece.whole))
+            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
@@ -107,7 +109,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _Writer(dcp.FileSystemWriter):
-    """It sums the bytes as they pass, so that the file need not be read back."""
+    """A writer that computes the CRC as it writes, so that the file need not be read back."""
 
     written: WrittenFile
 
@@ -116,9 +118,8 @@ class _Writer(dcp.FileSystemWriter):
         with path.open("wb") as file:
             for item in plan.items:
                 record = serialise(planner.resolve_data(item))
-                results.append(
-                    WriteResult(item.index, len(record), _StorageInfo(path.name, file.tell(), len(record)))
-                )
+                location = _StorageInfo(path.name, file.tell(), len(record))
+                results.append(WriteResult(item.index, len(record), location))
                 file.write(record)
                 crc = zlib.crc32(record, crc)
             file.flush()
@@ -136,7 +137,7 @@ def serialise(tensor: object) -> memoryview:
 
 
 def _first_cause(failure: dcp.CheckpointException) -> BaseException:
-    """torch wraps what the ranks raised, such as a full disk, in something that is no `Exception`."""
+    """Unwraps the first rank's error, such as a full disk. torch's wrapper is not an `Exception`."""
     return next(iter(failure.failures.values()))[0]
 
 
@@ -155,12 +156,12 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata
         items = []
-        for number, each in enumerate(self._slices):
-            stored = self.metadata.state_dict_metadata.get(each.key)
-            if not isinstance(stored, dcp.TensorStorageMetadata) or stored.size != each.whole:
-                raise ValueError(f"the checkpoint has no {each.key} of shape {each.whole}")
-            for item in create_read_items_for_chunk_list(each.key, stored, [each.chunk]):
-                items.append(replace(item, dest_index=MetadataIndex(each.key, index=number)))
+        for number, piece in enumerate(self._slices):
+            stored = self.metadata.state_dict_metadata.get(piece.key)
+            if not isinstance(stored, dcp.TensorStorageMetadata) or stored.size != piece.whole:
+                raise ValueError(f"the checkpoint has no {piece.key} of shape {piece.whole}")
+            for item in create_read_items_for_chunk_list(piece.key, stored, [piece.chunk]):
+                items.append(replace(item, dest_index=MetadataIndex(piece.key, index=number)))
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
@@ -169,7 +170,10 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 class Reader(dcp.FileSystemReader):
-    """torch and Megatron unpickle a checkpoint's metadata freely. Tensors they load with `weights_only`."""
+    """A checkpoint reader that, unlike torch's and Megatron's, unpickles only known metadata classes.
+
+    Tensors need no such care, as torch loads them with `weights_only`.
+    """
 
     @cached_property
     def metadata(self) -> dcp.Metadata:
@@ -180,8 +184,8 @@ class Reader(dcp.FileSystemReader):
 
     @torch.no_grad()
     def fill(self, slices: Sequence[TensorSlice]) -> None:
-        """Involves no other rank."""
-        with warnings.catch_warnings(action="ignore"):  # that it is not distributed
+        """Loads each slice's `data` in place, without communicating with other ranks."""
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the load is not distributed
             try:
                 dcp.load({}, storage_reader=self, planner=_LoadPlanner(slices), no_dist=True)
             except dcp.CheckpointException as failure:

@@ -6,22 +6,23 @@ import threading
 import time
 import traceback
 
-_PATIENCE_SECONDS = 10
+_EXIT_TIMEOUT_SECONDS = 10
 
 
 def outlive_stuck_threads() -> None:
-    """If threads keep the interpreter from exiting once the program has ended, exits without them."""
+    """Forces the process to exit if stuck threads still hold it up some seconds after the program's end."""
     exiting = threading.Event()
 
     def watch() -> None:
         exiting.wait()
-        time.sleep(_PATIENCE_SECONDS)
+        time.sleep(_EXIT_TIMEOUT_SECONDS)
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        if frame and any(each.name == "_shutdown" for each in traceback.extract_stack(frame)):  # threading's
+        # `threading._shutdown` is where the interpreter joins the threads.
+        if frame and any(entry.name == "_shutdown" for entry in traceback.extract_stack(frame)):
             print("warning: exiting without the stuck threads of an environment", file=sys.stderr, flush=True)
             sys.stdout.flush()
             os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()
-    # The pools' own hook is registered in this way. Later hooks run first.
+    # `ThreadPoolExecutor` registers its join in the same way, and later hooks run first.
     threading._register_atexit(exiting.set)  # type: ignore[attr-defined]

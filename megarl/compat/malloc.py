@@ -8,12 +8,12 @@ import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # malloc.h
-_OWN_SETTINGS = ("MALLOC_MMAP_", "MALLOC_TRIM_", "GLIBC_TUNABLES")
+_USER_SETTINGS = ("MALLOC_MMAP_", "MALLOC_TRIM_", "GLIBC_TUNABLES")
 
 
 def keep_freed_memory() -> None:
-    """For the rest of the process, unless the user has tuned glibc."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith(_OWN_SETTINGS) for name in os.environ):
+    """Makes glibc keep freed memory for the rest of the process, unless the user has tuned glibc."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith(_USER_SETTINGS) for name in os.environ):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,8 +1,8 @@
 """Lets unmodified megatron-core (0.16.1 and 0.21.0) import quietly, and train on CPU over gloo.
 
-Megatron asks `torch.cuda` for its device, streams and random state. Without a GPU, each of its
-modules is handed a view of `torch` in which those requests are answered for the CPU. The real
-`torch.cuda` is untouched, and with a GPU only the silencing and `supply_missing_extensions` apply.
+Megatron asks `torch.cuda` for its device, streams and random state. Without a GPU, each of its modules gets
+an overlay of `torch` that answers those requests for the CPU. The real `torch.cuda` is untouched. With a GPU,
+only the warning filters and `supply_missing_extensions` apply.
 """
 
 import contextlib
@@ -28,8 +28,8 @@ _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros"
 
 @cache
 def prepare_megatron() -> None:
-    """Call this before anything imports `megatron.core`."""
-    # It announces each optional package that is absent, and deprecations inside itself, on every rank.
+    """Silences Megatron and, without a GPU, adapts it to the CPU. Call it before `megatron.core` loads."""
+    # On every rank, Megatron warns of each missing optional package and of its own deprecated calls.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", message=r".*`?torch\.jit\.script")
     warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")
@@ -54,14 +54,14 @@ class _Overlay(ModuleType):
         return getattr(self.__wrapped__, name)
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _no_op(*args: Any, **kwargs: Any) -> None:
     return None
 
 
 class _FinishedWork:
-    """Both a stream and an event: on CPU, whatever was asked for has already happened."""
+    """A stand-in for a CUDA stream or event. On CPU, all work has finished by the time it is queried."""
 
-    __init__ = record = synchronize = wait = wait_event = wait_stream = _nothing
+    __init__ = record = synchronize = wait = wait_event = wait_stream = _no_op
 
     def query(self) -> bool:
         return True
@@ -70,7 +70,7 @@ class _FinishedWork:
         return self
 
 
-def _names_cuda(device: Any) -> bool:
+def _is_cuda(device: Any) -> bool:
     return str(device).startswith("cuda")
 
 
@@ -78,7 +78,7 @@ class _DeviceType(type):
     """Makes `torch.device("cuda")` the CPU while `isinstance(x, torch.device)` keeps working."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
-        return _CPU if args and _names_cuda(args[0]) else torch.device(*args, **kwargs)
+        return _CPU if args and _is_cuda(args[0]) else torch.device(*args, **kwargs)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, torch.device)
@@ -86,13 +86,13 @@ class _DeviceType(type):
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def create(*args: Any, device: Any = None, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
-        return factory(*args, device=_CPU if _names_cuda(device) else device, **kwargs)
+        return factory(*args, device=_CPU if _is_cuda(device) else device, **kwargs)
 
     return create
 
 
 def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
-    """gloo refuses pieces of different sizes, which expert tensor parallelism sends."""
+    """`all_gather` that also takes uneven sizes, which expert tensor parallelism sends and gloo rejects."""
     if all(output.shape == tensor.shape for output in outputs):
         return torch.distributed.all_gather(outputs, tensor, group=group, **kwargs)
     outputs[torch.distributed.get_rank(group)].copy_(tensor)
@@ -101,8 +101,8 @@ def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = 
     return None
 
 
-def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """With one rank, gloo copies the whole model several times to run an in-place collective."""
+def _skip_for_one_rank(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """Skips an in-place collective in a group of one, where gloo would copy the model several times."""
 
     def run(output: torch.Tensor, source: torch.Tensor, *, group: Any, **kwargs: Any) -> Any:
         if group.size() == 1 and output.data_ptr() == source.data_ptr() and not kwargs.get("async_op"):
@@ -113,10 +113,10 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Tensor:
-    """Megatron's linear layers call this with the transposed weight, inside autograd functions."""
+    """A faster `matmul` for Megatron's linear layers, which pass the transposed weight without autograd."""
     if options or torch.is_grad_enabled() or right.dim() != 2:
         return torch.matmul(left, right, **options)
-    return project(left, right.T).detach()  # autograd would take the result for a view
+    return project(left, right.T).detach()  # or autograd would treat the result as a view
 
 
 def _torch_for_cpu() -> ModuleType:
@@ -131,13 +131,13 @@ def _torch_for_cpu() -> ModuleType:
         current_stream=_FinishedWork,
         default_generators=defaultdict(lambda: torch.default_generator),
         default_stream=_FinishedWork,
-        empty_cache=_nothing,
+        empty_cache=_no_op,
         get_rng_state=rng_state,
         is_current_stream_capturing=lambda: False,
         manual_seed=torch.default_generator.manual_seed,
         random=_Overlay(torch.cuda.random, get_rng_state=rng_state),
         stream=contextlib.nullcontext,
-        synchronize=_nothing,
+        synchronize=_no_op,
     )
     return _Overlay(
         torch,
@@ -150,7 +150,7 @@ def _torch_for_cpu() -> ModuleType:
 
 
 def _patch_tensor_methods() -> None:
-    """Methods cannot be overlaid module by module, so these two look at who is calling."""
+    """Patches `Tensor` methods globally, as no overlay can. `cuda` and `type` change only for Megatron."""
     real_cuda, real_type = torch.Tensor.cuda, torch.Tensor.type
 
     def from_megatron(package: str) -> bool:
@@ -166,23 +166,23 @@ def _patch_tensor_methods() -> None:
             return result.replace("torch.", "torch.cuda.")
         return result
 
-    for name, method in {"cuda": cuda, "type": type_, "record_stream": _nothing}.items():
+    for name, method in {"cuda": cuda, "type": type_, "record_stream": _no_op}.items():
         setattr(torch.Tensor, name, method)
 
 
-def _adapt(module: Any) -> None:
-    """The changes that single modules need beyond the overlay."""
+def _patch_module(module: Any) -> None:
+    """Applies the patches that single Megatron modules need in addition to the overlay."""
     match module.__name__.removeprefix("megatron.core."):
         case "jit":  # torch.compile would need a C++ compiler, and recompile for each length
             module.disable_jit_fuser()
-        case "fusions.fused_bias_swiglu":  # not being compiled, its backward would take twelve passes
+        case "fusions.fused_bias_swiglu":  # uncompiled, its backward would take twelve passes
             module.swiglu_back = _swiglu_backward
         case "distributed.param_and_grad_buffer":
-            module.dist_all_gather_func = _unless_alone(module.dist_all_gather_func)
-            module.dist_reduce_scatter_func = _unless_alone(module.dist_reduce_scatter_func)
+            module.dist_all_gather_func = _skip_for_one_rank(module.dist_all_gather_func)
+            module.dist_reduce_scatter_func = _skip_for_one_rank(module.dist_reduce_scatter_func)
         case "tensor_parallel.random":  # waits for CUDA to start before it sets a random state
             module._lazy_call = lambda callback: callback()
-        case "transformer.moe.moe_utils":  # makes split sizes an array only for CUDA tensors
+        case "transformer.moe.moe_utils":  # converts split sizes to numpy only for CUDA tensors
             module.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, record_stream=False: (
                 tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
             )
@@ -195,7 +195,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
         super().exec_module(module)
         if vars(module).get("torch") is torch:
             vars(module)["torch"] = self.overlay
-        _adapt(module)
+        _patch_module(module)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -224,7 +224,7 @@ def _swiglu_backward(d_output: torch.Tensor, gate_up: torch.Tensor) -> torch.Ten
 
 
 def supply_missing_extensions() -> None:
-    """On any device, for a Megatron without Transformer Engine or apex."""
+    """Fills in what Megatron needs from Transformer Engine or apex, if they are missing. For any device."""
     from megatron.core.tensor_parallel import layers
     from megatron.core.transformer.moe import moe_utils
 

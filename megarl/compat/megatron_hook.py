@@ -12,7 +12,7 @@ def prepare_megatron_on_import() -> None:
     if "megatron" in sys.modules:
         _prepare()
     else:
-        sys.meta_path.insert(0, _Trigger())
+        sys.meta_path.insert(0, _ImportHook())
 
 
 def _prepare() -> None:
@@ -21,7 +21,7 @@ def _prepare() -> None:
     prepare_megatron()
 
 
-class _Trigger(importlib.abc.MetaPathFinder):
+class _ImportHook(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
         if name == "megatron":
             _prepare()

@@ -14,38 +14,38 @@ from functools import cache
 # A brief spin bridges the gap between two operations, where sleeping would cost a wake-up for each.
 # `tools/benchmarks/busy.py` compares the counts.
 _SETTINGS = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
-_USERS_SETTINGS = (*_SETTINGS, "KMP_BLOCKTIME")
+_USER_SETTINGS = (*_SETTINGS, "KMP_BLOCKTIME")
 
 _torch_loaded_first = False
 
 
 def request_passive_waiting() -> None:
-    """For this process and its children, unless the user has chosen how threads wait."""
+    """Sets passive waiting for this process and its children, unless the user has chosen a wait policy."""
     global _torch_loaded_first
-    if not any(name in os.environ for name in _USERS_SETTINGS):
+    if not any(name in os.environ for name in _USER_SETTINGS):
         os.environ.update(_SETTINGS)
         _torch_loaded_first = "torch" in sys.modules
 
 
 @cache
 def throttle_if_requested_too_late() -> None:
-    """For a script that imports torch before megarl.
+    """Limits the spinning if a script imported torch before megarl, so that the settings came too late.
 
-    libgomp cuts its spin to 100 rounds while it manages more threads than there are cores. So a team of that
-    size is started, and left asleep.
+    libgomp cuts its spin to 100 rounds while it manages more threads than there are cores. So this starts a
+    team of that size, and leaves it asleep.
     """
     if not _torch_loaded_first:
         return
-    libraries = ctypes.CDLL(sys.modules["torch._C"].__file__)  # with those that it links to
+    libraries = ctypes.CDLL(sys.modules["torch._C"].__file__)  # also finds symbols of its dependencies
     if not hasattr(libraries, "GOMP_parallel"):
         return
     started = threading.Event()
 
-    def own_a_team() -> None:
+    def hold_idle_team() -> None:
         size = len(os.sched_getaffinity(0)) + 1
         libraries.GOMP_parallel(libraries.free, None, size, 0)  # `free(NULL)` does nothing
         started.set()
         threading.Event().wait()  # a team ends with the thread that started it
 
-    threading.Thread(target=own_a_team, name="idle OpenMP team", daemon=True).start()
+    threading.Thread(target=hold_idle_team, name="idle OpenMP team", daemon=True).start()
     started.wait()

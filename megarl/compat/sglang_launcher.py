@@ -21,11 +21,11 @@ from types import ModuleType
 if os.environ.get("SGLANG_USE_CPU_ENGINE"):
     sys.modules["torchvision._meta_registrations"] = ModuleType("torchvision._meta_registrations")
     if __name__ in ("__main__", "__mp_main__"):  # the trainer imports this file too, for `shared_files`
-        importlib.import_module("sglang_patches.hook").install()
+        importlib.import_module("sglang_patches").install()
 
 
 def shared_files(pids: list[int]) -> list[Path]:
-    """SGLang 1.0.1's files in /dev/shm that these processes have mapped. It unlinks none of them."""
+    """The files of SGLang 1.0.1 in /dev/shm that these processes have mapped. It never unlinks them."""
     inodes = set()
     for pid in pids:
         with contextlib.suppress(OSError):
@@ -35,14 +35,13 @@ def shared_files(pids: list[int]) -> list[Path]:
     return [Path(entry) for entry in candidates if entry.inode() in inodes]
 
 
-def leave_nothing() -> None:
-    """Ends the whole process group, which the trainer made for this server alone."""
+def clean_up_and_exit() -> None:
+    """Deletes the server's shared memory and kills its process group, which holds nothing else."""
     try:
         import psutil
 
         children = psutil.Process().children(recursive=True)
-        files = shared_files([os.getpid(), *(child.pid for child in children)])
-        for path in files:
+        for path in shared_files([os.getpid(), *(child.pid for child in children)]):
             path.unlink(missing_ok=True)
     finally:
         os.killpg(0, signal.SIGKILL)
@@ -52,7 +51,7 @@ def watch_parent() -> None:
     try:
         os.read(0, 1)
     finally:
-        leave_nothing()
+        clean_up_and_exit()
 
 
 def main() -> None:
@@ -66,7 +65,7 @@ def main() -> None:
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:
-        leave_nothing()
+        clean_up_and_exit()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""torch's `varlen_attn` takes fewer KV heads as they come in 2.11, and only with `enable_gqa` in 2.13."""
+"""Calls torch's `varlen_attn`, which needs `enable_gqa` for GQA in 2.13 and has no such option in 2.11."""
 
 import inspect
 from typing import Any
@@ -20,11 +20,11 @@ def causal_varlen_attention(
     longest: int,
     window: int | None = None,
 ) -> Tensor:
-    """Where a sequence has fewer queries than keys, they are its last tokens."""
+    """Causal attention on packed sequences. With fewer queries than keys, the queries are the last tokens."""
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-    seen = (window - 1 if window else -1, 0)  # before and after a token
+    extent = (window - 1 if window else -1, 0)  # visible tokens before and after the query
     output = varlen_attn(
-        query, key, value, query_offsets, key_offsets, longest, longest, window_size=seen, **_OPTIONS
+        query, key, value, query_offsets, key_offsets, longest, longest, window_size=extent, **_OPTIONS
     )
     assert isinstance(output, Tensor)
     return output

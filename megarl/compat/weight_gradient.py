@@ -1,4 +1,4 @@
-"""Megatron fuses gradient accumulation only through an extension of apex. torch has the same product."""
+"""Fused accumulation of weight gradients in plain torch. Megatron has it only through an apex extension."""
 
 import torch
 from torch import Tensor

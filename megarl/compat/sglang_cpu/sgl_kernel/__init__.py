@@ -1,7 +1,7 @@
 """Stands in for SGLang 1.0.1's compiled kernels on a CPU that they are not built for.
 
 SGLang imports them whatever the device, but with its `torch_native` back end it calls only the few
-that are written here in torch. The folder above is put on the server's `PYTHONPATH`.
+that are written here in torch. This package's parent folder is put on the server's `PYTHONPATH`.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _OPERATORS: dict[str, Callable[..., object]] = {
 for _name, _function in _OPERATORS.items():
     setattr(torch.ops.sgl_kernel, _name, _function)
 
-# SGLang calls this one's `default` overload, which only a registered operator has.
+# SGLang calls this operator's `default` overload, which only a registered operator has.
 _library = torch.library.Library("sgl_kernel", "FRAGMENT")
 _library.define("murmur_hash32_cpu(Tensor seeds, Tensor positions, Tensor columns) -> Tensor")
 _library.impl("murmur_hash32_cpu", sampling.murmur_hash32, "CPU")

@@ -1,4 +1,4 @@
-"""Products with block-FP8 weights, and the experts' loop. Unlike CUDA's, they quantise no activations."""
+"""Linear and MoE layers with block-FP8 weights. Unlike the CUDA kernels, they quantise no activations."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def linear(
     dtype: torch.dtype,
     is_packed: bool,
 ) -> Tensor:
-    return F.linear(inputs, _widened(weight, scales, block).to(dtype), bias)
+    return F.linear(inputs, _dequantize(weight, scales, block).to(dtype), bias)
 
 
 def experts(
@@ -37,7 +37,7 @@ def experts(
 ) -> Tensor:
     def matrices(expert: int) -> list[Tensor]:
         pairs = (gate_up, gate_up_scales), (down, down_scales)
-        return [_widened(values[expert], scales[expert], block).to(inputs.dtype) for values, scales in pairs]
+        return [_dequantize(fp8[expert], scales[expert], block).to(inputs.dtype) for fp8, scales in pairs]
 
     return sum_over_experts(inputs, matrices, weights, chosen)
 
@@ -45,7 +45,7 @@ def experts(
 def sum_over_experts(
     inputs: Tensor, matrices: Callable[[int], Sequence[Tensor]], weights: Tensor, chosen: Tensor
 ) -> Tensor:
-    """Under expert parallelism, another rank's expert is chosen as -1."""
+    """The weighted sum of each token's `chosen` experts. Under EP, -1 marks another rank's expert."""
     total = torch.zeros_like(inputs, dtype=torch.float32)
     for expert in chosen[chosen >= 0].unique().tolist():
         (tokens, slots), (gate_up, down) = torch.where(chosen == expert), matrices(expert)
@@ -54,6 +54,6 @@ def sum_over_experts(
     return total.to(inputs.dtype)
 
 
-def _widened(weight: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
-    rows, columns = (torch.arange(size) // each for size, each in zip(weight.shape, block, strict=True))
+def _dequantize(weight: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
+    rows, columns = (torch.arange(size) // step for size, step in zip(weight.shape, block, strict=True))
     return weight.float() * scales[rows][:, columns]

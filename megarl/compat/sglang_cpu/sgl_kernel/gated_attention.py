@@ -12,7 +12,7 @@ def _normalize(heads: Tensor, weight: Tensor, eps: float) -> Tensor:
 def normalize_heads(
     query: Tensor, key: Tensor, query_weight: Tensor, key_weight: Tensor, eps: float, head_dim: int
 ) -> tuple[Tensor, Tensor]:
-    """Both results are [tokens * heads, head_dim]."""
+    """Returns the normalised query and key, both [tokens * heads, head_dim]."""
     return (
         _normalize(query.reshape(-1, head_dim), query_weight, eps),
         _normalize(key.reshape(-1, head_dim), key_weight, eps),
@@ -28,7 +28,7 @@ def normalize_heads_and_split_gate(
     head_dim: int,
     heads: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Query, key and gate. In `query_and_gate`, each head's query is followed by its gate."""
+    """Returns query, key and gate. In `query_and_gate`, each head's query is followed by its gate."""
     query, gate = query_and_gate.unflatten(-1, (heads, 2, head_dim)).unbind(-2)
     query, key = normalize_heads(query, key, query_weight, key_weight, eps, head_dim)
     return query, key, gate.contiguous()

@@ -1,6 +1,6 @@
 """The gated delta net of Qwen3.5's linear attention layers.
 
-SGLang fixes this module's name, the names that end in `_cpu`, and the arguments that it passes by keyword.
+SGLang dictates this module's name, the names that end in `_cpu`, and the arguments that it passes by keyword.
 It keeps each request's state in one slot of two pools, which these functions update in place:
 `conv_states` is [slots, channels, width - 1] and the recurrent pool is [slots, value heads, value, key].
 """
@@ -26,7 +26,7 @@ def split_projections(
 
 
 def _convolve(window: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    """From [..., channels, width - 1 + tokens] to [..., channels, tokens]."""
+    """Causal convolution and SiLU: [..., channels, width - 1 + tokens] to [..., channels, tokens]."""
     if activation not in ("silu", "swish"):
         raise NotImplementedError(f"the gated delta net's convolution has no {activation} on this CPU")
     output = (window.float().unfold(-1, weight.shape[-1], 1) * weight[:, None]).sum(-1)
@@ -83,7 +83,7 @@ def gates(
 
 
 def _per_value_head(q: Tensor, k: Tensor, value_heads: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    """From [1, tokens, key heads, key] to [tokens, value heads, key], with the query scaled."""
+    """Repeats `q` and `k` [1, tokens, key heads, key] to [tokens, value heads, key], and scales `q`."""
     both = torch.cat([q, k]).float()
     if normalize:
         both = both * (both.square().sum(-1, keepdim=True) + _L2_EPS).rsqrt()
@@ -94,7 +94,7 @@ def _per_value_head(q: Tensor, k: Tensor, value_heads: int, normalize: bool) -> 
 def _advance(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor
 ) -> Tensor:
-    """One token of the gated delta rule (Yang et al., 2024), which moves `state` [..., value, key] in place.
+    """One token of the gated delta rule (Yang et al., 2024), in place on `state` [..., value, key].
 
     S <- decay * S;  S <- S + strength * (value - S key) key^T;  the output is S query.
     """

@@ -1,4 +1,4 @@
-"""The hash behind seeded sampling."""
+"""The hash that SGLang's seeded sampling draws its random numbers from."""
 
 import torch
 from torch import Tensor

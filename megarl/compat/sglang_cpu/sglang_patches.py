@@ -1,8 +1,14 @@
-"""One function for each fault of SGLang 1.0.1 on CPU. Each is given the module that it changes."""
+"""In-memory patches for the bugs of SGLang 1.0.1 on CPU, applied only in a server that runs there.
+
+Each patch takes the module that it changes, and its docstring gives the symptom.
+"""
 
 import importlib
-from collections.abc import Callable
-from types import SimpleNamespace
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,7 +18,7 @@ if TYPE_CHECKING:
 def keep_latent_attention_absorbed(handlers: Any) -> None:
     """Without this, DeepSeek-V3's logprobs are silently wrong.
 
-    A back end that has no handler gets Triton's, which prefills with expanded keys and values. But
+    An attention back end with no handler gets Triton's, which prefills with expanded keys and values. But
     `torch_native` reads them from the cache, which holds the latents.
     """
     absorbed = handlers.AttnForwardMethod.MLA
@@ -32,7 +38,7 @@ def allow_unscaled_latent_rope(factory: Any) -> None:
 
 
 def rotate_halves_in_latent_rope(variants: Any) -> None:
-    """With `rope_interleave` off, its own rotation adds a dimension, on which the next `torch.cat` fails."""
+    """With `rope_interleave` off, SGLang's rotation adds a dimension, on which the next `torch.cat` fails."""
     variants.DeepseekScalingRotaryEmbedding.forward_native = variants.RotaryEmbedding.forward_native
 
 
@@ -63,14 +69,14 @@ def leave_adapter_metadata_unpinned(module: Any) -> None:
 
 
 def leave_widths_unpadded(configs: Any) -> None:
-    """It pads MLPs for AMX kernels that it does not use here, and KV heads that a GPU would repeat."""
+    """SGLang pads MLPs for AMX kernels that are not used here, and pads KV heads that a GPU repeats."""
     adjust = configs.adjust_config_with_unaligned_cpu_tp
     configs.adjust_config_with_unaligned_cpu_tp = lambda model, loading, tp_size: adjust(model, loading, 1)
     configs.update_intermediate_size = lambda model_config, name, multiple: model_config
 
 
 def skip_other_ranks_experts(native: Any) -> None:
-    """With `--ep-size`, its loop over the experts fails on the -1 that stands for another rank's expert."""
+    """With `--ep-size`, SGLang's loop over the experts fails on the -1 that marks another rank's expert."""
     sum_over_experts = importlib.import_module("sgl_kernel.block_fp8").sum_over_experts
 
     def forward(layer: Any, inputs: "Tensor", routing: Any, settings: Any) -> "Tensor":
@@ -82,12 +88,12 @@ def skip_other_ranks_experts(native: Any) -> None:
 
 
 def allow_idle_attention_ranks(backend: Any) -> None:
-    """With `--attn-dp-size`, it pads batches with a length that this back end does not define."""
+    """With `--attn-dp-size`, SGLang pads batches with a length that this back end does not define."""
     backend.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
 
 
 def reduce_experts_over_gloo(utilities: Any) -> None:
-    """With both attention DP and EP, it would choose a collective that only NCCL has."""
+    """With both attention DP and EP, SGLang would choose a collective that only NCCL has."""
     utilities.should_use_dp_reduce_scatterv = lambda: False
 
 
@@ -95,7 +101,7 @@ def run_fp8_without_amx(fp8: Any) -> None:
     """Block FP8 asserts AMX and half precision, and repacks its weights so that no update can load."""
 
     def use_cpu_kernels(method: Any, layer: Any) -> None:
-        layer.use_intel_amx_backend = True  # which makes it call `sgl_kernel.block_fp8`
+        layer.use_intel_amx_backend = True  # this makes SGLang call `sgl_kernel.block_fp8`
 
     fp8.Fp8LinearMethod.process_weights_after_loading_block_quant = use_cpu_kernels
     fp8.Fp8MoEMethod.process_weights_after_loading_block_quant = use_cpu_kernels
@@ -123,3 +129,24 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "sglang.srt.models.deepseek_common.attention_backend_handler": keep_latent_attention_absorbed,
     "sglang.srt.models.deepseek_v2": run_shared_experts_unfused,
 }
+
+
+class _PatchingLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        PATCHES[self.name](module)
+
+
+class _PatchingFinder(MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in PATCHES else None
+        if spec and spec.origin:
+            spec.loader = _PatchingLoader(name, spec.origin)
+        return spec
+
+
+def install() -> None:
+    """Applies each patch right after its module is imported, before other modules copy names from it."""
+    sys.meta_path.insert(0, _PatchingFinder())
