@@ -1,4 +1,4 @@
-"""From a Hugging Face checkpoint to a Megatron model, and the table of how parameters are split."""
+"""Loads Hugging Face checkpoints into Megatron models, and describes how their parameters are sharded."""
 
 from megarl.compat.megatron_hook import prepare_megatron_on_import
 

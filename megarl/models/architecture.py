@@ -16,7 +16,7 @@ _Kind = TypeVar("_Kind", bound=Block)
 
 @dataclass(frozen=True, init=False)
 class Layer:
-    """A block that mixes tokens, an MLP, or the two in that order. Each adds its output to the residual."""
+    """A transformer layer: a block that mixes tokens, an MLP, or both. Each block adds to the residual."""
 
     blocks: tuple[Block, ...]
     output_norms: bool  # each block's output is normalised before it is added
@@ -31,42 +31,42 @@ class Layer:
         return None if self.blocks[-1].mixes_tokens else self.blocks[-1]
 
 
-class Embedding(Enum):
-    """How SGLang holds a family's embedding."""
+class EmbeddingSharding(Enum):
+    """How SGLang shards a family's embedding."""
 
-    SPLIT = auto()  # over the ranks that share attention
+    SPLIT = auto()  # over the attention TP ranks
     WHOLE_UNDER_ATTENTION_DP = auto()
     WHOLE_AND_UNPADDED = auto()
 
 
 @dataclass(frozen=True)
 class Serving:
-    """What SGLang 1.0.1 makes of a family."""
+    """How SGLang 1.0.1 serves a model family: its limits, and where it departs from the checkpoint."""
 
-    ignores: str | None = None  # fields with which it would compute another model
-    differs: str | None = (
-        None  # a small difference that no field can remove, which importance weights correct
-    )
+    ignores: str | None = None  # config fields that SGLang ignores, so that it would compute another model
+    differs: str | None = None  # a small, unavoidable numerical difference, which importance weights correct
     ignores_windows: bool = True
     has_attention_dp: bool = False
-    # The endings of parameters from which it derives others as it loads. They must pass its loader.
+    # Suffixes of parameters that must go through SGLang's loader, which derives other weights from them.
     by_name: tuple[str, ...] = ()
-    omits: str = ""  # a part of the checkpoint's names that its parameters' names lack
-    embedding: Embedding = Embedding.SPLIT
-    fields: tuple[tuple[str, Any], ...] = ()  # which it needs in config.json
+    omits: str = ""  # a part of the checkpoint's tensor names that SGLang's parameter names leave out
+    embedding: EmbeddingSharding = EmbeddingSharding.SPLIT
+    fields: tuple[tuple[str, Any], ...] = ()  # extra fields that SGLang needs in config.json
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """A model's structure and sizes, without its weights."""
+
     layers: tuple[Layer, ...]
     hidden: int
     vocab: int
-    tied: bool  # the head is the embedding
+    tied: bool  # the output head shares the embedding's weight
     norm_eps: float
-    context: int  # the most tokens in a sequence
-    centred_norms: bool = False  # they multiply by 1 + weight
+    context: int  # the maximum sequence length
+    centred_norms: bool = False  # the norms multiply by 1 + weight
     embedding_scale: float = 1.0
-    untrained: tuple[str, ...] = ()  # how the keys of a vision tower and the like begin
+    untrained: tuple[str, ...] = ()  # key prefixes of tensors that are not trained, such as a vision tower's
     sglang: Serving = Serving()
 
     @classmethod
@@ -83,7 +83,7 @@ class Architecture:
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
-        """Each distinct one once."""
+        """The distinct blocks, in order of first use."""
         return tuple(dict.fromkeys(block for layer in self.layers for block in layer.blocks))
 
     def by_layer(self, kind: Callable[..., _Kind]) -> dict[int, _Kind]:
@@ -105,15 +105,13 @@ class Architecture:
 
     @cached_property
     def experts(self) -> Experts | None:
-        found = [block for block in self.blocks if isinstance(block, Experts)]
-        assert len(found) <= 1, (
-            "expert parallelism and the column of routes need the same experts in all layers"
-        )
-        return found[0] if found else None
+        experts = [block for block in self.blocks if isinstance(block, Experts)]
+        assert len(experts) <= 1, "EP and the routes column need the same experts in all layers"
+        return experts[0] if experts else None
 
 
 def prediction_layers(fields: Fields) -> tuple[str, ...]:
-    """For `untrained`, where multi-token prediction is stored as further layers."""
+    """The key prefixes of multi-token prediction layers stored after the last layer, for `untrained`."""
     first, count = fields.num_hidden_layers, fields.raw.get("num_nextn_predict_layers")
     count = count or fields.get("num_mtp_layers") or 1
     return tuple(f"model.layers.{number}." for number in range(first, first + count))

@@ -1,4 +1,4 @@
-"""The rows of the parameter table: which checkpoint tensors make up a parameter, and how TP splits it."""
+"""Entries of the parameter table: which checkpoint tensors make up a parameter, and how TP shards it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,34 +8,40 @@ Shape = tuple[int, ...]
 
 
 class Split(Enum):
-    NONE = auto()  # every rank holds it whole
+    """How tensor parallelism shards a parameter."""
+
+    NONE = auto()  # replicated
     VOCAB = auto()  # by rows, after padding
-    QKV = auto()  # by heads, in an order that depends on the program
+    QKV = auto()  # by heads, in an order that differs between Megatron and SGLang
     ROWS = auto()  # each tensor by rows; a rank's parts are concatenated
     COLUMNS = auto()
 
 
 @dataclass(frozen=True)
 class TableEntry:
-    """One fused parameter. Megatron's names for those in a layer are relative to the layer."""
+    """A fused parameter and its name in each library. Megatron's names are relative to the layer, if any."""
 
-    tensors: Mapping[str, Shape]  # in the checkpoint
+    tensors: Mapping[str, Shape]  # the checkpoint tensors that are fused
     split: Split
-    megatron: str  # with the local layer spec
+    megatron: str  # with Megatron's local layer spec
     sglang: str
-    te: str | None = None  # if Transformer Engine's spec has another name; `{}` is an expert's local number
-    transformers: str | None = None  # if transformers fuses the tensors too
+    te: str | None = None  # the name with Transformer Engine, if it differs; `{}` is a local expert index
+    transformers: str | None = None  # the name in transformers, if it fuses or renames the tensors
     layer: int | None = None
     expert: int | None = None  # all but Transformer Engine stack a layer's experts along a first axis
     kv_heads: int = 0  # for `Split.QKV`
-    sections: tuple[int, ...] = ()  # runs of the first tensor's rows, each of which TP splits by itself
-    sglang_apart: Mapping[str, str] = field(
-        default_factory=dict
-    )  # tensors that it keeps in another parameter
+    sections: tuple[int, ...] = ()  # sizes of row ranges of the first tensor that TP shards separately
+    # Tensors that SGLang keeps outside the parameter `sglang`, each with the name of its parameter.
+    sglang_apart: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def axis(self) -> int:
         return int(self.split is Split.COLUMNS)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether this is a matrix inside a layer."""
+        return self.layer is not None and all(len(shape) == 2 for shape in self.tensors.values())
 
     @property
     def is_router(self) -> bool:
@@ -43,7 +49,7 @@ class TableEntry:
 
     @property
     def is_in_attention(self) -> bool:
-        """Of any kind, a delta net's too."""
+        """Whether this belongs to a block that mixes tokens, which includes a delta net."""
         return self.megatron.startswith("self_attention.")
 
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from megarl.errors import UserError
 
 _HARMLESS = {
-    # These do not concern the forward pass.
+    # These do not affect the forward pass.
     "bos_token_id",
     "eos_token_id",
     "initializer_range",
@@ -32,7 +32,7 @@ _HARMLESS = {
     # `refuse_unread` checks this separately.
     "layer_types",
 }
-# These count also where they are the default, or where only SGLang or the model's own code reads them.
+# Refused if set and unread, even as a default, or if only SGLang or the model's own code would read them.
 _MUST_BE_OFF = (
     "attention_bias",
     "attn_logit_softcapping",
@@ -50,15 +50,14 @@ _MUST_BE_OFF = (
 
 
 class Fields:
-    """transformers' view of the file. It notes each attribute that is read, as in `fields.hidden_size`."""
+    """config.json as transformers parses it. Records each field that is read, as in `fields.hidden_size`."""
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
         try:
             self.parsed: PreTrainedConfig = AutoConfig.for_model(**copy.deepcopy(raw))
-        except Exception as error:  # its validators raise types of their own
-            raise UserError(
-                f"transformers refuses config.json: {' '.join(str(error).split()):.500}"
-            ) from error
+        except Exception as error:  # transformers' validators raise their own exception types
+            reason = " ".join(str(error).split())
+            raise UserError(f"transformers refuses config.json: {reason:.500}") from error
         self.raw = raw
         self._read: set[str] = set()
 
@@ -67,11 +66,11 @@ class Fields:
         return getattr(self.parsed, name)
 
     def get(self, name: str) -> Any:
-        """None if the model has no such field."""
+        """Returns None if the model has no such field."""
         return getattr(self, name, None)
 
     def require(self, name: str, *implemented: object) -> None:
-        """For a field that only SGLang or the model's own code reads, or of which few values work here."""
+        """Refuses the model unless the field is unset or has one of the `implemented` values."""
         value = self.get(name)
         if value is not None and value not in implemented:
             raise not_implemented(**{name: value})

@@ -1,4 +1,4 @@
-"""What an export needs beside the trained weights to have the keys of its source."""
+"""What an export needs, besides the trained weights, to have the same keys as the source checkpoint."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,35 +13,36 @@ from torch import Tensor
 from megarl.models.stored import StoredLocation
 
 _PLACES = "places.json"
-UNTRAINED = "untrained"  # the folder of those tensors, in a checkpoint
+UNTRAINED = "untrained"  # the folder of untrained tensors in a training checkpoint
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class StoredForm:
-    places: Mapping[str, StoredLocation]  # of the table's tensors that lie under another key than their name
-    # A slice of those tensors, as stored, except that FP8 is widened to the dtype.
+    """The source checkpoint's keys for the trained tensors, and its untrained tensors."""
+
+    places: Mapping[str, StoredLocation]  # only for tensors whose key differs from their name in the table
+    # Yields a slice of the untrained tensors as stored, except that FP8 is dequantised to the dtype.
     untrained: Callable[[torch.dtype, slice], NamedTensors]
 
     @classmethod
     def read(cls, folder: Path) -> "StoredForm":
-        """From a checkpoint's description of its model, which has neither part for a usual source."""
+        """Reads the form from a training checkpoint. For most source models, both parts are empty."""
         saved = json.loads((folder / _PLACES).read_bytes()) if (folder / _PLACES).is_file() else {}
         places = {
             name: StoredLocation(key, expert, row, tuple(stack))
             for name, (key, expert, row, stack) in saved.items()
         }
-        return cls(places, partial(_read_all, folder / UNTRAINED))
+        return cls(places, partial(_read_tensors, folder / UNTRAINED))
 
     def write_places(self, folder: Path) -> None:
         if self.places:
-            (folder / _PLACES).write_text(
-                json.dumps({name: astuple(each) for name, each in self.places.items()})
-            )
+            places = {name: astuple(place) for name, place in self.places.items()}
+            (folder / _PLACES).write_text(json.dumps(places))
 
     def arrange(self, trained: Iterable[tuple[str, Tensor]]) -> NamedTensors:
-        """The tensors under their keys. A stack of experts is held until it is full."""
+        """Yields the tensors under their source keys. Stacked experts are buffered until all have arrived."""
         stacks: dict[str, Tensor] = {}
         missing: dict[str, int] = {}
         for name, tensor in trained:
@@ -59,7 +60,7 @@ class StoredForm:
         assert not stacks, f"no weights came for part of {list(stacks)}"
 
 
-def _read_all(folder: Path, dtype: torch.dtype, share: slice) -> NamedTensors:
+def _read_tensors(folder: Path, dtype: torch.dtype, share: slice) -> NamedTensors:
     for path in sorted(folder.glob("*.safetensors"))[share]:
         with safe_open(path, "pt") as file:
             yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118 (it is no mapping)

@@ -1,4 +1,4 @@
-"""The fused operations that a model may use. Each is first compared with plain fp32 on the user's device."""
+"""Start-up checks of the fused operations. Each is compared with plain fp32 PyTorch on the user's device."""
 
 import logging
 from collections.abc import Callable
@@ -27,15 +27,14 @@ logger = logging.getLogger(__name__)
 
 @lru_cache(maxsize=1)
 def working_fusions(model: Architecture, dtype: torch.dtype, te: bool, mesh: Mesh) -> Fusions:
-    """All ranks call this together. One that fails its check on any rank is off on all, with a warning."""
+    """The fusions that pass their checks on every rank. Warns of the others. All ranks must call this."""
     working = set()
     for name, problem in fusion_problems(model, mesh.layout, dtype, te, mesh.device).items():
         if not (problem := mesh.first(problem)):
             working.add(name)
         elif mesh.rank == 0:
-            logger.warning(
-                f"fused {name.replace('_', ' ')} failed its check, so a slower way is used: {problem}"
-            )
+            operation = name.replace("_", " ")
+            logger.warning(f"fused {operation} failed its check, so a slower way is used: {problem}")
     if model.experts and uses_deepep(model.experts, dtype, "permutation" in working, mesh):
         working.add("deepep")
     return frozenset(working)
@@ -44,7 +43,7 @@ def working_fusions(model: Architecture, dtype: torch.dtype, te: bool, mesh: Mes
 def fusion_problems(
     model: Architecture, layout: Layout, dtype: torch.dtype, te: bool, device: torch.device
 ) -> dict[str, str | None]:
-    """For each fused operation that the model could use, why it cannot be trusted; None if it can."""
+    """Maps each fusion that the model could use to the reason that its check failed, or to None."""
     checks: list[tuple[str, FusionCheck]] = [
         ("swiglu", _check_swiglu),
         ("gradient_accumulation", partial(_check_gradient_accumulation, te)),
@@ -54,10 +53,10 @@ def fusion_problems(
     has_cuda_kernels = device.type == "cuda" and dtype == torch.bfloat16
     for block in model.blocks:
         checks += MegatronBlock.of(block, te).fusion_checks(layout, has_cuda_kernels).items()
-    if has_cuda_kernels and not all(MegatronBlock.of(each, te).attends_with_te for each in model.attentions):
-        checks.append(
-            ("varlen_attention", partial(check_attentions, VarlenAttention, model, layout, share=False))
-        )
+    only_te_attention = all(MegatronBlock.of(block, te).attends_with_te for block in model.attentions)
+    if has_cuda_kernels and not only_te_attention:
+        check_varlen = partial(check_attentions, VarlenAttention, model, layout, share=False)
+        checks.append(("varlen_attention", check_varlen))
     problems: dict[str, str | None] = {}
     for name, check in checks:
         problems[name] = problems.get(name) or failure_of(partial(check, dtype, device))
@@ -72,8 +71,9 @@ def check_attentions(
     device: torch.device,
     share: bool,
 ) -> None:
-    """Checks each shape of heads that the model has, with and without a window as the model has them."""
-    for shape, windowed in sorted({(each.shape(layout.tp), bool(each.window)) for each in model.attentions}):
+    """Checks `attention` at each of the model's head shapes, with a window where the model has one."""
+    cases = {(block.shape(layout.tp), bool(block.window)) for block in model.attentions}
+    for shape, windowed in sorted(cases):
         check_attention(attention, shape, dtype, device, share, layout.cp, windowed)
 
 
@@ -82,7 +82,7 @@ def _check_swiglu(dtype: torch.dtype, device: torch.device) -> None:
         return torch.cat([bias_swiglu_impl(gate_up, None), stacked.fused_swiglu(gate_up, weights.float())])
 
     def plain(gate_up: Tensor, weights: Tensor) -> Tensor:
-        return torch.cat([stacked.swiglu(gate_up, each) for each in (torch.ones_like(weights), weights)])
+        return torch.cat([stacked.swiglu(gate_up, scale) for scale in (torch.ones_like(weights), weights)])
 
     compare_with_fp32(fused, plain, {"input": (37, 96), "weight": (37, 1)}, dtype, device)
 
@@ -102,7 +102,7 @@ def _check_rope(head_dim: int, dtype: torch.dtype, device: torch.device) -> None
 
 
 def _check_gradient_accumulation(te: bool, dtype: torch.dtype, device: torch.device) -> None:
-    inputs, slopes = torch.randn(2, 37, 48, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    inputs, d_output = torch.randn(2, 37, 48, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     total = torch.ones(48, 48, device=device)
     if te:
         from transformer_engine.pytorch import Linear
@@ -110,7 +110,7 @@ def _check_gradient_accumulation(te: bool, dtype: torch.dtype, device: torch.dev
         linear = Linear(48, 48, bias=False, fuse_wgrad_accumulation=True, params_dtype=dtype, device=device)
         linear.weight.main_grad = total
         with torch.enable_grad():
-            linear(inputs.requires_grad_()).backward(slopes)
+            linear(inputs.requires_grad_()).backward(d_output)
     else:
-        megatron_layers.fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32(inputs, slopes, total)
-    require_close("sum", total, 1 + slopes.float().T @ inputs.detach().float(), dtype)
+        megatron_layers.fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32(inputs, d_output, total)
+    require_close("sum", total, 1 + d_output.float().T @ inputs.detach().float(), dtype)

@@ -1,6 +1,6 @@
-"""Builds this rank's Megatron model. All that depends on Megatron's model classes is here."""
+"""Builds this rank's pipeline stages of the Megatron model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
@@ -23,7 +23,7 @@ from megarl.distributed.ranks import DEVICE_TIMEOUT, Mesh
 from megarl.kernels import ops_for, torch_ops
 from megarl.models.architecture import Architecture, Layer
 from megarl.models.blocks.experts.dispatchers import dispatcher_type
-from megarl.models.blocks.experts.router import Router
+from megarl.models.blocks.experts.megatron import Router
 from megarl.models.blocks.megatron_base import (
     ForcedRoutes,
     Fusions,
@@ -38,25 +38,30 @@ from megarl.models.placement import padded_vocab, stage_layers
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildOptions:
+    """How to build a Megatron model, apart from its architecture and layout."""
+
     dtype: torch.dtype
-    te: bool
+    te: bool  # use Transformer Engine's layers
     recompute: bool | str  # as `train.recompute`
     value_head: bool  # instead of the output layer
 
 
 class Stage(GPTModel):
-    """A pipeline stage that stops short of the output layer, whose work the fused head does."""
+    """A pipeline stage. It does not apply the output layer, which is left to the fused head."""
 
     architecture: Architecture
     fusions: Fusions
     recomputes: bool
 
     def forward(self, trees: PrefixTrees, routes: ForcedRoutes | None = None) -> Tensor:
-        """[tokens, 1, hidden]; on the last stage values, or [tokens, hidden] with a TP-summed gradient."""
+        """Returns hidden states [tokens, 1, hidden] for the next stage.
+
+        The last stage returns the critic's values, or [tokens, hidden] whose gradient is summed over TP.
+        """
         hidden = self._embed(trees.input_ids) if self.pre_process else None
         if hidden is not None and self.recomputes and torch.is_grad_enabled():
-            hidden.requires_grad_()  # or after a frozen embedding, no layer would be recomputed
+            hidden.requires_grad_()  # otherwise no layer is recomputed after a frozen embedding
         hidden = self.decoder(hidden, None, packed_seq_params=self.pack(trees, routes))
         if not self.post_process:
             return hidden
@@ -98,13 +103,13 @@ class Stage(GPTModel):
             attend={window: attention_for(trees, varlen, window) for window in windows},
             rotations={rope: rope.cos_sin(trees.positions) for rope in ropes},
             ops=ops_for(trees.positions) if "rope" in self.fusions else torch_ops,
-            recurrences={each: Recurrence(trees.parents, each, device, trees.gathered) for each in taps},
+            recurrences={size: Recurrence(trees.parents, size, device, trees.gathered) for size in taps},
             routes=routes,
         )
 
 
-def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
-    """This rank's stages, with their weights not yet loaded."""
+def build_stages(model: Architecture, build: BuildOptions, mesh: Mesh) -> list[Stage]:
+    """Builds this rank's stages, with uninitialised weights."""
     layout, te = mesh.layout, build.te
     _start_megatron(mesh)
     fusions = working_fusions(model, build.dtype, te, mesh)
@@ -112,7 +117,7 @@ def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
     ranges = stage_layers(model, layout)
     stages = []
     for chunk, number in enumerate(range(mesh.at.pp, len(ranges), layout.pp)):
-        specs = [_layer_spec(model.layers[each], te, fusions) for each in ranges[number]]
+        specs = [_layer_spec(model.layers[layer], te, fusions) for layer in ranges[number]]
         stage = Stage(
             config,
             TransformerBlockSubmodules(layer_specs=specs, layer_norm=_final_norm(te)),
@@ -138,8 +143,8 @@ def build_stages(model: Architecture, build: Build, mesh: Mesh) -> list[Stage]:
     return stages
 
 
-def _complete_layers(stage: Stage, numbers: range, build: Build) -> None:
-    """With the parts for which Megatron's layer specs have no place, or another in each version."""
+def _complete_layers(stage: Stage, numbers: range, build: BuildOptions) -> None:
+    """Adds the modules that Megatron's layer specs cannot express, or express differently by version."""
     for number, built in zip(numbers, stage.decoder.layers, strict=True):
         layer = stage.architecture.layers[number]
         for block in layer.blocks:
@@ -152,7 +157,7 @@ def _complete_layers(stage: Stage, numbers: range, build: Build) -> None:
 
 @lru_cache(maxsize=1)
 def _start_megatron(mesh: Mesh) -> None:
-    """Once for each mesh. Megatron keeps its process groups in globals, perhaps an earlier run's."""
+    """Sets up Megatron's global process groups for `mesh`, replacing those of any earlier run."""
     parallel_state.destroy_model_parallel()
     dist.group.WORLD = mesh.device_group  # Megatron takes the default group's ranks for the trainers
     layout = mesh.layout
@@ -164,7 +169,7 @@ def _start_megatron(mesh: Mesh) -> None:
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.etp,
         distributed_timeout_minutes=DEVICE_TIMEOUT // timedelta(minutes=1),
-        create_gloo_process_groups=False,  # only its own checkpoints use them, and each holds many sockets
+        create_gloo_process_groups=False,  # each holds many sockets, and only Megatron's checkpoints use them
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # unused, as nothing is random, but required
     supply_missing_extensions()
@@ -176,13 +181,11 @@ def _start_megatron(mesh: Mesh) -> None:
         parallel_state.get_expert_tensor_parallel_rank(),
         parallel_state.get_expert_model_parallel_rank(),
     )
-    assert megatron == tuple(vars(mesh.at).values()), (
-        f"Megatron places this rank at {megatron}, not {mesh.at}"
-    )
+    assert megatron == astuple(mesh.at), f"Megatron places this rank at {megatron}, not {mesh.at}"
 
 
 def _transformer_config(
-    model: Architecture, build: Build, fusions: Fusions, layout: Layout
+    model: Architecture, build: BuildOptions, fusions: Fusions, layout: Layout
 ) -> TransformerConfig:
     dtype, whole_layers = build.dtype, bool(build.recompute) and build.recompute != "selective"
     stages = [["decoder"] * len(layers) for layers in stage_layers(model, layout)]
@@ -190,11 +193,11 @@ def _transformer_config(
     stages[-1].append("loss")
     # A layer whose settings differ gets a copy of this config. Megatron sums the gradients of QK norms over
     # TP only if this config has them, so a true setting wins over a false one.
-    of_blocks: dict[str, Any] = {}
+    block_settings: dict[str, Any] = {}
     for block in model.blocks:
         for name, value in MegatronBlock.of(block, build.te, fusions).settings().items():
-            of_blocks[name] = of_blocks.get(name) or value
-    of_blocks.setdefault("num_attention_heads", layout.tp)  # required, even where no module reads it
+            block_settings[name] = block_settings.get(name) or value
+    block_settings.setdefault("num_attention_heads", layout.tp)  # required, even where no module reads it
     return TransformerConfig(
         num_layers=len(model.layers),
         hidden_size=model.hidden,
@@ -208,9 +211,9 @@ def _transformer_config(
         attention_dropout=0.0,
         # Not `perform_initialization=False`: that also skips marking weights as TP-sharded, and
         # the gradient norm would then count one rank's shards only.
-        init_method=_leave,
-        output_layer_init_method=_leave,
-        embedding_init_method=_leave,
+        init_method=_skip_init,
+        output_layer_init_method=_skip_init,
+        embedding_init_method=_skip_init,
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
         pipeline_dtype=dtype,
@@ -228,10 +231,10 @@ def _transformer_config(
         expert_model_parallel_size=layout.ep if model.experts else 1,  # a teacher may be dense
         expert_tensor_parallel_size=layout.etp if model.experts else layout.tp,
         variable_seq_lengths=True,
-        # Also without experts, as 0.16.1's default refuses variable lengths.
+        # Set for dense models too, as the default in Megatron 0.16.1 refuses variable lengths.
         moe_token_dispatcher_type=dispatcher_type("deepep" in fusions),
-        calculate_per_token_loss=True,  # gradients are summed, never averaged; our weights do the dividing
-        **of_blocks,
+        calculate_per_token_loss=True,  # gradients are summed, as our loss weights hold the denominator
+        **block_settings,
     )
 
 
@@ -243,21 +246,19 @@ def _final_norm(te: bool) -> Any:
     return TENorm
 
 
-def _leave(weight: Tensor) -> Tensor:
+def _skip_init(weight: Tensor) -> Tensor:
     return weight
 
 
 def _layer_spec(layer: Layer, te: bool, fusions: Fusions) -> Any:
-    """Megatron's layer has a place for attention and one for an MLP. An empty place passes its input on."""
+    """Megatron's layer spec has a slot for attention and one for an MLP. An empty slot is the identity."""
     stock = stock_layer(te)
     parts: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     for block in layer.blocks:
-        built, residual = (
-            MegatronBlock.of(block, te, fusions),
-            "self_attn_bda" if block.mixes_tokens else "mlp_bda",
-        )
-        parts |= built.submodules() | {residual: getattr(stock.submodules, residual)}
-        settings |= built.settings()
+        builder = MegatronBlock.of(block, te, fusions)
+        residual = "self_attn_bda" if block.mixes_tokens else "mlp_bda"
+        parts |= builder.submodules() | {residual: getattr(stock.submodules, residual)}
+        settings |= builder.settings()
     submodules = TransformerLayerSubmodules(**parts)
     return replace(stock, module=TreeLayer, submodules=submodules, params={"settings": settings})

@@ -14,7 +14,7 @@ from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, Rev
 
 from megarl.errors import UserError
 
-_AT_ONCE = 8
+_PARALLEL_DOWNLOADS = 8
 
 
 def is_on_hub(path: str) -> bool:
@@ -22,10 +22,10 @@ def is_on_hub(path: str) -> bool:
 
 
 class HubRepository:
-    """Opening one fetches `first_file`, which settles the commit. `key` is the one to blame in errors."""
+    """A hub repository, pinned to the commit from which it fetches `first_file` when it is opened."""
 
     def __init__(self, address: str, first_file: str, key: str) -> None:
-        """`address` is `name` or `name@revision`."""
+        """`address` is `name` or `name@revision`. `key` is the config key that errors name."""
         self.name, _, revision = address.partition("@")
         self._key = key
         if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
@@ -39,15 +39,12 @@ class HubRepository:
         return f"{self.name}@{self.commit}"
 
     def fetch(self, patterns: Sequence[str], usual_names: Sequence[str] = ()) -> None:
-        """Whichever files match.
-
-        `usual_names` are tried on a mirror that serves files, and no list of them.
-        """
+        """Downloads the files that match `patterns`. On a mirror that lists no files, tries `usual_names`."""
         if self._listing is None:
-            names = [*usual_names, *(each for each in patterns if "*" not in each)]
+            names = [*usual_names, *(name for name in patterns if "*" not in name)]
         else:
-            names = [name for name in self._listing if any(fnmatch(name, each) for each in patterns)]
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            names = [name for name in self._listing if any(fnmatch(name, glob) for glob in patterns)]
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(self._download, [name for name in names if not (self.folder / name).exists()]))
 
     @cached_property
@@ -56,7 +53,7 @@ class HubRepository:
             return list(list_repo_files(self.name, revision=self.commit))
         except HfHubHTTPError:
             return None
-        except Exception:  # without a network, the cache is all that there is
+        except Exception:  # offline, only files that are already cached can be used
             return []
 
     def _download(self, file: str, is_optional: bool = True) -> Path | None:
@@ -65,16 +62,14 @@ class HubRepository:
             try:
                 return self._snapshot(file, self.commit)
             except (RemoteEntryNotFoundError, RevisionNotFoundError):
-                with suppress(HfHubHTTPError):  # a mirror may know no revision but `main`
-                    if (
-                        re.fullmatch("[0-9a-f]{40}", self.commit)
-                        and (found := self._snapshot(file, "main")).name == self.commit
-                    ):
-                        return found
+                if re.fullmatch("[0-9a-f]{40}", self.commit):
+                    with suppress(HfHubHTTPError):  # a mirror may serve this commit only as `main`
+                        if (folder := self._snapshot(file, "main")).name == self.commit:
+                            return folder
                 if is_optional:
                     return None
                 raise
-        except Exception as error:  # its errors share no base class
+        except Exception as error:  # huggingface_hub's errors share no base class
             reason = " ".join(line.strip() for line in str(error).splitlines() if line.strip())
             raise UserError(
                 f"{self._key}: {self.name} is not a folder, and the hub says: {reason[:600]}"

@@ -1,4 +1,4 @@
-"""Megatron's transformer layer as our blocks need it, and the critic's head."""
+"""Our subclass of Megatron's transformer layer, and the critic's value head."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -28,47 +28,41 @@ class TreeLayer(TransformerLayer):
         norm = RMSNorm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)
         self.add_module("attention_output_norm" if block.mixes_tokens else "mlp_output_norm", norm)
         module = self.self_attention if block.mixes_tokens else self.mlp
-        module.register_forward_hook(partial(_normalise_output, norm))
+        module.register_forward_hook(lambda module, inputs, result: (norm(result[0]), None))
 
     def recompute_mlp_in_backward(self) -> None:
-        """The MLP or the experts then keep only their input.
+        """Makes the MLP or the experts save only their input, and recompute the rest in the backward pass.
 
-        Megatron's own `recompute_modules` would call the router again without the routes that it followed.
+        Megatron's own `recompute_modules` would call the router again without the forced routes.
         """
         self.mlp.forward = partial(self._checkpointed_mlp, self.mlp.forward)
 
     def forward(self, *arguments: Any, packed_seq_params: PackedTrees, **others: Any) -> Any:
         self._routes = packed_seq_params.routes
-        self._follow(self._routes)
+        self._force_routes(self._routes)
         try:
             return super().forward(*arguments, packed_seq_params=packed_seq_params, **others)
         finally:
             self._routes = None
 
-    def _follow(self, routes: ForcedRoutes | None) -> None:
+    def _force_routes(self, routes: ForcedRoutes | None) -> None:
         if self.is_moe_layer:
-            self.mlp.router.follow(routes)
+            self.mlp.router.force_routes(routes)
 
     def _checkpointed_mlp(self, forward: Callable[..., Any], hidden: Tensor, **options: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(hidden, **options)
-        routes = self._routes  # other micro-batches may pass before this one's backward pass
+        routes = self._routes  # other micro-batches may run before this one's backward pass
 
         def compute(hidden: Tensor) -> Any:
-            self._follow(routes)
+            self._force_routes(routes)
             return forward(hidden, **options)
 
         return checkpoint(compute, False, hidden)
 
 
-def _normalise_output(
-    norm: RMSNorm, block: Any, inputs: Any, result: tuple[Tensor, None]
-) -> tuple[Tensor, None]:
-    return norm(result[0]), None
-
-
 class ValueHead(torch.nn.Linear):
-    """Whole on every TP rank, like a norm. It starts at zero, and computes in fp32."""
+    """The critic's head. It is replicated on every TP rank, starts at zero, and computes in fp32."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config.hidden_size, 1, dtype=config.params_dtype)
@@ -78,7 +72,7 @@ class ValueHead(torch.nn.Linear):
             parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """[tokens] from [this rank's tokens, 1, hidden]."""
+        """Returns values [tokens] from `hidden` [this rank's tokens, 1, hidden]."""
         values = torch.nn.functional.linear(hidden.float(), self.weight.float(), self.bias.float())
         if self._sequence_parallel:
             values = gather_from_sequence_parallel_region(values, tensor_parallel_output_grad=False)

@@ -1,4 +1,4 @@
-"""Which layouts a model can be trained and served at."""
+"""Checks that a model can be sharded over a training layout or an engine layout."""
 
 import math
 from collections.abc import Iterable
@@ -39,8 +39,9 @@ def check_engine_layout(
         )
     if problem := engine_problem(model, layout, world):
         sizes = [tp for tp in range(1, world + 1) if not engine_problem(model, replace(layout, tp=tp), world)]
-        working = f". With {_ranks(world)}, it can be: {', '.join(map(str, sizes))}"
-        raise UserError(problem + working * bool(sizes and problem.startswith("rollout.tp")))
+        if sizes and problem.startswith("rollout.tp"):
+            problem += f". With {_ranks(world)}, it can be: {', '.join(map(str, sizes))}"
+        raise UserError(problem)
 
 
 def training_problem(model: Architecture, layout: Layout) -> str | None:
@@ -80,9 +81,9 @@ def _replica_problem(model: Architecture, layout: EngineLayout) -> str | None:
 
 
 def _fp8_problem(model: Architecture, layout: EngineLayout) -> str | None:
-    """Smaller layers that are not cut between blocks keep their precision, but these are most of a model."""
+    """Checks that FP8 blocks fit the MLP's shards. Smaller layers that do not fit just stay unquantised."""
     mlp = model.experts or next((block for block in model.blocks if isinstance(block, DenseMLP)), None)
-    parts, what = (layout.expert_tp, "experts'") if model.experts else (layout.tp, "MLP's")
+    parts, owner = (layout.expert_tp, "experts'") if model.experts else (layout.tp, "MLP's")
     if not mlp or mlp.width // parts % BLOCK == 0:
         return None
     if mlp.width % BLOCK:
@@ -91,7 +92,7 @@ def _fp8_problem(model: Architecture, layout: EngineLayout) -> str | None:
         remedy = "raise rollout.ep" if model.experts else "lower rollout.tp"
     return (
         f"rollout.quantization=fp8 needs whole blocks of {BLOCK}, but a rank would have "
-        f"{mlp.width // parts} of the {what} width of {mlp.width}; {remedy}"
+        f"{mlp.width // parts} of the {owner} width of {mlp.width}; {remedy}"
     )
 
 
@@ -107,4 +108,4 @@ def _first(problems: Iterable[str | None]) -> str | None:
 
 
 def _ranks(count: int) -> str:
-    return f"{count} rank{'s' * (count != 1)}"
+    return "1 rank" if count == 1 else f"{count} ranks"

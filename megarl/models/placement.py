@@ -1,7 +1,7 @@
-"""Where each element of the checkpoint lives: in Megatron, in transformers or on disk.
+"""Placements: which rank holds which part of each checkpoint tensor, in Megatron, transformers or on disk.
 
-Every program splits a given checkpoint tensor along the same axis, so a placement is made of
-ranges along that axis. Placements come from shapes and layouts alone. SGLang's is in `serving.py`.
+Every library shards a given checkpoint tensor along the same axis, so a placement is made of ranges along
+that axis. Placements follow from shapes and layouts alone. SGLang's is in `serving.py`.
 """
 
 import math
@@ -22,7 +22,7 @@ from megarl.models.table import EMBEDDING, OUTPUT, parameter_table
 
 
 class Piece(NamedTuple):
-    """`start:stop` of a checkpoint tensor, lying at `offset` in a shard."""
+    """The range `start:stop` of a checkpoint tensor, stored at `offset` in a shard."""
 
     tensor: str
     start: int
@@ -47,7 +47,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Spans(Sequence[Piece]):
-    """Pieces in a compact form. One by one, DeepSeek-V3's experts are 1.4 million pieces at TP 32."""
+    """A compact sequence of pieces. DeepSeek-V3's experts alone are 1.4 million pieces at TP 32."""
 
     spans: tuple[Span, ...]
 
@@ -63,14 +63,14 @@ class Spans(Sequence[Piece]):
 
 @dataclass(frozen=True)
 class Shard:
-    """A parameter as one rank holds it. What no piece covers is padding, and zero."""
+    """The part of a parameter that one rank holds. Elements that no piece covers are zero padding."""
 
     name: str
     shape: Shape
     axis: int  # not counting the axis that stacks experts
     pieces: Sequence[Piece]  # a tuple, or `Spans`
-    follows: bool = False  # it must reach its receiver together with the shard before it
-    dtype: torch.dtype | None = None  # if it is not that of the model's weights
+    follows: bool = False  # must be sent together with the previous shard
+    dtype: torch.dtype | None = None  # None means the dtype of the model's weights
 
     @property
     def spans(self) -> Sequence[Span]:
@@ -88,7 +88,7 @@ class Shard:
 
     @cached_property
     def stride(self) -> int:
-        """Elements for each index along the axis."""
+        """The number of elements for each index along the axis."""
         stacked = self.is_stacked
         return math.prod(self.shape[stacked:]) // self.shape[stacked + self.axis]
 
@@ -99,8 +99,13 @@ class Shard:
     def nbytes(self, weights: torch.dtype) -> int:
         return self.size * (self.dtype or weights).itemsize
 
+    def view_of(self, piece: Piece, parameter: torch.Tensor) -> torch.Tensor:
+        """The part of `parameter`, a tensor of this shard's shape, that holds `piece`."""
+        matrix = parameter if piece.expert is None else parameter[piece.expert]
+        return matrix.narrow(self.axis, piece.offset, piece.stop - piece.start)
+
     def of_variant(self, suffix: str) -> "Shard":
-        """The same pieces of the tensors whose names are these with `suffix` added."""
+        """The same shard, with `suffix` added to the name of each of its tensors."""
         spans = (span._replace(tensors=_with_suffix(span.tensors, suffix)) for span in self.spans)
         return replace(self, pieces=Spans(tuple(spans)))
 
@@ -113,7 +118,7 @@ def _with_suffix(names: tuple[str, ...], suffix: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class ShardOwners:
-    """Shards, and the ranks that each hold a copy of them."""
+    """A set of shards, and the ranks that each hold a copy of all of them."""
 
     shards: tuple[Shard, ...]
     ranks: tuple[int, ...]
@@ -121,7 +126,10 @@ class ShardOwners:
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """As the target of a transfer, all holdings have equally many ranks, and their n-th form a replica."""
+    """The shards of a model on all ranks.
+
+    In the target of a transfer, all `owners` have equally many ranks, and their n-th ranks form one replica.
+    """
 
     owners: tuple[ShardOwners, ...]
 
@@ -129,26 +137,25 @@ class Placement:
         return [shard for owner in self.owners if rank in owner.ranks for shard in owner.shards]
 
     def rebuilt(self, change: Callable[[Shard], Iterable[Shard]]) -> "Placement":
-        """With each shard replaced by those that `change` gives for it."""
-        return Placement(
-            tuple(
-                ShardOwners(tuple(new for shard in owner.shards for new in change(shard)), owner.ranks)
-                for owner in self.owners
-            )
-        )
+        """A copy in which each shard is replaced by the shards that `change` returns for it."""
+        owners = []
+        for owner in self.owners:
+            shards = tuple(new for shard in owner.shards for new in change(shard))
+            owners.append(ShardOwners(shards, owner.ranks))
+        return Placement(tuple(owners))
 
 
 Range = tuple[str, int, int]  # a checkpoint tensor's name, and a start and stop along its axis
 
 
 def padded_vocab(vocab: int, tp: int) -> int:
-    """SGLang's rule. The trainer follows it too, so that equal TP sizes give equal shards."""
+    """Pads the vocabulary as SGLang does, so that trainer and engine have equal shards at equal TP."""
     unit = 64 if math.ceil(vocab / 64) * 64 % tp == 0 else 64 * tp
     return math.ceil(vocab / unit) * unit
 
 
 def stage_layers(model: Architecture, layout: Layout) -> list[range]:
-    """The layers of each pipeline stage. The last gets fewer, by as many as its output head is worth."""
+    """The layers of each pipeline stage. The last stage gets fewer, to offset the cost of the head."""
     layers, others = len(model.layers), layout.pp * layout.vpp - 1
     if not others:
         return [range(layers)]
@@ -164,13 +171,14 @@ def stage_layers(model: Architecture, layout: Layout) -> list[range]:
 
 def megatron_placement(model: Architecture, layout: Layout, te: bool) -> Placement:
     """Shards are named `{chunk}.{parameter}`, where `chunk` counts a rank's interleaved stages."""
-    dense, sparse = defaultdict(list), defaultdict(list)
+    dense: dict[tuple[int, ...], list[int]] = defaultdict(list)  # ranks, by their coordinates
+    sparse: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for rank in range(layout.world):
         at = layout.coordinates(rank)
         dense[at.pp, at.tp].append(rank)
         sparse[at.pp, at.ep, at.etp].append(rank)
     shards: dict[tuple[int, ...], list[Shard]] = defaultdict(list)
-    for (stage, name), members in groupby(_staged(model, layout, te), lambda each: each[:2]):
+    for (stage, name), members in groupby(_staged(model, layout, te), lambda staged: staged[:2]):
         (chunk, pp), entries = divmod(stage, layout.pp), [entry for _, _, entry in members]
         if entries[0].expert is None:
             for tp in range(layout.tp):
@@ -179,12 +187,10 @@ def megatron_placement(model: Architecture, layout: Layout, te: bool) -> Placeme
             continue
         count = len(entries) // layout.ep
         for ep, etp in product(range(layout.ep), range(layout.etp)):
-            own = entries[ep * count : (ep + 1) * count]
-            shards[pp, ep, etp] += _expert_shards(f"{chunk}.{name}", own, layout.etp, etp, stacked=not te)
-    holders = [*dense.items(), *sparse.items()]
-    return Placement(
-        tuple(ShardOwners(tuple(shards[at]), tuple(ranks)) for at, ranks in holders if shards[at])
-    )
+            local = entries[ep * count : (ep + 1) * count]
+            shards[pp, ep, etp] += _expert_shards(f"{chunk}.{name}", local, layout.etp, etp, stacked=not te)
+    owners = [ShardOwners(tuple(shards[at]), tuple(ranks)) for at, ranks in (dense | sparse).items()]
+    return Placement(tuple(owner for owner in owners if owner.shards))
 
 
 def transformers_placement(model: Architecture, ranks: Iterable[int]) -> Placement:
@@ -192,8 +198,8 @@ def transformers_placement(model: Architecture, ranks: Iterable[int]) -> Placeme
     table = parameter_table(model)
     renamed = [entry for entry in table if entry.transformers]
     shards = [shard for entry in table if not entry.transformers for shard in whole_shards(entry)]
-    for name, same in groupby(renamed, lambda entry: str(entry.transformers)):
-        entries = list(same)
+    for name, group in groupby(renamed, lambda entry: str(entry.transformers)):
+        entries = list(group)
         ranges = [even_ranges(entry, 1, 0) for entry in entries]
         shards.append(fused_shard(name, entries, ranges, 1, stacked=entries[0].expert is not None))
     return Placement((ShardOwners(tuple(shards), tuple(ranks)),))
@@ -206,14 +212,14 @@ def checkpoint_placement(model: Architecture, ranks: Iterable[int]) -> Placement
 
 
 def _staged(model: Architecture, layout: Layout, te: bool) -> Iterator[tuple[int, str, TableEntry]]:
-    """Each entry's pipeline stage and its name there."""
+    """Yields each table entry with its pipeline stage and its parameter name in that stage."""
     stages = stage_layers(model, layout)
-    homes = {layer: (stage, n) for stage, layers in enumerate(stages) for n, layer in enumerate(layers)}
+    positions = {layer: (stage, n) for stage, layers in enumerate(stages) for n, layer in enumerate(layers)}
     last = len(stages) - 1
     for entry in parameter_table(model):
-        name = (te and entry.te) or entry.megatron
+        name = entry.te if te and entry.te else entry.megatron
         if entry.layer is not None:
-            stage, number = homes[entry.layer]
+            stage, number = positions[entry.layer]
             yield stage, f"decoder.layers.{number}.{name}", entry
         elif name != EMBEDDING:
             yield last, name, entry
@@ -233,6 +239,7 @@ def _expert_shards(
 
 
 def even_ranges(entry: TableEntry, size: int, rank: int) -> list[Range]:
+    """The ranges of the entry's tensors that `rank` holds when they are sharded evenly over `size` ranks."""
     ranges: list[Range] = []
     for number, (tensor, shape) in enumerate(entry.tensors.items()):
         if entry.sections and size > 1 and number == 0:
@@ -265,6 +272,7 @@ def _megatron_ranges(entry: TableEntry, tp: int, rank: int) -> list[Range]:
 def fused_shard(
     name: str, entries: Sequence[TableEntry], ranges: Sequence[list[Range]], tp: int, stacked: bool = False
 ) -> Shard:
+    """Concatenates ranges into one shard. With `stacked`, `ranges` has a list for each expert."""
     entry, pieces = entries[0], []
     for number, parts in enumerate(ranges):
         offset = 0
@@ -278,7 +286,10 @@ def fused_shard(
 
 
 def whole_shards(entry: TableEntry) -> Iterator[Shard]:
-    """SGLang 1.0.1 joins latent attention's two first projections only if one call brings both."""
+    """Yields an unsharded `Shard` for each of the entry's tensors.
+
+    `follows` is set because SGLang 1.0.1 fuses latent attention's down projections only if one call has both.
+    """
     for number, (tensor, shape) in enumerate(entry.tensors.items()):
         pieces = (Piece(tensor, 0, shape[entry.axis], 0, None),)
         yield Shard(tensor, shape, entry.axis, pieces, follows=number > 0 and entry.split is Split.NONE)

@@ -35,11 +35,11 @@ _USUAL_SMALL_FILES = [
 
 
 class Pretrained:
-    """Opening one reads no weights, and downloads none."""
+    """A Hugging Face checkpoint. Its weights are not read or downloaded until they are needed."""
 
     def __init__(self, path: str) -> None:
         self.name = path
-        self.adapter: Adapter | None = None  # which every model that is built from this one then has
+        self.adapter: Adapter | None = None  # attached to every model built from this checkpoint
         self.teacher: Pretrained | None = None
         self._hub = HubRepository(path, "config.json", "model.path") if is_on_hub(path) else None
         self.folder = self._hub.folder if self._hub else Path(path).expanduser().resolve()
@@ -47,27 +47,21 @@ class Pretrained:
             self._hub.fetch(_SMALL_FILES, _USUAL_SMALL_FILES)
         if not (self.folder / "config.json").is_file():
             raise UserError(f"model.path: {path} has no config.json, so it is not a Hugging Face checkpoint")
-        # Both are kept, because the folder may be gone by the time the model is exported.
-        self.raw_config, self.generation_config = map(
-            self._read_json, ("config.json", "generation_config.json")
-        )
+        # These files are kept in memory, because the folder may be gone by the time the model is exported.
+        self.raw_config = self._read_json("config.json")
+        self.generation_config = self._read_json("generation_config.json")
         self.architecture = read_architecture(self.raw_config)
-        self.config = Fields(text_config(self.raw_config)).parsed  # transformers' own, of the text model
-        self.side_files = {
-            path.name: path.read_bytes()
-            for pattern in self._side_patterns
-            for path in self.folder.glob(pattern)
-        }
+        self.config = Fields(text_config(self.raw_config)).parsed  # transformers' config of the text model
+        # Files that only other programs read: image and video processors, and the code that `auto_map` names.
+        side_paths = list(self.folder.glob("*processor_config.json"))
+        if "auto_map" in self.raw_config:
+            side_paths += self.folder.glob("*.py")
+        self.side_files = {path.name: path.read_bytes() for path in side_paths}
 
     @property
     def address(self) -> str:
-        """What finds it again from any folder."""
+        """The absolute path or `name@commit`, which opens the same checkpoint from any working directory."""
         return self._hub.address if self._hub else str(self.folder)
-
-    @property
-    def _side_patterns(self) -> list[str]:
-        """Files that only other programs read: for images and video, and the code that `auto_map` names."""
-        return ["*processor_config.json", *(["*.py"] if "auto_map" in self.raw_config else [])]
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:
@@ -79,19 +73,19 @@ class Pretrained:
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """Every id that the tokenizer, the configuration or the generation configuration ends on."""
-        named = [
+        """Every end-of-sequence id in the tokenizer, config.json or generation_config.json."""
+        declared = [
             self.tokenizer.eos_token_id,
             self.config.eos_token_id,
             self.raw_config.get("eos_token_id"),
             self.generation_config.get("eos_token_id"),
         ]
-        ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
+        ids = [token for value in declared for token in (value if isinstance(value, list) else [value])]
         return frozenset(token for token in ids if token is not None)
 
     @cached_property
     def digest(self) -> str:
-        """Tells checkpoints of one shape apart, from 16 places in each file."""
+        """A hash of 16 samples from each weight file, which tells checkpoints of the same shape apart."""
         digest = hashlib.sha256()
         for path in sorted(self._stored.paths):
             with path.open("rb") as file:
@@ -102,7 +96,7 @@ class Pretrained:
 
     @cached_property
     def fine_digest(self) -> str:
-        """Also from a row of each tensor, for a base that an adapter's checkpoint relies on."""
+        """`digest` extended by the first row of each tensor, to identify the base of a saved adapter."""
         digest = hashlib.sha256(self.digest.encode())
         with self._stored.opened() as reader:
             for name in (name for entry in parameter_table(self.architecture) for name in entry.tensors):
@@ -111,11 +105,11 @@ class Pretrained:
 
     @property
     def is_wrapped(self) -> bool:
-        """Whether the text model lies inside one that also sees images."""
+        """Whether the text model is part of a vision-language model."""
         return "text_config" in self.raw_config
 
     def _read_json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Returns an empty dict if there is no such file."""
         path = self.folder / name
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}
@@ -124,31 +118,28 @@ class Pretrained:
 
     @torch.no_grad()
     def load(self, shards: Iterable[Shard], into: Mapping[str, Tensor]) -> None:
-        """Reads only the slices that `shards` are made of."""
-        _ = self.form
+        """Loads `shards` into the tensors of the same names, and reads only the slices that they need."""
+        _ = self.form  # opens the files of the untrained tensors while they still exist
         with self._stored.opened() as reader:
             for shard in shards:
                 if shard.padded:
                     into[shard.name].zero_()
-                for tensor, start, stop, offset, expert in shard.pieces:
-                    target = into[shard.name] if expert is None else into[shard.name][expert]
-                    part = reader.read(tensor, shard.axis, start, stop)
-                    target.narrow(shard.axis, offset, stop - start).copy_(part)
+                for piece in shard.pieces:
+                    values = reader.read(piece.tensor, shard.axis, piece.start, piece.stop)
+                    shard.view_of(piece, into[shard.name]).copy_(values)
 
     @cached_property
     def fixed_tensors(self) -> dict[str, Tensor]:
         """The routers' biases, by name and in fp32."""
         if not router_biases(self.architecture):
             return {}
+        keys = self._stored.bias_keys
         with self._stored.opened() as reader:
-            return {
-                name: reader.whole(key).to(torch.float32, copy=True)
-                for name, key in self._stored.fixed.items()
-            }
+            return {name: reader.whole(key).to(torch.float32, copy=True) for name, key in keys.items()}
 
     @cached_property
     def form(self) -> StoredForm:
-        """It keeps the files with untrained tensors open, as they may be gone by the time of the export."""
+        """The form for exports. Files with untrained tensors stay open, as they may be deleted by then."""
         stored, files = self._stored, ExitStack()
         weakref.finalize(self, files.close)
         reader = stored.reader(stored.untrained, files)
@@ -156,19 +147,19 @@ class Pretrained:
         def untrained(dtype: torch.dtype, share: slice) -> NamedTensors:
             return ((key, reader.whole(key, dtype)) for key in stored.untrained[share])
 
-        return StoredForm(
-            {name: place for name, place in stored.places.items() if place.key != name}, untrained
-        )
+        renamed = {name: place for name, place in stored.places.items() if place.key != name}
+        return StoredForm(renamed, untrained)
 
     @cached_property
     def _stored(self) -> StoredTensors:
-        """In transformers' order of preference, where one file wins over an index."""
+        """The weight files, chosen as transformers does: safetensors first, and one file before an index."""
         names = [WEIGHTS_FILE]
         for single in (WEIGHTS_FILE, "pytorch_model.bin"):
             self._fetch([single])
             sharded = sorted(set(self._read_json(f"{single}.index.json").get("weight_map", {}).values()))
-            if found := [single] if (self.folder / single).is_file() else sharded:
-                self._fetch(names := found)
+            if (self.folder / single).is_file() or sharded:
+                names = [single] if (self.folder / single).is_file() else sharded
+                self._fetch(names)
                 break
         paths = [self.folder / name for name in names]
         return StoredTensors(paths, self.architecture, self.name, block_size(self.raw_config))

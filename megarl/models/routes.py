@@ -17,7 +17,7 @@ def routes_column(model: Architecture) -> Column:
 
 
 def as_column(model: Architecture, chosen: NDArray[Any]) -> Columns:
-    """From [tokens, layers, active]. Equal choices get equal values, so that their tokens can be shared."""
+    """Converts `chosen` [tokens, layers, active] to canonical values, so equal routes can share a prefix."""
     column = routes_column(model)
     values = np.sort(chosen, axis=2).astype(column.dtype)
     values[:, [layer.mlp != model.experts for layer in model.layers]] = 0

@@ -1,4 +1,4 @@
-"""How an SGLang replica divides a model among its ranks, and which parameters it holds in FP8."""
+"""How an SGLang replica shards a model over its ranks, and which parameters it holds in FP8."""
 
 import math
 import re
@@ -8,32 +8,26 @@ from functools import cache
 from itertools import groupby
 
 from megarl.config.engine import EngineLayout
-from megarl.models.architecture import Architecture, Embedding
+from megarl.models.architecture import Architecture, EmbeddingSharding
 from megarl.models.entries import Split, TableEntry
 from megarl.models.fp8 import BLOCK, scale_shape
-from megarl.models.placement import (
-    Placement,
-    Shard,
-    ShardOwners,
-    Span,
-    Spans,
-    even_ranges,
-    fused_shard,
-)
+from megarl.models.placement import Placement, Shard, ShardOwners, Span, Spans, even_ranges, fused_shard
 from megarl.models.table import EMBEDDING, parameter_table
 
-# Besides the routers. The first two have a few rows, and SGLang would only widen the third again.
+# The first two have few rows, and SGLang would only dequantise the third again. Routers are also left out.
 _NEVER_QUANTIZED = ("_gate.weight", "in_proj_ba.weight", "kv_b_proj.weight")
 
 
 @dataclass(frozen=True, eq=False)
 class ServedParameter:
-    name: str  # in SGLang's model
+    """A parameter of SGLang's model, and the table entries that it is made of."""
+
+    name: str
     entries: tuple[TableEntry, ...]  # one, or one for each expert
 
     @property
     def kind(self) -> str:
-        """Its name without the layer's number."""
+        """The name without its layer prefix."""
         return re.sub(r"^model\.layers\.\d+\.", "", self.name)
 
     @property
@@ -49,16 +43,17 @@ class ServedParameter:
 def served_parameters(model: Architecture) -> tuple[ServedParameter, ...]:
     entries = (part for entry in parameter_table(model) for part in _as_sglang_fuses(entry))
     return tuple(
-        ServedParameter(name.replace(model.sglang.omits, ""), tuple(same))
-        for name, same in groupby(entries, lambda entry: entry.sglang)
+        ServedParameter(name.replace(model.sglang.omits, ""), tuple(group))
+        for name, group in groupby(entries, lambda entry: entry.sglang)
     )
 
 
 def sglang_placement(
     model: Architecture, layout: EngineLayout, ranks: range, parameters: Sequence[ServedParameter] = ()
 ) -> Placement:
-    """SGLang's fused parameters, or those given, unquantised. Each run of `layout.tp` ranks is a replica."""
-    by_parameter = [shards_by_rank(each, model, layout) for each in parameters or served_parameters(model)]
+    """SGLang's unquantised shards of `parameters` (default: all). Every `layout.tp` ranks are a replica."""
+    parameters = parameters or served_parameters(model)
+    by_parameter = [shards_by_rank(parameter, model, layout) for parameter in parameters]
     by_rank = enumerate(zip(*by_parameter, strict=True))
     return Placement(tuple(ShardOwners(shards, tuple(ranks[rank :: layout.tp])) for rank, shards in by_rank))
 
@@ -70,9 +65,9 @@ def shards_by_rank(parameter: ServedParameter, model: Architecture, layout: Engi
     parts = layout.attention_tp if entry.is_in_attention else layout.tp
     if entry.megatron == EMBEDDING:
         parts, embedding = layout.attention_tp, model.sglang.embedding
-        if embedding is Embedding.WHOLE_AND_UNPADDED:
+        if embedding is EmbeddingSharding.WHOLE_AND_UNPADDED:
             entry = replace(entry, split=Split.NONE)
-        elif embedding is Embedding.WHOLE_UNDER_ATTENTION_DP and layout.attention_dp > 1:
+        elif embedding is EmbeddingSharding.WHOLE_UNDER_ATTENTION_DP and layout.attention_dp > 1:
             parts = 1
     if entry.split is Split.NONE:
         parts = 1
@@ -87,7 +82,7 @@ def shards_by_rank(parameter: ServedParameter, model: Architecture, layout: Engi
 
 @cache
 def quantized_parameters(model: Architecture, layout: EngineLayout) -> tuple[ServedParameter, ...]:
-    """The linear layers that `layout` cuts between blocks. Any other keeps the model's precision."""
+    """The linear layers whose shards consist of whole FP8 blocks. All others keep the model's dtype."""
     if not layout.fp8:
         return ()
     return tuple(
@@ -99,7 +94,7 @@ def quantized_parameters(model: Architecture, layout: EngineLayout) -> tuple[Ser
 
 
 def weight_bytes(model: Architecture, layout: EngineLayout, width: int) -> int:
-    """On each rank. `width` is the bytes of a number that is not quantised."""
+    """The bytes of weights on each rank. `width` is the bytes of an unquantised number."""
     return sum(shard_bytes(model, layout, width).values())
 
 
@@ -109,7 +104,7 @@ def largest_shard_bytes(model: Architecture, layout: EngineLayout, width: int) -
 
 @cache
 def shard_bytes(model: Architecture, layout: EngineLayout, width: int) -> Mapping[ServedParameter, int]:
-    """Of each parameter on a rank, with its scales."""
+    """The bytes of each parameter's shard on one rank, with its FP8 scales."""
     quantized, sizes = set(quantized_parameters(model, layout)), {}
     for parameter in served_parameters(model):
         shard = shards_by_rank(parameter, model, layout)[0]
@@ -120,16 +115,11 @@ def shard_bytes(model: Architecture, layout: EngineLayout, width: int) -> Mappin
 
 def linear_parameters(model: Architecture) -> list[ServedParameter]:
     """The matrices inside layers."""
-    return [
-        parameter
-        for parameter in served_parameters(model)
-        if parameter.layer is not None
-        and all(len(shape) == 2 for shape in parameter.entries[0].tensors.values())
-    ]
+    return [parameter for parameter in served_parameters(model) if parameter.entries[0].is_linear]
 
 
 def _has_whole_blocks(parameter: ServedParameter, model: Architecture, layout: EngineLayout) -> bool:
-    """Only the last rows of a matrix that is neither split nor fused with another may be a short block."""
+    """Whether the shards end on block boundaries. Only an unsharded matrix's last rows may fall short."""
     entry, shard = parameter.entries[0], shards_by_rank(parameter, model, layout)[0]
     lengths = [span.stop - span.start for span in shard.spans]
     shapes = list(entry.tensors.values())
@@ -152,10 +142,11 @@ def _expert_shards(parameter: ServedParameter, layout: EngineLayout) -> Iterator
 
 
 def _as_sglang_fuses(entry: TableEntry) -> Sequence[TableEntry]:
+    """Splits an entry whose tensors SGLang keeps in several parameters."""
     if not entry.sglang_apart:
         return [entry]
-    runs = groupby(entry.tensors.items(), lambda item: entry.sglang_apart.get(item[0], entry.sglang))
-    return [
-        replace(entry, sglang=name, tensors=dict(same), sections=entry.sections * (name == entry.sglang))
-        for name, same in runs
-    ]
+    parts, apart = [], entry.sglang_apart
+    for name, run in groupby(entry.tensors.items(), lambda item: apart.get(item[0], entry.sglang)):
+        sections = entry.sections if name == entry.sglang else ()
+        parts.append(replace(entry, sglang=name, tensors=dict(run), sections=sections))
+    return parts

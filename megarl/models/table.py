@@ -17,8 +17,8 @@ _OUTPUT_NORMS = {  # in the checkpoint and in Megatron, by whether the block mix
 
 @cache
 def parameter_table(model: Architecture) -> tuple[TableEntry, ...]:
-    words, final_norm = (model.vocab, model.hidden), "decoder.final_layernorm.weight"
-    entries = [single_tensor("model.embed_tokens.weight", words, Split.VOCAB, EMBEDDING)]
+    vocab_shape, final_norm = (model.vocab, model.hidden), "decoder.final_layernorm.weight"
+    entries = [single_tensor("model.embed_tokens.weight", vocab_shape, Split.VOCAB, EMBEDDING)]
     for number, layer in enumerate(model.layers):
         for block in layer.blocks:
             entries += block.entries(number)
@@ -27,12 +27,12 @@ def parameter_table(model: Architecture) -> tuple[TableEntry, ...]:
             entries.append(single_tensor(stored, (model.hidden,), Split.NONE, megatron, number))
     entries.append(single_tensor("model.norm.weight", (model.hidden,), Split.NONE, final_norm))
     if not model.tied:
-        entries.append(single_tensor("lm_head.weight", words, Split.VOCAB, OUTPUT))
+        entries.append(single_tensor("lm_head.weight", vocab_shape, Split.VOCAB, OUTPUT))
     return tuple(entries)
 
 
 def router_biases(model: Architecture) -> dict[int, str]:
-    """Their names, by layer. Nothing trains them, so every rank reads them from the checkpoint."""
+    """The names of the routers' biases, by layer. They are untrained, so each rank loads them itself."""
     names = {number: block.bias_name(number) for number, block in model.by_layer(Experts).items()}
     return {number: name for number, name in names.items() if name}
 

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer: loading it so that it keeps its spaces, and passing its files on unchanged."""
+"""Loads a checkpoint's tokenizer, and copies its files into exports."""
 
 import json
 import logging
@@ -19,24 +19,24 @@ logger = logging.getLogger(__name__)
 
 _CONFIG, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_OTHERS = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
-TOKENIZER_FILES = (_CONFIG, TEMPLATE_FILE, *_VOCABULARIES, *_OTHERS)
-_PROBE = "Two words,\nand more."
+_OTHER_FILES = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
+TOKENIZER_FILES = (_CONFIG, TEMPLATE_FILE, *_VOCABULARIES, *_OTHER_FILES)
+_ROUND_TRIP_TEXT = "Two words,\nand more."
 
 
 class TokenizerFiles:
-    """It holds the files' bytes, because the folder may be gone by the time the model is exported."""
+    """A tokenizer and its files, kept in memory because the folder may be gone by the time of an export."""
 
     def __init__(self, folder: Path, name: str, model_type: str) -> None:
-        # Without its files, transformers would make an empty tokenizer and say nothing.
-        if not any((folder / each).is_file() for each in _VOCABULARIES):
+        # Without its files, transformers would silently build an empty tokenizer.
+        if not any((folder / file).is_file() for file in _VOCABULARIES):
             if (folder / "tiktoken.model").is_file():
                 raise UserError(
                     f"model.path: the tokenizer of {name} needs the repository's own code, which megarl does "
                     "not run; give a copy with a tokenizer.json (docs/models.md)"
                 )
             raise UserError(f"model.path: {name} has no tokenizer files")
-        # transformers fails on `rope_scaling` in the config.json of a type that it lacks, such as Kimi's.
+        # transformers fails on `rope_scaling` in the config.json of an unknown model type, such as Kimi's.
         config = None if model_type in CONFIG_MAPPING else PreTrainedConfig()
         try:
             self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
@@ -46,31 +46,32 @@ class TokenizerFiles:
         except Exception as error:
             raise UserError(f"model.path: the tokenizer of {name} does not load: {error}") from error
         names = {*TOKENIZER_FILES, *self.tokenizer.vocab_files_names.values()}
-        paths = [*(folder / each for each in names), *folder.glob("additional_chat_templates/*.jinja")]
+        paths = [*(folder / file for file in names), *folder.glob("additional_chat_templates/*.jinja")]
         self._files = {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
-        self._own_template, self._preamble = self.tokenizer.chat_template, ""
+        self._original_template, self._preamble = self.tokenizer.chat_template, ""
 
     @property
     def changed_template(self) -> str | None:
-        """The chat template for exports, if that is not the checkpoint's own."""
+        """The chat template for exports, or None if that is the checkpoint's original template."""
         template = self.tokenizer.chat_template
         if self._preamble and isinstance(template, str) and self._preamble not in template:
             return self._preamble + template
-        return None if template == self._own_template else str(template)
+        return None if template == self._original_template else str(template)
 
     def export_with(self, preamble: str) -> None:
-        """From now on, exports have this Jinja before their chat template."""
+        """Sets the Jinja that later exports put before their chat template."""
         self._preamble = preamble
 
     def write(self, folder: Path) -> None:
-        """As they were, but for a replaced chat template or a wrong `tokenizer_class`."""
+        """Writes the original files, apart from a changed chat template or a corrected `tokenizer_class`."""
         files, template = dict(self._files), self.changed_template
         config: dict[str, Any] = json.loads(files.get(_CONFIG, b"{}"))
         changes = {"tokenizer_class": "PreTrainedTokenizerFast"} if self._is_misnamed else {}
         if template is not None:
             files = {name: data for name, data in files.items() if "chat_template" not in name}
-            files[TEMPLATE_FILE] = str(template).encode()
-            changes |= {"chat_template": str(template)} if "chat_template" in config else {}
+            files[TEMPLATE_FILE] = template.encode()
+            if "chat_template" in config:
+                changes["chat_template"] = template
         if changes:
             files[_CONFIG] = json.dumps(config | changes, indent=2, ensure_ascii=False).encode() + b"\n"
         for name, data in files.items():
@@ -78,7 +79,10 @@ class TokenizerFiles:
             (folder / name).write_bytes(data)
 
     def _load_as_stored(self, folder: Path) -> bool:
-        """transformers 5 rebuilds a tokenizer by its class's name. Undoes that where it loses text."""
+        """Switches to the plain tokenizer.json if the named class loses text, and returns whether it did.
+
+        transformers 5 rebuilds a tokenizer from its class name, which some checkpoints give wrongly.
+        """
         if _round_trips(self.tokenizer) or not (folder / "tokenizer.json").is_file():
             return False
         stored = PreTrainedTokenizerFast.from_pretrained(folder)
@@ -93,5 +97,5 @@ class TokenizerFiles:
 
 
 def _round_trips(tokenizer: PreTrainedTokenizerBase) -> bool:
-    ids = tokenizer.encode(_PROBE, add_special_tokens=False)
-    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).strip() == _PROBE
+    ids = tokenizer.encode(_ROUND_TRIP_TEXT, add_special_tokens=False)
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).strip() == _ROUND_TRIP_TEXT

@@ -17,14 +17,14 @@ def test_a_matrix_with_short_last_blocks_is_quantised_as_the_plain_loop_does(dty
     matrix = torch.randn(300, 200, generator=torch.Generator().manual_seed(0)).to(dtype)
     values, scales, _ = quantize(matrix)
     assert torch.equal(fp8.scales_for(fp8.block_maxima(matrix, (0, 0))), scales)
-    part = fp8.narrow(matrix[150:, 70:], scales[1:], (150, 70))
+    part = fp8.quantize(matrix[150:, 70:], scales[1:], (150, 70))
     assert torch.equal(part.view(torch.uint8), values[150:, 70:].view(torch.uint8))
 
 
 def test_a_block_of_zeros_stays_zero():
     zeros = torch.zeros(128, 128)
     scales = fp8.scales_for(fp8.block_maxima(zeros, (0, 0)))
-    assert scales > 0 and not fp8.narrow(zeros, scales, (0, 0)).float().any()
+    assert scales > 0 and not fp8.quantize(zeros, scales, (0, 0)).float().any()
 
 
 def test_in_glm_the_layers_that_ranks_would_cut_inside_a_block_keep_their_precision(tmp_path):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_job
-from megarl.models.gpt import Build, build_stages
+from megarl.models.gpt import BuildOptions, build_stages
 from megarl.models.pretrained import Pretrained
 
 folder, model = sys.argv[1:]
@@ -22,7 +22,7 @@ held, (_, hard) = psutil.Process().num_fds(), resource.getrlimit(resource.RLIMIT
 resource.setrlimit(resource.RLIMIT_NOFILE, (held + 2, hard))
 with open_job(2) as job:
     if mesh := job.trainers(Layout(1)):
-        build_stages(Pretrained(model).architecture, Build(torch.float32, False, False, False), mesh)
+        build_stages(Pretrained(model).architecture, BuildOptions(torch.float32, False, False, False), mesh)
     minutes = {
         group.group_desc: group._get_backend(job.device).options._timeout.total_seconds() / 60
         for group in dist.distributed_c10d._world.pg_map

@@ -1,4 +1,4 @@
-"""What megarl knows of every block, and of the two kinds that keep a cache: attention and recurrences."""
+"""The base class of all blocks, and of the two kinds that keep a cache: attention and recurrent blocks."""
 
 import importlib
 import math
@@ -19,11 +19,11 @@ _Base = TypeVar("_Base")
 
 @dataclass(frozen=True)
 class PassSize:
-    """One rank's part of a micro-batch, for counting activations."""
+    """The size of one rank's part of a micro-batch, for estimating activation memory."""
 
     layout: Layout
-    tokens: float  # of this CP rank
-    width: int  # bytes in a number
+    tokens: float  # on this CP rank
+    width: int  # bytes per element
     is_fused: bool  # CUDA's bf16 kernels run, which keep less than their torch references
     key_copies: float  # on a CPU, each branch of a prefix tree keeps the keys and values of its whole path
     norm_copies: int  # copies of its input that a norm keeps beside its output
@@ -40,8 +40,8 @@ class PassSize:
 class Block(ABC):
     """A part of a layer, with the norm before it. Each subclass is a frozen dataclass of its shapes."""
 
-    mixes_tokens: ClassVar[bool] = True  # as attention does, and an MLP does not
-    sglang_derives_weights: ClassVar[bool] = False  # SGLang computes further weights from the block's
+    mixes_tokens: ClassVar[bool] = True  # true for attention and recurrent blocks, false for MLPs
+    sglang_derives_weights: ClassVar[bool] = False  # SGLang computes further weights from the loaded ones
 
     @abstractmethod
     def entries(self, layer: int) -> Iterator[TableEntry]:
@@ -53,14 +53,14 @@ class Block(ABC):
 
     def training_problem(self, layout: Layout) -> str | None:
         problem = self.tp_problem(layout.tp)
-        return problem and f"parallel.tp={layout.tp} {problem}"
+        return f"parallel.tp={layout.tp} {problem}" if problem else None
 
     def serving_problem(self, layout: EngineLayout) -> str | None:
         """Why SGLang cannot split the block. The text follows `rollout.tp=N`."""
         if not self.mixes_tokens or layout.attention_dp == 1:
             return self.tp_problem(layout.tp)
         problem = self.tp_problem(layout.attention_tp)
-        return problem and f"/ rollout.attention_dp={layout.attention_dp} {problem}"
+        return f"/ rollout.attention_dp={layout.attention_dp} {problem}" if problem else None
 
     @property
     def served_adapters(self) -> set[str]:
@@ -74,11 +74,11 @@ class Block(ABC):
 
     @abstractmethod
     def kept_activations(self, size: PassSize) -> float:
-        """How many numbers the forward pass keeps for the backward pass."""
+        """How many elements the forward pass saves for the backward pass."""
 
     @abstractmethod
     def working_activations(self, size: PassSize) -> float:
-        """The most numbers that the backward pass holds beyond the kept ones."""
+        """The peak number of elements that the backward pass holds beyond the saved ones."""
 
 
 class SoftmaxAttention(Block):
@@ -86,7 +86,7 @@ class SoftmaxAttention(Block):
 
     heads: int
     rope: Rope | None
-    window: int | None  # the most tokens that a token sees, with itself
+    window: int | None  # the sliding window, which counts the token itself
 
     @abstractmethod
     def shape(self, tp: int) -> tuple[int, int, int]:
@@ -94,12 +94,12 @@ class SoftmaxAttention(Block):
 
     @abstractmethod
     def scaled(self, query: Tensor) -> Tensor:
-        """Queries for the attention kernels, which all divide the scores by sqrt(head size)."""
+        """Rescales queries for the attention kernels, which all divide the scores by sqrt(head size)."""
 
     @property
     @abstractmethod
     def products_per_pair(self) -> int:
-        """The multiplications in a forward pass for a token and one that it sees."""
+        """The multiplications in a forward pass for one pair of a query and a key."""
 
     def cached_per_token(self, tp: int) -> int:
         """How many numbers a token adds to the KV cache of one SGLang rank."""
@@ -110,7 +110,7 @@ class SoftmaxAttention(Block):
 class RecurrentBlock(Block):
     """A block with a short convolution, followed by a recurrence over a state of fixed size."""
 
-    taps: int  # of the convolution
+    taps: int  # the convolution's kernel size
     kernel_note: ClassVar[str] = ""  # for `megarl check`: which kernels the memory estimate assumes
 
     @property
@@ -125,15 +125,15 @@ class RecurrentBlock(Block):
 
     @abstractmethod
     def part(self, parts: int) -> Self:
-        """One of `parts` equal shares of the heads."""
+        """The block with only one of `parts` equal shares of the heads."""
 
     def state_bytes(self, width: int) -> int:
-        """What an engine keeps for a sequence: the state in fp32, and the convolution's last inputs."""
+        """The bytes that an engine keeps for a sequence: the fp32 state and the convolution's last inputs."""
         return 4 * math.prod(self.state_shape) + width * (self.taps - 1) * self.channels
 
 
 def implementation(block: Block, module_name: str, base: type[_Base]) -> type[_Base]:
     """The subclass of `base` that a module in the block's own package defines."""
     module = importlib.import_module(f"{type(block).__module__}.{module_name}")
-    defined = (each for each in vars(module).values() if getattr(each, "__module__", "") == module.__name__)
-    return next(each for each in defined if isinstance(each, type) and issubclass(each, base))
+    classes = (value for value in vars(module).values() if isinstance(value, type))
+    return next(cls for cls in classes if cls.__module__ == module.__name__ and issubclass(cls, base))

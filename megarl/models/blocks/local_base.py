@@ -1,7 +1,7 @@
-"""What the blocks' forward passes in the local engine share. They read the modules of a transformers layer.
+"""The base of the blocks' forward passes in the local engine, which use a transformers layer's weights.
 
-Decoding multiplies few rows, so the count of operations matters as much as their size. transformers'
-own layer takes about twice as many as these.
+Decoding multiplies few rows, so the number of operations matters as much as their size. transformers' own
+forward pass runs about twice as many operations as these do.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from megarl.models.blocks.base import Block, SoftmaxAttention, implementation
 
 @dataclass(frozen=True)
 class RecurrentInputs:
-    """What a recurrent block hands to the cache, which keeps its states and its convolution's last inputs."""
+    """A recurrent block's inputs to the cache, which keeps the states and the convolution's last inputs."""
 
     convolution: Tensor  # [channels, 1, taps]
     channels: Tensor  # [tokens, channels]
@@ -39,18 +39,18 @@ class Attend(Protocol):
     """The cache, as the blocks of one forward pass see it."""
 
     def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
-        """[tokens, ...] from [tokens, heads, head_dim] and [tokens, 2 * kv heads, head_dim]."""
+        """Attends `query` [tokens, heads, head_dim], caching `key_value` [tokens, 2 * kv heads, ...]."""
 
     def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
         """The outputs [tokens, ...] of a recurrent block."""
 
     def note_routes(self, layer: int, chosen: Tensor) -> None:
-        """`chosen` is [tokens, active]."""
+        """Records the `chosen` experts [tokens, active]."""
 
 
 @dataclass
 class ForwardPass:
-    """What the layers of one pass share."""
+    """The state that all layers share during one forward pass."""
 
     positions: Tensor  # [tokens]
     attend: Attend
@@ -60,13 +60,13 @@ class ForwardPass:
 class LocalBlock:
     """One block's forward pass, made anew for each version of the weights. Each `local.py` has a subclass."""
 
-    linears: ClassVar[dict[str, list[str]]] = {}  # the layer's, with those that take one input together
+    linears: ClassVar[dict[str, list[str]]] = {}  # paths in the layer, grouped by shared input
     norm, output_norm = "input_layernorm", "post_attention_layernorm"
 
     def __init__(
         self, block: Any, layer: Any, number: int, model: Architecture, kernels: CpuKernels | None
     ) -> None:
-        self.products = {name: Product.of(each, kernels) for name, each in self.find_linears(layer).items()}
+        self.products = {name: Product.of(group, kernels) for name, group in self.find_linears(layer).items()}
         self._kernels = kernels
         self._block, self._layer, self._number, self._eps = block, layer, number, model.norm_eps
         self._normalise = centred_rms_norm if model.centred_norms else rms_norm
@@ -82,12 +82,12 @@ class LocalBlock:
 
     @classmethod
     def find_linears(cls, layer: Any) -> dict[str, list[nn.Linear]]:
-        """Those that the layer's configuration leaves out are None in transformers."""
-        found = {name: [attrgetter(path)(layer) for path in paths] for name, paths in cls.linears.items()}
-        return {name: present for name, linears in found.items() if (present := list(filter(None, linears)))}
+        """The layer's modules for `linears`, without those that transformers has set to None."""
+        groups = {name: [attrgetter(path)(layer) for path in paths] for name, paths in cls.linears.items()}
+        return {name: present for name, group in groups.items() if (present := list(filter(None, group)))}
 
     def add_to(self, hidden: Tensor, shared: ForwardPass) -> None:
-        """`hidden` is [tokens, hidden]."""
+        """Adds the block's output to the residual stream `hidden` [tokens, hidden], in place."""
         output = self._compute(self._normalise_rows(hidden, self._norm, self._eps), shared)
         if self._output_norm is not None:
             output = self._normalise_rows(output, self._output_norm, self._eps)
@@ -111,7 +111,7 @@ class LocalBlock:
 def _rotation(
     block: SoftmaxAttention, positions: Tensor, kernels: CpuKernels | None
 ) -> Callable[[Tensor], Tensor]:
-    """Rope for [tokens, heads + 2 * kv heads, head_dim], which it may overwrite."""
+    """A function that applies rope to [tokens, heads + 2 * kv heads, head_dim], perhaps in place."""
     if not kernels:
         return _Rotation(block, positions)
     assert block.rope
@@ -120,16 +120,16 @@ def _rotation(
 
 
 class _Rotation:
-    """Rope for queries, keys and values at once, by an angle of 0 for the last."""
+    """Applies rope to fused queries, keys and values in one operation. Values get an angle of 0."""
 
     def __init__(self, block: SoftmaxAttention, positions: Tensor) -> None:
         assert block.rope
         cos, sin = block.rope.cos_sin(positions)
         heads, kv_heads, _ = block.shape(tp=1)
-        turns = torch.arange(heads + 2 * kv_heads, device=positions.device)[:, None] < heads + kv_heads
+        is_rotated = torch.arange(heads + 2 * kv_heads, device=positions.device)[:, None] < heads + kv_heads
         # Both are [tokens, heads + 2 * kv heads, the rope's dimensions].
-        self._cos = torch.cat([cos, cos], -1).where(turns, 1)
-        self._sin = torch.cat([-sin, sin], -1).where(turns, 0)
+        self._cos = torch.cat([cos, cos], -1).where(is_rotated, 1)
+        self._sin = torch.cat([-sin, sin], -1).where(is_rotated, 0)
 
     def __call__(self, states: Tensor) -> Tensor:
         size = self._cos.shape[2]

@@ -1,4 +1,4 @@
-"""What the blocks' Megatron modules are made of, and how a block hands its modules to a layer."""
+"""The parts that the blocks' Megatron modules share, and the interface by which a block builds them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
@@ -51,7 +50,7 @@ class MegatronBlock(Generic[_Block]):
         return {}
 
     def complete(self, layer: Any, number: int) -> None:
-        """Adds to the built layer what a spec has no place for, or another place in each Megatron version."""
+        """Adds to the built layer the modules that a spec cannot express in every Megatron version."""
 
     def fusion_checks(self, layout: Layout, has_cuda_kernels: bool) -> dict[str, FusionCheck]:
         """The block's own fused operations, by name. `has_cuda_kernels` is true on CUDA in bf16."""
@@ -64,7 +63,7 @@ class MegatronBlock(Generic[_Block]):
 
 
 def stock_layer(te: bool, **options: Any) -> Any:
-    """Megatron's own spec of a layer, from which each block takes its part."""
+    """Megatron's own layer spec, from which each block takes its submodules."""
     if te:
         return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
     spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm", **options)
@@ -74,33 +73,37 @@ def stock_layer(te: bool, **options: Any) -> Any:
 
 @dataclass(frozen=True)
 class ForcedRoutes:
-    routes: Mapping[int, Tensor]  # [this rank's tokens, active] for each of this rank's layers of experts
-    uses: Tensor  # [this rank's tokens] the samples that share each; 0 in padding, which has no routes
-    counts: Tensor  # [2] gains the choices that the router would not have made, and all choices
+    """The engine's choices of experts, which the routers follow under `train.replay_routing`."""
+
+    routes: Mapping[int, Tensor]  # [this rank's tokens, active], by the number of each local MoE layer
+    uses: Tensor  # [this rank's tokens] how many samples share each token; 0 in padding, which has no routes
+    counts: Tensor  # [2] accumulates the choices that the router would not have made, and all choices
 
 
 @dataclass(kw_only=True)
 class PackedTrees(PackedSeqParams):
-    """Megatron hands this object to every layer, also when it recomputes the layer."""
+    """A micro-batch's prefix trees, as Megatron passes them to every layer, also in recomputation."""
 
     trees: PrefixTrees
     attend: Mapping[int | None, Callable[[Tensor, Tensor, Tensor], Tensor]]  # by window
     rotations: Mapping[Rope, tuple[Tensor, Tensor]]  # cosines and sines
     ops: ModuleType  # `triton_ops` or `torch_ops`
-    recurrences: Mapping[int, Recurrence]  # by the taps of the convolution
-    routes: ForcedRoutes | None  # if the routers are to follow the forest's routes
+    recurrences: Mapping[int, Recurrence]  # by the convolution's kernel size
+    routes: ForcedRoutes | None  # None if the routers choose for themselves
 
     def rotate(self, states: Tensor, rope: Rope | None) -> Tensor:
-        """Rotary embedding by each token's depth in the forest, which Megatron's own cannot do."""
+        """Applies rope by each token's depth in its prefix tree, which Megatron's own rope cannot do."""
         if rope is None:
             return states.contiguous()
         if rope.dimensions == states.shape[2]:
             return Rotate.apply(states, *self.rotations[rope], self.ops)
-        turned, rest = states.split([rope.dimensions, states.shape[2] - rope.dimensions], 2)
-        return torch.cat([Rotate.apply(turned, *self.rotations[rope], self.ops), rest], 2)
+        rotary, rest = states.split([rope.dimensions, states.shape[2] - rope.dimensions], 2)
+        return torch.cat([Rotate.apply(rotary, *self.rotations[rope], self.ops), rest], 2)
 
 
 class Rotate(torch.autograd.Function):
+    """Applies rope. The backward pass rotates the gradient by the opposite angle."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor, ops: ModuleType) -> Tensor:
         ctx.save_for_backward(cos, sin)
@@ -113,7 +116,7 @@ class Rotate(torch.autograd.Function):
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """Megatron's wrapper of this norm refuses sequence parallelism, which needs only a mark on the weight."""
+    """RMSNorm with its weight marked for sequence parallelism, which Megatron's own wrapper refuses."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
@@ -125,18 +128,19 @@ class RMSNorm(torch.nn.RMSNorm):
         return (centred_rms_norm if self._centred else rms_norm)(states, self.weight, self.eps)
 
 
-def summing_gradient(values: Tensor) -> Tensor:
-    """Over TP. Megatron 0.16.1 drops the sum of a gradient that is not contiguous."""
-    copied = tensor_parallel.copy_to_tensor_model_parallel_region(values)
-    if copied.requires_grad:
+def summing_gradient(values: Tensor, group: Any = None) -> Tensor:
+    """Returns `values` unchanged, and sums their gradient over `group`, by default the TP group."""
+    copied = tensor_parallel.copy_to_tensor_model_parallel_region(values, group=group)
+    if copied.requires_grad:  # Megatron 0.16.1 drops the sum of a gradient that is not contiguous
         copied.register_hook(Tensor.contiguous)
     return copied
 
 
 class Mixer(torch.nn.Module):
-    """Takes the place of Megatron's self-attention, and is made of Megatron's parallel linear layers.
+    """A token-mixing module that replaces Megatron's self-attention, built from its parallel linear layers.
 
-    Megatron's gated and latent attention differ between versions, and its delta net takes no packs and no CP.
+    Megatron's gated and latent attention differ between versions, and its delta net supports neither packed
+    sequences nor CP.
     """
 
     def __init__(
@@ -174,21 +178,21 @@ class Mixer(torch.nn.Module):
         return self.linear_proj(mixed.reshape(len(mixed), 1, -1))
 
     def _build(self, block: Any) -> int:
-        """Makes all but the last projection, and returns the width of that one's input."""
+        """Builds all modules but the output projection, and returns the width of that projection's input."""
         raise NotImplementedError
 
     def _mix(self, hidden: Tensor, pack: PackedTrees) -> Tensor:
-        """[tokens, this rank's heads, dimensions]"""
+        """Returns the output projection's input, [tokens, this rank's heads, head size]."""
         raise NotImplementedError
 
-    def _by_heads(self, inputs: int, outputs: int) -> torch.nn.Module:
+    def _column_parallel(self, inputs: int, outputs: int) -> torch.nn.Module:
         config = self.config
         return tensor_parallel.ColumnParallelLinear(
             inputs, outputs, config=config, init_method=config.init_method, bias=False
         )
 
     def _parameter(self, *shape: int, split: bool) -> Any:
-        """With `split`, it is this rank's rows. Else every TP rank has the same."""
+        """A new parameter: this TP rank's rows if `split`, and otherwise replicated."""
         parameter: Any = torch.nn.Parameter(torch.empty(shape, dtype=self.config.params_dtype))
         if split:
             tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, 0, 1)
@@ -200,10 +204,9 @@ class Mixer(torch.nn.Module):
 def attend_in_trees(
     block: SoftmaxAttention, query: Tensor, key: Tensor, value: Tensor, pack: PackedTrees, cp_group: Any
 ) -> Tensor:
-    """All are [this CP rank's tokens, heads, head_dim], before rope."""
+    """Applies rope and attends within the prefix trees. Inputs are [this CP rank's tokens, heads, size]."""
     query, key = block.scaled(pack.rotate(query, block.rope)), pack.rotate(key, block.rope)
     if cp_group.size() > 1:
-        key, value = gather_from_sequence_parallel_region(
-            torch.stack([key, value], 1), group=cp_group
-        ).unbind(1)
+        key_value = torch.stack([key, value], 1)
+        key, value = tensor_parallel.gather_from_sequence_parallel_region(key_value, group=cp_group).unbind(1)
     return pack.attend[block.window](query, key, value)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,20 +11,20 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from megarl.errors import UserError
 from megarl.models.fields import Fields, not_implemented
 
-# The others change their frequencies with the length of the sequence.
+# The other rope types change their frequencies with the sequence length.
 _TYPES = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
 class Rope:
+    """The frequencies and amplitude of a rotary position embedding."""
+
     frequencies: tuple[float, ...]  # [dimensions / 2] angles per position
-    amplitude: float = 1.0  # of their sines and cosines
+    amplitude: float = 1.0  # multiplies the sines and cosines
 
     @classmethod
-    def of(
-        cls, fields: Fields, head_dim: int, partial: bool = False, layer_type: str | None = None
-    ) -> "Rope":
-        """Only some families heed a `partial` factor, or have parameters for each `layer_type`."""
+    def of(cls, fields: Fields, head_dim: int, partial: bool = False, layer_type: str | None = None) -> Self:
+        """Reads the config. Only some families allow `partial` rope, or have parameters by `layer_type`."""
         parameters = fields.rope_parameters[layer_type] if layer_type else fields.rope_parameters
         written = fields.raw.get("rope_scaling") or fields.raw.get("rope_parameters") or {}
         if not layer_type and written.get("rope_theta", fields.raw.get("rope_theta")) is None:
@@ -46,11 +47,11 @@ class Rope:
 
     @property
     def dimensions(self) -> int:
-        """The first so many of each head are turned."""
+        """How many of each head's leading dimensions are rotated."""
         return 2 * len(self.frequencies)
 
     def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, 1, dimensions / 2] each, in fp32."""
+        """The cosines and sines, each [tokens, 1, dimensions / 2] in fp32."""
         angles = positions[:, None, None].float() * _on_device(self.frequencies, positions.device)
         return angles.cos() * self.amplitude, angles.sin() * self.amplitude
 
@@ -61,7 +62,7 @@ def _on_device(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
 
 
 def longest_context(fields: Fields) -> int:
-    """YaRN is usually switched on without touching `max_position_embeddings`."""
+    """The maximum sequence length. Configs often enable YaRN without raising `max_position_embeddings`."""
     parameters, stretched = fields.rope_parameters.get("full_attention", fields.rope_parameters), 0
     if parameters["rope_type"] == "yarn":
         stretched = (parameters.get("factor") or 0) * parameters["original_max_position_embeddings"]

@@ -1,7 +1,7 @@
 """The supported model families. Each is one file in this folder, named for its text model's `model_type`.
 
-A file gives `ARCHITECTURE`, the name of transformers' class, and `describe`, which picks the blocks. It may
-give `OTHER_TYPES`, with the class of each further `model_type` that holds the same text model.
+A file defines `ARCHITECTURE`, the name of transformers' class, and `describe`, which picks the blocks. It may
+define `OTHER_TYPES`, which maps each further `model_type` with the same text model to its class.
 """
 
 import importlib
@@ -21,7 +21,7 @@ def model_types() -> list[str]:
 
 
 def read_architecture(raw: Mapping[str, Any]) -> Architecture:
-    """From the contents of `config.json`. What megarl would compute differently is refused by name."""
+    """Parses `config.json`, and refuses by name any field that megarl would compute differently."""
     fields = Fields(text_config(raw))
     architecture = _families()[raw["model_type"]].describe(fields)
     fields.refuse_unread()
@@ -33,12 +33,12 @@ def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
     model_type, families = raw.get("model_type"), _families()
     if not isinstance(model_type, str) or model_type not in families:
         raise UserError(f"model_type {model_type!r} is not supported; these are: {', '.join(model_types())}")
-    family, named = families[model_type], raw.get("architectures")
+    family, classes = families[model_type], raw.get("architectures")
     expected = getattr(family, "OTHER_TYPES", {}).get(model_type, family.ARCHITECTURE)
     # transformers goes by `model_type` alone, so another spelling of the name is the same model.
-    is_misnamed = named and str(named[0]).endswith("ForCausalLM") and "auto_map" not in raw
-    if named and expected not in named and not (is_misnamed and expected == family.ARCHITECTURE):
-        raise UserError(f"the architecture {named[0]} is not supported, only {expected}")
+    is_misnamed = classes and str(classes[0]).endswith("ForCausalLM") and "auto_map" not in raw
+    if classes and expected not in classes and not (is_misnamed and expected == family.ARCHITECTURE):
+        raise UserError(f"the architecture {classes[0]} is not supported, only {expected}")
     text = dict(raw)
     if expected != family.ARCHITECTURE:
         if not isinstance(raw.get("text_config"), Mapping):
@@ -53,8 +53,8 @@ def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _families() -> dict[str, ModuleType]:
-    found: dict[str, ModuleType] = {}
+    families: dict[str, ModuleType] = {}
     for module in pkgutil.iter_modules(__path__):
         family = importlib.import_module(f"{__name__}.{module.name}")
-        found |= dict.fromkeys([module.name, *getattr(family, "OTHER_TYPES", {})], family)
-    return found
+        families |= dict.fromkeys([module.name, *getattr(family, "OTHER_TYPES", {})], family)
+    return families

@@ -18,8 +18,8 @@ def describe(fields: Fields) -> Architecture:
 
 
 def with_dense_layers(fields: Fields, is_dense: Sequence[bool]) -> Architecture:
-    attention, dense, experts = LatentAttention.of(fields), DenseMLP.of(fields), Experts.with_sigmoid(fields)
-    layers = [Layer(attention, dense if each else experts) for each in is_dense]
+    attention, mlp, experts = LatentAttention.of(fields), DenseMLP.of(fields), Experts.with_sigmoid(fields)
+    layers = [Layer(attention, mlp if dense else experts) for dense in is_dense]
     other_epsilon = (
         f"gives latent attention's inner norms rms_norm_eps={fields.rms_norm_eps:g}, "
         f"where megarl and transformers use {LATENT_EPS:g}"

@@ -1,6 +1,6 @@
-"""Gemma 3: sliding windows with a rope of their own in most layers, and a norm on both sides of a block."""
+"""Gemma 3: sliding windows with their own rope in most layers, and a norm before and after each block."""
 
-from megarl.models.architecture import Architecture, Embedding, Layer, Serving
+from megarl.models.architecture import Architecture, EmbeddingSharding, Layer, Serving
 from megarl.models.blocks.attention import Attention, windows_by_layer
 from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.fields import Fields
@@ -17,15 +17,14 @@ def describe(fields: Fields) -> Architecture:
     for kind, window in zip(fields.layer_types, windows_by_layer(fields), strict=True):
         attention = Attention.of(fields, layer_type=kind, qk_norm=True, scale=scale, window=window)
         layers.append(Layer(attention, mlp, output_norms=True))
+    embedding = EmbeddingSharding.WHOLE_AND_UNPADDED
     return Architecture.of(
         fields,
         layers,
         centred_norms=True,
         embedding_scale=fields.hidden_size**0.5,
-        untrained=(*_VISION, *(f"model.{each}" for each in _VISION)),
-        sglang=Serving(
-            _sglang_ignores(fields), ignores_windows=False, embedding=Embedding.WHOLE_AND_UNPADDED
-        ),
+        untrained=(*_VISION, *(f"model.{prefix}" for prefix in _VISION)),
+        sglang=Serving(_sglang_ignores(fields), ignores_windows=False, embedding=embedding),
     )
 
 

@@ -11,13 +11,12 @@ ARCHITECTURE = "Glm4MoeLiteForCausalLM"
 
 
 def describe(fields: Fields) -> Architecture:
-    is_dense = [each != "sparse" for each in fields.mlp_layer_types[: fields.num_hidden_layers]]
-    # transformers reads only the one field, and the model's own code only the other.
+    is_dense = [kind != "sparse" for kind in fields.mlp_layer_types[: fields.num_hidden_layers]]
+    # transformers reads only `mlp_layer_types`, and the model's own code only `first_k_dense_replace`.
     if (leading := fields.get("first_k_dense_replace")) not in (None, sum(is_dense)):
         raise UserError(f"config.json sets first_k_dense_replace={leading}; give mlp_layer_types that agree")
     model = with_dense_layers(fields, is_dense)
     if fields.q_lora_rank is None:
-        return replace(
-            model, sglang=replace(model.sglang, ignores="the q_proj of a model without q_lora_rank")
-        )
+        sglang = replace(model.sglang, ignores="the q_proj of a model without q_lora_rank")
+        return replace(model, sglang=sglang)
     return model

@@ -1,4 +1,4 @@
-"""Qwen3.5-MoE: Qwen3.5's layers with experts, beside a gated shared one."""
+"""Qwen3.5-MoE: Qwen3.5's layers with routed experts and one gated shared expert."""
 
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.experts import ExpertNames, Experts

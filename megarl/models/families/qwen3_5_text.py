@@ -1,6 +1,6 @@
 """Qwen3.5: gated delta nets, with gated attention in every fourth layer or so."""
 
-from megarl.models.architecture import Architecture, Embedding, Layer, Serving
+from megarl.models.architecture import Architecture, EmbeddingSharding, Layer, Serving
 from megarl.models.blocks.attention import Attention, layer_types
 from megarl.models.blocks.delta_net import DeltaNet
 from megarl.models.blocks.experts import Experts
@@ -16,7 +16,7 @@ def describe(fields: Fields) -> Architecture:
 
 
 def with_mlp(fields: Fields, mlp: DenseMLP | Experts) -> Architecture:
-    """For text, the three axes of its rope have the same positions, which leaves the usual rope."""
+    """Qwen3.5 with the given MLP. On text, its three rope axes have equal positions, which is plain rope."""
     fields.require("attn_output_gate", True)
     fields.require("output_gate_type", "silu", "swish")
     fields.require("mlp_only_layers", [])
@@ -28,18 +28,18 @@ def with_mlp(fields: Fields, mlp: DenseMLP | Experts) -> Architecture:
     if "full_attention" not in types:
         raise not_implemented(layer_types=types)
     interval = types.index("full_attention") + 1
-    is_regular = all((each == "full_attention") == (n % interval == 0) for n, each in enumerate(types, 1))
+    is_regular = all((kind == "full_attention") == (n % interval == 0) for n, kind in enumerate(types, 1))
     sglang = Serving(
         ignores=None if is_regular else "layer_types that follow no interval",
         has_attention_dp=not fields.tie_word_embeddings,
         by_name=("layernorm.weight", "q_norm.weight", "k_norm.weight", "model.norm.weight"),  # for 1 + weight
         omits=".self_attn",
-        embedding=Embedding.WHOLE_UNDER_ATTENTION_DP,
+        embedding=EmbeddingSharding.WHOLE_UNDER_ATTENTION_DP,
         fields=(
             ("full_attention_interval", interval),
             ("partial_rotary_factor", fields.rope_parameters.get("partial_rotary_factor", 1)),
         ),
     )
-    layers = [Layer(blocks[each], mlp) for each in types]
+    layers = [Layer(blocks[kind], mlp) for kind in types]
     untrained = ("model.visual.", "visual.", "mtp.")
     return Architecture.of(fields, layers, centred_norms=True, untrained=untrained, sglang=sglang)

@@ -9,7 +9,7 @@ class MegatronLeakySum(MegatronBlock):
 
 class LeakySumMixer(Mixer):
     def _build(self, block):
-        self.value, self.gate = (self._by_heads(block.hidden, block.width) for _ in range(2))
+        self.value, self.gate = (self._column_parallel(block.hidden, block.width) for _ in range(2))
         self.convolution = self._parameter(block.width // self._tp.size(), 1, block.taps, split=True)
         return block.width
 

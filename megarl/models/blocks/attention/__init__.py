@@ -1,4 +1,4 @@
-"""Causal attention with grouped queries."""
+"""Causal grouped-query attention."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from megarl.models.fields import Fields, not_implemented
 
 @dataclass(frozen=True)
 class Attention(SoftmaxAttention):
-    """Its rope, scale and window may differ from layer to layer."""
+    """A grouped-query attention block. Its rope, scale and window may differ from layer to layer."""
 
     hidden: int
     heads: int
@@ -25,7 +25,7 @@ class Attention(SoftmaxAttention):
     rope: Rope | None
     qkv_bias: bool = False
     qk_norm: bool = False  # each head's queries and keys are normalised
-    scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
+    scale: float | None = None  # multiplies the scores; None means 1 / sqrt(head_dim)
     window: int | None = None
     gated: bool = False  # each head's query is followed by a sigmoid gate for its output
 
@@ -40,7 +40,7 @@ class Attention(SoftmaxAttention):
 
     @property
     def query_heads(self) -> int:
-        """In the projection, where a gate counts as a head."""
+        """The heads in the query projection, where each gate counts as a head."""
         return self.heads * (2 if self.gated else 1)
 
     def shape(self, tp: int) -> tuple[int, int, int]:
@@ -67,9 +67,8 @@ class Attention(SoftmaxAttention):
             )
         for side in ("q", "k") if self.qk_norm else ():
             megatron = f"self_attention.{side}_layernorm.weight"
-            yield single_tensor(
-                f"self_attn.{side}_norm.weight", (self.head_dim,), Split.NONE, megatron, layer
-            )
+            stored = f"self_attn.{side}_norm.weight"
+            yield single_tensor(stored, (self.head_dim,), Split.NONE, megatron, layer)
         megatron = "self_attention.linear_proj.weight"
         yield single_tensor("self_attn.o_proj.weight", (hidden, queries), Split.COLUMNS, megatron, layer)
 
@@ -89,7 +88,7 @@ class Attention(SoftmaxAttention):
 
     @property
     def served_adapters(self) -> set[str]:
-        """SGLang sizes the adapter of QKV without the gates."""
+        """Gated QKV is left out, because SGLang sizes the QKV adapter without the gates."""
         return {"o_proj"} if self.gated else {"qkv_proj", "o_proj"}
 
     @property
@@ -124,8 +123,8 @@ def layer_types(fields: Fields, *implemented: str) -> list[str]:
 
 
 def windows_by_layer(fields: Fields) -> list[int | None]:
-    """For a family whose `layer_types` say which layers have the `sliding_window`."""
+    """Each layer's window, for a family whose `layer_types` say which layers use `sliding_window`."""
     types, window = layer_types(fields, "full_attention", "sliding_attention"), fields.sliding_window
     if "sliding_attention" in types and not window:
         raise UserError("config.json has layer_types with sliding_attention, but no sliding_window in use")
-    return [window if each == "sliding_attention" else None for each in types]
+    return [window if kind == "sliding_attention" else None for kind in types]

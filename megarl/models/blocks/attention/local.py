@@ -12,6 +12,8 @@ from megarl.models.blocks.local_base import ForwardPass, LocalBlock
 
 
 class LocalAttention(LocalBlock):
+    """Computes queries, keys and values in one matmul, and attends through the engine's KV cache."""
+
     linears: ClassVar = {
         "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
         "output": ["self_attn.o_proj"],

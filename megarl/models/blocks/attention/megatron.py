@@ -1,4 +1,4 @@
-"""Attention in training: Megatron's own module around our core, or our module where it has gates."""
+"""Grouped-query attention in training."""
 
 from functools import partial
 from typing import Any
@@ -21,6 +21,8 @@ from megarl.models.blocks.megatron_base import (
 
 
 class MegatronAttention(MegatronBlock[Attention]):
+    """Builds Megatron's self-attention around `CoreAttention`, or `GatedAttention` for a gated block."""
+
     def submodules(self) -> dict[str, Any]:
         block = self.block
         if block.gated:
@@ -48,9 +50,10 @@ class MegatronAttention(MegatronBlock[Attention]):
 
 
 class CoreAttention(torch.nn.Module):
-    """Megatron's local attention takes neither packs nor context parallelism, and neither takes a forest.
+    """Core attention over prefix trees, which neither Megatron's nor Transformer Engine's supports.
 
-    It names every argument that Megatron passes, so one that it would ignore is an error.
+    Megatron's local core attention also lacks packed sequences and CP. Every argument that Megatron passes is
+    named here, so a new one raises an error instead of being ignored.
     """
 
     def __init__(
@@ -69,7 +72,7 @@ class CoreAttention(torch.nn.Module):
         super().__init__()
         assert attention_type == "self" and softmax_scale is None and config.window_size is None
         self._block, self._cp_group = block, pg_collection.cp
-        self.fused = None  # Transformer Engine's, for packs without shared prefixes
+        self.fused = None  # Transformer Engine's attention, for micro-batches without shared prefixes
         if te:
             from megatron.core.extensions.transformer_engine import TEDotProductAttention
 
@@ -93,7 +96,7 @@ class CoreAttention(torch.nn.Module):
         attention_bias: None,
         packed_seq_params: PackedTrees,
     ) -> Tensor:
-        """All are [tokens, heads / tp, head_dim]."""
+        """`query`, `key` and `value` are [tokens, heads / tp, head_dim]."""
         assert mask is None and attention_bias is None and attn_mask_type == AttnMaskType.causal
         block, pack = self._block, packed_seq_params
         if self.fused and not pack.trees.branched:
@@ -105,12 +108,13 @@ class CoreAttention(torch.nn.Module):
 
 
 class GatedAttention(Mixer):
+    """Attention with QK norms, and a sigmoid gate on each head's output."""
+
     def _build(self, block: Attention) -> int:
         assert block.qk_norm and not block.qkv_bias
         self._block, eps = block, self.config.layernorm_epsilon
-        self.linear_qkv = self._by_heads(
-            block.hidden, (block.query_heads + 2 * block.kv_heads) * block.head_dim
-        )
+        qkv_rows = (block.query_heads + 2 * block.kv_heads) * block.head_dim
+        self.linear_qkv = self._column_parallel(block.hidden, qkv_rows)
         # Megatron knows by these names that their gradients must be summed over TP.
         self.q_layernorm = RMSNorm(self.config, block.head_dim, eps)
         self.k_layernorm = RMSNorm(self.config, block.head_dim, eps)
@@ -118,13 +122,14 @@ class GatedAttention(Mixer):
 
     def _mix(self, hidden: Tensor, pack: PackedTrees) -> Tensor:
         block, fused = self._block, self.linear_qkv(hidden)[0].squeeze(1)
-        sharers, rank = max(1, self._tp.size() // block.kv_heads), self._tp.rank()
-        if sharers > 1:  # each of these ranks holds a part of one KV head's rows
+        kv_ranks, rank = max(1, self._tp.size() // block.kv_heads), self._tp.rank()
+        if kv_ranks > 1:  # each of these ranks holds a part of one KV head's rows
             fused = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(fused)
-            fused = fused.chunk(block.kv_heads, 1)[rank // sharers]
+            fused = fused.chunk(block.kv_heads, 1)[rank // kv_ranks]
         per_group = block.query_heads // block.kv_heads
-        both, key, value = fused.unflatten(1, (-1, per_group + 2, block.head_dim)).split([per_group, 1, 1], 2)
-        both = both.chunk(sharers, 2)[rank % sharers]
-        query, gate = both.reshape(len(both), -1, 2, block.head_dim).unbind(2)
+        groups = fused.unflatten(1, (-1, per_group + 2, block.head_dim))
+        query_gate, key, value = groups.split([per_group, 1, 1], 2)
+        query_gate = query_gate.chunk(kv_ranks, 2)[rank % kv_ranks]
+        query, gate = query_gate.reshape(len(query_gate), -1, 2, block.head_dim).unbind(2)
         query, key = self.q_layernorm(query), self.k_layernorm(key.squeeze(2))
         return attend_in_trees(block, query, key, value.squeeze(2), pack, self._cp) * gate.sigmoid()

@@ -1,4 +1,4 @@
-"""The gated delta net (Yang et al., 2024): a short convolution, then a fixed-size state for each head."""
+"""The gated delta net (Yang et al., 2024)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +16,8 @@ from megarl.models.fields import Fields, not_implemented
 
 @dataclass(frozen=True)
 class DeltaNet(RecurrentBlock):
+    """A linear-attention block: a short convolution, then the delta rule on a fixed-size state per head."""
+
     hidden: int
     key_heads: int
     value_heads: int  # a multiple of the key heads
@@ -53,7 +55,7 @@ class DeltaNet(RecurrentBlock):
 
     @property
     def projected(self) -> list[int]:
-        """The first projection gives those channels, the output's gate, the writing rates and the steps."""
+        """The widths of the input projection's outputs: channels, output gate, write rates and time steps."""
         return [self.channels, self.sections[2], self.value_heads, self.value_heads]
 
     @property
@@ -67,16 +69,14 @@ class DeltaNet(RecurrentBlock):
     def inputs(self, convolved: Tensor, gates: Sequence[Tensor]) -> DeltaInputs:
         """The rule's inputs, from the convolved [tokens, channels] and the pair of decay and rate."""
         query, key, value = convolved.split_with_sizes(self.sections, 1)
-        keys, values = (self.key_heads, self.key_dim), (self.value_heads, self.value_dim)
-        return DeltaInputs(
-            query.unflatten(1, keys), key.unflatten(1, keys), value.unflatten(1, values), *gates
-        )
+        query, key = (states.unflatten(1, (self.key_heads, self.key_dim)) for states in (query, key))
+        return DeltaInputs(query, key, value.unflatten(1, (self.value_heads, self.value_dim)), *gates)
 
     def scan_with(self, rule: DeltaRule) -> ScanRule:
         return lambda convolved, gates, lengths, states: rule(self.inputs(convolved, gates), lengths, states)
 
     def entries(self, layer: int) -> Iterator[TableEntry]:
-        def own(name: str, shape: tuple[int, ...], split: Split, megatron: str) -> TableEntry:
+        def entry(name: str, shape: tuple[int, ...], split: Split, megatron: str) -> TableEntry:
             return single_tensor(f"linear_attn.{name}", shape, split, f"self_attention.{megatron}", layer)
 
         module, norm = f"model.layers.{layer}.linear_attn", "input_layernorm.weight"
@@ -91,19 +91,19 @@ class DeltaNet(RecurrentBlock):
             layer=layer,
             sections=self.sections,
         )
-        convolution = own("conv1d.weight", (self.channels, 1, self.taps), Split.ROWS, "convolution")
+        convolution = entry("conv1d.weight", (self.channels, 1, self.taps), Split.ROWS, "convolution")
         yield replace(convolution, sections=self.sections)
-        yield own("A_log", (self.value_heads,), Split.ROWS, "log_rate")
-        yield own("dt_bias", (self.value_heads,), Split.ROWS, "step_bias")
-        yield own("norm.weight", (self.value_dim,), Split.NONE, "head_norm")
-        yield own("out_proj.weight", (self.hidden, self.sections[2]), Split.COLUMNS, "linear_proj.weight")
+        yield entry("A_log", (self.value_heads,), Split.ROWS, "log_rate")
+        yield entry("dt_bias", (self.value_heads,), Split.ROWS, "step_bias")
+        yield entry("norm.weight", (self.value_dim,), Split.NONE, "head_norm")
+        yield entry("out_proj.weight", (self.hidden, self.sections[2]), Split.COLUMNS, "linear_proj.weight")
 
     def tp_problem(self, tp: int) -> str | None:
         return f"does not divide the delta net's {self.key_heads} key heads" if self.key_heads % tp else None
 
     @property
     def products_per_token(self) -> int:
-        """A token reads the state twice and writes it once."""
+        """The projections, and two reads and one write of the state."""
         return (sum(self.projected) + self.sections[2]) * self.hidden + 3 * self.sections[2] * self.key_dim
 
     def kept_activations(self, size: PassSize) -> float:
@@ -119,5 +119,5 @@ class DeltaNet(RecurrentBlock):
 
 
 def log_decay(steps: Tensor, log_rate: Tensor, step_bias: Tensor) -> Tensor:
-    """[tokens, heads] in fp32: the logarithm of the share of its state that a head keeps at a token."""
+    """The log of the share of its state that a head keeps at each token, [tokens, heads] in fp32."""
     return -log_rate.float().exp() * F.softplus(steps.float() + step_bias.float())

@@ -13,6 +13,8 @@ from megarl.models.blocks.local_base import ForwardPass, LocalBlock, RecurrentIn
 
 
 class LocalDeltaNet(LocalBlock):
+    """Runs the chunked delta rule on prompts, and the one-token step when decoding."""
+
     linears: ClassVar = {
         "input": [f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a")],
         "output": ["linear_attn.out_proj"],
@@ -22,13 +24,8 @@ class LocalDeltaNet(LocalBlock):
         block, module = self._block, self._layer.linear_attn
         channels, gate, rate, steps = self.products["input"](normed).split_with_sizes(block.projected, 1)
         decay = log_decay(steps, module.A_log, module.dt_bias)
-        inputs = RecurrentInputs(
-            module.conv1d.weight,
-            channels,
-            (decay, rate.sigmoid()),
-            block.scan_with(chunked_delta_rule),
-            self._step,
-        )
+        scan = block.scan_with(chunked_delta_rule)
+        inputs = RecurrentInputs(module.conv1d.weight, channels, (decay, rate.sigmoid()), scan, self._step)
         output = rms_norm(shared.attend.recur(self._number, inputs), module.norm.weight, self._eps)
         return self.products["output"](output.flatten(1) * F.silu(gate))
 

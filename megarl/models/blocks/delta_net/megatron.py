@@ -28,27 +28,29 @@ from megarl.models.blocks.megatron_base import (
 
 
 class MegatronDeltaNet(MegatronBlock[DeltaNet]):
+    """Builds `GatedDeltaNet`."""
+
     def submodules(self) -> dict[str, Any]:
         return GatedDeltaNet.submodules(self.block, self.fusions)
 
     def fusion_checks(self, layout: Layout, has_cuda_kernels: bool) -> dict[str, FusionCheck]:
-        own = self.block.part(layout.tp)
-        own = own.part(math.gcd(own.key_heads, layout.cp))
-        return {"delta_rule": partial(check_delta_rule, fused_delta_rule, own)} if has_cuda_kernels else {}
+        local = self.block.part(layout.tp)
+        local = local.part(math.gcd(local.key_heads, layout.cp))
+        return {"delta_rule": partial(check_delta_rule, fused_delta_rule, local)} if has_cuda_kernels else {}
 
 
 class GatedDeltaNet(Mixer):
-    """Under CP, a rank trades its tokens of all heads for all tokens of some heads, and back."""
+    """The delta net's module. Under CP, all-to-alls give a rank all tokens of some heads, and back."""
 
     def _build(self, block: DeltaNet) -> int:
-        self._block = own = block.part(self._tp.size())
-        # With more CP ranks than that, several compute the same heads.
-        self._parts = math.gcd(own.key_heads, self._cp.size())
-        self.linear_in = self._by_heads(block.hidden, sum(block.projected))
-        self.convolution = self._parameter(sum(own.sections), 1, own.taps, split=True)
-        self.log_rate = self._parameter(own.value_heads, split=True)
-        self.step_bias = self._parameter(own.value_heads, split=True)
-        self.head_norm = self._parameter(own.value_dim, split=False)
+        self._block = local = block.part(self._tp.size())
+        # CP splits the heads into this many parts. With more CP ranks, several compute the same part.
+        self._parts = math.gcd(local.key_heads, self._cp.size())
+        self.linear_in = self._column_parallel(block.hidden, sum(block.projected))
+        self.convolution = self._parameter(sum(local.sections), 1, local.taps, split=True)
+        self.log_rate = self._parameter(local.value_heads, split=True)
+        self.step_bias = self._parameter(local.value_heads, split=True)
+        self.head_norm = self._parameter(local.value_dim, split=False)
         return block.sections[2]
 
     def _mix(self, hidden: Tensor, pack: PackedTrees) -> Tensor:
@@ -57,7 +59,7 @@ class GatedDeltaNet(Mixer):
         decay, rate = log_decay(steps, self.log_rate, self.step_bias), rate.sigmoid()
         if self._cp.size() > 1:
             channels = self._for_all_tokens(channels, block.sections)
-            decay, rate = (self._for_all_tokens(each, [block.value_heads]) for each in (decay, rate))
+            decay, rate = (self._for_all_tokens(values, [block.value_heads]) for values in (decay, rate))
             weight = self._by_part(weight[:, 0].T, block.sections)[self._cp.rank() % self._parts].T[:, None]
         rule = fused_delta_rule if "delta_rule" in self._fusions else chunked_delta_rule
         scan = block.part(self._parts).scan_with(rule)
@@ -65,13 +67,13 @@ class GatedDeltaNet(Mixer):
         if self._cp.size() > 1:
             output = self._for_all_heads(output)
         norm = self.head_norm
-        if not self.config.sequence_parallel:  # it sees only this rank's heads
+        if not self.config.sequence_parallel:  # the replicated weight sees only this rank's heads
             norm = summing_gradient(norm)
         return rms_norm(output, norm, self.config.layernorm_epsilon) * F.silu(gate).view_as(output)
 
     def _by_part(self, values: Tensor, sections: Sequence[int]) -> Tensor:
-        """[parts, rows, columns / parts], where each part has its share of every section of the columns."""
-        shares = [each.unflatten(1, (self._parts, -1)) for each in values.split_with_sizes(sections, 1)]
+        """Returns [parts, rows, columns / parts], where each part has its share of every column section."""
+        shares = [section.unflatten(1, (self._parts, -1)) for section in values.split_with_sizes(sections, 1)]
         return torch.cat(shares, 2).transpose(0, 1)
 
     def _for_all_tokens(self, values: Tensor, sections: Sequence[int]) -> Tensor:
@@ -88,9 +90,9 @@ def check_delta_rule(rule: DeltaRule, block: DeltaNet, dtype: torch.dtype, devic
     parents = build_prefix_trees(CHECKED_SEQUENCES, True, Partition(), device)[0].parents
     recurrence = Recurrence(parents, 1, device)
 
-    def run(each: DeltaRule, channels: Tensor, step: Tensor, rate: Tensor) -> Tensor:
+    def run(rule: DeltaRule, channels: Tensor, step: Tensor, rate: Tensor) -> Tensor:
         decay = -F.softplus(step.float() - 3)  # slow, so that a state matters long after a fork
-        return recurrence.scan(block.scan_with(each), channels, (decay, rate.sigmoid()))[0]
+        return recurrence.scan(block.scan_with(rule), channels, (decay, rate.sigmoid()))[0]
 
     gates = (len(parents), block.value_heads)
     shapes = {"input": (len(parents), block.channels), "decay": gates, "rate": gates}

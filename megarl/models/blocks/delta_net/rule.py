@@ -1,4 +1,4 @@
-"""The gated delta rule: flash-linear-attention's kernels for CUDA, and their twin in torch.
+"""The gated delta rule: flash-linear-attention's kernels for CUDA, and their torch reference.
 
 Each head has a state `S` [key_dim, value_dim]. With queries and keys scaled to length 1, a token does:
 
@@ -16,15 +16,17 @@ import torch
 from torch import Tensor
 
 CHUNK = 64
-_NEGLIGIBLE = -40.0  # a logarithm. Smaller factors lead to subnormal numbers, which are slow on a CPU.
+_NEGLIGIBLE = -40.0  # the lowest log decay; smaller factors give subnormal numbers, which are slow on a CPU
 
 
 @dataclass(frozen=True)
 class DeltaInputs:
+    """The delta rule's inputs for each token."""
+
     query: Tensor  # [tokens, key heads, key_dim]
     key: Tensor
     value: Tensor  # [tokens, value heads, value_dim]
-    decay: Tensor  # [tokens, value heads] in fp32
+    decay: Tensor  # [tokens, value heads] logarithms, in fp32
     rate: Tensor  # [tokens, value heads]
 
 
@@ -59,7 +61,7 @@ def fused_delta_rule(
 def chunked_delta_rule(
     inputs: DeltaInputs, lengths: Sequence[int], states: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """In fp32. All sequences advance together, a chunk at a time, and each leaves when it ends."""
+    """The torch reference, in fp32. All unfinished sequences advance together, one chunk at a time."""
     value, size = inputs.value, min(CHUNK, lengths[0])
     tokens, is_real, running = _chunks(lengths, size)
     rows = torch.from_numpy(tokens).to(value.device, non_blocking=True)
@@ -69,9 +71,9 @@ def chunked_delta_rule(
         """[running sequences, size, ...] each. Indexing step by step would make the backward quadratic."""
         return values.unflatten(0, (-1, size)).split(running)
 
-    columns = [each.index_select(0, rows) for each in (inputs.query, inputs.key, value)]
+    columns = [column.index_select(0, rows) for column in (inputs.query, inputs.key, value)]
     # Padding neither decays the state nor writes to it.
-    columns += [each.index_select(0, rows) * real for each in (inputs.decay, inputs.rate)]
+    columns += [gate.index_select(0, rows) * real for gate in (inputs.decay, inputs.rate)]
     if states is None:
         shape = (len(lengths), value.shape[1], inputs.key.shape[2], value.shape[2])
         states = value.new_zeros(shape, dtype=torch.float32)
@@ -80,28 +82,28 @@ def chunked_delta_rule(
         if len(chunk[0]) < len(states):
             states, done = states.split([len(chunk[0]), len(states) - len(chunk[0])])
             ended.append(done)
-        output, states = _advance(states, *(each.transpose(1, 2).float() for each in chunk))
+        output, states = _advance(states, *(column.transpose(1, 2).float() for column in chunk))
         outputs.append(output.transpose(1, 2).to(value.dtype))
-    places = np.empty(len(value), np.int64)
-    places[tokens[is_real]] = np.flatnonzero(is_real)
-    order = torch.from_numpy(places).to(value.device, non_blocking=True)
+    slots = np.empty(len(value), np.int64)
+    slots[tokens[is_real]] = np.flatnonzero(is_real)
+    order = torch.from_numpy(slots).to(value.device, non_blocking=True)
     return torch.cat(outputs).flatten(0, 1).index_select(0, order), torch.cat([states, *reversed(ended)])
 
 
 def delta_rule_step_(inputs: DeltaInputs, states: Tensor) -> Tensor:
-    """One token for each sequence. It updates `states` in place, and takes no gradient."""
-    both = _unit(torch.stack([inputs.query, inputs.key], 2).float())
-    both = both.repeat_interleave(states.shape[1] // both.shape[1], 1)
-    (query, key), kept = both.unbind(2), inputs.decay.exp()[..., None]
-    recalled, predicted = (both @ states * kept[..., None]).unbind(2)
+    """Advances each sequence by one token. Updates `states` in place, and supports no gradient."""
+    qk = _l2_normalise(torch.stack([inputs.query, inputs.key], 2).float())
+    qk = qk.repeat_interleave(states.shape[1] // qk.shape[1], 1)
+    (query, key), decay = qk.unbind(2), inputs.decay.exp()[..., None]
+    recalled, predicted = (qk @ states * decay[..., None]).unbind(2)
     written = inputs.rate[..., None].float() * (inputs.value - predicted)
-    states.mul_(kept[..., None]).addcmul_(key[..., None], written[:, :, None])
+    states.mul_(decay[..., None]).addcmul_(key[..., None], written[:, :, None])
     output = recalled + (query * key).sum(-1, keepdim=True) * written
     return (output * query.shape[-1] ** -0.5).to(inputs.value.dtype)
 
 
 def _chunks(lengths: Sequence[int], size: int) -> tuple[np.ndarray, np.ndarray, list[int]]:
-    """For each place in the chunks, its token and whether that is no padding; and the chunks in each step."""
+    """Returns each chunk slot's token, whether the slot is real or padding, and the chunks in each step."""
     sizes = np.array(lengths)
     steps, sequences = np.nonzero(np.arange(0, lengths[0], size)[:, None] < sizes)
     positions, ends = steps[:, None] * size + np.arange(size), sizes[sequences, None]
@@ -112,26 +114,27 @@ def _chunks(lengths: Sequence[int], size: int) -> tuple[np.ndarray, np.ndarray, 
 def _advance(
     states: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One chunk, [sequences, heads, size, ...]. What its tokens write solves a triangular system."""
+    """Processes one chunk [sequences, heads, size, ...], solving a triangular system for its writes."""
     size, copies = value.shape[2], value.shape[1] // key.shape[1]
-    both = _unit(torch.cat([query, key], 2))
-    overlaps = both @ both[:, :, size:].mT
+    qk = _l2_normalise(torch.cat([query, key], 2))
+    overlaps = qk @ qk[:, :, size:].mT
     if copies > 1:
-        both, overlaps = both.repeat_interleave(copies, 1), overlaps.repeat_interleave(copies, 1)
+        qk, overlaps = qk.repeat_interleave(copies, 1), overlaps.repeat_interleave(copies, 1)
     total = decay.double().cumsum(-1)  # in fp32, differences of large sums would lose the small decays
-    between = _factor(total[..., None] - total[..., None, :]).tril()
-    since_start, until_end = _factor(total)[..., None], _factor(total[..., -1:] - total)[..., None]
-    recalled, predicted = (both @ states).chunk(2, 2)
-    reads, clashes = overlaps.chunk(2, 2)
-    system, wanted = clashes * between * rate[..., None], (value - since_start * predicted) * rate[..., None]
+    between = _decay_factor(total[..., None] - total[..., None, :]).tril()
+    since_start = _decay_factor(total)[..., None]
+    until_end = _decay_factor(total[..., -1:] - total)[..., None]
+    recalled, predicted = (qk @ states).chunk(2, 2)
+    query_key, key_key = overlaps.chunk(2, 2)
+    system, wanted = key_key * between * rate[..., None], (value - since_start * predicted) * rate[..., None]
     written = torch.linalg.solve_triangular(system, wanted, upper=False, unitriangular=True)
-    output = (since_start * recalled + (reads * between) @ written) * key.shape[3] ** -0.5
-    return output, states * since_start[:, :, -1:] + both[:, :, size:].mT @ (written * until_end)
+    output = (since_start * recalled + (query_key * between) @ written) * key.shape[3] ** -0.5
+    return output, states * since_start[:, :, -1:] + qk[:, :, size:].mT @ (written * until_end)
 
 
-def _factor(logarithm: Tensor) -> Tensor:
+def _decay_factor(logarithm: Tensor) -> Tensor:
     return logarithm.float().clamp(_NEGLIGIBLE, 0).exp()
 
 
-def _unit(vectors: Tensor) -> Tensor:
+def _l2_normalise(vectors: Tensor) -> Tensor:
     return vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()

@@ -1,4 +1,4 @@
-"""A mixture of experts: a router sends each token to a few gated MLPs, and all pass any shared one."""
+"""The mixture-of-experts block."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from megarl.models.fields import Fields
 
 @dataclass(frozen=True)
 class ExpertNames:
-    """What the checkpoint calls the block and each expert's projections."""
+    """The checkpoint's names for the block and for each expert's projections."""
 
     block: str = "mlp"
     gate: str = "gate_proj"
@@ -26,6 +26,8 @@ class ExpertNames:
 
 @dataclass(frozen=True)
 class Experts(Block):
+    """A router that sends each token to a few gated MLPs, and optional shared experts for all tokens."""
+
     hidden: int
     width: int  # of each expert
     count: int
@@ -38,24 +40,19 @@ class Experts(Block):
 
     @classmethod
     def with_sigmoid(cls, fields: Fields) -> "Experts":
-        """As DeepSeek-V3 and GLM configure them."""
+        """Experts with a sigmoid router, from the config fields of DeepSeek-V3 and GLM."""
         require_silu(fields)
         fields.require("moe_layer_freq", 1)
         width, routing = fields.moe_intermediate_size, Routing.with_sigmoid(fields)
-        return cls(
-            hidden=fields.hidden_size,
-            width=width,
-            count=fields.n_routed_experts,
-            routing=routing,
-            shared_width=width * fields.n_shared_experts,
-        )
+        shared_width = width * fields.n_shared_experts
+        return cls(fields.hidden_size, width, fields.n_routed_experts, routing, shared_width)
 
     @property
     def active(self) -> int:
         return self.routing.active
 
     def bias_name(self, layer: int) -> str | None:
-        """Of the router's fixed bias, [experts], which stays in fp32 and is in no entry."""
+        """The name of the router's untrained bias [experts], which stays in fp32 and has no table entry."""
         return f"model.layers.{layer}.mlp.gate.e_score_correction_bias" if self.routing.sigmoid else None
 
     def entries(self, layer: int) -> Iterator[TableEntry]:
@@ -129,7 +126,7 @@ class Experts(Block):
         return (self.count + 3 * (self.active * self.width + self.shared_width)) * self.hidden
 
     def kept_activations(self, size: PassSize) -> float:
-        """Each token's copies, with their gate, up and product. Routing is taken to be even."""
+        """Each token's copies, with their gate, up and product. Assumes evenly balanced routing."""
         per_copy = self.hidden * size.layout.etp + 3 * self.width
         shared = size.tokens * 3 * self.shared_width / size.layout.tp
         return size.normed_input(self.hidden) + size.stream_tokens * self.active * per_copy + shared

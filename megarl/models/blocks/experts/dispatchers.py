@@ -1,4 +1,4 @@
-"""How tokens travel to their experts and back: by all-to-all, or by DeepEP where that passes its check."""
+"""Dispatches tokens to their experts and back: by all-to-all, or by DeepEP where that passes its check."""
 
 import importlib
 import logging
@@ -23,7 +23,7 @@ _CHECKED_TOKENS = 96  # on the first rank; the others have a few more
 
 
 def make_dispatcher(config: TransformerConfig, groups: ProcessGroupCollection) -> Any:
-    """Megatron's own, if Transformer Engine permutes the tokens. Else one that adds in fp32, as that does."""
+    """Megatron's dispatcher with Transformer Engine's fused permutation, or ours, which also sums in fp32."""
     if config.moe_token_dispatcher_type == "flex":
         kind = MoEFlexTokenDispatcher if config.moe_permute_fusion else GatheringDeepEPDispatcher
     else:
@@ -34,56 +34,56 @@ def make_dispatcher(config: TransformerConfig, groups: ProcessGroupCollection) -
 
 
 def dispatcher_type(with_deepep: bool) -> str:
-    """Megatron's name for it. The flex dispatcher's default back end is DeepEP."""
+    """Megatron's `moe_token_dispatcher_type`. The flex dispatcher's default back end is DeepEP."""
     return "flex" if with_deepep else "alltoall"
 
 
 def uses_deepep(block: Experts, dtype: torch.dtype, fused_permutation: bool, mesh: Mesh) -> bool:
-    """What `parallel.dispatcher` comes to. All ranks call this together, and get the same answer or error."""
+    """Resolves `parallel.dispatcher`. All ranks must call this, and all get the same answer or error."""
 
-    def say(level: int, message: str) -> None:
+    def log(level: int, message: str) -> None:
         if mesh.rank == 0:
             logger.log(level, message)
 
     layout = mesh.layout
     if layout.dispatcher == "alltoall":
         return False
-    problem, level = mesh.first(deepep_obstacle(block, dtype, mesh)), logging.INFO
+    problem, level = mesh.first(_deepep_obstacle(block, dtype, mesh)), logging.INFO
     if not problem:
-        # On some faults its kernels and NVSHMEM end the process, and raise nothing.
-        say(logging.INFO, "Checking DeepEP. If the job ends or hangs here, set parallel.dispatcher=alltoall.")
-        failure = mesh.first(deepep_failure(block, dtype, fused_permutation, mesh))
+        # On some faults DeepEP's kernels and NVSHMEM end the process instead of raising.
+        log(logging.INFO, "Checking DeepEP. If the job ends or hangs here, set parallel.dispatcher=alltoall.")
+        failure = mesh.first(_deepep_failure(block, dtype, fused_permutation, mesh))
         if not failure:
-            say(logging.INFO, "DeepEP has passed its check, and dispatches the tokens.")
+            log(logging.INFO, "DeepEP has passed its check, and dispatches the tokens.")
             return True
         problem, level = f"DeepEP failed its check {failure}", logging.WARNING
     if layout.dispatcher == "deepep":
         raise UserError(deepep.refusal(problem))
-    if layout.ep > 1 and not deepep.device_problem(mesh.device.type, _name_of(dtype)):
-        say(level, f"All-to-all dispatches the tokens, as {problem}")
+    if layout.ep > 1 and not deepep.device_problem(mesh.device.type, _dtype_name(dtype)):
+        log(level, f"All-to-all dispatches the tokens, as {problem}")
     return False
 
 
-def deepep_obstacle(block: Experts, dtype: torch.dtype, mesh: Mesh) -> str | None:
-    """Why DeepEP cannot even be tried on this rank. It involves no other rank."""
+def _deepep_obstacle(block: Experts, dtype: torch.dtype, mesh: Mesh) -> str | None:
+    """Why DeepEP cannot be tried on this rank, or None. Needs no communication."""
     layout = mesh.layout
     if problem := (
-        deepep.device_problem(mesh.device.type, _name_of(dtype))
+        deepep.device_problem(mesh.device.type, _dtype_name(dtype))
         or deepep.layout_problem(layout.ep, layout.etp)
         or deepep.nodes_problem(layout, mesh.job.nodes)
         or deepep.model_problem(layout, block.hidden, block.active)
     ):
         return problem
     failure = failure_of(lambda: importlib.import_module("deep_ep").Buffer)
-    return failure and f"DeepEP does not import on rank {mesh.rank}: {failure}"
+    return f"DeepEP does not import on rank {mesh.rank}: {failure}" if failure else None
 
 
-def _name_of(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def deepep_failure(block: Experts, dtype: torch.dtype, fused_permutation: bool, mesh: Mesh) -> str | None:
-    """How DeepEP's outputs or gradients differ from all-to-all's here. All ranks call this together."""
+def _deepep_failure(block: Experts, dtype: torch.dtype, fused_permutation: bool, mesh: Mesh) -> str | None:
+    """How DeepEP's outputs or gradients differ from all-to-all's, or None. All ranks must call this."""
     groups, layout = ProcessGroupCollection.use_mpu_process_groups(), mesh.layout
 
     def results(with_deepep: bool, precision: torch.dtype) -> dict[str, Tensor]:
@@ -102,26 +102,26 @@ def deepep_failure(block: Experts, dtype: torch.dtype, fused_permutation: bool, 
             moe_permute_fusion=fused_permutation and with_deepep,
             moe_token_dispatcher_type=dispatcher_type(with_deepep),
         )
-        return _there_and_back(make_dispatcher(config, groups), block, dtype, precision, mesh)
+        return _round_trip(make_dispatcher(config, groups), block, dtype, precision, mesh)
 
     expected = results(False, torch.float32)
 
     def compare() -> None:
-        # Only once every exchange is over, so that a rank that finds a difference leaves none waiting.
-        for name, found in results(True, dtype).items():
-            require_close(name, found, expected[name], dtype)
+        # Compares only after all collectives, so that a rank that raises leaves no other rank waiting.
+        for name, actual in results(True, dtype).items():
+            require_close(name, actual, expected[name], dtype)
 
     failure = failure_of(compare)
-    return failure and f"on rank {mesh.rank}: {failure}"
+    return f"on rank {mesh.rank}: {failure}" if failure else None
 
 
 @torch.enable_grad()
-def _there_and_back(
+def _round_trip(
     dispatcher: Any, block: Experts, dtype: torch.dtype, precision: torch.dtype, mesh: Mesh
 ) -> dict[str, Tensor]:
-    """Random tokens that `dtype` can hold, through experts that each multiply by a number of their own."""
+    """Dispatches random tokens, exact in `dtype`, to mock experts that each multiply by a distinct factor."""
     generator, count = torch.Generator().manual_seed(mesh.rank), _CHECKED_TOKENS + mesh.rank % 8
-    tokens, slope = torch.randn(2, count, 1, block.hidden, generator=generator).to(dtype).to(mesh.device)
+    tokens, d_output = torch.randn(2, count, 1, block.hidden, generator=generator).to(dtype).to(mesh.device)
     scores = 1 + torch.rand(count, block.count, generator=generator).to(mesh.device)
     scores[:, -1] = 0.5  # this expert gets no tokens, unless every token takes all experts
     routes = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, scores.topk(block.active).indices, True)
@@ -134,20 +134,20 @@ def _there_and_back(
     rows = (rows * (weights * factors)[:, None]).to(precision)
     output = dispatcher.combine_postprocess(dispatcher.token_combine(dispatcher.combine_preprocess(rows)))
 
-    d_tokens, d_scores = torch.autograd.grad(output, [tokens, scores], slope.to(precision))
+    d_tokens, d_scores = torch.autograd.grad(output, [tokens, scores], d_output.to(precision))
     return {"output": output.detach(), "tokens' gradient": d_tokens, "routing weights' gradient": d_scores}
 
 
 class GatheringDispatcher(MoEAlltoAllTokenDispatcher):
-    """Sums a token's copies in fp32 and in a fixed order, forward and backward.
+    """An all-to-all dispatcher that sums a token's copies in fp32 and in a fixed order, in both passes.
 
-    Megatron's unfused way scatters them with atomic adds, which round each partial sum to bf16.
+    Megatron's unfused permutation scatters them with atomic adds, which round each partial sum to bf16.
     """
 
     def dispatch_preprocess(
         self, hidden: Tensor, routing_map: Tensor, probs: Tensor
     ) -> tuple[Tensor, Tensor]:
-        # Megatron finds the order, and needs no more than one column for that.
+        # Megatron only computes the permutation here, for which one column is enough.
         _, probs = super().dispatch_preprocess(hidden.detach()[..., :1].contiguous(), routing_map, probs)
         self._shape, self._order = hidden.shape, self.reversed_local_input_permutation_mapping
         self._copies = self._order.argsort(stable=True).view(len(routing_map), -1)
@@ -159,7 +159,7 @@ class GatheringDispatcher(MoEAlltoAllTokenDispatcher):
 
 
 class GatheringDeepEPDispatcher(MoEFlexTokenDispatcher):
-    """The same for DeepEP, which sends a token once to each rank. That rank copies it for its own experts."""
+    """Like `GatheringDispatcher`, for DeepEP. A rank receives a token once, and copies it for its experts."""
 
     def dispatch_postprocess(self, hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         _, counts, probs = super().dispatch_postprocess(hidden.detach()[:, :1].contiguous(), probs)
@@ -174,9 +174,10 @@ class GatheringDeepEPDispatcher(MoEFlexTokenDispatcher):
 
 
 class Spread(torch.autograd.Function):
-    """`order` [rows] is each row's token, and `copies` [tokens, k] each token's rows.
+    """Copies each token to one row for each of its experts.
 
-    Where tokens differ in their number of rows, `copies` is [rows], and `starts` [tokens] divides it.
+    `order` [rows] is each row's token, and `copies` [tokens, k] is each token's rows. If tokens differ in
+    their number of rows, `copies` is [rows], and `starts` [tokens] holds each token's offset in it.
     """
 
     @staticmethod
@@ -192,7 +193,7 @@ class Spread(torch.autograd.Function):
 
 
 class Combine(torch.autograd.Function):
-    """The transpose of `Spread`."""
+    """Sums each token's rows: the transpose of `Spread`."""
 
     @staticmethod
     def forward(

@@ -1,10 +1,11 @@
-"""Experts in training: Megatron's MoE layer with our router, and the checks of its fused operations."""
+"""Experts in training, with our router and the start-up checks of their fused operations."""
 
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
@@ -12,17 +13,18 @@ from megarl.distributed.layout import Layout
 from megarl.kernels.selfcheck import compare_with_fp32
 from megarl.models.blocks.experts import Experts, stacked
 from megarl.models.blocks.experts.dispatchers import make_dispatcher
-from megarl.models.blocks.experts.router import Router
-from megarl.models.blocks.megatron_base import FusionCheck, MegatronBlock, stock_layer
+from megarl.models.blocks.megatron_base import ForcedRoutes, FusionCheck, MegatronBlock, stock_layer
+from megarl.models.entries import Shape
 
 
 class MegatronExperts(MegatronBlock[Experts]):
+    """Builds Megatron's MoE layer, with our `Router` in place of Megatron's."""
+
     def submodules(self) -> dict[str, Any]:
         stock = stock_layer(self.te, num_experts=self.block.count, moe_grouped_gemm=self.te).submodules
-        if not self.te:  # a partial in 0.21.0, and a ModuleSpec in 0.16.1
-            parts = (
-                stock.mlp.keywords["submodules"] if isinstance(stock.mlp, partial) else stock.mlp.submodules
-            )
+        if not self.te:
+            spec = stock.mlp  # a partial in Megatron 0.21.0, and a ModuleSpec in 0.16.1
+            parts = spec.keywords["submodules"] if isinstance(spec, partial) else spec.submodules
             parts.experts = stacked.StackedExperts
         return {"pre_mlp_layernorm": stock.pre_mlp_layernorm, "mlp": stock.mlp}
 
@@ -34,7 +36,7 @@ class MegatronExperts(MegatronBlock[Experts]):
             "num_moe_experts": block.count,
             "moe_ffn_hidden_size": block.width,
             "moe_router_topk": block.active,
-            "moe_router_pre_softmax": True,  # else Megatron refuses one expert; the router is our own
+            "moe_router_pre_softmax": True,  # only so that Megatron accepts top-1; our router ignores it
             "moe_shared_expert_intermediate_size": block.shared_width or None,
             "moe_shared_expert_gate": block.shared_gate,
             "moe_router_dtype": "fp32",
@@ -49,37 +51,59 @@ class MegatronExperts(MegatronBlock[Experts]):
             layer.mlp.token_dispatcher = make_dispatcher(layer.config, layer.pg_collection)
 
     def fusion_checks(self, layout: Layout, has_cuda_kernels: bool) -> dict[str, FusionCheck]:
-        if self.te:  # which has its own grouped product, and can permute the tokens
+        if self.te:  # Transformer Engine has its own grouped matmul, and a fused token permutation
             return {"permutation": _check_permutation}
-        sizes = self.block.hidden, self.block.width // layout.etp
+        # Small sizes, but as well or as badly aligned as the model's. The adapter's rank of 3 needs padding.
+        hidden, width = 64 + self.block.hidden % 64, 64 + self.block.width // layout.etp % 64
+        check_experts = partial(_check_grouped, stacked.grouped_product, stacked.product_by_expert)
+        check_adapters = partial(_check_grouped, stacked.grouped_low_rank, stacked.low_rank_by_expert)
         return {
-            "grouped_experts": partial(_check_grouped, *sizes),
-            "grouped_adapters": partial(_check_grouped_adapters, *sizes),
+            "grouped_experts": partial(check_experts, hidden, {"weight": (4, width, hidden)}),
+            "grouped_adapters": partial(check_adapters, hidden, {"A": (4, 3, hidden), "B": (4, width, 3)}),
         }
 
 
-def _check_grouped(hidden: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
-    """Small, but as well or badly aligned as the model's, and with an expert that has no tokens."""
-    hidden, width, counts = 64 + hidden % 64, 64 + width % 64, torch.tensor([5, 0, 131, 1])
-    compare_with_fp32(
-        partial(stacked.grouped_product, counts=counts),
-        partial(stacked.product_by_expert, counts=counts),
-        {"input": (137, hidden), "weight": (4, width, hidden)},
-        dtype,
-        device,
-    )
+class Router(torch.nn.Module):
+    """A MoE router that can follow an engine's choices of experts, and still gets a gradient.
+
+    Megatron's own routing replay is one global queue, which interleaving and recomputation put out of order.
+    """
+
+    def __init__(self, block: Experts, layer: int, config: TransformerConfig) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(block.count, block.hidden, dtype=config.params_dtype))
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        self.layer, self._routing = layer, block.routing
+        self.fixed_bias: Tensor | None = None  # not a buffer, which would be cast with the weights
+        self._forced: ForcedRoutes | None = None
+
+    def force_routes(self, forced: ForcedRoutes | None) -> None:
+        """Sets the routes for the next forward call only."""
+        self._forced = forced
+
+    def forward(
+        self, hidden: Tensor, padding_mask: None, input_ids: None = None, packed_seq_params: Any = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns each expert's weight, and whether it is chosen. Both are [tokens, experts]."""
+        assert padding_mask is None and self._routing.sigmoid == (self.fixed_bias is not None)
+        logits = moe_utils.router_gating_linear(hidden, self.weight, None, torch.float32).flatten(0, -2)
+        chosen = self._routing.choose(logits, self.fixed_bias)
+        if forced := self._forced:
+            routes = forced.routes[self.layer].long().where(forced.uses[:, None] > 0, chosen)
+            # A shared token counts once for each sample, so that the packing does not change the counts.
+            overridden = ((routes[:, :, None] != chosen[:, None]).all(2).sum(1) * forced.uses).sum()
+            forced.counts.add_(torch.stack([overridden, forced.uses.sum() * routes.shape[1]]))
+            chosen, self._forced = routes, None
+        weights = torch.zeros_like(logits).scatter(1, chosen, self._routing.weigh(logits, chosen))
+        return weights, torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
 
 
-def _check_grouped_adapters(hidden: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
-    """Likewise, at a rank that needs padding."""
-    hidden, width, counts = 64 + hidden % 64, 64 + width % 64, torch.tensor([5, 0, 131, 1])
-    compare_with_fp32(
-        partial(stacked.grouped_low_rank, counts=counts),
-        partial(stacked.low_rank_by_expert, counts=counts),
-        {"input": (137, hidden), "A": (4, 3, hidden), "B": (4, width, 3)},
-        dtype,
-        device,
-    )
+def _check_grouped(
+    grouped: Any, plain: Any, hidden: int, weights: dict[str, Shape], dtype: torch.dtype, device: torch.device
+) -> None:
+    """Compares a grouped matmul with a loop over four experts, one of which gets no tokens."""
+    counts, shapes = torch.tensor([5, 0, 131, 1]), {"input": (137, hidden), **weights}
+    compare_with_fp32(partial(grouped, counts=counts), partial(plain, counts=counts), shapes, dtype, device)
 
 
 def _check_permutation(dtype: torch.dtype, device: torch.device) -> None:
@@ -87,7 +111,7 @@ def _check_permutation(dtype: torch.dtype, device: torch.device) -> None:
     routes = F.one_hot(chosen, 6).any(1)
     sizes, swap = torch.tensor([[30, 44], [1, 0]], device=device)
 
-    def there_and_back(tokens: Tensor, probs: Tensor, fused: bool) -> Tensor:
+    def round_trip(tokens: Tensor, probs: Tensor, fused: bool) -> Tensor:
         rows, weights, order, *_ = moe_utils.permute(tokens, routes, probs.float(), 2 * 37, fused=fused)
         rows, weights = moe_utils.sort_chunks_by_idxs(rows, sizes, swap, probs=weights, fused=fused)
         rows = (rows * weights[:, None]).to(tokens.dtype)
@@ -95,5 +119,5 @@ def _check_permutation(dtype: torch.dtype, device: torch.device) -> None:
         return moe_utils.unpermute(rows, order, tokens.shape, routing_map=routes, fused=fused)
 
     shapes = {"input": (37, 64), "weight": (37, 6)}
-    fused, plain = partial(there_and_back, fused=True), partial(there_and_back, fused=False)
+    fused, plain = partial(round_trip, fused=True), partial(round_trip, fused=False)
     compare_with_fp32(fused, plain, shapes, dtype, device)

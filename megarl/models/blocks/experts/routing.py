@@ -1,4 +1,4 @@
-"""How a router's logits choose a token's experts, and weigh them."""
+"""Top-k routing of tokens to experts, shared by the trainer and the local engine."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,13 @@ from megarl.models.fields import Fields
 
 @dataclass(frozen=True)
 class Routing:
+    """The rule by which a router's logits choose a token's experts and their weights."""
+
     active: int  # experts for each token
     renormalise: bool = True  # their weights sum to 1, before `scale`
-    sigmoid: bool = False  # in the place of a softmax. A fixed bias then joins the choice, not the weights.
+    sigmoid: bool = False  # replaces the softmax; a fixed bias then affects the choice but not the weights
     groups: int = 1
-    active_groups: int = 1  # those whose two best experts score highest, from which alone a token chooses
+    active_groups: int = 1  # a token chooses only within the groups whose two best experts score highest
     scale: float = 1.0
 
     @classmethod
@@ -30,35 +32,27 @@ class Routing:
                 f"config.json's n_group={groups} and topk_group={active_groups} do not suit "
                 f"{active} of {count} experts"
             )
-        return cls(
-            active=active,
-            renormalise=bool(fields.norm_topk_prob),
-            sigmoid=True,
-            groups=groups,
-            active_groups=active_groups,
-            scale=fields.routed_scaling_factor,
-        )
+        renormalise, scale = bool(fields.norm_topk_prob), fields.routed_scaling_factor
+        return cls(active, renormalise, sigmoid=True, groups=groups, active_groups=active_groups, scale=scale)
 
     @torch.no_grad()
     def choose(self, logits: Tensor, bias: Tensor | None) -> Tensor:
-        """[tokens, active] from [tokens, experts]."""
+        """Returns the chosen experts [tokens, active] for `logits` [tokens, experts]."""
         scores = logits if bias is None else logits.sigmoid() + bias
         if self.active_groups < self.groups:
             grouped = scores.unflatten(1, (self.groups, -1))
-            merits = grouped.topk(2).values.sum(-1)
-            unused = torch.ones_like(merits, dtype=torch.bool)
-            unused.scatter_(1, merits.topk(self.active_groups).indices, False)
+            group_scores = grouped.topk(2).values.sum(-1)
+            unused = torch.ones_like(group_scores, dtype=torch.bool)
+            unused.scatter_(1, group_scores.topk(self.active_groups).indices, False)
             scores = grouped.masked_fill(unused[..., None], -torch.inf).flatten(1)
         return scores.topk(self.active).indices
 
     def weigh(self, logits: Tensor, chosen: Tensor) -> Tensor:
-        """[tokens, active]"""
+        """Returns the weights of the `chosen` experts, [tokens, active]."""
         if not self.sigmoid:
-            return (
-                logits.gather(1, chosen).softmax(1)
-                if self.renormalise
-                else logits.softmax(1).gather(1, chosen)
-            )
+            if self.renormalise:
+                return logits.gather(1, chosen).softmax(1)
+            return logits.softmax(1).gather(1, chosen)
         weights = logits.gather(1, chosen).sigmoid()
         if self.renormalise:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)

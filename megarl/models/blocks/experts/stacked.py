@@ -1,4 +1,4 @@
-"""A layer's experts as two stacked weights, and their products with rows that are sorted by expert."""
+"""A layer's experts as two stacked weights, and their matmuls with rows that are sorted by expert."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from megarl.distributed.startup import local_device
 
-_GROUPED_ALIGNMENT = 8  # torch's grouped product takes only rows of a multiple of 16 bytes
+_GROUPED_ALIGNMENT = 8  # torch's grouped matmul needs rows of a multiple of 16 bytes
 
 
 class StackedExperts(torch.nn.Module):
-    """Without Transformer Engine, Megatron would launch each expert's products one by one."""
+    """Experts that use one grouped matmul. Without Transformer Engine, Megatron runs one per expert."""
 
     def __init__(
         self, experts: int, config: TransformerConfig, pg_collection: Any, name: str | None = None
@@ -26,7 +26,7 @@ class StackedExperts(torch.nn.Module):
         self.gate_up = _stack((experts, 2 * width, hidden), 1, config)
         self.down = _stack((experts, hidden, width), 2, config)
         self._fused_swiglu, self._grouped = config.bias_activation_fusion, config.moe_grouped_gemm
-        # An adapter's, by the weight's name. Each takes the product's input and output, and the counts.
+        # LoRA updates, by the weight's name. Each takes the matmul's input and output, and the counts.
         self.updates: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {}
 
     def forward(self, hidden: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
@@ -44,7 +44,7 @@ class StackedExperts(torch.nn.Module):
 def _stack(shape: tuple[int, int, int], split_axis: int, config: TransformerConfig) -> torch.nn.Parameter:
     weight: Any = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=local_device()))
     set_tensor_model_parallel_attributes(weight, True, split_axis, 1)
-    weight.allreduce = config.expert_model_parallel_size == 1  # else over the experts' own replicas
+    weight.allreduce = config.expert_model_parallel_size == 1  # otherwise reduced over the expert DP group
     return weight
 
 

@@ -11,7 +11,7 @@ from megarl.models.blocks.local_base import ForwardPass, LocalBlock
 
 
 class LocalLatentAttention(LocalBlock):
-    """It caches whole keys and values, as for any other attention."""
+    """Latent attention that caches full keys and values, like any other attention, and not the latent."""
 
     linears: ClassVar = {
         "down": ["self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa"],
@@ -22,9 +22,9 @@ class LocalLatentAttention(LocalBlock):
 
     def _compute(self, normed: Tensor, shared: ForwardPass) -> Tensor:
         block, module, products = self._block, self._layer.self_attn, self.products
-        narrow_queries, latent, shared_keys = products["down"](normed).split_with_sizes(block.down_sizes, 1)
+        query_latent, latent, shared_keys = products["down"](normed).split_with_sizes(block.down_sizes, 1)
         if block.query_rank:
-            normed = rms_norm(narrow_queries, module.q_a_layernorm.weight, LATENT_EPS)
+            normed = rms_norm(query_latent, module.q_a_layernorm.weight, LATENT_EPS)
         keys_and_values = products["up"](rms_norm(latent, module.kv_a_layernorm.weight, LATENT_EPS))
         fused = torch.cat(block.arrange(products["query_up"](normed), keys_and_values, shared_keys), 1)
         return products["output"](self._attend(fused, shared)[..., : block.value_dim].flatten(1))

@@ -41,10 +41,12 @@ def projection_entries(
 
 @dataclass(frozen=True)
 class DenseMLP(Block):
+    """A gated MLP that every token passes through."""
+
     hidden: int
     width: int
-    gelu: bool = False  # in its tanh form, in the place of SiLU
-    norm: str = _USUAL_NORM  # the checkpoint's name for the norm before it
+    gelu: bool = False  # GELU's tanh approximation replaces SiLU
+    norm: str = _USUAL_NORM  # the checkpoint's name for the norm before the MLP
 
     mixes_tokens: ClassVar = False
 
@@ -76,7 +78,7 @@ class DenseMLP(Block):
         return size.normed_input(self.hidden) + self.working_activations(size)
 
     def working_activations(self, size: PassSize) -> float:
-        """Gate, up and their product, or their gradients."""
+        """The gate, the up projection and their product, or their gradients."""
         return size.tokens * 3 * self.width / size.layout.tp
 
 

@@ -1,4 +1,4 @@
-"""The dense MLP in the local engine."""
+"""The local engine's forward pass of the dense MLP."""
 
 from typing import ClassVar
 
@@ -9,6 +9,8 @@ from megarl.models.blocks.local_base import ForwardPass, LocalBlock
 
 
 class LocalMLP(LocalBlock):
+    """Computes gate and up in one matmul, and uses the CPU kernel for SwiGLU where it fits."""
+
     linears: ClassVar = {"gate_up": ["mlp.gate_proj", "mlp.up_proj"], "down": ["mlp.down_proj"]}
     output_norm = "post_feedforward_layernorm"
 

@@ -1,4 +1,4 @@
-"""The dense MLP in training, which is Megatron's own."""
+"""The dense MLP in training."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from megarl.models.blocks.mlp import DenseMLP
 
 
 class MegatronMLP(MegatronBlock[DenseMLP]):
+    """Builds Megatron's own MLP."""
+
     def submodules(self) -> dict[str, Any]:
         stock = stock_layer(self.te).submodules
         return {"pre_mlp_layernorm": stock.pre_mlp_layernorm, "mlp": stock.mlp}
