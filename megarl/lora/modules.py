@@ -1,7 +1,7 @@
-"""Puts an adapter into a Megatron model, beside each parameter that it changes.
+"""Attaches a LoRA adapter's factors to a Megatron model.
 
-A parallel linear layer's update passes through a narrow bottleneck, and only that crosses TP ranks. So the
-gradient of a factor that is whole on every rank is complete there, or is summed like a norm's.
+In a parallel linear layer, only the low-rank bottleneck activations cross TP ranks. So the gradient of a
+replicated factor is either complete on every rank, or is summed over TP like a norm's.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,37 +15,35 @@ from torch import Tensor
 
 from megarl.models.adapter import A, Adapter, B, rounding_of
 from megarl.models.blocks.experts.stacked import StackedExperts, grouped_low_rank, low_rank_by_expert
+from megarl.models.blocks.megatron_base import summing_gradient
 from megarl.models.placement import Shard
 
-_MERGED_AT_ONCE = 1 << 24  # weights of experts, as all together take gigabytes in fp32
+_MERGED_AT_ONCE = 1 << 24  # expert weights per chunk, as all of them together take gigabytes in fp32
 
 
-class LowRank:
-    """One parameter's update on this rank."""
+class LoraUpdate:
+    """The LoRA factors of one parameter on this rank, and the hooks that add their update."""
 
     def __init__(self, adapter: Adapter, shard: Shard, module: Any, name: str, grouped: bool) -> None:
-        self.shards, self.base, self._scale = (
-            adapter.factor_shards(shard),
-            getattr(module, name),
-            adapter.scale,
-        )
+        self.shards, self._scale = adapter.factor_shards(shard), adapter.scale
+        self.base = getattr(module, name)
         self._axis, self._entry = shard.axis, adapter.entries[shard.pieces[0].tensor]
-        a, b = (torch.nn.Parameter(self.base.new_zeros(each.shape)) for each in self.shards)
+        a, b = (torch.nn.Parameter(self.base.new_zeros(factor.shape)) for factor in self.shards)
         module.register_parameter(name + A, a)
         module.register_parameter(name + B, b)
         self.trained: tuple[Tensor, Tensor] = a, b
         self.in_use: tuple[Tensor, Tensor] | None = self.trained
-        self._owned_rows = self._find_owners(adapter, shard)
-        self._split, self._whole = (a, b) if shard.axis else (b, a)
+        self._owned_rows = self._owner_mask(adapter, shard)
+        self._sharded, self._replicated = (a, b) if shard.axis else (b, a)
         if isinstance(module, StackedExperts):
-            self._join_experts(module, name, grouped)
+            self._attach_to_experts(module, name, grouped)
         elif isinstance(module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
-            self._join_linear(module)
+            self._attach_to_linear(module)
         else:
-            self._join_whole(module, name)
+            self._attach_by_merging(module, name)
 
     def merged(self, factors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
-        """The base with the update, added in fp32."""
+        """The base weight plus the update of `factors`, added in fp32."""
         if self.base.dim() == 2:
             return (self.base.float() + self._update(*factors)).to(dtype or self.base.dtype)
         merged = torch.empty_like(self.base, dtype=dtype)
@@ -57,16 +55,16 @@ class LowRank:
 
     @torch.no_grad()
     def rounding(self) -> dict[str, float]:
-        """As `rounding_of`. Of experts, the first stands for all."""
-        base, a, b = (each if each.dim() == 2 else each[0] for each in (self.base, *self.trained))
+        """`rounding_of` for this parameter. For stacked experts, it is estimated from the first expert."""
+        base, a, b = (weight if weight.dim() == 2 else weight[0] for weight in (self.base, *self.trained))
         copies = self.base.numel() // base.numel()
         return {name: copies * value for name, value in rounding_of(base, self._update(a, b)).items()}
 
     def _update(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._scale * self._spread(b).float() @ a.float()
+        return self._scale * self._expand_b(b).float() @ a.float()
 
-    def _find_owners(self, adapter: Adapter, shard: Shard) -> Tensor | None:
-        """[rows, owners, 1] Which part of `A` each row takes, if the parameter fuses separate tensors."""
+    def _owner_mask(self, adapter: Adapter, shard: Shard) -> Tensor | None:
+        """A mask [rows, owners, 1] of the part of `A` that each row uses, if the parameter fuses tensors."""
         if self._entry.expert is not None or len(self._entry.tensors) == 1:
             return None
         owners = adapter.owners(self._entry)
@@ -76,14 +74,14 @@ class LowRank:
                 mask[piece.offset : piece.offset + piece.stop - piece.start, owners.index(piece.tensor)] = 1
         return mask.to(self.base)
 
-    def _spread(self, b: Tensor) -> Tensor:
+    def _expand_b(self, b: Tensor) -> Tensor:
         return b if self._owned_rows is None else (b[:, None] * self._owned_rows).flatten(1)
 
-    def _join_linear(self, module: Any) -> None:
+    def _attach_to_linear(self, module: Any) -> None:
         is_sequence_parallel = module.config.sequence_parallel
-        tensor_parallel.set_tensor_model_parallel_attributes(self._split, True, self._axis, 1)
-        self._whole.sequence_parallel = is_sequence_parallel  # type: ignore[attr-defined]
-        cross = {
+        tensor_parallel.set_tensor_model_parallel_attributes(self._sharded, True, self._axis, 1)
+        self._replicated.sequence_parallel = is_sequence_parallel  # type: ignore[attr-defined]
+        collective = {
             (0, False): tensor_parallel.copy_to_tensor_model_parallel_region,
             (0, True): tensor_parallel.gather_from_sequence_parallel_region,
             (1, False): tensor_parallel.reduce_from_tensor_model_parallel_region,
@@ -94,53 +92,50 @@ class LowRank:
             if not self.in_use:
                 return result
             (a, b), (output, bias) = self.in_use, result
-            narrow = cross(F.linear(inputs[0], a)).flatten(0, -2)
-            updated = torch.addmm(output.flatten(0, -2), narrow, self._spread(b).T, alpha=self._scale)
+            bottleneck = collective(F.linear(inputs[0], a)).flatten(0, -2)
+            updated = torch.addmm(output.flatten(0, -2), bottleneck, self._expand_b(b).T, alpha=self._scale)
             return updated.view(output.shape), bias
 
         module.register_forward_hook(add_update)
 
-    def _join_experts(self, module: StackedExperts, name: str, grouped: bool) -> None:
+    def _attach_to_experts(self, module: StackedExperts, name: str, grouped: bool) -> None:
         group = parallel_state.get_expert_tensor_parallel_group()
-        self._whole.is_copy = group.rank() > 0  # type: ignore[attr-defined]
+        self._replicated.is_copy = group.rank() > 0  # type: ignore[attr-defined]
         for factor in self.trained:
             factor.allreduce = self.base.allreduce  # type: ignore[attr-defined]
 
         def add_update(rows: Tensor, output: Tensor, counts: Tensor) -> Tensor:
             if not self.in_use:
                 return output
-            factors = list(self.in_use)
-            whole = tensor_parallel.copy_to_tensor_model_parallel_region(factors[self._axis], group=group)
-            if whole.requires_grad:  # Megatron 0.16.1 drops the sum of a gradient that is not contiguous
-                whole.register_hook(Tensor.contiguous)
-            a, b = (factors[0], whole) if self._axis else (whole, factors[1])
+            a, b = self.in_use
+            a, b = (a, summing_gradient(b, group)) if self._axis else (summing_gradient(a, group), b)
             multiply = grouped_low_rank if grouped and len(rows) else low_rank_by_expert
             return output.add(multiply(rows, a, b, counts), alpha=self._scale)
 
         module.updates[name] = add_update
 
-    def _join_whole(self, module: Any, name: str) -> None:
-        """A small matrix that its module reads directly is merged for each call."""
+    def _attach_by_merging(self, module: Any, name: str) -> None:
+        """Merges the update on every call, for a small matrix that its module reads directly."""
         for factor in self.trained:
             factor.sequence_parallel = getattr(self.base, "sequence_parallel", False)  # type: ignore[attr-defined]
 
-        def shadow(*unused: Any) -> None:
+        def use_merged(*unused: Any) -> None:
             if self.in_use:
                 vars(module)[name] = self.merged(self.in_use)
 
-        def uncover(*unused: Any) -> None:
+        def restore_base(*unused: Any) -> None:
             vars(module).pop(name, None)
 
-        module.register_forward_pre_hook(shadow)
-        module.register_forward_hook(uncover, always_call=True)
+        module.register_forward_pre_hook(use_merged)
+        module.register_forward_hook(restore_base, always_call=True)
 
 
 class AdapterModules:
-    """All of this rank's. Making it freezes the base."""
+    """All LoRA updates on this rank. Constructing it freezes the base model."""
 
     def __init__(self, adapter: Adapter, stages: Sequence[Any], shards: Sequence[Shard]) -> None:
         self._adapter = adapter
-        self.by_base: dict[str, LowRank] = {}
+        self.by_base: dict[str, LoraUpdate] = {}
         for shard in shards:
             chunk, _, path = shard.name.partition(".")
             owner, _, name = path.rpartition(".")
@@ -148,37 +143,34 @@ class AdapterModules:
             module = stage.get_submodule(owner)
             getattr(module, name).requires_grad_(False)
             if adapter.factor_shards(shard):
-                self.by_base[shard.name] = LowRank(
-                    adapter, shard, module, name, "grouped_adapters" in stage.fusions
-                )
-        self._starts: dict[str, tuple[Tensor, Tensor]] = {}
+                grouped = "grouped_adapters" in stage.fusions
+                self.by_base[shard.name] = LoraUpdate(adapter, shard, module, name, grouped)
+        self._initial_factors: dict[str, tuple[Tensor, Tensor]] = {}
 
     @torch.no_grad()
     def load(self) -> None:
         for name, update in self.by_base.items():
             for shard, factor in zip(update.shards, update.trained, strict=True):
                 factor.zero_()
-                for tensor, start, stop, offset, expert in shard.pieces:
-                    part = self._adapter.initial(tensor).narrow(shard.axis, start, stop - start)
-                    (factor if expert is None else factor[expert]).narrow(
-                        shard.axis, offset, stop - start
-                    ).copy_(part)
+                for piece in shard.pieces:
+                    whole, length = self._adapter.initial(piece.tensor), piece.stop - piece.start
+                    shard.view_of(piece, factor).copy_(whole.narrow(shard.axis, piece.start, length))
             if self._adapter.start:
-                self._starts[name] = update.trained[0].clone(), update.trained[1].clone()
+                self._initial_factors[name] = update.trained[0].clone(), update.trained[1].clone()
 
     def merged(self, base: str, dtype: torch.dtype | None = None) -> Tensor:
         return self.by_base[base].merged(self.by_base[base].trained, dtype)
 
     def rounding(self) -> dict[str, float]:
-        each = [update.rounding() for update in self.by_base.values()]
-        return {name: sum(sums[name] for sums in each) for name in ("error", "update")}
+        by_update = [update.rounding() for update in self.by_base.values()]
+        return {name: sum(sums[name] for sums in by_update) for name in ("error", "update")}
 
     @contextmanager
-    def as_at_the_start(self) -> Iterator[None]:
-        """Inside, the model is the base, or has the adapter that it was loaded with."""
+    def use_initial_factors(self) -> Iterator[None]:
+        """A context in which the model is the plain base, or has the adapter that it was loaded with."""
         try:
             for name, update in self.by_base.items():
-                update.in_use = self._starts.get(name)
+                update.in_use = self._initial_factors.get(name)
             yield
         finally:
             for update in self.by_base.values():

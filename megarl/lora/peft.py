@@ -1,7 +1,7 @@
-"""Adapters as PEFT stores them.
+"""Chooses a LoRA adapter's targets, and reads and writes adapters in PEFT's format.
 
 PEFT stacks a layer's experts: `A` is [experts * rank, inputs], and `B` is [outputs, rank * experts]. It wraps
-their module once for each parameter, so of two, the first is found under `base_layer`.
+the experts' module once for each adapted parameter, so if there are two, the first is under `base_layer`.
 """
 
 import json
@@ -37,26 +37,18 @@ from megarl.models.tokenizer import TEMPLATE_FILE
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 _ALWAYS_ALLOWED_RANK = 256
-# Options that choose modules or say where a file came from. Any other must be off.
+# Options that megarl implements or can ignore. Any other must be off, or have one of `_SUPPORTED_VALUES`.
 _UNDERSTOOD = {
-    *(
-        "r",
-        "lora_alpha",
-        "rank_pattern",
-        "alpha_pattern",
-        "use_rslora",
-        "peft_type",
-        "peft_version",
-        "task_type",
-    ),
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
+    *("peft_type", "peft_version", "task_type"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "megatron_core"),
     *("qalora_group_size", "lora_dropout", "eva_config"),
 }
-_OF_IMAGES = re.compile(r"(^|\.)(vision_tower|visual|multi_modal_projector)\.")
-_PLAIN = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_VISION_MODULE = re.compile(r"(^|\.)(vision_tower|visual|multi_modal_projector)\.")
+_SUPPORTED_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
-Modules = dict[str, list[tuple[TableEntry, list[str]]]]  # by PEFT's name: its tensors, for each expert if any
+Members = list[tuple[TableEntry, list[str]]]  # a PEFT module's entry and tensors; for experts, one pair each
 
 
 class PeftAdapter(Adapter):
@@ -75,33 +67,28 @@ class PeftAdapter(Adapter):
         is_wrapped: bool = False,
         chat_template: str | None = None,
     ) -> None:
-
-        def placed(name: str) -> str:
+        def full_name(name: str) -> str:
             return name.replace("model.layers.", "model.language_model.layers.") if is_wrapped else name
 
         adapted = _modules(list({id(entry): entry for entry in self.entries.values()}.values()))
         adapted = {module: members for module, members in adapted.items() if members[0][1][0] in self.targets}
-        stored, parameters = {}, []
+        stored, modules, parameters = {}, [], []
         for module, members in adapted.items():
             entry, key = members[0][0], module
             if entry.expert is not None:
                 key, _, name = module.rpartition(".")
                 key += ".base_layer" if name == "gate_up_proj" and f"{key}.down_proj" in adapted else ""
             if entry.expert is not None or entry.is_router:
-                parameters.append(f"{module}.weight" if entry.is_router else module)
-            stored[f"{PEFT_PREFIX}{placed(key)}.lora_A.weight"] = torch.cat(
-                [factors[names[0] + A] for _, names in members]
-            )
+                parameters.append(full_name(f"{module}.weight" if entry.is_router else module))
+            else:
+                modules.append(full_name(module))
+            key = PEFT_PREFIX + full_name(key)
+            stored[f"{key}.lora_A.weight"] = torch.cat([factors[names[0] + A] for _, names in members])
             by_expert = [torch.cat([factors[name + B] for name in names]) for _, names in members]
-            stored[f"{PEFT_PREFIX}{placed(key)}.lora_B.weight"] = torch.stack(by_expert, 2).flatten(1)
-        modules = [
-            module for module in adapted if module not in parameters and f"{module}.weight" not in parameters
-        ]
+            stored[f"{key}.lora_B.weight"] = torch.stack(by_expert, 2).flatten(1)
         folder.mkdir(parents=True, exist_ok=True)
         save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-        options = _options(self, list(map(placed, modules)), list(map(placed, parameters))) | {
-            "base_model_name_or_path": base
-        }
+        options = _options(self, modules, parameters) | {"base_model_name_or_path": base}
         if not base.startswith("/") and "@" in base:  # PEFT has a field of its own for the hub's commit
             options["base_model_name_or_path"], options["revision"] = base.split("@")
         (folder / PEFT_CONFIG).write_text(json.dumps(options, indent=2) + "\n")
@@ -110,17 +97,18 @@ class PeftAdapter(Adapter):
 
 
 def open_adapter(config: LoraConfig, model: Architecture, seed: int) -> Adapter | None:
+    """The adapter that `config` asks for: new, loaded from `lora.path`, or None without LoRA."""
     if not config.path:
         if not config.rank:
             return None
-        if config.rank > (most := max(model.hidden, _ALWAYS_ALLOWED_RANK)):
-            raise UserError(f"lora.rank={config.rank} is no low rank for this model; the most is {most}")
+        if config.rank > (limit := max(model.hidden, _ALWAYS_ALLOWED_RANK)):
+            raise UserError(f"lora.rank={config.rank} is too high for this model; use {limit} or less")
         targets = choose_targets(model, config.targets)
         return PeftAdapter(model, targets, config.rank, config.alpha or USUAL_ALPHA, 2 * config.rank, seed)
     adapter = read_adapter(_folder(config.path), model)
     named = choose_targets(model, config.targets) if config.targets else None
-    for name, given in {"rank": config.rank, "alpha": config.alpha, "targets": named}.items():
-        if given and given != getattr(adapter, name):
+    for name, configured in {"rank": config.rank, "alpha": config.alpha, "targets": named}.items():
+        if configured and configured != getattr(adapter, name):
             raise UserError(f"lora.{name} differs from that of the adapter in lora.path; leave it unset")
     return adapter
 
@@ -141,57 +129,45 @@ def choose_targets(model: Architecture, endings: Sequence[str]) -> frozenset[str
         if entry.expert is not None and 0 < len(chosen & entry.tensors.keys()) < len(entry.tensors):
             raise UserError("lora.targets: the experts' gate_proj and up_proj share an adapter, so name both")
     if unused:
-        known = {
-            module_of(each, name).rpartition(".")[2]
-            for each in linear_entries(model)
-            for name in each.tensors
-        }
-        raise UserError(
-            f"lora.targets: no module is named {min(unused)}; there are {', '.join(sorted(known))}"
-        )
+        known = sorted({module.rpartition(".")[2] for module in _modules(linear_entries(model))})
+        raise UserError(f"lora.targets: no module is named {min(unused)}; there are {', '.join(known)}")
     return frozenset(chosen)
 
 
 def read_adapter(folder: Path, model: Architecture) -> Adapter:
     try:
-        options, stored = (
-            dict(json.loads((folder / PEFT_CONFIG).read_bytes())),
-            load_file(folder / WEIGHTS_FILE),
-        )
+        options = dict(json.loads((folder / PEFT_CONFIG).read_bytes()))
+        stored = load_file(folder / WEIGHTS_FILE)
         rank, alpha = int(options["r"]), float(options["lora_alpha"])
     except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
         raise UserError(f"lora.path: {folder} is not a PEFT LoRA adapter in safetensors: {error}") from error
     for name, value in options.items():
-        if value and name not in _UNDERSTOOD and value not in _PLAIN.get(name, ()):
+        if value and name not in _UNDERSTOOD and value not in _SUPPORTED_VALUES.get(name, ()):
             raise UserError(f"lora.path: the adapter has {name}={value}, which megarl does not implement")
     if not (rank > 0 and 0 < alpha < math.inf):
         raise UserError(f"lora.path: with r={rank} and lora_alpha={alpha:g}, the adapter could learn nothing")
     if options.get("use_rslora"):
         alpha *= rank**0.5
     _check_factors(stored, options)
-    stored = {
-        name.removeprefix(PEFT_PREFIX).replace("language_model.", ""): each for name, each in stored.items()
-    }
-    stored = {name: each for name, each in stored.items() if not _OF_IMAGES.search(name)}
+    names = {key: key.removeprefix(PEFT_PREFIX).replace("language_model.", "") for key in stored}
+    stored = {name: stored[key] for key, name in names.items() if not _VISION_MODULE.search(name)}
     factors = _take_separate_experts(stored, model, rank)
     gate_up_ranks = {2 * rank} if factors else set()
     for module, members in _modules(linear_entries(model)).items():
-        if key := _find(module, members, stored):
+        if key := _stored_key(module, members, stored):
             a, b = (stored.pop(f"{key}.lora_{side}.weight").float() for side in "AB")
-            own_rank = len(a) // len(members)
-            is_gate_up = module.endswith("gate_up_proj")
-            gate_up_ranks |= {own_rank} if is_gate_up else set()
-            if not _has_scale(options, module, own_rank, alpha / rank) or not (
-                is_gate_up or own_rank == rank
-            ):
-                raise UserError(f"lora.path: {module} has a rank or alpha of its own, which megarl lacks")
+            module_rank = len(a) // len(members)
+            if is_gate_up := module.endswith("gate_up_proj"):
+                gate_up_ranks.add(module_rank)
+            has_usual_rank = is_gate_up or module_rank == rank
+            if not (_has_scale(options, module, module_rank, alpha / rank) and has_usual_rank):
+                raise UserError(f"lora.path: {module} has a rank or alpha of its own, which is not supported")
             factors |= _unstack(a, b, members)
     if stored or not factors or len(gate_up_ranks) > 1:
         raise UserError(f"lora.path: {min(stored, default='the adapter')} fits no linear layer of model.path")
     targets = frozenset(name.removesuffix(B) for name in factors if name.endswith(B))
-    template = (
-        (folder / TEMPLATE_FILE).read_text(encoding="utf-8") if (folder / TEMPLATE_FILE).is_file() else None
-    )
+    template_path = folder / TEMPLATE_FILE
+    template = template_path.read_text(encoding="utf-8") if template_path.is_file() else None
     gate_up_rank = min(gate_up_ranks, default=2 * rank)
     return PeftAdapter(model, targets, rank, alpha, gate_up_rank, start=factors, chat_template=template)
 
@@ -200,7 +176,7 @@ def _check_factors(stored: Mapping[str, Tensor], options: Mapping[str, Any]) -> 
     for name in (name for name in stored if name.endswith(".lora_B.weight")):
         module = name.removeprefix(PEFT_PREFIX).removesuffix(".lora_B.weight")
         changes_model, a = bool(stored[name].any()), stored.get(name.replace(".lora_B.", ".lora_A."))
-        if _OF_IMAGES.search(module):
+        if _VISION_MODULE.search(module):
             if changes_model:
                 raise UserError(
                     f"lora.path: the adapter changes {module}, which is for images and would be lost "
@@ -218,7 +194,7 @@ def _check_factors(stored: Mapping[str, Tensor], options: Mapping[str, Any]) -> 
 
 
 def _is_targeted(module: str, options: Mapping[str, Any]) -> bool:
-    """As PEFT decides. Experts and routers are parameters, whose names it rewrites as it loads them."""
+    """Whether PEFT would load this module's factors. Experts and routers pass, as PEFT renames those."""
 
     def matches(names: str | list[str]) -> bool:
         if isinstance(names, str):
@@ -235,31 +211,31 @@ def _is_targeted(module: str, options: Mapping[str, Any]) -> bool:
 
 
 def _options(adapter: Adapter, modules: list[str], parameters: list[str]) -> dict[str, Any]:
-    """Modules go by their last names, which is what servers read, unless that would name others too."""
-    every = _modules(linear_entries(adapter.model))
+    """PEFT's config. Servers expect modules' short names, so those are used unless they match too much."""
+    all_modules = _modules(linear_entries(adapter.model))
     short = {module.rpartition(".")[2] for module in modules}
-    if sorted(modules) == sorted(module for module in every if module.rpartition(".")[2] in short):
+    if sorted(modules) == sorted(module for module in all_modules if module.rpartition(".")[2] in short):
         modules = sorted(short)
     options = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": adapter.rank, "lora_alpha": adapter.alpha}
-    options |= {"target_modules": modules, **({"target_parameters": parameters} if parameters else {})}
+    options["target_modules"] = modules
+    if parameters:
+        options["target_parameters"] = parameters
     if any(name.endswith("gate_up_proj") for name in parameters):
         pattern, rank = r".*\.gate_up_proj", adapter.gate_up_rank
         options |= {"rank_pattern": {pattern: rank}, "alpha_pattern": {pattern: adapter.scale * rank}}
     return options
 
 
-def _modules(entries: list[TableEntry]) -> Modules:
-    modules: Modules = defaultdict(list)
+def _modules(entries: list[TableEntry]) -> dict[str, Members]:
+    modules: dict[str, Members] = defaultdict(list)
     for entry in entries:
         for names in [[name] for name in entry.tensors] if entry.expert is None else [list(entry.tensors)]:
             modules[module_of(entry, names[0])].append((entry, names))
     return modules
 
 
-def _find(
-    module: str, members: list[tuple[TableEntry, list[str]]], stored: Mapping[str, Tensor]
-) -> str | None:
-    """Under which name the file has factors of this module's shape."""
+def _stored_key(module: str, members: Members, stored: Mapping[str, Tensor]) -> str | None:
+    """The key prefix under which the file has factors of this module's shape, if any."""
     entry, names = members[0]
     outputs, inputs = sum(entry.tensors[name][0] for name in names), entry.tensors[names[0]][1]
     parent = module.rpartition(".")[0]
@@ -272,35 +248,29 @@ def _find(
 
 def _has_scale(options: Mapping[str, Any], module: str, rank: int, scale: float) -> bool:
     patterns = options.get("alpha_pattern") or {}
-    own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    found = next(own, options["lora_alpha"]) / (rank**0.5 if options.get("use_rslora") else rank)
-    return bool(abs(found - scale) <= 1e-9 * scale)
+    alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    actual = next(alphas, options["lora_alpha"]) / (rank**0.5 if options.get("use_rslora") else rank)
+    return bool(abs(actual - scale) <= 1e-9 * scale)
 
 
 def _take_separate_experts(stored: dict[str, Tensor], model: Architecture, rank: int) -> dict[str, Tensor]:
-    """As PEFT wrote them before transformers 5. Gate's and up's become one adapter of twice the rank."""
+    """Pops per-expert factors, as written before transformers 5. Gate and up are fused at twice the rank."""
     factors: dict[str, Tensor] = {}
     for entry in (entry for entry in linear_entries(model) if entry.expert is not None):
         keys = [[name.replace(".weight", f".lora_{side}.weight") for name in entry.tensors] for side in "AB"]
         (rows, columns), *_ = entry.tensors.values()
-        shapes = [(rank, columns), (rows, rank)]
-        if all(
-            key in stored and stored[key].shape == shape
-            for side, shape in zip(keys, shapes, strict=True)
-            for key in side
-        ):
+        shapes = dict.fromkeys(keys[0], (rank, columns)) | dict.fromkeys(keys[1], (rows, rank))
+        if all(key in stored and stored[key].shape == shape for key, shape in shapes.items()):
             a, b = ([stored.pop(key).float() for key in side] for side in keys)
             factors |= _unstack(torch.cat(a), torch.block_diag(*b), [(entry, list(entry.tensors))])
     return factors
 
 
-def _unstack(a: Tensor, b: Tensor, members: list[tuple[TableEntry, list[str]]]) -> dict[str, Tensor]:
-    factors, count = {}, len(members)
-    for (_, names), own_a, own_b in zip(
-        members, a.chunk(count), b.view(len(b), -1, count).unbind(2), strict=True
-    ):
-        factors[names[0] + A] = own_a
-        factors |= {name + B: part for name, part in zip(names, own_b.chunk(len(names)), strict=True)}
+def _unstack(a: Tensor, b: Tensor, members: Members) -> dict[str, Tensor]:
+    factors, b_by_member = {}, b.view(len(b), -1, len(members)).unbind(2)
+    for (_, names), member_a, member_b in zip(members, a.chunk(len(members)), b_by_member, strict=True):
+        factors[names[0] + A] = member_a
+        factors |= {name + B: part for name, part in zip(names, member_b.chunk(len(names)), strict=True)}
     return factors
 
 

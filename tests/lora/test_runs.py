@@ -243,7 +243,7 @@ def test_sglang_follows_an_adapter_at_an_awkward_width(tmp_path):
         (dict(lora__targets="q_proj"), {}, r"lora\.targets differs"),
         ({}, dict(lora_alpha=0), "lora_alpha=0, the adapter could learn nothing"),
         ({}, dict(target_modules=["q_proj"]), "which PEFT would ignore"),
-        (dict(lora__path="null", lora__rank=10**9), {}, "is no low rank"),
+        (dict(lora__path="null", lora__rank=10**9), {}, "is too high for this model"),
         ({}, dict(use_dora=True), "use_dora=True, which megarl does not implement"),
         ({}, dict(modules_to_save=["lm_head"]), "modules_to_save"),
         ({}, dict(init_lora_weights="pissa"), "pissa"),
