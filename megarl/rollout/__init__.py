@@ -1,1 +1,1 @@
-"""From prompts to stored samples: episodes and their records, the group collector and the sample store."""
+"""Running one episode, recording its tokens, and storing the samples that are made from it."""

@@ -1,4 +1,4 @@
-"""What is graded, and what one function says of it. Plain values only, so that a worker imports little."""
+"""The input and the output of a reward function. They are plain values, so that a grader imports little."""
 
 import math
 from collections.abc import Mapping
@@ -10,17 +10,18 @@ from megarl.chat.reasoning import after_thinking
 
 @dataclass(frozen=True)
 class Attempt:
+    """An episode as the reward functions see it."""
+
     row: dict[str, Any]
     messages: list[dict[str, Any]]  # the prompt
-    # The last reply. It has `<think>` in front if it never leaves reasoning that the prompt opened.
+    # The last reply. If the prompt opened `<think>` and the reply never closes it, the tag is prepended.
     response: str
     token_ids: list[int] = field(default_factory=list)  # of that reply
     continuation: list[dict[str, Any]] = field(default_factory=list)  # all messages after the prompt
     source: str = ""
     conversational: bool = True  # the file gave messages, not a string
-    as_written: dict[str, Any] = field(default_factory=dict)  # where `row` differs from the file
-    # `continuation` with its tool calls apart, where TRL would parse them.
-    parsed: list[dict[str, Any]] | None = None
+    as_written: dict[str, Any] = field(default_factory=dict)  # the file's values, where `row` differs
+    parsed: list[dict[str, Any]] | None = None  # `continuation` with tool calls parsed, where TRL does so
     max_new_tokens: int = 512
     steps_done: int = 0
     steps: int = 0
@@ -31,17 +32,19 @@ class Attempt:
 
     @property
     def spoken(self) -> str:
-        """The reply without its reasoning. Nothing, if the reasoning never ends."""
+        """The reply without its reasoning. It is empty if the reasoning never ends."""
         return after_thinking(self.response)
 
     @property
     def prompt(self) -> Any:
-        """As the file has it: messages, or a string."""
+        """The prompt in the form that the data file has: messages, or a string."""
         return self.messages if self.conversational or not self.messages else self.messages[-1]["content"]
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of one reward function for one episode."""
+
     score: float | None  # None is unscorable
     abstains: bool = False  # a TRL function that does not apply to this row
     metrics: Mapping[str, float] = field(default_factory=dict)  # returned beside the score
@@ -50,7 +53,7 @@ class Verdict:
 
     @classmethod
     def of(cls, result: Any, name: str) -> "Verdict":
-        """From what a function has returned: a number, None, or a dict with `score`."""
+        """Reads the result of the function `name`: a number, None, or a dict with `score`."""
         if isinstance(result, Mapping) and "score" not in result:
             raise TypeError(f"{name} returned a dict without 'score': {list(result)}")
         extras = dict(result) if isinstance(result, Mapping) else {"score": result}

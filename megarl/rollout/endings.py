@@ -1,8 +1,8 @@
-"""What an episode gets when it does not end in an answer: when it fails, or when a limit ends it."""
+"""Retries failed episodes, and scores those that still fail or that reach a limit."""
 
 from collections.abc import Awaitable, Callable
 
-from megarl.outcomes import REPLAYS, Cause, Dropped, Failure, Owner
+from megarl.outcomes import REPEATS, Cause, Dropped, Failure, Owner
 from megarl.processes.retries import Tries
 from megarl.rollout.episode import Episode
 from megarl.samples import Ending
@@ -10,10 +10,13 @@ from megarl.samples import Ending
 _RETRIES = 2  # of an environment or an agent that fails before the policy's first reply
 
 
-async def play_until_it_counts(
+async def play_with_retries(
     new_episode: Callable[[], Episode], play: Callable[[Episode, bool], Awaitable[None]], on_error: str
 ) -> Episode:
-    """`play` fills the episode in, or raises `Failure`. It is told whether to use a process of its own."""
+    """Runs an episode, and reruns it until it succeeds or its failure is final.
+
+    `play(episode, alone)` fills in the episode or raises `Failure`. With `alone`, it uses its own process.
+    """
     tries, alone = Tries(_RETRIES), False
     while True:
         episode = new_episode()
@@ -23,13 +26,13 @@ async def play_until_it_counts(
             if owner := await tries.final_owner(failure, acts_for_policy=bool(episode.turns)):
                 _end_in_failure(episode, failure, owner, on_error)
                 return episode
-            alone |= failure.cause is Cause.KILLED or tries.replays[Cause.LOST] >= REPLAYS
+            alone |= failure.cause is Cause.KILLED or tries.repeats[Cause.LOST] >= REPEATS
         else:
             return episode
 
 
 def end_at_limit(episode: Episode, on_limit: str) -> None:
-    """For an episode that is not to be graded."""
+    """Applies `on_limit` to an episode that will not be graded."""
     if on_limit == "drop":
         episode.dropped = Dropped.LIMIT
     elif on_limit == "floor":

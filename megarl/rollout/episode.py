@@ -1,4 +1,4 @@
-"""One attempt at a prompt: what was said, how it ended, and what it scored."""
+"""The state of an episode, which the runner and then the scorer fill in."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from megarl.samples import Ending, MessageDict, Sample, Scoring
 
 @dataclass
 class Episode:
+    """One attempt at a prompt: its messages, how it ended, and its rewards."""
+
     group_id: int
     episode_id: int
     example: Example
@@ -22,16 +24,16 @@ class Episode:
     opening: list[Message] = field(default_factory=list)
     tools: Sequence[Any] = ()  # the schemas that the last reply was offered
     continuation: list[MessageDict] = field(default_factory=list)  # replies and observations
-    logged: list[MessageDict] = field(default_factory=list)  # those, numbered, and any replaced history
+    logged: list[MessageDict] = field(default_factory=list)  # also turn numbers and replaced history
     tree: list[MessageDict] = field(default_factory=list)  # an agent's messages, in all their branches
     notes: dict[str, str] = field(default_factory=dict)  # an agent's output, and why it failed
-    has_own_score: bool = False  # an agent gave it, so no reward function is called
+    has_own_score: bool = False  # the agent returned a score, so no reward function is called
     ending: Ending = Ending.FAILED
     dropped: Dropped | None = None
     failure: Failure | None = None  # of its environment or agent
     failure_owner: Owner | None = None
-    gets_floor: bool = False  # once its group is graded
-    refusals: list[str] = field(default_factory=list)  # why the endpoint refused requests of its agent's
+    gets_floor: bool = False  # the floor is applied once its group is graded
+    refusals: list[str] = field(default_factory=list)  # the endpoint's error for each rejected request
     env_metrics: dict[str, float] = field(default_factory=dict)
     attempt: Attempt | None = None  # if the reward functions are to grade it
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # by the function's name
@@ -53,14 +55,14 @@ class Episode:
 
     @property
     def has_finished(self) -> bool:
-        """It has a score for its own answer."""
+        """Whether the episode was scored on its own answer, and not on a limit or a failure."""
         is_graded = self.attempt is not None or self.has_own_score
         is_whole = is_graded or not (self.cut_short or self.failure)
         return is_whole and not (self.dropped or self.grading_failed)
 
     @property
     def function_rewards(self) -> dict[str, float]:
-        """Before their weights."""
+        """The score of each reward function, before weighting."""
         return {name: verdict.score for name, verdict in self.verdicts.items() if verdict.score is not None}
 
     @property
@@ -82,11 +84,10 @@ class Episode:
 
     def note_reply(self, text: str) -> None:
         self.continuation.append({"role": "assistant", "content": text})
-        self.logged.append(
-            {"role": "assistant", "content": self.turns[-1].reply.text, "turn": len(self.turns)}
-        )
+        logged = {"role": "assistant", "content": self.turns[-1].reply.text, "turn": len(self.turns)}
+        self.logged.append(logged)
 
-    def note(self, feedback: Feedback) -> None:
+    def note_feedback(self, feedback: Feedback) -> None:
         self.turns[-1].reward = feedback.reward
         if feedback.context is not None:
             self.logged += [{"role": "history replaced by", "content": ""}, *as_dicts(feedback.context)]

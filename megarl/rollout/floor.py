@@ -8,7 +8,7 @@ from megarl.rollout.groups import Group
 
 
 def apply_floor(episodes: Sequence[Episode], at_most: float = 0.0) -> None:
-    """The floor is the least of `at_most` and the returns of the group's finished episodes."""
+    """Caps the returns of `gets_floor` episodes at `at_most` and at the lowest finished return."""
     floor = min([at_most, *(episode.earned for episode in episodes if episode.has_finished)])
     for episode in episodes:
         if episode.gets_floor and not episode.dropped:
@@ -16,9 +16,9 @@ def apply_floor(episodes: Sequence[Episode], at_most: float = 0.0) -> None:
 
 
 class SourceFloors:
-    """The floor for a group in which no episode has finished, as is usual for a group of one.
+    """The floors for groups in which no episode has finished, as is usual for a group of one.
 
-    It is the lowest return of the group's data source, in the latest rollout that had a negative one.
+    Such a group's floor is the lowest return of its data source, in the latest rollout with a negative one.
     """
 
     def __init__(self) -> None:
@@ -26,12 +26,12 @@ class SourceFloors:
 
     def apply(self, groups: Sequence[Group], ranks: HostGroup) -> None:
         """All generating ranks call this together, each with its own groups of one rollout."""
-        own: dict[str, float] = {}
+        lowest: dict[str, float] = {}
         for group in groups:
             for episode in group.episodes:
-                if episode.has_finished and episode.earned < own.get(group.source, 0):
-                    own[group.source] = episode.earned
-        self.by_source |= ranks.reduce(own, _lowest_by_source) or {}
+                if episode.has_finished and episode.earned < lowest.get(group.source, 0):
+                    lowest[group.source] = episode.earned
+        self.by_source |= ranks.reduce(lowest, _lowest_by_source) or {}
         for group in groups:
             if not any(episode.has_finished for episode in group.episodes):
                 apply_floor(group.episodes, self.by_source.get(group.source, 0.0))

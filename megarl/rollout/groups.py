@@ -1,4 +1,4 @@
-"""A prompt's episodes together, and whether they are trained on."""
+"""Groups of episodes, and the rule that decides whether a group is trained on."""
 
 import math
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from megarl.samples import ROUNDING, MessageDict, Sample, Trajectory
 
 @dataclass(frozen=True)
 class Acceptance:
-    """With neither set, as in evaluation, the usable part of a group is kept."""
+    """What a group needs to be trained on. With neither flag, as in evaluation, a partial group is kept."""
 
-    complete: bool = False  # the estimator compares a group's episodes
-    varied: bool = False  # dynamic filtering, which cannot judge a group that it sees only in part
+    complete: bool = False  # every episode has a score, as the estimator compares them
+    varied: bool = False  # the scores differ (dynamic filtering), which needs a complete group too
 
     def reason_to_drop(self, episodes: Sequence[Episode]) -> Dropped | None:
         scores = [episode.score for episode in episodes if episode.score is not None]
@@ -32,7 +32,7 @@ def are_equal(scores: Sequence[float]) -> bool:
 
 @dataclass(frozen=True)
 class Group:
-    """It stays on the rank that ran it."""
+    """The scored episodes of one prompt. A group stays on the rank that generated it."""
 
     group_id: int
     source: str
@@ -42,12 +42,8 @@ class Group:
     @classmethod
     def of(cls, episodes: Sequence[Episode], acceptance: Acceptance) -> "Group":
         dropped, first = acceptance.reason_to_drop(episodes), episodes[0]
-        return cls(
-            first.group_id,
-            first.example.source,
-            dropped,
-            [] if dropped is Dropped.PROMPT_TOO_LONG else episodes,
-        )
+        episodes = [] if dropped is Dropped.PROMPT_TOO_LONG else episodes
+        return cls(first.group_id, first.example.source, dropped, episodes)
 
     @property
     def scores(self) -> list[float]:

@@ -1,4 +1,4 @@
-"""Metrics of all ranks' groups. Each rank gives the groups that it ran, and only sums travel."""
+"""Rollout and evaluation metrics. Each rank passes the groups that it ran, and only sums are exchanged."""
 
 import math
 from collections import Counter, defaultdict
@@ -22,26 +22,27 @@ def drop_counts(groups: Sequence[Group], ranks: HostGroup) -> dict[str, int]:
 def training_metrics(
     groups: Sequence[Group], ranks: HostGroup, is_interactive: bool = False
 ) -> dict[str, float]:
-    """Over dropped groups too. Leaving them out would make the reward depend on the filter."""
+    """Dropped groups are included, since the mean reward would otherwise depend on the filter."""
     episodes = [episode for group in groups for episode in group.episodes]
     scores = [score for group in groups for score in group.scores]
-    seen = [("reward/mean", score) for score in scores]
+    observed = [("reward/mean", score) for score in scores]
     for group in groups:
-        seen += [(f"reward/source/{group.source}", score) for score in group.scores]
+        observed += [(f"reward/source/{group.source}", score) for score in group.scores]
         if group.scores:
-            seen.append(("reward/zero_variance", are_equal(group.scores)))
+            observed.append(("reward/zero_variance", are_equal(group.scores)))
     for episode in episodes:
         if episode.attempt:
-            seen.append(("reward/failed", bool(episode.grading_failed)))
+            observed.append(("reward/failed", bool(episode.grading_failed)))
         if episode.turns:
-            seen += [
+            observed += [
                 ("rollout/response_tokens", episode.response_tokens),
                 ("rollout/truncated", episode.truncated),
                 ("rollout/turns", len(episode.turns)),
             ]
         if is_interactive:
-            seen += [("rollout/failed", bool(episode.failure)), ("rollout/refusals", len(episode.refusals))]
-    means = _means(seen, ranks)
+            observed.append(("rollout/failed", bool(episode.failure)))
+            observed.append(("rollout/refusals", len(episode.refusals)))
+    means = _means(observed, ranks)
     deviations = [("variance", (score - means["reward/mean"]) ** 2) for score in scores]
     return {
         **_means(_extras("reward", groups), ranks),
@@ -54,8 +55,8 @@ def training_metrics(
 
 
 def sampled_tokens(groups: Sequence[Group], ranks: HostGroup) -> float:
-    own = sum(episode.response_tokens for group in groups for episode in group.episodes)
-    return ranks.add_up({"tokens": own})["tokens"]
+    local = sum(episode.response_tokens for group in groups for episode in group.episodes)
+    return ranks.add_up({"tokens": local})["tokens"]
 
 
 def staleness_metrics(index: SampleIndex, step: int) -> dict[str, float]:
@@ -73,36 +74,29 @@ def staleness_metrics(index: SampleIndex, step: int) -> dict[str, float]:
 def evaluation_metrics(
     groups: Sequence[Group], group_size: int, pass_at: Sequence[int], ranks: HostGroup
 ) -> dict[str, float]:
-    """For all prompts, and for each data source. Means leave out unscored episodes, which have not passed."""
+    """Metrics overall and by data source. An unscored episode is left out of means, and fails pass@k."""
     extras: list[Observation] = []
-    seen: list[Observation] = []
+    observed: list[Observation] = []
     for group in groups:
         scored = [episode for episode in group.episodes if episode.score is not None]
         passed = sum(episode.passed for episode in scored)
         for prefix in _prefixes(group):
             extras += _extras(prefix, [group])
-            seen += [(f"{prefix}/mean", score) for score in group.scores]
-            seen += [(f"{prefix}/length", episode.response_tokens) for episode in scored]
-            seen.append((f"{prefix}/scored", len(scored) / group_size))
-            seen += [(f"{prefix}/pass@{k}", pass_at_k(group_size, passed, k)) for k in set(pass_at)]
-    dropped = {
-        f"eval/dropped/{reason}": count for reason, count in drop_counts(groups, ranks).items() if count
-    }
-    means = _means(seen, ranks)
+            observed += [(f"{prefix}/mean", score) for score in group.scores]
+            observed += [(f"{prefix}/length", episode.response_tokens) for episode in scored]
+            observed.append((f"{prefix}/scored", len(scored) / group_size))
+            observed += [(f"{prefix}/pass@{k}", pass_at_k(group_size, passed, k)) for k in set(pass_at)]
+    drops = drop_counts(groups, ranks)
+    dropped = {f"eval/dropped/{reason}": count for reason, count in drops.items() if count}
+    means = _means(observed, ranks)
     errors = _standard_errors(groups, means, ranks)
     counts = ranks.add_up(Counter(f"{prefix}/prompts" for group in groups for prefix in _prefixes(group)))
-    return {
-        **dropped,
-        **counts,
-        **_env_metrics("eval/env", groups, ranks),
-        **_means(extras, ranks),
-        **means,
-        **errors,
-    }
+    env = _env_metrics("eval/env", groups, ranks)
+    return {**dropped, **counts, **env, **_means(extras, ranks), **means, **errors}
 
 
 def pass_at_k(episodes: int, passed: int, k: int) -> float:
-    """The chance that `k` of the episodes, drawn without replacement, hold one that passed."""
+    """The probability that at least one of `k` episodes, drawn without replacement, has passed."""
     return 1 - math.comb(episodes - passed, k) / math.comb(episodes, k)
 
 
@@ -113,7 +107,7 @@ def _prefixes(group: Group) -> tuple[str, str]:
 def _standard_errors(
     groups: Sequence[Group], means: Mapping[str, float], ranks: HostGroup
 ) -> dict[str, float]:
-    """Of each mean, clustered by prompt, since a prompt's episodes are not independent."""
+    """The standard error of each mean, clustered by prompt, as a prompt's episodes are not independent."""
     squares: dict[str, float] = defaultdict(float)
     episodes: Counter[str] = Counter()
     prompts: Counter[str] = Counter()
@@ -131,26 +125,20 @@ def _standard_errors(
 
 
 def _env_metrics(prefix: str, groups: Sequence[Group], ranks: HostGroup) -> dict[str, float]:
-    episodes = [episode for group in groups for episode in group.episodes]
-    return _means(
-        [(f"{prefix}/{name}", value) for each in episodes for name, value in each.env_metrics.items()], ranks
-    )
+    items = [item for group in groups for episode in group.episodes for item in episode.env_metrics.items()]
+    return _means([(f"{prefix}/{name}", value) for name, value in items], ranks)
 
 
 def _extras(prefix: str, groups: Sequence[Group]) -> list[Observation]:
-    """The numbers that rewards gave beside their scores."""
-    return [
-        (f"{prefix}/{name}", value)
-        for group in groups
-        for episode in group.episodes
-        for name, value in episode.metrics.items()
-    ]
+    """The metrics that reward functions returned beside their scores."""
+    observed = [item for group in groups for episode in group.episodes for item in episode.metrics.items()]
+    return [(f"{prefix}/{name}", value) for name, value in observed]
 
 
 def _means(observations: Iterable[Observation], ranks: HostGroup) -> dict[str, float]:
     values = defaultdict(list)
     for name, value in observations:
         values[name].append(value)
-    sums = ranks.add_up({name: math.fsum(each) for name, each in values.items()})
-    counts = ranks.add_up({name: len(each) for name, each in values.items()})
+    sums = ranks.add_up({name: math.fsum(series) for name, series in values.items()})
+    counts = ranks.add_up({name: len(series) for name, series in values.items()})
     return {name: sums[name] / counts[name] for name in sums}

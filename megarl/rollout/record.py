@@ -1,9 +1,9 @@
-"""An episode as a tree of messages with their tokens. Whatever drives the episode appends to it.
+"""Records an episode as a tree of messages with their tokens, and makes its samples.
 
-- What the model sampled comes back to it as the same ids, also after history is rewritten. That includes
-  a token that runs past a stop string, although the message's text ends with the string.
+- A sampled reply keeps its token ids in later prompts, also after the history is rewritten. That includes a
+  token that runs past a stop string, although the message's text ends with the string.
 - Each turn is trained once, on the tokens that it saw.
-- In a long conversation, a turn renders only a window: the opening and the last two exchanges.
+- In a long conversation, a turn renders only a window: the first messages and the last two exchanges.
 """
 
 import logging
@@ -23,13 +23,15 @@ from megarl.samples import IGNORED, Integers, Reply, Sample, Scoring, common_pre
 
 logger = logging.getLogger(__name__)
 
-# Up to this many replies a window saves little, so the whole is rendered. The two are compared here, and
-# again whenever the count has doubled.
+# With fewer replies a window saves little, so the whole conversation is rendered. The window's tokens are
+# checked against the whole's at this count, and again whenever the count has doubled.
 _WINDOW_AFTER = 8
 
 
 @dataclass
 class Turn:
+    """One call of the engine: its prompt, what it sampled, and the reward for that."""
+
     prompt: Integers
     completion: Completion
     reply: Reply
@@ -50,12 +52,12 @@ class Turn:
 @dataclass(frozen=True)
 class _PromptTokens:
     ids: Integers
-    last_reply_end: int | None = None  # in `ids`, if the template rewrote that reply
+    last_reply_end: int | None = None  # an index into `ids`, set if the template rewrote that reply
 
 
 @dataclass(eq=False)
 class Node:
-    """A message, and through its parents the conversation that leads to it."""
+    """A message in the tree. The path from the root is the conversation that leads to it."""
 
     parent: "Node | None"
     message: Message
@@ -78,17 +80,17 @@ class EpisodeRecord:
         self._windows_agree = True
         self._last_rendered: tuple[list[Message], str] = ([], "")
 
-    def beside(self, chat: Chat, tools: Sequence[Any]) -> "EpisodeRecord":
-        """Another tree of the same episode. The two have one list of turns."""
+    def sibling(self, chat: Chat, tools: Sequence[Any]) -> "EpisodeRecord":
+        """A new tree for the same episode. It shares this record's list of turns."""
         other = EpisodeRecord(chat, tools)
         other.turns = self.turns
         return other
 
     def append(self, after: Node, messages: Sequence[Message]) -> Node:
-        """Returns the last one's node. Messages that are there already are followed; others branch off."""
+        """Adds messages below `after`, reusing the nodes of equal ones, and returns the last node."""
         for message in messages:
-            known = next((child for child in reversed(after.children) if child.message == message), None)
-            after = known or _add_child(after, message)
+            existing = next((child for child in reversed(after.children) if child.message == message), None)
+            after = existing or _add_child(after, message)
         return after
 
     def prompt(self, node: Node) -> Integers:
@@ -103,7 +105,7 @@ class EpisodeRecord:
         return _add_child(after, Message.of("assistant", reply.text), self.turns[-1])
 
     def runs(self) -> Iterator[range]:
-        """Turns merge for as long as each prompt extends the tokens before it."""
+        """Ranges of turns that merge into one sample, because each prompt extends the turn before it."""
         first = 0
         for following in range(1, len(self.turns) + 1):
             tokens = self.turns[following - 1].tokens
@@ -112,9 +114,8 @@ class EpisodeRecord:
                 first = following
 
     def samples(self, group_id: int, episode_id: int, scoring: Scoring) -> Iterator[Sample]:
-        """One for each run of turns."""
-        for run in self.runs():
-            first, merged = run.start, self.turns[run.start : run.stop]
+        for span in self.runs():
+            first, merged = span.start, self.turns[span.start : span.stop]
             tokens = merged[-1].tokens
             labels = np.full(len(tokens) - 1, IGNORED, np.int32)
             for turn in merged:
@@ -149,7 +150,7 @@ class EpisodeRecord:
         return _PromptTokens(np.array(result.ids, np.int32), end.tokens if end else None)
 
     def _from_window(self, opening: list[Node], recent: list[Node]) -> _PromptTokens | None:
-        """`recent` begins with the last reply but one. None if the change reaches further back than that."""
+        """`recent` starts at the last reply but one. Returns None if the template rewrote earlier text."""
         window = [*opening, *recent]
         messages, previous, last = [node.message for node in window], len(opening), _last_reply(window)
         assert last is not None
@@ -161,16 +162,16 @@ class EpisodeRecord:
             return None
         replies = [node.turn.reply for node in recent if node.turn]
         result = tokenise(self._chat, self.tools, messages, text, replies)
-        kept, end = result.reply_ends.get(previous), result.reply_ends.get(last)
-        if kept is None or end is None or text[: kept.characters] != before[: kept.characters]:
+        cut, end = result.reply_ends.get(previous), result.reply_ends.get(last)
+        if cut is None or end is None or text[: cut.characters] != before[: cut.characters]:
             return None
-        if before[kept.characters :] != self._chat.spell(earlier.ids[earlier.last_reply_end :].tolist()):
+        if before[cut.characters :] != self._chat.spell(earlier.ids[earlier.last_reply_end :].tolist()):
             return None  # DeepSeek's templates, for one, write a conversation's first tool result differently
-        ids = np.append(earlier.ids[: earlier.last_reply_end], result.ids[kept.tokens :])
-        return _PromptTokens(ids.astype(np.int32), earlier.last_reply_end + end.tokens - kept.tokens)
+        ids = np.append(earlier.ids[: earlier.last_reply_end], result.ids[cut.tokens :])
+        return _PromptTokens(ids.astype(np.int32), earlier.last_reply_end + end.tokens - cut.tokens)
 
     def _extend(self, node: Node, before: str, text: str) -> _PromptTokens | None:
-        """The tokens of the node's turn and what follows, unless the template has rewritten them."""
+        """The tokens of the node's turn plus the text after it, or None if the template rewrote them."""
         assert node.turn
         reply = node.turn.reply
         known = before + self._chat.spell(reply.token_ids).removesuffix(reply.overrun)
@@ -181,17 +182,17 @@ class EpisodeRecord:
         return _PromptTokens(np.append(node.turn.tokens, added).astype(np.int32))
 
     def _after_call(self, node: Node, before: str, text: str) -> str | None:
-        """What follows a reply that the template takes only as parts, and spells in its own way."""
+        """The text after a reply with tool calls, which the template re-renders from its parsed parts."""
         assert node.turn
         if not node.message.calls or not text.startswith(before):
             return None
         stop = self._chat.spell(node.turn.reply.token_ids[-1:])
-        written, found, following = text[len(before) :].partition(stop)
-        is_kept = found and not node.turn.reply.stop_string and node.message.reasoning in written
+        written, has_stop, following = text[len(before) :].partition(stop)
+        is_kept = has_stop and not node.turn.reply.stop_string and node.message.reasoning in written
         return following if is_kept else None
 
     def _render(self, messages: list[Message]) -> str:
-        """A turn first asks for the text that the turn before it ended with."""
+        """Caches the last result, since each turn starts by rendering the previous turn's prompt again."""
         if messages != self._last_rendered[0] or not messages:
             self._last_rendered = messages, self._chat.render(messages, self.tools)
         return self._last_rendered[1]
@@ -224,7 +225,10 @@ def _last_reply(path: Sequence[Node]) -> int | None:
 
 
 def _repeats_roles(path: Sequence[Node], replies: Sequence[int]) -> bool:
-    """Qwen3's template, for one, rewrites a whole run of tool calls when a user's message follows it."""
+    """Whether the last two exchanges have the same roles, which a window needs.
+
+    Qwen3's template, for example, rewrites a whole run of tool calls when a user message follows it.
+    """
     previous, last = path[replies[-2] : replies[-1]], path[replies[-1] :]
     return {node.message.role for node in previous} == {node.message.role for node in last}
 

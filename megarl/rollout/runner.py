@@ -1,4 +1,4 @@
-"""Runs one episode against its task: asks the engine for a reply, and the task for feedback, in turn."""
+"""Runs an episode against its task, alternating between the engine's replies and the task's feedback."""
 
 import asyncio
 import math
@@ -21,17 +21,19 @@ from megarl.engines.stopping import StopStrings
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
 from megarl.rollout.attempt import Attempt
-from megarl.rollout.endings import end_at_limit, play_until_it_counts
+from megarl.rollout.endings import end_at_limit, play_with_retries
 from megarl.rollout.episode import Episode
 from megarl.rollout.record import EpisodeRecord
 from megarl.rollout.task import FirstMessages, Task, Tasks
 from megarl.samples import Ending, Integers
 
-_ALONE_AT_ONCE = 8
+_MAX_ISOLATED = 8  # episodes at a time that run in a process of their own
 
 
 @dataclass(frozen=True)
 class EpisodeSettings:
+    """The sampling settings and limits of a runner's episodes."""
+
     group_size: int
     sampling: Sampling
     max_new_tokens: int
@@ -43,9 +45,23 @@ class EpisodeSettings:
     on_error: str = "floor"
     stop: StopStrings | None = None
 
+    def episode_id(self, prompt: Prompt, attempt: int) -> int:
+        return prompt.position * self.group_size + attempt
+
+    def request(self, prompt: Prompt, attempt: int, turn: int, ids: Integers) -> Request:
+        return Request(
+            order=(self.episode_id(prompt, attempt), turn),
+            prompt=ids,
+            max_new_tokens=min(self.max_new_tokens, self.max_context - len(ids)),
+            sampling=self.sampling,
+            seed=derive_seed(prompt.seed, attempt, turn),
+            shared_prompt=turn == 0 and self.group_size > 1,
+            stop=self.stop,
+        )
+
 
 class Runner(Protocol):
-    """`EpisodeRunner`, or what runs a user's agent."""
+    """Plays episodes. `EpisodeRunner` plays them against a task, and `AgentRunner` runs a user's agent."""
 
     @property
     def engine(self) -> Generator: ...
@@ -54,10 +70,10 @@ class Runner(Protocol):
     def settings(self) -> EpisodeSettings: ...
 
     def through(self, engine: Generator) -> "Runner":
-        """The same, but its requests go to `engine`."""
+        """A copy of this runner that sends its requests to `engine`."""
 
     async def run(self, prompt: Prompt, attempt: int) -> Episode:
-        """`attempt` numbers the episodes of the prompt's group. The reward functions have yet to grade it."""
+        """Returns the episode, not yet graded. `attempt` is its index in the prompt's group."""
 
 
 class Scorer(Protocol):
@@ -77,27 +93,29 @@ class Scorer(Protocol):
 
 @dataclass(frozen=True)
 class EpisodeRunner:
+    """The `Runner` for single replies and for environments."""
+
     engine: Generator
     chat: Chat
     tasks: Tasks
     settings: EpisodeSettings
-    # Its own, as training's episodes keep theirs while they wait for an evaluation.
-    _places_alone: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_ALONE_AT_ONCE))
+    # One for each runner, since training episodes keep their slots while they wait for an evaluation.
+    _isolated_slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MAX_ISOLATED))
 
     def through(self, engine: Generator) -> "EpisodeRunner":
         return replace(self, engine=engine)
 
     async def run(self, prompt: Prompt, attempt: int) -> Episode:
-        episode_id = prompt.position * self.settings.group_size + attempt
+        episode_id = self.settings.episode_id(prompt, attempt)
 
         async def play(episode: Episode, alone: bool) -> None:
-            async with self._places_alone if alone else nullcontext(), self.tasks.open(alone) as task:
+            async with self._isolated_slots if alone else nullcontext(), self.tasks.open(alone) as task:
                 with self.engine.episode(episode_id):
                     await self._run_turns(episode, task, prompt, attempt)
             conclude(episode, self.chat, self.settings, has_answer=not episode.cut_short)
 
         new_episode = partial(Episode, prompt.position, episode_id, prompt.example)
-        return await play_until_it_counts(new_episode, play, self.settings.on_error)
+        return await play_with_retries(new_episode, play, self.settings.on_error)
 
     async def _run_turns(self, episode: Episode, task: Task, prompt: Prompt, attempt: int) -> None:
         settings = self.settings
@@ -111,27 +129,18 @@ class EpisodeRunner:
             raise Failure(Cause.PROMPT_TOO_LONG)
         for number in range(settings.max_turns):
             ids = record.prompt(node)
-            room = settings.max_context - len(ids)
-            if room <= 0:
+            if len(ids) >= settings.max_context:
                 episode.ending = Ending.CONTEXT_LIMIT
                 return
             check_vocabulary(ids, settings.vocab, chat)
-            request = Request(
-                order=(episode.episode_id, number),
-                prompt=ids,
-                max_new_tokens=min(settings.max_new_tokens, room),
-                sampling=settings.sampling,
-                seed=derive_seed(prompt.seed, attempt, number),
-                shared_prompt=number == 0 and settings.group_size > 1,
-                stop=settings.stop,
-            )
+            request = settings.request(prompt, attempt, number, ids)
             node = record.add_reply(node, await complete(self.engine, request))
             turn = record.turns[-1]
             reply = replace(turn.reply, text=_text_to_grade(chat, episode))
             episode.note_reply(reply.text)
             check_completion(ids, turn.completion)
             feedback = await task.step(reply)
-            episode.note(feedback)
+            episode.note_feedback(feedback)
             if feedback.done:
                 episode.ending = Ending.FINISHED if reply.finished else Ending.TOKEN_LIMIT
                 return
@@ -142,12 +151,12 @@ class EpisodeRunner:
 
 
 def task_seed(prompt: Prompt) -> int:
-    """One for all of a group's episodes, so that they face the same problem."""
+    """The seed that all episodes of a group share, so that they face the same problem."""
     return prompt.seed % 2**31  # as NumPy's old API needs
 
 
 def conclude(episode: Episode, chat: Chat, settings: EpisodeSettings, has_answer: bool) -> None:
-    """Readies it for the reward functions, or applies `on_limit`."""
+    """Prepares the episode for the reward functions, or applies `on_limit` if it has no answer."""
     if has_answer or settings.on_limit == "grade":
         episode.attempt = _attempt(episode, chat, settings.max_new_tokens)
     else:
@@ -156,8 +165,7 @@ def conclude(episode: Episode, chat: Chat, settings: EpisodeSettings, has_answer
 
 def _attempt(episode: Episode, chat: Chat, max_new_tokens: int) -> Attempt:
     example, last = episode.example, episode.turns[-1]
-    tools = episode.tools
-    is_parsed = tools or chat.has_response_template
+    is_parsed = episode.tools or chat.has_response_template
     return Attempt(
         row=example.row,
         messages=as_dicts(episode.opening),
@@ -167,20 +175,19 @@ def _attempt(episode: Episode, chat: Chat, max_new_tokens: int) -> Attempt:
         source=example.source,
         conversational=example.conversational,
         as_written=example.as_written,
-        parsed=with_replies_parsed(episode.continuation, tools) if is_parsed else None,
+        parsed=with_replies_parsed(episode.continuation, episode.tools) if is_parsed else None,
         max_new_tokens=max_new_tokens,
     )
 
 
 def check_vocabulary(ids: Integers, vocab: int, chat: Chat) -> None:
-    if (highest := int(ids.max())) >= vocab:  # it would kill an SGLang server
-        raise UserError(
-            f"a prompt has the token {chat.decode([highest])!r}, which the model's embedding lacks"
-        )
+    if (highest := int(ids.max())) >= vocab:  # such an id would kill an SGLang server
+        token = chat.decode([highest])
+        raise UserError(f"a prompt has the token {token!r}, which the model's embedding lacks")
 
 
 def shape_opening(chat: Chat, example: Example, opening: FirstMessages) -> tuple[Chat, FirstMessages]:
-    """With the row's own template variables and tools. The assistant's closing words are continued."""
+    """Adds the row's template variables and tools. A row's final assistant message becomes a prefix."""
     messages = list(opening.messages)
     if messages[-1].role == "assistant" and messages[-1:] == example.messages[-1:]:
         messages[-1] = replace(messages[-1], is_prefix=True)
@@ -189,20 +196,20 @@ def shape_opening(chat: Chat, example: Example, opening: FirstMessages) -> tuple
 
 
 async def complete(
-    engine: Generator, request: Request, goes_on: Callable[[], bool] = lambda: True
+    engine: Generator, request: Request, should_resume: Callable[[], bool] = lambda: True
 ) -> Completion:
-    """A whole turn. Each time that it is interrupted, it goes on from the tokens that it has."""
+    """Samples a whole turn. After each interruption, it resumes from the tokens sampled so far."""
     completion = await engine.generate(request)
-    while completion.interrupted and goes_on():
+    while completion.interrupted and should_resume():
         completion = completion.followed_by(await engine.generate(request.after(completion.token_ids)))
     return completion
 
 
 def _text_to_grade(chat: Chat, episode: Episode) -> str:
-    """The last reply. A stop string stays, also if it is a special token.
+    """The text of the last reply. A stop string is kept, even if it is a special token.
 
-    If the reply never leaves reasoning that its prompt has opened, `<think>` is put in front of it. Else
-    whoever reads it would take that reasoning for an answer.
+    If the prompt opened `<think>` and the reply never closes it, the tag is prepended. A reward function
+    would otherwise take the reasoning for an answer.
     """
     turn, prefix = episode.turns[-1], episode.opening[-1] if len(episode.turns) == 1 else None
     text = turn.reply.text if turn.reply.stop_string else chat.without_ending(turn.reply.text)

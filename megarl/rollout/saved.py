@@ -1,7 +1,6 @@
-"""Rollouts kept as Parquet, for `rollout.save` and `rollout.replay`. docs/outputs.md defines the format.
+"""Rollouts saved as Parquet, for `rollout.save` and `rollout.replay`. docs/outputs.md defines the format.
 
-Unlike the store's, a saved column has a value for every position, and zeros or an empty list where nothing
-is trained.
+Unlike in the store, a column has a value at every position: zeros or an empty list where nothing is trained.
 """
 
 import json
@@ -32,12 +31,14 @@ from megarl.rollout.tables import (
 from megarl.samples import IGNORED, Rollout, Sample, Scoring
 
 FORMAT = 1
-_REQUIRED = (ROLLOUT_LOGPROBS, REWARDS)  # which a file need not declare
+_REQUIRED = (ROLLOUT_LOGPROBS, REWARDS)  # a file has these columns, but need not declare them
 _ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
 class SavedRollout:
+    """The samples of one step, loaded from its file."""
+
     groups: list[list[Sample]]
     temperature: float | None  # at which they were sampled, if the file says
 
@@ -49,14 +50,14 @@ def step_file(folder: Path, step: int) -> Path:
 def save_rollout(rollout: Rollout, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     partial, infos = path.with_name(f".unfinished-{path.name}"), rollout.index.infos
-    columns = _in_order(rollout.columns)
+    columns = _required_first(rollout.columns)
     scorings = {_episode_key(info.group_id, info.episode_id): vars(info.scoring) for info in infos}
-    notes = {
+    metadata = {
         "megarl.format": str(FORMAT),
         "megarl.temperature": repr(rollout.temperature),
         "megarl.episodes": json.dumps(scorings),
     }
-    schema = _schema(columns).with_metadata(notes)
+    schema = _schema(columns).with_metadata(metadata)
     with pq.ParquetWriter(partial, schema, compression="zstd") as writer:
         for start in range(0, len(infos), _ROWS_AT_ONCE):
             samples = rollout.samples.read(infos[start : start + _ROWS_AT_ONCE])
@@ -71,14 +72,14 @@ def save_rollout(rollout: Rollout, path: Path) -> None:
 def load_rollout(path: Path, vocab: int) -> SavedRollout:
     try:
         table = pq.read_table(path)
-        notes = table.schema.metadata or {}
-        if int(notes.get(b"megarl.format", FORMAT)) > FORMAT:
+        metadata = table.schema.metadata or {}
+        if int(metadata.get(b"megarl.format", FORMAT)) > FORMAT:
             raise UserError(f"{path} was saved by a newer megarl")
         columns = _columns(table.schema)
         rows = _checked_rows(table, _schema(columns), path)
-        episodes = json.loads(notes.get(b"megarl.episodes", "{}"))
+        episodes = json.loads(metadata.get(b"megarl.episodes", "{}"))
         scorings = {key: Scoring(**fields) for key, fields in episodes.items()}
-        temperature = float(notes[b"megarl.temperature"]) if b"megarl.temperature" in notes else None
+        temperature = float(metadata[b"megarl.temperature"]) if b"megarl.temperature" in metadata else None
     except (OSError, ValueError, TypeError, pa.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from error
     samples = []
@@ -105,13 +106,13 @@ def saved_columns(path: Path) -> list[Column]:
 
 
 def _columns(schema: pa.Schema) -> list[Column]:
-    columns = _in_order(declared_columns(schema))
+    columns = _required_first(declared_columns(schema))
     if SAMPLING_SUPPORT.name in schema.names:  # by name, as a tool may have dropped its declaration
         return [*(column for column in columns if column.name != SAMPLING_SUPPORT.name), SAMPLING_SUPPORT]
     return columns
 
 
-def _in_order(columns: Sequence[Column]) -> list[Column]:
+def _required_first(columns: Sequence[Column]) -> list[Column]:
     required = [column.name for column in _REQUIRED]
     return [*_REQUIRED, *(column for column in columns if column.name not in required)]
 
@@ -133,7 +134,7 @@ def _on_every_position(sample: Sample, column: Column) -> NDArray[Any]:
 
 
 def _checked_rows(table: pa.Table, schema: pa.Schema, path: Path) -> pa.RecordBatch:
-    """With the schema's types, in order of group, episode and turn."""
+    """The table cast to the schema, and sorted by group, episode and turn."""
     if missing := [name for name in schema.names if name not in table.column_names]:
         raise UserError(f"{path} is not a saved rollout: it has no column {missing[0]}")
     if len(table) == 0 or any(table[name].null_count for name in schema.names):
@@ -141,8 +142,8 @@ def _checked_rows(table: pa.Table, schema: pa.Schema, path: Path) -> pa.RecordBa
     ordered = table.select(schema.names).cast(schema).sort_by([(name, "ascending") for name in IDS])
     (rows,) = ordered.combine_chunks().to_batches()
     entries = [rows[name].values for name in schema.names[len(IDS) :]]
-    entries += [each.values for each in entries if pa.types.is_nested(each.type)]
-    if any(each.null_count for each in entries):
+    entries += [array.values for array in entries if pa.types.is_nested(array.type)]
+    if any(array.null_count for array in entries):
         raise UserError(f"{path} has lists with empty entries")
     return rows
 
@@ -150,7 +151,7 @@ def _checked_rows(table: pa.Table, schema: pa.Schema, path: Path) -> pa.RecordBa
 def _problem(
     input_ids: NDArray[Any], labels: NDArray[Any], values: dict[Column, NDArray[Any]], vocab: int
 ) -> str | None:
-    if any(len(each) != len(labels) for each in (input_ids, *values.values())):
+    if any(len(array) != len(labels) for array in (input_ids, *values.values())):
         return "its lists differ in length"
     trained = labels != IGNORED
     if not trained.any():
@@ -167,13 +168,13 @@ def _problem(
     return None
 
 
-def _support_problem(kept: NDArray[np.object_], labels: NDArray[Any], vocab: int) -> str | None:
-    ids, offsets = flatten_ragged(kept, SAMPLING_SUPPORT.dtype)
+def _support_problem(support: NDArray[np.object_], labels: NDArray[Any], vocab: int) -> str | None:
+    ids, offsets = flatten_ragged(support, SAMPLING_SUPPORT.dtype)
     if ((ids < 0) | (ids >= vocab)).any():
-        return f"it has kept tokens outside the model's vocabulary of {vocab}"
-    position = np.repeat(np.arange(len(kept)), np.diff(offsets))
+        return f"it has sampling support tokens outside the model's vocabulary of {vocab}"
+    position = np.repeat(np.arange(len(support)), np.diff(offsets))
     if not np.diff(np.sort(position * vocab + ids)).all():
-        return "a kept set has a token twice"
+        return "a sampling support has a token twice"
     if np.count_nonzero(ids == labels[position]) < len(labels):
-        return "a trained position's label is not in its kept set"
+        return "a trained position's label is not in its sampling support"
     return None

@@ -1,4 +1,4 @@
-"""The sample store: Arrow files that one rank writes and others map, so that only metadata travels."""
+"""The sample store: Arrow files that one rank writes and others memory-map, so only metadata is sent."""
 
 import contextlib
 import errno
@@ -40,7 +40,7 @@ class SampleFiles:
         self._mapped: dict[str, pa.RecordBatch] = {}
 
     def write(self, label: str, groups: Sequence[Sequence[Sample]]) -> list[tuple[SampleInfo, ...]]:
-        """Writes one file, and describes each group's samples."""
+        """Writes the groups to one file, and returns the metadata of each group's samples."""
         file = f"samples-{label}.arrow"
         self._write(file, to_table([sample for group in groups for sample in group]))
         first_rows = np.cumsum([0, *map(len, groups)]).tolist()
@@ -54,7 +54,7 @@ class SampleFiles:
         self._mapped.clear()
 
     def read(self, infos: Sequence[SampleInfo], columns: Sequence[Column] | None = None) -> list[Sample]:
-        """All of the samples must have these `columns`, which are by default those of the first."""
+        """Every sample must have exactly these `columns`, by default those of the first sample."""
         columns = declared_columns(self._map(infos[0].file).schema) if columns is None else columns
         for file in {info.file for info in infos}:
             if set(declared_columns(self._map(file).schema)) != set(columns):
@@ -107,13 +107,13 @@ class SampleStore:
 
     @contextlib.contextmanager
     def files(self, name: str) -> Iterator[SampleFiles]:
-        """All readers enter this together. The files are gone however the block ends."""
+        """All readers enter this together. The files are removed however the block ends."""
         files = SampleFiles(self.root / name)
         remove = partial(shutil.rmtree, self.root / name, ignore_errors=True)
         try:
             yield files
         except BaseException:
-            if self._readers.size == 1:  # else it goes with the store, once the failure has been noted
+            if self._readers.size == 1:  # else `open_store` removes it, after the failure is recorded
                 remove()
             raise
         files.unmap()
@@ -126,30 +126,24 @@ class SampleStore:
 def open_store(
     folder: str | None, run_dir: Path, job: Job, readers: HostGroup | None = None
 ) -> Iterator[SampleStore]:
-    """In shared memory on one node, and in the run's folder, which all nodes see, on several.
+    """Opens the store in `folder`. The default is /dev/shm on one node, and the shared `run_dir` on several.
 
     The `readers` are the ranks that train: by default, all.
     """
     in_memory = len(set(job.nodes)) == 1 and os.access("/dev/shm", os.W_OK)
-    parent = Path(folder) if folder else Path("/dev/shm") if in_memory else run_dir
+    parent = Path(folder or ("/dev/shm" if in_memory else run_dir))
     with contextlib.ExitStack() as stack:
-        root = job.broadcast(stack.enter_context(_claim(parent)) if job.rank == 0 else None)
+        try:
+            claimed = stack.enter_context(claimed_folder(parent, STORE_PREFIX)) if job.rank == 0 else None
+        except OSError as error:
+            raise UserError(f"cannot keep the sample store in {parent}: {error.strerror}") from error
+        root = job.broadcast(claimed)
         check_shared(root, "rollout.store", job)
         try:
             yield SampleStore(root, readers or job)
         except BaseException:
             shutil.rmtree(root, ignore_errors=True)  # rank 0 may be killed before it can
             raise
-
-
-@contextlib.contextmanager
-def _claim(parent: Path) -> Iterator[Path]:
-    with contextlib.ExitStack() as stack:
-        try:
-            root = stack.enter_context(claimed_folder(parent, STORE_PREFIX))
-        except OSError as error:
-            raise UserError(f"cannot keep the sample store in {parent}: {error.strerror}") from error
-        yield root
 
 
 def _describe(group: Sequence[Sample], file: str, first_row: int) -> Iterator[SampleInfo]:

@@ -1,4 +1,4 @@
-"""Columns and samples as Arrow tables. A column's field says all about it, so a reader needs no list."""
+"""Columns and samples as Arrow tables. Each field carries its column's declaration, so readers need none."""
 
 import json
 import math
@@ -22,7 +22,7 @@ _DECLARATION = b"megarl.column"
 
 
 def field_of(column: Column) -> pa.Field:
-    """A cell is one sample's values, flattened. That of a ragged column is a list of lists."""
+    """A cell holds one sample's values, flattened. For a ragged column, it is a list of lists."""
     declaration = json.dumps({"shape": column.shape, "on": column.on})
     items = pa.from_numpy_dtype(np.dtype(column.dtype))
     if column.ragged:
@@ -52,7 +52,7 @@ def list_array(cells: Sequence[NDArray[Any]], dtype: str) -> pa.Array:
 
 
 def column_array(column: Column, cells: Sequence[NDArray[Any]]) -> pa.Array:
-    """For `field_of(column)`."""
+    """An array of the type of `field_of(column)`, with one cell for each sample."""
     if not column.ragged:
         return list_array(cells, column.dtype)
     items, offsets = flatten_ragged(np.concatenate([column.zeros(0), *cells]), column.dtype)
@@ -61,13 +61,13 @@ def column_array(column: Column, cells: Sequence[NDArray[Any]]) -> pa.Array:
 
 
 def token_arrays(samples: Sequence[Sample]) -> list[pa.Array]:
-    """For `TOKEN_FIELDS`."""
+    """One array for each of `TOKEN_FIELDS`."""
     ids = [pa.array([getattr(sample, name) for sample in samples], pa.int64()) for name in IDS]
     return ids + [list_array([getattr(sample, name) for sample in samples], "int32") for name in TOKENS]
 
 
 def read_cell(table: pa.RecordBatch, name: str, row: int, shape: tuple[int, ...] = ()) -> NDArray[Any]:
-    """[tokens, *shape] It is a view of the table's memory, except for booleans."""
+    """One cell as `[tokens, *shape]`. Except for booleans, it is a view of the table's memory."""
     values = table[name][row].values.to_numpy(zero_copy_only=False)
     return values.reshape(len(values) // math.prod(shape), *shape)
 
@@ -80,7 +80,7 @@ def read_column(table: pa.RecordBatch, column: Column, row: int) -> NDArray[Any]
 
 
 def to_table(samples: Sequence[Sample]) -> pa.RecordBatch:
-    """The store's layout, which may change from release to release."""
+    """The samples in the store's layout, which may change from release to release."""
     columns = common_columns([sample.columns for sample in samples])
     arrays = [column_array(column, [sample.columns[column] for sample in samples]) for column in columns]
     schema = pa.schema([*TOKEN_FIELDS, *map(field_of, columns)])

@@ -1,4 +1,4 @@
-"""The episode loop's view of an environment, and the environment of a single reply."""
+"""The interface between the episode runner and an environment, and the task of a single reply."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -12,12 +12,16 @@ from megarl.samples import Reply
 
 @dataclass(frozen=True)
 class FirstMessages:
+    """The messages and tools with which a task starts an episode."""
+
     messages: list[Message]
     tools: Sequence[Any] = ()  # their schemas, for the chat template
 
 
 @dataclass(frozen=True)
 class Feedback:
+    """A task's response to one reply."""
+
     reward: float
     done: bool
     observation: Sequence[Message] = ()
@@ -26,7 +30,7 @@ class Feedback:
 
 
 class Task(Protocol):
-    """One instance an episode. Its methods may raise `Failure`."""
+    """The environment of one episode. Its methods may raise `Failure`."""
 
     async def reset(self, example: Example, seed: int) -> FirstMessages: ...
 
@@ -34,12 +38,14 @@ class Task(Protocol):
 
 
 class Tasks(Protocol):
+    """Opens a `Task` for each episode."""
+
     def open(self, alone: bool = False) -> AbstractAsyncContextManager[Task]:
-        """A new episode's task, which is `alone` in its process if it may have ended a shared one."""
+        """With `alone`, the task gets its own process, because it may have crashed a shared one."""
 
 
 class SingleReply:
-    """The row's prompt and one reply, which the reward functions then grade."""
+    """The default task: the row's prompt and one reply, which the reward functions then grade."""
 
     def open(self, alone: bool = False) -> AbstractAsyncContextManager[Task]:
         return nullcontext(self)

@@ -15,7 +15,7 @@ _MARK = "\U0010fffd"  # a private-use character
 
 @dataclass(frozen=True)
 class ReplyEnd:
-    """How much of a conversation lies before the end of a reply's own text."""
+    """The offset in a rendered conversation at which a reply's text ends."""
 
     characters: int
     tokens: int
@@ -23,67 +23,69 @@ class ReplyEnd:
 
 @dataclass(frozen=True)
 class Tokenised:
+    """A conversation's token ids, and where its sampled replies end."""
+
     ids: list[int]
-    reply_ends: Mapping[int, ReplyEnd]  # by the number of the message
+    reply_ends: Mapping[int, ReplyEnd]  # by the index of the message
 
 
 @dataclass(frozen=True)
 class _Occurrence:
     message: int
     reply: Reply
-    longest: int  # the most characters of it that the text can have
+    max_length: int  # the most characters of the reply that the rendered text can contain
 
 
 def tokenise(
     chat: Chat, tools: Sequence[Any], messages: Sequence[Message], text: str, replies: Sequence[Reply]
 ) -> Tokenised:
-    """`text` is what `messages` render to, and `replies` are all that the model has said in the episode."""
+    """`text` is the rendering of `messages`, and `replies` are all the replies sampled in the episode."""
     ids: list[int] = []
-    reply_ends, done = {}, 0
+    reply_ends, position = {}, 0
     for occurrence, end in _locate(chat, tools, messages, text, _find_replies(messages, replies)):
-        start = max(done, end - occurrence.longest - 1)
-        kept, characters = _surviving_ids(chat, occurrence.reply, text[start:end])
-        ids += chat.encode(text[done : end - characters], opening=not ids)
-        ids += kept
-        reply_ends[occurrence.message], done = ReplyEnd(end, len(ids)), end
-    return Tokenised(ids + chat.encode(text[done:], opening=not ids), reply_ends)
+        start = max(position, end - occurrence.max_length - 1)
+        sampled, characters = _surviving_ids(chat, occurrence.reply, text[start:end])
+        ids += chat.encode(text[position : end - characters], opening=not ids)
+        ids += sampled
+        reply_ends[occurrence.message], position = ReplyEnd(end, len(ids)), end
+    return Tokenised(ids + chat.encode(text[position:], opening=not ids), reply_ends)
 
 
 def _find_replies(messages: Sequence[Message], replies: Sequence[Reply]) -> list[_Occurrence]:
-    """The assistant messages that are the end of a reply.
+    """Finds the assistant messages whose text is a suffix of a sampled reply.
 
     They are matched from the last backwards, since replies with equal text may differ in their ids.
     """
-    found, unmatched = [], list(reversed(replies))
+    occurrences, unmatched = [], list(reversed(replies))
     for number, message in reversed(list(enumerate(messages))):
-        said = message.text.rstrip() if message.role == "assistant" else ""
-        if not said:
+        text = message.text.rstrip() if message.role == "assistant" else ""
+        if not text:
             continue
-        fitting = (place for place, reply in enumerate(unmatched) if reply.text.rstrip().endswith(said))
-        if (place := next(fitting, None)) is not None:
-            found.append(_Occurrence(number, unmatched.pop(place), len(said)))
-    return found[::-1]
+        matches = (index for index, reply in enumerate(unmatched) if reply.text.rstrip().endswith(text))
+        if (index := next(matches, None)) is not None:
+            occurrences.append(_Occurrence(number, unmatched.pop(index), len(text)))
+    return occurrences[::-1]
 
 
 def _locate(
-    chat: Chat, tools: Sequence[Any], messages: Sequence[Message], text: str, found: Sequence[_Occurrence]
+    chat: Chat, tools: Sequence[Any], messages: Sequence[Message], text: str, replies: Sequence[_Occurrence]
 ) -> list[tuple[_Occurrence, int]]:
-    """Where each ends in the text. Marks are rendered, as a search may find a reply in the template."""
-    if not found:
+    """Finds where each reply ends in `text` by rendering marks. A search could match the template's text."""
+    if not replies:
         return []
     marked = list(messages)
-    for each in found:
-        content = messages[each.message].text
-        with_mark = content[: each.longest] + _MARK + content[each.longest :]
-        marked[each.message] = messages[each.message].with_text(with_mark)
+    for reply in replies:
+        content = messages[reply.message].text
+        with_mark = content[: reply.max_length] + _MARK + content[reply.max_length :]
+        marked[reply.message] = messages[reply.message].with_text(with_mark)
     *parts, rest = chat.render(marked, tools).split(_MARK)
-    if len(parts) != len(found) or "".join(parts) + rest != text:
+    if len(parts) != len(replies) or "".join(parts) + rest != text:
         return []  # the template drops or alters the ends of replies
-    return list(zip(found, accumulate(map(len, parts)), strict=True))
+    return list(zip(replies, accumulate(map(len, parts)), strict=True))
 
 
 def _surviving_ids(chat: Chat, reply: Reply, text: str) -> tuple[list[int], int]:
-    """The longest ending of the reply's ids that spells the end of `text`, and how many characters of it."""
+    """The longest suffix of the reply's ids that decodes to the end of `text`, and its character count."""
     ids, overrun = list(reply.spoken_ids), reply.overrun
 
     def spelled(start: int) -> str:
