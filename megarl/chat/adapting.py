@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from megarl.chat.message import Json, Message, ToolCall
+from megarl.chat.message import Json, Message
 from megarl.samples import MessageDict
 
 TOOL_INSTRUCTION = (
@@ -17,15 +17,15 @@ _WRAPPED_RESULT = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>", re.D
 
 @dataclass(frozen=True)
 class CallForm:
-    """How a template wants an assistant's earlier tool calls."""
+    """The form in which a template expects the tool calls of earlier assistant messages."""
 
     arguments_as_text: bool = False
-    without_content: bool = False  # it writes them only where the content is None
-    name_in_id: bool = False  # it writes a call's id, and not its name
-    in_content: bool = False  # it knows nothing of them
+    without_content: bool = False  # the template renders calls only if the content is None
+    name_in_id: bool = False  # the template renders a call's id, and not its name
+    in_content: bool = False  # the template ignores calls, so they go into the message's text
 
     def as_dict(self, message: Message) -> MessageDict:
-        """What the template is given for a message."""
+        """The message as the template receives it."""
         fields = message.as_dict()
         if "reasoning_content" in fields:  # each template reads one of these three, if any
             fields["thinking"] = fields["reasoning"] = fields["reasoning_content"]
@@ -38,7 +38,7 @@ class CallForm:
 
 
 def with_calls_as_text(message: Message, written: str | None = None) -> Message:
-    """The calls follow the message's words, as they are `written`, or else in Hermes's format."""
+    """Appends the calls to the message's text: as `written` if that is given, else in Hermes's format."""
     if not (calls := message.calls):
         return message
     if written is not None:
@@ -49,28 +49,23 @@ def with_calls_as_text(message: Message, written: str | None = None) -> Message:
 
 
 def with_names_in_ids(messages: Sequence[Message]) -> list[Message]:
-    """Kimi's ids are `functions.NAME:N`, with N counted through the conversation."""
-    renamed, ids, unanswered, count = [], dict[str | None, str](), list[str](), 0
+    """Gives calls and results Kimi's ids: `functions.NAME:N`, with N counted through the conversation."""
+    renamed, new_ids, unanswered, count = [], dict[str | None, str](), list[str](), 0
     for message in messages:
         if calls := message.calls:
-            unanswered = [f"functions.{call.name}:{number}" for number, call in enumerate(calls, count)]
-            ids = {call.id: own for call, own in zip(calls, unanswered, strict=True)}
-            named = [
-                ToolCall(call.name, call.arguments, own) for call, own in zip(calls, unanswered, strict=True)
-            ]
-            message, count = (
-                Message.of(message.role, message.text, message.reasoning, named),
-                count + len(calls),
-            )
+            named = [replace(call, id=f"functions.{call.name}:{n}") for n, call in enumerate(calls, count)]
+            new_ids = {old.id: new.id for old, new in zip(calls, named, strict=True)}
+            unanswered, count = [call.id for call in named], count + len(calls)
+            message = Message.of(message.role, message.text, message.reasoning, named)
         elif message.role == "tool" and unanswered:
-            in_order = unanswered.pop(0)
-            message = replace(message, call_id=ids.get(message.call_id or None, in_order))
+            next_id = unanswered.pop(0)
+            message = replace(message, call_id=new_ids.get(message.call_id or None, next_id))
         renamed.append(message)
     return renamed
 
 
 def with_prefixes_joined(messages: Sequence[Message]) -> list[Message]:
-    """A prefix and the reply that has continued it are one message."""
+    """Joins each assistant prefix with the reply that continued it."""
     joined: list[Message] = []
     for message in messages:
         if joined and joined[-1].is_prefix and message.role == "assistant":
@@ -80,7 +75,7 @@ def with_prefixes_joined(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_results_unwrapped(messages: Sequence[Message]) -> list[Message]:
-    """For a template that puts `<tool_response>` around a result, which some data sets have done already."""
+    """Strips the `<tool_response>` tags that some data sets have, for a template that adds them itself."""
     unwrapped: list[Message] = []
     for message in messages:
         is_wrapped = message.role == "tool" and message.text.lstrip().startswith("<tool_response>")
@@ -91,15 +86,15 @@ def with_results_unwrapped(messages: Sequence[Message]) -> list[Message]:
     return unwrapped
 
 
-def with_words_as_reasoning(message: Message) -> Message:
-    """gpt-oss's template refuses words beside both reasoning and a call."""
+def with_text_as_reasoning(message: Message) -> Message:
+    """Moves the text into the reasoning, as gpt-oss's template rejects text beside reasoning and a call."""
     if not (message.calls and message.reasoning and message.text):
         return message
     return Message.of(message.role, "", f"{message.reasoning}\n{message.text}", message.calls)
 
 
 def strictly_alternating(messages: Sequence[Message]) -> list[Message]:
-    """The user and then the assistant in turn, with no message empty. Other roles count as the user."""
+    """Merges messages so that user and assistant alternate, and none is empty. Other roles become user."""
     merged = [] if messages[0].role != "assistant" else [Message.of("user", " ")]
     for is_assistant, neighbours in groupby(messages, lambda message: message.role == "assistant"):
         text = "\n\n".join(filter(None, (with_calls_as_text(message).text for message in neighbours)))
@@ -108,26 +103,26 @@ def strictly_alternating(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_tools_described(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
-    """For a template that knows nothing of tools."""
+    """Describes the tools in the system message, for a template that has no support for tools."""
     text = "\n".join([TOOL_INSTRUCTION, *map(json.dumps, tools)])
     if messages[0].role == "system":
         return [Message.of("system", f"{messages[0].text}\n\n{text}"), *messages[1:]]
     return [Message.of("system", text), *messages]
 
 
-def with_roles_as_the_user(
+def with_roles_as_user(
     messages: Sequence[Message], roles: Collection[str], keeps_results: bool = False
 ) -> list[Message]:
-    """Each run of messages in these roles becomes the user's. Opening instructions are the system's.
+    """Joins each run of messages in `roles` into one user message. Leading instructions become `system`.
 
-    With `keeps_results`, a tool's messages stay as they are after a message with calls.
+    With `keeps_results`, tool messages that follow a message with calls are left as they are.
     """
     converted: list[Message] = []
     if messages and messages[0].role in ("system", "developer") and messages[0].role in roles:
         converted, messages = [replace(messages[0], role="system")], messages[1:]
-    for is_lost, neighbours in groupby(messages, lambda message: message.role in roles):
+    for converts, neighbours in groupby(messages, lambda message: message.role in roles):
         run = list(neighbours)
-        if is_lost and keeps_results and converted and converted[-1].calls:
-            is_lost = any(message.role != "tool" for message in run)
-        converted += [Message.of("user", "\n".join(message.text for message in run))] if is_lost else run
+        if converts and keeps_results and converted and converted[-1].calls:
+            converts = any(message.role != "tool" for message in run)
+        converted += [Message.of("user", "\n".join(message.text for message in run))] if converts else run
     return converted

@@ -9,10 +9,10 @@ from megarl.chat.formats import FORMATS
 from megarl.chat.formats.values import json_at, json_calls
 from megarl.chat.message import Json, ToolCall
 
-_ANY_OPENING = re.compile("|".join(dict.fromkeys(each.OPENING.pattern for each in FORMATS)))
+_ANY_OPENING = re.compile("|".join(dict.fromkeys(syntax.OPENING.pattern for syntax in FORMATS)))
 _BARE_OPENING = re.compile(r'(?:\[\s*)?\{\s*"')
 _NAMES_ARGUMENTS = re.compile('"(arguments|parameters)"')
-_MOST_TRIES = 20  # at calls that turn out malformed, each of which may read to the end of the text
+_MAX_MALFORMED = 20  # parses that may fail, as each can scan to the end of the text
 
 
 @dataclass(frozen=True)
@@ -22,26 +22,29 @@ class CallSpan:
     start: int
     end: int
     calls: Sequence[ToolCall]  # none if it is malformed
-    is_marked: bool = True  # else it is bare JSON, which may also be an answer
+    is_marked: bool = True  # False for bare JSON, which may also be an answer
 
 
 def call_spans(text: str, tools: Sequence[Json] = ()) -> list[CallSpan]:
-    """In order. Each call is parsed from its opening on, so its arguments may hold any tag."""
+    """The spans, in order. A call is parsed from its opening marker on, so its arguments may hold any tag."""
     marked, bare = list(_marked_spans(text, tools)), _bare_span(text)
     if bare and (not marked or (bare.calls and bare.start < marked[0].start)):
-        return [bare]  # any marker is inside its arguments
+        return [bare]  # any marker lies inside the bare call's arguments
     return marked
 
 
 def _marked_spans(text: str, tools: Sequence[Json]) -> Iterator[CallSpan]:
     position = malformed = 0
-    while malformed < _MOST_TRIES and (found := _ANY_OPENING.search(text, position)):
-        openings = ((each, each.OPENING.match(text, found.start())) for each in FORMATS)
-        parsed = next(
-            filter(None, (each.read(text, opening, tools) for each, opening in openings if opening)), None
-        )
-        position, malformed = parsed.end if parsed else found.end(), malformed + (not parsed)
-        yield CallSpan(found.start(), position, parsed.calls if parsed else ())
+    while malformed < _MAX_MALFORMED and (marker := _ANY_OPENING.search(text, position)):
+        for syntax in FORMATS:
+            opening = syntax.OPENING.match(text, marker.start())
+            if opening and (parsed := syntax.read(text, opening, tools)):
+                span = CallSpan(marker.start(), parsed.end, parsed.calls)
+                break
+        else:
+            span, malformed = CallSpan(marker.start(), marker.end(), ()), malformed + 1
+        position = span.end
+        yield span
 
 
 def _bare_span(text: str) -> CallSpan | None:
@@ -49,7 +52,7 @@ def _bare_span(text: str) -> CallSpan | None:
     if not ('"name"' in text and _NAMES_ARGUMENTS.search(text)):
         return None
     last = len(text.rstrip(" ,;\t\r\n"))
-    for opening in islice(_BARE_OPENING.finditer(text), _MOST_TRIES):
+    for opening in islice(_BARE_OPENING.finditer(text), _MAX_MALFORMED):
         parsed = json_calls(text, opening.start())
         if parsed and parsed.end == last and _NAMES_ARGUMENTS.search(text, opening.start()):
             return CallSpan(opening.start(), last, parsed.calls, is_marked=False)

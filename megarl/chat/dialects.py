@@ -1,6 +1,6 @@
-"""Reads messages and tool schemas as data sets have them: OpenAI's, Anthropic's and ShareGPT's shapes.
+"""Parses messages and tool schemas in the dialects of data sets: OpenAI's, Anthropic's and ShareGPT's.
 
-Each field is understood, or is kept in `Message.template_fields`, or is refused by name. None is dropped.
+Each field is parsed, kept in `Message.template_fields`, or rejected by name. Only API metadata is ignored.
 """
 
 import ast
@@ -25,7 +25,7 @@ _CALL_FIELDS = ("tool_calls", "function_call", "function_calls")
 _TOOL_FIELDS = ("tools", "functions")
 _MEDIA = re.compile("image|video|audio", re.IGNORECASE)
 _MEDIA_FIELD = re.compile("(image|video|audio)(_url|_path)?s?", re.IGNORECASE)
-_OF_THE_TRANSPORT = {"type", "cache_control", "signature", "annotations", "citations", "index"}  # say nothing
+_API_METADATA = {"type", "cache_control", "signature", "annotations", "citations", "index"}
 
 
 class Unreadable(ValueError):
@@ -33,31 +33,31 @@ class Unreadable(ValueError):
 
 
 def _text_part(part: Json) -> Part:
-    return Text(_only(part, "text"))
+    return Text(_only_text(part, "text"))
 
 
 PART_READERS: dict[str, Callable[[Json], Part]] = {
     **dict.fromkeys(("text", "input_text", "output_text"), _text_part),
-    "thinking": lambda part: Reasoning(_only(part, "thinking")),
+    "thinking": lambda part: Reasoning(_only_text(part, "thinking")),
     "tool_use": lambda part: _read_call(part, arguments_field="input"),
 }
-"""By a part's `type`, the function that reads it."""
+"""The parser for each `type` of message part."""
 
 
 def read_messages(value: Any, any_role: bool = False) -> list[Message]:
-    """A tool result within a user's message, as Anthropic has it, becomes a message of its own."""
-    if not (isinstance(value, list | tuple) and all(isinstance(each, Mapping) for each in value)):
+    """Parses a list of messages. Anthropic's tool results inside a user message become separate messages."""
+    if not (isinstance(value, list | tuple) and all(isinstance(raw, Mapping) for raw in value)):
         raise Unreadable(f"it must be text, or a list of messages with role and content, not {value!s:.60}")
-    return [message for each in value for message in _read_message(each, any_role)]
+    return [message for raw in value for message in _read_message(raw, any_role)]
 
 
 def take_tools(messages: list[Message]) -> tuple[list[Message], list[Json]]:
-    """Takes out the tool schemas that some data sets keep in a message, and any message that this empties."""
+    """Extracts tool schemas that some data sets keep in a message, and drops an emptied system message."""
     kept, tools = [], []
     for message in messages:
         if fields := [name for name in _TOOL_FIELDS if name in message.template_fields]:
             tools += [tool for name in fields for tool in read_tools(message.template_fields[name])]
-            others = {name: each for name, each in message.template_fields.items() if name not in fields}
+            others = {name: cell for name, cell in message.template_fields.items() if name not in fields}
             message = replace(message, template_fields=others)
         if not (fields and message == Message.of("system", "")):
             kept.append(message)
@@ -65,19 +65,17 @@ def take_tools(messages: list[Message]) -> tuple[list[Message], list[Json]]:
 
 
 def read_tools(cell: Any) -> list[Json]:
-    """In OpenAI's shape, which templates take. A cell of other data, such as a list of names, has none."""
-    tools = _parsed_or_kept(cell)
-    tools = list(map(_parsed_or_kept, tools if isinstance(tools, list) else [tools]))
+    """Parses tool schemas into OpenAI's shape. A cell of other data, such as a list of names, gives none."""
+    tools = _parse_if_json(cell)
+    tools = list(map(_parse_if_json, tools if isinstance(tools, list) else [tools]))
     others = [tool for tool in tools if not _is_schema(tool)]
     if others and len(others) < len(tools):
-        raise Unreadable(
-            f"the tool {others[0]!s:.60} is no function with a schema, so no template can show it"
-        )
+        raise Unreadable(f"the tool {others[0]!s:.60} has no function schema, so no template can show it")
     return [] if others else list(map(_as_function, tools))
 
 
 def parse_text(text: str, name: str) -> Any:
-    """JSON, or the Python literal that pandas writes."""
+    """Parses JSON, or the Python literal that pandas writes. `name` is the field, for the error."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -87,23 +85,22 @@ def parse_text(text: str, name: str) -> Any:
             raise Unreadable(f"{name!r} looks like JSON, but does not parse: {error}") from error
 
 
-def _read_message(given: Mapping[str, Any], any_role: bool) -> Iterator[Message]:
-    if len(given) == 2 and given.get("role") in ROLES and type(given.get("content")) is str:  # as most are
-        yield Message(given["role"], (Text(given["content"]),))
+def _read_message(raw: Mapping[str, Any], any_role: bool) -> Iterator[Message]:
+    if len(raw) == 2 and raw.get("role") in ROLES and type(raw.get("content")) is str:  # the common case
+        yield Message(raw["role"], (Text(raw["content"]),))
         return
     # Parquet gives every message the fields of all the others, as nulls.
-    fields = {name: value for name, value in given.items() if value is not None}
+    fields = {name: value for name, value in raw.items() if value is not None}
     is_sharegpt = "from" in fields and "role" not in fields
-    speaker, content = (
-        fields.pop(name, None) for name in (("from", "value") if is_sharegpt else ("role", "content"))
-    )
+    speaker = fields.pop("from" if is_sharegpt else "role", None)
+    content = fields.pop("value" if is_sharegpt else "content", None)
     if not isinstance(speaker, str):
-        raise Unreadable(f"it must be text, or a list of messages with role and content, not {given!s:.60}")
-    spoken = speaker.strip().lower()
-    role = _SPEAKERS.get(spoken, spoken)
-    if role not in ROLES and not any_role:  # many templates would leave the message out without a word
-        raise Unreadable(f"the role {spoken!r} is none of {', '.join(ROLES)}")
-    if spoken == "function_call":
+        raise Unreadable(f"it must be text, or a list of messages with role and content, not {raw!s:.60}")
+    label = speaker.strip().lower()
+    role = _SPEAKERS.get(label, label)
+    if role not in ROLES and not any_role:  # many templates would drop the message silently
+        raise Unreadable(f"the role {label!r} is none of {', '.join(ROLES)}")
+    if label == "function_call":
         fields["function_calls"], content = content, ""
     calls = [call for name in _CALL_FIELDS for call in _read_calls(fields.pop(name, None), name)]
     thoughts = list(dict.fromkeys(filter(None, (_pop_text(fields, name) for name in _REASONING_FIELDS))))
@@ -116,24 +113,25 @@ def _read_message(given: Mapping[str, Any], any_role: bool) -> Iterator[Message]
         return
     yield Message(
         role if role in ROLES else speaker,
-        _in_order([*map(Reasoning, thoughts), *parts, *calls]),
+        _normalised([*map(Reasoning, thoughts), *parts, *calls]),
         name=_pop_text(fields, "name"),
         call_id=_pop_text(fields, "tool_call_id"),
         is_masked=_pop_mask(fields) and role == "assistant",
         is_prefix=bool(fields.pop("prefix", False)),
         call_opening=_pop_text(fields, "opens_call") or "",
-        template_fields=_remaining(fields),
+        template_fields=_template_fields(fields),
     )
 
 
 def _read_content(content: Any) -> tuple[list[Part], list[Message]]:
-    """Its parts, and the tool results among them as messages."""
+    """Returns the content's parts, and the tool results in it as messages."""
     if isinstance(content, str):
         return [Text(content)], []
     if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
         raise Unreadable(f"a message's content must be text, not {content!s:.60}")
     parts, results = [], []
-    for part in ({name: value for name, value in each.items() if value is not None} for each in content):
+    for raw in content:
+        part = {name: value for name, value in raw.items() if value is not None}
         kind = str(part.get("type", "text"))
         if kind == "tool_result":
             results.append(_read_result(part))
@@ -150,11 +148,11 @@ def _read_result(part: Json) -> Message:
     _refuse_other_fields(part, "a tool result", "tool_use_id", "content", "is_error")
     parts, _ = _read_content(part.get("content", ""))
     marked = [Text("Error: "), *parts] if part.get("is_error") else parts
-    return Message("tool", _in_order(marked), call_id=_pop_text(part, "tool_use_id"))
+    return Message("tool", _normalised(marked), call_id=_pop_text(part, "tool_use_id"))
 
 
-def _in_order(parts: list[Part]) -> tuple[Part, ...]:
-    """Reasoning, content and calls, with neighbouring text joined. So equal messages compare as equal."""
+def _normalised(parts: list[Part]) -> tuple[Part, ...]:
+    """Orders parts as reasoning, content, calls, and joins adjacent text, so equal messages compare equal."""
     reasoning = "\n".join(part.text for part in parts if isinstance(part, Reasoning) and part.text)
     content: list[Part] = []
     for part in (part for part in parts if not isinstance(part, Reasoning | ToolCall)):
@@ -177,27 +175,27 @@ def _read_calls(calls: Any, name: str) -> list[ToolCall]:
 
 
 def _read_call(call: Json, arguments_field: str = "arguments") -> ToolCall:
-    """OpenAI's shape has the arguments as JSON text, which most templates would encode again."""
+    """Arguments in JSON text, as OpenAI has them, are parsed, or most templates would encode them again."""
     function = call.get("function", call)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise Unreadable(f"a tool call has no name: {call!s:.60}")
     for holder in (call, function):
         _refuse_other_fields(holder, "a tool call", "id", "function", "name", arguments_field, "parameters")
     arguments = function.get(arguments_field) or function.get("parameters") or {}
-    return ToolCall(function["name"], _parsed_or_kept(arguments), str(call.get("id") or ""))
+    return ToolCall(function["name"], _parse_if_json(arguments), str(call.get("id") or ""))
 
 
 def _read_python_calls(text: str, name: str) -> list[ToolCall]:
-    """One a line, as in `weather(city="Oslo")`."""
+    """Parses Python calls, one on each line, as in `weather(city="Oslo")`."""
     calls = []
     try:
         for statement in ast.parse(text.strip()).body:
             match statement:
-                case ast.Expr(ast.Call(function, [], keywords)) if all(each.arg for each in keywords):
-                    arguments = {each.arg: ast.literal_eval(each.value) for each in keywords}
+                case ast.Expr(ast.Call(function, [], keywords)) if all(kwarg.arg for kwarg in keywords):
+                    arguments = {kwarg.arg: ast.literal_eval(kwarg.value) for kwarg in keywords}
                     calls.append(ToolCall(ast.unparse(function), arguments))
                 case _:
-                    raise ValueError("it is no call with named arguments")
+                    raise ValueError("expected a call with keyword arguments only")
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise Unreadable(f"{name!r} cannot be read as calls ({error}): {text:.60}") from error
     return calls
@@ -211,13 +209,13 @@ def _pop_text(fields: Json, name: str) -> str | None:
 
 def _pop_mask(fields: Json) -> bool:
     marks = {name: fields.pop(name) for name in _MASK_FIELDS if name in fields}
-    for name in (name for name, mark in marks.items() if mark not in (0, 1)):
-        raise Unreadable(f"a message's {name} must be 0 or 1")
+    if invalid := [name for name, mark in marks.items() if mark not in (0, 1)]:
+        raise Unreadable(f"a message's {invalid[0]} must be 0 or 1")
     return not all(marks.values())
 
 
-def _remaining(fields: Json) -> Json:
-    """An empty field says nothing, so no template needs to read it."""
+def _template_fields(fields: Json) -> Json:
+    """The fields left for the template. Empty ones are dropped, so no template has to read them."""
     remaining = {name: value for name, value in fields.items() if value not in ("", [], {})}
     for name in filter(_MEDIA_FIELD.fullmatch, remaining):
         raise Unreadable(
@@ -227,8 +225,8 @@ def _remaining(fields: Json) -> Json:
     return remaining
 
 
-def _only(part: Json, name: str) -> str:
-    """The text of a part that has nothing else."""
+def _only_text(part: Json, name: str) -> str:
+    """The text in the field `name` of a part, which may have no other field."""
     if not isinstance(part.get(name), str):
         raise Unreadable(f"a message's content must be text, not {part!s:.60}")
     _refuse_other_fields(part, "a part", name)
@@ -236,7 +234,7 @@ def _only(part: Json, name: str) -> str:
 
 
 def _refuse_other_fields(holder: Json, what: str, *known: str) -> None:
-    for name in sorted(holder.keys() - {*known, *_OF_THE_TRANSPORT}):
+    for name in sorted(holder.keys() - {*known, *_API_METADATA}):
         if holder[name] is not None:
             raise Unreadable(f"{what} has the field {name[:60]!r}, which megarl does not know")
 
@@ -244,9 +242,7 @@ def _refuse_other_fields(holder: Json, what: str, *known: str) -> None:
 def _is_schema(tool: Any) -> bool:
     if not isinstance(tool, dict):
         return False
-    is_described = "name" in tool and not tool.keys().isdisjoint(
-        ["description", "parameters", "input_schema"]
-    )
+    is_described = "name" in tool and bool(tool.keys() & {"description", "parameters", "input_schema"})
     return is_described or isinstance(tool.get("function"), dict)
 
 
@@ -254,11 +250,11 @@ def _as_function(tool: Json) -> Json:
     if "function" in tool:
         return tool
     renamed = {"input_schema": "parameters"}
-    function = {renamed.get(name, name): each for name, each in tool.items() if name not in _OF_THE_TRANSPORT}
+    function = {renamed.get(name, name): value for name, value in tool.items() if name not in _API_METADATA}
     return {"type": "function", "function": function}
 
 
-def _parsed_or_kept(value: Any) -> Any:
+def _parse_if_json(value: Any) -> Any:
     with suppress(Unreadable):
         if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
             return parse_text(value, "")

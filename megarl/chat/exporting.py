@@ -1,6 +1,6 @@
-"""Jinja that goes before an exported chat template, so that it renders what the run was trained on.
+"""Jinja preambles for an exported chat template, so that it renders exactly what the run trained on.
 
-It repeats in Jinja what `adapting.py` does for a template that knows nothing of tools.
+They repeat in Jinja what `adapting.py` does for a template that has no support for tools.
 """
 
 from collections.abc import Collection, Mapping
@@ -70,9 +70,8 @@ def variables_preamble(variables: Mapping[str, Any]) -> str:
     )
 
 
-def tools_preamble(lost_roles: Collection[str], calls_in_content: bool, takes_system: bool) -> str:
+def tools_preamble(unsupported_roles: Collection[str], calls_in_content: bool, takes_system: bool) -> str:
     """Describes the tools in the system message, and writes calls and results as plain messages."""
-    text = _TOOLS.replace("LOST_ROLES", repr(sorted(lost_roles))).replace(
-        "CALLS_IN_CONTENT", repr(calls_in_content)
-    )
+    text = _TOOLS.replace("LOST_ROLES", repr(sorted(unsupported_roles)))
+    text = text.replace("CALLS_IN_CONTENT", repr(calls_in_content))
     return text.replace("INSTRUCTION", repr(TOOL_INSTRUCTION)) + ("" if takes_system else _ALTERNATING)

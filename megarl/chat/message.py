@@ -11,7 +11,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """Words that are addressed to the other side of the conversation."""
+    """The visible text of a message, as opposed to its reasoning and tool calls."""
 
     text: str
 
@@ -28,18 +28,20 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """An assistant's call of a tool."""
+
     name: str
-    arguments: Any  # an object, unless a data set has given text that is no JSON
+    arguments: Any  # an object, unless a data set gave text that is not JSON
     id: str = ""
 
     def as_dict(self) -> Json:
-        """In the shape of OpenAI's Chat Completions, but with the arguments parsed."""
+        """The call in the shape of OpenAI's Chat Completions, but with the arguments parsed."""
         function = {"name": self.name, "arguments": self.arguments}
         return ({"id": self.id} if self.id else {}) | {"type": "function", "function": function}
 
 
 class Content(Protocol):
-    """A part that a chat template finds in a message's `content`, as text is."""
+    """A part that a chat template finds in a message's `content`, such as `Text`."""
 
     def as_dict(self) -> Json: ...
 
@@ -58,10 +60,10 @@ class Message:
     parts: tuple[Part, ...]
     name: str | None = None  # of the speaker, or of the tool that gave this result
     call_id: str | None = None  # of the call that this result answers
-    is_masked: bool = False  # supervised training takes it as context only
-    is_prefix: bool = False  # the model's reply continues these words of the assistant's
-    call_opening: str = ""  # a prefix's text, if that begins a tool call which the request requires
-    template_fields: Mapping[str, Any] = field(default_factory=dict)  # that only a chat template reads
+    is_masked: bool = False  # supervised training uses the message as context only
+    is_prefix: bool = False  # an assistant prefill, which the model's reply continues
+    call_opening: str = ""  # the prefix's text, if it starts a tool call that the request requires
+    template_fields: Mapping[str, Any] = field(default_factory=dict)  # read only by the chat template
 
     @classmethod
     def of(cls, role: str, text: str, reasoning: str = "", calls: Sequence[ToolCall] = ()) -> "Message":
@@ -85,25 +87,22 @@ class Message:
 
     @property
     def is_taught(self) -> bool:
-        """Whether supervised training learns from it."""
+        """Whether supervised training computes a loss on this message."""
         return self.role == "assistant" and not self.is_masked
 
     def with_text(self, text: str) -> "Message":
-        """The same, with `text` in the place of all its text."""
+        """A copy whose text is replaced by `text`."""
         before = [part for part in self.parts if not isinstance(part, Text | ToolCall)]
         return replace(self, parts=(*before, Text(text), *self.calls))
 
     def as_dict(self) -> MessageDict:
         """The form that users' code, the logs and chat templates get. `read_messages` reads it back."""
-        if len(self.parts) == 1 and type(only := self.parts[0]) is Text:  # as most are
+        if len(self.parts) == 1 and type(only := self.parts[0]) is Text:  # the common case
             fields: MessageDict = {"role": self.role, "content": only.text}
         else:
-            content = self.content
-            is_text = all(type(part) is Text for part in content)
-            fields = {
-                "role": self.role,
-                "content": self.text if is_text else [each.as_dict() for each in content],
-            }
+            fields = {"role": self.role, "content": self.text}
+            if any(type(part) is not Text for part in self.content):
+                fields["content"] = [part.as_dict() for part in self.content]
             if reasoning := self.reasoning:
                 fields["reasoning_content"] = reasoning
             if calls := self.calls:

@@ -1,4 +1,4 @@
-"""Separates a reply's reasoning from its answer. No other module knows how reasoning is marked."""
+"""Separates a reply's reasoning from its answer, for `<think>` tags and gpt-oss's analysis channel."""
 
 import re
 
@@ -10,7 +10,7 @@ _TAG = re.compile(f"{OPEN}|{CLOSE}")
 
 
 def after_thinking(text: str) -> str:
-    """What follows the last of the reasoning. It is empty if the reasoning never ends."""
+    """The text after the last block of reasoning. It is empty if the reasoning never ends."""
     if analysis := harmony.ANALYSIS.match(text):
         return text[analysis.end() :].removeprefix(harmony.FINAL)
     tags = _tags(text)
@@ -20,7 +20,7 @@ def after_thinking(text: str) -> str:
 
 
 def split_reasoning(text: str, starts_inside: bool) -> tuple[str, str]:
-    """The reasoning with which a reply begins, and the rest. The prompt may have opened the reasoning."""
+    """Returns a reply's leading reasoning and the rest. With `starts_inside`, the prompt has opened it."""
     if analysis := harmony.ANALYSIS.match(text):
         return analysis[1], text[analysis.end() :].removeprefix(harmony.FINAL)
     if not (starts_inside or text.lstrip().startswith(OPEN)):
@@ -43,12 +43,12 @@ def has_tags(text: str) -> bool:
 
 
 def between_tags(text: str) -> list[str]:
-    """The pieces of the text without the tags, which templates rewrite."""
+    """Splits the text at the reasoning tags, which templates rewrite."""
     return _TAG.split(text)
 
 
 def _tags(text: str) -> list[re.Match[str]]:
-    """A tag inside a tool call's arguments is data, and does not count."""
+    """The reasoning tags in the text. One inside a tool call's arguments is data, and does not count."""
     if not (tags := list(_TAG.finditer(text))):
         return []
     calls = [span for span in call_spans(text) if span.calls]

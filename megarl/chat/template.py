@@ -20,8 +20,8 @@ from megarl.samples import Integers
 
 logger = logging.getLogger(__name__)
 
-# The made-up conversations by which a template's habits are found.
-_ASK, _SAY = Message.of("user", "ask?"), Message.of("assistant", "said!")
+# Test messages, which are rendered to find out what a template supports.
+_USER, _REPLY = Message.of("user", "ask?"), Message.of("assistant", "said!")
 _CALL_NAME, _MARK = "probe", "<text>"
 _CALL = Message.of("assistant", "", calls=[ToolCall(_CALL_NAME, {"k": "v#"}, "abcdefghi")])
 _CALL_FORMS = (
@@ -30,15 +30,15 @@ _CALL_FORMS = (
     CallForm(name_in_id=True),
 )
 # Special tokens that graders read, and that are therefore left in a reply.
-_MEANINGFUL = re.compile(r"^</(?!s>)|tool|think|call|answer", re.IGNORECASE)
+_GRADED_TOKENS = re.compile(r"^</(?!s>)|tool|think|call|answer", re.IGNORECASE)
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class Chat:
     """A tokenizer with its chat template.
 
-    Templates differ in the roles, calls and orders of messages that they take. It finds that out by rendering
-    made-up conversations, and adapts real ones to it, so that no message is lost.
+    Templates differ in the roles, tool calls and orders of messages that they accept. `Chat` finds these by
+    rendering test conversations, and adapts real ones to the template, so that no message is lost.
     """
 
     def __init__(
@@ -56,17 +56,17 @@ class Chat:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._bos = tokenizer.bos_token_id
         self._uses_bos = tokenizer.encode("")[:1] == [self._bos]
-        self._efforts: dict[str, str] = {}  # for each `reasoning_effort`, the nearest that the template takes
+        self._efforts: dict[str, str] = {}  # each `reasoning_effort`, and the nearest supported one
         self._call_form = self._find_call_form()
         self.markers, self._endings = self._find_markers()
-        self._lost_roles = self._find_lost_roles()
-        self._takes_results = _MARK in self._try([_ASK, _CALL, Message.of("tool", _MARK)], CallForm())
-        # gpt-oss's template refuses a reply as it was sampled, and must be given its parts.
-        as_sampled = _SAY.with_text("<|channel|>analysis<|message|>")
-        self.needs_parts = bool(self._try([_ASK, _SAY, _ASK])) and not self._try([_ASK, as_sampled, _ASK])
+        self._unsupported_roles = self._find_unsupported_roles()
+        self._takes_results = _MARK in self._try([_USER, _CALL, Message.of("tool", _MARK)], CallForm())
+        # gpt-oss's template rejects a reply's raw text, and needs it parsed into reasoning, text and calls.
+        raw = _REPLY.with_text("<|channel|>analysis<|message|>")
+        self.needs_parts = bool(self._try([_USER, _REPLY, _USER])) and not self._try([_USER, raw, _USER])
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
-        """The same, with these template variables set too."""
+        """A `Chat` with these template variables added."""
         if not variables:
             return self
         other = copy.copy(self)
@@ -76,7 +76,7 @@ class Chat:
         return other
 
     def render(self, messages: Sequence[Message], tools: Sequence[Json] = ()) -> str:
-        """The text that the model continues. Without a template, the messages one after another."""
+        """The prompt text that the model continues. Without a template, the messages are concatenated."""
         messages, tools = self._adapted(messages, tools)
         if self.is_raw:
             return "\n\n".join(message.text for message in messages)
@@ -92,13 +92,13 @@ class Chat:
         return text + (prefix.lstrip().removeprefix(OPEN).lstrip("\n") if is_opened else prefix)
 
     def render_whole(self, messages: Sequence[Message], tools: Sequence[Json]) -> str:
-        """With nothing after the last message, whose calls keep the template's own format."""
+        """Renders without a generation prompt. The last message's calls keep the template's own format."""
         messages, tools = self._adapted(messages, tools)
         apply = self._apply if messages[-1].calls else self._apply_leniently
         return apply(messages, tools, add_generation_prompt=False)
 
     def can_prompt(self, messages: Sequence[Message], tools: Sequence[Json]) -> bool:
-        """Whether the template asks for a reply to these messages, in their own roles."""
+        """Whether the template renders a prompt for these messages, without forced alternation."""
         with suppress(UserError):
             return self.is_raw or bool(
                 self._apply(*self._adapted(messages, tools), add_generation_prompt=True)
@@ -110,37 +110,37 @@ class Chat:
         return bool(re.search(rf"""(?<!loop)\.{re.escape(name)}\b|["']{re.escape(name)}["']""", self._source))
 
     def export_preamble(self, uses_tools: bool) -> str:
-        """Jinja that makes the template render, anywhere, as it does here. It goes before the template."""
+        """Jinja to prepend to the exported template, so that it renders elsewhere as it does here."""
         if self.is_raw:
             return ""
         preamble, in_content = variables_preamble(self._variables), self._call_form.in_content
         if self._shows_tools or not uses_tools:
             return preamble
-        lost_roles = self._lost_roles - ({"tool"} if self._takes_results and not in_content else set())
-        takes_system = bool(self._try([Message.of("system", _MARK), _ASK]))
-        return preamble + tools_preamble(lost_roles, in_content, takes_system)
+        kept_roles = {"tool"} if self._takes_results and not in_content else set()
+        takes_system = bool(self._try([Message.of("system", _MARK), _USER]))
+        return preamble + tools_preamble(self._unsupported_roles - kept_roles, in_content, takes_system)
 
     def after_reply(self, role: str) -> str:
-        """What the template writes after the assistant's words, if a message in that role follows."""
-        return self._try([_ASK, _SAY, replace(_ASK, role=role)]).partition(_SAY.text)[2]
+        """What the template writes after an assistant's text, when a message in `role` follows."""
+        return self._try([_USER, _REPLY, replace(_USER, role=role)]).partition(_REPLY.text)[2]
 
     def without_ending(self, reply: str) -> str:
-        """A model may end its turn with a special token that is no stop token, such as `<|im_end|>`."""
+        """Strips trailing end-of-turn tokens such as `<|im_end|>`, which need not be stop tokens."""
         while (stripped := reply.rstrip()).endswith(self._endings):
             reply = stripped.removesuffix(max(filter(stripped.endswith, self._endings), key=len))
         return reply
 
     def opens_thinking(self, prompt: Integers, last_message: Message | None = None) -> bool:
-        """Whether the reply begins inside reasoning, by the template or by the words that it continues."""
+        """Whether the reply starts inside reasoning, opened by the template or by an assistant prefix."""
         if self.decode(prompt[-16:].tolist()).rstrip().endswith(OPEN):
             return True
-        return bool(
-            last_message and last_message.role == "assistant" and ends_inside_reasoning(last_message.text)
-        )
+        if last_message is None or last_message.role != "assistant":
+            return False
+        return ends_inside_reasoning(last_message.text)
 
     def call_opening(self, name: str | None) -> str:
-        """How a reply begins that calls a tool at once: up to the tool's name, or with the one given."""
-        asked, text = self.render([_ASK]), self.render([_ASK, _CALL])
+        """The prefix that forces a tool call. It includes `name`, or without one ends before the name."""
+        asked, text = self.render([_USER]), self.render([_USER, _CALL])
         head = asked if text.startswith(asked) else asked.rpartition(OPEN)[0]
         opening, _, following = text.removeprefix(head).partition(_CALL_NAME)
         if asked.rstrip().endswith(OPEN) and CLOSE not in opening:
@@ -149,16 +149,16 @@ class Chat:
 
     def is_rendered(self, text: str) -> bool:
         """Whether `text` has been through this template already."""
-        before, _, after = self._try([_ASK]).partition(_ASK.text)
+        before, _, after = self._try([_USER]).partition(_USER.text)
         opening, closing = before.strip()[-6:], after.strip()[:10]  # what stands around a user's message
         head, found, tail = text.rpartition(closing or "\0")
         return bool(opening and found) and opening in head and len(tail) < 80
 
     def encode(self, text: str, opening: bool) -> list[int]:
-        """The opening of a sequence gets one BOS, whether the template, the tokenizer or both supply it."""
+        """With `opening`, the text starts a sequence, and gets one BOS if template or tokenizer adds any."""
         if not text.isascii():  # a tokenizer refuses lone surrogates, so the model sees their escapes
             text = text.encode(errors="backslashreplace").decode()
-        # SentencePiece would put a space before text that it takes for an opening.
+        # SentencePiece would put a space before text that it takes for the start of a sequence.
         anchor = "" if opening else self._tokenizer.eos_token or ""
         ids: list[int] = self._tokenizer.encode(anchor + text, add_special_tokens=False, verbose=False)
         if anchor:
@@ -189,18 +189,18 @@ class Chat:
             messages = adapting.with_results_unwrapped(messages)
         if self._call_form.name_in_id:
             messages = adapting.with_names_in_ids(messages)
-        messages = [self._with_calls_adapted(each) if len(each.parts) > 1 else each for each in messages]
-        return adapting.with_roles_as_the_user(messages, self._lost_roles, self._takes_results), tools
+        messages = [self._with_calls_adapted(m) if len(m.parts) > 1 else m for m in messages]
+        return adapting.with_roles_as_user(messages, self._unsupported_roles, self._takes_results), tools
 
     def _with_calls_adapted(self, message: Message) -> Message:
         if self._call_form.in_content:
             return adapting.with_calls_as_text(message)
         if self._call_form.without_content and message.calls and message.text:
-            # The words would be lost, so the calls follow them as the template writes calls alone.
-            alone = self._apply([_ASK, message.with_text("")], (), add_generation_prompt=False)
-            prompt = self._try([_ASK]).partition(OPEN)[0]
+            # The template would drop the text, so the calls are rendered alone and appended to it.
+            alone = self._apply([_USER, message.with_text("")], (), add_generation_prompt=False)
+            prompt = self._try([_USER]).partition(OPEN)[0]
             return adapting.with_calls_as_text(message, self.without_ending(alone.removeprefix(prompt)))
-        return adapting.with_words_as_reasoning(message) if self.needs_parts else message
+        return adapting.with_text_as_reasoning(message) if self.needs_parts else message
 
     def _apply_leniently(self, messages: Sequence[Message], tools: Sequence[Json], **ending: bool) -> str:
         try:
@@ -215,10 +215,10 @@ class Chat:
     def _apply(
         self, messages: Sequence[Message], tools: Sequence[Json], form: CallForm | None = None, **ending: bool
     ) -> str:
-        given = list(map((form or self._call_form).as_dict, messages))
+        dicts = list(map((form or self._call_form).as_dict, messages))
         options = {"tools": list(tools) or None, **self._variables, **ending}
         try:
-            return str(self._tokenizer.apply_chat_template(given, tokenize=False, **options))
+            return str(self._tokenizer.apply_chat_template(dicts, tokenize=False, **options))
         except Exception as error:  # a template is a program, and can raise anything
             roles = [message.role for message in messages[-12:]]
             raise UserError(
@@ -226,54 +226,53 @@ class Chat:
             ) from error
 
     def _try(self, messages: Sequence[Message], form: CallForm | None = None) -> str:
-        """The prompt for a made-up conversation, or nothing if the template refuses it."""
+        """The prompt for a test conversation, or "" if the template rejects it."""
         with suppress(UserError):
             return "" if self.is_raw else self._apply(messages, (), form, add_generation_prompt=True)
         return ""
 
     def _find_markers(self) -> tuple[list[str], tuple[str, ...]]:
-        """What the template puts around messages, and the tokens that may end a reply."""
+        """The markers that the template puts around messages, and the tokens that may end a reply."""
         added = self._tokenizer.added_tokens_decoder.values()
-        asked, answered = self._try([_ASK]), self._try([_ASK, _SAY, _ASK])
-        closing = answered.partition(_SAY.text)[2].lstrip()
+        asked, answered = self._try([_USER]), self._try([_USER, _REPLY, _USER])
+        closing = answered.partition(_REPLY.text)[2].lstrip()
         endings = [token.content for token in added if token.special or closing.startswith(token.content)]
         markers = [token.content for token in added if token.content in answered and token.content.strip()]
-        markers = [each for each in markers if each not in (OPEN, CLOSE)]  # prompts may ask for these
-        if len(after_user := asked.rpartition(_ASK.text)[2].strip()) > 4:
+        markers = [text for text in markers if text not in (OPEN, CLOSE)]  # prompts may ask for these
+        if len(after_user := asked.rpartition(_USER.text)[2].strip()) > 4:
             markers.append(after_user)
-        return markers, tuple(each for each in endings if each.strip() and not _MEANINGFUL.search(each))
+        return markers, tuple(text for text in endings if text.strip() and not _GRADED_TOKENS.search(text))
 
-    def _find_lost_roles(self) -> set[str]:
-        """Those whose messages the template drops or refuses after the first.
+    def _find_unsupported_roles(self) -> set[str]:
+        """The roles whose messages the template drops or rejects, other than as the first message.
 
-        Mistral's wants a tool's result to have an id, which the model's plain text does not give.
+        Mistral's template needs an id on a tool result, which a call in plain text does not have.
         """
-        lost = set()
+        unsupported = set()
         for role in () if self.is_raw else ("system", "developer", "tool", "function", "ipython"):
-            turn = [_SAY, Message.of(role, _MARK)]
-            if self._try([_ASK, *turn, *turn]).count(_MARK) != 2:
-                lost.add(role)
-        return lost
+            turn = [_REPLY, Message.of(role, _MARK)]
+            if self._try([_USER, *turn, *turn]).count(_MARK) != 2:
+                unsupported.add(role)
+        return unsupported
 
     def _find_call_form(self) -> CallForm:
-        """The first in which the template writes a call's name and argument, and not as Python or escaped."""
+        """The first form that renders a call's name and argument, neither escaped nor as a Python repr."""
         for form in _CALL_FORMS:
-            text = self._try(
-                adapting.with_names_in_ids([_ASK, _CALL]) if form.name_in_id else [_ASK, _CALL], form
-            )
+            messages = adapting.with_names_in_ids([_USER, _CALL]) if form.name_in_id else [_USER, _CALL]
+            text = self._try(messages, form)
             if _CALL_NAME in text and "v#" in text and not re.search(r"""v#(\\"|')""", text):
                 return form
         return CallForm(in_content=True)
 
     def _nearest_effort(self, effort: str) -> str:
-        """Qwen3.8's template, for one, refuses `high` and takes `xhigh`. Of two as near, the higher wins."""
+        """The nearest supported effort, the higher on a tie. Qwen3.8 rejects `high`, and takes `xhigh`."""
         if effort not in self._efforts:
             other, wanted = copy.copy(self), _EFFORTS.index(effort)
             self._efforts[effort] = effort
-            for place in sorted(range(len(_EFFORTS)), key=lambda place: (abs(place - wanted), -place)):
-                other._variables = self._variables | {"reasoning_effort": _EFFORTS[place]}
-                if other._try([_ASK]):
-                    self._efforts[effort] = _EFFORTS[place]
+            for level in sorted(range(len(_EFFORTS)), key=lambda level: (abs(level - wanted), -level)):
+                other._variables = self._variables | {"reasoning_effort": _EFFORTS[level]}
+                if other._try([_USER]):
+                    self._efforts[effort] = _EFFORTS[level]
                     break
         return self._efforts[effort]
 

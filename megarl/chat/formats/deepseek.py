@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from megarl.chat.formats.values import Parsed, named_call
+from megarl.chat.formats.values import ParsedCalls, named_call
 from megarl.chat.message import Json
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -12,6 +12,6 @@ OPENING = re.compile(rf"(?:<{_BAR}tool▁calls▁begin{_BAR}>\s*)?<{_BAR}tool▁
 _NAME = re.compile(rf"function{_SEPARATOR}([\w.-]+)\s*```json\s*|([\w.-]+){_SEPARATOR}\s*")
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
     name = _NAME.match(text, opening.end())
     return named_call(name[1] or name[2], text, name.end()) if name else None

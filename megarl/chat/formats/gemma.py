@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from megarl.chat.formats.values import Parsed, named_call
+from megarl.chat.formats.values import ParsedCalls, named_call
 from megarl.chat.message import Json
 
 OPENING = re.compile(r"<\|tool_call>")
@@ -15,7 +15,7 @@ _TOKEN = re.compile(
 _CLOSING = "<tool_call|>"
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
     if not (name := _NAME.match(text, opening.end())):
         return None
     as_json, end = [], name.end()
@@ -24,4 +24,4 @@ def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | N
         end = token.end()
     parsed = named_call(name[1], "".join(as_json), 0)
     is_closed = text.startswith(_CLOSING, end) or end == len(text)
-    return Parsed(parsed.calls, min(end + len(_CLOSING), len(text))) if parsed and is_closed else None
+    return ParsedCalls(parsed.calls, min(end + len(_CLOSING), len(text))) if parsed and is_closed else None

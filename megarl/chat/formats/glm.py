@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from megarl.chat.formats.values import Parsed, typed_call
+from megarl.chat.formats.values import ParsedCalls, typed_call
 from megarl.chat.message import Json
 
 OPENING = re.compile("<tool_call>")
@@ -16,11 +16,11 @@ _ARGUMENT = re.compile(
 _CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
     if not (name := _NAME.match(text, opening.end())):
         return None
     arguments, end = {}, name.end()
     while argument := _ARGUMENT.match(text, end):
         arguments[argument[1]], end = argument[2], argument.end()
     closing = _CLOSING.match(text, end)
-    return Parsed([typed_call(name[1], arguments, tools)], closing.end()) if closing else None
+    return ParsedCalls([typed_call(name[1], arguments, tools)], closing.end()) if closing else None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from megarl.chat.formats.values import Parsed, named_call
+from megarl.chat.formats.values import ParsedCalls, named_call
 from megarl.chat.message import Json
 
 OPENING = re.compile(r"(?:<\|channel\|>\w+)? ?to=functions\.")
@@ -14,6 +14,6 @@ ANALYSIS = re.compile(
 FINAL = "<|channel|>final<|message|>"
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
     name = _NAME.match(text, opening.end())
     return named_call(name[1], text, name.end()) if name else None

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from megarl.chat.formats.values import Parsed, json_calls
+from megarl.chat.formats.values import ParsedCalls, json_calls
 from megarl.chat.message import Json
 
 OPENING = re.compile("<tool_call>")
 _CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
     parsed = json_calls(text, opening.end())
     closing = parsed and _CLOSING.match(text, parsed.end)
-    return Parsed(parsed.calls, closing.end()) if parsed and closing else None
+    return ParsedCalls(parsed.calls, closing.end()) if parsed and closing else None

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from megarl.chat.formats.values import Parsed, named_call
+from megarl.chat.formats.values import ParsedCalls, named_call
 from megarl.chat.message import Json
 
 OPENING = re.compile(r"(?:<\|tool_calls_section_begin\|>\s*)?<\|tool_call_begin\|>")
 _NAME = re.compile(r"\s*(?:functions\.)?([\w.-]+):\d+\s*<\|tool_call_argument_begin\|>\s*")
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
     name = _NAME.match(text, opening.end())
     return named_call(name[1], text, name.end()) if name else None

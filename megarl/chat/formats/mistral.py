@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from megarl.chat.formats.values import Parsed, json_calls, named_call
+from megarl.chat.formats.values import ParsedCalls, json_calls, named_call
 from megarl.chat.message import Json
 
 OPENING = re.compile(r"\[TOOL_CALLS\]")
 _NAME = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
     name = _NAME.match(text, opening.end())
     return named_call(name[1], text, name.end()) if name else json_calls(text, opening.end())

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from megarl.chat.formats.values import Parsed, typed_call
+from megarl.chat.formats.values import ParsedCalls, typed_call
 from megarl.chat.message import Json
 
 OPENING = re.compile("<tool_call>")
@@ -18,7 +18,7 @@ _FUNCTION_END = re.compile(r"\s*(?:</function>)?")
 _CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | None:
+def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
     calls, end = [], opening.end()
     while function := _FUNCTION.match(text, end):
         arguments, end = {}, function.end()
@@ -27,4 +27,4 @@ def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> Parsed | N
         calls.append(typed_call(function[1], arguments, tools))
         end = function_end.end() if (function_end := _FUNCTION_END.match(text, end)) else end
     closing = _CLOSING.match(text, end)
-    return Parsed(calls, closing.end()) if calls and closing else None
+    return ParsedCalls(calls, closing.end()) if calls and closing else None

@@ -1,4 +1,4 @@
-"""What the call formats share: reading JSON within text, and giving XML's arguments their types."""
+"""Helpers for the call formats: parsing JSON inside text, and converting XML arguments to their types."""
 
 import ast
 import json
@@ -12,48 +12,50 @@ from megarl.chat.message import Json, ToolCall
 
 _BETWEEN_VALUES = re.compile(r"[\s,;]*(?=[{\[])")
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
-_MOST_REFERENCES = 16  # in a row, as a schema may refer to itself
+_MAX_REFERENCES = 16  # `$ref`s to follow, as a schema may refer to itself
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedCalls:
+    """Tool calls that were parsed from a text."""
+
     calls: Sequence[ToolCall]
     end: int  # where they end in the text
 
 
 def json_at(text: str, start: int) -> tuple[Any, int] | None:
-    """The value that begins at `start`, and where it ends."""
+    """The JSON value that starts at `start`, with its end offset, or None if it is malformed."""
     with suppress(ValueError, RecursionError):
-        return json.JSONDecoder(parse_constant=int).raw_decode(text, start)  # which refuses NaN
+        return json.JSONDecoder(parse_constant=int).raw_decode(text, start)  # `int` rejects NaN
     return None
 
 
-def json_calls(text: str, start: int) -> Parsed | None:
-    """Objects with a `name` and their arguments, one after another or in arrays."""
+def json_calls(text: str, start: int) -> ParsedCalls | None:
+    """Parses objects with a `name` and arguments, which follow each other or are in arrays."""
     values: list[Any] = []
-    while (gap := _BETWEEN_VALUES.match(text, start)) and (found := json_at(text, gap.end())):
-        value, start = found
+    while (gap := _BETWEEN_VALUES.match(text, start)) and (decoded := json_at(text, gap.end())):
+        value, start = decoded
         values += value if isinstance(value, list) else [value]
     calls = [call for call in map(_as_call, values) if call]
-    return Parsed(calls, start) if calls and len(calls) == len(values) else None
+    return ParsedCalls(calls, start) if calls and len(calls) == len(values) else None
 
 
-def named_call(name: str, text: str, start: int) -> Parsed | None:
-    """A call whose arguments are the JSON object at `start`."""
-    found = json_at(text, start)
-    return Parsed([ToolCall(name, found[0])], found[1]) if found and isinstance(found[0], dict) else None
+def named_call(name: str, text: str, start: int) -> ParsedCalls | None:
+    """Parses the JSON object at `start` as the arguments of a call of `name`."""
+    arguments, end = json_at(text, start) or (None, start)
+    return ParsedCalls([ToolCall(name, arguments)], end) if isinstance(arguments, dict) else None
 
 
 def typed_call(name: str, arguments: dict[str, str], tools: Sequence[Json]) -> ToolCall:
-    """XML writes every value as text. The tool's schema says which are meant as something else."""
+    """Converts XML arguments, which are all text, to the types in the tool's schema."""
     functions = (tool.get("function", tool) for tool in tools)
-    schema = next((each.get("parameters") for each in functions if each.get("name") == name), None)
+    schema = next((tool.get("parameters") for tool in functions if tool.get("name") == name), None)
+    properties = [option.get("properties") for option in _alternatives(schema, schema)]
     typed = {}
     for key, text in arguments.items():
-        holders = (each.get("properties") for each in _alternatives(schema, schema))
-        declared = [each[key] for each in holders if isinstance(each, dict) and key in each]
-        kinds = {kind for one in declared for each in _alternatives(one, schema) for kind in _kinds(each)}
-        typed[key] = _as_one_of(text, kinds)
+        declared = [fields[key] for fields in properties if isinstance(fields, dict) and key in fields]
+        options = [option for field in declared for option in _alternatives(field, schema)]
+        typed[key] = _parse_as(text, {kind for option in options for kind in _json_types(option)})
     return ToolCall(name, typed)
 
 
@@ -61,8 +63,8 @@ def _as_call(value: Any) -> ToolCall | None:
     if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
         return None
     arguments = value.get("arguments", value.get("parameters", {}))
-    if isinstance(arguments, str) and (found := json_at(arguments.strip(), 0)):
-        arguments = found[0] if found[1] == len(arguments.strip()) else None
+    if isinstance(arguments, str) and (decoded := json_at(arguments.strip(), 0)):
+        arguments = decoded[0] if decoded[1] == len(arguments.strip()) else None
     return ToolCall(value["name"], arguments) if isinstance(arguments, dict) else None
 
 
@@ -75,21 +77,23 @@ def _alternatives(schema: Any, root: Any) -> Iterator[Json]:
         yield schema
         for name in ("anyOf", "oneOf", "allOf"):
             pending += schema[name] if isinstance(schema.get(name), list) else []
-        if isinstance(path := schema.get("$ref"), str) and (references := references + 1) <= _MOST_REFERENCES:
+        if isinstance(path := schema.get("$ref"), str) and (references := references + 1) <= _MAX_REFERENCES:
             target = root
             for step in path.split("/")[1:]:
                 target = target.get(step) if isinstance(target, dict) else None
             pending.append(target)
 
 
-def _kinds(schema: Json) -> list[str]:
+def _json_types(schema: Json) -> list[str]:
     named = schema.get("type")
     listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
-    kinds = [*(named if isinstance(named, list) else [named]), *(_TYPES.get(type(each)) for each in listed)]
-    return [kind for kind in kinds if isinstance(kind, str)] + ["object"] * ("properties" in schema)
+    kinds = [*(named if isinstance(named, list) else [named]), *(_TYPES.get(type(item)) for item in listed)]
+    if "properties" in schema:
+        kinds.append("object")
+    return [kind for kind in kinds if isinstance(kind, str)]
 
 
-def _as_one_of(text: str, kinds: set[str]) -> Any:
+def _parse_as(text: str, kinds: set[str]) -> Any:
     """Templates write JSON, or Python's `True` and `None`. A value that fits no other type stays text."""
     allowed = kinds | ({"integer"} if "number" in kinds else set())
     for parse in (json.loads, ast.literal_eval) if kinds - {"string"} else ():
