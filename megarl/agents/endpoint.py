@@ -1,4 +1,4 @@
-"""Where an agent finds the policy."""
+"""The URL and key with which an agent calls the policy."""
 
 from dataclasses import dataclass
 
@@ -10,12 +10,12 @@ class Endpoint:
     For example, `openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)`.
     """
 
-    base_url: str  # it ends in /v1
-    api_key: str  # it ends with the episode
-    seed: int  # for the task. The episodes of a group get the same, so that they face the same problem.
+    base_url: str  # ends in /v1
+    api_key: str  # valid until the episode ends
+    seed: int  # for the task; a group's episodes share it, so that they face the same problem
 
     def variables(self) -> dict[str, str]:
-        """The same, as the SDKs read it from the environment."""
+        """The endpoint as the environment variables that the SDKs read."""
         return {
             "OPENAI_BASE_URL": self.base_url,
             "OPENAI_API_BASE": self.base_url,

@@ -1,8 +1,8 @@
-"""Finds each request's place in its episode's tree of messages.
+"""Matches each request's messages against the episode's tree of messages.
 
-- An assistant message that says what a reply said is that reply, with its sampled text and ids. The client
-  may have dropped its reasoning, trimmed it, or written its arguments differently.
-- Away from where it was given, plain words are not enough to bring a reply's reasoning back.
+- An assistant message that equals an earlier reply is that reply, with its sampled text and ids. The client
+  may have dropped its reasoning, trimmed it, or serialised its arguments differently.
+- At another position in the tree, equal text alone does not restore a reply's reasoning.
 - Any other message is context. Where it differs from the tree, a branch begins.
 - A request with other tools or template variables has a tree of its own, as all its tokens differ.
 """
@@ -23,96 +23,97 @@ from megarl.samples import MessageDict
 
 @dataclass(frozen=True)
 class HistoryPosition:
+    """A node in one of the episode's trees."""
+
     record: EpisodeRecord
     node: Node
 
 
 @dataclass(frozen=True)
-class _Given:
-    """A reply as the agent got it."""
+class _Delivered:
+    """A reply in a form in which the agent may send it back."""
 
     message: Message
-    nodes: Sequence[Node]  # its own, after that of any words that it continues
+    nodes: Sequence[Node]  # the node of the prefix that it continues, if any, and its own
 
 
 class History:
+    """The trees of messages of an agent's episode, built up from its requests."""
+
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
         self.first = EpisodeRecord(chat)  # all trees share its turns
         self._records: dict[str, EpisodeRecord] = {}
-        self._given: dict[str, list[_Given]] = defaultdict(list)  # by `_gist`
-        self._followed: dict[Node, tuple[Message, Node]] = {}  # the last reply that came back after each
+        self._delivered: dict[str, list[_Delivered]] = defaultdict(list)  # by `_lookup_key`
+        self._followed: dict[Node, tuple[Message, Node]] = {}  # the last match below each node
         self._last: Node | None = None  # the last reply
-        self.last_tools: Sequence[Json] = ()  # that it was offered
+        self.last_tools: Sequence[Json] = ()  # the tools that the last reply was offered
 
     def find(
         self, messages: Sequence[Message], use: ToolUse, variables: Mapping[str, Any]
     ) -> HistoryPosition:
-        """If a call is required, its start becomes part of the prompt."""
+        """Returns the position after `messages`, adding new ones. A required call adds its prefix."""
         key, chat = json.dumps([use.tools, variables]), self._chat.with_variables(variables)
         if key not in self._records:
-            self._records[key] = self.first.beside(chat, use.tools)
+            self._records[key] = self.first.sibling(chat, use.tools)
         if use.is_required:
             opening = chat.call_opening(use.name)
-            messages = [
-                *messages,
-                Message("assistant", (Text(opening),), is_prefix=True, call_opening=opening),
-            ]
+            prefix = Message("assistant", (Text(opening),), is_prefix=True, call_opening=opening)
+            messages = [*messages, prefix]
         record = self._records[key]
         node = record.root
         for message in messages:
-            node = (
-                self._follow(record, node, message)
-                if message.role == "assistant"
-                else record.append(node, [message])
-            )
+            if message.role == "assistant":
+                node = self._follow(record, node, message)
+            else:
+                node = record.append(node, [message])
         return HistoryPosition(record, node)
 
-    def add_reply(self, place: HistoryPosition, completion: Completion, as_given: Message) -> None:
-        self._last = node = place.record.add_reply(place.node, completion)
-        self.last_tools = place.record.tools
-        nodes = [place.node, node] if place.node.message.is_prefix else [node]
+    def add_reply(self, position: HistoryPosition, completion: Completion, parsed: Message) -> None:
+        self._last = node = position.record.add_reply(position.node, completion)
+        self.last_tools = position.record.tools
+        nodes = [position.node, node] if position.node.message.is_prefix else [node]
         self._followed.pop(nodes[0].parent or node, None)
-        as_sampled = Message.of("assistant", "".join(each.message.text for each in nodes))
-        with_stop_string = as_given.with_text(as_given.text + (completion.stop_string or ""))
-        for message in (as_sampled, *([with_stop_string] if completion.stop_string else []), as_given):
-            self._given[_gist(message)].append(_Given(message, nodes))
+        as_sampled = Message.of("assistant", "".join(part.message.text for part in nodes))
+        with_stop_string = parsed.with_text(parsed.text + (completion.stop_string or ""))
+        for message in (as_sampled, *([with_stop_string] if completion.stop_string else []), parsed):
+            self._delivered[_lookup_key(message)].append(_Delivered(message, nodes))
         if self._chat.needs_parts:
-            nodes[0].message, node.message = nodes[0].message.with_text(""), _for_gpt_oss(as_given)
+            # gpt-oss's template rejects a reply's raw text, and any text beside both reasoning and a call.
+            nodes[0].message = nodes[0].message.with_text("")
+            node.message = parsed.with_text("") if parsed.calls and parsed.reasoning else parsed
 
-    def prune(self, place: HistoryPosition, in_use: Sequence[HistoryPosition]) -> None:
-        """Removes what only a request that got no reply has added."""
-        node, kept = place.node, [each.node for each in in_use]
-        while (
-            node.parent and node in node.parent.children and not (node.children or node.turn or node in kept)
-        ):
+    def prune(self, position: HistoryPosition, in_use: Sequence[HistoryPosition]) -> None:
+        """Removes the nodes that only an unanswered request has added."""
+        node, record, used = position.node, position.record, [other.node for other in in_use]
+        while node.parent and node in node.parent.children:
+            if node.children or node.turn or node in used:
+                break
             node.parent.children.remove(node)
             node = node.parent
             self._followed.pop(node, None)
-        if not (place.record.root.children or any(each.record is place.record for each in in_use)):
-            self._records = {
-                key: record for key, record in self._records.items() if record is not place.record
-            }
+        if not (record.root.children or any(other.record is record for other in in_use)):
+            self._records = {key: other for key, other in self._records.items() if other is not record}
 
     def last_conversation(self) -> tuple[list[Message], list[MessageDict]]:
-        """That of the last reply: up to its first sampled message, and from there on."""
+        """The conversation that ends in the last reply, split before its first sampled message."""
         path = path_to(self._last) if self._last else []
         path = [node for node in path if not node.message.call_opening]
         first = next((number for number, node in enumerate(path) if node.turn), 0)
-        said = [(_opening_of(node), _as_text(node)) for node in path[first:]]
-        continuation = [message | {"content": opening + message["content"]} for opening, message in said]
+        pairs = [(_opening_of(node), _as_text(node)) for node in path[first:]]
+        continuation = [message | {"content": opening + message["content"]} for opening, message in pairs]
         return [node.message for node in path[:first]], continuation
 
     @property
     def last_opening(self) -> str:
-        """What came before the last reply's own text, if a call was required."""
+        """The prefix that forced the last reply to be a tool call, or ""."""
         return _opening_of(self._last) if self._last else ""
 
     def as_logged(self) -> list[MessageDict]:
-        """Each message that led to a reply, depth first.
+        """The messages that led to a reply, depth first, for the trajectory log.
 
-        A sampled one has its `turn`. One that does not follow the message before it has a `parent`: the
-        index of the one that it does follow, or None if it opens another conversation.
+        A sampled message has its `turn`. A message that does not follow the previous entry has a `parent`:
+        the index of the message that it follows, or None if it starts another conversation.
         """
         turns = {id(turn): number for number, turn in enumerate(self.first.turns, 1)}
         roots = {node: record.tools for record in self._records.values() for node in record.root.children}
@@ -136,40 +137,40 @@ class History:
             count += 1
 
     def _follow(self, record: EpisodeRecord, after: Node, message: Message) -> Node:
-        """An assistant's message is looked up once, as each request brings all the earlier ones again."""
+        """The node for an assistant message. Matches are cached, as each request resends the history."""
         last_message, node = self._followed.get(after, (None, after))
         if message == last_message:
             return node
-        given = self._recognise(message, after)
-        if given is None:
+        reply = self._recognise(message, after)
+        if reply is None:
             return record.append(after, [message])
-        if given.nodes[0].parent is after:
-            node = given.nodes[-1]
+        if reply.nodes[0].parent is after:
+            node = reply.nodes[-1]
         else:
-            node = record.append(after, [each.message for each in given.nodes])
+            node = record.append(after, [part.message for part in reply.nodes])
         self._followed[after] = message, node
         return node
 
-    def _recognise(self, message: Message, after: Node) -> _Given | None:
-        """Of equal replies, the one with these call ids, then one that was given here, then the latest."""
+    def _recognise(self, message: Message, after: Node) -> _Delivered | None:
+        """The reply that `message` repeats. Prefers equal call ids, then this position, then the latest."""
         if message.is_prefix:
             return None
-        alike = self._given.get(_gist(message), [])
-        if alike and alike[-1].nodes[0].parent is after and alike[-1].message == message:
-            return alike[-1]  # as most are: the latest reply, as it was given
-        is_written = any(child.message == message and not child.turn for child in after.children)
+        candidates = self._delivered.get(_lookup_key(message), [])
+        if candidates and candidates[-1].nodes[0].parent is after and candidates[-1].message == message:
+            return candidates[-1]  # the common case: the latest reply, unchanged
+        is_agents_text = any(child.message == message and not child.turn for child in after.children)
         reasoning = message.reasoning.strip()
-        fitting = [
-            given
-            for given in alike
-            if _functions(given.message) == _functions(message)
-            and reasoning in ("", given.message.reasoning.strip())
-            and (given.nodes[0].parent is after or not (is_written or _is_too_plain(message, given)))
+        matches = [
+            reply
+            for reply in candidates
+            if _functions(reply.message) == _functions(message)
+            and reasoning in ("", reply.message.reasoning.strip())
+            and (reply.nodes[0].parent is after or not (is_agents_text or _is_ambiguous(message, reply)))
         ]
         ids = _ids(message)
         return max(
-            reversed(fitting),
-            key=lambda given: (_ids(given.message) == ids, given.nodes[0].parent is after),
+            reversed(matches),
+            key=lambda reply: (_ids(reply.message) == ids, reply.nodes[0].parent is after),
             default=None,
         )
 
@@ -178,15 +179,15 @@ def _opening_of(node: Node) -> str:
     return node.parent.message.call_opening if node.parent else ""
 
 
-def _is_too_plain(message: Message, given: _Given) -> bool:
-    """The agent may have written the same words itself. If they are a reply's, they keep its ids anyway."""
+def _is_ambiguous(message: Message, reply: _Delivered) -> bool:
+    """Whether the agent may have written this text itself. Text equal to a reply's keeps its ids anyway."""
     if message.calls or message.reasoning:
         return False
-    return bool(given.message.reasoning) or not message.text.strip()
+    return bool(reply.message.reasoning) or not message.text.strip()
 
 
-def _gist(message: Message) -> str:
-    """Equal for messages that may be one reply. Arguments are compared as values, where 1 equals 1.0."""
+def _lookup_key(message: Message) -> str:
+    """A key that is equal for forms of one reply. It leaves out numbers, since 1 may come back as 1.0."""
     return repr([message.text.strip(), *map(_outline, message.calls)])
 
 
@@ -204,8 +205,3 @@ def _ids(message: Message) -> list[str]:
 
 def _as_text(node: Node) -> MessageDict:
     return {"role": "assistant", "content": node.turn.reply.text} if node.turn else node.message.as_dict()
-
-
-def _for_gpt_oss(message: Message) -> Message:
-    """Its template refuses a reply as it was sampled, and words beside both reasoning and a call."""
-    return message.with_text("") if message.calls and message.reasoning else message

@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from megarl.agents.environment import agent_environment
-from megarl.agents.programs import Assignment, Result, load_program, play, read_last_line
-from megarl.agents.screening import SECOND_MODEL, Screen
+from megarl.agents.programs import AgentInput, Result, agent_environment, load_program, play, read_last_line
+from megarl.agents.screening import SECOND_MODEL, RequestFilter
 from megarl.agents.server import EndpointServer
 from megarl.agents.session import Session
 from megarl.chat.template import Chat
@@ -27,15 +26,15 @@ from megarl.outcomes import Cause, Failure, Owner
 from megarl.processes.fork_server import Ended, ForkServer, Process
 from megarl.processes.stop_signals import STOP_SIGNALS
 from megarl.rollout.attempt import Verdict
-from megarl.rollout.endings import play_until_it_counts
+from megarl.rollout.endings import play_with_retries
 from megarl.rollout.episode import Episode
 from megarl.rollout.runner import EpisodeSettings, conclude, task_seed
 from megarl.samples import Ending
 
 logger = logging.getLogger(__name__)
 
-_OUTPUT_LOGGED, _OUTPUT_SHOWN = 8000, 1500  # its last characters
-_MOST_NOTICES = 20
+_OUTPUT_LOGGED, _OUTPUT_SHOWN = 8000, 1500  # characters from the end of the agent's output
+_MAX_WARNINGS = 20
 _NO_SCORE = (
     "it gave no score of its own, and there is no reward.fn to grade its answer. "
     'A function can return a number, and a command can end its output with {"score": 1}'
@@ -43,15 +42,15 @@ _NO_SCORE = (
 
 
 class Agents:
-    """What a rank's agents share. Making it checks that the agent loads."""
+    """The endpoint and fork server that a rank's agents share. Creating it checks that the agent loads."""
 
     def __init__(self, config: AgentConfig, max_context: int) -> None:
         assert config.key
         self.config, self.key = config, config.key
-        self._noticed: set[str] = set()
+        self._warned: set[str] = set()
         # Each episode has a socket, and 1,024 is a common soft limit.
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         self.server = EndpointServer(config.host, max_context)
         environment = agent_environment(os.environ, config.pass_env, self.server.host)
         self._fork_server = ForkServer(partial(load_program, config), environment)
@@ -61,12 +60,12 @@ class Agents:
             self.close()
             raise
 
-    def start(self, assignment: Assignment) -> Process:
-        return self._fork_server.start(partial(play, assignment), captures_output=True)
+    def start(self, agent_input: AgentInput) -> Process:
+        return self._fork_server.start(partial(play, agent_input), captures_output=True)
 
-    def notice_once(self, topic: str, message: str) -> None:
-        if topic not in self._noticed and len(self._noticed) < _MOST_NOTICES:
-            self._noticed.add(topic)
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(topic)
             logger.warning(message)
 
     def close(self) -> None:
@@ -76,7 +75,7 @@ class Agents:
 
 @dataclass(frozen=True)
 class AgentRunner:
-    """`settings.max_turns` limits its calls."""
+    """The `Runner` for agents. `settings.max_turns` limits an agent's calls of the policy."""
 
     engine: Generator
     chat: Chat
@@ -88,55 +87,54 @@ class AgentRunner:
         return replace(self, engine=engine)
 
     async def run(self, prompt: Prompt, attempt: int) -> Episode:
-        config, piped = self.agents.config, self._piped(prompt.example)
-        piped_row = piped if config.command and config.input == "row" and prompt.example.row else ""
+        config, stdin = self.agents.config, self._stdin(prompt.example)
+        stdin_row = stdin if config.command and config.input == "row" and prompt.example.row else ""
 
         async def play_once(episode: Episode, alone: bool) -> None:
-            screen = Screen(config.train_models, config.serve_models, piped_row)
-            session = Session(self.engine, self.chat, self.settings, prompt, attempt, screen)
+            request_filter = RequestFilter(config.train_models, config.serve_models, stdin_row)
+            session = Session(self.engine, self.chat, self.settings, prompt, attempt, request_filter)
             episode.record = session.history.first
             with self.engine.episode(session.episode_id):
-                ended, is_in_time = await self._serve(session, prompt, piped)
-            self._describe(episode, session, ended)
+                ended, has_exited = await self._serve(session, prompt, stdin)
+            self._record(episode, session, ended)
             if session.failure.done():
                 raise session.failure.result()
             try:
-                self._judge(episode, session, ended, is_in_time)
+                self._settle(episode, session, ended, has_exited)
             except Failure as failure:
                 raise _with_output(failure, episode) from None
 
-        episode_id = prompt.position * self.settings.group_size + attempt
+        episode_id = self.settings.episode_id(prompt, attempt)
         new_episode = partial(Episode, prompt.position, episode_id, prompt.example)
-        return await play_until_it_counts(new_episode, play_once, self.settings.on_error)
+        return await play_with_retries(new_episode, play_once, self.settings.on_error)
 
-    def _piped(self, example: Example) -> str:
+    def _stdin(self, example: Example) -> str:
         if self.agents.config.input == "row":
             return json.dumps(example.row_with_messages, default=str) if self.agents.config.command else ""
         if not example.messages:
-            raise UserError(
-                f"agent.input=prompt needs a prompt in each row, and {example.id or 'data.train'} has none"
-            )
+            row = example.id or "data.train"
+            raise UserError(f"agent.input=prompt needs a prompt in each row, and {row} has none")
         return "\n\n".join(message.text for message in example.messages)
 
-    async def _serve(self, session: Session, prompt: Prompt, piped: str) -> tuple[Ended, bool]:
-        """How its process ended, and whether it did so by itself."""
+    async def _serve(self, session: Session, prompt: Prompt, stdin: str) -> tuple[Ended, bool]:
+        """Runs the agent. Returns how its process ended, and whether it exited by itself."""
         deadline = time.monotonic() + self.agents.config.timeout
         async with self.agents.server.serving(session, task_seed(prompt)) as endpoint:
-            process = self.agents.start(Assignment(prompt.example.row_with_messages, endpoint, piped))
+            process = self.agents.start(AgentInput(prompt.example.row_with_messages, endpoint, stdin))
             has_ended = asyncio.wrap_future(process.ended)
-            events: list[asyncio.Future[Any]] = [has_ended, session.failure, session.is_futile]
+            events: list[asyncio.Future[Any]] = [has_ended, session.failure, session.is_stuck]
             try:
                 while not any(event.done() for event in events):
                     if (left := deadline + session.seconds_waited - time.monotonic()) <= 0:
                         break
                     await asyncio.wait(events, timeout=max(left, 0.1), return_when=asyncio.FIRST_COMPLETED)
-                is_in_time = process.ended.done()
+                has_exited = process.ended.done()
             finally:
                 ended = await process.end()
         await session.close()
-        return ended, is_in_time
+        return ended, has_exited
 
-    def _describe(self, episode: Episode, session: Session, ended: Ended) -> None:
+    def _record(self, episode: Episode, session: Session, ended: Ended) -> None:
         episode.opening, episode.continuation = session.history.last_conversation()
         episode.tree, episode.tools = session.history.as_logged(), session.history.last_tools
         if output := ended.output.tail[-_OUTPUT_LOGGED:].strip():
@@ -145,22 +143,18 @@ class AgentRunner:
         if session.refusals:
             episode.notes["refused"] = "\n".join(dict.fromkeys(episode.refusals))[:_OUTPUT_LOGGED]
         for refusal in session.refusals:
-            self.agents.notice_once(
-                refusal.kind, f"a request of the agent's was refused (see rollout/refusals): {refusal}"
-            )
-        if session.overruled:
-            self.agents.notice_once(
-                "overruled",
-                f"the agent asks for its own {', '.join(sorted(session.overruled))}; "
-                "the run's settings apply instead",
-            )
+            warning = f"a request of the agent's was refused (see rollout/refusals): {refusal}"
+            self.agents.warn_once(refusal.kind, warning)
+        if names := ", ".join(sorted(session.overruled)):
+            warning = f"the agent asks for its own {names}; the run's settings apply instead"
+            self.agents.warn_once("overruled", warning)
 
-    def _judge(self, episode: Episode, session: Session, ended: Ended, is_in_time: bool) -> None:
-        """Gives the episode its ending and its result, or raises `Failure`."""
+    def _settle(self, episode: Episode, session: Session, ended: Ended, has_exited: bool) -> None:
+        """Sets the episode's ending and result, or raises `Failure`."""
         if session.limit_reached is Ending.CONTEXT_LIMIT and not episode.turns:
             raise Failure(Cause.PROMPT_TOO_LONG)
         timeout = Failure(Cause.TIMED_OUT, f"it took over {self.agents.config.timeout:g} s (agent.timeout)")
-        result = self._result(episode, ended) if is_in_time else timeout
+        result = self._result(episode, ended) if has_exited else timeout
         # Some SDKs raise on a reply that is cut off, which is as much a limit as a refused request is.
         is_cut_off = bool(episode.turns) and not episode.turns[-1].reply.finished
         episode.ending = session.limit_reached or (Ending.TOKEN_LIMIT if is_cut_off else Ending.FINISHED)
@@ -174,13 +168,10 @@ class AgentRunner:
 
     def _fail(self, episode: Episode, session: Session, failure: Failure) -> None:
         refusal, has_given_up = session.last_refusal, failure.cause in (Cause.RAISED, Cause.CRASHED)
-        if (
-            has_given_up
-            and refusal
-            and (refusal.code in ("unsupported_parameter", SECOND_MODEL) or refusal.status == 404)
-        ):
+        misuses = ("unsupported_parameter", SECOND_MODEL)
+        if has_given_up and refusal and (refusal.code in misuses or refusal.status == 404):
             raise Failure(Cause.MISUSED, f"{failure}, after its request was refused: {refusal}")
-        if has_given_up and session.owes_a_reply:
+        if has_given_up and session.has_unanswered_request:
             raise Failure(Cause.UNANSWERED, f"{failure}, before the policy had answered its last request")
         is_stuck_at_limit = failure.cause is Cause.TIMED_OUT and session.limit_reached
         if episode.ending is Ending.FINISHED or not (episode.turns and (has_given_up or is_stuck_at_limit)):
@@ -192,18 +183,17 @@ class AgentRunner:
     def _result(self, episode: Episode, ended: Ended) -> Result | Failure:
         if ended.status != 0:
             failure = ended.as_failure()
-            is_wrapper = (
-                ended.status or 0
-            ) - 128 in STOP_SIGNALS  # a shell passes its program's signal on so
-            return Failure(Cause.KILLED, failure.detail) if is_wrapper else failure
+            # A shell exits with 128 + N when signal N has killed its program.
+            was_stopped = (ended.status or 0) - 128 in STOP_SIGNALS
+            return Failure(Cause.KILLED, failure.detail) if was_stopped else failure
         if self.agents.config.fn:
             if not ended.output.returned:
                 return Failure(Cause.CRASHED, "its process ended before the function returned")
             result: Result | Failure = pickle.loads(ended.output.returned)
             return result
         # A command that prints the model's answer must not let the model grade itself.
-        last_line, said = ended.output.last_line, [turn.reply.text for turn in episode.turns]
-        if any(last_line in text or (self.has_reward and '"score"' in text) for text in said):
+        last_line, replies = ended.output.last_line, [turn.reply.text for turn in episode.turns]
+        if any(last_line in text or (self.has_reward and '"score"' in text) for text in replies):
             return None
         try:
             return read_last_line(last_line)
@@ -223,9 +213,8 @@ class AgentRunner:
 
     def _take_score(self, episode: Episode, verdict: Verdict) -> None:
         if self.has_reward:
-            self.agents.notice_once(
-                "scored", f"{self.agents.key} gives its own score, so no reward function is called"
-            )
+            warning = f"{self.agents.key} gives its own score, so no reward function is called"
+            self.agents.warn_once("scored", warning)
         if verdict.score is None or not abs(verdict.score) < 1e30:
             raise Failure(Cause.UNSCORABLE)
         episode.turns[-1].reward, episode.has_own_score = verdict.score, True
@@ -233,14 +222,14 @@ class AgentRunner:
         episode.notes |= verdict.notes
 
     def _conclude(self, episode: Episode, has_answer: bool, opening: str) -> None:
-        """`opening` is the start of a required call, which belongs to the last reply."""
+        """`opening` is the prefix of a required tool call, and is graded as part of the last reply."""
         conclude(episode, self.chat, self.settings, has_answer)
         if episode.attempt:
             episode.attempt = replace(episode.attempt, response=opening + episode.attempt.response)
 
 
 def _with_output(failure: Failure, episode: Episode) -> Failure:
-    """The episode's notes have the two apart, and the log has them together."""
+    """Appends the agent's output to the failure, for the log. The episode's notes keep the two apart."""
     if not failure.detail:
         return failure
     episode.notes["failure"], output = failure.detail, episode.notes.get("output", "")[-_OUTPUT_SHOWN:]

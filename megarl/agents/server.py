@@ -1,4 +1,4 @@
-"""A replica's HTTP server. A key reaches its own episode's session, and nothing else."""
+"""The HTTP server that agents call. Each API key gives access to one episode's session, and nothing else."""
 
 import hashlib
 import secrets
@@ -12,7 +12,7 @@ from functools import partial
 from aiohttp import web
 
 from megarl.agents.apis import chat_completions, messages, responses
-from megarl.agents.apis.common import Api, Refusal
+from megarl.agents.apis.common import Api, ApiError
 from megarl.agents.apis.fields import optional, parse_body
 from megarl.agents.endpoint import Endpoint
 from megarl.agents.session import Session
@@ -21,21 +21,20 @@ from megarl.errors import UserError
 
 MOST_BYTES = 16 << 20
 _BACKLOG = 4096
-_KEEP_ALIVE_SECONDS = 86_400  # so that no connection is closed under a request
+_KEEP_ALIVE_SECONDS = 86_400  # so that no connection is closed just as a client reuses it
 
 Handler = Callable[[web.Request, Session], Awaitable[web.Response]]
 
 
 class EndpointServer:
-    """It listens from its first episode on, so only on a replica's leader."""
+    """A replica's HTTP server. It starts listening with its first episode, so only on the leader."""
 
     def __init__(self, host: str, max_context: int) -> None:
         self._max_context = max_context
         self._sessions: dict[str, Session] = {}  # by key
         self._socket = _bind(host)
         address, port = self._socket.getsockname()[:2]
-        name = socket.getfqdn() if address in ("0.0.0.0", "::") else host
-        self.host = name
+        self.host = name = socket.getfqdn() if address in ("0.0.0.0", "::") else host
         self._url = f"http://[{name}]:{port}/v1" if ":" in name else f"http://{name}:{port}/v1"
         self._runner: web.AppRunner | None = None
 
@@ -69,8 +68,8 @@ class EndpointServer:
         ]
         for method, path, handler in routes:
             for prefix in ("/v1/", "/v1/v1/"):  # Anthropic's SDK adds one, also to a URL that has it
-                app.router.add_route(method, prefix + path, partial(self._guard, handler))
-        app.router.add_route("*", "/{path:.*}", partial(self._guard, _not_found))
+                app.router.add_route(method, prefix + path, partial(self._dispatch, handler))
+        app.router.add_route("*", "/{path:.*}", partial(self._dispatch, _not_found))
         self._runner = web.AppRunner(
             app,
             handler_cancellation=True,
@@ -81,26 +80,24 @@ class EndpointServer:
         await self._runner.setup()
         await web.SockSite(self._runner, self._socket, backlog=_BACKLOG).start()
 
-    async def _guard(self, handler: Handler, request: web.Request) -> web.Response:
-        """The key is checked before the body is read."""
+    async def _dispatch(self, handler: Handler, request: web.Request) -> web.Response:
+        """Authenticates the request before its body is read, and turns exceptions into HTTP errors."""
         is_anthropic = "/messages" in request.path or "anthropic-version" in request.headers
         api: Api = messages if is_anthropic else chat_completions
         bearer = request.headers.get("Authorization", "").rpartition(" ")[2]
         session = self._sessions.get(request.headers.get("X-Api-Key", "")) or self._sessions.get(bearer)
         if session is None:
-            return _refuse(
-                api,
-                Refusal("the API key is wrong, or its episode has ended", status=401, code="invalid_api_key"),
-            )
+            problem = "the API key is wrong, or its episode has ended"
+            return _refuse(api, ApiError(problem, status=401, code="invalid_api_key"))
         try:
             return await handler(request, session)
-        except Refusal as refusal:
-            if request.method == "POST":  # clients probe with other methods
+        except ApiError as refusal:
+            if request.method == "POST":  # clients use other methods to discover routes
                 session.note_refusal(refusal)
             return _refuse(api, refusal)
         except Exception as error:
             session.fail(error)
-            return _refuse(api, Refusal("the episode cannot go on", status=503))
+            return _refuse(api, ApiError("the episode cannot go on", status=503))
 
     async def _list_models(self, request: web.Request, session: Session) -> web.Response:
         page = {"object": "list", "has_more": False, "first_id": "policy", "last_id": "policy"}
@@ -110,20 +107,11 @@ class EndpointServer:
         return web.json_response(self._model(request.match_info["name"]))
 
     def _model(self, name: str) -> Json:
-        """With the fields of both OpenAI and Anthropic."""
-        openai = {
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "megarl",
-            "max_model_len": self._max_context,
-        }
-        anthropic = {
-            "type": "model",
-            "display_name": name,
-            "created_at": "1970-01-01T00:00:00Z",
-            "lifecycle": "active",
-        }
-        return {"id": name, **openai, **anthropic, "max_input_tokens": self._max_context - 1}
+        """A model's description, with both OpenAI's and Anthropic's fields."""
+        openai = {"object": "model", "created": int(time.time()), "owned_by": "megarl"}
+        anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+        limits = {"max_model_len": self._max_context, "max_input_tokens": self._max_context - 1}
+        return {"id": name, **openai, **anthropic, "lifecycle": "active", **limits}
 
 
 def _bind(host: str) -> socket.socket:
@@ -142,13 +130,13 @@ def _bind(host: str) -> socket.socket:
 async def _reply(api: Api, request: web.Request, session: Session) -> web.Response:
     body = await _read(request)
     parsed = parse_body(body)
-    ask = replace(api.read(parsed), model=optional(parsed, "model", str))
+    api_request = replace(api.read(parsed), model=optional(parsed, "model", str))
     digest = hashlib.sha256(request.path.encode() + body).digest()
     is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
-    answer = await session.answer(ask, digest, is_retry)
-    if ask.stream:
-        return web.Response(text="".join(api.stream(parsed, answer)), content_type="text/event-stream")
-    return web.json_response(api.write(parsed, answer))
+    reply = await session.answer(api_request, digest, is_retry)
+    if api_request.stream:
+        return web.Response(text="".join(api.stream(parsed, reply)), content_type="text/event-stream")
+    return web.json_response(api.write(parsed, reply))
 
 
 async def _count(api: Api, request: web.Request, session: Session) -> web.Response:
@@ -158,11 +146,11 @@ async def _count(api: Api, request: web.Request, session: Session) -> web.Respon
 
 
 async def _not_found(request: web.Request, session: Session) -> web.Response:
-    raise Refusal(f"there is no {request.method} {request.path[:200]} here", status=404)
+    raise ApiError(f"there is no {request.method} {request.path[:200]} here", status=404)
 
 
 async def _read(request: web.Request) -> bytes:
-    too_large = Refusal(f"the body is larger than {MOST_BYTES >> 20} MiB", status=413)
+    too_large = ApiError(f"the body is larger than {MOST_BYTES >> 20} MiB", status=413)
     if (request.content_length or 0) > MOST_BYTES:
         raise too_large
     try:
@@ -170,8 +158,8 @@ async def _read(request: web.Request) -> bytes:
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (web.RequestPayloadError, ConnectionError) as error:
-        raise Refusal(f"the body could not be read: {error}") from error
+        raise ApiError(f"the body could not be read: {error}") from error
 
 
-def _refuse(api: Api, refusal: Refusal) -> web.Response:
+def _refuse(api: Api, refusal: ApiError) -> web.Response:
     return web.json_response(api.error(refusal), status=refusal.status, headers={"X-Should-Retry": "false"})

@@ -10,18 +10,17 @@ from megarl.outcomes import Unscorable
 
 
 class Verifiers:
-    """A row's `task` is the number of its task. Without one, the episode's seed picks it."""
+    """An agent that runs one verifiers task. A row's `task` is its index, or else the seed picks one."""
 
     def __init__(self, max_tasks: int | None = None, **environment: Any) -> None:
-        """`environment` is what that library's configuration has under `env`."""
+        """`environment` holds the keys that the library's configuration has under `env`."""
         try:
             self._library = importlib.import_module("verifiers.v1")
         except ImportError as error:
             raise UserError(f"agent.fn=verifiers needs `pip install 'megarl[verifiers]'`: {error}") from error
         self._environment = self._library.load_environment(self._library.resolve_env_config(environment))
-        taskset = (
-            self._environment.taskset if max_tasks is None else self._environment.taskset.take(max_tasks)
-        )
+        taskset = self._environment.taskset
+        taskset = taskset if max_tasks is None else taskset.take(max_tasks)
         if not taskset.bounded:
             raise UserError("this verifiers taskset never ends; set agent.args.max_tasks")
         self._tasks = list(taskset)
@@ -34,14 +33,13 @@ class Verifiers:
         async with self._environment.serving():
             episode = await self._environment.run_episode(task, self._library.ModelContext("policy", client))
         if not self._environment.complete(episode):
-            raise Unscorable(  # its runtime's or its graders', as it scores the model's own mistakes
-                [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
-            )
-        for seat in (trace.agent for trace in episode.traces):
-            if not seat.trainable and seat.config.client.base_url == endpoint.base_url:
+            # The library scores the model's mistakes, so these errors are its runtime's or its graders'.
+            raise Unscorable([*episode.errors, *(e for trace in episode.traces for e in trace.errors)])
+        for agent in (trace.agent for trace in episode.traces):
+            if not agent.trainable and agent.config.client.base_url == endpoint.base_url:
                 raise UserError(
-                    f"the {seat.name} is not to be trained, but it calls the policy, whose every reply is. "
-                    f"Give it another model in agent.args.{seat.name}.client"
+                    f"the {agent.name} is not to be trained, but it calls the policy, whose every reply is. "
+                    f"Give it another model in agent.args.{agent.name}.client"
                 )
         traces = [trace for trace in episode.traces if trace.agent.trainable]
         metrics = {name: value for trace in traces for name, value in trace.metrics.items()}

@@ -1,1 +1,1 @@
-"""The three HTTP interfaces. Each reads a request into an `Ask`, and writes an `Answer`."""
+"""The endpoint's three HTTP APIs. Each parses a body into an `ApiRequest`, and formats an `ApiReply`."""

@@ -1,4 +1,4 @@
-"""A request and its reply, apart from any one interface."""
+"""Requests, replies and errors, in a form that is the same for all three APIs."""
 
 import json
 import re
@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from megarl.chat.message import Json, Message, ToolCall
 
 
-class Refusal(Exception):
-    """The request gets an error, and the episode goes on."""
+class ApiError(Exception):
+    """A rejected request. The agent gets an HTTP error, and the episode goes on."""
 
     def __init__(
         self, message: str, parameter: str | None = None, status: int = 400, code: str | None = None
@@ -20,55 +20,56 @@ class Refusal(Exception):
         self.parameter, self.status, self.code = parameter, status, code
 
     @property
-    def is_at_a_limit(self) -> bool:
-        """Such a one is part of the task, and agents are written to meet it."""
+    def is_limit(self) -> bool:
+        """Whether the request hit a limit. Limits are part of the task, and agents expect them."""
         return self.code in ("context_length_exceeded", "max_calls")
 
     @property
     def kind(self) -> str:
-        """The same for all that have one cause."""
+        """A key that all errors with the same cause share."""
         return re.sub(r"\d+", "", f"{self.code} {self.parameter or self}")
 
 
-class ContextFull(Refusal):
-    """Each interface words it as its makers do, since agents and their libraries look for those words."""
+class ContextTooLong(ApiError):
+    """The prompt is too long. Each API uses its vendor's wording, which agents and their SDKs match on."""
 
     def __init__(self, tokens: int, limit: int) -> None:
-        super().__init__(
-            f"prompt is too long: {tokens} tokens > {limit} maximum", code="context_length_exceeded"
-        )
+        message = f"prompt is too long: {tokens} tokens > {limit} maximum"
+        super().__init__(message, code="context_length_exceeded")
         self.tokens, self.limit = tokens, limit
 
 
 @dataclass(frozen=True)
 class ToolUse:
-    """What a request allows."""
+    """The tools that a request offers, and its `tool_choice`."""
 
-    tools: Sequence[Json] = ()  # as Chat Completions has them, which is what templates take
+    tools: Sequence[Json] = ()  # in the shape of Chat Completions, which templates take
     is_allowed: bool = True
     is_required: bool = False
-    name: str | None = None  # of the one that is required
+    name: str | None = None  # of the tool that must be called
     is_parallel: bool = True
 
 
 @dataclass(frozen=True)
-class Ask:
+class ApiRequest:
     """An agent's request, whichever API it came through."""
 
     messages: Sequence[Message]
     instructions: Sequence[Message] = ()  # these come first, and a later request does not inherit them
-    previous: str | None = None  # the id of an answer, whose conversation comes before `messages`
+    previous: str | None = None  # the id of an earlier reply, whose conversation comes before `messages`
     continues: bool = False  # the last message is the start of the reply
     tool_use: ToolUse = ToolUse()
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
-    overruled: Mapping[str, Any] = field(default_factory=dict)  # settings on which the run has the say
+    overruled: Mapping[str, Any] = field(default_factory=dict)  # parameters that the run's settings override
     stream: bool = False
     model: str | None = None
 
 
-class Finish(Enum):
+class FinishReason(Enum):
+    """Why a reply ended."""
+
     STOP_TOKEN = auto()
     STOP_STRING = auto()
     TOOL_CALLS = auto()
@@ -77,37 +78,35 @@ class Finish(Enum):
 
     @property
     def is_cut_off(self) -> bool:
-        return self in (Finish.TOKEN_LIMIT, Finish.CONTEXT_LIMIT)
+        return self in (FinishReason.TOKEN_LIMIT, FinishReason.CONTEXT_LIMIT)
 
 
 @dataclass(frozen=True)
-class Answer:
+class ApiReply:
+    """The policy's reply to a request, before an API formats it."""
+
     id: str
     text: str  # without reasoning, tool calls or the stop string
     reasoning: str
     calls: Sequence[ToolCall]
-    finish: Finish
+    finish: FinishReason
     stop_string: str | None
     prompt_tokens: int
     sampled_tokens: int
-    reasoning_tokens: int  # of the sampled ones
+    reasoning_tokens: int  # included in `sampled_tokens`
 
 
 class Api(Protocol):
-    """Each module beside this one is one. `request` is the body that `read` was given."""
+    """An HTTP API, which each of `chat_completions`, `responses` and `messages` implements as a module."""
 
-    def read(self, request: Json) -> Ask: ...
+    def read(self, body: Json) -> ApiRequest: ...
 
-    def write(self, request: Json, answer: Answer) -> Json: ...
+    def write(self, body: Json, reply: ApiReply) -> Json: ...
 
-    def stream(self, request: Json, answer: Answer) -> Iterator[str]:
-        """Server-sent events."""
+    def stream(self, body: Json, reply: ApiReply) -> Iterator[str]:
+        """The reply as server-sent events."""
 
-    def error(self, refusal: Refusal) -> Json: ...
-
-
-def arguments_text(call: ToolCall) -> str:
-    return json.dumps(call.arguments, ensure_ascii=False)
+    def error(self, refusal: ApiError) -> Json: ...
 
 
 def named_event(kind: str, **fields: Any) -> str:

@@ -1,82 +1,78 @@
-"""Anthropic's Messages."""
+"""Anthropic's Messages API."""
 
 import json
 from collections.abc import Iterator
 
 from megarl.agents.apis import fields
-from megarl.agents.apis.common import Answer, Ask, Finish, Refusal, ToolUse, named_event
+from megarl.agents.apis.common import ApiError, ApiReply, ApiRequest, FinishReason, ToolUse, named_event
 from megarl.agents.apis.fields import objects, optional, required
 from megarl.chat.message import Json, Message, Text, ToolCall
 
-_OVERRULED = ("temperature", "top_p", "top_k", "context_management")
+_IGNORED = ("temperature", "top_p", "top_k", "context_management")
 _KNOWN = {
-    *_OVERRULED,
+    *_IGNORED,
     *("model", "metadata", "service_tier", "speed", "inference_geo", "cache_control"),
     *("messages", "system", "tools", "tool_choice", "max_tokens", "stop_sequences", "stream"),
     *("thinking", "output_config"),
 }
 _STOP_REASONS = {
-    Finish.STOP_TOKEN: "end_turn",
-    Finish.STOP_STRING: "stop_sequence",
-    Finish.TOOL_CALLS: "tool_use",
-    Finish.TOKEN_LIMIT: "max_tokens",
-    Finish.CONTEXT_LIMIT: "model_context_window_exceeded",
+    FinishReason.STOP_TOKEN: "end_turn",
+    FinishReason.STOP_STRING: "stop_sequence",
+    FinishReason.TOOL_CALLS: "tool_use",
+    FinishReason.TOKEN_LIMIT: "max_tokens",
+    FinishReason.CONTEXT_LIMIT: "model_context_window_exceeded",
 }
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 
-def read(request: Json) -> Ask:
-    fields.check_names(request, _KNOWN, {})
-    thinking, output = (optional(request, name, dict) or {} for name in ("thinking", "output_config"))
+def read(body: Json) -> ApiRequest:
+    fields.check_names(body, _KNOWN, {})
+    thinking, output = (optional(body, name, dict) or {} for name in ("thinking", "output_config"))
     if output.get("format"):
         raise fields.unsupported("output_config.format", "sampling cannot be held to a schema")
     variables = fields.effort_variables(optional(output, "effort", str, "output_config."))
     if thinking:
         variables |= dict.fromkeys(("enable_thinking", "thinking"), thinking.get("type") != "disabled")
-    system = fields.text_of(request, "system")
-    messages = [message for each in objects(request, "messages") for message in _read_message(*each)]
-    return Ask(
+    system = fields.text_of(body, "system")
+    messages = [message for item in objects(body, "messages") for message in _read_message(*item)]
+    return ApiRequest(
         messages=fields.join_assistant_messages(messages),
         instructions=[Message.of("system", system)] if system else [],
         continues=bool(messages) and messages[-1].role == "assistant",
-        tool_use=_read_tool_use(request),
-        max_tokens=fields.token_limit(request, "max_tokens"),
-        stop=fields.stop_strings(request, "stop_sequences"),
+        tool_use=_read_tool_use(body),
+        max_tokens=fields.token_limit(body, "max_tokens"),
+        stop=fields.stop_strings(body, "stop_sequences"),
         variables=variables,
-        overruled=fields.given(request, *_OVERRULED) | fields.given(thinking, "budget_tokens"),
-        stream=bool(optional(request, "stream", bool)),
+        overruled=fields.present(body, *_IGNORED) | fields.present(thinking, "budget_tokens"),
+        stream=bool(optional(body, "stream", bool)),
     )
 
 
-def write(request: Json, answer: Answer) -> Json:
+def write(body: Json, reply: ApiReply) -> Json:
     blocks: list[Json] = []
-    if answer.reasoning:
-        blocks.append({"type": "thinking", "thinking": answer.reasoning, "signature": answer.id})
-    if answer.text or not answer.calls:
-        blocks.append({"type": "text", "text": answer.text})
-    blocks += [
-        {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
-        for call in answer.calls
-    ]
+    if reply.reasoning:
+        blocks.append({"type": "thinking", "thinking": reply.reasoning, "signature": reply.id})
+    if reply.text or not reply.calls:
+        blocks.append({"type": "text", "text": reply.text})
+    for call in reply.calls:
+        blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
     return {
-        "id": f"msg_{answer.id}",
+        "id": f"msg_{reply.id}",
         "type": "message",
         "role": "assistant",
-        "model": str(request.get("model", "policy")),
+        "model": str(body.get("model", "policy")),
         "content": blocks,
-        "stop_reason": _STOP_REASONS[answer.finish],
-        "stop_sequence": answer.stop_string if answer.finish is Finish.STOP_STRING else None,
-        "usage": {"input_tokens": answer.prompt_tokens, "output_tokens": answer.sampled_tokens},
+        "stop_reason": _STOP_REASONS[reply.finish],
+        "stop_sequence": reply.stop_string if reply.finish is FinishReason.STOP_STRING else None,
+        "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.sampled_tokens},
     }
 
 
-def stream(request: Json, answer: Answer) -> Iterator[str]:
-    message = write(request, answer)
+def stream(body: Json, reply: ApiReply) -> Iterator[str]:
+    message = write(body, reply)
     ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-    begun: Json = (
-        message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
-    )
-    yield named_event("message_start", message=begun)
+    unfilled: Json = {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    yield named_event("message_start", message=message | dict.fromkeys(ending) | unfilled)
     for index, block in enumerate(message["content"]):
         empty, deltas = _as_deltas(block)
         yield named_event("content_block_start", index=index, content_block=block | empty)
@@ -87,7 +83,7 @@ def stream(request: Json, answer: Answer) -> Iterator[str]:
     yield named_event("message_stop")
 
 
-def error(refusal: Refusal) -> Json:
+def error(refusal: ApiError) -> Json:
     kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
 
@@ -103,7 +99,7 @@ def _read_message(message: Json, where: str) -> list[Message]:
             case "assistant", "thinking":
                 thoughts.append(required(block, "thinking", str, path))
             case "assistant", "tool_use":
-                call_id, name = (required(block, each, str, path) for each in ("id", "name"))
+                call_id, name = (required(block, key, str, path) for key in ("id", "name"))
                 calls.append(ToolCall(name, required(block, "input", dict, path), call_id))
             case "user", "tool_result":
                 call_id = required(block, "tool_use_id", str, path)
@@ -116,13 +112,13 @@ def _read_message(message: Json, where: str) -> list[Message]:
     return results + ([Message.of(role, "\n".join(texts))] if texts or not results else [])
 
 
-def _read_tool_use(request: Json) -> ToolUse:
+def _read_tool_use(body: Json) -> ToolUse:
     tools = []
-    for tool, where in objects(request, "tools"):
+    for tool, where in objects(body, "tools"):
         if tool.get("type") not in (None, "custom"):
             raise fields.unsupported(f"{where}type", "a tool needs its own input_schema")
         tools.append(fields.tool_schema(tool, where, parameters="input_schema"))
-    choice = optional(request, "tool_choice", dict) or {"type": "auto"}
+    choice = optional(body, "tool_choice", dict) or {"type": "auto"}
     kind = required(choice, "type", str, "tool_choice.")
     name = required(choice, "name", str, "tool_choice.") if kind == "tool" else None
     is_parallel = not choice.get("disable_parallel_tool_use")
@@ -130,7 +126,7 @@ def _read_tool_use(request: Json) -> ToolUse:
 
 
 def _as_deltas(block: Json) -> tuple[Json, list[Json]]:
-    """The fields with which a block starts, and what fills them."""
+    """The empty fields with which a streamed block starts, and the deltas that fill them."""
     if block["type"] == "text":
         return {"text": ""}, [{"type": "text_delta", "text": block["text"]}]
     if block["type"] == "tool_use":

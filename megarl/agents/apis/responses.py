@@ -1,12 +1,12 @@
-"""OpenAI's Responses."""
+"""OpenAI's Responses API."""
 
 import itertools
 import time
 from collections.abc import Iterator
 
 from megarl.agents.apis import chat_completions, fields
-from megarl.agents.apis.common import Answer, Ask, Refusal, ToolUse, arguments_text, named_event
-from megarl.agents.apis.fields import objects, optional, required
+from megarl.agents.apis.common import ApiReply, ApiRequest, named_event
+from megarl.agents.apis.fields import arguments_text, objects, optional, required
 from megarl.chat.message import Json, Message, Text
 
 _KNOWN = {
@@ -18,69 +18,62 @@ _NEUTRAL: Json = {"background": [False], "truncation": ["disabled", "auto"], "to
 _ROLES = ("system", "developer", "user", "assistant")
 _ID_PREFIX = "resp_"
 
-Events = Iterator[tuple[str, Json]]
+error = chat_completions.error
 
 
-def read(request: Json) -> Ask:
-    fields.check_names(request, _KNOWN, _NEUTRAL)
-    text, reasoning = (optional(request, name, dict) or {} for name in ("text", "reasoning"))
+def read(body: Json) -> ApiRequest:
+    fields.check_names(body, _KNOWN, _NEUTRAL)
+    text, reasoning = (optional(body, name, dict) or {} for name in ("text", "reasoning"))
     if text.get("format") not in (None, {"type": "text"}):
         raise fields.unsupported("text.format", "sampling cannot be held to a schema")
-    if "message.output_text.logprobs" in (optional(request, "include", list) or []):
+    if "message.output_text.logprobs" in (optional(body, "include", list) or []):
         raise fields.unsupported("include", "logprobs are not returned")
-    if isinstance(request.get("input"), str):
-        messages = [Message.of("user", request["input"])]
+    if isinstance(body.get("input"), str):
+        messages = [Message.of("user", body["input"])]
     else:
-        messages = fields.join_assistant_messages([_read_item(*each) for each in objects(request, "input")])
-    instructions, previous = (
-        optional(request, name, str) for name in ("instructions", "previous_response_id")
-    )
-    return Ask(
+        messages = fields.join_assistant_messages([_read_item(*item) for item in objects(body, "input")])
+    instructions, previous = optional(body, "instructions", str), optional(body, "previous_response_id", str)
+    return ApiRequest(
         messages=messages,
         instructions=[Message.of("system", instructions)] if instructions else [],
-        previous=previous and previous.removeprefix(_ID_PREFIX),
-        tool_use=_read_tool_use(request),
-        max_tokens=fields.token_limit(request, "max_output_tokens"),
+        previous=previous.removeprefix(_ID_PREFIX) if previous else None,
+        tool_use=chat_completions.read_tool_use(body, is_nested=False),
+        max_tokens=fields.token_limit(body, "max_output_tokens"),
         variables=fields.effort_variables(optional(reasoning, "effort", str, "reasoning.")),
-        overruled=fields.given(request, "temperature", "top_p") | fields.given(text, "verbosity"),
-        stream=bool(optional(request, "stream", bool)),
+        overruled=fields.present(body, "temperature", "top_p") | fields.present(text, "verbosity"),
+        stream=bool(optional(body, "stream", bool)),
     )
 
 
-def write(request: Json, answer: Answer) -> Json:
-    is_cut_off = answer.finish.is_cut_off
+def write(body: Json, reply: ApiReply) -> Json:
+    is_cut_off = reply.finish.is_cut_off
     usage = {
-        "input_tokens": answer.prompt_tokens,
+        "input_tokens": reply.prompt_tokens,
         "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-        "output_tokens": answer.sampled_tokens,
-        "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
-        "total_tokens": answer.prompt_tokens + answer.sampled_tokens,
+        "output_tokens": reply.sampled_tokens,
+        "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+        "total_tokens": reply.prompt_tokens + reply.sampled_tokens,
     }
     return {
-        "id": _ID_PREFIX + answer.id,
+        "id": _ID_PREFIX + reply.id,
         "object": "response",
         "created_at": int(time.time()),
-        "model": str(request.get("model", "policy")),
+        "model": str(body.get("model", "policy")),
         "status": "incomplete" if is_cut_off else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
         "error": None,
-        "output": list(_output(answer)),
-        "parallel_tool_calls": request.get("parallel_tool_calls") is not False,
-        "tool_choice": request.get("tool_choice") or "auto",
-        "tools": request.get("tools") or [],
+        "output": list(_output(reply)),
+        "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
+        "tool_choice": body.get("tool_choice") or "auto",
+        "tools": body.get("tools") or [],
         "usage": usage,
-        **fields.given(request, "instructions", "previous_response_id", "max_output_tokens", "metadata"),
+        **fields.present(body, "instructions", "previous_response_id", "max_output_tokens", "metadata"),
     }
 
 
-def stream(request: Json, answer: Answer) -> Iterator[str]:
-    response = write(request, answer)
-    begun: Json = response | {
-        "status": "in_progress",
-        "incomplete_details": None,
-        "output": [],
-        "usage": None,
-    }
+def stream(body: Json, reply: ApiReply) -> Iterator[str]:
+    response = write(body, reply)
+    begun: Json = dict(response, status="in_progress", incomplete_details=None, output=[], usage=None)
     events = itertools.chain(
         [("created", {"response": begun}), ("in_progress", {"response": begun})],
         *itertools.starmap(_item_events, enumerate(response["output"])),
@@ -88,10 +81,6 @@ def stream(request: Json, answer: Answer) -> Iterator[str]:
     )
     for number, (kind, content) in enumerate(events):
         yield named_event(f"response.{kind}", sequence_number=number, **content)
-
-
-def error(refusal: Refusal) -> Json:
-    return chat_completions.error(refusal)
 
 
 def _read_item(item: Json, where: str) -> Message:
@@ -110,31 +99,19 @@ def _read_item(item: Json, where: str) -> Message:
             raise fields.unsupported(f"{where}type", f"there are no items of the type {other[:100]}")
 
 
-def _read_tool_use(request: Json) -> ToolUse:
-    tools = []
-    for tool, where in objects(request, "tools"):
-        if tool.get("type") != "function":
-            raise fields.unsupported(f"{where}type", "tools must be functions that the agent runs")
-        tools.append(fields.tool_schema(tool, where))
-    choice, name = request.get("tool_choice") or "auto", None
-    if isinstance(choice, dict) and choice.get("type") == "function":
-        name, choice = required(choice, "name", str, "tool_choice."), "required"
-    return fields.tool_use(tools, choice, name, optional(request, "parallel_tool_calls", bool) is not False)
-
-
-def _output(answer: Answer) -> Iterator[Json]:
-    if answer.reasoning:
-        thought = {"type": "reasoning_text", "text": answer.reasoning}
-        yield {"type": "reasoning", "id": f"rs_{answer.id}", "summary": [], "content": [thought]}
-    if answer.text or not answer.calls:
+def _output(reply: ApiReply) -> Iterator[Json]:
+    if reply.reasoning:
+        thought = {"type": "reasoning_text", "text": reply.reasoning}
+        yield {"type": "reasoning", "id": f"rs_{reply.id}", "summary": [], "content": [thought]}
+    if reply.text or not reply.calls:
         yield {
             "type": "message",
-            "id": f"msg_{answer.id}",
+            "id": f"msg_{reply.id}",
             "role": "assistant",
-            "status": "incomplete" if answer.finish.is_cut_off else "completed",
-            "content": [{"type": "output_text", "text": answer.text, "annotations": []}],
+            "status": "incomplete" if reply.finish.is_cut_off else "completed",
+            "content": [{"type": "output_text", "text": reply.text, "annotations": []}],
         }
-    for call in answer.calls:
+    for call in reply.calls:
         yield {
             "type": "function_call",
             "id": f"fc_{call.id}",
@@ -145,17 +122,17 @@ def _output(answer: Answer) -> Iterator[Json]:
         }
 
 
-def _item_events(index: int, item: Json) -> Events:
-    place, is_call = {"output_index": index, "item_id": item["id"]}, item["type"] == "function_call"
+def _item_events(index: int, item: Json) -> Iterator[tuple[str, Json]]:
+    address, is_call = {"output_index": index, "item_id": item["id"]}, item["type"] == "function_call"
     empty: Json = {"arguments": ""} if is_call else {"content": []}
     yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
     if is_call:
-        yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
-        yield "function_call_arguments.done", place | {"arguments": item["arguments"], "name": item["name"]}
+        yield "function_call_arguments.delta", address | {"delta": item["arguments"]}
+        yield "function_call_arguments.done", address | {"arguments": item["arguments"], "name": item["name"]}
     else:
-        (part,), place = item["content"], place | {"content_index": 0}
-        yield "content_part.added", place | {"part": part | {"text": ""}}
-        yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}
-        yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
-        yield "content_part.done", place | {"part": part}
+        (part,), address = item["content"], address | {"content_index": 0}
+        yield "content_part.added", address | {"part": part | {"text": ""}}
+        yield f"{part['type']}.delta", address | {"delta": part["text"], "logprobs": []}
+        yield f"{part['type']}.done", address | {"text": part["text"], "logprobs": []}
+        yield "content_part.done", address | {"part": part}
     yield "output_item.done", {"output_index": index, "item": item}
