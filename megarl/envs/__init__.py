@@ -1,1 +1,1 @@
-"""What an episode plays against."""
+"""The built-in environments, and the processes in which environments run."""

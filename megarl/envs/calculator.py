@@ -29,7 +29,7 @@ def calculator(expression: str) -> str:
 
 
 def _evaluate(node: ast.expr) -> Any:
-    """In floats, so that a tower of powers overflows instead of running for ever."""
+    """Computes in floats, so that a tower of powers overflows instead of running for ever."""
     match node:
         case ast.Constant(int() | float() as value):
             return float(value)
@@ -41,5 +41,7 @@ def _evaluate(node: ast.expr) -> Any:
 
 
 class CalculatorEnv(ToolEnv):
+    """A `ToolEnv` whose only tool is the calculator."""
+
     def __init__(self) -> None:
         super().__init__([calculator])

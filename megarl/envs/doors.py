@@ -12,7 +12,7 @@ RULES = "Each room has a red, a green, a blue and a white door. Reply with only 
 
 
 class DoorsEnv:
-    """Each room passed earns an equal share of 1. A reply's first colour is tried; a wrong one loses."""
+    """A row of rooms, each worth `1 / rooms`. A reply's first colour picks a door, and a wrong one loses."""
 
     def __init__(self, rooms: int = 3) -> None:
         self._rooms = rooms

@@ -1,4 +1,4 @@
-"""`env.cls=gymnasium`."""
+"""`env.cls=gymnasium`: Gymnasium environments, played through text."""
 
 import re
 from typing import Any
@@ -9,9 +9,9 @@ from megarl.plugins import import_extra
 
 
 class GymnasiumEnv:
-    """Observations are text, or the `ansi` rendering. An action is what follows any reasoning.
+    """A Gymnasium environment whose observations are text, or its `ansi` rendering.
 
-    For a discrete space, it is the first integer there.
+    The action is the reply after any reasoning. For a discrete space, it is the first integer in that text.
     """
 
     def __init__(self, id: str, instructions: str = "", **options: Any) -> None:

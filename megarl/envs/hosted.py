@@ -1,33 +1,132 @@
-"""A user's environment as a task, so that one that is slow, raises or hangs affects only its own episode."""
+"""Runs a user's environment as a `Task`, in the trainer's process or in `env.processes` workers.
 
+- An environment that is slow, raises or hangs affects only its own episode.
+- A worker whose call has timed out takes no new episode, as a thread may still spin in it. It is killed once
+  its episodes have ended.
+- When a worker dies, its episodes are rerun. Those that were in a call get a process each, so that only the
+  episode that caused the crash fails.
+"""
+
+import asyncio
 import itertools
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
 from megarl.config.env import EnvConfig
 from megarl.data.rows import Example
-from megarl.envs.hosts import Host, OwnProcess, Workers
-from megarl.envs.instances import Instances
+from megarl.envs.instances import EnvInstances
+from megarl.envs.stalls import StallGuard
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
+from megarl.processes import stop_signals
+from megarl.processes.fork_server import ForkServer, import_modules
+from megarl.processes.worker import Worker
 from megarl.rollout.task import Feedback, FirstMessages, Task
 from megarl.samples import Reply
 
 logger = logging.getLogger(__name__)
 
 
+class Host(Protocol):
+    """The process in which an episode's environment runs."""
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of `EnvInstances`, within `env.timeout`. Raises `Failure`."""
+
+
+class InProcessHost:
+    """Runs environments in the trainer's process, for `env.processes=0`."""
+
+    def __init__(self, instances: EnvInstances, config: EnvConfig) -> None:
+        self._instances, self._seconds, self._guard = instances, config.timeout, StallGuard(config.timeout)
+
+    @asynccontextmanager
+    async def host(self, alone: bool) -> AsyncIterator[Host]:
+        yield self
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            with self._guard.watching():
+                async with asyncio.timeout(self._seconds):
+                    return await getattr(self._instances, method)(*arguments)
+        except TimeoutError:
+            raise Failure(Cause.TIMED_OUT, f"it gave no answer within {self._seconds:g} s") from None
+        finally:
+            if stop_signals.was_signalled():  # the signal has also hit the environment's subprocesses
+                stop_signals.note_failure()
+
+    def close(self) -> None:
+        self._guard.close()
+
+
+@dataclass(eq=False)
+class _WorkerHost:
+    worker: Worker
+    seconds: float
+    alone: bool
+    episodes: int = 0
+    retired: bool = False
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        was_alive = self.worker.alive
+        try:
+            return await self.worker.call(method, *arguments, seconds=self.seconds)
+        except Failure as failure:
+            self.retired |= failure.cause is Cause.TIMED_OUT
+            if was_alive and not (self.worker.alive or self.alone):
+                raise Failure(Cause.KILLED, failure.detail) from failure  # by this call or another episode's
+            raise
+
+
+class WorkerPool:
+    """Spreads episodes over `env.processes` workers, which start on demand."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self._config = config
+        self._server = ForkServer(partial(import_modules, EnvInstances.__module__))
+        self._hosts: list[_WorkerHost] = []
+
+    @asynccontextmanager
+    async def host(self, alone: bool) -> AsyncIterator[Host]:
+        host = self._start(alone) if alone else self._least_busy()
+        host.episodes += 1
+        try:
+            yield host
+        finally:
+            host.episodes -= 1
+            if not host.episodes and (host.alone or host.retired or not host.worker.alive):
+                host.worker.kill()
+                self._hosts.remove(host)
+
+    def close(self) -> None:
+        self._server.close()
+
+    def _least_busy(self) -> _WorkerHost:
+        usable = [host for host in self._hosts if host.worker.alive and not (host.alone or host.retired)]
+        if len(usable) < self._config.processes and all(host.episodes for host in usable):
+            return self._start(alone=False)
+        return min(usable, key=lambda host: host.episodes)
+
+    def _start(self, alone: bool) -> _WorkerHost:
+        worker = Worker(self._server, EnvInstances, (self._config,), side_by_side=True)
+        self._hosts.append(_WorkerHost(worker, self._config.timeout, alone))
+        return self._hosts[-1]
+
+
 class Environments:
-    """Makes one task an episode."""
+    """The `Tasks` of `env.cls`: one instance of the environment for each episode."""
 
     def __init__(self, config: EnvConfig, has_reward: bool, has_prompts: bool = True) -> None:
-        instances = Instances(config)
+        instances = EnvInstances(config)
         if getattr(instances.cls, "needs_reward", False) and not has_reward:
             raise UserError(f"env.cls={config.cls} needs reward.fn to grade the final reply")
         if getattr(instances.cls, "needs_prompt", False) and not has_prompts:
             raise UserError(f"env.cls={config.cls} takes its prompts from data.train, which is not set")
-        self._hosts = Workers(config) if config.processes else OwnProcess(instances, config)
+        self._hosts = WorkerPool(config) if config.processes else InProcessHost(instances, config)
         self._numbers = itertools.count()
         self._has_failed_to_close = False
 
@@ -57,8 +156,7 @@ class _HostedEnv:
         self._host, self._number = host, number
 
     async def reset(self, example: Example, seed: int) -> FirstMessages:
-        opening: FirstMessages = await self.call("reset", example.row_with_messages, seed)
-        return opening
+        return await self.call("reset", example.row_with_messages, seed)
 
     async def step(self, reply: Reply) -> Feedback:
         feedback: Feedback = await self.call("step", reply.text)

@@ -1,10 +1,11 @@
-"""Instances of a user's environment class, in whichever process holds them: the trainer or a worker."""
+"""EnvInstances of a user's environment class, in whichever process holds them: the trainer or a worker."""
 
 import asyncio
 import copy
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from megarl.chat.dialects import Unreadable, read_messages
@@ -26,6 +27,7 @@ from megarl.rollout.attempt import as_number, finite_numbers
 from megarl.rollout.task import Feedback, FirstMessages
 
 T = TypeVar("T")
+_misused = partial(Failure, Cause.MISUSED)
 
 BUILT_IN = {
     "calculator": CalculatorEnv,
@@ -37,8 +39,8 @@ BUILT_IN = {
 }
 
 
-class Instances:
-    """Each has a number. A method raises `Failure` with the traceback of whatever went wrong in it."""
+class EnvInstances:
+    """The open instances of `env.cls`, by number. Their errors become a `Failure` with the traceback."""
 
     def __init__(self, config: EnvConfig) -> None:
         self.cls, self._args = load_plugin(str(config.cls), "env.cls", BUILT_IN), config.args
@@ -67,7 +69,7 @@ class Instances:
 
 
 class _Instance:
-    """Async methods all run in one task, and plain ones on one thread. A time-out abandons both."""
+    """One environment. Its async methods run in one task and its sync ones on one thread, until a timeout."""
 
     def __init__(self) -> None:
         self._env: Any = None
@@ -95,26 +97,22 @@ class _Instance:
         self._env = await self._call(lambda: cls(**args), like=cls.reset)
         messages = _messages(await self._call(lambda: self._env.reset(row, seed), like=cls.reset))
         if not messages:
-            raise Failure(Cause.MISUSED, "reset must return the opening messages")
+            raise _misused("reset must return the opening messages")
         return FirstMessages(messages, list(getattr(self._env, "tools", [])))
 
     async def step(self, reply: str) -> Feedback:
         step = await self._call(lambda: self._env.step(reply), like=self._env.step)
         if not isinstance(step, Step):
-            raise Failure(
-                Cause.MISUSED, f"step must return megarl.Step(observation, reward, done), not {step!r}"
-            )
+            raise _misused(f"step must return megarl.Step(observation, reward, done), not {step!r}")
         if wrong := [name for name, value in (step.metrics or {}).items() if as_number(value) is None]:
-            raise Failure(Cause.MISUSED, f"a Step's metrics must be numbers, and {wrong[0]} is not")
+            raise _misused(f"a Step's metrics must be numbers, and {wrong[0]} is not")
         if step.reward is not None and as_number(step.reward) is None:
-            raise Failure(
-                Cause.MISUSED, f"a Step's reward must be a number or None, not {step.reward!r:.100}"
-            )
+            raise _misused(f"a Step's reward must be a number or None, not {step.reward!r:.100}")
         reward = math.nan if step.reward is None else float(step.reward)
         context = None if step.context is None else _messages(step.context)
         metrics, observation = finite_numbers(step.metrics or {}), _messages(step.observation)
         if context == [] and not (observation or step.done):
-            raise Failure(Cause.MISUSED, "an empty context needs an observation")
+            raise _misused("an empty context needs an observation")
         return Feedback(reward, bool(step.done), observation, metrics, context)
 
     async def close(self) -> None:
@@ -134,7 +132,7 @@ class _Instance:
                     answer.set_result(result)
 
     async def _call(self, function: Callable[[], Any], like: Any) -> Any:
-        """On the event loop if `like` is async."""
+        """Calls `function` on the event loop if `like` is async, and otherwise on the instance's thread."""
         result = function() if inspect.iscoroutinefunction(like) else await self._thread.call(function)
         return await result if inspect.isawaitable(result) else result
 
@@ -145,6 +143,4 @@ def _messages(value: Any) -> list[Message]:
     try:
         return read_messages([{"content": ""} | dict(message) for message in value or []], any_role=True)
     except Unreadable as error:
-        raise Failure(
-            Cause.MISUSED, f"expected text, or messages with a role and text content: {error}"
-        ) from error
+        raise _misused(f"expected text, or messages with a role and text content: {error}") from error

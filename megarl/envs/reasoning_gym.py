@@ -1,4 +1,4 @@
-"""`env.cls=reasoning_gym`. Several of its tasks evaluate the answer as Python, so all are scored confined."""
+"""`env.cls=reasoning_gym`. Several of its tasks evaluate the answer as Python, so scoring is sandboxed."""
 
 import builtins
 import dis
@@ -15,7 +15,7 @@ from megarl.envs.step import Step
 from megarl.errors import UserError
 from megarl.plugins import import_extra
 from megarl.processes.confinement import ResourceLimits
-from megarl.processes.sandbox import ConfinedObject, despite_stops, shared_sandbox
+from megarl.processes.sandbox import ConfinedObject, retry_if_killed, shared_sandbox
 
 _SECONDS = 30
 _EVALUATORS = ("reasoning_gym.", "sympy.parsing.")
@@ -26,7 +26,7 @@ class ReasoningGymEnv:
     """One generated question, scored by its task. The answer is in `<answer>` tags, or is the whole reply."""
 
     def __init__(self, task: str | None = None, system_prompt: str = "default", **options: Any) -> None:
-        """Without `task`, each row's `task` names it. `system_prompt` is a name of the library's, or text."""
+        """`task` defaults to each row's `task`. `system_prompt` is text, or names one of the library's."""
         self._gym, self._task, self._options = import_extra("reasoning_gym", "reasoning-gym"), task, options
         self._utils = importlib.import_module("reasoning_gym.utils")
         self._system = self._utils.SYSTEM_PROMPTS.get(system_prompt, system_prompt)
@@ -38,27 +38,25 @@ class ReasoningGymEnv:
             self._settings = {"name": task, "size": 1, "seed": int(row.get("seed", seed)), **self._options}
             questions = self._gym.create_dataset(**self._settings)
         except (TypeError, ValueError, AssertionError) as error:
-            raise UserError(
-                f"reasoning-gym cannot make the task {task!r} with these env.args: {error}"
-            ) from error
+            problem = f"reasoning-gym cannot make the task {task!r} with these env.args: {error}"
+            raise UserError(problem) from error
         self._entry = questions[0]
         self._modules = dict.fromkeys([__name__, "reasoning_gym", type(questions).__module__])
         if type(questions).__module__.startswith("reasoning_gym."):
-            self._modules.popitem()  # so that all of its own tasks share one sandbox
+            self._modules.popitem()  # so that all built-in tasks share one sandbox
         system = [{"role": "system", "content": self._system}] if self._system else []
         return [*system, {"role": "user", "content": self._entry["question"]}]
 
     def step(self, reply: str) -> Step:
-        spoken = after_thinking(reply)
-        answer = self._utils.extract_answer(spoken) or spoken.strip()
-        return Step(reward=despite_stops(partial(self._score, answer)), done=True)
+        visible = after_thinking(reply)
+        answer = self._utils.extract_answer(visible) or visible.strip()
+        return Step(reward=retry_if_killed(partial(self._score, answer)), done=True)
 
     def _score(self, answer: str) -> float:
-        """In a new process, so that no answer can change how the next is scored."""
+        """Scores in a new process, so that no answer can change how the next is scored."""
         sandbox = shared_sandbox(*self._modules)
-        with closing(
-            ConfinedObject(sandbox, ResourceLimits(), _Question, self._settings, self._entry)
-        ) as question:
+        question = ConfinedObject(sandbox, ResourceLimits(), _Question, self._settings, self._entry)
+        with closing(question):
             return float(question.call("score", answer, seconds=_SECONDS))
 
 
@@ -72,15 +70,16 @@ class _Question:
 
 
 def _allow_only_arithmetic(event: str, arguments: tuple[Any, ...]) -> None:
-    """An evaluated answer could otherwise read the right one from its caller, or report its own score."""
+    """An audit hook. Without it, an evaluated answer could read the right answer or set its own score."""
     if event == "exec" and sys._getframe(1).f_globals.get("__name__", "").startswith(_EVALUATORS):
         _check_arithmetic(arguments[0], sys._getframe(1).f_locals)
 
 
 def _check_arithmetic(code: CodeType, callers_names: Collection[str]) -> None:
-    reaches_out = any("ATTR" in each.opname or "METHOD" in each.opname for each in dis.get_instructions(code))
+    uses_attributes = any("ATTR" in op.opname or "METHOD" in op.opname for op in dis.get_instructions(code))
     names = {name for name in code.co_names if name in vars(builtins) or name.startswith("_")}
-    if reaches_out or names - _HARMLESS_BUILT_INS or {"lambdify", "var", *callers_names} & set(code.co_names):
+    forbidden = {"lambdify", "var", *callers_names} & set(code.co_names)
+    if uses_attributes or names - _HARMLESS_BUILT_INS or forbidden:
         raise ValueError("the answer is a program, not an expression")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

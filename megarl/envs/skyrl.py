@@ -1,4 +1,4 @@
-"""`env.cls=skyrl`. Three of skyrl-gym's own environments run the model's code, which is confined here."""
+"""`env.cls=skyrl`. Three of skyrl-gym's environments run the model's code, which is sandboxed here."""
 
 import importlib
 from collections.abc import Callable
@@ -14,14 +14,13 @@ from megarl.processes.sandbox import ConfinedObject, shared_sandbox
 from megarl.rewards.code.reward import CodeReward
 from megarl.rollout.attempt import Attempt
 
-_OWN = "skyrl_gym.envs."
-_SQL_SECONDS = 120  # more than its own limits on a query and on the reference's together
+_SQL_SECONDS = 120  # more than skyrl-gym's timeouts for the model's query and the reference query together
 
 _code = cache(CodeReward)
 
 
 class SkyRLEnv:
-    """The row's `env_class` names the environment unless `id` does, and the row is its `extras`."""
+    """A skyrl-gym environment, named by `id` or else by the row's `env_class`. The row is its `extras`."""
 
     def __init__(self, id: str | None = None, max_turns: int | None = None, **config: Any) -> None:
         self._limit = {"max_turns": max_turns} if max_turns else {}
@@ -31,15 +30,15 @@ class SkyRLEnv:
     def reset(self, row: dict[str, Any], seed: int) -> list[dict[str, Any]]:
         extras = {"reward_spec": {"ground_truth": row.get("answer")}, "extra_info": {}} | self._limit | row
         name = self._id or row["env_class"]
-        episode = _Episode(name, self._config, extras)
+        episode = _GymEpisode(name, self._config, extras)
         self._step: Callable[[str], dict[str, Any]] = episode.step
         self._close = episode.env.close
         opening = list(episode.env.init(row["messages"])[0])
-        families = {cls.__module__.removeprefix(_OWN).partition(".")[0] for cls in _own_classes(episode.env)}
+        modules = [cls.__module__ for cls in type(episode.env).__mro__]
+        families = {module.split(".")[2] for module in modules if module.startswith("skyrl_gym.envs.")}
         if "rlm" in families:
-            raise UserError(
-                f"the skyrl environment {name} would run the model's code with your files and keys"
-            )
+            problem = f"the skyrl environment {name} would run the model's code with your files and keys"
+            raise UserError(problem)
         if "lcb" in families:
             self._step = partial(_grade_program, episode.env.tests)
         for group in episode.env.tool_groups:
@@ -48,12 +47,12 @@ class SkyRLEnv:
         if "sql" in families:
             sandbox = shared_sandbox(__name__, type(episode.env).__module__, "omegaconf")
             limits = ResourceLimits(memory_bytes=4 << 30, readable=(episode.env.db_path,))
-            confined = ConfinedObject(sandbox, limits, _Episode, name, self._config, extras)
+            confined = ConfinedObject(sandbox, limits, _GymEpisode, name, self._config, extras)
             self._step, self._close = partial(confined.call, "step", seconds=_SQL_SECONDS), confined.close
         return opening
 
     def step(self, reply: str) -> Step:
-        is_cut_off = ends_inside_reasoning(reply)  # their parsers would read the reasoning
+        is_cut_off = ends_inside_reasoning(reply)  # skyrl-gym would parse the reasoning as an answer
         result = self._step(reply.rpartition(OPEN)[0] + OPEN if is_cut_off else reply)
         return Step(result["observations"], result["reward"], result["done"])
 
@@ -61,7 +60,7 @@ class SkyRLEnv:
         self._close()
 
 
-class _Episode:
+class _GymEpisode:
     def __init__(self, name: str, config: dict[str, Any], extras: dict[str, Any]) -> None:
         settings = importlib.import_module("omegaconf").OmegaConf.create(config)
         self.env = importlib.import_module("skyrl_gym").make(name, env_config=settings, extras=extras)
@@ -69,10 +68,6 @@ class _Episode:
     def step(self, reply: str) -> dict[str, Any]:
         result = self.env.step(reply)
         return {name: result[name] for name in ("observations", "reward", "done")}
-
-
-def _own_classes(env: object) -> list[type]:
-    return [cls for cls in type(env).__mro__ if cls.__module__.startswith(_OWN)]
 
 
 def _grade_program(tests: list[Any], reply: str) -> dict[str, Any]:

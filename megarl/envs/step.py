@@ -12,6 +12,5 @@ class Step:
     observation: str | list[dict[str, Any]] | None = None  # a string is one user message
     reward: float | None = 0.0  # None means unscorable, and drops the episode
     done: bool = False
-    # Replaces the conversation so far. The observation follows it.
-    context: list[dict[str, Any]] | None = None
+    context: list[dict[str, Any]] | None = None  # replaces the conversation so far; the observation follows
     metrics: Mapping[str, float] | None = None  # summed over an episode, and logged as `env/<name>`

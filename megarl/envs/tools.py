@@ -16,7 +16,7 @@ from megarl.plugins import load_plugin
 
 
 class ToolEnv:
-    """Runs the calls in each reply. A reply without one is final, and `reward.fn` grades that alone.
+    """An environment that runs each reply's tool calls. `reward.fn` grades the first reply without one.
 
     A tool needs type hints and a docstring with an `Args:` section, from which the chat template
     describes it to the model.
@@ -28,9 +28,7 @@ class ToolEnv:
         from transformers.utils import get_json_schema
 
         named = [tools] if isinstance(tools, str) else tools
-        functions = [
-            load_plugin(tool, "env.args.tools", {}) if isinstance(tool, str) else tool for tool in named
-        ]
+        functions = [load_plugin(f, "env.args.tools", {}) if isinstance(f, str) else f for f in named]
         self._functions = {function.__name__: function for function in functions}
         try:
             self.tools = [get_json_schema(function) for function in functions]
@@ -46,7 +44,7 @@ class ToolEnv:
         return Step(results, done=not results, metrics={"tool_calls": len(calls)})
 
     async def _run(self, call: ToolCall | None) -> str:
-        """Whatever the model got wrong comes back to it as text."""
+        """Runs one call. The model's mistakes are returned to it as error text."""
         if call is None:
             return 'Error: a tool call must be JSON with "name" and "arguments".'
         if call.name not in self._functions:
