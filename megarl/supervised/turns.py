@@ -27,7 +27,7 @@ class _Sequence:
     first_turn: int
     text: str = ""
     ids: list[int] = field(default_factory=list)
-    labels: list[int] = field(default_factory=list)  # for each of `ids`, itself if it is trained
+    labels: list[int] = field(default_factory=list)  # each id if it is trained, else IGNORED
 
     def add(self, text: str, ids: list[int], is_trained: bool) -> None:
         self.text += text
@@ -47,62 +47,53 @@ class Conversations:
     max_context: int = sys.maxsize
 
     def samples(self, example: Example, number: int) -> list[Sample]:
-        """`number` becomes the id of their group and episode. They end with the first that is too long."""
+        """`number` is their group and episode id. No turns are added after a sample exceeds the context."""
         try:
             sequences = self._sequences(example)
         except UserError as error:
             raise UserError(f"the row {example.id}: {error}") from error
-        return [
-            Sample(
-                number,
-                number,
-                each.first_turn,
-                np.array(each.ids[:-1], np.int32),
-                np.array(each.labels[1:], np.int32),
-                scoring=Scoring(example.source),
-            )
-            for each in sequences
-        ]
+        samples, scoring = [], Scoring(example.source)
+        for sequence in sequences:
+            ids, labels = np.array(sequence.ids[:-1], np.int32), np.array(sequence.labels[1:], np.int32)
+            samples.append(Sample(number, number, sequence.first_turn, ids, labels, scoring=scoring))
+        return samples
 
     def _sequences(self, example: Example) -> list[_Sequence]:
-        chat, messages = self.chat.with_variables(example.template_variables), _prepared(example.messages)
+        chat, messages = self.chat.with_variables(example.template_variables), _prefixed(example.messages)
         sequences: list[_Sequence] = []
-        for turn, place in enumerate(_taught_places(chat, messages, example.tools)):
-            context = chat.render(messages[:place], example.tools)
+        for turn, index in enumerate(_trained_indices(chat, messages, example.tools)):
+            context = chat.render(messages[:index], example.tools)
             if not (sequences and context.startswith(sequences[-1].text) and context != sequences[-1].text):
                 sequences.append(_Sequence(turn))
             sequence = sequences[-1]
             added = context[len(sequence.text) :]
             sequence.add(added, chat.encode(added, opening=not sequence.ids), is_trained=False)
-            reply = _reply_text(chat, context, messages[: place + 1], example.tools)
-            ids = self._until_stop(chat, reply, messages[place:])
-            _check_nothing_is_lost(messages[place], chat.spell(ids), self.may_drop_reasoning)
+            reply = _reply_text(chat, context, messages[: index + 1], example.tools)
+            ids = self._until_stop(chat, reply, messages[index])
+            _check_nothing_is_lost(messages[index], chat.spell(ids), self.may_drop_reasoning)
             sequence.add(chat.spell(ids), ids, is_trained=True)
             if len(sequence.ids) > self.max_context:
                 break
-        if (highest := max(max(each.ids) for each in sequences)) >= self.vocab:
+        if (highest := max(max(sequence.ids) for sequence in sequences)) >= self.vocab:
             raise UserError(f"it has the token {chat.decode([highest])!r}, which the model's embedding lacks")
         return sequences
 
-    def _until_stop(self, chat: Chat, reply: str, onwards: Sequence[Message]) -> list[int]:
-        """`onwards` begins with the reply's own message."""
+    def _until_stop(self, chat: Chat, reply: str, message: Message) -> list[int]:
+        """The ids of `reply`, which is the rendered `message`, up to and including a stop token."""
         ids = chat.encode(reply, opening=False)
-        stops = [place for place, token in enumerate(ids) if token in self.stop_ids]
-        if stops and chat.spell([ids[stops[0]]]) in json.dumps(onwards[0].as_dict(), ensure_ascii=False):
-            raise UserError(
-                f"an assistant's message holds {chat.spell([ids[stops[0]]])!r}, which would end it"
-            )
-        if stops:
+        if stops := [index for index, token in enumerate(ids) if token in self.stop_ids]:
+            if (text := chat.spell([ids[stops[0]]])) in json.dumps(message.as_dict(), ensure_ascii=False):
+                raise UserError(f"an assistant's message holds {text!r}, which would end it")
             return ids[: stops[0] + 1]
-        # GLM's template ends no turn, and the model stops at the next one's role.
-        role = "tool" if onwards[0].calls else "user"
+        # GLM's template writes no end-of-turn token, and the model stops at the next turn's role token.
+        role = "tool" if message.calls else "user"
         following = chat.encode(chat.after_reply(role).lstrip(), opening=False)[:1]
         stop = following if following and following[0] in self.stop_ids else [self.eos]
         return chat.encode(reply.rstrip(), opening=False) + stop
 
 
-def _prepared(messages: Sequence[Message]) -> list[Message]:
-    """The assistant's words that are not taught, right before some that are, begin that reply."""
+def _prefixed(messages: Sequence[Message]) -> list[Message]:
+    """Marks a masked assistant message as a prefix, if a trained one follows it directly."""
     return [
         replace(message, is_prefix=True)
         if message.role == "assistant" and message.is_masked and following.is_taught and not message.calls
@@ -111,17 +102,16 @@ def _prepared(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
-def _taught_places(chat: Chat, messages: Sequence[Message], tools: Sequence[Any]) -> list[int]:
-    """A greeting before the user's first message is context, if the template would never ask for one."""
-    first_user = next((place for place, each in enumerate(messages) if each.role == "user"), 0)
-    places = [place for place, each in enumerate(messages) if place and each.is_taught]
-    return [
-        place for place in places if place > first_user or chat.can_prompt(messages[:place], tools)
-    ] or places
+def _trained_indices(chat: Chat, messages: Sequence[Message], tools: Sequence[Any]) -> list[int]:
+    """A greeting before the first user message is only context, if the template cannot prompt for it."""
+    first_user = next((index for index, message in enumerate(messages) if message.role == "user"), 0)
+    taught = [index for index, message in enumerate(messages) if index and message.is_taught]
+    promptable = [index for index in taught if index > first_user or chat.can_prompt(messages[:index], tools)]
+    return promptable or taught
 
 
 def _reply_text(chat: Chat, context: str, messages: Sequence[Message], tools: Sequence[Any]) -> str:
-    """With its reasoning, also where the template would strip that from the last message."""
+    """The last message as rendered after `context`, with its reasoning even if the template strips it."""
     message, is_thinking = messages[-1], context.rstrip().endswith(OPEN)
     if chat.is_raw:
         return chat.render([message])
@@ -136,9 +126,7 @@ def _reply_text(chat: Chat, context: str, messages: Sequence[Message], tools: Se
         )
     inline = message.text.rpartition(CLOSE)[0]
     reasoning = inline.lstrip().removeprefix(OPEN).lstrip("\n") or message.reasoning
-    if is_thinking and text.startswith(
-        CLOSE
-    ):  # DeepSeek-V3.1's template writes every reply without reasoning
+    if is_thinking and text.startswith(CLOSE):  # DeepSeek-V3.1's template renders no reasoning
         return reasoning + text
     if CLOSE in text or not (inline or is_thinking):
         return text
@@ -146,7 +134,7 @@ def _reply_text(chat: Chat, context: str, messages: Sequence[Message], tools: Se
 
 
 def _after(prompt: str, whole: str) -> str | None:
-    """DeepSeek-R1's prompt opens a `<think>` that its messages lack."""
+    """The text of `whole` after `prompt`. DeepSeek-R1's prompt opens a `<think>` that its messages lack."""
     if not whole.startswith(prompt) and prompt.rstrip().endswith(OPEN):
         prompt = prompt.rpartition(OPEN)[0]
     return whole[len(prompt) :] if whole.startswith(prompt) else None
