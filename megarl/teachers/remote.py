@@ -1,4 +1,4 @@
-"""A teacher behind a running SGLang server. It is treated as a judge is, under the `reward` keys."""
+"""A teacher behind a running SGLang server. Like a judge, it takes its limits from the `reward` keys."""
 
 import asyncio
 import json
@@ -24,12 +24,12 @@ from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
 from megarl.processes.retries import with_retries
 from megarl.samples import Floats, Integers
-from megarl.services import Poster, key_in
+from megarl.services import ServiceClient, read_api_key
 
 T = TypeVar("T")
 
 _IDS_AT_ONCE = 16_384
-_MOST_ADDED = 1024  # tokens of the teacher's, beyond the student's vocabulary
+_MAX_EXTRA_IDS = 1024  # ids beyond the student's vocabulary that are tried as stop tokens
 _UNUSED = re.compile("reserved|unused|place.?holder|extra_id|SPECIAL_")  # some vocabularies have thousands
 
 
@@ -37,13 +37,13 @@ class TeacherServer:
     """The connection to the server at `teacher.url`."""
 
     def __init__(self, config: TeacherConfig, limits: RewardConfig) -> None:
-        key = key_in(config.api_key_env, "teacher.api_key_env") if config.api_key_env else ""
+        key = read_api_key(config.api_key_env, "teacher.api_key_env") if config.api_key_env else ""
         self._url = str(config.url).rstrip("/").removesuffix("/v1").removesuffix("/generate")
-        self._poster, self._limits = Poster("the teacher", key), limits
-        self._places = asyncio.Semaphore(limits.max_concurrency) if limits.max_concurrency else nullcontext()
+        self._poster, self._limits = ServiceClient("the teacher", key), limits
+        self._slots = asyncio.Semaphore(limits.max_concurrency) if limits.max_concurrency else nullcontext()
 
     def check_vocabulary(self, chat: Chat, size: int) -> None:
-        """Every id must mean the same there."""
+        """Checks that the server decodes every id below `size` as the student does."""
         for first in range(0, size, _IDS_AT_ONCE):
             ids = [[token] for token in range(first, min(first + _IDS_AT_ONCE, size))]
             try:
@@ -61,21 +61,21 @@ class TeacherServer:
                     )
 
     def find_stops(self, tokenizer: Any) -> list[int]:
-        """The special tokens on which the server ends a reply. It lists none, so each is forced in turn."""
+        """The server's stop tokens. No route lists them, so each special token is forced in turn."""
         added = tokenizer.added_tokens_decoder
         try:
             if self._unless_refused("model_info", None) is None:  # a server that only scores cannot be asked
                 return []
             special = [token for token in added if not _UNUSED.search(added[token].content)]
             stops = [token for token in special if self._stops_on(token)]
-            beyond = range(len(tokenizer), len(tokenizer) + _MOST_ADDED)  # which only the teacher may have
+            beyond = range(len(tokenizer), len(tokenizer) + _MAX_EXTRA_IDS)  # which only the teacher may have
             answers = takewhile(lambda answer: answer is not None, map(self._stops_on, beyond))
             return stops or list(compress(beyond, answers))
         except Failure as failure:
             raise UserError(f"teacher.url cannot be asked for its stop tokens: {failure}") from failure
 
     def _stops_on(self, token: int) -> bool | None:
-        """None if its vocabulary has no such id."""
+        """Whether the server stops on `token`, or None if its vocabulary lacks that id."""
         forced = {"max_new_tokens": 2, "temperature": 0, "logit_bias": {str(token): 1e4}}
         reply = self._unless_refused("generate", {"input_ids": [0], "sampling_params": forced})
         return None if reply is None else reply["meta_info"]["finish_reason"]["type"] == "stop"
@@ -96,12 +96,11 @@ class TeacherServer:
     ) -> T:
         async def attempt() -> T:
             try:
-                async with self._places, job_slot(), asyncio.timeout(self._limits.timeout):
+                async with self._slots, job_slot(), asyncio.timeout(self._limits.timeout):
                     return read(json.loads(await self._poster.post(f"{self._url}/{route}", body)))
             except TimeoutError:
-                raise Failure(
-                    Cause.TIMED_OUT, f"it gave no answer within {self._limits.timeout:g} s"
-                ) from None
+                problem = f"it gave no answer within {self._limits.timeout:g} s"
+                raise Failure(Cause.TIMED_OUT, problem) from None
             except (aiohttp.ClientError, ConnectionError, ValueError, KeyError, TypeError) as error:
                 raise Failure(Cause.RAISED, f"{type(error).__name__}: {error}") from error
 
@@ -110,37 +109,34 @@ class TeacherServer:
 
 @dataclass(frozen=True)
 class RemoteTeacher:
-    """Has a `TeacherServer` score the student's tokens."""
+    """A teacher that scores the student's tokens on a `TeacherServer`."""
 
     server: TeacherServer
     student_stops: Collection[int]
-    all_stops: Sequence[int]  # see the function of that name
+    all_stops: Sequence[int]  # from `stopping.all_stops`
 
     async def logprobs(self, tokens: Integers, first: int, job_slot: Slot) -> Floats:
-        """Those of `tokens[first:]`. Raises `Failure`."""
+        """The teacher's logprobs of `tokens[first:]`. Raises `Failure`."""
         body: dict[str, Any] = {
             "input_ids": tokens.tolist(),
             "sampling_params": {"max_new_tokens": 0},
             "return_logprob": True,
-            "logprob_start_len": first - 1,  # whose own entry is null
+            "logprob_start_len": first - 1,  # the first entry of the reply is null
         }
         body |= {"token_ids_logprob": self.all_stops} if self.all_stops else {}
-        return await self.server.call(
-            "generate", body, partial(_read_logprobs, tokens[first:].tolist(), self.student_stops), job_slot
-        )
+        read = partial(_read_logprobs, tokens[first:].tolist(), self.student_stops)
+        return await self.server.call("generate", body, read, job_slot)
 
 
 def _read_logprobs(wanted: Sequence[int], student_stops: Collection[int], reply: Any) -> Floats:
     logprobs, ids, *_ = zip(*reply["meta_info"]["input_token_logprobs"][1:], strict=True)
     # SGLang 1.0.1 scores the last id of its vocabulary, but reports it as 0.
-    is_aligned = len(ids) == len(wanted) and all(
-        found in (token, 0) for found, token in zip(ids, wanted, strict=True)
-    )
+    is_aligned = len(ids) == len(wanted) and all(got in (0, wanted[index]) for index, got in enumerate(ids))
     if not (is_aligned and all(map(math.isfinite, logprobs))):
         raise ValueError("its reply does not hold a finite logprob for each of the tokens")
     scores = np.array(logprobs, np.float32)
-    of_stops = reply["meta_info"].get("input_token_ids_logprobs") or [None]
-    for place, row in enumerate(of_stops[1:]):
-        if wanted[place] in student_stops:
-            scores[place] = np.logaddexp.reduce([logprob for logprob, *_ in row])
+    stop_logprobs = reply["meta_info"].get("input_token_ids_logprobs") or [None]
+    for position, row in enumerate(stop_logprobs[1:]):
+        if wanted[position] in student_stops:
+            scores[position] = np.logaddexp.reduce([logprob for logprob, *_ in row])
     return scores

@@ -1,4 +1,4 @@
-"""The checkpoint of a teacher that the trainers run."""
+"""Opens and checks the checkpoint of a teacher that runs on the training ranks."""
 
 from dataclasses import replace
 
@@ -9,13 +9,13 @@ from megarl.models.pretrained import Pretrained
 
 
 def open_teacher(path: str, student: Pretrained) -> Pretrained:
-    """It reads no weights. The teacher may have tokens that the student lacks."""
+    """Checks the vocabulary, and loads no weights. The teacher may have tokens that the student lacks."""
     try:
         teacher = Pretrained(path)
         theirs, ours = teacher.tokenizer.get_vocab(), student.tokenizer.get_vocab()
     except UserError as error:
         raise UserError(str(error).replace("model.path", "teacher.path")) from error
-    if differing := sorted(ours.items() - theirs.items(), key=lambda each: each[1]):
+    if differing := sorted(ours.items() - theirs.items(), key=lambda item: item[1]):
         token = differing[0][0]
         raise UserError(
             f"teacher.path has another vocabulary than model.path: "

@@ -1,4 +1,4 @@
-"""A student and a teacher that end their turns on different tokens."""
+"""Stop tokens for a student and a teacher that end their turns on different tokens."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,7 @@ from collections.abc import Collection
 def all_stops(student: Collection[int], teacher: Collection[int]) -> list[int]:
     """The tokens over which the teacher's probability is summed where the student has stopped.
 
-    Otherwise the student would be taught never to stop, as the teacher gives its token almost nothing. If
-    both stop on the same tokens, there are none, and each is scored as any other token is.
+    The teacher gives the student's stop token almost no probability, which would teach the student never to
+    stop. If both have the same stop tokens, the list is empty, and they are scored like any other token.
     """
     return [] if set(student) == set(teacher) or not teacher else sorted({*student, *teacher})
