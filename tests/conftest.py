@@ -16,6 +16,7 @@ if "MEGARL_TEST_SESSION" not in os.environ:
     os.environ["MEGARL_TEST_FORK_SERVER"] = tempfile.mkdtemp(prefix="megarl-sglang-")
     atexit.register(shutil.rmtree, os.environ["MEGARL_TEST_FORK_SERVER"], ignore_errors=True)
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -50,6 +51,12 @@ def pytest_collection_modifyitems(items):
     places = {name: place for place, name in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
     gc.freeze()  # else each full collection walks through torch, Megatron and transformers
+
+
+def pytest_runtest_logfinish():
+    """A finished run's gloo groups wait for the collector, and each has a thread that wakes every 10 ms."""
+    if psutil.Process().num_threads() > 100:
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

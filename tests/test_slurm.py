@@ -223,7 +223,7 @@ def test_the_apptainer_template_starts_each_step_through_the_container_command(m
     record, output = submit(
         tmp_path,
         "apptainer.sbatch",
-        ROOT / "tests/released/2cbe135/loops/grpo.py",
+        ROOT / "recipes/grpo/__main__.py",
         *overrides(small_job(models["llama"], tmp_path)),
         **environment,
     )

@@ -24,7 +24,7 @@ own summary and turns the status into 1.
 A key marked † must keep its value when a run resumes, unless
 [`run.allow_changes`](checkpoints.md#changing-a-run) names it.
 
-`make format` generates this page from each component's `config.py`."""
+`make format` generates this page from the sections in `megarl/config/`."""
 
 
 def reference() -> str:

@@ -157,7 +157,7 @@ class Algorithm:
         )
 
     def value_objective(self, experience: Experience, clip: float) -> Objective:
-        """The objective for `critic.learn`: the clipped squared error from the lambda-returns."""
+        """The objective for `Critic.learn`: the clipped squared error from the lambda-returns."""
         old, targets = experience.values, self.value_targets(experience)
         assert old is not None
         variance, unexplained = experience.variance(targets), experience.variance(targets - old)

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from types import FrameType
 from typing import Any
 
@@ -36,7 +37,9 @@ class StopRequests:
             self._folder.remove(["stop_reason"])
         if threading.current_thread() is threading.main_thread():
             self._handlers = {n: signal.signal(n, self._on_signal) for n in (signal.SIGINT, signal.SIGTERM)}
-            os.register_at_fork(after_in_child=self._restore_handlers)  # for a user's multiprocessing
+            # For a user's multiprocessing. The hook stays for good, so it must not keep the job alive.
+            restore = weakref.WeakMethod(self._restore_handlers)
+            os.register_at_fork(after_in_child=lambda: (method := restore()) and method())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

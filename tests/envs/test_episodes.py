@@ -522,7 +522,7 @@ def test_results_come_from_the_user_where_the_template_refuses_tool_messages(gra
 
 
 def test_replies_with_equal_text_keep_their_own_ids_after_a_rewrite():
-    asking, saying = {"role": "user", "content": "q"}, {"role": "assistant", "content": "ab"}
+    asking, saying = Message.of("user", "q"), Message.of("assistant", "ab")
     record = EpisodeRecord(Chat(TOKENIZER))
     node = record.root
     for ids in (spell("ab"), TOKENIZER.encode("ab")):
@@ -539,7 +539,7 @@ def test_a_sentencepiece_conversation_grows_as_its_tokenizer_would_write_it():
     template = (
         "{% for m in messages %}{{ '[q]' if m.role == 'user' else ' ' + m.content + '</s>' }}{% endfor %}"
     )
-    asking = {"role": "user", "content": "q"}
+    asking = Message.of("user", "q")
     record = EpisodeRecord(Chat(tokenizer, template))
     reply = record.add_reply(record.append(record.root, [asking]), Completion([9, 2], [], True))
     assert record.prompt(record.append(reply, [asking])).tolist() == tokenizer.encode("[q] h</s>[q]")

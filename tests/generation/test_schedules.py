@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 import pytest
 
+from megarl.chat.message import Message
 from megarl.columns import ROLLOUT_LOGPROBS, WEIGHT_VERSIONS
 from megarl.concurrency import run_to_end
 from megarl.engines.protocol import Completion, EngineLost
@@ -109,9 +110,7 @@ class Task:
     async def step(self, reply):
         await asyncio.sleep(1 if self.draw.random() < 0.05 else 0.02)
         self.turns += 1
-        return Feedback(
-            self.draw.random() * self.varies, self.turns == 2, [{"role": "user", "content": "on"}]
-        )
+        return Feedback(self.draw.random() * self.varies, self.turns == 2, [Message.of("user", "on")])
 
 
 def run_schedule(seed, job, folder, loop):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import shutil
 
 import peft
@@ -17,7 +16,7 @@ from megarl.resharding.transfer import ShardedWeights
 from tests.support import oracle
 from tests.support.adapters import EXPERTS, logits_of, make_adapter
 from tests.support.forking import run_ranks
-from tests.support.running import FORKED_SGLANG, ROOT, outcome, overrides, read_metrics, small_job, train_here
+from tests.support.running import FORKED_SGLANG, outcome, overrides, read_metrics, small_job, train_here
 from tests.support.stale import assert_like_transformers, rollout_files, stale_job
 from tests.support.tiny import make_model, with_vision
 
@@ -115,12 +114,11 @@ def test_only_the_adapter_is_synced_and_saved_and_the_reference_takes_no_memory(
 
 
 @pytest.mark.parametrize("recipe", ["grpo", "ppo"])
-def test_a_run_resumes_to_the_bit_also_in_a_loop_copied_from_2cbe135(models, tmp_path, recipe):
+def test_a_run_resumes_to_the_bit(models, tmp_path, recipe):
     changes = dict(algorithm__kl_coef=0.1, algorithm__estimator={"grpo": "grpo", "ppo": "gae"}[recipe])
     whole, split = (lora_job(models["qwen3_moe"], tmp_path / name, **changes) for name in ("whole", "split"))
-    loop = runpy.run_path(f"{ROOT}/tests/released/2cbe135/loops/{recipe}.py")["train"]
     for settings in (whole, split | {"train.steps": 1}, split):
-        loop(megarl.load_config(overrides(settings)))
+        train_here(settings, recipe)
     assert outcome(whole["run.dir"]) == outcome(split["run.dir"]) and (split["run.dir"] / "adapter").is_dir()
 
 

@@ -30,7 +30,7 @@ def converse(template, pieces, string, turns):
     ids = [token for piece in pieces for token in tokenizer.encode(piece)]
     node = (record := EpisodeRecord(Chat(tokenizer))).root
     for _ in range(turns):
-        node = record.append(node, [{"role": "user", "content": "q"}])
+        node = record.append(node, [Message.of("user", "q")])
         node = record.add_reply(node, Completion(ids, [-1.0] * len(ids), True, stop_string=string))
     samples = list(record.samples(0, 0, Scoring()))
     assert [label for sample in samples for label in sample.labels[sample.trained]] == ids * turns

@@ -19,7 +19,9 @@ from tests.support.running import ROOT
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "megarl.trainer.rollouts",
+        "megarl.trainer.run",
+        "megarl.trainer.training_rank",
+        "megarl.trainer.launch",
         "megarl.trainer.generating_rank",
         "torch._dynamo",
         "transformers.models.auto.tokenization_auto",

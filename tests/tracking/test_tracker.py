@@ -110,7 +110,7 @@ def test_wandb_goes_on_with_its_run_unless_that_has_steps_which_were_abandoned(t
 
     folder = RunFolder(tmp_path)
     (first, _), (second, _) = start(0, [0.101, 0.202]), start(2, [0.303])
-    folder.forget_metrics_of(2)
+    folder.truncate_metrics_from(2)
     third, record = start(1, [0.404])
     assert first == second != third
     found = [str(value).encode() in record.read_bytes() for value in (0.101, 0.202, 0.303, 0.404)]

@@ -21,9 +21,9 @@ def judged(models, folder, judge, **changes):
     )
 
 
-def grading_bytes():
+def grading_bytes(earlier):
     total = 0
-    for process in psutil.Process().children(recursive=True):
+    for process in set(psutil.Process().children(recursive=True)) - earlier:
         with suppress(psutil.Error):
             if "megarl.processes" in " ".join(process.cmdline()):
                 total += process.memory_info().rss
@@ -32,10 +32,11 @@ def grading_bytes():
 
 def test_two_ranks_keep_to_a_judges_limit_and_lose_nothing_to_its_failures(models, tmp_path):
     memory, done = [], threading.Event()
+    earlier = set(psutil.Process().children(recursive=True))  # such as the sandbox of `math_answer`
 
     def measure():
         while not done.wait(0.3):
-            memory.append(grading_bytes())
+            memory.append(grading_bytes(earlier))
 
     threading.Thread(target=measure).start()
     with mock_judge(

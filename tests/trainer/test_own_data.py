@@ -64,7 +64,7 @@ def test_a_trl_reward_that_sits_out_only_part_of_a_group_does_not_count_as_zero(
         models["llama"], tmp_path, rollout__group_size=8, rollout__max_refill=1, data__shuffle=False
     )
     (tmp_path / "trl.py").write_text(
-        "def never(completions, **_):\n    return [None]\n"
+        "def never(completions, **_):\n    return [None] * len(completions)\n"
         "def sometimes(completions, **_):\n"
         "    return [1.0 if sum(map(ord, c)) % 2 else None for c in completions]\n"
     )

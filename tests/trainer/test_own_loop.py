@@ -1,9 +1,11 @@
 """Loops as new users write them, with the lines that they leave out or add."""
 
+import gc
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -362,3 +364,12 @@ def test_a_parts_state_comes_back_with_the_types_that_it_had(settings):
             for step in loop.run.steps(loop.rollouts, part=part):
                 loop.step(step)
     assert restored == [state]
+
+
+def test_a_finished_run_keeps_no_process_groups_alive(models, tmp_path):
+    threads = []
+    for name in "abc":
+        train_here(small_job(models["llama"], tmp_path / name, train__steps=1))
+        gc.collect()
+        threads.append(sum("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm")))
+    assert threads[2] <= threads[1]

@@ -1,7 +1,6 @@
 """Runs in which episodes outlive a step, on one rank with the local engine."""
 
 import json
-import runpy
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from megarl.engines.local.engine import LocalEngine
 from megarl.errors import RunError
 from tests.support import oracle
 from tests.support.processes import wait_for
-from tests.support.running import ROOT, overrides, read_metrics, small_job, train_here, write_jsonl
+from tests.support.running import overrides, read_metrics, small_job, train_here, write_jsonl
 from tests.support.stale import (
     assert_each_prompt_is_trained_once_and_in_time,
     assert_like_transformers,
@@ -221,13 +220,3 @@ def test_a_run_whose_groups_are_all_dropped_stops_with_the_reasons(models, tmp_p
     (tmp_path / "reward.py").write_text("def reward(response, row):\n    return 1\n")
     with pytest.raises(megarl.UserError, match=r"only 0 of 24 prompts .* 24 equal_scores"):
         train_here(settings)
-
-
-@pytest.mark.parametrize("recipe", ["grpo", "ppo", "stepwise"])
-def test_a_loop_copied_from_2cbe135_honours_it(models, tmp_path, recipe):
-    estimator = {"algorithm__estimator": "gae"} if recipe == "ppo" else {}
-    settings = stale_job(models["llama"], tmp_path, train__steps=3, **estimator)
-    loop = runpy.run_path(f"{ROOT}/tests/released/2cbe135/loops/{recipe}.py")
-    loop["train"](megarl.load_config(overrides(settings)))
-    assert_each_prompt_is_trained_once_and_in_time(tmp_path / "run", staleness=2, per_step=2, steps=3)
-    assert "actor/importance_weight" in read_metrics(tmp_path / "run")[-1]

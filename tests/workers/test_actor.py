@@ -223,7 +223,8 @@ def test_a_model_wide_enough_for_onednn_samples_and_trains_as_transformers_does(
     )
     model = make_model(tmp_path / "model", "qwen2", **shape)
     (tmp_path / "own.py").write_text(
-        "def reward(completions, completion_ids, **rest):\n    return [sum(completion_ids[0]) % 3]\n"
+        "def reward(completions, completion_ids, **rest):\n"
+        "    return [sum(ids) % 3 for ids in completion_ids]\n"
     )
     (metrics,) = train_here(
         small_job(model, tmp_path, train__steps=1, rollout__save=True, reward__fn=f"{tmp_path}/own.py:reward")

@@ -13,7 +13,14 @@ from megarl.errors import UserError
 from megarl.masking import masked
 
 # Reports get shared, and these free-form settings may hold secrets under any name.
-_PRIVATE = ("env.args", "reward.args", "rollout.sglang_args")
+_PRIVATE = (
+    "env.args",
+    "reward.args",
+    "agent.args",
+    "algorithm.args",
+    "data.sampler_args",
+    "rollout.sglang_args",
+)
 
 
 @dataclass(frozen=True)
