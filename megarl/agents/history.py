@@ -78,10 +78,9 @@ class History:
         with_stop_string = parsed.with_text(parsed.text + (completion.stop_string or ""))
         for message in (as_sampled, *([with_stop_string] if completion.stop_string else []), parsed):
             self._delivered[_lookup_key(message)].append(_Delivered(message, nodes))
-        if self._chat.needs_parts:
-            # gpt-oss's template rejects a reply's raw text, and any text beside both reasoning and a call.
+        if self._chat.needs_parts:  # gpt-oss's template rejects a reply's raw text
             nodes[0].message = nodes[0].message.with_text("")
-            node.message = parsed.with_text("") if parsed.calls and parsed.reasoning else parsed
+            node.message = parsed
 
     def prune(self, position: HistoryPosition, in_use: Sequence[HistoryPosition]) -> None:
         """Removes the nodes that only an unanswered request has added."""

@@ -6,7 +6,7 @@ Each field is parsed, kept in `Message.template_fields`, or rejected by name. On
 import ast
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -25,7 +25,12 @@ _CALL_FIELDS = ("tool_calls", "function_call", "function_calls")
 _TOOL_FIELDS = ("tools", "functions")
 _MEDIA = re.compile("image|video|audio", re.IGNORECASE)
 _MEDIA_FIELD = re.compile("(image|video|audio)(_url|_path)?s?", re.IGNORECASE)
-_API_METADATA = {"type", "cache_control", "signature", "annotations", "citations", "index"}
+_SCHEMAS_AS_TEXT = re.compile(r"""[\s\[]*\{\s*["'](type|name|function|description)["']""")
+API_METADATA = {
+    *("type", "index", "cache_control", "prompt_cache_breakpoint", "signature", "annotations", "citations"),
+    *("caller", "logprobs", "parsed", "parsed_arguments", "parsed_output"),
+}
+"""Fields that the vendors' APIs and clients add, and that change nothing that a model reads."""
 
 
 class Unreadable(ValueError):
@@ -55,8 +60,9 @@ def take_tools(messages: list[Message]) -> tuple[list[Message], list[Json]]:
     """Extracts tool schemas that some data sets keep in a message, and drops an emptied system message."""
     kept, tools = [], []
     for message in messages:
-        if fields := [name for name in _TOOL_FIELDS if name in message.template_fields]:
-            tools += [tool for name in fields for tool in read_tools(message.template_fields[name])]
+        held = {name: read_tools(message.template_fields.get(name), name) for name in _TOOL_FIELDS}
+        if fields := [name for name in held if held[name] or message.template_fields.get(name) == "[]"]:
+            tools += [tool for name in fields for tool in held[name]]
             others = {name: cell for name, cell in message.template_fields.items() if name not in fields}
             message = replace(message, template_fields=others)
         if not (fields and message == Message.of("system", "")):
@@ -64,12 +70,13 @@ def take_tools(messages: list[Message]) -> tuple[list[Message], list[Json]]:
     return kept, tools
 
 
-def read_tools(cell: Any) -> list[Json]:
+def read_tools(cell: Any, name: str) -> list[Json]:
     """Parses tool schemas into OpenAI's shape. A cell of other data, such as a list of names, gives none."""
-    tools = _parse_if_json(cell)
+    tools = parse_text(cell, name) if isinstance(cell, str) and _SCHEMAS_AS_TEXT.match(cell) else cell
+    tools = _parse_if_json(tools)
     tools = list(map(_parse_if_json, tools if isinstance(tools, list) else [tools]))
     others = [tool for tool in tools if not _is_schema(tool)]
-    if others and len(others) < len(tools):
+    if others and (len(others) < len(tools) or any(type(tool) is dict and "type" in tool for tool in others)):
         raise Unreadable(f"the tool {others[0]!s:.60} has no function schema, so no template can show it")
     return [] if others else list(map(_as_function, tools))
 
@@ -85,10 +92,9 @@ def parse_text(text: str, name: str) -> Any:
             raise Unreadable(f"{name!r} looks like JSON, but does not parse: {error}") from error
 
 
-def _read_message(raw: Mapping[str, Any], any_role: bool) -> Iterator[Message]:
+def _read_message(raw: Mapping[str, Any], any_role: bool) -> list[Message]:
     if len(raw) == 2 and raw.get("role") in ROLES and type(raw.get("content")) is str:  # the common case
-        yield Message(raw["role"], (Text(raw["content"]),))
-        return
+        return [Message(raw["role"], (Text(raw["content"]),))]
     # Parquet gives every message the fields of all the others, as nulls.
     fields = {name: value for name, value in raw.items() if value is not None}
     is_sharegpt = "from" in fields and "role" not in fields
@@ -108,19 +114,21 @@ def _read_message(raw: Mapping[str, Any], any_role: bool) -> Iterator[Message]:
         raise Unreadable(f"a message has different reasoning in two of {', '.join(_REASONING_FIELDS)}")
     may_lack_content = calls or thoughts or not fields.keys().isdisjoint(_TOOL_FIELDS)
     parts, results = _read_content("" if content is None and may_lack_content else content)
-    yield from results
-    if results and not (parts or calls or fields):
-        return
-    yield Message(
+    message = Message(
         role if role in ROLES else speaker,
         _normalised([*map(Reasoning, thoughts), *parts, *calls]),
         name=_pop_text(fields, "name"),
-        call_id=_pop_text(fields, "tool_call_id"),
+        call_id=_pop_id(fields, "tool_call_id"),
         is_masked=_pop_mask(fields) and role == "assistant",
         is_prefix=bool(fields.pop("prefix", False)),
         call_opening=_pop_text(fields, "opens_call") or "",
         template_fields=_template_fields(fields),
     )
+    if role != "assistant" and message.reasoning:
+        raise Unreadable(f"a message in the role {role!r} has reasoning, which only the assistant's can have")
+    if results and not (parts or calls or thoughts):  # the results take the message's place
+        return [replace(each, name=message.name, template_fields=message.template_fields) for each in results]
+    return [*results, message]
 
 
 def _read_content(content: Any) -> tuple[list[Part], list[Message]]:
@@ -146,9 +154,11 @@ def _read_content(content: Any) -> tuple[list[Part], list[Message]]:
 
 def _read_result(part: Json) -> Message:
     _refuse_other_fields(part, "a tool result", "tool_use_id", "content", "is_error")
-    parts, _ = _read_content(part.get("content", ""))
+    parts, nested = _read_content(part.get("content", ""))
+    if nested:
+        raise Unreadable("a tool result holds another tool result")
     marked = [Text("Error: "), *parts] if part.get("is_error") else parts
-    return Message("tool", _normalised(marked), call_id=_pop_text(part, "tool_use_id"))
+    return Message("tool", _normalised(marked), call_id=_pop_id(part, "tool_use_id"))
 
 
 def _normalised(parts: list[Part]) -> tuple[Part, ...]:
@@ -182,7 +192,7 @@ def _read_call(call: Json, arguments_field: str = "arguments") -> ToolCall:
     for holder in (call, function):
         _refuse_other_fields(holder, "a tool call", "id", "function", "name", arguments_field, "parameters")
     arguments = function.get(arguments_field) or function.get("parameters") or {}
-    return ToolCall(function["name"], _parse_if_json(arguments), str(call.get("id") or ""))
+    return ToolCall(function["name"], _parse_if_json(arguments), _pop_id(dict(call), "id") or "")
 
 
 def _read_python_calls(text: str, name: str) -> list[ToolCall]:
@@ -205,6 +215,11 @@ def _pop_text(fields: Json, name: str) -> str | None:
     if not isinstance(value := fields.pop(name, None), str | None):
         raise Unreadable(f"a message's {name!r} must be text, not {value!s:.60}")
     return value
+
+
+def _pop_id(fields: Json, name: str) -> str | None:
+    """Some data sets and environments number their calls."""
+    return None if (value := fields.pop(name, None)) is None else str(value)
 
 
 def _pop_mask(fields: Json) -> bool:
@@ -234,7 +249,7 @@ def _only_text(part: Json, name: str) -> str:
 
 
 def _refuse_other_fields(holder: Json, what: str, *known: str) -> None:
-    for name in sorted(holder.keys() - {*known, *_API_METADATA}):
+    for name in sorted(holder.keys() - {*known, *API_METADATA}):
         if holder[name] is not None:
             raise Unreadable(f"{what} has the field {name[:60]!r}, which megarl does not know")
 
@@ -243,14 +258,15 @@ def _is_schema(tool: Any) -> bool:
     if not isinstance(tool, dict):
         return False
     is_described = "name" in tool and bool(tool.keys() & {"description", "parameters", "input_schema"})
-    return is_described or isinstance(tool.get("function"), dict)
+    is_named = "name" in tool and tool.get("type") == "function"
+    return is_described or is_named or isinstance(tool.get("function"), dict)
 
 
 def _as_function(tool: Json) -> Json:
     if "function" in tool:
         return tool
     renamed = {"input_schema": "parameters"}
-    function = {renamed.get(name, name): value for name, value in tool.items() if name not in _API_METADATA}
+    function = {renamed.get(name, name): value for name, value in tool.items() if name not in API_METADATA}
     return {"type": "function", "function": function}
 
 

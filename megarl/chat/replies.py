@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from megarl.chat.calls import call_spans
+from megarl.chat.formats import harmony
 from megarl.chat.message import Json, Message, ToolCall
 from megarl.chat.reasoning import after_thinking, closes_reasoning, split_reasoning
 from megarl.samples import MessageDict
@@ -17,7 +18,8 @@ def read_reply(text: str, starts_in_reasoning: bool, tools: Sequence[Json]) -> M
     is_data = any(not span.is_marked for span in spans) and any(call.name not in offered for call in calls)
     if not calls or is_data or not all(span.calls for span in spans):
         return Message.of("assistant", visible, reasoning)
-    return Message.of("assistant", visible[: spans[0].start].strip(), reasoning, calls)
+    before = harmony.FRAMING.sub("", visible[: spans[0].start])  # gpt-oss says it in a message of its own
+    return Message.of("assistant", before.strip(), reasoning, calls)
 
 
 def find_calls(reply: str, tools: Sequence[Json] = ()) -> list[ToolCall | None]:

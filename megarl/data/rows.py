@@ -86,7 +86,7 @@ class RowReader:
             messages = self._apply_prompt_settings(messages, row)
         for name in ("tools", "functions"):
             if name in row:
-                tools += [tool for tool in read_tools(row[name]) if tool not in tools]
+                tools += [tool for tool in read_tools(row[name], name) if tool not in tools]
         if self._names.is_supervised:
             messages = self._with_completion(messages, row)
         elif messages and messages[-1].calls:

@@ -10,6 +10,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -89,6 +90,8 @@ class EpisodeRecord:
     def append(self, after: Node, messages: Sequence[Message]) -> Node:
         """Adds messages below `after`, reusing the nodes of equal ones, and returns the last node."""
         for message in messages:
+            for name in filterfalse(self._chat.reads_field, map(str, message.template_fields)):
+                _warn_of_unread_field(name[:60])
             existing = next((child for child in reversed(after.children) if child.message == message), None)
             after = existing or _add_child(after, message)
         return after
@@ -235,6 +238,11 @@ def _repeats_roles(path: Sequence[Node], replies: Sequence[int]) -> bool:
 
 def _extends(prompt: Integers, tokens: Integers) -> bool:
     return len(prompt) > len(tokens) == common_prefix(tokens, prompt)
+
+
+@cache
+def _warn_of_unread_field(name: str) -> None:
+    logger.warning(f"the model does not see the field {name!r} of a message, as the chat template ignores it")
 
 
 @cache

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from megarl.chat.reasoning import CLOSE, OPEN
+from megarl.chat.reasoning import CLOSE, OPEN, closes_reasoning
 from megarl.errors import UserError
 from megarl.outcomes import Dropped
 from megarl.samples import Ending, MessageDict, Row
@@ -71,9 +71,9 @@ def _conversations(logged: Sequence[MessageDict]) -> Iterator[Row]:
 
 def _with_opened_reasoning(message: MessageDict) -> MessageDict:
     """Restores a `<think>` that the template opened, as the rows may train a model with another template."""
-    before, closed, _ = message["content"].partition(CLOSE)
-    is_unopened = "turn" in message and closed and OPEN not in before
-    return message | {"content": f"{OPEN}\n" + message["content"]} if is_unopened else message
+    text = message["content"]
+    is_unopened = "turn" in message and closes_reasoning(text) and OPEN not in text.partition(CLOSE)[0]
+    return message | {"content": f"{OPEN}\n{text}"} if is_unopened else message
 
 
 def _paths(logged: Sequence[MessageDict]) -> Iterator[list[int]]:

@@ -233,3 +233,35 @@ def test_reasoning_under_either_name_reaches_the_template_and_an_unknown_field_i
         with pytest.raises(openai.BadRequestError, match=r"messages\[0\]\.screenshot"):
             served.say(user("q") | {"screenshot": "s.png"})
     assert served.prompts() == ["|q;WHY|a;|r;"]
+
+
+@pytest.mark.parametrize(
+    ("api", "message", "field"),
+    [
+        ("chat", user("q") | {"reasoning": "x"}, "reasoning"),
+        ("chat", user([{"type": "text", "text": "q", "mood": "calm"}]), "content[0].mood"),
+        ("messages", {"role": "assistant", "content": "a", "reasoning_content": "x"}, "reasoning_content"),
+        ("messages", user([{"type": "tool_result", "tool_use_id": "1", "output": "r"}]), "content[0].output"),
+        ("responses", {"role": "assistant", "content": "a", "tool_calls": [{}]}, "tool_calls"),
+        ("responses", {"type": "function_call", "call_id": "1", "name": "f", "args": {"x": 1}}, "args"),
+    ],
+)
+def test_each_api_refuses_an_unknown_field_by_name(api, message, field):
+    with serving("x") as served, pytest.raises((openai.BadRequestError, anthropic.BadRequestError)) as caught:
+        if api == "chat":
+            served.say(message)
+        elif api == "messages":
+            served.anthropic().messages.create(model="m", max_tokens=9, messages=[message])
+        else:
+            served.openai().responses.create(model="m", input=[message])
+    assert f"[0].{field} is not supported" in caught.value.message
+
+
+def test_a_summary_of_reasoning_an_assistants_name_and_text_parts_reach_the_template():
+    template = "{% for m in messages %}{{ m.name }}|{{ m.reasoning_content }}|{{ m.content }};{% endfor %}"
+    thought = {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": "WHY"}]}
+    with serving("x", tokenizer=byte_tokenizer(template)) as served:
+        said = {"role": "assistant", "content": "a"}
+        served.openai().responses.create(model="m", input=[user("q"), thought, said, user("r")])
+        served.say(said | {"name": "Ann"}, user([{"type": "text", "text": text} for text in "qr"]))
+    assert served.prompts() == ["||q;|WHY|a;||r;", "Ann||a;||q\nr;"]

@@ -216,3 +216,16 @@ def test_a_long_conversation_stays_one_sample():
             client.create(model="m", messages=messages, tools=TOOLS)
     assert served.prompts()[-1] == "tools:look</s>u:q</s>a:" + f"{call_text('ab')}</s>t:r</s>a:" * 39
     assert len(served.samples()) == 1
+
+
+def test_gpt_osss_words_before_a_call_reach_the_agent_plain_and_survive_a_rewritten_history():
+    stop, reasoning, call = NATIVE["gpt-oss"]
+    preamble = "<|channel|>commentary<|message|>I will look.<|end|><|start|>assistant"
+    tokenizer, result = byte_tokenizer(TEMPLATES["gpt-oss"].text, stop), {"role": "tool", "content": "r"}
+    with serving(reasoning + preamble + call, tokenizer=tokenizer) as served:
+        reply = served.say(user("q"), tools=TOOLS)
+        served.say(user("q"), reply, result, tools=TOOLS)
+        served.say(user("other"), reply, result, tools=TOOLS)
+    _, continued, rewritten = served.prompts()
+    assert "ab\nI will look.<|end|>" in rewritten and reasoning + preamble + call in continued
+    assert reply["content"] == "I will look."

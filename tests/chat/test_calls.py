@@ -26,6 +26,7 @@ SHORT = [{"type": "function", "function": {"name": "f"}}]
 TAGS = [
     *("<tool_call>", "</tool_call>", "<think>", "</think>", "</parameter>", "<parameter=x>", "</function>"),
     *("</arg_value>", "<arg_key>", "[TOOL_CALLS]", "<|python_tag|>", "```", '"}', "<tool_call|>", "007"),
+    *('<|"|>', "<|tool_call>", "<|end|>", "<|call|>", "<|tool_call_end|>", "<tool_response>", "<function=g>"),
 ]
 
 

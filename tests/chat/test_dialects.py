@@ -15,9 +15,13 @@ from megarl.config import Config
 from megarl.config.data import DataConfig
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.sources import find_files
+from megarl.engines.protocol import Completion
+from megarl.rollout.record import EpisodeRecord
+from megarl.samples import Scoring
+from megarl.supervised.export_sft import export_best
 from megarl.supervised.turns import Conversations
 from megarl.trainer.row_checks import check_fields
-from tests.support.agents import FUNCTION, TOOLS, assistant, byte_tokenizer, user
+from tests.support.agents import FUNCTION, TOOLS, assistant, byte_tokenizer, call_text, user
 from tests.support.running import write_jsonl
 from tests.support.templates import TEMPLATES
 
@@ -213,3 +217,99 @@ def test_a_made_up_kind_of_part_travels_from_a_row_to_a_sample(load, monkeypatch
     )
     ((ids, _),) = tokens_and_labels(example, tokenizer)
     assert example.messages[0].parts[0] == Dice(3) and tokenizer.decode(ids) == "***Count.</s>3"
+
+
+@settings(max_examples=15)
+@given(st.just("") | WORDS, st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=3), WORDS)
+def test_alpacas_rows_give_the_same_tokens_and_mask(load, system, pairs, given_input):
+    *history, (instruction, output) = pairs
+    row = dict(system=system, history=history, instruction=instruction, input=given_input, output=output)
+    turns = [*history, (f"{instruction}\n\n{given_input}", output)]
+    expected = as_openai(system, [Exchange(question, None, "", answer, False) for question, answer in turns])
+    assert tokens_and_labels(load(row | {"tools": TOOLS})[0]) == tokens_and_labels(load(expected)[0])
+
+
+def objects_in(messages):
+    for each in messages:
+        yield each
+        for name in ("content", "tool_calls", "function"):
+            if isinstance(inner := each.get(name), list | dict):
+                yield from objects_in(inner if isinstance(inner, list) else [inner])
+
+
+@settings(max_examples=40)
+@given(st.sampled_from([as_openai, as_anthropic, as_sharegpt]), EXCHANGES, st.data())
+def test_an_unknown_field_is_refused_anywhere_in_every_dialect(load, dialect, exchange, data):
+    exchange.is_masked = False
+    row = dialect("", [exchange])
+    data.draw(st.sampled_from(list(objects_in(row.get("messages") or row["conversations"]))))["mood"] = "calm"
+    with pytest.raises(UserError, match="the field 'mood'"):
+        check_fields(load(row), Chat(QWEN), Config())
+
+
+def test_a_made_up_kind_of_part_reaches_a_sampled_episode(load, monkeypatch):
+    monkeypatch.setitem(dialects.PART_READERS, "dice", lambda part: Dice(part["pips"]))
+    (example,) = load({"prompt": [user([{"type": "dice", "pips": 3}])]}, is_supervised=False)
+    tokenizer = byte_tokenizer("{% for m in messages %}{{ '*' * (m.content[0].pips or 0) }}{% endfor %}")
+    record = EpisodeRecord(Chat(tokenizer))
+    record.add_reply(record.append(record.root, example.messages), Completion([5], [0.0], True))
+    (sample,) = record.samples(0, 0, Scoring())
+    assert tokenizer.decode(sample.input_ids) == "***"
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"tools": [{"type": "code_interpreter"}]}, "code_interpreter"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search"),
+        ({"tools": json.dumps(TOOLS)[:-3]}, "'tools' looks like JSON"),
+        ({"messages": [user("q") | {"reasoning": "x"}, assistant("a")]}, "'user' has reasoning"),
+        (
+            {"messages": [user([{"type": "tool_result", "content": [{"type": "tool_result"}]}])]},
+            "holds another",
+        ),
+    ],
+)
+def test_tools_and_reasoning_do_not_vanish(load, row, message):
+    with pytest.raises(UserError, match=message):
+        load({"messages": [user("q"), assistant("a")]} | row)
+
+
+def test_a_tool_needs_only_a_name_and_other_data_under_its_field_is_not_dropped(load):
+    (example,) = load({"messages": [user("q"), assistant("a")], "tools": [{"type": "function", "name": "f"}]})
+    assert example.tools == [{"type": "function", "function": {"name": "f"}}]
+    assert not load({"messages": [user("q") | {"functions": "[]"}, assistant("a")]}).template_fields
+    rows = load({"messages": [user("q") | {"functions": "def f(x): ..."}, assistant("a")]})
+    with pytest.raises(UserError, match="the field 'functions'"):
+        check_fields(rows, Chat(QWEN), Config())
+
+
+def test_what_the_vendors_clients_add_to_a_reply_is_accepted():
+    function = {"name": "f", "arguments": "{}", "parsed_arguments": {}}
+    use = {"type": "tool_use", "id": "0", "name": "f", "input": {}, "caller": {"type": "direct"}}
+    text = {"type": "output_text", "text": "a", "annotations": [], "logprobs": []}
+    replies = [assistant("a", tool_calls=[{"id": 0, "function": function}]), assistant([text, use])]
+    first, second, result = dialects.read_messages(
+        [*replies, {"role": "tool", "content": "r", "tool_call_id": 0}]
+    )
+    assert first == second and first.calls[0].id == result.call_id == "0"
+
+
+def test_a_field_beside_tool_results_adds_no_empty_message():
+    messages = dialects.read_messages([user([{"type": "tool_result", "content": "r"}]) | {"weight": 0}])
+    assert as_dicts(messages) == [{"role": "tool", "content": "r"}]
+
+
+def test_an_observations_field_that_nothing_reads_is_named(caplog):
+    record = EpisodeRecord(Chat(QWEN))
+    record.append(record.root, dialects.read_messages([user("") | {"board": "X|O"}] * 2))
+    assert caplog.text.count("the field 'board'") == 1
+
+
+def test_an_exported_episode_gains_no_reasoning_from_a_tag_in_a_call(tmp_path):
+    logged = [user("q"), assistant(call_text("</think>"), turn=1)]
+    (tmp_path / "trajectories").mkdir()
+    row = {"prompt": "q", "reward": 1, "dropped": None, "messages": logged}
+    write_jsonl(tmp_path / "trajectories/train_1.jsonl", [row])
+    export_best(tmp_path, tmp_path / "best.jsonl", 1, 1)
+    assert json.loads((tmp_path / "best.jsonl").read_text())["messages"][1] == assistant(logged[1]["content"])

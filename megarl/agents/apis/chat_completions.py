@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from megarl.agents.apis import fields
 from megarl.agents.apis.common import ApiError, ApiReply, ApiRequest, ContextTooLong, FinishReason, ToolUse
@@ -33,11 +34,7 @@ _NEUTRAL: Json = {
     "response_format": [{"type": "text"}],
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_MESSAGE_FIELDS = {
-    *("role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content", "reasoning"),
-    # Client libraries add these, and they change nothing that a model reads.
-    *("id", "type", "status", "annotations", "parsed", "cache_control", "provider_specific_fields"),
-}
+_REASONING_FIELDS = ("reasoning_content", "reasoning")
 _TEMPLATE_SWITCHES = {"enable_thinking": bool, "thinking": bool, "reasoning_effort": str}
 
 
@@ -101,18 +98,18 @@ def _read_message(message: Json, where: str) -> Message:
     role, text = fields.role_of(message, where, _ROLES), fields.text_of(message, "content", where)
     if message.keys() == {"role", "content"}:  # the common case, and each request resends all messages
         return Message.of(role, text)
-    for name in sorted(message.keys() - _MESSAGE_FIELDS):
-        if message[name]:
-            raise fields.unsupported(where + name[:100])
+    speaker = optional(message, "name", str, where)
     if role != "assistant":
-        speaker, call_id = (optional(message, name, str, where) for name in ("name", "tool_call_id"))
-        return Message(role, (Text(text),), speaker, call_id)
+        fields.check_fields(message, where, "role", "content", "name", "tool_call_id")
+        return Message(role, (Text(text),), speaker, optional(message, "tool_call_id", str, where))
+    fields.check_fields(message, where, "role", "content", "name", "tool_calls", *_REASONING_FIELDS)
     calls = []
     for call, path in objects(message, "tool_calls", where):
         call_id, function = optional(call, "id", str, path) or "", required(call, "function", dict, path)
+        fields.check_fields(function, f"{path}function.", "name", "arguments")
         calls.append(fields.tool_call(call_id, function, f"{path}function."))
-    reasoning = optional(message, "reasoning_content", str, where)
-    return Message.of(role, text, reasoning or optional(message, "reasoning", str, where) or "", calls)
+    reasoning = next(filter(None, (optional(message, name, str, where) for name in _REASONING_FIELDS)), "")
+    return replace(Message.of(role, text, reasoning, calls), name=speaker)
 
 
 def read_tool_use(body: Json, is_nested: bool = True) -> ToolUse:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from megarl.agents.apis.common import ApiError, ToolUse
+from megarl.chat.dialects import API_METADATA
 from megarl.chat.message import Json, Message, ToolCall
 
 T = TypeVar("T")
@@ -14,6 +15,7 @@ MAX_NESTING, MAX_ITEMS, _MAX_VALUES = 64, 10_000, 500_000
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _TOO_DEEP = f"the body is nested more than {MAX_NESTING} levels deep"
 _MAX_STOPS, _MAX_STOP_LENGTH = 64, 256
+_METADATA = {*API_METADATA, "id", "status", "phase", "provider_data", "provider_specific_fields"}
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
 
 
@@ -86,6 +88,13 @@ def check_names(body: Json, known: Collection[str], neutral: Mapping[str, Sequen
             raise unsupported(name[:100], f"it can only be {accepted}" if accepted else "")
 
 
+def check_fields(holder: Json, where: str, *known: str) -> None:
+    """Rejects a field of a message or of a part that is not `known`, unless it is empty or metadata."""
+    for name, value in holder.items():
+        if value and name not in known and name not in _METADATA:
+            raise unsupported(where + name[:100])
+
+
 def present(holder: Json, *names: str) -> Json:
     return {name: holder[name] for name in names if holder.get(name) is not None}
 
@@ -119,6 +128,7 @@ def text_of_part(part: Json, where: str) -> str:
     kind = required(part, "type", str, where)
     if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
         raise unsupported(f"{where}type", f"the model reads only text, not {kind[:100]}")
+    check_fields(part, where, "text")
     return required(part, "text", str, where)
 
 

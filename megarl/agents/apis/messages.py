@@ -91,17 +91,21 @@ def error(refusal: ApiError) -> Json:
 def _read_message(message: Json, where: str) -> list[Message]:
     """Each tool result becomes a message of its own."""
     role = fields.role_of(message, where, ("user", "assistant", "system"))
+    fields.check_fields(message, where, "role", "content")
     if isinstance(message.get("content"), str):
         return [Message.of(role, message["content"])]
     texts, thoughts, calls, results = [], [], [], []
     for block, path in objects(message, "content", where):
         match role, block.get("type"):
             case "assistant", "thinking":
+                fields.check_fields(block, path, "thinking")
                 thoughts.append(required(block, "thinking", str, path))
             case "assistant", "tool_use":
+                fields.check_fields(block, path, "name", "input")
                 call_id, name = (required(block, key, str, path) for key in ("id", "name"))
                 calls.append(ToolCall(name, required(block, "input", dict, path), call_id))
             case "user", "tool_result":
+                fields.check_fields(block, path, "tool_use_id", "content", "is_error")
                 call_id = required(block, "tool_use_id", str, path)
                 text = ("Error: " if block.get("is_error") else "") + fields.text_of(block, "content", path)
                 results.append(Message("tool", (Text(text),), call_id=call_id))

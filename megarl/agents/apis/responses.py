@@ -86,15 +86,20 @@ def stream(body: Json, reply: ApiReply) -> Iterator[str]:
 def _read_item(item: Json, where: str) -> Message:
     match optional(item, "type", str, where) or "message":
         case "message":
+            fields.check_fields(item, where, "role", "content")
             return Message.of(fields.role_of(item, where, _ROLES), fields.text_of(item, "content", where))
         case "reasoning":
-            return Message.of("assistant", "", fields.text_of(item, "content", where), [])
+            fields.check_fields(item, where, "content", "summary", "encrypted_content")
+            reasoning = fields.text_of(item, "content", where) or fields.text_of(item, "summary", where)
+            return Message.of("assistant", "", reasoning)
         case "function_call":
+            fields.check_fields(item, where, "call_id", "name", "arguments")
             call = fields.tool_call(required(item, "call_id", str, where), item, where)
             return Message.of("assistant", "", "", [call])
         case "function_call_output":
-            call_id = required(item, "call_id", str, where)
-            return Message("tool", (Text(fields.text_of(item, "output", where)),), call_id=call_id)
+            fields.check_fields(item, where, "call_id", "name", "output")
+            name, call_id = optional(item, "name", str, where), required(item, "call_id", str, where)
+            return Message("tool", (Text(fields.text_of(item, "output", where)),), name, call_id)
         case other:
             raise fields.unsupported(f"{where}type", f"there are no items of the type {other[:100]}")
 

@@ -9,8 +9,9 @@ from megarl.chat.message import Json
 
 OPENING = re.compile(r"<\|tool_call>")
 _NAME = re.compile(r"call:([\w.-]+)(?=\{)")
+# A string may hold the quote token. It ends only where a comma, a colon or a closing bracket follows one.
 _TOKEN = re.compile(
-    r'<\|"\|>(?P<string>.*?)<\|"\|>|(?P<key>[^\s{}\[\],:<][^{}\[\],:<]*)(?=:)|[^<]', re.DOTALL
+    r'<\|"\|>(?P<string>.*?)<\|"\|>(?=\s*[,:}\]])|(?P<key>[^\s{}\[\],:<][^{}\[\],:<]*)(?=:)|[^<]', re.DOTALL
 )
 _CLOSING = "<tool_call|>"
 

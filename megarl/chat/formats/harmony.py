@@ -12,6 +12,7 @@ ANALYSIS = re.compile(
     r"<\|channel\|>analysis<\|message\|>(.*?)(?:<\|end\|>(?:<\|start\|>assistant)?|\Z)", re.DOTALL
 )
 FINAL = "<|channel|>final<|message|>"
+FRAMING = re.compile(r"<\|channel\|>\w+<\|message\|>|<\|end\|>(?:<\|start\|>assistant)?")
 
 
 def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
