@@ -1,6 +1,6 @@
 """Jinja preambles for an exported chat template, so that it renders exactly what the run trained on.
 
-They repeat in Jinja what `adapting.py` does for a template that has no support for tools.
+They repeat in Jinja what `adapting.py` does for a template that lacks support for tools or for some roles.
 """
 
 from collections.abc import Collection, Mapping
@@ -9,7 +9,6 @@ from typing import Any
 from megarl.chat.adapting import TOOL_INSTRUCTION
 
 _TOOLS = """\
-{%- set adapted = namespace(given=messages, messages=[], joins=false) %}
 {%- if tools %}
     {%- set lines = namespace(text=INSTRUCTION) %}
     {%- for tool in tools %}
@@ -19,9 +18,10 @@ _TOOLS = """\
     {%- set opening = (messages[0].content + '\\n\\n' if has_system else '') + lines.text %}
     {%- set adapted.given = [{'role': 'system', 'content': opening}] + messages[1 if has_system else 0:] %}
 {%- endif %}
-{%- for message in adapted.given %}
-    {%- set own = namespace(message=message, text=message.content or '') %}
-    {%- if message.tool_calls and (CALLS_IN_CONTENT) %}
+"""
+
+_CALLS = """\
+    {%- if message.tool_calls %}
         {%- for call in message.tool_calls %}
             {%- set function = {'name': call.function.name, 'arguments': call.function.arguments} %}
             {%- set own.text = own.text + ('\\n' if own.text else '') %}
@@ -29,6 +29,14 @@ _TOOLS = """\
         {%- endfor %}
         {%- set own.message = {'role': message.role, 'content': own.text} %}
     {%- endif %}
+"""
+
+_MESSAGES = """\
+{%- set adapted = namespace(given=messages, messages=[], joins=false) %}
+TOOLS\
+{%- for message in adapted.given %}
+    {%- set own = namespace(message=message, text=message.content or '') %}
+CALLS\
     {%- set is_instruction = loop.first and message.role in ('system', 'developer') %}
     {%- set is_lost = message.role in LOST_ROLES and not is_instruction %}
     {%- if is_instruction and message.role in LOST_ROLES %}
@@ -70,8 +78,11 @@ def variables_preamble(variables: Mapping[str, Any]) -> str:
     )
 
 
-def tools_preamble(unsupported_roles: Collection[str], calls_in_content: bool, takes_system: bool) -> str:
-    """Describes the tools in the system message, and writes calls and results as plain messages."""
-    text = _TOOLS.replace("LOST_ROLES", repr(sorted(unsupported_roles)))
-    text = text.replace("CALLS_IN_CONTENT", repr(calls_in_content))
-    return text.replace("INSTRUCTION", repr(TOOL_INSTRUCTION)) + ("" if takes_system else _ALTERNATING)
+def messages_preamble(
+    unsupported_roles: Collection[str], describes_tools: bool, calls_in_content: bool, takes_system: bool
+) -> str:
+    """Turns unsupported roles into `user`. It may also describe the tools, and write calls as plain text."""
+    text = _MESSAGES.replace("LOST_ROLES", repr(sorted(unsupported_roles)))
+    text = text.replace("CALLS", _CALLS if calls_in_content else "")
+    tools = _TOOLS.replace("INSTRUCTION", repr(TOOL_INSTRUCTION)) if describes_tools else ""
+    return text.replace("TOOLS", tools) + ("" if takes_system else _ALTERNATING)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -12,7 +12,7 @@ from typing import Any
 
 from megarl.chat import adapting
 from megarl.chat.adapting import CallForm
-from megarl.chat.exporting import tools_preamble, variables_preamble
+from megarl.chat.exporting import messages_preamble, variables_preamble
 from megarl.chat.message import Json, Message, ToolCall
 from megarl.chat.reasoning import CLOSE, OPEN, ends_inside_reasoning, has_tags
 from megarl.errors import UserError
@@ -109,16 +109,19 @@ class Chat:
         """Whether the template looks a field of that name up in a message."""
         return bool(re.search(rf"""(?<!loop)\.{re.escape(name)}\b|["']{re.escape(name)}["']""", self._source))
 
-    def export_preamble(self, uses_tools: bool) -> str:
-        """Jinja to prepend to the exported template, so that it renders elsewhere as it does here."""
-        if self.is_raw:
-            return ""
-        preamble, in_content = variables_preamble(self._variables), self._call_form.in_content
-        if self._shows_tools or not uses_tools:
+    def export_preamble(self, uses_tools: bool, roles: Collection[str] = ()) -> str:
+        """Jinja to prepend to the exported template, so that it renders elsewhere as it does here.
+
+        `roles` are those that the run's messages may have, apart from a leading system message.
+        """
+        preamble = "" if self.is_raw else variables_preamble(self._variables)
+        describes_tools = uses_tools and not self._shows_tools
+        in_content = describes_tools and self._call_form.in_content
+        lost = self._unsupported_roles - ({"tool"} if self._takes_results and not in_content else set())
+        if self.is_raw or not (describes_tools or lost.intersection(roles)):
             return preamble
-        kept_roles = {"tool"} if self._takes_results and not in_content else set()
         takes_system = bool(self._try([Message.of("system", _MARK), _USER]))
-        return preamble + tools_preamble(self._unsupported_roles - kept_roles, in_content, takes_system)
+        return preamble + messages_preamble(lost, describes_tools, in_content, takes_system)
 
     def after_reply(self, role: str) -> str:
         """What the template writes after an assistant's text, when a message in `role` follows."""

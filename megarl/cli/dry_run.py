@@ -37,6 +37,7 @@ from megarl.trainer.resolve import greedy_repeats_warning
 from megarl.trainer.rows import RunRows
 
 _ROWS_MEASURED, _ROWS_PLAYED, _ROWS_LISTED = 2000, 16, 3
+_MAX_AT_ONCE = 16  # episodes, as each environment may hold a container or a port
 _MAX_AGENT_CALLS = 8
 _REPLY_FORMATS = {
     "the reference answer": "{}",
@@ -100,11 +101,14 @@ class _CannedPlayer:
             settings = replace(settings, max_turns=min(settings.max_turns, _MAX_AGENT_CALLS))
         else:  # lift the limits, so that an overlong prompt is measured rather than skipped
             settings = replace(settings, max_turns=1, max_prompt_tokens=sys.maxsize, max_context=sys.maxsize)
-        runner = GroupRunner(self.split.make_runner(engine, settings), self.split.scorer, Acceptance(), size)
+        at_once = min(self.inputs.config.rollout.max_concurrency or _MAX_AT_ONCE, _MAX_AT_ONCE)
+        runner = GroupRunner(
+            self.split.make_runner(engine, settings), self.split.scorer, Acceptance(), at_once
+        )
 
         async def play_all() -> list[Group]:
-            runner.start([Prompt(number, example, number) for number, example in enumerate(examples)])
-            await runner.wait_until_idle()
+            prompts = [Prompt(number, example, number) for number, example in enumerate(examples)]
+            await runner.run_in_lockstep(prompts, should_abort=lambda: False)
             return sorted(runner.progress()[1], key=lambda group: group.group_id)
 
         return run_to_end(play_all())

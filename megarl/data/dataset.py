@@ -60,6 +60,7 @@ class _Summary:
     sources: dict[str, None] = field(default_factory=dict)
     kinds: dict[str, int] = field(default_factory=dict)  # the first row of each kind of conversation
     template_fields: dict[str, str] = field(default_factory=dict)  # message field -> first row id with it
+    roles: dict[str, None] = field(default_factory=dict)  # apart from a leading system message's
     has_tools: bool = False
     rows: int = 0
 
@@ -135,7 +136,9 @@ def _records(
             raise UserError(f"{locate(path, number)}: {error}") from error
         summary.columns |= dict.fromkeys(raw)
         summary.has_tools |= bool(example.tools)
-        for message in example.messages:
+        for place, message in enumerate(example.messages):
+            if place or message.role != "system":
+                summary.roles[message.role] = None
             for name in message.template_fields:
                 summary.template_fields.setdefault(name, example.id)
         if len(summary.kinds) < _MAX_KINDS:
@@ -197,6 +200,7 @@ class Dataset:
         self._rows = pa.ipc.open_file(pa.memory_map(str(folder / _ROWS))).read_all()["example"]
         self._summary = summary = _Summary(**json.loads((folder / _SUMMARY).read_bytes()))
         self.digest, self.sources = summary.digest, list(summary.sources)
+        self.roles, self.columns = set(summary.roles), list(summary.columns)
         self.has_tools, self.template_fields = summary.has_tools, summary.template_fields
         self.files = [FileSummary(**file) for file in summary.files]
         self.entries = [range(*ends) for ends in pairwise(accumulate(summary.entry_rows, initial=0))]

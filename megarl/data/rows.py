@@ -2,6 +2,7 @@
 
 import mimetypes
 import re
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,6 +33,7 @@ _RESERVED_VARIABLES = (
     "continue_final_message",
 )
 _IDS = ("id", "ID", "uid", "unique_id", "task_id")
+_ALWAYS_READ = ("system", "tools", "functions", "data_source", "chat_template_kwargs", "enable_thinking")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 _GSM8K_ENDING = re.compile(r"####\s*(\S+|[^\na-zA-Z]+?)\s*\Z")  # `#### some words` is a Markdown heading
 _THOUSANDS = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
@@ -200,6 +202,19 @@ class RowReader:
         if leaks := [name for name in names if name in answers]:
             raise BadRow(f"{{{leaks[0]}}} in data.prompt_template would show the model the reference answer")
         return _PLACEHOLDER.sub(lambda match: str(row.get(match[1], match[0])), template)
+
+
+def unread_columns(
+    columns: Iterable[str], chosen: Collection[str | None], config: DataConfig, is_supervised: bool
+) -> list[str]:
+    """The columns that `RowReader` puts into no message or reference answer, beside the `chosen` ones."""
+    read = {*chosen, *_ALWAYS_READ, *_IDS, *_PLACEHOLDER.findall(config.prompt_template or "")}
+    if INSTRUCTION in chosen:
+        read |= {"input", "history", OUTPUT} if is_supervised else {"input", "history"}
+    if is_supervised:
+        read |= {config.answer_key or COMPLETION, "label"}
+    folded = {name.lower().partition(".")[0] for name in read if name}
+    return [name for name in columns if name.strip().lower() not in folded]
 
 
 def _completion(cell: Any) -> list[Message]:

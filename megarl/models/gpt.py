@@ -50,9 +50,14 @@ class BuildOptions:
 class Stage(GPTModel):
     """A pipeline stage. It does not apply the output layer, which is left to the fused head."""
 
-    architecture: Architecture
-    fusions: Fusions
-    recomputes: bool
+    def __init__(
+        self, *arguments: Any, model: Architecture, fusions: Fusions, build: BuildOptions, **options: Any
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self.architecture, self.fusions, self.recomputes = model, fusions, bool(build.recompute)
+        if build.value_head and self.post_process:
+            self.output_layer: Any = None
+            self.value_head = ValueHead(self.config)
 
     def forward(self, trees: PrefixTrees, routes: ForcedRoutes | None = None) -> Tensor:
         """Returns hidden states [tokens, 1, hidden] for the next stage.
@@ -121,6 +126,9 @@ def build_stages(model: Architecture, build: BuildOptions, mesh: Mesh) -> list[S
         stage = Stage(
             config,
             TransformerBlockSubmodules(layer_specs=specs, layer_norm=_final_norm(te)),
+            model=model,
+            fusions=fusions,
+            build=build,
             vocab_size=padded_vocab(model.vocab, layout.tp),
             max_sequence_length=model.context,
             pre_process=number == 0,
@@ -129,9 +137,6 @@ def build_stages(model: Architecture, build: BuildOptions, mesh: Mesh) -> list[S
             position_embedding_type="none",
             vp_stage=chunk if layout.vpp > 1 else None,
         )
-        if build.value_head and stage.post_process:
-            stage.output_layer, stage.value_head = None, ValueHead(config)
-        stage.architecture, stage.fusions, stage.recomputes = model, fusions, bool(build.recompute)
         _complete_layers(stage, ranges[number], build)
         stage.to(mesh.device, build.dtype)
         for name, parameter in stage.named_parameters():

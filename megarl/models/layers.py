@@ -23,6 +23,7 @@ class TreeLayer(TransformerLayer):
             config = copy.copy(config)
             vars(config).update(settings)
         super().__init__(config=config, **others)
+        self._routes: ForcedRoutes | None = None  # during a forward pass
 
     def add_output_norm(self, block: Block) -> None:
         norm = RMSNorm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)

@@ -10,7 +10,7 @@ from megarl.chat.template import Chat
 from megarl.config import Config
 from megarl.data.dataset import Dataset
 from megarl.data.order import BalancedSubset, PromptOrder, derive_seed
-from megarl.data.rows import NO_ROWS
+from megarl.data.rows import NO_ROWS, unread_columns
 from megarl.data.sampling import SampledOrder
 from megarl.distributed.groups import HostGroup
 from megarl.errors import UserError
@@ -72,13 +72,19 @@ class RunRows:
     def describe(self) -> Iterator[str]:
         """Lines for the start-up log: how many rows there are, and which columns were chosen."""
         for split, dataset in (("train", self.train), ("eval", self.eval)):
-            if dataset and self.config.sft.enabled:
-                yield f"data.{split}: {len(dataset):,} conversations."
+            if not dataset:
                 continue
+            is_supervised = self.config.sft.enabled
             rows: Counter[tuple[str | None, str | None]] = Counter()
-            for file in dataset.files if dataset else ():
+            for file in dataset.files:
                 rows[file.prompt, file.answer] += file.rows
-            for (prompt, answer), count in rows.items():
+            if is_supervised:
+                yield f"data.{split}: {len(dataset):,} conversations."
+            for (prompt, answer), count in () if is_supervised else rows.items():
                 prompts = f"the prompt in {prompt!r}" if prompt else "no prompt"
                 answers = f"the reference answer in {answer!r}" if answer else "no reference answer"
                 yield f"data.{split}: {count:,} rows with {prompts} and {answers}."
+            chosen = [name for pair in rows for name in pair[: 1 if is_supervised else 2]]
+            if unread := unread_columns(dataset.columns, chosen, self.config.data, is_supervised):
+                use = "are not used" if is_supervised else "reach only rewards, environments and agents"
+                yield f"data.{split}: these columns {use}: {', '.join(map(repr, unread)):.300}."

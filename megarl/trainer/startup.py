@@ -116,8 +116,11 @@ def open_rank(config: Config, source: Pretrained, folder: RunFolder, resources: 
         stops = job.broadcast(stops)
     check_shared(folder.path, "run.dir", job)
     rows = RunRows.open(config, cache)
-    uses_tools = config.is_interactive or any(data.has_tools for data in (rows.train, rows.eval) if data)
-    source.tokenizer_files.export_with(inputs.chat.export_preamble(uses_tools))
+    datasets = [data for data in (rows.train, rows.eval) if data]
+    uses_tools = config.is_interactive or any(data.has_tools for data in datasets)
+    roles = {role for data in datasets for role in data.roles}
+    roles |= {"system", "developer"} if config.is_interactive else set()
+    source.tokenizer_files.export_with(inputs.chat.export_preamble(uses_tools, roles))
     store = resources.enter_context(open_store(config.rollout.store, folder.path, job, mesh))
     hard_exit.before_exit(partial(shutil.rmtree, store.root, ignore_errors=True))
     return RankContext(

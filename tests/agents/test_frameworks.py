@@ -73,13 +73,13 @@ def test_an_unmodified_agent_uses_its_tools_and_completes_a_training_step(name, 
 
 
 def play_and_train_on_verifiers(folder):
-    packages, make = next(ROOT.glob(".venv-verifiers/lib/*/site-packages")), runner.Forker
+    packages, make = next(ROOT.glob(".venv-verifiers/lib/*/site-packages")), runner.ForkServer
 
     def forker_with_the_library(*arguments):
         with patch.object(sys, "path", [str(packages), str(PROGRAMS), *sys.path]):
             return make(*arguments)
 
-    runner.Forker = forker_with_the_library
+    runner.ForkServer = forker_with_the_library
     (episode,) = play(AgentConfig("verifiers", args=VERIFIERS), [{"task": 3}], ["ab"])
     assert (episode.score, episode.metrics) == (sum(b"ab") % 7 / 6, {"number": 3}), episode.notes
     assert [each["content"] for each in episode.tree] == ["Spell 3.", "ab", "Again.", "ab"]

@@ -1,7 +1,10 @@
 """A call that a template writes is read back as it was, and an export renders what was trained."""
 
+from pathlib import Path
+
 import pytest
 import transformers
+import trl
 
 from megarl.chat.message import Message, ToolCall, as_dicts
 from megarl.chat.reasoning import after_thinking
@@ -73,6 +76,20 @@ def test_an_exported_template_renders_what_was_trained(template, system):
             as_dicts(messages[:length]), tools=TOOLS, tokenize=False, add_generation_prompt=True
         )
         assert rendered == chat.render(messages[:length], TOOLS)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "gemma3"])
+@pytest.mark.parametrize(
+    "roles", ["developer user", "user assistant system", "system user assistant developer"]
+)
+def test_an_exported_template_converts_the_roles_that_the_original_loses(name, roles):
+    text = (Path(trl.__file__).with_name("chat_templates") / f"{name}.jinja").read_text()
+    messages = [Message.of(role, f"text {number}") for number, role in enumerate(roles.split())]
+    chat = Chat(byte_tokenizer(text))
+    exported = byte_tokenizer(chat.export_preamble(False, roles.split()) + text)
+    rendered = exported.apply_chat_template(as_dicts(messages), tokenize=False, add_generation_prompt=True)
+    assert rendered == chat.render(messages) and all(message.text in rendered for message in messages)
+    assert chat.export_preamble(False, ["user", "assistant"]) == ""
 
 
 def test_a_model_and_its_adapter_carry_the_template_and_lora_path_uses_it(models, tmp_path):

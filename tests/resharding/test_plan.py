@@ -188,7 +188,7 @@ def test_what_a_replica_gets_whole_enters_each_of_its_nodes_once(capacity):
         numbered_checkpoint(model),
     )
     whole = placement.checkpoint_placement(model, [0]).owners[0].shards
-    target = placement.Placement(tuple(placement.Holding(whole, (rank,)) for rank in range(2, 10)))
+    target = placement.Placement(tuple(placement.ShardOwners(whole, (rank,)) for rank in range(2, 10)))
     results, traffic = simulate(source, target, checkpoint, nodes, capacity)
     for result in results[2:]:
         assert_equal(result, checkpoint)

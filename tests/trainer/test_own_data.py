@@ -289,3 +289,20 @@ def test_an_argument_that_is_misspelt_is_refused_although_kwargs_would_take_it(m
     (tmp_path / "reward.py").write_text("def reward(response, row, penalty=0, **kwargs):\n    return 1\n")
     with pytest.raises(UserError, match="Did you mean penalty"):
         train_here(settings)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "said"),
+    [
+        ("sft", "are not used: 'answer', 'hint'."),
+        ("grpo", "reach only rewards, environments and agents: 'completion', 'hint'."),
+    ],
+)
+def test_a_run_names_the_columns_that_it_does_not_read(models, tmp_path, capsys, recipe, said):
+    settings = small_job(models["llama"], tmp_path, train__steps=1)
+    row = {"Prompt": "q", "completion": "a", "answer": "1", "hint": "h", "system": "s"}
+    write_jsonl(settings["data.train"], [row | {"id": number} for number in range(4)])
+    if recipe == "sft":
+        settings = {key: settings[key] for key in ("run.dir", "model.path", "data.train", "train.steps")}
+    train_here(settings, recipe)
+    assert f"data.train: these columns {said}" in " ".join(capsys.readouterr().out.split())
