@@ -143,9 +143,8 @@ class OwnedFolder:
         existing = [name for name in names if os.path.lexists(self.path / name)]
         journal = _Journal([(name, f"{archive}/{name}") for name in existing])
         journal.moves += [(f"{staging.name}/{name}", name) for name in names]
-        folders = [
-            name for name in names if (self.path / name).is_dir() and not (self.path / name).is_symlink()
-        ]
+        unlinked = [name for name in existing if not (self.path / name).is_symlink()]
+        folders = [name for name in unlinked if (self.path / name).is_dir()]
         ours = {Path(*name.parts[:2]) for name in (*map(Path, old), *new)}
         for entry in (Path(name, child) for name in folders for child in os.listdir(self.path / name)):
             if entry not in ours and not any(map(entry.match, stays_out)):

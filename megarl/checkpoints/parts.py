@@ -65,7 +65,7 @@ class Parts:
                 if ranks.rank == 0:
                     logger.warning(f"{checkpoint} has no state for {name}, which starts afresh")
             elif set(changed_keys).isdisjoint(getattr(part, "restarts_with", ())):
-                part.load_state_dict(_from_json(saved[name]))
+                part.load_state_dict(json.loads(json.dumps(saved[name]), object_hook=_untag_type))
 
 
 def _as_json(name: str, state: object) -> Any:
@@ -86,12 +86,7 @@ def _tag_types(state: object) -> object:
     return list(map(_tag_types, state)) if isinstance(state, list) else state
 
 
-def _from_json(stored: Any) -> Any:
-    if isinstance(stored, list):
-        return list(map(_from_json, stored))
-    if not isinstance(stored, dict):
-        return stored
+def _untag_type(stored: dict[str, Any]) -> object:
     if stored.keys() == {_TUPLE}:
-        return tuple(_from_json(stored[_TUPLE]))
-    pairs = stored[_PAIRS] if stored.keys() == {_PAIRS} else stored.items()
-    return {_from_json(key): _from_json(value) for key, value in pairs}
+        return tuple(stored[_TUPLE])
+    return dict(stored[_PAIRS]) if stored.keys() == {_PAIRS} else stored

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ class Snapshot:
     unreported: dict[str, float] | None = None  # see `State`
 
 
-class Checkpoints:
+class Checkpoints(AbstractContextManager["Checkpoints"]):
     """Resumes and saves a run's checkpoints. The constructor rejects a checkpoint of a different run.
 
     All ranks call the methods together. A thread writes during the next step, straight from optimizer memory:
@@ -79,9 +79,6 @@ class Checkpoints:
             self.step, self.unreported = state.step, state.unreported
             if mesh.rank == 0:
                 set_aside_after(self._resume_from)
-
-    def __enter__(self) -> "Checkpoints":
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._thread.shutdown(wait=False)

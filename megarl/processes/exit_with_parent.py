@@ -26,7 +26,5 @@ def start_watcher_shell(script: str, *arguments: str) -> subprocess.Popen[bytes]
 
 
 def kill_shell(shell: subprocess.Popen[bytes]) -> None:
-    shell.kill()
-    shell.wait()
-    if shell.stdin:
-        shell.stdin.close()
+    with shell:  # closes its input and waits for it, after the kill
+        shell.kill()

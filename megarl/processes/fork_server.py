@@ -13,17 +13,16 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Pipe
 from multiprocessing.reduction import send_handle
 from typing import Any
 
 from megarl.concurrency import DaemonThreads
 from megarl.errors import UserError
-from megarl.outcomes import REPEATS, Cause, Failure
+from megarl.outcomes import REPEATS
 from megarl.processes import scratch, stop_signals
-from megarl.processes.forking import GRACE_SECONDS, ChildTask, Exited, Signal, Start, Started
-from megarl.processes.output import Output
+from megarl.processes.forking import GRACE_SECONDS, ChildTask, Signal, Start
+from megarl.processes.output import Ended
 from megarl.processes.stop_signals import STOP_SIGNALS
 
 IMPORT_SECONDS = 300
@@ -33,22 +32,6 @@ def import_modules(*names: str) -> None:
     """The usual `prepare` function of a fork server."""
     for name in names:
         importlib.import_module(name)
-
-
-@dataclass(frozen=True)
-class Ended:
-    """How a forked process ended, and what it printed."""
-
-    status: int | None  # negative for a signal; None if the fork server has ended first
-    output: Output
-
-    def as_failure(self) -> Failure:
-        if self.status is None:
-            return Failure(Cause.LOST, "the process that started it has ended")
-        if self.status >= 0:
-            return Failure(Cause.CRASHED, f"it ended with status {self.status}")
-        cause = Cause.KILLED if -self.status in STOP_SIGNALS else Cause.CRASHED
-        return Failure(cause, f"it was killed ({signal.strsignal(-self.status)})")
 
 
 class Process:
@@ -116,7 +99,7 @@ class ForkServer:
     def _live_server(self) -> "_ServerProcess":
         with self._lock:
             if self._launches[-1].is_lost and not self._is_closed:
-                ending = [launch for launch in self._launches if not launch.has_exited]
+                ending = [launch for launch in self._launches if launch.listener.is_alive()]
                 self._launches = [*ending, _ServerProcess(self._prepare, self._environment)]
             return self._launches[-1]
 
@@ -143,12 +126,8 @@ class _ServerProcess:
         self._children: dict[int, Process] = {}
         self._sender = DaemonThreads(limit=1)
         self._sender.submit(self._connection.send, prepare)
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
-
-    @property
-    def has_exited(self) -> bool:
-        return not self._listener.is_alive()
+        self.listener = threading.Thread(target=self._listen, daemon=True)  # outlives the process
+        self.listener.start()
 
     @property
     def was_killed(self) -> bool:
@@ -160,7 +139,7 @@ class _ServerProcess:
         request = Start(number, pickle.dumps(task), len(descriptors), process.scratch, captures_output)
         with self._lock:
             if self.is_lost:
-                process.ended.set_result(Ended(None, Output()))
+                process.ended.set_result(Ended(None))
             else:
                 self._children[number] = process
                 self._send_later(request, list(map(os.dup, descriptors)))
@@ -172,7 +151,7 @@ class _ServerProcess:
             self._process.kill()
         with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as ours:
             ours.shutdown(socket.SHUT_RDWR)
-        self._listener.join()
+        self.listener.join()
 
     def _send_later(self, request: Start | Signal, descriptors: Sequence[int] = ()) -> None:
         def send() -> None:
@@ -190,7 +169,7 @@ class _ServerProcess:
         with suppress(EOFError, OSError):
             self.problem.set_result(self._connection.recv())
             while True:
-                self._handle(self._connection.recv())
+                self._handle(*self._connection.recv())
         if not self._is_closing:
             stop_signals.note_failure()
         with self._lock:
@@ -198,13 +177,13 @@ class _ServerProcess:
             self._sender.shutdown()
         self._clean_up()
 
-    def _handle(self, event: Started | Exited) -> None:
+    def _handle(self, number: int, report: int | Ended) -> None:
         with self._lock:
-            if isinstance(event, Started):
-                self._children[event.number].pid = event.pid
+            if isinstance(report, int):
+                self._children[number].pid = report
                 return
-            process = self._children.pop(event.number)
-        process.ended.set_result(Ended(event.status, event.output))
+            process = self._children.pop(number)
+        process.ended.set_result(report)
 
     def _clean_up(self) -> None:
         """Kills the children and removes their folders, in case the server was killed or is stuck."""
@@ -220,4 +199,4 @@ class _ServerProcess:
             self.problem.set_result("the process that imports it has died")
         for process in self._children.values():
             scratch.remove(process.scratch)
-            process.ended.set_result(Ended(None, Output(tail=self.problem.result() or "")))
+            process.ended.set_result(Ended(None, tail=self.problem.result() or ""))

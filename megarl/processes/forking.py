@@ -2,6 +2,7 @@
 
 - A child adopts its orphaned descendants. When the child ends, the server adopts and kills them, so nothing
   outlives its task, not even a daemon.
+- The server reports a request's number twice: with the child's process id, and then with its `Ended`.
 - When the parent ends, for any reason, all children are killed.
 - On a stop signal the server ends all its children and exits. The same signal may have reached their
   descendants, or a helper that the imports started, so none of their results can be trusted.
@@ -28,7 +29,7 @@ import psutil
 from megarl.errors import UserError
 from megarl.processes import scratch
 from megarl.processes.exit_with_parent import adopt_orphans, die_with_parent
-from megarl.processes.output import Capture, Output
+from megarl.processes.output import Capture, Ended
 
 GRACE_SECONDS = 3  # between SIGTERM and SIGKILL
 
@@ -55,23 +56,6 @@ class Signal:
 
     number: int
     signal: int
-
-
-@dataclass(frozen=True)
-class Started:
-    """The server's report that a child is running."""
-
-    number: int
-    pid: int
-
-
-@dataclass(frozen=True)
-class Exited:
-    """The server's report that a child has ended."""
-
-    number: int
-    status: int  # negative for a signal
-    output: Output
 
 
 @dataclass
@@ -157,7 +141,7 @@ class _Server:
             capture.begin_reading()
             for pipe in capture.pipes:
                 self._selector.register(pipe, selectors.EVENT_READ, capture)
-        self._connection.send(Started(request.number, pid))
+        self._connection.send((request.number, pid))
 
     def _signal(self, pid: int, number: int) -> None:
         self._children[pid].is_terminating = number == signal.SIGTERM
@@ -233,8 +217,8 @@ class _Server:
             for pipe in child.capture.pipes if child.capture else ():
                 with suppress(KeyError):
                     self._selector.unregister(pipe)
-            output = child.capture.finish() if child.capture else Output()
-            self._connection.send(Exited(child.request.number, child.status or 0, output))
+            report = child.capture.finish(child.status or 0) if child.capture else Ended(child.status)
+            self._connection.send((child.request.number, report))
 
     def _kill_orphans(self) -> bool:
         """Returns whether there were any. Their children are then adopted, and killed by the next call."""

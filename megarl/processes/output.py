@@ -1,20 +1,33 @@
-"""Captures a forked process's output, and the bytes that its task returns, in the fork server."""
+"""What the fork server keeps of a process: its status, its output, and the bytes that its task returns."""
 
 import os
+import signal
 from contextlib import suppress
 from dataclasses import dataclass
+
+from megarl.outcomes import Cause, Failure
+from megarl.processes.stop_signals import STOP_SIGNALS
 
 _TAIL_BYTES = 1 << 16
 _MAX_LINE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Output:
-    """What is kept of a process's output once it has ended."""
+class Ended:
+    """How a forked process ended, and what is kept of its output."""
 
+    status: int | None  # negative for a signal; None if the fork server has ended first
     tail: str = ""  # the end of standard output and standard error together
     last_line: str = ""  # the last non-blank line of standard output
     returned: bytes = b""
+
+    def as_failure(self) -> Failure:
+        if self.status is None:
+            return Failure(Cause.LOST, "the process that started it has ended")
+        if self.status >= 0:
+            return Failure(Cause.CRASHED, f"it ended with status {self.status}")
+        cause = Cause.KILLED if -self.status in STOP_SIGNALS else Cause.CRASHED
+        return Failure(cause, f"it was killed ({signal.strsignal(-self.status)})")
 
 
 class Capture:
@@ -50,13 +63,13 @@ class Capture:
             return bool(text)
         return True
 
-    def finish(self) -> Output:
+    def finish(self, status: int) -> Ended:
         for pipe in self.pipes:
             self.read(pipe)
         returned = os.pread(self.returned, os.fstat(self.returned).st_size, 0)
         self.close()
         tail, last_line = (text.decode(errors="replace") for text in (self._tail, self._last_line))
-        return Output(tail, last_line.strip(), returned)
+        return Ended(status, tail, last_line.strip(), returned)
 
     def close(self) -> None:
         for descriptor in (*self.pipes, self.returned):

@@ -21,7 +21,8 @@ from typing import Any, TypeVar
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure, Owner
 from megarl.processes.confinement import Confinement, ResourceLimits
-from megarl.processes.fork_server import IMPORT_SECONDS, Ended, ForkServer, import_modules
+from megarl.processes.fork_server import IMPORT_SECONDS, ForkServer, import_modules
+from megarl.processes.output import Ended
 
 T = TypeVar("T")
 
@@ -47,28 +48,23 @@ class Channel:
 
 
 class Confined:
-    """A handle on a confined process that runs `function(channel, *descriptors)`, with `streams` as stdio."""
+    """A handle on a process of a `shared_sandbox`, which runs `function(channel, *descriptors)`."""
 
     def __init__(
         self,
-        server: ForkServer,
+        sandbox: ForkServer,
         function: Callable[..., None],
         limits: ResourceLimits,
-        streams: Sequence[int],
-        descriptors: Sequence[int],
+        streams: Mapping[int, int] | None = None,
+        descriptors: Sequence[int] = (),
     ) -> None:
+        """`streams` maps any of 0, 1 and 2 to a file descriptor. The rest go to /dev/null."""
         self._socket, child_end = socket.socketpair()
-        with child_end:
+        with child_end, open(os.devnull, "r+b") as devnull:
+            standard = [(streams or {}).get(stream, devnull.fileno()) for stream in range(3)]
             task = partial(_run_confined, function, limits)
-            self._process = server.start(task, [child_end.fileno(), *streams, *descriptors])
-        self._received = bytearray()
+            self._process = sandbox.start(task, [child_end.fileno(), *standard, *descriptors])
         self._is_ready = False
-
-    def __enter__(self) -> "Confined":
-        return self
-
-    def __exit__(self, *unused: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._process.kill()
@@ -83,7 +79,8 @@ class Confined:
     def receive(self, deadline: "Deadline") -> Any:
         """Returns the next answer. Raises `Failure` if the process ends first, or exceeds a limit."""
         self._socket.settimeout(_POLL_SECONDS)
-        while not self._received.endswith(b"\n") and len(self._received) <= _MAX_ANSWER_BYTES:
+        line = bytearray()
+        while not line.endswith(b"\n") and len(line) <= _MAX_ANSWER_BYTES:
             deadline.check()
             with suppress(TimeoutError):
                 try:
@@ -92,8 +89,7 @@ class Confined:
                     received = b""
                 if not received:
                     raise self.wait(deadline).as_failure()
-                self._received += received
-        line, self._received = self._received, bytearray()
+                line += received
         try:
             return json.loads(line)
         except (ValueError, RecursionError):
@@ -162,45 +158,27 @@ class Deadline:
         return sum(process.run_queue_seconds() for process in self._processes)
 
 
-class Sandbox:
-    """Starts confined processes that have `modules` imported. Its server ends with this process."""
-
-    def __init__(self, *modules: str) -> None:
-        passed = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
-        self._server = ForkServer(partial(_prepare, modules), passed | _SET_VARIABLES)
-        self._server.wait_until_prepared("the sandbox")
-
-    def start(
-        self,
-        function: Callable[..., None],
-        limits: ResourceLimits,
-        streams: Mapping[int, int] | None = None,
-        descriptors: Sequence[int] = (),
-    ) -> Confined:
-        """`streams` maps any of 0, 1 and 2 to a file descriptor. The rest go to /dev/null."""
-        with open(os.devnull, "r+b") as devnull:
-            standard = [(streams or {}).get(stream, devnull.fileno()) for stream in range(3)]
-            return Confined(self._server, function, limits, standard, descriptors)
-
-
-_shared: dict[tuple[str, ...], Sandbox] = {}
+_shared: dict[tuple[str, ...], ForkServer] = {}
 _starting = threading.Lock()
 os.register_at_fork(after_in_child=_shared.clear)  # a fork lacks the sandboxes' threads
 
 
-def shared_sandbox(*modules: str) -> Sandbox:
-    """Returns this process's sandbox for these modules, and starts it on first use."""
+def shared_sandbox(*modules: str) -> ForkServer:
+    """The sandbox's server that has `modules` imported. It starts on first use and ends with this process."""
     with _starting:
         if modules not in _shared:
-            _shared[modules] = Sandbox(*modules)
+            passed = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
+            server = ForkServer(partial(_prepare, modules), passed | _SET_VARIABLES)
+            server.wait_until_prepared("the sandbox")
+            _shared[modules] = server
         return _shared[modules]
 
 
 class ConfinedObject:
     """An object that lives in a confined process. Its methods must return JSON values."""
 
-    def __init__(self, sandbox: Sandbox, limits: ResourceLimits, cls: type, *arguments: Any) -> None:
-        self._process = sandbox.start(_serve_object, limits)
+    def __init__(self, sandbox: ForkServer, limits: ResourceLimits, cls: type, *arguments: Any) -> None:
+        self._process = Confined(sandbox, _serve_object, limits)
         try:
             self._ask((cls, arguments), IMPORT_SECONDS)
         except BaseException:

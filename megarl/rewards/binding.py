@@ -1,8 +1,8 @@
 """Binds the parameters of a megarl-style reward function: by name if the name is known, else by position."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from megarl.errors import UserError
@@ -15,29 +15,18 @@ _NEVER_THE_REPLY = {"row", "prompt"}
 _REFERENCES = {"answer", "ground_truth"}
 
 
-@dataclass(frozen=True)
-class Arguments:
-    """The arguments of one call."""
-
-    positional: list[Any]
-    keywords: dict[str, Any]
-
-
 class Binder:
     """Decides which value each parameter of one reward function gets."""
 
     def __init__(self, signature: inspect.Signature, args: Mapping[str, Any], reply: str, name: str) -> None:
         """`args` come from `reward.args`. `reply` is "response", or "responses" for a group function."""
         self._signature, self._args, self._reply, self._name = signature, args, reply, name
-        kinds = {param.kind for param in signature.parameters.values()}
-        self._has_varargs = inspect.Parameter.VAR_POSITIONAL in kinds
-        self._unbound = [
-            param
-            for param in signature.parameters.values()
-            if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD) and param.name not in args
-        ]
+        parameters = signature.parameters.values()
+        self._has_varargs = any(param.kind is param.VAR_POSITIONAL for param in parameters)
+        named = [param for param in parameters if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)]
+        self._unbound = [param for param in named if param.name not in args]
 
-    def arguments(self, offered: Mapping[str, Any]) -> Arguments:
+    def bind(self, function: Callable[..., Any], offered: Mapping[str, Any]) -> Callable[[], Any]:
         """`offered` holds the row's columns, and the standard values that any reward may ask for."""
         sources = self._sources(offered)
         values = {name: offered[source] for name, source in sources.items()} | dict(self._args)
@@ -47,7 +36,7 @@ class Binder:
         for param in self._signature.parameters.values():
             if param.kind is param.POSITIONAL_ONLY or (unused and param.kind is param.POSITIONAL_OR_KEYWORD):
                 positional.append(values.pop(param.name, param.default))
-        return Arguments([*positional, *unused], values)
+        return partial(function, *positional, *unused, **values)
 
     def _sources(self, offered: Collection[str]) -> dict[str, str]:
         """Maps each parameter that gets a value to that value's key in `offered`."""

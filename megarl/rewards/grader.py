@@ -22,7 +22,8 @@ from megarl.processes import stop_signals
 from megarl.processes.fork_server import ForkServer, import_modules
 from megarl.processes.retries import with_retries
 from megarl.processes.worker import Worker
-from megarl.rewards.functions import Function, Functions, Traits
+from megarl.rewards.functions import Function, Functions
+from megarl.rewards.signatures import Traits
 from megarl.rollout.attempt import Attempt, Verdict
 
 logger = logging.getLogger(__name__)
@@ -45,11 +46,11 @@ class Grader:
         self._idle: list[Worker] = []
         self._warned_of_blocking = False
         try:
-            self.traits: dict[Function, Traits] = self._call_and_wait("traits")
-            unnamed = self._call_and_wait("unnamed_args")
+            traits, unnamed = self._call_and_wait("describe")
         except BaseException:
             self.close()
             raise
+        self.traits: dict[Function, Traits] = traits
         if unnamed:
             logger.warning(f"no reward function names the reward.args {unnamed}; they go to a **kwargs")
 

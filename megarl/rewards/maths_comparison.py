@@ -53,9 +53,7 @@ def _equal_quantities(gold: FinalAnswer, guess: FinalAnswer) -> bool:
     values = _parse(replace(gold, text=wanted.value)), _parse(replace(guess, text=guessed.value))
     if agree(wanted.unit, guessed.unit) and _equal_values(*values):
         return True
-    is_algebra = (wanted.may_be_variable and not guessed.unit) or (
-        guessed.may_be_variable and not wanted.unit
-    )
+    is_algebra = (wanted.may_be_variable or guessed.may_be_variable) and not (wanted.unit and guessed.unit)
     return is_algebra and _equal_values(_parse(gold), _parse(guess))
 
 

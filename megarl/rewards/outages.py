@@ -6,7 +6,6 @@ A component is down when, across the whole job, it has failed on many prompts wi
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from megarl.distributed.groups import HostGroup
 from megarl.errors import NeverWorked, Outage
@@ -19,21 +18,15 @@ _DOWN_AFTER_POLICY_FAULTS = 32  # prompts, if the policy may be to blame
 _MAX_WARNINGS = 5  # distinct failures logged for each component
 
 
-@dataclass
-class _Counts:
-    """One rank's successes and failures since the last check."""
-
-    worked: Counter[str] = field(default_factory=Counter)
-    # By component and prompt: the fraction of an outage that this failure counts for.
-    failed: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
-
-
 class Outages:
     """Counts each component's consecutive failures, and logs the first few distinct ones."""
 
     def __init__(self, descriptions: Mapping[str, str]) -> None:
         """`descriptions` maps each watched component's name to how messages refer to it."""
-        self._descriptions, self._counts = descriptions, _Counts()
+        self._descriptions = descriptions
+        self._worked: Counter[str] = Counter()  # this rank's successes since the last check
+        # This rank's failures since then, by component and prompt: the fraction of an outage each counts for.
+        self._failed: dict[str, dict[int, float]] = defaultdict(dict)
         self._last_failure: dict[str, str] = {}
         self._warned: dict[str, set[str]] = defaultdict(set)
         self._has_worked: set[str] = set()
@@ -41,14 +34,14 @@ class Outages:
         self._progress: dict[str, float] = defaultdict(float)  # a component is down at 1
 
     def worked(self, name: str) -> None:
-        self._counts.worked[name] += 1
+        self._worked[name] += 1
 
     def failed(self, name: str, prompt: int, failure: Failure, owner: Owner, consequence: str) -> None:
         """Records a failure. The policy may be to blame, unless the code has only ever raised errors."""
         is_slow = failure.cause in (Cause.TIMED_OUT, Cause.AT_A_LIMIT)
         may_be_the_policy = owner is Owner.POLICY and (is_slow or name in self._has_worked)
         patience = _DOWN_AFTER_POLICY_FAULTS if may_be_the_policy else DOWN_AFTER
-        self._counts.failed[name][prompt] = 1 / patience
+        self._failed[name][prompt] = 1 / patience
         self._last_failure[name] = detail = str(failure)
         location = detail.rpartition("\n")[0] or detail  # the traceback without its message, which varies
         if location not in self._warned[name] and len(self._warned[name]) < _MAX_WARNINGS:
@@ -59,9 +52,10 @@ class Outages:
         """Raises if any component is down. All ranks call this together."""
         if not self._descriptions:
             return
-        counts, self._counts = self._counts, _Counts()  # grading may continue, on the event loop's thread
-        failures = {name: dict(prompts) for name, prompts in dict(counts.failed).items()}
-        worked = ranks.add_up(counts.worked)
+        successes, failures = self._worked, self._failed
+        self._worked, self._failed = Counter(), defaultdict(dict)  # grading may go on, in the loop's thread
+        failures = {name: dict(prompts) for name, prompts in dict(failures).items()}
+        worked = ranks.add_up(successes)
         failed = ranks.add_up({name: len(prompts) for name, prompts in failures.items()})
         progress = ranks.add_up({name: sum(prompts.values()) for name, prompts in failures.items()})
         self._has_worked |= worked.keys()

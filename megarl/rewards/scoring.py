@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from megarl.columns import TEACHER_LOGPROBS
 from megarl.distributed.groups import HostGroup
@@ -12,8 +12,8 @@ from megarl.outcomes import Cause, Dropped, Failure, Owner
 from megarl.rewards.grader import Grader
 from megarl.rewards.outages import Outages
 from megarl.rewards.scheme import Scheme, WeightedFunction
+from megarl.rollout.endings import apply_floor
 from megarl.rollout.episode import Episode
-from megarl.rollout.floor import apply_floor
 from megarl.samples import ROUNDING
 from megarl.teachers.remote import RemoteTeacher
 
@@ -22,43 +22,37 @@ _DROPPED = "such episodes are dropped"
 _NOT_PLAYER_FAULTS = (Cause.PROMPT_TOO_LONG, Cause.MISALIGNED_LOGPROBS)
 
 
+@dataclass(eq=False)
 class RewardScorer:
     """The `Scorer` of a run. It calls the reward functions and a remote teacher, and watches for outages."""
 
-    def __init__(
-        self,
-        grader: Grader | None,
-        scheme: Scheme,
-        steps: int = 0,
-        teacher: RemoteTeacher | None = None,
-        player: str | None = None,
-        job_slot: Slot = nullcontext,
-    ) -> None:
-        """`player` is the configuration key that names the environment or the agent, if there is one.
+    grader: Grader | None
+    scheme: Scheme
+    steps: int = 0
+    teacher: RemoteTeacher | None = None
+    player: str | None = None  # the configuration key that names the environment or the agent
+    job_slot: Slot = nullcontext  # keeps the calls of all ranks together within `reward.max_concurrency`
 
-        `job_slot` keeps the calls of all ranks together within `reward.max_concurrency`.
-        """
-        self._teacher, self._player, self._job_slot = teacher, player, job_slot
-        self._grader, self._scheme, self._steps = grader, scheme, steps
+    def __post_init__(self) -> None:
         self.steps_done = 0  # for TRL's `trainer_state`
-        traits = grader.traits if grader else {}
-        self._group_parts = [part for part in scheme.parts if traits and traits[part.function].takes_groups]
-        self._episode_parts = [part for part in scheme.parts if part not in self._group_parts]
-        watched = {name: name for name in (player, teacher and _TEACHER) if name}
-        self._outages = Outages(watched | {part.name: f"{part.name} in {part.key}" for part in scheme.parts})
+        traits, parts = self.grader.traits if self.grader else {}, self.scheme.parts
+        self._group_parts = [part for part in parts if traits and traits[part.function].takes_groups]
+        self._episode_parts = [part for part in parts if part not in self._group_parts]
+        watched = {name: name for name in (self.player, self.teacher and _TEACHER) if name}
+        self._outages = Outages(watched | {part.name: f"{part.name} in {part.key}" for part in parts})
 
     async def grade(self, episode: Episode) -> None:
-        if self._player:
-            self._note_player_outcome(self._player, episode)
+        if self.player:
+            self._note_player_outcome(self.player, episode)
         if episode.attempt:
-            episode.attempt = replace(episode.attempt, steps_done=self.steps_done, steps=self._steps)
+            episode.attempt = replace(episode.attempt, steps_done=self.steps_done, steps=self.steps)
             await asyncio.gather(*(self._call(part, [episode]) for part in self._episode_parts))
-        if self._teacher and not episode.dropped:
-            await self._add_teacher_logprobs(self._teacher, episode)
+        if self.teacher and not episode.dropped:
+            await self._add_teacher_logprobs(self.teacher, episode)
 
     async def finish(self, episodes: Sequence[Episode]) -> None:
         graded = [episode for episode in episodes if episode.attempt]
-        if graded and self._scheme.parts:
+        if graded and self.scheme.parts:
             await asyncio.gather(*(self._call(part, graded) for part in self._group_parts))
             for episode in graded:
                 self._sum_scores(episode)
@@ -87,7 +81,7 @@ class RewardScorer:
             turns = episode.turns[span.start : span.stop]
             first = len(turns[0].prompt)
             try:
-                logprobs = await teacher.logprobs(turns[-1].tokens, first, self._job_slot)
+                logprobs = await teacher.logprobs(turns[-1].tokens, first, self.job_slot)
             except Failure as failure:
                 episode.dropped = self._note_failure(_TEACHER, episode.group_id, failure, _DROPPED)
                 return
@@ -104,13 +98,13 @@ class RewardScorer:
         return failure.dropped_as(Dropped.REWARD_ERROR)
 
     async def _call(self, part: WeightedFunction, episodes: Sequence[Episode]) -> None:
-        assert self._grader
+        assert self.grader
         attempts, prompt = [episode.attempt for episode in episodes if episode.attempt], episodes[0].group_id
         try:
-            verdicts = await self._grader.grade(part.function, attempts, self._job_slot)
+            verdicts = await self.grader.grade(part.function, attempts, self.job_slot)
         except Failure as failure:
-            is_dropped = self._scheme.on_failure is None or failure.cause is Cause.UNSCORABLE
-            consequence = _DROPPED if is_dropped else f"such episodes score {self._scheme.on_failure:g}"
+            is_dropped = self.scheme.on_failure is None or failure.cause is Cause.UNSCORABLE
+            consequence = _DROPPED if is_dropped else f"such episodes score {self.scheme.on_failure:g}"
             reason = self._note_failure(part.name, prompt, failure, consequence)
             for episode in episodes:
                 episode.grading_failed = reason
@@ -120,13 +114,13 @@ class RewardScorer:
             episode.verdicts[part.name] = verdict
 
     def _sum_scores(self, episode: Episode) -> None:
-        parts = [part for part in self._scheme.parts if part.name in episode.verdicts]
+        parts = [part for part in self.scheme.parts if part.name in episode.verdicts]
         episode.verdicts = {part.name: episode.verdicts[part.name] for part in parts}  # in a fixed order
         if episode.grading_failed:
-            if self._scheme.on_failure is None or episode.grading_failed is Dropped.UNSCORABLE:
+            if self.scheme.on_failure is None or episode.grading_failed is Dropped.UNSCORABLE:
                 episode.dropped = episode.grading_failed
             else:
-                episode.turns[-1].reward += self._scheme.on_failure
+                episode.turns[-1].reward += self.scheme.on_failure
             return
         summed = [part for part in parts if part.weight is not None]
         applying = [part for part in summed if not episode.verdicts[part.name].abstains]
@@ -149,7 +143,7 @@ class RewardScorer:
     def _drop_unevenly_graded(self, episodes: Sequence[Episode]) -> None:
         """Drops episodes on which a function abstains, unless it does on all. Else that would count as 0."""
         scored = [episode for episode in episodes if not (episode.dropped or episode.grading_failed)]
-        for part in self._scheme.parts:
+        for part in self.scheme.parts:
             abstained = [episode for episode in scored if episode.verdicts[part.name].abstains]
             if part.weight is not None and len(abstained) < len(scored):
                 for episode in abstained:
@@ -159,7 +153,7 @@ class RewardScorer:
         if episode.score is None:
             return False
         scores = episode.function_rewards
-        if episode.has_own_score or not self._scheme.deciding:
-            shaping = sum(scores.get(part.name, 0) * (part.weight or 0) for part in self._scheme.parts)
+        if episode.has_own_score or not self.scheme.deciding:
+            shaping = sum(scores.get(part.name, 0) * (part.weight or 0) for part in self.scheme.parts)
             return episode.score - shaping >= 1 - ROUNDING
-        return next((scores[name] >= 1 for name in self._scheme.deciding if name in scores), False)
+        return next((scores[name] >= 1 for name in self.scheme.deciding if name in scores), False)

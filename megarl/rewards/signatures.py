@@ -3,15 +3,15 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
 from megarl.errors import UserError
-from megarl.plugins import accepted_keywords
-from megarl.rewards.binding import Arguments, Binder
+from megarl.plugins import accepted_keywords, check_signature
+from megarl.rewards.binding import Binder
 from megarl.rollout.attempt import Attempt, Verdict, finite_numbers
 
 
@@ -25,6 +25,18 @@ class Style(Enum):
     TRL = auto()
 
 
+@dataclass(frozen=True)
+class Traits:
+    """How the grader must call a reward function."""
+
+    takes_groups: bool = False
+    is_async: bool = False
+    timed_by_episode: bool = False  # a group's timeout is `reward.timeout` times its episodes
+    needs_reference: bool = False  # reads the row's answer
+    is_limited: bool = True  # counts towards `reward.max_concurrency`
+    times_itself: bool = False  # sets its own deadline for the model's text, and scores 0 past it
+
+
 class UserReward:
     """A user's reward function or class, adapted to take `Attempt`s and return `Verdict`s."""
 
@@ -34,34 +46,22 @@ class UserReward:
         self.named_args = set(inspect.signature(plugin).parameters)
         if inspect.isclass(plugin):
             self.used_args |= set(keywords := accepted_keywords(plugin, args))
-            try:
-                inspect.signature(plugin).bind(**keywords)
-            except TypeError as error:
-                raise UserError(f"reward.args do not fit {name}: {error}") from error
+            check_signature(plugin, f"reward.args do not fit {name}", **keywords)
             plugin = plugin(**keywords)
             if not callable(plugin):
                 raise UserError(f"{name} needs a method __call__(response, row)")
         self._function: Callable[..., Any] = plugin
         self._args = accepted_keywords(plugin, args)
         self.used_args |= set(self._args)
-        self.is_async = any(map(inspect.iscoroutinefunction, (plugin, type(plugin).__call__)))
+        is_async = any(map(inspect.iscoroutinefunction, (plugin, type(plugin).__call__)))
         signature = inspect.signature(plugin)
         self.named_args |= set(signature.parameters)
         self._transcript_names = {"messages", "transcripts"} & signature.parameters.keys()
         self.style = _choose_style(signature.parameters.keys() - args.keys(), is_group_fn)
         self._binder = Binder(signature, self._args, "responses" if is_group_fn else "response", name)
-
-    @property
-    def takes_groups(self) -> bool:
-        return self.style in (Style.GROUP, Style.VERL_BATCH, Style.TRL)
-
-    @property
-    def reads_reference(self) -> bool:
-        """Whether the function's parameters or string constants mention the reference answer."""
-        function = inspect.unwrap(self._function)
-        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-        names = {*inspect.signature(self._function).parameters, *(code.co_consts if code else ())}
-        return not names.isdisjoint({"answer", "ground_truth", "ground_truths"})
+        takes_groups = self.style in (Style.GROUP, Style.VERL_BATCH, Style.TRL)
+        timed_by_episode = takes_groups and not is_group_fn
+        self.traits = Traits(takes_groups, is_async, timed_by_episode, _reads_reference(plugin))
 
     def begin(self, attempts: Sequence[Attempt]) -> tuple[Any, Callable[[Any], list[Verdict]]]:
         """Calls the reward. Returns its result, maybe awaitable, and a function that makes verdicts of it."""
@@ -78,9 +78,8 @@ class UserReward:
             transcripts = dict.fromkeys(self._transcript_names, attempt.transcript)
             result = self._by_keyword(_verl_arguments(attempt) | transcripts)
         else:
-            arguments = self._bind(attempts)
-            result = self._function(*arguments.positional, **arguments.keywords)
-        if self.takes_groups:
+            result = self._bind(attempts)()
+        if self.traits.takes_groups:
             return result, lambda results: self._read_all(results, attempts)
         return result, lambda returned: [Verdict.of(returned, self._name)]
 
@@ -89,14 +88,15 @@ class UserReward:
         if self.style in (Style.OURS, Style.GROUP):
             self._bind([attempt])
 
-    def _bind(self, attempts: Sequence[Attempt]) -> Arguments:
+    def _bind(self, attempts: Sequence[Attempt]) -> Callable[[], Any]:
         first = attempts[0]
         offered = {**first.as_written, **first.row, "row": first.row, "prompt": first.prompt}
         if self.style is Style.GROUP:
-            responses = [attempt.response for attempt in attempts]
-            return self._binder.arguments(offered | self._transcripts(attempts) | {"responses": responses})
-        offered |= _verl_arguments(first) | dict.fromkeys(self._transcript_names, first.transcript)
-        return self._binder.arguments(offered | {"response": first.response})
+            offered |= self._transcripts(attempts) | {"responses": [attempt.response for attempt in attempts]}
+        else:
+            offered |= _verl_arguments(first) | dict.fromkeys(self._transcript_names, first.transcript)
+            offered["response"] = first.response
+        return self._binder.bind(self._function, offered)
 
     def _transcripts(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
         return {name: [attempt.transcript for attempt in attempts] for name in self._transcript_names}
@@ -107,10 +107,8 @@ class UserReward:
     def _read_all(self, results: Any, attempts: Sequence[Attempt]) -> list[Verdict]:
         is_sequence = hasattr(results, "__len__") and not isinstance(results, str | Mapping)  # or a tensor
         if not is_sequence or len(results) != len(attempts):
-            raise TypeError(
-                f"{self._name} must return a list of {len(attempts)}, one for each completion, "
-                f"not {results!r:.200}"
-            )
+            expected = f"a list of {len(attempts)}, one for each completion"
+            raise TypeError(f"{self._name} must return {expected}, not {results!r:.200}")
         may_abstain = self.style is Style.TRL
         return [
             Verdict(None, abstains=True) if result is None and may_abstain else Verdict.of(result, self._name)
@@ -126,6 +124,14 @@ def _choose_style(names: Collection[str], is_group_fn: bool) -> Style:
     if is_group_fn:
         return Style.GROUP
     return Style.VERL if "solution_str" in names else Style.OURS
+
+
+def _reads_reference(reward: Callable[..., Any]) -> bool:
+    """Whether the reward's parameters or string constants mention the reference answer."""
+    function = inspect.unwrap(reward)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    names = {*inspect.signature(reward).parameters, *(code.co_consts if code else ())}
+    return not names.isdisjoint({"answer", "ground_truth", "ground_truths"})
 
 
 class _TrlLog:
@@ -167,8 +173,7 @@ def _verl_arguments(attempt: Attempt) -> dict[str, Any]:
 def _trl_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
     """TRL's keyword arguments: a list for each column, with the values as the data file has them."""
     rows = list(map(_trl_columns, attempts))
-    first = attempts[0]
-    state = SimpleNamespace(global_step=first.steps_done, max_steps=first.steps)
+    state = SimpleNamespace(global_step=attempts[0].steps_done, max_steps=attempts[0].steps)
     return {name: [columns[name] for columns in rows] for name in rows[0]} | {"trainer_state": state}
 
 

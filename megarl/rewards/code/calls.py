@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from megarl.rewards.code import values
@@ -105,16 +106,15 @@ class Peer:
         self.after_call: Callable[[], None] = lambda: None
         self.has_ended = False
         self._lock = threading.RLock()
+        self._encode = partial(values.encode, refer=self._refer)
+        self._decode = partial(values.decode, resolve=self._resolve)
 
     def send_value(self, value: Any) -> None:
         self._send(["returned", self._encode(value), []])
 
     def receive_value(self) -> Any:
+        """Serves calls until the other side sends a value. Raises `PeerEnded` if it exits first."""
         return self._await_answer(())
-
-    def serve(self) -> None:
-        """Serves calls until the other side exits."""
-        self._await_answer(())
 
     def request(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
         with self._lock:
@@ -165,7 +165,8 @@ class Peer:
             same = [index for index in mutable if inputs[index] is result]
             answer = ["argument", same[0]] if same else ["returned", self._encode(result)]
         except Exception as error:
-            answer = ["raised", self._encode([type(error), str(error), _public_attributes(error)])]
+            public = {name: value for name, value in vars(error).items() if not name.startswith("_")}
+            answer = ["raised", self._encode([type(error), str(error), public])]
         after = {index: self._encode(inputs[index]) for index in mutable}
         sys.stdout.flush()
         return [*answer, [[index, after[index]] for index in mutable if after[index] != mutable[index]]]
@@ -187,12 +188,6 @@ class Peer:
         except OSError as error:
             self.has_ended = True
             raise PeerEnded from error
-
-    def _encode(self, value: Any) -> Any:
-        return values.encode(value, self._refer)
-
-    def _decode(self, encoded: Any) -> Any:
-        return values.decode(encoded, self._resolve)
 
     def _refer(self, value: Any) -> list[Any]:
         if id(value) in self._numbers:
@@ -249,10 +244,6 @@ def _as_exception(kind: Any, message: str, attributes: dict[str, Any], may_stop:
     vars(error).update({name: value for name, value in attributes.items() if not hasattr(kind, name)})
     error.__notes__ = ["raised by the other side"]
     return error
-
-
-def _public_attributes(error: Exception) -> dict[str, Any]:
-    return {name: value for name, value in vars(error).items() if not name.startswith("_")}
 
 
 def _is_mutable(value: Any) -> bool:

@@ -4,8 +4,8 @@ import os
 import re
 import socket
 import textwrap
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure, Owner, Unscorable
 from megarl.processes.confinement import ResourceLimits, has_landlock
-from megarl.processes.sandbox import Deadline, Sandbox, retry_if_killed, shared_sandbox
+from megarl.processes.sandbox import Confined, Deadline, retry_if_killed, shared_sandbox
 from megarl.rewards.code import program, testing
 from megarl.rewards.code.cases import BadTests, Case, FunctionCall, PythonTests, Streams, read_cases
 from megarl.rollout.attempt import Attempt
@@ -75,7 +75,7 @@ class CodeReward:
         return f"it printed {printed[:200]!r}"
 
     def _run_script(self, source: str, stdin: str, limits: ResourceLimits) -> tuple[str, str | None]:
-        with _streams(stdin) as streams, _sandbox().start(program.run_as_script, limits, streams) as script:
+        with _streams(stdin) as streams, _start(program.run_as_script, limits, streams=streams) as script:
             script.send(source)
             try:
                 ended = script.wait(Deadline(self._seconds, script))
@@ -89,11 +89,11 @@ class CodeReward:
         with _streams("") as streams, ExitStack() as processes:
             one_end, other_end = socket.socketpair()
             with one_end, other_end:
-                start = partial(_sandbox().start, limits=self._limits)
-                module = start(program.serve_as_module, streams=streams, descriptors=[one_end.fileno()])
-                processes.enter_context(module)
-                tests = start(testing.run_tests, descriptors=[other_end.fileno(), streams[1]])
-                processes.enter_context(tests)
+                start = partial(_start, limits=self._limits)
+                serving = start(program.serve_as_module, streams=streams, descriptors=[one_end.fileno()])
+                module = processes.enter_context(serving)
+                running = start(testing.run_tests, descriptors=[other_end.fileno(), streams[1]])
+                tests = processes.enter_context(running)
             tests.send(case)
             module.send([case.records if isinstance(case, PythonTests) else "", case.prelude, source])
             deadline = Deadline(self._seconds, module, tests)
@@ -125,13 +125,13 @@ def _explain(
     return last_line or unexplained or failure.detail
 
 
-def _sandbox() -> Sandbox:
-    return shared_sandbox(program.__name__, testing.__name__)
+def _start(function: Callable[..., None], limits: ResourceLimits, **files: Any) -> closing[Confined]:
+    return closing(Confined(shared_sandbox(program.__name__, testing.__name__), function, limits, **files))
 
 
 @lru_cache(maxsize=1024)
 def _is_vacuous(tests: PythonTests, limits: ResourceLimits, seconds: float) -> bool:
-    with _sandbox().start(testing.pass_without_a_program, limits) as process, suppress(Failure):
+    with _start(testing.pass_without_a_program, limits) as process, suppress(Failure):
         process.send(tests)
         return bool(process.receive(Deadline(seconds, process)))
     return False
