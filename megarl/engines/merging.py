@@ -5,7 +5,7 @@ import math
 from megarl.config.engine import EngineConfig
 from megarl.engines.local.network import unmerged_tensors
 from megarl.engines.sglang.model import served_entries
-from megarl.models.adapter import Adapter, module_of
+from megarl.models.adapter import Adapter
 
 
 def describe_merged(adapter: Adapter, config: EngineConfig) -> str | None:
@@ -15,7 +15,7 @@ def describe_merged(adapter: Adapter, config: EngineConfig) -> str | None:
     merged = {tensor: adapter.entries[tensor] for tensor in adapter.targets.difference(unmerged)}
     if not merged:
         return None
-    names = sorted({module_of(entry, tensor).split(".", 3)[3] for tensor, entry in merged.items()})
+    names = sorted({entry.module_of(tensor).split(".", 3)[3] for tensor, entry in merged.items()})
     size = sum(math.prod(entry.tensors[tensor]) for tensor, entry in merged.items())
     return (
         f"No adapter is served for {', '.join(names)}, so each sync sends those merged: "

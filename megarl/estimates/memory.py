@@ -9,13 +9,13 @@ from megarl.distributed.layout import Layout
 from megarl.engines.local.cache import GROWTH
 from megarl.engines.sglang.capacity import MOST_RUNNING, Capacity, Workload, replica_capacity
 from megarl.estimates.activations import TrainingPass
-from megarl.estimates.state import ADAM_BYTES, ModelMemory, adapted_state, model_state
+from megarl.estimates.state import ADAM_BYTES, ModelMemory, model_state
 from megarl.models.adapter import Adapter
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.base import RecurrentBlock, SoftmaxAttention
 from megarl.models.entries import Split
 from megarl.models.placement import stage_layers
-from megarl.models.serving import largest_shard_bytes, weight_bytes
+from megarl.models.serving import shard_bytes, weight_bytes
 from megarl.models.table import parameter_table
 
 MIB, GIB = 2**20, 2**30
@@ -171,7 +171,7 @@ class MemoryModel:
         """A bucket being filled, one that SGLang may still read, and the messages. Shards stay whole."""
         rollout = self.config.rollout
         bucket = rollout.bucket_mb * MIB
-        largest = largest_shard_bytes(self.model, rollout.layout, self.width) if self.uses_sglang else 0
+        largest = max(shard_bytes(self.model, rollout.layout, self.width).values()) if self.uses_sglang else 0
         return 2 * max(bucket, largest) + bucket
 
     @property
@@ -189,10 +189,7 @@ class MemoryModel:
 
     def _stage(self, layout: Layout, pp_rank: int) -> TrainerMemory:
         config, width, on_host = self.config, self.width, 0.0
-        if self.adapter:
-            state = adapted_state(self.adapter, layout, pp_rank, width)
-        else:
-            state = model_state(self.model, layout, pp_rank, width)
+        state = model_state(self.model, layout, pp_rank, width, self.adapter)
         if config.train.optimizer_offload:
             on_host = state.optimizer / ADAM_BYTES[width] * _HOST_ADAM_BYTES
             state = replace(state, optimizer=0 if self.gpu else on_host)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from megarl.distributed.layout import Layout
@@ -26,32 +26,27 @@ class ModelMemory:
     optimizer: float
 
 
-def model_state(model: Architecture, layout: Layout, pp_rank: int, width: int) -> ModelMemory:
-    first, last, outside = pp_rank == 0, pp_rank == layout.pp - 1, 0.0
-    embedding = padded_vocab(model.vocab, layout.tp) / layout.tp * model.hidden
-    if first:
-        outside += embedding
-    if last:  # the final norm and the head
-        outside += model.hidden + (0 if first and model.tied else embedding)
-    return _state_of(_layer_parameters(model), model, layout, pp_rank, width, outside)
-
-
-def adapted_state(adapter: Adapter, layout: Layout, pp_rank: int, width: int) -> ModelMemory:
-    """With LoRA, the base model has weights, but no gradients or optimizer state."""
-    factors = _state_of(_layer_parameters(adapter), adapter.model, layout, pp_rank, width)
-    base = model_state(adapter.model, layout, pp_rank, width)
-    return replace(factors, weights=factors.weights + base.weights)
-
-
-def _state_of(
-    counts: _Counts, model: Architecture, layout: Layout, pp_rank: int, width: int, outside_layers: float = 0
+def model_state(
+    model: Architecture, layout: Layout, pp_rank: int, width: int, adapter: Adapter | None = None
 ) -> ModelMemory:
     layers = [layer for stage in stage_layers(model, layout)[pp_rank :: layout.pp] for layer in stage]
-    dense = sum(counts[layer, "whole"] + counts[layer, "split"] / layout.tp for layer in layers)
-    experts = sum(counts[layer, "experts"] for layer in layers) / (layout.ep * layout.etp)
-    dense += outside_layers
+    dense, experts = _held(_layer_parameters(model), layers, layout)
+    embedding = padded_vocab(model.vocab, layout.tp) / layout.tp * model.hidden
+    if pp_rank == 0:
+        dense += embedding
+    if pp_rank == layout.pp - 1:  # the final norm and the head
+        dense += model.hidden + (0 if pp_rank == 0 and model.tied else embedding)
+    frozen = dense + experts if adapter else 0  # LoRA's base has weights, but no gradients or optimizer state
+    if adapter:
+        dense, experts = _held(_layer_parameters(adapter), layers, layout)
     owned = dense / (layout.dp * layout.cp) + experts / (layout.world / (layout.pp * layout.ep * layout.etp))
-    return ModelMemory(width * (dense + experts), 4 * (dense + experts), ADAM_BYTES[width] * owned)
+    return ModelMemory(width * (frozen + dense + experts), 4 * (dense + experts), ADAM_BYTES[width] * owned)
+
+
+def _held(counts: _Counts, layers: list[int], layout: Layout) -> tuple[float, float]:
+    """The dense parameters and the experts' parameters that one rank holds of `layers`."""
+    dense = sum(counts[layer, "whole"] + counts[layer, "split"] / layout.tp for layer in layers)
+    return dense, sum(counts[layer, "experts"] for layer in layers) / (layout.ep * layout.etp)
 
 
 @cache

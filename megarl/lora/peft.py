@@ -17,18 +17,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from megarl.config.lora import USUAL_ALPHA, LoraConfig
+from megarl.config.model import USUAL_ALPHA, LoraConfig
 from megarl.errors import UserError
-from megarl.models.adapter import (
-    PEFT_CONFIG,
-    PEFT_PREFIX,
-    A,
-    Adapter,
-    AttachedAdapter,
-    B,
-    linear_entries,
-    module_of,
-)
+from megarl.models.adapter import PEFT_CONFIG, PEFT_PREFIX, A, Adapter, AttachedAdapter, B, linear_entries
 from megarl.models.architecture import Architecture
 from megarl.models.entries import TableEntry
 from megarl.models.hub import HubRepository
@@ -119,7 +110,7 @@ def choose_targets(model: Architecture, endings: Sequence[str]) -> frozenset[str
     takes_all = not endings or "all-linear" in endings
     for entry in linear_entries(model):
         for place, tensor in enumerate(entry.tensors):
-            names = [module_of(entry, tensor)]
+            names = [entry.module_of(tensor)]
             if names[0].endswith("gate_up_proj"):
                 names.append(names[0].replace("gate_up", ("gate", "up")[place]))
             matching = {ending for ending in endings for name in names if f".{name}".endswith(f".{ending}")}
@@ -230,7 +221,7 @@ def _modules(entries: list[TableEntry]) -> dict[str, Members]:
     modules: dict[str, Members] = defaultdict(list)
     for entry in entries:
         for names in [[name] for name in entry.tensors] if entry.expert is None else [list(entry.tensors)]:
-            modules[module_of(entry, names[0])].append((entry, names))
+            modules[entry.module_of(names[0])].append((entry, names))
     return modules
 
 

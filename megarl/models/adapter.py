@@ -34,11 +34,6 @@ def linear_entries(model: Architecture) -> list[TableEntry]:
     return [entry for entry in parameter_table(model) if entry.is_linear]
 
 
-def module_of(entry: TableEntry, tensor: str) -> str:
-    """transformers' name for the module, or for the parameter that stacks a layer's experts."""
-    return (entry.transformers or tensor).removesuffix(".weight")
-
-
 class AttachedAdapter(Protocol):
     """An adapter's parameters in this rank's Megatron model."""
 

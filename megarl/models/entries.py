@@ -52,6 +52,10 @@ class TableEntry:
         """Whether this belongs to a block that mixes tokens, which includes a delta net."""
         return self.megatron.startswith("self_attention.")
 
+    def module_of(self, tensor: str) -> str:
+        """transformers' name for the tensor's module, or for the parameter that stacks a layer's experts."""
+        return (self.transformers or tensor).removesuffix(".weight")
+
 
 def single_tensor(
     name: str, shape: Shape, split: Split, megatron: str, layer: int | None = None, te: str | None = None

@@ -1,6 +1,6 @@
 """Builds this rank's pipeline stages of the Megatron model."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
@@ -11,7 +11,6 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 from torch import Tensor
 
 from megarl.batching.attention import attention_for
@@ -21,19 +20,12 @@ from megarl.compat.megatron import supply_missing_extensions
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import DEVICE_TIMEOUT, Mesh
 from megarl.kernels import ops_for, torch_ops
-from megarl.models.architecture import Architecture, Layer
+from megarl.models.architecture import Architecture
 from megarl.models.blocks.experts.dispatchers import dispatcher_type
 from megarl.models.blocks.experts.megatron import Router
-from megarl.models.blocks.megatron_base import (
-    ForcedRoutes,
-    Fusions,
-    MegatronBlock,
-    PackedTrees,
-    RMSNorm,
-    stock_layer,
-)
+from megarl.models.blocks.megatron_base import ForcedRoutes, Fusions, MegatronBlock, PackedTrees, RMSNorm
 from megarl.models.fusions import working_fusions
-from megarl.models.layers import TreeLayer, ValueHead
+from megarl.models.layers import ValueHead, layer_spec
 from megarl.models.placement import padded_vocab, stage_layers
 
 
@@ -105,7 +97,7 @@ class Stage(GPTModel):
             max_seqlen_q=trees.longest,
             max_seqlen_kv=trees.longest,
             trees=trees,
-            attend={window: attention_for(trees, varlen, window) for window in windows},
+            attentions={window: attention_for(trees, varlen, window) for window in windows},
             rotations={rope: rope.cos_sin(trees.positions) for rope in ropes},
             ops=ops_for(trees.positions) if "rope" in self.fusions else torch_ops,
             recurrences={size: Recurrence(trees.parents, size, device, trees.gathered) for size in taps},
@@ -122,7 +114,7 @@ def build_stages(model: Architecture, build: BuildOptions, mesh: Mesh) -> list[S
     ranges = stage_layers(model, layout)
     stages = []
     for chunk, number in enumerate(range(mesh.at.pp, len(ranges), layout.pp)):
-        specs = [_layer_spec(model.layers[layer], te, fusions) for layer in ranges[number]]
+        specs = [layer_spec(model.layers[layer], te, fusions) for layer in ranges[number]]
         stage = Stage(
             config,
             TransformerBlockSubmodules(layer_specs=specs, layer_norm=_final_norm(te)),
@@ -137,7 +129,8 @@ def build_stages(model: Architecture, build: BuildOptions, mesh: Mesh) -> list[S
             position_embedding_type="none",
             vp_stage=chunk if layout.vpp > 1 else None,
         )
-        _complete_layers(stage, ranges[number], build)
+        for layer, built in zip(ranges[number], stage.decoder.layers, strict=True):
+            built.complete(model.layers[layer], layer, te, fusions, build.recompute == "selective")
         stage.to(mesh.device, build.dtype)
         for name, parameter in stage.named_parameters():
             # Megatron reduces experts' gradients over the experts' own replicas only when EP is on,
@@ -146,18 +139,6 @@ def build_stages(model: Architecture, build: BuildOptions, mesh: Mesh) -> list[S
                 parameter.allreduce = False
         stages.append(stage)
     return stages
-
-
-def _complete_layers(stage: Stage, numbers: range, build: BuildOptions) -> None:
-    """Adds the modules that Megatron's layer specs cannot express, or express differently by version."""
-    for number, built in zip(numbers, stage.decoder.layers, strict=True):
-        layer = stage.architecture.layers[number]
-        for block in layer.blocks:
-            if layer.output_norms:
-                built.add_output_norm(block)
-            MegatronBlock.of(block, build.te, stage.fusions).complete(built, number)
-        if build.recompute == "selective" and layer.mlp:
-            built.recompute_mlp_in_backward()
 
 
 @lru_cache(maxsize=1)
@@ -253,17 +234,3 @@ def _final_norm(te: bool) -> Any:
 
 def _skip_init(weight: Tensor) -> Tensor:
     return weight
-
-
-def _layer_spec(layer: Layer, te: bool, fusions: Fusions) -> Any:
-    """Megatron's layer spec has a slot for attention and one for an MLP. An empty slot is the identity."""
-    stock = stock_layer(te)
-    parts: dict[str, Any] = {}
-    settings: dict[str, Any] = {}
-    for block in layer.blocks:
-        builder = MegatronBlock.of(block, te, fusions)
-        residual = "self_attn_bda" if block.mixes_tokens else "mlp_bda"
-        parts |= builder.submodules() | {residual: getattr(stock.submodules, residual)}
-        settings |= builder.settings()
-    submodules = TransformerLayerSubmodules(**parts)
-    return replace(stock, module=TreeLayer, submodules=submodules, params={"settings": settings})

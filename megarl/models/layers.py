@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import checkpoint, gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.transformer_layer import TransformerLayer
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
+from megarl.models.architecture import Layer
 from megarl.models.blocks.base import Block
-from megarl.models.blocks.megatron_base import ForcedRoutes, PackedTrees, RMSNorm
+from megarl.models.blocks.megatron_base import Fusions, MegatronBlock, PackedTrees, RMSNorm, stock_layer
 
 
 class TreeLayer(TransformerLayer):
@@ -23,43 +25,57 @@ class TreeLayer(TransformerLayer):
             config = copy.copy(config)
             vars(config).update(settings)
         super().__init__(config=config, **others)
-        self._routes: ForcedRoutes | None = None  # during a forward pass
 
-    def add_output_norm(self, block: Block) -> None:
+    def complete(self, layer: Layer, number: int, te: bool, fusions: Fusions, recomputes_mlp: bool) -> None:
+        """Adds the modules that Megatron's layer specs cannot express, or express differently by version."""
+        for block in layer.blocks:
+            if layer.output_norms:
+                self._add_output_norm(block)
+            MegatronBlock.of(block, te, fusions).complete(self, number)
+        if recomputes_mlp and layer.mlp:
+            self.mlp.forward = partial(self._checkpointed_mlp, self.mlp.forward)
+
+    def forward(self, *arguments: Any, packed_seq_params: PackedTrees, **others: Any) -> Any:
+        if self.is_moe_layer:
+            self.mlp.router.forced = packed_seq_params.routes
+        return super().forward(*arguments, packed_seq_params=packed_seq_params, **others)
+
+    def _add_output_norm(self, block: Block) -> None:
         norm = RMSNorm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)
         self.add_module("attention_output_norm" if block.mixes_tokens else "mlp_output_norm", norm)
         module = self.self_attention if block.mixes_tokens else self.mlp
         module.register_forward_hook(lambda module, inputs, result: (norm(result[0]), None))
 
-    def recompute_mlp_in_backward(self) -> None:
+    def _checkpointed_mlp(self, forward: Callable[..., Any], hidden: Tensor, **options: Any) -> Any:
         """Makes the MLP or the experts save only their input, and recompute the rest in the backward pass.
 
         Megatron's own `recompute_modules` would call the router again without the forced routes.
         """
-        self.mlp.forward = partial(self._checkpointed_mlp, self.mlp.forward)
-
-    def forward(self, *arguments: Any, packed_seq_params: PackedTrees, **others: Any) -> Any:
-        self._routes = packed_seq_params.routes
-        self._force_routes(self._routes)
-        try:
-            return super().forward(*arguments, packed_seq_params=packed_seq_params, **others)
-        finally:
-            self._routes = None
-
-    def _force_routes(self, routes: ForcedRoutes | None) -> None:
-        if self.is_moe_layer:
-            self.mlp.router.force_routes(routes)
-
-    def _checkpointed_mlp(self, forward: Callable[..., Any], hidden: Tensor, **options: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(hidden, **options)
-        routes = self._routes  # other micro-batches may run before this one's backward pass
+        # Other micro-batches may run before this one's backward pass.
+        routes = self.mlp.router.forced if self.is_moe_layer else None
 
         def compute(hidden: Tensor) -> Any:
-            self._force_routes(routes)
+            if self.is_moe_layer:
+                self.mlp.router.forced = routes
             return forward(hidden, **options)
 
         return checkpoint(compute, False, hidden)
+
+
+def layer_spec(layer: Layer, te: bool, fusions: Fusions) -> Any:
+    """Megatron's layer spec has a slot for attention and one for an MLP. An empty slot is the identity."""
+    stock = stock_layer(te)
+    parts: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+    for block in layer.blocks:
+        builder = MegatronBlock.of(block, te, fusions)
+        residual = "self_attn_bda" if block.mixes_tokens else "mlp_bda"
+        parts |= builder.submodules() | {residual: getattr(stock.submodules, residual)}
+        settings |= builder.settings()
+    submodules = TransformerLayerSubmodules(**parts)
+    return replace(stock, module=TreeLayer, submodules=submodules, params={"settings": settings})
 
 
 class ValueHead(torch.nn.Linear):

@@ -142,7 +142,7 @@ class Pretrained:
         """The form for exports. Files with untrained tensors stay open, as they may be deleted by then."""
         stored, files = self._stored, ExitStack()
         weakref.finalize(self, files.close)
-        reader = stored.reader(stored.untrained, files)
+        reader = files.enter_context(stored.opened(stored.untrained))
 
         def untrained(dtype: torch.dtype, share: slice) -> NamedTensors:
             return ((key, reader.whole(key, dtype)) for key in stored.untrained[share])

@@ -98,10 +98,6 @@ def weight_bytes(model: Architecture, layout: EngineLayout, width: int) -> int:
     return sum(shard_bytes(model, layout, width).values())
 
 
-def largest_shard_bytes(model: Architecture, layout: EngineLayout, width: int) -> int:
-    return max(shard_bytes(model, layout, width).values())
-
-
 @cache
 def shard_bytes(model: Architecture, layout: EngineLayout, width: int) -> Mapping[ServedParameter, int]:
     """The bytes of each parameter's shard on one rank, with its FP8 scales."""

@@ -71,15 +71,13 @@ class StoredTensors:
             )
 
     @contextmanager
-    def opened(self) -> Iterator["TensorReader"]:
+    def opened(self, keys: Sequence[str] | None = None) -> Iterator["TensorReader"]:
+        """A reader for `keys` (default: all), with their files open."""
+        keys = list(self._files if keys is None else keys)
+        keys += [key + fp8.SCALE_SUFFIX for key in keys if key in self._fp8_keys]
         with ExitStack() as stack:
-            yield self.reader(list(self._files), stack)
-
-    def reader(self, keys: Sequence[str], stack: ExitStack) -> "TensorReader":
-        """A reader for `keys`, whose files stay open until `stack` closes."""
-        keys = [*keys, *(key + fp8.SCALE_SUFFIX for key in keys if key in self._fp8_keys)]
-        files = {path: _open(path, stack) for path in {self._files[key] for key in keys}}
-        return TensorReader({key: files[self._files[key]] for key in keys}, self.places, self._fp8_block)
+            files = {path: _open(path, stack) for path in {self._files[key] for key in keys}}
+            yield TensorReader({key: files[self._files[key]] for key in keys}, self.places, self._fp8_block)
 
     def _read_header(self, path: Path) -> None:
         with ExitStack() as stack:

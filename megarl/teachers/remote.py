@@ -17,8 +17,8 @@ import numpy as np
 
 from megarl.chat.template import Chat
 from megarl.concurrency import wait_for
+from megarl.config.algorithm import TeacherConfig
 from megarl.config.reward import RewardConfig
-from megarl.config.teacher import TeacherConfig
 from megarl.distributed.limit import Slot
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
@@ -113,7 +113,7 @@ class RemoteTeacher:
 
     server: TeacherServer
     student_stops: Collection[int]
-    all_stops: Sequence[int]  # from `stopping.all_stops`
+    all_stops: Sequence[int]  # from `source.all_stops`
 
     async def logprobs(self, tokens: Integers, first: int, job_slot: Slot) -> Floats:
         """The teacher's logprobs of `tokens[first:]`. Raises `Failure`."""

@@ -1,5 +1,6 @@
-"""Opens and checks the checkpoint of a teacher that runs on the training ranks."""
+"""Opens a teacher's checkpoint, and reconciles a teacher with its student's vocabulary, layout and stops."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from megarl.distributed.layout import Layout
@@ -30,3 +31,12 @@ def check_teacher(teacher: Pretrained, layout: Layout, max_context: int | None) 
         raise UserError(f"the teacher runs at the student's layout, and for it {problem}")
     if max_context and model.context < max_context:
         raise UserError(f"the teacher has {model.context} positions; set rollout.max_context={model.context}")
+
+
+def all_stops(student: Collection[int], teacher: Collection[int]) -> list[int]:
+    """The tokens over which the teacher's probability is summed where the student has stopped.
+
+    The teacher gives the student's stop token almost no probability, which would teach the student never to
+    stop. If both have the same stop tokens, the list is empty, and they are scored like any other token.
+    """
+    return [] if set(student) == set(teacher) or not teacher else sorted({*student, *teacher})

@@ -112,27 +112,19 @@ def _rotation(
     block: SoftmaxAttention, positions: Tensor, kernels: CpuKernels | None
 ) -> Callable[[Tensor], Tensor]:
     """A function that applies rope to [tokens, heads + 2 * kv heads, head_dim], perhaps in place."""
-    if not kernels:
-        return _Rotation(block, positions)
     assert block.rope
     (cos, sin), (heads, kv_heads, _) = block.rope.cos_sin(positions), block.shape(tp=1)
-    return lambda states: kernels.rotate_(states, cos, sin, heads + kv_heads)
+    if kernels:
+        return lambda states: kernels.rotate_(states, cos, sin, heads + kv_heads)
+    # The values get an angle of 0, so that one operation serves the fused queries, keys and values.
+    is_rotated = torch.arange(heads + 2 * kv_heads, device=positions.device)[:, None] < heads + kv_heads
+    cos, sin = torch.cat([cos, cos], -1).where(is_rotated, 1), torch.cat([-sin, sin], -1).where(is_rotated, 0)
+    return lambda states: _rotate(states, cos, sin)
 
 
-class _Rotation:
-    """Applies rope to fused queries, keys and values in one operation. Values get an angle of 0."""
-
-    def __init__(self, block: SoftmaxAttention, positions: Tensor) -> None:
-        assert block.rope
-        cos, sin = block.rope.cos_sin(positions)
-        heads, kv_heads, _ = block.shape(tp=1)
-        is_rotated = torch.arange(heads + 2 * kv_heads, device=positions.device)[:, None] < heads + kv_heads
-        # Both are [tokens, heads + 2 * kv heads, the rope's dimensions].
-        self._cos = torch.cat([cos, cos], -1).where(is_rotated, 1)
-        self._sin = torch.cat([-sin, sin], -1).where(is_rotated, 0)
-
-    def __call__(self, states: Tensor) -> Tensor:
-        size = self._cos.shape[2]
-        if size < states.shape[2]:
-            return torch.cat([self(states[..., :size]), states[..., size:]], 2)
-        return (states * self._cos).addcmul_(states.roll(size // 2, 2), self._sin).to(states.dtype)
+def _rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`cos` and `sin` are [tokens, heads + 2 * kv heads, the rope's dimensions]."""
+    size = cos.shape[2]
+    if size < states.shape[2]:
+        return torch.cat([_rotate(states[..., :size], cos, sin), states[..., size:]], 2)
+    return (states * cos).addcmul_(states.roll(size // 2, 2), sin).to(states.dtype)

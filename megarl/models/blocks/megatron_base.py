@@ -85,7 +85,7 @@ class PackedTrees(PackedSeqParams):
     """A micro-batch's prefix trees, as Megatron passes them to every layer, also in recomputation."""
 
     trees: PrefixTrees
-    attend: Mapping[int | None, Callable[[Tensor, Tensor, Tensor], Tensor]]  # by window
+    attentions: Mapping[int | None, Callable[[Tensor, Tensor, Tensor], Tensor]]  # by window
     rotations: Mapping[Rope, tuple[Tensor, Tensor]]  # cosines and sines
     ops: ModuleType  # `triton_ops` or `torch_ops`
     recurrences: Mapping[int, Recurrence]  # by the convolution's kernel size
@@ -99,6 +99,14 @@ class PackedTrees(PackedSeqParams):
             return Rotate.apply(states, *self.rotations[rope], self.ops)
         rotary, rest = states.split([rope.dimensions, states.shape[2] - rope.dimensions], 2)
         return torch.cat([Rotate.apply(rotary, *self.rotations[rope], self.ops), rest], 2)
+
+    def attend(self, block: SoftmaxAttention, query: Tensor, key: Tensor, value: Tensor, cp: Any) -> Tensor:
+        """Applies rope and attends within the trees. Inputs are [tokens / cp, heads, size]."""
+        query, key = block.scaled(self.rotate(query, block.rope)), self.rotate(key, block.rope)
+        if cp.size() > 1:
+            key_value = torch.stack([key, value], 1)
+            key, value = tensor_parallel.gather_from_sequence_parallel_region(key_value, group=cp).unbind(1)
+        return self.attentions[block.window](query, key, value)
 
 
 class Rotate(torch.autograd.Function):
@@ -199,14 +207,3 @@ class Mixer(torch.nn.Module):
         else:
             parameter.sequence_parallel = self.config.sequence_parallel  # Megatron then sums its gradient
         return parameter
-
-
-def attend_in_trees(
-    block: SoftmaxAttention, query: Tensor, key: Tensor, value: Tensor, pack: PackedTrees, cp_group: Any
-) -> Tensor:
-    """Applies rope and attends within the prefix trees. Inputs are [this CP rank's tokens, heads, size]."""
-    query, key = block.scaled(pack.rotate(query, block.rope)), pack.rotate(key, block.rope)
-    if cp_group.size() > 1:
-        key_value = torch.stack([key, value], 1)
-        key, value = tensor_parallel.gather_from_sequence_parallel_region(key_value, group=cp_group).unbind(1)
-    return pack.attend[block.window](query, key, value)

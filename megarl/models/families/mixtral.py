@@ -3,23 +3,15 @@
 from megarl.models.architecture import Architecture, Layer, Serving
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.experts import ExpertNames, Experts
-from megarl.models.blocks.experts.routing import Routing
-from megarl.models.blocks.mlp import require_silu
 from megarl.models.fields import Fields
 
 ARCHITECTURE = "MixtralForCausalLM"
 
 
 def describe(fields: Fields) -> Architecture:
-    require_silu(fields)
     attention = Attention.of(fields, window=fields.sliding_window)
-    experts = Experts(
-        hidden=fields.hidden_size,
-        width=fields.intermediate_size,
-        count=fields.num_local_experts,
-        routing=Routing(fields.num_experts_per_tok),
-        names=ExpertNames(block="block_sparse_moe", gate="w1", up="w3", down="w2"),
-    )
+    names = ExpertNames(block="block_sparse_moe", gate="w1", up="w3", down="w2")
+    experts = Experts.of(fields, fields.intermediate_size, fields.num_local_experts, names=names)
     layers = [Layer(attention, experts)] * fields.num_hidden_layers
     return Architecture.of(fields, layers, sglang=Serving(_sglang_ignores(fields, attention)))
 

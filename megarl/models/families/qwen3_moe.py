@@ -3,7 +3,6 @@
 from megarl.models.architecture import Architecture, Layer, Serving
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.experts import Experts
-from megarl.models.blocks.experts.routing import Routing
 from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.fields import Fields
 
@@ -12,12 +11,7 @@ ARCHITECTURE = "Qwen3MoeForCausalLM"
 
 def describe(fields: Fields) -> Architecture:
     attention, dense = Attention.of(fields, qk_norm=True, window=fields.sliding_window), DenseMLP.of(fields)
-    experts = Experts(
-        hidden=fields.hidden_size,
-        width=fields.moe_intermediate_size,
-        count=fields.num_experts,
-        routing=Routing(fields.num_experts_per_tok, fields.norm_topk_prob),
-    )
+    experts = Experts.of(fields, fields.moe_intermediate_size, fields.num_experts, fields.norm_topk_prob)
     period, dense_layers = fields.decoder_sparse_step, fields.mlp_only_layers or []
     layers = []
     for number in range(fields.num_hidden_layers):

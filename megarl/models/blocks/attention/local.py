@@ -1,13 +1,11 @@
 """Attention in the local engine."""
 
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from megarl.kernels.cpu import CpuKernels
-from megarl.models.architecture import Architecture
-from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.local_base import ForwardPass, LocalBlock
 
 
@@ -19,14 +17,11 @@ class LocalAttention(LocalBlock):
         "output": ["self_attn.o_proj"],
     }
 
-    def __init__(
-        self, block: Attention, layer: Any, number: int, model: Architecture, kernels: CpuKernels | None
-    ) -> None:
-        super().__init__(block, layer, number, model, kernels)
-        self._head_norms = None  # [heads + kv heads, head_dim]
-        if block.qk_norm:
-            queries, keys = layer.self_attn.q_norm.weight, layer.self_attn.k_norm.weight
-            self._head_norms = torch.stack([queries] * block.heads + [keys] * block.kv_heads)
+    @cached_property
+    def _head_norms(self) -> Tensor:
+        """[heads + kv heads, head_dim]"""
+        block, module = self._block, self._layer.self_attn
+        return torch.stack([module.q_norm.weight] * block.heads + [module.k_norm.weight] * block.kv_heads)
 
     def _compute(self, normed: Tensor, shared: ForwardPass) -> Tensor:
         block, tokens, gate = self._block, len(normed), None
@@ -34,7 +29,7 @@ class LocalAttention(LocalBlock):
         if block.gated:
             query, gate = fused[:, : block.query_heads].unflatten(1, (-1, 2)).unbind(2)
             fused = torch.cat([query, fused[:, block.query_heads :]], 1)
-        if self._head_norms is not None:
+        if block.qk_norm:
             queries_and_keys = fused[:, : len(self._head_norms)]
             queries_and_keys.copy_(self._normalise(queries_and_keys, self._head_norms, self._eps))
         attended = self._attend(fused, shared).reshape(tokens, -1)

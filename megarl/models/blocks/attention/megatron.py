@@ -10,14 +10,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from megarl.models.blocks.attention import Attention
-from megarl.models.blocks.megatron_base import (
-    MegatronBlock,
-    Mixer,
-    PackedTrees,
-    RMSNorm,
-    attend_in_trees,
-    stock_layer,
-)
+from megarl.models.blocks.megatron_base import MegatronBlock, Mixer, PackedTrees, RMSNorm, stock_layer
 
 
 class MegatronAttention(MegatronBlock[Attention]):
@@ -104,7 +97,7 @@ class CoreAttention(torch.nn.Module):
             return self.fused(
                 query, key, value.contiguous(), None, attn_mask_type=attn_mask_type, packed_seq_params=pack
             )
-        return attend_in_trees(block, query, key, value, pack, self._cp_group).flatten(1)
+        return pack.attend(block, query, key, value, self._cp_group).flatten(1)
 
 
 class GatedAttention(Mixer):
@@ -132,4 +125,4 @@ class GatedAttention(Mixer):
         query_gate = query_gate.chunk(kv_ranks, 2)[rank % kv_ranks]
         query, gate = query_gate.reshape(len(query_gate), -1, 2, block.head_dim).unbind(2)
         query, key = self.q_layernorm(query), self.k_layernorm(key.squeeze(2))
-        return attend_in_trees(block, query, key, value.squeeze(2), pack, self._cp) * gate.sigmoid()
+        return pack.attend(block, query, key, value.squeeze(2), self._cp) * gate.sigmoid()

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
 from megarl.models.blocks.base import Block, PassSize
 from megarl.models.blocks.experts.routing import Routing
-from megarl.models.blocks.mlp import norm_entry, projection_entries, require_silu
+from megarl.models.blocks.mlp import norm_entry, projection_entries
 from megarl.models.entries import Split, TableEntry, single_tensor
 from megarl.models.fields import Fields
 
@@ -39,9 +39,16 @@ class Experts(Block):
     mixes_tokens: ClassVar = False
 
     @classmethod
+    def of(cls, fields: Fields, width: int, count: int, renormalise: bool = True, **others: Any) -> "Experts":
+        """Experts with a softmax router."""
+        fields.require("hidden_act", "silu")
+        routing = Routing(fields.num_experts_per_tok, renormalise)
+        return cls(fields.hidden_size, width, count, routing, **others)
+
+    @classmethod
     def with_sigmoid(cls, fields: Fields) -> "Experts":
         """Experts with a sigmoid router, from the config fields of DeepSeek-V3 and GLM."""
-        require_silu(fields)
+        fields.require("hidden_act", "silu")
         fields.require("moe_layer_freq", 1)
         width, routing = fields.moe_intermediate_size, Routing.with_sigmoid(fields)
         shared_width = width * fields.n_shared_experts

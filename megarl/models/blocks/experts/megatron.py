@@ -75,11 +75,7 @@ class Router(torch.nn.Module):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
         self.layer, self._routing = layer, block.routing
         self.fixed_bias: Tensor | None = None  # not a buffer, which would be cast with the weights
-        self._forced: ForcedRoutes | None = None
-
-    def force_routes(self, forced: ForcedRoutes | None) -> None:
-        """Sets the routes for the next forward call only."""
-        self._forced = forced
+        self.forced: ForcedRoutes | None = None  # the routes for the next forward call only
 
     def forward(
         self, hidden: Tensor, padding_mask: None, input_ids: None = None, packed_seq_params: Any = None
@@ -88,12 +84,12 @@ class Router(torch.nn.Module):
         assert padding_mask is None and self._routing.sigmoid == (self.fixed_bias is not None)
         logits = moe_utils.router_gating_linear(hidden, self.weight, None, torch.float32).flatten(0, -2)
         chosen = self._routing.choose(logits, self.fixed_bias)
-        if forced := self._forced:
+        if forced := self.forced:
             routes = forced.routes[self.layer].long().where(forced.uses[:, None] > 0, chosen)
             # A shared token counts once for each sample, so that the packing does not change the counts.
             overridden = ((routes[:, :, None] != chosen[:, None]).all(2).sum(1) * forced.uses).sum()
             forced.counts.add_(torch.stack([overridden, forced.uses.sum() * routes.shape[1]]))
-            chosen, self._forced = routes, None
+            chosen, self.forced = routes, None
         weights = torch.zeros_like(logits).scatter(1, chosen, self._routing.weigh(logits, chosen))
         return weights, torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
 

@@ -7,14 +7,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from megarl.models.blocks.latent_attention import LATENT_EPS, LatentAttention
-from megarl.models.blocks.megatron_base import (
-    MegatronBlock,
-    Mixer,
-    PackedTrees,
-    RMSNorm,
-    attend_in_trees,
-    summing_gradient,
-)
+from megarl.models.blocks.megatron_base import MegatronBlock, Mixer, PackedTrees, RMSNorm, summing_gradient
 
 
 class MegatronLatentAttention(MegatronBlock[LatentAttention]):
@@ -47,4 +40,4 @@ class LatentSelfAttention(Mixer):
         else:
             shared_keys = summing_gradient(shared_keys)
         query, key, value = block.arrange(*(x.squeeze(1) for x in (queries, keys_and_values, shared_keys)))
-        return attend_in_trees(block, query, key, value, pack, self._cp)[..., : block.value_dim]
+        return pack.attend(block, query, key, value, self._cp)[..., : block.value_dim]

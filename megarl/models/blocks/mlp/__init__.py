@@ -9,14 +9,9 @@ from torch import Tensor
 
 from megarl.models.blocks.base import Block, PassSize
 from megarl.models.entries import Split, TableEntry, single_tensor
-from megarl.models.fields import Fields, not_implemented
+from megarl.models.fields import Fields
 
 _USUAL_NORM = "post_attention_layernorm"
-
-
-def require_silu(fields: Fields) -> None:
-    if fields.hidden_act != "silu":
-        raise not_implemented(hidden_act=fields.hidden_act)
 
 
 def norm_entry(hidden: int, layer: int, te: str | None = None, name: str = _USUAL_NORM) -> TableEntry:
@@ -52,7 +47,7 @@ class DenseMLP(Block):
 
     @classmethod
     def of(cls, fields: Fields) -> "DenseMLP":
-        require_silu(fields)
+        fields.require("hidden_act", "silu")
         return cls(fields.hidden_size, fields.intermediate_size)
 
     @property
