@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from megarl.chat.formats import FORMATS
-from megarl.chat.formats.values import json_at, json_calls
+from megarl.chat.formats.values import json_at, json_calls, typed_call
 from megarl.chat.message import Json, ToolCall
 
 _ANY_OPENING = re.compile("|".join(dict.fromkeys(syntax.OPENING.pattern for syntax in FORMATS)))
@@ -38,8 +38,9 @@ def _marked_spans(text: str, tools: Sequence[Json]) -> Iterator[CallSpan]:
     while malformed < _MAX_MALFORMED and (marker := _ANY_OPENING.search(text, position)):
         for syntax in FORMATS:
             opening = syntax.OPENING.match(text, marker.start())
-            if opening and (parsed := syntax.read(text, opening, tools)):
-                span = CallSpan(marker.start(), parsed.end, parsed.calls)
+            if opening and (parsed := syntax.read(text, opening.end())):
+                calls = [call if parsed.is_typed else typed_call(call, tools) for call in parsed.calls]
+                span = CallSpan(marker.start(), parsed.end, calls)
                 break
         else:
             span, malformed = CallSpan(marker.start(), marker.end(), ()), malformed + 1

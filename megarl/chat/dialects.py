@@ -6,12 +6,12 @@ Each field is parsed, kept in `Message.template_fields`, or rejected by name. On
 import ast
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from megarl.chat.message import Json, Message, Part, Reasoning, Text, ToolCall
+from megarl.chat.message import Content, Json, Message, Part, Reasoning, Text, ToolCall
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _SPEAKERS = {
@@ -36,17 +36,16 @@ API_METADATA = {
 class Unreadable(ValueError):
     """A message or a tool schema that is malformed, or that megarl does not understand."""
 
+    def __init__(self, message: str, field: str = "", is_malformed: bool = False) -> None:
+        """`field` is the field at fault in a part, which is either malformed or not supported."""
+        super().__init__(message)
+        self.field, self.is_malformed = field, is_malformed
 
-def _text_part(part: Json) -> Part:
-    return Text(_only_text(part, "text"))
 
-
-PART_READERS: dict[str, Callable[[Json], Part]] = {
-    **dict.fromkeys(("text", "input_text", "output_text"), _text_part),
-    "thinking": lambda part: Reasoning(_only_text(part, "thinking")),
-    "tool_use": lambda part: _read_call(part, arguments_field="input"),
-}
-"""The parser for each `type` of message part."""
+PART_READERS: dict[str, Callable[[Json], Content]] = dict.fromkeys(
+    ("text", "input_text", "output_text"), lambda part: Text(_only_text(part, "text"))
+)
+"""The parser for each `type` of content, in rows, in environments' messages and in agents' requests."""
 
 
 def read_messages(value: Any, any_role: bool = False) -> list[Message]:
@@ -54,6 +53,14 @@ def read_messages(value: Any, any_role: bool = False) -> list[Message]:
     if not (isinstance(value, list | tuple) and all(isinstance(raw, Mapping) for raw in value)):
         raise Unreadable(f"it must be text, or a list of messages with role and content, not {value!s:.60}")
     return [message for raw in value for message in _read_message(raw, any_role)]
+
+
+def read_part(kind: str, part: Json) -> Content:
+    if kind in PART_READERS:
+        return PART_READERS[kind](part)
+    if media := _MEDIA.search(kind):
+        raise Unreadable(f"it holds a part of the type {media[0]}, but megarl trains on text only", "type")
+    raise Unreadable(f"it holds a part of the type {kind[:60]!r}, which megarl does not know", "type")
 
 
 def take_tools(messages: list[Message]) -> tuple[list[Message], list[Json]]:
@@ -116,7 +123,7 @@ def _read_message(raw: Mapping[str, Any], any_role: bool) -> list[Message]:
     parts, results = _read_content("" if content is None and may_lack_content else content)
     message = Message(
         role if role in ROLES else speaker,
-        _normalised([*map(Reasoning, thoughts), *parts, *calls]),
+        normalised([*map(Reasoning, thoughts), *parts, *calls]),
         name=_pop_text(fields, "name"),
         call_id=_pop_id(fields, "tool_call_id"),
         is_masked=_pop_mask(fields) and role == "assistant",
@@ -137,18 +144,16 @@ def _read_content(content: Any) -> tuple[list[Part], list[Message]]:
         return [Text(content)], []
     if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
         raise Unreadable(f"a message's content must be text, not {content!s:.60}")
-    parts, results = [], []
+    parts, results = list[Part](), []
     for raw in content:
         part = {name: value for name, value in raw.items() if value is not None}
         kind = str(part.get("type", "text"))
         if kind == "tool_result":
             results.append(_read_result(part))
-        elif kind in PART_READERS:
-            parts.append(PART_READERS[kind](part))
-        elif media := _MEDIA.search(kind):
-            raise Unreadable(f"it holds a part of the type {media[0]}, but megarl trains on text only")
+        elif kind == "tool_use":
+            parts.append(_read_call(part, arguments_field="input"))
         else:
-            raise Unreadable(f"it holds a part of the type {kind[:60]!r}, which megarl does not know")
+            parts.append(Reasoning(_only_text(part, kind)) if kind == "thinking" else read_part(kind, part))
     return parts, results
 
 
@@ -157,17 +162,20 @@ def _read_result(part: Json) -> Message:
     parts, nested = _read_content(part.get("content", ""))
     if nested:
         raise Unreadable("a tool result holds another tool result")
-    marked = [Text("Error: "), *parts] if part.get("is_error") else parts
-    return Message("tool", _normalised(marked), call_id=_pop_id(part, "tool_use_id"))
+    return tool_result(parts, _pop_id(part, "tool_use_id"), bool(part.get("is_error")))
 
 
-def _normalised(parts: list[Part]) -> tuple[Part, ...]:
+def tool_result(parts: Sequence[Part], call_id: str | None, is_error: bool) -> Message:
+    return Message("tool", normalised([Text("Error: "), *parts] if is_error else parts), call_id=call_id)
+
+
+def normalised(parts: Sequence[Part], separator: str = "") -> tuple[Part, ...]:
     """Orders parts as reasoning, content, calls, and joins adjacent text, so equal messages compare equal."""
     reasoning = "\n".join(part.text for part in parts if isinstance(part, Reasoning) and part.text)
     content: list[Part] = []
     for part in (part for part in parts if not isinstance(part, Reasoning | ToolCall)):
         if content and isinstance(last := content[-1], Text) and isinstance(part, Text):
-            content[-1] = Text(last.text + part.text)
+            content[-1] = Text(last.text + separator + part.text)
         else:
             content.append(part)
     calls = [part for part in parts if isinstance(part, ToolCall)]
@@ -243,7 +251,7 @@ def _template_fields(fields: Json) -> Json:
 def _only_text(part: Json, name: str) -> str:
     """The text in the field `name` of a part, which may have no other field."""
     if not isinstance(part.get(name), str):
-        raise Unreadable(f"a message's content must be text, not {part!s:.60}")
+        raise Unreadable(f"a message's content must be text, not {part!s:.60}", name, is_malformed=True)
     _refuse_other_fields(part, "a part", name)
     return str(part[name])
 
@@ -251,7 +259,7 @@ def _only_text(part: Json, name: str) -> str:
 def _refuse_other_fields(holder: Json, what: str, *known: str) -> None:
     for name in sorted(holder.keys() - {*known, *API_METADATA}):
         if holder[name] is not None:
-            raise Unreadable(f"{what} has the field {name[:60]!r}, which megarl does not know")
+            raise Unreadable(f"{what} has the field {name[:60]!r}, which megarl does not know", name)
 
 
 def _is_schema(tool: Any) -> bool:

@@ -18,7 +18,7 @@ from megarl.chat.reasoning import CLOSE, OPEN, ends_inside_reasoning, has_tags
 from megarl.errors import UserError
 from megarl.samples import Integers
 
-logger = logging.getLogger(__name__)
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 # Test messages, which are rendered to find out what a template supports.
 _USER, _REPLY = Message.of("user", "ask?"), Message.of("assistant", "said!")
@@ -32,6 +32,10 @@ _CALL_FORMS = (
 # Special tokens that graders read, and that are therefore left in a reply.
 _GRADED_TOKENS = re.compile(r"^</(?!s>)|tool|think|call|answer", re.IGNORECASE)
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_STRICT_TEMPLATE = (
+    "the chat template refuses some conversations (%s), so in those the system's and the tools' "
+    "messages count as the user's, neighbours are joined, and an empty message is one space"
+)
 
 
 class Chat:
@@ -211,7 +215,7 @@ class Chat:
         except UserError as refusal:
             with suppress(UserError):
                 text = self._apply(adapting.strictly_alternating(messages), tools, None, **ending)
-                _warn_of_strict_template(str(refusal.__cause__))
+                _warn_once(_STRICT_TEMPLATE, str(refusal.__cause__))
                 return text
             raise
 
@@ -287,11 +291,3 @@ def _read_template(template: str) -> str:
         return Path(template).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"data.chat_template is neither Jinja text nor a readable file: {error}") from error
-
-
-@cache
-def _warn_of_strict_template(problem: str) -> None:
-    logger.warning(
-        f"the chat template refuses some conversations ({problem}), so in those the system's and the tools' "
-        "messages count as the user's, neighbours are joined, and an empty message is one space"
-    )

@@ -3,12 +3,11 @@
 import json
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 from megarl.agents.apis import fields
 from megarl.agents.apis.common import ApiError, ApiReply, ApiRequest, ContextTooLong, FinishReason, ToolUse
 from megarl.agents.apis.fields import arguments_text, objects, optional, required
-from megarl.chat.message import Json, Message, Text, ToolCall
+from megarl.chat.message import Json, Message, Reasoning, ToolCall
 
 BOOKKEEPING = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
@@ -95,13 +94,13 @@ def error(refusal: ApiError) -> Json:
 
 
 def _read_message(message: Json, where: str) -> Message:
-    role, text = fields.role_of(message, where, _ROLES), fields.text_of(message, "content", where)
+    role, content = fields.role_of(message, where, _ROLES), fields.content_of(message, "content", where)
     if message.keys() == {"role", "content"}:  # the common case, and each request resends all messages
-        return Message.of(role, text)
+        return Message(role, content)
     speaker = optional(message, "name", str, where)
     if role != "assistant":
         fields.check_fields(message, where, "role", "content", "name", "tool_call_id")
-        return Message(role, (Text(text),), speaker, optional(message, "tool_call_id", str, where))
+        return Message(role, content, speaker, optional(message, "tool_call_id", str, where))
     fields.check_fields(message, where, "role", "content", "name", "tool_calls", *_REASONING_FIELDS)
     calls = []
     for call, path in objects(message, "tool_calls", where):
@@ -109,7 +108,7 @@ def _read_message(message: Json, where: str) -> Message:
         fields.check_fields(function, f"{path}function.", "name", "arguments")
         calls.append(fields.tool_call(call_id, function, f"{path}function."))
     reasoning = next(filter(None, (optional(message, name, str, where) for name in _REASONING_FIELDS)), "")
-    return replace(Message.of(role, text, reasoning, calls), name=speaker)
+    return Message(role, (*([Reasoning(reasoning)] if reasoning else []), *content, *calls), speaker)
 
 
 def read_tool_use(body: Json, is_nested: bool = True) -> ToolUse:

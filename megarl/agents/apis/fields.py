@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from megarl.agents.apis.common import ApiError, ToolUse
-from megarl.chat.dialects import API_METADATA
-from megarl.chat.message import Json, Message, ToolCall
+from megarl.chat.dialects import API_METADATA, Unreadable, normalised, read_part
+from megarl.chat.message import Content, Json, Message, Part, Reasoning, Text, ToolCall
 
 T = TypeVar("T")
 
@@ -117,19 +117,23 @@ def stop_strings(body: Json, name: str) -> list[str]:
     return [string for string in strings if string]
 
 
-def text_of(holder: Json, name: str, where: str = "") -> str:
-    """The text of a field that is a string, or an array of text parts."""
+def content_of(holder: Json, name: str, where: str = "") -> tuple[Part, ...]:
+    """Parses a field that is a string, or an array of parts. Newlines join adjacent text."""
     if isinstance(text := holder.get(name), str):
-        return text
-    return "\n".join(text_of_part(part, path) for part, path in objects(holder, name, where))
+        return (Text(text),)
+    return normalised([content_part(part, path) for part, path in objects(holder, name, where)], "\n")
 
 
-def text_of_part(part: Json, where: str) -> str:
+def content_part(part: Json, where: str) -> Content:
     kind = required(part, "type", str, where)
-    if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
-        raise unsupported(f"{where}type", f"the model reads only text, not {kind[:100]}")
-    check_fields(part, where, "text")
-    return required(part, "text", str, where)
+    given = {name: cell for name, cell in part.items() if name == "text" or (cell and name not in _METADATA)}
+    try:
+        return read_part("text" if kind in ("reasoning_text", "summary_text") else kind, given)
+    except Unreadable as error:
+        parameter = where + error.field[:100]
+        if error.is_malformed:
+            raise ApiError(f"{parameter}: {error}", parameter) from error
+        raise unsupported(parameter, str(error)) from error
 
 
 def role_of(message: Json, where: str, roles: Collection[str]) -> str:
@@ -161,7 +165,8 @@ def join_assistant_messages(messages: Sequence[Message]) -> list[Message]:
     for message in messages:
         if joined and joined[-1].role == message.role == "assistant":
             both = Message("assistant", joined.pop().parts + message.parts)
-            message = Message.of("assistant", both.text, both.reasoning, both.calls)
+            parts: list[Part] = [Reasoning(both.reasoning), *both.content, *both.calls]
+            message = Message("assistant", normalised(parts))
         joined.append(message)
     return joined
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from megarl.agents.apis import fields
 from megarl.agents.apis.common import ApiError, ApiReply, ApiRequest, FinishReason, ToolUse, named_event
 from megarl.agents.apis.fields import objects, optional, required
-from megarl.chat.message import Json, Message, Text, ToolCall
+from megarl.chat.dialects import normalised, tool_result
+from megarl.chat.message import Json, Message, Part, Reasoning, ToolCall
 
 _IGNORED = ("temperature", "top_p", "top_k", "context_management")
 _KNOWN = {
@@ -33,11 +34,11 @@ def read(body: Json) -> ApiRequest:
     variables = fields.effort_variables(optional(output, "effort", str, "output_config."))
     if thinking:
         variables |= dict.fromkeys(("enable_thinking", "thinking"), thinking.get("type") != "disabled")
-    system = fields.text_of(body, "system")
+    system = Message("system", fields.content_of(body, "system"))
     messages = [message for item in objects(body, "messages") for message in _read_message(*item)]
     return ApiRequest(
         messages=fields.join_assistant_messages(messages),
-        instructions=[Message.of("system", system)] if system else [],
+        instructions=[] if system == Message.of("system", "") else [system],
         continues=bool(messages) and messages[-1].role == "assistant",
         tool_use=_read_tool_use(body),
         max_tokens=fields.token_limit(body, "max_tokens"),
@@ -94,26 +95,24 @@ def _read_message(message: Json, where: str) -> list[Message]:
     fields.check_fields(message, where, "role", "content")
     if isinstance(message.get("content"), str):
         return [Message.of(role, message["content"])]
-    texts, thoughts, calls, results = [], [], [], []
+    parts, results = list[Part](), []
     for block, path in objects(message, "content", where):
         match role, block.get("type"):
             case "assistant", "thinking":
                 fields.check_fields(block, path, "thinking")
-                thoughts.append(required(block, "thinking", str, path))
+                parts.append(Reasoning(required(block, "thinking", str, path)))
             case "assistant", "tool_use":
                 fields.check_fields(block, path, "name", "input")
                 call_id, name = (required(block, key, str, path) for key in ("id", "name"))
-                calls.append(ToolCall(name, required(block, "input", dict, path), call_id))
+                parts.append(ToolCall(name, required(block, "input", dict, path), call_id))
             case "user", "tool_result":
                 fields.check_fields(block, path, "tool_use_id", "content", "is_error")
                 call_id = required(block, "tool_use_id", str, path)
-                text = ("Error: " if block.get("is_error") else "") + fields.text_of(block, "content", path)
-                results.append(Message("tool", (Text(text),), call_id=call_id))
+                content = fields.content_of(block, "content", path)
+                results.append(tool_result(content, call_id, bool(block.get("is_error"))))
             case _:
-                texts.append(fields.text_of_part(block, path))
-    if role == "assistant":
-        return [Message.of("assistant", "\n".join(texts), "\n".join(thoughts), calls)]
-    return results + ([Message.of(role, "\n".join(texts))] if texts or not results else [])
+                parts.append(fields.content_part(block, path))
+    return results + ([Message(role, normalised(parts, "\n"))] if parts or not results else [])
 
 
 def _read_tool_use(body: Json) -> ToolUse:

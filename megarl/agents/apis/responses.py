@@ -87,10 +87,10 @@ def _read_item(item: Json, where: str) -> Message:
     match optional(item, "type", str, where) or "message":
         case "message":
             fields.check_fields(item, where, "role", "content")
-            return Message.of(fields.role_of(item, where, _ROLES), fields.text_of(item, "content", where))
+            return Message(fields.role_of(item, where, _ROLES), fields.content_of(item, "content", where))
         case "reasoning":
             fields.check_fields(item, where, "content", "summary", "encrypted_content")
-            reasoning = fields.text_of(item, "content", where) or fields.text_of(item, "summary", where)
+            reasoning = _reasoning(item, "content", where) or _reasoning(item, "summary", where)
             return Message.of("assistant", "", reasoning)
         case "function_call":
             fields.check_fields(item, where, "call_id", "name", "arguments")
@@ -99,9 +99,16 @@ def _read_item(item: Json, where: str) -> Message:
         case "function_call_output":
             fields.check_fields(item, where, "call_id", "name", "output")
             name, call_id = optional(item, "name", str, where), required(item, "call_id", str, where)
-            return Message("tool", (Text(fields.text_of(item, "output", where)),), name, call_id)
+            return Message("tool", fields.content_of(item, "output", where), name, call_id)
         case other:
             raise fields.unsupported(f"{where}type", f"there are no items of the type {other[:100]}")
+
+
+def _reasoning(item: Json, name: str, where: str) -> str:
+    first, *others = fields.content_of(item, name, where)
+    if others or not isinstance(first, Text):
+        raise fields.unsupported(where + name, "reasoning must be text")
+    return first.text
 
 
 def _output(reply: ApiReply) -> Iterator[Json]:

@@ -1,10 +1,8 @@
 """DeepSeek's calls: a name between special tokens, and then JSON, which V3 and R1 put in a code block."""
 
 import re
-from collections.abc import Sequence
 
 from megarl.chat.formats.values import ParsedCalls, named_call
-from megarl.chat.message import Json
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 _SEPARATOR = f"<{_BAR}tool▁sep{_BAR}>"
@@ -12,6 +10,6 @@ OPENING = re.compile(rf"(?:<{_BAR}tool▁calls▁begin{_BAR}>\s*)?<{_BAR}tool▁
 _NAME = re.compile(rf"function{_SEPARATOR}([\w.-]+)\s*```json\s*|([\w.-]+){_SEPARATOR}\s*")
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
-    name = _NAME.match(text, opening.end())
+def read(text: str, start: int) -> ParsedCalls | None:
+    name = _NAME.match(text, start)
     return named_call(name[1] or name[2], text, name.end()) if name else None

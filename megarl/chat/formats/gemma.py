@@ -2,10 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
 
 from megarl.chat.formats.values import ParsedCalls, named_call
-from megarl.chat.message import Json
 
 OPENING = re.compile(r"<\|tool_call>")
 _NAME = re.compile(r"call:([\w.-]+)(?=\{)")
@@ -16,8 +14,8 @@ _TOKEN = re.compile(
 _CLOSING = "<tool_call|>"
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
-    if not (name := _NAME.match(text, opening.end())):
+def read(text: str, start: int) -> ParsedCalls | None:
+    if not (name := _NAME.match(text, start)):
         return None
     as_json, end = [], name.end()
     while token := _TOKEN.match(text, end):

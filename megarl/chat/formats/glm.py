@@ -1,10 +1,9 @@
 """GLM's XML: `<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>`."""
 
 import re
-from collections.abc import Sequence
 
-from megarl.chat.formats.values import ParsedCalls, typed_call
-from megarl.chat.message import Json
+from megarl.chat.formats.values import ParsedCalls
+from megarl.chat.message import ToolCall
 
 OPENING = re.compile("<tool_call>")
 _NAME = re.compile(r"\s*([\w.-]+)")
@@ -16,11 +15,11 @@ _ARGUMENT = re.compile(
 _CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
-    if not (name := _NAME.match(text, opening.end())):
+def read(text: str, start: int) -> ParsedCalls | None:
+    if not (name := _NAME.match(text, start)):
         return None
     arguments, end = {}, name.end()
     while argument := _ARGUMENT.match(text, end):
         arguments[argument[1]], end = argument[2], argument.end()
     closing = _CLOSING.match(text, end)
-    return ParsedCalls([typed_call(name[1], arguments, tools)], closing.end()) if closing else None
+    return ParsedCalls([ToolCall(name[1], arguments)], closing.end(), is_typed=False) if closing else None

@@ -1,10 +1,8 @@
 """gpt-oss's harmony format, in which reasoning, calls and the answer are messages in separate channels."""
 
 import re
-from collections.abc import Sequence
 
 from megarl.chat.formats.values import ParsedCalls, named_call
-from megarl.chat.message import Json
 
 OPENING = re.compile(r"(?:<\|channel\|>\w+)? ?to=functions\.")
 _NAME = re.compile(r"([\w.-]+).{0,80}?<\|message\|>\s*")
@@ -15,6 +13,6 @@ FINAL = "<|channel|>final<|message|>"
 FRAMING = re.compile(r"<\|channel\|>\w+<\|message\|>|<\|end\|>(?:<\|start\|>assistant)?")
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
-    name = _NAME.match(text, opening.end())
+def read(text: str, start: int) -> ParsedCalls | None:
+    name = _NAME.match(text, start)
     return named_call(name[1], text, name.end()) if name else None

@@ -1,15 +1,13 @@
 """Kimi K2's calls, whose id holds the name: `<|tool_call_begin|>functions.f:0`, and then JSON."""
 
 import re
-from collections.abc import Sequence
 
 from megarl.chat.formats.values import ParsedCalls, named_call
-from megarl.chat.message import Json
 
 OPENING = re.compile(r"(?:<\|tool_calls_section_begin\|>\s*)?<\|tool_call_begin\|>")
 _NAME = re.compile(r"\s*(?:functions\.)?([\w.-]+):\d+\s*<\|tool_call_argument_begin\|>\s*")
 
 
-def read(text: str, opening: re.Match[str], tools: Sequence[Json]) -> ParsedCalls | None:
-    name = _NAME.match(text, opening.end())
+def read(text: str, start: int) -> ParsedCalls | None:
+    name = _NAME.match(text, start)
     return named_call(name[1], text, name.end()) if name else None

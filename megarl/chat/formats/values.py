@@ -21,6 +21,7 @@ class ParsedCalls:
 
     calls: Sequence[ToolCall]
     end: int  # where they end in the text
+    is_typed: bool = True  # False if every argument is still text, as in XML
 
 
 def json_at(text: str, start: int) -> tuple[Any, int] | None:
@@ -46,17 +47,17 @@ def named_call(name: str, text: str, start: int) -> ParsedCalls | None:
     return ParsedCalls([ToolCall(name, arguments)], end) if isinstance(arguments, dict) else None
 
 
-def typed_call(name: str, arguments: dict[str, str], tools: Sequence[Json]) -> ToolCall:
+def typed_call(call: ToolCall, tools: Sequence[Json]) -> ToolCall:
     """Converts XML arguments, which are all text, to the types in the tool's schema."""
     functions = (tool.get("function", tool) for tool in tools)
-    schema = next((tool.get("parameters") for tool in functions if tool.get("name") == name), None)
+    schema = next((tool.get("parameters") for tool in functions if tool.get("name") == call.name), None)
     properties = [option.get("properties") for option in _alternatives(schema, schema)]
     typed = {}
-    for key, text in arguments.items():
+    for key, text in call.arguments.items():
         declared = [fields[key] for fields in properties if isinstance(fields, dict) and key in fields]
         options = [option for field in declared for option in _alternatives(field, schema)]
         typed[key] = _parse_as(text, {kind for option in options for kind in _json_types(option)})
-    return ToolCall(name, typed)
+    return ToolCall(call.name, typed)
 
 
 def _as_call(value: Any) -> ToolCall | None:
