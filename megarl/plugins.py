@@ -58,6 +58,14 @@ def import_extra(module: str, package: str) -> Any:
         raise UserError(f"this environment needs `pip install {package}`: {error}") from error
 
 
+def check_signature(function: Any, problem: str, /, *arguments: Any, **keywords: Any) -> None:
+    """Raises `UserError`, which starts with `problem`, if `function` does not take these arguments."""
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise UserError(f"{problem}: {error}") from error
+
+
 def accepted_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
     """The subset of the `offered` keyword arguments that `function` accepts."""
     parameters = inspect.signature(function).parameters

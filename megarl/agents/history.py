@@ -9,7 +9,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,23 +117,16 @@ class History:
         turns = {id(turn): number for number, turn in enumerate(self.first.turns, 1)}
         roots = {node: record.tools for record in self._records.values() for node in record.root.children}
         logged: list[MessageDict] = []
-        for node, parent in self._depth_first():
+        pending: list[tuple[Node, int | None]] = [(root, None) for root in reversed(roots)]
+        while pending:
+            node, parent = pending.pop()
+            pending += [(child, len(logged)) for child in reversed(node.children)]
             message = _as_text(node) | ({"turn": turns[id(node.turn)]} if node.turn else {})
             if tools := roots.get(node):
                 message = message | {"tools": list(tools)}
             follows_last = parent == len(logged) - 1 if logged else True
             logged.append(message if follows_last else message | {"parent": parent})
         return logged
-
-    def _depth_first(self) -> Iterator[tuple[Node, int | None]]:
-        roots = [child for record in self._records.values() for child in record.root.children]
-        pending: list[tuple[Node, int | None]] = [(root, None) for root in reversed(roots)]
-        count = 0
-        while pending:
-            node, parent = pending.pop()
-            yield node, parent
-            pending += [(child, count) for child in reversed(node.children)]
-            count += 1
 
     def _follow(self, record: EpisodeRecord, after: Node, message: Message) -> Node:
         """The node for an assistant message. Matches are cached, as each request resends the history."""

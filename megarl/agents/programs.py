@@ -19,7 +19,7 @@ from megarl.agents.endpoint import Endpoint
 from megarl.config.agent import AgentConfig
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
-from megarl.plugins import load_plugin
+from megarl.plugins import check_signature, load_plugin
 from megarl.processes.serving import as_failure
 from megarl.rollout.attempt import Verdict
 
@@ -91,10 +91,10 @@ def _load(config: AgentConfig) -> Program:
         return partial(_exec_command, config.words)
     function, args = load_plugin(_BUILT_IN.get(config.fn, config.fn), "agent.fn", {}), config.args
     if inspect.isclass(function):
-        _check_signature(function, f"agent.args do not fit {config.fn}", **args)
+        check_signature(function, f"agent.args do not fit {config.fn}", **args)
         function, args = function(**args), {}
     problem = f"{config.fn} must take (row, endpoint) and agent.args"
-    _check_signature(function, problem, "row", "endpoint", **args)
+    check_signature(function, problem, "row", "endpoint", **args)
     return partial(_call, partial(function, **args))
 
 
@@ -105,13 +105,6 @@ def read_last_line(line: str) -> Result:
     except (ValueError, RecursionError):
         return None
     return Verdict.of(printed, "the last line") if isinstance(printed, dict) and "score" in printed else None
-
-
-def _check_signature(function: Any, problem: str, /, *arguments: Any, **keywords: Any) -> None:
-    try:
-        inspect.signature(function).bind(*arguments, **keywords)
-    except TypeError as error:
-        raise UserError(f"{problem}: {error}") from error
 
 
 def _call(function: Callable[..., Any], agent_input: AgentInput) -> bytes:

@@ -15,20 +15,18 @@ from megarl.agents.programs import AgentInput, Result, agent_environment, load_p
 from megarl.agents.screening import SECOND_MODEL, RequestFilter
 from megarl.agents.server import EndpointServer
 from megarl.agents.session import Session
-from megarl.chat.template import Chat
 from megarl.concurrency import wait_for
 from megarl.config.agent import AgentConfig
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
-from megarl.engines.protocol import Generator
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure, Owner
-from megarl.processes.fork_server import Ended, ForkServer, Process
+from megarl.processes.fork_server import ForkServer, Process
+from megarl.processes.output import Ended
 from megarl.processes.stop_signals import STOP_SIGNALS
 from megarl.rollout.attempt import Verdict
-from megarl.rollout.endings import play_with_retries
 from megarl.rollout.episode import Episode
-from megarl.rollout.runner import EpisodeSettings, conclude, task_seed
+from megarl.rollout.runner import Runner, task_seed
 from megarl.samples import Ending
 
 logger = logging.getLogger(__name__)
@@ -74,39 +72,27 @@ class Agents:
 
 
 @dataclass(frozen=True)
-class AgentRunner:
+class AgentRunner(Runner):
     """The `Runner` for agents. `settings.max_turns` limits an agent's calls of the policy."""
 
-    engine: Generator
-    chat: Chat
     agents: Agents
-    settings: EpisodeSettings
     has_reward: bool
 
-    def through(self, engine: Generator) -> "AgentRunner":
-        return replace(self, engine=engine)
-
-    async def run(self, prompt: Prompt, attempt: int) -> Episode:
+    async def _play(self, episode: Episode, prompt: Prompt, attempt: int, alone: bool) -> None:
         config, stdin = self.agents.config, self._stdin(prompt.example)
         stdin_row = stdin if config.command and config.input == "row" and prompt.example.row else ""
-
-        async def play_once(episode: Episode, alone: bool) -> None:
-            request_filter = RequestFilter(config.train_models, config.serve_models, stdin_row)
-            session = Session(self.engine, self.chat, self.settings, prompt, attempt, request_filter)
-            episode.record = session.history.first
-            with self.engine.episode(session.episode_id):
-                ended, has_exited = await self._serve(session, prompt, stdin)
-            self._record(episode, session, ended)
-            if session.failure.done():
-                raise session.failure.result()
-            try:
-                self._settle(episode, session, ended, has_exited)
-            except Failure as failure:
-                raise _with_output(failure, episode) from None
-
-        episode_id = self.settings.episode_id(prompt, attempt)
-        new_episode = partial(Episode, prompt.position, episode_id, prompt.example)
-        return await play_with_retries(new_episode, play_once, self.settings.on_error)
+        request_filter = RequestFilter(config.train_models, config.serve_models, stdin_row)
+        session = Session(self.engine, self.chat, self.settings, prompt, attempt, request_filter)
+        episode.record = session.history.first
+        with self.engine.episode(episode.episode_id):
+            ended, has_exited = await self._serve(session, prompt, stdin)
+        self._record(episode, session, ended)
+        if session.failure.done():
+            raise session.failure.result()
+        try:
+            self._settle(episode, session, ended, has_exited)
+        except Failure as failure:
+            raise _with_output(failure, episode) from None
 
     def _stdin(self, example: Example) -> str:
         if self.agents.config.input == "row":
@@ -137,7 +123,7 @@ class AgentRunner:
     def _record(self, episode: Episode, session: Session, ended: Ended) -> None:
         episode.opening, episode.continuation = session.history.last_conversation()
         episode.tree, episode.tools = session.history.as_logged(), session.history.last_tools
-        if output := ended.output.tail[-_OUTPUT_LOGGED:].strip():
+        if output := ended.tail[-_OUTPUT_LOGGED:].strip():
             episode.notes["output"] = output
         episode.refusals = list(map(str, session.refusals))
         if session.refusals:
@@ -187,12 +173,12 @@ class AgentRunner:
             was_stopped = (ended.status or 0) - 128 in STOP_SIGNALS
             return Failure(Cause.KILLED, failure.detail) if was_stopped else failure
         if self.agents.config.fn:
-            if not ended.output.returned:
+            if not ended.returned:
                 return Failure(Cause.CRASHED, "its process ended before the function returned")
-            result: Result | Failure = pickle.loads(ended.output.returned)
+            result: Result | Failure = pickle.loads(ended.returned)
             return result
         # A command that prints the model's answer must not let the model grade itself.
-        last_line, replies = ended.output.last_line, [turn.reply.text for turn in episode.turns]
+        last_line, replies = ended.last_line, [turn.reply.text for turn in episode.turns]
         if any(last_line in text or (self.has_reward and '"score"' in text) for text in replies):
             return None
         try:
@@ -220,12 +206,6 @@ class AgentRunner:
         episode.turns[-1].reward, episode.has_own_score = verdict.score, True
         episode.metrics |= verdict.metrics
         episode.notes |= verdict.notes
-
-    def _conclude(self, episode: Episode, has_answer: bool, opening: str) -> None:
-        """`opening` is the prefix of a required tool call, and is graded as part of the last reply."""
-        conclude(episode, self.chat, self.settings, has_answer)
-        if episode.attempt:
-            episode.attempt = replace(episode.attempt, response=opening + episode.attempt.response)
 
 
 def _with_output(failure: Failure, episode: Episode) -> Failure:

@@ -64,7 +64,6 @@ class Session:
         self._filter = request_filter or RequestFilter()
         self._engine, self._settings, self._prompt, self._attempt = engine, settings, prompt, attempt
         self._chat = chat.with_variables(prompt.example.template_variables)
-        self.episode_id = settings.episode_id(prompt, attempt)
         self.history, self._untrained = History(self._chat), History(self._chat)
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self.limit_reached: Ending | None = None  # by the last request

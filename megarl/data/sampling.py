@@ -3,18 +3,17 @@
 Rank 0 holds the samplers, one for each entry of `data.train`. Ranks exchange only row numbers and scores.
 """
 
-import inspect
 import logging
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, overload
+from typing import Any, Protocol
 
 from megarl.config.data import DataConfig
 from megarl.data.dataset import Dataset
 from megarl.data.order import Prompt, PromptOrder, derive_seed, locate_in_mix, permute
 from megarl.distributed.groups import HostGroup
 from megarl.errors import UserError
-from megarl.plugins import load_plugin
+from megarl.plugins import check_signature, load_plugin
 from megarl.samples import Row
 
 logger = logging.getLogger(__name__)
@@ -73,10 +72,8 @@ def find_sampler(config: DataConfig) -> Any:
     methods = ("pick", "observe", "state_dict", "load_state_dict")
     if missing := [name for name in methods if not hasattr(cls, name)]:
         raise UserError(f"data.sampler: {config.sampler} lacks {', '.join(missing)}; see docs/data.md")
-    try:
-        inspect.signature(cls).bind("rows", "seed", **config.sampler_args)
-    except TypeError as error:
-        raise UserError(f"{config.sampler} must take (rows, seed) and data.sampler_args: {error}") from error
+    problem = f"{config.sampler} must take (rows, seed) and data.sampler_args"
+    check_signature(cls, problem, "rows", "seed", **config.sampler_args)
     return cls
 
 
@@ -89,13 +86,7 @@ class _Rows(Sequence[Row]):
     def __len__(self) -> int:
         return len(self._numbers)
 
-    @overload
-    def __getitem__(self, index: int) -> Row: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> "_Rows": ...
-
-    def __getitem__(self, index: int | slice) -> "Row | _Rows":
+    def __getitem__(self, index: int | slice) -> Any:
         chosen = self._numbers[index]
         return _Rows(self._dataset, chosen) if isinstance(chosen, range) else self._dataset[chosen].row
 
@@ -138,10 +129,8 @@ class SampledOrder(PromptOrder):
                 self._samplers[locate_in_mix(position, self._weights)[0]].observe(row, list(scores))
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "picked": list(map(list, self._picked.items())),
-            "samplers": [sampler.state_dict() for sampler in self._samplers],
-        }
+        samplers = [sampler.state_dict() for sampler in self._samplers]
+        return {"picked": list(map(list, self._picked.items())), "samplers": samplers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._picked = dict(state["picked"])
@@ -152,7 +141,6 @@ class SampledOrder(PromptOrder):
         number, _ = locate_in_mix(position, self._weights)
         row, size = self._samplers[number].pick(), len(self.entries[number].rows)
         if not (hasattr(row, "__index__") and 0 <= row < size):
-            raise UserError(
-                f"data.sampler's pick must return a row's number, from 0 to {size - 1}, not {row!r}"
-            )
+            wanted = f"a row's number, from 0 to {size - 1}"
+            raise UserError(f"data.sampler's pick must return {wanted}, not {row!r}")
         return operator.index(row)

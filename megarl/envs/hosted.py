@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Self
 
 from megarl.config.env import EnvConfig
 from megarl.data.rows import Example
@@ -31,13 +31,6 @@ from megarl.samples import Reply
 logger = logging.getLogger(__name__)
 
 
-class Host(Protocol):
-    """The process in which an episode's environment runs."""
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of `EnvInstances`, within `env.timeout`. Raises `Failure`."""
-
-
 class InProcessHost:
     """Runs environments in the trainer's process, for `env.processes=0`."""
 
@@ -45,10 +38,11 @@ class InProcessHost:
         self._instances, self._seconds, self._guard = instances, config.timeout, StallGuard(config.timeout)
 
     @asynccontextmanager
-    async def host(self, alone: bool) -> AsyncIterator[Host]:
+    async def host(self, alone: bool) -> AsyncIterator[Self]:
         yield self
 
     async def call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of `EnvInstances`, within `env.timeout`. Raises `Failure`."""
         try:
             with self._guard.watching():
                 async with asyncio.timeout(self._seconds):
@@ -91,7 +85,7 @@ class WorkerPool:
         self._hosts: list[_WorkerHost] = []
 
     @asynccontextmanager
-    async def host(self, alone: bool) -> AsyncIterator[Host]:
+    async def host(self, alone: bool) -> AsyncIterator[_WorkerHost]:
         host = self._start(alone) if alone else self._least_busy()
         host.episodes += 1
         try:
@@ -152,7 +146,7 @@ class Environments:
 
 
 class _HostedEnv:
-    def __init__(self, host: Host, number: int) -> None:
+    def __init__(self, host: InProcessHost | _WorkerHost, number: int) -> None:
         self._host, self._number = host, number
 
     async def reset(self, example: Example, seed: int) -> FirstMessages:

@@ -1,4 +1,4 @@
-"""EnvInstances of a user's environment class, in whichever process holds them: the trainer or a worker."""
+"""Instances of a user's environment class, in whichever process holds them: the trainer or a worker."""
 
 import asyncio
 import copy
@@ -21,7 +21,7 @@ from megarl.envs.step import Step
 from megarl.envs.tools import ToolEnv
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
-from megarl.plugins import load_plugin
+from megarl.plugins import check_signature, load_plugin
 from megarl.processes.serving import as_failure
 from megarl.rollout.attempt import as_number, finite_numbers
 from megarl.rollout.task import Feedback, FirstMessages
@@ -46,10 +46,7 @@ class EnvInstances:
         self.cls, self._args = load_plugin(str(config.cls), "env.cls", BUILT_IN), config.args
         if not (hasattr(self.cls, "reset") and hasattr(self.cls, "step")):
             raise UserError(f"env.cls: {config.cls} needs the methods reset(row, seed) and step(reply)")
-        try:
-            inspect.signature(self.cls).bind(**config.args)
-        except TypeError as error:
-            raise UserError(f"env.args do not fit {config.cls}: {error}") from error
+        check_signature(self.cls, f"env.args do not fit {config.cls}", **config.args)
         self._open: dict[int, _Instance] = {}
 
     async def reset(self, number: int, row: dict[str, Any], seed: int) -> FirstMessages:
@@ -123,13 +120,11 @@ class _Instance:
         while not self._abandoned:
             call, answer = await self._calls.get()
             try:
-                result = await call()
+                settle = partial(answer.set_result, await call())
             except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if not answer.done():
-                    answer.set_exception(as_failure(error))
-            else:
-                if not answer.done():
-                    answer.set_result(result)
+                settle = partial(answer.set_exception, as_failure(error))
+            if not answer.done():
+                settle()
 
     async def _call(self, function: Callable[[], Any], like: Any) -> Any:
         """Calls `function` on the event loop if `like` is async, and otherwise on the instance's thread."""

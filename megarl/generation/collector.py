@@ -14,7 +14,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ from megarl.generation.group_runner import GroupRunner
 from megarl.generation.pausable import PausableEngine
 from megarl.generation.scheduler import EngineCapacity, Progress, Scheduler, StepDemand
 from megarl.processes import stop_signals
-from megarl.rollout.floor import SourceFloors
+from megarl.rollout.endings import SourceFloors
 from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.metrics import drop_counts
 from megarl.rollout.runner import Runner, Scorer
@@ -70,7 +70,7 @@ class _RoundReport:
         )
 
 
-class Collector:
+class Collector(AbstractContextManager["Collector"]):
     """Collects the groups of one data split from all replicas.
 
     All generating ranks call its methods together. The caller pauses it before the weights change.
@@ -104,9 +104,6 @@ class Collector:
         self._outage: StepAbandoned | None = None  # found between steps
         self._version = 0
         self._exchange_thread = DaemonThreads(limit=1)
-
-    def __enter__(self) -> "Collector":
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Ends the running episodes. It uses no collective, so it is safe after an exception."""

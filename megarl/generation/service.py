@@ -1,10 +1,9 @@
 """Collects a step's rollout or an evaluation, on the ranks that generate, whether or not they also train."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -17,10 +16,10 @@ from megarl.data.sampling import SampledOrder
 from megarl.distributed.ranks import Replicas
 from megarl.generation.collector import Collection, Collector
 from megarl.generation.gap_sample import ENOUGH_TOKENS, sample_for_gap, tokens_of_version
+from megarl.generation.group_runner import DataSplit, DataSplits
 from megarl.generation.hosts import EngineHost
 from megarl.generation.scheduler import Scheduler, StepDemand
-from megarl.generation.splits import DataSplit, DataSplits
-from megarl.rollout.floor import SourceFloors
+from megarl.rollout.endings import SourceFloors
 from megarl.rollout.groups import Acceptance, Group
 from megarl.rollout.metrics import evaluation_metrics, sampled_tokens, training_metrics
 from megarl.rollout.store import SampleFiles
@@ -58,7 +57,7 @@ class _RolloutState:
 
 
 class Generation:
-    """The generation service. It is a context manager, and all generating ranks call its methods together.
+    """The generation service. All generating ranks call its methods together, inside `running`.
 
     The methods take the `revision` of the actor's weights. The host syncs the weights if that has changed.
     """
@@ -68,15 +67,15 @@ class Generation:
     ) -> None:
         """With `needs_groups`, the estimator compares a group's episodes, so only whole groups are kept."""
         self._config, self._ranks, self._host, self._splits = config, ranks, host, splits
-        self._engine, self._resources = host.engine, ExitStack()
-        rollout, prompts = config.rollout, splits.train.prompts
+        self._engine = host.engine
+        rollout, prompts = config.rollout, splits["train"].prompts
         # Whether the engine keeps generating during training. Otherwise only tools and graders keep running.
         self._overlaps_training = rollout.ranks > 0 and rollout.max_staleness > 0
         self._version = 0  # of the weights that the engine holds
         self._collected_step = self._collected_revision = 0  # of the latest rollout
         self._sampler = prompts if isinstance(prompts, SampledOrder) else None
         demand = StepDemand(
-            splits.train.groups,
+            splits["train"].groups,
             rollout.max_staleness,
             config.train.steps,
             rollout.max_refill,
@@ -84,33 +83,30 @@ class Generation:
             in_waves=self._sampler is not None and not rollout.max_staleness,
         )
         acceptance = Acceptance(complete=needs_groups, varied=rollout.filter_groups)
-        self._training = self._collector(splits.train, acceptance, demand)
+        self._training = self._collector(splits["train"], acceptance, demand)
         self._collectors = {"train": self._training}
-        if splits.eval:
-            eval_demand = StepDemand(splits.eval.groups)
-            self._collectors["eval"] = self._collector(splits.eval, Acceptance(), eval_demand)
-        floors = {split: collector.floors for split, collector in self._collectors.items()}
+        if split := splits.get("eval"):
+            self._collectors["eval"] = self._collector(split, Acceptance(), StepDemand(split.groups))
+        floors = {name: collector.floors for name, collector in self._collectors.items()}
         self.states: dict[str, Stateful] = {SCHEDULER: _RolloutState(self._training.scheduler, floors)}
         if self._sampler is not None:
             self.states[SAMPLER] = self._sampler
 
-    def __enter__(self) -> "Generation":
-        if self._config.rollout.max_staleness:
-            self._resources.enter_context(loop_in_background())
-            if self._ranks.device.type == "cuda":  # each thread has its own current device
-                event_loop().call_soon_threadsafe(torch.cuda.set_device, self._ranks.device)
-        for collector in self._collectors.values():
-            self._resources.enter_context(collector)
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self._resources.__exit__(kind, error, traceback)
+    @contextmanager
+    def running(self) -> Iterator["Generation"]:
+        """Lets episodes outlast a step, and ends those that remain when the block ends."""
+        with ExitStack() as stack:
+            if self._config.rollout.max_staleness:
+                stack.enter_context(loop_in_background())
+                if self._ranks.device.type == "cuda":  # each thread has its own current device
+                    event_loop().call_soon_threadsafe(torch.cuda.set_device, self._ranks.device)
+            for collector in self._collectors.values():
+                stack.enter_context(collector)
+            yield self
 
     def collect(self, step: int, revision: int, files: SampleFiles) -> GenerationResult:
         """Writes the samples of `step` to `files`."""
-        self._splits.train.scorer.steps_done = self._version = step - 1
+        self._splits["train"].scorer.steps_done = self._version = step - 1
         self._collected_step, self._collected_revision = step, revision
         self._training.pause()
         clock = self._host.clock
@@ -123,7 +119,7 @@ class Generation:
         if self._sampler is not None:
             scores = {group.group_id: [episode.score for episode in group.episodes] for group in groups}
             self._sampler.observe(scores)
-        usage = self._ranks.add_up(vars(run_to_end(self._training.engine.take_usage())))
+        usage = self._ranks.add_up(run_to_end(self._training.engine.take_usage()))
         tokens, busy_seconds = usage["tokens"], usage["busy_seconds"] / len(self._engine.leaders)
         if self._config.rollout.max_staleness:  # the step's groups were partly sampled during earlier steps
             seconds = busy_seconds
@@ -137,8 +133,7 @@ class Generation:
 
     def evaluate(self, step: int, revision: int) -> GenerationResult:
         """Plays the evaluation prompts with the weights after `step`. Training episodes pause meanwhile."""
-        assert self._splits.eval
-        config, scorer, collector = self._config.eval, self._splits.eval.scorer, self._collectors["eval"]
+        config, scorer, collector = self._config.eval, self._splits["eval"].scorer, self._collectors["eval"]
         scorer.steps_done = step
         has_trained = revision != self._collected_revision  # since the latest rollout
         self._version = self._collected_step if has_trained else self._collected_step - 1
@@ -169,7 +164,7 @@ class Generation:
             samples = []
             if rank in self._engine.leaders:
                 (first,) = files.read(infos[:1])
-                settings = self._splits.train.settings
+                settings = self._splits["train"].settings
                 seed = derive_seed(config.run.seed, "probe", step, rank)
                 samples = run_to_end(sample_for_gap(self._engine, settings, first.input_ids, seed, rank))
             written = {rank: files.write(f"gap-{rank}", [samples])[0]} if samples else {}

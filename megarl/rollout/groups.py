@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megarl.chat.message import as_dicts
+from megarl.chat.message import Json, as_dicts
 from megarl.outcomes import Dropped
 from megarl.rollout.episode import Episode
 from megarl.samples import ROUNDING, MessageDict, Sample, Trajectory
@@ -80,12 +80,11 @@ class Group:
             response_tokens=episode.response_tokens,
             ending=episode.ending,
             notes=notes,
-            messages=episode.tree or _with_tools([*opening, *episode.logged], episode),
+            messages=episode.tree or _with_tools([*opening, *episode.logged], list(episode.tools)),
         )
 
 
-def _with_tools(messages: list[MessageDict], episode: Episode) -> list[MessageDict]:
-    tools = list(episode.record.tools) if episode.record else []
+def _with_tools(messages: list[MessageDict], tools: list[Json]) -> list[MessageDict]:
     return [messages[0] | {"tools": tools}, *messages[1:]] if tools else messages
 
 

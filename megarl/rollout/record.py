@@ -22,11 +22,16 @@ from megarl.engines.protocol import Completion
 from megarl.rollout.tokenising import tokenise
 from megarl.samples import IGNORED, Integers, Reply, Sample, Scoring, common_prefix
 
-logger = logging.getLogger(__name__)
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 # With fewer replies a window saves little, so the whole conversation is rendered. The window's tokens are
 # checked against the whole's at this count, and again whenever the count has doubled.
 _WINDOW_AFTER = 8
+_UNREAD_FIELD = "the model does not see the field %r of a message, as the chat template ignores it"
+_DISTANT_HISTORY = (
+    "the chat template's output depends on messages far back in the conversation, so some prompts of a "
+    "long episode differed from it. Each turn is still trained on the tokens that it saw"
+)
 
 
 @dataclass
@@ -91,7 +96,7 @@ class EpisodeRecord:
         """Adds messages below `after`, reusing the nodes of equal ones, and returns the last node."""
         for message in messages:
             for name in filterfalse(self._chat.reads_field, map(str, message.template_fields)):
-                _warn_of_unread_field(name[:60])
+                _warn_once(_UNREAD_FIELD, name[:60])
             existing = next((child for child in reversed(after.children) if child.message == message), None)
             after = existing or _add_child(after, message)
         return after
@@ -139,7 +144,7 @@ class EpisodeRecord:
         if windowed and not np.array_equal(windowed.ids, whole.ids):
             self._windows_agree = False
             if len(replies) > _WINDOW_AFTER:
-                _warn_of_distant_history()
+                _warn_once(_DISTANT_HISTORY)
         return whole
 
     def _from_whole(self, path: list[Node]) -> _PromptTokens:
@@ -238,16 +243,3 @@ def _repeats_roles(path: Sequence[Node], replies: Sequence[int]) -> bool:
 
 def _extends(prompt: Integers, tokens: Integers) -> bool:
     return len(prompt) > len(tokens) == common_prefix(tokens, prompt)
-
-
-@cache
-def _warn_of_unread_field(name: str) -> None:
-    logger.warning(f"the model does not see the field {name!r} of a message, as the chat template ignores it")
-
-
-@cache
-def _warn_of_distant_history() -> None:
-    logger.warning(
-        "the chat template's output depends on messages far back in the conversation, so some prompts of a "
-        "long episode differed from it. Each turn is still trained on the tokens that it saw"
-    )

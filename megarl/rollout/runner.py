@@ -2,11 +2,11 @@
 
 import asyncio
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Protocol
+from typing import Protocol, Self
 
 from megarl.chat.message import as_dicts
 from megarl.chat.reasoning import OPEN, closes_reasoning
@@ -19,14 +19,16 @@ from megarl.distributed.groups import HostGroup
 from megarl.engines.protocol import Completion, Generator, Request, Sampling
 from megarl.engines.stopping import StopStrings
 from megarl.errors import UserError
-from megarl.outcomes import Cause, Failure
+from megarl.outcomes import REPEATS, Cause, Failure
+from megarl.processes.retries import Tries
 from megarl.rollout.attempt import Attempt
-from megarl.rollout.endings import end_at_limit, play_with_retries
+from megarl.rollout.endings import end_at_limit, end_in_failure
 from megarl.rollout.episode import Episode
 from megarl.rollout.record import EpisodeRecord
 from megarl.rollout.task import FirstMessages, Task, Tasks
 from megarl.samples import Ending, Integers
 
+_RETRIES = 2  # of an environment or an agent that fails before the policy's first reply
 _MAX_ISOLATED = 8  # episodes at a time that run in a process of their own
 
 
@@ -60,20 +62,61 @@ class EpisodeSettings:
         )
 
 
-class Runner(Protocol):
+@dataclass(frozen=True)
+class Runner(ABC):
     """Plays episodes. `EpisodeRunner` plays them against a task, and `AgentRunner` runs a user's agent."""
 
-    @property
-    def engine(self) -> Generator: ...
+    engine: Generator
+    chat: Chat
+    settings: EpisodeSettings
 
-    @property
-    def settings(self) -> EpisodeSettings: ...
-
-    def through(self, engine: Generator) -> "Runner":
+    def through(self, engine: Generator) -> Self:
         """A copy of this runner that sends its requests to `engine`."""
+        return replace(self, engine=engine)
 
     async def run(self, prompt: Prompt, attempt: int) -> Episode:
-        """Returns the episode, not yet graded. `attempt` is its index in the prompt's group."""
+        """Returns the episode, not yet graded. `attempt` is its index in the prompt's group.
+
+        The episode is rerun until it succeeds or its failure is final.
+        """
+        tries, alone = Tries(_RETRIES), False
+        while True:
+            episode = Episode(prompt.position, self.settings.episode_id(prompt, attempt), prompt.example)
+            try:
+                await self._play(episode, prompt, attempt, alone)
+            except Failure as failure:
+                if owner := await tries.final_owner(failure, acts_for_policy=bool(episode.turns)):
+                    end_in_failure(episode, failure, owner, self.settings.on_error)
+                    return episode
+                alone |= failure.cause is Cause.KILLED or tries.repeats[Cause.LOST] >= REPEATS
+            else:
+                return episode
+
+    @abstractmethod
+    async def _play(self, episode: Episode, prompt: Prompt, attempt: int, alone: bool) -> None:
+        """Fills in the episode or raises `Failure`. With `alone`, it uses its own process."""
+
+    def _conclude(self, episode: Episode, has_answer: bool, opening: str = "") -> None:
+        """Prepares the episode for the reward functions, or applies `on_limit` if it has no answer.
+
+        `opening` is the prefix of a required tool call, and is graded as part of the last reply.
+        """
+        if not has_answer and self.settings.on_limit != "grade":
+            end_at_limit(episode, self.settings.on_limit)
+            return
+        example, is_parsed = episode.example, episode.tools or self.chat.has_response_template
+        episode.attempt = Attempt(
+            row=example.row,
+            messages=as_dicts(episode.opening),
+            response=opening + _text_to_grade(self.chat, episode),
+            token_ids=list(episode.turns[-1].reply.token_ids),
+            continuation=episode.continuation,
+            source=example.source,
+            conversational=example.conversational,
+            as_written=example.as_written,
+            parsed=with_replies_parsed(episode.continuation, episode.tools) if is_parsed else None,
+            max_new_tokens=self.settings.max_new_tokens,
+        )
 
 
 class Scorer(Protocol):
@@ -92,30 +135,18 @@ class Scorer(Protocol):
 
 
 @dataclass(frozen=True)
-class EpisodeRunner:
+class EpisodeRunner(Runner):
     """The `Runner` for single replies and for environments."""
 
-    engine: Generator
-    chat: Chat
     tasks: Tasks
-    settings: EpisodeSettings
     # One for each runner, since training episodes keep their slots while they wait for an evaluation.
     _isolated_slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MAX_ISOLATED))
 
-    def through(self, engine: Generator) -> "EpisodeRunner":
-        return replace(self, engine=engine)
-
-    async def run(self, prompt: Prompt, attempt: int) -> Episode:
-        episode_id = self.settings.episode_id(prompt, attempt)
-
-        async def play(episode: Episode, alone: bool) -> None:
-            async with self._isolated_slots if alone else nullcontext(), self.tasks.open(alone) as task:
-                with self.engine.episode(episode_id):
-                    await self._run_turns(episode, task, prompt, attempt)
-            conclude(episode, self.chat, self.settings, has_answer=not episode.cut_short)
-
-        new_episode = partial(Episode, prompt.position, episode_id, prompt.example)
-        return await play_with_retries(new_episode, play, self.settings.on_error)
+    async def _play(self, episode: Episode, prompt: Prompt, attempt: int, alone: bool) -> None:
+        async with self._isolated_slots if alone else nullcontext(), self.tasks.open(alone) as task:
+            with self.engine.episode(episode.episode_id):
+                await self._run_turns(episode, task, prompt, attempt)
+        self._conclude(episode, has_answer=not episode.cut_short)
 
     async def _run_turns(self, episode: Episode, task: Task, prompt: Prompt, attempt: int) -> None:
         settings = self.settings
@@ -153,31 +184,6 @@ class EpisodeRunner:
 def task_seed(prompt: Prompt) -> int:
     """The seed that all episodes of a group share, so that they face the same problem."""
     return prompt.seed % 2**31  # as NumPy's old API needs
-
-
-def conclude(episode: Episode, chat: Chat, settings: EpisodeSettings, has_answer: bool) -> None:
-    """Prepares the episode for the reward functions, or applies `on_limit` if it has no answer."""
-    if has_answer or settings.on_limit == "grade":
-        episode.attempt = _attempt(episode, chat, settings.max_new_tokens)
-    else:
-        end_at_limit(episode, settings.on_limit)
-
-
-def _attempt(episode: Episode, chat: Chat, max_new_tokens: int) -> Attempt:
-    example, last = episode.example, episode.turns[-1]
-    is_parsed = episode.tools or chat.has_response_template
-    return Attempt(
-        row=example.row,
-        messages=as_dicts(episode.opening),
-        response=_text_to_grade(chat, episode),
-        token_ids=list(last.reply.token_ids),
-        continuation=episode.continuation,
-        source=example.source,
-        conversational=example.conversational,
-        as_written=example.as_written,
-        parsed=with_replies_parsed(episode.continuation, episode.tools) if is_parsed else None,
-        max_new_tokens=max_new_tokens,
-    )
 
 
 def check_vocabulary(ids: Integers, vocab: int, chat: Chat) -> None:

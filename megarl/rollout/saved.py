@@ -17,17 +17,7 @@ from numpy.typing import NDArray
 
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, SAMPLING_SUPPORT, Alignment, Column, flatten_ragged
 from megarl.errors import UserError
-from megarl.rollout.tables import (
-    IDS,
-    TOKEN_FIELDS,
-    TOKENS,
-    column_array,
-    declared_columns,
-    field_of,
-    read_cell,
-    read_column,
-    token_arrays,
-)
+from megarl.rollout.tables import IDS, TOKENS, declared_columns, read_cell, read_column, schema_of, to_table
 from megarl.samples import IGNORED, Rollout, Sample, Scoring
 
 FORMAT = 1
@@ -57,15 +47,11 @@ def save_rollout(rollout: Rollout, path: Path) -> None:
         "megarl.temperature": repr(rollout.temperature),
         "megarl.episodes": json.dumps(scorings),
     }
-    schema = _schema(columns).with_metadata(metadata)
+    schema = schema_of(columns).with_metadata(metadata)
     with pq.ParquetWriter(partial, schema, compression="zstd") as writer:
         for start in range(0, len(infos), _ROWS_AT_ONCE):
             samples = rollout.samples.read(infos[start : start + _ROWS_AT_ONCE])
-            arrays = [
-                column_array(column, [_on_every_position(sample, column) for sample in samples])
-                for column in columns
-            ]
-            writer.write_batch(pa.record_batch([*token_arrays(samples), *arrays], schema=schema))
+            writer.write_batch(to_table(samples, columns, _on_every_position))
     partial.rename(path)
 
 
@@ -76,7 +62,7 @@ def load_rollout(path: Path, vocab: int) -> SavedRollout:
         if int(metadata.get(b"megarl.format", FORMAT)) > FORMAT:
             raise UserError(f"{path} was saved by a newer megarl")
         columns = _columns(table.schema)
-        rows = _checked_rows(table, _schema(columns), path)
+        rows = _checked_rows(table, schema_of(columns), path)
         episodes = json.loads(metadata.get(b"megarl.episodes", "{}"))
         scorings = {key: Scoring(**fields) for key, fields in episodes.items()}
         temperature = float(metadata[b"megarl.temperature"]) if b"megarl.temperature" in metadata else None
@@ -115,10 +101,6 @@ def _columns(schema: pa.Schema) -> list[Column]:
 def _required_first(columns: Sequence[Column]) -> list[Column]:
     required = [column.name for column in _REQUIRED]
     return [*_REQUIRED, *(column for column in columns if column.name not in required)]
-
-
-def _schema(columns: Sequence[Column]) -> pa.Schema:
-    return pa.schema([*TOKEN_FIELDS, *map(field_of, columns)])
 
 
 def _episode_key(group_id: int, episode_id: int) -> str:

@@ -5,14 +5,14 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from megarl.columns import REWARDS, WEIGHT_VERSIONS, Column
+from megarl.columns import REWARDS, WEIGHT_VERSIONS, Column, common_columns
 from megarl.distributed.groups import HostGroup, check_shared
 from megarl.distributed.ranks import Job
 from megarl.errors import RunError, UserError
@@ -32,30 +32,34 @@ from megarl.samples import (
 STORE_PREFIX = "megarl-store-"
 
 
+@dataclass(eq=False)
 class SampleFiles:
-    """The store's files for one step."""
+    """The store's files for one step. Their layout may change from release to release."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._mapped: dict[str, pa.RecordBatch] = {}
+    _folder: Path
+    _columns: Sequence[Column] | None = None  # of every sample; by default, those of the first that is read
+    _mapped: dict[str, pa.RecordBatch] = field(default_factory=dict, repr=False)
 
     def write(self, label: str, groups: Sequence[Sequence[Sample]]) -> list[tuple[SampleInfo, ...]]:
         """Writes the groups to one file, and returns the metadata of each group's samples."""
         file = f"samples-{label}.arrow"
-        self._write(file, to_table([sample for group in groups for sample in group]))
+        samples = [sample for group in groups for sample in group]
+        columns = common_columns([sample.columns for sample in samples])
+        self._write(file, to_table(samples, columns, lambda sample, column: sample.columns[column]))
         first_rows = np.cumsum([0, *map(len, groups)]).tolist()
         return [tuple(_describe(group, file, row)) for group, row in zip(groups, first_rows, strict=False)]
 
     def rollout(self, infos: Sequence[SampleInfo], temperature: float) -> Rollout:
         columns = declared_columns(self._map(infos[0].file).schema)
-        return Rollout(SampleIndex(infos), columns, _StoredSamples(self, columns), temperature)
+        return Rollout(SampleIndex(infos), columns, replace(self, _columns=columns), temperature)
 
     def unmap(self) -> None:
         self._mapped.clear()
 
-    def read(self, infos: Sequence[SampleInfo], columns: Sequence[Column] | None = None) -> list[Sample]:
-        """Every sample must have exactly these `columns`, by default those of the first sample."""
-        columns = declared_columns(self._map(infos[0].file).schema) if columns is None else columns
+    def read(self, infos: Sequence[SampleInfo]) -> list[Sample]:
+        columns = self._columns
+        if columns is None:
+            columns = declared_columns(self._map(infos[0].file).schema)
         for file in {info.file for info in infos}:
             if set(declared_columns(self._map(file).schema)) != set(columns):
                 raise RunError(f"the store's {file} has other columns than the step's first sample")
@@ -88,15 +92,6 @@ class SampleFiles:
             except (OSError, pa.ArrowException) as error:
                 raise RunError(f"the store has no readable {self._folder / file}: {error}") from error
         return self._mapped[file]
-
-
-@dataclass(frozen=True)
-class _StoredSamples:
-    files: SampleFiles
-    columns: Sequence[Column]
-
-    def read(self, infos: Sequence[SampleInfo]) -> list[Sample]:
-        return self.files.read(infos, self.columns)
 
 
 class SampleStore:

@@ -2,22 +2,19 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from megarl.columns import Alignment, Column, common_columns, flatten_ragged, ragged_array
+from megarl.columns import Alignment, Column, flatten_ragged, ragged_array
 from megarl.samples import Sample, Scoring
 
 IDS = ("group_id", "episode_id", "first_turn")
 TOKENS = ("input_ids", "labels")
-TOKEN_FIELDS = [
-    *(pa.field(name, pa.int64()) for name in IDS),
-    *(pa.field(name, pa.large_list(pa.int32())) for name in TOKENS),
-]
+Cell = Callable[[Sample, Column], NDArray[Any]]
 _DECLARATION = b"megarl.column"
 
 
@@ -28,6 +25,12 @@ def field_of(column: Column) -> pa.Field:
     if column.ragged:
         items = pa.large_list(items)
     return pa.field(column.name, pa.large_list(items), metadata={_DECLARATION: declaration})
+
+
+def schema_of(columns: Sequence[Column]) -> pa.Schema:
+    ids = [pa.field(name, pa.int64()) for name in IDS]
+    tokens = [pa.field(name, pa.large_list(pa.int32())) for name in TOKENS]
+    return pa.schema([*ids, *tokens, *map(field_of, columns)])
 
 
 def declared_columns(schema: pa.Schema) -> list[Column]:
@@ -60,12 +63,6 @@ def column_array(column: Column, cells: Sequence[NDArray[Any]]) -> pa.Array:
     return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, cells)]), lists)
 
 
-def token_arrays(samples: Sequence[Sample]) -> list[pa.Array]:
-    """One array for each of `TOKEN_FIELDS`."""
-    ids = [pa.array([getattr(sample, name) for sample in samples], pa.int64()) for name in IDS]
-    return ids + [list_array([getattr(sample, name) for sample in samples], "int32") for name in TOKENS]
-
-
 def read_cell(table: pa.RecordBatch, name: str, row: int, shape: tuple[int, ...] = ()) -> NDArray[Any]:
     """One cell as `[tokens, *shape]`. Except for booleans, it is a view of the table's memory."""
     values = table[name][row].values.to_numpy(zero_copy_only=False)
@@ -79,12 +76,12 @@ def read_column(table: pa.RecordBatch, column: Column, row: int) -> NDArray[Any]
     return ragged_array(lists.flatten().to_numpy(zero_copy_only=False), np.diff(lists.offsets.to_numpy()))
 
 
-def to_table(samples: Sequence[Sample]) -> pa.RecordBatch:
-    """The samples in the store's layout, which may change from release to release."""
-    columns = common_columns([sample.columns for sample in samples])
-    arrays = [column_array(column, [sample.columns[column] for sample in samples]) for column in columns]
-    schema = pa.schema([*TOKEN_FIELDS, *map(field_of, columns)])
-    return pa.record_batch([*token_arrays(samples), *arrays], schema=schema)
+def to_table(samples: Sequence[Sample], columns: Sequence[Column], cell: Cell) -> pa.RecordBatch:
+    """One row for each sample. `cell` gives the values to write for a sample's column."""
+    arrays = [pa.array([getattr(sample, name) for sample in samples], pa.int64()) for name in IDS]
+    arrays += [list_array([getattr(sample, name) for sample in samples], "int32") for name in TOKENS]
+    arrays += [column_array(column, [cell(sample, column) for sample in samples]) for column in columns]
+    return pa.record_batch(arrays, schema=schema_of(columns))
 
 
 def from_row(table: pa.RecordBatch, row: int, columns: Sequence[Column], scoring: Scoring) -> Sample:

@@ -22,7 +22,7 @@ from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.stopping import StopStrings
 from megarl.envs.hosted import Environments
 from megarl.errors import UserError
-from megarl.generation.splits import DataSplit, DataSplits
+from megarl.generation.group_runner import DataSplit, DataSplits
 from megarl.lora.peft import open_adapter
 from megarl.models.pretrained import Pretrained
 from megarl.rewards.grader import Grader
@@ -33,8 +33,7 @@ from megarl.rollout.runner import EpisodeRunner, EpisodeSettings, Runner
 from megarl.rollout.task import SingleReply, Tasks
 from megarl.supervised.turns import Conversations
 from megarl.teachers.remote import RemoteTeacher, TeacherServer
-from megarl.teachers.source import open_teacher
-from megarl.teachers.stopping import all_stops
+from megarl.teachers.source import all_stops, open_teacher
 from megarl.trainer.row_checks import check_fields, check_markers, check_prompts
 from megarl.trainer.rows import RunRows, data_entries
 
@@ -103,7 +102,7 @@ class Inputs:
     def splits(
         self, rows: RunRows, ranks: Replicas | None = None, teacher_stops: Sequence[int] = ()
     ) -> DataSplits:
-        """The splits that the generating `ranks` play. A dry run has no ranks, and calls no teacher."""
+        """The splits that the generating `ranks` play, by name. A dry run has no ranks, and no teacher."""
         config, settings, teacher = self.config, self._training_settings(), None
         job_slot: Slot = nullcontext
         if ranks and ranks.job.size > 1 and config.reward.max_concurrency:
@@ -122,7 +121,7 @@ class Inputs:
             scorer(self.schemes["train"], teacher=teacher),
         )
         if not rows.eval:
-            return DataSplits(training)
+            return {"train": training}
         settings = replace(
             settings,
             group_size=config.eval.group_size,
@@ -132,7 +131,7 @@ class Inputs:
         prompts, count = rows.evaluation_order()
         make_runner = partial(self._runner, "eval")
         evaluation = DataSplit(prompts, count, settings, make_runner, scorer(self.schemes["eval"]))
-        return DataSplits(training, evaluation)
+        return {"train": training, "eval": evaluation}
 
     def describe(self, rows: RunRows) -> Iterator[str]:
         """Lines for the start-up log, about what was chosen where the configuration left it open."""
@@ -170,11 +169,11 @@ class Inputs:
 
     def _runner(self, split: str, engine: Generator, settings: EpisodeSettings) -> Runner:
         if not self.agents:
-            return EpisodeRunner(engine, self.chat, self.tasks, settings)
+            return EpisodeRunner(engine, self.chat, settings, self.tasks)
         # A teacher alone can train an agent that gives no score.
         is_teacher_only = split == "train" and self.config.algorithm.estimator == "none"
         is_graded = bool(self.schemes[split].parts) or is_teacher_only
-        return AgentRunner(engine, self.chat, self.agents, settings, is_graded)
+        return AgentRunner(engine, self.chat, settings, self.agents, is_graded)
 
 
 @contextmanager

@@ -147,7 +147,7 @@ def play(config: AgentConfig, rows=({},), replies=("fine",), has_reward=False, d
     """An episode for each row, all at once, in real processes. It raises if they amount to an outage."""
     engine, settings = Script(replies, byte_tokenizer(), delay), settings_with(**limits)
     with closing(Agents(config, settings.max_context)) as agents:
-        runner = AgentRunner(engine, Chat(engine.tokenizer), agents, settings, has_reward)
+        runner = AgentRunner(engine, Chat(engine.tokenizer), settings, agents, has_reward)
 
         async def play_all():
             prompts = [

@@ -80,8 +80,8 @@ def make_runner(engine, tasks=None, tokenizer=None, **limits):
     return EpisodeRunner(
         engine,
         Chat(tokenizer or make_tokenizer()),
-        tasks or ScriptedTask(),
         EpisodeSettings(sampling=Sampling(1.0), **settings),
+        tasks or ScriptedTask(),
     )
 
 

@@ -17,7 +17,7 @@ from megarl.agents.runner import AgentRunner, Agents
 from megarl.agents.server import EndpointServer
 from megarl.agents.session import Session
 from megarl.chat.template import Chat
-from megarl.cli.canned_engine import CannedEngine
+from megarl.cli.dry_run import CannedEngine
 from megarl.concurrency import run_to_end
 from megarl.config.agent import AgentConfig
 from megarl.data.order import Prompt
@@ -44,7 +44,7 @@ def play_many(episodes: int, engine: CannedEngine, chat: Chat, settings: Episode
             "tools.benchmarks.waiting_agent:agent", args={"folder": folder, "others": episodes}
         )
         with closing(Agents(config, MAX_CONTEXT)) as agents:
-            runner = AgentRunner(engine, chat, agents, settings, has_reward=False)
+            runner = AgentRunner(engine, chat, settings, agents, has_reward=False)
 
             async def play() -> list[Episode]:
                 return await asyncio.gather(*(runner.run(Prompt(n, EXAMPLE, n), 0) for n in range(episodes)))
