@@ -13,7 +13,7 @@ from verl.trainer.ppo import core_algos as verl
 
 import megarl
 from megarl.algorithms.experience import Experience
-from megarl.algorithms.losses import OLD_VALUES, VALUE_TARGETS, ValueTerm
+from megarl.algorithms.losses import OLD_VALUES, VALUE_TARGETS, value_term
 from megarl.batching.batch import Batch, build_batch
 from megarl.batching.plan import PlanLimits
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS
@@ -118,8 +118,8 @@ def losses(mesh: Mesh) -> Iterator[Pair]:
     for order in ("k1", "k2", "k3"):
         kl = verl.agg_loss(verl.kl_penalty(new, near, order), real, "token-mean")
         yield pair(order, total(kl_coef=1, kl_estimator=order) - total(), kl)
-    ours = ValueTerm(0.5)(
-        Values(new[mask], {OLD_VALUES: old[mask], VALUE_TARGETS: advantages[mask]})
+    ours = value_term(
+        0.5, Values(new[mask], {OLD_VALUES: old[mask], VALUE_TARGETS: advantages[mask]})
     ).loss.mean()
     yield pair("value loss", ours, verl.compute_value_loss(new, advantages, old, real, 0.5)[0])
 

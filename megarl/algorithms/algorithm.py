@@ -1,7 +1,7 @@
 """Computes a batch's advantages and objectives, as the configuration's `algorithm` section says."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -84,10 +84,8 @@ class Algorithm:
         """
         if not self._may_skip:
             return np.zeros(len(index.returns), bool)
-        centred = torch_ops.group_advantages(
-            torch.tensor(index.returns), torch.tensor(index.group_offsets), None
-        )
-        is_zero = (centred == 0).numpy()
+        returns, offsets = torch.tensor(index.returns), torch.tensor(index.group_offsets)
+        is_zero = (torch_ops.group_advantages(returns, offsets, None) == 0).numpy()
         if is_zero[index.freshest].all():
             is_zero[index.freshest[0]] = False
         return is_zero
@@ -105,11 +103,10 @@ class Algorithm:
             raise self._missing_reference_error()
         experience = Experience(batch, batch.rewards, values)
         if reference is not None:
-            experience = replace(experience, reference_logprobs=reference.logprobs(batch))
+            logprobs = reference.logprobs(batch)
+            experience = replace(experience, reference_logprobs=logprobs)
             if self._config.kl_in == "reward":
-                experience = self._with_kl_penalty(
-                    replace(experience, old_logprobs=actor.old_logprobs(batch))
-                )
+                experience = self._with_kl_penalty(experience, actor.old_logprobs(batch), logprobs)
         if self._teacher_coef:
             old, teacher = actor.old_logprobs(batch), actor.teacher_logprobs(batch)
             metrics = {**experience.metrics, "teacher/kl": experience.mean(old - teacher)}
@@ -138,15 +135,15 @@ class Algorithm:
             config = replace(config, importance="truncate" if needs_weight else "none")
         if self.needs_reference and experience.reference_logprobs is None:
             raise self._missing_reference_error()
-        terms: list[Term] = [losses.PolicyTerm(self._loss, config)]
+        terms: list[Term] = [partial(losses.policy_term, self._loss, config)]
         columns = {losses.ADVANTAGES: advantages}
         if experience.old_logprobs is not None:
             columns[OLD_LOGPROBS] = experience.old_logprobs
         if experience.reference_logprobs is not None and config.kl_in == "loss":
-            terms.append(losses.KLTerm(config.kl_coef, config.kl_estimator or "k3"))
+            terms.append(partial(losses.kl_term, config))
             columns[losses.REFERENCE_LOGPROBS] = experience.reference_logprobs
         if config.entropy_coef:
-            terms.append(losses.EntropyTerm(config.entropy_coef))
+            terms.append(lambda tokens: -config.entropy_coef * tokens.entropy)
         return Objective(
             terms,
             columns,
@@ -166,7 +163,7 @@ class Algorithm:
             "critic/value": experience.mean(old),
         }
         columns = {losses.OLD_VALUES: old, losses.VALUE_TARGETS: targets}
-        return Objective([losses.ValueTerm(clip)], columns, self._denominator, metrics=metrics)
+        return Objective([partial(losses.value_term, clip)], columns, self._denominator, metrics=metrics)
 
     def value_targets(self, experience: Experience) -> Tensor:
         """[trained] The lambda-returns, which the critic learns to predict."""
@@ -196,16 +193,15 @@ class Algorithm:
         same_advantages = torch.equal(advantages, estimated)
         return self.skippable(index) if same_rewards and same_advantages else None
 
-    def _with_kl_penalty(self, experience: Experience) -> Experience:
-        config, old, reference = self._config, experience.old_logprobs, experience.reference_logprobs
-        assert old is not None and reference is not None
+    def _with_kl_penalty(self, experience: Experience, old: Tensor, reference: Tensor) -> Experience:
+        config = self._config
         kl = losses.estimate_kl(old, reference, config.kl_estimator or "k1").kl
         mean_kl = experience.mean(kl)
         metrics = {"reward/kl": mean_kl, "reward/kl_coef": self._kl_coef}
-        penalised = replace(experience, rewards=experience.rewards - self._kl_coef * kl, metrics=metrics)
+        rewards = experience.rewards - self._kl_coef * kl
         # The adaptive KL controller of Ziegler et al., Fine-Tuning Language Models, 2019.
         if config.kl_target and np.isfinite(mean_kl):
             error = min(max(mean_kl / config.kl_target - 1, -0.2), 0.2)
             episodes = len(experience.batch.index.returns)
             self._kl_coef *= 1 + error * min(episodes / config.kl_horizon, 1)
-        return penalised
+        return replace(experience, rewards=rewards, old_logprobs=old, metrics=metrics)

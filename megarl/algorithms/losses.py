@@ -58,71 +58,46 @@ TOKENWISE = (clipped, cispo)
 """The losses in which no token's loss depends on another token."""
 
 
-@dataclass(frozen=True)
-class PolicyTerm:
+def policy_term(loss: Callable[..., object], config: AlgorithmConfig, tokens: Tokens) -> TokenLosses:
     """A built-in or user's policy loss, called with the advantages multiplied by any importance weights."""
-
-    loss: Callable[[PolicyTokens, AlgorithmConfig], object]
-    config: AlgorithmConfig
-
-    def __call__(self, tokens: Tokens) -> TokenLosses:
-        columns, metrics = tokens.columns, {}
-        old, rollout, advantages = columns[OLD_LOGPROBS], columns[ROLLOUT_LOGPROBS.name], columns[ADVANTAGES]
-        if self.config.importance != "none":
-            metrics["importance_weight"] = self._importance_weights((old - rollout).exp())
-            advantages = advantages * metrics["importance_weight"]
-        policy_tokens = PolicyTokens(
-            **vars(tokens),
-            old_logprobs=old,
-            rollout_logprobs=rollout,
-            reference_logprobs=columns.get(REFERENCE_LOGPROBS),
-            advantages=advantages,
-        )
-        result = read_losses(self.loss(policy_tokens, self.config), tokens.logprobs, "algorithm.loss")
-        return TokenLosses(result.loss, {**metrics, **result.metrics})
-
-    def _importance_weights(self, ratio: Tensor) -> Tensor:
-        cap = self.config.importance_cap
-        if self.config.importance == "truncate":
-            return ratio.clamp(max=cap)
-        return ratio.where((ratio <= cap) & (ratio >= 1 / cap), 0)
+    columns, metrics = tokens.columns, {}
+    old, rollout, advantages = columns[OLD_LOGPROBS], columns[ROLLOUT_LOGPROBS.name], columns[ADVANTAGES]
+    if config.importance != "none":
+        metrics["importance_weight"] = _importance_weights((old - rollout).exp(), config)
+        advantages = advantages * metrics["importance_weight"]
+    policy_tokens = PolicyTokens(
+        **vars(tokens),
+        old_logprobs=old,
+        rollout_logprobs=rollout,
+        reference_logprobs=columns.get(REFERENCE_LOGPROBS),
+        advantages=advantages,
+    )
+    result = read_losses(loss(policy_tokens, config), tokens.logprobs, "algorithm.loss")
+    return TokenLosses(result.loss, {**metrics, **result.metrics})
 
 
-@dataclass(frozen=True)
-class KLTerm:
+def _importance_weights(ratio: Tensor, config: AlgorithmConfig) -> Tensor:
+    cap = config.importance_cap
+    if config.importance == "truncate":
+        return ratio.clamp(max=cap)
+    return ratio.where((ratio <= cap) & (ratio >= 1 / cap), 0)
+
+
+def kl_term(config: AlgorithmConfig, tokens: Tokens) -> TokenLosses:
     """The KL penalty towards the reference model, as a term of the loss."""
-
-    coef: float
-    estimator: str
-
-    def __call__(self, tokens: Tokens) -> TokenLosses:
-        terms = estimate_kl(tokens.logprobs.detach(), tokens.columns[REFERENCE_LOGPROBS], self.estimator)
-        return TokenLosses(self.coef * _with_slope(terms.kl, terms.slope, tokens.logprobs), {"kl": terms.kl})
+    logprobs, reference = tokens.logprobs, tokens.columns[REFERENCE_LOGPROBS]
+    terms = estimate_kl(logprobs.detach(), reference, config.kl_estimator or "k3")
+    return TokenLosses(config.kl_coef * _with_slope(terms.kl, terms.slope, logprobs), {"kl": terms.kl})
 
 
-@dataclass(frozen=True)
-class EntropyTerm:
-    """The entropy bonus."""
-
-    coef: float
-
-    def __call__(self, tokens: Tokens) -> Tensor:
-        return -self.coef * tokens.entropy
-
-
-@dataclass(frozen=True)
-class ValueTerm:
+def value_term(clip: float, tokens: Values) -> TokenLosses:
     """PPO's value loss: `max((V - target)^2, (clamp(V, old - clip, old + clip) - target)^2) / 2`."""
-
-    clip: float
-
-    def __call__(self, tokens: Values) -> TokenLosses:
-        values, old, targets = tokens.values, tokens.columns[OLD_VALUES], tokens.columns[VALUE_TARGETS]
-        error = (values - targets).square()
-        clipped_error = (values.clamp(old - self.clip, old + self.clip) - targets).square()
-        is_clipped = clipped_error > error
-        loss = 0.5 * torch.where(is_clipped, clipped_error, error)
-        return TokenLosses(loss, {"clip_fraction": is_clipped.float()})
+    values, old, targets = tokens.values, tokens.columns[OLD_VALUES], tokens.columns[VALUE_TARGETS]
+    error = (values - targets).square()
+    clipped_error = (values.clamp(old - clip, old + clip) - targets).square()
+    is_clipped = clipped_error > error
+    loss = 0.5 * torch.where(is_clipped, clipped_error, error)
+    return TokenLosses(loss, {"clip_fraction": is_clipped.float()})
 
 
 def estimate_kl(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> KLTerms:

@@ -88,6 +88,7 @@ def save_slices(
     if group.rank() == 0:  # what Megatron's own loader looks for
         torch.save({}, folder / "common.pt")
         save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+    assert writer.written
     return writer.written
 
 
@@ -111,7 +112,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 class _Writer(dcp.FileSystemWriter):
     """A writer that computes the CRC as it writes, so that the file need not be read back."""
 
-    written: WrittenFile
+    written: WrittenFile | None = None
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[Any]:
         path, results, crc = Path(self.path, f"{plan.storage_data.prefix}0.distcp"), [], 0

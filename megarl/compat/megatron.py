@@ -6,14 +6,14 @@ only the warning filters and `supply_missing_extensions` apply.
 """
 
 import contextlib
-import importlib.abc
-import importlib.machinery
 import logging
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -39,7 +39,7 @@ def prepare_megatron() -> None:
         return
     if "megatron.core" in sys.modules:
         raise RuntimeError("without a GPU, megarl's workers must be imported before megatron.core")
-    sys.meta_path.insert(0, _Finder(_torch_for_cpu()))
+    sys.meta_path.insert(0, _Finder())
     _patch_tensor_methods()
 
 
@@ -119,6 +119,7 @@ def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Te
     return project(left, right.T).detach()  # or autograd would treat the result as a view
 
 
+@cache
 def _torch_for_cpu() -> ModuleType:
     def rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
         return torch.get_rng_state()
@@ -188,29 +189,19 @@ def _patch_module(module: Any) -> None:
             )
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
-    overlay: ModuleType
-
+class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         if vars(module).get("torch") is torch:
-            vars(module)["torch"] = self.overlay
+            vars(module)["torch"] = _torch_for_cpu()
         _patch_module(module)
 
 
-class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, overlay: ModuleType) -> None:
-        self._overlay = overlay
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if not name.startswith("megatron.core"):
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            spec.loader = loader = _Loader(name, spec.loader.path)
-            loader.overlay = self._overlay
+class _Finder(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith("megatron.core") else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path)
         return spec
 
 

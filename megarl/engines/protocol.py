@@ -117,20 +117,13 @@ class Generator(Protocol):
         """Tells the engine that it will be idle for a while, so it may free its cache."""
 
 
-class WeightReceiver(Protocol):
-    """The weight-sync side of an engine. All ranks call it together, while no request is running."""
+class Engine(Generator, Protocol):
+    """An inference engine, with its processes, device memory and weights: SGLang, or the local engine.
+
+    All ranks call these methods together. They sync weights only while no request is running.
+    """
 
     received_share: float  # bytes that this rank received in the latest `load` / bytes of its weights
-
-    def prove_sync(self, initial: ShardedWeights) -> None:
-        """Checks that `load` works, given the weights that the run starts from."""
-
-    def load(self, weights: ShardedWeights, version: int) -> None:
-        """Loads the weights after step `version`, and drops all that was cached under the old ones."""
-
-
-class Deployment(Protocol):
-    """An engine's processes and device memory. All ranks call these methods together."""
 
     @property
     def lost(self) -> str | None:
@@ -147,6 +140,8 @@ class Deployment(Protocol):
 
     def resume(self, memory: Memory) -> None: ...
 
+    def prove_sync(self, initial: ShardedWeights) -> None:
+        """Checks that `load` works, given the weights that the run starts from."""
 
-class Engine(Generator, WeightReceiver, Deployment, Protocol):
-    """An inference engine: SGLang, or megarl's local engine."""
+    def load(self, weights: ShardedWeights, version: int) -> None:
+        """Loads the weights after step `version`, and drops all that was cached under the old ones."""

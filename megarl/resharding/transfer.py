@@ -19,12 +19,21 @@ Merge = Callable[[str], Tensor]  # returns this rank's shard of that name, with 
 
 
 class ShardedWeights:
-    """A model's weights as a job's ranks hold them. A rank that does not train has no tensors."""
+    """A model's weights as a job's ranks hold them. A rank that does not train has no tensors.
+
+    With LoRA and `merge`, a target may ask for the base, the factors, or the two merged.
+    """
 
     def __init__(
-        self, placement: Placement, tensors: Tensors, dtype: torch.dtype, job: Job, bucket_bytes: int
+        self,
+        placement: Placement,
+        tensors: Tensors,
+        dtype: torch.dtype,
+        job: Job,
+        bucket_bytes: int,
+        merge: Merge | None = None,
     ) -> None:
-        self._placement = placement
+        self._placement, self._merge = placement, merge
         self._tensors = {name: tensor.detach() for name, tensor in tensors.items()}
         self.dtype, self.job = dtype, job
         self._capacity = max(1, bucket_bytes)
@@ -61,7 +70,8 @@ class ShardedWeights:
         `into` says where a bucket's shards are to be written.
         """
         plan = self.plan(target)
-        sources = ChainMap(self._quantizers[target].quantize(self._tensors, self.job), self._tensors)
+        held = _MergingTensors(self._tensors, self._merge) if self._merge else self._tensors
+        sources = ChainMap(self._quantizers[target].quantize(held, self.job), held)
         exchanges = [exchange for bucket in plan for exchange in bucket.exchanges]
         outbox = self._message_buffer([exchange.sends for exchange in exchanges])
         inbox = self._message_buffer([exchange.receives for exchange in exchanges])
@@ -139,28 +149,7 @@ class _MergingTensors(dict[str, Tensor]):
 
     def __init__(self, tensors: Mapping[str, Tensor], merge: Merge) -> None:
         super().__init__(tensors)
-        self.merge = lru_cache(maxsize=2)(torch.no_grad()(merge))
+        self._merge = lru_cache(maxsize=2)(torch.no_grad()(merge))
 
     def __missing__(self, name: str) -> Tensor:
-        return self.merge(name.removesuffix(MERGED))
-
-
-class AdaptedWeights(ShardedWeights):
-    """The weights of a LoRA model. A target may ask for the base, the factors, or the two merged."""
-
-    def __init__(
-        self,
-        placement: Placement,
-        tensors: Tensors,
-        dtype: torch.dtype,
-        job: Job,
-        bucket_bytes: int,
-        merge: Merge,
-    ) -> None:
-        super().__init__(placement, tensors, dtype, job, bucket_bytes)
-        self._tensors: _MergingTensors = _MergingTensors(self._tensors, merge)
-
-    def stream(self, target: Placement, into: Callable[[Sequence[Shard]], Tensors]) -> Iterator[Tensors]:
-        self._tensors.merge.cache_clear()
-        yield from super().stream(target, into)
-        self._tensors.merge.cache_clear()
+        return self._merge(name.removesuffix(MERGED))

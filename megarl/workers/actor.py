@@ -4,7 +4,7 @@ import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.batching.batch import Batch, MicroBatch, TokenBudget
-from megarl.batching.prefix_trees import PrefixTrees
+from megarl.batching.batch import Batch, MicroBatch
 from megarl.columns import ROLLOUT_LOGPROBS, TEACHER_LOGPROBS, WEIGHT_VERSIONS
 from megarl.config.model import ModelConfig
 from megarl.config.train import TrainConfig
@@ -21,12 +20,11 @@ from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
 from megarl.kernels.head import ChunkLoss, OutputHead
 from megarl.models.architecture import Architecture
-from megarl.models.blocks.megatron_base import ForcedRoutes
 from megarl.models.flops import peak_flops, training_flops
 from megarl.models.pretrained import Pretrained
 from megarl.models.routes import ROUTES
 from megarl.objective import OLD_LOGPROBS, Objective, TokenLosses, Tokens
-from megarl.resharding.transfer import AdaptedWeights, ShardedWeights
+from megarl.resharding.transfer import ShardedWeights
 from megarl.samples import Rollout, SampleIndex
 from megarl.workers.learner import Learner, LossSums, Slots, columns_at
 from megarl.workers.packing import BatchPacker
@@ -61,21 +59,22 @@ class Actor(Learner, Policy):
         self.teacher = None  # the frozen model in `teacher.path`
         if source.teacher and config.steps:
             self.teacher = Teacher(source.teacher, model, mesh, source.stop_ids)
+        if config.replay_routing:
+            layers = [router.layer for stage in self.stages for router in stage.routers]
+            self._routes = RouteReplay(source.architecture, layers, mesh)
+        entries = {ROUTES: self._routes.layers if self._routes else ()}
+        self.packer = BatchPacker(source.architecture, self.dtype, config, mesh, entries)
+        # `train.micro_batch_tokens`, or less once a pass over one of its batches has run out of memory.
+        self.budget = self.packer.budget
         # Both live as long as the recipe holds the rollout. The inner key is the bytes of `Batch.skipped`.
         self._old_policies: WeakKeyDictionary[SampleIndex, dict[bytes, _OldPolicy]] = WeakKeyDictionary()
         self._gaps: WeakKeyDictionary[SampleIndex, float] = WeakKeyDictionary()
 
-    @property
-    def budget(self) -> TokenBudget:
-        """`train.micro_batch_tokens`, or less once a pass over one of its batches has run out of memory."""
-        return self._packer.budget
-
     def weights(self, bucket_mb: float, dtype: torch.dtype | None = None) -> ShardedWeights:
         """A live view of the weights, for weight sync and export. Any adapter is merged in `dtype`."""
-        common = self.placement, self.parameters, dtype or self.dtype, self.mesh.job, int(bucket_mb * 2**20)
-        if self.adapter:
-            return AdaptedWeights(*common, partial(self.adapter.merged, dtype=dtype))
-        return ShardedWeights(*common)
+        merge = partial(self.adapter.merged, dtype=dtype) if self.adapter else None
+        job, bucket_bytes = self.mesh.job, int(bucket_mb * 2**20)
+        return ShardedWeights(self.placement, self.parameters, dtype or self.dtype, job, bucket_bytes, merge)
 
     def prepare(self, rollout: Rollout, algorithm: PolicyAlgorithm | None = None) -> Batch:
         """Plans the rollout's optimizer steps and micro-batches, and packs this rank's.
@@ -83,14 +82,10 @@ class Actor(Learner, Policy):
         With an `algorithm`, the episodes that cannot affect its policy objective are left out.
         """
         skipped = None if algorithm is None else algorithm.skippable(rollout.index)
-        batch = self._packer.pack(rollout, skipped, self._config.prompts_per_update)
+        batch = self.packer.pack(rollout, skipped, self._config.prompts_per_update)
         if self._routes:
             self._routes.check(batch)
         return batch
-
-    def pack_as_one_update(self, rollout: Rollout) -> Batch:
-        """Packs all samples into one optimizer step, for `try_update`. They need no columns."""
-        return self._packer.pack(rollout, None, None)
 
     def old_logprobs(self, batch: Batch) -> Tensor:
         """[trained] The sampled tokens' logprobs from before the actor's first update on these samples."""
@@ -148,24 +143,6 @@ class Actor(Learner, Policy):
         """The mean absolute difference between the engine's logprobs and those of the current weights."""
         batch = self.prepare(rollout)
         return _gap(batch, self.logprobs(batch), None) or 0.0
-
-    @cached_property
-    def _packer(self) -> BatchPacker:
-        entries = {ROUTES: self._routes.layers if self._routes else ()}
-        return BatchPacker(self.source.architecture, self.dtype, self._config, self.mesh, entries)
-
-    @cached_property
-    def _routes(self) -> RouteReplay | None:
-        if not self._config.replay_routing:
-            return None
-        layers = [router.layer for stage in self.stages for router in stage.routers]
-        return RouteReplay(self.source.architecture, layers, self.mesh)
-
-    def _forced_routes(self, trees: PrefixTrees) -> ForcedRoutes | None:
-        return self._routes.forced_routes(trees, self.revision) if self._routes else None
-
-    def _snapshot_counts(self) -> Callable[[], None]:
-        return self._routes.snapshot() if self._routes else super()._snapshot_counts()
 
     def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
         def loss(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:

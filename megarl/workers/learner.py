@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -19,7 +18,7 @@ from megarl.models.pretrained import Pretrained
 from megarl.objective import TokenLosses
 from megarl.workers.model import OutputLoss, ShardedModel
 from megarl.workers.optimizer import Optimizer, wrap_in_ddp
-from megarl.workers.retry import Pass, run_within_memory
+from megarl.workers.retry import Pass
 
 logger = logging.getLogger(__name__)
 
@@ -32,23 +31,15 @@ class LossSums:
 
     def __init__(self, weights: Tensor) -> None:
         self._weights = weights
-        self.sums: dict[str, Tensor | int] = defaultdict(int)
+        self.sums: dict[str, Tensor] = {}
 
     def add(self, slots: Slots, losses: TokenLosses, copies: int = 1) -> Tensor:
         """Adds tokens and returns their weighted loss. `copies` CP ranks add these same tokens."""
         loss = (losses.loss * self._weights[slots]).sum()
         for name, values in {**losses.metrics, "loss": loss}.items():
-            self.sums[name] = self.sums[name] + values.detach().sum() / copies  # not in place: see `snapshot`
+            # Not in place, because a retry goes back to the earlier sums.
+            self.sums[name] = self.sums.get(name, 0) + values.detach().sum() / copies
         return loss
-
-    def snapshot(self) -> Callable[[], None]:
-        """Returns a function that restores the sums to their current values."""
-        before = dict(self.sums)
-
-        def restore() -> None:
-            self.sums = defaultdict(int, before)
-
-        return restore
 
 
 def columns_at(columns: Mapping[str, Tensor], slots: Slots) -> dict[str, Tensor]:
@@ -67,7 +58,7 @@ class Learner(ShardedModel):
 
     @property
     def revision(self) -> int:
-        """A counter that increases whenever the weights change. Always 0 with `train.steps=0`."""
+        """Always 0 with `train.steps=0`."""
         return self.optimizer.revision if self._config.steps else 0
 
     def _wrap_stages(self) -> list[Any]:
@@ -81,31 +72,12 @@ class Learner(ShardedModel):
 
     def try_update(self, batch: Batch) -> None:
         """Computes and discards the gradient of a dummy loss, to find out whether the batch fits."""
-        loss, name = partial(self._trial_loss, batch), f"the {self._role}'s trial of the worst micro-batch"
-        self._run_backward(name, batch, batch.updates[0], loss, undo=lambda: None)
+        loss, sums = partial(self._trial_loss, batch), LossSums(batch.episode.new_empty(0))
+        self._compute_gradient(batch, batch.updates[0], loss, sums, "trial of the worst micro-batch")
 
     def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
         """A dummy loss that takes as much memory as a real one."""
         raise NotImplementedError
-
-    def _run_backward(
-        self, name: str, batch: Batch, update: Update, loss: OutputLoss, undo: Callable[[], None]
-    ) -> None:
-        """Leaves the update's gradient, summed over DP, in the optimizer's buffers. No weight changes.
-
-        If the pass is retried, `undo` first reverts what `loss` has recorded.
-        """
-        restore_counts = self._snapshot_counts()
-
-        def reset() -> None:
-            undo()
-            restore_counts()
-            self.optimizer.zero_gradients()
-
-        self.optimizer.zero_gradients()
-        run = partial(self._run, finish=loss, backward=True)
-        work = Pass(name, self, run, reset, self.optimizer.reduction)
-        run_within_memory(work, batch, update.micro_batches)
 
     def _updates(self, batch: Batch) -> Sequence[Update]:
         """The batch's optimizer steps, through all epochs."""
@@ -113,10 +85,22 @@ class Learner(ShardedModel):
             raise UserError("train.steps=0 only evaluates, so there is no optimizer to learn with")
         return batch.updates * self._config.epochs
 
-    def _compute_gradient(self, batch: Batch, update: Update, loss: OutputLoss, sums: LossSums) -> None:
-        """Runs the forward and backward pass before an `optimizer.step`. `loss` adds to `sums`."""
+    def _compute_gradient(
+        self, batch: Batch, update: Update, loss: OutputLoss, sums: LossSums, purpose: str = "update"
+    ) -> None:
+        """Leaves the update's gradient, summed over DP, in the optimizer's buffers. `loss` adds to `sums`."""
         self.mesh.claim_device()
-        self._run_backward(f"the {self._role}'s update", batch, update, loss, sums.snapshot())
+        sums_before, restore_counts = dict(sums.sums), self._snapshot_counts()
+
+        def undo() -> None:
+            sums.sums = dict(sums_before)
+            restore_counts()
+            self.optimizer.zero_gradients()
+
+        self.optimizer.zero_gradients()
+        run = partial(self._run, finish=loss, backward=True)
+        work = Pass(f"the {self._role}'s {purpose}", self, batch, run, undo, self.optimizer.reduction)
+        work.run_within_memory(update.micro_batches)
 
     def _metrics(self, batch: Batch, sums: LossSums, norms: Sequence[float]) -> dict[str, float]:
         """The loss and gradient norm as means over optimizer steps, and other sums as means over tokens."""

@@ -11,18 +11,17 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, Update
-from megarl.batching.prefix_trees import PrefixTrees
 from megarl.compat.malloc import keep_freed_memory
 from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
-from megarl.models.blocks.megatron_base import ForcedRoutes
 from megarl.models.gpt import BuildOptions, Stage, build_stages
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
 from megarl.models.table import OUTPUT, router_biases
 from megarl.workers.offload import Offloadable
-from megarl.workers.retry import Pass, run_within_memory
+from megarl.workers.replay import RouteReplay
+from megarl.workers.retry import Pass
 
 OutputLoss = Callable[[MicroBatch, Tensor], Tensor | None]
 """Takes the last stage's output at the trained positions. Returns a scalar to differentiate, if any."""
@@ -34,6 +33,7 @@ class ShardedModel:
     _role = "reference model"  # in messages and metrics
     _recompute: bool | str = False  # `train.recompute`, for a model that learns
     _has_value_head = False
+    _routes: RouteReplay | None = None  # under `train.replay_routing`, for the actor
     running: MicroBatch | None = None  # the latest micro-batch to start its forward pass
 
     def __init__(self, source: Pretrained, config: ModelConfig, mesh: Mesh) -> None:
@@ -65,6 +65,11 @@ class ShardedModel:
         self.parameter_memory = Offloadable(self.parameters.values)
         self.memories = [self.parameter_memory]  # everything that this model keeps on the device
 
+    @property
+    def revision(self) -> int:
+        """A counter that increases whenever the weights change."""
+        return 0  # a model without an optimizer is frozen
+
     def release_failed_pass(self) -> None:
         """Drops the tensors that would keep a failed pass's activations alive.
 
@@ -82,13 +87,9 @@ class ShardedModel:
         """Returns the modules that the pipeline schedule runs. The weights are loaded afterwards."""
         return list(self.stages)
 
-    def _forced_routes(self, trees: PrefixTrees) -> ForcedRoutes | None:
-        """The routes that the MoE routers must follow, if any."""
-        return None
-
     def _snapshot_counts(self) -> Callable[[], None]:
         """Returns a function that restores the counters that passes update, before a retry."""
-        return lambda: None
+        return self._routes.snapshot() if self._routes else lambda: None
 
     def _score(
         self, batch: Batch, updates: Sequence[Update], score: Callable[[MicroBatch, Tensor], Tensor]
@@ -101,9 +102,9 @@ class ShardedModel:
             result[micro.slots] = score(micro, output)
 
         run = partial(self._run, finish=record, backward=False)
-        work = Pass(f"the {self._role}'s scoring pass", self, run, self._snapshot_counts())
+        work = Pass(f"the {self._role}'s scoring pass", self, batch, run, self._snapshot_counts())
         with torch.no_grad():
-            run_within_memory(work, batch, [micro for update in updates for micro in update.micro_batches])
+            work.run_within_memory([micro for update in updates for micro in update.micro_batches])
         return self._sum_over_cp(result)
 
     def _sum_over_cp(self, values: Tensor) -> Tensor:
@@ -118,7 +119,8 @@ class ShardedModel:
 
         def forward(pending: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
             micro = self.running = next(pending)
-            return module(micro.trees, self._forced_routes(micro.trees)), partial(loss_func, micro)
+            routes = self._routes.forced_routes(micro.trees, self.revision) if self._routes else None
+            return module(micro.trees, routes), partial(loss_func, micro)
 
         layout = self.mesh.layout
         if micro_batches:

@@ -1,7 +1,7 @@
 """The local teacher for distillation: a frozen model of any family that scores the student's tokens."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -13,9 +13,14 @@ from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.kernels.head import OutputHead
 from megarl.models.pretrained import Pretrained
-from megarl.teachers.stopping import all_stops
+from megarl.teachers.source import all_stops
 from megarl.workers.model import OutputLoss
 from megarl.workers.policy import Policy
+
+
+@dataclass(frozen=True)
+class _StopsMarked(MicroBatch):
+    stopped: Tensor  # the indices of the labels that are the student's stop tokens
 
 
 class Teacher(Policy):
@@ -38,9 +43,9 @@ class Teacher(Policy):
     def _label_logprobs(self, batch: Batch, micro: MicroBatch, hidden: Tensor) -> Tensor:
         """For a student's stop token, gives the logprob of stopping on any token. See `all_stops`."""
         logprobs = super()._label_logprobs(batch, micro, hidden)
-        if not len(self._stops):
+        if not isinstance(micro, _StopsMarked):
             return logprobs
-        has_stopped = torch.isin(micro.labels, self._student_stops).nonzero()[:, 0]
+        has_stopped = micro.stopped
         logits = _logits_of(self._head(batch), hidden[has_stopped], self._stops)  # [stopped, stops]
         label_logits = (logits * (micro.labels[has_stopped, None] == self._stops)).sum(1)
         normaliser = label_logits - logprobs[has_stopped]
@@ -53,7 +58,13 @@ class Teacher(Policy):
 
     def _run(self, micro_batches: Sequence[MicroBatch], finish: OutputLoss, backward: bool) -> None:
         last = self.source.architecture.vocab - 1
-        super()._run([_clamp_ids(micro, last) for micro in micro_batches], finish, backward)
+        micro_batches = [_clamp_ids(micro, last) for micro in micro_batches]
+        if len(self._stops):  # `nonzero` waits for the device, so it runs before the micro-batch loop
+            micro_batches = [
+                _StopsMarked(**vars(m), stopped=torch.isin(m.labels, self._student_stops).nonzero()[:, 0])
+                for m in micro_batches
+            ]
+        super()._run(micro_batches, finish, backward)
 
 
 def _logits_of(head: OutputHead, hidden: Tensor, ids: Tensor) -> Tensor:

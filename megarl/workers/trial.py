@@ -45,7 +45,8 @@ def _worst_batch(actor: Actor, longest: int, tokens: int) -> Batch:
         SampleInfo(number, number, length, shared=0, trained=length, reward=0.0, file="", row=number)
         for number in range(layout.dp * in_flight * per_micro_batch)
     ]
-    return actor.pack_as_one_update(Rollout(SampleIndex(infos), (), _RandomSamples(vocab), temperature=1.0))
+    rollout = Rollout(SampleIndex(infos), (), _RandomSamples(vocab), temperature=1.0)
+    return actor.packer.pack(rollout, skipped=None, prompts_per_update=None)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 
 from megarl import UserError
 from megarl.algorithms.experience import Experience
-from megarl.algorithms.losses import ValueTerm
+from megarl.algorithms.losses import value_term
 from megarl.objective import Tokens, Values
 from tests.support.batches import make_algorithm, make_batch
 from tests.support.forking import run_ranks
@@ -169,7 +169,7 @@ def test_importance_weights_correct_for_the_engine(slopes, mode, weights):
 
 def test_a_value_that_has_moved_far_towards_its_target_is_clipped():
     values = torch.tensor([0.1, 0.9, -0.9], requires_grad=True)
-    result = ValueTerm(0.5)(Values(values, {"old_values": torch.zeros(3), "value_targets": torch.ones(3)}))
+    result = value_term(0.5, Values(values, {"old_values": torch.zeros(3), "value_targets": torch.ones(3)}))
     assert result.loss.tolist() == pytest.approx([0.405, 0.125, 1.805])
     assert torch.autograd.grad(result.loss.sum(), values)[0].tolist() == pytest.approx([-0.9, 0, -1.9])
 

@@ -138,9 +138,7 @@ class _PatchingLoader(SourceFileLoader):
 
 
 class _PatchingFinder(MetaPathFinder):
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name in PATCHES else None
         if spec and spec.origin:
             spec.loader = _PatchingLoader(name, spec.origin)

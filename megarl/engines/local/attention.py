@@ -36,13 +36,6 @@ class SlotPrompt:
         return self.cached > 0 and (len(self.tokens) - self.cached) * len(self.tokens) <= _LARGEST_MASK
 
 
-@dataclass(frozen=True)
-class _Continuation:
-    slot: int
-    tokens: slice  # its rows in the pass
-    length: int  # including the cached tokens
-
-
 class Prefill:
     """A prefill pass: the prefix trees of new prompts, then the uncached tokens of continued prompts."""
 
@@ -62,7 +55,7 @@ class Prefill:
                 self._new_states = _NewStates(cache, trees.parents, new_slots, [path[-1] for path in paths])
             input_ids, positions = [trees.input_ids], [trees.positions]
 
-        self._continuations: list[_Continuation] = []
+        self._continuations: list[tuple[SlotPrompt, slice]] = []  # each with its rows in the pass
         sources, targets = [], []  # of each prompt's computed tokens: rows in the pass, positions in its slot
         remaining_paths, filled = iter(paths), self._tree_tokens
         for prompt in prompts:
@@ -75,7 +68,7 @@ class Prefill:
             sources.append(np.arange(added.start, added.stop))
             input_ids.append(to_device(prompt.tokens[prompt.cached :], device))
             positions.append(to_device(targets[-1], device))
-            self._continuations.append(_Continuation(prompt.slot, added, length))
+            self._continuations.append((prompt, added))
             filled = added.stop
 
         self.input_ids, self.positions = torch.cat(input_ids), torch.cat(positions)
@@ -87,7 +80,7 @@ class Prefill:
 
     def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
         self._cache.write(layer, self._cache_rows, key_value[self._sources])
-        outputs = [self._continue(layer, query[part.tokens], part, window) for part in self._continuations]
+        outputs = [self._continue(layer, query, prompt, rows, window) for prompt, rows in self._continuations]
         if self._attend_trees:
             size = self._tree_tokens
             outputs.insert(0, self._attend_trees[window](query[:size], *key_value[:size].chunk(2, 1)))
@@ -95,20 +88,22 @@ class Prefill:
 
     def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
         outputs = [self._new_states(layer, inputs.of(slice(self._tree_tokens)))] if self._new_states else []
-        for part in self._continuations:
-            outputs.append(_continue_state(self._cache, layer, part.slot, inputs.of(part.tokens)))
+        for prompt, rows in self._continuations:
+            outputs.append(_continue_state(self._cache, layer, prompt.slot, inputs.of(rows)))
         return torch.cat(outputs)
 
     def note_routes(self, layer: int, chosen: Tensor) -> None:
         self._cache.routes[*self._targets, layer] = chosen[self._sources].short()
 
-    def _continue(self, layer: int, query: Tensor, continuation: _Continuation, window: int | None) -> Tensor:
+    def _continue(
+        self, layer: int, query: Tensor, prompt: SlotPrompt, rows: slice, window: int | None
+    ) -> Tensor:
         """Attends to a slot's cache. KV heads act as the batch, so GQA needs no copy of the keys."""
-        slot, length = continuation.slot, continuation.length
+        slot, length = prompt.slot, len(prompt.tokens)
         # Rebuilt for each layer, as all episodes' masks together could take gigabytes.
-        mask = additive_mask(self.positions[continuation.tokens], length, query.dtype, window)
+        mask = additive_mask(self.positions[rows], length, query.dtype, window)
         keys, values = self._cache.layers[layer]
-        grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
+        grouped = query[rows].transpose(0, 1).unflatten(0, (keys.shape[1], -1))
         keys, values = (
             x[slot, :, None, :length].expand(-1, grouped.shape[1], -1, -1) for x in (keys, values)
         )

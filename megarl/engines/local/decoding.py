@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -26,13 +27,6 @@ Order = tuple[int, ...]  # a request's `order`, which identifies it
 Completions = dict[Order, Completion]
 
 
-@dataclass(frozen=True)
-class _Token:
-    id: int
-    logprob: float
-    support: Integers | None  # the ids that it was sampled from, with `Sampling.returns_support`
-
-
 @dataclass
 class _Sequence:
     request: Request
@@ -40,13 +34,7 @@ class _Sequence:
     rng: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    support: list[Integers] = field(default_factory=list)
-
-    def append(self, token: _Token) -> None:
-        self.tokens.append(token.id)
-        self.logprobs.append(token.logprob)
-        if token.support is not None:
-            self.support.append(token.support)
+    support: list[Integers] = field(default_factory=list)  # the ids that each token was sampled from
 
     def completion(self, stop_ids: frozenset[int], interrupted: bool) -> Completion | None:
         """The completion, or None if sampling continues."""
@@ -76,6 +64,7 @@ class Decoder:
         self._source, self._dtype, self._device = source, dtype, device
         self.uses_graphs = device.type == "cuda" and DecodeAll.supports(source.architecture)
         self._graphs_checked = False
+        self._sampling = Sampling(1.0)  # replaced by that of the running requests
         self.clear_cache()
 
     def clear_cache(self) -> None:
@@ -89,27 +78,36 @@ class Decoder:
     def start(self, requests: Sequence[Request], ended_episodes: Collection[int] = ()) -> Completions:
         """Adds requests to the batch, whose `Sampling` they must share, and samples their first tokens."""
         self.cache.release(set(ended_episodes) - {sequence.request.episode for sequence in self._running})
-        busy, slots = set(map(_slot_of, self._running)), []
+        busy, joining = {sequence.slot for sequence in self._running}, []
         for request in requests:
-            slots.append(self.cache.assign(request.episode, request.prompt, busy))
-            busy.add(slots[-1])
-        joining = sorted(map(_Sequence, requests, slots, map(_rng_for, requests)), key=_slot_of)
-        self._running = sorted([*self._running, *joining], key=_slot_of)
+            slot = self.cache.assign(request.episode, request.prompt, busy)
+            busy.add(slot)
+            joining.append(_Sequence(request, slot, _rng_for(request)))
+        joining.sort(key=attrgetter("slot"))
+        self._running = sorted([*self._running, *joining], key=attrgetter("slot"))
         (self._sampling,) = {sequence.request.sampling for sequence in self._running}
-        return self._append(joining, self._prefill(joining, self._sampling))
+        _append(joining, self._prefill(joining))
+        return self._end(joining, interrupted=False)
 
     @torch.no_grad()
     def advance(self) -> Completions:
         """Samples one more token for each running request."""
-        return self._append(self._running, self._advance(self._running, self._sampling))
+        running = self._running
+        inputs = DecodeInputs(
+            slots=np.array([sequence.slot for sequence in running]),
+            tokens=np.array([sequence.tokens[-1] for sequence in running]),
+            positions=np.array([len(seq.request.prompt) + len(seq.tokens) - 1 for seq in running]),
+            draws=_draws(running),
+        )
+        self.cache.reserve(0, int(inputs.positions.max()) + 1)
+        if self.uses_graphs and not self._graphs_checked:
+            self._check_graphs(inputs)
+        sampled = self._graphed_step(inputs) if self.uses_graphs else self._step(inputs)
+        _append(running, sampled, by_slot=self.uses_graphs)
+        return self._end(running, interrupted=False)
 
     def interrupt(self, orders: Collection[Order]) -> Completions:
         return self._end([seq for seq in self._running if seq.request.order in orders], interrupted=True)
-
-    def _append(self, sequences: Sequence[_Sequence], sampled: Sequence[_Token]) -> Completions:
-        for sequence, token in zip(sequences, sampled, strict=True):
-            sequence.append(token)
-        return self._end(sequences, interrupted=False)
 
     def _end(self, sequences: Sequence[_Sequence], interrupted: bool) -> Completions:
         ended = {}
@@ -129,7 +127,7 @@ class Decoder:
         routes = as_column(self._source.architecture, experts)
         return replace(completion, columns={**completion.columns, **routes})
 
-    def _prefill(self, running: Sequence[_Sequence], sampling: Sampling) -> list[_Token]:
+    def _prefill(self, running: Sequence[_Sequence]) -> SampledBatch:
         cache, requests = self.cache, [sequence.request for sequence in running]
         # A graph cannot follow a cache that grows, so reserve the full length now.
         lengths = [len(r.prompt) + (r.max_new_tokens if self.uses_graphs else 0) for r in requests]
@@ -140,39 +138,24 @@ class Decoder:
         ]
         prefill = Prefill(cache, prompts)
         hidden = self.network.hidden(prefill.input_ids, prefill.positions, prefill)
-        return _to_tokens(self._sample(hidden[prefill.last_tokens], sampling, _draws(running)))
+        return self._sample(hidden[prefill.last_tokens], _draws(running))
 
-    def _advance(self, running: Sequence[_Sequence], sampling: Sampling) -> list[_Token]:
-        inputs = DecodeInputs(
-            slots=np.array([sequence.slot for sequence in running]),
-            tokens=np.array([sequence.tokens[-1] for sequence in running]),
-            positions=np.array([len(seq.request.prompt) + len(seq.tokens) - 1 for seq in running]),
-            draws=_draws(running),
-        )
-        self.cache.reserve(0, int(inputs.positions.max()) + 1)
-        if self.uses_graphs and not self._graphs_checked:
-            self._check_graphs(inputs, sampling)
-        if not self.uses_graphs:
-            return _to_tokens(self._step(inputs, sampling))
-        every_slot = _to_tokens(self._graphed_step(inputs, sampling))
-        return [every_slot[slot] for slot in inputs.slots]
-
-    def _step(self, inputs: DecodeInputs, sampling: Sampling) -> SampledBatch:
+    def _step(self, inputs: DecodeInputs) -> SampledBatch:
         attend = DecodeSome(self.cache, inputs.slots, inputs.positions, self.network.kernels)
         hidden = self.network.hidden(to_device(inputs.tokens, self._device), attend.positions, attend)
-        return self._sample(hidden, sampling, inputs.draws)
+        return self._sample(hidden, inputs.draws)
 
-    def _graphed_step(self, inputs: DecodeInputs, sampling: Sampling) -> SampledBatch:
-        if not (self._graph and self._graph.is_valid_for(self.cache, sampling)):
-            self._graph = GraphedStep(self.network, self.cache, sampling)
+    def _graphed_step(self, inputs: DecodeInputs) -> SampledBatch:
+        if not (self._graph and self._graph.is_valid_for(self.cache, self._sampling)):
+            self._graph = GraphedStep(self.network, self.cache, self._sampling)
         return self._graph(inputs)
 
-    def _check_graphs(self, inputs: DecodeInputs, sampling: Sampling) -> None:
+    def _check_graphs(self, inputs: DecodeInputs) -> None:
         """Compares a graphed step with an eager one, which runs last so that its keys and values stay."""
 
         def compare() -> None:
-            graphed = self._graphed_step(inputs, sampling).logits[to_device(inputs.slots, self._device)]
-            expected = self._step(inputs, sampling).logits
+            graphed = self._graphed_step(inputs).logits[to_device(inputs.slots, self._device)]
+            expected = self._step(inputs).logits
             error = float((graphed - expected).norm() / expected.norm())
             if not error < max(1e-4, 8 * torch.finfo(self._dtype).eps):
                 raise ValueError(f"its logits are off by {error:.1e}")
@@ -182,12 +165,8 @@ class Decoder:
             self.uses_graphs, self._graph = False, None
             logger.warning(f"the local engine decodes without a CUDA graph, which is slower: {problem}")
 
-    def _sample(self, hidden: torch.Tensor, sampling: Sampling, draws: Floats) -> SampledBatch:
-        return draw(self.network.logits(hidden), sampling, torch.tensor(draws, device=self._device))
-
-
-def _slot_of(sequence: _Sequence) -> int:
-    return sequence.slot
+    def _sample(self, hidden: torch.Tensor, draws: Floats) -> SampledBatch:
+        return draw(self.network.logits(hidden), self._sampling, torch.tensor(draws, device=self._device))
 
 
 def _rng_for(request: Request) -> np.random.Generator:
@@ -201,9 +180,13 @@ def _draws(running: Sequence[_Sequence]) -> Floats:
     return np.array([sequence.rng.random() for sequence in running])
 
 
-def _to_tokens(sampled: SampledBatch) -> list[_Token]:
+def _append(sequences: Sequence[_Sequence], sampled: SampledBatch, by_slot: bool = False) -> None:
+    """Appends each sequence's token. `sampled` has a row for each sequence, or else one for each slot."""
     tokens, logprobs = sampled.tokens.tolist(), sampled.logprobs.tolist()
-    support: list[Integers | None] = [None] * len(tokens)
-    if sampled.support is not None:
-        support = [row[row >= 0] for row in sampled.support.cpu().numpy()]
-    return list(map(_Token, tokens, logprobs, support))
+    support = None if sampled.support is None else sampled.support.cpu().numpy()
+    for number, sequence in enumerate(sequences):
+        row = sequence.slot if by_slot else number
+        sequence.tokens.append(tokens[row])
+        sequence.logprobs.append(logprobs[row])
+        if support is not None:
+            sequence.support.append(support[row][support[row] >= 0])

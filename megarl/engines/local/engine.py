@@ -60,14 +60,22 @@ class LocalEngine:
         self._futures: dict[Order, asyncio.Future[Completion]] = {}
         self._runner: asyncio.Task[None] | None = None
         self._released: dict[torch.UntypedStorage, int] = {}  # storages, with their sizes in bytes
-        self.model: Any = None  # until it starts
+        self._decoder: Decoder | None = None  # until it starts
+
+    @property
+    def decoder(self) -> Decoder:
+        assert self._decoder, "the engine has not started"
+        return self._decoder
+
+    @property
+    def model(self) -> Any:
+        return self.decoder.network.model
 
     def start(self) -> None:
-        self.decoder = Decoder(self._source, self._dtype, self._device)
-        self.model = self.decoder.network.model
+        self._decoder = Decoder(self._source, self._dtype, self._device)
 
     def close(self) -> None:
-        if self.model is not None:
+        if self._decoder:
             self.decoder.clear_cache()
             self.model.to("meta")  # frees the weights, without touching those that are borrowed
 

@@ -8,10 +8,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from megarl.kernels.cpu import LANES, CpuKernels, load_cpu_kernels
+from megarl.kernels.cpu import LANES, load_cpu_kernels
 from megarl.kernels.products import Product, lay_end_to_end
 from megarl.models.adapter import A, Adapter, B
-from megarl.models.architecture import Architecture
 from megarl.models.blocks.local_base import Attend, ForwardPass, LocalBlock
 from megarl.models.entries import Split
 from megarl.models.pretrained import Pretrained
@@ -61,46 +60,38 @@ class Network:
     def clear_derived(self) -> None:
         """Frees all that was derived from the weights, which may then change."""
         self._passes = 0
-        self._derived: _Derived | None = None
+        self._derived: tuple[list[LocalBlock], Product] | None = None
 
     def hidden(self, input_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The final hidden states [tokens, hidden] for `input_ids` [tokens]."""
-        derived = self._derive()
-        if derived.head.gains_from_packing(len(input_ids)):
+        blocks, head = self._derive()
+        if head.gains_from_packing(len(input_ids)):
             self._passes += 1
             if self._passes == _PASSES_BEFORE_PACKING:
-                derived.pack()
+                for product in (head, *(each for block in blocks for each in block.products.values())):
+                    product.pack()
         trunk, shared = self.model.model, ForwardPass(positions, attend)
         hidden = trunk.embed_tokens(input_ids)
-        for block in derived.blocks:
+        for block in blocks:
             block.add_to(hidden, shared)
         return trunk.norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Logits in fp32, which are never rounded to the model's precision."""
-        head = self._derive().head
+        _, head = self._derive()
         if head.weight.dtype == torch.float32:
             return head(hidden.float())
         return torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
 
-    def _derive(self) -> "_Derived":
-        self._derived = self._derived or _Derived(self.model, self._architecture, self.kernels)
+    def _derive(self) -> tuple[list[LocalBlock], Product]:
+        """The blocks and the output head, as prepared from the current weights."""
+        if self._derived is None:
+            model, modules, weight = self._architecture, self.model.model.layers, self.model.lm_head.weight
+            blocks = [
+                LocalBlock.type_for(block)(block, modules[number], number, model, self.kernels)
+                for number, layer in enumerate(model.layers)
+                for block in layer.blocks
+            ]
+            # Only CUDA multiplies bf16 into fp32.
+            self._derived = blocks, Product(weight.float() if weight.is_cpu else weight, None, self.kernels)
         return self._derived
-
-
-class _Derived:
-    """The blocks and the output head, as prepared from one version of the weights."""
-
-    def __init__(self, model: Any, architecture: Architecture, kernels: CpuKernels | None) -> None:
-        self.blocks = [
-            LocalBlock.type_for(block)(block, model.model.layers[number], number, architecture, kernels)
-            for number, layer in enumerate(architecture.layers)
-            for block in layer.blocks
-        ]
-        weight = model.lm_head.weight
-        # Only CUDA multiplies bf16 into fp32.
-        self.head = Product(weight.float() if weight.is_cpu else weight, None, kernels)
-
-    def pack(self) -> None:
-        for product in (self.head, *(each for block in self.blocks for each in block.products.values())):
-            product.pack()

@@ -19,7 +19,7 @@ class SampledBatch:
     logits: Tensor  # [rows, vocab]
     tokens: Tensor  # [rows]
     logprobs: Tensor  # [rows]
-    support: Tensor | None = None  # [rows, top_k], with `Sampling.returns_support`
+    support: Tensor | None = None  # [rows, top_k] padded with -1, with `Sampling.returns_support`
 
 
 def sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,18 +39,14 @@ def sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, T
     return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
 
 
-def sample_from_support(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Like `sample`, but normalised over the sampling support, which is returned too, padded with -1."""
+def draw(logits: Tensor, sampling: Sampling, draws: Tensor) -> SampledBatch:
+    """Like `sample`. With `returns_support`, the logprobs are normalised over the sampling support."""
+    if not sampling.returns_support:
+        return SampledBatch(logits, *sample(logits, sampling, draws))
     top, ids = _top_k_top_p((logits / sampling.temperature).softmax(-1), sampling)
     column, _ = _invert_cdf(top, draws[:, None])
     logprobs = (top.gather(1, column)[:, 0] / top.sum(-1)).log()
-    return ids.gather(1, column)[:, 0], logprobs, ids.int().where(top > 0, -1)
-
-
-def draw(logits: Tensor, sampling: Sampling, draws: Tensor) -> SampledBatch:
-    if sampling.returns_support:
-        return SampledBatch(logits, *sample_from_support(logits, sampling, draws))
-    return SampledBatch(logits, *sample(logits, sampling, draws))
+    return SampledBatch(logits, ids.gather(1, column)[:, 0], logprobs, ids.int().where(top > 0, -1))
 
 
 def _invert_cdf(masses: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,25 +13,20 @@ class AttentionRanks:
     """
 
     def __init__(self, count: int) -> None:
-        self._open = dict.fromkeys(range(count), 0)  # the number of open episodes, by rank
+        self._open = [Counter[int]() for _ in range(count)]  # by rank: its open episodes, by prompt hash
         self._episodes: dict[int, tuple[int, int]] = {}  # by episode: its rank, and its first prompt's hash
-        self._prompts: Counter[tuple[int, int]] = Counter()
 
     def rank_of(self, episode: int, prompt: bytes) -> int:
         if episode not in self._episodes:
             key, mean = hash(prompt), len(self._episodes) / len(self._open)
-
-            def cost(rank: int) -> tuple[bool, int]:
-                shares_prompt = (rank, key) in self._prompts and self._open[rank] <= mean + _SLACK
-                return not shares_prompt, self._open[rank]
-
-            rank = min(self._open, key=cost)
+            loads = {rank: prompts.total() for rank, prompts in enumerate(self._open)}
+            sharing = [rank for rank in loads if key in self._open[rank] and loads[rank] <= mean + _SLACK]
+            rank = min(sharing or loads, key=loads.__getitem__)
             self._episodes[episode] = rank, key
-            self._open[rank] += 1
-            self._prompts[rank, key] += 1
+            self._open[rank][key] += 1
         return self._episodes[episode][0]
 
     def close(self, episode: int) -> None:
-        if assignment := self._episodes.pop(episode, None):
-            self._open[assignment[0]] -= 1
-            self._prompts -= Counter([assignment])
+        if episode in self._episodes:
+            rank, key = self._episodes.pop(episode)
+            self._open[rank] -= Counter([key])

@@ -74,10 +74,9 @@ class SGLangEngine:
         self._returns_routes, self._workload = returns_routes, workload
         self._source, self._dtype, self._config, self._logs = source, dtype, config, logs
         self._replicas, self._replica = replicas, replicas.own
-        self._process: Server | None = None  # the server that this rank started
-        self.server: Server | None = None  # the same server, if this rank is the replica's leader
+        self.server: Server | None = None  # only on the replica's leader
         self.cache_tokens: int | None = None  # the KV cache's size, known only to the leader
-        self._ports = ExitStack()
+        self._resources = ExitStack()  # the server that this rank started, and its ports
         self.sender = WeightSender(source, config.layout, None, replicas)
         self._prefills: dict[tuple[int, bytes], asyncio.Task[Any]] = {}
         self._in_flight: dict[tuple[int, ...], _InFlight] = {}  # by the request's `order`
@@ -106,9 +105,7 @@ class SGLangEngine:
         return self.server.lost if self.server else None
 
     def close(self) -> None:
-        if self._process:
-            self._process.stop()
-        self._ports.close()
+        self._resources.close()
 
     def release(self, memory: Memory) -> None:
         if self.server:
@@ -237,12 +234,13 @@ class SGLangEngine:
         config, python = self._config, find_python(self._config)
         folder = self._logs / f"sglang-{self._replicas.job.rank}"
         model = ServedModel.write(self._source, self._dtype, config.layout, folder, self._returns_routes)
-        self._process = Server(site.port, key, folder.with_suffix(".log"), config.timeout)
+        server = Server(site.port, key, folder.with_suffix(".log"), config.timeout)
+        self._resources.callback(server.stop)
         environment = server_environment(os.environ, python, self._dtype, config.tp, site)
         arguments = server_arguments(model, config, site, key, share)
-        self._process.start(python, arguments, environment, is_one_node=site.nodes == 1)
+        server.start(python, arguments, environment, is_one_node=site.nodes == 1)
         if site.node == 0:
-            self.server = self._process
+            self.server = server
             self.server.wait_until_healthy()
             if info := self.server.attempt("/server_info", "GET"):
                 self.cache_tokens = info["max_total_num_tokens"] * config.attention_dp
@@ -285,9 +283,9 @@ class SGLangEngine:
         # With attention DP, SGLang requires the leader's ports to be free on the other nodes too.
         count = ATTENTION_DP_PORTS if self._config.attention_dp > 1 else 1
         reserves = replica.rank == 0 or (count > 1 and is_first_on_node and address != leader_address)
-        rendezvous_port = reserve_ports(count, replica, reserves, self._ports)
+        rendezvous_port = reserve_ports(count, replica, reserves, self._resources)
         if not is_first_on_node:
             return None
-        port = self._ports.enter_context(reserve_port())
+        port = self._resources.enter_context(reserve_port())
         node = list(ranks_by_node).index(nodes[replica.rank])
         return Site(job.device, port, rendezvous_port, address, leader_address, len(ranks_by_node), node)

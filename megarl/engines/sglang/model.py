@@ -35,14 +35,9 @@ class ServedModel:
             fields["quantization_config"] = _fp8_config(model, layout)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(fields, indent=2))
-        return cls(
-            folder=folder,
-            dtype=dtype,
-            returns_routes=returns_routes,
-            is_recurrent=bool(model.recurrent_blocks),
-            has_shared_experts=bool(model.experts and model.experts.shared_width),
-            adapter=source.adapter,
-        )
+        is_recurrent = bool(model.recurrent_blocks)
+        has_shared_experts = bool(model.experts and model.experts.shared_width)
+        return cls(folder, dtype, returns_routes, is_recurrent, has_shared_experts, source.adapter)
 
 
 def _fp8_config(model: Architecture, layout: EngineLayout) -> dict[str, object]:

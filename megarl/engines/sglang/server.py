@@ -37,6 +37,7 @@ class Server:
         self._log, self._timeout = log, timeout
         self._process: subprocess.Popen[bytes] | None = None
         self._cleanup = contextlib.ExitStack()
+        self._shm_folder: Path | None = None  # claimed when the server starts
         self._files: set[Path] = set()  # the server's files in shared memory
         self._session: aiohttp.ClientSession | None = None
         self._probe: asyncio.Future[None] | None = None
@@ -102,6 +103,7 @@ class Server:
 
     def _register_shared_files(self, pids: list[int]) -> None:
         """Registers the server's shared-memory files for removal, even if both processes are killed."""
+        assert self._shm_folder
         if new := set(shared_files(pids)) - self._files:
             self._files |= new
             remove_with(self._shm_folder, new)

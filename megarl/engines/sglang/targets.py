@@ -53,7 +53,9 @@ class Targets:
             placement = sglang_placement(self.model, self._layout, self._ranks, parameters)
             shards_in_fp8 = {p.name for p in quantized}
         else:
-            placement = self._whole_on_every_rank(parameters)
+            shards = tuple(shard for p in parameters for entry in p.entries for shard in whole_shards(entry))
+            tp = self._layout.tp
+            placement = Placement(tuple(ShardOwners(shards, tuple(self._ranks[n::tp])) for n in range(tp)))
             shards_in_fp8 = {tensor for p in quantized for tensor in p.tensors}
         if self._adapter:
             placement = self._adapter.merging(placement, self._adapter.entries.keys() - self._merged)
@@ -67,8 +69,3 @@ class Targets:
         """Sends these kinds of parameters by name from now on."""
         self._by_name.update(kinds)
         self._sync_targets.clear()
-
-    def _whole_on_every_rank(self, parameters: Sequence[ServedParameter]) -> Placement:
-        shards = tuple(shard for p in parameters for entry in p.entries for shard in whole_shards(entry))
-        tp = self._layout.tp
-        return Placement(tuple(ShardOwners(shards, tuple(self._ranks[rank::tp])) for rank in range(tp)))

@@ -85,10 +85,8 @@ class WeightSender:
             server.attempt("/end_weight_update")
         flush_cache(server)
         info = server.attempt("/model_info", "GET")
-        if info and info["weight_version"] != str(version):
-            raise RunError(
-                f"SGLang serves weight version {info['weight_version']} after being sent {version}"
-            )
+        if info and (served := info["weight_version"]) != str(version):
+            raise RunError(f"SGLang serves weight version {served} after being sent {version}")
 
     def _shared_buffer(self, weights: ShardedWeights, target: Target) -> Tensor:
         if len(buffer := weights.allocate(target.placement)) > len(self._buffer):
