@@ -10,16 +10,8 @@ from megarl.config import Config
 from megarl.distributed.layout import Layout
 from megarl.engines.merging import describe_merged
 from megarl.errors import UserError
+from megarl.estimates import scale
 from megarl.estimates.memory import CONTEXTS, FRAGMENTATION, GIB, MemoryModel
-from megarl.estimates.scale import (
-    SyncCost,
-    checkpoint_bytes,
-    longest_at_once,
-    scaling_problems,
-    simulate_sync,
-    stored_columns,
-    unquantized_kinds,
-)
 from megarl.models.layouts import node_problem
 from megarl.models.table import parameter_count
 from megarl.resharding.flows import BETWEEN_NODES, WITHIN_NODE
@@ -35,10 +27,11 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
     algorithm, source = Algorithm(config), open_source(config)
     find_loggers(config.log)
     sizes, world = config.parallel, gpus or _fewest_ranks(config)
+    per_node = min(world, per_node)
     config = resolve_for_any_machine(config, source, world, on_cuda=gpus != 0)
     layout = Layout.of(sizes, world - config.rollout.ranks)
     first_generating = layout.world if config.rollout.ranks and world > per_node else 0
-    if problem := node_problem(config.rollout.tp, min(world, per_node), first_generating):
+    if problem := node_problem(config.rollout.tp, per_node, first_generating):
         raise UserError(problem)
     devices = "CPU" if gpus == 0 else f"{world} x {gpu_gib} GiB"
     print(
@@ -57,11 +50,10 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
     memory = MemoryModel(
         source.architecture, config, gpu, longest, algorithm.needs_critic, source.adapter, teacher
     )
-    per_node = min(world, per_node)
     _show_memory(memory, layout, per_node)
-    for name, size in stored_columns(memory).items():
+    for name, size in scale.stored_columns(memory).items():
         print(f"A step's {name} take up to {size / GIB:,.1f} GiB in the sample store.")
-    sync = simulate_sync(memory, layout, per_node) if gpu and memory.uses_sglang else None
+    sync = scale.simulate_sync(memory, layout, per_node) if gpu and memory.uses_sglang else None
     _show_sync(memory, sync)
     _show_disk(memory)
     if gpu is None:
@@ -70,11 +62,11 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
     return _show_verdict(memory, layout, per_node, sync)
 
 
-def _show_verdict(memory: MemoryModel, layout: Layout, per_node: int, sync: SyncCost | None) -> bool:
+def _show_verdict(memory: MemoryModel, layout: Layout, per_node: int, sync: scale.SyncCost | None) -> bool:
     if not memory.fits(layout):
         verdict = "This is unlikely to fit"
         fallback = " at any layout. Use more GPUs, or shorter micro-batches or replies."
-    elif problems := scaling_problems(memory, layout, per_node, sync):
+    elif problems := scale.scaling_problems(memory, layout, per_node, sync):
         verdict, fallback = f"This fits, but is not sound: {'; '.join(problems)}", ". More GPUs may help."
     else:
         print("\nThe configuration is valid, and should fit.")
@@ -125,10 +117,8 @@ def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
             print(f"  sync     {estimate.sync / GIB:7.1f}")
         print(f"  rollout  {estimate.rollout / GIB:7.1f}")
     if memory.gpu:
-        print(
-            f"Each includes {CONTEXTS / GIB:.1f} for CUDA and NCCL, "
-            f"and {FRAGMENTATION * memory.gpu / GIB:.1f} for fragmentation."
-        )
+        contexts, wasted = CONTEXTS / GIB, FRAGMENTATION * memory.gpu / GIB
+        print(f"Each includes {contexts:.1f} for CUDA and NCCL, and {wasted:.1f} for fragmentation.")
         for note in {block.kernel_note for block in memory.model.recurrent_blocks} - {""}:
             print(note)
         print(f"Estimated GiB of host memory on a node: {per_node * estimate.host / GIB:.0f}")
@@ -137,13 +127,13 @@ def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
         requests = min(capacity.requests, rollout.max_concurrency or capacity.requests)
         print(
             f"\nA replica caches {capacity.cache_tokens:,} tokens, "
-            f"or {longest_at_once(memory, capacity):,} longest episodes{slots}. "
+            f"or {scale.longest_at_once(memory, capacity):,} longest episodes{slots}. "
             f"It runs up to {requests:,} requests at once; "
             f"its share of the episodes is {memory.episodes_per_replica(layout):,}."
         )
 
 
-def _show_sync(memory: MemoryModel, sync: SyncCost | None) -> None:
+def _show_sync(memory: MemoryModel, sync: scale.SyncCost | None) -> None:
     if memory.adapter and memory.config.generates:
         print(describe_merged(memory.adapter, memory.config.rollout) or "No adapter needs merging.")
     if sync:
@@ -153,11 +143,11 @@ def _show_sync(memory: MemoryModel, sync: SyncCost | None) -> None:
             f"between nodes and {WITHIN_NODE / 1e9:.0f} within."
         )
     if memory.uses_sglang and memory.config.rollout.layout.fp8:
-        print(f"In FP8, these keep their precision: {', '.join(unquantized_kinds(memory))}.")
+        print(f"In FP8, these keep their precision: {', '.join(scale.unquantized_kinds(memory))}.")
 
 
 def _show_disk(memory: MemoryModel) -> None:
-    size, kept = checkpoint_bytes(memory), memory.config.checkpoint.keep
+    size, kept = scale.checkpoint_bytes(memory), memory.config.checkpoint.keep
     if memory.config.checkpoint.every:
         print(
             f"A checkpoint takes {size / GIB:,.1f} GiB of disk, so {(kept + 1) * size / GIB:,.1f} "

@@ -25,7 +25,7 @@ from megarl.distributed.ranks import Job
 from megarl.distributed.startup import open_job, world_size
 from megarl.engines.sglang import installation
 from megarl.engines.sglang.launch import check_allocator, find_python
-from megarl.errors import UserError
+from megarl.errors import UserError, first_line
 from megarl.kernels.selfcheck import check_kernels
 from megarl.processes.confinement import Confinement, has_landlock
 
@@ -126,20 +126,18 @@ def _try_check(subject: str, action: Callable[[], object], fix: str) -> Finding:
     try:
         action()
     except Exception as error:
-        return Finding(subject, str(error).strip().partition("\n")[0], fix, fatal=True)
+        return Finding(subject, first_line(error), fix, fatal=True)
     return Finding(subject, "works")
 
 
 def _transformer_engine() -> Finding:
-    install = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
+    name, install = "Transformer Engine", "pip install --no-build-isolation 'transformer-engine[pytorch]'"
     if not importlib.util.find_spec("transformer_engine"):
         advice = f"for speed, {install}" if torch.cuda.is_available() else None
-        return Finding("Transformer Engine", "not installed", advice)
+        return Finding(name, "not installed", advice)
     # Megatron imports it whenever it is installed, so a broken one stops every run.
     fix = f"{install}, or uninstall it"
-    return _try_check(
-        "Transformer Engine", lambda: importlib.import_module("transformer_engine.pytorch"), fix
-    )
+    return _try_check(name, lambda: importlib.import_module("transformer_engine.pytorch"), fix)
 
 
 def _apex() -> Finding:
@@ -163,9 +161,8 @@ def _deepep() -> Finding:
     try:
         importlib.import_module("deep_ep")
     except Exception as error:
-        problem = str(error).strip().partition("\n")[0]
-        fix = "build it for this torch and NCCL, or uninstall it"
-        return Finding("DeepEP", f"does not import: {problem}", fix, not isinstance(error, ImportError))
+        fix, fatal = "build it for this torch and NCCL, or uninstall it", not isinstance(error, ImportError)
+        return Finding("DeepEP", f"does not import: {first_line(error)}", fix, fatal)
     return Finding("DeepEP", "imports; a run with parallel.ep checks it")
 
 

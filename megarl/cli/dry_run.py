@@ -4,6 +4,7 @@ import math
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -14,16 +15,14 @@ import numpy as np
 
 from megarl.chat.reasoning import CLOSE
 from megarl.chat.template import Chat
-from megarl.cli.canned_engine import CannedEngine
 from megarl.concurrency import run_to_end
 from megarl.config import Config
 from megarl.data.dataset import Dataset
 from megarl.data.order import Prompt, PromptOrder
 from megarl.data.rows import NO_ROWS, Example
-from megarl.engines.protocol import Request
+from megarl.engines.protocol import Completion, Request
 from megarl.errors import UserError, printable
-from megarl.generation.group_runner import GroupRunner
-from megarl.generation.splits import DataSplit
+from megarl.generation.group_runner import DataSplit, GroupRunner
 from megarl.models.pretrained import Pretrained
 from megarl.outcomes import Dropped, Owner
 from megarl.rewards.builtin import references
@@ -65,7 +64,7 @@ def dry_run(config: Config, source: Pretrained) -> int:
             return _show_conversations(inputs, dataset, examples, largest)
         _show_rows(inputs, rows)
         splits = inputs.splits(rows)
-        player = _CannedPlayer(inputs, splits.train if config.train.steps or not splits.eval else splits.eval)
+        player = _CannedPlayer(inputs, splits["train" if config.train.steps or not rows.eval else "eval"])
         if inputs.agents:
             _show_agent(player, examples[0])
             return context
@@ -76,6 +75,29 @@ def dry_run(config: Config, source: Pretrained) -> int:
             return context
         longest = max(lengths[lengths <= config.prompt_limit].max(), *map(len, player.first_prompts(largest)))
     return int(min(min(longest, config.prompt_limit) + config.rollout.max_new_tokens, context))
+
+
+@dataclass(frozen=True)
+class CannedEngine:
+    """A `Generator` that needs no model. It answers each request with the text from `reply_to`."""
+
+    chat: Chat
+    stop_id: int
+    reply_to: Callable[[Request], str]
+    leaders, lockstep, cache_tokens = range(1), False, None
+
+    def episode(self, episode_id: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    async def generate(self, request: Request) -> Completion:
+        ids = [*self.chat.encode(self.reply_to(request), opening=False), self.stop_id]
+        return Completion(ids, [0.0] * len(ids), finished=True)
+
+    async def interrupt(self, request: Request) -> None:
+        """No request lasts long enough to be interrupted."""
+
+    def rest(self) -> None:
+        """Nothing is cached."""
 
 
 @dataclass(frozen=True)
@@ -102,9 +124,8 @@ class _CannedPlayer:
         else:  # lift the limits, so that an overlong prompt is measured rather than skipped
             settings = replace(settings, max_turns=1, max_prompt_tokens=sys.maxsize, max_context=sys.maxsize)
         at_once = min(self.inputs.config.rollout.max_concurrency or _MAX_AT_ONCE, _MAX_AT_ONCE)
-        runner = GroupRunner(
-            self.split.make_runner(engine, settings), self.split.scorer, Acceptance(), at_once
-        )
+        episode_runner = self.split.make_runner(engine, settings)
+        runner = GroupRunner(episode_runner, self.split.scorer, Acceptance(), at_once)
 
         async def play_all() -> list[Group]:
             prompts = [Prompt(number, example, number) for number, example in enumerate(examples)]
@@ -129,10 +150,8 @@ def _show_rows(inputs: Inputs, rows: RunRows) -> None:
     if rows.train and weights:
         for entry, entry_rows, weight in zip(config.data.train, rows.train.entries, weights, strict=True):
             share = weight / sum(weights)
-            print(
-                f"Rows in {entry}: {len(entry_rows):,}; "
-                f"{share:.0%} of the prompts, or {share * drawn / len(entry_rows):.2f} epochs"
-            )
+            epochs = share * drawn / len(entry_rows)
+            print(f"Rows in {entry}: {len(entry_rows):,}; {share:.0%} of the prompts, or {epochs:.2f} epochs")
     elif rows.train:
         print(f"Rows in data.train: {len(rows.train):,}; the run is {drawn / len(rows.train):.2f} epochs")
     for line in inputs.describe(rows):
@@ -190,10 +209,8 @@ def _show_agent(player: _CannedPlayer, example: Example) -> None:
     config, reply = player.inputs.config, _reference(example) or "This is a canned reply."
     (group,) = player.play([example], lambda example: [reply])
     if group.dropped is Dropped.PROMPT_TOO_LONG:
-        raise UserError(
-            f"the agent's first request has over {config.prompt_limit:,} tokens; "
-            "raise data.max_prompt_tokens or rollout.max_context"
-        )
+        fix = "raise data.max_prompt_tokens or rollout.max_context"
+        raise UserError(f"the agent's first request has over {config.prompt_limit:,} tokens; {fix}")
     (episode,) = group.episodes
     if not episode.turns:
         problem = "\n".join(episode.notes.values())
@@ -206,10 +223,8 @@ def _show_agent(player: _CannedPlayer, example: Example) -> None:
     if episode.ending is Ending.TURN_LIMIT and config.agent.max_calls > _MAX_AGENT_CALLS:
         print(f"  This check allows only {_MAX_AGENT_CALLS} calls. The run allows {config.agent.max_calls}.")
     if episode.refusals:
-        raise UserError(
-            f"{len(episode.refusals)} of the agent's requests were refused, as they would be in the run:\n"
-            + episode.notes["refused"]
-        )
+        problem = f"{len(episode.refusals)} of the agent's requests were refused, as they would be in the run"
+        raise UserError(f"{problem}:\n{episode.notes['refused']}")
     if episode.dropped is Dropped.UNSCORABLE and "failure" in episode.notes:
         raise UserError(f"{config.agent.key}: {episode.notes['failure']}")
     if episode.grading_failed in (Dropped.REWARD_ERROR, Dropped.TIMEOUT):
@@ -227,10 +242,8 @@ def _show_conversations(
     assert limit
     samples = [inputs.conversations.samples(example, 0) for example in (*examples, *largest)]
     all_lengths = np.array([max(len(sample.input_ids) + 1 for sample in row) for row in samples])
-    lengths, epochs = (
-        all_lengths[: len(examples)],
-        config.train.steps * config.sft.rows_per_step / len(dataset),
-    )
+    lengths = all_lengths[: len(examples)]
+    epochs = config.train.steps * config.sft.rows_per_step / len(dataset)
     print(f"\nConversations: {len(dataset):,}; the run is {epochs:.2f} epochs")
     text = _quoted(_with_trained_tokens_marked(samples[0][-1], inputs.chat))
     print(f"\nA sample, with the trained tokens between [[ and ]]:\n{text}")

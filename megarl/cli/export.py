@@ -1,7 +1,7 @@
 """`megarl export`: converts a checkpoint to a Hugging Face folder, in one process, a tensor at a time."""
 
 import json
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,9 +24,7 @@ from megarl.processes.claimed_folder import claimed_folder
 from megarl.resharding.export import write_model
 
 
-def export_checkpoint(
-    run: Path, out: Path, base_path: str | None = None, precision: str | None = None
-) -> Path:
+def export_checkpoint(run: Path, out: Path, base_path: str | None, precision: str | None) -> Path:
     """Exports `run`, a checkpoint or a run folder's newest one. Returns the checkpoint's path."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists; name a new folder")
@@ -42,9 +40,8 @@ def export_checkpoint(
 
     def read(shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
         tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
-        reader.fill(
-            [TensorSlice(f"{actor}/weight/{n}", t.shape, (0,) * t.dim(), t) for n, t in tensors.items()]
-        )
+        slices = [TensorSlice(f"{actor}/weight/{n}", t.shape, (0,) * t.dim(), t) for n, t in tensors.items()]
+        reader.fill(slices)
         return {name: tensor.to(dtype) for name, tensor in tensors.items()}
 
     base = _open_base(checkpoint, base_path)
@@ -82,11 +79,10 @@ def _loses_update(base: Pretrained, factors: Mapping[str, Tensor], dtype: torch.
     """Whether rounding the merged weights to `dtype` would lose too much of the adapter's update."""
     if dtype == torch.float32:
         return False
-    sums: dict[str, float] = defaultdict(float)
+    sums: Counter[str] = Counter()
     for _, weight, update in _weights_and_updates(base, factors, dtype):
         if update is not None:
-            for name, value in rounding_of(weight, update).items():
-                sums[name] += value
+            sums.update(rounding_of(weight, update))
     return bool(sums) and loses_update(**sums)
 
 
@@ -128,9 +124,8 @@ def _open_base(checkpoint: Path, base_path: str | None) -> Pretrained | None:
     try:
         base = Pretrained(base_path or address)
     except UserError as error:
-        raise UserError(
-            f"{checkpoint} holds an adapter, and needs its base; name it with --base: {error}"
-        ) from error
+        problem = f"{checkpoint} holds an adapter, and needs its base"
+        raise UserError(f"{problem}; name it with --base: {error}") from error
     if base.fine_digest != digest:
         raise UserError(f"{base.name} does not hold the weights on which {checkpoint} was trained")
     base.adapter = PeftAdapter(base.architecture, frozenset(adapter_config.pop("targets")), **adapter_config)

@@ -22,16 +22,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     # parse_args would reject settings that follow an option, and would read torchrun's options as ours.
     options, rest = parser.parse_known_args(arguments[:1] if arguments[0] == "torchrun" else arguments)
-    options.arguments = arguments[1:]
-    if rest and (options.run is not _check or any(word.startswith("-") for word in rest)):
+    if rest and (options.command != "check" or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    options.rest = rest
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter("warning: %(message)s"))
     logging.basicConfig(handlers=[handler])
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        return int(options.run(options) or 0)
+        return _run(options, arguments[1:] if options.command == "torchrun" else rest)
     except (UserError, RunError, OSError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -42,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("megarl", epilog="To train: python -m megarl.recipes.grpo --help")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("megarl"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     check = commands.add_parser("check", help="try a configuration without weights or a GPU")
     check.add_argument("program", metavar="RECIPE | SCRIPT.py", help="such as grpo, or a loop of your own")
@@ -52,14 +50,11 @@ def _parser() -> argparse.ArgumentParser:
         "--gpu-memory", type=_positive, default=80, metavar="GIB", help="per GPU (default: 80)"
     )
     check.add_argument("--gpus-per-node", type=_positive, default=8, metavar="N", help="(default: 8)")
-    check.set_defaults(run=_check)
 
-    torchrun = commands.add_parser("torchrun", help="torchrun, with a rendezvous that is not on the network")
-    torchrun.set_defaults(run=_torchrun)
+    commands.add_parser("torchrun", help="torchrun, with a rendezvous that is not on the network")
 
     doctor = commands.add_parser("doctor", help="examine this machine; under torchrun, the cluster too")
     doctor.add_argument("folder", nargs="?", type=Path, default=Path(), help="shared folder (default: .)")
-    doctor.set_defaults(run=_doctor)
 
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("source", type=Path, metavar="RUN", help="a run.dir, or one of its checkpoints")
@@ -67,27 +62,17 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--base", help="path of an adapter's base model, if it has moved")
     dtype_help = "default: the run's dtype, or float32 if rounding would lose an adapter's update"
     export.add_argument("--dtype", choices=["float32", "bfloat16"], help=dtype_help)
-    export.set_defaults(run=_export)
 
-    export_sft = commands.add_parser(
-        "export-sft", help="write a run's best episodes as conversations for sft"
-    )
-    export_sft.add_argument("source", type=Path, metavar="RUN")
-    export_sft.add_argument("out", type=Path, metavar="OUT.jsonl")
-    export_sft.add_argument("--min-reward", type=float, default=1.0, metavar="R", help="(default: 1)")
-    export_sft.add_argument(
-        "--per-prompt",
-        type=_positive,
-        default=1,
-        metavar="N",
-        help="distinct episodes to keep per prompt (default: 1)",
-    )
-    export_sft.set_defaults(run=_export_sft)
+    sft = commands.add_parser("export-sft", help="write a run's best episodes as conversations for sft")
+    sft.add_argument("source", type=Path, metavar="RUN")
+    sft.add_argument("out", type=Path, metavar="OUT.jsonl")
+    sft.add_argument("--min-reward", type=float, default=1.0, metavar="R", help="(default: 1)")
+    count_help = "distinct episodes to keep per prompt (default: 1)"
+    sft.add_argument("--per-prompt", type=_positive, default=1, metavar="N", help=count_help)
 
     report = commands.add_parser("report", help="write curves and trajectories as one HTML file")
     report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     report.add_argument("-o", "--output", type=Path, help="default: report.html in the first run's folder")
-    report.set_defaults(run=_report)
     return parser
 
 
@@ -101,45 +86,40 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _check(options: argparse.Namespace) -> int:
-    from megarl.cli.check import check
+def _run(options: argparse.Namespace, rest: Sequence[str]) -> int:
+    """Runs the command, and returns its exit status. `rest` is the arguments that the parser left."""
+    match options.command:
+        case "check":
+            from megarl.cli.check import check
 
-    settings = [*options.settings, *options.rest]
-    return not check(options.program, settings, options.gpus, options.gpu_memory, options.gpus_per_node)
+            settings = [*options.settings, *rest]
+            fits = check(options.program, settings, options.gpus, options.gpu_memory, options.gpus_per_node)
+            return 0 if fits else 1
+        case "torchrun":
+            from megarl.cli.torchrun import torchrun
 
+            return torchrun(rest)
+        case "doctor":
+            from megarl.cli.doctor import examine
 
-def _torchrun(options: argparse.Namespace) -> int:
-    from megarl.cli.torchrun import torchrun
+            return 0 if examine(options.folder) else 1
+        case "export":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            from megarl.cli.export import export_checkpoint
 
-    return torchrun(options.arguments)
+            checkpoint = export_checkpoint(options.source, options.out, options.base, options.dtype)
+            print(f"Wrote {options.out} from {checkpoint}.")
+        case "export-sft":
+            from megarl.supervised.export_sft import export_best
 
+            rows = export_best(options.source, options.out, options.min_reward, options.per_prompt)
+            print(f"Wrote {rows:,} conversations to {options.out}.")
+        case "report":
+            from megarl.cli.report.page import write_report
 
-def _doctor(options: argparse.Namespace) -> int:
-    from megarl.cli.doctor import examine
-
-    return not examine(options.folder)
-
-
-def _export(options: argparse.Namespace) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from megarl.cli.export import export_checkpoint
-
-    checkpoint = export_checkpoint(options.source, options.out, options.base, options.dtype)
-    print(f"Wrote {options.out} from {checkpoint}.")
-
-
-def _export_sft(options: argparse.Namespace) -> None:
-    from megarl.supervised.export_sft import export_best
-
-    rows = export_best(options.source, options.out, options.min_reward, options.per_prompt)
-    print(f"Wrote {rows:,} conversations to {options.out}.")
-
-
-def _report(options: argparse.Namespace) -> None:
-    from megarl.cli.report import write_report
-
-    out = options.output or options.runs[0] / "report.html"
-    if not options.output and out.is_file() and b'id="index"' not in out.read_bytes():
-        raise UserError(f"{out} is not from megarl; name the report's file with -o")
-    write_report(options.runs, out)
-    print(f"Wrote {out}.")
+            out = options.output or options.runs[0] / "report.html"
+            if not options.output and out.is_file() and b'id="index"' not in out.read_bytes():
+                raise UserError(f"{out} is not from megarl; name the report's file with -o")
+            write_report(options.runs, out)
+            print(f"Wrote {out}.")
+    return 0

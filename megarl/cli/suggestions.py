@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from megarl.config.keys import walk
-from megarl.config.parallel import ParallelConfig
+from megarl.config.model import ParallelConfig
 from megarl.config.rollout import RolloutConfig
 from megarl.distributed.layout import Layout
 from megarl.estimates.memory import MemoryModel
@@ -35,17 +35,13 @@ def suggest(memory: MemoryModel, layout: Layout, per_node: int) -> str | None:
             candidate = replace(trainer, config=replace(trainer.config, rollout=rollout))
             if candidate.fits(choice) and not scaling_problems(candidate, choice, per_node):
                 if choice is not layout:
-                    etp, dispatcher = 1 if memory.model.experts else None, config.parallel.dispatcher
-                    candidate.config.parallel = ParallelConfig(
-                        choice.tp, choice.pp, ep=choice.ep, etp=etp, dispatcher=dispatcher
-                    )
+                    etp = 1 if memory.model.experts else None
+                    sizes = ParallelConfig(choice.tp, choice.pp, ep=choice.ep, etp=etp)
+                    candidate.config.parallel = replace(sizes, dispatcher=config.parallel.dispatcher)
                 pairs = zip(walk(candidate.config), walk(config), strict=True)
-                return " ".join(f"{key}={_format(new)}" for (key, _, new), (_, _, old) in pairs if new != old)
+                changes = [(key, new) for (key, _, new), (_, _, old) in pairs if new != old]
+                return " ".join(f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in changes)
     return None
-
-
-def _format(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _layouts(memory: MemoryModel, world: int, per_node: int) -> Iterator[Layout]:

@@ -18,8 +18,7 @@ class AgentConfig:
     """The `agent` section: a user's program that plays episodes by calling the policy over HTTP."""
 
     fn: str | None = fixed_key(
-        None,
-        "The agent, as a function: `file.py:name`, `package.module:name` or `verifiers`.",
+        None, "The agent, as a function: `file.py:name`, `package.module:name` or `verifiers`."
     )
     command: list[str] = fixed_key(
         [], "The agent, as a command: a list of arguments or one string. It is run without a shell."

@@ -5,9 +5,7 @@ from megarl.config.keys import NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, ke
 from megarl.errors import UserError
 
 _ALLOWABLE = ("empty_answers", "prefills", "dropped_text", "multiline_cells", "unread_fields")
-_ALLOW_LIST = Constraint(
-    f"a list of any of {', '.join(_ALLOWABLE)}", lambda names: set(names) <= set(_ALLOWABLE)
-)
+_ALLOW_LIST = Constraint(f"a list of any of {', '.join(_ALLOWABLE)}", set(_ALLOWABLE).issuperset)
 
 
 @dataclass
@@ -48,10 +46,8 @@ class DataConfig:
     def validate(self) -> None:
         is_valid = len(self.weights) == len(self.train) and all(map(NOT_NEGATIVE.accepts, self.weights))
         if self.weights and not (is_valid and any(self.weights)):
-            raise UserError(
-                f"data.weights must be {len(self.train)} numbers of 0 or more and not all 0, "
-                "one for each entry of data.train"
-            )
+            wanted = f"{len(self.train)} numbers of 0 or more and not all 0"
+            raise UserError(f"data.weights must be {wanted}, one for each entry of data.train")
         if self.sampler and not self.train:
             raise UserError("data.sampler picks rows of data.train, which is not set")
         if self.sampler_args and not self.sampler:

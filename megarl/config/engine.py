@@ -3,8 +3,7 @@ from dataclasses import dataclass
 from megarl.config.keys import FRACTION, NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, key, one_of
 
 _FRACTION_OR_AUTO = Constraint(
-    f"auto, or {FRACTION.wanted}",
-    lambda value: value == "auto" or (not isinstance(value, str) and FRACTION.accepts(value)),
+    f"auto, or {FRACTION.wanted}", lambda value: value == "auto" if isinstance(value, str) else 0 < value <= 1
 )
 
 

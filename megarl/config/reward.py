@@ -43,11 +43,9 @@ class RewardConfig:
     )
 
     def validate(self) -> None:
-        is_valid = len(self.weights) == len(self.fn) and all(map(math.isfinite, self.weights))
-        if self.weights and not is_valid:
-            raise UserError(
-                f"reward.weights must be {len(self.fn)} finite numbers, one for each of reward.fn"
-            )
+        count = len(self.fn)
+        if self.weights and not (len(self.weights) == count and all(map(math.isfinite, self.weights))):
+            raise UserError(f"reward.weights must be {count} finite numbers, one for each of reward.fn")
         try:
             re.compile(self.format_pattern)
         except re.error as error:

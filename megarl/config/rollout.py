@@ -25,9 +25,7 @@ class RolloutConfig(EngineConfig):
     max_new_tokens: int = key(512, "Maximum number of tokens sampled in one turn.", POSITIVE)
     temperature: float = fixed_key(1.0, "Sampling temperature. The trainer applies it too.", POSITIVE)
     top_p: float = fixed_key(
-        1.0,
-        "Top-p (nucleus) sampling. The trainer renormalises over the same sampling support.",
-        FRACTION,
+        1.0, "Top-p (nucleus) sampling. The trainer renormalises over the same sampling support.", FRACTION
     )
     top_k: int | None = fixed_key(
         None, "Top-k sampling. The default is off, or 1,024 if `top_p` is below 1.", _TOP_K

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from megarl.config.keys import FRACTION, NOT_NEGATIVE, POSITIVE, fixed_key, key
+from megarl.config.keys import FRACTION, NOT_NEGATIVE, POSITIVE, fixed_key, key, one_of
 from megarl.errors import UserError
 
 
@@ -47,6 +47,33 @@ class EvalConfig:
 
     def validate(self) -> None:
         if wrong := [k for k in self.pass_at if not 1 <= k <= self.group_size]:
-            raise UserError(
-                f"eval.pass_at: k must be from 1 to eval.group_size={self.group_size}, not {wrong[0]}"
-            )
+            wanted = f"from 1 to eval.group_size={self.group_size}"
+            raise UserError(f"eval.pass_at: k must be {wanted}, not {wrong[0]}")
+
+
+@dataclass
+class CheckpointConfig:
+    """The `checkpoint` section: when to save, and what to keep."""
+
+    every: int = key(
+        25, "Steps between checkpoints. A run also saves when it ends or stops. 0 saves none.", NOT_NEGATIVE
+    )
+    keep: int = key(2, "Number of recent checkpoints to keep.", POSITIVE)
+    best: str | None = key(
+        None, "Keep the model with the best value of this metric, such as `eval/mean`, in `best/`."
+    )
+    best_mode: str = key("max", "Whether `best` is maximised or minimised.", one_of("max", "min"))
+
+
+@dataclass
+class LogConfig:
+    """The `log` section: trajectory loggers, Weights & Biases and profiling."""
+
+    trajectories: list[str] = key(
+        ["csv"], "Trajectory loggers: one or more of `csv`, `jsonl`, `tensorboard`, `wandb`, `file.py:name`."
+    )
+    wandb_project: str | None = key(None, "Also send the metrics to this Weights & Biases project.")
+    max_trajectories: int | None = key(
+        None, "Maximum number of episodes logged per step. By default all are logged.", NOT_NEGATIVE
+    )
+    profile_steps: list[int] = key([], "Write a torch profiler trace of these steps under `profile/`.")

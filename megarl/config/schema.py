@@ -4,20 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from megarl.config.agent import AgentConfig
-from megarl.config.algorithm import AlgorithmConfig
-from megarl.config.checkpoint import CheckpointConfig
+from megarl.config.algorithm import AlgorithmConfig, TeacherConfig
 from megarl.config.data import DataConfig
 from megarl.config.env import EnvConfig
-from megarl.config.log import LogConfig
-from megarl.config.lora import LoraConfig
-from megarl.config.model import ModelConfig
-from megarl.config.parallel import ParallelConfig
+from megarl.config.model import LoraConfig, ModelConfig, ParallelConfig
 from megarl.config.reward import RewardConfig
 from megarl.config.rollout import RolloutConfig
-from megarl.config.run import EvalConfig, RunConfig
-from megarl.config.sft import SftConfig
-from megarl.config.teacher import TeacherConfig
-from megarl.config.train import CriticConfig, TrainConfig
+from megarl.config.run import CheckpointConfig, EvalConfig, LogConfig, RunConfig
+from megarl.config.train import CriticConfig, SftConfig, TrainConfig
 from megarl.masking import leads_to_secrets
 
 

@@ -59,3 +59,11 @@ class CriticConfig:
     )
     warmup_steps: int = key(0, "Initial steps in which only the critic is trained.", NOT_NEGATIVE)
     clip: float = fixed_key(0.5, "PPO's value clipping range, around the old value.", POSITIVE)
+
+
+@dataclass
+class SftConfig:
+    """The `sft` section: supervised fine-tuning."""
+
+    enabled: bool = fixed_key(False, "Train on the rows as conversations. The sft recipe sets this.")
+    rows_per_step: int = key(32, "Conversations per step, over all ranks.", POSITIVE)

@@ -52,10 +52,8 @@ def _validate_allowed_changes(config: Config) -> None:
     fixed += ["data.train", "data.chat_template", "model.path", "lora.path", "teacher.path"]
     for name in config.run.allow_changes:
         if name not in known:
-            raise UserError(
-                f"run.allow_changes takes a list of whole keys, and {name} is not a key; "
-                f"did you mean [{nearest_key(name, fixed)}]?"
-            )
+            hint = f"did you mean [{nearest_key(name, fixed)}]?"
+            raise UserError(f"run.allow_changes takes a list of whole keys, and {name} is not a key; {hint}")
 
 
 def _validate_evaluation(config: Config) -> None:
@@ -130,10 +128,8 @@ def _validate_generation(config: Config) -> None:
         raise UserError("rollout.filter_groups compares scores, so it needs reward.fn")
     only_distills = config.teacher.is_on and config.algorithm.estimator == "none"
     if not (has_scores or only_distills):
-        raise UserError(
-            "reward.fn is required, or env.cls or agent.fn: "
-            "a built-in name, file.py:name or package.module:name"
-        )
+        forms = "a built-in name, file.py:name or package.module:name"
+        raise UserError(f"reward.fn is required, or env.cls or agent.fn: {forms}")
     config.data.validate()
     config.reward.validate()
     config.rollout.validate()

@@ -6,25 +6,24 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from megarl.chat.dialects import parse_text
 from megarl.config.data import DataConfig
 from megarl.data.limits import BadRow
 
 CONVERSATIONS = ("messages", "conversations")  # OpenAI's and ShareGPT's
-INSTRUCTION, OUTPUT = "instruction", "output"  # Alpaca's
-_PROMPTS = ("prompt", *CONVERSATIONS, "question", "problem", INSTRUCTION, "input")
-_SURE_ANSWERS = ("answer", "reward_model.ground_truth")
+_ALPACA_PROMPT = ["instruction", "input"]
+_PROMPTS = ("prompt", *CONVERSATIONS, "question", "problem", *_ALPACA_PROMPT)
 _LIKELY_ANSWERS = ("label", "ground_truth", "final_answer", "expected_answer")
 _WORKED_ANSWER = "solution"
-ANSWERS = (*_SURE_ANSWERS, *_LIKELY_ANSWERS, _WORKED_ANSWER)
+ANSWERS = ("answer", "reward_model.ground_truth", *_LIKELY_ANSWERS, _WORKED_ANSWER)
 _ANSWER_LIKE = re.compile(r"(?i)(?:.*[ _-])?(?:answers?|target|gold)|finalanswer|ground[ -]?truth")
-COMPLETION = "completion"
-NESTED = ("reward_model", "extra_info")  # verl's; a CSV holds them as text
+_NESTED = ("reward_model", "extra_info")  # verl's; a CSV holds them as text
 # A row keeps these under the file's own spelling too, for rewards and environments that read them.
-KEPT_AS_SPELLED = (
+_KEPT_AS_SPELLED = (
     *("tools", "functions", "chat_template_kwargs", "enable_thinking", "final_answer", "expected_answer"),
-    *("system", "history", "input", OUTPUT),
+    *("system", "history", "input", "output"),
 )
-_OTHERS = (*NESTED, "data_source", *KEPT_AS_SPELLED)
+_OTHERS = (*_NESTED, "data_source", *_KEPT_AS_SPELLED)
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class KnownColumns:
         self._prompts = (config.prompt_key,) if config.prompt_key else _PROMPTS
         known = (*ANSWERS, *_OTHERS, *self._prompts, *filter(None, [config.answer_key]))
         if is_supervised:
-            known += (COMPLETION,)
+            known += ("completion",)
         self._spellings = {name.lower(): name for name in known}
         self._cached_names = lru_cache(64)(self._canonical_names)
 
@@ -66,6 +65,17 @@ class KnownColumns:
 
     def normalize(self, raw: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._cached_names(tuple(raw)), raw.values(), strict=True))
+
+    def as_row(self, raw: dict[str, Any]) -> dict[str, Any]:
+        """Normalises the names as rewards and environments see them, and parses nested columns."""
+        row = self.normalize(raw)
+        for name in raw.keys() - row.keys():
+            if name.strip().lower() in _KEPT_AS_SPELLED:
+                row[name] = raw[name]
+        for name in _NESTED:
+            if isinstance(row.get(name), str) and row[name].lstrip().startswith("{"):
+                row[name] = parse_text(row[name], name)
+        return row
 
     def choose(self, rows: Iterable[tuple[int, Any]]) -> ColumnChoice:
         """Chooses the columns from all of a file's (number, row) pairs."""
@@ -81,12 +91,11 @@ class KnownColumns:
             return ColumnChoice(None, None)
         if self.is_supervised:
             chats = [name for name in CONVERSATIONS if name in stats.filled and name in self._prompts]
-            if chats and COMPLETION not in stats.filled:
-                return ColumnChoice(chats[0], None)
-            return ColumnChoice(self._choose_prompt(stats), None)
+            is_whole_chat = chats and "completion" not in stats.filled
+            return ColumnChoice(chats[0] if is_whole_chat else self._choose_prompt(stats), None)
         prompt, (answer, *rivals) = self._choose_prompt(stats), self._candidate_answers(stats)
-        if answer is None and prompt == INSTRUCTION and OUTPUT in stats.filled:
-            answer = OUTPUT
+        if answer is None and prompt == "instruction" and "output" in stats.filled:
+            answer = "output"
         return ColumnChoice(prompt, answer, tuple(map(str, rivals)))
 
     def _record_row(self, row: dict[str, Any], number: int, stats: _ColumnStats) -> None:
@@ -102,7 +111,7 @@ class KnownColumns:
 
     def _choose_prompt(self, stats: _ColumnStats) -> str | None:
         filled = [name for name in self._prompts if name in stats.filled]
-        if len(filled) == 1 or filled[:1] == ["prompt"] or filled == [INSTRUCTION, "input"]:
+        if len(filled) == 1 or filled[:1] == ["prompt"] or filled == _ALPACA_PROMPT:
             return filled[0]
         if filled:
             problem = f"the prompt could be any of {filled}; choose with data.prompt_key"

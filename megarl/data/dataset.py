@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ class FileSummary:
 @dataclass
 class _Summary:
     digest: str  # of the files' bytes
-    entry_rows: list[int] = field(default_factory=list)
+    entry_ends: list[int] = field(default_factory=list)  # the number of rows up to each entry's end
     files: list[Any] = field(default_factory=list)
     columns: dict[str, None] = field(default_factory=dict)
     sources: dict[str, None] = field(default_factory=dict)
@@ -92,11 +92,10 @@ def build_dataset(
     names = KnownColumns(config, needs_prompt, is_supervised)
     with pa.ipc.new_file(str(folder / _ROWS), _SCHEMA) as writer:
         for files in entries:
-            before = summary.rows
             for file in files:
                 for batch in _batches(_records(file, config, names, markers, summary)):
                     writer.write_batch(pa.record_batch([batch], schema=_SCHEMA))
-            summary.entry_rows.append(summary.rows - before)
+            summary.entry_ends.append(summary.rows)
     (folder / _SUMMARY).write_text(json.dumps(asdict(summary)))
     (folder / _CHECKSUM).write_bytes(_checksum(inputs, folder))
     return folder
@@ -203,7 +202,7 @@ class Dataset:
         self.roles, self.columns = set(summary.roles), list(summary.columns)
         self.has_tools, self.template_fields = summary.has_tools, summary.template_fields
         self.files = [FileSummary(**file) for file in summary.files]
-        self.entries = [range(*ends) for ends in pairwise(accumulate(summary.entry_rows, initial=0))]
+        self.entries = [range(*ends) for ends in pairwise([0, *summary.entry_ends])]
 
     def __len__(self) -> int:
         return len(self._rows)

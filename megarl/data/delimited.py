@@ -48,10 +48,8 @@ def read_delimited(
                     if width == 1:
                         hint += ", or a blank line below a title"
                     raise BadRow(f"{len(cells)} cells under a header of {width}{hint}", number)
-                if (
-                    _looks_like_merged_rows(cells, width, delimiter, spaced)
-                    and not known.allows_multiline_cells
-                ):
+                is_merged = _looks_like_merged_rows(cells, width, delimiter, spaced)
+                if is_merged and not known.allows_multiline_cells:
                     fix = "remove the quote, or if that is one cell, set data.allow=multiline_cells"
                     raise BadRow(f"{_STRAY_QUOTE}; {fix}", number)
                 # Normalise line breaks, so that a cell's text does not depend on the OS that saved it.
@@ -101,10 +99,8 @@ def _find_header(head: list[str], default: str, known: KnownColumns, name: str) 
     lines = [line for number in range(len(head)) if (line := _split_line(head, number, default, known))]
     if not lines:
         raise BadRow(f"its first {_HEADER_WITHIN} lines hold no header", 1)
-    header = (
-        _header_for_prompts(lines, known) if known.needs_prompt else _header_for_environment(lines, known)
-    )
-    if header is None:
+    find = _header_for_prompts if known.needs_prompt else _header_for_environment
+    if (header := find(lines, known)) is None:
         first = head[lines[0].number].strip()[:80]
         problem = f"expected a header that names the prompt column, not {first!r}; see data.prompt_key"
         raise BadRow(problem, lines[0].number + 1)

@@ -5,22 +5,27 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from megarl.data.arrow import read_arrow, read_parquet
 from megarl.data.choosing import KnownColumns
 from megarl.data.delimited import read_delimited
 from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
 from megarl.errors import UserError
 
 Rows = Iterator[tuple[int, Any]]
-_COLUMNAR = {".parquet": read_parquet, ".arrow": read_arrow}
+_COLUMNAR = (".parquet", ".arrow")
 FORMATS = (*_COLUMNAR, ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _JSON_GAP = re.compile(r"[\s,]*")
+_BATCH_ROWS = 256
+# Arrow pads each struct with nulls for the fields that other rows have. Inside these fields the nulls would
+# reach the model's prompt, so they are dropped.
+_PROMPT_FIELDS = {"tools", "functions", "tool_calls", "function_call", "function_calls"}
+_PROMPT_FIELDS |= {"chat_template_kwargs", "input"}
 
 
 def locate(path: Path, number: int) -> str:
@@ -31,14 +36,13 @@ def read_rows(path: Path, names: KnownColumns) -> Rows:
     """Yields (number, row). The number is the row's first line, or its position in Parquet and Arrow."""
     kind = format_of(path)
     if kind not in FORMATS:
-        raise UserError(
-            f"{path}: expected a .parquet, .arrow, .jsonl, .json, .csv or .tsv file, gzipped or not"
-        )
+        expected = "a .parquet, .arrow, .jsonl, .json, .csv or .tsv file, gzipped or not"
+        raise UserError(f"{path}: expected {expected}")
     try:
         with path.open("rb") as raw:
             file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             if kind in _COLUMNAR:
-                yield from _COLUMNAR[kind](file)
+                yield from _read_parquet(file) if kind == ".parquet" else _read_arrow(file)
                 return
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), newline="")
             if kind in (".csv", ".tsv"):
@@ -115,3 +119,61 @@ def _read_json(text: TextIO) -> Rows:
         line, offset = line + buffer.count("\n", offset, end), end
     if in_array:
         raise BadRow("the file ends before its closing ]", line)
+
+
+def _read_parquet(file: BinaryIO) -> Rows:
+    reader = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, arrow_extensions_enabled=True)
+    return _arrow_rows(reader.iter_batches(_BATCH_ROWS, use_threads=False))
+
+
+def _read_arrow(file: BinaryIO) -> Rows:
+    """Reads Arrow's file format, or the stream format that `datasets` writes."""
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    if is_stream:
+        return _arrow_rows(pa.ipc.open_stream(file))
+    reader = pa.ipc.open_file(file)
+    return _arrow_rows(map(reader.get_batch, range(reader.num_record_batches)))
+
+
+def _arrow_rows(batches: Iterable[pa.RecordBatch]) -> Rows:
+    """Converts record batches to the JSON rows that they were written from."""
+    number = 0
+    for batch in batches:
+        to_convert = [field for field in batch.schema if _needs_converting(field)]
+        for start in range(0, len(batch), _BATCH_ROWS):
+            for row in batch.slice(start, _BATCH_ROWS).to_pylist():
+                number += 1
+                for field in to_convert:
+                    try:
+                        row[field.name] = _to_json(row[field.name], field, drops_nulls=False)
+                    except ValueError as error:
+                        raise BadRow(f"{field.name!r} is not valid JSON: {error}", number) from error
+                yield number, row
+
+
+def _is_json(kind: pa.DataType) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _needs_converting(field: pa.Field) -> bool:
+    kind = field.type
+    inner = map(kind.field, range(kind.num_fields))
+    is_special = field.name in _PROMPT_FIELDS or _is_json(kind) or pa.types.is_map(kind)
+    return is_special or any(map(_needs_converting, inner))
+
+
+def _to_json(value: Any, field: pa.Field, drops_nulls: bool) -> Any:
+    kind, drops_nulls = field.type, drops_nulls or field.name in _PROMPT_FIELDS
+    if value is None:
+        return None
+    if _is_json(kind):
+        return json.loads(value)
+    if pa.types.is_map(kind):
+        return {name: _to_json(item, kind.item_field, drops_nulls) for name, item in value}
+    if pa.types.is_struct(kind):
+        kept = [inner for inner in kind if not (drops_nulls and value[inner.name] is None)]
+        return {inner.name: _to_json(value[inner.name], inner, drops_nulls) for inner in kept}
+    if isinstance(value, list) and kind.num_fields:
+        return [_to_json(item, kind.value_field, drops_nulls) for item in value]
+    return value

@@ -45,9 +45,8 @@ class PromptOrder:
         self._weights = [Fraction(str(weight)) for weight in weights] or [Fraction(1)]
         if weights:
             assert isinstance(dataset, Dataset)
-            self.entries = [
-                RowPool(rows, derive_seed(seed, "entry", n)) for n, rows in enumerate(dataset.entries)
-            ]
+            numbered = enumerate(dataset.entries)
+            self.entries = [RowPool(rows, derive_seed(seed, "entry", n)) for n, rows in numbered]
 
     def reserve(self, positions: Sequence[int]) -> None:
         """Lets a sampler pick these positions' rows. All ranks call it together before they index them."""

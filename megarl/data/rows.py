@@ -10,28 +10,11 @@ from typing import Any
 from megarl.chat.dialects import Unreadable, parse_text, read_messages, read_tools, take_tools
 from megarl.chat.message import Message, as_dicts
 from megarl.config.data import DataConfig
-from megarl.data.choosing import (
-    ANSWERS,
-    COMPLETION,
-    CONVERSATIONS,
-    INSTRUCTION,
-    KEPT_AS_SPELLED,
-    NESTED,
-    OUTPUT,
-    ColumnChoice,
-    KnownColumns,
-    is_empty,
-)
+from megarl.data.choosing import ANSWERS, CONVERSATIONS, ColumnChoice, KnownColumns, is_empty
 from megarl.data.limits import BadRow
 from megarl.samples import Row
 
-_RESERVED_VARIABLES = (
-    "messages",
-    "conversation",
-    "tokenize",
-    "add_generation_prompt",
-    "continue_final_message",
-)
+_RESERVED = ("messages", "conversation", "tokenize", "add_generation_prompt", "continue_final_message")
 _IDS = ("id", "ID", "uid", "unique_id", "task_id")
 _ALWAYS_READ = ("system", "tools", "functions", "data_source", "chat_template_kwargs", "enable_thinking")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
@@ -75,13 +58,7 @@ class RowReader:
 
     def read(self, raw: Row, location: str) -> Example:
         """`location` is the row's file and line, and serves as its id if it has none."""
-        row = self._names.normalize(raw)
-        for name in raw.keys() - row.keys():
-            if name.strip().lower() in KEPT_AS_SPELLED:
-                row[name] = raw[name]
-        for name in NESTED:
-            if isinstance(row.get(name), str) and row[name].lstrip().startswith("{"):
-                row[name] = parse_text(row[name], name)
+        row = self._names.as_row(raw)
         self._set_answer(row)
         messages, tools = take_tools(self._prompt(row))
         if messages:
@@ -93,7 +70,8 @@ class RowReader:
             messages = self._with_completion(messages, row)
         elif messages and messages[-1].calls:
             raise BadRow(f"{self._choice.prompt!r} ends with a tool call that has no result")
-        _reject_media_columns(row, messages, self._choice.prompt)
+        if messages:
+            _reject_media_columns(row, messages, self._choice.prompt)
         changed = {
             name: value
             for name, value in raw.items()
@@ -107,8 +85,7 @@ class RowReader:
             as_written=changed,
             id=_row_id(row) or location,
             tools=tools,
-            template_variables=_enable_thinking(row.get("enable_thinking"))
-            | _template_variables(row.get("chat_template_kwargs")),
+            template_variables=_enable_thinking(row) | _template_variables(row),
         )
 
     def _prompt(self, row: Row) -> list[Message]:
@@ -123,7 +100,7 @@ class RowReader:
             prompt = row[column] = parse_text(prompt, column)
         if not isinstance(prompt, str):
             return _messages(prompt, column)
-        if column != INSTRUCTION:
+        if column != "instruction":
             return [Message.of("user", prompt)]
         alpaca_input = self._unless_in_template(row, "input")
         text = prompt if is_empty(alpaca_input) else f"{prompt}\n\n{alpaca_input}"
@@ -137,16 +114,12 @@ class RowReader:
         if template := self._config.prompt_template:
             last = max(number for number, message in enumerate(messages) if message.role != "assistant")
             if self._names.is_supervised:  # the first user message is the prompt
-                last = next(
-                    (number for number, message in enumerate(messages) if message.role == "user"), last
-                )
+                last = next((n for n, message in enumerate(messages) if message.role == "user"), last)
             text = messages[last].text
             filled = self._fill_template(template, row | {column: text, "prompt": text})
             messages[last] = messages[last].with_text(filled)
-        system_text = self._unless_in_template(row, "system")
-        system = (
-            [] if is_empty(system_text) else _messages([{"role": "system", "content": system_text}], "system")
-        )
+        cell = self._unless_in_template(row, "system")
+        system = [] if is_empty(cell) else _messages([{"role": "system", "content": cell}], "system")
         if messages[0].role == "system":
             if system and system[0].text != messages[0].text:
                 raise BadRow(f"the column 'system' differs from the system message in {column!r}")
@@ -161,20 +134,16 @@ class RowReader:
 
     def _with_completion(self, messages: list[Message], row: Row) -> list[Message]:
         """Appends the row's completion, if any. The prompt's assistant messages are then masked."""
-        is_alpaca = self._choice.prompt == INSTRUCTION and COMPLETION not in row
-        column = self._config.answer_key or (OUTPUT if is_alpaca else COMPLETION)
+        is_alpaca = self._choice.prompt == "instruction" and "completion" not in row
+        column = self._config.answer_key or ("output" if is_alpaca else "completion")
         completion, is_answered = _completion(_look_up(row, column)), messages[-1].role == "assistant"
         if not completion and not (is_answered or self._choice.prompt in CONVERSATIONS):
-            raise BadRow(
-                f"it has nothing to learn from: {column!r} is missing or empty; data.answer_key names another"
-            )
+            problem = f"{column!r} is missing or empty; data.answer_key names another"
+            raise BadRow(f"it has nothing to learn from: {problem}")
         if completion and completion != messages[-len(completion) :]:
-            # Alpaca's history is trained on, as in LLaMA-Factory.
-            context = [
-                replace(message, is_masked=True) if message.is_taught and not is_alpaca else message
-                for message in messages
-            ]
-            messages = [*context, *completion]
+            if not is_alpaca:  # Alpaca's history is trained on, as in LLaMA-Factory
+                messages = [replace(each, is_masked=True) if each.is_taught else each for each in messages]
+            messages = [*messages, *completion]
         if row.get("label") is False:
             raise BadRow("its label is false, but every row is learnt from; leave such rows out")
         if not any(message.is_taught for message in messages[1:]):
@@ -198,7 +167,7 @@ class RowReader:
             raise BadRow("data.prompt_template has neither {prompt} nor any other column of this row")
         answers = ["answer", self._config.answer_key] if self._config.answer_key else list(ANSWERS)
         if self._names.is_supervised:
-            answers += [COMPLETION, OUTPUT]
+            answers += ["completion", "output"]
         if leaks := [name for name in names if name in answers]:
             raise BadRow(f"{{{leaks[0]}}} in data.prompt_template would show the model the reference answer")
         return _PLACEHOLDER.sub(lambda match: str(row.get(match[1], match[0])), template)
@@ -209,10 +178,10 @@ def unread_columns(
 ) -> list[str]:
     """The columns that `RowReader` puts into no message or reference answer, beside the `chosen` ones."""
     read = {*chosen, *_ALWAYS_READ, *_IDS, *_PLACEHOLDER.findall(config.prompt_template or "")}
-    if INSTRUCTION in chosen:
-        read |= {"input", "history", OUTPUT} if is_supervised else {"input", "history"}
+    if "instruction" in chosen:
+        read |= {"input", "history", "output"} if is_supervised else {"input", "history"}
     if is_supervised:
-        read |= {config.answer_key or COMPLETION, "label"}
+        read |= {config.answer_key or "completion", "label"}
     folded = {name.lower().partition(".")[0] for name in read if name}
     return [name for name in columns if name.strip().lower() not in folded]
 
@@ -220,10 +189,10 @@ def unread_columns(
 def _completion(cell: Any) -> list[Message]:
     """Text that is not valid messages stays text: it may be JSON for the model to write."""
     if isinstance(cell, list | dict):
-        return _messages(cell if isinstance(cell, list) else [cell], COMPLETION)
+        return _messages(cell if isinstance(cell, list) else [cell], "completion")
     with suppress(BadRow, Unreadable):
         if isinstance(cell, str) and _MESSAGES_AS_TEXT.match(cell):
-            return _messages(parse_text(cell, COMPLETION), COMPLETION)
+            return _messages(parse_text(cell, "completion"), "completion")
     return [] if is_empty(cell) else [Message.of("assistant", str(cell))]
 
 
@@ -244,39 +213,35 @@ def _row_id(row: Row) -> str | None:
     return next((str(value) for value in candidates if not is_empty(value)), None)
 
 
-def _enable_thinking(cell: Any) -> dict[str, Any]:
-    if is_empty(cell):
+def _enable_thinking(row: Row) -> dict[str, Any]:
+    if is_empty(cell := row.get("enable_thinking")):
         return {}
     if (switch := str(cell).strip().lower()) not in ("true", "false", "1", "0"):
         raise BadRow(f"'enable_thinking' must be true or false, not {cell!s:.60}")
     return {"enable_thinking": switch in ("true", "1")}
 
 
-def _template_variables(variables: Any) -> dict[str, Any]:
-    if is_empty(variables):
+def _template_variables(row: Row) -> dict[str, Any]:
+    if is_empty(variables := row.get("chat_template_kwargs")):
         return {}
     if isinstance(variables, str):
         variables = parse_text(variables, "chat_template_kwargs")
     if not isinstance(variables, dict):
         raise BadRow(f"'chat_template_kwargs' must be a mapping, not {str(variables)[:60]}")
-    if reserved := [name for name in variables if name in _RESERVED_VARIABLES]:
+    if reserved := [name for name in variables if name in _RESERVED]:
         raise BadRow(f"'chat_template_kwargs' cannot set {reserved[0]}, which megarl sets itself")
     return variables
 
 
 def _reject_media_columns(row: Row, messages: list[Message], prompt: str | None) -> None:
     """verl and TRL keep media in a column beside the prompt. If the prompt has a media tag, check all."""
-    if not messages:
-        return
     is_marked = any(_MEDIA_MARK.search(message.text) for message in messages)
     for name in row if is_marked else filter(_MEDIA_COLUMN.fullmatch, row):
         cell = row[name]
         first = cell[0] if isinstance(cell, list) and cell else cell
         if first and name != prompt and (_is_media(first) or (is_marked and _MEDIA_COLUMN.fullmatch(name))):
-            raise BadRow(
-                f"the prompt comes with {name!r}, but megarl trains on text only; "
-                "rename that field if the model is not meant to see it"
-            )
+            fix = "rename that field if the model is not meant to see it"
+            raise BadRow(f"the prompt comes with {name!r}, but megarl trains on text only; {fix}")
 
 
 def _is_media(value: Any) -> bool:

@@ -107,18 +107,16 @@ def _from_hub(entry: str, key: str) -> list[DataFile]:
         splits = datasets.load_dataset(match["name"], match["subset"], keep_in_memory=False)
     except Exception as error:
         reason = " ".join(str(error).split())
-        raise UserError(
-            f"{key}: {entry} is no file, and as owner/name:subset@split on the hub: {reason}"
-        ) from error
+        problem = f"{entry} is no file, and as owner/name:subset@split on the hub: {reason}"
+        raise UserError(f"{key}: {problem}") from error
     return _files_of(splits[_choose_split(list(splits), match["split"], entry, key)], match["name"], key)
 
 
 def _choose_split(splits: list[str], requested: str | None, entry: str, key: str) -> str:
     matching = [split for split in splits if split in ([requested] if requested else _USUAL_SPLITS[key])]
     if len(matching) != 1:
-        raise UserError(
-            f"{key}: {entry} has the splits {splits}; choose one by ending its name in @{splits[-1]}"
-        )
+        fix = f"choose one by ending its name in @{splits[-1]}"
+        raise UserError(f"{key}: {entry} has the splits {splits}; {fix}")
     return matching[0]
 
 
@@ -132,7 +130,6 @@ def _import_datasets(entry: str, key: str) -> Any:
     try:
         import datasets
     except ImportError as error:
-        raise UserError(
-            f"{key}: {entry} is no file. For a hub dataset or a saved one, install megarl's `datasets` extra"
-        ) from error
+        fix = "For a hub dataset or a saved one, install megarl's `datasets` extra"
+        raise UserError(f"{key}: {entry} is no file. {fix}") from error
     return datasets

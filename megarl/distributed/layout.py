@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from megarl.config.parallel import ParallelConfig
+from megarl.config.model import ParallelConfig
 
 
 @dataclass(frozen=True)
 class Coordinates:
+    """A rank's index in each kind of parallelism."""
+
     tp: int
     cp: int
     dp: int
@@ -17,7 +19,7 @@ class Coordinates:
 
 @dataclass(frozen=True)
 class Layout:
-    """How the trainer divides `world` ranks. It needs no process group, so it can plan any size."""
+    """The parallel sizes of `world` training ranks. It needs no process group, so it can plan any job."""
 
     world: int = 1
     tp: int = 1
@@ -27,7 +29,7 @@ class Layout:
     ep: int = 1
     etp: int = 1
     sequence: bool = False
-    dispatcher: str = "auto"  # of tokens among the ranks that hold experts
+    dispatcher: str = "auto"  # how tokens are sent to the ranks that hold their experts
 
     @classmethod
     def of(cls, config: ParallelConfig, world: int) -> "Layout":
@@ -42,7 +44,7 @@ class Layout:
         return self.world // (self.tp * self.cp * self.pp)
 
     def coordinates(self, rank: int) -> Coordinates:
-        """Megatron's default order: TP varies fastest and PP slowest, for dense and expert layers."""
+        """Follows Megatron's default order for dense and expert layers: TP varies fastest, PP slowest."""
         pp, within = divmod(rank, self.world // self.pp)
         return Coordinates(
             tp=within % self.tp,

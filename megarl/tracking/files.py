@@ -8,9 +8,8 @@ import fcntl
 import io
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, groupby
 from operator import attrgetter
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.distributed.groups import HostGroup
+from megarl.errors import failure_of
 from megarl.samples import Trajectory
 from megarl.tracking.reading import is_formula
 
@@ -56,36 +56,28 @@ def _as_jsonl(rows: Iterable[Cells]) -> bytes:
     return "".join(lines).encode()
 
 
-@dataclass(frozen=True)
-class FileFormat:
-    """A trajectory file format: its header, and the function that encodes rows."""
-
-    header: bytes
-    encode: Callable[[Iterable[Cells]], bytes]
-
-
 _CSV_HEADER = "\ufeff".encode() + _as_csv([FIELDS])  # the BOM tells Excel that the file is UTF-8
-FORMATS = {"csv": FileFormat(_CSV_HEADER, _as_csv), "jsonl": FileFormat(b"", _as_jsonl)}
+FORMATS = {"csv": _as_csv, "jsonl": _as_jsonl}
 
 
 def write_trajectories(path: Path, step: int, local: Sequence[Trajectory], ranks: HostGroup) -> str | None:
     """All ranks write their `local` episodes to one file, atomically. Returns the error, if any."""
-    file_format = FORMATS[path.suffix.removeprefix(".")]
+    encode, header = FORMATS[path.suffix.removeprefix(".")], _CSV_HEADER if path.suffix == ".csv" else b""
     groups = {
-        group_id: file_format.encode([step, *_fields_of(member)] for member in members)
+        group_id: encode([step, *_fields_of(member)] for member in members)
         for group_id, members in groupby(local, attrgetter("group_id"))
     }
     unfinished, problem = path.with_name(f".unfinished-{path.name}"), None
     if ranks.rank == 0:
-        problem = _os_error(lambda: _create(unfinished, file_format.header))
+        problem = failure_of(lambda: _create(unfinished, header))
     sizes = ranks.merge({group_id: len(text) for group_id, text in groups.items()})  # also waits for rank 0
-    offsets = dict(zip(sizes, accumulate(sizes.values(), initial=len(file_format.header)), strict=False))
+    offsets = dict(zip(sizes, accumulate(sizes.values(), initial=len(header)), strict=False))
     if groups and not problem:
-        problem = _os_error(lambda: _write_at(unfinished, {offsets[key]: groups[key] for key in groups}))
+        problem = failure_of(lambda: _write_at(unfinished, {offsets[key]: groups[key] for key in groups}))
     problem = ranks.first(problem)
     if ranks.rank == 0:
         finish = partial(unfinished.replace, path) if sizes and not problem else unfinished.unlink
-        problem = _os_error(finish) or problem
+        problem = failure_of(finish) or problem
     return problem
 
 
@@ -102,11 +94,3 @@ def _write_at(path: Path, pieces: Mapping[int, bytes]) -> None:
                 fcntl.lockf(file, fcntl.LOCK_EX, len(piece), offset)
             file.seek(offset)
             file.write(piece)
-
-
-def _os_error(action: Callable[[], object]) -> str | None:
-    try:
-        action()
-    except OSError as error:
-        return f"{type(error).__name__}: {error}"
-    return None

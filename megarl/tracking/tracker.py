@@ -1,6 +1,5 @@
 """Writes each step's metrics to `metrics.jsonl`, TensorBoard and Weights & Biases."""
 
-import importlib.util
 import json
 import logging
 import math
@@ -12,21 +11,13 @@ from typing import Any, Protocol
 
 from torch.utils.tensorboard import SummaryWriter
 
-from megarl.config.log import LogConfig
-from megarl.errors import UserError
+from megarl.config.run import LogConfig
 
 logger = logging.getLogger(__name__)
 
 _WANDB_RUN_FILE = ".wandb-id"  # holds the W&B run's id and the last step sent
 # By default W&B uploads the command line, console output and repository URL, which may contain secrets.
 _WANDB_PRIVACY: dict[str, Any] = {"x_disable_meta": True, "console": "off", "disable_git": True}
-
-
-def check_wandb(config: LogConfig) -> None:
-    if "wandb" in config.trajectories and not config.wandb_project:
-        raise UserError("log.trajectories=wandb needs log.wandb_project")
-    if config.wandb_project and not importlib.util.find_spec("wandb"):
-        raise UserError("log.wandb_project needs the wandb package: install megarl's `wandb` extra")
 
 
 class Outputs(Protocol):

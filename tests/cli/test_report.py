@@ -9,7 +9,8 @@ from itertools import pairwise
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from megarl.cli.report import selection, write_report
+from megarl.cli.report import selection
+from megarl.cli.report.page import write_report
 from megarl.errors import UserError
 from megarl.samples import Trajectory
 from megarl.tracking.files import write_trajectories
@@ -435,7 +436,7 @@ def test_wrong_paths_are_refused(tmp_path, folder, out, message):
 
 def test_a_report_is_written_without_torch(tmp_path):
     code = (
-        "import sys; from pathlib import Path; from megarl.cli.report import write_report;"
+        "import sys; from pathlib import Path; from megarl.cli.report.page import write_report;"
         "folder = Path(sys.argv[1]); write_report([folder], folder / 'report.html');"
         "assert 'torch' not in sys.modules"
     )

@@ -13,7 +13,7 @@ import torch
 from megarl.algorithms.experience import Experience
 from megarl.batching.batch import build_batch
 from megarl.batching.plan import PlanLimits
-from megarl.config.log import LogConfig
+from megarl.config.run import LogConfig
 from megarl.distributed.layout import Layout
 from megarl.engines.protocol import Completion
 from megarl.generation.collector import Collector

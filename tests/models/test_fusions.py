@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megarl.config.lora import LoraConfig
+from megarl.config.model import LoraConfig
 from megarl.lora.peft import open_adapter
 from megarl.models.adapter import B
 from megarl.models.blocks.experts.dispatchers import Combine, Spread

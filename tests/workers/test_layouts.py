@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 import torch
 
-from megarl.config.parallel import ParallelConfig
+from megarl.config.model import ParallelConfig
 from megarl.distributed.layout import Layout
 from megarl.estimates.state import model_state
 from megarl.models.pretrained import Pretrained

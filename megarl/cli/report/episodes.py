@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.cli.report.runs import finite
-from megarl.tracking.reading import parse_rows, parsed
+from megarl.tracking.reading import logged_messages, parse_rows, parsed
 
 _HEADER = re.compile(
     r"(?:^|\n\n)\[(system|developer|user|assistant|tool|function|ipython|environment|observation|"
@@ -68,10 +68,8 @@ def read_step(path: Path, limit: int) -> LoggedStep:
     if too_large:
         # Part of a group would show a misleading mean, unless it is all there is.
         episodes = [episode for episode in episodes if episode.group != episodes[-1].group] or episodes
-        note = (
-            f"To bound the report's size, only the first {len(episodes):,} episodes of {path.name} are here."
-        )
-        return LoggedStep(episodes, note)
+        shown = f"the first {len(episodes):,} episodes of {path.name}"
+        return LoggedStep(episodes, f"To bound the report's size, only {shown} are here.")
     note = f"{path.name} was still being written, or is damaged. These are the episodes before the break."
     return LoggedStep(episodes, "" if is_complete else note)
 
@@ -101,11 +99,9 @@ def _facts(row: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _messages(row: Mapping[str, Any]) -> list[dict[str, Any]]:
-    if logged := parsed(row.get("messages") or []):
-        return [_message(message) for message in logged]
-    prompt, response = str(row["prompt"]), str(row["response"])
     if "messages" in row:
-        return [{"role": "user", "text": prompt}, {"role": "assistant", "text": response, "turn": 1}]
+        return [_message(message) for message in logged_messages(row)]
+    prompt, response = str(row["prompt"]), str(row["response"])
     turns = itertools.count(1)
     replies = [
         message | {"turn": next(turns)} if message["role"] == "assistant" else message

@@ -25,8 +25,6 @@ _SCRIPTS = ("elements", "data", "chart", "curves", "transcript", "table", "brows
 
 def write_report(runs: Sequence[Path], out: Path) -> None:
     """Writes the report atomically, so that it can be rewritten while someone reads it."""
-    if not runs:
-        raise UserError("a report needs at least one run folder")
     folders = list(dict.fromkeys(Path(os.path.realpath(run)) for run in runs))
     records = read_runs(folders)
     target = Path(os.path.realpath(out))

@@ -12,15 +12,8 @@ import yaml
 from megarl.errors import UserError
 from megarl.masking import masked
 
-# Reports get shared, and these free-form settings may hold secrets under any name.
-_PRIVATE = (
-    "env.args",
-    "reward.args",
-    "agent.args",
-    "algorithm.args",
-    "data.sampler_args",
-    "rollout.sglang_args",
-)
+# Reports get shared, and the free-form settings, whose keys end like this, may hold secrets under any name.
+_PRIVATE = (".args", "_args")
 
 
 @dataclass(frozen=True)
@@ -52,12 +45,9 @@ def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
 
 
 def _without_private_settings(run: RunRecord, runs: Sequence[RunRecord]) -> RunRecord:
-    hidden = [
-        key
-        for key, value in run.settings.items()
-        if key in _PRIVATE and any(other.settings.get(key, value) != value for other in runs)
-    ]
-    shown = {key: value for key, value in run.settings.items() if key not in _PRIVATE}
+    private = [(key, value) for key, value in run.settings.items() if key.endswith(_PRIVATE)]
+    hidden = [key for key, value in private if any(other.settings.get(key, value) != value for other in runs)]
+    shown = {key: value for key, value in run.settings.items() if not key.endswith(_PRIVATE)}
     return replace(run, settings=shown, hidden=tuple(hidden))
 
 
@@ -127,5 +117,5 @@ def _flatten(config: dict[str, object]) -> Iterator[tuple[str, str]]:
     for section, members in config.items():
         for name, value in members.items() if isinstance(members, dict) else ():
             key = f"{section}.{name}"
-            value = value if key in _PRIVATE else masked(value)
+            value = value if key.endswith(_PRIVATE) else masked(value)
             yield key, value if isinstance(value, str) else json.dumps(value, default=str)
