@@ -76,9 +76,7 @@ class TooFewGroups(StepAbandoned, UserError):
 
 def is_full_disk(error: BaseException | None) -> bool:
     """Matches by text and follows causes, because safetensors, Arrow and torch each wrap the `OSError`."""
-    if error is None:
-        return False
-    if isinstance(error, UserError):  # its message may quote any text of the user's
+    if error is None or isinstance(error, UserError):  # the latter may quote any text of the user's
         return False
     reasons = map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
     return any(reason in str(error) for reason in reasons) or is_full_disk(error.__cause__)

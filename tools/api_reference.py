@@ -41,7 +41,7 @@ MEMBERS = {
     "megarl.Unscorable": "",
     "megarl.rewards.math_answer": "",
     "megarl.rewards.exact_match": "",
-    "megarl.trainer.rollouts.Rollouts": "collect evaluate",
+    "megarl.trainer.steps.Rollouts": "collect evaluate",
     "megarl.algorithms.experience.Experience": (
         "returns function_rewards sources mean variance whiten centre discount"
     ),

@@ -1,1 +1,1 @@
-"""The job, its trainers and its engine replicas, and communication among them on the host."""
+"""The job's ranks and process groups, and the exchange of metadata among ranks over gloo."""

@@ -1,6 +1,6 @@
-"""A checkpoint's thread copies from the device while the run goes on."""
+"""The lock that protects the checkpoint thread's copies from the device, which overlap with training."""
 
 import threading
 
 DEVICE_LOCK = threading.Lock()
-"""Held for each such copy, and by whatever cannot bear one: moving memory, or capturing a CUDA graph."""
+"""Held during each copy, and during work that must not overlap one: offloading and CUDA graph capture."""

@@ -1,4 +1,4 @@
-"""Communication among ranks on the host."""
+"""Collectives on Python objects, which run on the CPU over gloo."""
 
 import operator
 import socket
@@ -15,13 +15,13 @@ from megarl.errors import UserError
 
 T = TypeVar("T")
 
-_SHOW_SECONDS = 10
+_VISIBILITY_SECONDS = 10  # for a new file to appear on a network file system
 
 
 class HostGroup:
-    """Ranks that exchange metadata and wait over gloo. A waiting NCCL kernel would occupy the GPU.
+    """A group of ranks that exchange metadata and wait for each other over gloo.
 
-    All members call each method together.
+    It avoids NCCL, whose waiting kernels would occupy the GPU. All members call each method together.
     """
 
     def __init__(self, group: Any) -> None:
@@ -30,25 +30,25 @@ class HostGroup:
         self.size: int = group.size()
 
     def gather(self, value: T) -> list[T]:
-        """Every member's value, on every member. It grows with the group, so prefer `reduce`."""
+        """Returns all members' values on every member. The result grows with the group: prefer `reduce`."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
     def gather_on_first(self, value: T) -> list[T]:
-        """Every member's value on the first, and none on the others. All of it passes through that one."""
+        """Returns all members' values on the first member, and an empty list on the others."""
         values: list[Any] = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
             dist.gather_object(value, values or None, group_dst=0, group=self.group)
         return values
 
     def merge(self, own: Mapping[int, T]) -> dict[int, T]:
-        """Every member's entries in order of key, on every member. It is for ids and lengths."""
+        """Returns all members' entries on every member, sorted by key. Use it only for ids and lengths."""
         return dict(sorted((self.reduce(dict(own), operator.or_) or {}).items()))
 
     def reduce(self, value: T | None, combine: Callable[[T, T], T]) -> T | None:
-        """The members' values combined in order of rank, on every member. None stands for no value.
+        """Combines the members' values in rank order, skipping None. Every member gets the result.
 
         Values go up a binary tree and the result comes down, so no member handles more than six messages.
         """
@@ -65,15 +65,15 @@ class HostGroup:
         return value
 
     def first(self, problem: str | None) -> str | None:
-        """The problem of the first member that has one, on every member, so that all act alike."""
+        """Returns the problem of the lowest rank that has one, so that all members react in the same way."""
         return self.reduce(problem, lambda earlier, later: earlier)
 
     def add_up(self, values: Mapping[str, float]) -> dict[str, float]:
-        """The sum under each name, over the members that have it."""
+        """Sums the members' values by name. A member may lack some of the names."""
         return self.reduce(dict(values), _add_by_name) or {}
 
     def broadcast(self, value: T | None, source: int = 0) -> T:
-        """One member's value, by default the first's, on every member."""
+        """Returns the value of the member `source` on every member."""
         box: list[Any] = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, group_src=source, group=self.group)
@@ -92,7 +92,7 @@ class HostGroup:
 
 
 def _place_in_tree(rank: int, size: int) -> tuple[int | None, list[int]]:
-    """A rank's parent and children. A subtree is a run of ranks: its root, and two halves of the rest."""
+    """A rank's parent and children. A subtree is a range of ranks: its root, then two halves of the rest."""
     parent, subtree = None, range(size)
     while True:
         root, rest = subtree[0], subtree[1:]
@@ -107,18 +107,20 @@ def _add_by_name(first: dict[str, float], second: dict[str, float]) -> dict[str,
 
 
 def check_shared(folder: Path, key: str, ranks: HostGroup) -> None:
-    """Rank 0 leaves a file, which all must see. A network file system may take a moment to show it."""
-    probe = ranks.broadcast(folder / f".probe-{uuid.uuid4().hex}")
+    """Checks that all ranks see a file that rank 0 writes to `folder`. Errors blame the setting `key`."""
+    marker = ranks.broadcast(folder / f".probe-{uuid.uuid4().hex}")
     if ranks.rank == 0:
         with suppress(OSError):
-            probe.touch()
-    if not ranks.broadcast(probe.exists()):
+            marker.touch()
+    if not ranks.broadcast(marker.exists()):
         raise UserError(f"{key}: cannot write to {folder}")
-    deadline = time.monotonic() + _SHOW_SECONDS
-    while not (seen := probe in folder.glob(".probe-*")) and time.monotonic() < deadline:
+    deadline = time.monotonic() + _VISIBILITY_SECONDS
+    while not (seen := marker in folder.glob(".probe-*")) and time.monotonic() < deadline:
         time.sleep(0.2)
-    blind = ranks.first(None if seen else f"rank {ranks.rank} on {socket.gethostname()}")
+    unshared = ranks.first(None if seen else f"rank {ranks.rank} on {socket.gethostname()}")
     if ranks.rank == 0:
-        probe.unlink()
-    if blind:
-        raise UserError(f"{blind} does not see rank 0's files in {folder}; {key} must be shared by all nodes")
+        marker.unlink()
+    if unshared:
+        raise UserError(
+            f"{unshared} does not see rank 0's files in {folder}; {key} must be shared by all nodes"
+        )

@@ -1,4 +1,4 @@
-"""A limit on what all ranks do at once."""
+"""Limits the number of concurrent calls across all ranks of a job."""
 
 import asyncio
 import random
@@ -8,15 +8,17 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from megarl.distributed.ranks import Job
 
 Slot = Callable[[], AbstractAsyncContextManager[None]]
-"""Waits for a place under a limit, and holds it for the length of a block."""
+"""Waits for a free slot under a concurrency limit, and holds it until the block ends."""
 
 
 class JobLimit:
-    """A semaphore over a counter in the job's store. Of a rank's waiters, only the first polls."""
+    """A semaphore backed by a counter in the job's store. On each rank, only the first waiter polls."""
 
     def __init__(self, job: Job, name: str, limit: int) -> None:
         self._store, self._key, self._limit = job.store, f"limit/{name}", limit
-        self._pause = max(0.02, job.size / 2000)  # seconds; the store answers all ranks
+        self._pause = max(
+            0.02, job.size / 2000
+        )  # seconds; longer in a large job, as all ranks poll one store
         self._turn, self._jitter = asyncio.Lock(), random.Random()
 
     @asynccontextmanager

@@ -1,22 +1,37 @@
-"""The three kinds of ranks: all of a job's, those that train, and those that generate."""
+"""The three sets of ranks: the whole job, the ranks that train, and the ranks that generate."""
 
 import os
+import resource
 import socket
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from megarl.distributed.groups import HostGroup
 from megarl.distributed.layout import Layout
-from megarl.distributed.open_files import check_room_for_gloo_group
+from megarl.errors import UserError
 
-# Ranks wait here for the slowest rollout. Whatever they wait for has a deadline of its own.
+# Ranks wait in gloo collectives for the slowest rollout. The work that they wait for has its own timeouts.
 _HOST_TIMEOUT = timedelta(days=7)
-# A new group does not inherit the default group's time-out: torch gives it 10 minutes, and Megatron 30.
+# A new group does not inherit the default group's timeout: torch gives it 10 minutes, and Megatron 30.
 DEVICE_TIMEOUT = timedelta(hours=1)  # an export waits for the disk
+_GLOO_EXTRA_FILES = 3  # descriptors that a gloo group holds, besides a socket for each member
+
+
+def check_room_for_gloo_group(size: int) -> None:
+    """Checks the open-file limit, or gloo would fail halfway through connecting and name no remedy."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = psutil.Process().num_fds() + size + _GLOO_EXTRA_FILES
+    if needed > limit:
+        raise UserError(
+            f"connecting {size} ranks takes at least {needed:,} open files, but this process may have only "
+            f"{limit:,}. Raise the hard limit (`ulimit -Hn`): in Docker with --ulimit nofile=1048576, "
+            "and under Slurm with LimitNOFILE in slurmd's service"
+        )
 
 
 def new_host_group(ranks: range) -> Any:
@@ -26,15 +41,15 @@ def new_host_group(ranks: range) -> Any:
 
 
 def new_device_group(ranks: Iterable[int]) -> Any:
-    """Over NCCL on GPUs."""
+    """Creates a process group for tensors, which uses NCCL on GPUs."""
     return dist.new_group(list(ranks), timeout=DEVICE_TIMEOUT)
 
 
 class Job(HostGroup):
-    """Every process that torchrun started.
+    """All the processes that torchrun started.
 
-    All ranks call `trainers` and `replicas` together. If some do not train, that must be before any model
-    is built: from then on, torch's default group on a trainer holds the trainers alone.
+    All ranks call `trainers` and `replicas` together. If some ranks do not train, the calls must come
+    before any model is built, because torch's default group on a trainer then holds only the trainers.
     """
 
     def __init__(self, device: torch.device, store: dist.Store) -> None:
@@ -46,7 +61,7 @@ class Job(HostGroup):
         self.nodes = tuple(numbers[name] for name in names)  # each rank's node
 
     def trainers(self, layout: Layout) -> "Mesh | None":
-        """The first `layout.world` ranks train. The others get None."""
+        """Creates the `Mesh` of the first `layout.world` ranks. Returns None on the other ranks."""
         if layout.world == self.size:
             return Mesh(self, layout, self.group, self.device_group)
         ranks = range(layout.world)
@@ -54,7 +69,7 @@ class Job(HostGroup):
         return Mesh(self, layout, on_host, on_device) if self.rank in ranks else None
 
     def replicas(self, ranks: range, tp: int) -> "Replicas | None":
-        """These ranks generate, and each run of `tp` of them is a replica. The others get None."""
+        """Divides `ranks` into replicas of `tp` consecutive ranks. Returns None on the other ranks."""
         everyone = self.group if len(ranks) == self.size else new_host_group(ranks)
         each = [new_host_group(ranks[start : start + tp]) for start in range(0, len(ranks), tp)]
         if self.rank not in ranks:
@@ -81,14 +96,14 @@ class Mesh(HostGroup):
         self._take_device_back = take_back
 
     def claim_device(self) -> None:
-        """Brings all of the trainer back to the device, if it is away. All ranks call this together."""
+        """Restores the trainer's offloaded memory, if the device is lent. All ranks call this together."""
         take_back, self._take_device_back = self._take_device_back, None
         if take_back:
             take_back()
 
 
 class Replicas(HostGroup):
-    """The ranks that generate. Each replica is one copy of the model, and its first rank leads it."""
+    """The ranks that generate. Each replica is one copy of the model, and its first rank is its leader."""
 
     def __init__(self, job: Job, ranks: range, group: Any, own: HostGroup) -> None:
         super().__init__(group)

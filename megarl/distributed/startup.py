@@ -1,7 +1,8 @@
-"""Joining a job: this process's device, network interface, threads and process groups."""
+"""Joins a job, and sets up this process's device, network interface, threads and process groups."""
 
 import json
 import os
+import resource
 import socket
 import time
 import uuid
@@ -17,7 +18,6 @@ import torch.distributed as dist
 
 from megarl.compat.openmp import throttle_if_requested_too_late
 from megarl.distributed.layout import Layout
-from megarl.distributed.open_files import raise_open_files_limit
 from megarl.distributed.ranks import DEVICE_TIMEOUT, Job, Mesh
 from megarl.errors import RunError, UserError
 
@@ -40,19 +40,19 @@ def local_device() -> torch.device:
 
 
 def node_address() -> str:
-    """Where other nodes reach this one: on the interface that leads to the job's rendezvous."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))  # sends nothing
-        return str(probe.getsockname()[0])
+    """This node's address for other nodes, which is on the interface that leads to `MASTER_ADDR`."""
+    with socket.socket(type=socket.SOCK_DGRAM) as udp:
+        udp.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))  # sends nothing
+        return str(udp.getsockname()[0])
 
 
 def loopback_only() -> dict[str, str]:
-    """The variables with which gloo and NCCL listen on loopback alone."""
+    """The environment variables that make gloo and NCCL listen only on loopback."""
     return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1))
 
 
 def from_first_rank(name: str, compute: Callable[[], T]) -> T:
-    """What rank 0 computes, as JSON, on all ranks. It works before they have joined the job."""
+    """Runs `compute` on rank 0, and returns its JSON result on all ranks, even before they join the job."""
     if (world := world_size()) == 1:
         return compute()
     store = _job_store(world)
@@ -67,20 +67,33 @@ def from_first_rank(name: str, compute: Callable[[], T]) -> T:
     return cast(T, shared["value"])
 
 
+def raise_open_files_limit() -> None:
+    """Raises the soft limit, often 1,024, to the hard limit, as a large job's sockets alone exceed it.
+
+    It also does so for torchrun's agent, which on the first node hosts the store that all ranks connect to.
+    """
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        with suppress(OSError):  # a wrapper may have started this rank as another user
+            _, hard = resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE)
+            resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def _is_one_node(world: int) -> bool:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == world
 
 
 @cache
 def _job_store(world: int) -> dist.Store:
-    """torchrun's, if it has one. Else rank 0 hosts it, and on one node does so on loopback."""
+    """Connects to torchrun's store if there is one. Otherwise rank 0 hosts it, on loopback if on one node."""
     raise_open_files_limit()
     rank = int(os.environ["RANK"])
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or not _is_one_node(world):
         store, *_ = next(dist.rendezvous("env://"))
     else:
         port = int(os.environ["MASTER_PORT"])
-        # Whatever address it is given, the store would listen on all, unless it is handed a socket.
+        # `TCPStore` listens on all interfaces, whatever address it is given, unless it gets a socket.
         listening = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
         timeout = timedelta(seconds=_JOIN_SECONDS)
         store = dist.TCPStore("127.0.0.1", port, world, rank == 0, timeout, master_listen_fd=listening)
@@ -88,7 +101,7 @@ def _job_store(world: int) -> dist.Store:
 
 
 def _choose_interface(world: int) -> None:
-    """gloo listens where the host's name points, which may be a loopback address that others cannot reach."""
+    """Picks gloo's interface. Its default, the host name's address, may be loopback and so unreachable."""
     if _is_one_node(world):
         for name, value in loopback_only().items():
             os.environ.setdefault(name, value)
@@ -104,9 +117,9 @@ def _choose_interface(world: int) -> None:
 
 
 def _fresh_keys(store: dist.Store, rank: int, world: int) -> dist.Store:
-    """torchrun's store keeps its keys across restarts, and its nodes count restarts differently.
+    """Prefixes the store's keys for this launch, because torchrun's store keeps its keys across restarts.
 
-    So each rank draws a ticket, which rank 0 answers with a prefix for this launch.
+    Nodes count restarts differently, so each rank draws a ticket, which rank 0 answers with the prefix.
     """
     if rank > 0:
         prefix = store.get(f"ticket/{store.add('tickets', 1)}").decode()
@@ -126,7 +139,7 @@ def _fresh_keys(store: dist.Store, rank: int, world: int) -> dist.Store:
 
 
 def _start_cuda(device: torch.device, store: dist.Store, rank: int, world: int) -> None:
-    """Groups connect only when used, as under Megatron's own start: no offload frees NCCL's buffers."""
+    """Starts NCCL. As in Megatron, a group connects on first use, as offloading cannot free its buffers."""
     os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")  # torch 2.15's new back end connects them all
     torch.cuda.set_device(device)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours never repeat
@@ -135,7 +148,7 @@ def _start_cuda(device: torch.device, store: dist.Store, rank: int, world: int) 
 
 
 def _share_cores() -> None:
-    """torchrun gives each of several workers one thread, unless the user has set a number."""
+    """Divides the cores among the node's ranks. torchrun gives each one thread, unless a number is set."""
     workers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     with suppress(psutil.Error):
         if workers > 1 and "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ():
@@ -145,7 +158,7 @@ def _share_cores() -> None:
 
 @contextmanager
 def open_job(world: int) -> Iterator[Job]:
-    """Joins the job that torchrun started, or forms one of this process alone."""
+    """Joins the job that torchrun started, or creates a job of only this process."""
     # SGLang defaults to 0, and two NCCL users of one GPU should agree.
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
     raise_open_files_limit()

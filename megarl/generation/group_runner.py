@@ -6,17 +6,33 @@
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from megarl.data.order import Prompt
+from megarl.data.order import Prompt, PromptOrder
+from megarl.engines.protocol import Generator
 from megarl.generation.pausable import RequestRejected
 from megarl.rollout.episode import Episode
 from megarl.rollout.groups import Acceptance, Group
-from megarl.rollout.runner import Runner, Scorer
+from megarl.rollout.runner import EpisodeSettings, Runner, Scorer
 
 _POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class DataSplit:
+    """The prompts of training or of evaluation, and how their episodes are played and scored."""
+
+    prompts: PromptOrder
+    groups: int  # in one rollout
+    settings: EpisodeSettings
+    make_runner: Callable[[Generator, EpisodeSettings], Runner]
+    scorer: Scorer
+
+
+DataSplits = Mapping[str, DataSplit]  # "train", and "eval" if the run has one
 
 
 class GroupRunner:
@@ -62,14 +78,11 @@ class GroupRunner:
         if self._failure:
             raise self._failure
 
-    async def wait_until_idle(self) -> None:
-        while self._tasks:
-            await self.wait_for_progress(None)
-
     async def discard(self) -> None:
         """Waits for all episodes to end, and grades no more. The engine must be rejecting their requests."""
         self._is_discarding = True
-        await self.wait_until_idle()
+        while self._tasks:
+            await self.wait_for_progress(None)
         self._is_discarding = False
         self.progress()
 

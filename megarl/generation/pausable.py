@@ -10,7 +10,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,14 +24,6 @@ _INTERRUPT_RETRY_SECONDS = 0.2
 
 class RequestRejected(Exception):
     """Ends an episode that is no longer wanted. Its environment is closed as usual."""
-
-
-@dataclass(frozen=True)
-class Usage:
-    """How much an engine replica has generated over some time."""
-
-    tokens: int = 0  # sampled
-    busy_seconds: float = 0.0  # with at least one request in the engine
 
 
 class PausableEngine:
@@ -72,10 +64,10 @@ class PausableEngine:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._is_empty.wait(), _INTERRUPT_RETRY_SECONDS)
 
-    async def take_usage(self) -> Usage:
-        """Returns the usage since the last call."""
+    async def take_usage(self) -> dict[str, float]:
+        """The tokens sampled since the last call, and the seconds with a request in the engine."""
         self._update_timers()
-        usage = Usage(self._tokens, self._busy_seconds)
+        usage = {"tokens": self._tokens, "busy_seconds": self._busy_seconds}
         self._tokens, self._busy_seconds = 0, 0.0
         return usage
 

@@ -8,13 +8,12 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 
-from megarl.checkpoints.parts import Stateful
 from megarl.concurrency import DaemonThreads
 from megarl.config import Config
 from megarl.data.sampling import SampledOrder
@@ -22,9 +21,9 @@ from megarl.distributed.ranks import Job, Replicas
 from megarl.engines.protocol import Engine
 from megarl.errors import StepAbandoned, UserError
 from megarl.generation.balance import BalanceMonitor
+from megarl.generation.group_runner import DataSplits
 from megarl.generation.hosts import EngineHost
 from megarl.generation.service import SAMPLER, Generation, GenerationResult
-from megarl.generation.splits import DataSplits
 from megarl.models.placement import Placement
 from megarl.resharding.remote import RemoteWeights, StreamRequest, WeightProvider
 from megarl.rollout.store import SampleFiles
@@ -34,7 +33,7 @@ from megarl.workers.actor import Actor
 States = Mapping[str, dict[str, Any]]
 
 
-class ControlChannel:
+class ControlChannel(AbstractContextManager["ControlChannel"]):
     """Broadcasts small messages between the two sides of a job, which take turns to send.
 
     All ranks of a side call its methods together, and the side's first rank is the sender.
@@ -43,9 +42,6 @@ class ControlChannel:
     def __init__(self, job: Job, generating_ranks: int) -> None:
         self._job, self._first_generating = job, job.size - generating_ranks
         self.is_used = False
-
-    def __enter__(self) -> "ControlChannel":
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Tells the generating ranks to exit. After a failure, the watchdog or torchrun ends them instead."""
@@ -125,11 +121,10 @@ class GenerationClient:
         self._weight_sender = WeightProvider(actor.weights(config.rollout.bucket_mb))
         self._balance = BalanceMonitor(config, actor.source.architecture, actor.mesh.job)
         response = self._round_trip(_Handshake(actor.placement, actor.dtype, needs_groups))
-        self._copies = {
+        self.states = {
             name: _StateCopy(state, SampledOrder.restarts_with if name == SAMPLER else ())
             for name, state in response.states.items()
         }
-        self.states: Mapping[str, Stateful] = self._copies
 
     def collect(self, step: int, revision: int, files: SampleFiles) -> GenerationResult:
         began, synced = time.perf_counter(), self._clock.seconds("sync")
@@ -144,9 +139,9 @@ class GenerationClient:
             return self._command(step, revision, files=None)
 
     def _command(self, step: int, revision: int, files: SampleFiles | None) -> GenerationResult:
-        resumed = {name: copy.state for name, copy in self._copies.items() if copy.needs_sending}
+        resumed = {name: copy.state for name, copy in self.states.items() if copy.needs_sending}
         response = self._round_trip(Command(step, revision, files, resumed))
-        for name, copy in self._copies.items():
+        for name, copy in self.states.items():
             copy.state, copy.needs_sending = response.states.get(name, copy.state), False
         self._stop.signal = self._stop.signal or response.signal
         if isinstance(response.outcome, StepAbandoned):
@@ -176,8 +171,7 @@ class GenerationServer:
         """Generates ahead while it waits. Returns None when the trainers have finished."""
         incoming = self._listener.submit(self._channel.from_trainers)
         self._generation.generate_ahead(until=incoming)
-        command: Command | None = incoming.result()
-        return command
+        return incoming.result()
 
     def execute(self, command: Command) -> GenerationResult | None:
         """Sends the result to the trainers, and returns it. Returns None if the step was abandoned."""
@@ -213,7 +207,7 @@ def open_server(
     weights = RemoteWeights(placement, dtype, ranks.job, bucket_bytes, channel.from_generators)
     engine.prove_sync(weights)
     host = EngineHost(engine, weights, ranks, rollout, Stopwatch())
-    with Generation(config, ranks, host, splits, handshake.needs_groups) as generation:
+    with Generation(config, ranks, host, splits, handshake.needs_groups).running() as generation:
         channel.from_generators(_Response(None, _states(generation)))
         yield GenerationServer(generation, channel, ranks, stop)
 

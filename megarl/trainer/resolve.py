@@ -105,10 +105,11 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     if rollout.offload is None or rollout.ranks:
         rollout.offload = on_cuda and not rollout.ranks
     rollout.max_concurrency = rollout.max_concurrency or (64 if rollout.engine == "local" else 1024)
-    _check_dispatcher(config, architecture, world, on_cuda)
-    _check_trainers(config, architecture, world)
+    layout = Layout.of(config.parallel, world - rollout.ranks)
+    _check_dispatcher(config, architecture, layout, on_cuda)
+    _check_trainers(architecture, layout, world)
     if source.adapter:
-        _check_adapter_stages(source.adapter, Layout.of(config.parallel, world - rollout.ranks))
+        _check_adapter_stages(source.adapter, layout)
     if config.train.replay_routing and not architecture.experts:
         raise UserError("train.replay_routing needs a model with experts")
     if rollout.replay:
@@ -127,7 +128,7 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
             )
         _limit_lengths(config, architecture.context)
     if source.teacher:
-        check_teacher(source.teacher, Layout.of(config.parallel, world - rollout.ranks), rollout.max_context)
+        check_teacher(source.teacher, layout, rollout.max_context)
     if config.algorithm.importance == "auto":
         is_needed = engine_may_differ(config, source) and not carries_own_weight(config.algorithm)
         config.algorithm.importance = "truncate" if is_needed else "none"
@@ -162,9 +163,8 @@ def greedy_repeats_warning(config: Config) -> str | None:
 
 def staleness_warning(config: Config) -> str | None:
     """A warning, if stale tokens would be trained on as if they were fresh."""
-    if not (config.algorithm.importance == "none" and config.train.steps and _has_staleness(config)):
-        return None
-    if carries_own_weight(config.algorithm):
+    is_uncorrected = config.algorithm.importance == "none" and config.train.steps and _has_staleness(config)
+    if not is_uncorrected or carries_own_weight(config.algorithm):
         return None
     return (
         "algorithm.importance=none with rollout.max_staleness trains on older versions' tokens as if they "
@@ -203,27 +203,25 @@ def _has_staleness(config: Config) -> bool:
     return WEIGHT_VERSIONS in saved_columns(step_file(Path(config.rollout.replay).expanduser(), 1))
 
 
-def _check_trainers(config: Config, model: Architecture, world: int) -> None:
-    generating = config.rollout.ranks
+def _check_trainers(model: Architecture, layout: Layout, world: int) -> None:
+    generating = world - layout.world
     if generating >= world:
         raise UserError(
             f"rollout.ranks={generating} leaves no rank to train, of the {world} started; "
             "start more with torchrun, or set rollout.ranks=0 to have every rank do both"
         )
     try:
-        check_training_layout(model, Layout.of(config.parallel, world - generating))
+        check_training_layout(model, layout)
     except UserError as error:
         if not generating:
             raise
-        raise UserError(
-            f"rollout.ranks={generating} leaves {world - generating} of {world} ranks to train, and {error}"
-        ) from error
+        remainder = f"rollout.ranks={generating} leaves {layout.world} of {world} ranks to train"
+        raise UserError(f"{remainder}, and {error}") from error
 
 
-def _check_dispatcher(config: Config, model: Architecture, world: int, on_cuda: bool) -> None:
+def _check_dispatcher(config: Config, model: Architecture, layout: Layout, on_cuda: bool) -> None:
     if config.parallel.dispatcher != "deepep":
         return
-    layout = Layout.of(config.parallel, world - config.rollout.ranks)
     problem = (
         deepep.layout_problem(layout.ep, layout.etp)
         or deepep.device_problem("cuda" if on_cuda else "cpu", config.model.dtype)

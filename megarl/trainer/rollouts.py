@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import replace
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from megarl.algorithms.algorithm import Algorithm
 from megarl.checkpoints.parts import Stateful
@@ -21,21 +21,14 @@ from megarl.rollout.metrics import staleness_metrics
 from megarl.rollout.saved import SavedRollout, load_rollout, save_rollout, step_file
 from megarl.samples import GapLimit, Rollout
 from megarl.trainer.resolve import engine_may_differ
+from megarl.trainer.roles import Trainer
 from megarl.trainer.run import Run, trainer_of
-from megarl.trainer.steps import RolloutSource
-from megarl.trainer.training_rank import Trainer
+from megarl.trainer.steps import Rollouts
 from megarl.workers.actor import Actor
 from megarl.workers.critic import Critic
 from megarl.workers.model import ShardedModel
 
 logger = logging.getLogger(__name__)
-
-
-class Rollouts(RolloutSource, Protocol):
-    """The source of each step's samples."""
-
-    def collect(self, step: int) -> AbstractContextManager[Rollout]:
-        """Yields the step's samples, and frees them when the block ends. The block is timed as training."""
 
 
 def open_rollouts(run: Run, algorithm: Algorithm, actor: Actor, *others: ShardedModel | None) -> Rollouts:
@@ -71,26 +64,22 @@ def _start_generation(
     if trainer.channel:
         return GenerationClient(config, trainer.channel, actor, needs_groups, clock, trainer.stop)
     assert context.replicas
-    engine = trainer.resources.enter_context(closing(make_engine(config, context.source, context.replicas)))
+    engine = context.resources.enter_context(closing(make_engine(config, context.source, context.replicas)))
     host = ColocatedHost(engine, actor, others, config.rollout, clock)
     host.start()
-    return trainer.resources.enter_context(
-        Generation(config, context.replicas, host, context.splits(), needs_groups)
-    )
+    generation = Generation(config, context.replicas, host, context.splits(), needs_groups)
+    return context.resources.enter_context(generation.running())
 
 
+@dataclass(eq=False, repr=False)
 class GeneratedRollouts:
     """Rollouts that the engine samples with the actor's current weights."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        parts: Mapping[str, Stateful],
-        actor: Actor,
-        generation: Generation | GenerationClient,
-    ) -> None:
-        self._trainer, self.parts, self._actor, self._generation = trainer, parts, actor, generation
-        self._last_step: int | None = None
+    _trainer: Trainer
+    parts: Mapping[str, Stateful]
+    _actor: Actor
+    _generation: Generation | GenerationClient
+    _last_step: int | None = None
 
     @contextmanager
     def collect(self, step: int) -> Iterator[Rollout]:

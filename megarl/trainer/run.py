@@ -24,13 +24,13 @@ from megarl.trainer.resolve import (
     staleness_warning,
 )
 from megarl.trainer.script_config import stop_if_only_reading_config
-from megarl.trainer.startup import open_rank
+from megarl.trainer.startup import RankContext
 
 # These load Megatron, which `megarl check` must not need. So they are imported where they are used.
 if TYPE_CHECKING:
     from megarl.checkpoints.parts import Stateful
-    from megarl.trainer.steps import RolloutSource
-    from megarl.trainer.training_rank import Trainer
+    from megarl.trainer.roles import Trainer
+    from megarl.trainer.steps import Rollouts
     from megarl.workers.actor import Actor
 
 logger = logging.getLogger(__name__)
@@ -63,19 +63,18 @@ class Run:
         self._is_finished = False
 
     def __enter__(self) -> "Run":
-        from megarl.trainer.generating_rank import serve_trainers
-        from megarl.trainer.training_rank import open_trainer
+        from megarl.trainer.roles import Trainer, serve_trainers
 
         resources = ExitStack()
         with ExitStack() as on_failure:
             on_failure.enter_context(resources)
-            context = open_rank(self.config, self.source, RunFolder(self.dir), resources)
+            context = RankContext(self.config, self.source, RunFolder(self.dir), resources)
             if context.mesh:
-                self._trainer = open_trainer(context, context.mesh, self._revisions, resources)
+                self._trainer = Trainer(context, context.mesh, self._revisions)
                 self._log_setup()
                 on_failure.pop_all()
                 return self
-            serve_trainers(context, resources)
+            serve_trainers(context)
         if self.config.env.cls:
             outlive_stuck_threads()
         raise SystemExit(0)
@@ -85,12 +84,12 @@ class Run:
     ) -> bool:
         """Closes the run. A step that a stop signal has interrupted ends the block without an exception."""
         trainer = self._opened
-        with trainer.resources:
+        with trainer.context.resources as resources:
             if isinstance(error, StepAbandoned):
                 trainer.steps.stop_after_error(error)
             elif error:
                 trainer.shutdown.after_failure(error)
-                trainer.resources.pop_all().__exit__(kind, error, traceback)
+                resources.pop_all().__exit__(kind, error, traceback)
             elif not (self._is_finished or self.stopped):
                 self._leave_unfinished()
         return isinstance(error, Interrupted)
@@ -105,7 +104,7 @@ class Run:
         """Whether the run has stopped on request, before its last step."""
         return self._opened.steps.stopped
 
-    def steps(self, rollouts: "RolloutSource", **parts: "Stateful | None") -> Iterator[int]:
+    def steps(self, rollouts: "Rollouts", **parts: "Stateful | None") -> Iterator[int]:
         """Yields step numbers, from 1 or after the newest checkpoint, which restores `rollouts` and `parts`.
 
         Between steps it evaluates, writes the metrics, saves, and stops early on request. A loop may `break`,

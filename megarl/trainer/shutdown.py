@@ -10,15 +10,14 @@ import dataclasses
 import json
 import threading
 import time
-from collections.abc import Callable
 from typing import NoReturn
 
-from megarl.distributed.ranks import Job
 from megarl.errors import OutOfMemory, is_full_disk, is_out_of_memory
-from megarl.trainer.launch import first_to_fail, print_error, suppress_errors
-from megarl.trainer.out_of_memory import BudgetRecord, outside_micro_batch
+from megarl.trainer.launch import exit_now, first_to_fail, print_error, suppress_errors
+from megarl.trainer.out_of_memory import outside_micro_batch
+from megarl.trainer.reporter import Reporter
+from megarl.trainer.startup import RankContext
 from megarl.trainer.steps import Steps
-from megarl.trainer.watchdog import Watchdog
 
 # Keys in the job's store: the failure, the number of ranks that have read it, and the signal to exit.
 _NOTICE, _ACKNOWLEDGED, _ENDED = "shutdown/notice", "shutdown/heard", "shutdown/ended"
@@ -35,17 +34,10 @@ class _Notice:
 class Shutdown:
     """Tells all ranks of one rank's failure, and has the trainers save their finished steps."""
 
-    def __init__(
-        self,
-        watchdog: Watchdog,
-        job: Job,
-        record: BudgetRecord,
-        steps: Steps | None,
-        exit_process: Callable[[], NoReturn],
-    ) -> None:
-        """`steps` is None on a rank that only generates. `exit_process` must work from any thread."""
-        self._job, self._record, self._steps, self._exit_process = job, record, steps, exit_process
-        self._watchdog, self._closed = watchdog, threading.Event()
+    def __init__(self, context: RankContext, reporter: Reporter, steps: Steps | None) -> None:
+        """`steps` is None on a rank that only generates."""
+        self._context, self._job, self._reporter, self._steps = context, context.job, reporter, steps
+        self._closed = threading.Event()
         self._listener = threading.Thread(target=self._listen, daemon=True)
 
     def __enter__(self) -> "Shutdown":
@@ -66,9 +58,8 @@ class Shutdown:
         if isinstance(error, OutOfMemory) or is_out_of_memory(error):
             self._exit_out_of_memory(error)
         first_to_fail()  # decided now, because cleaning up can make other ranks fail too
-        can_save = isinstance(error, Exception) and not (
-            is_full_disk(error) or self._watchdog.has_lost_a_rank(error)
-        )
+        is_hopeless = is_full_disk(error) or self._context.watchdog.has_lost_a_rank(error)
+        can_save = isinstance(error, Exception) and not is_hopeless
         if can_save and (self._steps is None or self._steps.is_unsaved):
             self._notify_and_save(_Notice())
 
@@ -116,15 +107,25 @@ class Shutdown:
             pass
         finally:
             if notice.out_of_memory:
-                self._exit_process()
+                self._exit_quietly()
+
+    def _exit_quietly(self) -> NoReturn:
+        """Cleans up and exits with no message, because rank 0 has printed one."""
+        try:
+            for cleanup in self._context.exit_cleanups:
+                cleanup()
+            self._reporter.close()
+            self._reporter.display.__exit__(None, None, None)
+        finally:
+            exit_now(1)
 
     def _prepare_restart(self, notice: _Notice) -> str:
         """Records the smaller budget, and returns the message with what the restart will do."""
-        message = str(notice.out_of_memory)
+        message, record = str(notice.out_of_memory), self._context.budget_record
         if not notice.smaller:
             return message
         try:
-            self._record.lower(notice.smaller)
+            record.lower(notice.smaller)
         except OSError as error:
-            return f"{message}\nA smaller budget could not be written to {self._record.path}: {error}"
+            return f"{message}\nA smaller budget could not be written to {record.path}: {error}"
         return f"{message}\nThe same command goes on with micro-batches of {notice.smaller} tokens."

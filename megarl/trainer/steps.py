@@ -5,21 +5,21 @@ import random
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
 
-from megarl.checkpoints.best import BestModel
+from megarl.checkpoints.models import BestModel
 from megarl.checkpoints.parts import Parts, Stateful
 from megarl.checkpoints.resuming import Checkpoints, Snapshot
 from megarl.config import Config
 from megarl.data.order import derive_seed
 from megarl.errors import GapTooLarge, Interrupted, StepAbandoned, first_line
+from megarl.samples import Rollout
 from megarl.tracking.resources import peak_memory, trace
-from megarl.trainer.out_of_memory import BudgetRecord
 from megarl.trainer.reporter import Reporter
 from megarl.trainer.startup import RankContext
 from megarl.trainer.stopping import StopRequests
@@ -34,10 +34,13 @@ TRIAL_DEVICES = ("cuda",)
 _SHORT_SAMPLE = 256  # tokens; the trial fills its micro-batch with such samples where no length is known
 
 
-class RolloutSource(Stateful, Protocol):
-    """The part of `Rollouts` that `Steps` uses."""
+class Rollouts(Stateful, Protocol):
+    """The source of each step's samples."""
 
     parts: Mapping[str, Stateful]  # the actor, critic and so on that it was opened with, by default name
+
+    def collect(self, step: int) -> AbstractContextManager[Rollout]:
+        """Yields the step's samples, and frees them when the block ends. The block is timed as training."""
 
     def evaluate(self, step: int) -> Mapping[str, float]:
         """Evaluates the weights after `step` on `data.eval`. `run.steps` calls this when it is due."""
@@ -63,13 +66,14 @@ class Steps:
         checkpoints: Checkpoints,
         unreported: Mapping[str, float] | None,
         stop: StopRequests,
-        record: BudgetRecord,
     ) -> None:
         """`unreported` holds the metrics of the checkpoint's step, if its evaluation is still pending."""
         assert context.mesh
         self._context, self._config, self._mesh = context, context.config, context.mesh
         self._best, self._reporter, self._checkpoints = best, reporter, checkpoints
-        self._unreported, self._stop, self._budget_record = unreported, stop, record
+        self._unreported, self._stop, self._budget_record = unreported, stop, context.budget_record
+        self._rollouts: Rollouts | None = None  # until the loop asks for steps
+        self._parts = Parts({})
         # The state after the last finished step. By the time an update fails, more prompts have been taken.
         self._snapshot: Snapshot | None = None
         self._snapshot_revisions: list[int] = []
@@ -81,7 +85,7 @@ class Steps:
         self._evaluated = self.done  # the last step that needs no evaluation any more
         self._longest_step = 0.0  # in seconds, with its evaluation
 
-    def count(self, rollouts: RolloutSource, named: Mapping[str, Stateful | None]) -> Iterator[int]:
+    def count(self, rollouts: Rollouts, named: Mapping[str, Stateful | None]) -> Iterator[int]:
         if self.stopped:
             return
         self.flush()
@@ -258,7 +262,7 @@ class Steps:
 
     def _evaluate(self) -> None:
         self._evaluated = self.done
-        if self._config.data.eval:
+        if self._config.data.eval and self._rollouts is not None:
             began = time.perf_counter()
             self._reporter.log(self._rollouts.evaluate(self.done))
             self._reporter.log({"time/eval": time.perf_counter() - began})
@@ -317,7 +321,7 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _all_parts(rollouts: RolloutSource, named: Mapping[str, Stateful | None]) -> Parts:
+def _all_parts(rollouts: Rollouts, named: Mapping[str, Stateful | None]) -> Parts:
     """The parts to save and schedule: those that the loop names, and those that `rollouts` was given."""
     parts: dict[str, Stateful] = {"rollouts": rollouts}
     parts |= {name: part for name, part in named.items() if part is not None}

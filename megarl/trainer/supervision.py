@@ -12,9 +12,10 @@ from megarl.data.order import PromptOrder
 from megarl.errors import TooFewGroups, UserError
 from megarl.rollout.store import SampleFiles
 from megarl.samples import Rollout, SampleInfo
-from megarl.trainer.rollouts import Rollouts, training_on
+from megarl.trainer.roles import Trainer
+from megarl.trainer.rollouts import training_on
 from megarl.trainer.run import Run, trainer_of
-from megarl.trainer.training_rank import Trainer
+from megarl.trainer.steps import Rollouts
 from megarl.workers.actor import Actor
 
 logger = logging.getLogger(__name__)

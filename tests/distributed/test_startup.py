@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from megarl.distributed.open_files import check_room_for_gloo_group
+from megarl.distributed.ranks import check_room_for_gloo_group
 from megarl.errors import UserError
 from tests.support.forking import run_ranks
 from tests.support.running import ROOT, run
@@ -25,7 +25,7 @@ def test_ranks_raise_their_limit_on_open_files_and_every_device_group_waits_an_h
 
 
 def test_a_rank_raises_the_limit_of_torchruns_agent():
-    rank = "from megarl.distributed.open_files import raise_open_files_limit as lift; lift()"
+    rank = "from megarl.distributed.startup import raise_open_files_limit as lift; lift()"
     agent = f'ulimit -Sn 100; TORCHELASTIC_RUN_ID=1 "$0" -c "{rank}"; ulimit -Sn'
     assert int(run(["bash", "-c", agent, sys.executable]).stdout) == HARD
     assert int(run(["bash", "-c", agent.replace("TORCHELASTIC_RUN_ID=1", ""), sys.executable]).stdout) == 100

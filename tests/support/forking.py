@@ -20,9 +20,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "megarl.trainer.run",
-        "megarl.trainer.training_rank",
+        "megarl.trainer.roles",
         "megarl.trainer.launch",
-        "megarl.trainer.generating_rank",
         "torch._dynamo",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",

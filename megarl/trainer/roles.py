@@ -1,0 +1,89 @@
+"""The two roles that a rank can take after start-up: it trains, or it only generates."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import closing
+
+from megarl.checkpoints.identity import measurement
+from megarl.checkpoints.models import BestModel
+from megarl.checkpoints.resuming import Checkpoints
+from megarl.distributed.ranks import Mesh
+from megarl.generation.engine_choice import make_engine
+from megarl.generation.remote import ControlChannel, open_server
+from megarl.trainer.reporter import Reporter
+from megarl.trainer.shutdown import Shutdown
+from megarl.trainer.startup import RankContext
+from megarl.trainer.steps import Steps
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    """What a training rank holds around the loop: checkpoints, metrics, stop requests and steps."""
+
+    def __init__(self, context: RankContext, mesh: Mesh, revisions: Mapping[str, str]) -> None:
+        """Finds the checkpoint to resume from, and begins the run. `revisions` pin the hub's models."""
+        self.context, self.mesh = context, mesh
+        config, job, rows, resources = context.config, context.job, context.rows, context.resources
+        data_digest = rows.train.digest if rows.train else None
+        checkpoints = resources.enter_context(Checkpoints(config, context.source, data_digest, mesh))
+        unreported = _prepare_folder(context, checkpoints, revisions) if job.rank == 0 else None
+        unreported = mesh.broadcast(unreported)
+        reported_steps = checkpoints.step - 1 if unreported else checkpoints.step
+        self.reporter = Reporter(config, context.folder, job, context.display, reported_steps)
+        resources.callback(self.reporter.close)
+        self.stop = context.listen_for_stops()
+        self.channel = best = None
+        if config.rollout.ranks:
+            self.channel = resources.enter_context(ControlChannel(job, config.rollout.ranks))
+        if config.checkpoint.best and config.train.steps:
+            measured_by = measurement(config, checkpoints.identity, rows.eval.digest if rows.eval else None)
+            best = BestModel(config, mesh, context.folder, measured_by)
+        self.steps = Steps(context, best, self.reporter, checkpoints, unreported, self.stop)
+        resources.callback(self.steps.abandon)
+        self.shutdown = resources.enter_context(Shutdown(context, self.reporter, self.steps))
+
+
+def serve_trainers(context: RankContext) -> None:
+    """Runs the trainers' commands until they finish. Under `rollout.ranks`, this replaces the user's loop."""
+    config, replicas, resources = context.config, context.replicas, context.resources
+    assert replicas
+    reporter = Reporter(config, context.folder, context.job, context.display, steps_done=0)
+    resources.callback(reporter.close)
+    stop = context.listen_for_stops()
+    shutdown = resources.enter_context(Shutdown(context, reporter, steps=None))
+    try:
+        engine = resources.enter_context(closing(make_engine(config, context.source, replicas)))
+        server = resources.enter_context(open_server(config, engine, replicas, context.splits(), stop))
+        while server and (command := server.next_command()):
+            context.watchdog.note_progress()
+            if generated := server.execute(command):
+                split = "train" if command.files else "eval"
+                reporter.trajectories.log(command.step, split, generated.trajectories)
+    except BaseException as error:
+        shutdown.after_failure(error)
+        raise
+    stop.ignore_requests()
+
+
+def _prepare_folder(
+    context: RankContext, checkpoints: Checkpoints, revisions: Mapping[str, str]
+) -> dict[str, float] | None:
+    """Prepares the run folder on rank 0. Returns the checkpoint's metrics if its evaluation is pending."""
+    config, folder, job, step = context.config, context.folder, context.job, checkpoints.step
+    folder.begin(config, step, revisions)
+    for change in checkpoints.changes:
+        key, before, after = change.key, change.before, change.after
+        folder.record_change(step + 1, key, before, after)
+        logger.info(f"From step {step + 1} on, {key} changes from {before!r} to {after!r}.")
+    if config.generates and config.rollout.engine == "sglang":
+        first = job.size - config.rollout.ranks if config.rollout.ranks else 0
+        for rank in range(first, job.size):
+            is_leader = (rank - first) % config.rollout.tp == 0
+            if is_leader or job.nodes[rank] != job.nodes[rank - 1]:  # a replica has a server on each node
+                folder.claim(f"logs/sglang-{rank}.log")
+                folder.claim(f"logs/sglang-{rank}/config.json")
+    if not checkpoints.unreported or folder.has_evaluation_of(step):
+        return None
+    folder.truncate_metrics_from(step)
+    return checkpoints.unreported
