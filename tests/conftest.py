@@ -39,11 +39,16 @@ with suppress(AttributeError, OSError):
 LONGEST_FIRST = [
     "test_sglang.py",
     "test_layouts.py",
-    "test_sglang_weights.py",
-    "test_triton.py",
+    "test_generating_ranks.py",
     "test_stopping.py",
     "test_recipe.py",
-    "test_interrupting.py",
+    "test_runs.py",
+    "test_staleness.py",
+    "test_training.py",
+    "test_other_recipes.py",
+    "test_own_loop.py",
+    "test_out_of_memory.py",
+    "test_triton.py",
 ]
 
 
@@ -90,3 +95,9 @@ def offline_wandb(tmp_path, monkeypatch):
 @pytest.fixture
 def files(tmp_path):
     return SampleFiles(tmp_path / "files")
+
+
+@pytest.fixture
+def short_backoff(monkeypatch):
+    """For a service that stays down, where the pauses between retries would only be waited out."""
+    monkeypatch.setattr("megarl.processes.retries._FIRST_PAUSE", 0.005)

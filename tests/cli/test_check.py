@@ -88,7 +88,14 @@ def test_a_layout_that_does_not_fit_comes_with_one_that_does(tmp_path, capsys):
     assert "at any layout" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("path", REAL, ids=lambda path: f"{path.parent.name}/{path.stem}")
+LARGEST = ("deepseek_v3", "qwen3_235b_a22b")  # whose weight syncs take seconds to plan
+
+
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, marks=[pytest.mark.slow] * (path.stem in LARGEST)) for path in REAL],
+    ids=lambda path: f"{path.parent.name}/{path.stem}",
+)
 def test_the_recipes_for_real_hardware_pass(path, tmp_path, capsys):
     (gpus,) = re.findall(r"for (\d+) GPUs? of 80 GiB\. Not yet run on GPUs", path.read_text())
     model = describe(yaml.safe_load(path.read_text())["model"]["path"], tmp_path / "model")

@@ -11,7 +11,14 @@ import pytest
 
 from tests.support import oracle
 from tests.support.forking import run_ranks
-from tests.support.processes import descendants, left_in_shared_memory, shared_memory, wait_for
+from tests.support.processes import (
+    assert_on_loopback,
+    descendants,
+    left_in_shared_memory,
+    listening,
+    shared_memory,
+    wait_for,
+)
 from tests.support.running import FORKED_SGLANG, ROOT, overrides, read_metrics, small_job, write_jsonl
 
 
@@ -105,6 +112,7 @@ def test_an_updated_server_answers_as_a_cold_one_and_ends_with_a_killed_trainer(
         assert trainer.poll() is None, "the trainer has ended; its standard error says why"
         server = psutil.Process(trainer.pid).children(recursive=True)
         assert len(server) >= 3
+        assert_on_loopback(listening(psutil.Process(trainer.pid)))
     finally:
         trainer.send_signal(signal.SIGKILL)
         trainer.wait()

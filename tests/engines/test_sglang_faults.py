@@ -127,7 +127,7 @@ def test_a_server_that_answers_only_interruptions_has_stalled(stand_in, tmp_path
     server = Server(http.server_port, "key", tmp_path / "log", 60)
 
     async def generate_and_interrupt():
-        request = asyncio.ensure_future(server.generate({}, patience=0.3))
+        request = asyncio.ensure_future(server.generate({}, stall_timeout=0.3))
         while not (request.done() or server.lost):
             await server.request("/abort_request", {})
             await asyncio.sleep(0.02)

@@ -62,7 +62,7 @@ STALE = {"rollout.ranks": 2, "rollout.max_staleness": 1, "train.replay_routing":
 @pytest.mark.parametrize(
     ("kind", "ranks", "changes"),
     [
-        ("deepseek_v3", 3, EP | DP | STALE),
+        slow("deepseek_v3", 3, EP | DP | STALE),
         slow("qwen3_moe", 2, EP | {"parallel.tp": 2}),
         slow("qwen3_moe", 2, DP | {"parallel.ep": 2}),
         slow("qwen3_moe", 3, EP | STALE),

@@ -42,18 +42,16 @@ def test_the_start_up_check_finds_kernels_equal_to_torch_references_and_names_a_
     assert "checked" in run([sys.executable, "-c", SELF_CHECK], env=os.environ | INTERPRETED).stdout
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    """Triton keys its cache by the source and the compiler, so it can be kept between runs."""
-    environment = os.environ | {"TRITON_CACHE_DIR": str(ROOT / "build/triton")}
-    return json.loads(run([sys.executable, "-m", "tests.support.compile_kernels"], env=environment).stdout)
-
-
-@pytest.mark.parametrize("architecture", [80, 90, 100])
-def test_every_kernel_compiles_without_spills_and_loads_logits_128_bits_at_a_time(compiled, architecture):
+@pytest.mark.parametrize(
+    "architecture", [90, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (80, 100))]
+)
+def test_every_kernel_compiles_without_spills_and_loads_logits_128_bits_at_a_time(architecture):
     from megarl.kernels import triton_ops
 
-    builds = [build for build in compiled if build["architecture"] == architecture]
+    # Triton keys its cache by the source and the compiler, so it can be kept between runs.
+    environment = os.environ | {"TRITON_CACHE_DIR": str(ROOT / "build/triton")}
+    command = [sys.executable, "-m", "tests.support.compile_kernels", architecture]
+    builds = json.loads(run(command, env=environment).stdout)
     assert {build["kernel"] for build in builds} == {
         name for name in vars(triton_ops) if name.endswith("_kernel")
     }

@@ -45,6 +45,7 @@ def test_rewards_are_weighted_and_logged_apart():
 
 
 @pytest.mark.parametrize("name", ["faulty", "faulty_async"])
+@pytest.mark.usefixtures("short_backoff")
 def test_a_fault_costs_one_episode_and_is_never_a_zero(name):
     faults = dict.fromkeys(["none", "nan", "huge"], Dropped.UNSCORABLE)
     faults |= dict.fromkeys(["raise", "text", "exit", "crash"], Dropped.REWARD_ERROR)

@@ -6,6 +6,7 @@ Each is specialised as Triton would for the arguments that our launchers really 
 import json
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -91,4 +92,4 @@ def inspect(kernel, arguments, options, architecture):
 
 
 if __name__ == "__main__":
-    print(json.dumps([inspect(*launch, sm) for launch in record_launches() for sm in (80, 90, 100)]))
+    print(json.dumps([inspect(*launch, int(sys.argv[1])) for launch in record_launches()]))

@@ -1,9 +1,10 @@
 """Watching the processes of a job that a test has started."""
 
+import ipaddress
 import os
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -81,3 +82,23 @@ def left_in_shared_memory(before):
     new = shared_memory() - before
     wait_for(lambda: not new & shared_memory(), 240)
     return new & shared_memory()
+
+
+def listening(launcher):
+    """Each address with the end of its process's command line."""
+    found = set()
+    for process in (launcher, *launcher.children(recursive=True)):
+        with suppress(psutil.Error):
+            sockets = [each for each in process.net_connections() if not each.raddr]
+            found |= {
+                (*each.laddr, " ".join(process.cmdline())[:80]) for each in sockets if each.status != "CLOSE"
+            }
+    return found
+
+
+def assert_on_loopback(sockets):
+    """`sockets` come from `listening`."""
+    addresses = {each: ipaddress.ip_address(each[0].removeprefix("::ffff:")) for each in sockets}
+    assert (
+        len(sockets) >= 3 and [each for each, address in addresses.items() if not address.is_loopback] == []
+    )

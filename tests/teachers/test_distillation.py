@@ -211,6 +211,7 @@ def test_a_failed_call_is_retried_or_costs_its_episode_and_a_busy_server_is_wait
         ]
 
 
+@pytest.mark.usefixtures("short_backoff")
 def test_a_teacher_that_stays_down_is_a_saved_stop(models, tmp_path):
     with (
         faulty_job(models["llama"], tmp_path, [*[None] * 16, 500]) as settings,

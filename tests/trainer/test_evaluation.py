@@ -16,6 +16,7 @@ def settings(models, tmp_path):
     return small_job(models["llama"], tmp_path, data__eval=write_jsonl(tmp_path / "held_out.jsonl", rows))
 
 
+@pytest.mark.usefixtures("short_backoff")
 def test_evaluating_alone_builds_no_optimizer_and_episodes_that_time_out_have_not_passed(
     settings, tmp_path, capsys, monkeypatch
 ):
@@ -70,6 +71,7 @@ def test_the_best_model_is_that_of_its_step_also_across_a_resume(settings, model
     torch.testing.assert_close(oracle.read_tensors(tmp_path / "run/best"), expected, rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("short_backoff")
 def test_a_mean_over_few_episodes_does_not_win_and_one_lost_episode_does_not_lose(settings, tmp_path):
     (tmp_path / "patchy.py").write_text(
         "def f(completions, trainer_state, id, **_):\n"
@@ -81,6 +83,7 @@ def test_a_mean_over_few_episodes_does_not_win_and_one_lost_episode_does_not_los
     assert json.loads((tmp_path / "run/best/best.json").read_text())["step"] == 1
 
 
+@pytest.mark.usefixtures("short_backoff")
 def test_a_grader_that_fails_in_an_evaluation_after_a_resume_costs_no_step(settings, tmp_path):
     (tmp_path / "down.py").write_text(
         "def f(completions, trainer_state, **_):\n    return [1 / (trainer_state.global_step < 3)]\n"

@@ -1,9 +1,7 @@
 """On one node, nothing of a run listens beyond loopback."""
 
-import ipaddress
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,28 +10,22 @@ import pytest
 
 from megarl.cli.main import main
 from megarl.processes.claimed_folder import claimed_folder
-from tests.support.processes import left_in_shared_memory, shared_memory, started
+from tests.support.processes import (
+    assert_on_loopback,
+    left_in_shared_memory,
+    listening,
+    shared_memory,
+    started,
+)
 from tests.support.running import ROOT, megarl_torchrun, overrides, small_job
 
 slow = pytest.mark.slow
 
 
-def listening(launcher):
-    """Each address with the end of its process's command line."""
-    found = set()
-    for process in (launcher, *launcher.children(recursive=True)):
-        with suppress(psutil.Error):
-            sockets = [each for each in process.net_connections() if not each.raddr]
-            found |= {
-                (*each.laddr, " ".join(process.cmdline())[:80]) for each in sockets if each.status != "CLOSE"
-            }
-    return found
-
-
 @pytest.mark.parametrize(
     ("kind", "ranks", "changes"),
     [
-        ("llama", 2, dict(rollout__tp=2)),
+        pytest.param("llama", 2, dict(rollout__tp=2), marks=slow),
         pytest.param("llama", 1, {}, marks=slow),
         pytest.param("llama", 2, dict(rollout__ranks=1, rollout__max_staleness=1), marks=slow),
         pytest.param("qwen3_moe", 2, dict(rollout__tp=2, rollout__attention_dp=2), marks=slow),
@@ -50,8 +42,7 @@ def test_every_socket_of_a_run_with_sglang_and_an_agent_is_on_loopback(
         process = psutil.Process(job.process.pid)
         job.until(lambda: seen.update(listening(process)) or job.steps == 2)
         job.ends(0)
-    addresses = {each: ipaddress.ip_address(each[0].removeprefix("::ffff:")) for each in seen}
-    assert len(seen) >= 3 and [each for each, address in addresses.items() if not address.is_loopback] == []
+    assert_on_loopback(seen)
     assert not left_in_shared_memory(before)
 
 

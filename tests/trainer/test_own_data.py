@@ -24,6 +24,7 @@ from tests.support.running import (
 from tests.support.tiny import make_tokenizer
 
 
+@pytest.mark.usefixtures("short_backoff")
 def test_a_reward_that_hangs_crashes_and_raises_leaves_only_whole_groups_to_train_on(models, tmp_path):
     faults = [None, "loop", "crash", None, "raise", "nan", None, None]
     settings = small_job(
@@ -51,6 +52,7 @@ def test_a_reward_that_hangs_crashes_and_raises_leaves_only_whole_groups_to_trai
     assert metrics["reward/mean"] == pytest.approx(sum(scored) / len(scored))
 
 
+@pytest.mark.usefixtures("short_backoff")
 def test_a_reward_that_always_fails_ends_the_run_before_its_first_step(models, tmp_path):
     settings = small_job(models["llama"], tmp_path)
     (tmp_path / "reward.py").write_text("def reward(response, row):\n    return row['gold']\n")

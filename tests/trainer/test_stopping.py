@@ -6,6 +6,7 @@ import subprocess
 import time
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import megarl
@@ -13,7 +14,13 @@ from megarl.config.run import RunConfig
 from megarl.engines.local import decoding
 from megarl.errors import RunError
 from megarl.trainer.watchdog import Watchdog
-from tests.support.processes import left_in_shared_memory, shared_memory, started
+from tests.support.processes import (
+    assert_on_loopback,
+    left_in_shared_memory,
+    listening,
+    shared_memory,
+    started,
+)
 from tests.support.running import (
     megarl_torchrun,
     outcome,
@@ -145,9 +152,9 @@ def test_a_store_that_went_with_rank_0_is_put_down_to_that_rank_but_no_other_mis
 def test_ctrl_c_under_megarl_torchrun_saves_and_exits_with_0(models, tmp_path):
     with started([*megarl_torchrun(2), *RECIPE, *endless(models, tmp_path)], tmp_path) as job:
         job.until(lambda: job.steps >= 1)
-        job.process.send_signal(
-            signal.SIGINT
-        )  # the ranks have sessions of their own, so no terminal signals them
+        assert_on_loopback(listening(psutil.Process(job.process.pid)))
+        # The ranks have sessions of their own, so no terminal signals them.
+        job.process.send_signal(signal.SIGINT)
         job.ends(0)
     assert f"Stopped by SIGINT. The same command resumes after step {job.steps}." in job.output
     assert "Traceback" not in job.output

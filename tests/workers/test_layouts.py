@@ -121,7 +121,8 @@ class Job:
 JOBS = {
     "single": Job(1, {}, DENSE + MOE),
     "dp2": Job(2, {}, DENSE + MOE),
-    "tp2": Job(2, dict(tp=2), DENSE + MOE),
+    "tp2": Job(2, dict(tp=2), MOE),
+    "tp2_dense": Job(2, dict(tp=2), DENSE, slow=True),
     "pp2": Job(2, dict(pp=2), DENSE + MOE, slow=True),
     "cp2": Job(2, dict(cp=2), DENSE + MOE),
     "tp2_pp2": Job(4, dict(tp=2, pp=2), DENSE),
