@@ -6,7 +6,8 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 # Tests in one file share their fixtures, so each worker takes whole files.
-WORKERS ?= 2
+# Three keep two cores busy, as tests also wait for timeouts and for other ranks.
+WORKERS ?= 3
 PYTEST = -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 STACK := requirements/python$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])').txt
 INSTALLED := $(VENV)/.installed

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from megarl.agents.endpoint import Endpoint as Endpoint
     from megarl.algorithms.algorithm import Algorithm as Algorithm
     from megarl.config import Config as Config
-    from megarl.config import load_config as load_config
+    from megarl.config.loading import load_config as load_config
     from megarl.envs.step import Step as Step
     from megarl.errors import UserError as UserError
     from megarl.objective import Objective as Objective
@@ -39,7 +39,7 @@ _MODULE_OF = {
     "Unscorable": "outcomes",
     "UserError": "errors",
     "launch": "trainer.launch",
-    "load_config": "config",
+    "load_config": "config.loading",
     "open_conversations": "trainer.supervision",
     "open_rollouts": "trainer.rollouts",
 }

@@ -8,7 +8,7 @@ from contextlib import suppress
 # The suite runs on CPU wherever it runs. Bytecode makes each of its many launches start sooner.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-os.environ["OMP_NUM_THREADS"] = "1"  # each core has a pytest worker of its own
+os.environ["OMP_NUM_THREADS"] = "1"  # pytest's workers already fill the cores
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # For tests/support/forked_sglang. pytest's workers inherit these, and so share one fork server.
 if "MEGARL_TEST_SESSION" not in os.environ:

@@ -15,7 +15,8 @@ import yaml
 
 from megarl.checkpoints.lock import locked
 from megarl.checkpoints.ownership import OwnedFile, OwnedFolder, replace_text
-from megarl.config import Config, dump_config
+from megarl.config import Config
+from megarl.config.loading import dump_config
 from megarl.errors import UserError
 
 logger = logging.getLogger(__name__)

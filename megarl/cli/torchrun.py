@@ -7,6 +7,7 @@ the nodes rendezvous through a file. The only TCP store is rank 0's, and nothing
 import fcntl
 import os
 import signal
+import socket
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -35,6 +36,12 @@ def torchrun(arguments: Sequence[str]) -> int:
         if run.parse_min_max_nnodes(options.nnodes)[1] == 1:
             folder = stack.enter_context(claimed_folder(Path(tempfile.gettempdir()), "megarl-rendezvous-"))
             options.rdzv_endpoint, options.local_addr = str(folder / "store"), "127.0.0.1"
+            # torchrun frees its MASTER_PORT seconds before rank 0 listens there, and another process may
+            # take it. This port stays reserved, and rank 0 can still bind it, as nothing listens on it here.
+            reserved = stack.enter_context(socket.socket())
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reserved.bind(("127.0.0.1", 0))
+            os.environ["MEGARL_STORE_PORT"] = str(reserved.getsockname()[1])
         elif not (os.path.isabs(options.rdzv_endpoint) and Path(options.rdzv_endpoint).parent.is_dir()):
             raise UserError(
                 "several nodes meet in a file: give --rdzv-endpoint the whole path of a new one, "

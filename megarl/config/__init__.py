@@ -1,6 +1,5 @@
-"""The typed configuration, loaded from YAML files and `key=value` arguments."""
+"""The typed configuration. `loading` reads it, and is not imported here, so that graders start sooner."""
 
-from megarl.config.loading import dump_config, load_config, public_settings
 from megarl.config.schema import Config
 
-__all__ = ["Config", "dump_config", "load_config", "public_settings"]
+__all__ = ["Config"]

@@ -92,7 +92,7 @@ def _job_store(world: int) -> dist.Store:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or not _is_one_node(world):
         store, *_ = next(dist.rendezvous("env://"))
     else:
-        port = int(os.environ["MASTER_PORT"])
+        port = int(os.environ.get("MEGARL_STORE_PORT") or os.environ["MASTER_PORT"])  # see cli/torchrun.py
         # `TCPStore` listens on all interfaces, whatever address it is given, unless it gets a socket.
         listening = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
         timeout = timedelta(seconds=_JOIN_SECONDS)

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from megarl.compat.interpreter_exit import outlive_stuck_threads
-from megarl.config import Config, load_config
+from megarl.config import Config
 from megarl.config.keys import walk
+from megarl.config.loading import load_config
 from megarl.errors import Outage, OutOfMemory, RunError, UserError, is_full_disk, printable
 from megarl.trainer.script_config import only_reading_config
 

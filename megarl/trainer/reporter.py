@@ -6,7 +6,8 @@ import os
 from collections.abc import Mapping
 
 from megarl.checkpoints.run_folder import RunFolder
-from megarl.config import Config, public_settings
+from megarl.config import Config
+from megarl.config.loading import public_settings
 from megarl.distributed.ranks import Job
 from megarl.errors import UserError
 from megarl.masking import is_secret, secrets_in

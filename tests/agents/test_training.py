@@ -70,6 +70,7 @@ def calls_apart(rows):
             yield call | {"labels": [-100] * start + call["labels"][start:]}
 
 
+@pytest.mark.slow
 def test_the_gradient_of_branches_is_that_of_each_call_apart_at_tp2_pp2(models, tmp_path):
     layout = dict(parallel__tp=2, parallel__pp=2, train__steps=1)
     settings = agent_job(models["llama"], tmp_path, "on_sdks.py:branching", **layout)

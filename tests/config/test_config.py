@@ -4,7 +4,7 @@ import re
 import pytest
 
 from megarl import UserError, load_config
-from megarl.config import dump_config
+from megarl.config.loading import dump_config
 
 REQUIRED = ["model.path=m", "data.train=a.jsonl", "reward.fn=r.py:f"]
 

@@ -8,7 +8,7 @@ import pytest
 
 from megarl.checkpoints import identity
 from megarl.cli.main import main
-from megarl.config import dump_config, load_config
+from megarl.config.loading import dump_config, load_config
 from megarl.masking import MASK, is_secret, masked
 from tests.support.running import overrides, small_job, train_here
 

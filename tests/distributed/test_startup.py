@@ -24,6 +24,7 @@ def test_ranks_raise_their_limit_on_open_files_and_every_device_group_waits_an_h
     assert set(trainer["minutes"].values()) == {60}
 
 
+@pytest.mark.slow
 def test_a_rank_raises_the_limit_of_torchruns_agent():
     rank = "from megarl.distributed.startup import raise_open_files_limit as lift; lift()"
     agent = f'ulimit -Sn 100; TORCHELASTIC_RUN_ID=1 "$0" -c "{rank}"; ulimit -Sn'

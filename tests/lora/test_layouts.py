@@ -11,7 +11,7 @@ from megarl.models.pretrained import Pretrained
 from tests.support import oracle
 from tests.support.adapters import EXPERTS, as_peft, make_adapter
 from tests.support.forking import run_ranks
-from tests.support.running import overrides
+from tests.support.running import overrides, selected_cases
 
 pytestmark = pytest.mark.layout
 
@@ -38,12 +38,12 @@ JOBS = {
     "tp2_ep2_etp1_dp2": (4, dict(tp=2, ep=2, etp=1), MOE),
     "pp2_vpp2": (2, dict(pp=2, vpp=2), ["dense", "moe"]),
 }
-QUICK = ("tp2_pp2", "cp2_ep2")
+QUICK = {"tp2_pp2": ["dense", "some_targets", "delta_net_moe"], "cp2_ep2": ["moe", "latent"]}
 
 
 class Lab:
-    def __init__(self, models, root):
-        self.models, self.root = models, root
+    def __init__(self, models, root, selected):
+        self.models, self.root, self.selected = models, root, selected
         self.rollouts = oracle.write_rollouts(root / "rollouts", *map(oracle.multi_turn_rows, (0, 1)))
         self.start, self.expected, self.launch = map(cache, (self._start, self._expected, self._launch))
 
@@ -66,7 +66,7 @@ class Lab:
             **{f"parallel.{key}": n for key, n in parallel.items()},
         }
         described = {}
-        for name in names:
+        for name in (name for name in names if (job, name) in self.selected):
             kind, _, (settings, _) = SCENARIOS[name]
             described[name] = overrides(
                 common | settings | {"model.path": self.models[kind], "lora.path": self.start(name)}
@@ -80,14 +80,14 @@ class Lab:
 
 
 @pytest.fixture(scope="module")
-def lab(models, tmp_path_factory):
-    return Lab(models, tmp_path_factory.mktemp("adapters"))
+def lab(models, tmp_path_factory, request):
+    return Lab(models, tmp_path_factory.mktemp("adapters"), selected_cases(request))
 
 
 @pytest.mark.parametrize(
     ("job", "name"),
     [
-        pytest.param(job, name, marks=[] if job in QUICK else [pytest.mark.slow])
+        pytest.param(job, name, marks=[] if name in QUICK.get(job, ()) else [pytest.mark.slow])
         for job, (_, _, names) in JOBS.items()
         for name in names
     ],

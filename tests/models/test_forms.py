@@ -28,7 +28,7 @@ def trained_export(source, folder, **changes):
     return exported
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "gemma3"])
+@pytest.mark.parametrize("kind", [pytest.param("qwen3_5", marks=pytest.mark.slow), "qwen3_5_moe", "gemma3"])
 def test_the_export_of_a_vision_model_has_its_keys_its_untrained_tensors_and_the_trained_text_model(
     models, tmp_path, kind
 ):

@@ -217,6 +217,7 @@ def test_math_works_outside_the_main_thread():
 
 
 @pytest.mark.skipif(not GSM8K.is_dir(), reason="needs OpenAI's GSM8K files")
+@pytest.mark.slow
 def test_math_agrees_with_every_mark_of_the_gsm8k_authors():
     verdicts = []
     for line in (GSM8K / "example_model_solutions.jsonl").read_text().splitlines():

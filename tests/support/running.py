@@ -83,3 +83,10 @@ def outcome(run_dir):
     files = [*run_dir.glob("hf/*.safetensors"), *run_dir.glob("trajectories/*"), *run_dir.glob("rollouts/*")]
     assert (run_dir / "status").read_text() == "finished\n"
     return metrics, {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def selected_cases(request):
+    """The `job` and `name` parameters of the module's tests that this session will run."""
+    items = [item for item in request.session.items if item.path == request.path]
+    parameters = [item.callspec.params for item in items if hasattr(item, "callspec")]
+    return {(each.get("job"), each.get("name")) for each in parameters}

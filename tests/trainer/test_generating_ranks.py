@@ -37,7 +37,7 @@ SGLANG = dict(rollout__engine="sglang", rollout__verify_every=2)
     ("kind", "ranks", "changes"),
     [
         ("llama", 4, dict(rollout__ranks=2, parallel__tp=2)),
-        ("llama", 2, dict(rollout__ranks=1, **SGLANG)),
+        pytest.param("llama", 2, dict(rollout__ranks=1, **SGLANG), marks=pytest.mark.slow),
         pytest.param("llama", 2, {}, marks=slow),
         pytest.param("llama", 1, dict(rollout__offload=True, **SGLANG), marks=slow),
         pytest.param("llama", 4, dict(rollout__ranks=2, rollout__tp=2, parallel__pp=2, **SGLANG), marks=slow),

@@ -17,7 +17,7 @@ from tests.support.processes import (
     shared_memory,
     started,
 )
-from tests.support.running import ROOT, megarl_torchrun, overrides, small_job
+from tests.support.running import ROOT, megarl_torchrun, overrides, run, small_job
 
 slow = pytest.mark.slow
 
@@ -67,3 +67,15 @@ def test_nodes_do_not_meet_in_a_folder_whose_locks_hold_on_one_node_only(tmp_pat
     monkeypatch.setattr(os, "environ", os.environ.copy())
     assert main(["torchrun", "--nnodes=2", f"--rdzv-endpoint={tmp_path}/store", "loop.py"]) == 2
     assert "MEGARL_RENDEZVOUS" in capsys.readouterr().err
+
+
+@slow
+def test_ranks_meet_although_another_process_has_taken_torchruns_port(tmp_path):
+    (tmp_path / "meet.py").write_text(
+        "import os, socket\n"
+        "from megarl.distributed.startup import from_first_rank\n"
+        "if os.environ['RANK'] == '0':\n"
+        "    taken = socket.create_server(('127.0.0.1', int(os.environ['MASTER_PORT'])))\n"
+        "print('met', from_first_rank('a', lambda: 7))\n"
+    )
+    assert run([*megarl_torchrun(2), tmp_path / "meet.py"], timeout=120).stdout.count("7") == 2

@@ -35,8 +35,18 @@ def assert_trained_as_the_oracle_would(model, folder, **options):
     assert max(step["rollout/logprob_gap"] for step in read_metrics(folder)) < 1e-4
 
 
-@pytest.mark.parametrize("window", [False, True])
-@pytest.mark.parametrize("estimator", ["grpo", "turn_returns", "gae"])
+@pytest.mark.parametrize(
+    ("estimator", "window"),
+    [
+        ("grpo", False),
+        ("turn_returns", True),
+        ("gae", True),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("grpo", True), ("turn_returns", False), ("gae", False)]
+        ),
+    ],
+)
 def test_each_way_of_giving_credit_matches_the_oracle_with_turns_merged_or_apart(
     models, tmp_path, estimator, window
 ):

@@ -124,7 +124,10 @@ class Hardest:
 """
 
 
-@pytest.mark.parametrize("sampler", [None, "unsolved", "own"])
+@pytest.mark.parametrize(
+    "sampler",
+    [pytest.param(None, marks=pytest.mark.slow), "unsolved", pytest.param("own", marks=pytest.mark.slow)],
+)
 def test_a_weighted_mix_resumes_to_the_bit_with_any_sampler(models, tmp_path, sampler):
     settings = small_job(models["llama"], tmp_path, data__weights="[3,1]", rollout__filter_groups=True)
     small = write_jsonl(tmp_path / "small.jsonl", [{"prompt": f"s{n}"} for n in range(3)])

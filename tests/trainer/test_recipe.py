@@ -150,6 +150,7 @@ def test_a_mistake_exits_with_status_2_and_one_line():
     assert result.stderr == "error: unknown key train.step; did you mean train.steps?\n"
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_mistake_that_one_rank_finds_is_said_once(models, tmp_path):
     settings = small_job(models["llama"], tmp_path, data__prompt_key="absent")
     errors = run([*torchrun(2), *RECIPE, *overrides(settings)], status=1).stderr

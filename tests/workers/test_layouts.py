@@ -13,7 +13,7 @@ from megarl.estimates.state import model_state
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle
 from tests.support.forking import run_ranks
-from tests.support.running import overrides
+from tests.support.running import overrides, selected_cases
 from tests.support.tiny import VOCAB
 
 pytestmark = pytest.mark.layout
@@ -116,16 +116,20 @@ class Job:
     parallel: dict
     scenarios: list
     slow: bool = False
+    slow_scenarios: tuple = ()
 
 
 JOBS = {
     "single": Job(1, {}, DENSE + MOE),
     "dp2": Job(2, {}, DENSE + MOE),
-    "tp2": Job(2, dict(tp=2), MOE),
-    "tp2_dense": Job(2, dict(tp=2), DENSE, slow=True),
+    "tp2": Job(2, dict(tp=2), DENSE + MOE, slow_scenarios=(*DENSE, "mixtral", "ppo_moe")),
     "pp2": Job(2, dict(pp=2), DENSE + MOE, slow=True),
-    "cp2": Job(2, dict(cp=2), DENSE + MOE),
-    "tp2_pp2": Job(4, dict(tp=2, pp=2), DENSE),
+    "cp2": Job(
+        2, dict(cp=2), DENSE + MOE, slow_scenarios=("mistral", "qwen3", "mixed_moe", "mixtral", "ppo_moe")
+    ),
+    "tp2_pp2": Job(
+        4, dict(tp=2, pp=2), DENSE, slow_scenarios=("qwen2_flat", "off_policy", "mistral", "gspo")
+    ),
     "tp4_no_sequence": Job(
         4,
         dict(tp=4, sequence=False),
@@ -156,7 +160,9 @@ JOBS = {
 
 def cases(wanted):
     return [
-        pytest.param(job, name, marks=[pytest.mark.slow] * JOBS[job].slow)
+        pytest.param(
+            job, name, marks=[pytest.mark.slow] * (JOBS[job].slow or name in JOBS[job].slow_scenarios)
+        )
         for job in JOBS
         for name in JOBS[job].scenarios
         if wanted(name)
@@ -173,10 +179,10 @@ def lopsided_steps():
 
 
 class Lab:
-    """Launches each job once, for all its scenarios."""
+    """Launches each job once, for all its scenarios that are selected."""
 
-    def __init__(self, models, root):
-        self.models, self.root = models, root
+    def __init__(self, models, root, selected):
+        self.models, self.root, self.selected = models, root, selected
         one_and_three = [oracle.make_row(0, 0, [4, 5], [6], 1), oracle.make_row(0, 1, [7, 8], [9, 9, 9], 3)]
         self.rollouts = {
             "random": oracle.write_rollouts(root / "random", oracle.random_rows(0), oracle.random_rows(1)),
@@ -199,7 +205,10 @@ class Lab:
     def _launch(self, job):
         folder = self.root / job
         folder.mkdir()
-        described = {name: self._describe(JOBS[job], name) for name in JOBS[job].scenarios}
+        slow = {name for name in JOBS[job].slow_scenarios if (job, name) not in self.selected}
+        described = {
+            name: self._describe(JOBS[job], name) for name in JOBS[job].scenarios if name not in slow
+        }
         (folder / "scenarios.json").write_text(json.dumps(described))
         try:
             run_ranks(JOBS[job].ranks, "tests.support.scenarios", folder)
@@ -224,8 +233,8 @@ class Lab:
 
 
 @pytest.fixture(scope="module")
-def lab(models, tmp_path_factory):
-    return Lab(models, tmp_path_factory.mktemp("layouts"))
+def lab(models, tmp_path_factory, request):
+    return Lab(models, tmp_path_factory.mktemp("layouts"), selected_cases(request))
 
 
 @pytest.mark.parametrize(("job", "name"), cases(lambda name: name != "token_mean"))
