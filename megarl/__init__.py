@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from megarl.objective import Objective as Objective
     from megarl.outcomes import Unscorable as Unscorable
     from megarl.trainer.launch import launch as launch
+    from megarl.trainer.rollouts import open_conversations as open_conversations
     from megarl.trainer.rollouts import open_rollouts as open_rollouts
     from megarl.trainer.run import Run as Run
-    from megarl.trainer.supervision import open_conversations as open_conversations
     from megarl.workers.actor import Actor as Actor
     from megarl.workers.critic import Critic as Critic
     from megarl.workers.policy import Policy as Policy
@@ -40,7 +40,7 @@ _MODULE_OF = {
     "UserError": "errors",
     "launch": "trainer.launch",
     "load_config": "config.loading",
-    "open_conversations": "trainer.supervision",
+    "open_conversations": "trainer.rollouts",
     "open_rollouts": "trainer.rollouts",
 }
 __all__ = list(_MODULE_OF)

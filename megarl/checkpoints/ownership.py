@@ -84,10 +84,6 @@ class OwnedFolder:
                 self._move_out_of_the_way(str(folder))
         (self.path / name).mkdir(parents=True, exist_ok=True)
 
-    def record(self, name: str) -> None:
-        """Records a file that a library has just created under a name of its own choosing."""
-        self.adopt([OwnedFile(name)])
-
     def write_text(self, name: str, text: str, is_lasting: bool = False) -> None:
         replace_text(path := self.claim(name, is_lasting=is_lasting), text)
         if not is_lasting:  # lasting files need no stamp: only megarl rewrites them, and often
@@ -105,7 +101,7 @@ class OwnedFolder:
 
     @contextmanager
     def recording(self, name: str) -> Iterator[None]:
-        """Records the files that a user's plug-in creates in the folder `name`, during the `with` block."""
+        """Records the files that a library or a plug-in creates in the folder `name`, during the block."""
         before = set((self.path / name).rglob("*"))
         try:
             yield

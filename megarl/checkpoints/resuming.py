@@ -66,6 +66,7 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
         self._writing: Future[None] | None = None
+        self._cancelled = threading.Event()
         if self._resume_from and not config.train.steps:
             raise UserError(
                 f"run.dir holds {self._resume_from}, and train.steps=0 evaluates model.path. "
@@ -85,7 +86,8 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         if error is None:
             self.wait()
         elif self._writing:
-            interrupted = self._writer.cancelled = isinstance(error, KeyboardInterrupt)
+            if interrupted := isinstance(error, KeyboardInterrupt):
+                self._cancelled.set()
             with suppress(TimeoutError):
                 if failure := self._writing.exception(_CANCEL_SECONDS if interrupted else None):
                     logger.warning(f"the checkpoint of step {self.step} was not saved: {failure}")
@@ -150,7 +152,7 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
             with suppress(FileNotFoundError):
                 sync(self._root.with_name("metrics.jsonl"))
         memories = [memory for learner in parts.learners.values() for memory in learner.memories]
-        self._writer = TensorWriter(folder, parts.slices, memories)
+        writer = TensorWriter(folder, parts.slices, memories, self._cancelled)
 
         def finish() -> None:
             if self._mesh.rank == 0 and (adapter := self._source.adapter):
@@ -161,7 +163,7 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
             elif self._mesh.rank == 0:
                 write_form(self._source, getattr(torch, dtype), folder / MODEL)
             with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                written = self._writer.write(self._writers)
+                written = writer.write(self._writers)
             commit_checkpoint(folder, written, self._config.checkpoint.keep, self._writers)
             self.seconds = time.monotonic() - began
 

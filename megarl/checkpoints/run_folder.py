@@ -7,7 +7,8 @@ import logging
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ MODEL_FILES = (
 MODELS = {"hf": "adapter", "best": "best-adapter"}
 """Each model's folder, and that of its adapter."""
 
+_INPUT_KEYS = ("model.path", "lora.path", "teacher.path", "rollout.replay", "data.train", "data.eval")
 _STARTUP_FILES = ("config.yaml", "versions.json", "status", "metrics.jsonl")
 # Releases up to 0.2.0 kept no record. These are the names that they wrote.
 _LEGACY_FILES = (
@@ -148,17 +150,11 @@ class RunFolder(OwnedFolder):
         models += [MODELS[name] for name in models if config.lora.is_on]
         replaced = [(self.path / name).resolve() for name in models if config.train.steps]
         moved = [(self.path / name).resolve() for name in self._existing_files()] if starts_over else []
-        inputs: dict[str, Sequence[str | None]] = {
-            "model.path": [config.model.path],
-            "lora.path": [config.lora.path],
-            "teacher.path": [config.teacher.path],
-            "rollout.replay": [config.rollout.replay],
-            "data.train": config.data.train,
-            "data.eval": config.data.eval,
-        }
         moved = [file for file in moved if file.parent != self.path.resolve()]
-        for key, paths in inputs.items():
-            for path in (Path(name).resolve() for name in paths if name):
+        for key in _INPUT_KEYS:
+            value = attrgetter(key)(config)
+            names = value if isinstance(value, list) else [value]
+            for path in (Path(name).resolve() for name in names if name):
                 if path in replaced or any(path in (file, file.parent) for file in moved):
                     raise UserError(
                         f"{key} is an output of the earlier run in {self.path}, or stands where this one "

@@ -3,8 +3,9 @@
 import json
 import pickle
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from torch import Tensor
@@ -38,23 +39,22 @@ class State:
         (checkpoint / STATE_FILE).write_text(json.dumps(stored, indent=1))
 
 
+@dataclass(frozen=True, repr=False)
 class TensorWriter:
     """Writes live tensors, not copies. No optimizer may step until it is done, but offloading is safe."""
 
-    def __init__(
-        self, checkpoint: Path, slices: Sequence[TensorSlice], memories: Sequence[Offloadable]
-    ) -> None:
-        self._folder, self._slices, self._memories = checkpoint / TENSORS, slices, memories
-        self.cancelled = False  # another thread may set this
-        self._folder.mkdir(exist_ok=True)
+    checkpoint: Path
+    slices: Sequence[TensorSlice]
+    memories: Sequence[Offloadable]
+    cancelled: Event = field(default_factory=Event)  # another thread may set this
 
     def write(self, ranks: HostGroup) -> WrittenFile:
-        return save_slices(self._slices, self._copy_to_host, self._folder, ranks.group)
+        return save_slices(self.slices, self._copy_to_host, self.checkpoint / TENSORS, ranks.group)
 
     def _copy_to_host(self, view: Tensor) -> Tensor:
-        if self.cancelled:
+        if self.cancelled.is_set():
             raise RunError("it was interrupted")
-        return copy_to_host(self._memories, view)
+        return copy_to_host(self.memories, view)
 
 
 def open_tensors(checkpoint: Path) -> Reader:

@@ -16,9 +16,7 @@ class JobLimit:
 
     def __init__(self, job: Job, name: str, limit: int) -> None:
         self._store, self._key, self._limit = job.store, f"limit/{name}", limit
-        self._pause = max(
-            0.02, job.size / 2000
-        )  # seconds; longer in a large job, as all ranks poll one store
+        self._pause = max(0.02, job.size / 2000)  # seconds; longer in a large job, as all poll one store
         self._turn, self._jitter = asyncio.Lock(), random.Random()
 
     @asynccontextmanager

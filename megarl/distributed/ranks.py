@@ -3,7 +3,7 @@
 import os
 import resource
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -40,11 +40,6 @@ def new_host_group(ranks: range) -> Any:
     return dist.new_group(list(ranks), backend="gloo", timeout=_HOST_TIMEOUT)
 
 
-def new_device_group(ranks: Iterable[int]) -> Any:
-    """Creates a process group for tensors, which uses NCCL on GPUs."""
-    return dist.new_group(list(ranks), timeout=DEVICE_TIMEOUT)
-
-
 class Job(HostGroup):
     """All the processes that torchrun started.
 
@@ -65,7 +60,7 @@ class Job(HostGroup):
         if layout.world == self.size:
             return Mesh(self, layout, self.group, self.device_group)
         ranks = range(layout.world)
-        on_host, on_device = new_host_group(ranks), new_device_group(ranks)
+        on_host, on_device = new_host_group(ranks), dist.new_group(list(ranks), timeout=DEVICE_TIMEOUT)
         return Mesh(self, layout, on_host, on_device) if self.rank in ranks else None
 
     def replicas(self, ranks: range, tp: int) -> "Replicas | None":

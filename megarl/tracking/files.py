@@ -16,6 +16,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from megarl.checkpoints.ownership import UNFINISHED
 from megarl.distributed.groups import HostGroup
 from megarl.errors import failure_of
 from megarl.samples import Trajectory
@@ -67,7 +68,7 @@ def write_trajectories(path: Path, step: int, local: Sequence[Trajectory], ranks
         group_id: encode([step, *_fields_of(member)] for member in members)
         for group_id, members in groupby(local, attrgetter("group_id"))
     }
-    unfinished, problem = path.with_name(f".unfinished-{path.name}"), None
+    unfinished, problem = path.with_name(UNFINISHED + path.name), None
     if ranks.rank == 0:
         problem = failure_of(lambda: _create(unfinished, header))
     sizes = ranks.merge({group_id: len(text) for group_id, text in groups.items()})  # also waits for rank 0

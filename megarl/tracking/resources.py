@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from megarl.checkpoints.ownership import OwnedFolder
 from megarl.distributed.ranks import Mesh
-from megarl.tracking.tracker import Outputs
 
 
 def peak_memory(mesh: Mesh) -> dict[str, float]:
@@ -22,7 +22,7 @@ def peak_memory(mesh: Mesh) -> dict[str, float]:
 
 
 @contextmanager
-def trace(folder: Outputs, step: int, mesh: Mesh) -> Iterator[None]:
+def trace(folder: OwnedFolder, step: int, mesh: Mesh) -> Iterator[None]:
     """Profiles one rank of each pipeline stage, for Perfetto. All ranks enter this together."""
     traced_ranks = range(0, mesh.size, mesh.size // mesh.layout.pp)
     names = {rank: f"profile/step_{step:06}_rank_{rank}.json.gz" for rank in traced_ranks}

@@ -3,14 +3,13 @@
 import json
 import logging
 import math
-import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
-from typing import Any, Protocol
+from contextlib import contextmanager
+from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from megarl.checkpoints.ownership import OwnedFolder
 from megarl.config.run import LogConfig
 
 logger = logging.getLogger(__name__)
@@ -20,25 +19,11 @@ _WANDB_RUN_FILE = ".wandb-id"  # holds the W&B run's id and the last step sent
 _WANDB_PRIVACY: dict[str, Any] = {"x_disable_meta": True, "console": "off", "disable_git": True}
 
 
-class Outputs(Protocol):
-    """The part of `RunFolder` that loggers use to record the files that they write."""
-
-    path: Path
-
-    def claim(self, name: str, step: int | None = None) -> Path: ...
-
-    def make_folder(self, name: str) -> None: ...
-
-    def record(self, name: str) -> None: ...
-
-    def recording(self, name: str) -> AbstractContextManager[None]: ...
-
-
 class Tracker:
     """Logs metrics, on rank 0 only. Only a failure to write `metrics.jsonl` stops the run."""
 
     def __init__(
-        self, config: LogConfig, folder: Outputs, settings: Mapping[str, Any], steps_done: int = 0
+        self, config: LogConfig, folder: OwnedFolder, settings: Mapping[str, Any], steps_done: int = 0
     ) -> None:
         """`settings` is the config that W&B shows. TensorBoard's steps after `steps_done` are purged."""
         self.folder = folder
@@ -86,13 +71,10 @@ class Tracker:
 
     def _open_tensorboard(self, steps_done: int) -> SummaryWriter:
         """`SummaryWriter` names its own file, so the file is recorded after it is created."""
-        folder, suffix = self.folder.path / "tensorboard", f".{secrets.token_hex(4)}"
-        self.folder.make_folder(folder.name)
+        self.folder.make_folder("tensorboard")
         purge_step = steps_done + 1 if steps_done else None
-        writer = SummaryWriter(folder, purge_step=purge_step, filename_suffix=suffix)
-        for path in folder.glob(f"*{suffix}"):
-            self.folder.record(f"{folder.name}/{path.name}")
-        return writer
+        with self.folder.recording("tensorboard"):
+            return SummaryWriter(self.folder.path / "tensorboard", purge_step=purge_step)
 
     def _start_wandb(self, project: str, settings: Mapping[str, Any], steps_done: int) -> None:
         """W&B cannot rewind. If its run is past `steps_done`, start a new one and resend `metrics.jsonl`."""

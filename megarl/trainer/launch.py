@@ -7,8 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
@@ -47,8 +46,11 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
         if config.parallel.tp > 1:
             # Megatron relies on a single queue to order its TP collectives. CUDA reads this at start-up.
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-        with _hide_full_disk_tracebacks():
-            train(config)
+        # On a full disk, TensorBoard's writer thread would print a traceback next to our message.
+        original = threading.excepthook
+        threading.excepthook = lambda failure: None if is_full_disk(failure.exc_value) else original(failure)
+        train(config)
+        threading.excepthook = original
     except UserError as error:
         fail(f"error: {error}", 2)
     except KeyboardInterrupt:
@@ -64,15 +66,6 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
         fail(where + traceback.format_exc().rstrip(), 1)
     if config.env.cls:
         outlive_stuck_threads()
-
-
-@contextmanager
-def _hide_full_disk_tracebacks() -> Iterator[None]:
-    """On a full disk, TensorBoard's writer thread would print a traceback next to our message."""
-    original = threading.excepthook
-    threading.excepthook = lambda failure: None if is_full_disk(failure.exc_value) else original(failure)
-    yield
-    threading.excepthook = original
 
 
 def usage() -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -180,6 +181,9 @@ def lora_lr_warning(config: Config) -> str | None:
     return f"train.lr={config.train.lr:g} suits full fine-tuning; an adapter usually needs ten times that"
 
 
+WARNINGS = (greedy_repeats_warning, staleness_warning, lora_lr_warning)
+
+
 def choose_layers(choice: str, on_cuda: bool) -> str:
     if choice == "local":
         return choice
@@ -291,25 +295,19 @@ def _make_paths_absolute(config: Config) -> None:
     def data_entry(entry: str) -> str:
         return entry if is_hub_name(entry) else absolute(entry)
 
+    def convert(function: Callable[[str], str], *keys: str) -> None:
+        for section, name in (key.split(".") for key in keys):
+            if value := getattr(getattr(config, section), name):
+                value = list(map(function, value)) if isinstance(value, list) else function(value)
+                setattr(getattr(config, section), name, value)
+
     config.run.dir = absolute(config.run.dir)
-    config.model.path = folder_or_hub_name(config.model.path)
-    config.lora.path = config.lora.path and folder_or_hub_name(config.lora.path)
-    config.teacher.path = config.teacher.path and folder_or_hub_name(config.teacher.path)
-    config.data.train = list(map(data_entry, config.data.train))
-    config.data.eval = list(map(data_entry, config.data.eval))
-    config.data.sampler = config.data.sampler and plugin(config.data.sampler)
+    convert(absolute, "rollout.replay", "rollout.store")
+    convert(folder_or_hub_name, "model.path", "lora.path", "teacher.path")
+    convert(data_entry, "data.train", "data.eval")
+    convert(plugin, "reward.fn", "reward.group_fn", "eval.reward_fn", "eval.pass_fn", "agent.fn", "env.cls")
+    convert(plugin, "data.sampler", "algorithm.estimator", "algorithm.loss", "log.trajectories")
     if os.path.isfile(absolute(config.data.chat_template or ".")):
-        config.data.chat_template = absolute(str(config.data.chat_template))
-    config.rollout.replay = config.rollout.replay and absolute(config.rollout.replay)
-    config.rollout.store = config.rollout.store and absolute(config.rollout.store)
-    config.reward.fn = list(map(plugin, config.reward.fn))
-    config.reward.group_fn = list(map(plugin, config.reward.group_fn))
-    config.eval.reward_fn = list(map(plugin, config.eval.reward_fn))
-    config.eval.pass_fn = config.eval.pass_fn and plugin(config.eval.pass_fn)
-    config.agent.fn = config.agent.fn and plugin(config.agent.fn)
-    config.env.cls = config.env.cls and plugin(config.env.cls)
+        convert(absolute, "data.chat_template")
     if config.env.cls == "tools" and (tools := config.env.args.get("tools")):
         config.env.args["tools"] = list(map(plugin, [tools] if isinstance(tools, str) else tools))
-    config.algorithm.estimator = plugin(config.algorithm.estimator)
-    config.algorithm.loss = plugin(config.algorithm.loss)
-    config.log.trajectories = list(map(plugin, config.log.trajectories))

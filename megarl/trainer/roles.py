@@ -4,8 +4,6 @@ import logging
 from collections.abc import Mapping
 from contextlib import closing
 
-from megarl.checkpoints.identity import measurement
-from megarl.checkpoints.models import BestModel
 from megarl.checkpoints.resuming import Checkpoints
 from megarl.distributed.ranks import Mesh
 from megarl.generation.engine_choice import make_engine
@@ -27,19 +25,17 @@ class Trainer:
         config, job, rows, resources = context.config, context.job, context.rows, context.resources
         data_digest = rows.train.digest if rows.train else None
         checkpoints = resources.enter_context(Checkpoints(config, context.source, data_digest, mesh))
-        unreported = _prepare_folder(context, checkpoints, revisions) if job.rank == 0 else None
-        unreported = mesh.broadcast(unreported)
-        reported_steps = checkpoints.step - 1 if unreported else checkpoints.step
+        is_pending = _prepare_folder(context, checkpoints, revisions) if job.rank == 0 else None
+        if not mesh.broadcast(is_pending):
+            checkpoints.unreported = None
+        reported_steps = checkpoints.step - 1 if checkpoints.unreported else checkpoints.step
         self.reporter = Reporter(config, context.folder, job, context.display, reported_steps)
         resources.callback(self.reporter.close)
         self.stop = context.listen_for_stops()
-        self.channel = best = None
+        self.channel = None
         if config.rollout.ranks:
             self.channel = resources.enter_context(ControlChannel(job, config.rollout.ranks))
-        if config.checkpoint.best and config.train.steps:
-            measured_by = measurement(config, checkpoints.identity, rows.eval.digest if rows.eval else None)
-            best = BestModel(config, mesh, context.folder, measured_by)
-        self.steps = Steps(context, best, self.reporter, checkpoints, unreported, self.stop)
+        self.steps = Steps(context, self.reporter, checkpoints, self.stop)
         resources.callback(self.steps.abandon)
         self.shutdown = resources.enter_context(Shutdown(context, self.reporter, self.steps))
 
@@ -66,10 +62,8 @@ def serve_trainers(context: RankContext) -> None:
     stop.ignore_requests()
 
 
-def _prepare_folder(
-    context: RankContext, checkpoints: Checkpoints, revisions: Mapping[str, str]
-) -> dict[str, float] | None:
-    """Prepares the run folder on rank 0. Returns the checkpoint's metrics if its evaluation is pending."""
+def _prepare_folder(context: RankContext, checkpoints: Checkpoints, revisions: Mapping[str, str]) -> bool:
+    """Prepares the run folder on rank 0. Returns whether the checkpoint's evaluation is still pending."""
     config, folder, job, step = context.config, context.folder, context.job, checkpoints.step
     folder.begin(config, step, revisions)
     for change in checkpoints.changes:
@@ -84,6 +78,6 @@ def _prepare_folder(
                 folder.claim(f"logs/sglang-{rank}.log")
                 folder.claim(f"logs/sglang-{rank}/config.json")
     if not checkpoints.unreported or folder.has_evaluation_of(step):
-        return None
+        return False
     folder.truncate_metrics_from(step)
-    return checkpoints.unreported
+    return True

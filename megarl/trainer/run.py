@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,13 +15,7 @@ from megarl.distributed.ranks import Mesh
 from megarl.distributed.startup import world_size
 from megarl.errors import Interrupted, StepAbandoned, UserError
 from megarl.trainer.inputs import open_source
-from megarl.trainer.resolve import (
-    greedy_repeats_warning,
-    lora_lr_warning,
-    pin_revisions,
-    resolve,
-    staleness_warning,
-)
+from megarl.trainer.resolve import WARNINGS, pin_revisions, resolve
 from megarl.trainer.script_config import stop_if_only_reading_config
 from megarl.trainer.startup import RankContext
 
@@ -65,9 +58,8 @@ class Run:
     def __enter__(self) -> "Run":
         from megarl.trainer.roles import Trainer, serve_trainers
 
-        resources = ExitStack()
         with ExitStack() as on_failure:
-            on_failure.enter_context(resources)
+            resources = on_failure.enter_context(ExitStack())
             context = RankContext(self.config, self.source, RunFolder(self.dir), resources)
             if context.mesh:
                 self._trainer = Trainer(context, context.mesh, self._revisions)
@@ -79,9 +71,7 @@ class Run:
             outlive_stuck_threads()
         raise SystemExit(0)
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         """Closes the run. A step that a stop signal has interrupted ends the block without an exception."""
         trainer = self._opened
         with trainer.context.resources as resources:
@@ -89,7 +79,7 @@ class Run:
                 trainer.steps.stop_after_error(error)
             elif error:
                 trainer.shutdown.after_failure(error)
-                resources.pop_all().__exit__(kind, error, traceback)
+                resources.pop_all().__exit__(type(error), error, error.__traceback__)
             elif not (self._is_finished or self.stopped):
                 self._leave_unfinished()
         return isinstance(error, Interrupted)
@@ -160,7 +150,7 @@ class Run:
         )
         for line in context.inputs.describe(context.rows):
             logger.info(line)
-        for warning in (greedy_repeats_warning, staleness_warning, lora_lr_warning):
+        for warning in WARNINGS:
             if problem := warning(config):
                 self._warn(problem)
 

@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from megarl.checkpoints.identity import measurement
 from megarl.checkpoints.models import BestModel
 from megarl.checkpoints.parts import Parts, Stateful
 from megarl.checkpoints.resuming import Checkpoints, Snapshot
@@ -59,19 +60,16 @@ class Steps:
     """Counts a loop's steps, and does the work between them. All ranks call its methods together."""
 
     def __init__(
-        self,
-        context: RankContext,
-        best: BestModel | None,
-        reporter: Reporter,
-        checkpoints: Checkpoints,
-        unreported: Mapping[str, float] | None,
-        stop: StopRequests,
+        self, context: RankContext, reporter: Reporter, checkpoints: Checkpoints, stop: StopRequests
     ) -> None:
-        """`unreported` holds the metrics of the checkpoint's step, if its evaluation is still pending."""
         assert context.mesh
         self._context, self._config, self._mesh = context, context.config, context.mesh
-        self._best, self._reporter, self._checkpoints = best, reporter, checkpoints
-        self._unreported, self._stop, self._budget_record = unreported, stop, context.budget_record
+        self._reporter, self._checkpoints, self._stop = reporter, checkpoints, stop
+        self._best = None
+        if self._config.checkpoint.best and self._config.train.steps:
+            eval_digest = context.rows.eval.digest if context.rows.eval else None
+            measured_by = measurement(self._config, checkpoints.identity, eval_digest)
+            self._best = BestModel(self._config, self._mesh, context.folder, measured_by)
         self._rollouts: Rollouts | None = None  # until the loop asks for steps
         self._parts = Parts({})
         # The state after the last finished step. By the time an update fails, more prompts have been taken.
@@ -144,7 +142,7 @@ class Steps:
             return True
         is_free = self._save_lock.acquire(blocking=False)
         for learner in self._parts.learners.values() if self._config.train.steps else ():
-            learner.optimizer.wait_for_readers = _block_forever  # blocks any further optimizer step
+            learner.optimizer.wait_for_readers = threading.Event().wait  # no further step can pass this
         is_intact = is_free and self.is_unsaved and self._snapshot_revisions == self._revisions()
         try:
             self._checkpoints.rescue(self._parts, self._snapshot if is_intact else None)
@@ -164,13 +162,14 @@ class Steps:
     def _start(self) -> None:
         self.started = True
         self._checkpoints.restore(self._parts)
-        if recorded := self._mesh.broadcast(self._budget_record.load() if self._mesh.rank == 0 else None):
+        recorded = self._context.budget_record.load() if self._mesh.rank == 0 else None
+        if recorded := self._mesh.broadcast(recorded):
             for actor in self._actors:
                 actor.budget.lower(recorded)
         if self._mesh.device.type in TRIAL_DEVICES and self._actors and self.done < self._config.train.steps:
             self._try_worst_micro_batch(self._actors[0])
-        if self.done == 0 or self._unreported:
-            self._reporter.log(self._unreported or {})
+        if self.done == 0 or self._checkpoints.unreported:
+            self._reporter.log(self._checkpoints.unreported or {})
             self._evaluate()
             self._report()
 
@@ -210,7 +209,7 @@ class Steps:
         if tokens >= configured:
             return {}
         if self._mesh.rank == 0:
-            self._budget_record.lower(tokens)
+            self._context.budget_record.lower(tokens)
         return {"memory/micro_batch_tokens": tokens}
 
     def _begin_step(self) -> None:
@@ -311,10 +310,6 @@ def seed_step(seed: int, step: int) -> None:
     random.seed(derived)
     np.random.seed(derived)
     torch.manual_seed(derived)
-
-
-def _block_forever() -> None:
-    threading.Event().wait()
 
 
 def _is_due(step: int, every: int) -> bool:

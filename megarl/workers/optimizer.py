@@ -45,14 +45,12 @@ def wrap_in_ddp(stages: Sequence[Stage], config: TrainConfig) -> list[Any]:
         # Free the weights first, or they would be on the device twice while DDP allocates its buffers.
         parameter.data = parameter.new_zeros(()).expand_as(parameter)
     return_to_driver(parameters[0].device)
-    transformer = stages[0].config
+    transformer, overlaps = stages[0].config, config.overlap_grad_reduce
     ddp = DistributedDataParallelConfig(
-        grad_reduce_in_fp32=True,
-        use_distributed_optimizer=True,
-        overlap_grad_reduce=config.overlap_grad_reduce,
+        grad_reduce_in_fp32=True, use_distributed_optimizer=True, overlap_grad_reduce=overlaps
     )
     modules = [DistributedDataParallel(transformer, ddp, stage) for stage in stages]
-    if config.overlap_grad_reduce:
+    if overlaps:
         no_sync = [module.no_sync for module in modules]
         transformer.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
     # With no token count, Megatron only sums the gradients: the loss is already normalised.
@@ -70,7 +68,7 @@ class Optimizer:
         self.first_step = 1  # the run's step of the first update, from which the schedule counts
         self.lr = config.lr
         # Blocks while something, such as a checkpoint's writer, still reads the master weights and moments.
-        self.wait_for_readers: Callable[[], None] = lambda: None
+        self.wait_for_readers: Callable[[], object] = lambda: None
         self._slices = list(owned_slices(modules))
         names = {p: name for module in modules for name, p in module.named_parameters() if p.requires_grad}
         self._norm_gradients = [
