@@ -122,6 +122,11 @@ def test_a_field_that_changes_the_maths_of_a_newer_family_is_refused_by_name(mod
         families.read_architecture(json.loads((models[kind] / "config.json").read_text()) | change)
 
 
+def test_layers_with_equal_ropes_share_one_object_by_which_the_local_engine_finds_their_rotation(models):
+    ropes = [layer.blocks[0].rope for layer in Pretrained(str(models["gemma3"])).architecture.layers]
+    assert len(set(map(id, ropes))) == len(set(ropes)) < len(ropes)
+
+
 def test_sglang_serves_a_window_that_it_ignores_only_while_no_sequence_outgrows_it(models):
     windows, gemma = (Pretrained(str(models[kind])).architecture for kind in ("windows", "gemma3"))
     check_engine_layout(windows, "sglang", EngineLayout(), 1, context=5)

@@ -43,7 +43,13 @@ class Rope:
         else:
             derive = ROPE_INIT_FUNCTIONS[parameters["rope_type"]]
             frequencies, amplitude = derive(fields.parsed, layer_type=layer_type)
-        return cls(tuple(frequencies.cpu().tolist()), amplitude)
+        return cls._interned(tuple(frequencies.cpu().tolist()), amplitude)
+
+    @classmethod
+    @cache
+    def _interned(cls, frequencies: tuple[float, ...], amplitude: float) -> Self:
+        """Equal ropes are one object, so that the local engine can find a layer's rotation by `id`."""
+        return cls(frequencies, amplitude)
 
     @property
     def dimensions(self) -> int:
