@@ -8,10 +8,10 @@ from megarl.cli.dry_run import dry_run
 from megarl.cli.suggestions import suggest
 from megarl.config import Config
 from megarl.distributed.layout import Layout
-from megarl.engines.merging import describe_merged
 from megarl.errors import UserError
 from megarl.estimates import scale
 from megarl.estimates.memory import CONTEXTS, FRAGMENTATION, GIB, MemoryModel
+from megarl.generation.engine_choice import describe_merged
 from megarl.models.layouts import node_problem
 from megarl.models.table import parameter_count
 from megarl.resharding.flows import BETWEEN_NODES, WITHIN_NODE
@@ -38,7 +38,8 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
         f"{config.model.path} in {config.model.dtype} on {devices}: "
         f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}, EP {layout.ep}"
     )
-    trained = source.adapter.size if source.adapter else parameter_count(source.architecture)
+    model = source.architecture
+    trained = source.adapter.size if source.adapter else parameter_count(model)
     print(f"Parameters that are trained: {trained:,}")
     if problem := lora_lr_warning(config):
         print(f"warning: {problem}")
@@ -47,9 +48,7 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
     longest = 0 if config.rollout.replay else dry_run(config, source)
     gpu = None if gpus == 0 else gpu_gib * GIB
     teacher = source.teacher.architecture if source.teacher else None
-    memory = MemoryModel(
-        source.architecture, config, gpu, longest, algorithm.needs_critic, source.adapter, teacher
-    )
+    memory = MemoryModel(model, config, gpu, longest, algorithm.needs_critic, source.adapter, teacher)
     _show_memory(memory, layout, per_node)
     for name, size in scale.stored_columns(memory).items():
         print(f"A step's {name} take up to {size / GIB:,.1f} GiB in the sample store.")
@@ -106,10 +105,11 @@ def _show_steps(config: Config, layout: Layout) -> None:
 
 def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
     estimate = memory.estimate(layout)
-    parts = vars(estimate.state) | {"activations": estimate.activations}
+    trainer = estimate.trainer
+    parts = vars(trainer.state) | {"activations": trainer.activations}
     shares = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
     print(f"\nEstimated GiB {'on the fullest GPU' if memory.gpu else 'in the fullest trainer process'}")
-    columns = f"; routes and supports {estimate.columns / GIB:.1f}" if estimate.columns else ""
+    columns = f"; routes and supports {trainer.columns / GIB:.1f}" if trainer.columns else ""
     print(f"  training {estimate.training / GIB:7.1f}  (the actor's {shares}{columns})")
     rollout = memory.config.rollout
     if memory.config.generates and (memory.gpu or rollout.engine == "local"):

@@ -30,20 +30,6 @@ _USUAL_PROMPT = 1024  # the tokens assumed if `data.max_prompt_tokens` is unset
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """The bytes on the fullest device in each phase of a step, including the margins."""
-
-    state: ModelMemory
-    activations: float
-    columns: float  # routes and sampling supports, for all of the rank's samples in a step
-    training: float
-    sync: float
-    rollout: float
-    capacity: Capacity  # of a replica
-    host: float  # host memory for each GPU
-
-
-@dataclass(frozen=True)
 class TrainerMemory:
     """The trainer's bytes on a rank of one pipeline stage, without margins."""
 
@@ -51,7 +37,7 @@ class TrainerMemory:
     offloadable: float  # all models' weights and optimizer states, which an offload moves to the host
     resident: float  # `offloadable` and the gradients
     activations: float
-    columns: float
+    columns: float  # routes and sampling supports, for all of the rank's samples in a step
     on_host: float  # with `train.optimizer_offload`
 
     @property
@@ -68,6 +54,18 @@ class EngineMemory:
     generating: float
     capacity: Capacity
     on_host: float = 0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The bytes on the fullest device in each phase of a step, including the margins."""
+
+    trainer: TrainerMemory  # of the fullest pipeline stage, without margins
+    training: float
+    sync: float
+    rollout: float
+    capacity: Capacity  # of a replica
+    host: float  # host memory for each GPU
 
 
 def longest_episode(config: Config) -> int:
@@ -106,9 +104,7 @@ class MemoryModel:
             trainer_resident, idle, sending = 0, 0, max(resident + self._fp8_copy_bytes(stages), engine.idle)
         on_host = max(s.on_host + (s.offloadable if rollout.offload else 0) for s in stages)
         return Estimate(
-            fullest.state,
-            fullest.activations,
-            fullest.columns,
+            fullest,
             training=self.margin + fullest.peak + idle,
             sync=self.margin + sending + self._bucket_bytes,
             rollout=self.margin + trainer_resident + engine.generating,
@@ -197,14 +193,10 @@ class MemoryModel:
         reference = state.weights if config.algorithm.kl_coef > 0 and not self.adapter else 0
         teacher = model_state(self.teacher, layout, pp_rank, width).weights if self.teacher else 0
         offloadable = teacher + learners * (state.weights + state.optimizer) + reference
-        return TrainerMemory(
-            state,
-            offloadable,
-            resident=offloadable + learners * state.gradients,
-            activations=self._training_pass(layout).peak_bytes(pp_rank),
-            columns=self._column_bytes(layout, pp_rank),
-            on_host=learners * on_host,
-        )
+        resident = offloadable + learners * state.gradients
+        activations = self._training_pass(layout).peak_bytes(pp_rank)
+        columns = self._column_bytes(layout, pp_rank)
+        return TrainerMemory(state, offloadable, resident, activations, columns, learners * on_host)
 
     def _column_bytes(self, layout: Layout, pp_rank: int) -> float:
         rollout, chunks = self.config.rollout, stage_layers(self.model, layout)[pp_rank :: layout.pp]

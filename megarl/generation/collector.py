@@ -17,7 +17,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarl.concurrency import DaemonThreads, event_loop, loop_in_background, run_to_end, wait_for
 from megarl.data.order import Prompt, PromptOrder
@@ -52,8 +52,7 @@ class Collection:
         return [info for group in self.samples.values() for info in group]
 
 
-@dataclass(frozen=True)
-class _RoundReport:
+class _RoundReport(NamedTuple):
     """What the ranks exchange at the end of a round."""
 
     progress: Progress
@@ -62,12 +61,7 @@ class _RoundReport:
     keep_generating: bool  # in `generate_ahead`, some rank's `until` is not done yet
 
     def __or__(self, other: "_RoundReport") -> "_RoundReport":
-        return _RoundReport(
-            self.progress | other.progress,
-            self.has_lost_engine or other.has_lost_engine,
-            self.is_interrupted or other.is_interrupted,
-            self.keep_generating or other.keep_generating,
-        )
+        return _RoundReport(*map(operator.or_, self, other))
 
 
 class Collector(AbstractContextManager["Collector"]):
@@ -92,7 +86,7 @@ class Collector(AbstractContextManager["Collector"]):
         self.engine = engine = PausableEngine(
             runner.engine, settings.group_size, stamps_versions=demand.staleness > 0
         )
-        self._groups = GroupRunner(runner.through(engine), scorer, acceptance, concurrency)
+        self._groups = GroupRunner(replace(runner, engine=engine), scorer, acceptance, concurrency)
         rank = engine.leaders[0] + ranks.rank  # in the job, where the generating ranks come last
         self._replica = engine.leaders.index(rank) if rank in engine.leaders else None
         if engine.lockstep:  # a leader gets its whole share of a wave, and cuts it into batches
@@ -216,12 +210,8 @@ class Collector(AbstractContextManager["Collector"]):
                 await self._groups.wait_for_progress(ROUND_SECONDS)
         ended, groups = self._groups.progress()
         self._finished |= {group.group_id: group for group in groups}
-        report = _RoundReport(
-            self._progress(ended, groups),
-            self.engine.has_lost_engine,
-            self._is_interrupted(),
-            keep_generating=not (until and until.done()),
-        )
+        progress, keep_generating = self._progress(ended, groups), not (until and until.done())
+        report = _RoundReport(progress, self.engine.has_lost_engine, self._is_interrupted(), keep_generating)
         if self._ranks.size == 1:
             return report
         return await self._exchange_thread.call(partial(self._ranks.reduce, report, operator.or_)) or report
@@ -238,12 +228,9 @@ class Collector(AbstractContextManager["Collector"]):
         use, held = self.engine.take_cache_use(scheduler.forecast.tokens_per_second)
         limit, change = scheduler.cache_tokens, abs(held - scheduler.held[replica])
         has_changed = limit and scheduler.forecast.need and change > NOTABLE_SHARE * limit
-        return Progress(
-            {replica: ended} if ended else {},
-            {group.group_id: not group.dropped for group in groups},
-            use,
-            {replica: held} if has_changed else {},
-        )
+        finished = {group.group_id: not group.dropped for group in groups}
+        new_held = {replica: held} if has_changed else {}
+        return Progress({replica: ended} if ended else {}, finished, use, new_held)
 
     async def _discard_episodes(self) -> None:
         """Ends episodes at their next request. Cancelling a tool call would leave its environment open."""

@@ -1,6 +1,7 @@
-"""Builds the engine that `rollout.engine` names."""
+"""Builds the engine that `rollout.engine` names, and reports which LoRA layers it cannot serve."""
 
 import logging
+import math
 from pathlib import Path
 
 import torch
@@ -8,13 +9,17 @@ import torch
 from megarl.algorithms.algorithm import Algorithm
 from megarl.compat.cpu_matmul import has_fast_bf16
 from megarl.config import Config
+from megarl.config.engine import EngineConfig
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Replicas
 from megarl.engines.local.engine import LocalEngine
+from megarl.engines.local.network import unmerged_tensors
 from megarl.engines.protocol import Engine
 from megarl.engines.sglang.capacity import Workload
 from megarl.engines.sglang.engine import SGLangEngine
+from megarl.engines.sglang.model import served_entries
 from megarl.estimates.memory import MemoryModel, longest_episode
+from megarl.models.adapter import Adapter
 from megarl.models.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
@@ -36,20 +41,29 @@ def make_engine(config: Config, source: Pretrained, replicas: Replicas) -> Engin
     if rollout.dtype == "bfloat16" and not on_cuda and not has_fast_bf16() and is_first:
         logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
     lockstep = not (rollout.max_staleness or config.agent.key)
-    return LocalEngine(
-        source, getattr(torch, dtype), replicas, borrows=not rollout.offload, lockstep=lockstep
+    borrows = not rollout.offload
+    return LocalEngine(source, getattr(torch, dtype), replicas, borrows, lockstep)
+
+
+def describe_merged(adapter: Adapter, config: EngineConfig) -> str | None:
+    """A note that names the merged layers, or None if the engine serves the whole adapter."""
+    is_sglang = config.engine == "sglang"
+    unmerged = served_entries(adapter, config.layout) if is_sglang else unmerged_tensors(adapter)
+    merged = {tensor: adapter.entries[tensor] for tensor in adapter.targets.difference(unmerged)}
+    if not merged:
+        return None
+    names = sorted({entry.module_of(tensor).split(".", 3)[3] for tensor, entry in merged.items()})
+    size = sum(math.prod(entry.tensors[tensor]) for tensor, entry in merged.items())
+    return (
+        f"No adapter is served for {', '.join(names)}, so each sync sends those merged: "
+        f"{size:,} parameters. lora.targets can leave them out."
     )
 
 
 def _workload(config: Config, source: Pretrained, replicas: Replicas) -> Workload:
     """The workload for which SGLang's memory is sized."""
-    memory = MemoryModel(
-        source.architecture,
-        config,
-        torch.cuda.get_device_properties(replicas.device).total_memory,
-        longest_episode(config),
-        Algorithm(config).needs_critic,
-        source.adapter,
-        source.teacher.architecture if source.teacher else None,
-    )
+    gpu = torch.cuda.get_device_properties(replicas.device).total_memory
+    longest, critic = longest_episode(config), Algorithm(config).needs_critic
+    teacher = source.teacher.architecture if source.teacher else None
+    memory = MemoryModel(source.architecture, config, gpu, longest, critic, source.adapter, teacher)
     return memory.workload(Layout.of(config.parallel, replicas.job.size - config.rollout.ranks))

@@ -4,6 +4,7 @@ import logging
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from megarl.compat.device_memory import return_to_driver
 from megarl.config.engine import EngineConfig
@@ -20,6 +21,7 @@ from megarl.workers.offload import Offloadable
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, repr=False)
 class EngineHost:
     """Hosts an engine that has its devices to itself, under `rollout.ranks`.
 
@@ -27,17 +29,13 @@ class EngineHost:
     if they have changed, or if the engine has lost them.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        weights: ShardedWeights,
-        ranks: HostGroup,
-        config: EngineConfig,
-        clock: Stopwatch,
-    ) -> None:
-        """`weights` is a live view of the actor's weights, not a copy."""
-        self.engine, self.clock = engine, clock
-        self._weights, self._ranks, self._config = weights, ranks, config
+    engine: Engine
+    _weights: ShardedWeights  # a live view of the actor's weights, not a copy
+    _ranks: HostGroup
+    _config: EngineConfig
+    clock: Stopwatch
+
+    def __post_init__(self) -> None:
         self._version = self._revision = self._restarts = 0
         self._sent_revision: int | None = None  # of the weights that the engine holds
 

@@ -204,7 +204,7 @@ def open_server(
         return
     bucket_bytes = int(rollout.bucket_mb * 2**20)
     placement, dtype = handshake.placement, handshake.dtype
-    weights = RemoteWeights(placement, dtype, ranks.job, bucket_bytes, channel.from_generators)
+    weights = RemoteWeights(placement, {}, dtype, ranks.job, bucket_bytes, ask=channel.from_generators)
     engine.prove_sync(weights)
     host = EngineHost(engine, weights, ranks, rollout, Stopwatch())
     with Generation(config, ranks, host, splits, handshake.needs_groups).running() as generation:

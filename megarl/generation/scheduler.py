@@ -22,7 +22,6 @@ It may then start more prompts than rule 3 allows, to make up for drops, and put
 import heapq
 import math
 from collections import Counter, deque
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,18 +59,14 @@ class EngineCapacity:
 class Progress:
     """What has happened on some replicas since their last report."""
 
-    ended: Mapping[int, int] = field(default_factory=dict)  # episodes, by replica; grading may go on
-    finished: Mapping[int, bool] = field(default_factory=dict)  # whether a group is accepted, by position
+    ended: dict[int, int] = field(default_factory=dict)  # episodes, by replica; grading may go on
+    finished: dict[int, bool] = field(default_factory=dict)  # whether a group is accepted, by position
     cache_use: CacheUse = field(default_factory=CacheUse)
-    held: Mapping[int, int] = field(default_factory=dict)  # `CacheMeter.held` by replica, if it changed
+    held: dict[int, int] = field(default_factory=dict)  # `CacheMeter.held` by replica, if it changed
 
     def __or__(self, other: "Progress") -> "Progress":
-        return Progress(
-            {**self.ended, **other.ended},
-            {**self.finished, **other.finished},
-            self.cache_use + other.cache_use,
-            {**self.held, **other.held},
-        )
+        ended, finished = self.ended | other.ended, self.finished | other.finished
+        return Progress(ended, finished, self.cache_use + other.cache_use, self.held | other.held)
 
 
 class Scheduler:

@@ -74,14 +74,10 @@ class Generation:
         self._version = 0  # of the weights that the engine holds
         self._collected_step = self._collected_revision = 0  # of the latest rollout
         self._sampler = prompts if isinstance(prompts, SampledOrder) else None
-        demand = StepDemand(
-            splits["train"].groups,
-            rollout.max_staleness,
-            config.train.steps,
-            rollout.max_refill,
-            # A sampler's picks depend on how many prompts had started when it last saw scores.
-            in_waves=self._sampler is not None and not rollout.max_staleness,
-        )
+        # A sampler's picks depend on how many prompts had started when it last saw scores.
+        in_waves = self._sampler is not None and not rollout.max_staleness
+        per_step, last_step = splits["train"].groups, config.train.steps
+        demand = StepDemand(per_step, rollout.max_staleness, last_step, rollout.max_refill, in_waves)
         acceptance = Acceptance(complete=needs_groups, varied=rollout.filter_groups)
         self._training = self._collector(splits["train"], acceptance, demand)
         self._collectors = {"train": self._training}

@@ -122,9 +122,7 @@ def _virtual_shard(piece: Piece, suffix: str, axis: int, start: int, stop: int, 
 
 
 def _values_and_corner(shard: Shard, piece: Piece, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Shape]:
-    tensor = tensors[shard.name] if piece.expert is None else tensors[shard.name][piece.expert]
-    values = tensor.narrow(shard.axis, piece.offset, piece.stop - piece.start)
-    return values, _matrix(shard.axis, piece.start, 0)
+    return shard.view_of(piece, tensors[shard.name]), _matrix(shard.axis, piece.start, 0)
 
 
 def _blocks_of(by_block: Tensor, axis: int, piece: Piece) -> Tensor:

@@ -1,11 +1,8 @@
 """Weight sync to dedicated generating ranks. They request a placement, and the trainers send shards."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import torch
-
-from megarl.distributed.ranks import Job
 from megarl.models.placement import Placement, Shard
 from megarl.resharding.transfer import ShardedWeights, Tensors
 
@@ -18,25 +15,17 @@ class StreamRequest:
     target: Placement | None  # the first time only, as it is large
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class RemoteWeights(ShardedWeights):
     """The weights, on a rank that holds none. `ask` must reach `WeightProvider.send` on every trainer."""
 
-    def __init__(
-        self,
-        placement: Placement,
-        dtype: torch.dtype,
-        job: Job,
-        bucket_bytes: int,
-        ask: Callable[[StreamRequest], object],
-    ) -> None:
-        super().__init__(placement, {}, dtype, job, bucket_bytes)
-        self._ask = ask
-        self._numbers: dict[Placement, int] = {}
+    ask: Callable[[StreamRequest], object]
+    _numbers: dict[Placement, int] = field(default_factory=dict, init=False)
 
     def stream(self, target: Placement, into: Callable[[Sequence[Shard]], Tensors]) -> Iterator[Tensors]:
         is_new = target not in self._numbers
         number = self._numbers.setdefault(target, len(self._numbers))
-        self._ask(StreamRequest(number, target if is_new else None))
+        self.ask(StreamRequest(number, target if is_new else None))
         return super().stream(target, into)
 
 

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import torch
@@ -18,34 +19,30 @@ Tensors = Mapping[str, Tensor]
 Merge = Callable[[str], Tensor]  # returns this rank's shard of that name, with its adapter merged in
 
 
+@dataclass(eq=False, repr=False)
 class ShardedWeights:
     """A model's weights as a job's ranks hold them. A rank that does not train has no tensors.
 
     With LoRA and `merge`, a target may ask for the base, the factors, or the two merged.
     """
 
-    def __init__(
-        self,
-        placement: Placement,
-        tensors: Tensors,
-        dtype: torch.dtype,
-        job: Job,
-        bucket_bytes: int,
-        merge: Merge | None = None,
-    ) -> None:
-        self._placement, self._merge = placement, merge
-        self._tensors = {name: tensor.detach() for name, tensor in tensors.items()}
-        self.dtype, self.job = dtype, job
-        self._capacity = max(1, bucket_bytes)
+    placement: Placement
+    tensors: dict[str, Tensor]
+    dtype: torch.dtype
+    job: Job
+    bucket_bytes: int
+    merge: Merge | None = None
+
+    def __post_init__(self) -> None:
+        self.tensors = {name: tensor.detach() for name, tensor in self.tensors.items()}
         self._plans: dict[Placement, list[Bucket]] = {}
         self._quantizers: dict[Placement, Quantizer] = {}
 
     def plan(self, target: Placement) -> list[Bucket]:
         if target not in self._plans:
-            quantizer = self._quantizers[target] = Quantizer(self._placement, target)
-            self._plans[target] = plan_transfer(
-                quantizer.placement, target, self.job.rank, self.job.nodes, self._capacity, self.dtype
-            )
+            quantizer = self._quantizers[target] = Quantizer(self.placement, target)
+            source, job, capacity = quantizer.placement, self.job, max(1, self.bucket_bytes)
+            self._plans[target] = plan_transfer(source, target, job.rank, job.nodes, capacity, self.dtype)
         return self._plans[target]
 
     def allocate(self, target: Placement) -> Tensor:
@@ -59,7 +56,7 @@ class ShardedWeights:
         for bucket in self.plan(target):
             shapes = {shard.name: shard.shape for shard in bucket.shards}
             for source, destination in bucket.copies:
-                tensor = view(self._tensors, source)
+                tensor = view(self.tensors, source)
                 if tensor.shape == shapes[destination.shard] and tensor.is_contiguous():
                     views[destination.shard] = tensor
         return views
@@ -70,7 +67,7 @@ class ShardedWeights:
         `into` says where a bucket's shards are to be written.
         """
         plan = self.plan(target)
-        held = _MergingTensors(self._tensors, self._merge) if self._merge else self._tensors
+        held = _MergingTensors(self.tensors, self.merge) if self.merge else self.tensors
         sources = ChainMap(self._quantizers[target].quantize(held, self.job), held)
         exchanges = [exchange for bucket in plan for exchange in bucket.exchanges]
         outbox = self._message_buffer([exchange.sends for exchange in exchanges])

@@ -97,7 +97,7 @@ class Bench:
         without_engine = replace(config, rollout=replace(config.rollout, replay="anything"))
         memory = MemoryModel(self.actor.source.architecture, without_engine, gpu, longest, critic=False)
         estimate = memory.estimate(mesh.layout)
-        return estimate.training - memory.margin, estimate.activations
+        return estimate.training - memory.margin, estimate.trainer.activations
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

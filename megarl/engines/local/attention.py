@@ -102,11 +102,9 @@ class Prefill:
         slot, length = prompt.slot, len(prompt.tokens)
         # Rebuilt for each layer, as all episodes' masks together could take gigabytes.
         mask = additive_mask(self.positions[rows], length, query.dtype, window)
-        keys, values = self._cache.layers[layer]
-        grouped = query[rows].transpose(0, 1).unflatten(0, (keys.shape[1], -1))
-        keys, values = (
-            x[slot, :, None, :length].expand(-1, grouped.shape[1], -1, -1) for x in (keys, values)
-        )
+        cached = self._cache.layers[layer][:, slot, :, None, :length]  # [2, kv heads, 1, length, head_dim]
+        grouped = query[rows].transpose(0, 1).unflatten(0, (cached.shape[1], -1))
+        keys, values = cached.expand(-1, -1, grouped.shape[1], -1, -1)
         output = F.scaled_dot_product_attention(grouped, keys, values, mask)
         return output.flatten(0, 1).transpose(0, 1)
 

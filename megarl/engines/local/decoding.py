@@ -31,10 +31,13 @@ Completions = dict[Order, Completion]
 class _Sequence:
     request: Request
     slot: int
-    rng: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     support: list[Integers] = field(default_factory=list)  # the ids that each token was sampled from
+
+    def __post_init__(self) -> None:
+        self.rng = np.random.default_rng(self.request.seed)
+        self.rng.random(self.request.continued)  # skips the draws that the turn's earlier requests used
 
     def completion(self, stop_ids: frozenset[int], interrupted: bool) -> Completion | None:
         """The completion, or None if sampling continues."""
@@ -82,7 +85,7 @@ class Decoder:
         for request in requests:
             slot = self.cache.assign(request.episode, request.prompt, busy)
             busy.add(slot)
-            joining.append(_Sequence(request, slot, _rng_for(request)))
+            joining.append(_Sequence(request, slot))
         joining.sort(key=attrgetter("slot"))
         self._running = sorted([*self._running, *joining], key=attrgetter("slot"))
         (self._sampling,) = {sequence.request.sampling for sequence in self._running}
@@ -114,18 +117,15 @@ class Decoder:
         for sequence in sequences:
             if completion := sequence.completion(self._source.stop_ids, interrupted):
                 request = sequence.request
-                ended[request.order] = self._with_routes(completion, sequence)
-                self.cache.set_tokens(sequence.slot, np.append(request.prompt, sequence.tokens)[:-1])
+                cached = np.append(request.prompt, sequence.tokens)[:-1]
+                self.cache.set_tokens(sequence.slot, cached)
+                if request.sampling.returns_routes:
+                    experts = self.cache.routes[sequence.slot, : len(cached)].cpu().numpy()
+                    routes = as_column(self._source.architecture, experts)
+                    completion = replace(completion, columns={**completion.columns, **routes})
+                ended[request.order] = completion
         self._running = [sequence for sequence in self._running if sequence.request.order not in ended]
         return ended
-
-    def _with_routes(self, completion: Completion, sequence: _Sequence) -> Completion:
-        if not sequence.request.sampling.returns_routes:
-            return completion
-        computed = len(sequence.request.prompt) + len(sequence.tokens) - 1
-        experts = self.cache.routes[sequence.slot, :computed].cpu().numpy()
-        routes = as_column(self._source.architecture, experts)
-        return replace(completion, columns={**completion.columns, **routes})
 
     def _prefill(self, running: Sequence[_Sequence]) -> SampledBatch:
         cache, requests = self.cache, [sequence.request for sequence in running]
@@ -167,13 +167,6 @@ class Decoder:
 
     def _sample(self, hidden: torch.Tensor, draws: Floats) -> SampledBatch:
         return draw(self.network.logits(hidden), self._sampling, torch.tensor(draws, device=self._device))
-
-
-def _rng_for(request: Request) -> np.random.Generator:
-    """The turn's random generator, advanced past the draws that its earlier requests used."""
-    rng = np.random.default_rng(request.seed)
-    rng.random(request.continued)
-    return rng
 
 
 def _draws(running: Sequence[_Sequence]) -> Floats:

@@ -22,17 +22,10 @@ from megarl.engines.protocol import Completion, Memory, Request
 from megarl.engines.sglang.adapter import NAME, AdapterSender
 from megarl.engines.sglang.attention_ranks import AttentionRanks
 from megarl.engines.sglang.capacity import MemoryBudget, Workload, replica_capacity
-from megarl.engines.sglang.launch import (
-    ATTENTION_DP_PORTS,
-    GpuShare,
-    Site,
-    find_python,
-    server_arguments,
-    server_environment,
-)
+from megarl.engines.sglang.launch import GpuShare, Site, find_python, server_arguments, server_environment
 from megarl.engines.sglang.model import ServedModel, served_entries
 from megarl.engines.sglang.pieces import generate_in_pieces
-from megarl.engines.sglang.ports import reserve_port, reserve_ports
+from megarl.engines.sglang.ports import ATTENTION_DP_PORTS, reserve_port, reserve_ports
 from megarl.engines.sglang.proof import prove_sync, verify_sync
 from megarl.engines.sglang.replies import ASK_FOR_SUPPORT, read_routes, read_scores
 from megarl.engines.sglang.server import Server
@@ -50,6 +43,7 @@ _TAGS = {Memory.WEIGHTS: ["weights"], Memory.CACHE: ["kv_cache", "cuda_graph"]}
 
 @dataclass
 class _InFlight:
+    routing: dict[str, Any]  # the same for all pieces of the request
     id: str | None = None  # set when sent; all ids have one length, because SGLang aborts by prefix
     interrupted: bool = False
 
@@ -149,26 +143,23 @@ class SGLangEngine:
 
     async def generate(self, request: Request) -> Completion:
         assert self.server, "only a replica's leader generates"
-        flight = self._in_flight[request.order] = _InFlight()
-        options = self._routing_options(request)
-        send = partial(self._send, self.server, flight, options)
+        flight = self._in_flight[request.order] = _InFlight(self._routing_options(request))
+        send = partial(self._send, self.server, flight)
         try:
             # Leave out the last token: each request recomputes it, and a delta net's state cannot rewind.
             if request.shared_prompt and len(prefix := request.prompt[:-1]):
-                await self._prefill(self.server, options, prefix)
+                await self._prefill(self.server, flight.routing, prefix)
             return await (generate_in_pieces(send, request) if request.stop else send(request))
         finally:
             del self._in_flight[request.order]
 
-    async def _send(
-        self, server: Server, flight: _InFlight, options: dict[str, Any], request: Request
-    ) -> Completion:
+    async def _send(self, server: Server, flight: _InFlight, request: Request) -> Completion:
         if flight.interrupted:
             return Completion([], [], finished=False, interrupted=True)
         flight.id = secrets.token_hex(16)
         body = {
             "rid": flight.id,
-            **options,
+            **flight.routing,
             "input_ids": request.prompt.tolist(),
             "sampling_params": self._sampling_parameters(request),
             **(ASK_FOR_SUPPORT if request.sampling.returns_support else {"return_logprob": True}),

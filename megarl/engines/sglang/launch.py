@@ -24,8 +24,6 @@ KEEP_ALIVE_SECONDS = 86_400  # how long a server keeps an idle connection; SGLan
 
 # SGLang refuses requests that come within a few tokens of its context length.
 _CONTEXT_MARGIN = 8
-# With attention DP, SGLang also uses the 13 ports above its rendezvous port.
-ATTENTION_DP_PORTS = 14
 _CPU_STATES = 256  # a delta net's state slots on a CPU, for running requests and cached prefixes
 # With torchrun's variables SGLang would join the trainer's rendezvous and hang. The others tune Megatron,
 # or would number SGLang's devices differently from ours, and CUDA IPC handles carry those numbers.

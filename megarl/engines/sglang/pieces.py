@@ -35,10 +35,7 @@ async def generate_in_pieces(
 
 def _cut_at_stop(completion: Completion, surplus: int, string: str) -> Completion:
     """Drops the last `surplus` tokens, and as many values from each column, whichever its alignment."""
-    return Completion(
-        completion.token_ids[: len(completion.token_ids) - surplus],
-        completion.logprobs[: len(completion.logprobs) - surplus],
-        finished=True,
-        columns={column: values[: len(values) - surplus] for column, values in completion.columns.items()},
-        stop_string=string,
-    )
+    token_ids = completion.token_ids[: len(completion.token_ids) - surplus]
+    logprobs = completion.logprobs[: len(completion.logprobs) - surplus]
+    columns = {column: values[: len(values) - surplus] for column, values in completion.columns.items()}
+    return Completion(token_ids, logprobs, finished=True, columns=columns, stop_string=string)

@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 from megarl.distributed.groups import HostGroup
 from megarl.errors import RunError
 
+# With attention DP, SGLang also uses the 13 ports above its rendezvous port.
+ATTENTION_DP_PORTS = 14
 _ATTEMPTS = 1000
 
 
@@ -14,8 +16,7 @@ _ATTEMPTS = 1000
 def reserve_port(number: int = 0) -> Iterator[int]:
     """Binds port `number`, or any free port, so that Linux assigns it to no other socket or connection.
 
-    A server that names it and sets SO_REUSEADDR, as SGLang and torch's store do, can still listen on
-    it.
+    A server that names it and sets SO_REUSEADDR, as SGLang and torch's store do, can still listen on it.
     """
     with socket.socket() as sock:
         sock.bind(("", number))  # torch's store needs it free on every address; this socket never listens

@@ -122,14 +122,16 @@ class Server:
         request = asyncio.ensure_future(self.request("/generate", body))
         began = time.monotonic()
         try:
-            while not await _ends_within(request, min(stall_timeout / 4, 10)):
+            while True:
+                await asyncio.wait([request], timeout=min(stall_timeout / 4, 10))
+                if request.done():
+                    self._last_completion = time.monotonic()
+                    return request.result()
                 if time.monotonic() - max(began, self._last_completion) > self._timeout:
                     raise self._mark_lost(f"has finished no request in rollout.timeout ({self._timeout:g} s)")
                 is_silent = time.monotonic() - self._last_reply > stall_timeout / 4
                 if is_silent and (not self._probe or self._probe.done()):
                     self._probe = asyncio.ensure_future(self._check_health(stall_timeout))
-            self._last_completion = time.monotonic()
-            return request.result()
         finally:
             request.cancel()
 
@@ -206,11 +208,6 @@ class Server:
             log.seek(max(0, self._log.stat().st_size - 4096))
             tail = log.read().decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
         return "\n  ".join([f"SGLang {what}. {self._log} ends:", *tail])
-
-
-async def _ends_within(task: asyncio.Future[Any], seconds: float) -> bool:
-    await asyncio.wait([task], timeout=seconds)
-    return task.done()
 
 
 def _has_ended(pid: int) -> bool:
