@@ -46,10 +46,8 @@ class Experience:
         """[episodes] The scores of each function in `reward.fn`, by its name. NaN where it gave none."""
         scores = [scoring.function_rewards for scoring in self.batch.index.scorings]
         names = dict.fromkeys(name for episode in scores for name in episode)
-        return {
-            name: torch.tensor([episode.get(name, math.nan) for episode in scores]).to(self.rewards)
-            for name in names
-        }
+        by_name = {name: [episode.get(name, math.nan) for episode in scores] for name in names}
+        return {name: torch.tensor(values).to(self.rewards) for name, values in by_name.items()}
 
     @property
     def sources(self) -> list[str]:

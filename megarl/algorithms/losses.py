@@ -63,8 +63,13 @@ def policy_term(loss: Callable[..., object], config: AlgorithmConfig, tokens: To
     columns, metrics = tokens.columns, {}
     old, rollout, advantages = columns[OLD_LOGPROBS], columns[ROLLOUT_LOGPROBS.name], columns[ADVANTAGES]
     if config.importance != "none":
-        metrics["importance_weight"] = _importance_weights((old - rollout).exp(), config)
-        advantages = advantages * metrics["importance_weight"]
+        ratio, cap = (old - rollout).exp(), config.importance_cap
+        if config.importance == "truncate":
+            weights = ratio.clamp(max=cap)
+        else:
+            weights = ratio.where((ratio <= cap) & (ratio >= 1 / cap), 0)
+        advantages = advantages * weights
+        metrics["importance_weight"] = weights
     policy_tokens = PolicyTokens(
         **vars(tokens),
         old_logprobs=old,
@@ -74,13 +79,6 @@ def policy_term(loss: Callable[..., object], config: AlgorithmConfig, tokens: To
     )
     result = read_losses(loss(policy_tokens, config), tokens.logprobs, "algorithm.loss")
     return TokenLosses(result.loss, {**metrics, **result.metrics})
-
-
-def _importance_weights(ratio: Tensor, config: AlgorithmConfig) -> Tensor:
-    cap = config.importance_cap
-    if config.importance == "truncate":
-        return ratio.clamp(max=cap)
-    return ratio.where((ratio <= cap) & (ratio >= 1 / cap), 0)
 
 
 def kl_term(config: AlgorithmConfig, tokens: Tokens) -> TokenLosses:

@@ -60,7 +60,7 @@ class VarlenAttention:
         if chunks is not None:
             key, value = key.index_select(0, chunks.keys), value.index_select(0, chunks.keys)
             offsets = chunks.query_offsets, chunks.key_offsets
-        return causal_varlen_attention(query, key, value, *offsets, trees.longest, self._window)
+        return causal_varlen_attention(query, key, value, offsets, trees.longest, self._window)
 
 
 def additive_mask(positions: Tensor, keys: int, dtype: torch.dtype, window: int | None = None) -> Tensor:

@@ -12,19 +12,11 @@ if "enable_gqa" in inspect.signature(varlen_attn).parameters:
 
 
 def causal_varlen_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    query_offsets: Tensor,
-    key_offsets: Tensor,
-    longest: int,
-    window: int | None = None,
+    q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Tensor, Tensor], longest: int, window: int | None
 ) -> Tensor:
     """Causal attention on packed sequences. With fewer queries than keys, the queries are the last tokens."""
-    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     extent = (window - 1 if window else -1, 0)  # visible tokens before and after the query
-    output = varlen_attn(
-        query, key, value, query_offsets, key_offsets, longest, longest, window_size=extent, **_OPTIONS
-    )
+    output = varlen_attn(q, k, v, *offsets, longest, longest, window_size=extent, **_OPTIONS)
     assert isinstance(output, Tensor)
     return output

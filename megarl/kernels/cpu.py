@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.errors import failure_of
+from megarl.errors import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ class CpuKernels:
     """The compiled kernels, on fp32 tensors. They run on the threads of torch's own OpenMP library."""
 
     def __init__(self) -> None:
+        if not shutil.which("gcc"):
+            raise FileNotFoundError("gcc is not installed")
         with tempfile.TemporaryDirectory() as folder:
             source, built = Path(__file__).with_suffix(".c"), Path(folder, "cpu_kernels.so")
             command = ["gcc", *_FLAGS, str(source), "-o", str(built), "-lmvec", "-lm"]
@@ -116,18 +118,14 @@ def load_cpu_kernels() -> CpuKernels | None:
     """Compiles and checks the kernels. None without AVX2 or gcc, or if they disagree with torch."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
-    kernels: list[CpuKernels] = []
-
-    def build() -> None:
-        if not shutil.which("gcc"):
-            raise FileNotFoundError("gcc is not installed")
-        kernels.append(CpuKernels())
-        _check(kernels[0])
-
-    if problem := failure_of(build):
+    try:
+        kernels = CpuKernels()
+        _check(kernels)
+    except Exception as error:  # whatever goes wrong, torch's kernels still work
+        problem = f"{type(error).__name__}: {first_line(error)}"
         logger.warning(f"the local engine decodes without its CPU kernels, which is slower: {problem}")
         return None
-    return kernels[0]
+    return kernels
 
 
 def _check(kernels: CpuKernels) -> None:

@@ -12,6 +12,9 @@ from megarl.kernels import ops_for, torch_ops
 from megarl.kernels.head import merge_shards
 from megarl.kernels.types import Clipping
 
+FusionCheck = Callable[[torch.dtype, torch.device], None]
+"""Raises unless a fused operation agrees with plain PyTorch."""
+
 
 def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
     fused = ops_for(torch.empty(0, device=device))

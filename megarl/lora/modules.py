@@ -133,17 +133,15 @@ class LoraUpdate:
 class AdapterModules:
     """All LoRA updates on this rank. Constructing it freezes the base model."""
 
-    def __init__(self, adapter: Adapter, stages: Sequence[Any], shards: Sequence[Shard]) -> None:
+    def __init__(self, adapter: Adapter, chunks: Any, shards: Sequence[Shard]) -> None:
         self._adapter = adapter
         self.by_base: dict[str, LoraUpdate] = {}
         for shard in shards:
-            chunk, _, path = shard.name.partition(".")
-            owner, _, name = path.rpartition(".")
-            stage = stages[int(chunk)]
-            module = stage.get_submodule(owner)
+            owner, _, name = shard.name.rpartition(".")
+            module = chunks.get_submodule(owner)
             getattr(module, name).requires_grad_(False)
             if adapter.factor_shards(shard):
-                grouped = "grouped_adapters" in stage.fusions
+                grouped = "grouped_adapters" in chunks[0].fusions
                 self.by_base[shard.name] = LoraUpdate(adapter, shard, module, name, grouped)
         self._initial_factors: dict[str, tuple[Tensor, Tensor]] = {}
 

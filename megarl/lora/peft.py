@@ -45,18 +45,13 @@ Members = list[tuple[TableEntry, list[str]]]  # a PEFT module's entry and tensor
 class PeftAdapter(Adapter):
     """An adapter as PEFT defines and stores it."""
 
-    def attach(self, stages: Sequence[Any], shards: Sequence[Shard]) -> AttachedAdapter:
+    def attach(self, chunks: torch.nn.ModuleList, shards: Sequence[Shard]) -> AttachedAdapter:
         from megarl.lora.modules import AdapterModules  # imports Megatron
 
-        return AdapterModules(self, stages, shards)
+        return AdapterModules(self, chunks, shards)
 
     def write(
-        self,
-        factors: Mapping[str, Tensor],
-        base: str,
-        folder: Path,
-        is_wrapped: bool = False,
-        chat_template: str | None = None,
+        self, factors: Mapping[str, Tensor], base: str, folder: Path, is_wrapped: bool, template: str | None
     ) -> None:
         def full_name(name: str) -> str:
             return name.replace("model.layers.", "model.language_model.layers.") if is_wrapped else name
@@ -83,8 +78,8 @@ class PeftAdapter(Adapter):
         if not base.startswith("/") and "@" in base:  # PEFT has a field of its own for the hub's commit
             options["base_model_name_or_path"], options["revision"] = base.split("@")
         (folder / PEFT_CONFIG).write_text(json.dumps(options, indent=2) + "\n")
-        if chat_template:
-            (folder / TEMPLATE_FILE).write_text(chat_template, encoding="utf-8")
+        if template:
+            (folder / TEMPLATE_FILE).write_text(template, encoding="utf-8")
 
 
 def open_adapter(config: LoraConfig, model: Architecture, seed: int) -> Adapter | None:

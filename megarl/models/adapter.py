@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -64,22 +64,17 @@ class Adapter(ABC):
     chat_template: str | None = None  # the template that `start` was trained with, if not the base's
 
     @abstractmethod
-    def attach(self, stages: Sequence[Any], shards: Sequence[Shard]) -> AttachedAdapter:
-        """Adds the factors to this rank's Megatron model, and freezes the base."""
+    def attach(self, chunks: torch.nn.ModuleList, shards: Sequence[Shard]) -> AttachedAdapter:
+        """Adds the factors to `chunks`, which are this rank's pipeline stages, and freezes the base."""
 
     @abstractmethod
     def write(
-        self,
-        factors: Mapping[str, Tensor],
-        base: str,
-        folder: Path,
-        is_wrapped: bool = False,
-        chat_template: str | None = None,
+        self, factors: Mapping[str, Tensor], base: str, folder: Path, is_wrapped: bool, template: str | None
     ) -> None:
         """Saves the unsharded `factors` as an adapter for the model at the address `base`.
 
         If the text model `is_wrapped` in a vision-language model, the names are those of the outer model.
-        `chat_template` is the one that the adapter was trained with, if that is not the base's.
+        `template` is the chat template that the adapter was trained with, if that is not the base's.
         """
 
     @property

@@ -16,11 +16,11 @@ from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
 from megarl.errors import failure_of
 from megarl.kernels import ops_for
-from megarl.kernels.selfcheck import compare_with_fp32, require_close
+from megarl.kernels.selfcheck import FusionCheck, compare_with_fp32, require_close
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.experts import stacked
 from megarl.models.blocks.experts.dispatchers import uses_deepep
-from megarl.models.blocks.megatron_base import FusionCheck, Fusions, MegatronBlock, Rotate
+from megarl.models.blocks.megatron_base import Fusions, MegatronBlock, Rotate
 
 logger = logging.getLogger(__name__)
 

@@ -71,9 +71,8 @@ class HubRepository:
                 raise
         except Exception as error:  # huggingface_hub's errors share no base class
             reason = " ".join(line.strip() for line in str(error).splitlines() if line.strip())
-            raise UserError(
-                f"{self._key}: {self.name} is not a folder, and the hub says: {reason[:600]}"
-            ) from error
+            problem = f"{self.name} is not a folder, and the hub says: {reason[:600]}"
+            raise UserError(f"{self._key}: {problem}") from error
 
     def _snapshot(self, file: str, revision: str) -> Path:
         return Path(hf_hub_download(self.name, file, revision=revision)).parents[file.count("/")]

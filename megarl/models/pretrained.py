@@ -74,12 +74,8 @@ class Pretrained:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """Every end-of-sequence id in the tokenizer, config.json or generation_config.json."""
-        declared = [
-            self.tokenizer.eos_token_id,
-            self.config.eos_token_id,
-            self.raw_config.get("eos_token_id"),
-            self.generation_config.get("eos_token_id"),
-        ]
+        declared = [self.tokenizer.eos_token_id, self.config.eos_token_id]
+        declared += [config.get("eos_token_id") for config in (self.raw_config, self.generation_config)]
         ids = [token for value in declared for token in (value if isinstance(value, list) else [value])]
         return frozenset(token for token in ids if token is not None)
 
@@ -153,15 +149,13 @@ class Pretrained:
     @cached_property
     def _stored(self) -> StoredTensors:
         """The weight files, chosen as transformers does: safetensors first, and one file before an index."""
-        names = [WEIGHTS_FILE]
         for single in (WEIGHTS_FILE, "pytorch_model.bin"):
             self._fetch([single])
             sharded = sorted(set(self._read_json(f"{single}.index.json").get("weight_map", {}).values()))
-            if (self.folder / single).is_file() or sharded:
-                names = [single] if (self.folder / single).is_file() else sharded
+            if names := ([single] if (self.folder / single).is_file() else sharded):
                 self._fetch(names)
                 break
-        paths = [self.folder / name for name in names]
+        paths = [self.folder / name for name in names or [WEIGHTS_FILE]]
         return StoredTensors(paths, self.architecture, self.name, block_size(self.raw_config))
 
     def _fetch(self, names: list[str]) -> None:

@@ -42,10 +42,8 @@ class ServedParameter:
 @cache
 def served_parameters(model: Architecture) -> tuple[ServedParameter, ...]:
     entries = (part for entry in parameter_table(model) for part in _as_sglang_fuses(entry))
-    return tuple(
-        ServedParameter(name.replace(model.sglang.omits, ""), tuple(group))
-        for name, group in groupby(entries, lambda entry: entry.sglang)
-    )
+    runs = groupby(entries, lambda entry: entry.sglang)
+    return tuple(ServedParameter(name.replace(model.sglang.omits, ""), tuple(run)) for name, run in runs)
 
 
 def sglang_placement(
@@ -85,12 +83,9 @@ def quantized_parameters(model: Architecture, layout: EngineLayout) -> tuple[Ser
     """The linear layers whose shards consist of whole FP8 blocks. All others keep the model's dtype."""
     if not layout.fp8:
         return ()
-    return tuple(
-        parameter
-        for parameter in linear_parameters(model)
-        if not (parameter.entries[0].is_router or parameter.name.endswith(_NEVER_QUANTIZED))
-        and _has_whole_blocks(parameter, model, layout)
-    )
+    linears = (p for p in linear_parameters(model) if not p.entries[0].is_router)
+    allowed = (p for p in linears if not p.name.endswith(_NEVER_QUANTIZED))
+    return tuple(parameter for parameter in allowed if _has_whole_blocks(parameter, model, layout))
 
 
 def weight_bytes(model: Architecture, layout: EngineLayout, width: int) -> int:

@@ -66,9 +66,8 @@ class StoredTensors:
                 raise UserError(f"{name} holds {key}, for which its config.json has no place")
         head = next((key for key in self._keys(_HEAD) if key in self._shapes), None)
         if model.tied and head and not self._is_embedding(head):
-            raise UserError(
-                f"{name} has a head of its own; set tie_word_embeddings to false in its config.json"
-            )
+            advice = "set tie_word_embeddings to false in its config.json"
+            raise UserError(f"{name} has a head of its own; {advice}")
 
     @contextmanager
     def opened(self, keys: Sequence[str] | None = None) -> Iterator["TensorReader"]:

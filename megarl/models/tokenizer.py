@@ -48,19 +48,16 @@ class TokenizerFiles:
         names = {*TOKENIZER_FILES, *self.tokenizer.vocab_files_names.values()}
         paths = [*(folder / file for file in names), *folder.glob("additional_chat_templates/*.jinja")]
         self._files = {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
-        self._original_template, self._preamble = self.tokenizer.chat_template, ""
+        self._original_template = self.tokenizer.chat_template
+        self.preamble = ""  # the Jinja that exports put before their chat template
 
     @property
     def changed_template(self) -> str | None:
         """The chat template for exports, or None if that is the checkpoint's original template."""
         template = self.tokenizer.chat_template
-        if self._preamble and isinstance(template, str) and self._preamble not in template:
-            return self._preamble + template
+        if self.preamble and isinstance(template, str) and self.preamble not in template:
+            return self.preamble + template
         return None if template == self._original_template else str(template)
-
-    def export_with(self, preamble: str) -> None:
-        """Sets the Jinja that later exports put before their chat template."""
-        self._preamble = preamble
 
     def write(self, folder: Path) -> None:
         """Writes the original files, apart from a changed chat template or a corrected `tokenizer_class`."""

@@ -50,9 +50,8 @@ class TeacherServer:
                 body = {"tokens": ids, "skip_special_tokens": False}
                 texts = wait_for(self.call("detokenize", body, itemgetter("text")))
             except Failure as failure:
-                raise UserError(
-                    f"teacher.url must be an SGLang server that has its tokenizer: {failure}"
-                ) from failure
+                problem = "teacher.url must be an SGLang server that has its tokenizer"
+                raise UserError(f"{problem}: {failure}") from failure
             for token, text in zip(ids, texts, strict=True):
                 if text.strip() != chat.decode(token).strip():  # tokenizers differ in tidying spaces
                     raise UserError(

@@ -67,7 +67,7 @@ class RankContext:
         uses_tools = config.is_interactive or any(data.has_tools for data in datasets)
         roles = {role for data in datasets for role in data.roles}
         roles |= {"system", "developer"} if config.is_interactive else set()
-        source.tokenizer_files.export_with(self.inputs.chat.export_preamble(uses_tools, roles))
+        source.tokenizer_files.preamble = self.inputs.chat.export_preamble(uses_tools, roles)
         self.store = resources.enter_context(open_store(config.rollout.store, folder.path, job, self.mesh))
         self.exit_cleanups.append(partial(shutil.rmtree, self.store.root, ignore_errors=True))
         self.budget_record = BudgetRecord(config, folder, job)

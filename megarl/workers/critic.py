@@ -50,6 +50,3 @@ class Critic(Learner):
             self._compute_gradient(batch, update, loss, sums)
             norms.append(self.optimizer.step())
         return {**self._metrics(batch, sums, norms), **objective.metrics}
-
-    def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
-        return output.sum()

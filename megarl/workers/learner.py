@@ -76,8 +76,8 @@ class Learner(ShardedModel):
         self._compute_gradient(batch, batch.updates[0], loss, sums, "trial of the worst micro-batch")
 
     def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
-        """A dummy loss that takes as much memory as a real one."""
-        raise NotImplementedError
+        """A dummy loss that takes as much memory as a real one. The actor's also runs the head."""
+        return output.sum()
 
     def _updates(self, batch: Batch) -> Sequence[Update]:
         """The batch's optimizer steps, through all epochs."""

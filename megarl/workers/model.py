@@ -15,7 +15,7 @@ from megarl.compat.malloc import keep_freed_memory
 from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
-from megarl.models.gpt import BuildOptions, Stage, build_stages
+from megarl.models.gpt import BuildOptions, build_stages
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
 from megarl.models.table import OUTPUT, router_biases
@@ -47,14 +47,15 @@ class ShardedModel:
         self.stages = build_stages(source.architecture, build, mesh)
         self.placement = megatron_placement(source.architecture, mesh.layout, build.te)
         shards = [s for s in self.placement.shards(mesh.rank) if not (value_head and s.name.endswith(OUTPUT))]
-        actual = {n: tuple(p.shape) for n, p in _parameters_of(self.stages).items() if "value_head" not in n}
+        chunks = torch.nn.ModuleList(self.stages)  # its parameters are named as the shards are
+        actual = {n: tuple(p.shape) for n, p in chunks.named_parameters() if "value_head" not in n}
         differing = sorted({shard.name: shard.shape for shard in shards}.items() ^ actual.items())
         assert not differing, f"the parameter table and Megatron disagree on {differing[:4]}"
         self.adapter = None
         if source.adapter:
-            self.adapter = source.adapter.attach(self.stages, shards)
+            self.adapter = source.adapter.attach(chunks, shards)
             self.placement = source.adapter.with_factors(self.placement)
-        self.parameters = _parameters_of(self.stages)
+        self.parameters: dict[str, Any] = dict(chunks.named_parameters())
         self._modules = self._wrap_stages()
         source.load(shards, self.parameters)
         if self.adapter:
@@ -133,11 +134,3 @@ class ShardedModel:
                 micro_batch_size=1,
                 forward_only=not backward,
             )
-
-
-def _parameters_of(stages: Sequence[Stage]) -> dict[str, Any]:
-    return {
-        f"{chunk}.{name}": parameter
-        for chunk, stage in enumerate(stages)
-        for name, parameter in stage.named_parameters()
-    }

@@ -43,9 +43,8 @@ class BatchPacker:
         prefix = rollout.index.shared.max()
         if limits.share_prefixes and prefix > 0.75 * config.micro_batch_tokens and not self._warned_of_budget:
             self._warned_of_budget = True
-            self._warn(
-                f"a shared prefix of {prefix} tokens is computed many times; raise train.micro_batch_tokens"
-            )
+            advice = "raise train.micro_batch_tokens"
+            self._warn(f"a shared prefix of {prefix} tokens is computed many times; {advice}")
         return build_batch(rollout, limits, self._mesh, skipped, self._entries, self.budget)
 
     @cached_property

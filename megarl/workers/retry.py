@@ -145,12 +145,11 @@ def _worse(
 
 
 def _give_up(failure: _MemoryFailure, reason: str) -> NoReturn:
-    if failure.lower_budget:
-        advice = f"Lower train.micro_batch_tokens, or {_MEMORY_ADVICE}."
-    else:
+    advice = "Lower train.micro_batch_tokens"
+    if not failure.lower_budget:
         advice = (
             "A lower train.micro_batch_tokens would not help. Shorten the samples with "
-            f"rollout.max_new_tokens, data.max_prompt_tokens or rollout.max_context, or {_MEMORY_ADVICE}."
+            "rollout.max_new_tokens, data.max_prompt_tokens or rollout.max_context"
         )
-    message = f"{failure.what}. {reason}\n  {failure.cause}\n{advice}"
+    message = f"{failure.what}. {reason}\n  {failure.cause}\n{advice}, or {_MEMORY_ADVICE}."
     raise OutOfMemory(message, failure.lower_budget) from None

@@ -46,9 +46,9 @@ def test_a_tokens_copies_are_summed_before_they_are_rounded_to_bf16(backward):
     rows, order = torch.tensor([[256.0], *[[1.0]] * 8]).bfloat16(), torch.zeros(9, dtype=torch.int64)
     copies, token = torch.arange(9)[None], torch.zeros(1, 1, dtype=torch.bfloat16, requires_grad=True)
     if backward:
-        (total,) = torch.autograd.grad(Spread.apply(token, order, copies), token, rows)
+        (total,) = torch.autograd.grad(Spread.apply(token, order, copies, None), token, rows)
     else:
-        total = Combine.apply(rows, order, copies)
+        total = Combine.apply(rows, order, copies, None)
     assert total.item() == 264
 
 

@@ -17,6 +17,7 @@ from megarl.batching.prefix_trees import PrefixTrees
 from megarl.batching.recurrence import Recurrence
 from megarl.compat.cpu_norm import centred_rms_norm, rms_norm
 from megarl.distributed.layout import Layout
+from megarl.kernels.selfcheck import FusionCheck
 from megarl.models.blocks.base import Block, SoftmaxAttention, implementation
 from megarl.models.blocks.rope import Rope
 
@@ -24,9 +25,6 @@ _Block = TypeVar("_Block", bound=Block)
 
 Fusions = frozenset[str]
 """The names of the fused operations that have passed their start-up check."""
-
-FusionCheck = Callable[[torch.dtype, torch.device], None]
-"""Raises unless a fused operation agrees with plain PyTorch."""
 
 
 @dataclass(frozen=True)

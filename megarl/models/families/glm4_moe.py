@@ -10,13 +10,10 @@ ARCHITECTURE = "Glm4MoeForCausalLM"
 
 
 def describe(fields: Fields) -> Architecture:
-    attention = Attention.of(
-        fields, partial_rope=True, qkv_bias=fields.attention_bias, qk_norm=fields.use_qk_norm
-    )
+    bias, qk_norm = fields.attention_bias, fields.use_qk_norm
+    attention = Attention.of(fields, partial_rope=True, qkv_bias=bias, qk_norm=qk_norm)
     dense, experts = DenseMLP.of(fields), Experts.with_sigmoid(fields)
-    layers = [
-        Layer(attention, dense if number < fields.first_k_dense_replace else experts)
-        for number in range(fields.num_hidden_layers)
-    ]
+    count, leading = fields.num_hidden_layers, fields.first_k_dense_replace
+    layers = [Layer(attention, dense if number < leading else experts) for number in range(count)]
     sglang = Serving("tie_word_embeddings" if fields.tie_word_embeddings else None, has_attention_dp=True)
     return Architecture.of(fields, layers, untrained=prediction_layers(fields), sglang=sglang)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Self
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,9 +25,7 @@ class DeltaNet(RecurrentBlock):
     value_dim: int
     taps: int
 
-    kernel_note: ClassVar = (
-        "This assumes flash-linear-attention, the `fla` extra. Without it, training needs far more."
-    )
+    kernel_note = "This assumes flash-linear-attention, the `fla` extra. Without it, training needs far more."
 
     @classmethod
     def of(cls, fields: Fields) -> "DeltaNet":

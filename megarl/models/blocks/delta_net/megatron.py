@@ -15,16 +15,10 @@ from megarl.batching.recurrence import Recurrence
 from megarl.batching.selfcheck import CHECKED_SEQUENCES
 from megarl.compat.cpu_norm import rms_norm
 from megarl.distributed.layout import Layout
-from megarl.kernels.selfcheck import compare_with_fp32
+from megarl.kernels.selfcheck import FusionCheck, compare_with_fp32
 from megarl.models.blocks.delta_net import DeltaNet, log_decay
 from megarl.models.blocks.delta_net.rule import DeltaRule, chunked_delta_rule, fused_delta_rule
-from megarl.models.blocks.megatron_base import (
-    FusionCheck,
-    MegatronBlock,
-    Mixer,
-    PackedTrees,
-    summing_gradient,
-)
+from megarl.models.blocks.megatron_base import MegatronBlock, Mixer, PackedTrees, summing_gradient
 
 
 class MegatronDeltaNet(MegatronBlock[DeltaNet]):

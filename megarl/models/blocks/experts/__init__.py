@@ -1,8 +1,8 @@
 """The mixture-of-experts block."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
@@ -36,7 +36,7 @@ class Experts(Block):
     shared_gate: bool = False  # a sigmoid scales their output for each token
     names: ExpertNames = ExpertNames()
 
-    mixes_tokens: ClassVar = False
+    mixes_tokens = False
 
     @classmethod
     def of(cls, fields: Fields, width: int, count: int, renormalise: bool = True, **others: Any) -> "Experts":
@@ -66,14 +66,9 @@ class Experts(Block):
         names = self.names
         stored, module = f"model.layers.{layer}.{names.block}", f"model.layers.{layer}.mlp"
         yield norm_entry(self.hidden, layer)
-        yield TableEntry(
-            tensors={f"{stored}.gate.weight": (self.count, self.hidden)},
-            split=Split.NONE,
-            megatron="mlp.router.weight",
-            sglang=f"{stored}.gate.weight",
-            transformers=f"{module}.gate.weight",
-            layer=layer,
-        )
+        name, shape = f"{names.block}.gate.weight", (self.count, self.hidden)
+        router = single_tensor(name, shape, Split.NONE, "mlp.router.weight", layer)
+        yield replace(router, transformers=f"{module}.gate.weight")
         for expert in range(self.count):
             tensors = [f"{stored}.experts.{expert}.{part}.weight" for part in (names.gate, names.up)]
             yield TableEntry(

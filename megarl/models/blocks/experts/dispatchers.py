@@ -48,7 +48,8 @@ def uses_deepep(block: Experts, dtype: torch.dtype, fused_permutation: bool, mes
     layout = mesh.layout
     if layout.dispatcher == "alltoall":
         return False
-    problem, level = mesh.first(_deepep_obstacle(block, dtype, mesh)), logging.INFO
+    device_problem = deepep.device_problem(mesh.device.type, str(dtype).removeprefix("torch."))
+    problem, level = mesh.first(device_problem or _deepep_obstacle(block, mesh)), logging.INFO
     if not problem:
         # On some faults DeepEP's kernels and NVSHMEM end the process instead of raising.
         log(logging.INFO, "Checking DeepEP. If the job ends or hangs here, set parallel.dispatcher=alltoall.")
@@ -59,27 +60,22 @@ def uses_deepep(block: Experts, dtype: torch.dtype, fused_permutation: bool, mes
         problem, level = f"DeepEP failed its check {failure}", logging.WARNING
     if layout.dispatcher == "deepep":
         raise UserError(deepep.refusal(problem))
-    if layout.ep > 1 and not deepep.device_problem(mesh.device.type, _dtype_name(dtype)):
+    if layout.ep > 1 and not device_problem:
         log(level, f"All-to-all dispatches the tokens, as {problem}")
     return False
 
 
-def _deepep_obstacle(block: Experts, dtype: torch.dtype, mesh: Mesh) -> str | None:
-    """Why DeepEP cannot be tried on this rank, or None. Needs no communication."""
+def _deepep_obstacle(block: Experts, mesh: Mesh) -> str | None:
+    """Why DeepEP cannot be tried on this rank though its device suits, or None. Needs no communication."""
     layout = mesh.layout
     if problem := (
-        deepep.device_problem(mesh.device.type, _dtype_name(dtype))
-        or deepep.layout_problem(layout.ep, layout.etp)
+        deepep.layout_problem(layout.ep, layout.etp)
         or deepep.nodes_problem(layout, mesh.job.nodes)
         or deepep.model_problem(layout, block.hidden, block.active)
     ):
         return problem
     failure = failure_of(lambda: importlib.import_module("deep_ep").Buffer)
     return f"DeepEP does not import on rank {mesh.rank}: {failure}" if failure else None
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _deepep_failure(block: Experts, dtype: torch.dtype, fused_permutation: bool, mesh: Mesh) -> str | None:
@@ -149,13 +145,13 @@ class GatheringDispatcher(MoEAlltoAllTokenDispatcher):
     ) -> tuple[Tensor, Tensor]:
         # Megatron only computes the permutation here, for which one column is enough.
         _, probs = super().dispatch_preprocess(hidden.detach()[..., :1].contiguous(), routing_map, probs)
-        self._shape, self._order = hidden.shape, self.reversed_local_input_permutation_mapping
-        self._copies = self._order.argsort(stable=True).view(len(routing_map), -1)
-        return Spread.apply(hidden.flatten(0, -2), self._order, self._copies), probs
+        self._shape, order = hidden.shape, self.reversed_local_input_permutation_mapping
+        self._mapping = order, order.argsort(stable=True).view(len(routing_map), -1), None
+        return Spread.apply(hidden.flatten(0, -2), *self._mapping), probs
 
     def combine_postprocess(self, rows: Tensor) -> Tensor:
         self.probs = None
-        return Combine.apply(rows, self._order, self._copies).view(self._shape)
+        return Combine.apply(rows, *self._mapping).view(self._shape)
 
 
 class GatheringDeepEPDispatcher(MoEFlexTokenDispatcher):
@@ -181,9 +177,7 @@ class Spread(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, tokens: Tensor, order: Tensor, copies: Tensor, starts: Tensor | None = None
-    ) -> Tensor:
+    def forward(ctx: Any, tokens: Tensor, order: Tensor, copies: Tensor, starts: Tensor | None) -> Tensor:
         ctx.save_for_backward(copies, starts)
         return tokens.index_select(0, order)
 
@@ -196,9 +190,7 @@ class Combine(torch.autograd.Function):
     """Sums each token's rows: the transpose of `Spread`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, order: Tensor, copies: Tensor, starts: Tensor | None = None
-    ) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, order: Tensor, copies: Tensor, starts: Tensor | None) -> Tensor:
         ctx.save_for_backward(order)
         return _sum_copies(rows.detach(), copies, starts)
 

@@ -10,10 +10,10 @@ from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
 from megarl.distributed.layout import Layout
-from megarl.kernels.selfcheck import compare_with_fp32
+from megarl.kernels.selfcheck import FusionCheck, compare_with_fp32
 from megarl.models.blocks.experts import Experts, stacked
 from megarl.models.blocks.experts.dispatchers import make_dispatcher
-from megarl.models.blocks.megatron_base import ForcedRoutes, FusionCheck, MegatronBlock, stock_layer
+from megarl.models.blocks.megatron_base import ForcedRoutes, MegatronBlock, stock_layer
 from megarl.models.entries import Shape
 
 

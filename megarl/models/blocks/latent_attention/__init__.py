@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +32,7 @@ class LatentAttention(SoftmaxAttention):
     scale: float  # multiplies the scores
 
     window = None
-    sglang_derives_weights: ClassVar = True  # SGLang absorbs `kv_b_proj` into the queries and the output
+    sglang_derives_weights = True  # SGLang absorbs `kv_b_proj` into the queries and the output
 
     @classmethod
     def of(cls, fields: Fields) -> "LatentAttention":

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -43,7 +42,7 @@ class DenseMLP(Block):
     gelu: bool = False  # GELU's tanh approximation replaces SiLU
     norm: str = _USUAL_NORM  # the checkpoint's name for the norm before the MLP
 
-    mixes_tokens: ClassVar = False
+    mixes_tokens = False
 
     @classmethod
     def of(cls, fields: Fields) -> "DenseMLP":
