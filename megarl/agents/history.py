@@ -9,9 +9,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from megarl.agents.apis.common import ToolUse
 from megarl.chat.message import Json, Message, Text, ToolCall
@@ -49,9 +48,7 @@ class History:
         self._last: Node | None = None  # the last reply
         self.last_tools: Sequence[Json] = ()  # the tools that the last reply was offered
 
-    def find(
-        self, messages: Sequence[Message], use: ToolUse, variables: Mapping[str, Any]
-    ) -> HistoryPosition:
+    def find(self, messages: Sequence[Message], use: ToolUse, variables: Json) -> HistoryPosition:
         """Returns the position after `messages`, adding new ones. A required call adds its prefix."""
         key, chat = json.dumps([use.tools, variables]), self._chat.with_variables(variables)
         if key not in self._records:

@@ -77,22 +77,18 @@ def play(agent_input: AgentInput, program: Program) -> bytes:
 
 def load_program(config: AgentConfig) -> Program:
     """Loads the agent once, in the process from which all episodes are forked."""
-    try:
-        return _load(config)
-    except UserError as error:
-        hint = _CLIENT_HINT if "api_key" in str(error).lower() else ""
-        raise UserError(f"{error}{hint}") from error
-
-
-def _load(config: AgentConfig) -> Program:
     if not config.fn:
         if not shutil.which(config.words[0]):
             raise UserError(f"agent.command: there is no program {config.words[0]!r}, or it may not be run")
         return partial(_exec_command, config.words)
-    function, args = load_plugin(_BUILT_IN.get(config.fn, config.fn), "agent.fn", {}), config.args
-    if inspect.isclass(function):
-        check_signature(function, f"agent.args do not fit {config.fn}", **args)
-        function, args = function(**args), {}
+    try:
+        function, args = load_plugin(_BUILT_IN.get(config.fn, config.fn), "agent.fn", {}), config.args
+        if inspect.isclass(function):
+            check_signature(function, f"agent.args do not fit {config.fn}", **args)
+            function, args = function(**args), {}
+    except UserError as error:
+        hint = _CLIENT_HINT if "api_key" in str(error).lower() else ""
+        raise UserError(f"{error}{hint}") from error
     problem = f"{config.fn} must take (row, endpoint) and agent.args"
     check_signature(function, problem, "row", "endpoint", **args)
     return partial(_call, partial(function, **args))
@@ -142,10 +138,8 @@ def _outcome(function: Callable[..., Any], agent_input: AgentInput) -> Result | 
         failure = as_failure(error)
         cause = failure.cause if isinstance(failure, Failure) else Cause.MISUSED
         return Failure(cause, f"it raised {type(error).__name__}")
-    if isinstance(result, str):
-        return result
     try:
-        return None if result is None else Verdict.of(result, "agent.fn")
+        return result if isinstance(result, str | None) else Verdict.of(result, "agent.fn")
     except TypeError as error:
         return Failure(Cause.MISUSED, str(error)[:1000])
 

@@ -21,7 +21,7 @@ from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure, Owner
-from megarl.processes.fork_server import ForkServer, Process
+from megarl.processes.fork_server import ForkServer
 from megarl.processes.output import Ended
 from megarl.processes.stop_signals import STOP_SIGNALS
 from megarl.rollout.attempt import Verdict
@@ -51,15 +51,12 @@ class Agents:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         self.server = EndpointServer(config.host, max_context)
         environment = agent_environment(os.environ, config.pass_env, self.server.host)
-        self._fork_server = ForkServer(partial(load_program, config), environment)
+        self.fork_server = ForkServer(partial(load_program, config), environment)
         try:
-            self._fork_server.wait_until_prepared(config.key)
+            self.fork_server.wait_until_prepared(config.key)
         except BaseException:
             self.close()
             raise
-
-    def start(self, agent_input: AgentInput) -> Process:
-        return self._fork_server.start(partial(play, agent_input), captures_output=True)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned and len(self._warned) < _MAX_WARNINGS:
@@ -67,7 +64,7 @@ class Agents:
             logger.warning(message)
 
     def close(self) -> None:
-        self._fork_server.close()
+        self.fork_server.close()
         wait_for(self.server.close())
 
 
@@ -106,7 +103,8 @@ class AgentRunner(Runner):
         """Runs the agent. Returns how its process ended, and whether it exited by itself."""
         deadline = time.monotonic() + self.agents.config.timeout
         async with self.agents.server.serving(session, task_seed(prompt)) as endpoint:
-            process = self.agents.start(AgentInput(prompt.example.row_with_messages, endpoint, stdin))
+            agent_input = AgentInput(prompt.example.row_with_messages, endpoint, stdin)
+            process = self.agents.fork_server.start(partial(play, agent_input), captures_output=True)
             has_ended = asyncio.wrap_future(process.ended)
             events: list[asyncio.Future[Any]] = [has_ended, session.failure, session.is_stuck]
             try:
@@ -149,8 +147,10 @@ class AgentRunner(Runner):
         elif not episode.turns:
             why = f"; the last request was refused: {session.last_refusal}" if session.last_refusal else ""
             raise Failure(Cause.NO_TOKENS, f"it got no reply from the policy{why}")
+        elif isinstance(result, Verdict):
+            self._take_score(episode, result)
         else:
-            self._take_result(episode, result, session.history.last_opening)
+            self._take_answer(episode, result, session.history.last_opening)
 
     def _fail(self, episode: Episode, session: Session, failure: Failure) -> None:
         refusal, has_given_up = session.last_refusal, failure.cause in (Cause.RAISED, Cause.CRASHED)
@@ -175,8 +175,7 @@ class AgentRunner(Runner):
         if self.agents.config.fn:
             if not ended.returned:
                 return Failure(Cause.CRASHED, "its process ended before the function returned")
-            result: Result | Failure = pickle.loads(ended.returned)
-            return result
+            return pickle.loads(ended.returned)
         # A command that prints the model's answer must not let the model grade itself.
         last_line, replies = ended.last_line, [turn.reply.text for turn in episode.turns]
         if any(last_line in text or (self.has_reward and '"score"' in text) for text in replies):
@@ -186,16 +185,13 @@ class AgentRunner(Runner):
         except TypeError as error:
             return Failure(Cause.MISUSED, str(error))
 
-    def _take_result(self, episode: Episode, result: Result, opening: str) -> None:
-        has_answer = result is not None or not episode.cut_short
-        if has_answer and not (self.has_reward or isinstance(result, Verdict)):
+    def _take_answer(self, episode: Episode, answer: str | None, opening: str) -> None:
+        has_answer = answer is not None or not episode.cut_short
+        if has_answer and not self.has_reward:
             raise Failure(Cause.UNSCORABLE, _NO_SCORE)
-        if isinstance(result, Verdict):
-            self._take_score(episode, result)
-            return
         self._conclude(episode, has_answer, opening)
-        if episode.attempt and result is not None:
-            episode.attempt = replace(episode.attempt, response=result)
+        if episode.attempt and answer is not None:
+            episode.attempt = replace(episode.attempt, response=answer)
 
     def _take_score(self, episode: Episode, verdict: Verdict) -> None:
         if self.has_reward:

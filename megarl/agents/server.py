@@ -70,34 +70,27 @@ class EndpointServer:
             for prefix in ("/v1/", "/v1/v1/"):  # Anthropic's SDK adds one, also to a URL that has it
                 app.router.add_route(method, prefix + path, partial(self._dispatch, handler))
         app.router.add_route("*", "/{path:.*}", partial(self._dispatch, _not_found))
-        self._runner = web.AppRunner(
-            app,
-            handler_cancellation=True,
-            access_log=None,
-            shutdown_timeout=1,
-            keepalive_timeout=_KEEP_ALIVE_SECONDS,
-        )
+        timeouts: Json = {"shutdown_timeout": 1, "keepalive_timeout": _KEEP_ALIVE_SECONDS}
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, **timeouts)
         await self._runner.setup()
         await web.SockSite(self._runner, self._socket, backlog=_BACKLOG).start()
 
     async def _dispatch(self, handler: Handler, request: web.Request) -> web.Response:
         """Authenticates the request before its body is read, and turns exceptions into HTTP errors."""
-        is_anthropic = "/messages" in request.path or "anthropic-version" in request.headers
-        api: Api = messages if is_anthropic else chat_completions
         bearer = request.headers.get("Authorization", "").rpartition(" ")[2]
         session = self._sessions.get(request.headers.get("X-Api-Key", "")) or self._sessions.get(bearer)
         if session is None:
             problem = "the API key is wrong, or its episode has ended"
-            return _refuse(api, ApiError(problem, status=401, code="invalid_api_key"))
+            return _refuse(request, ApiError(problem, status=401, code="invalid_api_key"))
         try:
             return await handler(request, session)
         except ApiError as refusal:
             if request.method == "POST":  # clients use other methods to discover routes
                 session.note_refusal(refusal)
-            return _refuse(api, refusal)
+            return _refuse(request, refusal)
         except Exception as error:
             session.fail(error)
-            return _refuse(api, ApiError("the episode cannot go on", status=503))
+            return _refuse(request, ApiError("the episode cannot go on", status=503))
 
     async def _list_models(self, request: web.Request, session: Session) -> web.Response:
         page = {"object": "list", "has_more": False, "first_id": "policy", "last_id": "policy"}
@@ -120,10 +113,8 @@ def _bind(host: str) -> socket.socket:
         bound = socket.socket(family, kind)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
-        raise UserError(
-            f"agent.host={host} is no address of {socket.gethostname()} ({error}); "
-            "0.0.0.0 stands for each node's own"
-        ) from error
+        problem = f"agent.host={host} is no address of {socket.gethostname()} ({error})"
+        raise UserError(f"{problem}; 0.0.0.0 stands for each node's own") from error
     return bound
 
 
@@ -161,5 +152,7 @@ async def _read(request: web.Request) -> bytes:
         raise ApiError(f"the body could not be read: {error}") from error
 
 
-def _refuse(api: Api, refusal: ApiError) -> web.Response:
-    return web.json_response(api.error(refusal), status=refusal.status, headers={"X-Should-Retry": "false"})
+def _refuse(request: web.Request, refusal: ApiError) -> web.Response:
+    is_anthropic = "/messages" in request.path or "anthropic-version" in request.headers
+    body = messages.error(refusal) if is_anthropic else chat_completions.error(refusal)
+    return web.json_response(body, status=refusal.status, headers={"X-Should-Retry": "false"})

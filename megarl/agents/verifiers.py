@@ -1,12 +1,12 @@
 """`agent.fn=verifiers`: an environment of the verifiers library, with its own harness, tools and rewards."""
 
-import importlib
 from statistics import fmean
 from typing import Any
 
 from megarl.agents.endpoint import Endpoint
 from megarl.errors import UserError
 from megarl.outcomes import Unscorable
+from megarl.plugins import import_extra
 
 
 class Verifiers:
@@ -14,10 +14,7 @@ class Verifiers:
 
     def __init__(self, max_tasks: int | None = None, **environment: Any) -> None:
         """`environment` holds the keys that the library's configuration has under `env`."""
-        try:
-            self._library = importlib.import_module("verifiers.v1")
-        except ImportError as error:
-            raise UserError(f"agent.fn=verifiers needs `pip install 'megarl[verifiers]'`: {error}") from error
+        self._library = import_extra("verifiers.v1", "'megarl[verifiers]'")
         self._environment = self._library.load_environment(self._library.resolve_env_config(environment))
         taskset = self._environment.taskset
         taskset = taskset if max_tasks is None else taskset.take(max_tasks)

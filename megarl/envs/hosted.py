@@ -11,7 +11,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -37,9 +37,8 @@ class InProcessHost:
     def __init__(self, instances: EnvInstances, config: EnvConfig) -> None:
         self._instances, self._seconds, self._guard = instances, config.timeout, StallGuard(config.timeout)
 
-    @asynccontextmanager
-    async def host(self, alone: bool) -> AsyncIterator[Self]:
-        yield self
+    def host(self, alone: bool) -> nullcontext[Self]:
+        return nullcontext(self)
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of `EnvInstances`, within `env.timeout`. Raises `Failure`."""
@@ -48,7 +47,8 @@ class InProcessHost:
                 async with asyncio.timeout(self._seconds):
                     return await getattr(self._instances, method)(*arguments)
         except TimeoutError:
-            raise Failure(Cause.TIMED_OUT, f"it gave no answer within {self._seconds:g} s") from None
+            problem = f"it gave no answer within {self._seconds:g} s (env.timeout)"
+            raise Failure(Cause.TIMED_OUT, problem) from None
         finally:
             if stop_signals.was_signalled():  # the signal has also hit the environment's subprocesses
                 stop_signals.note_failure()
@@ -73,6 +73,8 @@ class _WorkerHost:
             self.retired |= failure.cause is Cause.TIMED_OUT
             if was_alive and not (self.worker.alive or self.alone):
                 raise Failure(Cause.KILLED, failure.detail) from failure  # by this call or another episode's
+            if failure.cause is Cause.TIMED_OUT and "within" in failure.detail:
+                raise Failure(failure.cause, f"{failure} (env.timeout)") from failure
             raise
 
 
@@ -106,7 +108,7 @@ class WorkerPool:
         return min(usable, key=lambda host: host.episodes)
 
     def _start(self, alone: bool) -> _WorkerHost:
-        worker = Worker(self._server, EnvInstances, (self._config,), side_by_side=True)
+        worker = Worker(self._server, EnvInstances, self._config)
         self._hosts.append(_WorkerHost(worker, self._config.timeout, alone))
         return self._hosts[-1]
 
@@ -138,30 +140,23 @@ class Environments:
 
     async def _close(self, task: "_HostedEnv") -> None:
         try:
-            await task.call("close")
+            await task.host.call("close", task.number)
         except Failure as failure:
             if failure.cause is Cause.RAISED and not self._has_failed_to_close:
                 self._has_failed_to_close = True
                 logger.warning(f"env.cls failed to close, after its episode was scored: {failure}")
 
 
+@dataclass(frozen=True)
 class _HostedEnv:
-    def __init__(self, host: InProcessHost | _WorkerHost, number: int) -> None:
-        self._host, self._number = host, number
+    host: InProcessHost | _WorkerHost
+    number: int
 
     async def reset(self, example: Example, seed: int) -> FirstMessages:
-        return await self.call("reset", example.row_with_messages, seed)
+        return await self.host.call("reset", self.number, example.row_with_messages, seed)
 
     async def step(self, reply: Reply) -> Feedback:
-        feedback: Feedback = await self.call("step", reply.text)
+        feedback: Feedback = await self.host.call("step", self.number, reply.text)
         if not abs(feedback.reward) < 1e30:
             raise Failure(Cause.UNSCORABLE)
         return feedback
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        try:
-            return await self._host.call(method, self._number, *arguments)
-        except Failure as failure:
-            if failure.cause is Cause.TIMED_OUT and "within" in failure.detail:
-                raise Failure(failure.cause, f"{failure} (env.timeout)") from failure
-            raise

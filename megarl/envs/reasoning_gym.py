@@ -6,7 +6,6 @@ import importlib
 import sys
 from collections.abc import Collection
 from contextlib import closing
-from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -15,7 +14,7 @@ from megarl.envs.step import Step
 from megarl.errors import UserError
 from megarl.plugins import import_extra
 from megarl.processes.confinement import ResourceLimits
-from megarl.processes.sandbox import ConfinedObject, retry_if_killed, shared_sandbox
+from megarl.processes.sandbox import ConfinedObject, retry_if_killed
 
 _SECONDS = 30
 _EVALUATORS = ("reasoning_gym.", "sympy.parsing.")
@@ -50,12 +49,11 @@ class ReasoningGymEnv:
     def step(self, reply: str) -> Step:
         visible = after_thinking(reply)
         answer = self._utils.extract_answer(visible) or visible.strip()
-        return Step(reward=retry_if_killed(partial(self._score, answer)), done=True)
+        return Step(reward=retry_if_killed(self._score, answer), done=True)
 
     def _score(self, answer: str) -> float:
         """Scores in a new process, so that no answer can change how the next is scored."""
-        sandbox = shared_sandbox(*self._modules)
-        question = ConfinedObject(sandbox, ResourceLimits(), _Question, self._settings, self._entry)
+        question = ConfinedObject([*self._modules], ResourceLimits(), _Question, self._settings, self._entry)
         with closing(question):
             return float(question.call("score", answer, seconds=_SECONDS))
 

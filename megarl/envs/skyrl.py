@@ -10,7 +10,7 @@ from megarl.envs.step import Step
 from megarl.errors import UserError
 from megarl.plugins import import_extra
 from megarl.processes.confinement import ResourceLimits
-from megarl.processes.sandbox import ConfinedObject, shared_sandbox
+from megarl.processes.sandbox import ConfinedObject
 from megarl.rewards.code.reward import CodeReward
 from megarl.rollout.attempt import Attempt
 
@@ -45,9 +45,9 @@ class SkyRLEnv:
             if group.name == "PythonCodeExecutorToolGroup":
                 group._tool_registry["python"] = partial(_run_python, group.timeout)
         if "sql" in families:
-            sandbox = shared_sandbox(__name__, type(episode.env).__module__, "omegaconf")
+            imports = (__name__, type(episode.env).__module__, "omegaconf")
             limits = ResourceLimits(memory_bytes=4 << 30, readable=(episode.env.db_path,))
-            confined = ConfinedObject(sandbox, limits, _GymEpisode, name, self._config, extras)
+            confined = ConfinedObject(imports, limits, _GymEpisode, name, self._config, extras)
             self._step, self._close = partial(confined.call, "step", seconds=_SQL_SECONDS), confined.close
         return opening
 

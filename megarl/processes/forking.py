@@ -232,8 +232,7 @@ class _Server:
 
 
 def _has_members(group: int) -> bool:
-    try:
+    with suppress(ProcessLookupError):
         os.killpg(group, 0)
-    except ProcessLookupError:
-        return False
-    return True
+        return True
+    return False

@@ -48,17 +48,18 @@ class Channel:
 
 
 class Confined:
-    """A handle on a process of a `shared_sandbox`, which runs `function(channel, *descriptors)`."""
+    """A confined process, which has `modules` imported and runs `function(channel, *descriptors)`."""
 
     def __init__(
         self,
-        sandbox: ForkServer,
+        modules: Sequence[str],
         function: Callable[..., None],
         limits: ResourceLimits,
         streams: Mapping[int, int] | None = None,
         descriptors: Sequence[int] = (),
     ) -> None:
         """`streams` maps any of 0, 1 and 2 to a file descriptor. The rest go to /dev/null."""
+        sandbox = _shared_server(*modules)
         self._socket, child_end = socket.socketpair()
         with child_end, open(os.devnull, "r+b") as devnull:
             standard = [(streams or {}).get(stream, devnull.fileno()) for stream in range(3)]
@@ -71,7 +72,8 @@ class Confined:
         self._socket.close()
 
     def send(self, value: Any) -> None:
-        self._wait_until_confined()
+        if not self._is_ready:
+            self._wait_until_confined()
         self._socket.settimeout(IMPORT_SECONDS)
         with suppress(ConnectionError):  # `receive` reports how the process ended
             self._socket.sendall(pickle.dumps(value))
@@ -124,8 +126,6 @@ class Confined:
 
     def _wait_until_confined(self) -> None:
         """Waits for the sandbox to start. A failure up to that point is not the model's fault."""
-        if self._is_ready:
-            return
         try:
             problem = self.receive(Deadline(IMPORT_SECONDS))
         except Failure as failure:
@@ -163,7 +163,7 @@ _starting = threading.Lock()
 os.register_at_fork(after_in_child=_shared.clear)  # a fork lacks the sandboxes' threads
 
 
-def shared_sandbox(*modules: str) -> ForkServer:
+def _shared_server(*modules: str) -> ForkServer:
     """The sandbox's server that has `modules` imported. It starts on first use and ends with this process."""
     with _starting:
         if modules not in _shared:
@@ -177,8 +177,8 @@ def shared_sandbox(*modules: str) -> ForkServer:
 class ConfinedObject:
     """An object that lives in a confined process. Its methods must return JSON values."""
 
-    def __init__(self, sandbox: ForkServer, limits: ResourceLimits, cls: type, *arguments: Any) -> None:
-        self._process = Confined(sandbox, _serve_object, limits)
+    def __init__(self, modules: Sequence[str], limits: ResourceLimits, cls: type, *arguments: Any) -> None:
+        self._process = Confined(modules, _serve_object, limits)
         try:
             self._ask((cls, arguments), IMPORT_SECONDS)
         except BaseException:
@@ -202,12 +202,12 @@ class ConfinedObject:
         raise Failure(Cause.CRASHED, "its answer makes no sense")
 
 
-def retry_if_killed(evaluate: Callable[[], T]) -> T:
+def retry_if_killed(evaluate: Callable[..., T], *arguments: Any) -> T:
     """Calls `evaluate`, and repeats it while an outside signal, and not the model, causes its `Failure`."""
     repeats = 0
     while True:
         try:
-            return evaluate()
+            return evaluate(*arguments)
         except Failure as failure:
             if failure.owner(acts_for_policy=True, repeats=repeats) is not Owner.STOP:
                 raise

@@ -6,6 +6,7 @@
 """
 
 import asyncio
+import inspect
 import itertools
 import threading
 import time
@@ -32,12 +33,10 @@ class _PendingCall:
 
 
 class Worker:
-    """A process that holds `cls(*arguments)`. `side_by_side` allows concurrent calls, to async methods."""
+    """A process that holds `cls(*arguments)`. Calls to async methods may be concurrent."""
 
-    def __init__(
-        self, server: ForkServer, cls: type, arguments: tuple[Any, ...], side_by_side: bool = False
-    ) -> None:
-        self.side_by_side = side_by_side
+    def __init__(self, server: ForkServer, cls: type, *arguments: Any) -> None:
+        self._cls, self._is_async = cls, False
         self._connection, worker_end = Pipe()
         with worker_end:
             self._process = server.start(partial(serve, cls, arguments), [worker_end.fileno()])
@@ -55,6 +54,7 @@ class Worker:
 
     async def call(self, method: str, *arguments: Any, seconds: float = IMPORT_SECONDS) -> Any:
         """Raises `Failure`, or the `UserError` that the method raised."""
+        self._is_async = inspect.iscoroutinefunction(getattr(self._cls, method))
         try:
             await self._await_result(0, self._loading, IMPORT_SECONDS)
         except Exception:
@@ -100,7 +100,7 @@ class Worker:
 
     def _cancel(self, number: int, call: _PendingCall) -> None:
         call.expired = True
-        if not self.side_by_side:
+        if not self._is_async:
             self.kill()
         elif self.alive:
             self._sender.submit(self._connection.send, Call(number))

@@ -74,10 +74,8 @@ class Binder:
         candidates = [name for name in required if name not in _NEVER_THE_REPLY]
         candidates = [name for name in candidates if name not in _REFERENCES] or candidates[:1]
         if len(candidates) > 1:
-            raise UserError(
-                f"{self._name} takes {self._signature}, which are all columns of the data. "
-                f"Name the parameter for the model's reply `{self._reply}`"
-            )
+            problem = f"{self._name} takes {self._signature}, which are all columns of the data"
+            raise UserError(f"{problem}. Name the parameter for the model's reply `{self._reply}`")
         return candidates
 
 

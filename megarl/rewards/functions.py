@@ -9,7 +9,7 @@ from typing import Any
 
 from megarl.config.reward import RewardConfig
 from megarl.errors import UserError
-from megarl.plugins import accepted_keywords, load_plugin
+from megarl.plugins import accepted_keywords, check_signature, load_plugin
 from megarl.rewards.builtin import exact_match, follows_format, overlong_penalty
 from megarl.rewards.code.reward import CodeReward
 from megarl.rewards.judge import GroupJudge, Judge
@@ -27,10 +27,6 @@ class Function:
 
     spec: str  # as the configuration names it
     is_group_fn: bool = False
-
-    @property
-    def is_built_in(self) -> bool:
-        return ":" not in self.spec
 
 
 @dataclass(frozen=True)
@@ -95,10 +91,20 @@ class Functions:
             self._named_args |= set(keywords)
             traits = Traits(function.is_group_fn, is_async=spec == "judge", times_itself=spec == "code")
             return _BuiltIn(spec, plugin(**keywords), traits)
-        reward = UserReward(plugin, f"{key}: {spec}", args, function.is_group_fn)
-        self._used_args |= reward.used_args
-        self._named_args |= reward.named_args
-        return reward
+        name = f"{key}: {spec}"
+        if inspect.isclass(plugin):  # it is instantiated once
+            keywords = self._take_args(plugin)
+            check_signature(plugin, f"reward.args do not fit {name}", **keywords)
+            if not callable(plugin := plugin(**keywords)):
+                raise UserError(f"{name} needs a method __call__(response, row)")
+        return UserReward(plugin, name, self._take_args(plugin), function.is_group_fn)
+
+    def _take_args(self, plugin: Callable[..., Any]) -> dict[str, Any]:
+        """The `reward.args` that a user's function or class accepts, which then count as used."""
+        keywords = accepted_keywords(plugin, self._config.args)
+        self._used_args |= set(keywords)
+        self._named_args |= set(inspect.signature(plugin).parameters)
+        return keywords
 
     def _simple_functions(self) -> dict[str, Callable[[Attempt], Any]]:
         def overlong(attempt: Attempt) -> float:

@@ -94,7 +94,6 @@ class Grader:
     def _shared_worker(self) -> Worker:
         if not (self._shared and self._shared.alive):
             self._shared = self._take_worker()
-            self._shared.side_by_side = True
         return self._shared
 
     def _note_lost(self, failure: Failure) -> None:
@@ -115,7 +114,7 @@ class Grader:
 
     def _take_worker(self) -> Worker:
         self._idle = [worker for worker in self._idle if worker.alive]
-        return self._idle.pop() if self._idle else Worker(self._server, Functions, (self._config, self._keys))
+        return self._idle.pop() if self._idle else Worker(self._server, Functions, self._config, self._keys)
 
 
 def _at_most(count: int | None) -> AbstractAsyncContextManager[None]:

@@ -2,13 +2,12 @@
 
 import os
 import threading
-from functools import partial
 from typing import Any
 
 from megarl.chat.reasoning import after_thinking
 from megarl.outcomes import REPEATS, Failure, Owner
 from megarl.processes.confinement import ResourceLimits
-from megarl.processes.sandbox import ConfinedObject, retry_if_killed, shared_sandbox
+from megarl.processes.sandbox import ConfinedObject, retry_if_killed
 from megarl.rewards.builtin import references
 from megarl.rewards.maths_comparison import Comparison
 
@@ -22,8 +21,9 @@ class _Comparisons(threading.local):
 
     def grade(self, spoken: str, accepted: list[str]) -> dict[str, Any]:
         if self.confined is None:
-            sandbox = shared_sandbox(Comparison.__module__, "math_verify")
-            self.confined = ConfinedObject(sandbox, ResourceLimits(), Comparison)
+            self.confined = ConfinedObject(
+                (Comparison.__module__, "math_verify"), ResourceLimits(), Comparison
+            )
         try:
             return dict(self.confined.call("grade", spoken, accepted, seconds=_SECONDS))
         except Failure:
@@ -42,8 +42,7 @@ def math_answer(response: str, row: dict[str, Any]) -> float | None:
     The final answer is the last box or statement such as `The answer is ...` or `#### ...`, else the
     last expression. A response that hedges between several candidates matches none of them.
     """
-    score: float | None = grade_answer(after_thinking(response), row)["score"]
-    return score
+    return grade_answer(after_thinking(response), row)["score"]
 
 
 def grade_answer(spoken: str, row: dict[str, Any]) -> dict[str, Any]:
@@ -51,7 +50,7 @@ def grade_answer(spoken: str, row: dict[str, Any]) -> dict[str, Any]:
     if not (accepted := [str(answer).strip() for answer in references(row)]):
         return {"score": None}
     try:
-        return retry_if_killed(partial(_comparisons.grade, spoken, accepted))
+        return retry_if_killed(_comparisons.grade, spoken, accepted)
     except Failure as failure:
         if failure.owner(acts_for_policy=True, repeats=REPEATS) is not Owner.POLICY:
             raise

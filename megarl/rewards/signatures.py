@@ -9,8 +9,7 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
-from megarl.errors import UserError
-from megarl.plugins import accepted_keywords, check_signature
+from megarl.plugins import accepted_keywords
 from megarl.rewards.binding import Binder
 from megarl.rollout.attempt import Attempt, Verdict, finite_numbers
 
@@ -38,24 +37,13 @@ class Traits:
 
 
 class UserReward:
-    """A user's reward function or class, adapted to take `Attempt`s and return `Verdict`s."""
+    """A user's reward function or callable object, adapted to take `Attempt`s and return `Verdict`s."""
 
     def __init__(self, plugin: Any, name: str, args: Mapping[str, Any], is_group_fn: bool) -> None:
-        """A class is instantiated once, with the `args` that it accepts. Errors call the reward `name`."""
-        self._name, self.used_args = name, set()
-        self.named_args = set(inspect.signature(plugin).parameters)
-        if inspect.isclass(plugin):
-            self.used_args |= set(keywords := accepted_keywords(plugin, args))
-            check_signature(plugin, f"reward.args do not fit {name}", **keywords)
-            plugin = plugin(**keywords)
-            if not callable(plugin):
-                raise UserError(f"{name} needs a method __call__(response, row)")
-        self._function: Callable[..., Any] = plugin
-        self._args = accepted_keywords(plugin, args)
-        self.used_args |= set(self._args)
+        """`args` are the `reward.args` that `plugin` accepts. Errors call the reward `name`."""
+        self._function, self._name, self._args = plugin, name, args
         is_async = any(map(inspect.iscoroutinefunction, (plugin, type(plugin).__call__)))
         signature = inspect.signature(plugin)
-        self.named_args |= set(signature.parameters)
         self._transcript_names = {"messages", "transcripts"} & signature.parameters.keys()
         self.style = _choose_style(signature.parameters.keys() - args.keys(), is_group_fn)
         self._binder = Binder(signature, self._args, "responses" if is_group_fn else "response", name)
@@ -102,7 +90,7 @@ class UserReward:
         return {name: [attempt.transcript for attempt in attempts] for name in self._transcript_names}
 
     def _by_keyword(self, offered: Mapping[str, Any]) -> Any:
-        return self._function(**accepted_keywords(self._function, offered) | self._args)
+        return self._function(**accepted_keywords(self._function, offered) | dict(self._args))
 
     def _read_all(self, results: Any, attempts: Sequence[Attempt]) -> list[Verdict]:
         is_sequence = hasattr(results, "__len__") and not isinstance(results, str | Mapping)  # or a tensor

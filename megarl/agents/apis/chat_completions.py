@@ -85,10 +85,8 @@ def stream(body: Json, reply: ApiReply) -> Iterator[str]:
 def error(refusal: ApiError) -> Json:
     message = str(refusal)
     if isinstance(refusal, ContextTooLong):
-        message = (
-            f"This model's maximum context length is {refusal.limit} tokens. "
-            f"However, your messages resulted in {refusal.tokens} tokens."
-        )
+        limit = f"This model's maximum context length is {refusal.limit} tokens"
+        message = f"{limit}. However, your messages resulted in {refusal.tokens} tokens."
     details = {"type": "invalid_request_error", "param": refusal.parameter, "code": refusal.code}
     return {"error": {"message": message, **details}}
 

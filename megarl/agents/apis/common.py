@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 from typing import Any, Protocol
 
 from megarl.chat.message import Json, Message, ToolCall
@@ -61,20 +61,20 @@ class ApiRequest:
     tool_use: ToolUse = ToolUse()
     max_tokens: int | None = None
     stop: Sequence[str] = ()
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
-    overruled: Mapping[str, Any] = field(default_factory=dict)  # parameters that the run's settings override
+    variables: Json = field(default_factory=dict)  # for the chat template
+    overruled: Json = field(default_factory=dict)  # parameters that the run's settings override
     stream: bool = False
     model: str | None = None
 
 
 class FinishReason(Enum):
-    """Why a reply ended."""
+    """Why a reply ended. The values are Anthropic's, whose API alone distinguishes all five."""
 
-    STOP_TOKEN = auto()
-    STOP_STRING = auto()
-    TOOL_CALLS = auto()
-    TOKEN_LIMIT = auto()
-    CONTEXT_LIMIT = auto()
+    STOP_TOKEN = "end_turn"
+    STOP_STRING = "stop_sequence"
+    TOOL_CALLS = "tool_use"
+    TOKEN_LIMIT = "max_tokens"
+    CONTEXT_LIMIT = "model_context_window_exceeded"
 
     @property
     def is_cut_off(self) -> bool:
@@ -105,8 +105,6 @@ class Api(Protocol):
 
     def stream(self, body: Json, reply: ApiReply) -> Iterator[str]:
         """The reply as server-sent events."""
-
-    def error(self, refusal: ApiError) -> Json: ...
 
 
 def named_event(kind: str, **fields: Any) -> str:

@@ -16,13 +16,6 @@ _KNOWN = {
     *("messages", "system", "tools", "tool_choice", "max_tokens", "stop_sequences", "stream"),
     *("thinking", "output_config"),
 }
-_STOP_REASONS = {
-    FinishReason.STOP_TOKEN: "end_turn",
-    FinishReason.STOP_STRING: "stop_sequence",
-    FinishReason.TOOL_CALLS: "tool_use",
-    FinishReason.TOKEN_LIMIT: "max_tokens",
-    FinishReason.CONTEXT_LIMIT: "model_context_window_exceeded",
-}
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 
@@ -63,7 +56,7 @@ def write(body: Json, reply: ApiReply) -> Json:
         "role": "assistant",
         "model": str(body.get("model", "policy")),
         "content": blocks,
-        "stop_reason": _STOP_REASONS[reply.finish],
+        "stop_reason": reply.finish.value,
         "stop_sequence": reply.stop_string if reply.finish is FinishReason.STOP_STRING else None,
         "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.sampled_tokens},
     }

@@ -1,6 +1,5 @@
 """OpenAI's Responses API."""
 
-import itertools
 import time
 from collections.abc import Iterator
 
@@ -17,8 +16,6 @@ _KNOWN = {
 _NEUTRAL: Json = {"background": [False], "truncation": ["disabled", "auto"], "top_logprobs": [0]}
 _ROLES = ("system", "developer", "user", "assistant")
 _ID_PREFIX = "resp_"
-
-error = chat_completions.error
 
 
 def read(body: Json) -> ApiRequest:
@@ -46,7 +43,7 @@ def read(body: Json) -> ApiRequest:
 
 
 def write(body: Json, reply: ApiReply) -> Json:
-    is_cut_off = reply.finish.is_cut_off
+    status = "incomplete" if reply.finish.is_cut_off else "completed"
     usage = {
         "input_tokens": reply.prompt_tokens,
         "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -59,10 +56,10 @@ def write(body: Json, reply: ApiReply) -> Json:
         "object": "response",
         "created_at": int(time.time()),
         "model": str(body.get("model", "policy")),
-        "status": "incomplete" if is_cut_off else "completed",
-        "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
+        "status": status,
+        "incomplete_details": {"reason": "max_output_tokens"} if reply.finish.is_cut_off else None,
         "error": None,
-        "output": list(_output(reply)),
+        "output": list(_output(reply, status)),
         "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
         "tool_choice": body.get("tool_choice") or "auto",
         "tools": body.get("tools") or [],
@@ -74,11 +71,10 @@ def write(body: Json, reply: ApiReply) -> Json:
 def stream(body: Json, reply: ApiReply) -> Iterator[str]:
     response = write(body, reply)
     begun: Json = dict(response, status="in_progress", incomplete_details=None, output=[], usage=None)
-    events = itertools.chain(
-        [("created", {"response": begun}), ("in_progress", {"response": begun})],
-        *itertools.starmap(_item_events, enumerate(response["output"])),
-        [(response["status"], {"response": response})],
-    )
+    events = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+    for index, item in enumerate(response["output"]):
+        events += _item_events(index, item)
+    events.append((response["status"], {"response": response}))
     for number, (kind, content) in enumerate(events):
         yield named_event(f"response.{kind}", sequence_number=number, **content)
 
@@ -111,27 +107,16 @@ def _reasoning(item: Json, name: str, where: str) -> str:
     return first.text
 
 
-def _output(reply: ApiReply) -> Iterator[Json]:
+def _output(reply: ApiReply, status: str) -> Iterator[Json]:
     if reply.reasoning:
         thought = {"type": "reasoning_text", "text": reply.reasoning}
         yield {"type": "reasoning", "id": f"rs_{reply.id}", "summary": [], "content": [thought]}
     if reply.text or not reply.calls:
-        yield {
-            "type": "message",
-            "id": f"msg_{reply.id}",
-            "role": "assistant",
-            "status": "incomplete" if reply.finish.is_cut_off else "completed",
-            "content": [{"type": "output_text", "text": reply.text, "annotations": []}],
-        }
+        item = {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "status": status}
+        yield item | {"content": [{"type": "output_text", "text": reply.text, "annotations": []}]}
     for call in reply.calls:
-        yield {
-            "type": "function_call",
-            "id": f"fc_{call.id}",
-            "call_id": call.id,
-            "name": call.name,
-            "arguments": arguments_text(call),
-            "status": "completed",
-        }
+        function = {"name": call.name, "arguments": arguments_text(call), "status": "completed"}
+        yield {"type": "function_call", "id": f"fc_{call.id}", "call_id": call.id, **function}
 
 
 def _item_events(index: int, item: Json) -> Iterator[tuple[str, Json]]:

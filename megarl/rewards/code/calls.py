@@ -129,9 +129,8 @@ class Peer:
         value = self.request("getattr", holder, name)
         is_comparison = self._guards_objects and name in _COMPARISON_METHODS and isinstance(value, Remote)
         if is_comparison and id(holder) not in self.namespaces:
-            raise TypeError(
-                f"the program gave an object of its own where the tests use a plain value's {name}"
-            )
+            problem = f"the program gave an object of its own where the tests use a plain value's {name}"
+            raise TypeError(problem)
         return value
 
     def _await_answer(self, arguments: tuple[Any, ...], may_stop: bool = False) -> Any:

@@ -16,8 +16,7 @@ from megarl.rewards.code.calls import Peer, PeerEnded
 
 def run_as_script(channel: Channel) -> NoReturn:
     """Runs the program as `python program.py` would, including its threads and exit handlers."""
-    _open_streams()
-    module, status = _new_module("__main__"), 0
+    module, status = _set_up("__main__"), 0
     try:
         exec(compile(channel.receive(), "program", "exec"), vars(module))
     except SystemExit as exiting:
@@ -37,8 +36,7 @@ def run_as_script(channel: Channel) -> NoReturn:
 
 def serve_as_module(channel: Channel, tests: int) -> None:
     """Imports the program as `solution`, which skips its `__main__` block, and serves the tests' calls."""
-    _open_streams()
-    module, peer = _new_module("solution"), Peer(tests, guards_objects=False)
+    module, peer = _set_up("solution"), Peer(tests, guards_objects=False)
     for source in channel.receive():
         exec(compile(source, "program", "exec"), vars(module))
     sys.stdout.flush()
@@ -47,14 +45,12 @@ def serve_as_module(channel: Channel, tests: int) -> None:
         peer.receive_value()  # the tests send none, so this serves their calls until they exit
 
 
-def _open_streams() -> None:
-    """Reopens stdin and stdout. The inherited objects belong to other files, and may be line-buffered."""
+def _set_up(name: str) -> types.ModuleType:
+    """Makes the interpreter look newly started, and returns the program's empty module."""
     atexit._clear()
+    # The inherited stdin and stdout belong to other files, and may be line-buffered.
     sys.stdin, sys.stdout = (open(n, mode, closefd=False) for n, mode in ((0, "r"), (1, "w")))  # noqa: SIM115
     sys.__stdin__, sys.__stdout__ = sys.stdin, sys.stdout  # type: ignore[misc, assignment]
     sys.argv = ["program"]
-
-
-def _new_module(name: str) -> types.ModuleType:
     sys.modules[name] = types.ModuleType(name)
     return sys.modules[name]

@@ -13,7 +13,7 @@ from typing import Any
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure, Owner, Unscorable
 from megarl.processes.confinement import ResourceLimits, has_landlock
-from megarl.processes.sandbox import Confined, Deadline, retry_if_killed, shared_sandbox
+from megarl.processes.sandbox import Confined, Deadline, retry_if_killed
 from megarl.rewards.code import program, testing
 from megarl.rewards.code.cases import BadTests, Case, FunctionCall, PythonTests, Streams, read_cases
 from megarl.rollout.attempt import Attempt
@@ -62,14 +62,14 @@ class CodeReward:
 
     def output_of(self, source: str) -> tuple[str, str | None]:
         """Runs a script for a tool. Returns what it printed, and why it failed or None."""
-        return retry_if_killed(partial(self._run_script, source, "", self._limits))
+        return retry_if_killed(self._run_script, source, "", self._limits)
 
     def _run_case(self, source: str, case: Case) -> str | None:
         """Runs one case. Returns why it failed, or None. A fault of the sandbox itself is raised."""
         if not isinstance(case, Streams):
-            return retry_if_killed(partial(self._run_tests, source, case))
+            return retry_if_killed(self._run_tests, source, case)
         limits = replace(self._limits, file_bytes=max(self._limits.file_bytes, 2 * len(case.stdout.encode())))
-        printed, problem = retry_if_killed(partial(self._run_script, source, case.stdin, limits))
+        printed, problem = retry_if_killed(self._run_script, source, case.stdin, limits)
         if problem or _lines(printed) == _lines(case.stdout):
             return problem
         return f"it printed {printed[:200]!r}"
@@ -126,7 +126,7 @@ def _explain(
 
 
 def _start(function: Callable[..., None], limits: ResourceLimits, **files: Any) -> closing[Confined]:
-    return closing(Confined(shared_sandbox(program.__name__, testing.__name__), function, limits, **files))
+    return closing(Confined((program.__name__, testing.__name__), function, limits, **files))
 
 
 @lru_cache(maxsize=1024)
