@@ -1,7 +1,7 @@
 """The data types that pass between rollout, batching and the workers."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import cached_property
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from megarl.columns import Alignment, Column, Columns, aligned, check_columns
+from megarl.columns import REWARDS, WEIGHT_VERSIONS, Alignment, Column, Columns, aligned, check_columns
 from megarl.errors import GapTooLarge
 
 IGNORED = -100
@@ -236,6 +236,31 @@ class Trajectory:
     ending: str = ""  # an `Ending`
     notes: Mapping[str, str] = field(default_factory=dict)  # other text from the reward functions
     messages: Sequence[MessageDict] = ()  # all of them; the sampled ones have a `turn`, from 1
+
+
+def describe_group(group: Sequence[Sample], file: str, first_row: int) -> Iterator[SampleInfo]:
+    keys = [token_keys(sample.input_ids, sample.inputs) for sample in group]
+    for number, sample in enumerate(group):
+        is_first = number == 0
+        yield SampleInfo(
+            group_id=sample.group_id,
+            episode_id=sample.episode_id,
+            length=len(sample.input_ids),
+            shared=0 if is_first else common_prefix(keys[number - 1], keys[number]),
+            trained=int(sample.trained.sum()),
+            reward=float(sample.columns.get(REWARDS, REWARDS.zeros(0)).sum(dtype=np.float64)),
+            file=file,
+            row=first_row + number,
+            opening=hash_opening(keys[0]) if is_first else b"",
+            scoring=sample.scoring,
+            versions=_versions(sample),
+        )
+
+
+def _versions(sample: Sample) -> Versions | None:
+    if (versions := sample.columns.get(WEIGHT_VERSIONS)) is None:
+        return None
+    return Versions(int(versions.min()), int(versions.max()), float(versions.mean()))
 
 
 def token_keys(input_ids: Integers, inputs: Columns) -> NDArray[np.uint8]:

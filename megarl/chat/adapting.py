@@ -37,12 +37,10 @@ class CallForm:
         return fields
 
 
-def with_calls_as_text(message: Message, written: str | None = None) -> Message:
-    """Appends the calls to the message's text: as `written` if that is given, else in Hermes's format."""
+def with_calls_as_text(message: Message) -> Message:
+    """Appends the calls to the message's text, in Hermes's format."""
     if not (calls := message.calls):
         return message
-    if written is not None:
-        return Message.of(message.role, message.text + written)
     functions = (json.dumps(call.as_dict()["function"], ensure_ascii=False) for call in calls)
     lines = [message.text, *(f"<tool_call>{function}</tool_call>" for function in functions)]
     return Message.of(message.role, "\n".join(filter(None, lines)))

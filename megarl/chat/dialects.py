@@ -24,7 +24,7 @@ _MASK_FIELDS = ("weight", "loss", "step_loss_mask", "train", "trainable")  # 0 o
 _CALL_FIELDS = ("tool_calls", "function_call", "function_calls")
 _TOOL_FIELDS = ("tools", "functions")
 _MEDIA = re.compile("image|video|audio", re.IGNORECASE)
-_MEDIA_FIELD = re.compile("(image|video|audio)(_url|_path)?s?", re.IGNORECASE)
+MEDIA_FIELD = re.compile("(image|video|audio)(_url|_path)?s?", re.IGNORECASE)
 _SCHEMAS_AS_TEXT = re.compile(r"""[\s\[]*\{\s*["'](type|name|function|description)["']""")
 API_METADATA = {
     *("type", "index", "cache_control", "prompt_cache_breakpoint", "signature", "annotations", "citations"),
@@ -240,11 +240,9 @@ def _pop_mask(fields: Json) -> bool:
 def _template_fields(fields: Json) -> Json:
     """The fields left for the template. Empty ones are dropped, so no template has to read them."""
     remaining = {name: value for name, value in fields.items() if value not in ("", [], {})}
-    for name in filter(_MEDIA_FIELD.fullmatch, remaining):
-        raise Unreadable(
-            f"a message comes with {name!r}, but megarl trains on text only; "
-            "rename that field if the model is not meant to see it"
-        )
+    for name in filter(MEDIA_FIELD.fullmatch, remaining):
+        fix = "rename that field if the model is not meant to see it"
+        raise Unreadable(f"a message comes with {name!r}, but megarl trains on text only; {fix}")
     return remaining
 
 

@@ -24,10 +24,7 @@ def read_reply(text: str, starts_in_reasoning: bool, tools: Sequence[Json]) -> M
 
 def find_calls(reply: str, tools: Sequence[Json] = ()) -> list[ToolCall | None]:
     """The calls after the reasoning, with None for each that is malformed."""
-    calls: list[ToolCall | None] = []
-    for span in call_spans(after_thinking(reply), tools):
-        calls.extend(span.calls if span.calls else [None])
-    return calls
+    return [call for span in call_spans(after_thinking(reply), tools) for call in span.calls or (None,)]
 
 
 def with_replies_parsed(messages: Sequence[MessageDict], tools: Sequence[Json]) -> list[MessageDict]:

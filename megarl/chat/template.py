@@ -104,9 +104,8 @@ class Chat:
     def can_prompt(self, messages: Sequence[Message], tools: Sequence[Json]) -> bool:
         """Whether the template renders a prompt for these messages, without forced alternation."""
         with suppress(UserError):
-            return self.is_raw or bool(
-                self._apply(*self._adapted(messages, tools), add_generation_prompt=True)
-            )
+            messages, tools = self._adapted(messages, tools)
+            return self.is_raw or bool(self._apply(messages, tools, add_generation_prompt=True))
         return False
 
     def reads_field(self, name: str) -> bool:
@@ -178,9 +177,8 @@ class Chat:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens stay: graders and environments look for tags such as `<tool_call>`."""
-        return str(
-            self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
-        )
+        verbatim = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(list(ids), **verbatim))
 
     def spell(self, ids: Sequence[int]) -> str:
         """The text that `ids` add to a sequence, with the leading space that SentencePiece would drop."""
@@ -206,7 +204,7 @@ class Chat:
             # The template would drop the text, so the calls are rendered alone and appended to it.
             alone = self._apply([_USER, message.with_text("")], (), add_generation_prompt=False)
             prompt = self._try([_USER]).partition(OPEN)[0]
-            return adapting.with_calls_as_text(message, self.without_ending(alone.removeprefix(prompt)))
+            return Message.of(message.role, message.text + self.without_ending(alone.removeprefix(prompt)))
         return adapting.with_text_as_reasoning(message) if self.needs_parts else message
 
     def _apply_leniently(self, messages: Sequence[Message], tools: Sequence[Json], **ending: bool) -> str:
@@ -228,9 +226,8 @@ class Chat:
             return str(self._tokenizer.apply_chat_template(dicts, tokenize=False, **options))
         except Exception as error:  # a template is a program, and can raise anything
             roles = [message.role for message in messages[-12:]]
-            raise UserError(
-                f"the chat template fails on messages with the roles {roles}: {error!s:.500}"
-            ) from error
+            problem = f"the chat template fails on messages with the roles {roles}"
+            raise UserError(f"{problem}: {error!s:.500}") from error
 
     def _try(self, messages: Sequence[Message], form: CallForm | None = None) -> str:
         """The prompt for a test conversation, or "" if the template rejects it."""

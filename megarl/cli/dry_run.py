@@ -200,9 +200,8 @@ def _show_rewards(player: _CannedPlayer, examples: Sequence[Example]) -> None:
         detail = f": {tried[0].failure}" if tried[0].failure else ""
         raise UserError(f"reward.fn or env.cls failed on every reply that was tried{detail}")
     if answered and max(means[:2]) <= means[2]:
-        print(
-            "warning: the answer earns no more than silence. Unless it needs a format, the reward is wrong."
-        )
+        problem = "the answer earns no more than silence"
+        print(f"warning: {problem}. Unless it needs a format, the reward is wrong.")
 
 
 def _show_agent(player: _CannedPlayer, example: Example) -> None:

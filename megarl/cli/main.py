@@ -46,9 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("program", metavar="RECIPE | SCRIPT.py", help="such as grpo, or a loop of your own")
     check.add_argument("settings", nargs="*", metavar="CONFIG.yaml | key=value")
     check.add_argument("--gpus", type=_count, help="total GPUs, or 0 for CPU (default: the layout's minimum)")
-    check.add_argument(
-        "--gpu-memory", type=_positive, default=80, metavar="GIB", help="per GPU (default: 80)"
-    )
+    memory_help = "per GPU (default: 80)"
+    check.add_argument("--gpu-memory", type=_positive, default=80, metavar="GIB", help=memory_help)
     check.add_argument("--gpus-per-node", type=_positive, default=8, metavar="N", help="(default: 8)")
 
     commands.add_parser("torchrun", help="torchrun, with a rendezvous that is not on the network")

@@ -18,7 +18,7 @@ from megarl.chat.message import as_dicts
 from megarl.chat.reasoning import CLOSE
 from megarl.config.data import DataConfig
 from megarl.data.choosing import KnownColumns, is_empty
-from megarl.data.files import locate, read_rows
+from megarl.data.files import COLUMNAR, format_of, read_rows
 from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
 from megarl.data.rows import Example, RowReader
 from megarl.data.sources import DataFile
@@ -93,8 +93,12 @@ def build_dataset(
     with pa.ipc.new_file(str(folder / _ROWS), _SCHEMA) as writer:
         for files in entries:
             for file in files:
-                for batch in _batches(_records(file, config, names, markers, summary)):
-                    writer.write_batch(pa.record_batch([batch], schema=_SCHEMA))
+                try:
+                    for batch in _batches(_records(file, config, names, markers, summary)):
+                        writer.write_batch(pa.record_batch([batch], schema=_SCHEMA))
+                except BadRow as error:
+                    unit = "row" if format_of(file.path) in COLUMNAR else "line"
+                    raise UserError(f"{file.path}, {unit} {error.number}: {error}") from error
             summary.entry_ends.append(summary.rows)
     (folder / _SUMMARY).write_text(json.dumps(asdict(summary)))
     (folder / _CHECKSUM).write_bytes(_checksum(inputs, folder))
@@ -118,10 +122,7 @@ def _records(
 ) -> Iterator[bytes]:
     """Yields the file's rows as JSON, and updates `summary`. A first pass over the file chooses columns."""
     encode, path = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode, file.path
-    try:
-        choice = names.choose(read_rows(path, names))
-    except BadRow as error:
-        raise UserError(f"{locate(path, error.number)}: {error}") from error
+    choice = names.choose(read_rows(path, names))
     reader = RowReader(config, names, choice, file.source)
     file_summary, file_name = FileSummary(str(path), **vars(choice)), path.name
     for number, raw in read_rows(path, names):
@@ -132,7 +133,7 @@ def _records(
             if len(record) > MAX_ROW_BYTES and len(encode(raw).encode()) > MAX_ROW_BYTES:
                 raise BadRow(TOO_LARGE)
         except (BadRow, Unreadable, UnicodeError) as error:
-            raise UserError(f"{locate(path, number)}: {error}") from error
+            raise BadRow(str(error), number) from error
         summary.columns |= dict.fromkeys(raw)
         summary.has_tools |= bool(example.tools)
         for place, message in enumerate(example.messages):

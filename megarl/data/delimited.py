@@ -12,8 +12,7 @@ from itertools import chain, islice
 from megarl.data.choosing import KnownColumns
 from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
 
-logger = logging.getLogger(__name__)
-_warn_once = cache(logger.warning)  # each file is read twice
+_warn_once = cache(logging.getLogger(__name__).warning)  # each file is read twice
 
 _HEADER_WITHIN = 20  # lines
 _STRAY_QUOTE = "a quote opens a cell that runs over several lines, which could be rows of their own"

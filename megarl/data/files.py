@@ -18,18 +18,14 @@ from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
 from megarl.errors import UserError
 
 Rows = Iterator[tuple[int, Any]]
-_COLUMNAR = (".parquet", ".arrow")
-FORMATS = (*_COLUMNAR, ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+COLUMNAR = (".parquet", ".arrow")
+FORMATS = (*COLUMNAR, ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _JSON_GAP = re.compile(r"[\s,]*")
 _BATCH_ROWS = 256
 # Arrow pads each struct with nulls for the fields that other rows have. Inside these fields the nulls would
 # reach the model's prompt, so they are dropped.
 _PROMPT_FIELDS = {"tools", "functions", "tool_calls", "function_call", "function_calls"}
 _PROMPT_FIELDS |= {"chat_template_kwargs", "input"}
-
-
-def locate(path: Path, number: int) -> str:
-    return f"{path}, {'row' if format_of(path) in _COLUMNAR else 'line'} {number}"
 
 
 def read_rows(path: Path, names: KnownColumns) -> Rows:
@@ -41,8 +37,8 @@ def read_rows(path: Path, names: KnownColumns) -> Rows:
     try:
         with path.open("rb") as raw:
             file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            if kind in _COLUMNAR:
-                yield from _read_parquet(file) if kind == ".parquet" else _read_arrow(file)
+            if kind in COLUMNAR:
+                yield from _arrow_rows(_record_batches(file, kind))
                 return
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), newline="")
             if kind in (".csv", ".tsv"):
@@ -51,8 +47,6 @@ def read_rows(path: Path, names: KnownColumns) -> Rows:
                 yield from _read_json(text)
             else:
                 yield from _read_json_lines(text)
-    except BadRow as error:
-        raise UserError(f"{locate(path, error.number)}: {error}") from error
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
@@ -121,19 +115,17 @@ def _read_json(text: TextIO) -> Rows:
         raise BadRow("the file ends before its closing ]", line)
 
 
-def _read_parquet(file: BinaryIO) -> Rows:
-    reader = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, arrow_extensions_enabled=True)
-    return _arrow_rows(reader.iter_batches(_BATCH_ROWS, use_threads=False))
-
-
-def _read_arrow(file: BinaryIO) -> Rows:
-    """Reads Arrow's file format, or the stream format that `datasets` writes."""
+def _record_batches(file: BinaryIO, kind: str) -> Iterable[pa.RecordBatch]:
+    """Reads Parquet, Arrow's file format, or the stream format that `datasets` writes."""
+    if kind == ".parquet":
+        reader = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, arrow_extensions_enabled=True)
+        return reader.iter_batches(_BATCH_ROWS, use_threads=False)
     is_stream = file.read(6) != b"ARROW1"
     file.seek(0)
     if is_stream:
-        return _arrow_rows(pa.ipc.open_stream(file))
+        return pa.ipc.open_stream(file)
     reader = pa.ipc.open_file(file)
-    return _arrow_rows(map(reader.get_batch, range(reader.num_record_batches)))
+    return map(reader.get_batch, range(reader.num_record_batches))
 
 
 def _arrow_rows(batches: Iterable[pa.RecordBatch]) -> Rows:

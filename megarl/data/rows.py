@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megarl.chat.dialects import Unreadable, parse_text, read_messages, read_tools, take_tools
+from megarl.chat.dialects import MEDIA_FIELD, Unreadable, parse_text, read_messages, read_tools, take_tools
 from megarl.chat.message import Message, as_dicts
 from megarl.config.data import DataConfig
 from megarl.data.choosing import ANSWERS, CONVERSATIONS, ColumnChoice, KnownColumns, is_empty
@@ -21,7 +21,6 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["'
 _GSM8K_ENDING = re.compile(r"####\s*(\S+|[^\na-zA-Z]+?)\s*\Z")  # `#### some words` is a Markdown heading
 _THOUSANDS = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
 _MEDIA = re.compile("image|video|audio")
-_MEDIA_COLUMN = re.compile("(image|video|audio)(_url|_path)?s?", re.IGNORECASE)
 _MEDIA_MARK = re.compile(r"<(image|video|start_of_image|\|image_pad\||\|video_pad\|)>")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -236,10 +235,10 @@ def _template_variables(row: Row) -> dict[str, Any]:
 def _reject_media_columns(row: Row, messages: list[Message], prompt: str | None) -> None:
     """verl and TRL keep media in a column beside the prompt. If the prompt has a media tag, check all."""
     is_marked = any(_MEDIA_MARK.search(message.text) for message in messages)
-    for name in row if is_marked else filter(_MEDIA_COLUMN.fullmatch, row):
+    for name in row if is_marked else filter(MEDIA_FIELD.fullmatch, row):
         cell = row[name]
         first = cell[0] if isinstance(cell, list) and cell else cell
-        if first and name != prompt and (_is_media(first) or (is_marked and _MEDIA_COLUMN.fullmatch(name))):
+        if first and name != prompt and (_is_media(first) or (is_marked and MEDIA_FIELD.fullmatch(name))):
             fix = "rename that field if the model is not meant to see it"
             raise BadRow(f"the prompt comes with {name!r}, but megarl trains on text only; {fix}")
 

@@ -1,12 +1,13 @@
 """`data.sampler`: a plug-in that sees each group's scores and picks the next rows.
 
+A sampler has the methods of `Unsolved`, and is constructed as `cls(rows, seed, **data.sampler_args)`.
 Rank 0 holds the samplers, one for each entry of `data.train`. Ranks exchange only row numbers and scores.
 """
 
 import logging
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from megarl.config.data import DataConfig
 from megarl.data.dataset import Dataset
@@ -19,18 +20,6 @@ from megarl.samples import Row
 logger = logging.getLogger(__name__)
 
 Scores = Sequence[float | None]
-
-
-class Sampler(Protocol):
-    """The interface of a `data.sampler` plug-in, constructed as `cls(rows, seed, **data.sampler_args)`."""
-
-    def pick(self) -> int: ...
-
-    def observe(self, row: int, scores: Scores) -> None: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Unsolved:
@@ -105,7 +94,7 @@ class SampledOrder(PromptOrder):
         super().__init__(dataset, seed, config.shuffle, config.weights)
         self._ranks, cls = ranks, find_sampler(config)
         self._picked: dict[int, int] = {}  # each position's row within its entry, until it is observed
-        self._samplers: list[Sampler] = [
+        self._samplers = [
             cls(_Rows(dataset, entry.rows), entry.seed % 2**31, **config.sampler_args)
             for entry in (self.entries if ranks.rank == 0 else [])
         ]

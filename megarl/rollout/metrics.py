@@ -45,8 +45,8 @@ def training_metrics(
     means = _means(observed, ranks)
     deviations = [("variance", (score - means["reward/mean"]) ** 2) for score in scores]
     return {
-        **_means(_extras("reward", groups), ranks),
-        **_env_metrics("env", groups, ranks),
+        **_means(_named("reward", [episode.metrics for episode in episodes]), ranks),
+        **_means(_named("env", [episode.env_metrics for episode in episodes]), ranks),
         **means,
         "reward/std": math.sqrt(_means(deviations, ranks)["variance"]),
         **ranks.add_up({"rollout/prompts": len(groups)}),
@@ -81,7 +81,7 @@ def evaluation_metrics(
         scored = [episode for episode in group.episodes if episode.score is not None]
         passed = sum(episode.passed for episode in scored)
         for prefix in _prefixes(group):
-            extras += _extras(prefix, [group])
+            extras += _named(prefix, [episode.metrics for episode in group.episodes])
             observed += [(f"{prefix}/mean", score) for score in group.scores]
             observed += [(f"{prefix}/length", episode.response_tokens) for episode in scored]
             observed.append((f"{prefix}/scored", len(scored) / group_size))
@@ -91,8 +91,8 @@ def evaluation_metrics(
     means = _means(observed, ranks)
     errors = _standard_errors(groups, means, ranks)
     counts = ranks.add_up(Counter(f"{prefix}/prompts" for group in groups for prefix in _prefixes(group)))
-    env = _env_metrics("eval/env", groups, ranks)
-    return {**dropped, **counts, **env, **_means(extras, ranks), **means, **errors}
+    env = _named("eval/env", [episode.env_metrics for group in groups for episode in group.episodes])
+    return {**dropped, **counts, **_means(env, ranks), **_means(extras, ranks), **means, **errors}
 
 
 def pass_at_k(episodes: int, passed: int, k: int) -> float:
@@ -124,15 +124,9 @@ def _standard_errors(
     }
 
 
-def _env_metrics(prefix: str, groups: Sequence[Group], ranks: HostGroup) -> dict[str, float]:
-    items = [item for group in groups for episode in group.episodes for item in episode.env_metrics.items()]
-    return _means([(f"{prefix}/{name}", value) for name, value in items], ranks)
-
-
-def _extras(prefix: str, groups: Sequence[Group]) -> list[Observation]:
-    """The metrics that reward functions returned beside their scores."""
-    observed = [item for group in groups for episode in group.episodes for item in episode.metrics.items()]
-    return [(f"{prefix}/{name}", value) for name, value in observed]
+def _named(prefix: str, metrics: Iterable[Mapping[str, float]]) -> list[Observation]:
+    """Prefixes the metrics that episodes got from an environment, or from reward functions beside a score."""
+    return [(f"{prefix}/{name}", value) for of_episode in metrics for name, value in of_episode.items()]
 
 
 def _means(observations: Iterable[Observation], ranks: HostGroup) -> dict[str, float]:

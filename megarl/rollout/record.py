@@ -153,9 +153,9 @@ class EpisodeRecord:
         text = self._render(messages)
         if last is not None and (extended := self._extend(path[last], before, text)):
             return extended
-        result = tokenise(self._chat, self.tools, messages, text, [turn.reply for turn in self.turns])
-        end = None if last is None else result.reply_ends.get(last)
-        return _PromptTokens(np.array(result.ids, np.int32), end.tokens if end else None)
+        ids, ends = tokenise(self._chat, self.tools, messages, text, [turn.reply for turn in self.turns])
+        end = None if last is None else ends.get(last)
+        return _PromptTokens(np.array(ids, np.int32), end.tokens if end else None)
 
     def _from_window(self, opening: list[Node], recent: list[Node]) -> _PromptTokens | None:
         """`recent` starts at the last reply but one. Returns None if the template rewrote earlier text."""
@@ -169,13 +169,13 @@ class EpisodeRecord:
         if earlier is None or earlier.last_reply_end is None:
             return None
         replies = [node.turn.reply for node in recent if node.turn]
-        result = tokenise(self._chat, self.tools, messages, text, replies)
-        cut, end = result.reply_ends.get(previous), result.reply_ends.get(last)
+        window_ids, ends = tokenise(self._chat, self.tools, messages, text, replies)
+        cut, end = ends.get(previous), ends.get(last)
         if cut is None or end is None or text[: cut.characters] != before[: cut.characters]:
             return None
         if before[cut.characters :] != self._chat.spell(earlier.ids[earlier.last_reply_end :].tolist()):
             return None  # DeepSeek's templates, for one, write a conversation's first tool result differently
-        ids = np.append(earlier.ids[: earlier.last_reply_end], result.ids[cut.tokens :])
+        ids = np.append(earlier.ids[: earlier.last_reply_end], window_ids[cut.tokens :])
         return _PromptTokens(ids.astype(np.int32), earlier.last_reply_end + end.tokens - cut.tokens)
 
     def _extend(self, node: Node, before: str, text: str) -> _PromptTokens | None:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from typing import Protocol
 
 from megarl.chat.message import as_dicts
 from megarl.chat.reasoning import OPEN, closes_reasoning
@@ -69,10 +69,6 @@ class Runner(ABC):
     engine: Generator
     chat: Chat
     settings: EpisodeSettings
-
-    def through(self, engine: Generator) -> Self:
-        """A copy of this runner that sends its requests to `engine`."""
-        return replace(self, engine=engine)
 
     async def run(self, prompt: Prompt, attempt: int) -> Episode:
         """Returns the episode, not yet graded. `attempt` is its index in the prompt's group.

@@ -1,33 +1,22 @@
 """The sample store: Arrow files that one rank writes and others memory-map, so only metadata is sent."""
 
 import contextlib
-import errno
 import os
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
-from megarl.columns import REWARDS, WEIGHT_VERSIONS, Column, common_columns
+from megarl.columns import Column, common_columns
 from megarl.distributed.groups import HostGroup, check_shared
 from megarl.distributed.ranks import Job
-from megarl.errors import RunError, UserError
+from megarl.errors import RunError, UserError, is_full_disk
 from megarl.processes.claimed_folder import claimed_folder
 from megarl.rollout.tables import declared_columns, from_row, to_table
-from megarl.samples import (
-    Rollout,
-    Sample,
-    SampleIndex,
-    SampleInfo,
-    Versions,
-    common_prefix,
-    hash_opening,
-    token_keys,
-)
+from megarl.samples import Rollout, Sample, SampleIndex, SampleInfo, describe_group
 
 STORE_PREFIX = "megarl-store-"
 
@@ -45,9 +34,20 @@ class SampleFiles:
         file = f"samples-{label}.arrow"
         samples = [sample for group in groups for sample in group]
         columns = common_columns([sample.columns for sample in samples])
-        self._write(file, to_table(samples, columns, lambda sample, column: sample.columns[column]))
-        first_rows = np.cumsum([0, *map(len, groups)]).tolist()
-        return [tuple(_describe(group, file, row)) for group, row in zip(groups, first_rows, strict=False)]
+        table = to_table(samples, columns, lambda sample, column: sample.columns[column])
+        try:
+            self._folder.mkdir(exist_ok=True)
+            with (self._folder / file).open("wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
+                writer.write_batch(table)
+        except OSError as error:
+            if not is_full_disk(error):
+                raise
+            raise UserError(
+                f"no room for {table.nbytes / 2**20:.1f} MiB of samples in {self._folder.parents[1]}; "
+                "enlarge it (in Docker, --shm-size or --ipc=host) or name another folder in rollout.store"
+            ) from error
+        starts = accumulate(map(len, groups), initial=0)
+        return [tuple(describe_group(group, file, row)) for group, row in zip(groups, starts, strict=False)]
 
     def rollout(self, infos: Sequence[SampleInfo], temperature: float) -> Rollout:
         columns = declared_columns(self._map(infos[0].file).schema)
@@ -72,19 +72,6 @@ class SampleFiles:
             samples.append(sample)
         return samples
 
-    def _write(self, file: str, table: pa.RecordBatch) -> None:
-        try:
-            self._folder.mkdir(exist_ok=True)
-            with (self._folder / file).open("wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
-                writer.write_batch(table)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise UserError(
-                f"no room for {table.nbytes / 2**20:.1f} MiB of samples in {self._folder.parents[1]}; "
-                "enlarge it (in Docker, --shm-size or --ipc=host) or name another folder in rollout.store"
-            ) from error
-
     def _map(self, file: str) -> pa.RecordBatch:
         if file not in self._mapped:
             try:
@@ -103,18 +90,18 @@ class SampleStore:
     @contextlib.contextmanager
     def files(self, name: str) -> Iterator[SampleFiles]:
         """All readers enter this together. The files are removed however the block ends."""
-        files = SampleFiles(self.root / name)
-        remove = partial(shutil.rmtree, self.root / name, ignore_errors=True)
+        folder = self.root / name
+        files = SampleFiles(folder)
         try:
             yield files
         except BaseException:
             if self._readers.size == 1:  # else `open_store` removes it, after the failure is recorded
-                remove()
+                shutil.rmtree(folder, ignore_errors=True)
             raise
         files.unmap()
         self._readers.barrier()  # others may still be reading
         if self._readers.rank == 0:
-            remove()
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -139,28 +126,3 @@ def open_store(
         except BaseException:
             shutil.rmtree(root, ignore_errors=True)  # rank 0 may be killed before it can
             raise
-
-
-def _describe(group: Sequence[Sample], file: str, first_row: int) -> Iterator[SampleInfo]:
-    keys = [token_keys(sample.input_ids, sample.inputs) for sample in group]
-    for number, sample in enumerate(group):
-        is_first = number == 0
-        yield SampleInfo(
-            group_id=sample.group_id,
-            episode_id=sample.episode_id,
-            length=len(sample.input_ids),
-            shared=0 if is_first else common_prefix(keys[number - 1], keys[number]),
-            trained=int(sample.trained.sum()),
-            reward=float(sample.columns.get(REWARDS, REWARDS.zeros(0)).sum(dtype=np.float64)),
-            file=file,
-            row=first_row + number,
-            opening=hash_opening(keys[0]) if is_first else b"",
-            scoring=sample.scoring,
-            versions=_versions(sample),
-        )
-
-
-def _versions(sample: Sample) -> Versions | None:
-    if (versions := sample.columns.get(WEIGHT_VERSIONS)) is None:
-        return None
-    return Versions(int(versions.min()), int(versions.max()), float(versions.mean()))

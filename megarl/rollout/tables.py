@@ -42,9 +42,8 @@ def declared_columns(schema: pa.Schema) -> list[Column]:
             items = field.type.value_type.value_type if ragged else field.type.value_type
             # Not `to_pandas_dtype`, which needs pandas.
             dtype = pa.nulls(0, items).to_numpy(zero_copy_only=False).dtype
-            columns.append(
-                Column(field.name, dtype.name, tuple(declared["shape"]), Alignment(declared["on"]), ragged)
-            )
+            shape, on = tuple(declared["shape"]), Alignment(declared["on"])
+            columns.append(Column(field.name, dtype.name, shape, on, ragged))
     return columns
 
 

@@ -1,7 +1,7 @@
 """Tokenises a conversation whose history was rewritten, keeping the sampled ids of the replies in it."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -22,14 +22,6 @@ class ReplyEnd:
 
 
 @dataclass(frozen=True)
-class Tokenised:
-    """A conversation's token ids, and where its sampled replies end."""
-
-    ids: list[int]
-    reply_ends: Mapping[int, ReplyEnd]  # by the index of the message
-
-
-@dataclass(frozen=True)
 class _Occurrence:
     message: int
     reply: Reply
@@ -38,8 +30,11 @@ class _Occurrence:
 
 def tokenise(
     chat: Chat, tools: Sequence[Any], messages: Sequence[Message], text: str, replies: Sequence[Reply]
-) -> Tokenised:
-    """`text` is the rendering of `messages`, and `replies` are all the replies sampled in the episode."""
+) -> tuple[list[int], dict[int, ReplyEnd]]:
+    """Returns the conversation's token ids, and where its sampled replies end, by the message's index.
+
+    `text` is the rendering of `messages`, and `replies` are all the replies sampled in the episode.
+    """
     ids: list[int] = []
     reply_ends, position = {}, 0
     for occurrence, end in _locate(chat, tools, messages, text, _find_replies(messages, replies)):
@@ -48,7 +43,7 @@ def tokenise(
         ids += chat.encode(text[position : end - characters], opening=not ids)
         ids += sampled
         reply_ends[occurrence.message], position = ReplyEnd(end, len(ids)), end
-    return Tokenised(ids + chat.encode(text[position:], opening=not ids), reply_ends)
+    return ids + chat.encode(text[position:], opening=not ids), reply_ends
 
 
 def _find_replies(messages: Sequence[Message], replies: Sequence[Reply]) -> list[_Occurrence]:

@@ -30,15 +30,12 @@ def export_best(run: Path, out: Path, min_reward: float, per_prompt: int) -> int
             if _is_exported(row, min_reward):
                 branches = _conversations(logged_messages(row))
                 text = "".join(json.dumps(branch, ensure_ascii=False) + "\n" for branch in branches)
-                ranked = {text: float(row["reward"])}  # first, so that it wins ties
-                for earlier, reward in best[row["prompt"]].items():
-                    if reward > ranked.get(earlier, -1e30):
-                        ranked[earlier] = reward
+                earlier, reward = best[row["prompt"]], float(row["reward"])
+                ranked = {text: max(reward, earlier.pop(text, reward))} | earlier  # first, so it wins ties
                 best[row["prompt"]] = dict(sorted(ranked.items(), key=lambda item: -item[1])[:per_prompt])
     if not (text := "".join(text for kept in best.values() for text in kept)):
-        raise UserError(
-            f"no episode in {run} has finished with a reward of {min_reward:g} or more; lower --min-reward"
-        )
+        problem = f"no episode in {run} has finished with a reward of {min_reward:g} or more"
+        raise UserError(f"{problem}; lower --min-reward")
     try:
         out.write_text(text, errors="backslashreplace", encoding="utf-8")
     except BaseException:

@@ -2,7 +2,7 @@
 
 import re
 
-from megarl.chat.formats.values import ParsedCalls
+from megarl.chat.formats.values import CLOSING_TAG, ParsedCalls
 from megarl.chat.message import ToolCall
 
 OPENING = re.compile("<tool_call>")
@@ -12,7 +12,6 @@ _ARGUMENT = re.compile(
     r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>|\Z))",
     re.DOTALL,
 )
-_CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
 
 
 def read(text: str, start: int) -> ParsedCalls | None:
@@ -21,5 +20,5 @@ def read(text: str, start: int) -> ParsedCalls | None:
     arguments, end = {}, name.end()
     while argument := _ARGUMENT.match(text, end):
         arguments[argument[1]], end = argument[2], argument.end()
-    closing = _CLOSING.match(text, end)
+    closing = CLOSING_TAG.match(text, end)
     return ParsedCalls([ToolCall(name[1], arguments)], closing.end(), is_typed=False) if closing else None

@@ -2,13 +2,12 @@
 
 import re
 
-from megarl.chat.formats.values import ParsedCalls, json_calls
+from megarl.chat.formats.values import CLOSING_TAG, ParsedCalls, json_calls
 
 OPENING = re.compile("<tool_call>")
-_CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
 
 
 def read(text: str, start: int) -> ParsedCalls | None:
     parsed = json_calls(text, start)
-    closing = parsed and _CLOSING.match(text, parsed.end)
+    closing = parsed and CLOSING_TAG.match(text, parsed.end)
     return ParsedCalls(parsed.calls, closing.end()) if parsed and closing else None

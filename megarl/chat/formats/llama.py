@@ -2,10 +2,7 @@
 
 import re
 
-from megarl.chat.formats.values import ParsedCalls, json_calls
+from megarl.chat.formats.values import json_calls
 
 OPENING = re.compile(r"<\|python_tag\|>")
-
-
-def read(text: str, start: int) -> ParsedCalls | None:
-    return json_calls(text, start)
+read = json_calls

@@ -2,7 +2,7 @@
 
 import re
 
-from megarl.chat.formats.values import ParsedCalls
+from megarl.chat.formats.values import CLOSING_TAG, ParsedCalls
 from megarl.chat.message import ToolCall
 
 OPENING = re.compile("<tool_call>")
@@ -14,7 +14,6 @@ _PARAMETER = re.compile(
     re.DOTALL,
 )
 _FUNCTION_END = re.compile(r"\s*(?:</function>)?")
-_CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
 
 
 def read(text: str, start: int) -> ParsedCalls | None:
@@ -25,5 +24,5 @@ def read(text: str, start: int) -> ParsedCalls | None:
             arguments[parameter[1]], end = parameter[2], parameter.end()
         calls.append(ToolCall(function[1], arguments))
         end = function_end.end() if (function_end := _FUNCTION_END.match(text, end)) else end
-    closing = _CLOSING.match(text, end)
+    closing = CLOSING_TAG.match(text, end)
     return ParsedCalls(calls, closing.end(), is_typed=False) if calls and closing else None

@@ -10,6 +10,7 @@ from typing import Any
 
 from megarl.chat.message import Json, ToolCall
 
+CLOSING_TAG = re.compile(r"\s*(?:</tool_call>|\Z)")
 _BETWEEN_VALUES = re.compile(r"[\s,;]*(?=[{\[])")
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 _MAX_REFERENCES = 16  # `$ref`s to follow, as a schema may refer to itself

@@ -16,7 +16,7 @@ from string import Template
 
 from megarl.cli.report.episodes import read_step
 from megarl.cli.report.runs import RunRecord, read_runs
-from megarl.cli.report.selection import Selection, select
+from megarl.cli.report.selection import StepFile, find_step_files, select
 from megarl.errors import UserError
 
 # Concatenated into one module in this order, because a page opened from disk cannot import.
@@ -33,7 +33,7 @@ def write_report(runs: Sequence[Path], out: Path) -> None:
         if target.exists() and not target.is_file():
             raise UserError(f"cannot write {out}: it is not a file. Give a name such as report.html")
         with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.writelines(_page(records, select(folders)))
+            file.writelines(_page(records, find_step_files(folders)))
         partial.replace(target)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}") from error
@@ -42,7 +42,7 @@ def write_report(runs: Sequence[Path], out: Path) -> None:
             partial.unlink()
 
 
-def _page(records: Sequence[RunRecord], selection: Selection) -> Iterator[str]:
+def _page(records: Sequence[RunRecord], found: list[StepFile]) -> Iterator[str]:
     script, style = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS), _asset("page.css")
     before, after = _asset("page.html").split("$data")
     title = html.escape(", ".join(record.name for record in records))
@@ -51,14 +51,15 @@ def _page(records: Sequence[RunRecord], selection: Selection) -> Iterator[str]:
     yield Template(before).substitute(title=title, policy=policy, style=style)
 
     # Each step is its own compressed element, which the page decodes only when someone looks at it.
+    chosen, limit = select(found)
     included = []
-    for file in selection.chosen:
-        logged = read_step(file.path, selection.limit)
+    for file in chosen:
+        logged = read_step(file.path, limit)
         packed = base64.b64encode(zlib.compress(_json(logged.episodes).encode(), level=2)).decode()
         yield f'<script type="text/plain" id="step-{file.run}-{file.split}-{file.step}">{packed}</script>\n'
         position = {"run": file.run, "split": file.split, "step": file.step}
         included.append(position | {"note": logged.note, "count": len(logged.episodes)})
-    files_found = Counter(file.run for file in selection.found)
+    files_found = Counter(file.run for file in found)
     index = {
         "written": datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         "runs": [vars(record) | {"filesFound": files_found[run]} for run, record in enumerate(records)],

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -110,12 +110,10 @@ def _read_settings(file: Path) -> dict[str, str]:
         config = yaml.safe_load(file.read_bytes())
     except (OSError, yaml.YAMLError):
         return {}
-    return dict(_flatten(config)) if isinstance(config, dict) else {}
-
-
-def _flatten(config: dict[str, object]) -> Iterator[tuple[str, str]]:
-    for section, members in config.items():
+    settings = {}
+    for section, members in config.items() if isinstance(config, dict) else ():
         for name, value in members.items() if isinstance(members, dict) else ():
             key = f"{section}.{name}"
             value = value if key.endswith(_PRIVATE) else masked(value)
-            yield key, value if isinstance(value, str) else json.dumps(value, default=str)
+            settings[key] = value if isinstance(value, str) else json.dumps(value, default=str)
+    return settings

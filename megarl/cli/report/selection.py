@@ -24,20 +24,25 @@ class StepFile:
     size: int
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The trajectory files that exist, and those that the report includes."""
+def find_step_files(folders: Sequence[Path]) -> list[StepFile]:
+    files = {}
+    for run, folder in enumerate(folders):
+        # JSONL, whose text is exact, comes after CSV and replaces it.
+        for path in sorted((folder / "trajectories").glob("*")):
+            if match := _NAME.fullmatch(path.name):
+                split, step = match[1], int(match[2])
+                with suppress(OSError):  # a run that resumes removes its latest files
+                    files[run, split, step] = StepFile(run, split, step, path, path.stat().st_size)
+    return [files[key] for key in sorted(files)]
 
-    found: list[StepFile]
-    chosen: list[StepFile]
-    limit: int  # bytes to read of each
 
+def select(found: list[StepFile]) -> tuple[list[StepFile], int]:
+    """Returns the files that the report includes, and how many bytes to read of each.
 
-def select(folders: Sequence[Path]) -> Selection:
-    """Takes every file if all fit. Otherwise takes evenly spread steps of each run and split, ends first."""
-    found = [file for run, folder in enumerate(folders) for file in _find(run, folder / "trajectories")]
+    Takes every file if all fit. Otherwise takes evenly spread steps of each run and split, ends first.
+    """
     if sum(file.size for file in found) <= BUDGET:
-        return Selection(found, found, BUDGET)
+        return found, BUDGET
     limit = BUDGET // min(len(found), _MIN_STEPS)
     rank: dict[StepFile, int] = {}
     for sequence in {(file.run, file.split) for file in found}:
@@ -48,17 +53,7 @@ def select(folders: Sequence[Path]) -> Selection:
         if (remaining := remaining - min(file.size, limit)) < 0:
             break
         chosen.add(file)
-    return Selection(found, [file for file in found if file in chosen], limit)
-
-
-def _find(run: int, folder: Path) -> list[StepFile]:
-    files = {}
-    for path in sorted(folder.glob("*")):  # JSONL, whose text is exact, comes after CSV and replaces it
-        if match := _NAME.fullmatch(path.name):
-            split, step = match[1], int(match[2])
-            with suppress(OSError):  # a run that resumes removes its latest files
-                files[split, step] = StepFile(run, split, step, path, path.stat().st_size)
-    return [files[key] for key in sorted(files)]
+    return [file for file in found if file in chosen], limit
 
 
 def _spread(count: int) -> Iterator[int]:
