@@ -73,7 +73,7 @@ class _WorkerHost:
             self.retired |= failure.cause is Cause.TIMED_OUT
             if was_alive and not (self.worker.alive or self.alone):
                 raise Failure(Cause.KILLED, failure.detail) from failure  # by this call or another episode's
-            if failure.cause is Cause.TIMED_OUT and "within" in failure.detail:
+            if failure.cause is Cause.TIMED_OUT and f"within {self.seconds:g} s" in failure.detail:
                 raise Failure(failure.cause, f"{failure} (env.timeout)") from failure
             raise
 

@@ -226,7 +226,7 @@ def test_one_graph_serves_a_whole_batch_and_draws_the_same_tokens(models, mesh, 
     assert len(captures) == 1
 
 
-def test_a_graph_gives_the_same_kept_sets(models, mesh, monkeypatch):
+def test_a_graph_gives_the_same_sampling_supports(models, mesh, monkeypatch):
     requests = requests_for(PROMPTS, 2, 12, Sampling(0.2, 0.8, 5, returns_support=True))
     engine, kept = start(models["qwen2"], mesh), []
     monkeypatch.setattr(graph, "capture", lambda step: step)

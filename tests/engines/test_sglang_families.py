@@ -82,7 +82,7 @@ def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks
 
 
 @pytest.mark.slow
-def test_routes_and_kept_sets_are_joined_over_the_pieces_of_a_long_turn(models, tmp_path):
+def test_routes_and_sampling_supports_are_joined_over_the_pieces_of_a_long_turn(models, tmp_path):
     changes = dict(rollout__max_new_tokens=60, rollout__stop="[never]", rollout__top_k=50, train__steps=1)
     (step,), _ = train(models["qwen3_5_moe"], tmp_path, 1, train__replay_routing=True, **changes)
     assert step["rollout/response_tokens"] > 32 * step["rollout/turns"]

@@ -144,11 +144,13 @@ def stopping_at(request, *strings):
     return replace(request, stop=StopStrings(strings, Chat(TOKENIZER)))
 
 
-def assert_scored_over_the_kept_sets(models, request, completion):
+def assert_scored_over_the_sampling_supports(models, request, completion):
     model, sampling = oracle.load_model(models["qwen2"]), request.sampling
     row = oracle.make_row(0, 0, request.prompt.tolist(), list(completion.token_ids), 0)
     kept = [each.tolist() for each in completion.columns[SAMPLING_SUPPORT]]
-    assert list(map(set, kept)) == kept_oracle.kept_sets(model, row, 0.5, sampling.top_p, sampling.top_k)
+    assert list(map(set, kept)) == kept_oracle.sampling_supports(
+        model, row, 0.5, sampling.top_p, sampling.top_k
+    )
     row["kept_tokens"] = [[]] * (len(request.prompt) - 1) + kept
     assert completion.logprobs == pytest.approx(kept_oracle.scores(model, row, 0.5)[0].tolist(), abs=1e-4)
 
@@ -162,7 +164,7 @@ def test_a_string_over_several_tokens_ends_the_same_reply_early(models, engine, 
     completion = run_to_end(engine.generate(stopping_at(request, "never", string)))
     assert completion.token_ids == ids[:length]
     assert completion.finished and completion.stop_string == string and not completion.interrupted
-    assert_scored_over_the_kept_sets(models, request, completion)
+    assert_scored_over_the_sampling_supports(models, request, completion)
 
 
 def test_the_prompt_is_not_searched(engine, free):
@@ -209,9 +211,9 @@ def test_an_interrupted_request_keeps_a_set_for_each_token(models, engine, free,
     first = run_to_end(interrupt_after_a_shorter_one())
     assert first.interrupted and len(first.token_ids) < LENGTH
     whole = first.followed_by(run_to_end(engine.generate(request.after(first.token_ids))))
-    assert_scored_over_the_kept_sets(models, request, whole)
+    assert_scored_over_the_sampling_supports(models, request, whole)
 
 
 def test_a_top_k_beyond_the_vocabulary_leaves_top_p_to_decide(models, engine):
     request = Request((0, 0), np.array([5, 6]), 6, replace(TRUNCATED, top_k=4096), 0)
-    assert_scored_over_the_kept_sets(models, request, run_to_end(engine.generate(request)))
+    assert_scored_over_the_sampling_supports(models, request, run_to_end(engine.generate(request)))

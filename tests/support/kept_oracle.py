@@ -22,7 +22,7 @@ def tempered_logits(model, row, temperature):
     return logits[torch.tensor(row["labels"]) != -100] / temperature
 
 
-def kept_sets(model, row, temperature, top_p, top_k):
+def sampling_supports(model, row, temperature, top_p, top_k):
     """For each trained position, the top-k tokens that are in the smallest set with a mass of top-p."""
     sets = []
     for probabilities in tempered_logits(model, row, temperature).softmax(-1).tolist():

@@ -74,7 +74,7 @@ def test_every_logprob_and_the_weights_are_those_of_transformers(models, tmp_pat
 
 
 @slow
-def test_sglang_continues_turns_with_their_routes_kept_sets_and_stop_strings(models, tmp_path):
+def test_sglang_continues_turns_with_their_routes_sampling_supports_and_stop_strings(models, tmp_path):
     changes = dict(train__replay_routing=True, rollout__top_k=20, rollout__stop="[AB]", **SGLANG)
     settings = stale_job(models["qwen3_moe"], tmp_path, train__steps=8, **changes)
     run_ranks(1, "megarl.recipes.stepwise", *overrides(settings), env=os.environ | FORKED_SGLANG)

@@ -85,7 +85,7 @@ def test_recurrent_states_critics_and_offloading_combine_with_it(
     assert_like_transformers(models[kind], tmp_path / "run", **options)
 
 
-def test_routes_kept_sets_and_stop_strings_are_carried_across_versions(models, tmp_path):
+def test_routes_sampling_supports_and_stop_strings_are_carried_across_versions(models, tmp_path):
     changes = dict(train__replay_routing=True, rollout__top_k=20, rollout__stop="[AB,Z]")
     metrics = train_here(stale_job(models["qwen3_moe"], tmp_path, **changes), "stepwise")
     assert_each_prompt_is_trained_once_and_in_time(tmp_path / "run", staleness=2, per_step=2, steps=6)

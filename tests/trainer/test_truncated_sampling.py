@@ -15,7 +15,7 @@ from tests.support.kept_oracle import read_rows, trained
 from tests.support.running import FORKED_SGLANG, ROOT, overrides, small_job, train_here, write_jsonl
 from tests.support.tiny import VOCAB
 
-# This cold, top-p decides some of the tiny model's kept sets, and top-k the others.
+# This cold, top-p decides some of the tiny model's sampling supports, and top-k the others.
 TEMPERATURE = 0.2
 TRUNCATED = dict(rollout__top_p=0.8, rollout__top_k=5, rollout__temperature=TEMPERATURE, rollout__save=True)
 THREE_TURNS = dict(env__cls=f"{ROOT}/tests/support/envs.py:Counting", reward__fn="null")
@@ -25,11 +25,11 @@ def sampling_job(models, folder, **changes):
     return small_job(models["qwen2"], folder, rollout__max_new_tokens=4, **TRUNCATED | THREE_TURNS | changes)
 
 
-def assert_sampled_from_the_kept_sets(model_folder, rows, top_p=0.8, top_k=5):
+def assert_sampled_from_the_sampling_supports(model_folder, rows, top_p=0.8, top_k=5):
     model = oracle.load_model(model_folder)
     for row in rows:
         assert [bool(kept) for kept in row["kept_tokens"]] == [label != -100 for label in row["labels"]]
-        expected = kept_oracle.kept_sets(model, row, TEMPERATURE, top_p, top_k)
+        expected = kept_oracle.sampling_supports(model, row, TEMPERATURE, top_p, top_k)
         assert list(map(sorted, trained(row, "kept_tokens"))) == list(map(sorted, expected))
         logprobs, _ = kept_oracle.scores(model, row, TEMPERATURE)
         assert trained(row, "rollout_logprobs") == pytest.approx(logprobs.tolist(), abs=1e-4)
@@ -41,12 +41,12 @@ def job(models, tmp_path_factory):
     return settings, train_here(settings)
 
 
-def test_each_token_of_each_turn_is_saved_with_its_kept_set_and_the_gap_is_small(models, job):
+def test_each_token_of_each_turn_is_saved_with_its_sampling_support_and_the_gap_is_small(models, job):
     settings, metrics = job
     rows = read_rows(settings["run.dir"])
     assert {len(kept) for row in rows for kept in trained(row, "kept_tokens")} == {1, 2, 3, 4, 5}
     assert len(rows) == 16 and metrics[0]["rollout/turns"] == 3
-    assert_sampled_from_the_kept_sets(models["qwen2"], rows)
+    assert_sampled_from_the_sampling_supports(models["qwen2"], rows)
     assert max(step["rollout/logprob_gap"] for step in metrics) < 1e-4
 
 
@@ -54,7 +54,7 @@ def test_each_token_of_each_turn_is_saved_with_its_kept_set_and_the_gap_is_small
 def test_the_same_holds_through_sglang(models, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", FORKED_SGLANG["PYTHONPATH"])
     metrics = train_here(sampling_job(models, tmp_path, rollout__engine="sglang"))
-    assert_sampled_from_the_kept_sets(models["qwen2"], read_rows(tmp_path / "run"))
+    assert_sampled_from_the_sampling_supports(models["qwen2"], read_rows(tmp_path / "run"))
     assert max(step["rollout/logprob_gap"] for step in metrics) < 1e-4
 
 
@@ -100,7 +100,7 @@ def test_top_p_alone_says_which_top_k_it_has_and_a_resume_must_keep_both(models,
     settings = sampling_job(models, tmp_path, rollout__top_k="null", train__steps=1)
     train_here(settings)
     assert "rollout.top_k is 1024" in capsys.readouterr().out
-    assert_sampled_from_the_kept_sets(models["qwen2"], read_rows(tmp_path / "run"), top_k=1024)
+    assert_sampled_from_the_sampling_supports(models["qwen2"], read_rows(tmp_path / "run"), top_k=1024)
     with pytest.raises(megarl.UserError, match=r"top_p: 0.8 -> 0.9\n  rollout.top_k: None -> 7"):
         train_here(settings | {"train.steps": 2, "rollout.top_p": 0.9, "rollout.top_k": 7})
 
@@ -114,7 +114,7 @@ def test_evaluation_keeps_its_own_sampling(models, tmp_path):
     assert said[0] == said[1]
 
 
-def test_a_replay_without_kept_sets_is_refused_if_it_is_to_truncate(models, job, tmp_path):
+def test_a_replay_without_sampling_supports_is_refused_if_it_is_to_truncate(models, job, tmp_path):
     table = pq.read_table(job[0]["run.dir"] / "rollouts/step_000001.parquet")
     pq.write_table(table.drop_columns("kept_tokens"), tmp_path / "step_000001.parquet")
     settings = sampling_job(models, tmp_path, rollout__replay=tmp_path, train__steps=1)
@@ -136,7 +136,7 @@ def test_a_replay_without_kept_sets_is_refused_if_it_is_to_truncate(models, job,
         ([7, 7], "cannot read"),
     ],
 )
-def test_a_saved_kept_set_that_cannot_be_right_is_refused(tmp_path, kept, problem):
+def test_a_saved_sampling_support_that_cannot_be_right_is_refused(tmp_path, kept, problem):
     row = oracle.make_row(0, 0, [5, 6], [7], 1.0) | {"kept_tokens": kept}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "step.parquet")
     with pytest.raises(megarl.UserError, match=problem):
