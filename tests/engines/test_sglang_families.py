@@ -69,8 +69,9 @@ def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks
     metrics, output = train(model, tmp_path, ranks, train__replay_routing=has_experts, rollout__stop="[q, Z]")
     assert [step["rollout/logprob_gap"] < 1e-4 for step in metrics] == [True] * 4
     assert all(1 <= step["sync/received_share"] <= 1.25 for step in metrics)
-    warnings = [line for line in output.splitlines() if line.startswith("warning")]
-    assert ["inner norms" in line for line in warnings] == [True] * (kind == "glm4_moe_lite")
+    assert [line for line in output.splitlines() if line.startswith("warning")] == []
+    assert ("inner norms" in output) == (kind == "glm4_moe_lite")
+    assert ("actor/importance_weight" in metrics[0]) == (kind == "glm4_moe_lite")
     if has_experts:
         assert max(step["rollout/routing_mismatch"] for step in metrics) < 0.005
 

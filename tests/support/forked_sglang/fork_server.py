@@ -20,6 +20,7 @@ import sys
 import time
 from pathlib import Path
 
+_INHERITED = set(os.environ)
 _IMPORTS = [
     "sglang.launch_server",
     "sglang.srt.entrypoints.http_server",
@@ -93,6 +94,8 @@ def _become_server(connection, main):
         message += connection.recv(1 << 16)
     folder, environment = json.loads(message)
     os.chdir(folder)
+    for name in _INHERITED - environment.keys():  # meant for the session's first server
+        os.environ.pop(name, None)
     os.environ.update(environment)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
