@@ -24,6 +24,7 @@ setup(
         "megatron-core==0.21.0; python_version >= '3.12'",
         "numpy",
         "omegaconf>=2.3",
+        "pillow>=11",
         "psutil",
         "pyarrow>=21",
         "pyseccomp",

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from megarl.columns import REWARDS, WEIGHT_VERSIONS, Alignment, Column, Columns, aligned, check_columns
 from megarl.errors import GapTooLarge
+from megarl.images import Image, PlacedImage, with_image_ids
+from megarl.images import Integers as Integers
 
 IGNORED = -100
 """The label of a position that is not trained."""
@@ -23,7 +25,6 @@ _HASHED_LENGTHS = [round(16 * 2 ** (n / 6)) for n in range(73)]  # up to 65,536,
 
 MessageDict = dict[str, Any]  # a message as users' code and the logs see it; see `Message.as_dict`
 Row = dict[str, Any]
-Integers = NDArray[np.integer[Any]]
 Floats = NDArray[np.floating[Any]]
 
 
@@ -46,6 +47,7 @@ class Sample:
     labels: Integers  # [tokens] the next token, or IGNORED
     columns: Columns = field(default_factory=dict)  # [tokens, ...] or [trained, ...], by their alignment
     scoring: Scoring = Scoring()
+    images: tuple[PlacedImage, ...] = ()  # in order of offset
 
     def __post_init__(self) -> None:
         check_columns(self.columns, len(self.input_ids), int(self.trained.sum()))
@@ -58,6 +60,11 @@ class Sample:
     @property
     def inputs(self) -> Columns:
         return aligned(self.columns, Alignment.INPUT)
+
+    @property
+    def ids_with_images(self) -> Integers:
+        """[tokens] `input_ids`, with each image's own id in place of its placeholders."""
+        return with_image_ids(self.input_ids, self.images)
 
 
 class Versions(NamedTuple):
@@ -83,6 +90,7 @@ class SampleInfo:
     opening: bytes = b""  # for a group's first sample, `hash_opening` of its tokens
     scoring: Scoring = Scoring()
     versions: Versions | None = None  # in a run with staleness
+    image_tokens: int = 0  # of the images that no earlier sample of the group has
 
 
 class SampleIndex:
@@ -93,6 +101,7 @@ class SampleIndex:
         self.length = self._integers("length")
         self.shared = self._integers("shared")
         self.trained = self._integers("trained")
+        self.image_tokens = self._integers("image_tokens")
         starts_group = self._changes("group_id")
         # Groups and episodes are renumbered from 0, so that they can index arrays.
         self.group: Integers = np.cumsum(starts_group) - 1
@@ -239,9 +248,12 @@ class Trajectory:
 
 
 def describe_group(group: Sequence[Sample], file: str, first_row: int) -> Iterator[SampleInfo]:
-    keys = [token_keys(sample.input_ids, sample.inputs) for sample in group]
+    keys = [token_keys(sample.ids_with_images, sample.inputs) for sample in group]
+    seen: set[Image] = set()
     for number, sample in enumerate(group):
         is_first = number == 0
+        new_images = {placed.image: placed.tokens for placed in sample.images if placed.image not in seen}
+        seen.update(new_images)
         yield SampleInfo(
             group_id=sample.group_id,
             episode_id=sample.episode_id,
@@ -254,6 +266,7 @@ def describe_group(group: Sequence[Sample], file: str, first_row: int) -> Iterat
             opening=hash_opening(keys[0]) if is_first else b"",
             scoring=sample.scoring,
             versions=_versions(sample),
+            image_tokens=sum(new_images.values()),
         )
 
 
@@ -265,7 +278,7 @@ def _versions(sample: Sample) -> Versions | None:
 
 def token_keys(input_ids: Integers, inputs: Columns) -> NDArray[np.uint8]:
     """[tokens, bytes] Each token's id and input columns. Tokens are shared only if their keys are equal."""
-    parts = [input_ids.astype(">u4"), *map(np.ascontiguousarray, inputs.values())]
+    parts = [input_ids.astype(">i8"), *map(np.ascontiguousarray, inputs.values())]
     return np.hstack([part.reshape(len(input_ids), -1).view(np.uint8) for part in parts])
 
 

@@ -20,6 +20,7 @@ from megarl.config.agent import AgentConfig
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.errors import UserError
+from megarl.images import with_image_parts
 from megarl.outcomes import Cause, Failure, Owner
 from megarl.processes.fork_server import ForkServer
 from megarl.processes.output import Ended
@@ -27,7 +28,9 @@ from megarl.processes.stop_signals import STOP_SIGNALS
 from megarl.rollout.attempt import Verdict
 from megarl.rollout.episode import Episode
 from megarl.rollout.runner import Runner, task_seed
-from megarl.samples import Ending
+from megarl.samples import Ending, Row
+from megarl.vision.files import data_url
+from megarl.vision.loading import ImageStore
 
 logger = logging.getLogger(__name__)
 
@@ -42,14 +45,14 @@ _NO_SCORE = (
 class Agents:
     """The endpoint and fork server that a rank's agents share. Creating it checks that the agent loads."""
 
-    def __init__(self, config: AgentConfig, max_context: int) -> None:
+    def __init__(self, config: AgentConfig, max_context: int, images: ImageStore | None = None) -> None:
         assert config.key
         self.config, self.key = config, config.key
         self._warned: set[str] = set()
         # Each episode has a socket, and 1,024 is a common soft limit.
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-        self.server = EndpointServer(config.host, max_context)
+        self.server = EndpointServer(config.host, max_context, images)
         environment = agent_environment(os.environ, config.pass_env, self.server.host)
         self.fork_server = ForkServer(partial(load_program, config), environment)
         try:
@@ -76,13 +79,14 @@ class AgentRunner(Runner):
     has_reward: bool
 
     async def _play(self, episode: Episode, prompt: Prompt, attempt: int, alone: bool) -> None:
-        config, stdin = self.agents.config, self._stdin(prompt.example)
+        config, row = self.agents.config, await _row_for_agent(prompt.example)
+        stdin = self._stdin(prompt.example, row)
         stdin_row = stdin if config.command and config.input == "row" and prompt.example.row else ""
         request_filter = RequestFilter(config.train_models, config.serve_models, stdin_row)
         session = Session(self.engine, self.chat, self.settings, prompt, attempt, request_filter)
         episode.record = session.history.first
         with self.engine.episode(episode.episode_id):
-            ended, has_exited = await self._serve(session, prompt, stdin)
+            ended, has_exited = await self._serve(session, prompt, row, stdin)
         self._record(episode, session, ended)
         if session.failure.done():
             raise session.failure.result()
@@ -91,19 +95,21 @@ class AgentRunner(Runner):
         except Failure as failure:
             raise _with_output(failure, episode) from None
 
-    def _stdin(self, example: Example) -> str:
+    def _stdin(self, example: Example, row: Row) -> str:
         if self.agents.config.input == "row":
-            return json.dumps(example.row_with_messages, default=str) if self.agents.config.command else ""
+            return json.dumps(row, default=str) if self.agents.config.command else ""
+        name = example.id or "data.train"
         if not example.messages:
-            row = example.id or "data.train"
-            raise UserError(f"agent.input=prompt needs a prompt in each row, and {row} has none")
+            raise UserError(f"agent.input=prompt needs a prompt in each row, and {name} has none")
+        if any(message.images for message in example.messages):
+            raise UserError(f"agent.input=prompt gives a command only text, and {name} has an image")
         return "\n\n".join(message.text for message in example.messages)
 
-    async def _serve(self, session: Session, prompt: Prompt, stdin: str) -> tuple[Ended, bool]:
+    async def _serve(self, session: Session, prompt: Prompt, row: Row, stdin: str) -> tuple[Ended, bool]:
         """Runs the agent. Returns how its process ended, and whether it exited by itself."""
         deadline = time.monotonic() + self.agents.config.timeout
         async with self.agents.server.serving(session, task_seed(prompt)) as endpoint:
-            agent_input = AgentInput(prompt.example.row_with_messages, endpoint, stdin)
+            agent_input = AgentInput(row, endpoint, stdin)
             process = self.agents.fork_server.start(partial(play, agent_input), captures_output=True)
             has_ended = asyncio.wrap_future(process.ended)
             events: list[asyncio.Future[Any]] = [has_ended, session.failure, session.is_stuck]
@@ -202,6 +208,16 @@ class AgentRunner(Runner):
         episode.turns[-1].reward, episode.has_own_score = verdict.score, True
         episode.metrics |= verdict.metrics
         episode.notes |= verdict.notes
+
+
+async def _row_for_agent(example: Example) -> Row:
+    """The row, with its messages' images inline, as an OpenAI client and the endpoint take them."""
+    row, images = example.row_with_messages, [i for message in example.messages for i in message.images]
+    if not images:
+        return row
+    urls = await asyncio.to_thread(lambda: {image.path: data_url(image.read()) for image in images})
+    parts = {path: {"type": "image_url", "image_url": {"url": url}} for path, url in urls.items()}
+    return row | {"messages": with_image_parts(row["messages"], parts)}
 
 
 def _with_output(failure: Failure, episode: Episode) -> Failure:

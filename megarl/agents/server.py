@@ -1,5 +1,6 @@
 """The HTTP server that agents call. Each API key gives access to one episode's session, and nothing else."""
 
+import asyncio
 import hashlib
 import secrets
 import socket
@@ -12,14 +13,16 @@ from functools import partial
 from aiohttp import web
 
 from megarl.agents.apis import chat_completions, messages, responses
-from megarl.agents.apis.common import Api, ApiError
-from megarl.agents.apis.fields import optional, parse_body
+from megarl.agents.apis.common import Api, ApiError, ApiRequest
+from megarl.agents.apis.fields import optional, parse_body, unsupported
 from megarl.agents.endpoint import Endpoint
 from megarl.agents.session import Session
-from megarl.chat.message import Json
+from megarl.chat.dialects import Unreadable
+from megarl.chat.message import Json, image_sources
 from megarl.errors import UserError
+from megarl.vision.loading import ImageStore
 
-MOST_BYTES = 16 << 20
+MOST_BYTES, MOST_BYTES_WITH_IMAGES = 16 << 20, 256 << 20  # of a request; the second if the model takes images
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 86_400  # so that no connection is closed just as a client reuses it
 
@@ -29,8 +32,8 @@ Handler = Callable[[web.Request, Session], Awaitable[web.Response]]
 class EndpointServer:
     """A replica's HTTP server. It starts listening with its first episode, so only on the leader."""
 
-    def __init__(self, host: str, max_context: int) -> None:
-        self._max_context = max_context
+    def __init__(self, host: str, max_context: int, images: ImageStore | None = None) -> None:
+        self._max_context, self._images = max_context, images or ImageStore()
         self._sessions: dict[str, Session] = {}  # by key
         self._socket = _bind(host)
         address, port = self._socket.getsockname()[:2]
@@ -56,13 +59,13 @@ class EndpointServer:
         self._socket.close()
 
     async def _start(self) -> None:
-        app = web.Application(client_max_size=MOST_BYTES)
+        app = web.Application(client_max_size=MOST_BYTES_WITH_IMAGES if self._images.layout else MOST_BYTES)
         routes: list[tuple[str, str, Handler]] = [
-            ("POST", "chat/completions", partial(_reply, chat_completions)),
-            ("POST", "responses", partial(_reply, responses)),
-            ("POST", "responses/input_tokens", partial(_count, responses)),
-            ("POST", "messages", partial(_reply, messages)),
-            ("POST", "messages/count_tokens", partial(_count, messages)),
+            ("POST", "chat/completions", partial(_reply, chat_completions, self._images)),
+            ("POST", "responses", partial(_reply, responses, self._images)),
+            ("POST", "responses/input_tokens", partial(_count, responses, self._images)),
+            ("POST", "messages", partial(_reply, messages, self._images)),
+            ("POST", "messages/count_tokens", partial(_count, messages, self._images)),
             ("GET", "models", self._list_models),
             ("GET", "models/{name:.+}", self._describe_model),
         ]
@@ -118,10 +121,10 @@ def _bind(host: str) -> socket.socket:
     return bound
 
 
-async def _reply(api: Api, request: web.Request, session: Session) -> web.Response:
+async def _reply(api: Api, images: ImageStore, request: web.Request, session: Session) -> web.Response:
     body = await _read(request)
     parsed = parse_body(body)
-    api_request = replace(api.read(parsed), model=optional(parsed, "model", str))
+    api_request = replace(await _with_images(api.read(parsed), images), model=optional(parsed, "model", str))
     digest = hashlib.sha256(request.path.encode() + body).digest()
     is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
     reply = await session.answer(api_request, digest, is_retry)
@@ -130,10 +133,26 @@ async def _reply(api: Api, request: web.Request, session: Session) -> web.Respon
     return web.json_response(api.write(parsed, reply))
 
 
-async def _count(api: Api, request: web.Request, session: Session) -> web.Response:
-    tokens = session.count_tokens(api.read(parse_body(await _read(request))))
+async def _count(api: Api, images: ImageStore, request: web.Request, session: Session) -> web.Response:
+    tokens = session.count_tokens(await _with_images(api.read(parse_body(await _read(request))), images))
     kind = {"object": "response.input_tokens"} if api is responses else {}
     return web.json_response({**kind, "input_tokens": tokens})
+
+
+async def _with_images(request: ApiRequest, images: ImageStore) -> ApiRequest:
+    """Checks and stores the request's images, on a thread, so that other episodes' requests go on."""
+    all_messages, first = [*request.instructions, *request.messages], len(request.instructions)
+    if not image_sources(all_messages):
+        return request
+    if not images.layout:
+        raise unsupported("an image", images.why_blind)
+    try:
+        loaded = await asyncio.to_thread(images.for_episode, all_messages)
+    except Unreadable as error:
+        if error.field:  # such as a URL, which would fail in every episode
+            raise unsupported(error.field, str(error)) from error
+        raise ApiError(str(error), "messages", code="invalid_image") from error
+    return replace(request, instructions=loaded[:first], messages=loaded[first:])
 
 
 async def _not_found(request: web.Request, session: Session) -> web.Response:
@@ -141,8 +160,8 @@ async def _not_found(request: web.Request, session: Session) -> web.Response:
 
 
 async def _read(request: web.Request) -> bytes:
-    too_large = ApiError(f"the body is larger than {MOST_BYTES >> 20} MiB", status=413)
-    if (request.content_length or 0) > MOST_BYTES:
+    too_large = ApiError(f"the body is larger than {request.client_max_size >> 20} MiB", status=413)
+    if (request.content_length or 0) > request.client_max_size:
         raise too_large
     try:
         return await request.read()

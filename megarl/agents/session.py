@@ -153,7 +153,7 @@ class Session:
         conversation = self._conversation(request)
         position = self._find_within_limit(history, request, conversation)
         ids = position.record.prompt(position.node)
-        turn = settings.request(self._prompt, self._attempt, self._count, ids)
+        turn = settings.request(self._prompt, self._attempt, self._count, ids, position.record.images)
         turn = replace(turn, max_new_tokens=min(turn.max_new_tokens, self._token_limit(request)))
         if request.stop:
             strings = [*(settings.stop.strings if settings.stop else ()), *request.stop]
@@ -177,6 +177,8 @@ class Session:
             raise ApiError(f"the conversation has more than {MAX_ITEMS:,} messages", "messages")
         if request.continues and (conversation[-1].role != "assistant" or conversation[-1].calls):
             raise ApiError("only the assistant's words can be continued, without a tool call", "messages")
+        if any(message.images for message in conversation if message.role == "assistant"):
+            raise ApiError("an assistant's message cannot hold an image", "messages")
         if request.continues and request.tool_use.is_required:
             raise ApiError("tool_choice cannot require a call while a message is continued", "tool_choice")
         return conversation

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +13,8 @@ from megarl.batching.plan import PackSize, PlanLimits, plan_updates
 from megarl.batching.prefix_trees import ColumnEntries, Partition, PrefixTrees, build_prefix_trees, to_device
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, SAMPLING_SUPPORT, Alignment, Column, flatten_ragged
 from megarl.distributed.ranks import Mesh
+from megarl.errors import UserError
+from megarl.images import Image, ImageLayout, PromptImages
 from megarl.kernels.types import RaggedTensor
 from megarl.samples import IGNORED, Integers, Rollout, Sample, SampleIndex
 
@@ -123,6 +126,7 @@ def build_batch(
     skipped: np.ndarray | None = None,
     entries: ColumnEntries | None = None,
     budget: TokenBudget | None = None,
+    image_layout: ImageLayout | None = None,
 ) -> Batch:
     """Plans the rollout's optimizer steps, then reads and packs only this DP rank's samples."""
     index, layout, device = rollout.index, mesh.layout, mesh.device
@@ -131,12 +135,20 @@ def build_batch(
     sample_numbers: list[int] = []
     samples: list[Sample] = []
     updates, filled = [], 0
+    in_memory: dict[int, Image] = {}  # because the batch may outlive the step's files
+    images = PromptImages(image_layout, in_memory) if image_layout and index.image_tokens.any() else None
+    if index.image_tokens.any() and not images:
+        raise UserError("the samples have images, which this model does not take")
     for planned in plan_updates(index, limits, mesh.at.dp, skipped):
         micro_batches = []
         for members in planned.micro_batches:
             packed = rollout.samples.read([index.infos[number] for number in members])
-            micro_batches.append(_pack(packed, rollout.columns, filled, limits, partition, device, entries))
-            filled = micro_batches[-1].span.stop
+            for image in (placed.image for sample in packed for placed in sample.images):
+                if image.id not in in_memory:
+                    in_memory[image.id] = image.in_memory()
+            micro = _pack(packed, rollout.columns, filled, limits, partition, device, entries, images)
+            micro_batches.append(micro)
+            filled = micro.span.stop
             sample_numbers += members
             samples += packed
         updates.append(Update(tuple(micro_batches), planned.samples))
@@ -187,15 +199,17 @@ def _pack(
     partition: Partition,
     device: torch.device,
     entries: ColumnEntries | None,
+    images: PromptImages | None,
 ) -> MicroBatch:
-    sequences = [sample.input_ids for sample in samples]
+    sequences = [sample.ids_with_images for sample in samples]
     inputs = [column for column in columns if column.on is Alignment.INPUT]
     values = {column: [sample.columns[column] for sample in samples] for column in inputs}
-    trees, places = build_prefix_trees(sequences, limits.share_prefixes, partition, device, values, entries)
+    build = partial(build_prefix_trees, inputs=values, entries=entries, images=images)
+    trees, places = build(sequences, limits.share_prefixes, partition, device)
     flat = PackSize.of(np.array(list(map(len, sequences))))
     fits_flat = flat.tokens <= (1 + _BUDGET_SLACK) * limits.micro_batch_tokens
     if trees.branched and fits_flat and not limits.sharing_pays(PackSize(trees.size, trees.pairs), flat):
-        trees, places = build_prefix_trees(sequences, False, partition, device, values, entries)
+        trees, places = build(sequences, False, partition, device)
     empty = np.empty(0, np.int64)
     labels = np.concatenate([empty, *(sample.labels for sample in samples)])
     trained = labels != IGNORED

@@ -31,7 +31,9 @@ def _split(micro: MicroBatch, tokens: int) -> Iterator[MicroBatch]:
     if old.size <= tokens or len(micro.samples) == 1:
         yield micro
         return
-    device, input_ids = old.input_ids.device, old.input_ids.cpu().numpy()
+    device, input_ids = old.input_ids.device, old.input_ids.cpu().numpy().copy()
+    for span in old.images.spans if old.images else ():
+        input_ids[span.tokens] = span.image.id
     on_host = {name: values.cpu().numpy() for name, values in old.columns.items()}
     columns = {
         Column(name, values.dtype.name, values.shape[1:], Alignment.INPUT): values
@@ -46,6 +48,7 @@ def _split(micro: MicroBatch, tokens: int) -> Iterator[MicroBatch]:
             Partition(),
             device,
             {column: [values[sample.places] for sample in samples] for column, values in columns.items()},
+            images=old.images.images if old.images else None,
         )
         repacked = tuple(PackedSample(at, sample.trained) for at, sample in zip(places, samples, strict=True))
         rows = np.concatenate([sample.places[sample.trained] for sample in repacked])

@@ -40,6 +40,7 @@ class PlanLimits:
     share_prefixes: bool = True
     multiple: int = 1  # the number of micro-batches must be a multiple of this
     attention_parity: float = 4096  # the context length at which attention doubles a token's cost
+    image_token_cost: float = 0.0  # the vision tower's work for one image token, relative to a token's cost
 
     def sharing_pays(self, trees: PackSize, flat: PackSize) -> bool:
         """Whether trees beat a flat pack. With long replies they save few pairs, and each costs more."""
@@ -99,6 +100,9 @@ class _Packer:
         self._prefix, self._prefix_cost = shared, cost_of(shared)
         self._tokens = np.append(0, np.cumsum(length - shared))  # running totals
         self._cost = np.append(0, np.cumsum(cost_of(length) - cost_of(shared)))
+        # The tower runs outside the micro-batches, so its cost counts only in the split over ranks.
+        images = np.cumsum(index.image_tokens)[active] * limits.image_token_cost
+        self._cost_with_images = self._cost + np.append(0, images)
         opens_group = np.diff(group, prepend=-1) != 0
         fits = np.bincount(group, length - shared * ~opens_group)[group] <= self._budget
         may_cut = opens_group | ~(fits & limits.share_prefixes)
@@ -108,8 +112,8 @@ class _Packer:
     def split_over_ranks(self, start: int, stop: int, ranks: int) -> list[tuple[int, int]]:
         """A range of whole episodes for each rank. Bisection minimises the largest cost of a rank."""
         edges = self._episodes[slice(*self._episodes.searchsorted([start, stop + 1]))]
-        reached = self._cost[edges].tolist()
-        opened = (self._cost[edges[:-1]] - self._prefix_cost[edges[:-1]]).tolist()
+        reached = self._cost_with_images[edges].tolist()
+        opened = (self._cost_with_images[edges[:-1]] - self._prefix_cost[edges[:-1]]).tolist()
 
         def cuts(max_cost: float) -> list[int]:
             bounds = [0]

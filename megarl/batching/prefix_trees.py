@@ -17,7 +17,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from megarl.batching.images import PackedImages, pack_images
 from megarl.columns import Column
+from megarl.images import PromptImages
 from megarl.samples import Integers, common_prefix, token_keys
 
 # For a pack of one token, Transformer Engine misreads the strides, and cuDNN has no causal kernel.
@@ -77,6 +79,7 @@ class PrefixTrees:
     # On the host, and over all CP ranks' tokens in the pack's order:
     parents: Integers  # the index of the token before each, or -1 for a root
     gathered: Integers  # each token's index once the CP ranks' tokens are concatenated
+    images: PackedImages | None = None
 
     @property
     def branched(self) -> bool:
@@ -98,11 +101,13 @@ def build_prefix_trees(
     device: torch.device,
     inputs: Mapping[Column, Sequence[NDArray[Any]]] | None = None,
     entries: ColumnEntries | None = None,
+    images: PromptImages | None = None,
 ) -> tuple[PrefixTrees, list[Integers]]:
     """Returns the trees, and each sequence's indices into this rank's tokens (-1 for another CP rank's).
 
     `inputs` has an array for each sequence. Tokens are shared only while their ids and inputs all agree. That
     includes what `entries` leaves out, so ranks that keep different entries still build the same trees.
+    With `images`, the sequences' image ids become placeholders in the trees.
     """
     inputs, entries = inputs or {}, entries or {}
     # Each branch is split over the CP ranks in 2 * cp chunks, early and late ones paired, as
@@ -133,8 +138,11 @@ def build_prefix_trees(
     for indices in places:
         uses[indices[indices >= 0]] += 1
     branched = any(branch.depth for branch in branches)
+    input_ids = np.concatenate([branch.input_ids for branch in branches])[owned]
+    if images:
+        input_ids[input_ids < 0] = images.layout.placeholder_id
     trees = PrefixTrees(
-        input_ids=to_device(np.concatenate([branch.input_ids for branch in branches])[owned], device),
+        input_ids=to_device(input_ids, device),
         positions=to_device(positions[owned], device),
         batches=batches,
         order=to_device(order, device),
@@ -152,6 +160,7 @@ def build_prefix_trees(
         uses=to_device(uses, device),
         parents=_parents(branches, len(gathered)),
         gathered=gathered,
+        images=pack_images(sequences, places, images, len(owned), device) if images else None,
     )
     return trees, places
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from megarl.chat.message import Json, Message
+from megarl.chat.dialects import normalised
+from megarl.chat.message import Json, Message, Part, Text
 from megarl.samples import MessageDict
 
 TOOL_INSTRUCTION = (
@@ -67,7 +68,9 @@ def with_prefixes_joined(messages: Sequence[Message]) -> list[Message]:
     joined: list[Message] = []
     for message in messages:
         if joined and joined[-1].is_prefix and message.role == "assistant":
-            message = message.with_text(joined.pop().text + message.text)
+            prefix = joined.pop()
+            message = message.with_text(prefix.text + message.text)
+            message = replace(message, parts=(*prefix.images, *message.parts))
         joined.append(message)
     return joined
 
@@ -77,7 +80,7 @@ def with_results_unwrapped(messages: Sequence[Message]) -> list[Message]:
     unwrapped: list[Message] = []
     for message in messages:
         is_wrapped = message.role == "tool" and message.text.lstrip().startswith("<tool_response>")
-        if is_wrapped and not _WRAPPED_RESULT.sub("", message.text).strip():
+        if is_wrapped and not message.images and not _WRAPPED_RESULT.sub("", message.text).strip():
             unwrapped += map(message.with_text, _WRAPPED_RESULT.findall(message.text))
         else:
             unwrapped.append(message)
@@ -95,8 +98,9 @@ def strictly_alternating(messages: Sequence[Message]) -> list[Message]:
     """Merges messages so that user and assistant alternate, and none is empty. Other roles become user."""
     merged = [] if messages[0].role != "assistant" else [Message.of("user", " ")]
     for is_assistant, neighbours in groupby(messages, lambda message: message.role == "assistant"):
-        text = "\n\n".join(filter(None, (with_calls_as_text(message).text for message in neighbours)))
-        merged.append(Message.of("assistant" if is_assistant else "user", text or " "))
+        role, plain = "assistant" if is_assistant else "user", map(with_calls_as_text, neighbours)
+        filled = [message for message in plain if message.text or message.images]
+        merged.append(_joined(role, filled, "\n\n") if filled else Message.of(role, " "))
     return merged
 
 
@@ -104,7 +108,7 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Json]) -> 
     """Describes the tools in the system message, for a template that has no support for tools."""
     text = "\n".join([TOOL_INSTRUCTION, *map(json.dumps, tools)])
     if messages[0].role == "system":
-        return [Message.of("system", f"{messages[0].text}\n\n{text}"), *messages[1:]]
+        return [_joined("system", [messages[0], Message.of("system", text)], "\n\n"), *messages[1:]]
     return [Message.of("system", text), *messages]
 
 
@@ -122,5 +126,13 @@ def with_roles_as_user(
         run = list(neighbours)
         if converts and keeps_results and converted and converted[-1].calls:
             converts = any(message.role != "tool" for message in run)
-        converted += [Message.of("user", "\n".join(message.text for message in run))] if converts else run
+        converted += [_joined("user", run, "\n")] if converts else run
     return converted
+
+
+def _joined(role: str, messages: Sequence[Message], separator: str) -> Message:
+    """One message with the text and the images of all `messages`."""
+    parts: list[Part] = []
+    for number, message in enumerate(messages):
+        parts += [Text(separator), *message.content] if number else message.content
+    return Message(role, normalised(parts))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from megarl.chat.message import Content, Json, Message, Part, Reasoning, Text, ToolCall
+from megarl.chat.message import Content, ImageSource, Json, Message, Part, Reasoning, Text, ToolCall
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _SPEAKERS = {
@@ -23,7 +23,9 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _MASK_FIELDS = ("weight", "loss", "step_loss_mask", "train", "trainable")  # 0 or false masks the message
 _CALL_FIELDS = ("tool_calls", "function_call", "function_calls")
 _TOOL_FIELDS = ("tools", "functions")
-_MEDIA = re.compile("image|video|audio", re.IGNORECASE)
+_OTHER_MEDIA = re.compile("video|audio", re.IGNORECASE)
+# The fields that may hold an image, in a part or in a data set's struct. The first that is set counts.
+_IMAGE_FIELDS = ("bytes", "image", "image_url", "url", "path", "base64", "source", "data")
 MEDIA_FIELD = re.compile("(image|video|audio)(_url|_path)?s?", re.IGNORECASE)
 _SCHEMAS_AS_TEXT = re.compile(r"""[\s\[]*\{\s*["'](type|name|function|description)["']""")
 API_METADATA = {
@@ -42,9 +44,10 @@ class Unreadable(ValueError):
         self.field, self.is_malformed = field, is_malformed
 
 
-PART_READERS: dict[str, Callable[[Json], Content]] = dict.fromkeys(
-    ("text", "input_text", "output_text"), lambda part: Text(_only_text(part, "text"))
-)
+PART_READERS: dict[str, Callable[[Json], Content]] = {
+    **dict.fromkeys(("text", "input_text", "output_text"), lambda part: Text(_only_text(part, "text"))),
+    **dict.fromkeys(("image", "image_url", "input_image"), lambda part: ImageSource(image_value(part))),
+}
 """The parser for each `type` of content, in rows, in environments' messages and in agents' requests."""
 
 
@@ -58,9 +61,21 @@ def read_messages(value: Any, any_role: bool = False) -> list[Message]:
 def read_part(kind: str, part: Json) -> Content:
     if kind in PART_READERS:
         return PART_READERS[kind](part)
-    if media := _MEDIA.search(kind):
-        raise Unreadable(f"it holds a part of the type {media[0]}, but megarl trains on text only", "type")
+    if media := _OTHER_MEDIA.search(kind):
+        problem = f"it holds a part of the type {media[0]}, but megarl trains only on text and images"
+        raise Unreadable(problem, "type")
     raise Unreadable(f"it holds a part of the type {kind[:60]!r}, which megarl does not know", "type")
+
+
+def image_value(given: Any) -> Any:
+    """Unwraps an image from a part of any API, or from a data set's struct. None if it holds no image."""
+    while isinstance(given, Mapping):
+        _refuse_other_fields(dict(given), "an image", *_IMAGE_FIELDS, "media_type", "detail")
+        name = next((name for name in _IMAGE_FIELDS if given.get(name) is not None), "")
+        given = given.get(name)
+        if name in ("base64", "data") and isinstance(given, str) and not given.startswith("data:"):
+            return f"data:;base64,{given}"
+    return given
 
 
 def take_tools(messages: list[Message]) -> tuple[list[Message], list[Json]]:
@@ -241,8 +256,8 @@ def _template_fields(fields: Json) -> Json:
     """The fields left for the template. Empty ones are dropped, so no template has to read them."""
     remaining = {name: value for name, value in fields.items() if value not in ("", [], {})}
     for name in filter(MEDIA_FIELD.fullmatch, remaining):
-        fix = "rename that field if the model is not meant to see it"
-        raise Unreadable(f"a message comes with {name!r}, but megarl trains on text only; {fix}")
+        fix = "make an image a part of the content, or rename that field if the model is not to see it"
+        raise Unreadable(f"a message comes with {name!r}, which the model would not see; {fix}")
     return remaining
 
 

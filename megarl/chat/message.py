@@ -1,9 +1,10 @@
 """A message of a conversation, made of typed parts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from megarl.images import Image
 from megarl.samples import MessageDict
 
 Json = dict[str, Any]
@@ -40,8 +41,18 @@ class ToolCall:
         return ({"id": self.id} if self.id else {}) | {"type": "function", "function": function}
 
 
+@dataclass(frozen=True, slots=True)
+class ImageSource:
+    """An image as it was given, before it is read and checked. `with_images` turns it into an `Image`."""
+
+    value: Any  # a path, a data URL, bytes or a PIL image. None leaves a place for an image of the row.
+
+    def as_dict(self) -> Json:
+        return {"type": "image", "image": self.value}
+
+
 class Content(Protocol):
-    """A part that a chat template finds in a message's `content`, such as `Text`."""
+    """A part that a chat template finds in a message's `content`, such as `Text` or `Image`."""
 
     def as_dict(self) -> Json: ...
 
@@ -86,6 +97,10 @@ class Message:
         return [part for part in self.parts if not isinstance(part, Reasoning | ToolCall)]
 
     @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if type(part) is Image]
+
+    @property
     def is_taught(self) -> bool:
         """Whether supervised training computes a loss on this message."""
         return self.role == "assistant" and not self.is_masked
@@ -123,3 +138,17 @@ class Message:
 
 def as_dicts(messages: Sequence[Message]) -> list[MessageDict]:
     return [message.as_dict() for message in messages]
+
+
+def image_sources(messages: Sequence[Message]) -> list[ImageSource]:
+    return [part for message in messages for part in message.parts if type(part) is ImageSource]
+
+
+def with_images(messages: Sequence[Message], load: Callable[[Any], Content]) -> list[Message]:
+    """Replaces each `ImageSource`, in order, by what `load` makes of its value."""
+
+    def loaded(message: Message) -> Message:
+        parts = (load(part.value) if isinstance(part, ImageSource) else part for part in message.parts)
+        return replace(message, parts=tuple(parts))
+
+    return [loaded(message) if image_sources([message]) else message for message in messages]

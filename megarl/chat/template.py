@@ -10,12 +10,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from megarl.chat import adapting
+from megarl.chat import adapting, image_tokens
 from megarl.chat.adapting import CallForm
 from megarl.chat.exporting import messages_preamble, variables_preamble
-from megarl.chat.message import Json, Message, ToolCall
+from megarl.chat.message import Json, Message, Text, ToolCall
 from megarl.chat.reasoning import CLOSE, OPEN, ends_inside_reasoning, has_tags
 from megarl.errors import UserError
+from megarl.images import Image, ImageLayout
 from megarl.samples import Integers
 
 _warn_once = cache(logging.getLogger(__name__).warning)
@@ -46,10 +47,15 @@ class Chat:
     """
 
     def __init__(
-        self, tokenizer: Any, template: str | None = None, variables: Mapping[str, Any] | None = None
+        self,
+        tokenizer: Any,
+        template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+        image_layout: ImageLayout | None = None,
     ) -> None:
         """`template` replaces the tokenizer's own, so that the exported model carries it too."""
         self._tokenizer, self._variables = tokenizer, dict(variables or {})
+        self.image_layout = image_layout  # None if the model takes no images
         if template not in (None, "none"):
             tokenizer.chat_template = _read_template(str(template))
         self.is_raw = template == "none" or not tokenizer.chat_template
@@ -83,7 +89,7 @@ class Chat:
         """The prompt text that the model continues. Without a template, the messages are concatenated."""
         messages, tools = self._adapted(messages, tools)
         if self.is_raw:
-            return "\n\n".join(message.text for message in messages)
+            return "\n\n".join(map(self._raw_text, messages))
         if not (messages and messages[-1].is_prefix):
             return self._apply_leniently(messages, tools, add_generation_prompt=True)
         prefix = messages[-1].text
@@ -161,7 +167,14 @@ class Chat:
         return bool(opening and found) and opening in head and len(tail) < 80
 
     def encode(self, text: str, opening: bool) -> list[int]:
-        """With `opening`, the text starts a sequence, and gets one BOS if template or tokenizer adds any."""
+        """With `opening`, the text starts a sequence, and gets one BOS if template or tokenizer adds any.
+
+        The tokens of an image that `render` has put into the text are the image's negative id.
+        """
+        if (layout := self.image_layout) and image_tokens.has_markers(text):
+            expanded, placeholders = image_tokens.expand_markers(text, layout)
+            in_order, plain = iter(placeholders), self.encode(expanded, opening)
+            return [next(in_order) if token == layout.placeholder_id else token for token in plain]
         if not text.isascii():  # a tokenizer refuses lone surrogates, so the model sees their escapes
             text = text.encode(errors="backslashreplace").decode()
         # SentencePiece would put a space before text that it takes for the start of a sequence.
@@ -178,11 +191,23 @@ class Chat:
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens stay: graders and environments look for tags such as `<tool_call>`."""
         verbatim = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
+        if self.image_layout:
+            ids = [self.image_layout.placeholder_id if token < 0 else token for token in ids]
         return str(self._tokenizer.decode(list(ids), **verbatim))
 
     def spell(self, ids: Sequence[int]) -> str:
         """The text that `ids` add to a sequence, with the leading space that SentencePiece would drop."""
         return self.decode([*self._anchor, *ids])[len(self.decode(self._anchor)) :]
+
+    def _raw_text(self, message: Message) -> str:
+        if not (self.image_layout and message.images):
+            return message.text
+        before, after = self.image_layout.mark.split(self.image_layout.placeholder)
+        return "".join(
+            before + image_tokens.marker(part) + after if isinstance(part, Image) else part.text
+            for part in message.parts
+            if isinstance(part, Image | Text)
+        )
 
     def _adapted(
         self, messages: Sequence[Message], tools: Sequence[Json]
@@ -198,6 +223,10 @@ class Chat:
         return adapting.with_roles_as_user(messages, self._unsupported_roles, self._takes_results), tools
 
     def _with_calls_adapted(self, message: Message) -> Message:
+        if not message.calls:
+            return message
+        if message.images:
+            raise UserError("a message has both images and tool calls, which no chat template shows")
         if self._call_form.in_content:
             return adapting.with_calls_as_text(message)
         if self._call_form.without_content and message.calls and message.text:
@@ -222,12 +251,17 @@ class Chat:
     ) -> str:
         dicts = list(map((form or self._call_form).as_dict, messages))
         options = {"tools": list(tools) or None, **self._variables, **ending}
+        layout = self.image_layout
+        images = [image for message in messages for image in message.images] if layout else []
+        if layout and images:
+            dicts, options = image_tokens.hide_placeholders([dicts, options], layout)
         try:
-            return str(self._tokenizer.apply_chat_template(dicts, tokenize=False, **options))
+            text = str(self._tokenizer.apply_chat_template(dicts, tokenize=False, **options))
         except Exception as error:  # a template is a program, and can raise anything
             roles = [message.role for message in messages[-12:]]
             problem = f"the chat template fails on messages with the roles {roles}"
             raise UserError(f"{problem}: {error!s:.500}") from error
+        return image_tokens.mark_images(text, images, layout) if layout and images else text
 
     def _try(self, messages: Sequence[Message], form: CallForm | None = None) -> str:
         """The prompt for a test conversation, or "" if the template rejects it."""

@@ -56,6 +56,8 @@ def identify(config: Config, source: Pretrained, data_digest: str | None) -> dic
     for name, value in source.raw_config.items():
         if name not in ("_name_or_path", "transformers_version"):
             identity[_MODEL_PREFIX + name] = value
+    if source.architecture.tower:  # the checkpoint holds other tensors, so no setting can allow a change
+        identity[_MODEL_PREFIX + "vision tower"] = "trained"
     template = repr((source.tokenizer.chat_template, config.data.chat_template == "none"))
     identity["the weights in model.path"] = source.fine_digest if source.adapter else source.digest
     identity["the adapter in lora.path"] = source.adapter.digest if source.adapter else None

@@ -3,6 +3,7 @@
 So a checkpoint depends neither on the layout nor on Megatron's names, fusing and padding.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 
@@ -34,7 +35,7 @@ def learner_slices(name: str, learner: Learner) -> list[TensorSlice]:
         # A replicated tensor is written only by the rank with its first copy.
         on_every_tp_rank = not any(piece.tensor in split for piece in shard.pieces)
         is_copy = mesh.at.tp > 0 if on_every_tp_rank else model.tied and shard.name.endswith(OUTPUT)
-        is_copy = getattr(parameter, "is_copy", is_copy)  # an expert's factor, which ETP does not split
+        is_copy = getattr(parameter, "is_copy", is_copy)  # a vision tower, or an expert's factor under ETP
         for kind, flat in states.items():
             for tensor, offsets, data in _cut(shard, start, flat.detach()):
                 key, rows = f"{name}/{kind}/{tensor}", max(1, SLICE_BYTES // data[0].nbytes)
@@ -71,15 +72,15 @@ def _cut_experts(shard: Shard, start: int, flat: Tensor) -> Iterator[tuple[str, 
 
 
 def _rectangles(shape: Shape, start: int, flat: Tensor) -> Iterator[tuple[Shape, Tensor]]:
-    """Splits a flat range of a matrix into rectangles: a row's end, whole rows, and a row's start."""
-    if len(shape) == 1:
-        yield (start,), flat
-        return
-    if len(shape) == 3:  # a convolution's [channels, 1, taps]
-        for (row, column), data in _rectangles((shape[0], shape[2]), start, flat):
-            yield (row, 0, column), data[:, None]
-        return
-    width, stop = shape[1], start + len(flat)
+    """Splits a flat range of a tensor into boxes: the end of a row, whole rows, and the start of a row.
+
+    A row is one index of the first axis. The parts of rows are split in the same way.
+    """
+    width, stop = math.prod(shape[1:]), start + len(flat)
     row_ends = (end for end in (start + -start % width, stop - stop % width) if start < end < stop)
     for first, last in pairwise(sorted({start, *row_ends, stop})):
-        yield divmod(first, width), flat[first - start : last - start].view(-1, min(width, last - first))
+        (row, within), part = divmod(first, width), flat[first - start : last - start]
+        if last - first >= width:
+            yield (row, *[0] * (len(shape) - 1)), part.view(-1, *shape[1:])
+        else:
+            yield from (((row, *offsets), box[None]) for offsets, box in _rectangles(shape[1:], within, part))

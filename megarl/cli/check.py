@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from megarl.algorithms.algorithm import Algorithm
-from megarl.cli.dry_run import dry_run
+from megarl.cli.dry_run import Sizes, dry_run
 from megarl.cli.suggestions import suggest
 from megarl.config import Config
 from megarl.distributed.layout import Layout
@@ -12,6 +12,7 @@ from megarl.errors import UserError
 from megarl.estimates import scale
 from megarl.estimates.memory import CONTEXTS, FRAGMENTATION, GIB, MemoryModel
 from megarl.generation.engine_choice import describe_merged
+from megarl.models.flops import products_per_token
 from megarl.models.layouts import node_problem
 from megarl.models.table import parameter_count
 from megarl.resharding.flows import BETWEEN_NODES, WITHIN_NODE
@@ -45,10 +46,10 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
         print(f"warning: {problem}")
     if config.generates:
         _show_steps(config, layout)
-    longest = 0 if config.rollout.replay else dry_run(config, source)
+    found = Sizes() if config.rollout.replay else dry_run(config, source)
     gpu = None if gpus == 0 else gpu_gib * GIB
-    teacher = source.teacher.architecture if source.teacher else None
-    memory = MemoryModel(model, config, gpu, longest, algorithm.needs_critic, source.adapter, teacher)
+    memory = MemoryModel.of(source, config, gpu, found.longest, algorithm.needs_critic, found.largest_image)
+    _show_tower(memory, layout)
     _show_memory(memory, layout, per_node)
     for name, size in scale.stored_columns(memory).items():
         print(f"A step's {name} take up to {size / GIB:,.1f} GiB in the sample store.")
@@ -101,6 +102,20 @@ def _show_steps(config: Config, layout: Layout) -> None:
         print(f"warning: {replicas - at_once} replicas would sit idle; raise rollout.prompts_per_step")
     if per_update * rollout.group_size < layout.dp:
         print(f"warning: an optimizer step has too few episodes to keep {layout.dp} DP ranks busy")
+
+
+def _show_tower(memory: MemoryModel, layout: Layout) -> None:
+    if not (vision := memory.vision):
+        return
+    tokens, model = memory.largest_image, memory.model
+    share = vision.products(tokens) / (tokens * products_per_token(model))
+    state = "trained" if model.tower else "frozen"
+    print(
+        f"\nThe vision tower has {vision.size:,} parameters, and is {state}. On the largest image, of "
+        f"{tokens:,} tokens, it takes {memory.tower_pass_bytes / GIB:.1f} GiB, and {share:.2f} times the "
+        f"FLOPs of the language model's forward pass. A step's features take up to "
+        f"{memory.stored_feature_bytes(layout) / GIB:.1f} GiB of a rank's host memory."
+    )
 
 
 def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:

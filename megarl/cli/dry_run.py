@@ -1,6 +1,7 @@
 """The dry run of `megarl check`: plays a few episodes with the run's own code, on a canned engine."""
 
 import math
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -45,35 +46,48 @@ _REPLY_FORMATS = {
 }
 
 
-def dry_run(config: Config, source: Pretrained) -> int:
-    """Prints what the run would train on, and returns the maximum length of a sample in tokens."""
-    context = config.rollout.max_context
-    assert context
+@dataclass(frozen=True)
+class Sizes:
+    """The most tokens in a sample of the run, and in one of its images."""
+
+    longest: int = 0
+    largest_image: int = 0
+
+
+def dry_run(config: Config, source: Pretrained) -> Sizes:
+    """Prints what the run would train on."""
     with tempfile.TemporaryDirectory() as cache, open_inputs(config, source) as inputs:
         inputs.check_rows(Path(cache))
         inputs.check_teacher()
         rows = RunRows.open(config, Path(cache))
-        dataset = rows.train if config.train.steps else rows.eval
-        weights = config.data.weights if rows.train else ()
-        order = PromptOrder(dataset or NO_ROWS, config.run.seed, shuffle=True, weights=weights)
-        count = _ROWS_PLAYED if config.is_interactive else min(len(order.dataset), _ROWS_MEASURED)
-        examples = [order[number].example for number in range(count)]
-        largest = dataset.largest(_ROWS_PLAYED) if dataset else []
-        if config.sft.enabled:
-            assert dataset
-            return _show_conversations(inputs, dataset, examples, largest)
-        _show_rows(inputs, rows)
-        splits = inputs.splits(rows)
-        player = _CannedPlayer(inputs, splits["train" if config.train.steps or not rows.eval else "eval"])
-        if inputs.agents:
-            _show_agent(player, examples[0])
-            return context
-        lengths = _show_prompts(player, examples)
-        if config.env.cls or inputs.schemes["train" if config.train.steps else "eval"].parts:
-            _show_rewards(player, examples[:_ROWS_PLAYED])
-        if config.env.cls:
-            return context
-        longest = max(lengths[lengths <= config.prompt_limit].max(), *map(len, player.first_prompts(largest)))
+        return Sizes(_play_rows(inputs, rows), rows.largest_image(source.vision))
+
+
+def _play_rows(inputs: Inputs, rows: RunRows) -> int:
+    """Returns the maximum length of a sample in tokens."""
+    config, context = inputs.config, inputs.config.rollout.max_context
+    assert context
+    dataset = rows.train if config.train.steps else rows.eval
+    weights = config.data.weights if rows.train else ()
+    order = PromptOrder(dataset or NO_ROWS, config.run.seed, shuffle=True, weights=weights)
+    count = _ROWS_PLAYED if config.is_interactive else min(len(order.dataset), _ROWS_MEASURED)
+    examples = [order[number].example for number in range(count)]
+    largest = dataset.largest(_ROWS_PLAYED) if dataset else []
+    if config.sft.enabled:
+        assert dataset
+        return _show_conversations(inputs, dataset, examples, largest)
+    _show_rows(inputs, rows)
+    splits = inputs.splits(rows)
+    player = _CannedPlayer(inputs, splits["train" if config.train.steps or not rows.eval else "eval"])
+    if inputs.agents:
+        _show_agent(player, examples[0])
+        return context
+    lengths = _show_prompts(player, examples)
+    if config.env.cls or inputs.schemes["train" if config.train.steps else "eval"].parts:
+        _show_rewards(player, examples[:_ROWS_PLAYED])
+    if config.env.cls:
+        return context
+    longest = max(lengths[lengths <= config.prompt_limit].max(), *map(len, player.first_prompts(largest)))
     return int(min(min(longest, config.prompt_limit) + config.rollout.max_new_tokens, context))
 
 
@@ -273,6 +287,9 @@ def _with_trained_tokens_marked(sample: Sample, chat: Chat) -> str:
 
 
 def _quoted(text: str) -> str:
+    text = re.sub(
+        r"(<[^<>]{1,30}>)\1{3,}", lambda run: f"{run[1]} x {run[0].count(run[1]):,} ", text
+    )  # images
     return indent(printable(text), "  | ", lambda _: True)
 
 

@@ -3,12 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from megarl.chat.dialects import Unreadable
 from megarl.checkpoints.folders import damage, newest_intact
 from megarl.checkpoints.state import ADAPTER_FILE, MODEL, STATE_FILE, State, open_tensors
 from megarl.compat.dist_checkpoint import Reader, TensorSlice
@@ -22,6 +23,7 @@ from megarl.models.pretrained import Pretrained
 from megarl.models.table import parameter_table
 from megarl.processes.claimed_folder import claimed_folder
 from megarl.resharding.export import write_model
+from megarl.vision.families import open_vision, train_tower
 
 
 def export_checkpoint(run: Path, out: Path, base_path: str | None, precision: str | None) -> Path:
@@ -36,6 +38,10 @@ def export_checkpoint(run: Path, out: Path, base_path: str | None, precision: st
         raise UserError(f"{checkpoint} is damaged: {problem}")
     source, reader = Pretrained(str(checkpoint / MODEL)), open_tensors(checkpoint)
     train_dtype, actor = getattr(torch, State.read(checkpoint).dtype), _find_actor(reader, checkpoint)
+    with suppress(Unreadable):
+        vision = open_vision(source, {})
+        if f"{actor}/weight/{next(iter(vision.shapes))}" in reader.metadata.state_dict_metadata:
+            train_tower(source, vision)
     dtype = getattr(torch, precision) if precision else train_dtype
 
     def read(shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
@@ -56,7 +62,7 @@ def export_checkpoint(run: Path, out: Path, base_path: str | None, precision: st
             write_model(merged, output_dtype, source, base.form, folder)
             template = source.tokenizer.chat_template
             changed = None if template == base.tokenizer.chat_template else str(template)
-            base.adapter.write(factors, base.address, folder / "adapter", base.is_wrapped, changed)
+            base.adapter.write(factors, base.address, folder / "adapter", base.trunk, changed)
         else:
             tensors = (read(entry.tensors) for entry in parameter_table(source.architecture))
             write_model(tensors, dtype, source, StoredForm.read(checkpoint / MODEL), folder)

@@ -4,7 +4,7 @@ from typing import Any
 from megarl.config.keys import NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, key
 from megarl.errors import UserError
 
-_ALLOWABLE = ("empty_answers", "prefills", "dropped_text", "multiline_cells", "unread_fields")
+_ALLOWABLE = ("empty_answers", "prefills", "dropped_text", "multiline_cells", "unread_fields", "image_marks")
 _ALLOW_LIST = Constraint(f"a list of any of {', '.join(_ALLOWABLE)}", set(_ALLOWABLE).issuperset)
 
 
@@ -25,6 +25,10 @@ class DataConfig:
     sampler_args: dict[str, Any] = fixed_key({}, "Keyword arguments for the sampler's constructor.")
     prompt_key: str | None = fixed_key(None, "Column of the prompt. Common names are detected.")
     answer_key: str | None = fixed_key(None, "Column of the reference answer. Common names are detected.")
+    image_key: str | None = fixed_key(None, "Column of the row's images. Common names are detected.")
+    image_kwargs: dict[str, Any] = fixed_key(
+        {}, "[Settings](images.md#image-size) of the model's image processor, such as `max_pixels`."
+    )
     system_prompt: str | None = fixed_key(None, "System message for every prompt that has none.")
     prompt_template: str | None = fixed_key(
         None, "Template for the prompt's last message, in which `{prompt}` is the original text."

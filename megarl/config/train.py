@@ -45,6 +45,9 @@ class TrainConfig:
     replay_routing: bool = fixed_key(
         False, "MoE routing replay: the actor sends each token to the experts that the engine chose."
     )
+    freeze_vision: bool = fixed_key(
+        True, "Keep the vision tower and its projector fixed. With `false`, they are trained too."
+    )
     skip_zero_advantage: bool = key(
         True, "Skip episodes with zero advantage, when that does not change the gradient."
     )

@@ -27,6 +27,8 @@ def validate(config: Config) -> None:
     config.lora.validate()
     if config.lora.is_on and config.model.layers == "te":
         raise UserError("LoRA needs model.layers=local, as Transformer Engine hides a linear layer's input")
+    if config.lora.is_on and not config.train.freeze_vision:
+        raise UserError("LoRA trains only its adapter, so it needs train.freeze_vision=true")
     _validate_evaluation(config)
     if config.critic.warmup_steps > config.train.steps > 0:
         raise UserError("critic.warmup_steps is beyond train.steps, so the actor would never learn")

@@ -8,7 +8,7 @@ from typing import Any
 
 from megarl.chat.dialects import parse_text
 from megarl.config.data import DataConfig
-from megarl.data.limits import BadRow
+from megarl.data.limits import MAX_ROW_BYTES, BadRow
 
 CONVERSATIONS = ("messages", "conversations")  # OpenAI's and ShareGPT's
 _ALPACA_PROMPT = ["instruction", "input"]
@@ -45,9 +45,15 @@ class _ColumnStats:
 class KnownColumns:
     """The column names that megarl recognises, in any case, and the rules for choosing among them."""
 
-    def __init__(self, config: DataConfig, needs_prompt: bool = True, is_supervised: bool = False) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        needs_prompt: bool = True,
+        is_supervised: bool = False,
+        max_row_bytes: int = MAX_ROW_BYTES,
+    ) -> None:
         """`needs_prompt` is false for an environment, which makes its own prompts from any columns."""
-        self._answer_key = config.answer_key
+        self._answer_key, self.max_row_bytes = config.answer_key, max_row_bytes
         self.needs_prompt, self.is_supervised = needs_prompt, is_supervised
         self.allows_multiline_cells = "multiline_cells" in config.allow
         self._prompts = (config.prompt_key,) if config.prompt_key else _PROMPTS

@@ -2,31 +2,37 @@
 
 import hashlib
 import json
+import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from megarl.chat.dialects import Unreadable, read_messages
-from megarl.chat.message import as_dicts
+from megarl.chat.message import as_dicts, with_images
 from megarl.chat.reasoning import CLOSE
 from megarl.config.data import DataConfig
 from megarl.data.choosing import KnownColumns, is_empty
 from megarl.data.files import COLUMNAR, format_of, read_rows
-from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
+from megarl.data.images import ImageLoader, RowImages
+from megarl.data.limits import MAX_BYTES_WITH_IMAGES, MAX_ROW_BYTES, BadRow, too_large
 from megarl.data.rows import Example, RowReader
 from megarl.data.sources import DataFile
 from megarl.errors import UserError
+from megarl.images import Image
 
 # Rows need not agree on their columns or types, so each is kept as JSON.
 _SCHEMA = pa.schema([("example", pa.large_binary())])
-_CHECKSUM, _ROWS, _SUMMARY = CACHE_FILES = "seal", "rows.arrow", "summary.json"
+_CHECKSUM, _ROWS, _SUMMARY = "seal", "rows.arrow", "summary.json"
+_INLINE_IMAGES, _IMAGE_PATHS = "inline_images", "image_paths.jsonl"  # a folder, and all images' paths
+CACHE_FILES = (_CHECKSUM, _ROWS, _SUMMARY, _INLINE_IMAGES, _IMAGE_PATHS)
 _BATCH_BYTES = 4 << 20
 _MAX_KINDS = 64
 _UNFINISHED = re.compile(
@@ -46,6 +52,7 @@ class FileSummary:
     rivals: Sequence[str]  # other columns that may hold the answer
     rows: int = 0
     without_answer: int = 0
+    image_column: str | None = None
     rivals_differ: bool = False  # whether one of those differs from the answer in any row
     answered: int = 0  # prompts that end in what looks like the assistant's whole answer
     first_answered: str = ""  # the row id of the first such prompt
@@ -53,7 +60,7 @@ class FileSummary:
 
 @dataclass
 class _Summary:
-    digest: str  # of the files' bytes
+    digest: str  # of the files' bytes, and of their images'
     entry_ends: list[int] = field(default_factory=list)  # the number of rows up to each entry's end
     files: list[Any] = field(default_factory=list)
     columns: dict[str, None] = field(default_factory=dict)
@@ -63,6 +70,9 @@ class _Summary:
     roles: dict[str, None] = field(default_factory=dict)  # apart from a leading system message's
     has_tools: bool = False
     rows: int = 0
+    images: int = 0
+    image_tokens: int = 0  # of all images
+    largest_image: int = 0  # in tokens
 
 
 def build_dataset(
@@ -72,6 +82,7 @@ def build_dataset(
     needs_prompt: bool = True,
     markers: Sequence[str] = (),
     is_supervised: bool = False,
+    images: ImageLoader | None = None,
 ) -> Path:
     """Checks every row and writes the cache, so that a bad row fails now and not days into a run.
 
@@ -80,21 +91,28 @@ def build_dataset(
     """
     stamps = [[(f, f.path.stat().st_size, f.path.stat().st_ctime_ns) for f in files] for files in entries]
     package = Path(__file__).parents[1]
-    readers = [path.read_bytes() for path in sorted([*package.glob("data/*.py"), *package.glob("chat/*.py")])]
-    inputs = repr((stamps, asdict(config), needs_prompt, markers, is_supervised, readers)).encode()
-    with suppress(OSError):
+    sources = [path for name in ("data", "chat", "vision") for path in package.glob(f"{name}/*.py")]
+    readers, layout = [path.read_bytes() for path in sorted(sources)], images.layout if images else None
+    folder = folder.absolute()
+    vision = (folder, layout.expansion(Image("", 1920, 1080))) if layout else None
+    inputs = repr((stamps, asdict(config), needs_prompt, markers, is_supervised, readers, vision)).encode()
+    with suppress(OSError, ValueError):
         if (folder / _CHECKSUM).read_bytes() == _checksum(inputs, folder):
             return folder
     folder.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(folder / _INLINE_IMAGES, ignore_errors=True)
     for name in CACHE_FILES:
         (folder / name).unlink(missing_ok=True)
     summary = _Summary(_digest([file.path for files in entries for file in files]))
-    names = KnownColumns(config, needs_prompt, is_supervised)
-    with pa.ipc.new_file(str(folder / _ROWS), _SCHEMA) as writer:
+    names = KnownColumns(
+        config, needs_prompt, is_supervised, MAX_BYTES_WITH_IMAGES if layout else MAX_ROW_BYTES
+    )
+    with pa.ipc.new_file(str(folder / _ROWS), _SCHEMA) as writer, (folder / _IMAGE_PATHS).open("w") as paths:
         for files in entries:
             for file in files:
+                row_images = RowImages(config, images, file.path.absolute().parent, folder / _INLINE_IMAGES)
                 try:
-                    for batch in _batches(_records(file, config, names, markers, summary)):
+                    for batch in _batches(_records(file, row_images, names, markers, summary, paths)):
                         writer.write_batch(pa.record_batch([batch], schema=_SCHEMA))
                 except BadRow as error:
                     unit = "row" if format_of(file.path) in COLUMNAR else "line"
@@ -106,7 +124,13 @@ def build_dataset(
 
 
 def _checksum(inputs: bytes, folder: Path) -> bytes:
-    return (hashlib.sha256(inputs).hexdigest() + _digest([folder / _ROWS, folder / _SUMMARY])).encode()
+    """It covers the images' sizes and times, so that a changed or missing image is checked again."""
+    digest = hashlib.sha256(inputs)
+    with (folder / _IMAGE_PATHS).open() as paths:
+        for status in (os.stat(json.loads(line)) for line in paths):
+            digest.update(f"{status.st_size} {status.st_ctime_ns}".encode())
+    files = [folder / name for name in (_ROWS, _SUMMARY, _IMAGE_PATHS)]
+    return (digest.hexdigest() + _digest(files)).encode()
 
 
 def _digest(files: Sequence[Path]) -> str:
@@ -118,20 +142,27 @@ def _digest(files: Sequence[Path]) -> str:
 
 
 def _records(
-    file: DataFile, config: DataConfig, names: KnownColumns, markers: Sequence[str], summary: _Summary
+    file: DataFile,
+    images: RowImages,
+    names: KnownColumns,
+    markers: Sequence[str],
+    summary: _Summary,
+    image_paths: TextIO,
 ) -> Iterator[bytes]:
     """Yields the file's rows as JSON, and updates `summary`. A first pass over the file chooses columns."""
     encode, path = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode, file.path
     choice = names.choose(read_rows(path, names))
-    reader = RowReader(config, names, choice, file.source)
+    reader = RowReader(images.config, names, choice, file.source, images)
     file_summary, file_name = FileSummary(str(path), **vars(choice)), path.name
     for number, raw in read_rows(path, names):
         try:
             example = reader.read(raw, f"{file_name}:{number}")
             fields = vars(example) | {"messages": as_dicts(example.messages)}
-            record = encode(list(fields.values())).encode()
-            if len(record) > MAX_ROW_BYTES and len(encode(raw).encode()) > MAX_ROW_BYTES:
-                raise BadRow(TOO_LARGE)
+            own_images = [image for message in example.messages for image in message.images]
+            sizes = [dict(name=each.name, width=each.width, height=each.height) for each in own_images]
+            record = encode([*fields.values(), sizes]).encode()
+            if len(record) > MAX_ROW_BYTES and len(encode(example.row).encode()) > MAX_ROW_BYTES:
+                raise BadRow(too_large())
         except (BadRow, Unreadable, UnicodeError) as error:
             raise BadRow(str(error), number) from error
         summary.columns |= dict.fromkeys(raw)
@@ -152,9 +183,15 @@ def _records(
             file_summary.answered += 1
             file_summary.first_answered = file_summary.first_answered or example.id
         summary.sources[example.source] = None
+        for image, tokens in images.take_read():
+            summary.digest = hashlib.sha256((summary.digest + image.name).encode()).hexdigest()[:16]
+            summary.images, summary.image_tokens = summary.images + 1, summary.image_tokens + tokens
+            summary.largest_image = max(summary.largest_image, tokens)
+            print(json.dumps(image.path), file=image_paths)
         yield record
     if file_summary.rows == 0:
         raise UserError(f"{path} has no rows")
+    file_summary.image_column = images.column
     summary.files.append(file_summary)
 
 
@@ -178,6 +215,7 @@ def _conversation_kind(example: Example, markers: Sequence[str]) -> str:
     calls = max((len(message.calls) for message in example.messages), default=0)
     fields = sorted({name for message in example.messages for name in message.as_dict()})
     variables = list(example.template_variables)
+    fields += sorted({f"{message.role} image" for message in example.messages if message.images})
     return repr((min(calls, 3), fields, roles[:3], roles[-2:], bool(example.tools), variables, used))
 
 
@@ -202,6 +240,8 @@ class Dataset:
         self.digest, self.sources = summary.digest, list(summary.sources)
         self.roles, self.columns = set(summary.roles), list(summary.columns)
         self.has_tools, self.template_fields = summary.has_tools, summary.template_fields
+        self.images, self.image_tokens = summary.images, summary.image_tokens
+        self.largest_image = summary.largest_image  # in tokens
         self.files = [FileSummary(**file) for file in summary.files]
         self.entries = [range(*ends) for ends in pairwise([0, *summary.entry_ends])]
 
@@ -209,8 +249,10 @@ class Dataset:
         return len(self._rows)
 
     def __getitem__(self, number: int) -> Example:
-        row, messages, *others = json.loads(self._rows[number].as_py())
-        example = Example(row, read_messages(messages), *others)
+        row, stored, *others, sizes = json.loads(self._rows[number].as_py())
+        in_order = iter(sizes)
+        messages = with_images(read_messages(stored), lambda path: Image(**next(in_order), path=path))
+        example = Example(row, messages, *others)
         absent = dict.fromkeys(name for name in self._summary.columns if name not in example.row)
         return replace(example, as_written=absent | example.as_written)
 

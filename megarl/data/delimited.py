@@ -10,7 +10,7 @@ from functools import cache
 from itertools import chain, islice
 
 from megarl.data.choosing import KnownColumns
-from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
+from megarl.data.limits import BadRow, too_large
 
 _warn_once = cache(logging.getLogger(__name__).warning)  # each file is read twice
 
@@ -26,7 +26,7 @@ def read_delimited(
     if not any(line.strip() for line in head):
         return
     skipped, delimiter = _find_header(head, default, known, name)
-    csv.field_size_limit(MAX_ROW_BYTES)
+    csv.field_size_limit(known.max_row_bytes)
     spaced = f"{delimiter} " in head[skipped]  # typed by hand, with a space after each delimiter
     body = chain(head[skipped:], lines)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -56,7 +56,7 @@ def read_delimited(
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         if "limit" in str(error):
-            raise BadRow(f"{TOO_LARGE}, or a quote is never closed", number) from error
+            raise BadRow(f"{too_large(known.max_row_bytes)}, or a quote is never closed", number) from error
         raise BadRow(f"a cell's quotes do not pair up ({error})", number) from error
 
 

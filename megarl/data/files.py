@@ -14,14 +14,14 @@ import pyarrow.parquet as pq
 
 from megarl.data.choosing import KnownColumns
 from megarl.data.delimited import read_delimited
-from megarl.data.limits import MAX_ROW_BYTES, TOO_LARGE, BadRow
+from megarl.data.limits import BadRow, too_large
 from megarl.errors import UserError
 
 Rows = Iterator[tuple[int, Any]]
 COLUMNAR = (".parquet", ".arrow")
 FORMATS = (*COLUMNAR, ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _JSON_GAP = re.compile(r"[\s,]*")
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_ROWS_WITH_BYTES = 256, 8  # the second is for a file that may hold images
 # Arrow pads each struct with nulls for the fields that other rows have. Inside these fields the nulls would
 # reach the model's prompt, so they are dropped.
 _PROMPT_FIELDS = {"tools", "functions", "tool_calls", "function_call", "function_calls"}
@@ -42,11 +42,12 @@ def read_rows(path: Path, names: KnownColumns) -> Rows:
                 return
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), newline="")
             if kind in (".csv", ".tsv"):
-                yield from read_delimited(_lines(text), "\t" if kind == ".tsv" else ",", names, str(path))
+                lines = _lines(text, names.max_row_bytes)
+                yield from read_delimited(lines, "\t" if kind == ".tsv" else ",", names, str(path))
             elif kind == ".json" or file.peek(1).startswith(b"["):
-                yield from _read_json(text)
+                yield from _read_json(text, names.max_row_bytes)
             else:
-                yield from _read_json_lines(text)
+                yield from _read_json_lines(text, names.max_row_bytes)
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
@@ -57,15 +58,15 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _lines(text: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), 1):
-        if len(line) > MAX_ROW_BYTES:
-            raise BadRow(TOO_LARGE, number)
+def _lines(text: TextIO, limit: int) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+        if len(line) > limit:
+            raise BadRow(too_large(limit), number)
         yield line
 
 
-def _read_json_lines(text: TextIO) -> Rows:
-    for number, line in enumerate(_lines(text), 1):
+def _read_json_lines(text: TextIO, limit: int) -> Rows:
+    for number, line in enumerate(_lines(text, limit), 1):
         if line := line.strip():
             try:
                 yield number, json.loads(line)
@@ -77,7 +78,7 @@ def _read_json_lines(text: TextIO) -> Rows:
                 raise BadRow(problem, number) from error
 
 
-def _read_json(text: TextIO) -> Rows:
+def _read_json(text: TextIO, limit: int) -> Rows:
     """Streams a JSON array of objects, or concatenated objects, without loading the whole file.
 
     ijson does not fit here: it reports no line numbers, and rejects the NaN that Python writes.
@@ -104,8 +105,8 @@ def _read_json(text: TextIO) -> Rows:
                 error_offset = getattr(error, "pos", offset)
                 is_truncated = len(buffer) - error_offset < 16 or "Unterminated string" in str(error)
                 error_line = line + buffer.count("\n", offset, error_offset)
-                if is_truncated and len(buffer) - offset > MAX_ROW_BYTES:
-                    raise BadRow(TOO_LARGE, line) from error
+                if is_truncated and len(buffer) - offset > limit:
+                    raise BadRow(too_large(limit), line) from error
                 if is_truncated and read_more():
                     continue
                 raise BadRow(f"not valid JSON ({getattr(error, 'msg', error)})", error_line) from error
@@ -119,7 +120,7 @@ def _record_batches(file: BinaryIO, kind: str) -> Iterable[pa.RecordBatch]:
     """Reads Parquet, Arrow's file format, or the stream format that `datasets` writes."""
     if kind == ".parquet":
         reader = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, arrow_extensions_enabled=True)
-        return reader.iter_batches(_BATCH_ROWS, use_threads=False)
+        return reader.iter_batches(_batch_rows(reader.schema_arrow), use_threads=False)
     is_stream = file.read(6) != b"ARROW1"
     file.seek(0)
     if is_stream:
@@ -133,8 +134,8 @@ def _arrow_rows(batches: Iterable[pa.RecordBatch]) -> Rows:
     number = 0
     for batch in batches:
         to_convert = [field for field in batch.schema if _needs_converting(field)]
-        for start in range(0, len(batch), _BATCH_ROWS):
-            for row in batch.slice(start, _BATCH_ROWS).to_pylist():
+        for start in range(0, len(batch), size := _batch_rows(batch.schema)):
+            for row in batch.slice(start, size).to_pylist():
                 number += 1
                 for field in to_convert:
                     try:
@@ -142,6 +143,10 @@ def _arrow_rows(batches: Iterable[pa.RecordBatch]) -> Rows:
                     except ValueError as error:
                         raise BadRow(f"{field.name!r} is not valid JSON: {error}", number) from error
                 yield number, row
+
+
+def _batch_rows(schema: pa.Schema) -> int:
+    return _BATCH_ROWS_WITH_BYTES if any("binary" in str(field.type) for field in schema) else _BATCH_ROWS
 
 
 def _is_json(kind: pa.DataType) -> bool:

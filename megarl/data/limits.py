@@ -1,7 +1,11 @@
-"""The size limit on a row, and the exception with which readers reject a row."""
+"""The size limits on a row, and the exception with which readers reject a row."""
 
 MAX_ROW_BYTES = 8 << 20
-TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MiB"
+MAX_BYTES_WITH_IMAGES = 128 << 20  # of a row in JSON, for a model that takes images
+
+
+def too_large(limit: int = MAX_ROW_BYTES) -> str:
+    return f"the row is over the limit of {limit >> 20} MiB"
 
 
 class BadRow(Exception):

@@ -1,16 +1,16 @@
 """Reads a row's prompt, reference answer, id and tools, from the common dataset schemas."""
 
-import mimetypes
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megarl.chat.dialects import MEDIA_FIELD, Unreadable, parse_text, read_messages, read_tools, take_tools
-from megarl.chat.message import Message, as_dicts
+from megarl.chat.dialects import Unreadable, normalised, parse_text, read_messages, read_tools, take_tools
+from megarl.chat.message import Message, Part, Text, as_dicts, image_sources
 from megarl.config.data import DataConfig
 from megarl.data.choosing import ANSWERS, CONVERSATIONS, ColumnChoice, KnownColumns, is_empty
+from megarl.data.images import RowImages
 from megarl.data.limits import BadRow
 from megarl.samples import Row
 
@@ -20,8 +20,7 @@ _ALWAYS_READ = ("system", "tools", "functions", "data_source", "chat_template_kw
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 _GSM8K_ENDING = re.compile(r"####\s*(\S+|[^\na-zA-Z]+?)\s*\Z")  # `#### some words` is a Markdown heading
 _THOUSANDS = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
-_MEDIA = re.compile("image|video|audio")
-_MEDIA_MARK = re.compile(r"<(image|video|start_of_image|\|image_pad\||\|video_pad\|)>")
+_WHOLE_PROMPT = "\U0010fffb"  # a private-use character, which stands for a prompt that has images
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -52,8 +51,16 @@ NO_ROWS = (Example({}, [], "env"),)
 class RowReader:
     """Turns the raw rows of one file into `Example`s. Raises `BadRow` or `Unreadable` for an invalid row."""
 
-    def __init__(self, config: DataConfig, names: KnownColumns, choice: ColumnChoice, source: str) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        names: KnownColumns,
+        choice: ColumnChoice,
+        source: str,
+        images: RowImages | None = None,
+    ) -> None:
         self._config, self._names, self._choice, self._source = config, names, choice, source
+        self._images = images or RowImages(config)
 
     def read(self, raw: Row, location: str) -> Example:
         """`location` is the row's file and line, and serves as its id if it has none."""
@@ -69,10 +76,15 @@ class RowReader:
             messages = self._with_completion(messages, row)
         elif messages and messages[-1].calls:
             raise BadRow(f"{self._choice.prompt!r} ends with a tool call that has no result")
-        if messages:
-            _reject_media_columns(row, messages, self._choice.prompt)
+        try:
+            messages, with_paths = self._images.read(messages, row, self._choice.prompt)
+        except Unreadable as error:
+            raise BadRow(f"in the row {_row_id(row)}, {error}" if _row_id(row) else str(error)) from error
+        # The prompt under the file's own spelling must not keep its images' bytes either.
+        replaced = {id(cell): with_paths[name] for name, cell in row.items()} if with_paths is not row else {}
+        row = with_paths
         changed = {
-            name: value
+            name: replaced.get(id(value), value)
             for name, value in raw.items()
             if name not in row or (name == "answer" and value and value != row[name])
         }
@@ -114,9 +126,7 @@ class RowReader:
             last = max(number for number, message in enumerate(messages) if message.role != "assistant")
             if self._names.is_supervised:  # the first user message is the prompt
                 last = next((n for n, message in enumerate(messages) if message.role == "user"), last)
-            text = messages[last].text
-            filled = self._fill_template(template, row | {column: text, "prompt": text})
-            messages[last] = messages[last].with_text(filled)
+            messages[last] = self._in_template(messages[last], template, row, column)
         cell = self._unless_in_template(row, "system")
         system = [] if is_empty(cell) else _messages([{"role": "system", "content": cell}], "system")
         if messages[0].role == "system":
@@ -126,6 +136,16 @@ class RowReader:
         if not system and self._config.system_prompt:
             system = [Message.of("system", self._config.system_prompt)]
         return [*system, *messages]
+
+    def _in_template(self, message: Message, template: str, row: Row, column: str) -> Message:
+        text = _WHOLE_PROMPT if image_sources([message]) else message.text
+        filled = self._fill_template(template, row | {column: text, "prompt": text})
+        if text is not _WHOLE_PROMPT:
+            return message.with_text(filled)
+        first, *others = filled.split(_WHOLE_PROMPT)  # the images keep their places within the prompt
+        parts: list[Part] = [Text(first)] if others else [*image_sources([message]), Text(first)]
+        parts += [part for after in others for part in (*message.content, Text(after))]
+        return replace(message, parts=normalised([part for part in parts if part != Text("")]))
 
     def _unless_in_template(self, row: Row, name: str) -> Any:
         """Returns the cell, or None if `data.prompt_template` already places this column."""
@@ -230,27 +250,6 @@ def _template_variables(row: Row) -> dict[str, Any]:
     if reserved := [name for name in variables if name in _RESERVED]:
         raise BadRow(f"'chat_template_kwargs' cannot set {reserved[0]}, which megarl sets itself")
     return variables
-
-
-def _reject_media_columns(row: Row, messages: list[Message], prompt: str | None) -> None:
-    """verl and TRL keep media in a column beside the prompt. If the prompt has a media tag, check all."""
-    is_marked = any(_MEDIA_MARK.search(message.text) for message in messages)
-    for name in row if is_marked else filter(MEDIA_FIELD.fullmatch, row):
-        cell = row[name]
-        first = cell[0] if isinstance(cell, list) and cell else cell
-        if first and name != prompt and (_is_media(first) or (is_marked and MEDIA_FIELD.fullmatch(name))):
-            fix = "rename that field if the model is not meant to see it"
-            raise BadRow(f"the prompt comes with {name!r}, but megarl trains on text only; {fix}")
-
-
-def _is_media(value: Any) -> bool:
-    """Whether a value is bytes, or a media file's name or URL. A container image's name is not."""
-    if isinstance(value, dict):
-        return any(map(_is_media, value.values()))
-    if isinstance(value, str):
-        kind, _ = mimetypes.guess_type(value)  # from the suffix, or a data URL's prefix
-        return bool(kind and _MEDIA.match(kind))
-    return isinstance(value, bytes)
 
 
 def _messages(cell: Any, column: str) -> list[Message]:

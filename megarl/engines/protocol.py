@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Protocol
 
-import numpy as np
-
 from megarl.columns import Columns, join_requests
 from megarl.engines.stopping import StopStrings
 from megarl.errors import RunError
+from megarl.images import PromptImages, token_array
 from megarl.resharding.transfer import ShardedWeights
 from megarl.samples import Integers
 
@@ -39,6 +38,7 @@ class Request:
     shared_prompt: bool = False  # other requests are about to send the same prompt
     stop: StopStrings | None = None
     continued: int = 0  # the number of tokens at the end of `prompt` that were sampled in this turn
+    images: PromptImages | None = None  # that the negative ids in `prompt` stand for
 
     @property
     def episode(self) -> int:
@@ -53,7 +53,7 @@ class Request:
         """The request for the rest of the turn, after this one has sampled `tokens`."""
         return replace(
             self,
-            prompt=np.append(self.prompt, tokens).astype(np.int32),
+            prompt=token_array(self.prompt, tokens),
             max_new_tokens=self.max_new_tokens - len(tokens),
             shared_prompt=self.shared_prompt and not tokens,
             continued=self.continued + len(tokens),

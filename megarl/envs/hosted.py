@@ -10,12 +10,14 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from megarl.chat.dialects import Unreadable
+from megarl.chat.message import Message, image_sources
 from megarl.config.env import EnvConfig
 from megarl.data.rows import Example
 from megarl.envs.instances import EnvInstances
@@ -27,6 +29,7 @@ from megarl.processes.fork_server import ForkServer, import_modules
 from megarl.processes.worker import Worker
 from megarl.rollout.task import Feedback, FirstMessages, Task
 from megarl.samples import Reply
+from megarl.vision.loading import ImageStore
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +119,10 @@ class WorkerPool:
 class Environments:
     """The `Tasks` of `env.cls`: one instance of the environment for each episode."""
 
-    def __init__(self, config: EnvConfig, has_reward: bool, has_prompts: bool = True) -> None:
+    def __init__(
+        self, config: EnvConfig, has_reward: bool, has_prompts: bool = True, images: ImageStore | None = None
+    ) -> None:
+        self._images = images or ImageStore()
         instances = EnvInstances(config)
         if getattr(instances.cls, "needs_reward", False) and not has_reward:
             raise UserError(f"env.cls={config.cls} needs reward.fn to grade the final reply")
@@ -129,7 +135,7 @@ class Environments:
     @asynccontextmanager
     async def open(self, alone: bool = False) -> AsyncIterator[Task]:
         async with self._hosts.host(alone) as host:
-            task = _HostedEnv(host, next(self._numbers))
+            task = _HostedEnv(host, next(self._numbers), self._images)
             try:
                 yield task
             finally:
@@ -151,12 +157,25 @@ class Environments:
 class _HostedEnv:
     host: InProcessHost | _WorkerHost
     number: int
+    images: ImageStore
 
     async def reset(self, example: Example, seed: int) -> FirstMessages:
-        return await self.host.call("reset", self.number, example.row_with_messages, seed)
+        first: FirstMessages = await self.host.call("reset", self.number, example.row_with_messages, seed)
+        return replace(first, messages=await self._with_images(first.messages))
 
     async def step(self, reply: Reply) -> Feedback:
         feedback: Feedback = await self.host.call("step", self.number, reply.text)
         if not abs(feedback.reward) < 1e30:
             raise Failure(Cause.UNSCORABLE)
-        return feedback
+        observation = await self._with_images(feedback.observation)
+        context = feedback.context and await self._with_images(feedback.context)
+        return replace(feedback, observation=observation, context=context)
+
+    async def _with_images(self, messages: Sequence[Message]) -> list[Message]:
+        if not image_sources(messages):
+            return list(messages)
+        try:
+            return await asyncio.to_thread(self.images.for_episode, messages)
+        except Unreadable as error:  # a model that takes no images would fail in every episode
+            cause = Cause.RAISED if self.images.layout else Cause.MISUSED
+            raise Failure(cause, f"in what it returned, {error}") from error

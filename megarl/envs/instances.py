@@ -6,10 +6,13 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
+import PIL.Image
+
 from megarl.chat.dialects import Unreadable, read_messages
-from megarl.chat.message import Message
+from megarl.chat.message import ImageSource, Message, image_sources, with_images
 from megarl.concurrency import DaemonThreads
 from megarl.config.env import EnvConfig
 from megarl.envs.calculator import CalculatorEnv
@@ -25,6 +28,7 @@ from megarl.plugins import check_signature, load_plugin
 from megarl.processes.serving import as_failure
 from megarl.rollout.attempt import as_number, finite_numbers
 from megarl.rollout.task import Feedback, FirstMessages
+from megarl.vision.files import read_bytes
 
 T = TypeVar("T")
 _misused = partial(Failure, Cause.MISUSED)
@@ -92,7 +96,7 @@ class _Instance:
 
     async def reset(self, cls: Any, args: Mapping[str, Any], row: dict[str, Any], seed: int) -> FirstMessages:
         self._env = await self._call(lambda: cls(**args), like=cls.reset)
-        messages = _messages(await self._call(lambda: self._env.reset(row, seed), like=cls.reset))
+        messages = await self._messages(await self._call(lambda: self._env.reset(row, seed), like=cls.reset))
         if not messages:
             raise _misused("reset must return the opening messages")
         return FirstMessages(messages, list(getattr(self._env, "tools", [])))
@@ -106,8 +110,8 @@ class _Instance:
         if step.reward is not None and as_number(step.reward) is None:
             raise _misused(f"a Step's reward must be a number or None, not {step.reward!r:.100}")
         reward = math.nan if step.reward is None else float(step.reward)
-        context = None if step.context is None else _messages(step.context)
-        metrics, observation = finite_numbers(step.metrics or {}), _messages(step.observation)
+        context = None if step.context is None else await self._messages(step.context)
+        metrics, observation = finite_numbers(step.metrics or {}), await self._messages(step.observation)
         if context == [] and not (observation or step.done):
             raise _misused("an empty context needs an observation")
         return Feedback(reward, bool(step.done), observation, metrics, context)
@@ -115,6 +119,18 @@ class _Instance:
     async def close(self) -> None:
         if hasattr(self._env, "close"):
             await self._call(self._env.close, like=self._env.close)
+
+    async def _messages(self, value: Any) -> list[Message]:
+        """Reads the images' bytes at once, because the next step may overwrite their files."""
+        messages = _read_messages(value)
+        if not image_sources(messages):
+            return messages
+        try:
+            return await self._thread.call(
+                partial(with_images, messages, lambda image: ImageSource(read_bytes(image, Path())))
+            )
+        except Unreadable as error:
+            raise Failure(Cause.RAISED, str(error)) from error
 
     async def _serve(self) -> None:
         while not self._abandoned:
@@ -132,10 +148,12 @@ class _Instance:
         return await result if inspect.isawaitable(result) else result
 
 
-def _messages(value: Any) -> list[Message]:
+def _read_messages(value: Any) -> list[Message]:
     if isinstance(value, str):
         return [Message.of("user", value)]
+    if isinstance(value, PIL.Image.Image | bytes):
+        return [Message("user", (ImageSource(value),))]
     try:
         return read_messages([{"content": ""} | dict(message) for message in value or []], any_role=True)
     except Unreadable as error:
-        raise _misused(f"expected text, or messages with a role and text content: {error}") from error
+        raise _misused(f"expected text, an image, or messages with a role and content: {error}") from error

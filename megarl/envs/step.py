@@ -9,7 +9,7 @@ from typing import Any
 class Step:
     """What an environment's `step` returns for one reply of the policy."""
 
-    observation: str | list[dict[str, Any]] | None = None  # a string is one user message
+    observation: Any = None  # messages; or a string or a PIL image, which is one user message
     reward: float | None = 0.0  # None means unscorable, and drops the episode
     done: bool = False
     context: list[dict[str, Any]] | None = None  # replaces the conversation so far; the observation follows

@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import PIL.Image
+
 from megarl.chat.message import ToolCall
 from megarl.chat.replies import find_calls
 from megarl.envs.step import Step
 from megarl.errors import UserError
+from megarl.images import suffix_of
 from megarl.outcomes import Unscorable
 from megarl.plugins import load_plugin
 
@@ -19,7 +22,7 @@ class ToolEnv:
     """An environment that runs each reply's tool calls. `reward.fn` grades the first reply without one.
 
     A tool needs type hints and a docstring with an `Args:` section, from which the chat template
-    describes it to the model.
+    describes it to the model. It may return an image, or a list of images and texts.
     """
 
     needs_reward = needs_prompt = True
@@ -43,7 +46,7 @@ class ToolEnv:
         results = [{"role": "tool", "content": await self._run(call)} for call in calls]
         return Step(results, done=not results, metrics={"tool_calls": len(calls)})
 
-    async def _run(self, call: ToolCall | None) -> str:
+    async def _run(self, call: ToolCall | None) -> str | list[Any]:
         """Runs one call. The model's mistakes are returned to it as error text."""
         if call is None:
             return 'Error: a tool call must be JSON with "name" and "arguments".'
@@ -56,4 +59,23 @@ class ToolEnv:
             raise
         except Exception as error:
             return f"Error: {type(error).__name__}: {error}"
-        return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
+        items = result if isinstance(result, list | tuple) else [result]
+        return list(map(_as_part, items)) if any(map(_is_image, items)) else _as_text(result)
+
+
+def _is_image(value: Any) -> bool:
+    if isinstance(value, dict):
+        return value.get("type") in ("image", "image_url") and value["type"] in value
+    return isinstance(value, PIL.Image.Image) or (isinstance(value, bytes) and bool(suffix_of(value)))
+
+
+def _as_part(value: Any) -> Any:
+    if isinstance(value, dict) and (_is_image(value) or value.keys() == {"type", "text"}):
+        return value
+    return (
+        {"type": "image", "image": value} if _is_image(value) else {"type": "text", "text": _as_text(value)}
+    )
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)

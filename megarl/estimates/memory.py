@@ -15,8 +15,10 @@ from megarl.models.architecture import Architecture
 from megarl.models.blocks.base import RecurrentBlock, SoftmaxAttention
 from megarl.models.entries import Split
 from megarl.models.placement import stage_layers
+from megarl.models.pretrained import Pretrained
 from megarl.models.serving import shard_bytes, weight_bytes
 from megarl.models.table import parameter_table
+from megarl.models.vision import Vision
 
 MIB, GIB = 2**20, 2**30
 CONTEXTS = 4 * GIB  # CUDA contexts and NCCL buffers of the trainer and the engine, never offloaded
@@ -88,6 +90,50 @@ class MemoryModel:
     critic: bool
     adapter: Adapter | None = None
     teacher: Architecture | None = None
+    vision: Vision | None = None  # if the run can have images
+    largest_image: int = 0  # in tokens
+
+    @classmethod
+    def of(
+        cls,
+        source: Pretrained,
+        config: Config,
+        gpu: float | None,
+        longest: int,
+        critic: bool,
+        largest_image: int,
+    ) -> "MemoryModel":
+        teacher = source.teacher.architecture if source.teacher else None
+        vision = source.vision if largest_image else None
+        return cls(
+            source.architecture, config, gpu, longest, critic, source.adapter, teacher, vision, largest_image
+        )
+
+    @property
+    def frozen_tower_bytes(self) -> int:
+        return self.vision.size * self.width if self.vision and not self.model.tower else 0
+
+    @property
+    def tower_pass_bytes(self) -> float:
+        """The peak while the tower runs on the largest image, which is outside the passes of the model."""
+        if not self.vision:
+            return 0
+        keeps_layers = bool(self.model.tower) and not self.config.train.recompute
+        gradient = self.vision.size if self.model.tower else 0  # of one image, before it is added up
+        elements = self.vision.activations(self.largest_image, keeps_layers) + gradient
+        return self.frozen_tower_bytes + self.width * elements
+
+    def feature_bytes(self, tokens: float) -> float:
+        """The bytes of image features, if all of so many tokens belong to images."""
+        return tokens * self.vision.levels * self.model.hidden * self.width if self.vision else 0
+
+    def stored_feature_bytes(self, layout: Layout) -> float:
+        """The most host memory that a rank needs for a step's features, and for their gradients."""
+        rollout = self.config.rollout
+        groups = self.config.sft.rows_per_step if self.config.sft.enabled else rollout.prompts_per_step
+        episodes = math.ceil(groups / layout.dp) * (rollout.group_size if self.config.is_interactive else 1)
+        copies = 2 + 4 / self.width if self.model.tower else 1
+        return copies * self.feature_bytes(episodes * self.longest)
 
     @property
     def margin(self) -> float:
@@ -109,7 +155,7 @@ class MemoryModel:
             sync=self.margin + sending + self._bucket_bytes,
             rollout=self.margin + trainer_resident + engine.generating,
             capacity=engine.capacity,
-            host=_HOST_PROCESSES + on_host + engine.on_host,
+            host=_HOST_PROCESSES + on_host + engine.on_host + self.stored_feature_bytes(layout),
         )
 
     def fits(self, layout: Layout) -> bool:
@@ -194,7 +240,9 @@ class MemoryModel:
         teacher = model_state(self.teacher, layout, pp_rank, width).weights if self.teacher else 0
         offloadable = teacher + learners * (state.weights + state.optimizer) + reference
         resident = offloadable + learners * state.gradients
-        activations = self._training_pass(layout).peak_bytes(pp_rank)
+        training = self._training_pass(layout)
+        features = self.feature_bytes(training.tokens / layout.cp / (layout.tp if layout.sequence else 1))
+        activations = max(training.peak_bytes(pp_rank) + features, self.tower_pass_bytes)
         columns = self._column_bytes(layout, pp_rank)
         return TrainerMemory(state, offloadable, resident, activations, columns, learners * on_host)
 
@@ -232,7 +280,9 @@ class MemoryModel:
         weights = weight_bytes(self.model, rollout.layout, self.width)
         fraction = rollout.given_memory_fraction
         pool = max(weights, fraction * (self.gpu - CONTEXTS) if fraction else self.gpu - workload.reserved)
-        capacity = replica_capacity(self.model, rollout.layout, self.width, pool, workload)
+        tower = self.frozen_tower_bytes
+        capacity = replica_capacity(self.model, rollout.layout, self.width, pool - tower, workload)
+        weights += tower
         # On the host, SGLang keeps all cached tokens' routes in int32, and LoRA's base while it is offloaded.
         routes = 2 * self.route_bytes(len(self.model.layers)) * capacity.cache_tokens / rollout.attention_dp
         backup = weights if self.adapter and rollout.offload else 0
@@ -255,7 +305,12 @@ class MemoryModel:
         widened_head = 6 * model.vocab * model.hidden if width == 2 else 0
         extra = _LOCAL_SERVING if self.gpu else weights + widened_head
         cache = GROWTH * tokens * per_token + states * episodes
-        return EngineMemory(unshared, unshared, unshared + extra + cache, Capacity(tokens, episodes, 0))
+        return EngineMemory(
+            unshared,
+            unshared,
+            unshared + extra + cache + self.tower_pass_bytes,
+            Capacity(tokens, episodes, 0),
+        )
 
 
 @cache

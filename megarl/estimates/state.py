@@ -32,6 +32,7 @@ def model_state(
     layers = [layer for stage in stage_layers(model, layout)[pp_rank :: layout.pp] for layer in stage]
     dense, experts = _held(_layer_parameters(model), layers, layout)
     embedding = padded_vocab(model.vocab, layout.tp) / layout.tp * model.hidden
+    dense += sum(math.prod(shape) for _, shape in model.tower)  # a trained tower is whole on every rank
     if pp_rank == 0:
         dense += embedding
     if pp_rank == layout.pp - 1:  # the final norm and the head

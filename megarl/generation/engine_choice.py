@@ -25,8 +25,8 @@ from megarl.models.pretrained import Pretrained
 logger = logging.getLogger(__name__)
 
 
-def make_engine(config: Config, source: Pretrained, replicas: Replicas) -> Engine:
-    """Builds the engine without starting it."""
+def make_engine(config: Config, source: Pretrained, replicas: Replicas, largest_image: int) -> Engine:
+    """Builds the engine without starting it. `largest_image` is in tokens, and 0 for a run on text alone."""
     rollout, is_first = config.rollout, replicas.rank == 0
     dtype, on_cuda = rollout.dtype or config.model.dtype, replicas.device.type == "cuda"
     if rollout.engine == "sglang":
@@ -36,13 +36,14 @@ def make_engine(config: Config, source: Pretrained, replicas: Replicas) -> Engin
                 "corrects for it."
             )
         logs = Path(config.run.dir, "logs")
-        workload = _workload(config, source, replicas) if on_cuda else None
-        return SGLangEngine(source, dtype, rollout, logs, replicas, config.train.replay_routing, workload)
+        workload = _workload(config, source, replicas, largest_image) if on_cuda else None
+        routes, vision = config.train.replay_routing, source.vision if largest_image else None
+        return SGLangEngine(source, dtype, rollout, logs, replicas, routes, workload, vision)
     if rollout.dtype == "bfloat16" and not on_cuda and not has_fast_bf16() and is_first:
         logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
     lockstep = not (rollout.max_staleness or config.agent.key)
-    borrows = not rollout.offload
-    return LocalEngine(source, getattr(torch, dtype), replicas, borrows, lockstep)
+    borrows, trainer_dtype = not rollout.offload, getattr(torch, config.model.dtype)
+    return LocalEngine(source, getattr(torch, dtype), replicas, borrows, lockstep, trainer_dtype)
 
 
 def describe_merged(adapter: Adapter, config: EngineConfig) -> str | None:
@@ -60,10 +61,9 @@ def describe_merged(adapter: Adapter, config: EngineConfig) -> str | None:
     )
 
 
-def _workload(config: Config, source: Pretrained, replicas: Replicas) -> Workload:
+def _workload(config: Config, source: Pretrained, replicas: Replicas, largest_image: int) -> Workload:
     """The workload for which SGLang's memory is sized."""
     gpu = torch.cuda.get_device_properties(replicas.device).total_memory
     longest, critic = longest_episode(config), Algorithm(config).needs_critic
-    teacher = source.teacher.architecture if source.teacher else None
-    memory = MemoryModel(source.architecture, config, gpu, longest, critic, source.adapter, teacher)
+    memory = MemoryModel.of(source, config, gpu, longest, critic, largest_image)
     return memory.workload(Layout.of(config.parallel, replicas.job.size - config.rollout.ranks))

@@ -1,14 +1,19 @@
-"""Measures the trainer-to-engine logprob gap on a short extra sample, if a step has few on-policy tokens."""
+"""Measures the trainer-to-engine logprob gap on a short extra sample.
+
+That is needed if a step has few on-policy tokens, and at the start of a run with images.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
 from megarl.columns import ROLLOUT_LOGPROBS, WEIGHT_VERSIONS
 from megarl.data.order import derive_seed
 from megarl.engines.protocol import EngineLost, Generator, Request
+from megarl.images import PromptImages, token_array
 from megarl.rollout.groups import Group
 from megarl.rollout.runner import EpisodeSettings
 from megarl.samples import IGNORED, Integers, Sample
@@ -24,23 +29,39 @@ def tokens_of_version(groups: Sequence[Group], version: int) -> int:
     return sum(int((turn.completion.columns[WEIGHT_VERSIONS] == version).sum()) for turn in turns)
 
 
+@dataclass(frozen=True)
+class GapPrompt:
+    """The prompt of an extra sample, and the most tokens in each of its continuations."""
+
+    ids: Integers
+    new_tokens: int = _SAMPLED_TOKENS
+    images: PromptImages | None = None
+
+    @classmethod
+    def opening_of(cls, sample: Sample) -> "GapPrompt":
+        return cls(np.array(sample.input_ids[:_PROMPT_TOKENS], np.int32))
+
+
 async def sample_for_gap(
-    engine: Generator, settings: EpisodeSettings, tokens: Integers, seed: int, group_id: int
+    engine: Generator, settings: EpisodeSettings, given: GapPrompt, seed: int, group_id: int
 ) -> list[Sample]:
-    """Samples short continuations of the first few `tokens`. A lost engine gives none."""
-    prompt = np.array(tokens[:_PROMPT_TOKENS], np.int32)
-    length = min(_SAMPLED_TOKENS, settings.max_context - len(prompt))
+    """Samples a few short continuations of the prompt. A lost engine gives none."""
+    prompt, images = given.ids, given.images
+    length = min(given.new_tokens, settings.max_context - len(prompt))
 
     async def sample(number: int) -> Sample | None:
         order = (-1 - number, 0)  # no prompt's episode has such an id
         with suppress(EngineLost), engine.episode(order[0]):
-            request = Request(order, prompt, length, settings.sampling, derive_seed(seed, number))
+            request = Request(
+                order, prompt, length, settings.sampling, derive_seed(seed, number), images=images
+            )
             completion = await engine.generate(request)
-            sequence = np.append(prompt, completion.token_ids).astype(np.int32)
+            sequence = token_array(prompt, completion.token_ids)
             labels = np.where(np.arange(1, len(sequence)) < len(prompt), IGNORED, sequence[1:])
+            ids, placed = images.placed(sequence[:-1]) if images else (sequence[:-1], ())
             logprobs = np.array(completion.logprobs, ROLLOUT_LOGPROBS.dtype)
             columns = {ROLLOUT_LOGPROBS: logprobs, **completion.columns}
-            return Sample(group_id, group_id * _REQUESTS + number, 0, sequence[:-1], labels, columns)
+            return Sample(group_id, group_id * _REQUESTS + number, 0, ids, labels, columns, images=placed)
         return None
 
     return list(filter(None, await asyncio.gather(*map(sample, range(_REQUESTS)))))

@@ -13,6 +13,7 @@ from typing import Any
 
 from megarl.data.order import Prompt, PromptOrder
 from megarl.engines.protocol import Generator
+from megarl.generation.gap_sample import GapPrompt
 from megarl.generation.pausable import RequestRejected
 from megarl.rollout.episode import Episode
 from megarl.rollout.groups import Acceptance, Group
@@ -30,6 +31,7 @@ class DataSplit:
     settings: EpisodeSettings
     make_runner: Callable[[Generator, EpisodeSettings], Runner]
     scorer: Scorer
+    picture_prompt: Callable[[], GapPrompt] | None = None  # for the start-up check of a run with images
 
 
 DataSplits = Mapping[str, DataSplit]  # "train", and "eval" if the run has one

@@ -74,12 +74,13 @@ class _Handshake:
 
 @dataclass(frozen=True)
 class Command:
-    """Asks the server for one rollout or one evaluation."""
+    """Asks the server for one rollout, one evaluation, or a sample on the test picture."""
 
     step: int
     revision: int  # of the actor's weights
     files: SampleFiles | None  # for a rollout's samples; None asks for an evaluation
     resumed: States  # from a checkpoint, to be loaded first
+    on_picture: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,9 +139,15 @@ class GenerationClient:
         with self._balance.excluded():
             return self._command(step, revision, files=None)
 
-    def _command(self, step: int, revision: int, files: SampleFiles | None) -> GenerationResult:
+    def sample_on_picture(self, revision: int, files: SampleFiles) -> GenerationResult:
+        with self._balance.excluded():
+            return self._command(0, revision, files, on_picture=True)
+
+    def _command(
+        self, step: int, revision: int, files: SampleFiles | None, on_picture: bool = False
+    ) -> GenerationResult:
         resumed = {name: copy.state for name, copy in self.states.items() if copy.needs_sending}
-        response = self._round_trip(Command(step, revision, files, resumed))
+        response = self._round_trip(Command(step, revision, files, resumed, on_picture))
         for name, copy in self.states.items():
             copy.state, copy.needs_sending = response.states.get(name, copy.state), False
         self._stop.signal = self._stop.signal or response.signal
@@ -174,11 +181,13 @@ class GenerationServer:
         return incoming.result()
 
     def execute(self, command: Command) -> GenerationResult | None:
-        """Sends the result to the trainers, and returns it. Returns None if the step was abandoned."""
+        """Sends the result to the trainers, and returns it, unless it has no episodes to log."""
         for name, state in command.resumed.items():
             self._generation.states[name].load_state_dict(state)
         try:
-            if command.files:
+            if command.files and command.on_picture:
+                generated = self._generation.sample_on_picture(command.revision, command.files)
+            elif command.files:
                 generated = self._generation.collect(command.step, command.revision, command.files)
             else:
                 generated = self._generation.evaluate(command.step, command.revision)
@@ -186,7 +195,7 @@ class GenerationServer:
             self._respond(abandoned, {})
             return None
         self._respond(replace(generated, trajectories=()), _states(self._generation) if command.files else {})
-        return generated
+        return None if command.on_picture else generated
 
     def _respond(self, outcome: GenerationResult | StepAbandoned, states: States) -> None:
         self._channel.from_generators(_Response(outcome, states, self._ranks.first(self._stop.signal)))

@@ -15,7 +15,7 @@ from megarl.data.order import derive_seed
 from megarl.data.sampling import SampledOrder
 from megarl.distributed.ranks import Replicas
 from megarl.generation.collector import Collection, Collector
-from megarl.generation.gap_sample import ENOUGH_TOKENS, sample_for_gap, tokens_of_version
+from megarl.generation.gap_sample import ENOUGH_TOKENS, GapPrompt, sample_for_gap, tokens_of_version
 from megarl.generation.group_runner import DataSplit, DataSplits
 from megarl.generation.hosts import EngineHost
 from megarl.generation.scheduler import Scheduler, StepDemand
@@ -142,6 +142,13 @@ class Generation:
         metrics = evaluation_metrics(groups, config.group_size, config.ks, self._ranks)
         return GenerationResult(metrics, _trajectories(groups))
 
+    def sample_on_picture(self, revision: int, files: SampleFiles) -> GenerationResult:
+        """Before the first step, samples replies to the test picture on each replica, as the `gap_sample`."""
+        make_prompt = self._splits["train"].picture_prompt
+        assert make_prompt
+        with self._host.serving(0, revision):
+            return GenerationResult({}, (), gap_sample=self._sample_on_each_replica(make_prompt(), 0, files))
+
     def generate_ahead(self, until: Future[Any]) -> None:
         """On ranks that only generate, plays later steps' prompts while the trainers work."""
         if self._overlaps_training and self._collected_step:
@@ -149,20 +156,24 @@ class Generation:
 
     def _sample_for_gap(self, step: int, collected: Collection, files: SampleFiles) -> list[SampleInfo]:
         """Takes a short sample on each replica, if the step has too few on-policy tokens to show the gap."""
-        config, infos, rank = self._config, collected.infos, self._ranks.job.rank
+        config = self._config
         if not config.rollout.max_staleness:
             return []
         local_tokens = tokens_of_version(collected.local_groups, step - 1)
         fresh = self._ranks.add_up({"tokens": local_tokens})["tokens"]
         if fresh >= ENOUGH_TOKENS and not config.train.replay_routing:
             return []
+        return self._sample_on_each_replica(
+            GapPrompt.opening_of(*files.read(collected.infos[:1])), step, files
+        )
+
+    def _sample_on_each_replica(self, prompt: GapPrompt, step: int, files: SampleFiles) -> list[SampleInfo]:
+        rank, settings = self._ranks.job.rank, self._splits["train"].settings
         while True:
             samples = []
             if rank in self._engine.leaders:
-                (first,) = files.read(infos[:1])
-                settings = self._splits["train"].settings
-                seed = derive_seed(config.run.seed, "probe", step, rank)
-                samples = run_to_end(sample_for_gap(self._engine, settings, first.input_ids, seed, rank))
+                seed = derive_seed(self._config.run.seed, "probe", step, rank)
+                samples = run_to_end(sample_for_gap(self._engine, settings, prompt, seed, rank))
             written = {rank: files.write(f"gap-{rank}", [samples])[0]} if samples else {}
             if sampled := self._ranks.merge(written):
                 if not self._overlaps_training:

@@ -36,7 +36,7 @@ _UNDERSTOOD = {
     *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "megatron_core"),
     *("qalora_group_size", "lora_dropout", "eva_config"),
 }
-_VISION_MODULE = re.compile(r"(^|\.)(vision_tower|visual|multi_modal_projector)\.")
+_VISION_MODULE = re.compile(r"(^|\.)(vision_tower|visual|vision_model|multi_modal_projector|connector)\.")
 _SUPPORTED_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
 Members = list[tuple[TableEntry, list[str]]]  # a PEFT module's entry and tensors; for experts, one pair each
@@ -51,10 +51,10 @@ class PeftAdapter(Adapter):
         return AdapterModules(self, chunks, shards)
 
     def write(
-        self, factors: Mapping[str, Tensor], base: str, folder: Path, is_wrapped: bool, template: str | None
+        self, factors: Mapping[str, Tensor], base: str, folder: Path, trunk: str, template: str | None
     ) -> None:
         def full_name(name: str) -> str:
-            return name.replace("model.layers.", "model.language_model.layers.") if is_wrapped else name
+            return name.replace("model.layers.", f"{trunk}.layers.")
 
         adapted = _modules(list({id(entry): entry for entry in self.entries.values()}.values()))
         adapted = {module: members for module, members in adapted.items() if members[0][1][0] in self.targets}
@@ -135,7 +135,7 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     if options.get("use_rslora"):
         alpha *= rank**0.5
     _check_factors(stored, options)
-    names = {key: key.removeprefix(PEFT_PREFIX).replace("language_model.", "") for key in stored}
+    names = {key: re.sub(r"(language|text)_model\.", "", key.removeprefix(PEFT_PREFIX)) for key in stored}
     stored = {name: stored[key] for key, name in names.items() if not _VISION_MODULE.search(name)}
     factors = _take_separate_experts(stored, model, rank)
     gate_up_ranks = {2 * rank} if factors else set()

@@ -69,11 +69,11 @@ class Adapter(ABC):
 
     @abstractmethod
     def write(
-        self, factors: Mapping[str, Tensor], base: str, folder: Path, is_wrapped: bool, template: str | None
+        self, factors: Mapping[str, Tensor], base: str, folder: Path, trunk: str, template: str | None
     ) -> None:
         """Saves the unsharded `factors` as an adapter for the model at the address `base`.
 
-        If the text model `is_wrapped` in a vision-language model, the names are those of the outer model.
+        `trunk` is the module that holds the layers, as in `Pretrained.trunk`.
         `template` is the chat template that the adapter was trained with, if that is not the base's.
         """
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from megarl.models.blocks.base import Block, RecurrentBlock, SoftmaxAttention
 from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.rope import longest_context
+from megarl.models.entries import Shape
 from megarl.models.fields import Fields
 
 _Kind = TypeVar("_Kind", bound=Block)
@@ -67,6 +68,7 @@ class Architecture:
     centred_norms: bool = False  # the norms multiply by 1 + weight
     embedding_scale: float = 1.0
     untrained: tuple[str, ...] = ()  # key prefixes of tensors that are not trained, such as a vision tower's
+    tower: tuple[tuple[str, Shape], ...] = ()  # the vision tower's tensors, if `train.freeze_vision` is off
     sglang: Serving = Serving()
 
     @classmethod

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 Shape = tuple[int, ...]
+TOWER = "tower."  # the prefix of a trained vision tower's parameters in Megatron
 
 
 class Split(Enum):
@@ -42,6 +43,10 @@ class TableEntry:
     def is_linear(self) -> bool:
         """Whether this is a matrix inside a layer."""
         return self.layer is not None and all(len(shape) == 2 for shape in self.tensors.values())
+
+    @property
+    def is_in_tower(self) -> bool:
+        return self.megatron.startswith(TOWER)
 
     @property
     def is_router(self) -> bool:

@@ -31,8 +31,8 @@ class StoredForm:
         """Reads the form from a training checkpoint. For most source models, both parts are empty."""
         saved = json.loads((folder / _PLACES).read_bytes()) if (folder / _PLACES).is_file() else {}
         places = {
-            name: StoredLocation(key, expert, row, tuple(stack))
-            for name, (key, expert, row, stack) in saved.items()
+            name: StoredLocation(key, expert, row, tuple(stack), *optional)
+            for name, (key, expert, row, stack, *optional) in saved.items()
         }
         return cls(places, partial(_read_tensors, folder / UNTRAINED))
 
@@ -53,7 +53,10 @@ class StoredForm:
             if place.key not in stacks:
                 stacks[place.key] = torch.empty(place.stack, dtype=tensor.dtype)
                 missing[place.key] = stacks[place.key].numel()
-            stacks[place.key][place.expert].narrow(0, place.first_row, len(tensor)).copy_(tensor)
+            matrix = stacks[place.key][place.expert]
+            (matrix.T if place.is_transposed else matrix).narrow(0, place.first_row, len(tensor)).copy_(
+                tensor
+            )
             missing[place.key] -= tensor.numel()
             if not missing[place.key]:
                 yield place.key, stacks.pop(place.key)

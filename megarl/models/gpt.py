@@ -1,5 +1,6 @@
 """Builds this rank's pipeline stages of the Megatron model."""
 
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from datetime import timedelta
 from functools import lru_cache
@@ -14,6 +15,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor
 
 from megarl.batching.attention import attention_for
+from megarl.batching.images import PackedImages
 from megarl.batching.prefix_trees import PrefixTrees
 from megarl.batching.recurrence import Recurrence
 from megarl.compat.megatron import supply_missing_extensions
@@ -24,9 +26,13 @@ from megarl.models.architecture import Architecture
 from megarl.models.blocks.experts.dispatchers import dispatcher_type
 from megarl.models.blocks.experts.megatron import Router
 from megarl.models.blocks.megatron_base import ForcedRoutes, Fusions, MegatronBlock, PackedTrees, RMSNorm
+from megarl.models.features import PlacedFeatures
 from megarl.models.fusions import working_fusions
 from megarl.models.layers import ValueHead, layer_spec
 from megarl.models.placement import padded_vocab, stage_layers
+
+StageImages = Callable[[PackedImages, range], PlacedFeatures]
+"""Gives a stage those levels of a micro-batch's image features that lie in the range."""
 
 
 @dataclass(frozen=True)
@@ -43,23 +49,39 @@ class Stage(GPTModel):
     """A pipeline stage. It does not apply the output layer, which is left to the fused head."""
 
     def __init__(
-        self, *arguments: Any, model: Architecture, fusions: Fusions, build: BuildOptions, **options: Any
+        self,
+        *arguments: Any,
+        model: Architecture,
+        layers: range,
+        fusions: Fusions,
+        build: BuildOptions,
+        **options: Any,
     ) -> None:
         super().__init__(*arguments, **options)
+        # The levels of image features that this stage would apply. See `Tower.forward`.
+        self.feature_levels = range(0 if self.pre_process else layers.start + 1, layers.stop + 1)
+        self.idle_parameters: list[Tensor] = []  # that autograd must visit, although no layer uses them
         self.architecture, self.fusions, self.recomputes = model, fusions, bool(build.recompute)
         if build.value_head and self.post_process:
             self.output_layer: Any = None
             self.value_head = ValueHead(self.config)
 
-    def forward(self, trees: PrefixTrees, routes: ForcedRoutes | None = None) -> Tensor:
+    def forward(
+        self, trees: PrefixTrees, routes: ForcedRoutes | None = None, images: StageImages | None = None
+    ) -> Tensor:
         """Returns hidden states [tokens, 1, hidden] for the next stage.
 
         The last stage returns the critic's values, or [tokens, hidden] whose gradient is summed over TP.
         """
+        features = images(trees.images, self.feature_levels) if images and trees.images else None
         hidden = self._embed(trees.input_ids) if self.pre_process else None
+        if hidden is not None and features:
+            hidden = features.embed(hidden)
         if hidden is not None and self.recomputes and torch.is_grad_enabled():
             hidden.requires_grad_()  # otherwise no layer is recomputed after a frozen embedding
-        hidden = self.decoder(hidden, None, packed_seq_params=self.pack(trees, routes))
+        hidden = self.decoder(hidden, None, packed_seq_params=self.pack(trees, routes, features))
+        if self.idle_parameters and torch.is_grad_enabled():
+            hidden = hidden + 0 * torch.stack([each.flatten()[0] for each in self.idle_parameters]).sum()
         if not self.post_process:
             return hidden
         if self.output_layer is None:
@@ -82,12 +104,15 @@ class Stage(GPTModel):
         # Gemma rounds the scale to the model's precision.
         return hidden if scale == 1 else hidden * torch.tensor(scale, dtype=hidden.dtype).item()
 
-    def pack(self, trees: PrefixTrees, routes: ForcedRoutes | None = None) -> PackedTrees:
+    def pack(
+        self, trees: PrefixTrees, routes: ForcedRoutes | None = None, features: PlacedFeatures | None = None
+    ) -> PackedTrees:
         model, device = self.architecture, trees.input_ids.device
         windows = {block.window for block in model.attentions}
         ropes = {block.rope for block in model.attentions if block.rope}
         taps = {block.taps for block in model.recurrent_blocks}
         varlen = "varlen_attention" in self.fusions
+        positions = features.positions if features and features.positions is not None else trees.positions
         return PackedTrees(
             qkv_format="thd",
             cu_seqlens_q=trees.boundaries,
@@ -98,10 +123,11 @@ class Stage(GPTModel):
             max_seqlen_kv=trees.longest,
             trees=trees,
             attentions={window: attention_for(trees, varlen, window) for window in windows},
-            rotations={rope: rope.cos_sin(trees.positions) for rope in ropes},
+            rotations={rope: rope.cos_sin(positions) for rope in ropes},
             ops=ops_for(trees.positions) if "rope" in self.fusions else torch_ops,
             recurrences={size: Recurrence(trees.parents, size, device, trees.gathered) for size in taps},
             routes=routes,
+            features=features,
         )
 
 
@@ -119,6 +145,7 @@ def build_stages(model: Architecture, build: BuildOptions, mesh: Mesh) -> list[S
             config,
             TransformerBlockSubmodules(layer_specs=specs, layer_norm=_final_norm(te)),
             model=model,
+            layers=ranges[number],
             fusions=fusions,
             build=build,
             vocab_size=padded_vocab(model.vocab, layout.tp),

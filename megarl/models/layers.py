@@ -18,7 +18,7 @@ from megarl.models.blocks.megatron_base import Fusions, MegatronBlock, PackedTre
 
 
 class TreeLayer(TransformerLayer):
-    """A transformer layer with its own shapes, optional norms after its blocks, and forced expert routes."""
+    """A transformer layer with its own shapes, norms after its blocks, forced routes and image features."""
 
     def __init__(self, config: TransformerConfig, *, settings: Mapping[str, Any], **others: Any) -> None:
         if any(getattr(config, name) != value for name, value in settings.items()):
@@ -28,6 +28,7 @@ class TreeLayer(TransformerLayer):
 
     def complete(self, layer: Layer, number: int, te: bool, fusions: Fusions, recomputes_mlp: bool) -> None:
         """Adds the modules that Megatron's layer specs cannot express, or express differently by version."""
+        self._number = number
         for block in layer.blocks:
             if layer.output_norms:
                 self._add_output_norm(block)
@@ -38,7 +39,9 @@ class TreeLayer(TransformerLayer):
     def forward(self, *arguments: Any, packed_seq_params: PackedTrees, **others: Any) -> Any:
         if self.is_moe_layer:
             self.mlp.router.forced = packed_seq_params.routes
-        return super().forward(*arguments, packed_seq_params=packed_seq_params, **others)
+        hidden, context = super().forward(*arguments, packed_seq_params=packed_seq_params, **others)
+        features = packed_seq_params.features
+        return features.after_layer(self._number, hidden) if features else hidden, context
 
     def _add_output_norm(self, block: Block) -> None:
         norm = RMSNorm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)

@@ -221,6 +221,8 @@ def _staged(model: Architecture, layout: Layout, te: bool) -> Iterator[tuple[int
         if entry.layer is not None:
             stage, number = positions[entry.layer]
             yield stage, f"decoder.layers.{number}.{name}", entry
+        elif entry.is_in_tower:  # whole on every rank, so that all of them can share its work
+            yield from ((stage, name, entry) for stage in range(layout.pp))
         elif name != EMBEDDING:
             yield last, name, entry
         else:

@@ -15,15 +15,17 @@ from transformers import PreTrainedTokenizerBase
 
 from megarl.errors import UserError
 from megarl.models.adapter import Adapter
+from megarl.models.entries import Shape
 from megarl.models.families import read_architecture, text_config
 from megarl.models.fields import Fields
 from megarl.models.form import NamedTensors, StoredForm
 from megarl.models.fp8 import block_size
 from megarl.models.hub import HubRepository, is_on_hub
 from megarl.models.placement import Shard
-from megarl.models.stored import StoredTensors
+from megarl.models.stored import StoredTensors, TensorReader
 from megarl.models.table import parameter_table, router_biases
 from megarl.models.tokenizer import TOKENIZER_FILES, TokenizerFiles
+from megarl.models.vision import Vision
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -41,6 +43,8 @@ class Pretrained:
         self.name = path
         self.adapter: Adapter | None = None  # attached to every model built from this checkpoint
         self.teacher: Pretrained | None = None
+        self.vision: Vision | None = None  # set if the run can give this model images
+        self.why_blind = "the model takes no images"  # for error messages, if it cannot
         self._hub = HubRepository(path, "config.json", "model.path") if is_on_hub(path) else None
         self.folder = self._hub.folder if self._hub else Path(path).expanduser().resolve()
         if self._hub:
@@ -52,7 +56,7 @@ class Pretrained:
         self.generation_config = self._read_json("generation_config.json")
         self.architecture = read_architecture(self.raw_config)
         self.config = Fields(text_config(self.raw_config)).parsed  # transformers' config of the text model
-        # Files that only other programs read: image and video processors, and the code that `auto_map` names.
+        # Files that exports carry along: image and video processors, and the code that `auto_map` names.
         side_paths = list(self.folder.glob("*processor_config.json"))
         if "auto_map" in self.raw_config:
             side_paths += self.folder.glob("*.py")
@@ -100,9 +104,11 @@ class Pretrained:
         return digest.hexdigest()[:16]
 
     @property
-    def is_wrapped(self) -> bool:
-        """Whether the text model is part of a vision-language model."""
-        return "text_config" in self.raw_config
+    def trunk(self) -> str:
+        """The module that holds the layers in transformers' model, which a vision-language model nests."""
+        if "text_config" not in self.raw_config:
+            return "model"
+        return "model.text_model" if self.raw_config["model_type"] == "idefics3" else "model.language_model"
 
     def _read_json(self, name: str) -> dict[str, Any]:
         """Returns an empty dict if there is no such file."""
@@ -135,16 +141,25 @@ class Pretrained:
 
     @cached_property
     def form(self) -> StoredForm:
-        """The form for exports. Files with untrained tensors stay open, as they may be deleted by then."""
-        stored, files = self._stored, ExitStack()
-        weakref.finalize(self, files.close)
-        reader = files.enter_context(stored.opened(stored.untrained))
+        """The form for exports."""
+        stored, reader = self._stored, self._untrained
 
         def untrained(dtype: torch.dtype, share: slice) -> NamedTensors:
             return ((key, reader.whole(key, dtype)) for key in stored.untrained[share])
 
         renamed = {name: place for name, place in stored.places.items() if place.key != name}
         return StoredForm(renamed, untrained)
+
+    def read_untrained(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
+        """Reads a tensor that is not in the parameter table, such as one of a frozen vision tower."""
+        return self._untrained.whole(self._stored.find(name, shape)).to(dtype)
+
+    @cached_property
+    def _untrained(self) -> TensorReader:
+        """The files with untrained tensors stay open, as they may be deleted before the run has ended."""
+        files = ExitStack()
+        weakref.finalize(self, files.close)
+        return files.enter_context(self._stored.opened(self._stored.untrained))
 
     @cached_property
     def _stored(self) -> StoredTensors:

@@ -21,7 +21,10 @@ from megarl.models.table import parameter_table, router_biases
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # Key prefixes that may replace `model.`: none in a model without a head, longer ones in vision models.
-_TRUNKS = ("model.", "", "model.language_model.", "language_model.model.", "language_model.")
+_TRUNKS = (
+    *("model.", "", "model.language_model.", "language_model.model.", "language_model."),
+    "model.text_model.",
+)
 _Corner = tuple[int, int]  # the row and column at which a slice starts in its matrix
 
 
@@ -33,6 +36,7 @@ class StoredLocation:
     expert: int | None = None  # the index along the first axis, if the key holds stacked experts
     first_row: int = 0  # within that expert's fused gate and up projection
     stack: Shape = ()  # the shape of the stacked tensor
+    is_transposed: bool = False  # each expert is stored as [columns, rows], as in Qwen3-VL's checkpoints
 
 
 class StoredTensors:
@@ -55,7 +59,7 @@ class StoredTensors:
         for entry in parameter_table(model):
             self.places |= self._locate(entry)
         experts = model.experts.count if model.experts else 0
-        self.bias_keys = {bias: self._find(bias, (experts,)) for bias in router_biases(model).values()}
+        self.bias_keys = {bias: self.find(bias, (experts,)) for bias in router_biases(model).values()}
         used = {*scales, *self.bias_keys.values(), *(place.key for place in self.places.values())}
         others = [key for key in self._shapes if key not in used]
         # The keys that an export copies from these files, as training does not change them.
@@ -109,7 +113,8 @@ class StoredTensors:
         keys = [trunk + tensor.removeprefix("model.") for trunk in _TRUNKS]
         return [*keys, *self._keys(_HEAD)] if self._model.tied and tensor == _EMBEDDING else keys
 
-    def _find(self, tensor: str, shape: Shape, other_name: str | None = None) -> str:
+    def find(self, tensor: str, shape: Shape, other_name: str | None = None) -> str:
+        """The key under which `tensor` is stored. Raises unless it is there, with that shape."""
         keys = [*self._keys(tensor), *(self._keys(other_name) if other_name else ())]
         key = next((key for key in keys if key in self._shapes), tensor)
         self._require(tensor, key, shape)
@@ -124,23 +129,25 @@ class StoredTensors:
         stacked = None if entry.expert is None else self._stacked(entry)
         for tensor, shape in entry.tensors.items():
             if stacked:
-                places[tensor] = StoredLocation(stacked, entry.expert, first_row, self._shapes[stacked])
+                stack = self._shapes[stacked]
+                places[tensor] = StoredLocation(stacked, entry.expert, first_row, stack, stack[2] != shape[1])
             else:  # perhaps under the name of transformers' own parameter
                 is_renamed = entry.expert is None and len(entry.tensors) == 1
                 other_name = entry.transformers if is_renamed else None
-                places[tensor] = StoredLocation(self._find(tensor, shape, other_name))
+                places[tensor] = StoredLocation(self.find(tensor, shape, other_name))
             first_row += shape[0]
         return places
 
     def _stacked(self, entry: TableEntry) -> str | None:
-        """The key of the entry's stack [experts, rows, columns], if stored as transformers 5 does."""
+        """The key of the entry's stack [experts, rows, columns], or of its transpose, if there is one."""
         assert self._model.experts
         shapes = list(entry.tensors.values())
         wanted = (self._model.experts.count, sum(shape[0] for shape in shapes), shapes[0][1])
         beside_router = re.sub(r"experts\..*", "experts.", next(iter(entry.tensors)))
         parameter = str(entry.transformers)
         keys = [*self._keys(parameter), *self._keys(beside_router + parameter.rpartition(".")[2])]
-        return next((key for key in keys if self._shapes.get(key) == wanted), None)
+        transposed = (wanted[0], wanted[2], wanted[1])
+        return next((key for key in keys if self._shapes.get(key) in (wanted, transposed)), None)
 
     def _is_embedding(self, head: str) -> bool:
         """Whether the head equals the embedding. The first rows suffice, as training changes every row."""
@@ -162,9 +169,11 @@ class TensorReader:
         place = self._places.get(tensor, StoredLocation(tensor))
         expert = () if place.expert is None else (place.expert,)
         first = start if axis else place.first_row + start
+        axis = 1 - axis if place.is_transposed else axis
         cut = (slice(None),) * axis + (slice(first, first + stop - start),)
         corner = (0, first) if axis else (first, 0)
-        return self._dequantize(place.key, self._lazy(place.key)[*expert, *cut], expert, corner)
+        values = self._dequantize(place.key, self._lazy(place.key)[*expert, *cut], expert, corner)
+        return values.T if place.is_transposed else values
 
     def whole(self, key: str, fp8_as: torch.dtype = torch.float32) -> Tensor:
         file = self._files[key]

@@ -5,7 +5,7 @@ from functools import cache
 
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.experts import Experts
-from megarl.models.entries import Split, TableEntry, single_tensor
+from megarl.models.entries import TOWER, Split, TableEntry, single_tensor
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
@@ -28,6 +28,10 @@ def parameter_table(model: Architecture) -> tuple[TableEntry, ...]:
     entries.append(single_tensor("model.norm.weight", (model.hidden,), Split.NONE, final_norm))
     if not model.tied:
         entries.append(single_tensor("lm_head.weight", vocab_shape, Split.VOCAB, OUTPUT))
+    for name, shape in model.tower:
+        relative = name.removeprefix("model.")
+        served = relative.replace("attn.qkv.", "attn.qkv_proj.")
+        entries.append(TableEntry({name: shape}, Split.NONE, TOWER + relative, served))
     return tuple(entries)
 
 

@@ -92,7 +92,7 @@ def export_adapter(
     factors = weights.copy_to_host(source.adapter.whole([0]))
     if weights.job.rank == 0:
         template = source.tokenizer_files.changed_template
-        source.adapter.write(factors, source.address, folder, source.is_wrapped, template)
+        source.adapter.write(factors, source.address, folder, source.trunk, template)
         for name, text in (notes or {}).items():
             (folder / name).write_text(text)
 

@@ -81,7 +81,9 @@ class RewardScorer:
             turns = episode.turns[span.start : span.stop]
             first = len(turns[0].prompt)
             try:
-                logprobs = await teacher.logprobs(turns[-1].tokens, first, self.job_slot)
+                logprobs = await teacher.logprobs(
+                    turns[-1].tokens, first, self.job_slot, episode.record.images
+                )
             except Failure as failure:
                 episode.dropped = self._note_failure(_TEACHER, episode.group_id, failure, _DROPPED)
                 return

@@ -90,5 +90,13 @@ def _with_tools(messages: list[MessageDict], tools: list[Json]) -> list[MessageD
 
 def _as_text(messages: Sequence[MessageDict]) -> str:
     if len(messages) == 1:
-        return str(messages[0].get("content"))
-    return "\n\n".join(f"[{message['role']}]\n{message.get('content') or ''}" for message in messages)
+        return _content_text(messages[0])
+    return "\n\n".join(f"[{message['role']}]\n{_content_text(message)}" for message in messages)
+
+
+def _content_text(message: MessageDict) -> str:
+    """A part that is not text shows as its type, as in `<image>`."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] if "text" in part else f"<{part['type']}>" for part in content)

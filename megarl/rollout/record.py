@@ -19,6 +19,7 @@ from megarl.chat.message import Message
 from megarl.chat.template import Chat
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, Columns, join_requests
 from megarl.engines.protocol import Completion
+from megarl.images import Image, PromptImages, token_array
 from megarl.rollout.tokenising import tokenise
 from megarl.samples import IGNORED, Integers, Reply, Sample, Scoring, common_prefix
 
@@ -45,7 +46,7 @@ class Turn:
 
     @property
     def tokens(self) -> Integers:
-        return np.append(self.prompt, self.completion.token_ids).astype(np.int32)
+        return token_array(self.prompt, self.completion.token_ids)
 
     @property
     def columns(self) -> Columns:
@@ -83,14 +84,21 @@ class EpisodeRecord:
         self._chat, self.tools = chat, tools
         self.root = Node(None, Message("", ()))  # before any message
         self.turns: list[Turn] = []  # in the order in which they ended
+        self._images: dict[int, Image] = {}  # of all messages, by id
         self._windows_agree = True
         self._last_rendered: tuple[list[Message], str] = ([], "")
 
     def sibling(self, chat: Chat, tools: Sequence[Any]) -> "EpisodeRecord":
-        """A new tree for the same episode. It shares this record's list of turns."""
+        """A new tree for the same episode. It shares this record's turns and images."""
         other = EpisodeRecord(chat, tools)
-        other.turns = self.turns
+        other.turns, other._images = self.turns, self._images
         return other
+
+    @property
+    def images(self) -> PromptImages | None:
+        """The images that the negative ids in the prompts stand for, or None if the episode has none."""
+        layout = self._chat.image_layout
+        return PromptImages(layout, self._images) if layout and self._images else None
 
     def append(self, after: Node, messages: Sequence[Message]) -> Node:
         """Adds messages below `after`, reusing the nodes of equal ones, and returns the last node."""
@@ -98,6 +106,8 @@ class EpisodeRecord:
             for name in filterfalse(self._chat.reads_field, map(str, message.template_fields)):
                 _warn_once(_UNREAD_FIELD, name[:60])
             existing = next((child for child in reversed(after.children) if child.message == message), None)
+            if not existing:
+                self._images |= {image.id: image for image in message.images}
             after = existing or _add_child(after, message)
         return after
 
@@ -130,7 +140,8 @@ class EpisodeRecord:
                 start, sampled = len(turn.prompt) - 1, turn.completion.token_ids
                 labels[start : start + len(sampled)] = sampled
             columns = join_requests([turn.columns for turn in merged])
-            yield Sample(group_id, episode_id, first, tokens[:-1], labels, columns, scoring)
+            input_ids, images = self.images.placed(tokens[:-1]) if self.images else (tokens[:-1], ())
+            yield Sample(group_id, episode_id, first, input_ids, labels, columns, scoring, images)
 
     def _tokenise(self, path: list[Node]) -> _PromptTokens:
         replies = [number for number, node in enumerate(path) if node.turn]
@@ -155,7 +166,7 @@ class EpisodeRecord:
             return extended
         ids, ends = tokenise(self._chat, self.tools, messages, text, [turn.reply for turn in self.turns])
         end = None if last is None else ends.get(last)
-        return _PromptTokens(np.array(ids, np.int32), end.tokens if end else None)
+        return _PromptTokens(token_array(ids), end.tokens if end else None)
 
     def _from_window(self, opening: list[Node], recent: list[Node]) -> _PromptTokens | None:
         """`recent` starts at the last reply but one. Returns None if the template rewrote earlier text."""
@@ -175,8 +186,8 @@ class EpisodeRecord:
             return None
         if before[cut.characters :] != self._chat.spell(earlier.ids[earlier.last_reply_end :].tolist()):
             return None  # DeepSeek's templates, for one, write a conversation's first tool result differently
-        ids = np.append(earlier.ids[: earlier.last_reply_end], window_ids[cut.tokens :])
-        return _PromptTokens(ids.astype(np.int32), earlier.last_reply_end + end.tokens - cut.tokens)
+        ids = token_array(earlier.ids[: earlier.last_reply_end], window_ids[cut.tokens :])
+        return _PromptTokens(ids, earlier.last_reply_end + end.tokens - cut.tokens)
 
     def _extend(self, node: Node, before: str, text: str) -> _PromptTokens | None:
         """The tokens of the node's turn plus the text after it, or None if the template rewrote them."""
@@ -187,7 +198,7 @@ class EpisodeRecord:
         if following is None:
             return None
         added = self._chat.encode(following, opening=False)
-        return _PromptTokens(np.append(node.turn.tokens, added).astype(np.int32))
+        return _PromptTokens(token_array(node.turn.tokens, added))
 
     def _after_call(self, node: Node, before: str, text: str) -> str | None:
         """The text after a reply with tool calls, which the template re-renders from its parsed parts."""

@@ -19,6 +19,7 @@ from megarl.distributed.groups import HostGroup
 from megarl.engines.protocol import Completion, Generator, Request, Sampling
 from megarl.engines.stopping import StopStrings
 from megarl.errors import UserError
+from megarl.images import PromptImages
 from megarl.outcomes import REPEATS, Cause, Failure
 from megarl.processes.retries import Tries
 from megarl.rollout.attempt import Attempt
@@ -50,7 +51,9 @@ class EpisodeSettings:
     def episode_id(self, prompt: Prompt, attempt: int) -> int:
         return prompt.position * self.group_size + attempt
 
-    def request(self, prompt: Prompt, attempt: int, turn: int, ids: Integers) -> Request:
+    def request(
+        self, prompt: Prompt, attempt: int, turn: int, ids: Integers, images: PromptImages | None = None
+    ) -> Request:
         return Request(
             order=(self.episode_id(prompt, attempt), turn),
             prompt=ids,
@@ -59,6 +62,7 @@ class EpisodeSettings:
             seed=derive_seed(prompt.seed, attempt, turn),
             shared_prompt=turn == 0 and self.group_size > 1,
             stop=self.stop,
+            images=images,
         )
 
 
@@ -160,7 +164,7 @@ class EpisodeRunner(Runner):
                 episode.ending = Ending.CONTEXT_LIMIT
                 return
             check_vocabulary(ids, settings.vocab, chat)
-            request = settings.request(prompt, attempt, number, ids)
+            request = settings.request(prompt, attempt, number, ids, record.images)
             node = record.add_reply(node, await complete(self.engine, request))
             turn = record.turns[-1]
             reply = replace(turn.reply, text=_text_to_grade(chat, episode))

@@ -12,15 +12,22 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from megarl.chat.dialects import Unreadable
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, SAMPLING_SUPPORT, Alignment, Column, flatten_ragged
 from megarl.errors import UserError
+from megarl.images import KEPT_IMAGES, Image, PlacedImage
+from megarl.models.vision import Vision
 from megarl.rollout.tables import IDS, TOKENS, declared_columns, read_cell, read_column, schema_of, to_table
 from megarl.samples import IGNORED, Rollout, Sample, Scoring
 
-FORMAT = 1
+# A file with images has format 2, so that a release that knows no images refuses it. Others have format 1.
+FORMAT = 2
+_PLACE = pa.struct([("path", pa.string()), ("offset", pa.int32()), ("tokens", pa.int32())])
+_IMAGES = pa.field("images", pa.list_(_PLACE))
 _REQUIRED = (ROLLOUT_LOGPROBS, REWARDS)  # a file has these columns, but need not declare them
 _ROWS_AT_ONCE = 1024
 
@@ -42,33 +49,44 @@ def save_rollout(rollout: Rollout, path: Path) -> None:
     partial, infos = path.with_name(f".unfinished-{path.name}"), rollout.index.infos
     columns = _required_first(rollout.columns)
     scorings = {_episode_key(info.group_id, info.episode_id): vars(info.scoring) for info in infos}
+    has_images = rollout.index.image_tokens.any()
     metadata = {
-        "megarl.format": str(FORMAT),
+        "megarl.format": str(FORMAT if has_images else 1),
         "megarl.temperature": repr(rollout.temperature),
         "megarl.episodes": json.dumps(scorings),
     }
-    schema = schema_of(columns).with_metadata(metadata)
+    schema = pa.schema([*schema_of(columns), *([_IMAGES] if has_images else [])], metadata)
     with pq.ParquetWriter(partial, schema, compression="zstd") as writer:
         for start in range(0, len(infos), _ROWS_AT_ONCE):
             samples = rollout.samples.read(infos[start : start + _ROWS_AT_ONCE])
-            writer.write_batch(to_table(samples, columns, _on_every_position))
+            table = to_table(samples, columns, _on_every_position)
+            if has_images:
+                places = [[_save_image(placed, path) for placed in sample.images] for sample in samples]
+                table = table.append_column(_IMAGES, pa.array(places, _IMAGES.type))
+            writer.write_batch(table)
     partial.rename(path)
 
 
-def load_rollout(path: Path, vocab: int) -> SavedRollout:
+def _save_image(placed: PlacedImage, file: Path) -> dict[str, Any]:
+    name = placed.image.copied_to(file.parent.parent / KEPT_IMAGES).name
+    return {"path": f"../{KEPT_IMAGES}/{name}", "offset": placed.offset, "tokens": placed.tokens}
+
+
+def load_rollout(path: Path, vocab: int, vision: Vision | None = None) -> SavedRollout:
+    """`vision` is the model's, which a file with images needs."""
     try:
         table = pq.read_table(path)
         metadata = table.schema.metadata or {}
         if int(metadata.get(b"megarl.format", FORMAT)) > FORMAT:
             raise UserError(f"{path} was saved by a newer megarl")
         columns = _columns(table.schema)
-        rows = _checked_rows(table, schema_of(columns), path)
+        rows, places = _checked_rows(table, schema_of(columns), path)
         episodes = json.loads(metadata.get(b"megarl.episodes", "{}"))
         scorings = {key: Scoring(**fields) for key, fields in episodes.items()}
         temperature = float(metadata[b"megarl.temperature"]) if b"megarl.temperature" in metadata else None
     except (OSError, ValueError, TypeError, pa.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from error
-    samples = []
+    samples, opened = [], dict[str, Image]()
     for row in range(len(rows)):
         group_id, episode_id, first_turn = (rows[name][row].as_py() for name in IDS)
         input_ids, labels = (read_cell(rows, name, row) for name in TOKENS)
@@ -79,9 +97,39 @@ def load_rollout(path: Path, vocab: int) -> SavedRollout:
             if column.on is Alignment.TRAINED:
                 values[column] = values[column][labels != IGNORED]
         scoring = scorings.get(_episode_key(group_id, episode_id), Scoring())
-        samples.append(Sample(group_id, episode_id, first_turn, input_ids, labels, values, scoring))
+        try:
+            images = _load_images(places[row] or [], input_ids, path.parent, vision, opened)
+        except Unreadable as error:
+            raise UserError(f"{path}, episode {episode_id}: {error}") from error
+        samples.append(Sample(group_id, episode_id, first_turn, input_ids, labels, values, scoring, images))
     groups = [list(members) for _, members in groupby(samples, lambda sample: sample.group_id)]
     return SavedRollout(groups, temperature)
+
+
+def _load_images(
+    places: Sequence[Any], ids: NDArray[Any], folder: Path, vision: Vision | None, opened: dict[str, Image]
+) -> tuple[PlacedImage, ...]:
+    """Opens a sample's images, and checks that its placeholders fit them. `opened` is a cache, by path."""
+    images, end = [], 0
+    for place in places:
+        if not vision:
+            raise Unreadable("it has images, which model.path does not take")
+        match place:
+            case {"path": str(path), "offset": int(offset)} if end <= offset < len(ids):
+                if path not in opened:
+                    opened[path] = vision.open_image(str(folder / path))
+            case _:
+                raise Unreadable(f"its images need a path, and ascending offsets within it: {place}")
+        images.append(placed := PlacedImage(opened[path], offset, vision.tokens(opened[path])))
+        positions = placed.positions(ids)
+        is_whole = len(positions) == placed.tokens and place.get("tokens") in (None, placed.tokens)
+        if ids[offset] != vision.placeholder_id or not is_whole:
+            raise Unreadable(
+                f"it does not have the {placed.tokens} placeholders of {path} at {offset}; "
+                "data.image_kwargs must be those of the run that saved it"
+            )
+        end = positions[-1] + 1
+    return tuple(images)
 
 
 def saved_columns(path: Path) -> list[Column]:
@@ -115,19 +163,22 @@ def _on_every_position(sample: Sample, column: Column) -> NDArray[Any]:
     return values
 
 
-def _checked_rows(table: pa.Table, schema: pa.Schema, path: Path) -> pa.RecordBatch:
-    """The table cast to the schema, and sorted by group, episode and turn."""
+def _checked_rows(table: pa.Table, schema: pa.Schema, path: Path) -> tuple[pa.RecordBatch, list[Any]]:
+    """The table cast to the schema and sorted by group, episode and turn, and each row's images."""
     if missing := [name for name in schema.names if name not in table.column_names]:
         raise UserError(f"{path} is not a saved rollout: it has no column {missing[0]}")
     if len(table) == 0 or any(table[name].null_count for name in schema.names):
         raise UserError(f"{path} is empty or has empty cells")
-    ordered = table.select(schema.names).cast(schema).sort_by([(name, "ascending") for name in IDS])
-    (rows,) = ordered.combine_chunks().to_batches()
+    typed = table.select(schema.names).cast(schema)
+    order = pc.sort_indices(typed, [(name, "ascending") for name in IDS])
+    (rows,) = typed.take(order).combine_chunks().to_batches()
+    has_images = _IMAGES.name in table.column_names
+    places = table[_IMAGES.name].take(order).to_pylist() if has_images else [None] * len(rows)
     entries = [rows[name].values for name in schema.names[len(IDS) :]]
     entries += [array.values for array in entries if pa.types.is_nested(array.type)]
     if any(array.null_count for array in entries):
         raise UserError(f"{path} has lists with empty entries")
-    return rows
+    return rows, places
 
 
 def _problem(

@@ -1,6 +1,7 @@
 """The sample store: Arrow files that one rank writes and others memory-map, so only metadata is sent."""
 
 import contextlib
+import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,13 @@ from megarl.columns import Column, common_columns
 from megarl.distributed.groups import HostGroup, check_shared
 from megarl.distributed.ranks import Job
 from megarl.errors import RunError, UserError, is_full_disk
+from megarl.images import Image, PlacedImage
 from megarl.processes.claimed_folder import claimed_folder
 from megarl.rollout.tables import declared_columns, from_row, to_table
 from megarl.samples import Rollout, Sample, SampleIndex, SampleInfo, describe_group
 
 STORE_PREFIX = "megarl-store-"
+_IMAGES = "images"  # the folder of a step's images, and the field that says where they are in a sample
 
 
 @dataclass(eq=False)
@@ -37,6 +40,8 @@ class SampleFiles:
         table = to_table(samples, columns, lambda sample, column: sample.columns[column])
         try:
             self._folder.mkdir(exist_ok=True)
+            if any(sample.images for sample in samples):
+                table = table.append_column(_IMAGES, pa.array(map(self._write_images, samples), pa.string()))
             with (self._folder / file).open("wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
                 writer.write_batch(table)
         except OSError as error:
@@ -69,8 +74,24 @@ class SampleFiles:
             sample = from_row(table, info.row, columns, info.scoring) if 0 <= info.row < len(table) else None
             if sample is None or (sample.episode_id, len(sample.input_ids)) != (info.episode_id, info.length):
                 raise RunError(f"the store's {info.file} has no episode {info.episode_id} at row {info.row}")
+            if _IMAGES in table.schema.names:
+                sample = replace(sample, images=self._read_images(table[_IMAGES][info.row].as_py()))
             samples.append(sample)
         return samples
+
+    def _write_images(self, sample: Sample) -> str:
+        """Stores those of the sample's images that the step does not have yet. Returns their places."""
+        places = []
+        for placed in sample.images:
+            image = placed.image.copied_to(self._folder / _IMAGES)
+            places.append([image.name, image.width, image.height, placed.offset, placed.tokens])
+        return json.dumps(places)
+
+    def _read_images(self, places: str) -> tuple[PlacedImage, ...]:
+        return tuple(
+            PlacedImage(Image(name, width, height, str(self._folder / _IMAGES / name)), offset, tokens)
+            for name, width, height, offset, tokens in json.loads(places)
+        )
 
     def _map(self, file: str) -> pa.RecordBatch:
         if file not in self._mapped:

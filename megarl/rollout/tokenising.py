@@ -53,7 +53,7 @@ def _find_replies(messages: Sequence[Message], replies: Sequence[Reply]) -> list
     """
     occurrences, unmatched = [], list(reversed(replies))
     for number, message in reversed(list(enumerate(messages))):
-        text = message.text.rstrip() if message.role == "assistant" else ""
+        text = message.text.rstrip() if message.role == "assistant" and not message.images else ""
         if not text:
             continue
         matches = (index for index, reply in enumerate(unmatched) if reply.text.rstrip().endswith(text))

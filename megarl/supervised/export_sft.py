@@ -3,11 +3,13 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from megarl.chat.reasoning import CLOSE, OPEN, closes_reasoning
 from megarl.errors import UserError
+from megarl.images import KEPT_IMAGES, image_parts, keep_file, with_image_parts
 from megarl.outcomes import Dropped
 from megarl.samples import Ending, MessageDict, Row
 from megarl.tracking.reading import logged_messages, read_rows
@@ -17,7 +19,10 @@ _USABLE_DROPS = ("", None, Dropped.EQUAL_SCORES, Dropped.INCOMPLETE_GROUP)  # no
 
 
 def export_best(run: Path, out: Path, min_reward: float, per_prompt: int) -> int:
-    """Writes each prompt's best distinct finished episodes, the latest on a tie. Returns the row count."""
+    """Writes each prompt's best distinct finished episodes, the latest on a tie. Returns the row count.
+
+    The rows' images are copied to a folder beside `out`.
+    """
     if out.exists():
         raise UserError(f"{out} already exists; name a new file")
     folder = run / "trajectories"
@@ -25,23 +30,39 @@ def export_best(run: Path, out: Path, min_reward: float, per_prompt: int) -> int
     if not files:
         raise UserError(f"{run} has no training trajectories in csv or jsonl")
     best: dict[str, dict[str, float]] = defaultdict(dict)  # by prompt, the reward of each episode's text
+    images = out.with_name(f"{out.stem}_images")
     for _, path in sorted(files.items()):
         for row in read_rows(path):
             if _is_exported(row, min_reward):
-                branches = _conversations(logged_messages(row))
+                messages, prompt = _with_images_in(images.name, logged_messages(row), row["prompt"])
+                branches = _conversations(messages)
                 text = "".join(json.dumps(branch, ensure_ascii=False) + "\n" for branch in branches)
-                earlier, reward = best[row["prompt"]], float(row["reward"])
+                earlier, reward = best[prompt], float(row["reward"])
                 ranked = {text: max(reward, earlier.pop(text, reward))} | earlier  # first, so it wins ties
-                best[row["prompt"]] = dict(sorted(ranked.items(), key=lambda item: -item[1])[:per_prompt])
+                best[prompt] = dict(sorted(ranked.items(), key=lambda item: -item[1])[:per_prompt])
     if not (text := "".join(text for kept in best.values() for text in kept)):
         problem = f"no episode in {run} has finished with a reward of {min_reward:g} or more"
         raise UserError(f"{problem}; lower --min-reward")
+    for line in text.split("\n")[:-1] if '"image"' in text else ():
+        for name in (Path(part["image"]).name for part in image_parts(json.loads(line)["messages"])):
+            try:
+                keep_file(str(run / KEPT_IMAGES / name), images)
+            except OSError as error:
+                raise UserError(f"cannot copy the image {error.filename}: {error.strerror}") from error
     try:
         out.write_text(text, errors="backslashreplace", encoding="utf-8")
     except BaseException:
         out.unlink(missing_ok=True)  # a partial file would look complete
         raise
     return text.count("\n")
+
+
+def _with_images_in(folder: str, logged: Sequence[MessageDict], prompt: str) -> tuple[list[MessageDict], str]:
+    """The messages with their images' paths in `folder`, and a key for their prompt and its images."""
+    names = {part["image"]: Path(part["image"]).name for part in image_parts(logged)}
+    moved = {path: {"type": "image", "image": f"{folder}/{name}"} for path, name in names.items()}
+    opening = takewhile(lambda message: "turn" not in message, logged)
+    return with_image_parts(logged, moved), prompt + "".join(part["image"] for part in image_parts(opening))
 
 
 def _is_exported(row: Mapping[str, Any], min_reward: float) -> bool:

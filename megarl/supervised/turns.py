@@ -19,6 +19,7 @@ from megarl.chat.reasoning import CLOSE, OPEN, between_tags
 from megarl.chat.template import Chat
 from megarl.data.rows import Example
 from megarl.errors import UserError
+from megarl.images import PromptImages, token_array
 from megarl.samples import IGNORED, Sample, Scoring
 
 
@@ -53,15 +54,19 @@ class Conversations:
         except UserError as error:
             raise UserError(f"the row {example.id}: {error}") from error
         samples, scoring = [], Scoring(example.source)
+        images, layout = [i for message in example.messages for i in message.images], self.chat.image_layout
         for sequence in sequences:
-            ids, labels = np.array(sequence.ids[:-1], np.int32), np.array(sequence.labels[1:], np.int32)
-            samples.append(Sample(number, number, sequence.first_turn, ids, labels, scoring=scoring))
+            ids, labels = token_array(sequence.ids[:-1]), np.array(sequence.labels[1:], np.int32)
+            ids, placed = PromptImages.of(layout, images).placed(ids) if layout and images else (ids, ())
+            samples.append(Sample(number, number, sequence.first_turn, ids, labels, {}, scoring, placed))
         return samples
 
     def _sequences(self, example: Example) -> list[_Sequence]:
         chat, messages = self.chat.with_variables(example.template_variables), _prefixed(example.messages)
         sequences: list[_Sequence] = []
         for turn, index in enumerate(_trained_indices(chat, messages, example.tools)):
+            if messages[index].images:
+                raise UserError("an assistant's message holds an image, which the model cannot write")
             context = chat.render(messages[:index], example.tools)
             if not (sequences and context.startswith(sequences[-1].text) and context != sequences[-1].text):
                 sequences.append(_Sequence(turn))

@@ -20,7 +20,10 @@ from megarl.concurrency import wait_for
 from megarl.config.algorithm import TeacherConfig
 from megarl.config.reward import RewardConfig
 from megarl.distributed.limit import Slot
+from megarl.engines.sglang.images import expansion_problem, prompt_fields
 from megarl.errors import UserError
+from megarl.images import PromptImages
+from megarl.models.vision import Vision
 from megarl.outcomes import Cause, Failure
 from megarl.processes.retries import with_retries
 from megarl.samples import Floats, Integers
@@ -113,23 +116,32 @@ class RemoteTeacher:
     server: TeacherServer
     student_stops: Collection[int]
     all_stops: Sequence[int]  # from `source.all_stops`
+    vision: Vision | None = None  # the student's. The teacher must have the same image processor.
 
-    async def logprobs(self, tokens: Integers, first: int, job_slot: Slot) -> Floats:
+    async def logprobs(
+        self, tokens: Integers, first: int, job_slot: Slot, images: PromptImages | None = None
+    ) -> Floats:
         """The teacher's logprobs of `tokens[first:]`. Raises `Failure`."""
+        placeholder = self.vision.placeholder_id if self.vision else -1
+        if tokens.min() < 0 and placeholder in tokens:
+            raise Failure(Cause.UNSCORABLE, "the server would take a sampled placeholder for an image")
         body: dict[str, Any] = {
-            "input_ids": tokens.tolist(),
+            **await prompt_fields(tokens, images, self.vision, placeholder),
             "sampling_params": {"max_new_tokens": 0},
             "return_logprob": True,
             "logprob_start_len": first - 1,  # the first entry of the reply is null
         }
         body |= {"token_ids_logprob": self.all_stops} if self.all_stops else {}
-        read = partial(_read_logprobs, tokens[first:].tolist(), self.student_stops)
+        read = partial(_read_logprobs, tokens, first, self.student_stops)
         return await self.server.call("generate", body, read, job_slot)
 
 
-def _read_logprobs(wanted: Sequence[int], student_stops: Collection[int], reply: Any) -> Floats:
+def _read_logprobs(tokens: Integers, first: int, student_stops: Collection[int], reply: Any) -> Floats:
+    if problem := expansion_problem(reply["meta_info"], tokens):
+        raise ValueError(f"{problem}, so its image processor is not the student's")
+    wanted = tokens[first:].tolist()
     logprobs, ids, *_ = zip(*reply["meta_info"]["input_token_logprobs"][1:], strict=True)
-    # SGLang 1.0.1 scores the last id of its vocabulary, but reports it as 0.
+    # SGLang 1.0.1 scores the last id of its vocabulary, but reports it as 0, as it does an image's tokens.
     is_aligned = len(ids) == len(wanted) and all(got in (0, wanted[index]) for index, got in enumerate(ids))
     if not (is_aligned and all(map(math.isfinite, logprobs))):
         raise ValueError("its reply does not hold a finite logprob for each of the tokens")

@@ -19,6 +19,7 @@ from typing import Any
 from megarl.checkpoints.ownership import UNFINISHED
 from megarl.distributed.groups import HostGroup
 from megarl.errors import failure_of
+from megarl.images import image_parts
 from megarl.samples import Trajectory
 from megarl.tracking.reading import is_formula
 
@@ -41,7 +42,9 @@ def _csv_cells(row: Cells) -> Cells:
     """Leaves `messages` empty for a plain single-turn episode, as `prompt` and `response` hold all of it."""
     *cells, messages = row
     roles = None if isinstance(messages, str) else [message["role"] for message in messages]
-    if roles == [] or (roles == ["user", "assistant"] and "tools" not in messages[0]):
+    if roles == [] or (
+        roles == ["user", "assistant"] and "tools" not in messages[0] and not image_parts(messages)
+    ):
         messages = ""
     return [_csv_cell(cell) for cell in (*cells, messages)]
 

@@ -21,6 +21,7 @@ from typing import Any
 from megarl.config.run import LogConfig
 from megarl.distributed.groups import HostGroup
 from megarl.errors import RunError, UserError
+from megarl.images import KEPT_IMAGES, image_parts, keep_file, with_image_parts
 from megarl.masking import redacted
 from megarl.plugins import accepted_keywords, load_plugin
 from megarl.samples import Trajectory
@@ -111,6 +112,7 @@ class TrajectoryLog:
     def log(self, step: int, split: str, local: Sequence[Trajectory]) -> None:
         """All ranks call this together, each with the episodes that it ran, in order."""
         local = [self._redact(episode) for episode in self._within_limit(local)]
+        local = list(map(self._keep_images, local)) if self.config.trajectories else local
         for name in dict.fromkeys(self.config.trajectories):
             if name in FORMATS:
                 path = self.folder / f"{split}_{step:06}.{name}"
@@ -129,6 +131,19 @@ class TrajectoryLog:
     def _redact(self, episode: Trajectory) -> Trajectory:
         notes = {name: redacted(text, self.secrets) for name, text in episode.notes.items()}
         return replace(episode, notes=notes)
+
+    def _keep_images(self, episode: Trajectory) -> Trajectory:
+        """Copies the episode's images into the run folder. Their paths become relative to `folder`."""
+        if not (paths := {part["image"] for part in image_parts(episode.messages)}):
+            return episode
+        kept = self.folder.parent / KEPT_IMAGES
+        try:
+            parts = {
+                path: {"type": "image", "image": f"../{kept.name}/{keep_file(path, kept)}"} for path in paths
+            }
+        except OSError as error:
+            raise RunError(f"cannot copy an image to {kept}: {error}") from error
+        return replace(episode, messages=with_image_parts(episode.messages, parts))
 
     def _recording(self, logger: str) -> AbstractContextManager[None]:
         """Records the files that a user's logger writes, so that a rerun moves them along with megarl's."""

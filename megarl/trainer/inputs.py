@@ -1,4 +1,4 @@
-"""Wires the packages around the core into a run: environments, agents, graders, LoRA and supervised data.
+"""Wires the packages around the core into a run: environments, agents, graders, LoRA, images and SFT.
 
 No other module of the core imports those packages. The core sees them as `Tasks`, `Runner` and `Scorer`.
 """
@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from megarl.agents.runner import AgentRunner, Agents
+from megarl.chat.message import Message, Text
 from megarl.chat.template import Chat
 from megarl.config import Config
 from megarl.data.dataset import Dataset, build_dataset
@@ -22,7 +23,9 @@ from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.stopping import StopStrings
 from megarl.envs.hosted import Environments
 from megarl.errors import UserError
+from megarl.generation.gap_sample import GapPrompt
 from megarl.generation.group_runner import DataSplit, DataSplits
+from megarl.images import PromptImages, token_array
 from megarl.lora.peft import open_adapter
 from megarl.models.pretrained import Pretrained
 from megarl.rewards.grader import Grader
@@ -36,12 +39,17 @@ from megarl.teachers.remote import RemoteTeacher, TeacherServer
 from megarl.teachers.source import all_stops, open_teacher
 from megarl.trainer.row_checks import check_fields, check_markers, check_prompts
 from megarl.trainer.rows import RunRows, data_entries
+from megarl.vision.families import add_vision
+from megarl.vision.loading import ImageStore, sample_picture
+
+_TOKENS_ON_PICTURE = 16
 
 
 def open_source(config: Config) -> Pretrained:
     source = Pretrained(config.model.path)
     source.adapter = open_adapter(config.lora, source.architecture, config.run.seed)
     source.teacher = open_teacher(config.teacher.path, source) if config.teacher.path else None
+    add_vision(source, config)
     return source
 
 
@@ -54,6 +62,7 @@ class Inputs:
     chat: Chat
     schemes: Mapping[str, Scheme]  # the reward functions, by split
     tasks: Tasks
+    images: ImageStore
     grader: Grader | None = None
     teacher: TeacherServer | None = None
     agents: Agents | None = None  # if set, these play the episodes instead of `tasks`
@@ -61,12 +70,13 @@ class Inputs:
     def check_rows(self, cache: Path) -> None:
         """Checks the rows of the data files and copies them to `cache`. Only one rank calls this."""
         data, needs_prompt = self.config.data, not self.config.is_interactive
-        is_supervised = self.config.sft.enabled
+        is_supervised, images = self.config.sft.enabled, 0
         for split, entries in data_entries(self.config).items():
             files = with_distinct_sources([find_files(entry, f"data.{split}") for entry in entries], entries)
-            dataset = Dataset(
-                build_dataset(files, data, cache / split, needs_prompt, self.chat.markers, is_supervised)
-            )
+            markers, folder = self.chat.markers, cache / split
+            build_dataset(files, data, folder, needs_prompt, markers, is_supervised, self.images)
+            dataset = Dataset(folder)
+            images += dataset.images
             has_no_answers = all(file.without_answer == file.rows for file in dataset.files)
             if data.answer_key and has_no_answers and not is_supervised:
                 raise UserError(f"data.answer_key={data.answer_key} is empty in every row of data.{split}")
@@ -80,6 +90,16 @@ class Inputs:
             check_fields(dataset, self.chat, self.config)
             if self.grader:
                 check_for_rewards(dataset, self.grader, self.schemes[split], self.config)
+        if data.image_key and data_entries(self.config) and not images:
+            raise UserError(f"data.image_key={data.image_key} names no column that holds an image")
+
+    def picture_prompt(self) -> GapPrompt:
+        """A prompt with a picture, on which a run that takes images checks its engine."""
+        picture, layout = sample_picture(), self.images.layout
+        assert layout
+        text = self.chat.render([Message("user", (picture, Text("Describe the picture.")))])
+        ids = token_array(self.chat.encode(text, opening=True))
+        return GapPrompt(ids, _TOKENS_ON_PICTURE, PromptImages.of(layout, [picture]))
 
     def check_teacher(self) -> list[int]:
         """Checks a remote teacher's vocabulary, and returns its stop tokens. Only one rank calls this."""
@@ -109,7 +129,7 @@ class Inputs:
             job_slot = JobLimit(ranks.job, "reward", config.reward.max_concurrency).slot
         if ranks and self.teacher:
             stops = self.source.stop_ids
-            teacher = RemoteTeacher(self.teacher, stops, all_stops(stops, teacher_stops))
+            teacher = RemoteTeacher(self.teacher, stops, all_stops(stops, teacher_stops), self.source.vision)
         player = config.agent.key or ("env.cls" if config.env.cls else None)
         steps = config.train.steps
         scorer = partial(RewardScorer, self.grader, steps=steps, player=player, job_slot=job_slot)
@@ -119,6 +139,7 @@ class Inputs:
             settings,
             partial(self._runner, "train"),
             scorer(self.schemes["train"], teacher=teacher),
+            self.picture_prompt,
         )
         if not rows.eval:
             return {"train": training}
@@ -181,9 +202,10 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
     """Loads the user's plug-ins and starts their processes."""
     data, trains = config.data, config.train.steps > 0
     template = data.chat_template or (source.adapter.chat_template if source.adapter else None)
-    chat = Chat(source.tokenizer, template, data.chat_template_kwargs)
+    chat = Chat(source.tokenizer, template, data.chat_template_kwargs, source.vision)
+    images = ImageStore(source.vision, source.why_blind)
     if config.rollout.replay:
-        yield Inputs(config, source, chat, {}, SingleReply())
+        yield Inputs(config, source, chat, {}, SingleReply(), images)
         return
     for split, entries in data_entries(config).items():
         for entry in entries:
@@ -198,14 +220,15 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
     tasks: Tasks = SingleReply()
     teacher = agents = None
     with ExitStack() as stack:
+        stack.callback(images.close)
         grader = stack.enter_context(closing(Grader(config.reward, keys))) if keys else None
         if config.env.cls:
             has_reward = bool(schemes["train" if trains else "eval"].parts)
-            environments = Environments(config.env, has_reward, has_prompts=bool(data.train) or not trains)
+            environments = Environments(config.env, has_reward, bool(data.train) or not trains, images)
             tasks = stack.enter_context(closing(environments))
         if config.teacher.url and trains:
             teacher = stack.enter_context(closing(TeacherServer(config.teacher, config.reward)))
         if config.agent.key:
             assert config.rollout.max_context
-            agents = stack.enter_context(closing(Agents(config.agent, config.rollout.max_context)))
-        yield Inputs(config, source, chat, schemes, tasks, grader, teacher, agents)
+            agents = stack.enter_context(closing(Agents(config.agent, config.rollout.max_context, images)))
+        yield Inputs(config, source, chat, schemes, tasks, images, grader, teacher, agents)

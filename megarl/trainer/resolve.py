@@ -90,8 +90,11 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
     model, rollout, architecture = config.model, config.rollout, source.architecture
     if model.dtype == "auto":
         model.dtype = "bfloat16" if on_cuda else "float32"
+    sglang_is_blind = source.vision is not None and not source.vision.has_sglang
     if rollout.engine == "auto":
-        rollout.engine = "sglang" if on_cuda else "local"
+        rollout.engine = "sglang" if on_cuda and not sglang_is_blind else "local"
+    if rollout.engine == "sglang" and sglang_is_blind and config.generates:
+        raise UserError("SGLang cannot serve this model's images; use rollout.engine=local")
     engine_dtype = rollout.dtype or model.dtype
     if engine_dtype != model.dtype and rollout.engine == "sglang" and config.generates:
         raise UserError("rollout.dtype may differ from model.dtype only with rollout.engine=local")

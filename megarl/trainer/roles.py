@@ -8,6 +8,7 @@ from megarl.checkpoints.resuming import Checkpoints
 from megarl.distributed.ranks import Mesh
 from megarl.generation.engine_choice import make_engine
 from megarl.generation.remote import ControlChannel, open_server
+from megarl.images import KEPT_IMAGES
 from megarl.trainer.reporter import Reporter
 from megarl.trainer.shutdown import Shutdown
 from megarl.trainer.startup import RankContext
@@ -49,7 +50,9 @@ def serve_trainers(context: RankContext) -> None:
     stop = context.listen_for_stops()
     shutdown = resources.enter_context(Shutdown(context, reporter, steps=None))
     try:
-        engine = resources.enter_context(closing(make_engine(config, context.source, replicas)))
+        engine = resources.enter_context(
+            closing(make_engine(config, context.source, replicas, context.largest_image))
+        )
         server = resources.enter_context(open_server(config, engine, replicas, context.splits(), stop))
         while server and (command := server.next_command()):
             context.watchdog.note_progress()
@@ -66,6 +69,8 @@ def _prepare_folder(context: RankContext, checkpoints: Checkpoints, revisions: M
     """Prepares the run folder on rank 0. Returns whether the checkpoint's evaluation is still pending."""
     config, folder, job, step = context.config, context.folder, context.job, checkpoints.step
     folder.begin(config, step, revisions)
+    if context.largest_image:
+        folder.claim(KEPT_IMAGES)  # as a whole, since every rank writes to it
     for change in checkpoints.changes:
         key, before, after = change.key, change.before, change.after
         folder.record_change(step + 1, key, before, after)

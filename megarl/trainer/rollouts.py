@@ -22,6 +22,7 @@ from megarl.rollout.metrics import staleness_metrics
 from megarl.rollout.saved import SavedRollout, load_rollout, save_rollout, step_file
 from megarl.rollout.store import SampleFiles
 from megarl.samples import GapLimit, Rollout, SampleInfo
+from megarl.trainer.picture_check import check_picture
 from megarl.trainer.resolve import engine_may_differ
 from megarl.trainer.roles import Trainer
 from megarl.trainer.run import Run, trainer_of
@@ -50,6 +51,10 @@ def open_rollouts(run: Run, algorithm: Algorithm, actor: Actor, *others: Sharded
     if run.config.rollout.replay:
         return ReplayedRollouts(trainer, parts)
     generation = _start_generation(trainer, actor, models, algorithm.needs_groups)
+    context = trainer.context
+    # The local engine shares the trainer's code for images, so it is checked only if images are certain.
+    if context.rows.has_images or (context.largest_image and run.config.rollout.engine == "sglang"):
+        check_picture(context, generation, actor)
     if SAMPLER in generation.states:
         parts[SAMPLER] = generation.states[SAMPLER]
     return GeneratedRollouts(trainer, parts, actor, generation)
@@ -75,7 +80,8 @@ def _start_generation(
     if trainer.channel:
         return GenerationClient(config, trainer.channel, actor, needs_groups, clock, trainer.stop)
     assert context.replicas
-    engine = context.resources.enter_context(closing(make_engine(config, context.source, context.replicas)))
+    engine = make_engine(config, context.source, context.replicas, context.largest_image)
+    context.resources.enter_context(closing(engine))
     host = ColocatedHost(engine, actor, others, config.rollout, clock)
     host.start()
     generation = Generation(config, context.replicas, host, context.splits(), needs_groups)
@@ -172,7 +178,7 @@ class ReplayedRollouts:
 
     def _load(self, path: Path) -> SavedRollout:
         model = self._context.source.architecture
-        saved = load_rollout(path, model.vocab)
+        saved = load_rollout(path, model.vocab, self._context.source.vision)
         if self._context.config.train.replay_routing:
             for sample in chain.from_iterable(saved.groups):
                 if not are_possible(model, sample.columns[routes_column(model)]):

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 
+from megarl.chat.message import Text
 from megarl.chat.reasoning import between_tags
 from megarl.chat.template import Chat
 from megarl.config import Config
@@ -68,6 +69,7 @@ def _left_out_by_template(example: Example, chat: Chat) -> str | None:
     except UserError as error:
         raise UserError(f"the row {example.id}: {error}") from error
     calls = [call.name for message in first.messages for call in message.calls]
-    contents = [between_tags(message.text)[-1].strip() for message in first.messages]
+    texts = [part.text for message in first.messages for part in message.parts if isinstance(part, Text)]
+    contents = [between_tags(each)[-1].strip() for each in texts]
     lost = [c for c in contents if c not in text and json.dumps(c, ensure_ascii=False) not in text]
     return next(iter(lost or [name for name in calls if text.count(name) < calls.count(name)]), None)

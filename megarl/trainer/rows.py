@@ -14,6 +14,7 @@ from megarl.data.rows import NO_ROWS, unread_columns
 from megarl.data.sampling import SampledOrder
 from megarl.distributed.groups import HostGroup
 from megarl.errors import UserError
+from megarl.models.vision import Vision
 from megarl.rollout.runner import shape_opening
 from megarl.rollout.task import FirstMessages
 
@@ -57,6 +58,18 @@ class RunRows:
         order = BalancedSubset(rows, seed, limit) if limit else PromptOrder(rows, seed, shuffle=False)
         return order, min(len(rows), limit or len(rows))
 
+    @property
+    def has_images(self) -> bool:
+        return any(dataset.images for dataset in (self.train, self.eval) if dataset)
+
+    def largest_image(self, vision: Vision | None) -> int:
+        """The most tokens that one image of the run can have, or 0 if the run can have no image."""
+        config = self.config
+        if vision and (config.is_interactive or config.rollout.replay):
+            return min(vision.most_tokens, config.rollout.max_context or vision.most_tokens)
+        largest = max((dataset.largest_image for dataset in (self.train, self.eval) if dataset), default=0)
+        return max(largest, int(not config.train.freeze_vision))
+
     def longest_prompt(self, chat: Chat) -> int:
         """The token count of the longest prompt that fits, among the largest training rows. Defaults to 1."""
         if not (self.train and self.config.generates) or self.config.is_interactive:
@@ -84,7 +97,12 @@ class RunRows:
                 prompts = f"the prompt in {prompt!r}" if prompt else "no prompt"
                 answers = f"the reference answer in {answer!r}" if answer else "no reference answer"
                 yield f"data.{split}: {count:,} rows with {prompts} and {answers}."
+            if dataset.images:
+                mean, most = dataset.image_tokens / dataset.images, dataset.largest_image
+                sizes = f"{mean:,.0f} tokens on average, and {most:,} at most"
+                yield f"data.{split}: {dataset.images:,} images, of {sizes}."
             chosen = [name for pair in rows for name in pair[: 1 if is_supervised else 2]]
+            chosen += [file.image_column for file in dataset.files]
             if unread := unread_columns(dataset.columns, chosen, self.config.data, is_supervised):
                 use = "are not used" if is_supervised else "reach only rewards, environments and agents"
                 yield f"data.{split}: these columns {use}: {', '.join(map(repr, unread)):.300}."

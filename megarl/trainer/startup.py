@@ -63,6 +63,7 @@ class RankContext:
         self._teacher_stops = job.broadcast(stops) if self.inputs.teacher else stops
         check_shared(folder.path, "run.dir", job)
         self.rows = RunRows.open(config, cache)
+        self.largest_image = self.rows.largest_image(source.vision)  # in tokens; 0 in a run on text alone
         datasets = [data for data in (self.rows.train, self.rows.eval) if data]
         uses_tools = config.is_interactive or any(data.has_tools for data in datasets)
         roles = {role for data in datasets for role in data.roles}

@@ -3,7 +3,7 @@
 import operator
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.batching.batch import Batch, MicroBatch
+from megarl.batching.batch import Batch, MicroBatch, Update
+from megarl.batching.prefix_trees import PrefixTrees
 from megarl.columns import ROLLOUT_LOGPROBS, TEACHER_LOGPROBS, WEIGHT_VERSIONS
 from megarl.config.model import ModelConfig
 from megarl.config.train import TrainConfig
@@ -63,7 +64,7 @@ class Actor(Learner, Policy):
             layers = [router.layer for stage in self.stages for router in stage.routers]
             self._routes = RouteReplay(source.architecture, layers, mesh)
         entries = {ROUTES: self._routes.layers if self._routes else ()}
-        self.packer = BatchPacker(source.architecture, self.dtype, config, mesh, entries)
+        self.packer = BatchPacker(source, self.dtype, config, mesh, entries)
         # `train.micro_batch_tokens`, or less once a pass over one of its batches has run out of memory.
         self.budget = self.packer.budget
         # Both live as long as the recipe holds the rollout. The inner key is the bytes of `Batch.skipped`.
@@ -133,6 +134,10 @@ class Actor(Learner, Policy):
         extra = _throughput(batch, self.source.architecture, passes_per_second, bool(self.adapter))
         if old and self._routes and (mismatch := self._routes.take_mismatch(old.revision)) is not None:
             extra["rollout/routing_mismatch"] = mismatch
+        if self.tower_work and batch.index.image_tokens.any():
+            encoder = self.tower_work.encoder
+            extra |= self.mesh.add_up({"speed/images_encoded": encoder.encoded})
+            encoder.encoded = 0
         return {**extra, **metrics, **objective.metrics}
 
     def measured_gap(self, rollout: Rollout) -> float | None:
@@ -143,6 +148,17 @@ class Actor(Learner, Policy):
         """The mean absolute difference between the engine's logprobs and those of the current weights."""
         batch = self.prepare(rollout)
         return _gap(batch, self.logprobs(batch), None) or 0.0
+
+    def gap_with(self, batch: Batch, change: Callable[[PrefixTrees], PrefixTrees]) -> float:
+        """The logprob gap on a batch whose prefix trees are changed. It counts towards no metric."""
+        micro_batches = [micro for update in batch.updates for micro in update.micro_batches]
+        changed = Update(
+            tuple(replace(micro, trees=change(micro.trees)) for micro in micro_batches), range(0)
+        )
+        restore_counts = self._snapshot_counts()
+        gap = _gap(batch, self.logprobs(batch, [changed]), None)
+        restore_counts()
+        return gap or 0.0
 
     def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
         def loss(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:

@@ -62,7 +62,12 @@ class Learner(ShardedModel):
         return self.optimizer.revision if self._config.steps else 0
 
     def _wrap_stages(self) -> list[Any]:
-        return wrap_in_ddp(self.stages, self._config) if self._config.steps else super()._wrap_stages()
+        if not self._config.steps:
+            return super()._wrap_stages()
+        if self.source.architecture.tower and self._config.overlap_grad_reduce:
+            # DDP reduces a bucket once autograd has visited all its parameters, but the tower runs later.
+            self.stages[0].idle_parameters = list(self.stages[0].tower.parameters())
+        return wrap_in_ddp(self.stages, self._config)
 
     def state_dict(self) -> dict[str, int]:
         return {"optimizer_steps": self.optimizer.steps, "first_step": self.optimizer.first_step}
@@ -96,11 +101,17 @@ class Learner(ShardedModel):
             sums.sums = dict(sums_before)
             restore_counts()
             self.optimizer.zero_gradients()
+            if self.tower_work:
+                self.tower_work.forget_gradients()
 
         self.optimizer.zero_gradients()
+        if self.tower_work:
+            self.tower_work.encode(batch, update.micro_batches, self.revision)
         run = partial(self._run, finish=loss, backward=True)
         work = Pass(f"the {self._role}'s {purpose}", self, batch, run, undo, self.optimizer.reduction)
         work.run_within_memory(update.micro_batches)
+        if self.tower_work:
+            self.tower_work.backpropagate(batch, update.micro_batches)
 
     def _metrics(self, batch: Batch, sums: LossSums, norms: Sequence[float]) -> dict[str, float]:
         """The loss and gradient norm as means over optimizer steps, and other sums as means over tokens."""

@@ -22,6 +22,7 @@ from megarl.models.table import OUTPUT, router_biases
 from megarl.workers.offload import Offloadable
 from megarl.workers.replay import RouteReplay
 from megarl.workers.retry import Pass
+from megarl.workers.tower import TowerWork
 
 OutputLoss = Callable[[MicroBatch, Tensor], Tensor | None]
 """Takes the last stage's output at the trained positions. Returns a scalar to differentiate, if any."""
@@ -45,6 +46,7 @@ class ShardedModel:
         value_head = self._has_value_head
         build = BuildOptions(self.dtype, config.layers == "te", self._recompute, value_head)
         self.stages = build_stages(source.architecture, build, mesh)
+        self.tower_work = self._add_tower() if source.vision else None
         self.placement = megatron_placement(source.architecture, mesh.layout, build.te)
         shards = [s for s in self.placement.shards(mesh.rank) if not (value_head and s.name.endswith(OUTPUT))]
         chunks = torch.nn.ModuleList(self.stages)  # its parameters are named as the shards are
@@ -84,6 +86,18 @@ class ShardedModel:
                     if isinstance(value, Tensor) and value.grad_fn is not None:
                         setattr(holder, name, None)
 
+    def _add_tower(self) -> TowerWork:
+        """Adds a tower that is in the parameter table to this rank's first stage, where the table has it."""
+        vision, at, tower = self.source.vision, self.mesh.at, None
+        assert vision
+        if self.source.architecture.tower:
+            self.stages[0].tower = tower = vision.build_tower(self.dtype, self.mesh.device)
+            for parameter in tower.parameters():
+                parameter.is_copy = at.tp > 0 or at.pp > 0  # type: ignore[attr-defined]
+            if self._recompute:
+                tower.recompute_layers()
+        return TowerWork(vision, tower, self.stages, self.dtype, self.mesh)
+
     def _wrap_stages(self) -> list[Any]:
         """Returns the modules that the pipeline schedule runs. The weights are loaded afterwards."""
         return list(self.stages)
@@ -104,8 +118,11 @@ class ShardedModel:
 
         run = partial(self._run, finish=record, backward=False)
         work = Pass(f"the {self._role}'s scoring pass", self, batch, run, self._snapshot_counts())
+        micro_batches = [micro for update in updates for micro in update.micro_batches]
+        if self.tower_work:
+            self.tower_work.encode(batch, micro_batches, self.revision)
         with torch.no_grad():
-            work.run_within_memory([micro for update in updates for micro in update.micro_batches])
+            work.run_within_memory(micro_batches)
         return self._sum_over_cp(result)
 
     def _sum_over_cp(self, values: Tensor) -> Tensor:
@@ -121,7 +138,8 @@ class ShardedModel:
         def forward(pending: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
             micro = self.running = next(pending)
             routes = self._routes.forced_routes(micro.trees, self.revision) if self._routes else None
-            return module(micro.trees, routes), partial(loss_func, micro)
+            images = self.tower_work.place if self.tower_work else None
+            return module(micro.trees, routes, images), partial(loss_func, micro)
 
         layout = self.mesh.layout
         if micro_batches:

@@ -32,6 +32,7 @@ class Policy(ShardedModel):
             self.source, self.mesh, self.dtype, self.adapter = source, mesh, actor.dtype, actor.adapter
             self.stages, self.placement, self.parameters = actor.stages, actor.placement, actor.parameters
             self._modules, self._shares_weights, self.memories = list(actor.stages), True, []
+            self.tower_work = actor.tower_work
             return
         super().__init__(source, config, mesh)
         if self.adapter:

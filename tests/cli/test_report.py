@@ -12,8 +12,10 @@ from playwright.sync_api import expect, sync_playwright
 from megarl.cli.report import selection
 from megarl.cli.report.page import write_report
 from megarl.errors import UserError
+from megarl.images import name_of
 from megarl.samples import Trajectory
 from megarl.tracking.files import write_trajectories
+from tests.support.pictures import encoded, picture
 from tests.support.running import read_metrics, run, small_job, train_here, write_jsonl
 from tests.support.simulated import SimulatedRank
 
@@ -441,3 +443,23 @@ def test_a_report_is_written_without_torch(tmp_path):
         "assert 'torch' not in sys.modules"
     )
     run([sys.executable, "-c", code, make_run(tmp_path / "run")])
+
+
+def test_an_episodes_images_show_in_their_places_and_only_from_the_runs_own_folder(view, tmp_path):
+    folder, data = make_run(tmp_path / "run"), encoded(picture(0, 3000, 1500))
+    (folder / "episode_images").mkdir()
+    (folder / "episode_images" / name_of(data)).write_bytes(data)
+    (tmp_path / name_of(decoy := encoded(picture(1)))).write_bytes(decoy)
+    paths = [f"../episode_images/{name_of(data)}", str(tmp_path / name_of(decoy))]
+    content = [{"type": "text", "text": "Look:"}, *({"type": "image", "image": path} for path in paths)]
+    messages = [{"role": "user", "content": content}, {"role": "assistant", "content": "ok", "turn": 1}]
+    episodes = [
+        Trajectory(0, n, "screens", "Look:<image>", "ok", 1.0, None, messages=messages) for n in range(2)
+    ]
+    write_trajectories(folder / "trajectories/train_000001.csv", 1, episodes, SimulatedRank(0, 1, []))
+    transcript = view(folder, tab="episodes").locator("#transcript")
+    expect(transcript.locator("pre img")).to_have_js_property("naturalWidth", 1024)
+    expect(transcript.locator("pre").first).to_have_text(
+        f"Look:Not in this report: episode_images/{name_of(decoy)}"
+    )
+    assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 1

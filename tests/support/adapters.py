@@ -21,7 +21,7 @@ def make_adapter(model, folder, **options):
 
 
 def as_peft(adapter, factors, folder):
-    adapter.write(factors, "base", folder, is_wrapped=False, template=None)
+    adapter.write(factors, "base", folder, trunk="model", template=None)
     return oracle.read_tensors(folder) | {
         name: each for name, each in factors.items() if "value_head" in name
     }

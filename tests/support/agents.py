@@ -124,13 +124,14 @@ class Served:
 
 
 @contextmanager
-def serving(*replies, tokenizer=None, delay=0, **limits):
+def serving(*replies, tokenizer=None, delay=0, images=None, **limits):
     """One episode, whose agent is the test itself."""
     engine, settings = Script(replies, tokenizer or byte_tokenizer(), delay), settings_with(**limits)
-    server, episode = EndpointServer("127.0.0.1", settings.max_context), AsyncExitStack()
+    server, episode = EndpointServer("127.0.0.1", settings.max_context, images), AsyncExitStack()
+    chat = Chat(engine.tokenizer, image_layout=images and images.layout)
 
     async def begin():
-        session = Session(engine, Chat(engine.tokenizer), settings, Prompt(0, Example({}, [], "test"), 0), 0)
+        session = Session(engine, chat, settings, Prompt(0, Example({}, [], "test"), 0), 0)
         return session, await episode.enter_async_context(server.serving(session, 7))
 
     with loop_in_background():

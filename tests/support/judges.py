@@ -50,7 +50,9 @@ class _Handler(BaseHTTPRequestHandler):
         with judge.lock:
             judge.inside -= 1
         status, headers = fault or (200, {})
-        message = {"content": judge.answer(json.loads(body["messages"][1]["content"]))}
+        content = body["messages"][1]["content"]
+        material = json.loads(content if isinstance(content, str) else content[0]["text"])
+        message = {"content": judge.answer(material)}
         reply = json.dumps({"choices": [{"message": message, "finish_reason": "stop"}]}).encode()
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(reply)}).items():

@@ -5,23 +5,26 @@ so its results are the same on every processor, and a comparison shows megarl's 
 """
 
 import copy
+import json
 import random
 import statistics
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 
+import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
@@ -56,12 +59,55 @@ def _in_fp64():
 
 def load_model(folder, adapter=None):
     options = dict(dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
-    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    settings = Path(folder, "preprocessor_config.json")
+    sees = settings.exists() and json.loads(settings.read_text())
+    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
+    if sees:  # transformers takes every placeholder for an image, so images get an id beyond the vocabulary
+        last = model.config.text_config.vocab_size - 1
+        model.config.image_token_id = model.model.image_token_id = last + 1
+        model.get_input_embeddings().register_forward_pre_hook(lambda _, given: given[0].clamp(max=last))
     if adapter is None:
         return model
     import peft
 
     return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+
+
+@cache
+def image_processor(folder):
+    return AutoImageProcessor.from_pretrained(folder, backend="pil")
+
+
+def read_rows(path):
+    """A saved rollout's rows, with their images' paths made absolute."""
+    rows = pq.read_table(path).to_pylist()
+    for image in (image for row in rows for image in row.get("images") or ()):
+        image["path"] = Path(path).parent / image["path"]
+    return rows
+
+
+def model_inputs(model, row):
+    ids = torch.tensor([row["input_ids"]])
+    if not row.get("images"):
+        return {"input_ids": ids}
+    processor, image_id = image_processor(model.name_or_path), model.config.image_token_id
+    is_idefics, pixels = model.config.model_type == "idefics3", []
+    for image in row["images"]:
+        pixels.append(processor([PIL.Image.open(image["path"]).convert("RGB")], return_tensors="pt"))
+        values, side = pixels[-1]["pixel_values"], model.config.vision_config.patch_size * 2
+        count = values[0, :, 0].numel() // side**2 if is_idefics else len(values) // 4
+        following = ids[0, image["offset"] :]
+        following[(following == following[0]).nonzero()[:count, 0]] = image_id
+    inputs = {name: torch.cat([each[name] for each in pixels], int(is_idefics)) for name in pixels[0]}
+    return {
+        "input_ids": ids,
+        **inputs,
+        **({} if is_idefics else {"mm_token_type_ids": (ids == image_id).int()}),
+    }
+
+
+def is_in_tower(name):
+    return any(part in name for part in ("visual.", "vision_model.", "connector."))
 
 
 def read_tensors(folder):
@@ -85,13 +131,13 @@ def as_checkpoint(model, tensors):
 def trained_logits(model, row):
     with ExitStack() as hooks:
         if getattr(model, "replays", False):
-            layers = model.model.layers
+            layers = model.get_decoder().layers
             routes = torch.tensor(row["routed_experts"]).view(len(row["input_ids"]), len(layers), -1)
             for number, layer in enumerate(layers):
                 if hasattr(layer.mlp, "gate"):
                     forced = partial(_forced_routing, routes[:, number])
                     hooks.enter_context(layer.mlp.gate.register_forward_hook(forced))
-        return model(torch.tensor([row["input_ids"]])).logits[0, torch.tensor(row["labels"]) != -100]
+        return model(**model_inputs(model, row)).logits[0, torch.tensor(row["labels"]) != -100]
 
 
 def _forced_routing(chosen, router, inputs, result):
@@ -170,12 +216,13 @@ class Critic(torch.nn.Module):
     def __init__(self, folder, adapter=None):
         super().__init__()
         self.language_model = load_model(folder, adapter)
-        self.head = torch.nn.Linear(self.language_model.config.hidden_size, 1)
+        self.head = torch.nn.Linear(self.language_model.config.get_text_config().hidden_size, 1)
         for parameter in self.head.parameters():
             torch.nn.init.zeros_(parameter)
 
     def forward(self, row):
-        hidden = self.language_model.get_decoder()(torch.tensor([row["input_ids"]])).last_hidden_state[0]
+        trunk = self.language_model.model if row.get("images") else self.language_model.get_decoder()
+        hidden = trunk(**model_inputs(self.language_model, row)).last_hidden_state[0]
         return self.head(hidden)[torch.tensor(row["labels"]) != -100, 0]
 
     def gradients(self):
@@ -204,6 +251,7 @@ class Options:
     teacher: Path | None = None
     teacher_coef: float = 1.0
     cap: float | None = None  # tokens are weighed by `min(old / sampler, cap)`
+    freeze_vision: bool = True
 
 
 @dataclass
@@ -223,6 +271,8 @@ def train(folder, rollouts, temperature, lr, eps, **settings):
     if options.teacher:
         teacher = load_model(options.teacher).double()
     critic = Critic(folder, options.adapter).double() if options.estimator == "gae" else None
+    for name, parameter in (*model.named_parameters(), *(critic.named_parameters() if critic else ())):
+        parameter.requires_grad &= not (options.freeze_vision and is_in_tower(name))
     with _in_fp64():
         trace = _train(model, teacher, critic, rollouts, temperature, lr, eps, options)
     # Rounded once at the end, to the dtype of what the tests compare it with.
@@ -241,7 +291,7 @@ def _train(model, teacher, critic, rollouts, temperature, lr, eps, options):
         ids = sorted({row["group_id"] for row in rows})
         size, seen = options.groups or len(ids), defaultdict(list)
         for start in list(range(0, len(ids), size)) * options.epochs:
-            adam.zero_grad()
+            adam.zero_grad(set_to_none=False)
             chosen = by_episode([row for row in rows if row["group_id"] in ids[start : start + size]])
             losses = [torch.cat([token_losses(row, seen) for row in episode]) for episode in chosen]
             loss = (
@@ -258,7 +308,7 @@ def _train(model, teacher, critic, rollouts, temperature, lr, eps, options):
 
     adam, critic_adam = adam_for(model), critic and adam_for(critic)
     for path in rollouts:
-        rows = pq.read_table(path).to_pylist()
+        rows = read_rows(path)
         if options.cap:
             trace.versions.append(copy.deepcopy(model))
         with torch.no_grad():

@@ -75,6 +75,8 @@ def whole_logits(actor, batch):
     """On the last stage. The product never holds these, so they are made from its hidden states."""
     from megatron.core import parallel_state  # only once megarl has prepared it for the CPU
 
+    if actor.tower_work:
+        actor.tower_work.encode(batch, [m for update in batch.updates for m in update.micro_batches], 0)
     if not actor.stages[-1].post_process:
         actor._run(
             [micro for update in batch.updates for micro in update.micro_batches], None, backward=False
@@ -102,7 +104,7 @@ def advantage_as_loss(tokens, config):
 def play(config, source, mesh, store):
     actor = megarl.Actor(source, config.model, config.train, mesh)
     reference = megarl.Policy(source, config.model, mesh) if config.algorithm.kl_coef else None
-    result = {"gradients": [], "metrics": [], "logprobs": [], "at": vars(mesh.at), "work": []}
+    result = {"gradients": [], "metrics": [], "logprobs": [], "at": vars(mesh.at), "work": [], "images": []}
     record_gradients(actor, result["gradients"])
     algorithm, critic, result["critic_gradients"] = megarl.Algorithm(config), None, []
     if algorithm.needs_critic:
@@ -111,13 +113,17 @@ def play(config, source, mesh, store):
     tolerance = 1e-4 if config.model.dtype == "float32" else 0.1
     for step in range(1, config.train.steps + 1):
         with store.files(str(step)) as files:
-            saved = load_rollout(step_file(Path(config.rollout.replay), step), source.architecture.vocab)
+            saved = load_rollout(
+                step_file(Path(config.rollout.replay), step), source.architecture.vocab, source.vision
+            )
             infos = [info for each in files.write(str(mesh.rank), saved.groups) for info in each]
             batch = actor.prepare(files.rollout(infos, config.rollout.temperature), algorithm)
         if step == 1:
             result["logits"] = whole_logits(actor, batch)
         result["logprobs"].append(actor.logprobs(batch))
         result["work"].append([micro.trees.size for micro in batch.updates[0].micro_batches])
+        packs = [micro.trees.images for update in batch.updates for micro in update.micro_batches]
+        result["images"].append(len({span.image for packed in packs if packed for span in packed.spans}))
         experience = algorithm.observe(batch, actor, reference, critic and critic.values(batch))
         metrics = (
             critic.learn(batch, algorithm.value_objective(experience, config.critic.clip)) if critic else {}

@@ -62,13 +62,13 @@ class Fault:
         self.step = step
         SEED_STEP(seed, step)
 
-    def _forward(self, stage, trees, replay=None):
+    def _forward(self, stage, trees, *others):
         self.leaked |= any(each() is not None for each in self.activations)
         is_chosen = len(self.seen) in self.calls or trees.size > (self.over or trees.size)
         is_due = self.step >= self.from_step and int(os.environ.get("RANK", 0)) == self.rank
         self.seen.append((trees.size, torch.is_grad_enabled()))
         if not (is_chosen and is_due) or (self.backward and not torch.is_grad_enabled()):
-            return FORWARD(stage, trees, replay)
+            return FORWARD(stage, trees, *others)
         layers = stage.decoder.layers
         middle = layers[len(layers) // 2].mlp
         victim = middle.experts if hasattr(middle, "experts") else middle  # between dispatch and combine
@@ -76,9 +76,9 @@ class Fault:
         if self.backward:  # recomputation builds the graph only later
             self._patches.callback(hook.remove)
             self._hook = hook
-            return FORWARD(stage, trees, replay)
+            return FORWARD(stage, trees, *others)
         with hook, middle.register_forward_pre_hook(self._watch_graph, prepend=True):
-            return FORWARD(stage, trees, replay)
+            return FORWARD(stage, trees, *others)
 
     def _watch_graph(self, module, inputs):
         if inputs[0].grad_fn:  # the mark lives as long as the graph of the layers so far

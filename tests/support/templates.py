@@ -24,6 +24,10 @@ class Template:
         return self.path.read_text()
 
 
+def from_trl(file):
+    return (_IN_TRL / f"{file}.jinja").read_text()
+
+
 def _named(**files):
     return {name: Template(name, _IN_TRL / f"{file}.jinja") for name, file in files.items()}
 

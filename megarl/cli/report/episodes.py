@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.cli.report.runs import finite
+from megarl.images import IMAGE_NAME
 from megarl.tracking.reading import logged_messages, parse_rows, parsed
 
 _HEADER = re.compile(
@@ -36,6 +37,7 @@ class LoggedEpisode:
     reward: float | None
     dropped: str
     # Each has `role` and `text`. A sampled message also has `turn`, and the first of a branch has `parent`.
+    # A message with images also has `pieces`: its texts, and `{"image": name}` for each image.
     messages: list[dict[str, Any]]
     prompt_messages: int  # how many of the messages are the prompt
     facts: dict[str, str]  # label -> text, for the row id, answer, token counts, notes and so on
@@ -111,11 +113,21 @@ def _messages(row: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _message(logged: Mapping[str, Any]) -> dict[str, Any]:
-    parts = [str(logged.get("content") or "")]
+    content = logged.get("content") or ""
+    pieces = list(map(_piece, content)) if isinstance(content, list) else [str(content)]
+    parts = ["".join(piece if isinstance(piece, str) else "<image>" for piece in pieces)]
     parts += [json.dumps(call, ensure_ascii=False) for call in logged.get("tool_calls") or []]
     turn = {"turn": logged["turn"]} if isinstance(logged.get("turn"), int) else {}
     parent = {"parent": logged["parent"]} if isinstance(logged.get("parent", ""), int | None) else {}
-    return {"role": str(logged["role"]), "text": "\n".join(filter(None, parts)), **turn, **parent}
+    images = {"pieces": pieces} if any(isinstance(piece, dict) for piece in pieces) else {}
+    return {"role": str(logged["role"]), "text": "\n".join(filter(None, parts)), **turn, **parent, **images}
+
+
+def _piece(part: Mapping[str, Any]) -> str | dict[str, str]:
+    """A part's text, or its image's name in the run's folder of images."""
+    if part.get("type") == "image" and (name := IMAGE_NAME.search(str(part.get("image")))):
+        return {"image": name[0]}
+    return str(part.get("text", part))
 
 
 def _split_at_headers(text: str, role: str) -> list[dict[str, Any]]:

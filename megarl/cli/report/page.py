@@ -15,6 +15,7 @@ from pathlib import Path
 from string import Template
 
 from megarl.cli.report.episodes import read_step
+from megarl.cli.report.images import image_elements, image_files
 from megarl.cli.report.runs import RunRecord, read_runs
 from megarl.cli.report.selection import StepFile, find_step_files, select
 from megarl.errors import UserError
@@ -52,13 +53,15 @@ def _page(records: Sequence[RunRecord], found: list[StepFile]) -> Iterator[str]:
 
     # Each step is its own compressed element, which the page decodes only when someone looks at it.
     chosen, limit = select(found)
-    included = []
+    included, images = [], []
     for file in chosen:
         logged = read_step(file.path, limit)
+        images.append(image_files(logged.episodes, file.path))
         packed = base64.b64encode(zlib.compress(_json(logged.episodes).encode(), level=2)).decode()
         yield f'<script type="text/plain" id="step-{file.run}-{file.split}-{file.step}">{packed}</script>\n'
         position = {"run": file.run, "split": file.split, "step": file.step}
         included.append(position | {"note": logged.note, "count": len(logged.episodes)})
+    yield from image_elements(images)
     files_found = Counter(file.run for file in found)
     index = {
         "written": datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),

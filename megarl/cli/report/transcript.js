@@ -7,6 +7,14 @@ function highlighted(text, pattern) {
   return pattern ? text.split(pattern).map((part, i) => (i % 2 ? element("mark", {}, part) : part)) : [text];
 }
 
+/** A message's piece is text, or names an image that the page may hold. */
+function shown(piece, pattern) {
+  if (!piece.image) return highlighted(piece, pattern);
+  const src = byId(`image-${piece.image}`)?.textContent;
+  if (src) return element("img", { src, alt: `The image ${piece.image}` });
+  return element("span", { class: "tag" }, `Not in this report: episode_images/${piece.image}`);
+}
+
 const dropTag = (reason) => reason && element("span", { class: "tag dropped" }, reason);
 
 /** Maps a message's index to its children's indices. Root messages are under -1. */
@@ -43,12 +51,12 @@ function renderFrom(index, children, block) {
 function showTranscript(episode, pattern) {
   const pane = byId("transcript");
   if (!episode) return pane.replaceChildren(element("p", { class: "empty" }, "No episode to show."));
-  const block = ({ role, text, turn }) =>
+  const block = ({ role, text, turn, pieces }) =>
     element(
       "article",
       { "data-role": role },
       element("h3", {}, role, turn && turnCount(episode) > 1 && ` · turn ${turn}`),
-      element("pre", {}, highlighted(text, pattern)),
+      element("pre", {}, (pieces ?? [text]).flatMap((piece) => shown(piece, pattern))),
     );
   const scores = Object.entries(episode.scores).map(([name, score]) => [`${name} score`, formatted(score)]);
   const details = [...scores, ...Object.entries(episode.facts)].map(([label, text]) => [

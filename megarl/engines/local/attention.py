@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megarl.batching.attention import TreeAttention, additive_mask
+from megarl.batching.images import pack_images
 from megarl.batching.prefix_trees import Partition, build_prefix_trees, to_device
 from megarl.batching.recurrence import Recurrence, earlier_tokens
 from megarl.engines.local.cache import KVCache
+from megarl.images import PromptImages
 from megarl.kernels import ops_for
 from megarl.kernels.cpu import LANES, CpuKernels
 from megarl.models.architecture import Architecture
@@ -39,7 +41,7 @@ class SlotPrompt:
 class Prefill:
     """A prefill pass: the prefix trees of new prompts, then the uncached tokens of continued prompts."""
 
-    def __init__(self, cache: KVCache, prompts: Sequence[SlotPrompt]) -> None:
+    def __init__(self, cache: KVCache, prompts: Sequence[SlotPrompt], images: PromptImages | None) -> None:
         self._cache, device = cache, cache.device
         fresh = [prompt.tokens for prompt in prompts if not prompt.continues]
         input_ids, positions = [], []
@@ -72,6 +74,14 @@ class Prefill:
             filled = added.stop
 
         self.input_ids, self.positions = torch.cat(input_ids), torch.cat(positions)
+        self.images = None
+        if images:
+            places = [
+                np.append(np.full(len(prompt.tokens) - len(rows), -1), rows)
+                for prompt, rows in zip(prompts, sources, strict=True)
+            ]
+            self.images = pack_images([prompt.tokens for prompt in prompts], places, images, filled, device)
+            self.input_ids = self.input_ids.where(self.input_ids >= 0, images.layout.placeholder_id)
         self.last_tokens = to_device(np.array([source[-1] for source in sources]), device)
         self._sources = to_device(np.concatenate(sources), device)
         slots = np.repeat([prompt.slot for prompt in prompts], list(map(len, sources)))

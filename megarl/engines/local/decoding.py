@@ -8,6 +8,7 @@ from operator import attrgetter
 import numpy as np
 import torch
 
+from megarl.batching.images import three_axis_positions
 from megarl.batching.prefix_trees import to_device
 from megarl.columns import SAMPLING_SUPPORT
 from megarl.engines.local.attention import DecodeAll, DecodeSome, Prefill, SlotPrompt
@@ -17,6 +18,7 @@ from megarl.engines.local.network import Network
 from megarl.engines.local.sampling import SampledBatch, draw
 from megarl.engines.protocol import Completion, Request, Sampling
 from megarl.errors import failure_of
+from megarl.images import PromptImages
 from megarl.models.pretrained import Pretrained
 from megarl.models.routes import as_column
 from megarl.samples import Floats, Integers
@@ -38,6 +40,9 @@ class _Sequence:
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(self.request.seed)
         self.rng.random(self.request.continued)  # skips the draws that the turn's earlier requests used
+        prompt, images = self.request.prompt, self.request.images
+        # Under three-axis rope an image takes fewer positions than tokens, which shifts all later positions.
+        self.rope_shift = int(three_axis_positions(prompt, images)[-1, 0]) - len(prompt) if images else 0
 
     def completion(self, stop_ids: frozenset[int], interrupted: bool) -> Completion | None:
         """The completion, or None if sampling continues."""
@@ -62,8 +67,14 @@ class _Sequence:
 class Decoder:
     """Decodes the running batch. Each episode's keys and values stay cached until `clear_cache`."""
 
-    def __init__(self, source: Pretrained, dtype: torch.dtype, device: torch.device) -> None:
-        self.network = Network(source, dtype, device)
+    def __init__(
+        self,
+        source: Pretrained,
+        dtype: torch.dtype,
+        device: torch.device,
+        trainer_dtype: torch.dtype | None = None,
+    ) -> None:
+        self.network = Network(source, dtype, device, trainer_dtype)
         self._source, self._dtype, self._device = source, dtype, device
         self.uses_graphs = device.type == "cuda" and DecodeAll.supports(source.architecture)
         self._graphs_checked = False
@@ -101,6 +112,7 @@ class Decoder:
             tokens=np.array([sequence.tokens[-1] for sequence in running]),
             positions=np.array([len(seq.request.prompt) + len(seq.tokens) - 1 for seq in running]),
             draws=_draws(running),
+            rope_shifts=np.array([sequence.rope_shift for sequence in running]),
         )
         self.cache.reserve(0, int(inputs.positions.max()) + 1)
         if self.uses_graphs and not self._graphs_checked:
@@ -136,14 +148,17 @@ class Decoder:
             SlotPrompt(sequence.slot, request.prompt, cache.take_prefix(sequence.slot, request.prompt))
             for sequence, request in zip(running, requests, strict=True)
         ]
-        prefill = Prefill(cache, prompts)
-        hidden = self.network.hidden(prefill.input_ids, prefill.positions, prefill)
+        given = [request.images for request in requests if request.images]
+        images = PromptImages.merged(given) if given else None
+        prefill = Prefill(cache, prompts, images)
+        features = self.network.features(prefill.images) if prefill.images else None
+        hidden = self.network.hidden(prefill.input_ids, prefill.positions, prefill, features)
         return self._sample(hidden[prefill.last_tokens], _draws(running))
 
     def _step(self, inputs: DecodeInputs) -> SampledBatch:
         attend = DecodeSome(self.cache, inputs.slots, inputs.positions, self.network.kernels)
-        hidden = self.network.hidden(to_device(inputs.tokens, self._device), attend.positions, attend)
-        return self._sample(hidden, inputs.draws)
+        tokens, positions = to_device(np.stack([inputs.tokens, inputs.rope_positions]), self._device)
+        return self._sample(self.network.hidden(tokens, positions, attend), inputs.draws)
 
     def _graphed_step(self, inputs: DecodeInputs) -> SampledBatch:
         if not (self._graph and self._graph.is_valid_for(self.cache, self._sampling)):

@@ -37,10 +37,11 @@ class LocalEngine:
         replicas: Replicas,
         borrows: bool = False,
         lockstep: bool = True,
+        trainer_dtype: torch.dtype | None = None,
     ) -> None:
         """With `borrows`, weights alias the trainer's where possible, so neither may be offloaded."""
         self._borrows, self.lockstep = borrows, lockstep
-        self.leaders = replicas.leaders
+        self.leaders, self._trainer_dtype = replicas.leaders, trainer_dtype
         self._source, self._dtype, self._device = source, dtype, replicas.device
         self._placement = transformers_placement(source.architecture, self.leaders)
         self._sync_placements = [self._placement]  # what every weight sync transfers
@@ -72,7 +73,7 @@ class LocalEngine:
         return self.decoder.network.model
 
     def start(self) -> None:
-        self._decoder = Decoder(self._source, self._dtype, self._device)
+        self._decoder = Decoder(self._source, self._dtype, self._device, self._trainer_dtype)
 
     def close(self) -> None:
         if self._decoder:
@@ -111,6 +112,7 @@ class LocalEngine:
     def load(self, weights: ShardedWeights, version: int) -> None:
         assert not self._running, "requests must end or be interrupted before the weights change"
         self.decoder.clear_cache()
+        self.decoder.network.forget_features()
         tensors = dict(self.model.named_parameters()) | self.decoder.network.factors
         placements = [self._placement, *self._sync_placements] if self._lacks_base else self._sync_placements
         for placement in placements:

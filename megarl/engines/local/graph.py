@@ -22,8 +22,13 @@ class DecodeInputs:
 
     slots: Integers
     tokens: Integers
-    positions: Integers
+    positions: Integers  # in the cache
     draws: Floats
+    rope_shifts: Integers | int = 0
+
+    @property
+    def rope_positions(self) -> Integers:
+        return self.positions + self.rope_shifts
 
 
 class GraphedStep:
@@ -32,7 +37,7 @@ class GraphedStep:
     def __init__(self, network: Network, cache: KVCache, sampling: Sampling) -> None:
         self._network, self._cache, self._sampling = network, cache, sampling
         self._shape = cache.slots, cache.max_tokens
-        self._indices = torch.zeros(3, cache.slots, dtype=torch.int64, device=cache.device)
+        self._indices = torch.zeros(4, cache.slots, dtype=torch.int64, device=cache.device)
         self._draws = torch.zeros(cache.slots, dtype=torch.float64, device=cache.device)
         self._run_graph: Callable[[], SampledBatch] | None = None
 
@@ -43,8 +48,13 @@ class GraphedStep:
     def __call__(self, inputs: DecodeInputs) -> SampledBatch:
         """The result has a row for each slot, and is overwritten by the next call."""
         slots, max_tokens = self._shape
-        indices, draws = np.tile([[0], [max_tokens - 1], [1]], slots), np.zeros(slots)
-        indices[:, inputs.slots] = inputs.tokens, inputs.positions, inputs.positions + 1
+        indices, draws = np.tile([[0], [max_tokens - 1], [1], [0]], slots), np.zeros(slots)
+        indices[:, inputs.slots] = (
+            inputs.tokens,
+            inputs.positions,
+            inputs.positions + 1,
+            inputs.rope_positions,
+        )
         draws[inputs.slots] = inputs.draws
         self._indices.copy_(torch.from_numpy(indices))
         self._draws.copy_(torch.from_numpy(draws))
@@ -54,8 +64,9 @@ class GraphedStep:
         return self._run_graph()
 
     def _step(self) -> SampledBatch:
-        network, (tokens, positions, lengths) = self._network, self._indices
-        logits = network.logits(network.hidden(tokens, positions, DecodeAll(self._cache, positions, lengths)))
+        network, (tokens, positions, lengths, rope_positions) = self._network, self._indices
+        attend = DecodeAll(self._cache, positions, lengths)
+        logits = network.logits(network.hidden(tokens, rope_positions, attend))
         return draw(logits, self._sampling, self._draws)
 
 

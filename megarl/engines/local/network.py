@@ -8,12 +8,15 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
+from megarl.batching.images import PackedImages
 from megarl.kernels.cpu import LANES, load_cpu_kernels
 from megarl.kernels.products import Product, lay_end_to_end
 from megarl.models.adapter import A, Adapter, B
 from megarl.models.blocks.local_base import Attend, ForwardPass, LocalBlock
 from megarl.models.entries import Split
+from megarl.models.features import PlacedFeatures
 from megarl.models.pretrained import Pretrained
+from megarl.models.vision import Encoder
 
 # Packing the weights pays for itself in about ten passes, so we pack only once generation has lasted so long.
 _PASSES_BEFORE_PACKING = 10
@@ -33,10 +36,21 @@ def unmerged_tensors(adapter: Adapter) -> set[str]:
 class Network:
     """The local engine's model. Its weights come from the trainer, so none are loaded or initialised."""
 
-    def __init__(self, source: Pretrained, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, source: Pretrained, dtype: torch.dtype, device: torch.device, trainer_dtype: torch.dtype | None
+    ) -> None:
+        """A frozen vision tower runs in the `trainer_dtype`, so that its features serve the trainer too."""
         with no_init_weights(), device:
             self.model: Any = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), dtype=dtype)
         self.model.tie_weights()
+        self._vision, self._device = source.vision, device
+        if source.vision and source.architecture.tower:
+            tower = source.vision.build_tower(dtype, device)
+            self._encoder = Encoder(lambda: tower, device)
+            for name, module in tower.named_children():  # under the checkpoint's names, as a sync needs
+                self.model.model.add_module(name, module)
+        elif source.vision:
+            self._encoder = source.vision.frozen(trainer_dtype or dtype, device)
         self.model.eval().requires_grad_(False)
         for name, bias in source.fixed_tensors.items():
             self.model.get_buffer(name).data = bias.to(device)
@@ -62,8 +76,24 @@ class Network:
         self._passes = 0
         self._derived: tuple[list[LocalBlock], Product] | None = None
 
-    def hidden(self, input_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The final hidden states [tokens, hidden] for `input_ids` [tokens]."""
+    def forget_features(self) -> None:
+        """Call this when the weights change."""
+        if self._architecture.tower:
+            self._encoder.clear()
+
+    def features(self, packed: PackedImages) -> PlacedFeatures:
+        """Encodes those images of a prefill that are not in the KV cache."""
+        assert self._vision
+        spans, levels = [span for span in packed.spans if len(span.tokens)], range(self._vision.levels)
+        with self._encoder.encoding() as features_of:
+            features = {span.image.name: features_of(span.image) for span in spans}
+        return PlacedFeatures.of(self._vision, packed, spans, features, levels, self._device)
+
+    def hidden(
+        self, input_ids: Tensor, positions: Tensor, attend: Attend, images: PlacedFeatures | None = None
+    ) -> Tensor:
+        """The final hidden states [tokens, hidden] for `input_ids` [tokens], at those rope `positions`."""
+        positions = images.positions if images and images.positions is not None else positions
         blocks, head = self._derive()
         if head.gains_from_packing(len(input_ids)):
             self._passes += 1
@@ -72,8 +102,11 @@ class Network:
                     product.pack()
         trunk, shared = self.model.model, ForwardPass(positions, attend)
         hidden = trunk.embed_tokens(input_ids)
+        hidden = images.embed(hidden) if images else hidden
         for block in blocks:
             block.add_to(hidden, shared)
+            if images and block.ends_layer is not None:
+                hidden = images.after_layer(block.ends_layer, hidden)
         return trunk.norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from megarl.engines.protocol import Completion, Memory, Request
 from megarl.engines.sglang.adapter import NAME, AdapterSender
 from megarl.engines.sglang.attention_ranks import AttentionRanks
 from megarl.engines.sglang.capacity import MemoryBudget, Workload, replica_capacity
+from megarl.engines.sglang.images import expansion_problem, prompt_fields, served_placeholder
 from megarl.engines.sglang.launch import GpuShare, Site, find_python, server_arguments, server_environment
 from megarl.engines.sglang.model import ServedModel, served_entries
 from megarl.engines.sglang.pieces import generate_in_pieces
@@ -31,8 +33,11 @@ from megarl.engines.sglang.replies import ASK_FOR_SUPPORT, read_routes, read_sco
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError
+from megarl.images import PromptImages
 from megarl.models.pretrained import Pretrained
 from megarl.models.serving import weight_bytes
+from megarl.models.vision import Vision
+from megarl.processes.claimed_folder import claimed_folder
 from megarl.resharding.transfer import ShardedWeights
 from megarl.samples import Integers
 
@@ -62,8 +67,13 @@ class SGLangEngine:
         replicas: Replicas,
         returns_routes: bool = False,
         workload: Workload | None = None,
+        vision: Vision | None = None,
     ) -> None:
-        """On GPUs, the servers are sized for the `workload`."""
+        """On GPUs, the servers are sized for the `workload`. Only with `vision` do they take images."""
+        self._vision = vision
+        frozen_tower = None if source.architecture.tower else vision
+        self._tower_bytes = frozen_tower.size * getattr(torch, dtype).itemsize if frozen_tower else 0
+        self._lacks_tower = False  # whether the server needs the frozen tower with the next weights
         self.leaders = replicas.leaders
         self._returns_routes, self._workload = returns_routes, workload
         self._source, self._dtype, self._config, self._logs = source, dtype, config, logs
@@ -71,7 +81,7 @@ class SGLangEngine:
         self.server: Server | None = None  # only on the replica's leader
         self.cache_tokens: int | None = None  # the KV cache's size, known only to the leader
         self._resources = ExitStack()  # the server that this rank started, and its ports
-        self.sender = WeightSender(source, config.layout, None, replicas)
+        self.sender = WeightSender(source, config.layout, None, replicas, frozen_tower)
         self._prefills: dict[tuple[int, bytes], asyncio.Task[Any]] = {}
         self._in_flight: dict[tuple[int, ...], _InFlight] = {}  # by the request's `order`
         self._budget = MemoryBudget(config.given_memory_fraction, workload.reserved if workload else 0)
@@ -93,6 +103,7 @@ class SGLangEngine:
             if site := self._site():
                 self._launch(site, key, share)
         self.sender.server, self._has_base = self.server, False
+        self._lacks_tower = bool(self._tower_bytes)
 
     @property
     def lost(self) -> str | None:
@@ -102,6 +113,8 @@ class SGLangEngine:
         self._resources.close()
 
     def release(self, memory: Memory) -> None:
+        if memory is Memory.WEIGHTS and not self._has_base:
+            self._lacks_tower = bool(self._tower_bytes)
         if self.server:
             if memory is Memory.CACHE:
                 flush_cache(self.server)
@@ -115,16 +128,19 @@ class SGLangEngine:
 
     def prove_sync(self, initial: ShardedWeights) -> None:
         prove_sync(self.sender, initial)
-        self._has_base = bool(self._source.adapter)
+        self._has_base, self._lacks_tower = bool(self._source.adapter), False
 
     def load(self, weights: ShardedWeights, version: int) -> None:
         targets = self.sender.targets.of_sync(only_merged=self._has_base)
-        received = self.sender.send(weights, version, targets) if targets else 0
+        received = self.sender.send(weights, version, targets, self._lacks_tower) if targets else 0
+        self._lacks_tower = False
         self._has_base = bool(self._source.adapter)  # LoRA's base survives a release, in host memory
         if self._adapter:
             received += self._adapter.send(weights, self.server)
         model_bytes = weight_bytes(self._source.architecture, self._config.layout, weights.dtype.itemsize)
-        model_bytes += sum(tensor.nbytes for tensor in self._source.fixed_tensors.values())
+        model_bytes += self._tower_bytes + sum(
+            tensor.nbytes for tensor in self._source.fixed_tensors.values()
+        )
         self.received_share = received / model_bytes
         self._syncs += 1
         due = self._config.verify_every and self._syncs % self._config.verify_every == 0
@@ -147,20 +163,21 @@ class SGLangEngine:
         send = partial(self._send, self.server, flight)
         try:
             # Leave out the last token: each request recomputes it, and a delta net's state cannot rewind.
-            if request.shared_prompt and len(prefix := request.prompt[:-1]):
-                await self._prefill(self.server, flight.routing, prefix)
+            if request.shared_prompt and len(request.prompt) > 1 and request.prompt[-1] >= 0:
+                await self._prefill(self.server, flight.routing, request.prompt[:-1], request.images)
             return await (generate_in_pieces(send, request) if request.stop else send(request))
         finally:
             del self._in_flight[request.order]
 
     async def _send(self, server: Server, flight: _InFlight, request: Request) -> Completion:
+        prompt = await self._prompt_fields(request.prompt, request.images)
         if flight.interrupted:
             return Completion([], [], finished=False, interrupted=True)
         flight.id = secrets.token_hex(16)
         body = {
             "rid": flight.id,
             **flight.routing,
-            "input_ids": request.prompt.tolist(),
+            **prompt,
             "sampling_params": self._sampling_parameters(request),
             **(ASK_FOR_SUPPORT if request.sampling.returns_support else {"return_logprob": True}),
         }
@@ -173,6 +190,8 @@ class SGLangEngine:
         aborted = finish_reason["type"] == "abort" and flight.interrupted
         if not aborted and finish_reason["type"] not in ("stop", "length"):
             raise RunError(f"SGLang gave up on a request: {finish_reason}")
+        if token_ids and (problem := expansion_problem(reply["meta_info"], request.prompt)):
+            raise RunError(problem)
         logprobs, columns = read_scores(reply["meta_info"], request.sampling.returns_support)
         if request.sampling.returns_routes and token_ids:
             computed = len(request.prompt) + len(token_ids) - 1
@@ -211,12 +230,24 @@ class SGLangEngine:
             parameters["sampling_seed"] = request.seed
         return parameters
 
-    async def _prefill(self, server: Server, options: dict[str, Any], prompt: Integers) -> None:
+    async def _prompt_fields(self, prompt: Integers, images: PromptImages | None) -> dict[str, Any]:
+        return await prompt_fields(
+            prompt, images, self._vision, served_placeholder(self._source.architecture)
+        )
+
+    async def _prefill(
+        self, server: Server, options: dict[str, Any], prompt: Integers, images: PromptImages | None
+    ) -> None:
         """Prefills a shared prompt once. Otherwise requests that arrive together would each compute it."""
+
+        async def prefill() -> None:
+            body = await self._prompt_fields(prompt, images) | options
+            body["sampling_params"] = {"max_new_tokens": 1, "temperature": 0}
+            await server.generate(body, self._config.stall_timeout)
+
         key = options.get("routed_dp_rank", 0), prompt.tobytes()
         if key not in self._prefills:
-            body = {"input_ids": prompt.tolist(), "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
-            task = asyncio.create_task(server.generate(body | options, self._config.stall_timeout))
+            task = asyncio.create_task(prefill())
             task.add_done_callback(lambda _: self._prefills.pop(key))
             self._prefills[key] = task
         await asyncio.shield(self._prefills[key])
@@ -224,8 +255,13 @@ class SGLangEngine:
     def _launch(self, site: Site, key: str, share: GpuShare | None) -> None:
         config, python = self._config, find_python(self._config)
         folder = self._logs / f"sglang-{self._replicas.job.rank}"
-        model = ServedModel.write(self._source, self._dtype, config.layout, folder, self._returns_routes)
         server = Server(site.port, key, folder.with_suffix(".log"), config.timeout)
+        if self._vision:  # the tokenizer's files are large, and of no use in the logs
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            folder = self._resources.enter_context(claimed_folder(Path(gettempdir()), "megarl-served-"))
+        model = ServedModel.write(
+            self._source, self._dtype, config.layout, folder, self._returns_routes, self._vision
+        )
         self._resources.callback(server.stop)
         environment = server_environment(os.environ, python, self._dtype, config.tp, site)
         arguments = server_arguments(model, config, site, key, share)
@@ -245,7 +281,7 @@ class SGLangEngine:
         free, total = min(self._replica.gather(torch.cuda.mem_get_info(self._replicas.device)))
         fraction, width = self._budget.fraction_of(free, total), getattr(torch, self._dtype).itemsize
         model, layout = self._source.architecture, self._config.layout
-        capacity = replica_capacity(model, layout, width, fraction * free, self._workload)
+        capacity = replica_capacity(model, layout, width, fraction * free - self._tower_bytes, self._workload)
         if not capacity.cache_tokens:
             raise UserError(
                 f"SGLang's {max(0, fraction * free) / 2**30:.1f} GiB of each GPU leave no room beside its "

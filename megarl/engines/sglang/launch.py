@@ -116,6 +116,10 @@ def server_arguments(
         "log-level-http": "warning",
     }
     switches = ["skip-tokenizer-init", "sleep-on-idle"]
+    if model.takes_images:
+        options["image-processor-backend"] = "pil"  # as in the trainer
+        # Without the first, SGLang tokenises a prompt again. With the last, each rank has the whole tower.
+        switches += ["enable-token-space-processor", "no-allow-local-media-files", "mm-enable-dp-encoder"]
     if model.returns_routes:
         switches.append("enable-return-routed-experts")
     if model.has_shared_experts:

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megarl.config.engine import EngineLayout
+from megarl.engines.sglang.images import served_placeholder
 from megarl.models.adapter import Adapter
 from megarl.models.architecture import Architecture
 from megarl.models.entries import TableEntry
 from megarl.models.fp8 import BLOCK
 from megarl.models.pretrained import Pretrained
 from megarl.models.serving import linear_parameters, quantized_parameters
+from megarl.models.vision import Vision
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    """A model folder with only a config.json. The first sync brings the weights, so none are read."""
+    """A model folder without weights, which the first sync brings."""
 
     folder: Path
     dtype: str
@@ -23,28 +25,46 @@ class ServedModel:
     is_recurrent: bool = False
     has_shared_experts: bool = False
     adapter: Adapter | None = None
+    takes_images: bool = False
 
     @classmethod
     def write(
-        cls, source: Pretrained, dtype: str, layout: EngineLayout, folder: Path, returns_routes: bool
+        cls,
+        source: Pretrained,
+        dtype: str,
+        layout: EngineLayout,
+        folder: Path,
+        returns_routes: bool,
+        vision: Vision | None = None,
     ) -> "ServedModel":
-        """Writes config.json with every default spelled out, as SGLang has config classes of its own."""
+        """Writes config.json with every default spelled out, as SGLang has config classes of its own.
+
+        With `vision`, it writes the whole vision-language model, with its processor and tokenizer.
+        """
         model = source.architecture
         fields = source.config.to_dict() | dict(model.sglang.fields) | {"dtype": dtype}
+        files = vision.sglang_files(fields, served_placeholder(model)) if vision else {"config.json": fields}
         if layout.fp8:
-            fields["quantization_config"] = _fp8_config(model, layout)
+            files["config.json"]["quantization_config"] = _fp8_config(model, layout, bool(vision))
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(fields, indent=2))
+        for name, content in files.items():
+            (folder / name).write_text(json.dumps(content, indent=2))
+        if vision:
+            source.tokenizer_files.write(folder)
         is_recurrent = bool(model.recurrent_blocks)
         has_shared_experts = bool(model.experts and model.experts.shared_width)
-        return cls(folder, dtype, returns_routes, is_recurrent, has_shared_experts, source.adapter)
+        return cls(
+            folder, dtype, returns_routes, is_recurrent, has_shared_experts, source.adapter, bool(vision)
+        )
 
 
-def _fp8_config(model: Architecture, layout: EngineLayout) -> dict[str, object]:
+def _fp8_config(model: Architecture, layout: EngineLayout, is_nested: bool) -> dict[str, object]:
     """The quantisation config. It lists unquantised modules by their checkpoint and fused SGLang names."""
     quantized = set(quantized_parameters(model, layout))
     unquantized = [param for param in linear_parameters(model) if param not in quantized]
     names = [name for param in unquantized for name in (param.entries[0].sglang, *param.tensors)]
+    if is_nested:
+        names += [name.replace("model.", "model.language_model.", 1) for name in names]
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",

@@ -37,6 +37,7 @@ class Targets:
         self._quantized = set(quantized_parameters(model, layout))
         self._merged = adapter.entries.keys() - served_entries(adapter, layout).keys() if adapter else set()
         self._by_name = {p.kind for p in self.parameters if p.name.endswith(model.sglang.by_name)}
+        self._by_name |= {p.kind for p in self.parameters if p.entries[0].is_in_tower}
         self._sync_targets: dict[bool, list[Target]] = {}
 
     def of_sync(self, only_merged: bool = False) -> list[Target]:

@@ -5,6 +5,7 @@ import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from multiprocessing.reduction import ForkingPickler
 
 import torch
@@ -18,6 +19,7 @@ from megarl.engines.sglang.targets import Target, Targets
 from megarl.errors import RunError, UserError
 from megarl.models.placement import Placement, Shard
 from megarl.models.pretrained import Pretrained
+from megarl.models.vision import Vision
 from megarl.resharding.transfer import ShardedWeights, Tensors, carve
 
 
@@ -25,21 +27,31 @@ class WeightSender:
     """Syncs weights to SGLang. Each rank fills a buffer with its shards, and the leader sends handles."""
 
     def __init__(
-        self, source: Pretrained, layout: EngineLayout, server: Server | None, replicas: Replicas
+        self,
+        source: Pretrained,
+        layout: EngineLayout,
+        server: Server | None,
+        replicas: Replicas,
+        frozen_tower: Vision | None = None,
     ) -> None:
+        """The trainer's shards do not hold a `frozen_tower`, so each rank reads it from the checkpoint."""
+        self._frozen_tower = frozen_tower
         self._source, self.server, self.replicas, self._replica = source, server, replicas, replicas.own
         self.targets = Targets(source.architecture, layout, replicas.ranks, source.adapter)
         self.tensor_names: Sequence[str] = ()  # all of the server's tensors, set by `prove_sync`
         self._buffer = torch.empty(0)
 
-    def send(self, weights: ShardedWeights, version: int, targets: Sequence[Target]) -> int:
+    def send(
+        self, weights: ShardedWeights, version: int, targets: Sequence[Target], with_tower: bool = True
+    ) -> int:
         """Sends `targets`, and returns the bytes that this rank's part of the server received."""
         server, sent = self.server, 0
+        tower = self._tower_updates(weights) if with_tower else ()
         if server:
             server.attempt("/begin_weight_update")
         # torch never frees CUDA memory whose handle is not opened, so a lost server is given none.
         lost = self._replica.broadcast(server.lost if server else None)
-        for tensors, is_direct in self._updates(weights, targets):
+        for tensors, is_direct in chain(self._updates(weights, targets), tower):
             if lost:
                 continue  # other replicas still need this rank's part of each bucket
             sent += sum(tensor.nbytes for tensor in tensors.values())
@@ -76,6 +88,20 @@ class WeightSender:
             yield {name: bias.to(device, copy=True) for name, bias in biases.items()}, False
         if scales := [name for name in self.tensor_names if name.endswith((".k_scale", ".v_scale"))]:
             yield dict(zip(scales, torch.ones(len(scales), device=device), strict=True)), True
+
+    def _tower_updates(self, weights: ShardedWeights) -> Iterator[tuple[Tensors, bool]]:
+        """Yields the frozen tower by name, in buckets that are each one allocation."""
+        if not self._frozen_tower:
+            return
+        bucket: dict[str, Tensor] = {}
+        for number, (name, tensor) in enumerate(self._frozen_tower.stored_weights(weights.dtype), 1):
+            bucket[name] = tensor
+            is_full = sum(each.nbytes for each in bucket.values()) >= weights.bucket_bytes
+            if is_full or number == len(self._frozen_tower.shapes):
+                block = torch.cat([each.flatten() for each in bucket.values()]).to(self.replicas.device)
+                parts = zip(bucket.items(), block.split([t.numel() for t in bucket.values()]), strict=True)
+                yield {name: part.view(each.shape) for (name, each), part in parts}, False
+                bucket = {}
 
     def _finish(self, server: Server, version: int) -> None:
         server.attempt("/end_weight_update")

@@ -52,7 +52,7 @@ class Attend(Protocol):
 class ForwardPass:
     """The state that all layers share during one forward pass."""
 
-    positions: Tensor  # [tokens]
+    positions: Tensor  # as `Rope.cos_sin` takes them
     attend: Attend
     rotations: dict[tuple[int, ...], Callable[[Tensor], Tensor]] = field(default_factory=dict)
 
@@ -68,6 +68,7 @@ class LocalBlock:
     ) -> None:
         self.products = {name: Product.of(group, kernels) for name, group in self.find_linears(layer).items()}
         self._kernels = kernels
+        self.ends_layer = number if block is model.layers[number].blocks[-1] else None  # the layer's number
         self._block, self._layer, self._number, self._eps = block, layer, number, model.norm_eps
         self._normalise = centred_rms_norm if model.centred_norms else rms_norm
         self._normalise_rows = kernels.rms_norm if kernels and not model.centred_norms else self._normalise

@@ -20,6 +20,7 @@ from megarl.distributed.layout import Layout
 from megarl.kernels.selfcheck import FusionCheck
 from megarl.models.blocks.base import Block, SoftmaxAttention, implementation
 from megarl.models.blocks.rope import Rope
+from megarl.models.features import PlacedFeatures
 
 _Block = TypeVar("_Block", bound=Block)
 
@@ -88,6 +89,7 @@ class PackedTrees(PackedSeqParams):
     ops: ModuleType  # `triton_ops` or `torch_ops`
     recurrences: Mapping[int, Recurrence]  # by the convolution's kernel size
     routes: ForcedRoutes | None  # None if the routers choose for themselves
+    features: PlacedFeatures | None  # None without images
 
     def rotate(self, states: Tensor, rope: Rope | None) -> Tensor:
         """Applies rope by each token's depth in its prefix tree, which Megatron's own rope cannot do."""

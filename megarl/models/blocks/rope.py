@@ -57,8 +57,12 @@ class Rope:
         return 2 * len(self.frequencies)
 
     def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The cosines and sines, each [tokens, 1, dimensions / 2] in fp32."""
-        angles = positions[:, None, None].float() * _on_device(self.frequencies, positions.device)
+        """The cosines and sines, each [tokens, 1, dimensions / 2] in fp32.
+
+        `positions` is [tokens], or under three-axis rope [tokens, dimensions / 2].
+        """
+        by_frequency = positions.view(len(positions), 1, -1).float()
+        angles = by_frequency * _on_device(self.frequencies, positions.device)
         return angles.cos() * self.amplitude, angles.sin() * self.amplitude
 
 

@@ -1,7 +1,8 @@
 """The supported model families. Each is one file in this folder, named for its text model's `model_type`.
 
 A file defines `ARCHITECTURE`, the name of transformers' class, and `describe`, which picks the blocks. It may
-define `OTHER_TYPES`, which maps each further `model_type` with the same text model to its class.
+define `OTHER_TYPES`, which maps each further `model_type` with the same text model to its class, and
+`unwrap`, which turns such a type's `text_config` into this family's config.
 """
 
 import importlib
@@ -46,6 +47,7 @@ def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
         # The head belongs to the outer model.
         outer = {name: raw[name] for name in ("tie_word_embeddings", "quantization_config") if name in raw}
         text = {**raw["text_config"], **outer}
+        text = family.unwrap(text) if hasattr(family, "unwrap") else text
     text.pop("auto_map", None)
     if block_size(raw):
         del text["quantization_config"]

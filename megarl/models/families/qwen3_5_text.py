@@ -5,6 +5,7 @@ from megarl.models.blocks.attention import Attention, layer_types
 from megarl.models.blocks.delta_net import DeltaNet
 from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.mlp import DenseMLP
+from megarl.models.families.qwen3 import TOWER
 from megarl.models.fields import Fields, not_implemented
 
 ARCHITECTURE = "Qwen3_5ForCausalLM"
@@ -41,5 +42,5 @@ def with_mlp(fields: Fields, mlp: DenseMLP | Experts) -> Architecture:
         ),
     )
     layers = [Layer(blocks[kind], mlp) for kind in types]
-    untrained = ("model.visual.", "visual.", "mtp.")
+    untrained = (*TOWER, "mtp.")
     return Architecture.of(fields, layers, centred_norms=True, untrained=untrained, sglang=sglang)

@@ -1,12 +1,16 @@
-"""Qwen3-MoE: Qwen3's attention, and experts in some or all layers."""
+"""Qwen3-MoE: Qwen3's attention, and experts in some or all layers. It is also Qwen3-VL-MoE's text model."""
+
+from typing import Any
 
 from megarl.models.architecture import Architecture, Layer, Serving
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.mlp import DenseMLP
+from megarl.models.families import qwen3
 from megarl.models.fields import Fields
 
 ARCHITECTURE = "Qwen3MoeForCausalLM"
+OTHER_TYPES = {"qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration"}
 
 
 def describe(fields: Fields) -> Architecture:
@@ -20,4 +24,10 @@ def describe(fields: Fields) -> Architecture:
     sglang_ignores = "tie_word_embeddings" if fields.tie_word_embeddings else None
     if any(layer.mlp is dense for layer in layers):
         sglang_ignores = "mlp_only_layers and decoder_sparse_step"
-    return Architecture.of(fields, layers, sglang=Serving(sglang_ignores, has_attention_dp=True))
+    sglang = Serving(sglang_ignores, has_attention_dp=True)
+    return Architecture.of(fields, layers, untrained=qwen3.TOWER, sglang=sglang)
+
+
+def unwrap(text: dict[str, Any]) -> dict[str, Any]:
+    """transformers' Qwen3-VL-MoE always normalises the chosen experts' weights."""
+    return qwen3.unwrap(text) | {"norm_topk_prob": True}
