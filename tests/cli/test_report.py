@@ -457,7 +457,7 @@ def test_an_episodes_images_show_in_their_places_and_only_from_the_runs_own_fold
         Trajectory(0, n, "screens", "Look:<image>", "ok", 1.0, None, messages=messages) for n in range(2)
     ]
     write_trajectories(folder / "trajectories/train_000001.csv", 1, episodes, SimulatedRank(0, 1, []))
-    transcript = view(folder, tab="episodes").locator("#transcript")
+    transcript = view(folder, tab="trajectories").locator("#transcript")
     expect(transcript.locator("pre img")).to_have_js_property("naturalWidth", 1024)
     expect(transcript.locator("pre").first).to_have_text(
         f"Look:Not in this report: episode_images/{name_of(decoy)}"

@@ -19,7 +19,7 @@ from megarl.supervised.export_sft import export_best
 from megarl.tracking.reading import read_rows
 from tests.support import oracle
 from tests.support.forking import run_ranks
-from tests.support.judges import judging
+from tests.support.judges import mock_judge
 from tests.support.pictures import picture
 from tests.support.running import outcome, overrides, read_metrics, small_job, train_here, write_jsonl
 from tests.support.short_of_memory import Fault
@@ -103,7 +103,8 @@ def test_a_run_with_a_learning_tower_resumes_to_the_bit_exports_and_replays(seei
     with pytest.raises(UserError, match="the model's vision tower"):
         train_here(parts | {"train.freeze_vision": True, "run.allow_changes": "[train.freeze_vision]"})
     train_here(parts)
-    assert outcome(parts["run.dir"]) == outcome(run := whole["run.dir"])
+    run = whole["run.dir"]
+    assert outcome(parts["run.dir"]) == outcome(run)
 
     export_checkpoint(run, tmp_path / "exported", None, None)
     trained = oracle.read_tensors(run / "hf")
@@ -169,7 +170,7 @@ def test_exported_episodes_keep_their_images_and_train_on_the_tokens_that_were_s
 
 def test_an_agent_can_pass_its_rows_images_on_and_the_judge_sees_all_of_them(seeing_models, tmp_path):
     changes = dict(agent__fn=f"{SCREENS}:agent", train__steps=1, rollout__group_size=2, reward__fn="judge")
-    with judging() as judge:
+    with mock_judge() as judge:
         arguments = {f"reward.args.{name}": value for name, value in judge.args.items()}
         settings = job(seeing_models["qwen3_vl"], tmp_path, **changes) | arguments
         assert_equals_transformers(settings, train_here(settings))
@@ -192,7 +193,7 @@ def test_an_environments_image_stops_a_run_whose_model_takes_none_and_a_broken_o
     models, seeing_models, tmp_path
 ):
     settings = screens_job(models["llama"], tmp_path) | {"data.train": "null"}
-    with pytest.raises(UserError, match="gives images only to qwen3_5, .* not to llama"):
+    with pytest.raises(UserError, match=r"gives images only to qwen3_5, .* not to llama"):
         train_here(settings)
     broken = settings | {"model.path": seeing_models["qwen3_vl"], "env.args.fault": True, "train.steps": 50}
     with pytest.raises((UserError, RunError), match="an image is damaged"):
