@@ -11,14 +11,14 @@ from tools.gpu_check.jobs import JOBS
 from tools.gpu_check.lab import Lab, Skipped
 
 COMMAND = [sys.executable, "-m", "tools.gpu_check"]
-START_PROCESSES = ("shared_tensor", "time_step", *JOBS)
+SLOW = ("shared_tensor", "time_step", "image_steps", *JOBS)
 NEED_GPUS = [name for name, case in JOBS.items() if case.needs_deepep]
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in START_PROCESSES))
+        pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW))
         for name in CHECKS
         if name not in NEED_GPUS
     ],

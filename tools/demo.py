@@ -1,4 +1,4 @@
-"""Trains a recipe's demo, then shows answers from before and after: demo.py RECIPE [key=value ...]"""
+"""Trains a recipe's demo, then shows answers from before and after: demo.py NAME [key=value ...]"""
 
 import csv
 import importlib
@@ -7,22 +7,24 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import megarl
 from megarl.recipes.agent import lost_property
 from megarl.recipes.distill import sums
-from megarl.recipes.grpo import next_number
+from megarl.recipes.grpo import next_number, shapes
 
 RECIPES = Path(next_number.__file__).parents[1]
 DATA = Path("runs/demo-data")
 HELD_OUT = 20
+HELD_OUT_PICTURES, PICTURES = 48, 240
 SHOWN = 6
 
 
 def write_prompts() -> None:
     rows = next_number.rows()
-    DATA.mkdir(parents=True, exist_ok=True)
     games = [{"game": str(number)} for number in range(2 * HELD_OUT)]
     parts = {"eval": rows[:HELD_OUT], "train": rows[HELD_OUT:], "games": games}
     parts |= {
@@ -32,6 +34,18 @@ def write_prompts() -> None:
     shown = [{"prompt": row["prompt"], "completion": row["answer"]} for row in rows]
     parts |= {"sft-eval": shown[:HELD_OUT], "sft-train": shown[HELD_OUT:]}
     parts |= {"sums-eval": sums.rows()[:HELD_OUT], "sums-train": sums.rows()[HELD_OUT:]}
+    write_files(parts)
+
+
+def write_pictures() -> None:
+    folder, held_out = DATA / "shapes", range(HELD_OUT_PICTURES)
+    train = shapes.rows(folder, range(HELD_OUT_PICTURES, HELD_OUT_PICTURES + PICTURES))
+    blank = shapes.rows(folder, held_out, blank=True)
+    write_files({"shapes-train": train, "shapes-eval": shapes.rows(folder, held_out), "shapes-blank": blank})
+
+
+def write_files(parts: dict[str, list[Any]]) -> None:
+    DATA.mkdir(parents=True, exist_ok=True)
     for name, part in parts.items():
         (DATA / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
@@ -47,7 +61,7 @@ def show_losses(folder: Path) -> None:
     print(f"\nLoss on the held-out answers: {losses[0]:.3f} before, {losses[-1]:.3f} after.\n")
 
 
-def show_answers(folder: Path) -> None:
+def show_answers(folder: Path, when_blank: float | None) -> None:
     evaluations = sorted((folder / "trajectories").glob("eval_*.csv"))
     before, after = read_answers(evaluations[0]), read_answers(evaluations[-1])
     print("\nOn held-out questions:")
@@ -57,11 +71,26 @@ def show_answers(folder: Path) -> None:
             print(f"    {when:<7}{float(answer['reward']):.2f}  {answer['response']!r}")
     first, last = (sum(float(answer["reward"]) for answer in each) / len(each) for each in (before, after))
     print(f"\nReward on the held-out questions: {first:.2f} before, {last:.2f} after.\n")
+    if when_blank is not None:
+        print(
+            f"With the pictures blanked: {when_blank:.2f} after. Chance is {1 / len(shapes.COLOURS):.2f}.\n"
+        )
     print(f"  every answer         {folder / 'trajectories'}")
 
 
-def show_results(folder: Path, recipe: str) -> None:
-    (show_losses if recipe == "sft" else show_answers)(folder)
+def reward_without_pictures(command: list[str], folder: Path) -> float:
+    """Evaluates the exported model on the held-out questions, with white pictures in place of theirs."""
+    with tempfile.TemporaryDirectory() as blind:
+        changes = [f"model.path={folder / 'hf'}", f"data.eval={DATA / 'shapes-blank.jsonl'}", "train.steps=0"]
+        subprocess.run([*command, *changes, "lora.rank=0", f"run.dir={blind}"], check=True)
+        return float(json.loads(Path(blind, "metrics.jsonl").read_text())["eval/mean"])
+
+
+def show_results(folder: Path, recipe: str, when_blank: float | None) -> None:
+    if recipe == "sft":
+        show_losses(folder)
+    else:
+        show_answers(folder, when_blank)
     print(f"  the trained model    {folder / 'hf'}")
     print(f"  metrics              {folder / 'metrics.jsonl'}")
     tensorboard = os.path.relpath(Path(sys.executable).with_name("tensorboard"))
@@ -69,16 +98,19 @@ def show_results(folder: Path, recipe: str) -> None:
 
 
 def main() -> int:
-    write_prompts()
-    recipe, *overrides = sys.argv[1:]
-    arguments = [str(RECIPES / recipe / "demo.yaml"), *overrides]
+    name, *overrides = sys.argv[1:]
+    has_pictures = name == "vision"
+    (write_pictures if has_pictures else write_prompts)()
+    recipe, file = ("grpo", "demo_vision.yaml") if has_pictures else (name, "demo.yaml")
+    arguments = [str(RECIPES / recipe / file), *overrides]
+    command = [sys.executable, "-m", f"megarl.recipes.{recipe}", *arguments]
     signal.signal(signal.SIGINT, lambda *unused: None)  # the recipe gets it too, and saves before it ends
-    status = subprocess.call([sys.executable, "-m", f"megarl.recipes.{recipe}", *arguments])
+    status = subprocess.call(command)
     if status == 0:
         defaults = getattr(importlib.import_module(f"megarl.recipes.{recipe}.__main__"), "DEFAULTS", [])
         folder = Path(megarl.load_config([*defaults, *arguments]).run.dir)
         if (folder / "status").read_text().strip() == "finished":
-            show_results(folder, recipe)
+            show_results(folder, recipe, reward_without_pictures(command, folder) if has_pictures else None)
     return status
 
 

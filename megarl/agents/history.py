@@ -96,9 +96,7 @@ class History:
         path = path_to(self._last) if self._last else []
         path = [node for node in path if not node.message.call_opening]
         first = next((number for number, node in enumerate(path) if node.turn), 0)
-        pairs = [(_opening_of(node), _as_text(node)) for node in path[first:]]
-        continuation = [message | {"content": opening + message["content"]} for opening, message in pairs]
-        return [node.message for node in path[:first]], continuation
+        return [node.message for node in path[:first]], [_with_opening(node) for node in path[first:]]
 
     @property
     def last_opening(self) -> str:
@@ -166,6 +164,11 @@ class History:
 
 def _opening_of(node: Node) -> str:
     return node.parent.message.call_opening if node.parent else ""
+
+
+def _with_opening(node: Node) -> MessageDict:
+    message, opening = _as_text(node), _opening_of(node)
+    return message | {"content": opening + message["content"]} if opening else message
 
 
 def _is_ambiguous(message: Message, reply: _Delivered) -> bool:

@@ -25,9 +25,11 @@ class CallForm:
     name_in_id: bool = False  # the template renders a call's id, and not its name
     in_content: bool = False  # the template ignores calls, so they go into the message's text
 
-    def as_dict(self, message: Message) -> MessageDict:
-        """The message as the template receives it."""
+    def as_dict(self, message: Message, text_as_part: bool) -> MessageDict:
+        """The message as the template receives it. With `text_as_part`, no content is a plain string."""
         fields = message.as_dict()
+        if text_as_part and isinstance(fields["content"], str):
+            fields["content"] = [Text(fields["content"]).as_dict()]
         if "reasoning_content" in fields:  # each template reads one of these three, if any
             fields["thinking"] = fields["reasoning"] = fields["reasoning_content"]
         for call in fields.get("tool_calls", ()) if self.arguments_as_text else ():

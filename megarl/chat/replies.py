@@ -31,7 +31,7 @@ def with_replies_parsed(messages: Sequence[MessageDict], tools: Sequence[Json]) 
     """The messages as TRL passes them to a reward: reasoning and calls parsed, and tool results named."""
     parsed, unanswered = [], []
     for message in messages:
-        if message["role"] == "assistant":
+        if message["role"] == "assistant" and isinstance(message["content"], str):
             reply = read_reply(message["content"], closes_reasoning(message["content"]), tools)
             message = message | reply.with_text(reply.text.strip()).as_dict()
             unanswered = [call["function"]["name"] for call in message.get("tool_calls", ())]

@@ -67,6 +67,11 @@ class Chat:
         self._bos = tokenizer.bos_token_id
         self._uses_bos = tokenizer.encode("")[:1] == [self._bos]
         self._efforts: dict[str, str] = {}  # each `reasoning_effort`, and the nearest supported one
+        # SmolVLM's template reads only lists of parts, and would silently drop a string.
+        self._text_as_part = False
+        if not self._shows_text():
+            self._text_as_part = True
+            self._text_as_part = self._shows_text()
         self._call_form = self._find_call_form()
         self.markers, self._endings = self._find_markers()
         self._unsupported_roles = self._find_unsupported_roles()
@@ -249,7 +254,7 @@ class Chat:
     def _apply(
         self, messages: Sequence[Message], tools: Sequence[Json], form: CallForm | None = None, **ending: bool
     ) -> str:
-        dicts = list(map((form or self._call_form).as_dict, messages))
+        dicts = [(form or self._call_form).as_dict(message, self._text_as_part) for message in messages]
         options = {"tools": list(tools) or None, **self._variables, **ending}
         layout = self.image_layout
         images = [image for message in messages for image in message.images] if layout else []
@@ -268,6 +273,10 @@ class Chat:
         with suppress(UserError):
             return "" if self.is_raw else self._apply(messages, (), form, add_generation_prompt=True)
         return ""
+
+    def _shows_text(self) -> bool:
+        text = self._try([_USER, _REPLY, _USER], CallForm())
+        return _USER.text in text and _REPLY.text in text
 
     def _find_markers(self) -> tuple[list[str], tuple[str, ...]]:
         """The markers that the template puts around messages, and the tokens that may end a reply."""

@@ -9,7 +9,7 @@ from tests.support.running import ROOT, overrides, small_job, write_jsonl
 
 REAL = sorted(
     [
-        *ROOT.glob("recipes/*/qwen*.yaml"),
+        *(path for path in ROOT.glob("recipes/*/qwen*.yaml") if "screenshots" not in path.name),
         *ROOT.glob("recipes/*/glm*.yaml"),
         *ROOT.glob("recipes/*/deepseek*.yaml"),
     ]

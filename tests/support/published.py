@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.support import seeing
 from tests.support.running import ROOT
 from tests.support.tiny import make_tokenizer
 
@@ -22,9 +23,20 @@ SHAPES = {
 }
 
 
+def describe_with_images(name, folder):
+    """As `describe`, with an image processor, and the image tokens at the ids of the tiny tokenizer."""
+    config = describe(name, folder) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | seeing.QWEN_IDS))
+    seeing.write_tokenizer(folder, "".join(seeing.SPECIAL[:3]))
+    processor = dict(seeing.QWEN_PROCESSOR, patch_size=16, size=dict(shortest_edge=2**16, longest_edge=2**24))
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
 def describe(name, folder):
     make_tokenizer().save_pretrained(folder)
-    if (real := CONFIGS / f"{name.partition('/')[2]}.json").exists():
+    real = (CONFIGS.with_name("newer") if "-VL-" in name else CONFIGS) / f"{name.partition('/')[2]}.json"
+    if real.exists():
         shutil.copy(real, folder / "config.json")
         return folder
     if name not in SHAPES:

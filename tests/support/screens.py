@@ -13,8 +13,9 @@ from tests.support.pictures import encoded, picture
 class Screens:
     """Shows three screens in three forms. The last is a file that it overwrites, as screenshot tools do."""
 
-    def __init__(self, folder, fault=None):
+    def __init__(self, folder, fault=None, text="<|image_pad|>"):
         self.file, self.fault, self.turn = Path(folder, f"screen-{id(self)}.png"), fault, 0
+        self.text = text
 
     def reset(self, row, seed):
         self.seed = seed % 1000
@@ -29,7 +30,7 @@ class Screens:
             return megarl.Step(picture(self.seed + 1, 16, 32))
         if self.turn == 2:
             picture(len(reply) % 2).save(self.file)
-            parts = [{"type": "text", "text": "<|image_pad|>"}, {"type": "image", "image": str(self.file)}]
+            parts = [{"type": "text", "text": self.text}, {"type": "image", "image": str(self.file)}]
             return megarl.Step([{"role": "user", "content": parts}])
         self.file.write_text("overwritten")
         return megarl.Step(reward=sum(map(ord, reply)) % 7 / 6, done=True)

@@ -106,20 +106,22 @@ def make_model(folder, kind, seed=0, **changes):
         }
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     is_idefics = kind == "idefics3"
-    tokenizer = tiny.make_tokenizer(
-        TEMPLATE.replace("MARK", "<image>" if is_idefics else "".join(SPECIAL[:3]))
-    )
-    tokenizer.add_tokens(SPECIAL, special_tokens=True)
-    tokenizer.save_pretrained(folder)
-    settings = json.loads((folder / "tokenizer_config.json").read_text())  # else it would load as Qwen's
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps(settings | dict(tokenizer_class="PreTrainedTokenizerFast"))
-    )
+    write_tokenizer(folder, "<image>" if is_idefics else "".join(SPECIAL[:3]))
     processor = IDEFICS_PROCESSOR if is_idefics else QWEN_PROCESSOR
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     if is_idefics:
         (folder / "processor_config.json").write_text(json.dumps(dict(image_seq_len=4)))
     return folder
+
+
+def write_tokenizer(folder, mark):
+    tokenizer = tiny.make_tokenizer(TEMPLATE.replace("MARK", mark))
+    tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"  # without this class, it would load as Qwen's
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | dict(tokenizer_class="PreTrainedTokenizerFast"))
+    )
 
 
 class SeeingModels:

@@ -136,24 +136,41 @@ def test_a_real_server_gives_the_same_update_as_a_local_teacher(
             stopping_on(student, tmp_path / "a", EOS),
             stopping_on(teacher, tmp_path / "b", END),
         )
+    common = dict(rollout__temperature=1, env__cls=f"{ROOT}/tests/support/envs.py:Uneven")
+    remote = taught_job(student, tmp_path / "remote", **common)
+    local = taught_job(student, tmp_path / "local", teacher__path=teacher, **common)
+    assert_server_teaches_alike(remote, local, site, monkeypatch)
+
+
+@pytest.mark.slow
+def test_a_real_server_sees_the_same_images_as_a_local_teacher(seeing_models, site, tmp_path, monkeypatch):
+    """Stock SGLang cannot score a sampled placeholder, and this seed samples none."""
+    common = dict(rollout__temperature=1, rollout__max_new_tokens=2, rollout__prompts_per_step=1)
+    common |= dict(
+        env__cls="tests.support.screens:Screens", env__args__folder=tmp_path, env__args__text="next"
+    )
+    student, teacher = seeing_models["qwen3_5"], seeing_models["qwen3_vl"]
+    remote = taught_job(student, tmp_path / "remote", **common)
+    local = taught_job(student, tmp_path / "local", teacher__path=teacher, **common)
+    assert_server_teaches_alike(remote, local, site, monkeypatch)
+
+
+def assert_server_teaches_alike(remote, local, site, monkeypatch):
     config = EngineConfig(max_context=250)
-    arguments = server_arguments(ServedModel(teacher, "float32"), config, site, "its-key")
+    arguments = server_arguments(ServedModel(local["teacher.path"], "float32"), config, site, "its-key")
     arguments.remove("--skip-tokenizer-init")
     arguments.remove("--load-format=dummy")
-    server, python = Server(site.port, "its-key", tmp_path / "log", 300), find_python(config)
+    server, python = Server(site.port, "its-key", local["run.dir"].with_name("log"), 300), find_python(config)
     monkeypatch.setenv("TEACHER_KEY", "its-key")
-    common = dict(rollout__temperature=1, env__cls=f"{ROOT}/tests/support/envs.py:Uneven")
-    address = dict(teacher__url=f"http://127.0.0.1:{site.port}/v1", teacher__api_key_env="TEACHER_KEY")
-    remote = taught_job(student, tmp_path / "remote", **common, **address)
+    address = {"teacher.url": f"http://127.0.0.1:{site.port}/v1", "teacher.api_key_env": "TEACHER_KEY"}
     try:
         server.start(
             python, arguments, server_environment(os.environ | FORKED_SGLANG, python, "float32", 1, site)
         )
         server.wait_until_healthy()
-        theirs = train_here(remote, "distill")
+        theirs = train_here(remote | address, "distill")
     finally:
         server.stop()
-    local = taught_job(student, tmp_path / "local", teacher__path=teacher, **common)
     for step, other in zip(train_here(local, "distill"), theirs, strict=True):
         assert (
             step["teacher/kl"] == pytest.approx(other["teacher/kl"], rel=1e-5) and step["rollout/turns"] > 1

@@ -264,6 +264,7 @@ def test_real_templates_place_images_in_prompts_and_tool_results_but_not_at_a_ty
     found = PromptImages.of(source.vision, [first, second]).occurrences(ids)
     assert [image for image, _ in found] == [first, second, first]
     assert (ids == source.vision.placeholder_id).sum() == 2 and "and" in chat.decode(ids.tolist())
+    assert "no picture" in chat.render([Message.of("user", "no picture")])
     store.close()
 
 

@@ -8,6 +8,7 @@ import PIL.Image
 import pyarrow.parquet as pq
 import pytest
 import torch
+import transformers
 
 from megarl.cli.check import check
 from megarl.cli.export import export_checkpoint
@@ -22,6 +23,7 @@ from tests.support.forking import run_ranks
 from tests.support.judges import mock_judge
 from tests.support.pictures import picture
 from tests.support.running import outcome, overrides, read_metrics, small_job, train_here, write_jsonl
+from tests.support.seeing import image_ids
 from tests.support.short_of_memory import Fault
 
 SCREENS = "tests.support.screens"
@@ -77,7 +79,7 @@ def test_screens_in_several_turns_train_as_in_transformers(seeing_models, tmp_pa
     stored = [oracle.read_tensors(folder) for folder in (seeing_models[kind], tmp_path / "run/hf")]
     assert len({tuple(sorted((name, t.shape) for name, t in each.items())) for each in stored}) == 1
     rows = oracle.read_rows(tmp_path / "run/rollouts/step_000001.parquet")
-    assert len(rows) == 8 and all(len(row["images"]) == 3 for row in rows)
+    assert [*{row["episode_id"]: len(row["images"]) for row in rows}.values()] == [3] * 8
 
 
 def test_a_frozen_tower_encodes_each_picture_once_for_engine_actor_reference_and_critic(
@@ -122,7 +124,7 @@ def test_a_run_with_a_learning_tower_resumes_to_the_bit_exports_and_replays(seei
 
 def test_a_rerun_moves_the_earlier_runs_images_with_its_trajectories(seeing_models, tmp_path):
     for _ in range(2):
-        train_here(job(seeing_models["qwen3_vl"], tmp_path, train__steps=1))
+        train_here(job(seeing_models["qwen3_vl"], tmp_path, train__steps=1, checkpoint__every=0))
     for run in (tmp_path / "run", tmp_path / "run/previous/1"):
         rows = [row for row in read_rows(run / "trajectories/train_000001.csv") if row["messages"]]
         paths = {json.loads(row["messages"])[0]["content"][1]["image"] for row in rows}
@@ -130,42 +132,60 @@ def test_a_rerun_moves_the_earlier_runs_images_with_its_trajectories(seeing_mode
         assert {row["prompt"] for row in rows} == {"see <image>?"}
 
 
-def test_exported_episodes_keep_their_images_and_train_on_the_tokens_that_were_sampled(
-    seeing_models, tmp_path
-):
-    model = seeing_models["qwen3_vl"]
-    rows = [{"prompt": "see", "completion": "it", "image": f"{number}.png"} for number in range(3)]
-    settings = job(model, tmp_path, train__steps=1, sft__rows_per_step=3, data__shuffle=False)
-    sft = {
-        k: v for k, v in settings.items() if not k.startswith(("reward", "rollout")) or k == "rollout.save"
-    }
-    (step,) = train_here(sft | {"data.train": write_jsonl(tmp_path / "sft.jsonl", rows)}, "sft")
-    saved, first = oracle.read_rows(tmp_path / "run/rollouts/step_000001.parquet"), oracle.load_model(model)
-    loss = -torch.cat([oracle.token_scores(first, row, 1)[0] for row in saved]).mean()
-    assert step["actor/loss"] == pytest.approx(loss.item(), rel=1e-5) and all(row["images"] for row in saved)
+def loss_in_transformers(model, conversations):
+    """The mean loss on the assistant's tokens. A message is its role and its texts and pictures."""
+    tokenizer, network, scores = (
+        transformers.AutoTokenizer.from_pretrained(model),
+        oracle.load_model(model),
+        [],
+    )
+    for messages in conversations:
+        ids, labels, images = [], [], []
+        for role, *parts in messages:
+            ids += tokenizer.encode(f"{role[0]}:", add_special_tokens=False)
+            start = len(ids)
+            for part in [*parts, "</s>"]:
+                if isinstance(part, str):
+                    ids += tokenizer.encode(part, add_special_tokens=False)
+                else:
+                    images.append(dict(path=part, offset=len(ids) + 1))
+                    ids += image_ids(model, PIL.Image.open(part))
+            labels += [-100] * (start - len(labels))
+            labels += ids[start:] if role == "assistant" else [-100] * (len(ids) - start)
+        row = dict(input_ids=ids[:-1], labels=labels[1:], images=images)
+        scores.append(oracle.token_scores(network, row, 1)[0])
+    return pytest.approx(-torch.cat(scores).mean().item(), rel=1e-5)
 
-    train_here(
-        screens_job(
-            model,
-            tmp_path / "rl",
-            train__steps=1,
-            rollout__stop="[a, e, i, o, u, A, E]",
-            rollout__group_size=8,
-        )
-    )
-    assert export_best(tmp_path / "rl/run", tmp_path / "best.jsonl", min_reward=-1, per_prompt=1) == 2
+
+def test_supervised_rows_and_exported_episodes_train_on_their_images(seeing_models, tmp_path):
+    model = seeing_models["qwen3_vl"]
+    settings = job(model, tmp_path, train__steps=1, sft__rows_per_step=3)
+    sft = {key: value for key, value in settings.items() if not key.startswith(("reward", "rollout"))}
+    rows = [{"prompt": "see", "completion": "it", "image": f"{number}.png"} for number in range(3)]
+    (step,) = train_here(sft | {"data.train": write_jsonl(tmp_path / "sft.jsonl", rows)}, "sft")
+    shown = [[("user", tmp_path / row["image"], "see"), ("assistant", "it")] for row in rows]
+    assert step["actor/loss"] == loss_in_transformers(model, shown)
+
+    changes = dict(train__steps=1, rollout__stop="[a, e, i, o, u, A, E]", rollout__group_size=8)
+    train_here(screens_job(model, tmp_path / "rl", **changes))
+    best = tmp_path / "best.jsonl"
+    assert export_best(tmp_path / "rl/run", best, min_reward=-1, per_prompt=1) == 2
     shutil.rmtree(tmp_path / "rl")
-    train_here(
-        sft
-        | {"data.train": tmp_path / "best.jsonl", "run.dir": tmp_path / "again", "data.allow": "image_marks"},
-        "sft",
-    )
-    for row in oracle.read_rows(tmp_path / "again/rollouts/step_000001.parquet"):
-        assert [PIL.Image.open(image["path"]).size for image in row["images"]] == [
-            (40, 16),
-            (16, 32),
-            (24, 16),
-        ]
+    again = {"data.train": best, "run.dir": tmp_path / "again", "sft.rows_per_step": 2}
+    (step,) = train_here(sft | again | {"data.allow": "image_marks"}, "sft")
+
+    def parts(content):
+        return (
+            [content]
+            if isinstance(content, str)
+            else [p.get("text") or tmp_path / p["image"] for p in content]
+        )
+
+    exported = [json.loads(line)["messages"] for line in best.read_text().splitlines()]
+    shown = [[(message["role"], *parts(message["content"])) for message in each] for each in exported]
+    assert step["actor/loss"] == loss_in_transformers(model, shown)
+    sizes = [PIL.Image.open(part).size for _, *rest in shown[0] for part in rest if not isinstance(part, str)]
+    assert sizes == [(40, 16), (16, 32), (24, 16)]
 
 
 def test_an_agent_can_pass_its_rows_images_on_and_the_judge_sees_all_of_them(seeing_models, tmp_path):
@@ -228,7 +248,7 @@ def test_peft_loads_an_adapter_that_was_trained_on_images(seeing_models, tmp_pat
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_pass_that_runs_out_of_memory_gives_the_tower_the_same_gradient(seeing_models, tmp_path, backward):
     settings = job(seeing_models["qwen3_vl"], tmp_path, train__freeze_vision=False, train__steps=1)
-    with Fault(calls=(3,), backward=backward) as fault:  # the test picture takes the first pass
+    with Fault(calls=(6,), backward=backward) as fault:  # the test picture takes four passes
         metrics = train_here(settings | {"train.micro_batch_tokens": 50})
     assert fault.raised == 1
     assert_equals_transformers(settings, metrics)

@@ -38,8 +38,11 @@ def open_and_read(path: Path) -> tuple[float, float]:
         shuffle=True,
     )
     assert all(order[position].example.messages for position in range(100))
-    peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
-    return time.perf_counter() - started, int(peak) / 1024
+    return time.perf_counter() - started, peak_mib()
+
+
+def peak_mib() -> float:
+    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def main() -> None:

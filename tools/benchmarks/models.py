@@ -1,5 +1,6 @@
 """Checkpoints with random weights, and a tokenizer of one token a character."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -77,8 +78,30 @@ GLM_4_5_AIR: Shape = dict(
     rope_theta=1e6,
 )
 DEEPSEEK_V3: Shape = dict(model_type="deepseek_v3", rope_theta=1e4)  # whose sizes are transformers' defaults
+SMALL_TOWER: Shape = dict(
+    depth=3,
+    hidden_size=32,
+    intermediate_size=64,
+    num_heads=2,
+    patch_size=16,
+    deepstack_visual_indexes=[0, 1, 2],
+)
 
-_TEMPLATE = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
+_TEMPLATE = (
+    "{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{{ part.text or '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endif %}{{ eos_token }}{% endfor %}"
+)
+_VISION_TOKENS = {name: f"<|{name}|>" for name in ("vision_start", "vision_end")}
+_VISION_TOKENS |= {name: f"<|{name}_pad|>" for name in ("image", "video")}
+_THREE_AXES = dict(rope_type="default", rope_theta=1e4, mrope_section=[24, 20, 20], mrope_interleaved=True)
+_IMAGE_PROCESSOR = dict(
+    image_processor_type="Qwen2VLImageProcessor",
+    size=dict(shortest_edge=1 << 12, longest_edge=1 << 20),
+    patch_size=16,
+    image_mean=[0.5] * 3,
+    image_std=[0.5] * 3,
+)
 
 
 def with_experts(shape: Shape, experts: int, active: int, width: int) -> Shape:
@@ -88,24 +111,48 @@ def with_experts(shape: Shape, experts: int, active: int, width: int) -> Shape:
 
 def write_model(folder: Path, shape: Shape) -> str:
     """Writes a checkpoint, unless it exists already. Token 0 ends a reply."""
+    config = transformers.AutoConfig.for_model(**shape, eos_token_id=0)
+    return _write(folder, transformers.AutoModelForCausalLM, config, _tokenizer(shape["vocab_size"]))
+
+
+def write_seeing_model(folder: Path, shape: Shape, tower: Shape) -> str:
+    """Writes the Qwen3-VL checkpoint whose language model has a Qwen3 `shape`, with or without experts."""
+    model_type = shape["model_type"].replace("qwen3", "qwen3_vl")
+    text = dict(shape, model_type=f"{model_type}_text", eos_token_id=0, rope_parameters=_THREE_AXES)
+    tokenizer = _tokenizer(shape["vocab_size"] - len(_VISION_TOKENS))
+    tokenizer.add_tokens(list(_VISION_TOKENS.values()), special_tokens=True)
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=text,
+        vision_config=dict(tower, out_hidden_size=shape["hidden_size"]),
+        tie_word_embeddings=shape.get("tie_word_embeddings", False),
+        **{
+            f"{name}_token_id": tokenizer.convert_tokens_to_ids(token)
+            for name, token in _VISION_TOKENS.items()
+        },
+    )
+    _write(folder, transformers.AutoModelForImageTextToText, config, tokenizer)
+    (folder / "preprocessor_config.json").write_text(json.dumps(_IMAGE_PROCESSOR))
+    return str(folder)
+
+
+def _write(folder: Path, auto_model: Any, config: Any, tokenizer: Any) -> str:
     if not folder.exists():
         torch.manual_seed(0)
-        config, partial = (
-            transformers.AutoConfig.for_model(**shape, eos_token_id=0),
-            folder.with_suffix(".new"),
-        )
+        partial = folder.with_suffix(".new")
         with local_device():
-            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
-                partial
-            )
-        # Letters stand for the whole vocabulary, so that any reply decodes to some text.
-        letters = Tokenizer(models.BPE({_letter(code): code for code in range(shape["vocab_size"])}, []))
-        tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=letters, eos_token="\0", pad_token="\1", chat_template=_TEMPLATE
-        )
+            auto_model.from_config(config, dtype=torch.bfloat16).save_pretrained(partial)
         tokenizer.save_pretrained(partial)
         partial.rename(folder)
     return str(folder)
+
+
+def _tokenizer(size: int) -> Any:
+    """Letters stand for the whole vocabulary, so that any reply decodes to some text."""
+    letters = Tokenizer(models.BPE({_letter(code): code for code in range(size)}, []))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=letters, eos_token="\0", pad_token="\1", chat_template=_TEMPLATE
+    )
 
 
 def _letter(code: int) -> str:

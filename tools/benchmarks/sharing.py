@@ -18,9 +18,9 @@ from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
 from megarl.distributed.startup import open_mesh
 from megarl.estimates.memory import MemoryModel
-from megarl.models.pretrained import Pretrained
 from megarl.rollout.store import SampleFiles
 from megarl.samples import IGNORED, Integers, Sample, SampleIndex, SampleInfo
+from megarl.trainer.inputs import open_source
 from megarl.trainer.resolve import resolve
 from tools.benchmarks.workloads import MODEL
 
@@ -62,11 +62,11 @@ class Bench:
     """An actor whose updates only compute the gradient."""
 
     def __init__(self, model: str, mesh: Mesh, *changes: str) -> None:
-        source = Pretrained(model)
         settings = [f"model.path={model}", "env.cls=none", "rollout.engine=local", "rollout.max_new_tokens=1"]
         # The samples' logprobs are made up, so they must not weigh the tokens.
         settings += ["algorithm.estimator=reinforce_pp", "algorithm.importance=none"]
         config = megarl.load_config([*settings, *changes])
+        source = open_source(config)
         self._config = config = resolve(config, source, 1, mesh.device.type == "cuda")
         self.actor = megarl.Actor(source, config.model, config.train, mesh)
 

@@ -14,7 +14,7 @@ from statistics import fmean, median
 import psutil
 
 from tools.benchmarks.releases import RELEASE, RELEASES, tree_of
-from tools.benchmarks.workloads import MODEL, read_steps, settings, write_rows
+from tools.benchmarks.workloads import WORKLOADS, read_steps, settings, write_rows
 
 # Without oneDNN, which TRL does not get either.
 WITH_MKL = """
@@ -51,7 +51,8 @@ def peak_gib(command: list[str], folder: Path) -> float:
 
 def command_for(trainer: str, rows: Path, folder: Path, options: argparse.Namespace) -> list[str]:
     if trainer == "trl":
-        arguments = options.workload, rows, folder, options.trl_steps, MODEL, options.lora
+        model = WORKLOADS[options.workload].model
+        arguments = options.workload, rows, folder, options.trl_steps, model, options.lora
         return [os.path.abspath(options.trl_python), "-m", "tools.benchmarks.trl_peer", *map(str, arguments)]
     ours = settings(options.workload, rows, folder, options.steps)
     ours += [f"lora.rank={options.lora}"] if options.lora else []
@@ -71,7 +72,7 @@ def order_of_runs(trainers: list[str], rounds: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=["short", "gsm8k"])
+    parser.add_argument("workload", choices=["short", "gsm8k", "shapes"])
     parser.add_argument("--steps", type=int, default=5, help="in a run; the first is not counted")
     parser.add_argument("--rounds", type=int, default=2, help="in each, every trainer but TRL runs once")
     parser.add_argument("--trl-steps", type=int, default=2, help="in its one run; the first is not counted")
@@ -82,6 +83,8 @@ def main() -> None:
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="which commit 2cbe135 lacks")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl")
     options = parser.parse_args()
+    if options.workload == "shapes":  # the releases take no images
+        options.trainers = [trainer for trainer in options.trainers if trainer not in RELEASES]
     if options.workload == "gsm8k" and not options.gsm8k:
         parser.error("this workload needs --gsm8k")
     if min(options.steps, options.trl_steps) < 2 or options.rounds < 1:

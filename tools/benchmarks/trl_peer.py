@@ -11,7 +11,7 @@ import torch
 import transformers
 import trl
 
-from tools.benchmarks.workloads import MODEL, WORKLOADS, reward
+from tools.benchmarks.workloads import IMAGE_SETTINGS, MODEL, WORKLOADS, reward
 
 MICRO_BATCH = 8
 
@@ -58,6 +58,15 @@ def common_options(folder: str, steps: int, lr: float) -> dict[str, Any]:
     return {**learning, **device, **output}
 
 
+def with_frozen_tower(path: str) -> tuple[Any, Any]:
+    """SmolVLM and its processor, set up as in megarl's run. A tower that learnt would only slow TRL."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32)
+    for part in (model.model.vision_model, model.model.connector):
+        part.requires_grad_(False)
+    load: Any = transformers.AutoProcessor.from_pretrained
+    return model, load(path, image_seq_len=16, padding_side="left", **IMAGE_SETTINGS)
+
+
 def main(name: str, rows: str, folder: str, steps: str, model: str = MODEL, rank: str = "0") -> None:
     work = WORKLOADS[name]
     sizes = dict(
@@ -70,16 +79,22 @@ def main(name: str, rows: str, folder: str, steps: str, model: str = MODEL, rank
         shuffle_dataset=False, **sizes, beta=0.0, **common_options(folder, int(steps), work.lr)
     )
     prompts = datasets.Dataset.from_list([json.loads(line) for line in Path(rows).read_text().splitlines()])
-    adapter = None
+    adapter = processor = None
+    network: Any = model
+    if "image" in prompts.column_names:
+        prompts = prompts.cast_column("image", datasets.Image())
+        network, processor = with_frozen_tower(model)
+        options.model_init_kwargs = None
     if int(rank):
         import peft
 
         adapter = peft.LoraConfig(r=int(rank), lora_alpha=32, target_modules="all-linear")
     trl.GRPOTrainer(
-        model,
+        network,
         score,
         options,
         prompts,
+        processing_class=processor,
         peft_config=adapter,
         callbacks=[Recorder(Path(folder) / "metrics.jsonl")],
     ).train()

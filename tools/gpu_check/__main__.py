@@ -40,6 +40,8 @@ CHECKS = {
     "lora": "families",
     "expert_adapters": "families",
     "teacher": "families",
+    "image_gradients": "vision",
+    "image_steps": "vision",
     **dict.fromkeys(JOBS, "ranks"),
     "shared_tensor": "memory",
     "offload": "memory",

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,8 @@ def experts(lab: Lab) -> None:
 def compare_gradients(lab: Lab, model: str, limit: float) -> None:
     # Megatron 0.21 has a kernel for an untied embedding's gradient, from 3,073 tokens on.
     samples = one_prompt(24, 4, 12) if lab.toy else one_prompt(600, 4, 400)
-    expected = _gradients_of_transformers(model, samples, lab.device)
+    exact = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    expected = gradients_of_transformers(exact, samples, lab.device)
     with open_mesh(Layout()) as mesh:
         for label, recompute, share in (
             ("flat", False, False),
@@ -80,20 +81,26 @@ def compare_gradients(lab: Lab, model: str, limit: float) -> None:
             bench = Bench(model, mesh, BF16, f"train.recompute={recompute}")
             first, second = (bench.update(samples, share, keep_gradient=False).metrics for _ in range(2))
             lab.figures[f"{label}: forward repeats"] = first["actor/entropy"] == second["actor/entropy"]
-            lab.figures[f"{label}: error"] = relative_error(_gradients_of(bench, expected), _flat(expected))
+            lab.figures[f"{label}: error"] = relative_error(
+                flat(gradients_of(bench, expected)), flat(expected)
+            )
             assert lab.figures[f"{label}: forward repeats"] and lab.figures[f"{label}: error"] < limit, label
 
 
-def _gradients_of_transformers(
-    path: str, samples: Sequence[Sample], device: torch.device
+def gradients_of_transformers(
+    model: Any,
+    samples: Sequence[Sample],
+    device: torch.device,
+    more_inputs: Callable[[Sample], dict[str, Tensor]] = lambda sample: {},
 ) -> dict[str, Tensor]:
     """The gradients of the mean over tokens of -logprob * whitened return."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(device)  # type: ignore[arg-type]
+    model.to(device)
     returns = np.concatenate(
         [np.full((s.labels != IGNORED).sum(), s.columns[REWARDS].sum()) for s in samples]
     )
     for sample in samples:
-        logits = model(torch.tensor(sample.input_ids, device=device)[None]).logits[0]
+        inputs = {"input_ids": torch.tensor(sample.input_ids)[None], **more_inputs(sample)}
+        logits = model(**{name: tensor.to(device) for name, tensor in inputs.items()}).logits[0]
         loss = torch.nn.functional.cross_entropy(
             logits, torch.tensor(sample.labels, device=device), reduction="sum"
         )
@@ -103,18 +110,20 @@ def _gradients_of_transformers(
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def _gradients_of(bench: Bench, like: dict[str, Tensor]) -> Tensor:
+def gradients_of(bench: Bench, like: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The actor's gradients, under the names and in the shapes of transformers' in `like`."""
     actor = bench.actor
     own = {name: parameter.main_grad for name, parameter in actor.parameters.items()}
     found = {name: torch.empty_like(tensor) for name, tensor in like.items()}
+    by_text_name = {name.replace("language_model.", ""): tensor for name, tensor in found.items()}
     target = transformers_placement(actor.source.architecture, [0])
     gradients = ShardedWeights(actor.placement, own, torch.float32, actor.mesh.job, 1 << 30)
-    for _ in gradients.stream(target, lambda shards: found):
+    for _ in gradients.stream(target, lambda shards: by_text_name):
         pass
-    return _flat(found)
+    return found
 
 
-def _flat(tensors: dict[str, Tensor]) -> Tensor:
+def flat(tensors: dict[str, Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors.values()])
 
 

@@ -11,6 +11,7 @@ class JobCase:
     settings: str  # separated by spaces
     engine: str = "sglang"
     gap: float | None = None  # the largest allowed, if not the usual one for the precision
+    has_images: bool = False
 
     @property
     def needs_deepep(self) -> bool:
@@ -30,6 +31,8 @@ JOBS = {
     "sglang_fp8": JobCase(1, _FP8, gap=_FP8_GAP),
     "sglang_engine_ep_dp": JobCase(2, f"parallel.tp=2 {_EP_AND_DP}"),
     "sglang_tuned": JobCase(2, f"{_TP_AND_EP} {_EP_AND_DP} {_FP8}", gap=_FP8_GAP),
+    "sglang_images": JobCase(1, "", has_images=True),
+    "sglang_tower": JobCase(2, "train.freeze_vision=false parallel.tp=2 rollout.tp=2", has_images=True),
     "deepep": JobCase(2, f"parallel.ep=2 {_DEEPEP} lora.rank=12 lora.alpha=96", engine="local"),
     "sglang_deepep": JobCase(2, f"{_TP_AND_EP} {_DEEPEP} rollout.tp=2 train.recompute=selective"),
     "sglang_deepep_split": JobCase(8, f"parallel.ep=4 {_DEEPEP} rollout.ranks=4 rollout.tp=2"),

@@ -11,9 +11,11 @@ import torch
 from megarl.config.engine import EngineConfig
 from megarl.engines.sglang.launch import find_python
 from megarl.errors import UserError
+from tools.benchmarks.models import SMALL_TOWER, write_seeing_model
 from tools.benchmarks.workloads import read_steps
 from tools.gpu_check.jobs import JobCase
 from tools.gpu_check.lab import Lab, Skipped
+from tools.gpu_check.vision import write_rows
 
 # At TP 2, every shard's sides are multiples of 128, as FP8's blocks need.
 _SHAPE = dict(
@@ -43,7 +45,7 @@ def run_job(case: JobCase, lab: Lab) -> None:
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={case.ranks}"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     settings = [f"run.dir={run_dir}", f"model.dtype={dtype}", f"rollout.engine={case.engine}"]
-    settings += [*_task(lab), *case.settings.split()]
+    settings += [*_task(lab, case.has_images), *case.settings.split()]
     if status := subprocess.run([*launcher, "-m", "megarl.recipes.grpo", *settings]).returncode:
         raise RuntimeError(f"torchrun ended with status {status}{_ends_of_logs(run_dir / 'logs')}")
 
@@ -72,19 +74,21 @@ def _what_is_missing(case: JobCase, lab: Lab) -> str | None:
     return None
 
 
-def _task(lab: Lab) -> list[str]:
+def _task(lab: Lab, has_images: bool) -> list[str]:
     """Rewards differ at random. Routes are replayed, so that rounding cannot change a token's experts."""
     rows, reward = lab.folder / "rows.jsonl", lab.folder / "reward.py"
     rows.write_text("".join(json.dumps({"prompt": f"Count up from {n}:"}) + "\n" for n in range(32)))
     reward.write_text("def reward(response, row):\n    return sum(map(ord, response)) % 7 / 6\n")
+    if has_images:  # each of DeepStack's three levels needs a layer
+        model = write_seeing_model(lab.folder / "model", dict(_SHAPE, num_hidden_layers=3), SMALL_TOWER)
     return [
-        f"model.path={lab.model('job_model', _SHAPE)}",
-        f"data.train={rows}",
+        f"model.path={model if has_images else lab.model('job_model', _SHAPE)}",
+        f"data.train={write_rows(lab) if has_images else rows}",
         f"reward.fn={reward}:reward",
         f"rollout.prompts_per_step={2 if lab.toy else 8}",
         "rollout.group_size=4",
         f"rollout.max_new_tokens={8 if lab.toy else 64}",
-        "rollout.max_context=256",
+        f"rollout.max_context={1024 if has_images else 256}",
         "rollout.verify_every=1",
         "algorithm.kl_coef=0.001",
         f"train.steps={_STEPS}",
