@@ -68,7 +68,8 @@ def time_sharing(scratch: Path) -> None:
     model = write_seeing_model(scratch / "large", SHAPE, SMALL_TOWER)
     with open_mesh(Layout()) as mesh:
         bench = Bench(model, mesh, "train.micro_batch_tokens=2560")
-        assert (vision := bench.actor.source.vision)
+        vision = bench.actor.source.vision
+        assert vision
         samples = episodes_on(vision, write_screenshots(vision, scratch, [(640, 384)] * 4), 8, 128)
         bench.update(samples, True)  # warms up, and encodes the screenshots for both of the timed updates
         off, on = bench.update(samples, False), bench.update(samples, True)
@@ -107,7 +108,8 @@ def step(model: str, rows: Path, count: int) -> tuple[float, float]:
     settings += [f"rollout.prompts_per_step={count}", "rollout.group_size=2", "rollout.max_new_tokens=4"]
     settings += ["train.steps=2", "train.skip_zero_advantage=false", "checkpoint.every=0"]
     train(megarl.load_config([*settings, "rollout.engine=local", "train.micro_batch_tokens=1024"]))
-    assert (last := read_steps(folder)[-1])["speed/images_encoded"] == count
+    last = read_steps(folder)[-1]
+    assert last["speed/images_encoded"] == count
     return last["time/step"], peak_mib()
 
 

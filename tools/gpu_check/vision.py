@@ -42,7 +42,8 @@ def image_gradients(lab: Lab) -> None:
             "flat": (Bench(path, mesh, BF16, _LEARNING), False),
             "prefix trees, recomputed": (Bench(path, mesh, BF16, _LEARNING, "train.recompute=true"), True),
         }
-        assert (vision := benches["flat"][0].actor.source.vision)
+        vision = benches["flat"][0].actor.source.vision
+        assert vision
         samples = episodes_on(
             vision, write_screenshots(vision, lab.folder, _sizes(lab)), 4, 12 if lab.toy else 200
         )
