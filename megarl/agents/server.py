@@ -145,7 +145,8 @@ async def _with_images(request: ApiRequest, images: ImageStore) -> ApiRequest:
     if not image_sources(all_messages):
         return request
     if not images.layout:
-        raise unsupported("an image", images.why_blind)
+        problem = f"images in messages are not supported here: {images.why_blind}"
+        raise ApiError(problem, "messages", code="unsupported_parameter")
     try:
         loaded = await asyncio.to_thread(images.for_episode, all_messages)
     except Unreadable as error:

@@ -26,6 +26,9 @@ _TOOL_FIELDS = ("tools", "functions")
 _OTHER_MEDIA = re.compile("video|audio", re.IGNORECASE)
 # The fields that may hold an image, in a part or in a data set's struct. The first that is set counts.
 _IMAGE_FIELDS = ("bytes", "image", "image_url", "url", "path", "base64", "source", "data")
+_IMAGE_METADATA = ("media_type", "mimeType", "detail")
+_SIZE_FIELDS = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # of qwen-vl-utils
+IMAGE_TYPES = ("image", "image_url", "input_image")
 MEDIA_FIELD = re.compile("(image|video|audio)(_url|_path)?s?", re.IGNORECASE)
 _SCHEMAS_AS_TEXT = re.compile(r"""[\s\[]*\{\s*["'](type|name|function|description)["']""")
 API_METADATA = {
@@ -46,7 +49,7 @@ class Unreadable(ValueError):
 
 PART_READERS: dict[str, Callable[[Json], Content]] = {
     **dict.fromkeys(("text", "input_text", "output_text"), lambda part: Text(_only_text(part, "text"))),
-    **dict.fromkeys(("image", "image_url", "input_image"), lambda part: ImageSource(image_value(part))),
+    **dict.fromkeys(IMAGE_TYPES, lambda part: ImageSource(image_value(part))),
 }
 """The parser for each `type` of content, in rows, in environments' messages and in agents' requests."""
 
@@ -67,10 +70,21 @@ def read_part(kind: str, part: Json) -> Content:
     raise Unreadable(f"it holds a part of the type {kind[:60]!r}, which megarl does not know", "type")
 
 
+def is_image_part(value: Any) -> bool:
+    """Tells an API's image part from other data of the type `image`, such as a search result."""
+    if not (isinstance(value, Mapping) and value.get("type") in IMAGE_TYPES):
+        return False
+    fields = value.keys() - {*_IMAGE_METADATA, *API_METADATA}
+    return bool(fields - {"url"}) and fields <= set(_IMAGE_FIELDS)
+
+
 def image_value(given: Any) -> Any:
     """Unwraps an image from a part of any API, or from a data set's struct. None if it holds no image."""
     while isinstance(given, Mapping):
-        _refuse_other_fields(dict(given), "an image", *_IMAGE_FIELDS, "media_type", "detail")
+        if sizes := [name for name in _SIZE_FIELDS if given.get(name) is not None]:
+            raise Unreadable(f"an image has its own {sizes[0]}; set sizes in data.image_kwargs", sizes[0])
+        filled = {name: value for name, value in given.items() if not (name == "text" and value == "")}
+        _refuse_other_fields(filled, "an image", *_IMAGE_FIELDS, *_IMAGE_METADATA)
         name = next((name for name in _IMAGE_FIELDS if given.get(name) is not None), "")
         given = given.get(name)
         if name in ("base64", "data") and isinstance(given, str) and not given.startswith("data:"):

@@ -4,7 +4,10 @@ from typing import Any
 from megarl.config.keys import NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, key
 from megarl.errors import UserError
 
-_ALLOWABLE = ("empty_answers", "prefills", "dropped_text", "multiline_cells", "unread_fields", "image_marks")
+_ALLOWABLE = (
+    *("empty_answers", "prefills", "dropped_text", "multiline_cells", "unread_fields"),
+    *("image_marks", "unseen_images"),
+)
 _ALLOW_LIST = Constraint(f"a list of any of {', '.join(_ALLOWABLE)}", set(_ALLOWABLE).issuperset)
 
 

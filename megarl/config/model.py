@@ -21,6 +21,9 @@ class ModelConfig:
         "Megatron layer implementation. `auto` is Transformer Engine (`te`) if it imports on CUDA.",
         one_of("auto", "te", "local"),
     )
+    vision: bool = key(
+        True, "Take [images](images.md), if the model can. With `false`, no vision tower is ever loaded."
+    )
 
 
 @dataclass

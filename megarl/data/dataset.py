@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from megarl.chat.dialects import Unreadable, read_messages
 from megarl.chat.message import as_dicts, with_images
@@ -29,7 +28,8 @@ from megarl.errors import UserError
 from megarl.images import Image
 
 # Rows need not agree on their columns or types, so each is kept as JSON.
-_SCHEMA = pa.schema([("example", pa.large_binary())])
+_SCHEMA = pa.schema([("example", pa.large_binary()), ("size", pa.int64())])
+_BYTES_OF_A_TOKEN = 4  # roughly, by which an image counts towards the size of its row
 _CHECKSUM, _ROWS, _SUMMARY = "seal", "rows.arrow", "summary.json"
 _INLINE_IMAGES, _IMAGE_PATHS = "inline_images", "image_paths.jsonl"  # a folder, and all images' paths
 CACHE_FILES = (_CHECKSUM, _ROWS, _SUMMARY, _INLINE_IMAGES, _IMAGE_PATHS)
@@ -113,7 +113,7 @@ def build_dataset(
                 row_images = RowImages(config, images, file.path.absolute().parent, folder / _INLINE_IMAGES)
                 try:
                     for batch in _batches(_records(file, row_images, names, markers, summary, paths)):
-                        writer.write_batch(pa.record_batch([batch], schema=_SCHEMA))
+                        writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=_SCHEMA))
                 except BadRow as error:
                     unit = "row" if format_of(file.path) in COLUMNAR else "line"
                     raise UserError(f"{file.path}, {unit} {error.number}: {error}") from error
@@ -148,8 +148,8 @@ def _records(
     markers: Sequence[str],
     summary: _Summary,
     image_paths: TextIO,
-) -> Iterator[bytes]:
-    """Yields the file's rows as JSON, and updates `summary`. A first pass over the file chooses columns."""
+) -> Iterator[tuple[bytes, int]]:
+    """Yields each row as JSON, with its size, and updates `summary`. A first pass chooses the columns."""
     encode, path = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode, file.path
     choice = names.choose(read_rows(path, names))
     reader = RowReader(images.config, names, choice, file.source, images)
@@ -183,12 +183,14 @@ def _records(
             file_summary.answered += 1
             file_summary.first_answered = file_summary.first_answered or example.id
         summary.sources[example.source] = None
+        size = len(record)
         for image, tokens in images.take_read():
+            size += _BYTES_OF_A_TOKEN * tokens
             summary.digest = hashlib.sha256((summary.digest + image.name).encode()).hexdigest()[:16]
             summary.images, summary.image_tokens = summary.images + 1, summary.image_tokens + tokens
             summary.largest_image = max(summary.largest_image, tokens)
             print(json.dumps(image.path), file=image_paths)
-        yield record
+        yield record, size
     if file_summary.rows == 0:
         raise UserError(f"{path} has no rows")
     file_summary.image_column = images.column
@@ -219,11 +221,11 @@ def _conversation_kind(example: Example, markers: Sequence[str]) -> str:
     return repr((min(calls, 3), fields, roles[:3], roles[-2:], bool(example.tools), variables, used))
 
 
-def _batches(records: Iterator[bytes]) -> Iterator[list[bytes]]:
+def _batches(records: Iterator[tuple[bytes, int]]) -> Iterator[list[tuple[bytes, int]]]:
     batch, size = [], 0
     for record in records:
         batch.append(record)
-        size += len(record)
+        size += len(record[0])
         if size >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0
@@ -235,7 +237,7 @@ class Dataset:
     """The checked rows of one split, memory-mapped from the cache that `build_dataset` wrote."""
 
     def __init__(self, folder: Path) -> None:
-        self._rows = pa.ipc.open_file(pa.memory_map(str(folder / _ROWS))).read_all()["example"]
+        self._rows, self._sizes = pa.ipc.open_file(pa.memory_map(str(folder / _ROWS))).read_all().columns
         self._summary = summary = _Summary(**json.loads((folder / _SUMMARY).read_bytes()))
         self.digest, self.sources = summary.digest, list(summary.sources)
         self.roles, self.columns = set(summary.roles), list(summary.columns)
@@ -261,6 +263,5 @@ class Dataset:
         return [self[number] for number in self._summary.kinds.values()]
 
     def largest(self, count: int) -> list[Example]:
-        """Returns the `count` largest rows, by size in bytes."""
-        sizes = pc.binary_length(self._rows).to_numpy()
-        return [self[int(number)] for number in sizes.argsort()[-count:]]
+        """Returns the `count` largest rows, by their bytes and their images' tokens."""
+        return [self[int(number)] for number in self._sizes.to_numpy().argsort()[-count:]]

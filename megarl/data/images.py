@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from megarl.chat.dialects import MEDIA_FIELD, Unreadable, image_value, normalised, parse_text
+from megarl.chat.dialects import IMAGE_TYPES, MEDIA_FIELD, Unreadable, image_value, normalised, parse_text
 from megarl.chat.message import ImageSource, Message, Part, Text, image_sources, with_images
 from megarl.config.data import DataConfig
 from megarl.data.choosing import is_empty
@@ -20,7 +20,8 @@ _MARK = "<image>"  # verl's and LLaVA's
 _IMAGE_COLUMN = re.compile(r"image(_url|_path)?s?", re.IGNORECASE)
 _MEDIA = re.compile("image|video|audio")
 _MEDIA_MARK = re.compile(r"<(image([ _]?\d+)?|video|start_of_image|\|image_pad\||\|video_pad\|)>")
-_BASE64 = ("iVBORw0KGgo", "/9j/", "UklGR")
+_BASE64 = ("iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD")
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
 class ImageLoader(Protocol):
@@ -44,6 +45,7 @@ class RowImages:
     folder: Path = Path()  # of the data file
     cache: Path = Path()
     column: str | None = None  # from which images have been read
+    _passed_over: dict[str, Any] = field(default_factory=dict)  # cells of image columns that were no image
     _read: list[Image] = field(default_factory=list)
 
     def take_read(self) -> list[tuple[Image, int]]:
@@ -77,11 +79,14 @@ class RowImages:
         if (number := max(len(values), len(image_sources(slotted)))) > MAX_IMAGES:
             raise Unreadable(f"it has {number:,} images, and the limit is {MAX_IMAGES:,}")
         if messages:
-            self._refuse_other_media(row, messages, [prompt, column], has_images=bool(values))
+            self._refuse_other_media(row, slotted if values else messages, [prompt, column], bool(values))
+            _check_order(row.get(str(prompt)))
             marks_are_text = "image_marks" in self.config.allow and not values
             messages = with_images(_filled(messages if marks_are_text else slotted, values, column), load)
         paths = [load(value).path for value in values]
         if not loaded:
+            if messages and "unseen_images" not in self.config.allow:
+                self._refuse_unseen_images(row, prompt)
             return messages, row
         self._read += loaded.values()
         with_paths = {name: _with_paths(cell, loaded) for name, cell in row.items()}
@@ -103,8 +108,16 @@ class RowImages:
         found = [
             name
             for name in filled
-            if has_slots or self._is_media(_first(row[name], name)) or _is_url(row[name])
+            if has_slots
+            or name == self.column
+            or any(map(self._is_media, _items(row[name], name)))
+            or _is_url(row[name])
         ]
+        self._passed_over |= {name: row[name] for name in filled if name not in found}
+        if found and (earlier := self._passed_over.get(found[0])):
+            raise Unreadable(
+                f"{found[0]!r} holds images, but an earlier row's {earlier!r:.60} is no image file"
+            )
         if len(found) > 1:
             raise Unreadable(f"its images could be in any of {found}; choose with data.image_key")
         return next(iter(found), None)
@@ -113,12 +126,12 @@ class RowImages:
         self, row: Row, messages: Sequence[Message], read: Sequence[str | None], has_images: bool = False
     ) -> None:
         """Refuses media that the model would not see. If the prompt has a mark, any column may hold them."""
-        is_marked = not has_images and any(_MEDIA_MARK.search(message.text) for message in messages)
+        is_marked = any(_MEDIA_MARK.search(message.text) for message in messages)
         for name in row if is_marked else filter(MEDIA_FIELD.fullmatch, row):
             is_image = not re.match("video|audio", name, re.IGNORECASE)
-            if name in read or (is_image and has_images and self.config.image_key):
+            if name in read or (is_image and has_images and self.config.image_key and not is_marked):
                 continue
-            first = _first(row[name], name)
+            first = next(filter(None, _items(row[name], name)), None)
             if first and (self._is_media(first) or (is_marked and MEDIA_FIELD.fullmatch(name))):
                 problem = "but megarl trains only on text and images;"
                 if is_image:
@@ -126,6 +139,25 @@ class RowImages:
                     problem = "so name it in data.image_key, or" if sees else f"but {self._why_blind};"
                 fix = "rename that field if the model is not meant to see it"
                 raise Unreadable(f"the prompt comes with {name!r}, {problem} {fix}")
+
+    def _refuse_unseen_images(self, row: Row, prompt: str | None) -> None:
+        """For a row whose prompt has no image, although the model could see one."""
+        for name, cell in row.items():
+            if name != prompt and self._holds_image(cell):
+                raise Unreadable(
+                    f"the model would not see the image in {name!r}; name that column in data.image_key, "
+                    "or set data.allow=unseen_images if it is meant only for a reward or an environment"
+                )
+
+    def _holds_image(self, cell: Any) -> bool:
+        if isinstance(cell, str):
+            is_inline = cell.startswith(("data:image/", *_BASE64))
+            return is_inline or (cell[-5:].lower().endswith(_SUFFIXES) and self._is_image_file(cell))
+        if isinstance(cell, dict):
+            return self._holds_image(cell.get("bytes") or cell.get("path"))
+        if isinstance(cell, list):
+            return any(map(self._holds_image, cell[:1]))
+        return isinstance(cell, bytes) and suffix_of(cell) is not None
 
     def _is_media(self, value: Any) -> bool:
         """Whether a value is bytes, a media file's name, or a URL. A container image's name is not."""
@@ -156,10 +188,19 @@ def _is_url(cell: Any) -> bool:
     return bool(re.match(r"""[\[\s"']*https?://""", str(cell)[:100]))
 
 
-def _first(cell: Any, column: str) -> Any:
+def _items(cell: Any, column: str) -> list[Any]:
     if isinstance(cell, str) and MEDIA_FIELD.fullmatch(column) and re.match(r"""\s*\[\s*["']""", cell):
         cell = parse_text(cell, column)
-    return cell[0] if isinstance(cell, list) and cell else cell
+    return cell if isinstance(cell, list) else [cell]
+
+
+def _check_order(prompt: Any) -> None:
+    """Some data sets number their empty parts. A column's images fill those parts in order."""
+    contents = [message.get("content") for message in prompt] if isinstance(prompt, list) else []
+    parts = [part for each in contents if isinstance(each, list) for part in each if isinstance(part, dict)]
+    indices = [part.get("index") for part in parts if part.get("type") == "image"]
+    if any(index not in (None, place) for place, index in enumerate(indices)):
+        raise Unreadable(f"its image parts have the indices {indices}, but images are placed in order")
 
 
 def _with_slots(message: Message, marks: re.Pattern[str]) -> Message:
@@ -207,7 +248,7 @@ def _with_paths(cell: Any, loaded: dict[Any, Image]) -> Any:
         return [_with_paths(item, loaded) for item in cell]
     if not isinstance(cell, dict):
         return cell
-    if cell.get("type") in ("image", "image_url", "input_image"):
+    if cell.get("type") in IMAGE_TYPES:
         with suppress(Unreadable, KeyError, TypeError):  # a column that is not the prompt may hold anything
             return loaded[image_value(cell)].as_dict()
     return {name: _with_paths(value, loaded) for name, value in cell.items()}

@@ -21,7 +21,7 @@ from megarl.envs.gymnasium import GymnasiumEnv
 from megarl.envs.reasoning_gym import ReasoningGymEnv
 from megarl.envs.skyrl import SkyRLEnv
 from megarl.envs.step import Step
-from megarl.envs.tools import ToolEnv
+from megarl.envs.tools import ToolEnv, as_content
 from megarl.errors import UserError
 from megarl.outcomes import Cause, Failure
 from megarl.plugins import check_signature, load_plugin
@@ -152,8 +152,10 @@ def _read_messages(value: Any) -> list[Message]:
     if isinstance(value, str):
         return [Message.of("user", value)]
     if isinstance(value, PIL.Image.Image | bytes):
-        return [Message("user", (ImageSource(value),))]
+        value = [value]
+    if isinstance(value, list | tuple) and any(isinstance(item, PIL.Image.Image | bytes) for item in value):
+        value = [{"role": "user", "content": as_content(value)}]
     try:
         return read_messages([{"content": ""} | dict(message) for message in value or []], any_role=True)
-    except Unreadable as error:
+    except (ValueError, TypeError) as error:
         raise _misused(f"expected text, an image, or messages with a role and content: {error}") from error

@@ -9,6 +9,7 @@ from typing import Any
 
 import PIL.Image
 
+from megarl.chat.dialects import is_image_part
 from megarl.chat.message import ToolCall
 from megarl.chat.replies import find_calls
 from megarl.envs.step import Step
@@ -59,22 +60,34 @@ class ToolEnv:
             raise
         except Exception as error:
             return f"Error: {type(error).__name__}: {error}"
-        items = result if isinstance(result, list | tuple) else [result]
-        return list(map(_as_part, items)) if any(map(_is_image, items)) else _as_text(result)
+        return as_content(result)
 
 
-def _is_image(value: Any) -> bool:
-    if isinstance(value, dict):
-        return value.get("type") in ("image", "image_url") and value["type"] in value
-    return isinstance(value, PIL.Image.Image) or (isinstance(value, bytes) and bool(suffix_of(value)))
+def as_content(result: Any) -> str | list[Any]:
+    """A result as a message's content: text, or parts if it has images anywhere in it."""
+    items = result if isinstance(result, list | tuple) else [result]
+    parts = [part for item in items for part in _as_parts(item)]
+    return parts if any(map(is_image_part, parts)) else _as_text(result)
 
 
-def _as_part(value: Any) -> Any:
-    if isinstance(value, dict) and (_is_image(value) or value.keys() == {"type", "text"}):
-        return value
-    return (
-        {"type": "image", "image": value} if _is_image(value) else {"type": "text", "text": _as_text(value)}
-    )
+def _as_parts(value: Any) -> list[Any]:
+    """An image inside other data is numbered there, and follows the data's text."""
+    images: list[Any] = []
+
+    def without_images(item: Any) -> Any:
+        is_raw = isinstance(item, PIL.Image.Image) or (isinstance(item, bytes) and suffix_of(item))
+        if is_raw or is_image_part(item):
+            images.append({"type": "image", "image": item} if is_raw else item)
+            return f"(image {len(images)} below)"
+        if isinstance(item, dict):
+            return {name: without_images(each) for name, each in item.items()}
+        return list(map(without_images, item)) if isinstance(item, list | tuple) else item
+
+    if isinstance(value, dict) and value.keys() == {"type", "text"}:
+        return [value]
+    rest = without_images(value)
+    is_one_image = images and isinstance(rest, str)
+    return images if is_one_image else [{"type": "text", "text": _as_text(rest)}, *images]
 
 
 def _as_text(value: Any) -> str:

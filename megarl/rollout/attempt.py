@@ -37,8 +37,11 @@ class Attempt:
 
     @property
     def prompt(self) -> Any:
-        """The prompt in the form that the data file has: messages, or a string."""
-        return self.messages if self.conversational or not self.messages else self.messages[-1]["content"]
+        """The prompt in the form that the data file has: messages, or a string without any images."""
+        if self.conversational or not self.messages:
+            return self.messages
+        content = self.messages[-1]["content"]
+        return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 @dataclass(frozen=True)

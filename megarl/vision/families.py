@@ -45,6 +45,8 @@ def add_vision(source: Pretrained, config: Config) -> None:
     """Sets the `vision` of the model and its teacher. If either cannot take images, it sets `why_blind`."""
     options = config.data.image_kwargs
     try:
+        if not config.model.vision:
+            raise Unreadable("model.vision is false")
         vision = open_vision(source, options)
         if config.teacher.url and not vision.has_sglang:
             raise Unreadable("SGLang cannot serve this model's images, so teacher.url could not see them")

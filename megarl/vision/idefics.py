@@ -59,6 +59,9 @@ class IdeficsVision(TransformersVision):
         unit = self.config.vision_config.patch_size * self.config.scale_factor
         if self._edge % unit:
             raise UserError(f"data.image_kwargs: max_image_size must be a multiple of {unit}")
+        if self.processor.do_image_splitting and self.processor.size["longest_edge"] % self._edge:
+            # transformers would then count other tiles than it makes
+            raise UserError("data.image_kwargs: size must be a multiple of max_image_size")
         self._tile_tokens = (self._edge // unit) ** 2
         if options.get("image_seq_len", self._tile_tokens) != self._tile_tokens:
             problem = f"tiles of {self._edge} pixels have {self._tile_tokens} tokens"

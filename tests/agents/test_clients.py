@@ -214,7 +214,8 @@ def test_calls_that_are_malformed_unwanted_or_too_many():
         ),
         ({"max_tokens": 0}, "max_tokens"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"messages": [user([{"type": "image_url"}])]}, "messages[0].content[0].type"),
+        ({"messages": [user([{"type": "image_url"}])]}, "messages"),
+        ({"messages": [user([{"type": "input_audio"}])]}, "messages[0].content[0].type"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(options, parameter):

@@ -37,13 +37,13 @@ async def generate_with_columns(engine, request):
     return replace(completion, columns=columns)
 
 
-def checked_forward(stage, trees, replay):
+def checked_forward(stage, trees, *others):
     tags = trees.columns["tag"]
     real = tags[:, 0] > 0  # the rest is padding
     assert torch.equal(tags[real], torch.stack([trees.input_ids, trees.positions], 1)[real].short() + 1)
     assert not trees.input_ids[~real].any()
     print(f"checked {int(real.sum())} tags, branched={trees.branched}", flush=True)
-    return forward(stage, trees, replay)
+    return forward(stage, trees, *others)
 
 
 if __name__ == "__main__":

@@ -27,13 +27,18 @@ class Screens:
         if self.fault:
             return megarl.Step(encoded(picture(0))[:90])
         if self.turn == 1:
-            return megarl.Step(picture(self.seed + 1, 16, 32))
+            return megarl.Step([picture(self.seed + 1, 16, 32)])
         if self.turn == 2:
             picture(len(reply) % 2).save(self.file)
             parts = [{"type": "text", "text": self.text}, {"type": "image", "image": str(self.file)}]
             return megarl.Step([{"role": "user", "content": parts}])
         self.file.write_text("overwritten")
         return megarl.Step(reward=sum(map(ord, reply)) % 7 / 6, done=True)
+
+
+class TextOnly(Screens):
+    def reset(self, row, seed):
+        return row["prompt"]
 
 
 def screenshot(window: int):
@@ -45,8 +50,9 @@ def screenshot(window: int):
     return [f"window {window}", picture(window)]
 
 
-def look(response, messages, row):
+def look(response, messages, row, prompt):
     """Opens every image of the conversation, and reports their sizes."""
+    assert prompt in ("see ?", "no picture")
     parts = [
         part for message in messages if isinstance(message["content"], list) for part in message["content"]
     ]

@@ -89,9 +89,9 @@ def test_the_device_holds_only_the_routes_that_its_routers_follow(
 ):
     held, forward = set(), Stage.forward
 
-    def watched(stage, trees, replay):
+    def watched(stage, trees, *others):
         held.add((tuple(each.shape[1] for each in trees.columns.values()), len(stage.routers)))
-        return forward(stage, trees, replay)
+        return forward(stage, trees, *others)
 
     saved = sampled("deepseek_v3")[0] / "rollouts"
     monkeypatch.setattr(Stage, "forward", watched)

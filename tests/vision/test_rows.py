@@ -132,8 +132,47 @@ def test_the_image_structs_of_a_saved_dataset_are_stored_once_and_go_before_the_
 
 
 def test_an_environments_row_gets_its_images_paths_and_a_container_is_no_image(load, tmp_path):
-    first, second = load([{"image": "a.png"}, {"image": "python:3.11"}], needs_prompt=False)
-    assert (first.row["image"], second.row["image"]) == (str(tmp_path / "data/a.png"), "python:3.11")
+    for cell, read in (("a.png", str(tmp_path / "data/a.png")), ("python:3.11", "python:3.11")):
+        assert load([{"image": cell}], needs_prompt=False)[0].row["image"] == read
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "message"),
+    [
+        ("a.parquet", [{"screenshot": {"bytes": A}}], "would not see the image in 'screenshot'"),
+        ("a.jsonl", [{"img": ["a.png"]}], "would not see the image in 'img'"),
+        ("a.jsonl", [{"image": "b"}, {"image": "gone"}], "line 2: cannot read the image"),
+        ("a.jsonl", [{"image": "gone"}, {"image": "b"}], "an earlier row's 'gone' is no image file"),
+        ("a.jsonl", [{"images": [None, "a.png"]}], "not None"),
+        ("a.jsonl", [{"image": "R0lGODlhAQABAAAAACw="}], "cannot read the image"),
+        ("a.jsonl", [{"prompt": "<image 1> <image 2>", "image": "a.png", "image_2": "b"}], "with 'image_2'"),
+        ("a.jsonl", [{"images": [{"image": "a.png", "max_pixels": 9}]}], r"set sizes in data\.image_kwargs"),
+        ("a.jsonl", [{"prompt": user(SLOT | {"index": 1}, SLOT), "images": ["a.png", "b"]}], "in order"),
+    ],
+)
+def test_no_row_trains_without_its_image(load, name, cells, message):
+    with pytest.raises(UserError, match=message):
+        load([{"prompt": "x"} | each for each in cells], name)
+
+
+def test_an_image_for_the_reward_alone_can_be_allowed_and_images_count_towards_a_rows_size(load, tmp_path):
+    assert outline(load([{"prompt": "x", "target": "a.png"}], allow=["unseen_images"])[0]) == "x"
+    pictures.picture(0, 64, 64).save(tmp_path / "data/c.png")
+    rows = [
+        {"prompt": user(SLOT | {"text": "", "index": 0}, "x" * n), "image": name}
+        for n, name in ((1, "c.png"), (9, "a.png"))
+    ]
+    assert load(rows).largest(1)[0].row["image"].endswith("c.png")
+
+
+def test_with_vision_off_no_run_can_have_an_image(seeing_models):
+    source = open_source(config_for(seeing_models["qwen3_5"], "model.vision=false"))
+    assert source.vision is None and source.why_blind == "model.vision is false"
+
+
+def test_tiles_that_transformers_would_miscount_are_refused(seeing_models):
+    with pytest.raises(UserError, match="size must be a multiple of max_image_size"):
+        open_source(config_for(seeing_models["idefics3"], "data.image_kwargs={size: {longest_edge: 40}}"))
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,13 @@ import pytest
 import torch
 import transformers
 
+from megarl.chat.dialects import read_messages
+from megarl.chat.message import ImageSource, Text
 from megarl.cli.check import check
 from megarl.cli.export import export_checkpoint
 from megarl.concurrency import run_to_end
 from megarl.engines.local.network import Network
-from megarl.envs.tools import ToolEnv
+from megarl.envs.tools import ToolEnv, as_content
 from megarl.errors import RunError, UserError
 from megarl.supervised.export_sft import export_best
 from megarl.tracking.reading import read_rows
@@ -207,6 +209,31 @@ def test_a_tools_image_is_a_part_of_its_result():
     )
     ((text, image),) = [message["content"] for message in step.observation]
     assert text == {"type": "text", "text": "window 2"} and image == {"type": "image", "image": picture(2)}
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}},
+        {"type": "image", "data": "AAAA", "mimeType": "image/png"},
+        {"type": "input_image", "image_url": "data:;base64,AAAA"},
+    ],
+)
+def test_a_tools_image_never_becomes_text(part):
+    (message,) = read_messages([{"role": "tool", "content": as_content({"screen": part, "url": "x"})}])
+    assert message.parts == (
+        Text('{"screen": "(image 1 below)", "url": "x"}'),
+        ImageSource("data:;base64,AAAA"),
+    )
+    assert as_content(part) == [part] and as_content([{"s": picture(0)}])[1]["image"] == picture(0)
+    found = {"type": "image", "url": "https://a/b", "title": "c"}
+    assert as_content(found) == json.dumps(found)
+
+
+def test_an_environment_that_leaves_out_its_rows_image_stops_the_run(seeing_models, tmp_path):
+    settings = screens_job(seeing_models["qwen3_vl"], tmp_path, env__cls=f"{SCREENS}:TextOnly")
+    with pytest.raises(UserError, match="has an image, but reset returned none"):
+        train_here(settings)
 
 
 def test_an_environments_image_stops_a_run_whose_model_takes_none_and_a_broken_one_fails_its_episode(
