@@ -163,7 +163,7 @@ class _HostedEnv:
         first: FirstMessages = await self.host.call("reset", self.number, example.row_with_messages, seed)
         if any(message.images for message in example.messages) and not image_sources(first.messages):
             problem = f"the prompt of {example.id} has an image, but reset returned none"
-            raise Failure(Cause.MISUSED, f'{problem}; start from row["messages"], which has it')
+            raise UserError(f'{problem}; start from row["messages"], which has it')
         return replace(first, messages=await self._with_images(first.messages))
 
     async def step(self, reply: Reply) -> Feedback:

@@ -38,6 +38,7 @@ class Screens:
 
 class TextOnly(Screens):
     def reset(self, row, seed):
+        super().reset(row, seed)
         return row["prompt"]
 
 

@@ -146,7 +146,6 @@ def test_an_environments_row_gets_its_images_paths_and_a_container_is_no_image(l
         ("a.jsonl", [{"images": [None, "a.png"]}], "not None"),
         ("a.jsonl", [{"image": "R0lGODlhAQABAAAAACw="}], "cannot read the image"),
         ("a.jsonl", [{"prompt": "<image 1> <image 2>", "image": "a.png", "image_2": "b"}], "with 'image_2'"),
-        ("a.jsonl", [{"images": [{"image": "a.png", "max_pixels": 9}]}], r"set sizes in data\.image_kwargs"),
         ("a.jsonl", [{"prompt": user(SLOT | {"index": 1}, SLOT), "images": ["a.png", "b"]}], "in order"),
     ],
 )
@@ -192,7 +191,7 @@ def test_tiles_that_transformers_would_miscount_are_refused(seeing_models):
         ({"prompt": "Compare <image 1>.", "image_1": "a.png"}, "'image_1', so name it in data.image_key"),
         ({"prompt": "x", "image": "a.png", "images": ["b"]}, "could be in any of"),
         ({"prompt": user(SLOT | {"image": "a.png"}), "images": ["b"]}, "without a place"),
-        ({"prompt": "x", "images": [{"image": "a.png", "max_pixels": 9}]}, "the field 'max_pixels'"),
+        ({"prompt": "x", "images": [{"image": "a.png", "max_pixels": 9}]}, "its own max_pixels"),
         ({"prompt": "x", "images": ["a.png"], "videos": ["a.mp4"]}, "only on text and images"),
         ({"prompt": "x", "images": ["a.png"] * 1001}, "the limit is 1,000"),
         (

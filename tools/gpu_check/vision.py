@@ -85,4 +85,5 @@ def _sizes(lab: Lab) -> list[tuple[int, int]]:
 
 
 def _model(lab: Lab) -> str:
-    return write_seeing_model(lab.folder / "model", *((SMALL, SMALL_TOWER) if lab.toy else (_TEXT, _TOWER)))
+    shapes = (dict(SMALL, num_hidden_layers=3), SMALL_TOWER) if lab.toy else (_TEXT, _TOWER)
+    return write_seeing_model(lab.folder / "model", *shapes)
