@@ -23,6 +23,7 @@ from hypothesis import HealthCheck, settings
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
 from megarl.rollout.store import SampleFiles
+from tests.support.seeing import SeeingModels
 from tests.support.tiny import TinyModels
 
 settings.register_profile(
@@ -67,6 +68,11 @@ def pytest_runtest_logfinish():
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def seeing_models(tmp_path_factory):
+    return SeeingModels(tmp_path_factory.mktemp("seeing"))
 
 
 @pytest.fixture

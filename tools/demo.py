@@ -72,9 +72,7 @@ def show_answers(folder: Path, when_blank: float | None) -> None:
     first, last = (sum(float(answer["reward"]) for answer in each) / len(each) for each in (before, after))
     print(f"\nReward on the held-out questions: {first:.2f} before, {last:.2f} after.\n")
     if when_blank is not None:
-        print(
-            f"With the pictures blanked: {when_blank:.2f} after. Chance is {1 / len(shapes.COLOURS):.2f}.\n"
-        )
+        print(f"With the pictures blanked: {when_blank:.2f}. A guess scores {1 / len(shapes.COLOURS):.2f}.\n")
     print(f"  every answer         {folder / 'trajectories'}")
 
 

@@ -93,10 +93,11 @@ def test_the_gradient_of_branches_is_that_of_each_call_apart_at_tp2_pp2(models, 
     ("kind", "ranks", "changes"),
     [
         ("llama", 1, dict(rollout__engine="sglang")),
-        pytest.param("qwen3_5", 1, {}, marks=slow),
-        pytest.param("llama", 2, dict(rollout__ranks=1), marks=slow),
+        ("qwen3_5", 1, {}),
+        ("llama", 2, dict(rollout__ranks=1)),
     ],
 )
+@pytest.mark.slow
 def test_branches_train_with_staleness(models, tmp_path, kind, ranks, changes):
     changes |= dict(rollout__max_staleness=2, train__steps=5)
     settings = agent_job(models[kind], tmp_path, "on_sdks.py:branching", **changes)

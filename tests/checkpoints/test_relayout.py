@@ -23,7 +23,7 @@ DP2, TP2_PP2 = (2, {}), (4, dict(tp=2, pp=2))
             [(4, dict(pp=2, vpp=2, ep=2)), (4, dict(tp=2, etp=1, ep=2)), (2, dict(tp=2))],
             marks=pytest.mark.slow,
         ),
-        ("qwen3_5", [(3, {}), (2, dict(tp=2))]),
+        pytest.param("qwen3_5", [(3, {}), (2, dict(tp=2))], marks=pytest.mark.slow),
         pytest.param("gemma3", [TP2_PP2, (3, {})], marks=pytest.mark.slow),
         *(
             pytest.param(kind, [(4, dict(pp=2, ep=2)), (3, {}), (2, dict(tp=2))], marks=pytest.mark.slow)

@@ -154,6 +154,7 @@ def test_without_gpus_it_checks_the_run_that_a_laptop_would_make(models, tmp_pat
     assert "in float32 on CPU" in output and "Estimated GiB in the fullest trainer process" in output
 
 
+@pytest.mark.slow
 def test_one_long_row_among_many_decides_whether_it_fits(tmp_path):
     model, rows = describe("Qwen/Qwen3-8B", tmp_path / "model"), [{"prompt": "q", "answer": "1"}] * 50_000
     command = ["check", "grpo", f"model.path={model}", "reward.fn=exact_match", "parallel.tp=2", "--gpus=8"]

@@ -368,6 +368,7 @@ def test_episodes_can_be_sorted_searched_and_picked_by_step_and_group(view, tmp_
     expect(responses(page)).to_have_text(["early f(x)", "other"])
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_are_all_there_and_few_rows_are_drawn(view, tmp_path):
     folder = make_run(tmp_path / "run", [{"reward/mean": step / 1000} for step in range(1, 1001)])
     for step in range(1, 1001):

@@ -96,6 +96,7 @@ def test_the_run_leaves_logs_without_its_key_and_no_process_or_shared_memory(job
     assert not job["left"]
 
 
+@pytest.mark.slow
 def test_an_updated_server_answers_as_a_cold_one_and_ends_with_a_killed_trainer(models, tmp_path):
     """Each step asks the same prompts, and without offloading only the sync's flush clears their cache."""
     settings = small_job(models["qwen2"], tmp_path, rollout__engine="sglang", train__steps=10_000)

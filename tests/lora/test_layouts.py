@@ -38,7 +38,7 @@ JOBS = {
     "tp2_ep2_etp1_dp2": (4, dict(tp=2, ep=2, etp=1), MOE),
     "pp2_vpp2": (2, dict(pp=2, vpp=2), ["dense", "moe"]),
 }
-QUICK = {"tp2_pp2": ["dense", "some_targets", "delta_net_moe"], "cp2_ep2": ["moe", "latent"]}
+QUICK = {"tp2_pp2": ["dense", "moe"]}
 
 
 class Lab:

@@ -35,9 +35,7 @@ def lora_job(model, folder, **changes):
         ("llama", {}),
         ("llama", dict(lora__targets="[v_proj,mlp.up_proj]", rollout__offload=True)),
         ("mixtral", {}),
-        ("qwen3_5_moe", {}),
-        ("deepseek_v3", {}),
-        ("gemma3", {}),
+        *(pytest.param(kind, {}, marks=slow) for kind in ("qwen3_5_moe", "deepseek_v3", "gemma3")),
     ],
 )
 def test_peft_loads_our_adapter_and_the_merged_model_and_the_export_agree_with_it(
@@ -113,7 +111,7 @@ def test_only_the_adapter_is_synced_and_saved_and_the_reference_takes_no_memory(
     assert sum(each.size.numel() for each in saved.read_metadata().state_dict_metadata.values()) == 3 * size
 
 
-@pytest.mark.parametrize("recipe", ["grpo", "ppo"])
+@pytest.mark.parametrize("recipe", ["grpo", pytest.param("ppo", marks=slow)])
 def test_a_run_resumes_to_the_bit(models, tmp_path, recipe):
     changes = dict(algorithm__kl_coef=0.1, algorithm__estimator={"grpo": "grpo", "ppo": "gae"}[recipe])
     whole, split = (lora_job(models["qwen3_moe"], tmp_path / name, **changes) for name in ("whole", "split"))
@@ -122,6 +120,7 @@ def test_a_run_resumes_to_the_bit(models, tmp_path, recipe):
     assert outcome(whole["run.dir"]) == outcome(split["run.dir"]) and (split["run.dir"] / "adapter").is_dir()
 
 
+@pytest.mark.slow
 def test_the_start_and_a_resume_do_not_depend_on_the_layout(models, tmp_path):
     rows = [oracle.random_rows(seed) for seed in (0, 1)]
     oracle.write_rollouts(tmp_path / "rollouts", *rows)
@@ -157,6 +156,7 @@ def test_a_changed_starting_adapter_is_refused_and_a_moved_one_is_not(models, tm
     assert len(train_here(settings | {"lora.path": tmp_path / "moved"})) == 2
 
 
+@pytest.mark.slow
 def test_a_new_adapter_with_the_base_as_its_reference_trains_as_in_peft(models, tmp_path):
     train_here(lora_job(models["qwen3"], tmp_path / "start", train__lr=0, train__steps=1))
     train_here(lora_job(models["qwen3"], tmp_path, algorithm__kl_coef=0.5, rollout__save=True))

@@ -73,7 +73,7 @@ def test_the_loss_and_the_gradient_are_those_of_transformers(models, tmp_path, k
         assert metrics["eval/loss"] == pytest.approx(loss_in_transformers(weights, rows).item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.parametrize("lora", [0, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_run_resumes_to_the_bit_and_keeps_its_best_model(models, tmp_path, lora):
     best = dict(data__eval=write_jsonl(tmp_path / "eval.jsonl", chats(2)), checkpoint__best="eval/loss")
     changes = dict(data__shuffle=True, train__steps=4, lora__rank=lora, checkpoint__best_mode="min", **best)

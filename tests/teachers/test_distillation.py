@@ -53,6 +53,7 @@ def test_the_gradient_is_the_oracles(models, tmp_path, student, teacher, ranks, 
 
 
 @pytest.mark.parametrize(("recipe", "estimator"), [("stepwise", "grpo"), ("ppo", "gae")])
+@pytest.mark.slow
 def test_other_recipes_add_the_term_to_their_rewards_with_staleness(models, tmp_path, recipe, estimator):
     changes = dict(
         teacher__path=models["qwen3"], algorithm__estimator=estimator, critic__lr=0.01, train__steps=4
@@ -137,46 +138,53 @@ def test_a_real_server_gives_the_same_update_as_a_local_teacher(
             stopping_on(teacher, tmp_path / "b", END),
         )
     common = dict(rollout__temperature=1, env__cls=f"{ROOT}/tests/support/envs.py:Uneven")
-    remote = taught_job(student, tmp_path / "remote", **common)
+    with real_server(teacher, site, tmp_path, monkeypatch) as address:
+        remote = taught_job(student, tmp_path / "remote", **common, **address)
+        theirs = train_here(remote, "distill")
     local = taught_job(student, tmp_path / "local", teacher__path=teacher, **common)
-    assert_server_teaches_alike(remote, local, site, monkeypatch)
-
-
-@pytest.mark.slow
-def test_a_real_server_sees_the_same_images_as_a_local_teacher(seeing_models, site, tmp_path, monkeypatch):
-    """Stock SGLang cannot score a sampled placeholder, and this seed samples none."""
-    common = dict(rollout__temperature=1, rollout__max_new_tokens=2, rollout__prompts_per_step=1)
-    common |= dict(
-        env__cls="tests.support.screens:Screens", env__args__folder=tmp_path, env__args__text="next"
-    )
-    student, teacher = seeing_models["qwen3_5"], seeing_models["qwen3_vl"]
-    remote = taught_job(student, tmp_path / "remote", **common)
-    local = taught_job(student, tmp_path / "local", teacher__path=teacher, **common)
-    assert_server_teaches_alike(remote, local, site, monkeypatch)
-
-
-def assert_server_teaches_alike(remote, local, site, monkeypatch):
-    config = EngineConfig(max_context=250)
-    arguments = server_arguments(ServedModel(local["teacher.path"], "float32"), config, site, "its-key")
-    arguments.remove("--skip-tokenizer-init")
-    arguments.remove("--load-format=dummy")
-    server, python = Server(site.port, "its-key", local["run.dir"].with_name("log"), 300), find_python(config)
-    monkeypatch.setenv("TEACHER_KEY", "its-key")
-    address = {"teacher.url": f"http://127.0.0.1:{site.port}/v1", "teacher.api_key_env": "TEACHER_KEY"}
-    try:
-        server.start(
-            python, arguments, server_environment(os.environ | FORKED_SGLANG, python, "float32", 1, site)
-        )
-        server.wait_until_healthy()
-        theirs = train_here(remote | address, "distill")
-    finally:
-        server.stop()
     for step, other in zip(train_here(local, "distill"), theirs, strict=True):
         assert (
             step["teacher/kl"] == pytest.approx(other["teacher/kl"], rel=1e-5) and step["rollout/turns"] > 1
         )
     weights = [oracle.read_tensors(each["run.dir"] / "hf") for each in (remote, local)]
     assert oracle.worst_error(*weights) < (1e-5, "")
+
+
+@pytest.mark.slow
+def test_a_real_server_scores_images_and_is_spared_a_sampled_placeholder(
+    seeing_models, site, tmp_path, monkeypatch
+):
+    changes = dict(rollout__temperature=1, rollout__max_new_tokens=2, rollout__prompts_per_step=1)
+    changes |= dict(
+        env__cls="tests.support.screens:Screens", env__args__folder=tmp_path, env__args__text="on"
+    )
+    with real_server(teacher := seeing_models["qwen3_vl"], site, tmp_path, monkeypatch) as address:
+        metrics = train_here(taught_job(seeing_models["qwen3_5"], tmp_path, **changes, **address), "distill")
+    assert sum(step["rollout/dropped/unscorable"] for step in metrics) > 0
+    rows, model = oracle.read_rows(tmp_path / "run/rollouts/step_000001.parquet"), oracle.load_model(teacher)
+    assert len(rows[-1]["images"]) == 3
+    for row in rows:
+        served = torch.tensor(row["teacher_logprobs"])[torch.tensor(row["labels"]) != -100]
+        assert (served - oracle.token_scores(model, row, 1)[0]).abs().max() < 1e-5
+
+
+@contextmanager
+def real_server(teacher, site, folder, monkeypatch):
+    """Stock SGLang on the teacher's own files. Yields the settings that name it."""
+    config = EngineConfig(max_context=250)
+    arguments = server_arguments(ServedModel(teacher, "float32"), config, site, "its-key")
+    arguments.remove("--skip-tokenizer-init")
+    arguments.remove("--load-format=dummy")
+    server, python = Server(site.port, "its-key", folder / "log", 300), find_python(config)
+    monkeypatch.setenv("TEACHER_KEY", "its-key")
+    try:
+        server.start(
+            python, arguments, server_environment(os.environ | FORKED_SGLANG, python, "float32", 1, site)
+        )
+        server.wait_until_healthy()
+        yield dict(teacher__url=f"http://127.0.0.1:{site.port}/v1", teacher__api_key_env="TEACHER_KEY")
+    finally:
+        server.stop()
 
 
 class Faulty(BaseHTTPRequestHandler):

@@ -82,6 +82,7 @@ def test_sglang_continues_turns_with_their_routes_sampling_supports_and_stop_str
     assert continued_turns(tmp_path / "run") > 0
 
 
+@pytest.mark.slow
 def test_without_staleness_it_trains_as_one_rank_does_and_resumes_with_its_sampler(models, tmp_path):
     changes = dict(
         data__sampler="unsolved", data__sampler_args="{score: 0.1}", rollout__save=True, train__steps=8

@@ -58,6 +58,7 @@ def test_two_ranks_keep_to_a_judges_limit_and_lose_nothing_to_its_failures(model
 
 @pytest.mark.parametrize("on_failure", ["drop", 0])
 @pytest.mark.usefixtures("short_backoff")
+@pytest.mark.slow
 def test_a_judge_that_stays_down_ends_in_a_stop_that_resumes_to_the_bit(models, tmp_path, on_failure):
     with mock_judge(fault=lambda number: (500, {}) if number > 32 else None) as judge:
         settings = judged(models, tmp_path, judge, reward__on_failure=on_failure, rollout__prompts_per_step=8)

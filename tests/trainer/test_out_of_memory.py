@@ -191,16 +191,13 @@ def test_a_recorded_budget_holds_until_the_user_changes_a_setting_that_it_depend
     ("ranks", "kind", "changes", "fault"),
     [
         (2, "llama", {"parallel.tp": 2}, dict(rank=1, backward=True)),
-        pytest.param(2, "llama", {"parallel.pp": 2}, dict(rank=0), marks=pytest.mark.slow),
-        pytest.param(
-            2, "llama", {"parallel.cp": 2, "checkpoint.every": 2}, dict(rank=1), marks=pytest.mark.slow
-        ),
-        pytest.param(2, "qwen3_moe", {"parallel.ep": 2}, dict(rank=1), marks=pytest.mark.slow),
-        pytest.param(
-            3, "llama", {"parallel.tp": 2, "rollout.ranks": 1}, dict(rank=1), marks=pytest.mark.slow
-        ),
+        (2, "llama", {"parallel.pp": 2}, dict(rank=0)),
+        (2, "llama", {"parallel.cp": 2, "checkpoint.every": 2}, dict(rank=1)),
+        (2, "qwen3_moe", {"parallel.ep": 2}, dict(rank=1)),
+        (3, "llama", {"parallel.tp": 2, "rollout.ranks": 1}, dict(rank=1)),
     ],
 )
+@pytest.mark.slow
 def test_where_ranks_wait_inside_the_pass_all_end_with_one_message_and_the_same_command_goes_on(
     models, tmp_path, ranks, kind, changes, fault
 ):

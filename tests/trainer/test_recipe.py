@@ -98,6 +98,7 @@ def test_parquet_prompts_as_message_lists_give_the_same_run(job, tmp_path):
     same_weights(tmp_path / "run", job["run.dir"])
 
 
+@pytest.mark.slow
 def test_two_ranks_sample_the_same_episodes_and_learn_the_same(job, tmp_path):
     run([*torchrun(2), *RECIPE, *overrides(job | {"run.dir": tmp_path})])
     for name in ("step_000001.parquet", "step_000002.parquet"):

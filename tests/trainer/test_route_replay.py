@@ -106,11 +106,12 @@ def test_the_device_holds_only_the_routes_that_its_routers_follow(
     ("ranks", "parallel", "kinds"),
     [
         (4, dict(pp=2, vpp=2, ep=2), ["deepseek_v3"]),
-        pytest.param(1, {}, list(NOISE), marks=pytest.mark.slow),
-        pytest.param(4, dict(pp=2, ep=2), list(NOISE), marks=pytest.mark.slow),
-        pytest.param(4, dict(tp=2, cp=2, etp=1, ep=4), list(NOISE), marks=pytest.mark.slow),
+        (1, {}, list(NOISE)),
+        (4, dict(pp=2, ep=2), list(NOISE)),
+        (4, dict(tp=2, cp=2, etp=1, ep=4), list(NOISE)),
     ],
 )
+@pytest.mark.slow
 def test_the_gradient_is_that_of_the_forced_routes_while_the_reference_and_critic_route_for_themselves(
     models, sampled, tmp_path, ranks, parallel, kinds
 ):

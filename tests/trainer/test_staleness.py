@@ -61,22 +61,11 @@ def test_an_evaluation_is_that_of_its_steps_weights_alone(job, tmp_path):
     ("kind", "recipe", "settings", "options"),
     [
         ("qwen3_5", "stepwise", {}, {}),
-        pytest.param(
-            "llama",
-            "ppo",
-            dict(algorithm__estimator="gae", critic__lr=0.01),
-            dict(estimator="gae"),
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            "qwen3_moe",
-            "grpo",
-            dict(rollout__offload=True, algorithm__kl_coef=0.1),
-            dict(kl=0.1),
-            marks=pytest.mark.slow,
-        ),
+        ("llama", "ppo", dict(algorithm__estimator="gae", critic__lr=0.01), dict(estimator="gae")),
+        ("qwen3_moe", "grpo", dict(rollout__offload=True, algorithm__kl_coef=0.1), dict(kl=0.1)),
     ],
 )
+@pytest.mark.slow
 def test_recurrent_states_critics_and_offloading_combine_with_it(
     models, tmp_path, kind, recipe, settings, options
 ):

@@ -94,6 +94,7 @@ def endless(models, folder, **changes):
     return overrides(small_job(models["llama"], folder, train__steps=10_000, checkpoint__every=2, **changes))
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_after_a_killed_rank_which_is_named_and_a_signal_then_stops_it_cleanly(
     models, tmp_path
 ):

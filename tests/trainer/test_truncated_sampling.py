@@ -61,8 +61,8 @@ def test_the_same_holds_through_sglang(models, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        pytest.param(1, [], marks=pytest.mark.slow),
-        (4, ["parallel.tp=2", "parallel.cp=2"]),
+        (1, []),
+        pytest.param(4, ["parallel.tp=2", "parallel.cp=2"], marks=pytest.mark.slow),
         pytest.param(2, ["parallel.tp=2"], marks=pytest.mark.slow),
         pytest.param(4, ["parallel.pp=2"], marks=pytest.mark.slow),
     ],

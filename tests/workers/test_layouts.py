@@ -120,13 +120,11 @@ class Job:
 
 
 JOBS = {
-    "single": Job(1, {}, DENSE + MOE),
+    "single": Job(1, {}, DENSE + MOE, slow_scenarios=tuple(MOE)),
     "dp2": Job(2, {}, DENSE + MOE),
-    "tp2": Job(2, dict(tp=2), DENSE + MOE, slow_scenarios=(*DENSE, "mixtral", "ppo_moe")),
+    "tp2": Job(2, dict(tp=2), DENSE + MOE, slow=True),
     "pp2": Job(2, dict(pp=2), DENSE + MOE, slow=True),
-    "cp2": Job(
-        2, dict(cp=2), DENSE + MOE, slow_scenarios=("mistral", "qwen3", "mixed_moe", "mixtral", "ppo_moe")
-    ),
+    "cp2": Job(2, dict(cp=2), DENSE + MOE, slow=True),
     "tp2_pp2": Job(
         4, dict(tp=2, pp=2), DENSE, slow_scenarios=("qwen2_flat", "off_policy", "mistral", "gspo")
     ),
@@ -136,7 +134,7 @@ JOBS = {
         ["llama", "qwen2_flat", "qwen3", "ppo", *NEWER_DENSE, "dense_latent"],
         slow=True,
     ),
-    "pp2_vpp2_ep2": Job(4, dict(pp=2, vpp=2, ep=2), MOE),
+    "pp2_vpp2_ep2": Job(4, dict(pp=2, vpp=2, ep=2), MOE, slow_scenarios=("mixed_moe", "mixtral")),
     "dp3": Job(3, {}, ["llama", "idle", "idle_moe", "ppo"], slow=True),
     "tp4": Job(4, dict(tp=4), DENSE + MOE, slow=True),
     "pp3": Job(3, dict(pp=3), DENSE + MOE, slow=True),
