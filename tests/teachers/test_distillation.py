@@ -156,7 +156,7 @@ def test_a_real_server_scores_images_and_is_spared_a_sampled_placeholder(
 ):
     changes = dict(rollout__temperature=1, rollout__max_new_tokens=2, rollout__prompts_per_step=1)
     changes |= dict(
-        env__cls="tests.support.screens:Screens", env__args__folder=tmp_path, env__args__text="on"
+        env__cls="tests.support.screens:Screens", env__args__folder=tmp_path, env__args__text="next"
     )
     with real_server(teacher := seeing_models["qwen3_vl"], site, tmp_path, monkeypatch) as address:
         metrics = train_here(taught_job(seeing_models["qwen3_5"], tmp_path, **changes, **address), "distill")
