@@ -71,7 +71,9 @@ class Recurrence:
         run_numbers = np.repeat(np.arange(len(runs)), lengths[runs])
         self._outputs = self._indices(np.arange(count) + (taps - 1) * run_numbers)
 
-    def convolve(self, inputs: Tensor, weight: Tensor, before: Tensor | None = None) -> Tensor:
+    def convolve(
+        self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None, before: Tensor | None = None
+    ) -> Tensor:
         """Returns the SiLU of the causal convolution, [tokens, channels] in the order that `scan` takes.
 
         `weight` is [channels, 1, taps]. `before` [taps - 1, channels] precedes every root, instead of zeros.
@@ -80,7 +82,7 @@ class Recurrence:
         read = torch.cat([inputs, before]).index_select(0, self._read)
         # Viewed as a channels-last image, the input is convolved without a transposing copy.
         image = read[None, None].permute(0, 3, 1, 2)
-        convolved = F.conv2d(image, weight[:, :, None], groups=len(weight)).permute(0, 2, 3, 1)
+        convolved = F.conv2d(image, weight[:, :, None], bias, groups=len(weight)).permute(0, 2, 3, 1)
         return F.silu(convolved.reshape(-1, len(weight)).index_select(0, self._outputs))
 
     def scan(

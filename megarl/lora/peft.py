@@ -36,7 +36,9 @@ _UNDERSTOOD = {
     *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "megatron_core"),
     *("qalora_group_size", "lora_dropout", "eva_config"),
 }
-_VISION_MODULE = re.compile(r"(^|\.)(vision_tower|visual|vision_model|multi_modal_projector|connector)\.")
+_VISION_MODULE = re.compile(
+    r"(^|\.)(vision_tower|visual|vision_model|multi_modal_projector|mm_projector|connector)\."
+)
 _SUPPORTED_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
 Members = list[tuple[TableEntry, list[str]]]  # a PEFT module's entry and tensors; for experts, one pair each
@@ -63,7 +65,7 @@ class PeftAdapter(Adapter):
             entry, key = members[0][0], module
             if entry.expert is not None:
                 key, _, name = module.rpartition(".")
-                key += ".base_layer" if name == "gate_up_proj" and f"{key}.down_proj" in adapted else ""
+                key += ".base_layer" if name.endswith("up_proj") and f"{key}.down_proj" in adapted else ""
             if entry.expert is not None or entry.is_router:
                 parameters.append(full_name(f"{module}.weight" if entry.is_router else module))
             else:

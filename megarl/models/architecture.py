@@ -67,6 +67,8 @@ class Architecture:
     context: int  # the maximum sequence length
     centred_norms: bool = False  # the norms multiply by 1 + weight
     embedding_scale: float = 1.0
+    embedding_module: str = "embed_tokens"  # the checkpoint's names in the trunk
+    final_norm_module: str = "norm"
     untrained: tuple[str, ...] = ()  # key prefixes of tensors that are not trained, such as a vision tower's
     tower: tuple[tuple[str, Shape], ...] = ()  # the vision tower's tensors, if `train.freeze_vision` is off
     sglang: Serving = Serving()
@@ -82,6 +84,10 @@ class Architecture:
             context=longest_context(fields),
             **others,
         )
+
+    @property
+    def embedding_name(self) -> str:
+        return f"model.{self.embedding_module}.weight"
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:

@@ -3,8 +3,8 @@
 A family reads the fields that it implements. Any other must have its default, or the model is refused.
 """
 
-import copy
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,7 +54,9 @@ class Fields:
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
         try:
-            self.parsed: PreTrainedConfig = AutoConfig.for_model(**copy.deepcopy(raw))
+            self.parsed: PreTrainedConfig = AutoConfig.for_model(
+                **json.loads(json.dumps(raw), object_hook=_with_floats)
+            )
         except Exception as error:  # transformers' validators raise their own exception types
             reason = " ".join(str(error).split())
             raise UserError(f"transformers refuses config.json: {reason:.500}") from error
@@ -87,6 +89,11 @@ class Fields:
             unread["layer_types"] = set(self.parsed.layer_types)
         if unread := {name: value for name, value in unread.items() if name not in self._read}:
             raise not_implemented(**unread)
+
+
+def _with_floats(value: dict[str, Any]) -> Any:
+    """transformers writes infinity as `{"__float__": "Infinity"}`."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def not_implemented(**fields: object) -> UserError:

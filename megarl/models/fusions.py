@@ -21,6 +21,7 @@ from megarl.models.architecture import Architecture
 from megarl.models.blocks.experts import stacked
 from megarl.models.blocks.experts.dispatchers import uses_deepep
 from megarl.models.blocks.megatron_base import Fusions, MegatronBlock, Rotate
+from megarl.models.blocks.mlp import Activation
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def _check_swiglu(dtype: torch.dtype, device: torch.device) -> None:
         return torch.cat([bias_swiglu_impl(gate_up, None), stacked.fused_swiglu(gate_up, weights.float())])
 
     def plain(gate_up: Tensor, weights: Tensor) -> Tensor:
-        return torch.cat([stacked.swiglu(gate_up, scale) for scale in (torch.ones_like(weights), weights)])
+        return torch.cat([Activation.SILU(gate_up), stacked.weighted(Activation.SILU, gate_up, weights)])
 
     compare_with_fp32(fused, plain, {"input": (37, 96), "weight": (37, 1)}, dtype, device)
 

@@ -216,7 +216,6 @@ def _transformer_config(
         hidden_size=model.hidden,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
-        gated_linear_unit=True,
         layernorm_zero_centered_gamma=model.centred_norms,
         gradient_accumulation_fusion="gradient_accumulation" in fusions,
         add_bias_linear=False,

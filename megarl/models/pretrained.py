@@ -19,7 +19,6 @@ from megarl.models.entries import Shape
 from megarl.models.families import read_architecture, text_config
 from megarl.models.fields import Fields
 from megarl.models.form import NamedTensors, StoredForm
-from megarl.models.fp8 import block_size
 from megarl.models.hub import HubRepository, is_on_hub
 from megarl.models.placement import Shard
 from megarl.models.stored import StoredTensors, TensorReader
@@ -171,7 +170,7 @@ class Pretrained:
                 self._fetch(names)
                 break
         paths = [self.folder / name for name in names or [WEIGHTS_FILE]]
-        return StoredTensors(paths, self.architecture, self.name, block_size(self.raw_config))
+        return StoredTensors(paths, self.architecture, self.name, self.raw_config)
 
     def _fetch(self, names: list[str]) -> None:
         if self._hub:

@@ -1,5 +1,6 @@
 """Finds and reads the parameter table's tensors in a checkpoint, in any form that transformers loads."""
 
+import math
 import pickle
 import re
 import zipfile
@@ -14,16 +15,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megarl.errors import UserError
-from megarl.models import fp8
+from megarl.models import fp8, int4
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Shape, TableEntry
-from megarl.models.table import parameter_table, router_biases
+from megarl.models.table import parameter_table, router_bias_names
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 # Key prefixes that may replace `model.`: none in a model without a head, longer ones in vision models.
 _TRUNKS = (
     *("model.", "", "model.language_model.", "language_model.model.", "language_model."),
-    "model.text_model.",
+    *("model.text_model.", "backbone."),
 )
 _Corner = tuple[int, int]  # the row and column at which a slice starts in its matrix
 
@@ -43,9 +44,10 @@ class StoredTensors:
     """An index of the weight files. Raises unless they hold exactly the tensors that the table expects."""
 
     def __init__(
-        self, paths: Sequence[Path], model: Architecture, name: str, fp8_block: tuple[int, int] | None = None
+        self, paths: Sequence[Path], model: Architecture, name: str, config: Mapping[str, Any]
     ) -> None:
-        self.paths, self._model, self._name, self._fp8_block = paths, model, name, fp8_block
+        self.paths, self._model, self._name = paths, model, name
+        self._fp8_block, self._int4_group = fp8.block_size(config), int4.group_size(config)
         self._files: dict[str, Path] = {}
         self._shapes: dict[str, Shape] = {}
         self._fp8_keys: set[str] = set()
@@ -54,12 +56,14 @@ class StoredTensors:
                 self._read_header(path)
             except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
                 raise UserError(f"model.path: cannot read the weights in {path}: {error}") from error
-        scales = self._checked_scales()
+        scales = [*self._checked_scales(), *self._add_packed_matrices()]
         self.places: dict[str, StoredLocation] = {}
         for entry in parameter_table(model):
             self.places |= self._locate(entry)
         experts = model.experts.count if model.experts else 0
-        self.bias_keys = {bias: self.find(bias, (experts,)) for bias in router_biases(model).values()}
+        self.bias_keys = {
+            name: self.find(name, (experts,), other) for name, other in router_bias_names(model).items()
+        }
         used = {*scales, *self.bias_keys.values(), *(place.key for place in self.places.values())}
         others = [key for key in self._shapes if key not in used]
         # The keys that an export copies from these files, as training does not change them.
@@ -78,9 +82,16 @@ class StoredTensors:
         """A reader for `keys` (default: all), with their files open."""
         keys = list(self._files if keys is None else keys)
         keys += [key + fp8.SCALE_SUFFIX for key in keys if key in self._fp8_keys]
+        packed = {key: self._shapes[key][1] for key in keys if key + int4.PACKED in self._files}
+        keys = [key for key in keys if key not in packed]
+        keys += [key + part for key in packed for part in (int4.PACKED, int4.SCALES)]
         with ExitStack() as stack:
             files = {path: _open(path, stack) for path in {self._files[key] for key in keys}}
-            yield TensorReader({key: files[self._files[key]] for key in keys}, self.places, self._fp8_block)
+            by_key = {key: files[self._files[key]] for key in keys}
+            for key, columns in packed.items():
+                parts = [_lazy(by_key[key + part], key + part) for part in (int4.PACKED, int4.SCALES)]
+                by_key[key] = {key: int4.Int4Matrix(parts[0], parts[1], self._int4_group or 0, columns)}
+            yield TensorReader(by_key, self.places, self._fp8_block)
 
     def _read_header(self, path: Path) -> None:
         with ExitStack() as stack:
@@ -106,12 +117,31 @@ class StoredTensors:
             self._require(scales, scales, shape)
         return [key + fp8.SCALE_SUFFIX for key in self._fp8_keys]
 
+    def _add_packed_matrices(self) -> list[str]:
+        """Indexes each INT4 matrix under the key that it would have unquantised. Returns its parts' keys."""
+        keys = [
+            key.removesuffix(int4.PACKED) for key in self._shapes if key.endswith(f".weight{int4.PACKED}")
+        ]
+        for key in keys:
+            if not self._int4_group:
+                raise UserError(f"{self._name} holds {key} packed, but its config.json names no INT4 groups")
+            rows, words = self._shapes[key + int4.PACKED]
+            self._files[key], self._shapes[key] = (
+                self._files[key + int4.PACKED],
+                (rows, int4.PER_WORD * words),
+            )
+            groups = math.ceil(int4.PER_WORD * words / self._int4_group)
+            self._require(key + int4.SCALES, key + int4.SCALES, (rows, groups))
+        return [key + part for key in keys for part in (int4.PACKED, int4.SCALES, int4.SHAPE)]
+
     def _keys(self, tensor: str) -> list[str]:
         """The keys under which `tensor` may be stored."""
         if tensor == _HEAD:
             return [tensor, f"language_model.{tensor}"]
         keys = [trunk + tensor.removeprefix("model.") for trunk in _TRUNKS]
-        return [*keys, *self._keys(_HEAD)] if self._model.tied and tensor == _EMBEDDING else keys
+        return (
+            [*keys, *self._keys(_HEAD)] if self._model.tied and tensor == self._model.embedding_name else keys
+        )
 
     def find(self, tensor: str, shape: Shape, other_name: str | None = None) -> str:
         """The key under which `tensor` is stored. Raises unless it is there, with that shape."""
@@ -153,12 +183,14 @@ class StoredTensors:
         """Whether the head equals the embedding. The first rows suffice, as training changes every row."""
         rows = min(256, self._shapes[head][0])
         with self.opened() as reader:
-            return torch.equal(reader.read(head, 0, 0, rows), reader.read(_EMBEDDING, 0, 0, rows))
+            return torch.equal(
+                reader.read(head, 0, 0, rows), reader.read(self._model.embedding_name, 0, 0, rows)
+            )
 
 
 @dataclass(frozen=True)
 class TensorReader:
-    """Reads tensors or slices from open weight files, and dequantises FP8 to fp32."""
+    """Reads tensors or slices from open weight files, and widens FP8 and INT4 to fp32."""
 
     _files: Mapping[str, Any]  # by key
     _places: Mapping[str, StoredLocation]
@@ -172,24 +204,28 @@ class TensorReader:
         axis = 1 - axis if place.is_transposed else axis
         cut = (slice(None),) * axis + (slice(first, first + stop - start),)
         corner = (0, first) if axis else (first, 0)
-        values = self._dequantize(place.key, self._lazy(place.key)[*expert, *cut], expert, corner)
+        values = self._dequantize(
+            place.key, _lazy(self._files[place.key], place.key)[*expert, *cut], expert, corner
+        )
         return values.T if place.is_transposed else values
 
-    def whole(self, key: str, fp8_as: torch.dtype = torch.float32) -> Tensor:
+    def whole(self, key: str, widened_to: torch.dtype = torch.float32) -> Tensor:
         file = self._files[key]
         stored = file[key] if isinstance(file, dict) else file.get_tensor(key)
+        if isinstance(stored, int4.Int4Matrix):
+            return stored[:, :].to(widened_to)
         values = self._dequantize(key, stored, (), (0, 0))
-        return stored if values is stored else values.to(fp8_as)
+        return stored if values is stored else values.to(widened_to)
 
     def _dequantize(self, key: str, values: Tensor, expert: tuple[int, ...], corner: _Corner) -> Tensor:
         if not self._fp8_block or key + fp8.SCALE_SUFFIX not in self._files:
             return values
-        scales = self._lazy(key + fp8.SCALE_SUFFIX)[*expert, :]
+        scales = _lazy(self._files[key + fp8.SCALE_SUFFIX], key + fp8.SCALE_SUFFIX)[*expert, :]
         return fp8.dequantize(values, scales, self._fp8_block, corner)
 
-    def _lazy(self, key: str) -> Any:
-        file = self._files[key]
-        return file[key] if isinstance(file, dict) else file.get_slice(key)
+
+def _lazy(file: Any, key: str) -> Any:
+    return file[key] if isinstance(file, dict) else file.get_slice(key)
 
 
 def _open(path: Path, stack: ExitStack) -> Any:

@@ -14,13 +14,14 @@ from transformers import (
 )
 
 from megarl.errors import UserError
+from megarl.models import kimi_tokenizer as kimi
 
 logger = logging.getLogger(__name__)
 
 _CONFIG, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _OTHER_FILES = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
-TOKENIZER_FILES = (_CONFIG, TEMPLATE_FILE, *_VOCABULARIES, *_OTHER_FILES)
+TOKENIZER_FILES = (_CONFIG, TEMPLATE_FILE, *_VOCABULARIES, *_OTHER_FILES, kimi.VOCABULARY_FILE)
 _ROUND_TRIP_TEXT = "Two words,\nand more."
 
 
@@ -29,25 +30,29 @@ class TokenizerFiles:
 
     def __init__(self, folder: Path, name: str, model_type: str) -> None:
         # Without its files, transformers would silently build an empty tokenizer.
-        if not any((folder / file).is_file() for file in _VOCABULARIES):
-            if (folder / "tiktoken.model").is_file():
-                raise UserError(
-                    f"model.path: the tokenizer of {name} needs the repository's own code, which megarl does "
-                    "not run; give a copy with a tokenizer.json (docs/models.md)"
-                )
+        is_kimi = model_type in kimi.MODEL_TYPES and (folder / kimi.VOCABULARY_FILE).is_file()
+        is_usual = any((folder / file).is_file() for file in _VOCABULARIES)
+        if not (is_usual or is_kimi):
             raise UserError(f"model.path: {name} has no tokenizer files")
         # transformers fails on `rope_scaling` in the config.json of an unknown model type, such as Kimi's.
         config = None if model_type in CONFIG_MAPPING else PreTrainedConfig()
+        self.tokenizer: PreTrainedTokenizerBase
         try:
-            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=False
-            )
-            self._is_misnamed = self._load_as_stored(folder)
+            if is_usual:
+                self.tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+            else:
+                self.tokenizer = kimi.load_kimi_tokenizer(folder / _CONFIG, folder / TEMPLATE_FILE)
+            self._is_misnamed = not is_usual or self._load_as_stored(folder)
         except Exception as error:
             raise UserError(f"model.path: the tokenizer of {name} does not load: {error}") from error
         names = {*TOKENIZER_FILES, *self.tokenizer.vocab_files_names.values()}
         paths = [*(folder / file for file in names), *folder.glob("additional_chat_templates/*.jinja")]
         self._files = {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
+        if not is_usual:  # so that an export needs no code of the repository's either
+            settings = json.loads(self._files[_CONFIG])
+            settings.pop("auto_map", None)
+            self._files[_CONFIG] = json.dumps(settings).encode()
+            self._files["tokenizer.json"] = self.tokenizer.backend_tokenizer.to_str().encode()
         self._original_template = self.tokenizer.chat_template
         self.preamble = ""  # the Jinja that exports put before their chat template
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.batching.recurrence import Recurrence
 from megarl.models.blocks.delta_net import DeltaNet
-from megarl.models.blocks.delta_net.megatron import check_delta_rule
 from megarl.models.blocks.delta_net.rule import chunked_delta_rule
+from megarl.models.blocks.recurrent_mixer import check_scan
 
 CPU = torch.device("cpu")
 BLOCK = DeltaNet(hidden=0, key_heads=2, value_heads=4, key_dim=5, value_dim=3, taps=4)
@@ -71,6 +71,6 @@ def test_the_start_up_check_passes_the_reference_and_refuses_a_rule_that_loses_i
         output, last = chunked_delta_rule(inputs, lengths, states)
         return output, last.detach()
 
-    check_delta_rule(chunked_delta_rule, DeltaNet(0, 2, 4, 16, 8, 1), torch.bfloat16, CPU)
+    check_scan(chunked_delta_rule, chunked_delta_rule, DeltaNet(0, 2, 4, 16, 8, 1), torch.bfloat16, CPU)
     with pytest.raises(ValueError, match="gradient is off"):
-        check_delta_rule(detaching, DeltaNet(0, 2, 4, 16, 8, 1), torch.bfloat16, CPU)
+        check_scan(detaching, chunked_delta_rule, DeltaNet(0, 2, 4, 16, 8, 1), torch.bfloat16, CPU)

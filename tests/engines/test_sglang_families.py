@@ -12,6 +12,7 @@ from tests.support.forking import run_ranks
 from tests.support.running import FORKED_SGLANG, overrides, read_metrics, small_job
 
 CHANGES = {"glm4_moe_lite": dict(q_lora_rank=14, rms_norm_eps=1e-5), "dense_latent": dict(q_lora_rank=None)}
+CHANGES["nemotron_h"] = dict(time_step_min=1e-3)  # as published. SGLang has no such limit.
 
 
 def published(plain, kind, folder):
@@ -20,6 +21,9 @@ def published(plain, kind, folder):
     if kind == "deepseek_v3":
         tiny.in_fp8(plain, folder)
         tiny.rename_to_kimi(folder)
+        return folder
+    if kind == "kimi_k25":
+        tiny.as_kimi_k25(plain, folder)
         return folder
     if kind not in ("qwen3_5", "qwen3_5_moe", "gemma3"):
         return plain
@@ -52,6 +56,8 @@ def slow(*values):
     [
         ("qwen3_5_moe", 1),
         slow("deepseek_v3", 1),
+        slow("kimi_k25", 1),
+        *(slow(kind, ranks) for kind in tiny.NEWEST_KINDS for ranks in (1, 2)),
         *(
             slow(kind, 1)
             for kind in ("qwen3_5", "glm4_moe", "glm4_moe_lite", "dense_latent", "gemma3", "qwen3_moe")
@@ -63,15 +69,17 @@ def slow(*values):
     ],
 )
 def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks):
-    has_experts = "moe" in kind or kind == "deepseek_v3"
-    plain = tiny.make_model(tmp_path / "plain", kind, **CHANGES.get(kind, {}))
+    plain = tiny.make_model(
+        tmp_path / "plain", kind.replace("kimi_k25", "deepseek_v3"), **CHANGES.get(kind, {})
+    )
+    has_experts = any(".experts." in key for key in oracle.read_tensors(plain))
     model = published(plain, kind, tmp_path / "model")
     metrics, output = train(model, tmp_path, ranks, train__replay_routing=has_experts, rollout__stop="[q, Z]")
     assert [step["rollout/logprob_gap"] < 1e-4 for step in metrics] == [True] * 4
     assert all(1 <= step["sync/received_share"] <= 1.25 for step in metrics)
     assert [line for line in output.splitlines() if line.startswith("warning")] == []
     assert ("inner norms" in output) == (kind == "glm4_moe_lite")
-    assert ("actor/importance_weight" in metrics[0]) == (kind == "glm4_moe_lite")
+    assert ("actor/importance_weight" in metrics[0]) == (kind == "glm4_moe_lite" or "nemotron" in kind)
     if has_experts:
         assert max(step["rollout/routing_mismatch"] for step in metrics) < 0.005
 

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.layout
 KL = {"algorithm.kl_coef": 0.1}, dict(kl=0.1)
 PPO = {"algorithm.estimator": "gae", "critic.lr": 0.003}, dict(estimator="gae")
 RECOMPUTED = {"train.recompute": True, "train.overlap_grad_reduce": True}, {}
+NEMOTRON = ["in_proj", "k_proj", "o_proj", "fc1_latent_proj", "shared_experts.up_proj"]
+UNGATED = ["experts.up_proj", "experts.down_proj"]
 # The model, PEFT's options, and our settings with the oracle's.
 SCENARIOS = {
     "dense": ("llama", {}, KL),
@@ -26,6 +28,9 @@ SCENARIOS = {
     "delta_net": ("qwen3_5", {}, RECOMPUTED),
     "moe": ("qwen3_moe", {}, KL),
     "delta_net_moe": ("qwen3_5_moe", dict(target_parameters=EXPERTS), RECOMPUTED),
+    "mamba_moe": ("nemotron_latent", dict(target_modules=NEMOTRON, target_parameters=UNGATED), RECOMPUTED),
+    "interleaved": ("qwen3_next", {}, ({}, {})),
+    "norms_over_heads": ("minimax_m2", {}, ({}, {})),
     "latent": ("deepseek_v3", {}, ({}, {})),
 }
 DENSE, MOE = list(SCENARIOS)[:4], list(SCENARIOS)[4:]

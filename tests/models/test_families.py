@@ -1,11 +1,11 @@
 """A family made of known blocks is one file, which reads real configurations or refuses them by name."""
 
 import json
-import shutil
+import re
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import megarl
 from megarl import UserError
@@ -60,11 +60,18 @@ def test_a_field_that_the_family_does_not_read_must_have_its_default(new_familie
         families.read_architecture(config | {field: 8.0})
 
 
-PUBLISHED = sorted(
-    path.stem
-    for path in CONFIGS.glob("*.json")
-    if json.loads(path.read_text())["model_type"] in families.model_types()
-)
+FILES = {path.stem: path for path in [*CONFIGS.glob("*.json"), *CONFIGS.with_name("newer").glob("*.json")]}
+
+
+def published(name):
+    """The Qwen3.6 files are of copies in NVFP4, which differ from the originals only in that."""
+    raw = json.loads(FILES[name].read_text())
+    return {
+        key: value for key, value in raw.items() if not ("NVFP4" in name and key == "quantization_config")
+    }
+
+
+PUBLISHED = sorted(name for name in FILES if published(name)["model_type"] in families.model_types())
 
 
 @pytest.mark.skipif(not CONFIGS.is_dir(), reason="needs the published configurations")
@@ -76,16 +83,23 @@ def test_published_models_of_all_the_newer_families_are_among_those_read():
         "GLM-4.7-Flash",
         "DeepSeek-V3",
         "gemma-3-1b-it",
+        *("Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4", "MiniMax-M2.5", "Kimi-K2.5"),
+        *("Nemotron-3-Nano-30B-A3B", "Nemotron-H-56B-Base-8K", "NVIDIA-Nemotron-3-Super-120B-A12B-FP8"),
     ):
         assert name in PUBLISHED
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_model_has_the_parameters_of_transformers_text_model(name):
-    raw = json.loads((CONFIGS / f"{name}.json").read_text())
-    as_known = raw | {"model_type": raw["model_type"].replace("kimi_k2", "deepseek_v3"), "auto_map": {}}
+    raw = published(name)
+    as_known = raw | {"model_type": re.sub("kimi_k2$", "deepseek_v3", raw["model_type"]), "auto_map": {}}
     with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**as_known).get_text_config())
+        whole = AutoConfig.for_model(**as_known)
+        if "-VL-" in name:  # whose text model has no class of its own with a head
+            theirs = AutoModelForImageTextToText.from_config(whole)
+            del theirs.model.visual
+        else:
+            theirs = AutoModelForCausalLM.from_config(whole.get_text_config())
     assert parameter_count(families.read_architecture(raw)) == theirs.num_parameters()
 
 
@@ -104,6 +118,16 @@ def test_a_published_model_has_the_parameters_of_transformers_text_model(name):
         ("qwen3_5", dict(model_type="qwen3_5", architectures=None), "text_config"),
         ("qwen3_5_moe", dict(mlp_only_layers=[1]), "mlp_only_layers"),
         ("qwen3_5_moe", dict(norm_topk_prob=False), "norm_topk_prob"),
+        ("qwen3_next", dict(decoder_sparse_step=2), "decoder_sparse_step"),
+        ("minimax_m2", dict(qk_norm_type="per_head"), "qk_norm_type"),
+        ("minimax_m2", dict(shared_intermediate_size=8), "shared_intermediate_size"),
+        ("nemotron_h", dict(mlp_hidden_act="silu"), "mlp_hidden_act"),
+        ("nemotron_h", dict(use_bias=True), "use_bias"),
+        ("nemotron_h", dict(use_conv_bias=False), "use_conv_bias"),
+        ("nemotron_h", dict(n_groups=3), "n_groups"),
+        ("nemotron_h", dict(residual_in_fp32=True), "residual_in_fp32"),
+        ("nemotron_h", dict(tie_word_embeddings=True), "tie_word_embeddings"),
+        ("nemotron_moe", dict(n_shared_experts=2), "n_shared_experts"),
         ("glm4_moe", dict(n_group=5), "n_group"),
         ("deepseek_v3", dict(scoring_func="softmax"), "scoring_func"),
         ("deepseek_v3", dict(topk_method="greedy"), "topk_method"),
@@ -160,14 +184,5 @@ def test_what_sglang_would_compute_otherwise_is_left_to_the_local_engine(models,
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_sglang_serves_each_published_model(name):
-    model = families.read_architecture(json.loads((CONFIGS / f"{name}.json").read_text()))
+    model = families.read_architecture(published(name))
     assert model.sglang.ignores is None
-
-
-def test_kimis_tokenizer_is_taken_only_as_a_tokenizer_json(models, tmp_path):
-    folder = shutil.copytree(models["deepseek_v3"], tmp_path / "kimi")
-    tiny.rename_to_kimi(folder)
-    assert Pretrained(str(folder)).tokenizer.encode("ab") == tiny.make_tokenizer().encode("ab")
-    (folder / "tokenizer.json").rename(folder / "tiktoken.model")
-    with pytest.raises(UserError, match=r"own code.*tokenizer\.json"):
-        _ = Pretrained(str(folder)).tokenizer

@@ -1,7 +1,8 @@
-"""Checkpoints as they are published: inside a vision model, with prediction layers, or in FP8."""
+"""Checkpoints as they are published: inside a vision model, with prediction layers, in FP8 or in INT4."""
 
 import json
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from transformers import AutoModelForImageTextToText
 
 from megarl import UserError
 from megarl.cli.main import main
+from megarl.config.engine import EngineConfig
 from megarl.distributed.layout import Layout
+from megarl.engines.sglang.launch import find_python
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle, tiny
@@ -80,6 +83,49 @@ def test_kimi_in_fp8_trains_in_bf16_and_exports_without_scales_and_with_its_bias
     bias, prediction = "model.layers.1.mlp.gate.e_score_correction_bias", "model.layers.4.eh_proj.weight"
     torch.testing.assert_close(exported[bias], meant[bias], rtol=0, atol=0)
     torch.testing.assert_close(exported[prediction], meant[prediction].bfloat16(), rtol=0, atol=0)
+
+
+def test_int4_slices_that_cut_through_groups_are_those_of_the_widened_model(models, tmp_path):
+    meant = tiny.as_kimi_k25(models["deepseek_v3"], tmp_path / "int4")
+    shutil.copytree(tmp_path / "int4", tmp_path / "wide")
+    save_file(meant, tmp_path / "wide/model.safetensors")
+    for rank in range(4):
+        found, expected = (
+            load_rank(tmp_path / each, Layout(4, tp=4, etp=4), rank) for each in ("int4", "wide")
+        )
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_the_int4_of_the_tests_is_that_of_compressed_tensors(models, tmp_path):
+    """SGLang's environment has that library."""
+    save_file(tiny.as_kimi_k25(models["deepseek_v3"], tmp_path / "int4"), tmp_path / "meant")
+    program = """
+import sys, types, torch, safetensors.torch
+sys.modules["torchvision._meta_registrations"] = types.ModuleType("")  # as in sglang_launcher.py
+from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+stored, meant = map(safetensors.torch.load_file, sys.argv[1:])
+key = "language_model.model.layers.2.mlp.experts.5.down_proj.weight"
+levels = unpack_from_int32(stored[key + "_packed"], 4, stored[key + "_shape"])
+assert torch.equal(levels * stored[key + "_scale"].float().repeat_interleave(8, 1), meant[key])
+"""
+    files = [tmp_path / "int4/model.safetensors", tmp_path / "meant"]
+    subprocess.run([find_python(EngineConfig()), "-c", program, *files], check=True)
+
+
+def test_kimi_k25_exports_widened_with_its_tower_and_transformers_loads_what_was_trained(models, tmp_path):
+    meant = tiny.as_kimi_k25(models["deepseek_v3"], tmp_path / "model")
+    start = shutil.copytree(
+        models["deepseek_v3"], tmp_path / "start", ignore=shutil.ignore_patterns("model*")
+    )
+    text = {key.removeprefix("language_model."): t for key, t in meant.items() if key.startswith("language")}
+    save_file(text, start / "model.safetensors", {"format": "pt"})
+    assert trained_export(tmp_path / "model", tmp_path).keys() == meant.keys()
+    whole, found = AutoModelForImageTextToText.from_pretrained(tmp_path / "run/hf"), oracle.load_model(start)
+    found.model.load_state_dict(whole.model.language_model.state_dict())
+    found.lm_head.load_state_dict(whole.lm_head.state_dict())
+    expected = oracle.train(start, sorted((tmp_path / "run/rollouts").iterdir()), 0.8, 0.01, 0.001)
+    assert oracle.worst_error(oracle.as_checkpoint(found, found.parameters()), expected.weights) < (1e-5, "")
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,8 @@
 import pytest
 import torch
 
-from megarl.config.model import LoraConfig
-from megarl.lora.peft import open_adapter
 from megarl.models.adapter import B
 from megarl.models.blocks.experts.dispatchers import Combine, Spread
-from megarl.models.pretrained import Pretrained
 from tests.support import oracle
 from tests.support.running import small_job, train_here
 from tools.benchmarks.sharing import Bench, one_prompt
@@ -54,10 +51,7 @@ def test_a_tokens_copies_are_summed_before_they_are_rounded_to_bf16(backward):
 
 @pytest.mark.parametrize("rank", [3, 8])
 def test_experts_adapters_take_grouped_products_and_no_loop_over_experts(models, mesh, monkeypatch, rank):
-    source, config = Pretrained(str(models["qwen3_moe"])), LoraConfig(rank=rank)
-    source.adapter = open_adapter(config, source.architecture, seed=0)
-    monkeypatch.setattr("tools.benchmarks.sharing.Pretrained", lambda path: source)
-    bench = Bench(str(models["qwen3_moe"]), mesh)
+    bench = Bench(str(models["qwen3_moe"]), mesh, f"lora.rank={rank}")
     monkeypatch.setattr("megarl.models.blocks.experts.stacked.product_by_expert", None)
     bench.update(one_prompt(8, 2, 8), share=True, keep_gradient=False)
     assert bench.actor.parameters["0.decoder.layers.0.mlp.experts.down" + B].main_grad.any()

@@ -64,6 +64,16 @@ SIGMOID_EXPERTS = dict(
     routed_scaling_factor=1.7,
 )
 LATENT = dict(num_key_value_heads=4, kv_lora_rank=20, qk_rope_head_dim=8, qk_nope_head_dim=10)
+MAMBA = dict(
+    initializer_range=0.05,
+    head_dim=16,
+    mamba_num_heads=8,
+    mamba_head_dim=6,
+    n_groups=4,
+    ssm_state_size=10,
+    conv_kernel=3,
+)
+MAMBA_MOE = dict(MAMBA, **SIGMOID_EXPERTS, moe_shared_expert_intermediate_size=40, time_step_min=1e-9)
 GEMMA_ROPES = dict(
     full_attention=dict(rope_type="linear", rope_theta=900.0, factor=8.0),
     sliding_attention=dict(rope_type="default", rope_theta=50.0),
@@ -114,6 +124,23 @@ KINDS = {
         "glm4_moe_lite",
         dict(SIGMOID_EXPERTS, **LATENT, q_lora_rank=None, v_head_dim=22, n_group=1, topk_group=1),
     ),
+    "qwen3_next": (
+        "qwen3_next",
+        dict(DELTA_NET, **EXPERTS, shared_expert_intermediate_size=40, norm_topk_prob=False),
+    ),
+    "minimax_m2": (
+        "minimax_m2",
+        dict(
+            num_local_experts=4,
+            num_experts_per_tok=2,
+            intermediate_size=24,
+            head_dim=16,
+            rope_parameters=DELTA_NET["rope_parameters"],
+        ),
+    ),
+    "nemotron_h": ("nemotron_h", dict(MAMBA, hybrid_override_pattern="M*-M-", time_step_min=0.02)),
+    "nemotron_moe": ("nemotron_h", dict(MAMBA_MOE, hybrid_override_pattern="ME*E")),
+    "nemotron_latent": ("nemotron_h", dict(MAMBA_MOE, hybrid_override_pattern="*EME", moe_latent_size=20)),
     "gemma3": (
         "gemma3_text",
         dict(
@@ -127,6 +154,7 @@ KINDS = {
     ),
 }
 NEWER_KINDS = ["qwen3_5", "qwen3_5_moe", "glm4_moe", "deepseek_v3", "glm4_moe_lite", "gemma3"]
+NEWEST_KINDS = ["qwen3_next", "minimax_m2", "nemotron_h", "nemotron_moe", "nemotron_latent"]
 
 
 def make_tokenizer(template=TEMPLATE, adds_bos=False):
@@ -158,6 +186,8 @@ def make_model(folder, kind, seed=0, shard_size="1GB", **changes):
             tensor += 0.1 * torch.randn_like(tensor)
         if name.endswith("A_log"):  # some heads remember for long, and some forget at once
             tensor.copy_(torch.linspace(-4, 2, len(tensor)))
+        if name.endswith("mixer.dt_bias"):  # some time steps are below `time_step_min`
+            tensor.copy_(torch.linspace(0.5, -4.5, len(tensor)))
     model.generation_config.eos_token_id = [EOS, END]
     model.save_pretrained(folder, max_shard_size=shard_size)
     make_tokenizer().save_pretrained(folder)
@@ -228,6 +258,46 @@ def rename_to_kimi(folder):
     config |= {"model_type": "kimi_k2", "rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
     config["auto_map"] = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def as_kimi_k25(source, folder, group=8):
+    """As Kimi publishes it: beside a vision tower, and with routed experts in INT4.
+
+    Returns what each tensor stands for. The experts of `source` must have sizes that `group` divides.
+    """
+    without_weights(source, folder)
+    rename_to_kimi(folder)
+    meant = {
+        f"language_model.{n}": t for path in source.glob("*.safetensors") for n, t in load_file(path).items()
+    }
+    meant |= {
+        "vision_tower.patch_embed.proj.bias": torch.randn(8),
+        "mm_projector.pre_norm.bias": torch.randn(8),
+    }
+    stored = dict(meant)
+    for name in (name for name in meant if ".experts." in name):
+        groups = stored.pop(name).unflatten(1, (-1, group))
+        scales = (groups.abs().amax(2, keepdim=True) / 7.5).bfloat16()
+        levels = (groups / scales).round().clamp(-8, 7)
+        meant[name] = (levels * scales).flatten(1)
+        nibbles = (levels + 8).flatten(1).to(torch.uint8)
+        stored[f"{name}_packed"] = (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).view(torch.int32)
+        stored[f"{name}_scale"], stored[f"{name}_shape"] = scales[..., 0], torch.tensor(nibbles.shape)
+    save_file(
+        {name: tensor.clone() for name, tensor in stored.items()},
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
+    weights = dict(num_bits=4, type="int", symmetric=True, group_size=group, actorder=None)
+    packing = dict(
+        quant_method="compressed-tensors", format="pack-quantized", config_groups={"0": {"weights": weights}}
+    )
+    text = json.loads((folder / "config.json").read_text()) | {"quantization_config": packing}
+    config = dict(model_type="kimi_k25", architectures=["KimiK25ForConditionalGeneration"], text_config=text)
+    vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+    config |= dict(tie_word_embeddings=False, vision_config=vision, projection_hidden_size=8)
+    (folder / "config.json").write_text(json.dumps(config))
+    return {name: tensor.clone() for name, tensor in meant.items()}
 
 
 UNUSUAL_FORMS = ["stale index", "as held in memory", "pickled"]

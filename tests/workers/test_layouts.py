@@ -62,6 +62,13 @@ SCENARIOS = {
     "glm4_moe": Scenario("glm4_moe", settings=OVERLAP),
     "deepseek_v3": Scenario("deepseek_v3", settings=RECOMPUTE),
     "glm4_moe_lite": Scenario("glm4_moe_lite"),
+    "qwen3_next": Scenario("qwen3_next"),
+    "minimax_m2": Scenario("minimax_m2", settings=RECOMPUTE),
+    "nemotron_h": Scenario("nemotron_h", settings={"train.weight_decay": 0.1}, oracle=dict(decay=0.1)),
+    "nemotron_flat": Scenario("nemotron_h", "lopsided", {"train.share_prefixes": False} | RECOMPUTE),
+    "nemotron_moe": Scenario("nemotron_moe", settings=OVERLAP),
+    "nemotron_latent": Scenario("nemotron_latent", settings={"train.recompute": "selective"}),
+    "ppo_nemotron": Scenario("nemotron_h", "multi_turn", GAE, dict(estimator="gae", gamma=0.9, lam=0.8)),
     "dense_latent": Scenario("dense_latent"),
     "qwen3_5_flat": Scenario("qwen3_5", "lopsided", {"train.share_prefixes": False}),
     "ppo_qwen3_5": Scenario("qwen3_5", "multi_turn", GAE, dict(estimator="gae", gamma=0.9, lam=0.8)),
@@ -108,6 +115,9 @@ MOE = ["qwen3_moe", "mixed_moe", "mixtral", "idle_moe", "ppo_moe"]
 NEWER_DENSE = ["windows", "gemma3", "qwen3_5", "qwen3_5_flat", "ppo_qwen3_5"]
 NEWER_MOE = ["qwen3_5_moe", "glm4_moe", "deepseek_v3", "glm4_moe_lite"]
 NEWER = NEWER_DENSE + NEWER_MOE
+NEWEST_DENSE = ["nemotron_h", "nemotron_flat", "ppo_nemotron"]
+NEWEST_MOE = ["qwen3_next", "minimax_m2", "nemotron_moe", "nemotron_latent"]
+NEWEST = NEWEST_DENSE + NEWEST_MOE
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +154,7 @@ JOBS = {
     "tp2_cp2_ep4": Job(4, dict(tp=2, cp=2, etp=1, ep=4), MOE, slow=True),
     "tp2_pp2_dp2": Job(8, dict(tp=2, pp=2), DENSE + MOE, slow=True),
     "tp2_pp2_cp2_ep2": Job(8, dict(tp=2, pp=2, cp=2, ep=2), MOE, slow=True),
-    "newer_tp2_cp2": Job(4, dict(tp=2, cp=2), ["gemma3", "qwen3_5", "glm4_moe", "deepseek_v3"]),
+    "newer_tp2_cp2": Job(4, dict(tp=2, cp=2), ["gemma3", "qwen3_5", "nemotron_moe", "deepseek_v3"]),
     "newer_single": Job(1, {}, NEWER, slow=True),
     "newer_dp2": Job(2, {}, NEWER, slow=True),
     "newer_tp4": Job(4, dict(tp=4), NEWER, slow=True),
@@ -153,6 +163,13 @@ JOBS = {
     "newer_tp2_pp2_vpp2": Job(4, dict(tp=2, pp=2, vpp=2), NEWER_DENSE, slow=True),
     "newer_pp2_vpp2_ep2": Job(4, dict(pp=2, vpp=2, ep=2), NEWER_MOE, slow=True),
     "newer_tp2_cp2_ep4": Job(4, dict(tp=2, cp=2, etp=1, ep=4), NEWER_MOE, slow=True),
+    "newest_single": Job(1, {}, NEWEST, slow=True),
+    "newest_dp2": Job(2, {}, NEWEST, slow=True),
+    "newest_tp4": Job(4, dict(tp=4), NEWEST, slow=True),
+    "newest_tp2_no_sequence": Job(2, dict(tp=2, sequence=False), NEWEST_DENSE, slow=True),
+    "newest_cp3": Job(3, dict(cp=3), ["nemotron_h", "qwen3_next"], slow=True),
+    "newest_pp2_vpp2_ep2": Job(4, dict(pp=2, vpp=2, ep=2), NEWEST_MOE, slow=True),
+    "newest_tp2_cp2_ep4": Job(4, dict(tp=2, cp=2, etp=1, ep=4), NEWEST_MOE, slow=True),
 }
 
 
@@ -235,6 +252,10 @@ def lab(models, tmp_path_factory, request):
     return Lab(models, tmp_path_factory.mktemp("layouts"), selected_cases(request))
 
 
+def by_table_name(tensors):
+    return {name.replace("backbone.", "model."): tensor for name, tensor in tensors.items()}
+
+
 @pytest.mark.parametrize(("job", "name"), cases(lambda name: name != "token_mean"))
 def test_logits_gradients_and_weights_equal_those_of_transformers(lab, job, name):
     """Every rank is checked, so tied embeddings and replicated norms are checked in every copy."""
@@ -242,8 +263,8 @@ def test_logits_gradients_and_weights_equal_those_of_transformers(lab, job, name
     for result in results:
         gradients = result["gradients"] + result["critic_gradients"]
         for actual, wanted in zip(gradients, expected.gradients + expected.critic_gradients, strict=True):
-            assert oracle.worst_error(actual, wanted) < (TOLERANCE, "")
-        assert oracle.worst_error(result["weights"], expected.weights) < (TOLERANCE, "")
+            assert oracle.worst_error(actual, by_table_name(wanted)) < (TOLERANCE, "")
+        assert oracle.worst_error(result["weights"], by_table_name(expected.weights)) < (TOLERANCE, "")
         for actual, wanted in zip(result["metrics"], expected.metrics, strict=True):
             assert {key: actual[key] for key in wanted} == pytest.approx(wanted, rel=TOLERANCE, abs=1e-6)
     last_stage = max(result["at"]["pp"] for result in results)

@@ -12,8 +12,8 @@ from megarl.compat.megatron import supply_missing_extensions
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
 from megarl.models.blocks.delta_net import DeltaNet
-from megarl.models.blocks.delta_net.megatron import check_delta_rule
 from megarl.models.blocks.delta_net.rule import chunked_delta_rule, fused_delta_rule
+from megarl.models.blocks.recurrent_mixer import check_scan
 from megarl.models.fusions import check_attentions, fusion_problems
 from megarl.models.pretrained import Pretrained
 from tools.benchmarks import adapter_products
@@ -59,7 +59,7 @@ def delta_rule(lab: Lab) -> None:
     rule, shape = (
         (fused_delta_rule, (16, 32, 128, 128)) if lab.on_cuda else (chunked_delta_rule, (2, 4, 8, 8))
     )
-    check_delta_rule(rule, DeltaNet(0, *shape, taps=1), torch.bfloat16, lab.device)
+    check_scan(rule, chunked_delta_rule, DeltaNet(0, *shape, taps=1), torch.bfloat16, lab.device)
     with open_mesh(Layout()) as mesh:
         bench = Bench(lab.model("qwen3_5_model", _TOY_QWEN if lab.toy else _QWEN), mesh, BF16)
         lengths = (64, 640) if lab.toy else (4096, 40_960)

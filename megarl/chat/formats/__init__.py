@@ -3,7 +3,7 @@
 import re
 from typing import Protocol
 
-from megarl.chat.formats import deepseek, gemma, glm, harmony, hermes, kimi, llama, mistral, qwen_xml
+from megarl.chat.formats import deepseek, gemma, glm, harmony, hermes, kimi, llama, minimax, mistral, qwen_xml
 from megarl.chat.formats.values import ParsedCalls
 
 
@@ -16,4 +16,15 @@ class CallFormat(Protocol):
         """The calls whose opening ends at `start`, or None if they are malformed."""
 
 
-FORMATS: tuple[CallFormat, ...] = (hermes, qwen_xml, glm, llama, mistral, deepseek, kimi, gemma, harmony)
+FORMATS: tuple[CallFormat, ...] = (
+    hermes,
+    qwen_xml,
+    glm,
+    llama,
+    mistral,
+    deepseek,
+    kimi,
+    gemma,
+    harmony,
+    minimax,
+)

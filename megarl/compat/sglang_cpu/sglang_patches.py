@@ -76,13 +76,19 @@ def leave_widths_unpadded(configs: Any) -> None:
 
 
 def skip_other_ranks_experts(native: Any) -> None:
-    """With `--ep-size`, SGLang's loop over the experts fails on the -1 that marks another rank's expert."""
+    """With `--ep-size`, SGLang's loop over the experts fails on the -1 that marks another rank's expert.
+
+    It also knows no experts without a gate.
+    """
     sum_over_experts = importlib.import_module("sgl_kernel.block_fp8").sum_over_experts
 
     def forward(layer: Any, inputs: "Tensor", routing: Any, settings: Any) -> "Tensor":
-        assert settings.activation == "silu"
         weights, chosen, _ = routing
-        return sum_over_experts(inputs, lambda n: (layer.w13_weight[n], layer.w2_weight[n]), weights, chosen)
+        if settings.activation == "relu2":  # Nemotron-H leaves the routed scale to the experts' kernel
+            weights = weights * settings.routed_scaling_factor
+        return sum_over_experts(
+            inputs, lambda n: (layer.w13_weight[n], layer.w2_weight[n]), weights, chosen, settings.activation
+        )
 
     native.moe_forward_native = forward
 
@@ -114,6 +120,48 @@ def run_shared_experts_unfused(deepseek: Any) -> None:
     deepseek.use_intel_amx_backend = lambda layer: False
 
 
+def scan_mamba2_in_torch(mamba: Any) -> None:
+    """Mamba-2's convolution and scans are Triton or CUDA kernels, whatever the device."""
+    convolutions, scans = (importlib.import_module(f"sgl_kernel.{name}") for name in ("mamba", "state_space"))
+    mamba.causal_conv1d_fn = mamba.causal_conv1d_fn_triton = convolutions.causal_conv1d_fn_cpu
+    mamba.causal_conv1d_update = mamba.causal_conv1d_update_triton = convolutions.causal_conv1d_update_cpu
+    mamba.mamba_chunk_scan_combined, mamba.selective_state_update = scans.prefill, scans.decode
+
+
+def widen_router_inputs(nemotron: Any) -> None:
+    """Nemotron-H's router multiplies into fp32, which torch can do only on CUDA."""
+
+    def multiply(first: "Tensor", second: "Tensor", out_dtype: Any) -> "Tensor":
+        return first.to(out_dtype) @ second.to(out_dtype)
+
+    nemotron.torch = SimpleNamespace(**vars(nemotron.torch) | {"mm": multiply})
+
+
+def normalise_over_heads_in_torch(minimax: Any) -> None:
+    """MiniMax-M2's QK norm launches two Triton kernels on any device."""
+
+    def normalise(states: "Tensor", weight: "Tensor", squares: "Tensor", ranks: int, eps: float) -> "Tensor":
+        factor = (squares[:, None] / (states.shape[1] * ranks) + eps).rsqrt()
+        return (states * factor * weight).to(states.dtype)
+
+    minimax.rms_sumsq_serial = lambda *both: minimax.torch.stack([x.float().square().sum(1) for x in both])
+    minimax.rms_apply_serial = lambda query, key, of_query, of_key, squares, *others: (
+        normalise(query, of_query, squares[0], *others),
+        normalise(key, of_key, squares[1], *others),
+    )
+
+
+def gate_norm_in_torch(norms: Any) -> None:
+    """The norm of Qwen3-Next's delta net launches a Triton kernel on any device."""
+
+    def forward(norm: Any, states: "Tensor", gate: "Tensor") -> "Tensor":
+        functional = norms.torch.nn.functional
+        normed = functional.rms_norm(states.float(), states.shape[-1:], norm.weight.float(), norm.eps)
+        return (normed * functional.silu(gate.float())).to(states.dtype)
+
+    norms.FusedRMSNormGated.forward = forward
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
     "sglang.srt.configs.update_config": leave_widths_unpadded,
     "sglang.srt.layers.attention.torch_native_backend": allow_idle_attention_ranks,
@@ -128,6 +176,10 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "sglang.srt.mem_cache.pool_host.common": leave_host_memory_unpinned,
     "sglang.srt.models.deepseek_common.attention_backend_handler": keep_latent_attention_absorbed,
     "sglang.srt.models.deepseek_v2": run_shared_experts_unfused,
+    "sglang.srt.layers.attention.mamba.mamba": scan_mamba2_in_torch,
+    "sglang.srt.models.nemotron_h": widen_router_inputs,
+    "sglang.srt.models.minimax_m2": normalise_over_heads_in_torch,
+    "sglang.kernels.ops.attention.fla.fused_norm_gate": gate_norm_in_torch,
 }
 
 

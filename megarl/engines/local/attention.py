@@ -239,12 +239,13 @@ def _step_states(cache: KVCache, layer: int, slots: slice, inputs: RecurrentInpu
     tails = cache.tails[layer][slots]
     window = torch.cat([tails, inputs.channels[:, None]], 1)
     tails.copy_(window[:, 1:])
-    convolved = (window.float() * inputs.convolution[:, 0].T).sum(1).to(window.dtype)
-    return inputs.step(F.silu(convolved), inputs.gates, cache.states[layer][slots])
+    convolved = (window.float() * inputs.convolution[:, 0].T).sum(1)
+    convolved = convolved if inputs.bias is None else convolved + inputs.bias
+    return inputs.step(F.silu(convolved.to(window.dtype)), inputs.gates, cache.states[layer][slots])
 
 
 def _scan(
     inputs: RecurrentInputs, recurrence: Recurrence, tail: Tensor | None = None, states: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    convolved = recurrence.convolve(inputs.channels, inputs.convolution, tail)
+    convolved = recurrence.convolve(inputs.channels, inputs.convolution, inputs.bias, tail)
     return recurrence.scan(inputs.scan, convolved, inputs.gates, states)

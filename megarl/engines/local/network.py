@@ -16,6 +16,7 @@ from megarl.models.blocks.local_base import Attend, ForwardPass, LocalBlock
 from megarl.models.entries import Split
 from megarl.models.features import PlacedFeatures
 from megarl.models.pretrained import Pretrained
+from megarl.models.table import router_bias_names
 from megarl.models.vision import Encoder
 
 # Packing the weights pays for itself in about ten passes, so we pack only once generation has lasted so long.
@@ -52,15 +53,15 @@ class Network:
         elif source.vision:
             self._encoder = source.vision.frozen(trainer_dtype or dtype, device)
         self.model.eval().requires_grad_(False)
-        for name, bias in source.fixed_tensors.items():
-            self.model.get_buffer(name).data = bias.to(device)
+        for name, held_as in router_bias_names(source.architecture).items():
+            self.model.get_buffer(held_as).data = source.fixed_tensors[name].to(device)
         self._architecture = source.architecture
         hidden, on_cpu_in_fp32 = source.architecture.hidden, device.type == "cpu" and dtype == torch.float32
         is_wide = hidden >= _HIDDEN_FOR_KERNELS and hidden % LANES == 0
         self.kernels = load_cpu_kernels() if on_cpu_in_fp32 and is_wide else None
         for layer, module in zip(source.architecture.layers, self.model.model.layers, strict=True):
             for block in layer.blocks:
-                for linears in LocalBlock.type_for(block).find_linears(module).values():
+                for linears in LocalBlock.type_for(block).find_linears(block, module).values():
                     lay_end_to_end(linears)
         self.factors: dict[str, Tensor] = {}  # the adapter's A and B matrices
         if adapter := source.adapter:
@@ -101,13 +102,13 @@ class Network:
                 for product in (head, *(each for block in blocks for each in block.products.values())):
                     product.pack()
         trunk, shared = self.model.model, ForwardPass(positions, attend)
-        hidden = trunk.embed_tokens(input_ids)
+        hidden = getattr(trunk, self._architecture.embedding_module)(input_ids)
         hidden = images.embed(hidden) if images else hidden
         for block in blocks:
             block.add_to(hidden, shared)
             if images and block.ends_layer is not None:
                 hidden = images.after_layer(block.ends_layer, hidden)
-        return trunk.norm(hidden)
+        return getattr(trunk, self._architecture.final_norm_module)(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Logits in fp32, which are never rounded to the model's precision."""

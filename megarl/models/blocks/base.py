@@ -15,6 +15,7 @@ from megarl.models.blocks.rope import Rope
 from megarl.models.entries import Shape, TableEntry
 
 _Base = TypeVar("_Base")
+_FLA_NOTE = "This assumes flash-linear-attention, the `fla` extra. Without it, training needs far more."
 
 
 @dataclass(frozen=True)
@@ -111,12 +112,18 @@ class RecurrentBlock(Block):
     """A block with a short convolution, followed by a recurrence over a state of fixed size."""
 
     taps: int  # the convolution's kernel size
-    kernel_note: ClassVar[str] = ""  # for `megarl check`: which kernels the memory estimate assumes
+    head_groups: int  # the most parts into which the heads can be split
+    # For `megarl check`: which kernels the memory estimate assumes.
+    kernel_note: ClassVar[str] = _FLA_NOTE
 
     @property
     @abstractmethod
+    def sections(self) -> tuple[int, ...]:
+        """The convolution's channels, in ranges that are each divided among the heads."""
+
+    @property
     def channels(self) -> int:
-        """The width of the convolution."""
+        return sum(self.sections)
 
     @property
     @abstractmethod
@@ -126,6 +133,11 @@ class RecurrentBlock(Block):
     @abstractmethod
     def part(self, parts: int) -> Self:
         """The block with only one of `parts` equal shares of the heads."""
+
+    def scanned_part(self, layout: Layout) -> Self:
+        """The part that one training rank scans."""
+        local = self.part(layout.tp)
+        return local.part(math.gcd(local.head_groups, layout.cp))
 
     def state_bytes(self, width: int) -> int:
         """The bytes that an engine keeps for a sequence: the fp32 state and the convolution's last inputs."""

@@ -6,7 +6,6 @@ forward pass runs about twice as many operations as these do.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -30,6 +29,7 @@ class RecurrentInputs:
     scan: ScanRule
     # Advances the states in place by one token each, from the convolved channels and the gates.
     step: Callable[[Tensor, Sequence[Tensor], Tensor], Tensor]
+    bias: Tensor | None = None  # the convolution's
 
     def of(self, tokens: slice) -> "RecurrentInputs":
         return replace(self, channels=self.channels[tokens], gates=[gate[tokens] for gate in self.gates])
@@ -60,13 +60,16 @@ class ForwardPass:
 class LocalBlock:
     """One block's forward pass, made anew for each version of the weights. Each `local.py` has a subclass."""
 
-    linears: ClassVar[dict[str, list[str]]] = {}  # paths in the layer, grouped by shared input
+    # Paths in the layer, grouped by shared input. `{block.module}` in a path stands for that field.
+    linears: ClassVar[dict[str, list[str]]] = {}
     norm, output_norm = "input_layernorm", "post_attention_layernorm"
 
     def __init__(
         self, block: Any, layer: Any, number: int, model: Architecture, kernels: CpuKernels | None
     ) -> None:
-        self.products = {name: Product.of(group, kernels) for name, group in self.find_linears(layer).items()}
+        self.products = {
+            name: Product.of(group, kernels) for name, group in self.find_linears(block, layer).items()
+        }
         self._kernels = kernels
         self.ends_layer = number if block is model.layers[number].blocks[-1] else None  # the layer's number
         self._block, self._layer, self._number, self._eps = block, layer, number, model.norm_eps
@@ -82,9 +85,12 @@ class LocalBlock:
         return implementation(block, "local", LocalBlock)
 
     @classmethod
-    def find_linears(cls, layer: Any) -> dict[str, list[nn.Linear]]:
-        """The layer's modules for `linears`, without those that transformers has set to None."""
-        groups = {name: [attrgetter(path)(layer) for path in paths] for name, paths in cls.linears.items()}
+    def find_linears(cls, block: Block, layer: Any) -> dict[str, list[nn.Linear]]:
+        """The layer's modules for `linears`, without those that it lacks."""
+        modules = dict(layer.named_modules())
+        groups = {
+            name: [modules.get(p.format(block=block)) for p in paths] for name, paths in cls.linears.items()
+        }
         return {name: present for name, group in groups.items() if (present := list(filter(None, group)))}
 
     def add_to(self, hidden: Tensor, shared: ForwardPass) -> None:

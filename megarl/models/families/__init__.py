@@ -15,6 +15,7 @@ from megarl.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.fields import Fields
 from megarl.models.fp8 import block_size
+from megarl.models.int4 import group_size
 
 
 def model_types() -> list[str]:
@@ -49,7 +50,7 @@ def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
         text = {**raw["text_config"], **outer}
         text = family.unwrap(text) if hasattr(family, "unwrap") else text
     text.pop("auto_map", None)
-    if block_size(raw):
+    if block_size(raw) or group_size(raw):
         del text["quantization_config"]
     return text | {"model_type": family.__name__.rpartition(".")[2], "architectures": [family.ARCHITECTURE]}
 

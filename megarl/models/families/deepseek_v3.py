@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1, and Kimi K2: latent attention, and experts with a sigmoid router."""
+"""DeepSeek-V3 and R1, and Kimi K2 and K2.5: latent attention, and experts with a sigmoid router."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,8 @@ from megarl.models.blocks.mlp import DenseMLP
 from megarl.models.fields import Fields
 
 ARCHITECTURE = "DeepseekV3ForCausalLM"
-OTHER_TYPES = {"kimi_k2": ARCHITECTURE}
+OTHER_TYPES = {"kimi_k2": ARCHITECTURE, "kimi_k25": "KimiK25ForConditionalGeneration"}
+_VISION = ("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector.")
 
 
 def describe(fields: Fields) -> Architecture:
@@ -35,7 +36,7 @@ def with_dense_layers(fields: Fields, is_dense: Sequence[bool]) -> Architecture:
             ("topk_method", "noaux_tc"),
         ),
     )
-    return Architecture.of(fields, layers, untrained=prediction_layers(fields), sglang=sglang)
+    return Architecture.of(fields, layers, untrained=(*prediction_layers(fields), *_VISION), sglang=sglang)
 
 
 def _sglang_ignores(fields: Fields, is_dense: Sequence[bool]) -> str | None:

@@ -2,7 +2,7 @@
 
 from megarl.models.architecture import Architecture, EmbeddingSharding, Layer, Serving
 from megarl.models.blocks.attention import Attention, windows_by_layer
-from megarl.models.blocks.mlp import DenseMLP
+from megarl.models.blocks.mlp import Activation, DenseMLP
 from megarl.models.fields import Fields
 
 ARCHITECTURE = "Gemma3ForCausalLM"
@@ -12,7 +12,9 @@ _VISION = ("vision_tower.", "multi_modal_projector.")
 
 def describe(fields: Fields) -> Architecture:
     fields.require("hidden_activation", "gelu_pytorch_tanh")
-    mlp = DenseMLP(fields.hidden_size, fields.intermediate_size, gelu=True, norm="pre_feedforward_layernorm")
+    mlp = DenseMLP(
+        fields.hidden_size, fields.intermediate_size, Activation.TANH_GELU, "pre_feedforward_layernorm"
+    )
     scale, layers = fields.query_pre_attn_scalar**-0.5, []
     for kind, window in zip(fields.layer_types, windows_by_layer(fields), strict=True):
         attention = Attention.of(fields, layer_type=kind, qk_norm=True, scale=scale, window=window)

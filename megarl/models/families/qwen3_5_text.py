@@ -1,4 +1,4 @@
-"""Qwen3.5: gated delta nets, with gated attention in every fourth layer or so."""
+"""Qwen3.5 to 3.8: gated delta nets, with gated attention in every fourth layer or so."""
 
 from megarl.models.architecture import Architecture, EmbeddingSharding, Layer, Serving
 from megarl.models.blocks.attention import Attention, layer_types
@@ -13,17 +13,17 @@ OTHER_TYPES = {"qwen3_5": "Qwen3_5ForConditionalGeneration"}
 
 
 def describe(fields: Fields) -> Architecture:
-    return with_mlp(fields, DenseMLP.of(fields))
+    return with_blocks(fields, DeltaNet.of(fields), DenseMLP.of(fields))
 
 
-def with_mlp(fields: Fields, mlp: DenseMLP | Experts) -> Architecture:
-    """Qwen3.5 with the given MLP. On text, its three rope axes have equal positions, which is plain rope."""
+def with_blocks(fields: Fields, net: DeltaNet, mlp: DenseMLP | Experts) -> Architecture:
+    """On text, Qwen3.5's three rope axes have equal positions, which is plain rope."""
     fields.require("attn_output_gate", True)
     fields.require("output_gate_type", "silu", "swish")
     fields.require("mlp_only_layers", [])
     blocks: dict[str, Attention | DeltaNet] = {
         "full_attention": Attention.of(fields, partial_rope=True, qk_norm=True, gated=True),
-        "linear_attention": DeltaNet.of(fields),
+        "linear_attention": net,
     }
     types = layer_types(fields, *blocks)
     if "full_attention" not in types:

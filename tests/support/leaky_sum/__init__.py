@@ -18,8 +18,8 @@ class LeakySum(RecurrentBlock):
     taps: int
 
     @property
-    def channels(self):
-        return self.width
+    def sections(self):
+        return (self.width,)
 
     @property
     def state_shape(self):

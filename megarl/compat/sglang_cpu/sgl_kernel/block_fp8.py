@@ -7,6 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": lambda gate_up: F.silu(gate_up.chunk(2, -1)[0]) * gate_up.chunk(2, -1)[1],
+    "relu2": lambda up: F.relu(up).square(),
+}
+
 
 def linear(
     inputs: Tensor,
@@ -43,14 +48,18 @@ def experts(
 
 
 def sum_over_experts(
-    inputs: Tensor, matrices: Callable[[int], Sequence[Tensor]], weights: Tensor, chosen: Tensor
+    inputs: Tensor,
+    matrices: Callable[[int], Sequence[Tensor]],
+    weights: Tensor,
+    chosen: Tensor,
+    activation: str = "silu",
 ) -> Tensor:
     """The weighted sum of each token's `chosen` experts. Under EP, -1 marks another rank's expert."""
     total = torch.zeros_like(inputs, dtype=torch.float32)
     for expert in chosen[chosen >= 0].unique().tolist():
         (tokens, slots), (gate_up, down) = torch.where(chosen == expert), matrices(expert)
-        gate, up = F.linear(inputs[tokens], gate_up).chunk(2, -1)
-        total.index_add_(0, tokens, F.linear(F.silu(gate) * up, down) * weights[tokens, slots, None].float())
+        activated = _ACTIVATIONS[activation](F.linear(inputs[tokens], gate_up))
+        total.index_add_(0, tokens, F.linear(activated, down) * weights[tokens, slots, None].float())
     return total.to(inputs.dtype)
 
 

@@ -42,7 +42,7 @@ def causal_conv1d_fn_cpu(
     *,
     activation: str,
     conv_states: Tensor,
-    has_initial_state: Tensor,
+    has_initial_state: Tensor | None,
     cache_indices: Tensor,
     query_start_loc: Tensor,
     seq_lens_cpu: Sequence[int],
@@ -51,7 +51,7 @@ def causal_conv1d_fn_cpu(
     output = torch.zeros_like(inputs)
     for request, (start, end) in enumerate(pairwise(query_start_loc.tolist())):
         state = conv_states[int(cache_indices[request])]
-        if not has_initial_state[request]:
+        if has_initial_state is None or not has_initial_state[request]:
             state.zero_()
         window = torch.cat([state.to(inputs.dtype), inputs[:, start:end]], dim=-1)
         output[:, start:end] = _convolve(window, weight, bias, activation)

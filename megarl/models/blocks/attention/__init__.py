@@ -28,6 +28,9 @@ class Attention(SoftmaxAttention):
     scale: float | None = None  # multiplies the scores; None means 1 / sqrt(head_dim)
     window: int | None = None
     gated: bool = False  # each head's query is followed by a sigmoid gate for its output
+    qk_norm_over_heads: bool = False  # a token's queries are normalised together, and so are its keys
+    module: str = "self_attn"  # the checkpoint's names in the layer
+    norm: str = "input_layernorm"
 
     @classmethod
     def of(
@@ -43,6 +46,11 @@ class Attention(SoftmaxAttention):
         """The heads in the query projection, where each gate counts as a head."""
         return self.heads * (2 if self.gated else 1)
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether Megatron's own self-attention can compute the block."""
+        return not (self.gated or self.qk_norm_over_heads)
+
     def shape(self, tp: int) -> tuple[int, int, int]:
         return self.heads // tp, max(1, self.kv_heads // tp), self.head_dim
 
@@ -50,10 +58,11 @@ class Attention(SoftmaxAttention):
         return query if self.scale is None else query * (self.scale * self.head_dim**0.5)
 
     def entries(self, layer: int) -> Iterator[TableEntry]:
-        hidden, module = self.hidden, f"model.layers.{layer}.self_attn"
+        hidden, module = self.hidden, f"model.layers.{layer}.{self.module}"
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         norm, fused_norm = "input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"
-        yield single_tensor(norm, (hidden,), Split.NONE, norm, layer, te=None if self.gated else fused_norm)
+        te = fused_norm if self.is_stock else None
+        yield single_tensor(f"{self.norm}.weight", (hidden,), Split.NONE, norm, layer, te)
         for kind in ("weight", "bias") if self.qkv_bias else ("weight",):
             inputs = (hidden,) if kind == "weight" else ()
             rows = {"q_proj": self.query_heads * self.head_dim, "k_proj": keys, "v_proj": keys}
@@ -65,12 +74,16 @@ class Attention(SoftmaxAttention):
                 layer=layer,
                 kv_heads=self.kv_heads,
             )
-        for side in ("q", "k") if self.qk_norm else ():
-            megatron = f"self_attention.{side}_layernorm.weight"
-            stored = f"self_attn.{side}_norm.weight"
-            yield single_tensor(stored, (self.head_dim,), Split.NONE, megatron, layer)
+        for side, width in {"q": queries, "k": keys}.items():
+            stored, megatron = f"{self.module}.{side}_norm.weight", f"self_attention.{side}"
+            if self.qk_norm:
+                yield single_tensor(
+                    stored, (self.head_dim,), Split.NONE, f"{megatron}_layernorm.weight", layer
+                )
+            if self.qk_norm_over_heads:
+                yield single_tensor(stored, (width,), Split.NONE, f"{megatron}_scale", layer)
         megatron = "self_attention.linear_proj.weight"
-        yield single_tensor("self_attn.o_proj.weight", (hidden, queries), Split.COLUMNS, megatron, layer)
+        yield single_tensor(f"{self.module}.o_proj.weight", (hidden, queries), Split.COLUMNS, megatron, layer)
 
     def tp_problem(self, tp: int) -> str | None:
         if self.heads % tp:
@@ -105,7 +118,7 @@ class Attention(SoftmaxAttention):
         # The queries, the output, and all CP ranks' keys and values. Unfused, the output is kept twice:
         # before and after it is put in order.
         kept = (2 if size.is_fused else 3) * queries + 2 * keys * size.layout.cp * size.key_copies
-        if self.qk_norm:  # the keys' norm holds on to the whole fused projection
+        if self.qk_norm or self.qk_norm_over_heads:  # the keys' norm holds on to the whole fused projection
             kept += (1 + size.norm_copies) * (queries + keys)
         if self.gated:  # the gate, its sigmoid and the product
             kept += 3 * queries

@@ -13,8 +13,8 @@ class LocalAttention(LocalBlock):
     """Computes queries, keys and values in one matmul, and attends through the engine's KV cache."""
 
     linears: ClassVar = {
-        "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-        "output": ["self_attn.o_proj"],
+        "qkv": ["{block.module}.q_proj", "{block.module}.k_proj", "{block.module}.v_proj"],
+        "output": ["{block.module}.o_proj"],
     }
 
     @cached_property
@@ -32,5 +32,12 @@ class LocalAttention(LocalBlock):
         if block.qk_norm:
             queries_and_keys = fused[:, : len(self._head_norms)]
             queries_and_keys.copy_(self._normalise(queries_and_keys, self._head_norms, self._eps))
+        if block.qk_norm_over_heads:
+            module, (query, key, _) = (
+                self._layer.self_attn,
+                fused.split([block.heads, *[block.kv_heads] * 2], 1),
+            )
+            for states, norm in ((query.flatten(1), module.q_norm), (key.flatten(1), module.k_norm)):
+                states.copy_(self._normalise(states, norm.weight, self._eps))
         attended = self._attend(fused, shared).reshape(tokens, -1)
         return self.products["output"](attended if gate is None else attended * gate.sigmoid().flatten(1))

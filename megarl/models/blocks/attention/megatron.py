@@ -10,16 +10,23 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from megarl.models.blocks.attention import Attention
-from megarl.models.blocks.megatron_base import MegatronBlock, Mixer, PackedTrees, RMSNorm, stock_layer
+from megarl.models.blocks.megatron_base import (
+    MegatronBlock,
+    Mixer,
+    PackedTrees,
+    RMSNorm,
+    stock_layer,
+    summing_gradient,
+)
 
 
 class MegatronAttention(MegatronBlock[Attention]):
-    """Builds Megatron's self-attention around `CoreAttention`, or `GatedAttention` for a gated block."""
+    """Builds Megatron's self-attention around `CoreAttention`, or else our `OwnAttention`."""
 
     def submodules(self) -> dict[str, Any]:
         block = self.block
-        if block.gated:
-            return GatedAttention.submodules(block, self.fusions)
+        if not block.is_stock:
+            return OwnAttention.submodules(block, self.fusions)
         stock = stock_layer(self.te, qk_layernorm=block.qk_norm).submodules
         parts = stock.self_attention.submodules
         parts.core_attention = partial(CoreAttention, block, self.attends_with_te)
@@ -39,7 +46,7 @@ class MegatronAttention(MegatronBlock[Attention]):
     @property
     def attends_with_te(self) -> bool:
         """Megatron's wrapper of Transformer Engine's attention takes one window for all layers."""
-        return self.te and not self.block.gated and self.block.window is None
+        return self.te and self.block.is_stock and self.block.window is None
 
 
 class CoreAttention(torch.nn.Module):
@@ -100,17 +107,20 @@ class CoreAttention(torch.nn.Module):
         return pack.attend(block, query, key, value, self._cp_group).flatten(1)
 
 
-class GatedAttention(Mixer):
-    """Attention with QK norms, and a sigmoid gate on each head's output."""
+class OwnAttention(Mixer):
+    """Attention with a sigmoid gate on each head's output, or with QK norms that span the TP ranks."""
 
     def _build(self, block: Attention) -> int:
-        assert block.qk_norm and not block.qkv_bias
+        assert not block.qkv_bias
         self._block, eps = block, self.config.layernorm_epsilon
         qkv_rows = (block.query_heads + 2 * block.kv_heads) * block.head_dim
         self.linear_qkv = self._column_parallel(block.hidden, qkv_rows)
-        # Megatron knows by these names that their gradients must be summed over TP.
-        self.q_layernorm = RMSNorm(self.config, block.head_dim, eps)
-        self.k_layernorm = RMSNorm(self.config, block.head_dim, eps)
+        if block.qk_norm:  # Megatron knows by these names that their gradients must be summed over TP
+            self.q_layernorm = RMSNorm(self.config, block.head_dim, eps)
+            self.k_layernorm = RMSNorm(self.config, block.head_dim, eps)
+        if block.qk_norm_over_heads:
+            self.q_scale = self._parameter(block.heads * block.head_dim, split=False)
+            self.k_scale = self._parameter(block.kv_heads * block.head_dim, split=False)
         return block.heads * block.head_dim
 
     def _mix(self, hidden: Tensor, pack: PackedTrees) -> Tensor:
@@ -121,8 +131,26 @@ class GatedAttention(Mixer):
             fused = fused.chunk(block.kv_heads, 1)[rank // kv_ranks]
         per_group = block.query_heads // block.kv_heads
         groups = fused.unflatten(1, (-1, per_group + 2, block.head_dim))
-        query_gate, key, value = groups.split([per_group, 1, 1], 2)
-        query_gate = query_gate.chunk(kv_ranks, 2)[rank % kv_ranks]
-        query, gate = query_gate.reshape(len(query_gate), -1, 2, block.head_dim).unbind(2)
-        query, key = self.q_layernorm(query), self.k_layernorm(key.squeeze(2))
-        return pack.attend(block, query, key, value.squeeze(2), self._cp) * gate.sigmoid()
+        query, key, value = groups.split([per_group, 1, 1], 2)
+        query, key, gate = query.chunk(kv_ranks, 2)[rank % kv_ranks].flatten(1, 2), key.squeeze(2), None
+        if block.gated:
+            query, gate = query.unflatten(1, (-1, 2)).unbind(2)
+        if block.qk_norm:
+            query, key = self.q_layernorm(query), self.k_layernorm(key)
+        if block.qk_norm_over_heads:
+            query, key = self._normalise_over_heads(query, key)
+        attended = pack.attend(block, query, key, value.squeeze(2), self._cp)
+        return attended if gate is None else attended * gate.sigmoid()
+
+    def _normalise_over_heads(self, query: Tensor, key: Tensor) -> list[Tensor]:
+        """The mean over the ranks' mean squares is right also where several ranks have the same KV head."""
+        ranks, normed = self._tp.size(), []
+        squares = torch.stack([each.float().square().mean((1, 2), keepdim=True) for each in (query, key)])
+        squares = summing_gradient(tensor_parallel.reduce_from_tensor_model_parallel_region(squares / ranks))
+        factors = (squares + self.config.layernorm_epsilon).rsqrt()
+        for states, factor, whole in zip((query, key), factors, (self.q_scale, self.k_scale), strict=True):
+            parts = (whole if self.config.sequence_parallel else summing_gradient(whole)).view(
+                -1, *states.shape[1:]
+            )
+            normed.append((states * factor).to(states.dtype) * parts[self._tp.rank() * len(parts) // ranks])
+        return normed

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -24,8 +25,7 @@ class DeltaNet(RecurrentBlock):
     key_dim: int
     value_dim: int
     taps: int
-
-    kernel_note = "This assumes flash-linear-attention, the `fla` extra. Without it, training needs far more."
+    interleaved: bool = False  # the input projection's rows go key head by key head, as in Qwen3-Next
 
     @classmethod
     def of(cls, fields: Fields) -> "DeltaNet":
@@ -56,9 +56,21 @@ class DeltaNet(RecurrentBlock):
         """The widths of the input projection's outputs: channels, output gate, write rates and time steps."""
         return [self.channels, self.sections[2], self.value_heads, self.value_heads]
 
+    def split_projection(self, projected: Tensor) -> Sequence[Tensor]:
+        """Cuts the input projection's [tokens, outputs] into the four parts of `projected`."""
+        if not self.interleaved:
+            return projected.split_with_sizes(self.projected, 1)
+        head, fused = (
+            self.part(self.key_heads),
+            projected.split([sum(self.projected[:2]), 2 * self.value_heads], 1),
+        )
+        qkvz, gates = (each.unflatten(1, (self.key_heads, -1)) for each in fused)
+        *qkv, gate = (each.flatten(1) for each in qkvz.split([*head.sections, head.sections[2]], 2))
+        return torch.cat(qkv, 1), gate, *(each.flatten(1) for each in gates.chunk(2, 2))
+
     @property
-    def channels(self) -> int:
-        return sum(self.sections)
+    def head_groups(self) -> int:  # type: ignore[override]
+        return self.key_heads
 
     @property
     def state_shape(self) -> Shape:
@@ -80,14 +92,17 @@ class DeltaNet(RecurrentBlock):
         module, norm = f"model.layers.{layer}.linear_attn", "input_layernorm.weight"
         yield single_tensor(norm, (self.hidden,), Split.NONE, norm, layer)
         rows = dict(zip(("qkv", "z", "b", "a"), self.projected, strict=True))
+        if self.interleaved:
+            rows = {"qkvz": rows["qkv"] + rows["z"], "ba": rows["b"] + rows["a"]}
+        apart = [name for name in rows if name in "ba"]
         yield TableEntry(
             tensors={f"{module}.in_proj_{name}.weight": (count, self.hidden) for name, count in rows.items()},
             split=Split.ROWS,
             megatron="self_attention.linear_in.weight",
             sglang=f"{module}.in_proj_qkvz.weight",
-            sglang_apart={f"{module}.in_proj_{name}.weight": f"{module}.in_proj_ba.weight" for name in "ba"},
+            sglang_apart={f"{module}.in_proj_{name}.weight": f"{module}.in_proj_ba.weight" for name in apart},
             layer=layer,
-            sections=self.sections,
+            sections=() if self.interleaved else self.sections,
         )
         convolution = entry("conv1d.weight", (self.channels, 1, self.taps), Split.ROWS, "convolution")
         yield replace(convolution, sections=self.sections)

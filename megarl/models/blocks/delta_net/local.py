@@ -16,13 +16,13 @@ class LocalDeltaNet(LocalBlock):
     """Runs the chunked delta rule on prompts, and the one-token step when decoding."""
 
     linears: ClassVar = {
-        "input": [f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a")],
+        "input": [f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a", "qkvz", "ba")],
         "output": ["linear_attn.out_proj"],
     }
 
     def _compute(self, normed: Tensor, shared: ForwardPass) -> Tensor:
         block, module = self._block, self._layer.linear_attn
-        channels, gate, rate, steps = self.products["input"](normed).split_with_sizes(block.projected, 1)
+        channels, gate, rate, steps = block.split_projection(self.products["input"](normed))
         decay = log_decay(steps, module.A_log, module.dt_bias)
         scan = block.scan_with(chunked_delta_rule)
         inputs = RecurrentInputs(module.conv1d.weight, channels, (decay, rate.sigmoid()), scan, self._step)

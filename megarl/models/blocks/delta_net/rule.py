@@ -11,12 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
-CHUNK = 64
-_NEGLIGIBLE = -40.0  # the lowest log decay; smaller factors give subnormal numbers, which are slow on a CPU
+from megarl.batching.chunks import decay_factors, scan_in_chunks
 
 
 @dataclass(frozen=True)
@@ -61,33 +59,9 @@ def fused_delta_rule(
 def chunked_delta_rule(
     inputs: DeltaInputs, lengths: Sequence[int], states: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The torch reference, in fp32. All unfinished sequences advance together, one chunk at a time."""
-    value, size = inputs.value, min(CHUNK, lengths[0])
-    tokens, is_real, running = _chunks(lengths, size)
-    rows = torch.from_numpy(tokens).to(value.device, non_blocking=True)
-    real = torch.from_numpy(is_real).to(value.device, non_blocking=True)[:, None]
-
-    def by_step(values: Tensor) -> Sequence[Tensor]:
-        """[running sequences, size, ...] each. Indexing step by step would make the backward quadratic."""
-        return values.unflatten(0, (-1, size)).split(running)
-
-    columns = [column.index_select(0, rows) for column in (inputs.query, inputs.key, value)]
-    # Padding neither decays the state nor writes to it.
-    columns += [gate.index_select(0, rows) * real for gate in (inputs.decay, inputs.rate)]
-    if states is None:
-        shape = (len(lengths), value.shape[1], inputs.key.shape[2], value.shape[2])
-        states = value.new_zeros(shape, dtype=torch.float32)
-    outputs, ended = [], []
-    for chunk in zip(*map(by_step, columns), strict=True):
-        if len(chunk[0]) < len(states):
-            states, done = states.split([len(chunk[0]), len(states) - len(chunk[0])])
-            ended.append(done)
-        output, states = _advance(states, *(column.transpose(1, 2).float() for column in chunk))
-        outputs.append(output.transpose(1, 2).to(value.dtype))
-    slots = np.empty(len(value), np.int64)
-    slots[tokens[is_real]] = np.flatnonzero(is_real)
-    order = torch.from_numpy(slots).to(value.device, non_blocking=True)
-    return torch.cat(outputs).flatten(0, 1).index_select(0, order), torch.cat([states, *reversed(ended)])
+    """The torch reference, in fp32."""
+    columns, gates = (inputs.query, inputs.key, inputs.value), (inputs.decay, inputs.rate)
+    return scan_in_chunks(_advance, columns, gates, lengths, states)
 
 
 def delta_rule_step_(inputs: DeltaInputs, states: Tensor) -> Tensor:
@@ -102,15 +76,6 @@ def delta_rule_step_(inputs: DeltaInputs, states: Tensor) -> Tensor:
     return (output * query.shape[-1] ** -0.5).to(inputs.value.dtype)
 
 
-def _chunks(lengths: Sequence[int], size: int) -> tuple[np.ndarray, np.ndarray, list[int]]:
-    """Returns each chunk slot's token, whether the slot is real or padding, and the chunks in each step."""
-    sizes = np.array(lengths)
-    steps, sequences = np.nonzero(np.arange(0, lengths[0], size)[:, None] < sizes)
-    positions, ends = steps[:, None] * size + np.arange(size), sizes[sequences, None]
-    tokens = (sizes.cumsum() - sizes)[sequences, None] + np.minimum(positions, ends - 1)
-    return tokens.ravel(), (positions < ends).ravel(), np.bincount(steps).tolist()
-
-
 def _advance(
     states: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -120,20 +85,13 @@ def _advance(
     overlaps = qk @ qk[:, :, size:].mT
     if copies > 1:
         qk, overlaps = qk.repeat_interleave(copies, 1), overlaps.repeat_interleave(copies, 1)
-    total = decay.double().cumsum(-1)  # in fp32, differences of large sums would lose the small decays
-    between = _decay_factor(total[..., None] - total[..., None, :]).tril()
-    since_start = _decay_factor(total)[..., None]
-    until_end = _decay_factor(total[..., -1:] - total)[..., None]
+    between, since_start, until_end = decay_factors(decay)
     recalled, predicted = (qk @ states).chunk(2, 2)
     query_key, key_key = overlaps.chunk(2, 2)
     system, wanted = key_key * between * rate[..., None], (value - since_start * predicted) * rate[..., None]
     written = torch.linalg.solve_triangular(system, wanted, upper=False, unitriangular=True)
     output = (since_start * recalled + (query_key * between) @ written) * key.shape[3] ** -0.5
     return output, states * since_start[:, :, -1:] + qk[:, :, size:].mT @ (written * until_end)
-
-
-def _decay_factor(logarithm: Tensor) -> Tensor:
-    return logarithm.float().clamp(_NEGLIGIBLE, 0).exp()
 
 
 def _l2_normalise(vectors: Tensor) -> Tensor:

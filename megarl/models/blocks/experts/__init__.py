@@ -8,7 +8,7 @@ from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
 from megarl.models.blocks.base import Block, PassSize
 from megarl.models.blocks.experts.routing import Routing
-from megarl.models.blocks.mlp import norm_entry, projection_entries
+from megarl.models.blocks.mlp import USUAL_NORM, Activation, norm_entry, projection_entries
 from megarl.models.entries import Split, TableEntry, single_tensor
 from megarl.models.fields import Fields
 
@@ -18,15 +18,19 @@ class ExpertNames:
     """The checkpoint's names for the block and for each expert's projections."""
 
     block: str = "mlp"
-    gate: str = "gate_proj"
+    gate: str | None = "gate_proj"  # None for an activation without a gate
     up: str = "up_proj"
     down: str = "down_proj"
     shared: str = "shared_experts"
+    bias: str = "gate.e_score_correction_bias"  # the sigmoid router's
+    latent: tuple[str, str] = ("", "")  # the projections into and out of the experts' latent space
+    norm: str = USUAL_NORM
+    module: str = "mlp"  # transformers' name for the block
 
 
 @dataclass(frozen=True)
 class Experts(Block):
-    """A router that sends each token to a few gated MLPs, and optional shared experts for all tokens."""
+    """A router that sends each token to a few MLPs, and optional shared experts for all tokens."""
 
     hidden: int
     width: int  # of each expert
@@ -35,6 +39,8 @@ class Experts(Block):
     shared_width: int = 0  # of the shared experts together
     shared_gate: bool = False  # a sigmoid scales their output for each token
     names: ExpertNames = ExpertNames()
+    activation: Activation = Activation.SILU
+    latent: int = 0  # if set, the routed experts work on tokens that are projected to this size
 
     mixes_tokens = False
 
@@ -58,32 +64,41 @@ class Experts(Block):
     def active(self) -> int:
         return self.routing.active
 
+    @property
+    def inputs(self) -> int:
+        """The size of a token in the routed experts."""
+        return self.latent or self.hidden
+
+    @property
+    def norm(self) -> str:
+        return self.names.norm
+
     def bias_name(self, layer: int) -> str | None:
         """The name of the router's untrained bias [experts], which stays in fp32 and has no table entry."""
-        return f"model.layers.{layer}.mlp.gate.e_score_correction_bias" if self.routing.sigmoid else None
+        return f"model.layers.{layer}.{self.names.block}.{self.names.bias}" if self.routing.sigmoid else None
 
     def entries(self, layer: int) -> Iterator[TableEntry]:
         names = self.names
-        stored, module = f"model.layers.{layer}.{names.block}", f"model.layers.{layer}.mlp"
-        yield norm_entry(self.hidden, layer)
+        stored, module = f"model.layers.{layer}.{names.block}", f"model.layers.{layer}.{names.module}"
+        yield norm_entry(self.hidden, layer, name=names.norm)
         name, shape = f"{names.block}.gate.weight", (self.count, self.hidden)
         router = single_tensor(name, shape, Split.NONE, "mlp.router.weight", layer)
         yield replace(router, transformers=f"{module}.gate.weight")
         for expert in range(self.count):
-            tensors = [f"{stored}.experts.{expert}.{part}.weight" for part in (names.gate, names.up)]
+            tensors = [f"{stored}.experts.{expert}.{part}.weight" for part in (names.gate, names.up) if part]
             yield TableEntry(
-                tensors=dict.fromkeys(tensors, (self.width, self.hidden)),
+                tensors=dict.fromkeys(tensors, (self.width, self.inputs)),
                 split=Split.ROWS,
                 megatron="mlp.experts.gate_up",
                 sglang=f"{stored}.experts.w13_weight",
                 te="mlp.experts.linear_fc1.weight{}",
-                transformers=f"{module}.experts.gate_up_proj",
+                transformers=f"{module}.experts.{'gate_up' if names.gate else 'up'}_proj",
                 layer=layer,
                 expert=expert,
             )
         for expert in range(self.count):
             yield TableEntry(
-                tensors={f"{stored}.experts.{expert}.{names.down}.weight": (self.hidden, self.width)},
+                tensors={f"{stored}.experts.{expert}.{names.down}.weight": (self.inputs, self.width)},
                 split=Split.COLUMNS,
                 megatron="mlp.experts.down",
                 sglang=f"{stored}.experts.w2_weight",
@@ -92,9 +107,17 @@ class Experts(Block):
                 layer=layer,
                 expert=expert,
             )
+        shapes = (self.latent, self.hidden), (self.hidden, self.latent)
+        for number, (name, shape) in enumerate(
+            zip(names.latent, shapes, strict=True) if self.latent else (), 1
+        ):
+            megatron = f"mlp.fc{number}_latent_proj.weight"
+            yield single_tensor(f"{names.block}.{name}.weight", shape, Split.NONE, megatron, layer)
         if self.shared_width:
-            shared = f"{names.block}.{names.shared}"
-            yield from projection_entries(self.hidden, self.shared_width, layer, shared, "mlp.shared_experts")
+            shared, is_gated = f"{names.block}.{names.shared}", self.activation.is_gated
+            yield from projection_entries(
+                self.hidden, self.shared_width, layer, shared, "mlp.shared_experts", is_gated
+            )
             if self.shared_gate:
                 gate = "mlp.shared_experts.gate_weight"
                 yield single_tensor(f"{shared}_gate.weight", (1, self.hidden), Split.NONE, gate, layer)
@@ -125,17 +148,18 @@ class Experts(Block):
 
     @property
     def products_per_token(self) -> int:
-        return (self.count + 3 * (self.active * self.width + self.shared_width)) * self.hidden
+        in_mlps = self.active * self.width * self.inputs + self.shared_width * self.hidden
+        return (self.count + 2 * self.latent) * self.hidden + self.activation.matrices * in_mlps
 
     def kept_activations(self, size: PassSize) -> float:
         """Each token's copies, with their gate, up and product. Assumes evenly balanced routing."""
-        per_copy = self.hidden * size.layout.etp + 3 * self.width
-        shared = size.tokens * 3 * self.shared_width / size.layout.tp
+        per_copy = self.inputs * size.layout.etp + self.activation.matrices * self.width
+        shared = size.tokens * self.activation.matrices * self.shared_width / size.layout.tp
         return size.normed_input(self.hidden) + size.stream_tokens * self.active * per_copy + shared
 
     def working_activations(self, size: PassSize) -> float:
-        layout = size.layout
-        weight_gradient = self.count / layout.ep * 2 * self.width / layout.etp * self.hidden
+        layout, matrices = size.layout, self.activation.matrices
+        weight_gradient = self.count / layout.ep * (matrices - 1) * self.width / layout.etp * self.inputs
         exchanged = layout.ep > 1  # the tokens from other ranks are held before and after they are sorted
-        per_copy = (2 + exchanged) * self.hidden * layout.etp + 3 * self.width
+        per_copy = (2 + exchanged) * self.inputs * layout.etp + matrices * self.width
         return weight_gradient + size.stream_tokens * self.active * per_copy

@@ -71,7 +71,7 @@ def _deepep_obstacle(block: Experts, mesh: Mesh) -> str | None:
     if problem := (
         deepep.layout_problem(layout.ep, layout.etp)
         or deepep.nodes_problem(layout, mesh.job.nodes)
-        or deepep.model_problem(layout, block.hidden, block.active)
+        or deepep.model_problem(layout, block.inputs, block.active)
     ):
         return problem
     failure = failure_of(lambda: importlib.import_module("deep_ep").Buffer)
@@ -85,7 +85,7 @@ def _deepep_failure(block: Experts, dtype: torch.dtype, fused_permutation: bool,
     def results(with_deepep: bool, precision: torch.dtype) -> dict[str, Tensor]:
         config = TransformerConfig(
             num_layers=1,
-            hidden_size=block.hidden,
+            hidden_size=block.inputs,
             num_attention_heads=1,
             add_bias_linear=False,
             expert_model_parallel_size=layout.ep,
@@ -117,7 +117,7 @@ def _round_trip(
 ) -> dict[str, Tensor]:
     """Dispatches random tokens, exact in `dtype`, to mock experts that each multiply by a distinct factor."""
     generator, count = torch.Generator().manual_seed(mesh.rank), _CHECKED_TOKENS + mesh.rank % 8
-    tokens, d_output = torch.randn(2, count, 1, block.hidden, generator=generator).to(dtype).to(mesh.device)
+    tokens, d_output = torch.randn(2, count, 1, block.inputs, generator=generator).to(dtype).to(mesh.device)
     scores = 1 + torch.rand(count, block.count, generator=generator).to(mesh.device)
     scores[:, -1] = 0.5  # this expert gets no tokens, unless every token takes all experts
     routes = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, scores.topk(block.active).indices, True)

@@ -1,5 +1,6 @@
 """Experts in training, with our router and the start-up checks of their fused operations."""
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from megarl.kernels.selfcheck import FusionCheck, compare_with_fp32
 from megarl.models.blocks.experts import Experts, stacked
 from megarl.models.blocks.experts.dispatchers import make_dispatcher
 from megarl.models.blocks.megatron_base import ForcedRoutes, MegatronBlock, stock_layer
+from megarl.models.blocks.mlp.megatron import activation_settings
 from megarl.models.entries import Shape
 
 
@@ -31,8 +33,8 @@ class MegatronExperts(MegatronBlock[Experts]):
     def settings(self) -> dict[str, Any]:
         block = self.block
         return {
-            "activation_func": F.silu,
-            "bias_activation_fusion": "swiglu" in self.fusions,
+            **activation_settings(block.activation, self.fusions),
+            "moe_latent_size": block.latent if block.latent and self.te else None,
             "num_moe_experts": block.count,
             "moe_ffn_hidden_size": block.width,
             "moe_router_topk": block.active,
@@ -47,6 +49,13 @@ class MegatronExperts(MegatronBlock[Experts]):
 
     def complete(self, layer: Any, number: int) -> None:
         layer.mlp.router = Router(self.block, number, layer.config)
+        if not self.te:
+            layer.mlp.experts.build(self.block)
+        if (latent := self.block.latent) and not self.te:  # Megatron builds these only with TE
+            layer.mlp.config = copy.copy(layer.config)
+            layer.mlp.config.moe_latent_size = latent
+            layer.mlp.fc1_latent_proj = ReplicatedLinear(self.block.hidden, latent, layer.config)
+            layer.mlp.fc2_latent_proj = ReplicatedLinear(latent, self.block.hidden, layer.config)
         if "permutation" not in self.fusions:
             layer.mlp.token_dispatcher = make_dispatcher(layer.config, layer.pg_collection)
 
@@ -54,13 +63,25 @@ class MegatronExperts(MegatronBlock[Experts]):
         if self.te:  # Transformer Engine has its own grouped matmul, and a fused token permutation
             return {"permutation": _check_permutation}
         # Small sizes, but as well or as badly aligned as the model's. The adapter's rank of 3 needs padding.
-        hidden, width = 64 + self.block.hidden % 64, 64 + self.block.width // layout.etp % 64
+        hidden, width = 64 + self.block.inputs % 64, 64 + self.block.width // layout.etp % 64
         check_experts = partial(_check_grouped, stacked.grouped_product, stacked.product_by_expert)
         check_adapters = partial(_check_grouped, stacked.grouped_low_rank, stacked.low_rank_by_expert)
         return {
             "grouped_experts": partial(check_experts, hidden, {"weight": (4, width, hidden)}),
             "grouped_adapters": partial(check_adapters, hidden, {"A": (4, 3, hidden), "B": (4, width, 3)}),
         }
+
+
+class ReplicatedLinear(torch.nn.Module):
+    """A linear layer that each TP rank applies to its own tokens. It returns no bias, in Megatron's way."""
+
+    def __init__(self, inputs: int, outputs: int, config: TransformerConfig) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        return F.linear(hidden, self.weight), None
 
 
 class Router(torch.nn.Module):

@@ -1,6 +1,7 @@
 """A layer's experts as two stacked weights, and their matmuls with rows that are sorted by expert."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megarl.distributed.startup import local_device
+from megarl.models.blocks.experts import Experts
+from megarl.models.blocks.mlp import Activation
 
 _GROUPED_ALIGNMENT = 8  # torch's grouped matmul needs rows of a multiple of 16 bytes
 
@@ -22,17 +25,22 @@ class StackedExperts(torch.nn.Module):
         self, experts: int, config: TransformerConfig, pg_collection: Any, name: str | None = None
     ) -> None:
         super().__init__()
-        width, hidden = config.moe_ffn_hidden_size // pg_collection.expt_tp.size(), config.hidden_size
-        self.gate_up = _stack((experts, 2 * width, hidden), 1, config)
-        self.down = _stack((experts, hidden, width), 2, config)
+        self._config, self._count, self._etp = config, experts, pg_collection.expt_tp.size()
         self._fused_swiglu, self._grouped = config.bias_activation_fusion, config.moe_grouped_gemm
         # LoRA updates, by the weight's name. Each takes the matmul's input and output, and the counts.
         self.updates: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {}
 
+    def build(self, block: Experts) -> None:
+        """Makes the weights. Megatron's versions differ in how a spec could pass the block."""
+        width, self._activation = block.width // self._etp, block.activation
+        rows = (block.activation.matrices - 1) * width
+        self.gate_up = _stack((self._count, rows, block.inputs), 1, self._config)
+        self.down = _stack((self._count, block.inputs, width), 2, self._config)
+
     def forward(self, hidden: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """`hidden` [rows, hidden] is sorted by expert, as `weights` [rows] is. `counts` is on the host."""
         multiply = grouped_product if self._grouped and len(hidden) else product_by_expert
-        activate = fused_swiglu if self._fused_swiglu else swiglu
+        activate = fused_swiglu if self._fused_swiglu else partial(weighted, self._activation)
 
         def project(rows: Tensor, name: str) -> Tensor:
             output = multiply(rows, getattr(self, name), counts)
@@ -77,6 +85,5 @@ def fused_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
     return weighted_bias_swiglu_impl(gate_up, None, weights)
 
 
-def swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return (F.silu(gate) * up * weights).to(gate_up.dtype)
+def weighted(activation: Activation, projected: Tensor, weights: Tensor) -> Tensor:
+    return (activation(projected) * weights).to(projected.dtype)

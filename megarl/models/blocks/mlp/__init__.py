@@ -1,7 +1,8 @@
-"""The dense feed-forward block: `down(silu(gate(x)) * up(x))`."""
+"""The dense feed-forward block: `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,23 +11,54 @@ from megarl.models.blocks.base import Block, PassSize
 from megarl.models.entries import Split, TableEntry, single_tensor
 from megarl.models.fields import Fields
 
-_USUAL_NORM = "post_attention_layernorm"
+USUAL_NORM = "post_attention_layernorm"
 
 
-def norm_entry(hidden: int, layer: int, te: str | None = None, name: str = _USUAL_NORM) -> TableEntry:
+class Activation(Enum):
+    """An MLP's nonlinearity."""
+
+    SILU = auto()
+    TANH_GELU = auto()
+    SQUARED_RELU = auto()  # without a gate
+
+    @property
+    def is_gated(self) -> bool:
+        return self is not Activation.SQUARED_RELU
+
+    @property
+    def matrices(self) -> int:
+        """The projections of an MLP."""
+        return 2 + self.is_gated
+
+    @property
+    def function(self) -> Callable[[Tensor], Tensor]:
+        if self is Activation.SILU:
+            return F.silu
+        return _tanh_gelu if self is Activation.TANH_GELU else _squared_relu
+
+    def __call__(self, projected: Tensor) -> Tensor:
+        """The input of the down projection, from the fused output of the gate and the up projection."""
+        if not self.is_gated:
+            return self.function(projected)
+        gate, up = projected.chunk(2, -1)
+        return self.function(gate) * up
+
+
+def norm_entry(hidden: int, layer: int, te: str | None = None, name: str = USUAL_NORM) -> TableEntry:
     return single_tensor(f"{name}.weight", (hidden,), Split.NONE, "pre_mlp_layernorm.weight", layer, te)
 
 
 def projection_entries(
-    hidden: int, width: int, layer: int, stored: str, megatron: str
+    hidden: int, width: int, layer: int, stored: str, megatron: str, is_gated: bool
 ) -> Iterator[TableEntry]:
     """`stored` and `megatron` name the MLP within its layer."""
     module = f"model.layers.{layer}.{stored}"
+    names = ("gate", "up") if is_gated else ("up",)
     yield TableEntry(
-        tensors={f"{module}.{name}.weight": (width, hidden) for name in ("gate_proj", "up_proj")},
+        tensors={f"{module}.{name}_proj.weight": (width, hidden) for name in names},
         split=Split.ROWS,
         megatron=f"{megatron}.linear_fc1.weight",
-        sglang=f"{module}.gate_up_proj.weight",
+        sglang=f"{module}.{'_'.join(names)}_proj.weight",
         layer=layer,
     )
     down = f"{megatron}.linear_fc2.weight"
@@ -35,12 +67,13 @@ def projection_entries(
 
 @dataclass(frozen=True)
 class DenseMLP(Block):
-    """A gated MLP that every token passes through."""
+    """An MLP that every token passes through."""
 
     hidden: int
     width: int
-    gelu: bool = False  # GELU's tanh approximation replaces SiLU
-    norm: str = _USUAL_NORM  # the checkpoint's name for the norm before the MLP
+    activation: Activation = Activation.SILU
+    norm: str = USUAL_NORM  # the checkpoint's names in the layer
+    module: str = "mlp"
 
     mixes_tokens = False
 
@@ -49,31 +82,33 @@ class DenseMLP(Block):
         fields.require("hidden_act", "silu")
         return cls(fields.hidden_size, fields.intermediate_size)
 
-    @property
-    def activation(self) -> Callable[[Tensor], Tensor]:
-        return _tanh_gelu if self.gelu else F.silu
-
     def entries(self, layer: int) -> Iterator[TableEntry]:
         yield norm_entry(self.hidden, layer, "mlp.linear_fc1.layer_norm_weight", self.norm)
-        yield from projection_entries(self.hidden, self.width, layer, "mlp", "mlp")
+        yield from projection_entries(
+            self.hidden, self.width, layer, self.module, "mlp", self.activation.is_gated
+        )
 
     def tp_problem(self, tp: int) -> str | None:
         return f"does not divide the MLP's width of {self.width}" if self.width % tp else None
 
     @property
     def served_adapters(self) -> set[str]:
-        return {"gate_up_proj", "down_proj"}
+        return {"gate_up_proj", "down_proj"} if self.activation.is_gated else set()
 
     @property
     def products_per_token(self) -> int:
-        return 3 * self.width * self.hidden
+        return self.activation.matrices * self.width * self.hidden
 
     def kept_activations(self, size: PassSize) -> float:
         return size.normed_input(self.hidden) + self.working_activations(size)
 
     def working_activations(self, size: PassSize) -> float:
         """The gate, the up projection and their product, or their gradients."""
-        return size.tokens * 3 * self.width / size.layout.tp
+        return size.tokens * self.activation.matrices * self.width / size.layout.tp
+
+
+def _squared_relu(states: Tensor) -> Tensor:
+    return F.relu(states).square()
 
 
 def _tanh_gelu(states: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megarl.models.blocks.megatron_base import MegatronBlock, stock_layer
-from megarl.models.blocks.mlp import DenseMLP
+from megarl.models.blocks.megatron_base import Fusions, MegatronBlock, stock_layer
+from megarl.models.blocks.mlp import Activation, DenseMLP
 
 
 class MegatronMLP(MegatronBlock[DenseMLP]):
@@ -16,6 +16,13 @@ class MegatronMLP(MegatronBlock[DenseMLP]):
     def settings(self) -> dict[str, Any]:
         return {
             "ffn_hidden_size": self.block.width,
-            "activation_func": self.block.activation,
-            "bias_activation_fusion": "swiglu" in self.fusions and not self.block.gelu,
+            **activation_settings(self.block.activation, self.fusions),
         }
+
+
+def activation_settings(activation: Activation, fusions: Fusions) -> dict[str, Any]:
+    return {
+        "activation_func": activation.function,
+        "gated_linear_unit": activation.is_gated,
+        "bias_activation_fusion": "swiglu" in fusions and activation is Activation.SILU,
+    }
