@@ -53,6 +53,8 @@ class Serving:
     omits: str = ""  # a part of the checkpoint's tensor names that SGLang's parameter names leave out
     embedding: EmbeddingSharding = EmbeddingSharding.SPLIT
     fields: tuple[tuple[str, Any], ...] = ()  # extra fields that SGLang needs in config.json
+    # It reads rope only as transformers 4 wrote it, and would silently take a rope_theta of 10,000.
+    needs_old_rope_fields: bool = False
 
 
 @dataclass(frozen=True)

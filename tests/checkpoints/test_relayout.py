@@ -27,7 +27,15 @@ DP2, TP2_PP2 = (2, {}), (4, dict(tp=2, pp=2))
         pytest.param("gemma3", [TP2_PP2, (3, {})], marks=pytest.mark.slow),
         *(
             pytest.param(kind, [(4, dict(pp=2, ep=2)), (3, {}), (2, dict(tp=2))], marks=pytest.mark.slow)
-            for kind in ("qwen3_5_moe", "glm4_moe", "deepseek_v3", "glm4_moe_lite")
+            for kind in (
+                "qwen3_5_moe",
+                "glm4_moe",
+                "deepseek_v3",
+                "glm4_moe_lite",
+                "qwen3_next",
+                "minimax_m2",
+                "nemotron_latent",
+            )
         ),
     ],
 )

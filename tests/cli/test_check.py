@@ -11,6 +11,7 @@ REAL = sorted(
     [
         *(path for path in ROOT.glob("recipes/*/qwen*.yaml") if "screenshots" not in path.name),
         *ROOT.glob("recipes/*/glm*.yaml"),
+        *ROOT.glob("recipes/*/nemotron*.yaml"),
         *ROOT.glob("recipes/*/deepseek*.yaml"),
     ]
 )
@@ -115,6 +116,10 @@ def test_the_recipes_for_real_hardware_pass(path, tmp_path, capsys):
         ("gemma-3-1b-it", 1, "999,885,952"),
         ("GLM-4.7-Flash", 16, "29,943,390,976"),
         pytest.param("DeepSeek-V3", 512, "671,026,404,352", marks=pytest.mark.slow),
+        pytest.param("Kimi-K2.5", 768, "1,026,408,209,408", marks=pytest.mark.slow),
+        pytest.param("MiniMax-M2.5", 256, "228,689,748,992", marks=pytest.mark.slow),
+        pytest.param("Nemotron-H-56B-Base-8K", 32, "56,324,350,464", marks=pytest.mark.slow),
+        pytest.param("NVIDIA-Nemotron-3-Super-120B-A12B-FP8", 128, "120,668,687,360", marks=pytest.mark.slow),
         pytest.param("Kimi-K2-Instruct", 768, "1,026,408,209,408", marks=pytest.mark.slow),
     ],
 )

@@ -12,6 +12,7 @@ from tests.support.forking import run_ranks
 from tests.support.running import FORKED_SGLANG, overrides, read_metrics, small_job
 
 CHANGES = {"glm4_moe_lite": dict(q_lora_rank=14, rms_norm_eps=1e-5), "dense_latent": dict(q_lora_rank=None)}
+CHANGES["qwen3_next"] = dict(rope_parameters=dict(tiny.YARN, partial_rotary_factor=0.5))
 CHANGES["nemotron_h"] = dict(time_step_min=1e-3)  # as published. SGLang has no such limit.
 
 

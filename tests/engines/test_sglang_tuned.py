@@ -73,6 +73,11 @@ STALE = {"rollout.ranks": 2, "rollout.max_staleness": 1, "train.replay_routing":
         slow("mixtral", 2, EP),
         slow("glm4_moe", 2, EP | DP | {"train.replay_routing": True}),
         slow("qwen3_5_moe", 2, EP | DP | {"train.replay_routing": True}),
+        slow("qwen3_next", 2, EP | DP | {"train.replay_routing": True}),
+        slow("minimax_m2", 2, EP | DP | {"train.replay_routing": True}),
+        slow("nemotron_latent", 2, EP | DP | {"train.replay_routing": True}),
+        slow("nemotron_moe", 2, {"lora.rank": 4, "train.lr": 0.03}),
+        slow("minimax_m2", 4, {"rollout.tp": 4, "lora.rank": 4, "train.lr": 0.03}),
     ],
 )
 def test_the_engine_is_within_1e_4_of_transformers(models, tmp_path, kind, ranks, changes):
@@ -153,6 +158,9 @@ def test_in_fp8_the_engine_holds_the_bytes_of_quantising_whole_tensors(tmp_path,
         ("deepseek_v3", DP | {"parallel.tp": 2}, ["kv_b_proj"]),
         ("glm4_moe", EP | DP | {"train.replay_routing": True}, ["shared_experts"]),  # 64 rows a rank
         ("qwen3_5_moe", EP, ["in_proj_a", "in_proj_b"]),
+        ("qwen3_next", EP, ["in_proj_ba"]),
+        ("minimax_m2", EP, []),
+        ("nemotron_moe", EP, ["in_proj"]),  # whose rows for the time steps fill no block
     ],
 )
 def test_in_fp8_other_families_are_within_1e_4_of_transformers(tmp_path, kind, changes, unquantized):

@@ -36,6 +36,10 @@ def lora_job(model, folder, **changes):
         ("llama", dict(lora__targets="[v_proj,mlp.up_proj]", rollout__offload=True)),
         ("mixtral", {}),
         *(pytest.param(kind, {}, marks=slow) for kind in ("qwen3_5_moe", "deepseek_v3", "gemma3")),
+        *(
+            pytest.param(kind, {}, marks=slow)
+            for kind in ("qwen3_next", "minimax_m2", "nemotron_h", "nemotron_latent")
+        ),
     ],
 )
 def test_peft_loads_our_adapter_and_the_merged_model_and_the_export_agree_with_it(

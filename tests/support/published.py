@@ -10,6 +10,7 @@ from tests.support.running import ROOT
 from tests.support.tiny import make_tokenizer
 
 CONFIGS = ROOT.parent / "shared/data/configs"  # third parties' files
+_FILE_NAMES = {"nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Nemotron-3-Nano-30B-A3B"}
 _KEYS = "model_type num_hidden_layers hidden_size intermediate_size"
 _KEYS += " num_attention_heads num_key_value_heads head_dim"
 SHAPES = {
@@ -35,7 +36,8 @@ def describe_with_images(name, folder):
 
 def describe(name, folder):
     make_tokenizer().save_pretrained(folder)
-    real = (CONFIGS.with_name("newer") if "-VL-" in name else CONFIGS) / f"{name.partition('/')[2]}.json"
+    file = f"{_FILE_NAMES.get(name, name.partition('/')[2])}.json"
+    real = CONFIGS / file if (CONFIGS / file).exists() else CONFIGS.with_name("newer") / file
     if real.exists():
         shutil.copy(real, folder / "config.json")
         return folder

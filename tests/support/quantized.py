@@ -29,7 +29,18 @@ WIDE_KINDS = {
         linear_key_head_dim=64,
         linear_value_head_dim=32,
     ),
+    "minimax_m2": dict(WIDE, head_dim=128, num_attention_heads=2, intermediate_size=128),
+    "nemotron_moe": dict(
+        WIDE,
+        head_dim=128,
+        num_attention_heads=2,
+        num_hidden_layers=4,
+        moe_intermediate_size=128,
+        moe_shared_expert_intermediate_size=256,
+        mamba_head_dim=32,
+    ),
 }
+WIDE_KINDS["qwen3_next"] = WIDE_KINDS["qwen3_5_moe"]
 
 
 def quantize(matrix):

@@ -73,7 +73,13 @@ MAMBA = dict(
     ssm_state_size=10,
     conv_kernel=3,
 )
-MAMBA_MOE = dict(MAMBA, **SIGMOID_EXPERTS, moe_shared_expert_intermediate_size=40, time_step_min=1e-9)
+MAMBA_MOE = dict(
+    MAMBA,
+    **SIGMOID_EXPERTS,
+    initializer_range=0.1,
+    moe_shared_expert_intermediate_size=40,
+    time_step_min=1e-9,
+)
 GEMMA_ROPES = dict(
     full_attention=dict(rope_type="linear", rope_theta=900.0, factor=8.0),
     sliding_attention=dict(rope_type="default", rope_theta=50.0),

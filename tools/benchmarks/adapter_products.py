@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megarl.distributed.startup import local_device
 from megarl.models.blocks.experts.stacked import grouped_low_rank, low_rank_by_expert
-from tools.benchmarks.delta_net import median_seconds
+from tools.benchmarks.recurrent import median_seconds
 from tools.benchmarks.sharing import relative_error
 
 

@@ -48,6 +48,20 @@ QWEN3_5_08B: Shape = dict(
     tie_word_embeddings=True,
     max_position_embeddings=262_144,
 )
+# One block of each kind, with an eighth of the experts and of the vocabulary.
+NEMOTRON_3_NANO: Shape = dict(
+    model_type="nemotron_h",
+    vocab_size=16_384,
+    hidden_size=2688,
+    hybrid_override_pattern="ME*",
+    num_key_value_heads=2,
+    mamba_num_heads=64,
+    n_routed_experts=16,
+    num_experts_per_tok=6,
+    moe_intermediate_size=1856,
+    moe_shared_expert_intermediate_size=3712,
+    max_position_embeddings=262_144,
+)
 QWEN3_235B: Shape = dict(
     model_type="qwen3_moe",
     vocab_size=151_936,

@@ -34,6 +34,8 @@ CHECKS = {
     "grpo": "correctness",
     "delta_rule": "families",
     "qwen3_5": "families",
+    "nemotron": "families",
+    "minimax": "families",
     "deepseek": "families",
     "gemma": "families",
     "replay": "families",

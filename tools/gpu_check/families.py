@@ -1,4 +1,4 @@
-"""Checks of the blocks beyond Llama's: the delta net, latent attention, windows, and replayed routes."""
+"""Checks of the blocks beyond Llama's: the delta net, Mamba-2, latent attention, windows, and replayed routes."""
 
 import inspect
 from functools import partial
@@ -17,8 +17,8 @@ from megarl.models.blocks.recurrent_mixer import check_scan
 from megarl.models.fusions import check_attentions, fusion_problems
 from megarl.models.pretrained import Pretrained
 from tools.benchmarks import adapter_products
-from tools.benchmarks.delta_net import median_seconds, pass_of_delta_net
-from tools.benchmarks.models import QWEN3_5_08B, SMALL
+from tools.benchmarks.models import NEMOTRON_3_NANO, QWEN3_5_08B, SMALL
+from tools.benchmarks.recurrent import median_seconds, pass_of_first_block
 from tools.benchmarks.replay import one_step
 from tools.benchmarks.sharing import Bench
 from tools.gpu_check.correctness import compare_gradients
@@ -51,6 +51,19 @@ _GEMMA = dict(
 _TOY = {name: SMALL[name] for name in ("vocab_size", "hidden_size", "intermediate_size")}
 _TOY_QWEN = dict(_QWEN, **_TOY, head_dim=16, linear_key_head_dim=8, linear_value_head_dim=8)
 _TOY_DEEPSEEK = dict(_DEEPSEEK, **_TOY, q_lora_rank=32, kv_lora_rank=32, moe_intermediate_size=16)
+_TOY_NEMOTRON = dict(
+    NEMOTRON_3_NANO, **_TOY, mamba_num_heads=8, mamba_head_dim=8, ssm_state_size=8, head_dim=4
+)
+_TOY_NEMOTRON |= dict(moe_intermediate_size=16, moe_shared_expert_intermediate_size=16)
+_MINIMAX = dict(
+    model_type="minimax_m2",
+    vocab_size=32_000,
+    num_hidden_layers=2,
+    num_local_experts=32,
+    rope_theta=5e6,
+    rotary_dim=64,
+)
+_TOY_MINIMAX = dict(_MINIMAX, **_TOY, num_attention_heads=8, num_key_value_heads=2)
 _TOY_GEMMA = dict(_GEMMA, **_TOY, head_dim=16, sliding_window=16)
 
 
@@ -63,7 +76,9 @@ def delta_rule(lab: Lab) -> None:
     with open_mesh(Layout()) as mesh:
         bench = Bench(lab.model("qwen3_5_model", _TOY_QWEN if lab.toy else _QWEN), mesh, BF16)
         lengths = (64, 640) if lab.toy else (4096, 40_960)
-        seconds = median_seconds([partial(pass_of_delta_net, bench, length) for length in lengths], repeats=3)
+        seconds = median_seconds(
+            [partial(pass_of_first_block, bench, length) for length in lengths], repeats=3
+        )
     lab.figures |= {f"ms for {n} tokens": 1000 * each for n, each in zip(lengths, seconds, strict=True)}
 
 
@@ -72,6 +87,15 @@ def qwen3_5(lab: Lab) -> None:
     plain = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
     with patch.object(modeling_qwen3_5, "torch_chunk_gated_delta_rule", plain):
         _check_family(lab, lab.model("qwen3_5_model", _TOY_QWEN if lab.toy else _QWEN), limit=0.05)
+
+
+def nemotron(lab: Lab) -> None:
+    """Mamba-2 in flash-linear-attention, and experts without a gate. Its fusions include the scan's check."""
+    _check_family(lab, lab.model("nemotron_model", _TOY_NEMOTRON if lab.toy else NEMOTRON_3_NANO), limit=0.15)
+
+
+def minimax(lab: Lab) -> None:
+    _check_family(lab, lab.model("minimax_model", _TOY_MINIMAX if lab.toy else _MINIMAX), limit=0.15)
 
 
 def deepseek(lab: Lab) -> None:

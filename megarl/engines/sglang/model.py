@@ -43,6 +43,9 @@ class ServedModel:
         """
         model = source.architecture
         fields = source.config.to_dict() | dict(model.sglang.fields) | {"dtype": dtype}
+        if model.sglang.needs_old_rope_fields:
+            rope = fields.pop("rope_parameters")
+            fields |= {"rope_scaling": rope, "rope_theta": rope["rope_theta"]}
         files = vision.sglang_files(fields, served_placeholder(model)) if vision else {"config.json": fields}
         if layout.fp8:
             files["config.json"]["quantization_config"] = _fp8_config(model, layout, bool(vision))

@@ -16,4 +16,7 @@ def describe(fields: Fields) -> Architecture:
     net = replace(DeltaNet.of(fields), interleaved=True)
     model = with_blocks(fields, net, gated_experts(fields, fields.norm_topk_prob))
     ignores = "tie_word_embeddings" if model.tied else model.sglang.ignores
-    return replace(model, sglang=replace(model.sglang, ignores=ignores, embedding=EmbeddingSharding.SPLIT))
+    sglang = replace(
+        model.sglang, ignores=ignores, embedding=EmbeddingSharding.SPLIT, needs_old_rope_fields=True
+    )
+    return replace(model, sglang=sglang)

@@ -1,4 +1,4 @@
-"""Qwen3.5's layers: what sharing a prompt gains, a pass against transformers', and how time grows."""
+"""A family's layers: what sharing a prompt gains, a pass against transformers', and how time grows."""
 
 import argparse
 import statistics
@@ -18,11 +18,46 @@ from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
 from megarl.samples import IGNORED, Sample
-from tools.benchmarks.models import QWEN3_5_08B, write_model
+from tools.benchmarks.models import NEMOTRON_3_NANO, QWEN3_5_08B, write_model
 from tools.benchmarks.sharing import Bench, one_prompt, relative_error
 
 # Three delta nets and one attention, with the vocabulary cut in step so that the head keeps its share.
-SHAPE = dict(QWEN3_5_08B, num_hidden_layers=4, vocab_size=41_344)
+_QWEN = dict(QWEN3_5_08B, num_hidden_layers=4, vocab_size=41_344)
+# The others are cut to a third of their widths or so, which a CPU can take.
+_SPARSE = dict(vocab_size=4096, hidden_size=768, num_experts_per_tok=4, rope_theta=1e6, num_key_value_heads=2)
+SHAPES = {
+    "qwen3_5": _QWEN,
+    "nemotron_h": dict(
+        NEMOTRON_3_NANO,
+        vocab_size=4096,
+        hidden_size=896,
+        hybrid_override_pattern="MEM*EM",
+        num_attention_heads=8,
+        mamba_num_heads=24,
+        n_groups=3,
+        moe_intermediate_size=640,
+        moe_shared_expert_intermediate_size=1280,
+    ),
+    "qwen3_next": dict(
+        _SPARSE,
+        model_type="qwen3_next",
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        linear_num_key_heads=4,
+        linear_num_value_heads=8,
+        num_experts=32,
+        moe_intermediate_size=192,
+        shared_expert_intermediate_size=192,
+    ),
+    "minimax_m2": dict(
+        _SPARSE,
+        model_type="minimax_m2",
+        num_hidden_layers=3,
+        num_attention_heads=12,
+        num_local_experts=32,
+        intermediate_size=384,
+    ),
+}
 
 
 def median_seconds(tasks: Sequence[Callable[[], object]], repeats: int) -> list[float]:
@@ -51,8 +86,8 @@ def pass_of_transformers(model: Any, samples: Sequence[Sample]) -> None:
         F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten()).backward()
 
 
-def pass_of_delta_net(bench: Bench, length: int) -> None:
-    """A pass of the first layer's delta net, with its projections, on one sequence."""
+def pass_of_first_block(bench: Bench, length: int) -> None:
+    """A pass of the first layer's first block, with its projections, on one sequence."""
     stage, device = bench.actor.stages[0], bench.actor.mesh.device
     trees, _ = build_prefix_trees([np.zeros(length, int)], False, Partition(), device)
     hidden = torch.randn(length, 1, stage.architecture.hidden, dtype=bench.actor.dtype, device=device)
@@ -62,11 +97,12 @@ def pass_of_delta_net(bench: Bench, length: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--family", choices=SHAPES, default="qwen3_5")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--length", type=int, default=1024, help="of the delta net's shorter sequence")
+    parser.add_argument("--length", type=int, default=1024, help="of the recurrent block's shorter sequence")
     options, samples = parser.parse_args(), one_prompt()
     with tempfile.TemporaryDirectory() as folder, open_mesh(Layout()) as mesh:
-        path = write_model(Path(folder, "model"), SHAPE)
+        path = write_model(Path(folder, "model"), SHAPES[options.family])
         bench = Bench(path, mesh, "train.micro_batch_tokens=2560")
         theirs: Any = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=bench.actor.dtype)
         off, on = bench.update(samples, False), bench.update(samples, True)
@@ -80,11 +116,13 @@ def main() -> None:
             f"Sharing gains {flat / shared:.2f}x, {flat / shared / tokens:.0%} of the tokens' {tokens:.2f}x"
         )
         print(f"A flat pass is {peer / flat:.2f} times as fast as transformers'", flush=True)
+        if not bench.actor.source.architecture.recurrent_blocks:
+            return
         lengths = (options.length, 10 * options.length)
         short, long = median_seconds(
-            [partial(pass_of_delta_net, bench, n) for n in lengths], 2 * options.repeats
+            [partial(pass_of_first_block, bench, n) for n in lengths], 2 * options.repeats
         )
-        print(f"A delta net takes {short:.3f} s and {long:.3f} s for {lengths} tokens: {long / short:.1f}x")
+        print(f"One block takes {short:.3f} s and {long:.3f} s for {lengths} tokens: {long / short:.1f}x")
 
 
 if __name__ == "__main__":
