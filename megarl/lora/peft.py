@@ -138,6 +138,9 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
         alpha *= rank**0.5
     _check_factors(stored, options)
     names = {key: re.sub(r"(language|text)_model\.", "", key.removeprefix(PEFT_PREFIX)) for key in stored}
+    names = {
+        key: re.sub(r"^backbone\.", "model.", name) for key, name in names.items()
+    }  # Nemotron's own code
     stored = {name: stored[key] for key, name in names.items() if not _VISION_MODULE.search(name)}
     factors = _take_separate_experts(stored, model, rank)
     gate_up_ranks = {2 * rank} if factors else set()

@@ -31,7 +31,7 @@ _TOLERABLE_ROUNDING = 0.02  # as a share of the update's norm
 
 def linear_entries(model: Architecture) -> list[TableEntry]:
     """The entries that can have an adapter."""
-    return [entry for entry in parameter_table(model) if entry.is_linear]
+    return [entry for entry in parameter_table(model) if entry.is_linear and entry.takes_adapter]
 
 
 class AttachedAdapter(Protocol):

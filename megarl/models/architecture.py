@@ -123,5 +123,5 @@ class Architecture:
 def prediction_layers(fields: Fields) -> tuple[str, ...]:
     """The key prefixes of multi-token prediction layers stored after the last layer, for `untrained`."""
     first, count = fields.num_hidden_layers, fields.raw.get("num_nextn_predict_layers")
-    count = count or fields.get("num_mtp_layers") or 1
+    count = count or fields.get("num_mtp_layers") or fields.raw.get("num_mtp_modules") or 1
     return tuple(f"model.layers.{number}." for number in range(first, first + count))

@@ -32,6 +32,7 @@ class TableEntry:
     expert: int | None = None  # all but Transformer Engine stack a layer's experts along a first axis
     kv_heads: int = 0  # for `Split.QKV`
     sections: tuple[int, ...] = ()  # sizes of row ranges of the first tensor that TP shards separately
+    takes_adapter: bool = True  # if it is linear
     # Tensors that SGLang keeps outside the parameter `sglang`, each with the name of its parameter.
     sglang_apart: Mapping[str, str] = field(default_factory=dict)
 

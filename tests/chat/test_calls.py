@@ -46,6 +46,22 @@ def test_a_call_whose_arguments_hold_any_tag_survives_rendering_and_parsing(temp
         assert find_calls(written, WRITE) == [ToolCall("write", arguments)], written
 
 
+def test_minimaxs_calls_are_typed_by_the_schema_and_may_hold_any_tag():
+    def invoke(text):
+        values = {"text": text, "place": '{"x": 1}', "limit": "3"}
+        lines = [f'<parameter name="{name}">{value}</parameter>' for name, value in values.items()]
+        return "\n".join(['<invoke name="write">', *lines, "</invoke>"])
+
+    for tag in [*TAGS, "</invoke>", "</minimax:tool_call>"]:
+        written = f"<minimax:tool_call>\n{invoke(f'a {tag} b')}\n{invoke('c')}\n</minimax:tool_call>"
+        reply = read_reply(f"Hm.\n</think>\n\nSo:\n{written}", True, WRITE)
+        calls = [
+            ToolCall("write", {"text": text, "place": {"x": 1}, "limit": 3}) for text in (f"a {tag} b", "c")
+        ]
+        assert (reply.reasoning, reply.text, reply.calls) == ("Hm.", "So:", calls)
+    assert find_calls('<minimax:tool_call><invoke name="write"><parameter name="text">a', WRITE) == [None]
+
+
 def test_reasoning_ends_at_its_own_tag_and_not_at_one_in_a_call():
     call = '<tool_call>{"name": "look", "arguments": {"word": "%s"}}</tool_call>'
     reply = read_reply(f"Perhaps {call % 'this'}</think>So: {call % '</think>'}", True, TOOLS)

@@ -13,7 +13,6 @@ from tests.support.running import FORKED_SGLANG, overrides, read_metrics, small_
 
 CHANGES = {"glm4_moe_lite": dict(q_lora_rank=14, rms_norm_eps=1e-5), "dense_latent": dict(q_lora_rank=None)}
 CHANGES["qwen3_next"] = dict(rope_parameters=dict(tiny.YARN, partial_rotary_factor=0.5))
-CHANGES["nemotron_h"] = dict(time_step_min=1e-3)  # as published. SGLang has no such limit.
 
 
 def published(plain, kind, folder):
@@ -80,7 +79,7 @@ def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks
     assert all(1 <= step["sync/received_share"] <= 1.25 for step in metrics)
     assert [line for line in output.splitlines() if line.startswith("warning")] == []
     assert ("inner norms" in output) == (kind == "glm4_moe_lite")
-    assert ("actor/importance_weight" in metrics[0]) == (kind == "glm4_moe_lite" or "nemotron" in kind)
+    assert ("actor/importance_weight" in metrics[0]) == (kind == "glm4_moe_lite")
     if has_experts:
         assert max(step["rollout/routing_mismatch"] for step in metrics) < 0.005
 

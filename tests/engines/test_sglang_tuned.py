@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 
 import pyarrow.parquet as pq
 import pytest
@@ -75,7 +76,7 @@ STALE = {"rollout.ranks": 2, "rollout.max_staleness": 1, "train.replay_routing":
         slow("qwen3_5_moe", 2, EP | DP | {"train.replay_routing": True}),
         slow("qwen3_next", 2, EP | DP | {"train.replay_routing": True}),
         slow("minimax_m2", 2, EP | DP | {"train.replay_routing": True}),
-        slow("nemotron_latent", 2, EP | DP | {"train.replay_routing": True}),
+        slow("nemotron_latent", 2, EP | {"train.replay_routing": True}),
         slow("nemotron_moe", 2, {"lora.rank": 4, "train.lr": 0.03}),
         slow("minimax_m2", 4, {"rollout.tp": 4, "lora.rank": 4, "train.lr": 0.03}),
     ],
@@ -94,7 +95,11 @@ def dequantized(run, version, unquantized):
     """transformers' model for a version, as FP8 rounds it. `unquantized` are parts of names."""
     tensors = oracle.read_tensors(folder := run / f"version-{version}")
     for name, tensor in tensors.items():
-        if "proj" in name and tensor.dim() == 2 and not any(part in name for part in unquantized):
+        if (
+            re.search(r"proj|\.w\d", name)
+            and tensor.dim() == 2
+            and not any(part in name for part in unquantized)
+        ):
             tensors[name] = quantize(tensor)[2]
     copy = tiny.without_weights(folder, run / f"dequantized-{version}")
     save_file(tensors, copy / "model.safetensors", {"format": "pt"})

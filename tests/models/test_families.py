@@ -124,6 +124,7 @@ def test_a_published_model_has_the_parameters_of_transformers_text_model(name):
         ("nemotron_h", dict(mlp_hidden_act="silu"), "mlp_hidden_act"),
         ("nemotron_h", dict(use_bias=True), "use_bias"),
         ("nemotron_h", dict(use_conv_bias=False), "use_conv_bias"),
+        ("nemotron_h", dict(time_step_limit=[0.001, 100.0]), "time_step_limit"),
         ("nemotron_h", dict(n_groups=3), "n_groups"),
         ("nemotron_h", dict(residual_in_fp32=True), "residual_in_fp32"),
         ("nemotron_h", dict(tie_word_embeddings=True), "tie_word_embeddings"),

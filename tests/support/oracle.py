@@ -62,6 +62,9 @@ def load_model(folder, adapter=None):
     settings = Path(folder, "preprocessor_config.json")
     sees = settings.exists() and json.loads(settings.read_text())
     model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):  # transformers takes Mamba-2's time_step_min for the limit
+            module.time_step_limit = tuple(model.config.time_step_limit)
     if sees:  # transformers takes every placeholder for an image, so images get an id beyond the vocabulary
         last = model.config.text_config.vocab_size - 1
         model.config.image_token_id = model.model.image_token_id = last + 1
@@ -131,19 +134,23 @@ def as_checkpoint(model, tensors):
 def trained_logits(model, row):
     with ExitStack() as hooks:
         if getattr(model, "replays", False):
-            layers = model.get_decoder().layers
+            layers = model.model.layers if hasattr(model.model, "layers") else model.get_decoder().layers
             routes = torch.tensor(row["routed_experts"]).view(len(row["input_ids"]), len(layers), -1)
             for number, layer in enumerate(layers):
-                if hasattr(layer.mlp, "gate"):
+                if hasattr(block := layer.mlp if hasattr(layer, "mlp") else layer.mixer, "gate"):
                     forced = partial(_forced_routing, routes[:, number])
-                    hooks.enter_context(layer.mlp.gate.register_forward_hook(forced))
+                    hooks.enter_context(block.gate.register_forward_hook(forced))
         return model(**model_inputs(model, row)).logits[0, torch.tensor(row["labels"]) != -100]
 
 
 def _forced_routing(chosen, router, inputs, result):
     """What transformers' routers return, had their top-k been `chosen`."""
     logits = result[0]
-    scores = logits.sigmoid() if hasattr(router, "e_score_correction_bias") else logits.softmax(-1)
+    scores = (
+        logits.sigmoid()
+        if hasattr(router, "e_score_correction_bias") or len(inputs) > 1
+        else logits.softmax(-1)
+    )
     weights = scores.gather(1, chosen)
     if getattr(router, "norm_topk_prob", True):
         weights = weights / weights.sum(1, keepdim=True)

@@ -78,7 +78,6 @@ MAMBA_MOE = dict(
     **SIGMOID_EXPERTS,
     initializer_range=0.1,
     moe_shared_expert_intermediate_size=40,
-    time_step_min=1e-9,
 )
 GEMMA_ROPES = dict(
     full_attention=dict(rope_type="linear", rope_theta=900.0, factor=8.0),
@@ -192,7 +191,7 @@ def make_model(folder, kind, seed=0, shard_size="1GB", **changes):
             tensor += 0.1 * torch.randn_like(tensor)
         if name.endswith("A_log"):  # some heads remember for long, and some forget at once
             tensor.copy_(torch.linspace(-4, 2, len(tensor)))
-        if name.endswith("mixer.dt_bias"):  # some time steps are below `time_step_min`
+        if name.endswith("mixer.dt_bias"):  # some time steps are below `time_step_min`, which is no limit
             tensor.copy_(torch.linspace(0.5, -4.5, len(tensor)))
     model.generation_config.eos_token_id = [EOS, END]
     model.save_pretrained(folder, max_shard_size=shard_size)

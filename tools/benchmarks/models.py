@@ -54,6 +54,7 @@ NEMOTRON_3_NANO: Shape = dict(
     vocab_size=16_384,
     hidden_size=2688,
     hybrid_override_pattern="ME*",
+    time_step_min=1e-9,  # which transformers would take for a limit
     num_key_value_heads=2,
     mamba_num_heads=64,
     n_routed_experts=16,

@@ -1,4 +1,4 @@
-"""Checks of the blocks beyond Llama's: the delta net, Mamba-2, latent attention, windows, and replayed routes."""
+"""Checks of the blocks beyond Llama's: recurrent blocks, latent attention, windows, and replayed routes."""
 
 import inspect
 from functools import partial

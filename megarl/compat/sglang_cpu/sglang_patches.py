@@ -84,8 +84,6 @@ def skip_other_ranks_experts(native: Any) -> None:
 
     def forward(layer: Any, inputs: "Tensor", routing: Any, settings: Any) -> "Tensor":
         weights, chosen, _ = routing
-        if settings.activation == "relu2":  # Nemotron-H leaves the routed scale to the experts' kernel
-            weights = weights * settings.routed_scaling_factor
         return sum_over_experts(
             inputs, lambda n: (layer.w13_weight[n], layer.w2_weight[n]), weights, chosen, settings.activation
         )
@@ -128,13 +126,19 @@ def scan_mamba2_in_torch(mamba: Any) -> None:
     mamba.mamba_chunk_scan_combined, mamba.selective_state_update = scans.prefill, scans.decode
 
 
-def widen_router_inputs(nemotron: Any) -> None:
-    """Nemotron-H's router multiplies into fp32, which torch can do only on CUDA."""
+def route_nemotron_on_cpu(nemotron: Any) -> None:
+    """The router multiplies into fp32, which needs CUDA. And only CUDA's experts apply the routed scale."""
+    unscaled = nemotron.NemotronHMoE._forward_core_normal
+
+    def scaled(block: Any, hidden: "Tensor") -> tuple["Tensor", "Tensor"]:
+        routed, shared = unscaled(block, hidden)
+        return routed * block.routed_scaling_factor, shared
 
     def multiply(first: "Tensor", second: "Tensor", out_dtype: Any) -> "Tensor":
         return first.to(out_dtype) @ second.to(out_dtype)
 
     nemotron.torch = SimpleNamespace(**vars(nemotron.torch) | {"mm": multiply})
+    nemotron.NemotronHMoE._forward_core_normal = scaled
 
 
 def normalise_over_heads_in_torch(minimax: Any) -> None:
@@ -177,7 +181,7 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "sglang.srt.models.deepseek_common.attention_backend_handler": keep_latent_attention_absorbed,
     "sglang.srt.models.deepseek_v2": run_shared_experts_unfused,
     "sglang.srt.layers.attention.mamba.mamba": scan_mamba2_in_torch,
-    "sglang.srt.models.nemotron_h": widen_router_inputs,
+    "sglang.srt.models.nemotron_h": route_nemotron_on_cpu,
     "sglang.srt.models.minimax_m2": normalise_over_heads_in_torch,
     "sglang.kernels.ops.attention.fla.fused_norm_gate": gate_norm_in_torch,
 }

@@ -14,7 +14,7 @@ ARCHITECTURE = "NemotronHForCausalLM"
 _WITHOUT_EFFECT = (
     *("chunk_size", "expand", "hidden_dropout", "layers_block_type", "moe_shared_expert_overlap"),
     *("mtp_layers_block_type", "num_logits_to_keep", "num_nextn_predict_layers", "rescale_prenorm_residual"),
-    *("time_step_floor", "time_step_limit", "time_step_max", "use_mamba_kernels"),
+    *("time_step_floor", "time_step_max", "time_step_min", "use_mamba_kernels"),
 )
 _NAMES = ExpertNames(
     block="mixer", gate=None, module="mixer", norm="norm", latent=("fc1_latent_proj", "fc2_latent_proj")
@@ -43,12 +43,7 @@ def describe(fields: Fields) -> Architecture:
             latent=fields.moe_latent_size or 0,
         ),
     }
-    unclamped = (
-        f"lets Mamba-2's time steps fall below time_step_min={mamba.least_step:g}, unlike transformers"
-    )
-    sglang = Serving(
-        differs=unclamped if mamba.least_step else None,
-        has_attention_dp=True,
+    sglang = Serving(  # without attention DP, under which SGLang's own check of the residual stream fails
         by_name=(".mixer.A",),
         fields=(("mamba_n_groups", mamba.head_groups), ("mamba_d_conv", mamba.taps)),
     )

@@ -38,13 +38,13 @@ def experts(
     gate_up_zeros: None,
     down_zeros: None,
     block: Sequence[int],
-    *settings_of_other_families: Any,
+    *settings: Any,  # of other families, and last the activation
 ) -> Tensor:
     def matrices(expert: int) -> list[Tensor]:
         pairs = (gate_up, gate_up_scales), (down, down_scales)
         return [_dequantize(fp8[expert], scales[expert], block).to(inputs.dtype) for fp8, scales in pairs]
 
-    return sum_over_experts(inputs, matrices, weights, chosen)
+    return sum_over_experts(inputs, matrices, weights, chosen, settings[-1])
 
 
 def sum_over_experts(
@@ -52,7 +52,7 @@ def sum_over_experts(
     matrices: Callable[[int], Sequence[Tensor]],
     weights: Tensor,
     chosen: Tensor,
-    activation: str = "silu",
+    activation: str,
 ) -> Tensor:
     """The weighted sum of each token's `chosen` experts. Under EP, -1 marks another rank's expert."""
     total = torch.zeros_like(inputs, dtype=torch.float32)

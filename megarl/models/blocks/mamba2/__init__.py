@@ -1,5 +1,6 @@
 """Mamba-2 (Dao and Gu, 2024), as Nemotron-H has it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -25,11 +26,13 @@ class Mamba2(RecurrentBlock):
     head_groups: int  # the heads of a group share their keys and queries, which the paper calls B and C
     state_size: int
     taps: int
-    least_step: float  # the time step is raised to this
 
     @classmethod
     def of(cls, fields: Fields) -> "Mamba2":
         fields.require("mamba_hidden_act", "silu")
+        # `time_step_min` is for initial values. transformers alone also takes it as a limit, in prefill only.
+        if list(fields.time_step_limit) != [0, math.inf]:
+            raise not_implemented(time_step_limit=fields.time_step_limit)
         if fields.n_groups < 1 or fields.mamba_num_heads % fields.n_groups:
             raise not_implemented(n_groups=fields.n_groups)
         return cls(
@@ -39,7 +42,6 @@ class Mamba2(RecurrentBlock):
             head_groups=fields.n_groups,
             state_size=fields.ssm_state_size,
             taps=fields.conv_kernel,
-            least_step=fields.time_step_min,
         )
 
     def part(self, parts: int) -> Self:
@@ -66,7 +68,7 @@ class Mamba2(RecurrentBlock):
 
     def gates(self, steps: Tensor, log_rate: Tensor, step_bias: Tensor, skip: Tensor) -> Sequence[Tensor]:
         """Each token's log decay, time step and weight of the skip connection, [tokens, heads] in fp32."""
-        steps = F.softplus(steps.float() + step_bias.float()).clamp(min=self.least_step)
+        steps = F.softplus(steps.float() + step_bias.float())
         return -log_rate.float().exp() * steps, steps, skip.float().expand_as(steps)
 
     def inputs(self, convolved: Tensor, gates: Sequence[Tensor]) -> SpaceInputs:
@@ -98,7 +100,8 @@ class Mamba2(RecurrentBlock):
         yield entry("dt_bias", (self.heads,), "step_bias")
         yield entry("D", (self.heads,), "skip")
         yield entry("norm.weight", (self.inner,), "group_norm")
-        yield entry("out_proj.weight", (self.hidden, self.inner), "linear_proj.weight")
+        output = entry("out_proj.weight", (self.hidden, self.inner), "linear_proj.weight")
+        yield replace(output, takes_adapter=False)  # PEFT refuses an adapter that has it
 
     def tp_problem(self, tp: int) -> str | None:
         groups = self.head_groups
