@@ -35,6 +35,7 @@ SHAPES = {
         num_attention_heads=8,
         mamba_num_heads=24,
         n_groups=3,
+        chunk_size=32,  # for transformers, whose memory grows with it
         moe_intermediate_size=640,
         moe_shared_expert_intermediate_size=1280,
     ),

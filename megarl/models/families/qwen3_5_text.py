@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6: gated delta nets, with gated attention in every fourth layer or so."""
+"""Qwen3.5 to 3.8: gated delta nets, with gated attention in every fourth layer or so."""
 
 from megarl.models.architecture import Architecture, EmbeddingSharding, Layer, Serving
 from megarl.models.blocks.attention import Attention, layer_types
