@@ -143,7 +143,10 @@ KINDS = {
             rope_parameters=DELTA_NET["rope_parameters"],
         ),
     ),
-    "nemotron_h": ("nemotron_h", dict(MAMBA, hybrid_override_pattern="M*-M-", time_step_min=0.02)),
+    "nemotron_h": (
+        "nemotron_h",
+        dict(MAMBA, hybrid_override_pattern="M*-M-", intermediate_size=320, time_step_min=0.02),
+    ),
     "nemotron_moe": ("nemotron_h", dict(MAMBA_MOE, hybrid_override_pattern="ME*E")),
     "nemotron_latent": ("nemotron_h", dict(MAMBA_MOE, hybrid_override_pattern="*EME", moe_latent_size=20)),
     "gemma3": (

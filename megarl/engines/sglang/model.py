@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from megarl.config.engine import EngineLayout
 from megarl.engines.sglang.images import served_placeholder
@@ -42,7 +43,7 @@ class ServedModel:
         With `vision`, it writes the whole vision-language model, with its processor and tokenizer.
         """
         model = source.architecture
-        fields = source.config.to_dict() | dict(model.sglang.fields) | {"dtype": dtype}
+        fields: dict[str, Any] = source.config.to_dict() | dict(model.sglang.fields) | {"dtype": dtype}
         if model.sglang.needs_old_rope_fields:
             rope = fields.pop("rope_parameters")
             fields |= {"rope_scaling": rope, "rope_theta": rope["rope_theta"]}
