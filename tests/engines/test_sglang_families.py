@@ -7,9 +7,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from megarl.models.pretrained import Pretrained
 from tests.support import oracle, tiny
 from tests.support.forking import run_ranks
-from tests.support.running import FORKED_SGLANG, overrides, read_metrics, small_job
+from tests.support.running import FORKED_SGLANG, overrides, read_metrics, small_job, train_here
+from tests.support.stock_sglang import stock_server
 
 CHANGES = {"glm4_moe_lite": dict(q_lora_rank=14, rms_norm_eps=1e-5), "dense_latent": dict(q_lora_rank=None)}
 CHANGES["qwen3_next"] = dict(rope_parameters=dict(tiny.YARN, partial_rotary_factor=0.5))
@@ -88,6 +90,28 @@ def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks
     row = row.to_pylist()[0]
     served = torch.tensor(row["rollout_logprobs"])[torch.tensor(row["labels"]) != -100]
     assert (oracle.token_scores(first, row, 0.8)[0] - served).abs().mean() > 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3_next", "minimax_m2", "nemotron_h", "nemotron_latent"])
+def test_stock_sglang_loads_the_export_of_a_published_form(tmp_path, kind):
+    """These are published with the fields of transformers 4, some of which SGLang reads and 5 omits."""
+    model = tiny.make_model(tmp_path / "model", kind)
+    config = json.loads((model / "config.json").read_text())
+    config |= dict(Pretrained(str(model)).architecture.sglang.fields)
+    config |= (
+        {"rope_theta": config.pop("rope_parameters")["rope_theta"]} if "rope_parameters" in config else {}
+    )
+    (model / "config.json").write_text(json.dumps(config))
+    train_here(small_job(model, tmp_path, train__steps=1))
+    ids, request = list(range(3, 40)), dict(sampling_params={"max_new_tokens": 0}, return_logprob=True)
+    with stock_server(tmp_path / "run/hf", tmp_path, kind != "minimax_m2") as (server, _):
+        reply = server.call("/generate", input_ids=ids, logprob_start_len=0, **request)
+    served = torch.tensor([each[0] for each in reply["meta_info"]["input_token_logprobs"][1:]])
+    row = {"input_ids": ids[:-1], "labels": ids[1:]}
+    assert (
+        oracle.token_scores(oracle.load_model(tmp_path / "run/hf"), row, 1)[0] - served
+    ).abs().max() < 1e-4
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """A teacher's term, from a model on the trainers' ranks or from a server."""
 
 import json
-import os
 import shutil
 import threading
 from contextlib import contextmanager
@@ -12,17 +11,13 @@ import torch
 
 import megarl
 from megarl.cli.main import main
-from megarl.config.engine import EngineConfig
-from megarl.engines.sglang.launch import Site, find_python, server_arguments, server_environment
-from megarl.engines.sglang.model import ServedModel
-from megarl.engines.sglang.ports import reserve_port
-from megarl.engines.sglang.server import Server
 from megarl.errors import Outage
 from tests.support import oracle
 from tests.support.agents import byte_tokenizer
 from tests.support.forking import run_ranks
-from tests.support.running import FORKED_SGLANG, ROOT, overrides, read_metrics, small_job, train_here
+from tests.support.running import ROOT, overrides, read_metrics, small_job, train_here
 from tests.support.stale import assert_like_transformers, rollout_files, saved_rows, stale_job
+from tests.support.stock_sglang import KEY, stock_server
 from tests.support.tiny import END, EOS, make_model, make_tokenizer
 
 slow = pytest.mark.slow
@@ -120,17 +115,9 @@ def test_the_students_stop_gets_the_teachers_probability_of_stopping(models, tmp
     )
 
 
-@pytest.fixture
-def site():
-    with reserve_port() as port, reserve_port() as rendezvous_port:
-        yield Site(torch.device("cpu"), port, rendezvous_port)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("stops_alike", [True, False])
-def test_a_real_server_gives_the_same_update_as_a_local_teacher(
-    models, site, tmp_path, monkeypatch, stops_alike
-):
+def test_a_real_server_gives_the_same_update_as_a_local_teacher(models, tmp_path, monkeypatch, stops_alike):
     student, teacher = models["llama"], models["qwen3"]
     if not stops_alike:
         student, teacher = (
@@ -138,7 +125,7 @@ def test_a_real_server_gives_the_same_update_as_a_local_teacher(
             stopping_on(teacher, tmp_path / "b", END),
         )
     common = dict(rollout__temperature=1, env__cls=f"{ROOT}/tests/support/envs.py:Uneven")
-    with real_server(teacher, site, tmp_path, monkeypatch) as address:
+    with real_server(teacher, tmp_path, monkeypatch) as address:
         remote = taught_job(student, tmp_path / "remote", **common, **address)
         theirs = train_here(remote, "distill")
     local = taught_job(student, tmp_path / "local", teacher__path=teacher, **common)
@@ -152,13 +139,13 @@ def test_a_real_server_gives_the_same_update_as_a_local_teacher(
 
 @pytest.mark.slow
 def test_a_real_server_scores_images_and_is_spared_a_sampled_placeholder(
-    seeing_models, site, tmp_path, monkeypatch
+    seeing_models, tmp_path, monkeypatch
 ):
     changes = dict(rollout__temperature=1, rollout__max_new_tokens=2, rollout__prompts_per_step=1)
     changes |= dict(
         env__cls="tests.support.screens:Screens", env__args__folder=tmp_path, env__args__text="next"
     )
-    with real_server(teacher := seeing_models["qwen3_vl"], site, tmp_path, monkeypatch) as address:
+    with real_server(teacher := seeing_models["qwen3_vl"], tmp_path, monkeypatch) as address:
         metrics = train_here(taught_job(seeing_models["qwen3_5"], tmp_path, **changes, **address), "distill")
     assert sum(step["rollout/dropped/unscorable"] for step in metrics) > 0
     rows, model = oracle.read_rows(tmp_path / "run/rollouts/step_000001.parquet"), oracle.load_model(teacher)
@@ -169,22 +156,11 @@ def test_a_real_server_scores_images_and_is_spared_a_sampled_placeholder(
 
 
 @contextmanager
-def real_server(teacher, site, folder, monkeypatch):
+def real_server(teacher, folder, monkeypatch):
     """Stock SGLang on the teacher's own files. Yields the settings that name it."""
-    config = EngineConfig(max_context=250)
-    arguments = server_arguments(ServedModel(teacher, "float32"), config, site, "its-key")
-    arguments.remove("--skip-tokenizer-init")
-    arguments.remove("--load-format=dummy")
-    server, python = Server(site.port, "its-key", folder / "log", 300), find_python(config)
-    monkeypatch.setenv("TEACHER_KEY", "its-key")
-    try:
-        server.start(
-            python, arguments, server_environment(os.environ | FORKED_SGLANG, python, "float32", 1, site)
-        )
-        server.wait_until_healthy()
-        yield dict(teacher__url=f"http://127.0.0.1:{site.port}/v1", teacher__api_key_env="TEACHER_KEY")
-    finally:
-        server.stop()
+    monkeypatch.setenv("TEACHER_KEY", KEY)
+    with stock_server(teacher, folder) as (_, port):
+        yield dict(teacher__url=f"http://127.0.0.1:{port}/v1", teacher__api_key_env="TEACHER_KEY")
 
 
 class Faulty(BaseHTTPRequestHandler):
