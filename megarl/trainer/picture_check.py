@@ -18,6 +18,7 @@ from megarl.workers.actor import Actor
 logger = logging.getLogger(__name__)
 
 _NEGLIGIBLE_GAP = 1e-4
+_ADVICE = "docs/images.md has the causes"
 
 
 def _blind(trees: PrefixTrees) -> PrefixTrees:
@@ -52,15 +53,14 @@ def check_picture(context: RankContext, generation: Generation | GenerationClien
         batch = actor.prepare(files.rollout(sampled.gap_sample, rollout.temperature))
     gap = actor.gap_with(batch, lambda trees: trees)
     logger.info(f"On a test picture, the engine's logprobs differ from the trainer's by {gap:.2g}.")
-    problem = f"they are further apart than rollout.max_logprob_gap={rollout.max_logprob_gap:g}"
-    is_faulty = gap > rollout.max_logprob_gap
+    disagree = f"the engine and the trainer disagree on a test picture, by {gap:.3g}"
     if gap > _NEGLIGIBLE_GAP:
         closest, fault = min((actor.gap_with(batch, change), fault) for fault, change in _FAULTS.items())
-        if closest < gap / 2:
-            is_faulty, problem = True, f"the engine computes what a model would that {fault}"
-    if is_faulty:
-        problem = f"the engine and the trainer disagree on a test picture, by {gap:.3g}: {problem}"
+        if closest < gap / 2:  # `rollout.stop_on_gap=false` accepts rounding, and this is another model
+            raise RunError(f"{disagree}: the engine behaves like a model that {fault}. {_ADVICE}")
+    if gap > rollout.max_logprob_gap:
+        problem = f"{disagree}, which is over rollout.max_logprob_gap={rollout.max_logprob_gap:g}"
         if rollout.stop_on_gap:
-            raise RunError(f"{problem}. docs/images.md has the causes")
+            raise RunError(f"{problem}. {_ADVICE}")
         if actor.mesh.rank == 0:
             logger.warning(problem)

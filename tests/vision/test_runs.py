@@ -297,7 +297,9 @@ def test_the_start_up_check_names_an_engines_fault_below_the_gap_limit(
             "megarl.engines.local.graph.DecodeInputs.rope_positions", property(lambda self: self.positions)
         )
     with pytest.raises(RunError, match=message):
-        train_here(job(seeing_models["qwen3_vl"], tmp_path, rollout__max_logprob_gap=5))
+        train_here(
+            job(seeing_models["qwen3_vl"], tmp_path, rollout__max_logprob_gap=5, rollout__stop_on_gap=False)
+        )
 
 
 def test_check_shows_the_images_and_counts_the_tower(seeing_models, tmp_path, capsys):
