@@ -12,7 +12,7 @@ from megarl.images import Image, Integers, PromptImages
 
 @dataclass(frozen=True)
 class ImageSpan:
-    """One image's tokens in a pack. It stays on the host, and may be empty on a CP rank."""
+    """Where one image's tokens lie in a micro-batch. Under CP, a rank may hold none of them."""
 
     image: Image
     tokens: Integers  # [tokens here] indices among this rank's tokens

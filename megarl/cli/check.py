@@ -134,8 +134,10 @@ def _show_memory(memory: MemoryModel, layout: Layout, per_node: int) -> None:
     if memory.gpu:
         contexts, wasted = CONTEXTS / GIB, FRAGMENTATION * memory.gpu / GIB
         print(f"Each includes {contexts:.1f} for CUDA and NCCL, and {wasted:.1f} for fragmentation.")
-        for note in {block.kernel_note for block in memory.model.recurrent_blocks} - {""}:
-            print(note)
+        if memory.model.recurrent_blocks:
+            print(
+                "This assumes flash-linear-attention, the `fla` extra. Without it, training needs far more."
+            )
         print(f"Estimated GiB of host memory on a node: {per_node * estimate.host / GIB:.0f}")
     if (capacity := estimate.capacity).requests:
         slots = f", and has {capacity.state_slots:,} state slots" if capacity.state_slots else ""

@@ -66,28 +66,34 @@ class ToolEnv:
 def as_content(result: Any) -> str | list[Any]:
     """A result as a message's content: text, or parts if it has images anywhere in it."""
     items = result if isinstance(result, list | tuple) else [result]
-    parts = [part for item in items for part in _as_parts(item)]
-    return parts if any(map(is_image_part, parts)) else _as_text(result)
+    separated = list(map(_without_images, items))
+    if not any(images for _, images in separated):
+        return _as_text(result)
+    return [part for rest, images in separated for part in (*_text_parts(rest, images), *images)]
 
 
-def _as_parts(value: Any) -> list[Any]:
-    """An image inside other data is numbered there, and follows the data's text."""
+def _without_images(value: Any) -> tuple[Any, list[Any]]:
+    """Returns the value with a numbered mention in place of each image, and the images as parts."""
     images: list[Any] = []
 
-    def without_images(item: Any) -> Any:
+    def replaced(item: Any) -> Any:
         is_raw = isinstance(item, PIL.Image.Image) or (isinstance(item, bytes) and suffix_of(item))
         if is_raw or is_image_part(item):
             images.append({"type": "image", "image": item} if is_raw else item)
             return f"(image {len(images)} below)"
         if isinstance(item, dict):
-            return {name: without_images(each) for name, each in item.items()}
-        return list(map(without_images, item)) if isinstance(item, list | tuple) else item
+            return {name: replaced(each) for name, each in item.items()}
+        return list(map(replaced, item)) if isinstance(item, list | tuple) else item
 
-    if isinstance(value, dict) and value.keys() == {"type", "text"}:
-        return [value]
-    rest = without_images(value)
-    is_one_image = images and isinstance(rest, str)
-    return images if is_one_image else [{"type": "text", "text": _as_text(rest)}, *images]
+    is_text_part = isinstance(value, dict) and value.keys() == {"type", "text"}
+    return value if is_text_part else replaced(value), images
+
+
+def _text_parts(rest: Any, images: list[Any]) -> list[Any]:
+    """The text that goes before a value's images. A value that was only an image has none."""
+    if isinstance(rest, dict) and rest.keys() == {"type", "text"}:
+        return [rest]
+    return [] if images and isinstance(rest, str) else [{"type": "text", "text": _as_text(rest)}]
 
 
 def _as_text(value: Any) -> str:

@@ -137,10 +137,7 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     if options.get("use_rslora"):
         alpha *= rank**0.5
     _check_factors(stored, options)
-    names = {key: re.sub(r"(language|text)_model\.", "", key.removeprefix(PEFT_PREFIX)) for key in stored}
-    names = {
-        key: re.sub(r"^backbone\.", "model.", name) for key, name in names.items()
-    }  # Nemotron's own code
+    names = {key: _in_text_model(key) for key in stored}
     stored = {name: stored[key] for key, name in names.items() if not _VISION_MODULE.search(name)}
     factors = _take_separate_experts(stored, model, rank)
     gate_up_ranks = {2 * rank} if factors else set()
@@ -161,6 +158,13 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     template = template_path.read_text(encoding="utf-8") if template_path.is_file() else None
     gate_up_rank = min(gate_up_ranks, default=2 * rank)
     return PeftAdapter(model, targets, rank, alpha, gate_up_rank, start=factors, chat_template=template)
+
+
+def _in_text_model(key: str) -> str:
+    """A factor's name in transformers' text model. Nemotron's own code calls the trunk `backbone`."""
+    return re.sub(
+        r"^backbone\.", "model.", re.sub(r"(language|text)_model\.", "", key.removeprefix(PEFT_PREFIX))
+    )
 
 
 def _check_factors(stored: Mapping[str, Tensor], options: Mapping[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """An adapter's gradients and updates are PEFT's, at every layout."""
 
-import json
 from functools import cache
 
 import pytest
@@ -10,7 +9,7 @@ from megarl.lora.peft import read_adapter
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle
 from tests.support.adapters import EXPERTS, as_peft, make_adapter
-from tests.support.forking import run_ranks
+from tests.support.forking import run_scenarios
 from tests.support.running import overrides, selected_cases
 
 pytestmark = pytest.mark.layout
@@ -76,12 +75,7 @@ class Lab:
             described[name] = overrides(
                 common | settings | {"model.path": self.models[kind], "lora.path": self.start(name)}
             )
-        (folder := self.root / job).mkdir()
-        (folder / "scenarios.json").write_text(json.dumps(described))
-        try:
-            run_ranks(ranks, "tests.support.scenarios", folder)
-        except AssertionError as failure:
-            return str(failure)
+        return run_scenarios(ranks, self.root / job, described)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Starts ranks as torchrun would, but forked from a process that has done the imports, which take 10 s."""
 
 import gc
+import json
 import multiprocessing
 import os
 import runpy
@@ -89,6 +90,16 @@ def run_ranks(ranks, module, *arguments, status=0, env=None, seconds=600):
         output, errors = job.read("stdout"), job.read("stderr")
     assert found == status, output[-3000:] + errors[-9000:]
     return CompletedProcess([module, *arguments], found, output, errors)
+
+
+def run_scenarios(ranks, folder, described):
+    """Runs `tests.support.scenarios` on the arguments in `described`. Returns the failure's text, if any."""
+    folder.mkdir()
+    (folder / "scenarios.json").write_text(json.dumps(described))
+    try:
+        run_ranks(ranks, "tests.support.scenarios", folder)
+    except AssertionError as failure:
+        return str(failure)
 
 
 def _rank(command, environment, folder):

@@ -1,6 +1,5 @@
 """Training on images equals transformers at every layout, with the vision tower frozen or not."""
 
-import json
 from dataclasses import astuple, dataclass, field
 from functools import cache
 
@@ -13,7 +12,7 @@ from megarl.distributed.layout import Layout
 from megarl.estimates.state import model_state
 from megarl.trainer.inputs import open_source
 from tests.support import oracle, seeing
-from tests.support.forking import run_ranks
+from tests.support.forking import run_scenarios
 from tests.support.running import overrides, selected_cases
 
 pytestmark = pytest.mark.layout
@@ -113,14 +112,9 @@ class Lab:
         )
 
     def _launch(self, job):
-        (ranks, layout, names), folder = JOBS[job], self.root / job
-        folder.mkdir()
+        ranks, layout, names = JOBS[job]
         described = {name: self.arguments(name, layout) for name in names if (job, name) in self.selected}
-        (folder / "scenarios.json").write_text(json.dumps(described))
-        try:
-            run_ranks(ranks, "tests.support.scenarios", folder)
-        except AssertionError as failure:
-            return str(failure)
+        return run_scenarios(ranks, self.root / job, described)
 
 
 @pytest.fixture(scope="module")

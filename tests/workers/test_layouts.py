@@ -1,6 +1,5 @@
 """The layout never changes the maths: real Megatron on real ranks against plain transformers."""
 
-import json
 from dataclasses import astuple, dataclass, field
 from functools import cache
 
@@ -12,7 +11,7 @@ from megarl.distributed.layout import Layout
 from megarl.estimates.state import model_state
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle
-from tests.support.forking import run_ranks
+from tests.support.forking import run_scenarios
 from tests.support.running import overrides, selected_cases
 from tests.support.tiny import VOCAB
 
@@ -218,17 +217,11 @@ class Lab:
         return oracle.train(model, rollouts, TEMPERATURE, lr=0.003, eps=0.003, **scenario.oracle)
 
     def _launch(self, job):
-        folder = self.root / job
-        folder.mkdir()
         slow = {name for name in JOBS[job].slow_scenarios if (job, name) not in self.selected}
         described = {
             name: self._describe(JOBS[job], name) for name in JOBS[job].scenarios if name not in slow
         }
-        (folder / "scenarios.json").write_text(json.dumps(described))
-        try:
-            run_ranks(JOBS[job].ranks, "tests.support.scenarios", folder)
-        except AssertionError as failure:
-            return str(failure)
+        return run_scenarios(JOBS[job].ranks, self.root / job, described)
 
     def _describe(self, job, name):
         scenario = SCENARIOS[name]

@@ -2,8 +2,7 @@
 
 import re
 
-from megarl.chat.formats.values import ParsedCalls
-from megarl.chat.message import ToolCall
+from megarl.chat.formats.values import ParsedCalls, xml_calls
 
 OPENING = re.compile("<minimax:tool_call>")
 _FUNCTION = re.compile(r'\s*<invoke name="([^"\n]+)">')
@@ -15,14 +14,4 @@ _FUNCTION_END, _CLOSING = re.compile(r"\s*</invoke>"), re.compile(r"\s*(?:</mini
 
 
 def read(text: str, start: int) -> ParsedCalls | None:
-    calls, end = [], start
-    while function := _FUNCTION.match(text, end):
-        arguments, end = {}, function.end()
-        while parameter := _PARAMETER.match(text, end):
-            arguments[parameter[1]], end = parameter[2], parameter.end()
-        if not (function_end := _FUNCTION_END.match(text, end)):
-            return None
-        calls.append(ToolCall(function[1], arguments))
-        end = function_end.end()
-    closing = _CLOSING.match(text, end)
-    return ParsedCalls(calls, closing.end(), is_typed=False) if calls and closing else None
+    return xml_calls(text, start, _FUNCTION, _PARAMETER, _FUNCTION_END, _CLOSING)

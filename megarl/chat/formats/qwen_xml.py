@@ -2,8 +2,7 @@
 
 import re
 
-from megarl.chat.formats.values import CLOSING_TAG, ParsedCalls
-from megarl.chat.message import ToolCall
+from megarl.chat.formats.values import CLOSING_TAG, ParsedCalls, xml_calls
 
 OPENING = re.compile("<tool_call>")
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
@@ -17,12 +16,4 @@ _FUNCTION_END = re.compile(r"\s*(?:</function>)?")
 
 
 def read(text: str, start: int) -> ParsedCalls | None:
-    calls, end = [], start
-    while function := _FUNCTION.match(text, end):
-        arguments, end = {}, function.end()
-        while parameter := _PARAMETER.match(text, end):
-            arguments[parameter[1]], end = parameter[2], parameter.end()
-        calls.append(ToolCall(function[1], arguments))
-        end = function_end.end() if (function_end := _FUNCTION_END.match(text, end)) else end
-    closing = CLOSING_TAG.match(text, end)
-    return ParsedCalls(calls, closing.end(), is_typed=False) if calls and closing else None
+    return xml_calls(text, start, _FUNCTION, _PARAMETER, _FUNCTION_END, CLOSING_TAG)

@@ -48,6 +48,28 @@ def named_call(name: str, text: str, start: int) -> ParsedCalls | None:
     return ParsedCalls([ToolCall(name, arguments)], end) if isinstance(arguments, dict) else None
 
 
+def xml_calls(
+    text: str,
+    start: int,
+    function: re.Pattern[str],
+    parameter: re.Pattern[str],
+    function_end: re.Pattern[str],
+    closing: re.Pattern[str],
+) -> ParsedCalls | None:
+    """Parses consecutive calls in XML. `function` captures a name, and `parameter` a name and a value."""
+    calls, end = [], start
+    while opened := function.match(text, end):
+        arguments, end = {}, opened.end()
+        while given := parameter.match(text, end):
+            arguments[given[1]], end = given[2], given.end()
+        if not (ended := function_end.match(text, end)):
+            return None
+        calls.append(ToolCall(opened[1], arguments))
+        end = ended.end()
+    closed = closing.match(text, end)
+    return ParsedCalls(calls, closed.end(), is_typed=False) if calls and closed else None
+
+
 def typed_call(call: ToolCall, tools: Sequence[Json]) -> ToolCall:
     """Converts XML arguments, which are all text, to the types in the tool's schema."""
     functions = (tool.get("function", tool) for tool in tools)

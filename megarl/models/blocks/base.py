@@ -15,7 +15,6 @@ from megarl.models.blocks.rope import Rope
 from megarl.models.entries import Shape, TableEntry
 
 _Base = TypeVar("_Base")
-_FLA_NOTE = "This assumes flash-linear-attention, the `fla` extra. Without it, training needs far more."
 
 
 @dataclass(frozen=True)
@@ -113,8 +112,6 @@ class RecurrentBlock(Block):
 
     taps: int  # the convolution's kernel size
     head_groups: int  # the most parts into which the heads can be split
-    # For `megarl check`: which kernels the memory estimate assumes.
-    kernel_note: ClassVar[str] = _FLA_NOTE
 
     @property
     @abstractmethod

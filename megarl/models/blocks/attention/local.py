@@ -33,10 +33,8 @@ class LocalAttention(LocalBlock):
             queries_and_keys = fused[:, : len(self._head_norms)]
             queries_and_keys.copy_(self._normalise(queries_and_keys, self._head_norms, self._eps))
         if block.qk_norm_over_heads:
-            module, (query, key, _) = (
-                self._layer.self_attn,
-                fused.split([block.heads, *[block.kv_heads] * 2], 1),
-            )
+            module = self._layer.self_attn
+            query, key, _ = fused.split([block.heads, block.kv_heads, block.kv_heads], 1)
             for states, norm in ((query.flatten(1), module.q_norm), (key.flatten(1), module.k_norm)):
                 states.copy_(self._normalise(states, norm.weight, self._eps))
         attended = self._attend(fused, shared).reshape(tokens, -1)

@@ -143,7 +143,10 @@ class OwnAttention(Mixer):
         return attended if gate is None else attended * gate.sigmoid()
 
     def _normalise_over_heads(self, query: Tensor, key: Tensor) -> list[Tensor]:
-        """The mean over the ranks' mean squares is right also where several ranks have the same KV head."""
+        """Applies RMSNorm to each token's queries, and to its keys, across the heads of all TP ranks.
+
+        It averages the ranks' mean squares, which is also right if several ranks hold the same KV head.
+        """
         ranks, normed = self._tp.size(), []
         squares = torch.stack([each.float().square().mean((1, 2), keepdim=True) for each in (query, key)])
         squares = summing_gradient(tensor_parallel.reduce_from_tensor_model_parallel_region(squares / ranks))

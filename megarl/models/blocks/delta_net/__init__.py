@@ -60,10 +60,8 @@ class DeltaNet(RecurrentBlock):
         """Cuts the input projection's [tokens, outputs] into the four parts of `projected`."""
         if not self.interleaved:
             return projected.split_with_sizes(self.projected, 1)
-        head, fused = (
-            self.part(self.key_heads),
-            projected.split([sum(self.projected[:2]), 2 * self.value_heads], 1),
-        )
+        head = self.part(self.key_heads)
+        fused = projected.split([sum(self.projected[:2]), 2 * self.value_heads], 1)
         qkvz, gates = (each.unflatten(1, (self.key_heads, -1)) for each in fused)
         *qkv, gate = (each.flatten(1) for each in qkvz.split([*head.sections, head.sections[2]], 2))
         return torch.cat(qkv, 1), gate, *(each.flatten(1) for each in gates.chunk(2, 2))

@@ -31,7 +31,7 @@ class StackedExperts(torch.nn.Module):
         self.updates: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {}
 
     def build(self, block: Experts) -> None:
-        """Makes the weights. Megatron's versions differ in how a spec could pass the block."""
+        """Allocates the experts' weights. Megatron calls the constructor, and does not pass the block."""
         width, self._activation = block.width // self._etp, block.activation
         rows = (block.activation.matrices - 1) * width
         self.gate_up = _stack((self._count, rows, block.inputs), 1, self._config)
