@@ -8,13 +8,14 @@ from torch import Tensor
 
 from megarl.batching.flex import FlexTreeAttention
 from megarl.batching.prefix_trees import PrefixTrees
-from megarl.compat.varlen import causal_varlen_attention
+from megarl.batching.sinks import AddSinks, attend_with_sinks
+from megarl.compat.varlen import WIDEST_FLASH_HEAD, causal_varlen_attention
 
-AttentionFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Takes queries, keys and values of [tokens, heads, head_dim]. Keys and values hold all CP ranks' tokens.
+AttentionFunction = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""Takes queries, keys and values of [tokens, heads, head_dim], and any sinks [heads].
 
-The layers share one function for each micro-batch and sliding window, and so its masks. With a `window`,
-a token attends to at most that many tokens, itself included.
+Keys and values hold all CP ranks' tokens. The layers share one function for each micro-batch and sliding
+window, and so its masks. With a `window`, a token attends to at most that many tokens, itself included.
 """
 
 
@@ -31,7 +32,7 @@ class TreeAttention:
         self._trees, self._window = trees, window
         self._masks: dict[int, Tensor] = {}  # [branches, 1, queries, keys], by `BranchBatch`
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
         outputs = []
         for number, batch in enumerate(self._trees.batches):
             keys = batch.keys.shape[1]
@@ -41,9 +42,12 @@ class TreeAttention:
                 self._masks[number] = additive_mask(positions[:, None], keys, query.dtype, self._window)
             mask = self._masks.get(number)
             q, k, v = _select(query, batch.queries), _select(key, batch.keys), _select(value, batch.keys)
-            if q.is_cuda and (mask is not None or q.dtype == torch.float32):  # no fused GQA in torch 2.11
+            suits_flash = (
+                mask is None and sinks is None and q.itemsize == 2 and q.shape[3] <= WIDEST_FLASH_HEAD
+            )
+            if q.is_cuda and not suits_flash:  # torch 2.11 has no other fused kernel for GQA
                 k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
-            output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+            output = dot_product_attention(q, k, v, mask, None if sinks is None else sinks[:, None])
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._trees.order)
 
@@ -54,13 +58,26 @@ class VarlenAttention:
     def __init__(self, trees: PrefixTrees, window: int | None = None) -> None:
         self._trees, self._window = trees, window
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
         trees, chunks = self._trees, self._trees.chunks
         offsets = trees.boundaries, trees.boundaries
         if chunks is not None:
             key, value = key.index_select(0, chunks.keys), value.index_select(0, chunks.keys)
             offsets = chunks.query_offsets, chunks.key_offsets
-        return causal_varlen_attention(query, key, value, offsets, trees.longest, self._window)
+        output, log_sum = causal_varlen_attention(query, key, value, offsets, trees.longest, self._window)
+        return output if sinks is None else AddSinks.apply(output, log_sum.T, sinks)
+
+
+def dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor | None
+) -> Tensor:
+    """As `attend_with_sinks`, with or without them."""
+    if sinks is not None:
+        return attend_with_sinks(query, key, value, mask, sinks)
+    is_grouped = key.shape[1] < query.shape[1]
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, enable_gqa=is_grouped
+    )
 
 
 def additive_mask(positions: Tensor, keys: int, dtype: torch.dtype, window: int | None = None) -> Tensor:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from megarl.batching.prefix_trees import PrefixTrees
 
@@ -28,12 +28,17 @@ class FlexTreeAttention:
         assert trees.subtree_end is not None
         self.mask = block_mask(trees.subtree_end, trees.positions, window)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
         padding = (0, 0, 0, 0, 0, self.mask.seq_lengths[0] - len(query))
         q, k, v = (F.pad(x, padding).contiguous().transpose(0, 1)[None] for x in (query, key, value))
         # Lengths are padded to whole blocks, which a kernel compiled for all lengths cannot know by itself.
         options = {"IS_DIVISIBLE": True}
-        output = _compiled()(q, k, v, block_mask=self.mask, enable_gqa=True, kernel_options=options)
+        attend = partial(_compiled(), q, k, v, block_mask=self.mask, enable_gqa=True, kernel_options=options)
+        if sinks is None:
+            output = attend()
+        else:  # this kernel's log-sum-exp has a gradient
+            output, extras = attend(return_aux=AuxRequest(lse=True))
+            output = output * (extras.lse - sinks[:, None]).sigmoid()[..., None].to(output.dtype)
         return output[0].transpose(0, 1)[: len(query)].contiguous()
 
 
@@ -68,8 +73,8 @@ def block_mask(subtree_end: Tensor, positions: Tensor | None = None, window: int
 
         mask_mod = in_window
 
-    partial, full = _kv_blocks(any_visible & ~all_visible), _kv_blocks(all_visible)
-    return BlockMask.from_kv_blocks(*partial, *full, BLOCK_SIZE=BLOCK, mask_mod=mask_mod)
+    in_part, full = _kv_blocks(any_visible & ~all_visible), _kv_blocks(all_visible)
+    return BlockMask.from_kv_blocks(*in_part, *full, BLOCK_SIZE=BLOCK, mask_mod=mask_mod)
 
 
 def _kv_blocks(chosen: Tensor) -> tuple[Tensor, Tensor]:

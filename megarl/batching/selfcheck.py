@@ -22,6 +22,7 @@ def check_attention(
     share: bool = True,
     cp: int = 1,
     windowed: bool = False,
+    with_sinks: bool = False,
 ) -> None:
     """Raises unless `attention` is correct for `shape`, which is (query heads, KV heads, head_dim)."""
     heads, kv_heads, head_dim = shape
@@ -34,20 +35,26 @@ def check_attention(
         paths.append(to_device(np.max(by_rank, axis=0), device))
     real = torch.cat(paths).unique()
 
-    def packed(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def packed(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
         shares = zip(built, query.split(size), strict=True)
-        return torch.cat([attention(trees, window)(q, key, value) for (trees, _), q in shares])[real]
+        return torch.cat([attention(trees, window)(q, key, value, sinks) for (trees, _), q in shares])[real]
 
-    def one_by_one(*states: Tensor) -> Tensor:
-        output = torch.zeros_like(states[0])
+    def one_by_one(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        output = torch.zeros_like(query)
         for path in paths:
-            q, k, v = (state[path].transpose(0, 1)[None] for state in states)
+            q, k, v = (state[path].transpose(0, 1)[None] for state in (query, key, value))
             visible = torch.ones(len(path), len(path), dtype=torch.bool, device=device).tril()
             visible = visible.triu(1 - window) if window else visible
             alone = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+            if sinks is not None:
+                scores = q @ k.repeat_interleave(heads // kv_heads, 1).mT / head_dim**0.5
+                log_sum = scores.masked_fill(~visible, -torch.inf).logsumexp(3, keepdim=True)
+                alone = alone * (log_sum - sinks[:, None, None]).sigmoid()
             output[path] = alone[0].transpose(0, 1)
         return output[real]
 
     counts = {"query": heads, "key": kv_heads, "value": kv_heads}
     shapes = {name: (cp * size, count, head_dim) for name, count in counts.items()}
-    compare_with_fp32(packed, one_by_one, shapes, dtype, device)
+    compare_with_fp32(
+        packed, one_by_one, {**shapes, **({"sinks": (heads,)} if with_sinks else {})}, dtype, device
+    )

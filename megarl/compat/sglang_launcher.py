@@ -10,18 +10,53 @@ import importlib
 import json
 import multiprocessing
 import os
+import runpy
 import signal
 import sys
 import threading
+from collections.abc import Callable, Mapping, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-# At the top level, because SGLang's child processes import this file again. SGLang 1.0.1 imports
-# torchvision, whose compiled operators do not load beside a CPU build of torch.
-if os.environ.get("SGLANG_USE_CPU_ENGINE"):
-    sys.modules["torchvision._meta_registrations"] = ModuleType("torchvision._meta_registrations")
-    if __name__ in ("__main__", "__mp_main__"):  # the trainer imports this file too, for `shared_files`
-        importlib.import_module("sglang_patches").install()
+Patch = Callable[[Any], None]
+
+
+class _Patcher(MetaPathFinder):
+    """Applies each patch right after its module is imported, before other modules copy names from it."""
+
+    def __init__(self, *tables: Mapping[str, Patch]) -> None:
+        self._tables = tables
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        patches = [table[name] for table in self._tables if name in table]
+        spec = PathFinder.find_spec(name, path) if patches else None
+
+        class PatchingLoader(SourceFileLoader):
+            def exec_module(self, module: ModuleType) -> None:
+                super().exec_module(module)
+                for patch in patches:
+                    patch(module)
+
+        if spec and spec.origin:
+            spec.loader = PatchingLoader(name, spec.origin)
+        return spec
+
+
+def _prepare_imports() -> None:
+    tables = [runpy.run_path(str(Path(__file__).with_name("sglang_corrections.py")))["PATCHES"]]
+    if os.environ.get("SGLANG_USE_CPU_ENGINE"):
+        # SGLang 1.0.1 imports torchvision, whose compiled operators do not load beside a CPU build of torch.
+        sys.modules["torchvision._meta_registrations"] = ModuleType("torchvision._meta_registrations")
+        tables.append(importlib.import_module("sglang_patches").PATCHES)
+    sys.meta_path.insert(0, _Patcher(*tables))
+
+
+# SGLang's child processes import this file again, under the second name. The trainer needs no patches.
+if __name__ in ("__main__", "__mp_main__"):
+    _prepare_imports()
 
 
 def shared_files(pids: list[int]) -> list[Path]:

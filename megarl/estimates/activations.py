@@ -51,7 +51,9 @@ class TrainingPass:
         working += max(recomputed)
         if pp_rank == layout.pp - 1:
             working = max(working, self._head())
-        embedding = self._vocab * model.hidden if pp_rank == 0 else 0
+        per_layer = model.per_layer_input
+        widest = max(model.hidden, per_layer.layers * per_layer.width if per_layer else 0)
+        embedding = self._vocab * widest if pp_rank == 0 else 0
         heap_factor = 1 if self.on_cuda else _HEAP_PER_BYTE
         return heap_factor * self.width * (waiting + max(micro_batch + working, embedding))
 

@@ -292,7 +292,11 @@ class MemoryModel:
         model, rollout = self.model, self.config.rollout
         width = WIDTHS[rollout.dtype or self.config.model.dtype]
         weights = weight_bytes(model, rollout.layout, width)
-        shapes = [block.shape(tp=1) for block in model.by_layer(SoftmaxAttention).values()]
+        shapes = [
+            block.shape(tp=1)
+            for block in model.by_layer(SoftmaxAttention).values()
+            if block.keys_from is None
+        ]
         per_token = width * sum(2 * kv_heads * head_dim for _, kv_heads, head_dim in shapes)
         states = sum(block.state_bytes(4) for block in model.by_layer(RecurrentBlock).values())
         episodes = min(rollout.max_concurrency or 1, self.episodes_per_replica(layout))

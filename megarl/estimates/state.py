@@ -35,6 +35,10 @@ def model_state(
     dense += sum(math.prod(shape) for _, shape in model.tower)  # a trained tower is whole on every rank
     if pp_rank == 0:
         dense += embedding
+        for entry in (entry for block in model.blocks for entry in block.input_entries()):
+            dense += sum(map(math.prod, entry.tensors.values())) / (
+                1 if entry.split is Split.NONE else layout.tp
+            )
     if pp_rank == layout.pp - 1:  # the final norm and the head
         dense += model.hidden + (0 if pp_rank == 0 and model.tied else embedding)
     frozen = dense + experts if adapter else 0  # LoRA's base has weights, but no gradients or optimizer state

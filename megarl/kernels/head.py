@@ -32,13 +32,16 @@ class _AllLogits:
     labels: Tensor  # [tokens] relative to this shard's first row
     valid: int  # columns that are not padding
     scale: float  # 1 / temperature
+    cap: float | None
 
     def statistics(self) -> Tensor:
-        return ops_for(self.logits).softmax_statistics(self.logits, self.labels, self.valid, self.scale)
+        return ops_for(self.logits).softmax_statistics(
+            self.logits, self.labels, self.valid, self.scale, self.cap
+        )
 
     def gradient_(self, softmax: Softmax, d_logprobs: Tensor, d_entropy: Tensor | None, out: Tensor) -> None:
         ops_for(self.logits).softmax_gradient_(
-            self.logits, self.labels, self.valid, self.scale, softmax, d_logprobs, d_entropy, out
+            self.logits, self.labels, self.valid, self.scale, softmax, d_logprobs, d_entropy, out, self.cap
         )
 
 
@@ -55,6 +58,7 @@ class OutputHead:
     temperature: float = 1.0
     group: dist.ProcessGroup | None = None
     chunk_bytes: int | None = None
+    cap: float | None = None  # soft-caps the logits, before the temperature
 
     @torch.no_grad()
     def scores(self, hidden: Tensor, labels: Tensor, support: RaggedTensor | None = None) -> Tensor:
@@ -112,9 +116,9 @@ class OutputHead:
             logits = self._project(hidden[tokens], buffer[: tokens.stop - start])
             shard_labels = labels[tokens] - first_row
             shard = (
-                SupportLogits(logits, shard_labels, support[tokens], first_row, scale)
+                SupportLogits(logits, shard_labels, support[tokens], first_row, scale, self.cap)
                 if support
-                else _AllLogits(logits, shard_labels, valid, scale)
+                else _AllLogits(logits, shard_labels, valid, scale, self.cap)
             )
             yield tokens, logits, shard, merge_shards(self._gather(shard.statistics()))
 

@@ -60,15 +60,17 @@ def require_close(name: str, actual: Tensor, expected: Tensor, dtype: torch.dtyp
 def _run_kernels(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(6, 4160, generator=generator).to(device)
-    gradient = torch.empty_like(logits, dtype=dtype)
     first, second, third, fourth = torch.randn(4, 6, generator=generator).to(device)
     labels = torch.tensor([0, 1, 77, 4095, 4096, 4149], device=device)
     offsets = torch.tensor([0, 1, 6], device=device)
-    statistics = ops.softmax_statistics(logits, labels, 4150, 1.25)
-    ops.softmax_gradient_(logits, labels, 4150, 1.25, merge_shards(statistics[None]), first, second, gradient)
+    of_softmax = {}
+    for suffix, cap in {"": None, " with a cap": 2.5}.items():
+        statistics = ops.softmax_statistics(logits, labels, 4150, 1.25, cap)
+        softmax, gradient = merge_shards(statistics[None]), torch.empty_like(logits, dtype=dtype)
+        ops.softmax_gradient_(logits.clone(), labels, 4150, 1.25, softmax, first, second, gradient, cap)
+        of_softmax |= {f"softmax_statistics{suffix}": statistics, f"softmax_gradient{suffix}": gradient}
     return {
-        "softmax_statistics": statistics,
-        "softmax_gradient": gradient,
+        **of_softmax,
         "clipped_terms": torch.stack(astuple(ops.clipped_terms(first, second, third, Clipping(0.8, 1.2)))),
         **{f"kl_terms {k}": torch.stack(astuple(ops.kl_terms(first, fourth, k))) for k in (1, 2, 3)},
         "gae": ops.gae(first, second, offsets, 0.9, 0.8),

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from megarl.kernels.torch_ops import cap_slope, capped
 from megarl.kernels.types import NO_LOGIT, RaggedTensor, Softmax
 
 WORKING_BYTES = 48
@@ -18,7 +19,13 @@ class SupportLogits:
     """
 
     def __init__(
-        self, logits: Tensor, labels: Tensor, support: RaggedTensor, first_row: int, scale: float
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        support: RaggedTensor,
+        first_row: int,
+        scale: float,
+        cap: float | None,
     ) -> None:
         """`logits` is [tokens, width], and `labels` count from the shard's `first_row` of the vocabulary."""
         ids, in_support = support.padded()
@@ -26,8 +33,9 @@ class SupportLogits:
         self._in_shard = in_support & (ids >= 0) & (ids < width)
         self._is_label = self._in_shard & (ids == labels[:, None])
         self._columns = ids % width  # ids outside the shard may take any column, as they add 0 to it
-        self._scaled = (logits.gather(1, self._columns) * scale).where(self._in_shard, NO_LOGIT)
-        self._scale = scale
+        gathered = capped(logits.gather(1, self._columns), cap)
+        self._scaled = (gathered * scale).where(self._in_shard, NO_LOGIT)
+        self._slope = scale if cap is None else scale * cap_slope(gathered, cap)
 
     def statistics(self) -> Tensor:
         """[4, tokens] This shard's softmax statistics, for `merge_shards`."""
@@ -44,4 +52,4 @@ class SupportLogits:
         gradient = d_logprobs[:, None] * (self._is_label.float() - p)
         if d_entropy is not None:
             gradient -= d_entropy[:, None] * p * (log_p + softmax.entropy[:, None])
-        out.zero_().scatter_add_(1, self._columns, (gradient * self._scale).to(out.dtype))
+        out.zero_().scatter_add_(1, self._columns, (gradient * self._slope).to(out.dtype))

@@ -17,10 +17,22 @@ def _blocks(logits: Tensor) -> Iterator[slice]:
     return (slice(start, start + rows) for start in range(0, len(logits), rows))
 
 
-def softmax_statistics(logits: Tensor, labels: Tensor, valid: int, scale: float) -> Tensor:
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Soft-capped logits, `cap * tanh(logits / cap)`. Without a cap, they are `logits` themselves."""
+    return logits if cap is None else (logits / cap).tanh_().mul_(cap)
+
+
+def cap_slope(capped_logits: Tensor, cap: float) -> Tensor:
+    """The derivative of `capped`, from its result."""
+    return 1 - (capped_logits / cap).square_()
+
+
+def softmax_statistics(
+    logits: Tensor, labels: Tensor, valid: int, scale: float, cap: float | None = None
+) -> Tensor:
     """Summarises a vocabulary shard, `logits` [tokens, width], whose first `valid` columns are real.
 
-    With `z = scale * logits` and `d = z - max z`, returns [4, tokens]: `max z`, `sum exp(d)`,
+    With `z = scale * capped(logits)` and `d = z - max z`, returns [4, tokens]: `max z`, `sum exp(d)`,
     `sum d exp(d)` and the label's `z`. Labels count from this shard; one outside it gives 0.
     """
     result = torch.zeros(4, len(logits), device=logits.device, dtype=torch.float32)
@@ -29,7 +41,7 @@ def softmax_statistics(logits: Tensor, labels: Tensor, valid: int, scale: float)
         peak.fill_(NO_LOGIT)
         return result
     for block in _blocks(logits):
-        real = logits[block, :valid].float()
+        real = capped(logits[block, :valid].float(), cap)
         top = real.amax(1, keepdim=True)
         scaled = real - top if scale == 1 else (real - top).mul_(scale)
         peak[block] = top[:, 0] * scale
@@ -37,7 +49,8 @@ def softmax_statistics(logits: Tensor, labels: Tensor, valid: int, scale: float)
         mass[block] = weights.sum(1)
         moment[block] = weights.mul_(scaled).sum(1)
     clamped = labels.clamp(0, valid - 1)
-    picked.copy_(torch.where(clamped == labels, logits.gather(1, clamped[:, None])[:, 0].float() * scale, 0))
+    of_labels = capped(logits.gather(1, clamped[:, None])[:, 0].float(), cap)
+    picked.copy_(torch.where(clamped == labels, of_labels * scale, 0))
     return result
 
 
@@ -50,11 +63,12 @@ def softmax_gradient_(
     d_logprobs: Tensor,
     d_entropy: Tensor | None,
     out: Tensor | None = None,
+    cap: float | None = None,
 ) -> None:
     """Overwrites `logits`, or `out`, with their gradient, given those of the logprobs and the entropy.
 
-    That is `scale * (d_logprob * (onehot - p) - d_entropy * p * (log p + entropy))`, and 0 in padding.
-    Either way, `logits` may be overwritten.
+    That is `scale * (d_logprob * (onehot - p) - d_entropy * p * (log p + entropy))`, times the cap's slope,
+    and 0 in padding. Either way, `logits` may be overwritten.
     """
     out = logits if out is None else out
     out[:, valid:] = 0
@@ -64,15 +78,16 @@ def softmax_gradient_(
     d_scaled = scale * d_logprobs[:, None]
     on_label = torch.where((clamped == labels)[:, None], d_scaled, 0)
     for block in _blocks(logits):
-        log_p = logits[block, :valid].float()  # in fp32 a view, which is worked on in place
+        log_p = capped(logits[block, :valid].float(), cap)  # perhaps a view, which is worked on in place
+        slope = None if cap is None else cap_slope(log_p, cap)
         if scale != 1:
             log_p.mul_(scale)
         log_p.sub_(softmax.peak[block, None]).sub_(softmax.log_mass[block, None])
         p_factor = -d_scaled[block]
         if d_entropy is not None:
             p_factor = p_factor - scale * d_entropy[block, None] * (log_p + softmax.entropy[block, None])
-        gradient = log_p.exp_().mul_(p_factor)
-        out[block, :valid] = gradient.scatter_add_(1, clamped[block, None], on_label[block])
+        gradient = log_p.exp_().mul_(p_factor).scatter_add_(1, clamped[block, None], on_label[block])
+        out[block, :valid] = gradient if slope is None else gradient.mul_(slope)
 
 
 def clipped_terms(

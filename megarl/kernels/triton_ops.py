@@ -25,6 +25,13 @@ _NO_LOGIT = tl.constexpr(NO_LOGIT)
 
 
 @triton.jit
+def _capped(logits: tl.tensor, cap: float) -> tl.tensor:
+    if cap is not None:  # tanh by way of the sigmoid, as the interpreter has no libdevice
+        logits = cap * (2 * tl.sigmoid(2 * logits / cap) - 1)
+    return logits
+
+
+@triton.jit
 def statistics_kernel(
     logits: tl.tensor,
     labels: tl.tensor,
@@ -32,6 +39,7 @@ def statistics_kernel(
     width: int,
     valid: int,
     scale: float,
+    cap: float,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -42,8 +50,8 @@ def statistics_kernel(
     for start in range(0, valid, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         real = columns < valid
-        scaled = tl.load(logits + columns, mask=columns < width, other=0.0).to(tl.float32) * scale
-        scaled = tl.where(real, scaled, _NO_LOGIT)
+        loaded = tl.load(logits + columns, mask=columns < width, other=0.0).to(tl.float32)
+        scaled = tl.where(real, _capped(loaded, cap) * scale, _NO_LOGIT)
         new_peak = tl.maximum(peak, tl.max(scaled, 0))
         shift = peak - new_peak
         decay = tl.exp(shift)
@@ -58,15 +66,17 @@ def statistics_kernel(
     tl.store(result + row, peak)
     tl.store(result + rows + row, mass)
     tl.store(result + 2 * rows + row, moment)
-    tl.store(result + 3 * rows + row, picked * scale)
+    tl.store(result + 3 * rows + row, _capped(picked, cap) * scale)
 
 
-def softmax_statistics(logits: Tensor, labels: Tensor, valid: int, scale: float) -> Tensor:
+def softmax_statistics(
+    logits: Tensor, labels: Tensor, valid: int, scale: float, cap: float | None = None
+) -> Tensor:
     assert logits.is_contiguous()
     rows, width = logits.shape
     result = torch.empty(4, rows, device=logits.device, dtype=torch.float32)
     statistics_kernel[(rows,)](
-        logits, labels.contiguous(), result, width, valid, scale, VOCAB_BLOCK, num_warps=VOCAB_WARPS
+        logits, labels.contiguous(), result, width, valid, scale, cap, VOCAB_BLOCK, num_warps=VOCAB_WARPS
     )
     return result
 
@@ -84,17 +94,20 @@ def gradient_kernel(
     width: int,
     valid: int,
     scale: float,
+    cap: float,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places = row * width + columns
-    scaled = tl.load(logits + places, mask=columns < width, other=0.0).to(tl.float32) * scale
-    log_p = scaled - tl.load(peak + row) - tl.load(log_mass + row)
+    capped = _capped(tl.load(logits + places, mask=columns < width, other=0.0).to(tl.float32), cap)
+    log_p = capped * scale - tl.load(peak + row) - tl.load(log_mass + row)
     p = tl.exp(log_p)
     gradient = tl.load(d_logprobs + row) * (tl.where(columns == tl.load(labels + row), 1.0, 0.0) - p)
     if d_entropy is not None:
         gradient -= tl.load(d_entropy + row) * p * (log_p + tl.load(entropy + row))
+    if cap is not None:
+        gradient *= 1 - capped * capped / (cap * cap)
     gradient = tl.where(columns < valid, gradient * scale, 0.0)
     tl.store(out + places, gradient.to(out.dtype.element_ty), mask=columns < width)
 
@@ -108,13 +121,14 @@ def softmax_gradient_(
     d_logprobs: Tensor,
     d_entropy: Tensor | None,
     out: Tensor | None = None,
+    cap: float | None = None,
 ) -> None:
     out = logits if out is None else out
     assert logits.is_contiguous() and out.is_contiguous()
     rows, width = logits.shape
     per_row = _dense(labels, softmax.peak, softmax.log_mass, softmax.entropy, d_logprobs, d_entropy)
     gradient_kernel[(rows, triton.cdiv(width, VOCAB_BLOCK))](
-        logits, out, *per_row, width, valid, scale, VOCAB_BLOCK, num_warps=VOCAB_WARPS
+        logits, out, *per_row, width, valid, scale, cap, VOCAB_BLOCK, num_warps=VOCAB_WARPS
     )
 
 

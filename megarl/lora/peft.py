@@ -108,8 +108,9 @@ def choose_targets(model: Architecture, endings: Sequence[str]) -> frozenset[str
     for entry in linear_entries(model):
         for place, tensor in enumerate(entry.tensors):
             names = [entry.module_of(tensor)]
-            if names[0].endswith("gate_up_proj"):
-                names.append(names[0].replace("gate_up", ("gate", "up")[place]))
+            if entry.is_gate_up:  # as two tensors, or as one that interleaves them
+                parts = ("gate", "up")[place :: len(entry.tensors)]
+                names += [names[0].replace("gate_up", part) for part in parts]
             matching = {ending for ending in endings for name in names if f".{name}".endswith(f".{ending}")}
             unused -= matching
             if matching or (takes_all and not entry.is_router):
@@ -196,7 +197,7 @@ def _is_targeted(module: str, options: Mapping[str, Any]) -> bool:
             return names == "all-linear" or bool(re.fullmatch(names, module))
         return any(module == name or module.endswith(f".{name}") for name in names)
 
-    if re.search(r"\.(experts|gate$)", module) or "target_modules" not in options:
+    if re.search(r"\.(experts|gate$|router)", module) or "target_modules" not in options:
         return True
     layers, layer = options.get("layers_to_transform"), re.search(r"\.(\d+)\.", module)
     layers = [layers] if isinstance(layers, int) else layers

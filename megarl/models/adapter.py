@@ -89,7 +89,7 @@ class Adapter(ABC):
         return {tensor: entry for entry in adapted for tensor in entry.tensors}
 
     def rank_of(self, entry: TableEntry) -> int:
-        return self.gate_up_rank if entry.expert is not None and len(entry.tensors) > 1 else self.rank
+        return self.gate_up_rank if entry.is_gate_up else self.rank
 
     def owners(self, entry: TableEntry) -> list[str]:
         """The entry's tensors that have their own `A`."""

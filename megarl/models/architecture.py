@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from megarl.models.blocks.base import Block, RecurrentBlock, SoftmaxAttention
 from megarl.models.blocks.experts import Experts
+from megarl.models.blocks.per_layer_input import PerLayerInput
 from megarl.models.blocks.rope import longest_context
 from megarl.models.entries import Shape
 from megarl.models.fields import Fields
@@ -17,19 +18,28 @@ _Kind = TypeVar("_Kind", bound=Block)
 
 @dataclass(frozen=True, init=False)
 class Layer:
-    """A transformer layer: a block that mixes tokens, an MLP, or both. Each block adds to the residual."""
+    """A transformer layer: a block that mixes tokens, an MLP, or both, and perhaps a third block.
+
+    Each block adds to the residual stream.
+    """
 
     blocks: tuple[Block, ...]
-    output_norms: bool  # each block's output is normalised before it is added
+    output_norms: bool  # the outputs of the first two blocks are normalised before they are added
+    scaled: bool  # a constant multiplies the residual stream after the last block
 
-    def __init__(self, *blocks: Block, output_norms: bool = False) -> None:
-        assert [block.mixes_tokens for block in blocks] in ([True], [False], [True, False])
-        vars(self).update(blocks=blocks, output_norms=output_norms)
+    def __init__(self, *blocks: Block, output_norms: bool = False, scaled: bool = False) -> None:
+        vars(self).update(blocks=blocks, output_norms=output_norms, scaled=scaled)
+        assert [block.mixes_tokens for block in self.main_blocks] in ([True], [False], [True, False])
+
+    @property
+    def main_blocks(self) -> tuple[Block, ...]:
+        """The blocks for which Megatron's layer has a slot."""
+        return tuple(block for block in self.blocks if not block.follows_mlp)
 
     @property
     def mlp(self) -> Block | None:
         """The dense MLP or the experts."""
-        return None if self.blocks[-1].mixes_tokens else self.blocks[-1]
+        return next((block for block in self.main_blocks if not block.mixes_tokens), None)
 
 
 class EmbeddingSharding(Enum):
@@ -48,6 +58,11 @@ class Serving:
     differs: str | None = None  # a small, unavoidable numerical difference, which importance weights correct
     ignores_windows: bool = True
     has_attention_dp: bool = False
+    has_fp8: bool = True
+    serves_adapters: bool = True  # else all of an adapter is merged into the weights that it gets
+    cpu_attention: str = "torch_native"  # the attention back end on a CPU
+    own_buffers: tuple[str, ...] = ()  # suffixes of constant buffers that it fills itself
+    unread: tuple[tuple[str, Shape], ...] = ()  # tensors that it allocates and never reads; they get zeros
     # Suffixes of parameters that must go through SGLang's loader, which derives other weights from them.
     by_name: tuple[str, ...] = ()
     omits: str = ""  # a part of the checkpoint's tensor names that SGLang's parameter names leave out
@@ -69,6 +84,7 @@ class Architecture:
     context: int  # the maximum sequence length
     centred_norms: bool = False  # the norms multiply by 1 + weight
     embedding_scale: float = 1.0
+    logit_cap: float | None = None  # the logits become `cap * tanh(logits / cap)`
     embedding_module: str = "embed_tokens"  # the checkpoint's names in the trunk
     final_norm_module: str = "norm"
     untrained: tuple[str, ...] = ()  # key prefixes of tensors that are not trained, such as a vision tower's
@@ -112,6 +128,15 @@ class Architecture:
     @property
     def windows(self) -> tuple[int, ...]:
         return tuple(sorted({block.window for block in self.attentions if block.window}))
+
+    @cached_property
+    def key_sources(self) -> frozenset[int]:
+        """The layers whose keys and values later layers read."""
+        return frozenset(block.keys_from for block in self.attentions if block.keys_from is not None)
+
+    @cached_property
+    def per_layer_input(self) -> PerLayerInput | None:
+        return next((block for block in self.blocks if isinstance(block, PerLayerInput)), None)
 
     @cached_property
     def experts(self) -> Experts | None:

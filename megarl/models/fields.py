@@ -71,6 +71,13 @@ class Fields:
         """Returns None if the model has no such field."""
         return getattr(self, name, None)
 
+    def of_layer(self, number: int, *names: str) -> list[Any]:
+        """The fields of one layer. Refuses a config in which any other field differs by layer."""
+        if others := set(self.parsed.per_layer_attributes or ()) - set(names):
+            raise not_implemented(per_layer_config=others)
+        self._read.update(names)
+        return [getattr(self.parsed.per_layer_config[number], name) for name in names]
+
     def require(self, name: str, *implemented: object) -> None:
         """Refuses the model unless the field is unset or has one of the `implemented` values."""
         value = self.get(name)
@@ -80,7 +87,7 @@ class Fields:
     def refuse_unread(self) -> None:
         unread = {name: value for name in _MUST_BE_OFF if (value := getattr(self.parsed, name, None))}
         common = {spec.name for spec in dataclasses.fields(PreTrainedConfig)}
-        for spec in dataclasses.fields(self.parsed):
+        for spec in (spec for spec in dataclasses.fields(self.parsed) if spec.name not in self._read):
             value = getattr(self.parsed, spec.name)
             is_off = spec.name in _MUST_BE_OFF and not value
             if value != spec.default and not is_off and spec.name not in common | _HARMLESS:

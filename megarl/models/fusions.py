@@ -9,12 +9,12 @@ from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 from megatron.core.tensor_parallel import layers as megatron_layers
 from torch import Tensor
 
-from megarl.batching.attention import AttentionFunction, VarlenAttention
+from megarl.batching.attention import AttentionFunction, TreeAttention, VarlenAttention
 from megarl.batching.prefix_trees import PrefixTrees
 from megarl.batching.selfcheck import check_attention
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
-from megarl.errors import failure_of
+from megarl.errors import RunError, failure_of
 from megarl.kernels import ops_for
 from megarl.kernels.selfcheck import FusionCheck, compare_with_fp32, require_close
 from megarl.models.architecture import Architecture
@@ -36,6 +36,11 @@ def working_fusions(model: Architecture, dtype: torch.dtype, te: bool, mesh: Mes
         elif mesh.rank == 0:
             operation = name.replace("_", " ")
             logger.warning(f"fused {operation} failed its check, so a slower way is used: {problem}")
+    if mesh.device.type == "cuda" and any(block.sinks for block in model.attentions):
+        # The local engine and the slower way both rest on this kernel, and nothing lies behind it.
+        check = partial(check_attentions, TreeAttention, model, mesh.layout, dtype, mesh.device, share=False)
+        if problem := mesh.first(failure_of(check)):
+            raise RunError(f"attention with sinks does not work with this torch: {problem}")
     if model.experts and uses_deepep(model.experts, dtype, "permutation" in working, mesh):
         working.add("deepep")
     return frozenset(working)
@@ -72,10 +77,10 @@ def check_attentions(
     device: torch.device,
     share: bool,
 ) -> None:
-    """Checks `attention` at each of the model's head shapes, with a window where the model has one."""
-    cases = {(block.shape(layout.tp), bool(block.window)) for block in model.attentions}
-    for shape, windowed in sorted(cases):
-        check_attention(attention, shape, dtype, device, share, layout.cp, windowed)
+    """Checks `attention` at each of the model's head shapes, with a window and sinks where it has them."""
+    cases = {(block.shape(layout.tp), bool(block.window), block.sinks) for block in model.attentions}
+    for shape, windowed, with_sinks in sorted(cases):
+        check_attention(attention, shape, dtype, device, share, layout.cp, windowed, with_sinks)
 
 
 def _check_swiglu(dtype: torch.dtype, device: torch.device) -> None:

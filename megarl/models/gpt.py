@@ -26,6 +26,7 @@ from megarl.models.architecture import Architecture
 from megarl.models.blocks.experts.dispatchers import dispatcher_type
 from megarl.models.blocks.experts.megatron import Router
 from megarl.models.blocks.megatron_base import ForcedRoutes, Fusions, MegatronBlock, PackedTrees, RMSNorm
+from megarl.models.blocks.per_layer_input.megatron import PerLayerEmbedding, lend_inputs
 from megarl.models.features import PlacedFeatures
 from megarl.models.fusions import working_fusions
 from megarl.models.layers import ValueHead, layer_spec
@@ -62,6 +63,9 @@ class Stage(GPTModel):
         self.feature_levels = range(0 if self.pre_process else layers.start + 1, layers.stop + 1)
         self.idle_parameters: list[Tensor] = []  # that autograd must visit, although no layer uses them
         self.architecture, self.fusions, self.recomputes = model, fusions, bool(build.recompute)
+        self._layers = layers
+        if model.per_layer_input and self.pre_process:
+            self.embedding.per_layer = PerLayerEmbedding(model.per_layer_input, self.config)
         if build.value_head and self.post_process:
             self.output_layer: Any = None
             self.value_head = ValueHead(self.config)
@@ -79,7 +83,7 @@ class Stage(GPTModel):
             hidden = features.embed(hidden)
         if hidden is not None and self.recomputes and torch.is_grad_enabled():
             hidden.requires_grad_()  # otherwise no layer is recomputed after a frozen embedding
-        hidden = self.decoder(hidden, None, packed_seq_params=self.pack(trees, routes, features))
+        hidden = self._run_layers(hidden, self.pack(trees, routes, features))
         if self.idle_parameters and torch.is_grad_enabled():
             hidden = hidden + 0 * torch.stack([each.flatten()[0] for each in self.idle_parameters]).sum()
         if not self.post_process:
@@ -98,6 +102,20 @@ class Stage(GPTModel):
     @property
     def routers(self) -> list[Router]:
         return [layer.mlp.router for layer in self.decoder.layers if layer.is_moe_layer]
+
+    def _run_layers(self, embedded: Tensor | None, pack: PackedTrees) -> Tensor:
+        """After the first stage, the decoder reads what the pipeline schedule has put in `input_tensor`."""
+        if not (block := self.architecture.per_layer_input):
+            return self.decoder(embedded, None, packed_seq_params=pack)
+        if embedded is None:
+            received = self.decoder.input_tensor
+            hidden, inputs = received.split([block.hidden, received.shape[2] - block.hidden], 2)
+        else:
+            hidden, inputs = embedded, self.embedding.per_layer(pack.trees.input_ids, embedded)
+        hidden, later_inputs = lend_inputs(block, self._layers, hidden.contiguous(), inputs, pack)
+        self.decoder.set_input_tensor(hidden)
+        hidden = self.decoder(hidden, None, packed_seq_params=pack)
+        return hidden if self.post_process else torch.cat([hidden, later_inputs], 2)
 
     def _embed(self, input_ids: Tensor) -> Tensor:
         hidden, scale = self.embedding(input_ids[None], None), self.architecture.embedding_scale

@@ -28,9 +28,11 @@ class TreeLayer(TransformerLayer):
 
     def complete(self, layer: Layer, number: int, te: bool, fusions: Fusions, recomputes_mlp: bool) -> None:
         """Adds the modules that Megatron's layer specs cannot express, or express differently by version."""
-        self._number = number
+        self.number = number
+        self.third_block: Any = None  # a block after the MLP sets it
+        self.output_scale: Tensor | None = None  # a constant, which is loaded with the weights
         for block in layer.blocks:
-            if layer.output_norms:
+            if layer.output_norms and not block.follows_mlp:
                 self._add_output_norm(block)
             MegatronBlock.of(block, te, fusions).complete(self, number)
         if recomputes_mlp and layer.mlp:
@@ -40,8 +42,12 @@ class TreeLayer(TransformerLayer):
         if self.is_moe_layer:
             self.mlp.router.forced = packed_seq_params.routes
         hidden, context = super().forward(*arguments, packed_seq_params=packed_seq_params, **others)
+        if self.third_block:
+            hidden = hidden + self.third_block(hidden, packed_seq_params)
+        if self.output_scale is not None:
+            hidden = hidden * self.output_scale.to(hidden.dtype)
         features = packed_seq_params.features
-        return features.after_layer(self._number, hidden) if features else hidden, context
+        return features.after_layer(self.number, hidden) if features else hidden, context
 
     def _add_output_norm(self, block: Block) -> None:
         norm = RMSNorm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)
@@ -72,7 +78,7 @@ def layer_spec(layer: Layer, te: bool, fusions: Fusions) -> Any:
     stock = stock_layer(te)
     parts: dict[str, Any] = {}
     settings: dict[str, Any] = {}
-    for block in layer.blocks:
+    for block in layer.main_blocks:
         builder = MegatronBlock.of(block, te, fusions)
         residual = "self_attn_bda" if block.mixes_tokens else "mlp_bda"
         parts |= builder.submodules() | {residual: getattr(stock.submodules, residual)}

@@ -52,6 +52,11 @@ def training_problem(model: Architecture, layout: Layout) -> str | None:
         return f"parallel.vpp={vpp} interleaves pipeline stages, so parallel.pp must be above 1"
     if pp * vpp > len(model.layers):
         return f"parallel.pp x vpp = {pp * vpp} is more than the model's {len(model.layers)} layers"
+    if pp * vpp > (most := min(model.key_sources, default=math.inf) + 1):
+        return (
+            f"parallel.pp x vpp = {pp * vpp} is more than {most}: the layers from {most - 1} on "
+            "share keys and values, and must be in one stage"
+        )
     if not model.experts and (layout.ep > 1 or layout.etp != tp):
         return "parallel.ep and parallel.etp need a model with experts"
     return _first(block.training_problem(layout) for block in model.blocks)
@@ -82,6 +87,8 @@ def _replica_problem(model: Architecture, layout: EngineLayout) -> str | None:
 
 def _fp8_problem(model: Architecture, layout: EngineLayout) -> str | None:
     """Checks that FP8 blocks fit the MLP's shards. Smaller layers that do not fit just stay unquantised."""
+    if not model.sglang.has_fp8:
+        return "megarl cannot serve this model in FP8; set rollout.quantization=none"
     mlp = model.experts or next((block for block in model.blocks if isinstance(block, DenseMLP)), None)
     parts, owner = (layout.expert_tp, "experts'") if model.experts else (layout.tp, "MLP's")
     if not mlp or mlp.width // parts % BLOCK == 0:

@@ -16,7 +16,7 @@ import torch
 
 from megarl.distributed.layout import Layout
 from megarl.models.architecture import Architecture
-from megarl.models.entries import Shape, Split, TableEntry
+from megarl.models.entries import INPUT, Shape, Split, TableEntry
 from megarl.models.flops import products_per_token
 from megarl.models.table import EMBEDDING, OUTPUT, parameter_table
 
@@ -155,7 +155,10 @@ def padded_vocab(vocab: int, tp: int) -> int:
 
 
 def stage_layers(model: Architecture, layout: Layout) -> list[range]:
-    """The layers of each pipeline stage. The last stage gets fewer, to offset the cost of the head."""
+    """The layers of each pipeline stage. The last stage gets fewer, to offset the cost of the head.
+
+    It also gets all layers that share keys and values, since those never pass between stages.
+    """
     layers, others = len(model.layers), layout.pp * layout.vpp - 1
     if not others:
         return [range(layers)]
@@ -165,6 +168,7 @@ def stage_layers(model: Architecture, layout: Layout) -> list[range]:
         return max(math.ceil((layers - last) / others), last + head)
 
     last = min(range(layers // (others + 1), 0, -1), key=slowest_stage)
+    last = max(last, layers - min(model.key_sources, default=layers))
     ends = [math.ceil((layers - last) * stage / others) for stage in range(others + 1)]
     return [range(*pair) for pair in pairwise([*ends, layers])]
 
@@ -198,11 +202,14 @@ def transformers_placement(model: Architecture, ranks: Iterable[int]) -> Placeme
     table = parameter_table(model)
     renamed = [entry for entry in table if entry.transformers]
     shards = [shard for entry in table if not entry.transformers for shard in whole_shards(entry)]
-    for name, group in groupby(renamed, lambda entry: str(entry.transformers)):
-        entries = list(group)
-        ranges = [even_ranges(entry, 1, 0) for entry in entries]
-        shards.append(fused_shard(name, entries, ranges, 1, stacked=entries[0].expert is not None))
+    shards += (transformers_shard(list(run)) for _, run in groupby(renamed, lambda entry: entry.transformers))
     return Placement((ShardOwners(tuple(shards), tuple(ranks)),))
+
+
+def transformers_shard(entries: Sequence[TableEntry]) -> Shard:
+    """A whole parameter that transformers renames, or stacks from several experts. It is never transposed."""
+    ranges = [even_ranges(entry, 1, 0) for entry in entries]
+    return fused_shard(str(entries[0].transformers), entries, ranges, 1, entries[0].expert is not None)
 
 
 def checkpoint_placement(model: Architecture, ranks: Iterable[int]) -> Placement:
@@ -223,11 +230,11 @@ def _staged(model: Architecture, layout: Layout, te: bool) -> Iterator[tuple[int
             yield stage, f"decoder.layers.{number}.{name}", entry
         elif entry.is_in_tower:  # whole on every rank, so that all of them can share its work
             yield from ((stage, name, entry) for stage in range(layout.pp))
-        elif name != EMBEDDING:
+        elif not name.startswith(INPUT):
             yield last, name, entry
         else:
             yield 0, name, entry
-            if model.tied and last > 0:
+            if name == EMBEDDING and model.tied and last > 0:
                 yield last, OUTPUT, entry
 
 

@@ -22,7 +22,7 @@ from megarl.models.form import NamedTensors, StoredForm
 from megarl.models.hub import HubRepository, is_on_hub
 from megarl.models.placement import Shard
 from megarl.models.stored import StoredTensors, TensorReader
-from megarl.models.table import parameter_table, router_biases
+from megarl.models.table import constants, parameter_table
 from megarl.models.tokenizer import TOKENIZER_FILES, TokenizerFiles
 from megarl.models.vision import Vision
 
@@ -130,11 +130,11 @@ class Pretrained:
                     shard.view_of(piece, into[shard.name]).copy_(values)
 
     @cached_property
-    def fixed_tensors(self) -> dict[str, Tensor]:
-        """The routers' biases, by name and in fp32."""
-        if not router_biases(self.architecture):
+    def constants(self) -> dict[str, Tensor]:
+        """The values of the model's constants, such as routers' biases, by name and in fp32."""
+        if not constants(self.architecture):
             return {}
-        keys = self._stored.bias_keys
+        keys = self._stored.constant_keys
         with self._stored.opened() as reader:
             return {name: reader.whole(key).to(torch.float32, copy=True) for name, key in keys.items()}
 

@@ -9,10 +9,10 @@ from itertools import groupby
 
 from megarl.config.engine import EngineLayout
 from megarl.models.architecture import Architecture, EmbeddingSharding
-from megarl.models.entries import Split, TableEntry
+from megarl.models.entries import INPUT, Split, TableEntry
 from megarl.models.fp8 import BLOCK, scale_shape
 from megarl.models.placement import Placement, Shard, ShardOwners, Span, Spans, even_ranges, fused_shard
-from megarl.models.table import EMBEDDING, parameter_table
+from megarl.models.table import parameter_table
 
 # The first two have few rows, and SGLang would only dequantise the third again. Routers are also left out.
 _NEVER_QUANTIZED = ("_gate.weight", "in_proj_ba.weight", "kv_b_proj.weight")
@@ -61,7 +61,7 @@ def shards_by_rank(parameter: ServedParameter, model: Architecture, layout: Engi
     if entry.expert is not None:
         return list(_expert_shards(parameter, layout))
     parts = layout.attention_tp if entry.is_in_attention else layout.tp
-    if entry.megatron == EMBEDDING:
+    if entry.split is Split.VOCAB and entry.megatron.startswith(INPUT):
         parts, embedding = layout.attention_tp, model.sglang.embedding
         if embedding is EmbeddingSharding.WHOLE_AND_UNPADDED:
             entry = replace(entry, split=Split.NONE)
@@ -71,11 +71,21 @@ def shards_by_rank(parameter: ServedParameter, model: Architecture, layout: Engi
         parts = 1
     distinct = []
     for part in range(parts):
-        ranges = even_ranges(entry, parts, part)
-        if entry.split is Split.QKV and parts > entry.kv_heads:  # each KV head is repeated
-            ranges[1:] = even_ranges(entry, entry.kv_heads, part * entry.kv_heads // parts)[1:]
-        distinct.append(fused_shard(parameter.name, [entry], [ranges], parts))
+        if entry.split is Split.QKV:
+            distinct.append(_qkv_shard(parameter, parts, part))
+        else:
+            distinct.append(fused_shard(parameter.name, [entry], [even_ranges(entry, parts, part)], parts))
     return distinct * (layout.tp // parts)
+
+
+def _qkv_shard(parameter: ServedParameter, parts: int, part: int) -> Shard:
+    """SGLang always has rows for keys and values. Keys fill those of missing values, and else zeros do."""
+    (entry,), kv_parts = parameter.entries, min(parts, parameter.entries[0].kv_heads)  # KV heads may repeat
+    queries = even_ranges(entry, parts, part)[0]
+    others = even_ranges(entry, kv_parts, part * kv_parts // parts)[1:]
+    shard = fused_shard(parameter.name, [entry], [[queries, *(2 * others)[:2]]], parts)
+    padding = 0 if others else 2 * entry.kv_heads // kv_parts * entry.head_dim
+    return replace(shard, shape=(shard.shape[0] + padding, *shard.shape[1:]))
 
 
 @cache
@@ -123,13 +133,16 @@ def _has_whole_blocks(parameter: ServedParameter, model: Architecture, layout: E
 def _expert_shards(parameter: ServedParameter, layout: EngineLayout) -> Iterator[Shard]:
     entry, count = parameter.entries[0], len(parameter.entries) // layout.ep
     shape = list(next(iter(entry.tensors.values())))
-    length = shape[entry.axis] // layout.expert_tp
+    # Each rank adds the bias of its output, so only the first of an expert's ranks may have it.
+    holders = 1 if parameter.name.endswith("w2_weight_bias") else layout.expert_tp
+    length = shape[entry.axis] // holders
     shape[entry.axis] = length * len(entry.tensors)
     for first in range(0, len(parameter.entries), count):
         projections = list(zip(*(e.tensors for e in parameter.entries[first : first + count]), strict=True))
-        for start in range(0, length * layout.expert_tp, length):
+        for start in range(0, length * holders, length):
             spans = (Span(names, start, start + length, n * length, 0) for n, names in enumerate(projections))
             yield Shard(parameter.name, (count, *shape), entry.axis, Spans(tuple(spans)))
+        yield from [Shard(parameter.name, (count, *shape), entry.axis, ())] * (layout.expert_tp - holders)
 
 
 def _as_sglang_fuses(entry: TableEntry) -> Sequence[TableEntry]:

@@ -15,10 +15,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megarl.errors import UserError
-from megarl.models import fp8, int4
+from megarl.models import fp8, int4, mxfp4
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Shape, TableEntry
-from megarl.models.table import parameter_table, router_bias_names
+from megarl.models.table import constants, parameter_table
 
 _HEAD = "lm_head.weight"
 # Key prefixes that may replace `model.`: none in a model without a head, longer ones in vision models.
@@ -37,7 +37,7 @@ class StoredLocation:
     expert: int | None = None  # the index along the first axis, if the key holds stacked experts
     first_row: int = 0  # within that expert's fused gate and up projection
     stack: Shape = ()  # the shape of the stacked tensor
-    is_transposed: bool = False  # each expert is stored as [columns, rows], as in Qwen3-VL's checkpoints
+    is_transposed: bool = False  # each expert is stored as [columns, rows], as in Qwen3-VL and gpt-oss
 
 
 class StoredTensors:
@@ -56,18 +56,15 @@ class StoredTensors:
                 self._read_header(path)
             except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
                 raise UserError(f"model.path: cannot read the weights in {path}: {error}") from error
-        scales = [*self._checked_scales(), *self._add_packed_matrices()]
+        scales = [*self._checked_scales(), *self._add_packed_matrices(), *self._add_mxfp4_stacks()]
         self.places: dict[str, StoredLocation] = {}
         for entry in parameter_table(model):
             self.places |= self._locate(entry)
-        experts = model.experts.count if model.experts else 0
-        self.bias_keys = {
-            name: self.find(name, (experts,), other) for name, other in router_bias_names(model).items()
-        }
-        used = {*scales, *self.bias_keys.values(), *(place.key for place in self.places.values())}
+        self.constant_keys = {c.name: self.find(c.name, c.shape, c.transformers) for c in constants(model)}
+        used = {*scales, *self.constant_keys.values(), *(place.key for place in self.places.values())}
         others = [key for key in self._shapes if key not in used]
         # The keys that an export copies from these files, as training does not change them.
-        self.untrained = [*self.bias_keys.values(), *(k for k in others if k.startswith(model.untrained))]
+        self.untrained = [*self.constant_keys.values(), *(k for k in others if k.startswith(model.untrained))]
         # Some checkpoints also store a tied head, or frequencies that follow from the configuration.
         for key in others:
             if not (key.startswith(model.untrained) or key.endswith((_HEAD, "inv_freq"))):
@@ -83,7 +80,9 @@ class StoredTensors:
         keys = list(self._files if keys is None else keys)
         keys += [key + fp8.SCALE_SUFFIX for key in keys if key in self._fp8_keys]
         packed = {key: self._shapes[key][1] for key in keys if key + int4.PACKED in self._files}
-        keys = [key for key in keys if key not in packed]
+        stacks = {key: self._shapes[key][1] for key in keys if key + mxfp4.BLOCKS in self._files}
+        keys = [key for key in keys if key not in packed and key not in stacks]
+        keys += [key + part for key in stacks for part in (mxfp4.BLOCKS, mxfp4.SCALES)]
         keys += [key + part for key in packed for part in (int4.PACKED, int4.SCALES)]
         with ExitStack() as stack:
             files = {path: _open(path, stack) for path in {self._files[key] for key in keys}}
@@ -91,6 +90,9 @@ class StoredTensors:
             for key, columns in packed.items():
                 parts = [_lazy(by_key[key + part], key + part) for part in (int4.PACKED, int4.SCALES)]
                 by_key[key] = {key: int4.Int4Matrix(parts[0], parts[1], self._int4_group or 0, columns)}
+            for key, inputs in stacks.items():
+                parts = [_lazy(by_key[key + part], key + part) for part in (mxfp4.BLOCKS, mxfp4.SCALES)]
+                by_key[key] = {key: mxfp4.Mxfp4Stack(parts[0], parts[1], inputs)}
             yield TensorReader(by_key, self.places, self._fp8_block)
 
     def _read_header(self, path: Path) -> None:
@@ -134,6 +136,22 @@ class StoredTensors:
             self._require(key + int4.SCALES, key + int4.SCALES, (rows, groups))
         return [key + part for key in keys for part in (int4.PACKED, int4.SCALES, int4.SHAPE)]
 
+    def _add_mxfp4_stacks(self) -> list[str]:
+        """As `_add_packed_matrices`, for stacked experts in MXFP4."""
+        keys = [
+            key.removesuffix(mxfp4.BLOCKS) for key in self._shapes if key.endswith(f"_proj{mxfp4.BLOCKS}")
+        ]
+        for key in keys:
+            shape = self._shapes[key + mxfp4.BLOCKS]
+            if shape[3:] != (mxfp4.GROUP // 2,):
+                raise UserError(
+                    f"{self._name} holds {key} in blocks of the shape {shape}, which is not MXFP4"
+                )
+            self._require(key + mxfp4.SCALES, key + mxfp4.SCALES, shape[:3])
+            self._files[key] = self._files[key + mxfp4.BLOCKS]
+            self._shapes[key] = shape[0], mxfp4.GROUP * shape[2], shape[1]
+        return [key + part for key in keys for part in (mxfp4.BLOCKS, mxfp4.SCALES)]
+
     def _keys(self, tensor: str) -> list[str]:
         """The keys under which `tensor` may be stored."""
         if tensor == _HEAD:
@@ -160,7 +178,8 @@ class StoredTensors:
         for tensor, shape in entry.tensors.items():
             if stacked:
                 stack = self._shapes[stacked]
-                places[tensor] = StoredLocation(stacked, entry.expert, first_row, stack, stack[2] != shape[1])
+                is_transposed = entry.is_linear and (entry.only_stacked or stack[2] != shape[1])
+                places[tensor] = StoredLocation(stacked, entry.expert, first_row, stack, is_transposed)
             else:  # perhaps under the name of transformers' own parameter
                 is_renamed = entry.expert is None and len(entry.tensors) == 1
                 other_name = entry.transformers if is_renamed else None
@@ -172,11 +191,13 @@ class StoredTensors:
         """The key of the entry's stack [experts, rows, columns], or of its transpose, if there is one."""
         assert self._model.experts
         shapes = list(entry.tensors.values())
-        wanted = (self._model.experts.count, sum(shape[0] for shape in shapes), shapes[0][1])
+        wanted = (self._model.experts.count, sum(shape[0] for shape in shapes), *shapes[0][1:])
         beside_router = re.sub(r"experts\..*", "experts.", next(iter(entry.tensors)))
         parameter = str(entry.transformers)
         keys = [*self._keys(parameter), *self._keys(beside_router + parameter.rpartition(".")[2])]
-        transposed = (wanted[0], wanted[2], wanted[1])
+        transposed = (wanted[0], *reversed(wanted[1:]))
+        if entry.only_stacked:
+            return self.find(parameter, transposed)
         return next((key for key in keys if self._shapes.get(key) in (wanted, transposed)), None)
 
     def _is_embedding(self, head: str) -> bool:
@@ -190,7 +211,7 @@ class StoredTensors:
 
 @dataclass(frozen=True)
 class TensorReader:
-    """Reads tensors or slices from open weight files, and widens FP8 and INT4 to fp32."""
+    """Reads tensors or slices from open weight files, and widens FP8, INT4 and MXFP4 to fp32."""
 
     _files: Mapping[str, Any]  # by key
     _places: Mapping[str, StoredLocation]

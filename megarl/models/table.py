@@ -5,8 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from megarl.models.architecture import Architecture
-from megarl.models.blocks.experts import ExpertNames, Experts
-from megarl.models.entries import TOWER, Split, TableEntry, single_tensor
+from megarl.models.entries import TOWER, Constant, Split, TableEntry, single_tensor
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
@@ -21,10 +20,11 @@ def parameter_table(model: Architecture) -> tuple[TableEntry, ...]:
     vocab_shape, final_norm = (model.vocab, model.hidden), "decoder.final_layernorm.weight"
     embedding = single_tensor(model.embedding_name, vocab_shape, Split.VOCAB, EMBEDDING)
     entries = [replace(embedding, sglang="model.embed_tokens.weight")]
+    entries += [entry for block in model.blocks for entry in block.input_entries()]
     for number, layer in enumerate(model.layers):
         for block in layer.blocks:
             entries += block.entries(number)
-        for block in layer.blocks if layer.output_norms else ():
+        for block in layer.main_blocks if layer.output_norms else ():
             stored, megatron = _OUTPUT_NORMS[block.mixes_tokens]
             entries.append(single_tensor(stored, (model.hidden,), Split.NONE, megatron, number))
     entries.append(
@@ -39,16 +39,15 @@ def parameter_table(model: Architecture) -> tuple[TableEntry, ...]:
     return tuple(entries)
 
 
-def router_biases(model: Architecture) -> dict[int, str]:
-    """The names of the routers' biases, by layer. They are untrained, so each rank loads them itself."""
-    names = {number: block.bias_name(number) for number, block in model.by_layer(Experts).items()}
-    return {number: name for number, name in names.items() if name}
-
-
-def router_bias_names(model: Architecture) -> dict[str, str]:
-    """The name of each router's bias in transformers' model, by its name in the checkpoint."""
-    names = model.experts.names if model.experts else ExpertNames()
-    return {name: name.replace(names.block, names.module, 1) for name in router_biases(model).values()}
+@cache
+def constants(model: Architecture) -> tuple[Constant, ...]:
+    found: list[Constant] = []
+    for number, layer in enumerate(model.layers):
+        found += (constant for block in layer.blocks for constant in block.constants(number))
+        if layer.scaled:
+            name = f"model.layers.{number}.layer_scalar"
+            found.append(Constant(name, (1,), number, "output_scale", name))
+    return tuple(found)
 
 
 def parameter_count(model: Architecture) -> int:

@@ -63,6 +63,11 @@ def resolve(config: Config, source: Pretrained, world: int, on_cuda: bool) -> Co
     config = resolve_for_any_machine(config, source, world, on_cuda)
     if config.model.layers == "auto" and config.model.dtype == "float32" and config.parallel.cp > 1:
         config.model.layers = "local"  # Transformer Engine has no fp32 attention with context parallelism
+    models = [each.architecture for each in (source, source.teacher) if each]
+    if not all(block.works_with_te for model in models for block in model.blocks):
+        if config.model.layers == "te":
+            raise UserError("this model's experts cannot use Transformer Engine; leave model.layers unset")
+        config.model.layers = "local"
     if config.lora.is_on:
         config.model.layers = "local"
     config.model.layers = choose_layers(config.model.layers, on_cuda)

@@ -18,7 +18,7 @@ from megarl.errors import UserError
 from megarl.models.gpt import BuildOptions, build_stages
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
-from megarl.models.table import OUTPUT, router_biases
+from megarl.models.table import OUTPUT, constants
 from megarl.workers.offload import Offloadable
 from megarl.workers.replay import RouteReplay
 from megarl.workers.retry import Pass
@@ -62,9 +62,11 @@ class ShardedModel:
         source.load(shards, self.parameters)
         if self.adapter:
             self.adapter.load()
-        biases = router_biases(source.architecture)
-        for router in (router for stage in self.stages for router in stage.routers if router.layer in biases):
-            router.fixed_bias = source.fixed_tensors[biases[router.layer]].to(mesh.device)
+        layers = {layer.number: layer for stage in self.stages for layer in stage.decoder.layers}
+        for constant in (each for each in constants(source.architecture) if each.layer in layers):
+            owner, _, name = constant.megatron.rpartition(".")
+            values = source.constants[constant.name].to(mesh.device)
+            setattr(layers[constant.layer].get_submodule(owner), name, values)
         self.parameter_memory = Offloadable(self.parameters.values)
         self.memories = [self.parameter_memory]  # everything that this model keeps on the device
 

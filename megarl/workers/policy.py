@@ -52,5 +52,5 @@ class Policy(ShardedModel):
 
     def _head(self, batch: Batch) -> OutputHead:
         group = parallel_state.get_tensor_model_parallel_group()
-        weight, vocab = self.stages[-1].output_weight, self.source.architecture.vocab
-        return OutputHead(weight, vocab, batch.temperature, group)
+        weight, model = self.stages[-1].output_weight, self.source.architecture
+        return OutputHead(weight, model.vocab, batch.temperature, group, cap=model.logit_cap)

@@ -6,6 +6,7 @@ import os
 import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from megarl.models.pretrained import Pretrained
 from tests.support import oracle, tiny
@@ -26,6 +27,11 @@ def published(plain, kind, folder):
         return folder
     if kind == "kimi_k25":
         tiny.as_kimi_k25(plain, folder)
+        return folder
+    if kind.startswith("gemma4"):
+        return tiny.as_published_gemma4(plain, folder)
+    if kind == "gpt_oss":
+        save_file(tiny.in_mxfp4(plain, folder), plain / "model.safetensors", {"format": "pt"})
         return folder
     if kind not in ("qwen3_5", "qwen3_5_moe", "gemma3"):
         return plain

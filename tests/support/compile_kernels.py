@@ -43,9 +43,10 @@ def record_launches():
         (torch.bfloat16, 151_936 // 8, 151_936 // 8 - 3),
     ):
         logits, out = torch.empty(3, width), torch.empty(3, width, dtype=dtype)
-        triton_ops.softmax_statistics(logits, ids, valid, 1.0)
+        cap = 30.0 if width == 128_256 else None
+        triton_ops.softmax_statistics(logits, ids, valid, 1.0, cap)
         triton_ops.softmax_gradient_(
-            logits, ids, valid, 1.0, Softmax(x, x, x, x), x, x if valid < width else None, out
+            logits, ids, valid, 1.0, Softmax(x, x, x, x), x, x if valid < width else None, out, cap
         )
     for dtype, heads, kv_heads, dim in ((torch.float32, 9, 3, 64), (torch.bfloat16, 16, 8, 128)):
         states, cache = (

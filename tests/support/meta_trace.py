@@ -25,7 +25,7 @@ from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Mesh
 from megarl.kernels.head import CHUNK_BYTES
 from megarl.models.pretrained import Pretrained
-from megarl.models.table import router_biases
+from megarl.models.table import constants
 from megarl.samples import Rollout, Sample, SampleIndex, SampleInfo
 
 META, aten = torch.device("meta"), torch.ops.aten
@@ -190,7 +190,7 @@ def trace(config, world, rank):
     source, layout = Pretrained(config.model.path), Layout.of(config.parallel, world)
     model, tokens = source.architecture, config.train.micro_batch_tokens
     source.load = lambda shards, into: None
-    source.fixed_tensors = {name: torch.zeros(model.experts.count) for name in router_biases(model).values()}
+    source.constants = {constant.name: torch.zeros(constant.shape) for constant in constants(model)}
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
     mesh = Mesh(SimpleNamespace(device=META, rank=rank), layout, dist.group.WORLD, dist.group.WORLD)
     mesh.reduce = lambda value, combine: (

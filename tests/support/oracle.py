@@ -7,6 +7,7 @@ so its results are the same on every processor, and a comparison shows megarl's 
 import copy
 import json
 import random
+import re
 import statistics
 import tempfile
 from collections import defaultdict
@@ -34,6 +35,8 @@ from tests.support.tiny import VOCAB
 # from one in fp64. Its token-by-token rule is within 2e-6, and is the definition.
 for _module in (modeling_qwen3_5, modeling_qwen3_5_moe):
     _module.torch_chunk_gated_delta_rule = _module.torch_recurrent_gated_delta_rule
+
+_CONSTANTS = ("e_score_correction_bias", "layer_scalar")
 
 
 class _WidenCasts(TorchFunctionMode):
@@ -118,7 +121,23 @@ def read_tensors(folder):
 
 
 def read_trained(folder):
-    return {name: t for name, t in read_tensors(folder).items() if "e_score_correction_bias" not in name}
+    return {name: t for name, t in read_tensors(folder).items() if not name.endswith(_CONSTANTS)}
+
+
+def unstacked(tensors):
+    """Splits the stacks of gpt-oss and Gemma 4 into a tensor [outputs, inputs] for each expert."""
+    result, is_gpt_oss = {}, any(name.endswith("_proj_bias") for name in tensors)
+    for name, tensor in tensors.items():
+        if not (stack := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?", name)):
+            result[name] = tensor
+            continue
+        parts = [stack[2]] if is_gpt_oss else stack[2].split("_")
+        for number, matrix in enumerate(tensor):
+            for part, rows in zip(
+                parts, (matrix.t() if is_gpt_oss else matrix).chunk(len(parts)), strict=True
+            ):
+                result[f"{stack[1]}.{number}.{part}_proj.{'bias' if stack[3] else 'weight'}"] = rows
+    return result
 
 
 def as_checkpoint(model, tensors):

@@ -90,7 +90,8 @@ def whole_logits(actor, batch):
 
     actor._run([micro for update in batch.updates for micro in update.micro_batches], record, backward=False)
     dist.all_reduce(logits, group=parallel_state.get_tensor_and_context_parallel_group())
-    return logits.flatten(1)
+    cap = actor.source.architecture.logit_cap
+    return (cap * (logits / cap).tanh() if cap else logits).flatten(1)
 
 
 def return_of_episode(experience, config):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 import string
 
@@ -83,6 +84,20 @@ GEMMA_ROPES = dict(
     full_attention=dict(rope_type="linear", rope_theta=900.0, factor=8.0),
     sliding_attention=dict(rope_type="default", rope_theta=50.0),
 )
+GEMMA4 = dict(
+    initializer_range=0.05,
+    head_dim=8,
+    global_head_dim=24,
+    sliding_window=6,
+    layer_types=["sliding_attention", "full_attention"] * 2,
+    final_logit_softcapping=1.5,
+    hidden_size_per_layer_input=0,
+    rope_parameters=dict(
+        full_attention=dict(rope_type="proportional", rope_theta=900.0, partial_rotary_factor=0.25),
+        sliding_attention=dict(rope_type="default", rope_theta=50.0),
+    ),
+)
+KEYS_AS_VALUES = dict(attention_k_eq_v=True, num_global_key_value_heads=1)
 KINDS = {
     "llama": ("llama", dict(tie_word_embeddings=True, head_dim=16, rope_parameters=LLAMA3_ROPE)),
     "qwen2": ("qwen2", dict(num_hidden_layers=5)),
@@ -149,6 +164,44 @@ KINDS = {
     ),
     "nemotron_moe": ("nemotron_h", dict(MAMBA_MOE, hybrid_override_pattern="ME*E")),
     "nemotron_latent": ("nemotron_h", dict(MAMBA_MOE, hybrid_override_pattern="*EME", moe_latent_size=20)),
+    "gpt_oss": (
+        "gpt_oss",
+        dict(
+            num_local_experts=4,
+            num_experts_per_tok=2,
+            intermediate_size=32,  # as published, the experts' down projection is square
+            head_dim=16,
+            sliding_window=6,
+            swiglu_limit=0.8,
+            swiglu_alpha=1.4,
+            rope_parameters=dict(YARN, truncate=False),
+        ),
+    ),
+    "gemma4": ("gemma4_text", GEMMA4 | KEYS_AS_VALUES),
+    "gemma4_moe": (
+        "gemma4_text",
+        dict(
+            GEMMA4,
+            **KEYS_AS_VALUES,
+            enable_moe_block=True,
+            num_experts=4,
+            top_k_experts=2,
+            moe_intermediate_size=24,
+        ),
+    ),
+    "gemma4_e": (
+        "gemma4_text",
+        dict(
+            GEMMA4,
+            num_hidden_layers=8,
+            layer_types=["sliding_attention", "full_attention"] * 4,
+            num_kv_shared_layers=3,
+            use_double_wide_mlp=True,
+            intermediate_size=40,
+            hidden_size_per_layer_input=6,
+            vocab_size_per_layer_input=VOCAB,
+        ),
+    ),
     "gemma3": (
         "gemma3_text",
         dict(
@@ -163,6 +216,7 @@ KINDS = {
 }
 NEWER_KINDS = ["qwen3_5", "qwen3_5_moe", "glm4_moe", "deepseek_v3", "glm4_moe_lite", "gemma3"]
 NEWEST_KINDS = ["qwen3_next", "minimax_m2", "nemotron_h", "nemotron_moe", "nemotron_latent"]
+NEWEST_KINDS += ["gpt_oss", "gemma4", "gemma4_moe", "gemma4_e"]
 
 
 def make_tokenizer(template=TEMPLATE, adds_bos=False):
@@ -190,8 +244,10 @@ def make_model(folder, kind, seed=0, shard_size="1GB", **changes):
         if parameter.dim() == 1:  # norms of 1 and biases of 0 would hide mistakes
             parameter.data += 0.1 * torch.randn_like(parameter)
     for name, tensor in model.state_dict().items():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "_proj_bias", "layer_scalar")):
             tensor += 0.1 * torch.randn_like(tensor)
+        if model_type == "gemma4_text" and re.search(r"(k_norm|\.post_\w+norm)\.weight", name):
+            tensor *= 0.25  # or transformers' own gradients in fp32 are off by over 1e-5 from those in fp64
         if name.endswith("A_log"):  # some heads remember for long, and some forget at once
             tensor.copy_(torch.linspace(-4, 2, len(tensor)))
         if name.endswith("mixer.dt_bias"):  # some time steps are below `time_step_min`, which is no limit
@@ -203,6 +259,15 @@ def make_model(folder, kind, seed=0, shard_size="1GB", **changes):
 
 
 _VISION = {
+    "gemma4": dict(
+        num_hidden_layers=1,
+        hidden_size=16,
+        intermediate_size=16,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=8,
+        position_embedding_size=4,
+    ),
     "qwen3_5": dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=32),
     "gemma3": dict(
         num_hidden_layers=1, hidden_size=16, intermediate_size=16, num_attention_heads=2, image_size=32
@@ -227,7 +292,7 @@ def with_vision(source, folder, kind):
     whole.save_pretrained(folder, save_original_format=kind == "gemma3")
     make_tokenizer().save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text("{}")
-    if kind != "gemma3":
+    if "gemma" not in kind:
         path = folder / "model.safetensors"
         tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
         save_file(tensors | {"mtp.fc.weight": torch.randn(32, 64).half()}, path, {"format": "pt"})
@@ -306,6 +371,46 @@ def as_kimi_k25(source, folder, group=8):
     config |= dict(tie_word_embeddings=False, vision_config=vision, projection_hidden_size=8)
     (folder / "config.json").write_text(json.dumps(config))
     return {name: tensor.clone() for name, tensor in meant.items()}
+
+
+def in_mxfp4(source, folder):
+    """As gpt-oss is published. Returns what each tensor stands for, as transformers widens it."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    without_weights(source, folder)
+    meant = {name: t.clone() for path in source.glob("*.safetensors") for name, t in load_file(path).items()}
+    stored = dict(meant)
+    for name in (name for name in meant if re.search(r"experts\.\w+_proj$", name)):
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}})
+    )
+    return meant
+
+
+def as_published_gemma4(source, folder):
+    """Beside a vision tower, with the config of transformers 5.5, and with weights for the shared keys."""
+    with_vision(source, folder, "gemma4")
+    config, path = json.loads((folder / "config.json").read_text()), folder / "model.safetensors"
+    text, tensors = config["text_config"], {name: tensor.clone() for name, tensor in load_file(path).items()}
+    wide = next(iter(text.pop("per_layer_config").values()))
+    text |= dict(global_head_dim=wide["head_dim"], num_global_key_value_heads=wide.get("num_key_value_heads"))
+    for name in [name for name in tensors if name.endswith("q_norm.weight") and "language_model" in name]:
+        size = len(tensors[name])
+        if name.replace("q_norm", "k_norm") not in tensors:
+            tensors[name.replace("q_norm", "k_norm")] = torch.randn(size)
+            tensors |= {
+                name.replace("q_norm", part): torch.randn(2 * size, 32) for part in ("k_proj", "v_proj")
+            }
+    save_file(tensors, path, {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 UNUSUAL_FORMS = ["stale index", "as held in memory", "pickled"]

@@ -68,6 +68,13 @@ SCENARIOS = {
     "nemotron_moe": Scenario("nemotron_moe", settings=OVERLAP),
     "nemotron_latent": Scenario("nemotron_latent", settings={"train.recompute": "selective"}),
     "ppo_nemotron": Scenario("nemotron_h", "multi_turn", GAE, dict(estimator="gae", gamma=0.9, lam=0.8)),
+    "gpt_oss": Scenario("gpt_oss"),
+    "gpt_oss_flat": Scenario("gpt_oss", "lopsided", {"train.share_prefixes": False} | RECOMPUTE),
+    "gemma4": Scenario("gemma4"),
+    "gemma4_moe": Scenario("gemma4_moe", settings={"train.recompute": "selective"}),
+    "gemma4_e": Scenario("gemma4_e", settings=OVERLAP),
+    "gemma4_e_flat": Scenario("gemma4_e", "lopsided", {"train.share_prefixes": False} | RECOMPUTE),
+    "ppo_gemma4_e": Scenario("gemma4_e", "multi_turn", GAE, dict(estimator="gae", gamma=0.9, lam=0.8)),
     "dense_latent": Scenario("dense_latent"),
     "qwen3_5_flat": Scenario("qwen3_5", "lopsided", {"train.share_prefixes": False}),
     "ppo_qwen3_5": Scenario("qwen3_5", "multi_turn", GAE, dict(estimator="gae", gamma=0.9, lam=0.8)),
@@ -116,6 +123,9 @@ NEWER_MOE = ["qwen3_5_moe", "glm4_moe", "deepseek_v3", "glm4_moe_lite"]
 NEWER = NEWER_DENSE + NEWER_MOE
 NEWEST_DENSE = ["nemotron_h", "nemotron_flat", "ppo_nemotron"]
 NEWEST_MOE = ["qwen3_next", "minimax_m2", "nemotron_moe", "nemotron_latent"]
+GEMMA4_DENSE = ["gemma4", "gemma4_e", "gemma4_e_flat", "ppo_gemma4_e"]
+NEWEST_DENSE += GEMMA4_DENSE
+NEWEST_MOE += ["gpt_oss", "gpt_oss_flat", "gemma4_moe"]
 NEWEST = NEWEST_DENSE + NEWEST_MOE
 
 
@@ -166,8 +176,9 @@ JOBS = {
     "newest_dp2": Job(2, {}, NEWEST, slow=True),
     "newest_tp4": Job(4, dict(tp=4), NEWEST, slow=True),
     "newest_tp2_no_sequence": Job(2, dict(tp=2, sequence=False), NEWEST_DENSE, slow=True),
-    "newest_cp3": Job(3, dict(cp=3), ["nemotron_h", "qwen3_next"], slow=True),
+    "newest_cp3": Job(3, dict(cp=3), ["nemotron_h", "qwen3_next", "gpt_oss", "gemma4_e"], slow=True),
     "newest_pp2_vpp2_ep2": Job(4, dict(pp=2, vpp=2, ep=2), NEWEST_MOE, slow=True),
+    "newest_tp2_pp2_vpp2": Job(4, dict(tp=2, pp=2, vpp=2), GEMMA4_DENSE, slow=True),
     "newest_tp2_cp2_ep4": Job(4, dict(tp=2, cp=2, etp=1, ep=4), NEWEST_MOE, slow=True),
 }
 
@@ -217,7 +228,8 @@ class Lab:
         return oracle.train(model, rollouts, TEMPERATURE, lr=0.003, eps=0.003, **scenario.oracle)
 
     def _launch(self, job):
-        slow = {name for name in JOBS[job].slow_scenarios if (job, name) not in self.selected}
+        optional = JOBS[job].scenarios if JOBS[job].slow else JOBS[job].slow_scenarios
+        slow = {name for name in optional if (job, name) not in self.selected}
         described = {
             name: self._describe(JOBS[job], name) for name in JOBS[job].scenarios if name not in slow
         }
@@ -246,7 +258,7 @@ def lab(models, tmp_path_factory, request):
 
 
 def by_table_name(tensors):
-    return {name.replace("backbone.", "model."): tensor for name, tensor in tensors.items()}
+    return oracle.unstacked({name.replace("backbone.", "model."): tensor for name, tensor in tensors.items()})
 
 
 @pytest.mark.parametrize(("job", "name"), cases(lambda name: name != "token_mean"))

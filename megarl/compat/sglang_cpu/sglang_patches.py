@@ -1,14 +1,11 @@
 """In-memory patches for the bugs of SGLang 1.0.1 on CPU, applied only in a server that runs there.
 
-Each patch takes the module that it changes, and its docstring gives the symptom.
+Each patch takes the module that it changes, and its docstring gives the symptom. The launcher applies them.
 """
 
 import importlib
-import sys
-from collections.abc import Callable, Sequence
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -78,14 +75,19 @@ def leave_widths_unpadded(configs: Any) -> None:
 def skip_other_ranks_experts(native: Any) -> None:
     """With `--ep-size`, SGLang's loop over the experts fails on the -1 that marks another rank's expert.
 
-    It also knows no experts without a gate.
+    It also knows neither experts without a gate nor the tanh GELU.
     """
-    sum_over_experts = importlib.import_module("sgl_kernel.block_fp8").sum_over_experts
+    experts = importlib.import_module("sgl_kernel.block_fp8")
 
     def forward(layer: Any, inputs: "Tensor", routing: Any, settings: Any) -> "Tensor":
         weights, chosen, _ = routing
-        return sum_over_experts(
-            inputs, lambda n: (layer.w13_weight[n], layer.w2_weight[n]), weights, chosen, settings.activation
+        stacks, activate = [layer.w13_weight, layer.w2_weight], experts.ACTIVATIONS[settings.activation]
+        if settings.gemm1_alpha is not None:  # gpt-oss
+            stacks += [layer.w13_weight_bias, layer.w2_weight_bias]
+            limits = settings.gemm1_alpha, settings.gemm1_clamp_limit
+            activate = lambda gate_up: native.swiglu_gpt_oss_sigmoid_alpha(gate_up, *limits)  # noqa: E731
+        return experts.sum_over_experts(
+            inputs, lambda n: [stack[n] for stack in stacks], weights, chosen, activate
         )
 
     native.moe_forward_native = forward
@@ -166,7 +168,28 @@ def gate_norm_in_torch(norms: Any) -> None:
     norms.FusedRMSNormGated.forward = forward
 
 
+def cap_logits_in_torch(processor: Any) -> None:
+    """The soft cap on the logits launches a Triton kernel on any device."""
+    processor.softcap_to_float32_logits = lambda logits, cap, out: out.copy_(
+        cap * (logits.float() / cap).tanh()
+    )
+
+
+def keep_amx_attention(overrides: Any) -> None:
+    """Without AMX, SGLang falls back to an attention back end that lacks sinks, and that Gemma 4 refuses."""
+    real_platform = overrides.get_platform
+
+    class WithAmx:
+        has_amx = True
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(real_platform(), name)
+
+    overrides.get_platform = WithAmx
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
+    "sglang.srt.arg_groups.overrides": keep_amx_attention,
     "sglang.srt.configs.update_config": leave_widths_unpadded,
     "sglang.srt.layers.attention.torch_native_backend": allow_idle_attention_ranks,
     "sglang.srt.layers.moe.fused_moe_native": skip_other_ranks_experts,
@@ -182,25 +205,7 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "sglang.srt.models.deepseek_v2": run_shared_experts_unfused,
     "sglang.srt.layers.attention.mamba.mamba": scan_mamba2_in_torch,
     "sglang.srt.models.nemotron_h": route_nemotron_on_cpu,
+    "sglang.srt.layers.logits_processor": cap_logits_in_torch,
     "sglang.srt.models.minimax_m2": normalise_over_heads_in_torch,
     "sglang.kernels.ops.attention.fla.fused_norm_gate": gate_norm_in_torch,
 }
-
-
-class _PatchingLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        PATCHES[self.name](module)
-
-
-class _PatchingFinder(MetaPathFinder):
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in PATCHES else None
-        if spec and spec.origin:
-            spec.loader = _PatchingLoader(name, spec.origin)
-        return spec
-
-
-def install() -> None:
-    """Applies each patch right after its module is imported, before other modules copy names from it."""
-    sys.meta_path.insert(0, _PatchingFinder())

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.batching.attention import TreeAttention, additive_mask
+from megarl.batching.attention import TreeAttention, additive_mask, dot_product_attention
 from megarl.batching.images import pack_images
 from megarl.batching.prefix_trees import Partition, build_prefix_trees, to_device
 from megarl.batching.recurrence import Recurrence, earlier_tokens
@@ -88,12 +88,16 @@ class Prefill:
         self._targets = to_device(slots, device), to_device(np.concatenate(targets), device)
         self._cache_rows = cache.rows_for(*self._targets)
 
-    def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
+    def __call__(
+        self, layer: int, query: Tensor, key_value: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         self._cache.write(layer, self._cache_rows, key_value[self._sources])
-        outputs = [self._continue(layer, query, prompt, rows, window) for prompt, rows in self._continuations]
+        outputs = [
+            self._continue(layer, query, prompt, rows, window, sinks) for prompt, rows in self._continuations
+        ]
         if self._attend_trees:
             size = self._tree_tokens
-            outputs.insert(0, self._attend_trees[window](query[:size], *key_value[:size].chunk(2, 1)))
+            outputs.insert(0, self._attend_trees[window](query[:size], *key_value[:size].chunk(2, 1), sinks))
         return torch.cat(outputs)
 
     def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
@@ -106,7 +110,13 @@ class Prefill:
         self._cache.routes[*self._targets, layer] = chosen[self._sources].short()
 
     def _continue(
-        self, layer: int, query: Tensor, prompt: SlotPrompt, rows: slice, window: int | None
+        self,
+        layer: int,
+        query: Tensor,
+        prompt: SlotPrompt,
+        rows: slice,
+        window: int | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         """Attends to a slot's cache. KV heads act as the batch, so GQA needs no copy of the keys."""
         slot, length = prompt.slot, len(prompt.tokens)
@@ -115,7 +125,8 @@ class Prefill:
         cached = self._cache.layers[layer][:, slot, :, None, :length]  # [2, kv heads, 1, length, head_dim]
         grouped = query[rows].transpose(0, 1).unflatten(0, (cached.shape[1], -1))
         keys, values = cached.expand(-1, -1, grouped.shape[1], -1, -1)
-        output = F.scaled_dot_product_attention(grouped, keys, values, mask)
+        sinks = None if sinks is None else sinks.view(len(grouped), -1, 1)
+        output = dot_product_attention(grouped, keys, values, mask, sinks)
         return output.flatten(0, 1).transpose(0, 1)
 
 
@@ -139,7 +150,8 @@ class DecodeSome:
     ) -> None:
         assert slots[-1] < cache.slots and positions.max() < cache.max_tokens
         self._cache = cache
-        self._kernels = kernels if all(kv.shape[4] % LANES == 0 for kv in cache.layers.values()) else None
+        suits_kernel = all(b.shape(tp=1)[2] % LANES == 0 and not b.sinks for b in cache.model.attentions)
+        self._kernels = kernels if suits_kernel else None
         self._slots_and_positions = to_device(np.stack([slots, positions]), cache.device)
         self._slots, self.positions = self._slots_and_positions
         self._cache_rows = cache.rows_for(self._slots, self.positions)
@@ -157,17 +169,19 @@ class DecodeSome:
             self._runs.append(_SlotRun(span, slice(start, stop), masks, views))
         self._sizes = [run.rows.stop - run.rows.start for run in self._runs]
 
-    def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
+    def __call__(
+        self, layer: int, query: Tensor, key_value: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         if self._kernels:
             cached = self._cache.layers[layer]
             return self._kernels.attend(query, key_value, cached, self._slots_and_positions, window)
         self._cache.write(layer, self._cache_rows, key_value)
         # Query heads that share a KV head are treated as several queries of that head, so it is read once.
         grouped = query.view(len(query), key_value.shape[1] // 2, -1, query.shape[2])
-        outputs = []
+        outputs, sinks = [], None if sinks is None else sinks.view(grouped.shape[1:3])
         for queries, run in zip(grouped.split_with_sizes(self._sizes), self._runs, strict=True):
             keys, values = run.layers[layer]
-            outputs.append(F.scaled_dot_product_attention(queries, keys, values, run.masks[window]))
+            outputs.append(dot_product_attention(queries, keys, values, run.masks[window], sinks))
         return torch.cat(outputs)
 
     def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
@@ -192,10 +206,12 @@ class DecodeAll:
 
     @staticmethod
     def supports(model: Architecture) -> bool:
-        """The kernel has no sliding window, and stepping an idle slot would corrupt a recurrent state."""
-        return not (model.windows or model.recurrent_blocks)
+        """The kernel has no window or sinks, and stepping an idle slot would corrupt a recurrent state."""
+        return not (model.recurrent_blocks or any(block.window or block.sinks for block in model.attentions))
 
-    def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
+    def __call__(
+        self, layer: int, query: Tensor, key_value: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         self._cache.write(layer, self._cache_rows, key_value)
         keys, values = self._cache.layers[layer]
         return ops_for(query).attend_to_cache(query, keys, values, self._lengths)

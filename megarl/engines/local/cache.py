@@ -29,7 +29,8 @@ class KVCache:
         self.layers: dict[int, Tensor] = {}
         for number, attention in model.by_layer(SoftmaxAttention).items():
             _, kv_heads, head_dim = attention.shape(tp=1)
-            self.layers[number] = torch.zeros(2, 0, kv_heads, 0, head_dim, dtype=dtype, device=device)
+            if attention.keys_from is None:
+                self.layers[number] = torch.zeros(2, 0, kv_heads, 0, head_dim, dtype=dtype, device=device)
         # By layer, fp32 states [slots, ...] and the convolution's last inputs [slots, taps - 1, channels]
         self.states: dict[int, Tensor] = {}
         self.tails: dict[int, Tensor] = {}

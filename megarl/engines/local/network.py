@@ -10,13 +10,14 @@ from transformers.initialization import no_init_weights
 
 from megarl.batching.images import PackedImages
 from megarl.kernels.cpu import LANES, load_cpu_kernels
-from megarl.kernels.products import Product, lay_end_to_end
+from megarl.kernels.products import Product
+from megarl.kernels.torch_ops import capped
 from megarl.models.adapter import A, Adapter, B
 from megarl.models.blocks.local_base import Attend, ForwardPass, LocalBlock
 from megarl.models.entries import Split
 from megarl.models.features import PlacedFeatures
 from megarl.models.pretrained import Pretrained
-from megarl.models.table import router_bias_names
+from megarl.models.table import constants
 from megarl.models.vision import Encoder
 
 # Packing the weights pays for itself in about ten passes, so we pack only once generation has lasted so long.
@@ -53,16 +54,15 @@ class Network:
         elif source.vision:
             self._encoder = source.vision.frozen(trainer_dtype or dtype, device)
         self.model.eval().requires_grad_(False)
-        for name, held_as in router_bias_names(source.architecture).items():
-            self.model.get_buffer(held_as).data = source.fixed_tensors[name].to(device)
+        for constant in constants(source.architecture):
+            self.model.get_buffer(constant.transformers).data = source.constants[constant.name].to(device)
         self._architecture = source.architecture
         hidden, on_cpu_in_fp32 = source.architecture.hidden, device.type == "cpu" and dtype == torch.float32
         is_wide = hidden >= _HIDDEN_FOR_KERNELS and hidden % LANES == 0
         self.kernels = load_cpu_kernels() if on_cpu_in_fp32 and is_wide else None
         for layer, module in zip(source.architecture.layers, self.model.model.layers, strict=True):
             for block in layer.blocks:
-                for linears in LocalBlock.type_for(block).find_linears(block, module).values():
-                    lay_end_to_end(linears)
+                LocalBlock.type_for(block).lay_out(block, module)
         self.factors: dict[str, Tensor] = {}  # the adapter's A and B matrices
         if adapter := source.adapter:
             for tensor in unmerged_tensors(adapter) & adapter.targets:
@@ -104,6 +104,9 @@ class Network:
         trunk, shared = self.model.model, ForwardPass(positions, attend)
         hidden = getattr(trunk, self._architecture.embedding_module)(input_ids)
         hidden = images.embed(hidden) if images else hidden
+        if self._architecture.per_layer_input:
+            looked_up = trunk.get_per_layer_inputs(input_ids, hidden)
+            shared.per_layer_inputs = trunk.project_per_layer_inputs(hidden, looked_up)
         for block in blocks:
             block.add_to(hidden, shared)
             if images and block.ends_layer is not None:
@@ -112,10 +115,10 @@ class Network:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Logits in fp32, which are never rounded to the model's precision."""
-        _, head = self._derive()
+        (_, head), cap = self._derive(), self._architecture.logit_cap
         if head.weight.dtype == torch.float32:
-            return head(hidden.float())
-        return torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
+            return capped(head(hidden.float()), cap)
+        return capped(torch.mm(hidden, head.weight.T, out_dtype=torch.float32), cap)
 
     def _derive(self) -> tuple[list[LocalBlock], Product]:
         """The blocks and the output head, as prepared from the current weights."""

@@ -138,9 +138,7 @@ class SGLangEngine:
         if self._adapter:
             received += self._adapter.send(weights, self.server)
         model_bytes = weight_bytes(self._source.architecture, self._config.layout, weights.dtype.itemsize)
-        model_bytes += self._tower_bytes + sum(
-            tensor.nbytes for tensor in self._source.fixed_tensors.values()
-        )
+        model_bytes += self._tower_bytes + sum(tensor.nbytes for tensor in self._source.constants.values())
         self.received_share = received / model_bytes
         self._syncs += 1
         due = self._config.verify_every and self._syncs % self._config.verify_every == 0

@@ -145,7 +145,7 @@ def server_arguments(
             options["max-mamba-cache-size"] = share.capacity.state_slots
         switches.append("enable-memory-saver")
     else:
-        options |= {"device": "cpu", "attention-backend": "torch_native"}
+        options |= {"device": "cpu", "attention-backend": model.cpu_attention}
         options["max-total-tokens"] = config.max_context + 8192  # else it takes most of the host's memory
         if model.is_recurrent:
             options["max-mamba-cache-size"] = _CPU_STATES * config.attention_dp

@@ -27,6 +27,7 @@ class ServedModel:
     has_shared_experts: bool = False
     adapter: Adapter | None = None
     takes_images: bool = False
+    cpu_attention: str = "torch_native"
 
     @classmethod
     def write(
@@ -55,10 +56,15 @@ class ServedModel:
             (folder / name).write_text(json.dumps(content, indent=2))
         if vision:
             source.tokenizer_files.write(folder)
-        is_recurrent = bool(model.recurrent_blocks)
-        has_shared_experts = bool(model.experts and model.experts.shared_width)
         return cls(
-            folder, dtype, returns_routes, is_recurrent, has_shared_experts, source.adapter, bool(vision)
+            folder,
+            dtype,
+            returns_routes,
+            is_recurrent=bool(model.recurrent_blocks),
+            has_shared_experts=bool(model.experts and model.experts.shared_width),
+            adapter=source.adapter,
+            takes_images=bool(vision),
+            cpu_attention=model.sglang.cpu_attention,
         )
 
 
@@ -88,7 +94,7 @@ def served_entries(adapter: Adapter, layout: EngineLayout) -> dict[str, TableEnt
     In a model with experts, SGLang would apply a dense MLP's module names to the experts too. Under attention
     DP, it needs pinned adapters and a back end that a CPU lacks. In FP8, its adapters hide the scales.
     """
-    if layout.attention_dp > 1 or layout.fp8:
+    if layout.attention_dp > 1 or layout.fp8 or not adapter.model.sglang.serves_adapters:
         return {}
     blocks = [block for block in adapter.model.blocks if block.mixes_tokens or not adapter.model.experts]
     modules = {module for block in blocks for module in block.served_adapters}

@@ -82,7 +82,8 @@ def _first_mismatch(sender: WeightSender, weights: ShardedWeights, version: int)
     Direct parameters must equal our shards. The server's other tensors are scrambled, and resending the
     by-name parameters must restore them. That also exposes a parameter that megarl never sends.
     """
-    targets, others = sender.targets.of_sync(), set(sender.tensor_names)
+    targets, own_buffers = sender.targets.of_sync(), sender.targets.model.sglang.own_buffers
+    others = {name for name in sender.tensor_names if not name.endswith(own_buffers)}
     differing: list[str] = []
     for target in [t for t in targets if t.is_direct]:
         differing += _mismatches(sender, weights, target, _checksums(sender, target.names))

@@ -12,7 +12,7 @@ from megarl.engines.sglang.model import served_entries
 from megarl.models.adapter import Adapter
 from megarl.models.architecture import Architecture
 from megarl.models.fp8 import SCALE_SUFFIX
-from megarl.models.placement import Placement, ShardOwners, whole_shards
+from megarl.models.placement import Placement, Shard, ShardOwners, transformers_shard, whole_shards
 from megarl.models.serving import ServedParameter, quantized_parameters, served_parameters, sglang_placement
 from megarl.resharding.quantize import in_fp8
 
@@ -24,6 +24,7 @@ class Target:
     placement: Placement
     is_direct: bool
     names: tuple[str, ...]  # of the parameters that it fills in SGLang, with their scales
+    transposed: frozenset[str] = frozenset()  # the shards that SGLang's loader takes transposed
 
 
 class Targets:
@@ -54,14 +55,16 @@ class Targets:
             placement = sglang_placement(self.model, self._layout, self._ranks, parameters)
             shards_in_fp8 = {p.name for p in quantized}
         else:
-            shards = tuple(shard for p in parameters for entry in p.entries for shard in whole_shards(entry))
+            shards = tuple(shard for parameter in parameters for shard in _for_loader(parameter))
             tp = self._layout.tp
             placement = Placement(tuple(ShardOwners(shards, tuple(self._ranks[n::tp])) for n in range(tp)))
             shards_in_fp8 = {tensor for p in quantized for tensor in p.tensors}
         if self._adapter:
             placement = self._adapter.merging(placement, self._adapter.entries.keys() - self._merged)
         names = [*(p.name for p in parameters), *(p.name + SCALE_SUFFIX for p in quantized)]
-        return Target(in_fp8(placement, shards_in_fp8), is_direct, tuple(names))
+        firsts = [p.entries[0] for p in parameters if not is_direct]
+        transposed = frozenset(str(e.transformers) for e in firsts if e.only_stacked and e.is_linear)
+        return Target(in_fp8(placement, shards_in_fp8), is_direct, tuple(names), transposed)
 
     def is_direct(self, parameter: ServedParameter) -> bool:
         return parameter.kind not in self._by_name
@@ -70,3 +73,9 @@ class Targets:
         """Sends these kinds of parameters by name from now on."""
         self._by_name.update(kinds)
         self._sync_targets.clear()
+
+
+def _for_loader(parameter: ServedParameter) -> list[Shard]:
+    if parameter.entries[0].only_stacked:
+        return [transformers_shard(parameter.entries)]
+    return [shard for entry in parameter.entries for shard in whole_shards(entry)]

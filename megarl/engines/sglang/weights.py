@@ -79,13 +79,18 @@ class WeightSender:
         """Yields the tensors of each update call, and whether they are direct.
 
         The last calls carry constants, which a server starts without and drops when it releases its weights:
-        the routers' biases, and in FP8 the scales of the KV cache, which stays unquantised.
+        the model's own, zeros for unread tensors, and in FP8 the scales of the unquantised KV cache.
         """
         for target in targets:
-            yield from ((tensors, target.is_direct) for tensors in self.buckets(weights, target))
+            for tensors in self.buckets(weights, target):
+                turned = {name: tensors[name].mT for name in target.transposed.intersection(tensors)}
+                yield {**tensors, **turned} if turned else tensors, target.is_direct
         device = self.replicas.device
-        if biases := self._source.fixed_tensors:
-            yield {name: bias.to(device, copy=True) for name, bias in biases.items()}, False
+        if constants := self._source.constants:
+            yield {name: values.to(device, copy=True) for name, values in constants.items()}, False
+        if unread := self._source.architecture.sglang.unread:
+            zero = torch.zeros(1, dtype=weights.dtype, device=device)
+            yield {name: zero.expand(shape) for name, shape in unread}, False
         if scales := [name for name in self.tensor_names if name.endswith((".k_scale", ".v_scale"))]:
             yield dict(zip(scales, torch.ones(len(scales), device=device), strict=True)), True
 

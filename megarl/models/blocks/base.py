@@ -12,7 +12,7 @@ from torch import Tensor
 from megarl.config.engine import EngineLayout
 from megarl.distributed.layout import Layout
 from megarl.models.blocks.rope import Rope
-from megarl.models.entries import Shape, TableEntry
+from megarl.models.entries import Constant, Shape, TableEntry
 
 _Base = TypeVar("_Base")
 
@@ -41,11 +41,20 @@ class Block(ABC):
     """A part of a layer, with the norm before it. Each subclass is a frozen dataclass of its shapes."""
 
     mixes_tokens: ClassVar[bool] = True  # true for attention and recurrent blocks, false for MLPs
+    follows_mlp: ClassVar[bool] = False  # a third block, which has norms of its own
+    works_with_te: ClassVar[bool] = True  # in a model of Transformer Engine's layers
     sglang_derives_weights: ClassVar[bool] = False  # SGLang computes further weights from the loaded ones
 
     @abstractmethod
     def entries(self, layer: int) -> Iterator[TableEntry]:
         """The block's rows of the parameter table."""
+
+    def input_entries(self) -> Iterator[TableEntry]:
+        """Rows for parameters beside the embedding, which all layers with this block share."""
+        return iter(())
+
+    def constants(self, layer: int) -> Iterator[Constant]:
+        return iter(())
 
     @abstractmethod
     def tp_problem(self, tp: int) -> str | None:
@@ -87,6 +96,8 @@ class SoftmaxAttention(Block):
     heads: int
     rope: Rope | None
     window: int | None  # the sliding window, which counts the token itself
+    sinks: bool = False  # each head has a learnt score that joins its softmax
+    keys_from: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
 
     @abstractmethod
     def shape(self, tp: int) -> tuple[int, int, int]:
@@ -104,7 +115,7 @@ class SoftmaxAttention(Block):
     def cached_per_token(self, tp: int) -> int:
         """How many numbers a token adds to the KV cache of one SGLang rank."""
         _, kv_heads, head_dim = self.shape(tp)
-        return 2 * kv_heads * head_dim
+        return 2 * kv_heads * head_dim  # it also reserves them for a layer that reads another's
 
 
 class RecurrentBlock(Block):

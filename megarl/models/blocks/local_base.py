@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from megarl.batching.recurrence import ScanRule
 from megarl.compat.cpu_norm import centred_rms_norm, rms_norm
 from megarl.kernels.cpu import CpuKernels
-from megarl.kernels.products import Product
+from megarl.kernels.products import Product, lay_end_to_end
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.base import Block, SoftmaxAttention, implementation
 
@@ -38,7 +38,9 @@ class RecurrentInputs:
 class Attend(Protocol):
     """The cache, as the blocks of one forward pass see it."""
 
-    def __call__(self, layer: int, query: Tensor, key_value: Tensor, window: int | None) -> Tensor:
+    def __call__(
+        self, layer: int, query: Tensor, key_value: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         """Attends `query` [tokens, heads, head_dim], caching `key_value` [tokens, 2 * kv heads, ...]."""
 
     def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
@@ -54,7 +56,9 @@ class ForwardPass:
 
     positions: Tensor  # as `Rope.cos_sin` takes them
     attend: Attend
+    per_layer_inputs: Tensor | None = None  # [tokens, layers, width]
     rotations: dict[tuple[int, ...], Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    key_values: dict[int, Tensor] = field(default_factory=dict)  # of the layers that lend theirs
 
 
 class LocalBlock:
@@ -77,8 +81,10 @@ class LocalBlock:
         self._normalise_rows = kernels.rms_norm if kernels and not model.centred_norms else self._normalise
         self._norm = layer.get_submodule(getattr(block, "norm", self.norm)).weight
         self._output_norm = None
-        if model.layers[number].output_norms:
+        if model.layers[number].output_norms and not block.follows_mlp:
             self._output_norm = layer.get_submodule(self.output_norm).weight
+        is_scaled = model.layers[number].scaled and self.ends_layer is not None
+        self._scale = layer.layer_scalar.to(self._norm.dtype) if is_scaled else None
 
     @staticmethod
     def type_for(block: Block) -> type["LocalBlock"]:
@@ -93,18 +99,35 @@ class LocalBlock:
         }
         return {name: present for name, group in groups.items() if (present := list(filter(None, group)))}
 
+    @classmethod
+    def lay_out(cls, block: Any, layer: Any) -> None:
+        """Rearranges the layer's parameters, once and before they have values."""
+        for linears in cls.find_linears(block, layer).values():
+            lay_end_to_end(linears)
+
     def add_to(self, hidden: Tensor, shared: ForwardPass) -> None:
         """Adds the block's output to the residual stream `hidden` [tokens, hidden], in place."""
-        output = self._compute(self._normalise_rows(hidden, self._norm, self._eps), shared)
+        output = self._output(hidden, shared)
         if self._output_norm is not None:
             output = self._normalise_rows(output, self._output_norm, self._eps)
         hidden += output
+        if self._scale is not None:
+            hidden *= self._scale
+
+    def _output(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
+        """A block with a single norm before it defines `_compute`, and any other overrides this."""
+        return self._compute(self._normalise_rows(hidden, self._norm, self._eps), shared)
 
     def _compute(self, normed: Tensor, shared: ForwardPass) -> Tensor:
         raise NotImplementedError
 
     def _attend(self, fused: Tensor, shared: ForwardPass) -> Tensor:
         """`fused` is [tokens, heads + 2 * kv heads, head_dim], before rope."""
+        query, key_value = self._rotated(fused, shared)
+        return shared.attend(self._number, query, key_value, self._block.window, None)
+
+    def _rotated(self, fused: Tensor, shared: ForwardPass) -> tuple[Tensor, Tensor]:
+        """The scaled queries, and the keys with the values."""
         block = self._block
         if block.rope:
             key = id(block.rope), block.heads, fused.shape[1]
@@ -112,7 +135,7 @@ class LocalBlock:
                 shared.rotations[key] = _rotation(block, shared.positions, self._kernels)
             fused = shared.rotations[key](fused)
         query, key_value = fused.split_with_sizes([block.heads, fused.shape[1] - block.heads], 1)
-        return shared.attend(self._number, block.scaled(query), key_value, block.window)
+        return block.scaled(query), key_value
 
 
 def _rotation(

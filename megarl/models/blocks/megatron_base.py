@@ -1,11 +1,12 @@
 """The parts that the blocks' Megatron modules share, and the interface by which a block builds them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -13,6 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
+from megarl.batching.attention import AttentionFunction
 from megarl.batching.prefix_trees import PrefixTrees
 from megarl.batching.recurrence import Recurrence
 from megarl.compat.cpu_norm import centred_rms_norm, rms_norm
@@ -21,6 +23,7 @@ from megarl.kernels.selfcheck import FusionCheck
 from megarl.models.blocks.base import Block, SoftmaxAttention, implementation
 from megarl.models.blocks.rope import Rope
 from megarl.models.features import PlacedFeatures
+from megarl.models.side_inputs import SideInputs
 
 _Block = TypeVar("_Block", bound=Block)
 
@@ -42,7 +45,7 @@ class MegatronBlock(Generic[_Block]):
 
     def submodules(self) -> dict[str, Any]:
         """Fields of Megatron's `TransformerLayerSubmodules`."""
-        raise NotImplementedError
+        return {}
 
     def settings(self) -> dict[str, Any]:
         """The fields of Megatron's `TransformerConfig` that those modules read."""
@@ -84,12 +87,13 @@ class PackedTrees(PackedSeqParams):
     """A micro-batch's prefix trees, as Megatron passes them to every layer, also in recomputation."""
 
     trees: PrefixTrees
-    attentions: Mapping[int | None, Callable[[Tensor, Tensor, Tensor], Tensor]]  # by window
+    attentions: Mapping[int | None, AttentionFunction]  # by window
     rotations: Mapping[Rope, tuple[Tensor, Tensor]]  # cosines and sines
     ops: ModuleType  # `triton_ops` or `torch_ops`
     recurrences: Mapping[int, Recurrence]  # by the convolution's kernel size
     routes: ForcedRoutes | None  # None if the routers choose for themselves
     features: PlacedFeatures | None  # None without images
+    side_inputs: SideInputs = field(default_factory=SideInputs)
 
     def rotate(self, states: Tensor, rope: Rope | None) -> Tensor:
         """Applies rope by each token's depth in its prefix tree, which Megatron's own rope cannot do."""
@@ -102,11 +106,23 @@ class PackedTrees(PackedSeqParams):
 
     def attend(self, block: SoftmaxAttention, query: Tensor, key: Tensor, value: Tensor, cp: Any) -> Tensor:
         """Applies rope and attends within the trees. Inputs are [tokens / cp, heads, size]."""
-        query, key = block.scaled(self.rotate(query, block.rope)), self.rotate(key, block.rope)
+        return self.attend_to(block, query, *self.keys_and_values(block, key, value, cp), sinks=None)
+
+    def keys_and_values(
+        self, block: SoftmaxAttention, key: Tensor, value: Tensor, cp: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The rotated keys and the values of all CP ranks."""
+        key = self.rotate(key, block.rope)
         if cp.size() > 1:
             key_value = torch.stack([key, value], 1)
             key, value = tensor_parallel.gather_from_sequence_parallel_region(key_value, group=cp).unbind(1)
-        return self.attentions[block.window](query, key, value)
+        return key, value
+
+    def attend_to(
+        self, block: SoftmaxAttention, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        """Rotates the queries, and attends to the result of `keys_and_values`."""
+        return self.attentions[block.window](block.scaled(self.rotate(query, block.rope)), key, value, sinks)
 
 
 class Rotate(torch.autograd.Function):
@@ -136,6 +152,24 @@ class RMSNorm(torch.nn.RMSNorm):
         return (centred_rms_norm if self._centred else rms_norm)(states, self.weight, self.eps)
 
 
+class ReplicatedLinear(torch.nn.Module):
+    """A linear layer that each TP rank applies to its own tokens. It returns no bias, in Megatron's way."""
+
+    def __init__(self, inputs: int, outputs: int, config: TransformerConfig) -> None:
+        super().__init__()
+        self.weight = replicated_parameter(config, outputs, inputs)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        return F.linear(hidden, self.weight), None
+
+
+def replicated_parameter(config: TransformerConfig, *shape: int) -> Any:
+    """A new parameter that is whole on every TP rank."""
+    parameter: Any = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
+    parameter.sequence_parallel = config.sequence_parallel  # Megatron then sums its gradient
+    return parameter
+
+
 def summing_gradient(values: Tensor, group: Any = None) -> Tensor:
     """Returns `values` unchanged, and sums their gradient over `group`, by default the TP group."""
     copied = tensor_parallel.copy_to_tensor_model_parallel_region(values, group=group)
@@ -150,6 +184,8 @@ class Mixer(torch.nn.Module):
     Megatron's gated and latent attention differ between versions, and its delta net supports neither packed
     sequences nor CP.
     """
+
+    _has_output_bias = False  # `_build` may set it
 
     def __init__(
         self,
@@ -169,7 +205,7 @@ class Mixer(torch.nn.Module):
             config.hidden_size,
             config=config,
             init_method=config.init_method,
-            bias=False,
+            bias=self._has_output_bias,
             input_is_parallel=True,
             skip_bias_add=True,
         )
@@ -179,7 +215,9 @@ class Mixer(torch.nn.Module):
         spec = ModuleSpec(cls, params={"block": block, "fusions": fusions})
         return {"input_layernorm": RMSNorm, "self_attention": spec}
 
-    def forward(self, hidden: Tensor, packed_seq_params: PackedTrees, **others: None) -> tuple[Tensor, None]:
+    def forward(
+        self, hidden: Tensor, packed_seq_params: PackedTrees, **others: None
+    ) -> tuple[Tensor, Tensor | None]:
         """`hidden` is [tokens, 1, hidden], under sequence parallelism this rank's tokens only."""
         assert all(value is None for value in others.values()), f"a mixer would ignore one of {list(others)}"
         mixed = self._mix(hidden, packed_seq_params)
@@ -193,17 +231,16 @@ class Mixer(torch.nn.Module):
         """Returns the output projection's input, [tokens, this rank's heads, head size]."""
         raise NotImplementedError
 
-    def _column_parallel(self, inputs: int, outputs: int) -> torch.nn.Module:
+    def _column_parallel(self, inputs: int, outputs: int, bias: bool = False) -> torch.nn.Module:
         config = self.config
         return tensor_parallel.ColumnParallelLinear(
-            inputs, outputs, config=config, init_method=config.init_method, bias=False
+            inputs, outputs, config=config, init_method=config.init_method, bias=bias
         )
 
     def _parameter(self, *shape: int, split: bool) -> Any:
         """A new parameter: this TP rank's rows if `split`, and otherwise replicated."""
-        parameter: Any = torch.nn.Parameter(torch.empty(shape, dtype=self.config.params_dtype))
-        if split:
-            tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, 0, 1)
-        else:
-            parameter.sequence_parallel = self.config.sequence_parallel  # Megatron then sums its gradient
+        if not split:
+            return replicated_parameter(self.config, *shape)
+        parameter = torch.nn.Parameter(torch.empty(shape, dtype=self.config.params_dtype))
+        tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, 0, 1)
         return parameter

@@ -12,7 +12,7 @@ from megarl.errors import UserError
 from megarl.models.fields import Fields, not_implemented
 
 # The other rope types change their frequencies with the sequence length.
-_TYPES = ("default", "linear", "llama3", "yarn")
+_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,10 @@ class Rope:
             )
         if parameters["rope_type"] not in _TYPES:
             raise not_implemented(rope_type=parameters["rope_type"])
-        factor = parameters.get("partial_rotary_factor", 1)
+        # Proportional rope spans the whole head, and gives its other dimensions a frequency of 0.
+        factor = (
+            1 if parameters["rope_type"] == "proportional" else parameters.get("partial_rotary_factor", 1)
+        )
         dimensions = int(head_dim * factor)
         if factor != 1 and not (partial and 0 < dimensions < head_dim and dimensions % 2 == 0):
             raise not_implemented(partial_rotary_factor=factor)

@@ -12,10 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from megarl.errors import UserError
+from megarl.models import mxfp4
 from megarl.models.architecture import Architecture
 from megarl.models.fields import Fields
 from megarl.models.fp8 import block_size
 from megarl.models.int4 import group_size
+
+_SPARSE_ATTENTION = ("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen4_exp", "qwen4_exp_text")
 
 
 def model_types() -> list[str]:
@@ -33,6 +36,8 @@ def read_architecture(raw: Mapping[str, Any]) -> Architecture:
 def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
     """The `config.json` of the text model alone, unquantised and under transformers' own class."""
     model_type, families = raw.get("model_type"), _families()
+    if model_type in _SPARSE_ATTENTION:
+        raise UserError(f"model_type {model_type!r} has sparse attention, which megarl does not implement")
     if not isinstance(model_type, str) or model_type not in families:
         raise UserError(f"model_type {model_type!r} is not supported; these are: {', '.join(model_types())}")
     family, classes = families[model_type], raw.get("architectures")
@@ -50,7 +55,7 @@ def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
         text = {**raw["text_config"], **outer}
         text = family.unwrap(text) if hasattr(family, "unwrap") else text
     text.pop("auto_map", None)
-    if block_size(raw) or group_size(raw):
+    if block_size(raw) or group_size(raw) or mxfp4.is_used(raw):
         del text["quantization_config"]
     return text | {"model_type": family.__name__.rpartition(".")[2], "architectures": [family.ARCHITECTURE]}
 

@@ -1,7 +1,7 @@
 """Stands in for SGLang 1.0.1's compiled kernels on a CPU that they are not built for.
 
-SGLang imports them whatever the device, but with its `torch_native` back end it calls only the few
-that are written here in torch. This package's parent folder is put on the server's `PYTHONPATH`.
+SGLang imports them whatever the device, but without AMX it calls only the few that are written here in
+torch. This package's parent folder is put on the server's `PYTHONPATH`.
 """
 
 from collections.abc import Callable
@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import block_fp8, gated_attention, mamba, sampling
+from . import block_fp8, gated_attention, gemma4, mamba, paged_attention, sampling
 
 # What SGLang looks up as `torch.ops.sgl_kernel.<name>`. Never add `convert_weight_packed`: SGLang takes
 # it as the sign that all of its AMX kernels exist.
 _OPERATORS: dict[str, Callable[..., object]] = {
+    "decode_attention_cpu": paged_attention.decode,
+    "extend_attention_cpu": paged_attention.extend,
     "fp8_scaled_mm_cpu": block_fp8.linear,
     "fused_experts_cpu": block_fp8.experts,
     "fused_gdn_gating_cpu": mamba.gates,
@@ -22,6 +24,11 @@ _OPERATORS: dict[str, Callable[..., object]] = {
     "fused_qkvzba_split_reshape_cat_contiguous_cpu": mamba.split_projections,
     "fused_sigmoid_gating_delta_rule_update_cpu": mamba.delta_rule_step,
     "fused_sigmoid_mul_cpu": gated_attention.apply_gate,
+    "gemma4_fused_routing_cpu": gemma4.route,
+    "gemma_dual_rmsnorm_residual_scalar_cpu": gemma4.end_layer_with_experts,
+    "gemma_qkv_rmsnorm_cpu": gemma4.normalize_heads,
+    "gemma_rmsnorm_residual_scalar_cpu": gemma4.end_layer,
+    "gemma_routing_post_topk_cpu": gemma4.weigh,
 }
 for _name, _function in _OPERATORS.items():
     setattr(torch.ops.sgl_kernel, _name, _function)

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": lambda gate_up: F.silu(gate_up.chunk(2, -1)[0]) * gate_up.chunk(2, -1)[1],
+    "gelu_tanh": lambda both: F.gelu(both.chunk(2, -1)[0], approximate="tanh") * both.chunk(2, -1)[1],
     "relu2": lambda up: F.relu(up).square(),
 }
 
@@ -44,7 +45,7 @@ def experts(
         pairs = (gate_up, gate_up_scales), (down, down_scales)
         return [_dequantize(fp8[expert], scales[expert], block).to(inputs.dtype) for fp8, scales in pairs]
 
-    return sum_over_experts(inputs, matrices, weights, chosen, settings[-1])
+    return sum_over_experts(inputs, matrices, weights, chosen, ACTIVATIONS[settings[-1]])
 
 
 def sum_over_experts(
@@ -52,14 +53,18 @@ def sum_over_experts(
     matrices: Callable[[int], Sequence[Tensor]],
     weights: Tensor,
     chosen: Tensor,
-    activation: str,
+    activate: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """The weighted sum of each token's `chosen` experts. Under EP, -1 marks another rank's expert."""
+    """The weighted sum of each token's `chosen` experts. Under EP, -1 marks another rank's expert.
+
+    `matrices` gives an expert's two weights, and then any biases.
+    """
     total = torch.zeros_like(inputs, dtype=torch.float32)
     for expert in chosen[chosen >= 0].unique().tolist():
-        (tokens, slots), (gate_up, down) = torch.where(chosen == expert), matrices(expert)
-        activated = _ACTIVATIONS[activation](F.linear(inputs[tokens], gate_up))
-        total.index_add_(0, tokens, F.linear(activated, down) * weights[tokens, slots, None].float())
+        (tokens, slots), (gate_up, down, *biases) = torch.where(chosen == expert), matrices(expert)
+        first, second = [bias.to(inputs.dtype) for bias in biases] or (None, None)
+        activated = activate(F.linear(inputs[tokens], gate_up, first))
+        total.index_add_(0, tokens, F.linear(activated, down, second) * weights[tokens, slots, None].float())
     return total.to(inputs.dtype)
 
 

@@ -29,6 +29,12 @@ class Attention(SoftmaxAttention):
     window: int | None = None
     gated: bool = False  # each head's query is followed by a sigmoid gate for its output
     qk_norm_over_heads: bool = False  # a token's queries are normalised together, and so are its keys
+    output_bias: bool = False
+    sinks: bool = False
+    value_norm: bool = False  # each head's values are normalised, without a weight
+    keys_as_values: bool = False  # the key projection gives the values too
+    keys_from: int | None = None
+    lends_keys: bool = False  # later layers read its keys and values
     module: str = "self_attn"  # the checkpoint's names in the layer
     norm: str = "input_layernorm"
 
@@ -47,9 +53,21 @@ class Attention(SoftmaxAttention):
         return self.heads * (2 if self.gated else 1)
 
     @property
+    def kv_projections(self) -> tuple[str, ...]:
+        if self.keys_from is not None:
+            return ()
+        return ("k_proj",) if self.keys_as_values else ("k_proj", "v_proj")
+
+    @property
+    def fused_heads(self) -> int:
+        """The heads in the fused projection of queries, keys and values."""
+        return self.query_heads + len(self.kv_projections) * self.kv_heads
+
+    @property
     def is_stock(self) -> bool:
         """Whether Megatron's own self-attention can compute the block."""
-        return not (self.gated or self.qk_norm_over_heads)
+        has_more = self.gated or self.qk_norm_over_heads or self.output_bias or self.sinks or self.value_norm
+        return not (has_more or self.lends_keys) and len(self.kv_projections) == 2
 
     def shape(self, tp: int) -> tuple[int, int, int]:
         return self.heads // tp, max(1, self.kv_heads // tp), self.head_dim
@@ -65,7 +83,7 @@ class Attention(SoftmaxAttention):
         yield single_tensor(f"{self.norm}.weight", (hidden,), Split.NONE, norm, layer, te)
         for kind in ("weight", "bias") if self.qkv_bias else ("weight",):
             inputs = (hidden,) if kind == "weight" else ()
-            rows = {"q_proj": self.query_heads * self.head_dim, "k_proj": keys, "v_proj": keys}
+            rows = {"q_proj": self.query_heads * self.head_dim} | dict.fromkeys(self.kv_projections, keys)
             yield TableEntry(
                 tensors={f"{module}.{name}.{kind}": (count, *inputs) for name, count in rows.items()},
                 split=Split.QKV,
@@ -73,8 +91,9 @@ class Attention(SoftmaxAttention):
                 sglang=f"{module}.qkv_proj.{kind}",
                 layer=layer,
                 kv_heads=self.kv_heads,
+                head_dim=self.head_dim,
             )
-        for side, width in {"q": queries, "k": keys}.items():
+        for side, width in [("q", queries), ("k", keys)] if self.kv_projections else [("q", queries)]:
             stored, megatron = f"{self.module}.{side}_norm.weight", f"self_attention.{side}"
             if self.qk_norm:
                 yield single_tensor(
@@ -84,6 +103,13 @@ class Attention(SoftmaxAttention):
                 yield single_tensor(stored, (width,), Split.NONE, f"{megatron}_scale", layer)
         megatron = "self_attention.linear_proj.weight"
         yield single_tensor(f"{self.module}.o_proj.weight", (hidden, queries), Split.COLUMNS, megatron, layer)
+        if self.output_bias:
+            megatron = "self_attention.linear_proj.bias"
+            yield single_tensor(f"{self.module}.o_proj.bias", (hidden,), Split.NONE, megatron, layer)
+        if self.sinks:
+            yield single_tensor(
+                f"{self.module}.sinks", (self.heads,), Split.ROWS, "self_attention.sinks", layer
+            )
 
     def tp_problem(self, tp: int) -> str | None:
         if self.heads % tp:
@@ -95,7 +121,7 @@ class Attention(SoftmaxAttention):
     def training_problem(self, layout: Layout) -> str | None:
         if problem := super().training_problem(layout):
             return problem
-        if (self.query_heads + 2 * self.kv_heads) * self.head_dim % layout.tp:
+        if self.fused_heads * self.head_dim % layout.tp:
             return f"parallel.tp={layout.tp} does not divide the rows of the fused QKV projection"
         return None
 
@@ -106,7 +132,7 @@ class Attention(SoftmaxAttention):
 
     @property
     def products_per_token(self) -> int:
-        return (self.query_heads + self.heads + 2 * self.kv_heads) * self.head_dim * self.hidden
+        return (self.fused_heads + self.heads) * self.head_dim * self.hidden
 
     @property
     def products_per_pair(self) -> int:
@@ -120,6 +146,8 @@ class Attention(SoftmaxAttention):
         kept = (2 if size.is_fused else 3) * queries + 2 * keys * size.layout.cp * size.key_copies
         if self.qk_norm or self.qk_norm_over_heads:  # the keys' norm holds on to the whole fused projection
             kept += (1 + size.norm_copies) * (queries + keys)
+        if self.value_norm:
+            kept += size.norm_copies * keys
         if self.gated:  # the gate, its sigmoid and the product
             kept += 3 * queries
         return size.normed_input(self.hidden) + kept

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
@@ -42,6 +43,9 @@ class MegatronAttention(MegatronBlock[Attention]):
             "add_qkv_bias": self.block.qkv_bias,
             "qk_layernorm": self.block.qk_norm,
         }
+
+    def complete(self, layer: Any, number: int) -> None:
+        layer.self_attention.number = number
 
     @property
     def attends_with_te(self) -> bool:
@@ -108,15 +112,17 @@ class CoreAttention(torch.nn.Module):
 
 
 class OwnAttention(Mixer):
-    """Attention with a sigmoid gate on each head's output, or with QK norms that span the TP ranks."""
+    """Attention with the features that Megatron's lacks, such as gates, sinks and shared keys."""
 
     def _build(self, block: Attention) -> int:
-        assert not block.qkv_bias
-        self._block, eps = block, self.config.layernorm_epsilon
-        qkv_rows = (block.query_heads + 2 * block.kv_heads) * block.head_dim
-        self.linear_qkv = self._column_parallel(block.hidden, qkv_rows)
+        self._block, eps, self._has_output_bias = block, self.config.layernorm_epsilon, block.output_bias
+        self.linear_qkv = self._column_parallel(
+            block.hidden, block.fused_heads * block.head_dim, block.qkv_bias
+        )
+        self.sinks = self._parameter(block.heads // self._tp.size(), split=True) if block.sinks else None
         if block.qk_norm:  # Megatron knows by these names that their gradients must be summed over TP
             self.q_layernorm = RMSNorm(self.config, block.head_dim, eps)
+        if block.qk_norm and block.kv_projections:
             self.k_layernorm = RMSNorm(self.config, block.head_dim, eps)
         if block.qk_norm_over_heads:
             self.q_scale = self._parameter(block.heads * block.head_dim, split=False)
@@ -124,23 +130,39 @@ class OwnAttention(Mixer):
         return block.heads * block.head_dim
 
     def _mix(self, hidden: Tensor, pack: PackedTrees) -> Tensor:
+        block, gate, (query, *projected) = self._block, None, self._project(hidden)
+        if block.gated:
+            query, gate = query.unflatten(1, (-1, 2)).unbind(2)
+        if block.qk_norm:
+            query = self.q_layernorm(query)
+        if projected:
+            key, value = projected[0], projected[-1]
+            if block.qk_norm:
+                key = self.k_layernorm(key)
+            if block.qk_norm_over_heads:
+                query, key = self._normalise_over_heads(query, key)
+            if block.value_norm:
+                value = F.rms_norm(value, (block.head_dim,), eps=self.config.layernorm_epsilon)
+            key, value = pack.keys_and_values(block, key, value, self._cp)
+        else:
+            query, key, value = pack.side_inputs.borrow(query, ("keys", block.keys_from))
+        attended = pack.attend_to(block, query, key, value, self.sinks)
+        if block.lends_keys:
+            attended = pack.side_inputs.lend(attended, {("keys", self.number): (key, value)})
+        return attended if gate is None else attended * gate.sigmoid()
+
+    def _project(self, hidden: Tensor) -> list[Tensor]:
+        """This rank's queries and the results of the `kv_projections`, each [tokens, heads, head_dim]."""
         block, fused = self._block, self.linear_qkv(hidden)[0].squeeze(1)
+        if not block.kv_projections:
+            return [fused.unflatten(1, (-1, block.head_dim))]
         kv_ranks, rank = max(1, self._tp.size() // block.kv_heads), self._tp.rank()
         if kv_ranks > 1:  # each of these ranks holds a part of one KV head's rows
             fused = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(fused)
             fused = fused.chunk(block.kv_heads, 1)[rank // kv_ranks]
-        per_group = block.query_heads // block.kv_heads
-        groups = fused.unflatten(1, (-1, per_group + 2, block.head_dim))
-        query, key, value = groups.split([per_group, 1, 1], 2)
-        query, key, gate = query.chunk(kv_ranks, 2)[rank % kv_ranks].flatten(1, 2), key.squeeze(2), None
-        if block.gated:
-            query, gate = query.unflatten(1, (-1, 2)).unbind(2)
-        if block.qk_norm:
-            query, key = self.q_layernorm(query), self.k_layernorm(key)
-        if block.qk_norm_over_heads:
-            query, key = self._normalise_over_heads(query, key)
-        attended = pack.attend(block, query, key, value.squeeze(2), self._cp)
-        return attended if gate is None else attended * gate.sigmoid()
+        sizes = [block.query_heads // block.kv_heads] + [1] * len(block.kv_projections)
+        query, *others = fused.unflatten(1, (-1, sum(sizes), block.head_dim)).split(sizes, 2)
+        return [each.flatten(1, 2) for each in (query.chunk(kv_ranks, 2)[rank % kv_ranks], *others)]
 
     def _normalise_over_heads(self, query: Tensor, key: Tensor) -> list[Tensor]:
         """Applies RMSNorm to each token's queries, and to its keys, across the heads of all TP ranks.

@@ -9,7 +9,7 @@ from megarl.distributed.layout import Layout
 from megarl.models.blocks.base import Block, PassSize
 from megarl.models.blocks.experts.routing import Routing
 from megarl.models.blocks.mlp import USUAL_NORM, Activation, norm_entry, projection_entries
-from megarl.models.entries import Split, TableEntry, single_tensor
+from megarl.models.entries import Constant, Split, TableEntry, single_tensor
 from megarl.models.fields import Fields
 
 
@@ -73,9 +73,14 @@ class Experts(Block):
     def norm(self) -> str:
         return self.names.norm
 
-    def bias_name(self, layer: int) -> str | None:
-        """The name of the router's untrained bias [experts], which stays in fp32 and has no table entry."""
-        return f"model.layers.{layer}.{self.names.block}.{self.names.bias}" if self.routing.sigmoid else None
+    def constants(self, layer: int) -> Iterator[Constant]:
+        """The sigmoid router's bias."""
+        if self.routing.sigmoid:
+            names = self.names
+            stored, held = (
+                f"model.layers.{layer}.{owner}.{names.bias}" for owner in (names.block, names.module)
+            )
+            yield Constant(stored, (self.count,), layer, "mlp.router.fixed_bias", held)
 
     def entries(self, layer: int) -> Iterator[TableEntry]:
         names = self.names
@@ -84,29 +89,7 @@ class Experts(Block):
         name, shape = f"{names.block}.gate.weight", (self.count, self.hidden)
         router = single_tensor(name, shape, Split.NONE, "mlp.router.weight", layer)
         yield replace(router, transformers=f"{module}.gate.weight")
-        for expert in range(self.count):
-            tensors = [f"{stored}.experts.{expert}.{part}.weight" for part in (names.gate, names.up) if part]
-            yield TableEntry(
-                tensors=dict.fromkeys(tensors, (self.width, self.inputs)),
-                split=Split.ROWS,
-                megatron="mlp.experts.gate_up",
-                sglang=f"{stored}.experts.w13_weight",
-                te="mlp.experts.linear_fc1.weight{}",
-                transformers=f"{module}.experts.{'gate_up' if names.gate else 'up'}_proj",
-                layer=layer,
-                expert=expert,
-            )
-        for expert in range(self.count):
-            yield TableEntry(
-                tensors={f"{stored}.experts.{expert}.{names.down}.weight": (self.inputs, self.width)},
-                split=Split.COLUMNS,
-                megatron="mlp.experts.down",
-                sglang=f"{stored}.experts.w2_weight",
-                te="mlp.experts.linear_fc2.weight{}",
-                transformers=f"{module}.experts.down_proj",
-                layer=layer,
-                expert=expert,
-            )
+        yield from self._expert_entries(layer, stored, module, stored)
         shapes = (self.latent, self.hidden), (self.hidden, self.latent)
         for number, (name, shape) in enumerate(
             zip(names.latent, shapes, strict=True) if self.latent else (), 1
@@ -121,6 +104,33 @@ class Experts(Block):
             if self.shared_gate:
                 gate = "mlp.shared_experts.gate_weight"
                 yield single_tensor(f"{shared}_gate.weight", (1, self.hidden), Split.NONE, gate, layer)
+
+    def _expert_entries(self, layer: int, stored: str, module: str, served: str) -> Iterator[TableEntry]:
+        """The last three name the owner of `experts` in the checkpoint, in transformers and in SGLang."""
+        names = self.names
+        for expert in range(self.count):
+            tensors = [f"{stored}.experts.{expert}.{part}.weight" for part in (names.gate, names.up) if part]
+            yield TableEntry(
+                tensors=dict.fromkeys(tensors, (self.width, self.inputs)),
+                split=Split.ROWS,
+                megatron="mlp.experts.gate_up",
+                sglang=f"{served}.experts.w13_weight",
+                te="mlp.experts.linear_fc1.weight{}",
+                transformers=f"{module}.experts.{'gate_up' if names.gate else 'up'}_proj",
+                layer=layer,
+                expert=expert,
+            )
+        for expert in range(self.count):
+            yield TableEntry(
+                tensors={f"{stored}.experts.{expert}.{names.down}.weight": (self.inputs, self.width)},
+                split=Split.COLUMNS,
+                megatron="mlp.experts.down",
+                sglang=f"{served}.experts.w2_weight",
+                te="mlp.experts.linear_fc2.weight{}",
+                transformers=f"{module}.experts.down_proj",
+                layer=layer,
+                expert=expert,
+            )
 
     def tp_problem(self, tp: int) -> str | None:
         width = self.shared_width

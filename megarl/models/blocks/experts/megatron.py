@@ -14,7 +14,13 @@ from megarl.distributed.layout import Layout
 from megarl.kernels.selfcheck import FusionCheck, compare_with_fp32
 from megarl.models.blocks.experts import Experts, stacked
 from megarl.models.blocks.experts.dispatchers import make_dispatcher
-from megarl.models.blocks.megatron_base import ForcedRoutes, MegatronBlock, stock_layer
+from megarl.models.blocks.megatron_base import (
+    ForcedRoutes,
+    MegatronBlock,
+    ReplicatedLinear,
+    replicated_parameter,
+    stock_layer,
+)
 from megarl.models.blocks.mlp.megatron import activation_settings
 from megarl.models.entries import Shape
 
@@ -22,12 +28,14 @@ from megarl.models.entries import Shape
 class MegatronExperts(MegatronBlock[Experts]):
     """Builds Megatron's MoE layer, with our `Router` in place of Megatron's."""
 
+    experts_type = stacked.StackedExperts  # without Transformer Engine
+
     def submodules(self) -> dict[str, Any]:
         stock = stock_layer(self.te, num_experts=self.block.count, moe_grouped_gemm=self.te).submodules
         if not self.te:
             spec = stock.mlp  # a partial in Megatron 0.21.0, and a ModuleSpec in 0.16.1
             parts = spec.keywords["submodules"] if isinstance(spec, partial) else spec.submodules
-            parts.experts = stacked.StackedExperts
+            parts.experts = self.experts_type
         return {"pre_mlp_layernorm": stock.pre_mlp_layernorm, "mlp": stock.mlp}
 
     def settings(self) -> dict[str, Any]:
@@ -48,7 +56,7 @@ class MegatronExperts(MegatronBlock[Experts]):
         }
 
     def complete(self, layer: Any, number: int) -> None:
-        layer.mlp.router = Router(self.block, number, layer.config)
+        layer.mlp.router = self._router(number, layer.config)
         if not self.te:
             layer.mlp.experts.build(self.block)
         if (latent := self.block.latent) and not self.te:  # Megatron builds these only with TE
@@ -58,6 +66,9 @@ class MegatronExperts(MegatronBlock[Experts]):
             layer.mlp.fc2_latent_proj = ReplicatedLinear(latent, self.block.hidden, layer.config)
         if "permutation" not in self.fusions:
             layer.mlp.token_dispatcher = make_dispatcher(layer.config, layer.pg_collection)
+
+    def _router(self, number: int, config: TransformerConfig) -> "Router":
+        return Router(self.block, number, config)
 
     def fusion_checks(self, layout: Layout, has_cuda_kernels: bool) -> dict[str, FusionCheck]:
         if self.te:  # Transformer Engine has its own grouped matmul, and a fused token permutation
@@ -72,18 +83,6 @@ class MegatronExperts(MegatronBlock[Experts]):
         }
 
 
-class ReplicatedLinear(torch.nn.Module):
-    """A linear layer that each TP rank applies to its own tokens. It returns no bias, in Megatron's way."""
-
-    def __init__(self, inputs: int, outputs: int, config: TransformerConfig) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
-        return F.linear(hidden, self.weight), None
-
-
 class Router(torch.nn.Module):
     """A MoE router that can follow an engine's choices of experts, and still gets a gradient.
 
@@ -92,8 +91,7 @@ class Router(torch.nn.Module):
 
     def __init__(self, block: Experts, layer: int, config: TransformerConfig) -> None:
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.empty(block.count, block.hidden, dtype=config.params_dtype))
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        self.weight = replicated_parameter(config, block.count, block.hidden)
         self.layer, self._routing = layer, block.routing
         self.fixed_bias: Tensor | None = None  # not a buffer, which would be cast with the weights
         self.forced: ForcedRoutes | None = None  # the routes for the next forward call only
@@ -103,7 +101,7 @@ class Router(torch.nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Returns each expert's weight, and whether it is chosen. Both are [tokens, experts]."""
         assert padding_mask is None and self._routing.sigmoid == (self.fixed_bias is not None)
-        logits = moe_utils.router_gating_linear(hidden, self.weight, None, torch.float32).flatten(0, -2)
+        logits = self._logits(hidden)
         chosen = self._routing.choose(logits, self.fixed_bias)
         if forced := self.forced:
             routes = forced.routes[self.layer].long().where(forced.uses[:, None] > 0, chosen)
@@ -111,8 +109,14 @@ class Router(torch.nn.Module):
             overridden = ((routes[:, :, None] != chosen[:, None]).all(2).sum(1) * forced.uses).sum()
             forced.counts.add_(torch.stack([overridden, forced.uses.sum() * routes.shape[1]]))
             chosen, self.forced = routes, None
-        weights = torch.zeros_like(logits).scatter(1, chosen, self._routing.weigh(logits, chosen))
+        weights = torch.zeros_like(logits).scatter(1, chosen, self._weigh(logits, chosen))
         return weights, torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return moe_utils.router_gating_linear(hidden, self.weight, None, torch.float32).flatten(0, -2)
+
+    def _weigh(self, logits: Tensor, chosen: Tensor) -> Tensor:
+        return self._routing.weigh(logits, chosen)
 
 
 def _check_grouped(

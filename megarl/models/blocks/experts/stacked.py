@@ -25,31 +25,31 @@ class StackedExperts(torch.nn.Module):
         self, experts: int, config: TransformerConfig, pg_collection: Any, name: str | None = None
     ) -> None:
         super().__init__()
-        self._config, self._count, self._etp = config, experts, pg_collection.expt_tp.size()
+        self._config, self._count, self._etp = config, experts, pg_collection.expt_tp
         self._fused_swiglu, self._grouped = config.bias_activation_fusion, config.moe_grouped_gemm
         # LoRA updates, by the weight's name. Each takes the matmul's input and output, and the counts.
         self.updates: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {}
 
     def build(self, block: Experts) -> None:
         """Allocates the experts' weights. Megatron calls the constructor, and does not pass the block."""
-        width, self._activation = block.width // self._etp, block.activation
+        width, self._activation = block.width // self._etp.size(), block.activation
         rows = (block.activation.matrices - 1) * width
-        self.gate_up = _stack((self._count, rows, block.inputs), 1, self._config)
-        self.down = _stack((self._count, block.inputs, width), 2, self._config)
+        self.gate_up = new_stack((self._count, rows, block.inputs), 1, self._config)
+        self.down = new_stack((self._count, block.inputs, width), 2, self._config)
 
     def forward(self, hidden: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """`hidden` [rows, hidden] is sorted by expert, as `weights` [rows] is. `counts` is on the host."""
-        multiply = grouped_product if self._grouped and len(hidden) else product_by_expert
         activate = fused_swiglu if self._fused_swiglu else partial(weighted, self._activation)
+        activated = activate(self._project(hidden, "gate_up", counts), weights[:, None])
+        return self._project(activated, "down", counts), None
 
-        def project(rows: Tensor, name: str) -> Tensor:
-            output = multiply(rows, getattr(self, name), counts)
-            return self.updates[name](rows, output, counts) if name in self.updates else output
+    def _project(self, rows: Tensor, name: str, counts: Tensor) -> Tensor:
+        multiply = grouped_product if self._grouped and len(rows) else product_by_expert
+        output = multiply(rows, getattr(self, name), counts)
+        return self.updates[name](rows, output, counts) if name in self.updates else output
 
-        return project(activate(project(hidden, "gate_up"), weights[:, None]), "down"), None
 
-
-def _stack(shape: tuple[int, int, int], split_axis: int, config: TransformerConfig) -> torch.nn.Parameter:
+def new_stack(shape: tuple[int, ...], split_axis: int, config: TransformerConfig) -> torch.nn.Parameter:
     weight: Any = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=local_device()))
     set_tensor_model_parallel_attributes(weight, True, split_axis, 1)
     weight.allreduce = config.expert_model_parallel_size == 1  # otherwise reduced over the expert DP group
