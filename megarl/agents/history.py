@@ -71,11 +71,11 @@ class History:
         self.last_tools = position.record.tools
         nodes = [position.node, node] if position.node.message.is_prefix else [node]
         self._followed.pop(nodes[0].parent or node, None)
-        as_sampled = Message.of("assistant", "".join(part.message.text for part in nodes))
+        as_sampled = Message.of("assistant", "".join(_as_text(part)["content"] for part in nodes))
         with_stop_string = parsed.with_text(parsed.text + (completion.stop_string or ""))
         for message in (as_sampled, *([with_stop_string] if completion.stop_string else []), parsed):
             self._delivered[_lookup_key(message)].append(_Delivered(message, nodes))
-        if self._chat.needs_parts:  # gpt-oss's template rejects a reply's raw text
+        if self._chat.needs_parts:
             nodes[0].message = nodes[0].message.with_text("")
             node.message = parsed
 

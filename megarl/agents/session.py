@@ -19,7 +19,7 @@ from megarl.agents.apis.fields import MAX_ITEMS, is_shallow
 from megarl.agents.history import History, HistoryPosition
 from megarl.agents.screening import RequestFilter
 from megarl.chat.message import Message, Text
-from megarl.chat.reasoning import CLOSE, after_thinking
+from megarl.chat.reasoning import after_thinking
 from megarl.chat.replies import read_reply
 from megarl.chat.template import Chat
 from megarl.data.order import Prompt
@@ -204,7 +204,10 @@ class Session:
     def _estimate_if_over(self, limit: int, request: ApiRequest, conversation: Sequence[Message]) -> int:
         """Estimates the tokens if a prefix already exceeds `limit`, else 0. Tokenising megabytes is slow."""
         # Reasoning is not counted, since the template may strip it.
-        texts = [message.text.rpartition(CLOSE)[2] for message in (*request.instructions, *conversation)]
+        texts = [
+            message.text.rpartition(self._chat.tags.close)[2]
+            for message in (*request.instructions, *conversation)
+        ]
         texts += map(json.dumps, request.tool_use.tools)
         characters, prefix_length = sum(map(len, texts)), _CHARACTERS_PER_TOKEN * limit
         if characters <= 2 * prefix_length:

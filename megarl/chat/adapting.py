@@ -90,10 +90,10 @@ def with_results_unwrapped(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_text_as_reasoning(message: Message) -> Message:
-    """Moves the text into the reasoning, as gpt-oss's template rejects text beside reasoning and a call."""
-    if not (message.calls and message.reasoning and message.text):
+    """Moves the text into the reasoning, for a template that has no place for text before a call."""
+    if not (message.calls and message.text):
         return message
-    return Message.of(message.role, "", f"{message.reasoning}\n{message.text}", message.calls)
+    return Message.of(message.role, "", f"{message.reasoning}\n{message.text}".lstrip("\n"), message.calls)
 
 
 def strictly_alternating(messages: Sequence[Message]) -> list[Message]:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from megarl.chat.calls import call_spans
-from megarl.chat.formats import harmony
+from megarl.chat.formats import gemma, harmony
 from megarl.chat.message import Json, Message, ToolCall
-from megarl.chat.reasoning import after_thinking, closes_reasoning, split_reasoning
+from megarl.chat.reasoning import THOUGHT_CHANNEL, after_thinking, closes_reasoning, split_reasoning, tags_in
 from megarl.samples import MessageDict
 
 
@@ -17,9 +17,14 @@ def read_reply(text: str, starts_in_reasoning: bool, tools: Sequence[Json]) -> M
     offered = {str(tool.get("function", tool).get("name")) for tool in tools}
     is_data = any(not span.is_marked for span in spans) and any(call.name not in offered for call in calls)
     if not calls or is_data or not all(span.calls for span in spans):
-        return Message.of("assistant", visible, reasoning)
-    before = harmony.FRAMING.sub("", visible[: spans[0].start])  # gpt-oss says it in a message of its own
+        return Message.of("assistant", harmony.unframed(visible), reasoning)
+    before = harmony.unframed(visible[: spans[0].start])  # gpt-oss says it in a message of its own
     return Message.of("assistant", before.strip(), reasoning, calls)
+
+
+def is_in_channels(text: str) -> bool:
+    """Whether a reply is in gpt-oss's or Gemma 4's own notation, which no chat template takes as content."""
+    return harmony.is_framed(text) or tags_in(text) is THOUGHT_CHANNEL or bool(gemma.OPENING.search(text))
 
 
 def find_calls(reply: str, tools: Sequence[Json] = ()) -> list[ToolCall | None]:

@@ -14,7 +14,8 @@ from megarl.chat import adapting, image_tokens
 from megarl.chat.adapting import CallForm
 from megarl.chat.exporting import messages_preamble, variables_preamble
 from megarl.chat.message import Json, Message, Text, ToolCall
-from megarl.chat.reasoning import CLOSE, OPEN, ends_inside_reasoning, has_tags
+from megarl.chat.reasoning import THOUGHT_CHANNEL, closes_reasoning, ends_inside_reasoning, has_tags, tags_in
+from megarl.chat.replies import read_reply
 from megarl.errors import UserError
 from megarl.images import Image, ImageLayout
 from megarl.samples import Integers
@@ -60,6 +61,7 @@ class Chat:
             tokenizer.chat_template = _read_template(str(template))
         self.is_raw = template == "none" or not tokenizer.chat_template
         self._source = "" if self.is_raw else str(tokenizer.chat_template)
+        self.tags = tags_in(self._source)  # around reasoning
         self._shows_tools = bool(re.search(r"\btools\b", self._source))
         self._wraps_results = "<tool_response>" in self._source
         self.has_response_template = bool(getattr(tokenizer, "response_template", None))
@@ -76,9 +78,10 @@ class Chat:
         self.markers, self._endings = self._find_markers()
         self._unsupported_roles = self._find_unsupported_roles()
         self._takes_results = _MARK in self._try([_USER, _CALL, Message.of("tool", _MARK)], CallForm())
-        # gpt-oss's template rejects a reply's raw text, and needs it parsed into reasoning, text and calls.
-        raw = _REPLY.with_text("<|channel|>analysis<|message|>")
-        self.needs_parts = bool(self._try([_USER, _REPLY, _USER])) and not self._try([_USER, raw, _USER])
+        raw = _REPLY.with_text("<|channel|>analysis<|message|>")  # which gpt-oss's template rejects
+        self._rejects_raw = bool(self._try([_USER, _REPLY, _USER])) and not self._try([_USER, raw, _USER])
+        # Whether the template needs a reply parsed into reasoning, text and calls.
+        self.needs_parts = self._rejects_raw or self._misplaces_inline_reasoning()
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
         """A `Chat` with these template variables added."""
@@ -103,14 +106,24 @@ class Chat:
             return text.rstrip() + prefix[len(prefix.rstrip()) :]  # many templates trim a message
         # Templates rewrite the reasoning in a message, so this one goes after the generation prompt.
         text = self._apply_leniently(messages[:-1], tools, add_generation_prompt=True)
-        is_opened = text.rstrip().endswith(OPEN) and prefix.lstrip().startswith(OPEN)
-        return text + (prefix.lstrip().removeprefix(OPEN).lstrip("\n") if is_opened else prefix)
+        is_opened = text.rstrip().endswith(self.tags.open) and prefix.lstrip().startswith(self.tags.open)
+        return text + (prefix.lstrip().removeprefix(self.tags.open).lstrip("\n") if is_opened else prefix)
 
     def render_whole(self, messages: Sequence[Message], tools: Sequence[Json]) -> str:
         """Renders without a generation prompt. The last message's calls keep the template's own format."""
         messages, tools = self._adapted(messages, tools)
         apply = self._apply if messages[-1].calls else self._apply_leniently
         return apply(messages, tools, add_generation_prompt=False)
+
+    def in_parts(self, message: Message, tools: Sequence[Json] = ()) -> Message:
+        """Parses an assistant's raw text, if the template needs that. Without `tools`, calls stay text."""
+        is_raw = message.role == "assistant" and not (
+            message.is_prefix or message.reasoning or message.images
+        )
+        if not (self.needs_parts and is_raw):
+            return message
+        parsed = read_reply(message.text, closes_reasoning(message.text), () if message.calls else tools)
+        return replace(message, parts=(*parsed.parts, *message.calls))
 
     def can_prompt(self, messages: Sequence[Message], tools: Sequence[Json]) -> bool:
         """Whether the template renders a prompt for these messages, without forced alternation."""
@@ -149,7 +162,7 @@ class Chat:
 
     def opens_thinking(self, prompt: Integers, last_message: Message | None = None) -> bool:
         """Whether the reply starts inside reasoning, opened by the template or by an assistant prefix."""
-        if self.decode(prompt[-16:].tolist()).rstrip().endswith(OPEN):
+        if self.decode(prompt[-32:].tolist()).rstrip().endswith(self.tags.open):
             return True
         if last_message is None or last_message.role != "assistant":
             return False
@@ -158,10 +171,10 @@ class Chat:
     def call_opening(self, name: str | None) -> str:
         """The prefix that forces a tool call. It includes `name`, or without one ends before the name."""
         asked, text = self.render([_USER]), self.render([_USER, _CALL])
-        head = asked if text.startswith(asked) else asked.rpartition(OPEN)[0]
+        head = asked if text.startswith(asked) else asked.rpartition(self.tags.open)[0]
         opening, _, following = text.removeprefix(head).partition(_CALL_NAME)
-        if asked.rstrip().endswith(OPEN) and CLOSE not in opening:
-            opening = CLOSE + opening
+        if asked.rstrip().endswith(self.tags.open) and self.tags.close not in opening:
+            opening = self.tags.close + opening
         return opening if name is None else opening + name + re.split(r"(?<=\n)|[ {<]", following)[0]
 
     def is_rendered(self, text: str) -> bool:
@@ -220,10 +233,14 @@ class Chat:
         if tools and not self._shows_tools:
             messages, tools = adapting.with_tools_described(messages, tools), ()
         messages = adapting.with_prefixes_joined(messages)
+        if self.needs_parts:
+            messages = [self.in_parts(m) if has_tags(m.text) else m for m in messages]
         if self._wraps_results:
             messages = adapting.with_results_unwrapped(messages)
-        if self._call_form.name_in_id:
+        if self._call_form.name_in_id or self.tags is THOUGHT_CHANNEL:  # Gemma 4 names a result by its id
             messages = adapting.with_names_in_ids(messages)
+        if self.tags is THOUGHT_CHANNEL:  # it would put the text after the results, and end the turn there
+            messages = [*map(adapting.with_text_as_reasoning, messages[:-1]), *messages[-1:]]
         messages = [self._with_calls_adapted(m) if len(m.parts) > 1 else m for m in messages]
         return adapting.with_roles_as_user(messages, self._unsupported_roles, self._takes_results), tools
 
@@ -237,9 +254,11 @@ class Chat:
         if self._call_form.without_content and message.calls and message.text:
             # The template would drop the text, so the calls are rendered alone and appended to it.
             alone = self._apply([_USER, message.with_text("")], (), add_generation_prompt=False)
-            prompt = self._try([_USER]).partition(OPEN)[0]
+            prompt = self._try([_USER]).partition(self.tags.open)[0]
             return Message.of(message.role, message.text + self.without_ending(alone.removeprefix(prompt)))
-        return adapting.with_text_as_reasoning(message) if self.needs_parts else message
+        return (
+            adapting.with_text_as_reasoning(message) if self._rejects_raw and message.reasoning else message
+        )
 
     def _apply_leniently(self, messages: Sequence[Message], tools: Sequence[Json], **ending: bool) -> str:
         try:
@@ -278,6 +297,16 @@ class Chat:
         text = self._try([_USER, _REPLY, _USER], CallForm())
         return _USER.text in text and _REPLY.text in text
 
+    def _misplaces_inline_reasoning(self) -> bool:
+        """Qwen3.8's, Nemotron's, Kimi's and Gemma 4's templates look for reasoning only in its own field."""
+
+        def shows_as_reasoning(text: str, reasoning: str) -> bool:
+            reply = Message.of("assistant", text, reasoning, _CALL.calls)
+            rendered = self._try([_USER, reply, Message.of("tool", "result")], self._call_form)
+            return rendered.partition(_MARK)[0].rstrip().endswith(self.tags.open) and _MARK in rendered
+
+        return shows_as_reasoning("", _MARK) and not shows_as_reasoning(_MARK + self.tags.close, "")
+
     def _find_markers(self) -> tuple[list[str], tuple[str, ...]]:
         """The markers that the template puts around messages, and the tokens that may end a reply."""
         added = self._tokenizer.added_tokens_decoder.values()
@@ -285,7 +314,9 @@ class Chat:
         closing = answered.partition(_REPLY.text)[2].lstrip()
         endings = [token.content for token in added if token.special or closing.startswith(token.content)]
         markers = [token.content for token in added if token.content in answered and token.content.strip()]
-        markers = [text for text in markers if text not in (OPEN, CLOSE)]  # prompts may ask for these
+        markers = [
+            text for text in markers if text not in (self.tags.open, self.tags.close)
+        ]  # prompts may ask for these
         if len(after_user := asked.rpartition(_USER.text)[2].strip()) > 4:
             markers.append(after_user)
         return markers, tuple(text for text in endings if text.strip() and not _GRADED_TOKENS.search(text))

@@ -14,7 +14,6 @@ from textwrap import indent
 
 import numpy as np
 
-from megarl.chat.reasoning import CLOSE
 from megarl.chat.template import Chat
 from megarl.concurrency import run_to_end
 from megarl.config import Config
@@ -129,7 +128,7 @@ class _CannedPlayer:
             example = examples[request.episode // size]
             is_reasoning = chat.opens_thinking(request.prompt, next(reversed(example.messages), None))
             reply = replies(example)[request.episode % size]
-            return CLOSE + reply if is_reasoning else reply
+            return chat.tags.close + reply if is_reasoning else reply
 
         engine = CannedEngine(chat, min(self.inputs.source.stop_ids, default=0), reply_to)
         settings = replace(self.split.settings, group_size=size)

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from megarl.chat.dialects import Unreadable, read_messages
 from megarl.chat.message import as_dicts, with_images
-from megarl.chat.reasoning import CLOSE
+from megarl.chat.reasoning import THINK
 from megarl.config.data import DataConfig
 from megarl.data.choosing import KnownColumns, is_empty
 from megarl.data.files import COLUMNAR, format_of, read_rows
@@ -36,7 +36,7 @@ CACHE_FILES = (_CHECKSUM, _ROWS, _SUMMARY, _INLINE_IMAGES, _IMAGE_PATHS)
 _BATCH_BYTES = 4 << 20
 _MAX_KINDS = 64
 _UNFINISHED = re.compile(
-    rf"""(^|[:,(\[{{=]|[\s{{\[:]["']|<\w+>|{CLOSE}|```[a-z]+"""
+    rf"""(^|[:,(\[{{=]|[\s{{\[:]["']|<\w+>|{THINK.close}|```[a-z]+"""
     r"""|\b(is|are|the|a|that|so|to|of|step by step\.?))$""",
     re.IGNORECASE,
 )

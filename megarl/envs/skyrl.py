@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from megarl.chat.reasoning import OPEN, ends_inside_reasoning
+from megarl.chat.reasoning import THINK, after_thinking, ends_inside_reasoning
+from megarl.chat.replies import is_in_channels
 from megarl.envs.step import Step
 from megarl.errors import UserError
 from megarl.plugins import import_extra
@@ -52,8 +53,9 @@ class SkyRLEnv:
         return opening
 
     def step(self, reply: str) -> Step:
+        reply = after_thinking(reply) if is_in_channels(reply) else reply  # it knows only `<think>`
         is_cut_off = ends_inside_reasoning(reply)  # skyrl-gym would parse the reasoning as an answer
-        result = self._step(reply.rpartition(OPEN)[0] + OPEN if is_cut_off else reply)
+        result = self._step(reply.rpartition(THINK.open)[0] + THINK.open if is_cut_off else reply)
         return Step(result["observations"], result["reward"], result["done"])
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from megarl.chat.message import Message
+from megarl.chat.replies import read_reply
 from megarl.chat.template import Chat
 from megarl.columns import REWARDS, ROLLOUT_LOGPROBS, Columns, join_requests
 from megarl.engines.protocol import Completion
@@ -120,7 +121,11 @@ class EpisodeRecord:
     def add_reply(self, after: Node, completion: Completion) -> Node:
         reply = read_completion(self._chat, completion)
         self.turns.append(Turn(self.prompt(after), completion, reply))
-        return _add_child(after, Message.of("assistant", reply.text), self.turns[-1])
+        message, chat = Message.of("assistant", reply.text), self._chat
+        if chat.needs_parts and not after.message.is_prefix:
+            is_thinking = chat.opens_thinking(self.turns[-1].prompt)
+            message = read_reply(reply.text, is_thinking, self.tools if reply.finished else ())
+        return _add_child(after, message, self.turns[-1])
 
     def runs(self) -> Iterator[range]:
         """Ranges of turns that merge into one sample, because each prompt extends the turn before it."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from megarl.chat.message import as_dicts
-from megarl.chat.reasoning import OPEN, closes_reasoning
+from megarl.chat.reasoning import closes_reasoning
 from megarl.chat.replies import with_replies_parsed
 from megarl.chat.template import Chat
 from megarl.columns import check_columns
@@ -220,7 +220,7 @@ def _text_to_grade(chat: Chat, episode: Episode) -> str:
     turn, prefix = episode.turns[-1], episode.opening[-1] if len(episode.turns) == 1 else None
     text = turn.reply.text if turn.reply.stop_string else chat.without_ending(turn.reply.text)
     is_unfinished = not closes_reasoning(text) and chat.opens_thinking(turn.prompt, prefix)
-    return OPEN + text if is_unfinished else text
+    return chat.tags.open + text if is_unfinished else text
 
 
 def check_completion(prompt: Integers, completion: Completion) -> None:

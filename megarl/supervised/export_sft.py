@@ -7,7 +7,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from megarl.chat.reasoning import CLOSE, OPEN, closes_reasoning
+from megarl.chat.reasoning import THINK, closes_reasoning
+from megarl.chat.replies import is_in_channels, read_reply
 from megarl.errors import UserError
 from megarl.images import KEPT_IMAGES, image_parts, keep_file, with_image_parts
 from megarl.outcomes import Dropped
@@ -77,21 +78,24 @@ def _conversations(logged: Sequence[MessageDict]) -> Iterator[Row]:
         if not (new := [index for index in path if "turn" in logged[index] and index not in trained]):
             continue
         trained.update(new)
-        messages = []
+        messages, tools = [], logged[path[0]].get("tools")
         for index in path[: path.index(new[-1]) + 1]:
-            message = _with_opened_reasoning(logged[index])
+            message = _for_any_template(logged[index], tools or ())
             if message["role"] == "assistant" and index not in new:
                 message = message | {"weight": 0}
             messages.append({name: value for name, value in message.items() if name not in _LOGGING_ONLY})
-        tools = logged[path[0]].get("tools")
         yield {"messages": messages, **({"tools": tools} if tools else {})}
 
 
-def _with_opened_reasoning(message: MessageDict) -> MessageDict:
-    """Restores a `<think>` that the template opened, as the rows may train a model with another template."""
+def _for_any_template(message: MessageDict, tools: Sequence[Any]) -> MessageDict:
+    """Parses a sampled reply that is in channels, and else restores a `<think>` that the template opened."""
     text = message["content"]
-    is_unopened = "turn" in message and closes_reasoning(text) and OPEN not in text.partition(CLOSE)[0]
-    return message | {"content": f"{OPEN}\n{text}"} if is_unopened else message
+    if "turn" in message and is_in_channels(text):
+        return message | read_reply(text, closes_reasoning(text), tools).as_dict()
+    is_unopened = (
+        "turn" in message and closes_reasoning(text) and THINK.open not in text.partition(THINK.close)[0]
+    )
+    return message | {"content": f"{THINK.open}\n{text}"} if is_unopened else message
 
 
 def _paths(logged: Sequence[MessageDict]) -> Iterator[list[int]]:

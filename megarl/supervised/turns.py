@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from megarl.chat.message import Message
-from megarl.chat.reasoning import CLOSE, OPEN, between_tags
+from megarl.chat.reasoning import ReasoningTags, between_tags
 from megarl.chat.template import Chat
 from megarl.data.rows import Example
 from megarl.errors import UserError
@@ -62,7 +62,8 @@ class Conversations:
         return samples
 
     def _sequences(self, example: Example) -> list[_Sequence]:
-        chat, messages = self.chat.with_variables(example.template_variables), _prefixed(example.messages)
+        chat = self.chat.with_variables(example.template_variables)
+        messages = [chat.in_parts(message, example.tools) for message in _prefixed(example.messages)]
         sequences: list[_Sequence] = []
         for turn, index in enumerate(_trained_indices(chat, messages, example.tools)):
             if messages[index].images:
@@ -117,31 +118,37 @@ def _trained_indices(chat: Chat, messages: Sequence[Message], tools: Sequence[An
 
 def _reply_text(chat: Chat, context: str, messages: Sequence[Message], tools: Sequence[Any]) -> str:
     """The last message as rendered after `context`, with its reasoning even if the template strips it."""
-    message, is_thinking = messages[-1], context.rstrip().endswith(OPEN)
+    message, tags = messages[-1], chat.tags
+    is_thinking = context.rstrip().endswith(tags.open)
     if chat.is_raw:
         return chat.render([message])
-    text = _after(context, chat.render_whole(messages, tools))
+    text = _after(context, chat.render_whole(messages, tools), tags)
     if text is None:  # this message makes the template write the earlier ones differently
         question = Message.of("user", "?")
-        text = _after(chat.render([question], tools), chat.render_whole([question, message], tools))
+        text = _after(chat.render([question], tools), chat.render_whole([question, message], tools), tags)
     if text is None:
         raise UserError(
             "the chat template does not write the assistant's message after its generation prompt; "
             "does the message reason although thinking is switched off?"
         )
-    inline = message.text.rpartition(CLOSE)[0]
-    reasoning = inline.lstrip().removeprefix(OPEN).lstrip("\n") or message.reasoning
-    if is_thinking and text.startswith(CLOSE):  # DeepSeek-V3.1's template renders no reasoning
+    inline = message.text.rpartition(tags.close)[0]
+    reasoning = inline.lstrip().removeprefix(tags.open).lstrip("\n") or message.reasoning
+    if is_thinking and text.startswith(tags.close):  # DeepSeek-V3.1's template renders no reasoning
         return reasoning + text
-    if CLOSE in text or not (inline or is_thinking):
+    if tags.close in text or not (inline or is_thinking):
         return text
-    return (reasoning if is_thinking else inline) + CLOSE + text
+    return (reasoning if is_thinking else inline) + tags.close + text
 
 
-def _after(prompt: str, whole: str) -> str | None:
-    """The text of `whole` after `prompt`. DeepSeek-R1's prompt opens a `<think>` that its messages lack."""
-    if not whole.startswith(prompt) and prompt.rstrip().endswith(OPEN):
-        prompt = prompt.rpartition(OPEN)[0]
+def _after(prompt: str, whole: str, tags: ReasoningTags) -> str | None:
+    """The text of `whole` after `prompt`.
+
+    DeepSeek-R1's prompt opens a `<think>` that its messages lack, and Gemma 4's has an empty thought.
+    """
+    before, opened, thought = prompt.rpartition(tags.open)
+    is_empty = thought.strip() == tags.close and not whole.startswith(before + opened)
+    if not whole.startswith(prompt) and opened and (is_empty or not thought.strip()):
+        prompt = before
     return whole[len(prompt) :] if whole.startswith(prompt) else None
 
 

@@ -85,6 +85,7 @@ GEMMA_ROPES = dict(
     sliding_attention=dict(rope_type="default", rope_theta=50.0),
 )
 GEMMA4 = dict(
+    rms_norm_eps=1e-3,  # its norms after each block magnify the rounding of small outputs
     initializer_range=0.05,
     head_dim=8,
     global_head_dim=24,
