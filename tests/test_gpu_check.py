@@ -11,7 +11,7 @@ from tools.gpu_check.jobs import JOBS
 from tools.gpu_check.lab import Lab, Skipped
 
 COMMAND = [sys.executable, "-m", "tools.gpu_check"]
-SLOW = ("shared_tensor", "time_step", "image_steps", "nemotron", "minimax", *JOBS)
+SLOW = ("shared_tensor", "time_step", "image_steps", "nemotron", "minimax", "gpt_oss", "gemma4", *JOBS)
 NEED_GPUS = [name for name, case in JOBS.items() if case.needs_deepep]
 
 

@@ -25,7 +25,7 @@ _NO_LOGIT = tl.constexpr(NO_LOGIT)
 
 
 @triton.jit
-def _capped(logits: tl.tensor, cap: float) -> tl.tensor:
+def _capped(logits: tl.tensor, cap: tl.tensor) -> tl.tensor:
     if cap is not None:  # tanh by way of the sigmoid, as the interpreter has no libdevice
         logits = cap * (2 * tl.sigmoid(2 * logits / cap) - 1)
     return logits
@@ -39,7 +39,7 @@ def statistics_kernel(
     width: int,
     valid: int,
     scale: float,
-    cap: float,
+    cap: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -94,7 +94,7 @@ def gradient_kernel(
     width: int,
     valid: int,
     scale: float,
-    cap: float,
+    cap: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)

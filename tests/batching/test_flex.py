@@ -1,5 +1,7 @@
 """The CUDA path of prefix-tree attention, as far as a CPU can take it: all but the backward kernel."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.nn.attention.flex_attention import BlockMask
 
 from megarl.batching import flex
-from megarl.batching.attention import TreeAttention
+from megarl.batching.attention import TreeAttention, VarlenAttention
 from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.batching.selfcheck import check_attention
 from megarl.errors import failure_of
@@ -59,8 +61,8 @@ def test_with_a_window_the_blocks_and_the_rule_leave_exactly_the_nearest_ancesto
     assert torch.equal(sees, expected)
 
 
-@pytest.mark.parametrize("window", [None, 150])
-def test_one_compilation_serves_every_length_and_equals_attention_by_branch(monkeypatch, window):
+@pytest.mark.parametrize(("window", "sinks"), [(None, None), (150, None), (150, torch.linspace(-2, 5, 6))])
+def test_one_compilation_serves_every_length_and_equals_attention_by_branch(monkeypatch, window, sinks):
     torch.compiler.reset()
     counter, real = CompileCounter(), torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend=counter, **options))
@@ -70,7 +72,9 @@ def test_one_compilation_serves_every_length_and_equals_attention_by_branch(monk
         sequences = [np.r_[np.ones(shared, int), np.full(own, own)] for own in (7, 20)]
         trees, _ = build_prefix_trees(sequences, True, Partition(), CPU)
         states = [torch.randn(trees.size, heads, 16) for heads in (6, 3, 3)]
-        actual, expected = (kind(trees, window)(*states) for kind in (flex.FlexTreeAttention, TreeAttention))
+        actual, expected = (
+            kind(trees, window)(*states, sinks) for kind in (flex.FlexTreeAttention, TreeAttention)
+        )
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
     assert counter.frame_count == 1
 
@@ -78,7 +82,10 @@ def test_one_compilation_serves_every_length_and_equals_attention_by_branch(monk
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_start_up_check_passes_right_attention_and_names_what_is_wrong_with_another(dtype):
     def leaky(trees, window):
-        return lambda q, k, v: TreeAttention(trees)(q, k + 0.1 * (k - k.detach()), v)
+        return lambda q, k, v, sinks: TreeAttention(trees)(q, k + 0.1 * (k - k.detach()), v)
+
+    def sinkless(trees, window):
+        return lambda q, k, v, sinks: TreeAttention(trees)(q, k, v, sinks - 100)
 
     def broken(trees, window):
         raise NotImplementedError("no backward\nhere")
@@ -89,5 +96,24 @@ def test_the_start_up_check_passes_right_attention_and_names_what_is_wrong_with_
     assert problem(TreeAttention) is None and problem(TreeAttention, share=False, cp=3) is None
     assert problem(TreeAttention, windowed=True) is None
     assert "output is off" in problem(lambda trees, window: TreeAttention(trees), windowed=True)
+    for options in ({}, dict(share=False), dict(cp=2, windowed=True)):
+        assert problem(TreeAttention, with_sinks=True, **options) is None
+    assert "output is off" in problem(sinkless, with_sinks=True)
     assert "key gradient is off" in problem(leaky)
     assert problem(broken) == "NotImplementedError: no backward"
+
+
+@pytest.mark.parametrize(("head_dim", "with_sinks"), [(64, True), (512, False)])
+def test_cudas_kernels_for_sinks_and_wide_heads_keep_memory_that_is_linear_in_length(head_dim, with_sinks):
+    """On the meta device, which runs each CUDA operator's rule for shapes."""
+
+    def saved_bytes(length):
+        trees, _ = build_prefix_trees([np.ones(length, int)], False, Partition(), torch.device("meta"))
+        leaf = partial(torch.empty, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        states, saved = [leaf(length, heads, head_dim) for heads in (8, 2, 2)], []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+            output = VarlenAttention(trees)(*states, leaf(8) if with_sinks else None)
+        assert output.shape == states[0].shape
+        return sum(saved)
+
+    assert 9 < saved_bytes(40_960) / saved_bytes(4096) <= 10

@@ -24,6 +24,7 @@ DP2, TP2_PP2 = (2, {}), (4, dict(tp=2, pp=2))
             marks=pytest.mark.slow,
         ),
         pytest.param("qwen3_5", [(3, {}), (2, dict(tp=2))], marks=pytest.mark.slow),
+        pytest.param("gemma4_e", [TP2_PP2, (3, {})], marks=pytest.mark.slow),
         pytest.param("gemma3", [TP2_PP2, (3, {})], marks=pytest.mark.slow),
         *(
             pytest.param(kind, [(4, dict(pp=2, ep=2)), (3, {}), (2, dict(tp=2))], marks=pytest.mark.slow)
@@ -35,6 +36,8 @@ DP2, TP2_PP2 = (2, {}), (4, dict(tp=2, pp=2))
                 "qwen3_next",
                 "minimax_m2",
                 "nemotron_latent",
+                "gpt_oss",
+                "gemma4_moe",
             )
         ),
     ],

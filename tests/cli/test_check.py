@@ -11,6 +11,8 @@ REAL = sorted(
     [
         *(path for path in ROOT.glob("recipes/*/qwen*.yaml") if "screenshots" not in path.name),
         *ROOT.glob("recipes/*/glm*.yaml"),
+        *ROOT.glob("recipes/*/gpt_oss*.yaml"),
+        *ROOT.glob("recipes/*/gemma*.yaml"),
         *ROOT.glob("recipes/*/nemotron*.yaml"),
         *ROOT.glob("recipes/*/deepseek*.yaml"),
     ]
@@ -98,14 +100,29 @@ LARGEST = ("deepseek_v3", "qwen3_235b_a22b")  # whose weight syncs take seconds 
     ids=lambda path: f"{path.parent.name}/{path.stem}",
 )
 def test_the_recipes_for_real_hardware_pass(path, tmp_path, capsys):
-    (gpus,) = re.findall(r"for (\d+) GPUs? of 80 GiB\. Not yet run on GPUs", path.read_text())
+    ((gpus, memory),) = re.findall(r"for (\d+) GPUs? of (\d+) GiB\. Not yet run on GPUs", path.read_text())
     model = describe(yaml.safe_load(path.read_text())["model"]["path"], tmp_path / "model")
     assert (
-        main(["check", path.parent.name, str(path), f"model.path={model}", *maths(tmp_path), "--gpus", gpus])
+        main(
+            [
+                "check",
+                path.parent.name,
+                str(path),
+                f"model.path={model}",
+                *maths(tmp_path),
+                "--gpus",
+                gpus,
+                "--gpu-memory",
+                memory,
+            ]
+        )
         == 0
     )
     output = capsys.readouterr().out
-    assert "warning" not in output and "4.0 for CUDA and NCCL, and 4.0 for fragmentation" in output
+    assert (
+        "warning" not in output
+        and f"4.0 for CUDA and NCCL, and {int(memory) / 20} for fragmentation" in output
+    )
 
 
 @pytest.mark.parametrize(

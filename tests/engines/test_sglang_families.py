@@ -99,19 +99,20 @@ def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["qwen3_next", "minimax_m2", "nemotron_h", "nemotron_latent"])
+@pytest.mark.parametrize(
+    "kind", ["qwen3_next", "minimax_m2", "nemotron_h", "nemotron_latent", "gpt_oss", "gemma4_moe", "gemma4_e"]
+)
 def test_stock_sglang_loads_the_export_of_a_published_form(tmp_path, kind):
     """These are published with the fields of transformers 4, some of which SGLang reads and 5 omits."""
     model = tiny.make_model(tmp_path / "model", kind)
     config = json.loads((model / "config.json").read_text())
     config |= dict(Pretrained(str(model)).architecture.sglang.fields)
-    config |= (
-        {"rope_theta": config.pop("rope_parameters")["rope_theta"]} if "rope_parameters" in config else {}
-    )
+    if kind in ("qwen3_next", "minimax_m2"):
+        config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
     (model / "config.json").write_text(json.dumps(config))
     train_here(small_job(model, tmp_path, train__steps=1))
     ids, request = list(range(3, 40)), dict(sampling_params={"max_new_tokens": 0}, return_logprob=True)
-    with stock_server(tmp_path / "run/hf", tmp_path, kind != "minimax_m2") as (server, _):
+    with stock_server(tmp_path / "run/hf", tmp_path) as (server, _):
         reply = server.call("/generate", input_ids=ids, logprob_start_len=0, **request)
     served = torch.tensor([each[0] for each in reply["meta_info"]["input_token_logprobs"][1:]])
     row = {"input_ids": ids[:-1], "labels": ids[1:]}

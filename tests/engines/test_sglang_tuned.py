@@ -78,6 +78,10 @@ STALE = {"rollout.ranks": 2, "rollout.max_staleness": 1, "train.replay_routing":
         slow("minimax_m2", 2, EP | DP | {"train.replay_routing": True}),
         slow("nemotron_latent", 2, EP | {"train.replay_routing": True}),
         slow("nemotron_moe", 2, {"lora.rank": 4, "train.lr": 0.03}),
+        slow("gpt_oss", 2, EP | {"train.replay_routing": True}),
+        slow("gpt_oss", 2, {"lora.rank": 4, "train.lr": 0.03}),
+        slow("gemma4_moe", 2, EP | {"train.replay_routing": True}),
+        slow("gemma4_e", 2, {"lora.rank": 4, "train.lr": 0.03}),
         slow("minimax_m2", 4, {"rollout.tp": 4, "lora.rank": 4, "train.lr": 0.03}),
     ],
 )
@@ -165,6 +169,7 @@ def test_in_fp8_the_engine_holds_the_bytes_of_quantising_whole_tensors(tmp_path,
         ("qwen3_5_moe", EP, ["in_proj_a", "in_proj_b"]),
         ("qwen3_next", EP, ["in_proj_ba"]),
         ("minimax_m2", EP, []),
+        ("gemma4", {}, []),
         ("nemotron_moe", EP, ["in_proj"]),  # whose rows for the time steps fill no block
     ],
 )

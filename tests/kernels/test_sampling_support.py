@@ -39,7 +39,9 @@ def test_shards_that_hold_none_of_a_support_or_only_padding_add_nothing():
     exact = logits.double().requires_grad_()
     (exact_scores(exact) * SLOPES).sum().backward()
     parts = [part.clone() for part in logits.chunk(4, 1)]
-    shards = [SupportLogits(part, LABELS - 8 * n, ragged(), 8 * n, 1 / 0.7) for n, part in enumerate(parts)]
+    shards = [
+        SupportLogits(part, LABELS - 8 * n, ragged(), 8 * n, 1 / 0.7, None) for n, part in enumerate(parts)
+    ]
     softmax = merge_shards(torch.stack([shard.statistics() for shard in shards]))
     for shard, part in zip(shards, parts, strict=True):
         shard.gradient_(softmax, *SLOPES, out=part)
@@ -49,16 +51,18 @@ def test_shards_that_hold_none_of_a_support_or_only_padding_add_nothing():
 
 @pytest.mark.parametrize("chunk_bytes", [1, 2500, None])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-6)])
-def test_the_head_gives_the_same_in_chunks_of_any_size(dtype, tolerance, chunk_bytes):
+@pytest.mark.parametrize("cap", [None, 1.5])
+def test_the_head_gives_the_same_in_chunks_of_any_size(dtype, tolerance, chunk_bytes, cap):
     hidden, weight, d_weight = randn(5, 4).to(dtype), randn(32, 4).to(dtype), torch.zeros(32, 4)
     exact = [each.double().requires_grad_() for each in (hidden, weight)]
-    scores = exact_scores(exact[0] @ exact[1].T)
+    logits = exact[0] @ exact[1].T
+    scores = exact_scores(cap * (logits / cap).tanh() if cap else logits)
     (scores * SLOPES).sum().backward()
 
     def loss(tokens, logprobs, entropy):
         return (torch.stack([logprobs, entropy]) * SLOPES[:, tokens]).sum()
 
-    head = OutputHead(weight, 23, 0.7, chunk_bytes=chunk_bytes)
+    head = OutputHead(weight, 23, 0.7, chunk_bytes=chunk_bytes, cap=cap)
     torch.testing.assert_close(head.scores(hidden, LABELS, ragged()), scores.float())
     d_hidden = head.backpropagate(hidden, LABELS, loss, d_weight, ragged())
     for found, wanted in zip((d_hidden, d_weight), exact, strict=True):
@@ -68,5 +72,5 @@ def test_the_head_gives_the_same_in_chunks_of_any_size(dtype, tolerance, chunk_b
 def test_nothing_waits_for_a_value():
     """Tensors on the meta device have none to read."""
     logits = torch.empty(5, 32, device="meta")
-    shard = SupportLogits(logits[1:], LABELS[1:].to("meta"), ragged("meta")[1:], 0, 1.0)
+    shard = SupportLogits(logits[1:], LABELS[1:].to("meta"), ragged("meta")[1:], 0, 1.0, None)
     shard.gradient_(merge_shards(shard.statistics()[None]), *SLOPES[:, 1:].to("meta"), out=logits[1:])

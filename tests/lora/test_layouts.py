@@ -18,6 +18,7 @@ KL = {"algorithm.kl_coef": 0.1}, dict(kl=0.1)
 PPO = {"algorithm.estimator": "gae", "critic.lr": 0.003}, dict(estimator="gae")
 RECOMPUTED = {"train.recompute": True, "train.overlap_grad_reduce": True}, {}
 NEMOTRON = ["in_proj", "k_proj", "o_proj", "fc1_latent_proj", "shared_experts.up_proj"]
+GEMMA = ["q_proj", "k_proj", "v_proj", "down_proj", "per_layer_input_gate", "per_layer_projection"]
 UNGATED = ["experts.up_proj", "experts.down_proj"]
 # The model, PEFT's options, and our settings with the oracle's.
 SCENARIOS = {
@@ -25,6 +26,9 @@ SCENARIOS = {
     "some_targets": ("qwen2", dict(target_modules=["k_proj", "up_proj"], use_rslora=True), RECOMPUTED),
     "critic": ("qwen3", {}, PPO),
     "delta_net": ("qwen3_5", {}, RECOMPUTED),
+    "shared_keys": ("gemma4_e", dict(target_modules=GEMMA), RECOMPUTED),
+    "biased": ("gpt_oss", dict(target_parameters=EXPERTS), RECOMPUTED),
+    "beside_mlp": ("gemma4_moe", dict(target_parameters=["experts.gate_up_proj", "experts.down_proj"]), KL),
     "moe": ("qwen3_moe", {}, KL),
     "delta_net_moe": ("qwen3_5_moe", dict(target_parameters=EXPERTS), RECOMPUTED),
     "mamba_moe": ("nemotron_latent", dict(target_modules=NEMOTRON, target_parameters=UNGATED), RECOMPUTED),
@@ -32,7 +36,7 @@ SCENARIOS = {
     "norms_over_heads": ("minimax_m2", {}, ({}, {})),
     "latent": ("deepseek_v3", {}, ({}, {})),
 }
-DENSE, MOE = list(SCENARIOS)[:4], list(SCENARIOS)[4:]
+DENSE, MOE = list(SCENARIOS)[:5], list(SCENARIOS)[5:]
 JOBS = {
     "single": (1, {}, DENSE + MOE),
     "tp2_pp2": (4, dict(tp=2, pp=2), DENSE + MOE),

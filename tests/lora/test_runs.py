@@ -38,7 +38,15 @@ def lora_job(model, folder, **changes):
         *(pytest.param(kind, {}, marks=slow) for kind in ("qwen3_5_moe", "deepseek_v3", "gemma3")),
         *(
             pytest.param(kind, {}, marks=slow)
-            for kind in ("qwen3_next", "minimax_m2", "nemotron_h", "nemotron_latent")
+            for kind in (
+                "qwen3_next",
+                "minimax_m2",
+                "nemotron_h",
+                "nemotron_latent",
+                "gpt_oss",
+                "gemma4_moe",
+                "gemma4_e",
+            )
         ),
     ],
 )

@@ -64,7 +64,7 @@ FILES = {path.stem: path for path in [*CONFIGS.glob("*.json"), *CONFIGS.with_nam
 
 
 def published(name):
-    """The Qwen3.6 files are of copies in NVFP4, which differ from the originals only in that."""
+    """Some files are of copies in NVFP4, which differ from the originals only in that."""
     raw = json.loads(FILES[name].read_text())
     return {
         key: value for key, value in raw.items() if not ("NVFP4" in name and key == "quantization_config")
@@ -84,6 +84,7 @@ def test_published_models_of_all_the_newer_families_are_among_those_read():
         "DeepSeek-V3",
         "gemma-3-1b-it",
         *("Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4", "MiniMax-M2.5", "Kimi-K2.5"),
+        *("gpt-oss-20b", "gpt-oss-120b", "gemma-4-26B-A4B", "Gemma-4-31B-IT-NVFP4"),
         *("Nemotron-3-Nano-30B-A3B", "Nemotron-H-56B-Base-8K", "NVIDIA-Nemotron-3-Super-120B-A12B-FP8"),
     ):
         assert name in PUBLISHED
@@ -118,6 +119,13 @@ def test_a_published_model_has_the_parameters_of_transformers_text_model(name):
         ("qwen3_5", dict(model_type="qwen3_5", architectures=None), "text_config"),
         ("qwen3_5_moe", dict(mlp_only_layers=[1]), "mlp_only_layers"),
         ("qwen3_5_moe", dict(norm_topk_prob=False), "norm_topk_prob"),
+        ("gpt_oss", dict(hidden_act="gelu"), "hidden_act"),
+        ("gpt_oss", dict(model_type="glm_moe_dsa"), "has sparse attention"),
+        ("gemma4", dict(attention_bias=True), "attention_bias"),
+        ("gemma4", dict(use_bidirectional_attention="all"), "use_bidirectional_attention"),
+        ("gemma4", dict(per_layer_config={"1": {"intermediate_size": 8}}), "intermediate_size"),
+        ("gemma4_e", dict(vocab_size_per_layer_input=64), "vocab_size_per_layer_input"),
+        ("gemma4_e", dict(num_kv_shared_layers=7), "num_kv_shared_layers"),
         ("qwen3_next", dict(decoder_sparse_step=2), "decoder_sparse_step"),
         ("minimax_m2", dict(qk_norm_type="per_head"), "qk_norm_type"),
         ("minimax_m2", dict(shared_intermediate_size=8), "shared_intermediate_size"),

@@ -53,6 +53,30 @@ def test_the_export_of_a_vision_model_has_its_keys_its_untrained_tensors_and_the
     assert oracle.worst_error(oracle.as_checkpoint(text, text.parameters()), expected.weights) < (1e-5, "")
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", pytest.param("gemma4_e", marks=pytest.mark.slow)])
+def test_mxfp4_and_gemma_4s_unused_tensors_train_as_transformers_reads_them(tmp_path, kind):
+    plain, source = (
+        tiny.make_model(tmp_path / "plain", kind, hidden_size=64 if kind == "gpt_oss" else 32),
+        tmp_path / "model",
+    )
+    if kind == "gpt_oss":
+        stored = tiny.in_mxfp4(plain, source)
+        save_file(stored, plain / "model.safetensors", {"format": "pt"})
+        for rank in range(4):  # whose columns begin within a group of 32
+            layout = Layout(4, tp=4, etp=4)
+            torch.testing.assert_close(
+                load_rank(source, layout, rank), load_rank(plain, layout, rank), rtol=0, atol=0
+            )
+    else:
+        stored = dict.fromkeys(oracle.read_tensors(tiny.as_published_gemma4(plain, source)))
+    exported = trained_export(source, tmp_path)
+    assert exported.keys() == stored.keys()
+    expected = oracle.train(plain, sorted((tmp_path / "run/rollouts").iterdir()), 0.8, 0.01, 0.001).weights
+    text = {key.replace("language_model.", ""): tensor for key, tensor in exported.items()}
+    assert oracle.worst_error({name: text[name] for name in expected}, expected) < (1e-5, "")
+    assert "quantization_config" not in (tmp_path / "again/config.json").read_text()
+
+
 def load_rank(folder, layout, rank):
     source = Pretrained(str(folder))
     shards = megatron_placement(source.architecture, layout, te=False).shards(rank)

@@ -1,7 +1,9 @@
 import pytest
 
+from megarl import UserError
 from megarl.distributed.layout import Layout
 from megarl.models.families import read_architecture
+from megarl.models.layouts import check_training_layout
 from megarl.models.placement import megatron_placement, stage_layers
 from megarl.models.pretrained import Pretrained
 
@@ -39,3 +41,10 @@ def test_the_last_stage_of_qwen3_8b_gives_up_layers_for_its_head(vocab, pp, vpp,
     stages = stage_layers(model, Layout(pp, pp=pp, vpp=vpp))
     assert list(map(len, stages)) == sizes
     assert [layer for stage in stages for layer in stage] == list(range(36))
+
+
+def test_layers_that_share_keys_are_in_one_stage_and_a_deeper_pipeline_is_refused(models):
+    model = Pretrained(str(models["gemma4_e"])).architecture  # its layers 5 to 7 read from 3 and 4
+    assert stage_layers(model, Layout(2, pp=2)) == [range(3), range(3, 8)]
+    with pytest.raises(UserError, match=r"the layers from 3 on share keys.*tp=1 pp=1"):
+        check_training_layout(model, Layout(5, pp=5))

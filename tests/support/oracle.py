@@ -159,12 +159,17 @@ def trained_logits(model, row):
                 if hasattr(block := layer.mlp if hasattr(layer, "mlp") else layer.mixer, "gate"):
                     forced = partial(_forced_routing, routes[:, number])
                     hooks.enter_context(block.gate.register_forward_hook(forced))
+                elif router := getattr(block, "router", getattr(layer, "router", None)):
+                    hooks.enter_context(
+                        router.register_forward_hook(partial(_forced_routing, routes[:, number]))
+                    )
         return model(**model_inputs(model, row)).logits[0, torch.tensor(row["labels"]) != -100]
 
 
 def _forced_routing(chosen, router, inputs, result):
     """What transformers' routers return, had their top-k been `chosen`."""
-    logits = result[0]
+    is_gemma = hasattr(router, "per_expert_scale")  # whose router returns probabilities
+    logits = result[0].log() if is_gemma else result[0]
     scores = (
         logits.sigmoid()
         if hasattr(router, "e_score_correction_bias") or len(inputs) > 1
@@ -173,6 +178,7 @@ def _forced_routing(chosen, router, inputs, result):
     weights = scores.gather(1, chosen)
     if getattr(router, "norm_topk_prob", True):
         weights = weights / weights.sum(1, keepdim=True)
+    weights = weights * router.per_expert_scale[chosen] if is_gemma else weights
     return logits, weights * getattr(router, "routed_scaling_factor", 1), chosen
 
 

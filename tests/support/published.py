@@ -10,7 +10,10 @@ from tests.support.running import ROOT
 from tests.support.tiny import make_tokenizer
 
 CONFIGS = ROOT.parent / "shared/data/configs"  # third parties' files
-_FILE_NAMES = {"nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Nemotron-3-Nano-30B-A3B"}
+_FILE_NAMES = {
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Nemotron-3-Nano-30B-A3B",
+    "google/gemma-4-26B-A4B-it": "gemma-4-26B-A4B",
+}
 _KEYS = "model_type num_hidden_layers hidden_size intermediate_size"
 _KEYS += " num_attention_heads num_key_value_heads head_dim"
 SHAPES = {

@@ -29,6 +29,7 @@ WIDE_KINDS = {
         linear_key_head_dim=64,
         linear_value_head_dim=32,
     ),
+    "gemma4": dict(WIDE, num_hidden_layers=4, head_dim=128, global_head_dim=256, num_attention_heads=2),
     "minimax_m2": dict(WIDE, head_dim=128, num_attention_heads=2, intermediate_size=128),
     "nemotron_moe": dict(
         WIDE,

@@ -10,19 +10,25 @@ from megarl.engines.sglang.launch import Site, find_python, server_arguments, se
 from megarl.engines.sglang.model import ServedModel
 from megarl.engines.sglang.ports import reserve_port
 from megarl.engines.sglang.server import Server
+from megarl.models.pretrained import Pretrained
 from tests.support.running import FORKED_SGLANG
 
 KEY = "its-key"
 
 
 @contextmanager
-def stock_server(model, folder, is_recurrent=False):
+def stock_server(model, folder):
     """Yields the server and its port."""
     with reserve_port() as port, reserve_port() as rendezvous_port:
         config, site = EngineConfig(max_context=250), Site(torch.device("cpu"), port, rendezvous_port)
-        arguments = server_arguments(
-            ServedModel(model, "float32", is_recurrent=is_recurrent), config, site, KEY
+        described = Pretrained(str(model)).architecture
+        served = ServedModel(
+            model,
+            "float32",
+            is_recurrent=bool(described.recurrent_blocks),
+            cpu_attention=described.sglang.cpu_attention,
         )
+        arguments = server_arguments(served, config, site, KEY)
         arguments.remove("--skip-tokenizer-init")
         arguments.remove("--load-format=dummy")
         server, python = Server(port, KEY, folder / "log", 300), find_python(config)

@@ -156,7 +156,11 @@ def _write(folder: Path, auto_model: Any, config: Any, tokenizer: Any) -> str:
         torch.manual_seed(0)
         partial = folder.with_suffix(".new")
         with local_device():
-            auto_model.from_config(config, dtype=torch.bfloat16).save_pretrained(partial)
+            model = auto_model.from_config(config, dtype=torch.bfloat16)
+        for name, weight in model.named_parameters():
+            if config.model_type == "gemma4_text" and name.endswith("k_norm.weight"):
+                weight.data *= len(weight) ** -0.5  # its attention scores have no other scale
+        model.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
         partial.rename(folder)
     return str(folder)

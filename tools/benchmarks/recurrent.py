@@ -25,6 +25,17 @@ from tools.benchmarks.sharing import Bench, one_prompt, relative_error
 _QWEN = dict(QWEN3_5_08B, num_hidden_layers=4, vocab_size=41_344)
 # The others are cut to a third of their widths or so, which a CPU can take.
 _SPARSE = dict(vocab_size=4096, hidden_size=768, num_experts_per_tok=4, rope_theta=1e6, num_key_value_heads=2)
+_GEMMA4 = dict(
+    model_type="gemma4_text",
+    vocab_size=4096,
+    hidden_size=768,
+    intermediate_size=768,
+    num_hidden_layers=4,
+    layer_types=["sliding_attention", "full_attention"] * 2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    final_logit_softcapping=30.0,
+)
 SHAPES = {
     "qwen3_5": _QWEN,
     "nemotron_h": dict(
@@ -57,6 +68,42 @@ SHAPES = {
         num_attention_heads=12,
         num_local_experts=32,
         intermediate_size=384,
+    ),
+    "kimi_k25": dict(
+        _SPARSE,
+        model_type="deepseek_v3",
+        num_hidden_layers=3,
+        first_k_dense_replace=1,
+        intermediate_size=2048,
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        q_lora_rank=192,
+        kv_lora_rank=128,
+        n_routed_experts=32,
+        n_group=1,
+        topk_group=1,
+        moe_intermediate_size=256,
+    ),
+    "gpt_oss": dict(
+        _SPARSE,
+        model_type="gpt_oss",
+        num_hidden_layers=2,
+        num_attention_heads=16,
+        num_local_experts=16,
+        intermediate_size=768,
+    ),
+    "gemma4_moe": dict(
+        _GEMMA4,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=32,
+        top_k_experts=4,
+        moe_intermediate_size=192,
+    ),
+    "gemma4_e": dict(
+        _GEMMA4, num_kv_shared_layers=2, hidden_size_per_layer_input=96, vocab_size_per_layer_input=4096
     ),
 }
 

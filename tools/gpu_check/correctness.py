@@ -23,6 +23,7 @@ from megarl.kernels.selfcheck import check_kernels
 from megarl.models.fusions import fusion_problems
 from megarl.models.placement import transformers_placement
 from megarl.models.pretrained import Pretrained
+from megarl.models.table import parameter_table
 from megarl.recipes.grpo.__main__ import train
 from megarl.resharding.transfer import ShardedWeights
 from megarl.samples import IGNORED, Sample
@@ -117,6 +118,9 @@ def gradients_of(bench: Bench, like: dict[str, Tensor]) -> dict[str, Tensor]:
     found = {name: torch.empty_like(tensor) for name, tensor in like.items()}
     by_text_name = {name.replace("language_model.", ""): tensor for name, tensor in found.items()}
     target = transformers_placement(actor.source.architecture, [0])
+    table = parameter_table(actor.source.architecture)
+    for name in {str(entry.transformers) for entry in table if entry.only_stacked and entry.is_linear}:
+        by_text_name[name] = by_text_name[name].mT
     gradients = ShardedWeights(actor.placement, own, torch.float32, actor.mesh.job, 1 << 30)
     for _ in gradients.stream(target, lambda shards: by_text_name):
         pass

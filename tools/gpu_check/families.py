@@ -2,12 +2,15 @@
 
 import inspect
 from functools import partial
+from itertools import product
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from megarl.batching.attention import attention_for
+from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.compat.megatron import supply_missing_extensions
 from megarl.distributed.layout import Layout
 from megarl.distributed.startup import open_mesh
@@ -65,6 +68,31 @@ _MINIMAX = dict(
 )
 _TOY_MINIMAX = dict(_MINIMAX, **_TOY, num_attention_heads=8, num_key_value_heads=2)
 _TOY_GEMMA = dict(_GEMMA, **_TOY, head_dim=16, sliding_window=16)
+_GPT_OSS = dict(
+    model_type="gpt_oss", vocab_size=32_000, num_hidden_layers=2, num_local_experts=8, rope_theta=150_000
+)
+_TOY_GPT_OSS = dict(
+    _GPT_OSS, **_TOY, num_attention_heads=8, num_key_value_heads=2, head_dim=8, sliding_window=16
+)
+# The features of all of Gemma 4's types in one model, with its heads of 256 and 512.
+_GEMMA4 = dict(
+    _GEMMA,
+    model_type="gemma4_text",
+    num_hidden_layers=4,
+    layer_types=["sliding_attention", "full_attention"] * 2,
+    num_kv_shared_layers=2,
+    attention_k_eq_v=True,
+    final_logit_softcapping=30.0,
+    vocab_size_per_layer_input=32_000,
+    enable_moe_block=True,
+    num_experts=16,
+    top_k_experts=4,
+    moe_intermediate_size=704,
+)
+_TOY_GEMMA4 = dict(
+    _GEMMA4, **_TOY, head_dim=16, global_head_dim=32, sliding_window=16, moe_intermediate_size=16
+)
+_TOY_GEMMA4 |= dict(hidden_size_per_layer_input=8, vocab_size_per_layer_input=_TOY["vocab_size"])
 
 
 def delta_rule(lab: Lab) -> None:
@@ -104,6 +132,36 @@ def deepseek(lab: Lab) -> None:
 
 def gemma(lab: Lab) -> None:
     _check_family(lab, lab.model("gemma_model", _TOY_GEMMA if lab.toy else _GEMMA), limit=0.05)
+
+
+def gpt_oss(lab: Lab) -> None:
+    _check_family(lab, lab.model("gpt_oss_model", _TOY_GPT_OSS if lab.toy else _GPT_OSS), limit=0.15)
+
+
+def gemma4(lab: Lab) -> None:
+    _check_family(lab, lab.model("gemma4_model", _TOY_GEMMA4 if lab.toy else _GEMMA4), limit=0.15)
+
+
+def attention_memory(lab: Lab) -> None:
+    """With sinks, and with heads of 512, four times the length takes about four times the memory."""
+
+    def peak(length: int, head_dim: int, with_sinks: bool, share: bool) -> int:
+        sequences = [np.r_[np.ones(length, int), np.full(length // 2, own)] for own in (2, 3)]
+        trees, _ = build_prefix_trees(sequences, share, Partition(), lab.device)
+        leaf = partial(torch.randn, dtype=torch.bfloat16, device=lab.device, requires_grad=True)
+        states = [leaf(len(trees.input_ids), heads, head_dim) for heads in (8, 2, 2)]
+        if lab.on_cuda:
+            torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() if lab.on_cuda else 0
+        attention_for(trees, varlen=lab.on_cuda)(*states, leaf(8) if with_sinks else None).sum().backward()
+        return torch.cuda.max_memory_allocated() - before if lab.on_cuda else 0
+
+    for (label, shape), share in product(
+        {"sinks": (64, True), "heads of 512": (512, False)}.items(), (False, True)
+    ):
+        short, long = (peak(length, *shape, share) for length in ((8, 32) if lab.toy else (4096, 16_384)))
+        lab.figures[f"{label}, {'shared' if share else 'flat'}: MiB"] = f"{short >> 20}, then {long >> 20}"
+        assert long <= 5 * short, label
 
 
 def _check_family(lab: Lab, path: str, limit: float) -> None:

@@ -55,9 +55,11 @@ class Targets:
             placement = sglang_placement(self.model, self._layout, self._ranks, parameters)
             shards_in_fp8 = {p.name for p in quantized}
         else:
-            shards = tuple(shard for parameter in parameters for shard in _for_loader(parameter))
-            tp = self._layout.tp
-            placement = Placement(tuple(ShardOwners(shards, tuple(self._ranks[n::tp])) for n in range(tp)))
+            tp, ep = self._layout.tp, self._layout.ep
+            whole = {p: _for_loader(p, ep) for p in parameters}
+            by_ep = [tuple(shard for p in parameters for shard in whole[p][n]) for n in range(ep)]
+            owners = (ShardOwners(by_ep[n * ep // tp], tuple(self._ranks[n::tp])) for n in range(tp))
+            placement = Placement(tuple(owners))
             shards_in_fp8 = {tensor for p in quantized for tensor in p.tensors}
         if self._adapter:
             placement = self._adapter.merging(placement, self._adapter.entries.keys() - self._merged)
@@ -75,7 +77,9 @@ class Targets:
         self._sync_targets.clear()
 
 
-def _for_loader(parameter: ServedParameter) -> list[Shard]:
-    if parameter.entries[0].only_stacked:
-        return [transformers_shard(parameter.entries)]
-    return [shard for entry in parameter.entries for shard in whole_shards(entry)]
+def _for_loader(parameter: ServedParameter, ep: int) -> list[list[Shard]]:
+    """The whole tensors for each EP rank. SGLang does not pick a rank's own experts from a stack."""
+    entries, count = parameter.entries, len(parameter.entries) // ep
+    if entries[0].only_stacked:
+        return [[transformers_shard(entries[n * count : (n + 1) * count])] for n in range(ep)]
+    return [[shard for entry in entries for shard in whole_shards(entry)]] * ep
