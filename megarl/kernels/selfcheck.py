@@ -63,7 +63,7 @@ def _run_kernels(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> d
     first, second, third, fourth = torch.randn(4, 6, generator=generator).to(device)
     labels = torch.tensor([0, 1, 77, 4095, 4096, 4149], device=device)
     offsets = torch.tensor([0, 1, 6], device=device)
-    of_softmax = {}
+    of_softmax: dict[str, Tensor] = {}
     for suffix, cap in {"": None, " with a cap": 2.5}.items():
         statistics = ops.softmax_statistics(logits, labels, 4150, 1.25, cap)
         softmax, gradient = merge_shards(statistics[None]), torch.empty_like(logits, dtype=dtype)

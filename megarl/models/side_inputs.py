@@ -19,7 +19,7 @@ class SideInputs:
         self._values: dict[Hashable, list[Tensor]] = {}
         self._gradients: dict[tuple[Hashable, int], Tensor] = {}
 
-    def lend(self, carrier: Tensor, inputs: Mapping[Hashable, Sequence[Tensor]]) -> Tensor:
+    def lend(self, carrier: Tensor, inputs: Mapping[Any, Sequence[Tensor]]) -> Tensor:
         """Offers `inputs` to all that comes after the returned carrier."""
         self._values |= {key: [tensor.detach() for tensor in tensors] for key, tensors in inputs.items()}
         numbered = {(key, n): tensor for key, tensors in inputs.items() for n, tensor in enumerate(tensors)}

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from megarl.chat.reasoning import after_thinking
+from megarl.chat.reasoning import THINK, after_thinking, closes_reasoning, split_reasoning
+from megarl.chat.replies import is_in_channels
 
 
 def exact_match(response: str, row: dict[str, Any]) -> float | None:
@@ -13,6 +14,10 @@ def exact_match(response: str, row: dict[str, Any]) -> float | None:
 
 
 def follows_format(response: str, pattern: str) -> float:
+    """A pattern that asks for `<think>` tags also takes reasoning in gpt-oss's or Gemma 4's channels."""
+    if THINK.close in pattern and is_in_channels(response):
+        reasoning, answer = split_reasoning(response, closes_reasoning(response))
+        response = f"{THINK.open}{reasoning}{THINK.close}{answer}" if reasoning else answer
     return float(re.fullmatch(pattern, response.strip(), re.DOTALL) is not None)
 
 

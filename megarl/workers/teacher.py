@@ -12,6 +12,7 @@ from megarl.columns import SAMPLING_SUPPORT
 from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.kernels.head import OutputHead
+from megarl.kernels.torch_ops import capped
 from megarl.models.pretrained import Pretrained
 from megarl.teachers.source import all_stops
 from megarl.workers.model import OutputLoss
@@ -74,7 +75,7 @@ def _logits_of(head: OutputHead, hidden: Tensor, ids: Tensor) -> Tensor:
     rows = head.weight[local.clamp(0, width - 1)].float() * ((local >= 0) & (local < width))[:, None]
     if head.group:
         dist.all_reduce(rows, group=head.group)
-    return hidden.float() @ rows.T / head.temperature
+    return capped(hidden.float() @ rows.T, head.cap) / head.temperature
 
 
 def _clamp_ids(micro: MicroBatch, last: int) -> MicroBatch:

@@ -13,9 +13,11 @@ from megarl.chat.template import Chat
 from megarl.cli.main import main
 from megarl.concurrency import run_to_end
 from megarl.config.env import EnvConfig
+from megarl.config.reward import RewardConfig
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.envs.hosted import Environments
+from megarl.rewards.builtin import follows_format
 from megarl.rollout.runner import EpisodeRunner
 from megarl.supervised.turns import Conversations
 from tests.support.agents import TOOLS, Script, byte_tokenizer, serving, settings_with, user
@@ -145,6 +147,7 @@ def test_three_calls_keep_their_sampled_ids_and_their_export_trains(name, play, 
 def test_a_reward_reads_only_the_answer_of_a_reply_in_channels(reply, reasoning, answer):
     assert split_reasoning(reply, starts_inside=False) == (reasoning, answer)
     assert after_thinking(reply) == answer
+    assert follows_format(reply, RewardConfig().format_pattern) == bool(reasoning and answer)
 
 
 @pytest.mark.parametrize(

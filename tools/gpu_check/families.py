@@ -149,11 +149,11 @@ def attention_memory(lab: Lab) -> None:
         sequences = [np.r_[np.ones(length, int), np.full(length // 2, own)] for own in (2, 3)]
         trees, _ = build_prefix_trees(sequences, share, Partition(), lab.device)
         leaf = partial(torch.randn, dtype=torch.bfloat16, device=lab.device, requires_grad=True)
-        states = [leaf(len(trees.input_ids), heads, head_dim) for heads in (8, 2, 2)]
+        q, k, v = (leaf(len(trees.input_ids), heads, head_dim) for heads in (8, 2, 2))
         if lab.on_cuda:
             torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated() if lab.on_cuda else 0
-        attention_for(trees, varlen=lab.on_cuda)(*states, leaf(8) if with_sinks else None).sum().backward()
+        attention_for(trees, varlen=lab.on_cuda)(q, k, v, leaf(8) if with_sinks else None).sum().backward()
         return torch.cuda.max_memory_allocated() - before if lab.on_cuda else 0
 
     for (label, shape), share in product(

@@ -97,7 +97,8 @@ class Prefill:
         ]
         if self._attend_trees:
             size = self._tree_tokens
-            outputs.insert(0, self._attend_trees[window](query[:size], *key_value[:size].chunk(2, 1), sinks))
+            key, value = key_value[:size].chunk(2, 1)
+            outputs.insert(0, self._attend_trees[window](query[:size], key, value, sinks))
         return torch.cat(outputs)
 
     def recur(self, layer: int, inputs: RecurrentInputs) -> Tensor:
