@@ -76,8 +76,9 @@ class History:
         for message in (as_sampled, *([with_stop_string] if completion.stop_string else []), parsed):
             self._delivered[_lookup_key(message)].append(_Delivered(message, nodes))
         if self._chat.needs_parts:
-            nodes[0].message = nodes[0].message.with_text("")
-            node.message = parsed
+            node.message = parsed if parsed.calls else with_stop_string
+            for prefix in nodes[:-1]:
+                prefix.as_sent, prefix.message = _as_sent(prefix), prefix.message.with_text("")
 
     def prune(self, position: HistoryPosition, in_use: Sequence[HistoryPosition]) -> None:
         """Removes the nodes that only an unanswered request has added."""
@@ -96,7 +97,7 @@ class History:
         path = path_to(self._last) if self._last else []
         path = [node for node in path if not node.message.call_opening]
         first = next((number for number, node in enumerate(path) if node.turn), 0)
-        return [node.message for node in path[:first]], [_with_opening(node) for node in path[first:]]
+        return list(map(_as_sent, path[:first])), [_with_opening(node) for node in path[first:]]
 
     @property
     def last_opening(self) -> str:
@@ -195,5 +196,9 @@ def _ids(message: Message) -> list[str]:
     return [call.id for call in message.calls]
 
 
+def _as_sent(node: Node) -> Message:
+    return node.as_sent or node.message
+
+
 def _as_text(node: Node) -> MessageDict:
-    return {"role": "assistant", "content": node.turn.reply.text} if node.turn else node.message.as_dict()
+    return {"role": "assistant", "content": node.turn.reply.text} if node.turn else _as_sent(node).as_dict()

@@ -13,9 +13,10 @@ from typing import Any
 from megarl.chat import adapting, image_tokens
 from megarl.chat.adapting import CallForm
 from megarl.chat.exporting import messages_preamble, variables_preamble
+from megarl.chat.formats import gemma
 from megarl.chat.message import Json, Message, Text, ToolCall
 from megarl.chat.reasoning import THOUGHT_CHANNEL, closes_reasoning, ends_inside_reasoning, has_tags, tags_in
-from megarl.chat.replies import read_reply
+from megarl.chat.replies import is_in_channels, read_reply
 from megarl.errors import UserError
 from megarl.images import Image, ImageLayout
 from megarl.samples import Integers
@@ -106,13 +107,23 @@ class Chat:
             return text.rstrip() + prefix[len(prefix.rstrip()) :]  # many templates trim a message
         # Templates rewrite the reasoning in a message, so this one goes after the generation prompt.
         text = self._apply_leniently(messages[:-1], tools, add_generation_prompt=True)
-        is_opened = text.rstrip().endswith(self.tags.open) and prefix.lstrip().startswith(self.tags.open)
-        return text + (prefix.lstrip().removeprefix(self.tags.open).lstrip("\n") if is_opened else prefix)
+        if not text.rstrip().endswith(self.tags.open):
+            return text + prefix
+        if prefix.lstrip().startswith(self.tags.open):
+            return text + prefix.lstrip().removeprefix(self.tags.open).lstrip("\n")
+        if messages[-1].call_opening and self.tags.close not in prefix:
+            text = text.rpartition(self.tags.open)[0]  # Gemma 4 opens a thought only after a tool's result
+        return text + prefix
 
     def render_whole(self, messages: Sequence[Message], tools: Sequence[Json]) -> str:
         """Renders without a generation prompt. The last message's calls keep the template's own format."""
         messages, tools = self._adapted(messages, tools)
-        apply = self._apply if messages[-1].calls else self._apply_leniently
+        last = messages[-1]
+        if self.tags is THOUGHT_CHANNEL and last.calls:  # the template would put the text after the calls
+            whole = self._apply([*messages[:-1], last.with_text("")], tools, add_generation_prompt=False)
+            before = whole.rsplit(gemma.CALL_TOKEN, len(last.calls))[0]
+            return before + last.text + whole[len(before) :]
+        apply = self._apply if last.calls else self._apply_leniently
         return apply(messages, tools, add_generation_prompt=False)
 
     def in_parts(self, message: Message, tools: Sequence[Json] = ()) -> Message:
@@ -234,7 +245,7 @@ class Chat:
             messages, tools = adapting.with_tools_described(messages, tools), ()
         messages = adapting.with_prefixes_joined(messages)
         if self.needs_parts:
-            messages = [self.in_parts(m) if has_tags(m.text) else m for m in messages]
+            messages = [self._with_tags_parsed(message, tools) for message in messages]
         if self._wraps_results:
             messages = adapting.with_results_unwrapped(messages)
         if self._call_form.name_in_id or self.tags is THOUGHT_CHANNEL:  # Gemma 4 names a result by its id
@@ -243,6 +254,11 @@ class Chat:
             messages = [*map(adapting.with_text_as_reasoning, messages[:-1]), *messages[-1:]]
         messages = [self._with_calls_adapted(m) if len(m.parts) > 1 else m for m in messages]
         return adapting.with_roles_as_user(messages, self._unsupported_roles, self._takes_results), tools
+
+    def _with_tags_parsed(self, message: Message, tools: Sequence[Json]) -> Message:
+        if is_in_channels(message.text) or (self._rejects_raw and "<|channel|>" in message.text):
+            return self.in_parts(message, tools)
+        return self.in_parts(message) if has_tags(message.text) else message
 
     def _with_calls_adapted(self, message: Message) -> Message:
         if not message.calls:

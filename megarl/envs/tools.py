@@ -50,7 +50,7 @@ class ToolEnv:
     async def _run(self, call: ToolCall | None) -> str | list[Any]:
         """Runs one call. The model's mistakes are returned to it as error text."""
         if call is None:
-            return 'Error: a tool call must be JSON with "name" and "arguments".'
+            return "Error: the tool call is malformed, so its name and arguments could not be read."
         if call.name not in self._functions:
             return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(self._functions)}."
         try:

@@ -72,6 +72,7 @@ class Node:
     turn: Turn | None = None  # if the model sampled the message
     children: list["Node"] = field(default_factory=list)
     prompt: _PromptTokens | None = None  # once the model has been asked to reply to it
+    as_sent: Message | None = None  # of a prefix whose text has been moved into the parsed reply
 
 
 class EpisodeRecord:

@@ -80,11 +80,22 @@ def _conversations(logged: Sequence[MessageDict]) -> Iterator[Row]:
         trained.update(new)
         messages, tools = [], logged[path[0]].get("tools")
         for index in path[: path.index(new[-1]) + 1]:
-            message = _for_any_template(logged[index], tools or ())
+            message = logged[index]
+            if messages and _is_forced_call_in_channels(
+                before := logged[path[path.index(index) - 1]], message
+            ):
+                messages.pop()
+                message = message | {"content": before["opens_call"] + message["content"]}
+            message = _for_any_template(message, tools or ())
             if message["role"] == "assistant" and index not in new:
                 message = message | {"weight": 0}
             messages.append({name: value for name, value in message.items() if name not in _LOGGING_ONLY})
         yield {"messages": messages, **({"tools": tools} if tools else {})}
+
+
+def _is_forced_call_in_channels(before: MessageDict, message: MessageDict) -> bool:
+    """Such a call can be parsed only together with the opening that forced it."""
+    return "turn" in message and is_in_channels(before.get("opens_call", ""))
 
 
 def _for_any_template(message: MessageDict, tools: Sequence[Any]) -> MessageDict:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from megarl.chat.calls import call_spans
 from megarl.chat.message import Message
-from megarl.chat.reasoning import after_thinking, split_reasoning
+from megarl.chat.reasoning import after_thinking, ends_inside_reasoning, split_reasoning
 from megarl.chat.replies import read_reply
 from megarl.chat.template import Chat
 from megarl.cli.main import main
@@ -19,6 +20,7 @@ from megarl.data.rows import Example
 from megarl.envs.hosted import Environments
 from megarl.rewards.builtin import follows_format
 from megarl.rollout.runner import EpisodeRunner
+from megarl.supervised.export_sft import _conversations
 from megarl.supervised.turns import Conversations
 from tests.support.agents import TOOLS, Script, byte_tokenizer, serving, settings_with, user
 from tests.support.templates import NEWER, TEMPLATES, typed
@@ -140,6 +142,9 @@ def test_three_calls_keep_their_sampled_ids_and_their_export_trains(name, play, 
         (f"{ANALYSIS}it is 3", "it is 3", ""),
         (f"{ANALYSIS}it is 3{NEXT}<|channel|>fi", "it is 3", ""),
         (f"{FINAL}3", "", "3"),
+        (f"{ANALYSIS}1{NEXT}<|channel|>commentary<|message|>so{NEXT}{ANALYSIS}it is 3", "1\n\nit is 3", "so"),
+        (f"{ANALYSIS}1{NEXT}<|channel|>analysis to=python code<|message|>print(3)", "1\n\nprint(3)", ""),
+        (f"{ANALYSIS}1{NEXT} to=python{ANALYSIS}print(3)", "1\n\nprint(3)", ""),
         ("<|channel>thought\n1\n<channel|>3", "1", "3"),
         ("<|channel>thought\nit is 3", "it is 3", ""),
     ],
@@ -171,3 +176,62 @@ def test_gemma_4_without_thinking_is_taught_plain_replies_and_keeps_words_before
         reply = served.say(user("q"), tools=TOOLS)
         served.say(user("q"), reply, {"role": "tool", "content": "found"}, tools=TOOLS)
     assert "I will look." in served.prompts()[1] and served.prompts()[1].endswith("<tool_response|>")
+
+
+def taught_from(logged, name, tokenizer):
+    (row,) = _conversations(logged)
+    stops = tokenizer.convert_tokens_to_ids(list(NOTATIONS[name].stops))
+    teaching = Conversations(Chat(tokenizer, variables=THINKING), stops, stops[0], 300)
+    samples = teaching.samples(Example({}, typed(*row["messages"]), "test", tools=row["tools"]), 0)
+    return "".join(tokenizer.decode([*each.input_ids, each.labels[-1]]) for each in samples)
+
+
+@pytest.mark.parametrize("name", [name for name in NOTATIONS if name != "Kimi-K2.5"])
+def test_forced_calls_are_sampled_outside_the_reasoning_and_exported_whole(name):
+    (tokenizer, replies), notation = script_for(name), NOTATIONS[name]
+    rest = notation.call.partition("look")[2].removeprefix(">\n")
+    options = dict(tools=TOOLS, extra_body={"chat_template_kwargs": THINKING})
+    with serving(rest, rest, replies[-1], tokenizer=tokenizer) as served:
+        messages, forced = [user("q")], {"type": "function", "function": {"name": "look"}}
+        for _ in range(2):
+            messages.append(served.say(*messages, tool_choice=forced, **options))
+            call_id = messages[-1]["tool_calls"][0]["id"]
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": "found it"})
+        served.say(*messages, **options)
+    assert not any(map(ends_inside_reasoning, served.prompts()[:2]))
+    taught = taught_from(served.session.history.as_logged(), name, tokenizer)
+    calls = [call for span in call_spans(taught.rpartition("found it")[0], TOOLS) for call in span.calls]
+    assert [(call.name, call.arguments) for call in calls][-2:] == [("look", {"word": "cab"})] * 2
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_a_prefix_stays_in_the_log_and_a_stop_string_in_the_next_prompt(name):
+    tokenizer, plain = (
+        script_for(name)[0],
+        {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},
+    )
+    with serving(" is 4.", tokenizer=tokenizer) as served:
+        prefix = {"role": "assistant", "content": "The answer"}
+        served.say(user("q"), prefix, extra_body=plain | {"continue_final_message": True})
+    assert [each["content"] for each in served.session.history.as_logged()] == ["q", "The answer", " is 4."]
+    assert served.session.history.last_conversation()[0][-1].text == "The answer"
+    with serving(FINAL * (name == "gpt-oss") + "<a>x</a> more", "ok", tokenizer=tokenizer) as served:
+        reply = served.say(user("q"), stop=["</a>"], extra_body=plain)
+        served.say(user("q"), reply | {"content": "<a>x</a>"}, user("next"), extra_body=plain)
+    assert "<a>x</a>" in served.prompts()[1]
+
+
+def test_gpt_oss_takes_raw_replies_in_a_context_and_shows_a_malformed_call_without_its_header():
+    chat, question = Chat(byte_tokenizer(TEMPLATES["gpt-oss"].text)), Message.of("user", "q")
+    raw = Message.of("assistant", f"{ANALYSIS}why{NEXT}{FINAL}Done.")
+    assert f"{FINAL}Done.<|end|>" in chat.render([question, raw, question])
+    cut = Message.of("assistant", NOTATIONS["gpt-oss"].call[:-3])
+    assert f'{FINAL}to=functions.look {{"word":"ca<|end|>' in chat.render([question, cut, question], TOOLS)
+
+
+def test_gemma_4_is_taught_the_words_before_a_call_in_that_order():
+    tokenizer, _ = script_for("Gemma-4-31B")
+    call = {"type": "function", "id": "c", "function": {"name": "look", "arguments": {"word": "cab"}}}
+    reply = {"role": "assistant", "content": "I look.", "tool_calls": [call], "turn": 1}
+    taught = taught_from([user("q") | {"tools": TOOLS}, reply], "Gemma-4-31B", tokenizer)
+    assert "I look." + GEMMA.call in taught

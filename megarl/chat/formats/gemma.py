@@ -5,6 +5,7 @@ import re
 
 from megarl.chat.formats.values import ParsedCalls, named_call
 
+CALL_TOKEN = "<|tool_call>"
 OPENING = re.compile(r"<\|tool_call>")
 _NAME = re.compile(r"call:([\w.-]+)(?=\{)")
 # A string may hold the quote token. It ends only where a comma, a colon or a closing bracket follows one.

@@ -7,8 +7,15 @@ from megarl.chat.formats.values import ParsedCalls, named_call
 OPENING = re.compile(r"(?:<\|channel\|>\w+)? ?to=functions\.")
 _NAME = re.compile(r"([\w.-]+).{0,80}?<\|message\|>\s*")
 _BETWEEN = r"(?:<\|end\|>|<\|start\|>assistant)"  # messages
+_OTHER_RECIPIENT = r"(?:to=(?!functions\.)[\w.]+[^<]{0,20})?"  # a built-in tool, which is never offered
 _ANALYSIS = re.compile(
-    rf"\s*<\|channel\|>analysis<\|message\|>(.*?)(?:{_BETWEEN}+|(?=<\|channel\|>final<)|\Z)", re.DOTALL
+    rf"\s*{_OTHER_RECIPIENT}<\|channel\|>analysis ?{_OTHER_RECIPIENT}(?:<\|constrain\|>\w+)?<\|message\|>"
+    rf"(.*?)(?:{_BETWEEN}+|(?=<\|channel\|>final<)|\Z)",
+    re.DOTALL,
+)
+_MESSAGE_END = re.compile(rf"{_BETWEEN}+|(?=<\|channel\|>analysis)|\Z")
+_ADDRESSED = re.compile(
+    r"(?:<\|channel\|>\w+)? ?(to=[\w.-]+)(?:<\|channel\|>\w+)?[^<]{0,20}(?:<\|constrain\|>\w+)?<\|message\|>"
 )
 _HEADER = r"<\|channel\|>\w+(?: ?<\|constrain\|>\w+)?<\|message\|>"
 _FRAMING = re.compile(f"(?:{_HEADER}|{_BETWEEN})+")
@@ -20,18 +27,23 @@ def is_framed(text: str) -> bool:
 
 
 def split_analysis(text: str) -> tuple[str, str]:
-    """The reasoning of the leading analysis messages, and the rest, still framed if it has a call."""
-    thoughts, end = [], 0
-    while analysis := _ANALYSIS.match(text, end):
-        thoughts.append(analysis[1])
-        end = analysis.end()
-    rest = "" if _CUT_HEADER.fullmatch(text, end) else text[end:]
-    return unframed("\n\n".join(thoughts)), rest if OPENING.search(rest) else unframed(rest)
+    """The reasoning of the analysis messages before any call, and the rest, still framed if it has a call."""
+    thoughts, said, start = [], "", 0
+    while start < len(text) and not _CUT_HEADER.fullmatch(text, start):
+        if analysis := _ANALYSIS.match(text, start):
+            thoughts.append(analysis[1])
+            start = analysis.end()
+            continue
+        end = next(_MESSAGE_END.finditer(text, start + 1)).end()
+        if OPENING.search(text, start, end):
+            return unframed("\n\n".join(thoughts)), said + text[start:]
+        said, start = said + text[start:end], end
+    return unframed("\n\n".join(thoughts)), unframed(said)
 
 
 def unframed(text: str) -> str:
     """The messages' contents as paragraphs. The chat template rejects a text that has their headers."""
-    return "\n\n".join(filter(None, _FRAMING.split(text)))
+    return "\n\n".join(filter(None, _FRAMING.split(_ADDRESSED.sub(r"<|end|>\1 ", text))))
 
 
 def read(text: str, start: int) -> ParsedCalls | None:
