@@ -14,6 +14,7 @@ from megarl.batching import flex
 from megarl.batching.attention import TreeAttention, VarlenAttention
 from megarl.batching.prefix_trees import Partition, build_prefix_trees
 from megarl.batching.selfcheck import check_attention
+from megarl.compat.varlen import _even_runs
 from megarl.errors import failure_of
 
 CPU = torch.device("cpu")
@@ -108,7 +109,7 @@ def test_cudas_kernels_for_sinks_and_wide_heads_keep_memory_that_is_linear_in_le
     """On the meta device, which runs each CUDA operator's rule for shapes."""
 
     def saved_bytes(length):
-        trees, _ = build_prefix_trees([np.ones(length, int)], False, Partition(), torch.device("meta"))
+        trees, _ = build_prefix_trees([np.ones(length, int)], False, Partition(), CPU)
         leaf = partial(torch.empty, dtype=torch.bfloat16, device="meta", requires_grad=True)
         states, saved = [leaf(length, heads, head_dim) for heads in (8, 2, 2)], []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
@@ -117,3 +118,11 @@ def test_cudas_kernels_for_sinks_and_wide_heads_keep_memory_that_is_linear_in_le
         return sum(saved)
 
     assert 9 < saved_bytes(40_960) / saved_bytes(4096) <= 10
+
+
+def test_a_lopsided_pack_with_wide_heads_is_split_so_that_its_padded_size_stays_small():
+    lengths = [30] * 20 + [9216] + [40] * 30
+    runs = list(_even_runs(np.cumsum([0, *lengths]).tolist()))
+    assert [number for first, end, _ in runs for number in range(first, end)] == list(range(51))
+    assert all(longest == max(lengths[first:end]) for first, end, longest in runs)
+    assert len(runs) == 3 and max((end - first) * longest for first, end, longest in runs) <= 2 * sum(lengths)

@@ -63,14 +63,14 @@ def flash_attention(query, key, value, query_offsets, key_offsets, max_q, max_k,
         q, k, v = (x.transpose(0, 1) for x in (query[slice(*own)], key[slice(*seen)], value[slice(*seen)]))
         mask = causal_lower_right(q.shape[1], k.shape[1])._materialize()
         outputs.append(F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1))
-    return torch.cat(outputs)
+    return torch.cat(outputs), torch.empty(0, 0)
 
 
 @pytest.mark.parametrize("cp", [1, 2, 3])
 def test_flash_attention_is_told_the_right_sequences_at_any_cp(monkeypatch, cp):
     monkeypatch.setattr("megarl.compat.varlen.varlen_attn", flash_attention)
     check_attention(VarlenAttention, (4, 2, 8), torch.float32, torch.device("cpu"), share=False, cp=cp)
-    monkeypatch.setattr("megarl.compat.varlen.varlen_attn", lambda query, key, value, *a, **k: query)
+    monkeypatch.setattr("megarl.compat.varlen.varlen_attn", lambda query, *a, **k: (query, None))
     with pytest.raises((ValueError, RuntimeError)):
         check_attention(VarlenAttention, (4, 2, 8), torch.float32, torch.device("cpu"), share=False, cp=cp)
 

@@ -147,6 +147,7 @@ def attention_memory(lab: Lab) -> None:
 
     def peak(length: int, head_dim: int, with_sinks: bool, share: bool) -> int:
         sequences = [np.r_[np.ones(length, int), np.full(length // 2, own)] for own in (2, 3)]
+        sequences += [np.full(4, own) for own in range(4, 4 + length // 128)]  # many short beside few long
         trees, _ = build_prefix_trees(sequences, share, Partition(), lab.device)
         leaf = partial(torch.randn, dtype=torch.bfloat16, device=lab.device, requires_grad=True)
         q, k, v = (leaf(len(trees.input_ids), heads, head_dim) for heads in (8, 2, 2))
