@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from torch import Tensor
 
 from megarl.config.train import TrainConfig
@@ -38,6 +39,11 @@ def owned_slices(modules: Sequence[Any]) -> Iterator[ParameterSlice]:
                         yield ParameterSlice(parameter, part.start, weight[part], gradient[part])
 
 
+def _is_undecayed(parameter: torch.Tensor) -> bool:
+    """Weight decay leaves out norms and biases. Experts' stacked biases are marked, as they are matrices."""
+    return parameter.dim() == 1 or getattr(parameter, "is_bias", False)
+
+
 class DeviceAdamW:
     """Megatron's distributed optimizer, with Transformer Engine's or apex's fused Adam, or else torch's."""
 
@@ -56,6 +62,9 @@ class DeviceAdamW:
                 use_distributed_optimizer=True,
             ),
             list(modules),
+            config_overrides={
+                ParamKey(predicate=ParamPredicate("undecayed", _is_undecayed)): {"wd_mult": 0.0}
+            },
             use_gloo_process_groups=False,
         )
         self._has_masters = transformer.bf16  # in fp32 the model's weights are the master weights
@@ -100,8 +109,8 @@ class HostAdamW:
         self._masters = {piece: piece.weight.to("cpu", copy=True).float() for piece in pieces}
         for master in self._masters.values():
             master.grad = torch.empty_like(master)
-        matrices = [master for piece, master in self._masters.items() if piece.parameter.dim() > 1]
-        others = [master for piece, master in self._masters.items() if piece.parameter.dim() == 1]
+        matrices = [master for piece, master in self._masters.items() if not _is_undecayed(piece.parameter)]
+        others = [master for piece, master in self._masters.items() if _is_undecayed(piece.parameter)]
         groups: list[dict[str, Any]] = [
             {"params": matrices, "weight_decay": config.weight_decay},
             {"params": others, "weight_decay": 0.0},

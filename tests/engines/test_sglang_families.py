@@ -102,7 +102,7 @@ def test_the_gap_stays_under_1e_4_over_three_large_updates(tmp_path, kind, ranks
 @pytest.mark.parametrize(
     "kind", ["qwen3_next", "minimax_m2", "nemotron_h", "nemotron_latent", "gpt_oss", "gemma4_moe", "gemma4_e"]
 )
-def test_stock_sglang_loads_the_export_of_a_published_form(tmp_path, kind):
+def test_sglang_with_our_corrections_loads_the_export_of_a_published_form(tmp_path, kind):
     """These are published with the fields of transformers 4, some of which SGLang reads and 5 omits."""
     model = tiny.make_model(tmp_path / "model", kind)
     config = json.loads((model / "config.json").read_text())

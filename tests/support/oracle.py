@@ -316,7 +316,10 @@ def _train(model, teacher, critic, rollouts, temperature, lr, eps, options):
     model.replays = options.replay
 
     def adam_for(module):
-        decays = [{"params": [p], "weight_decay": options.decay * (p.dim() > 1)} for p in module.parameters()]
+        decays = [
+            {"params": [p], "weight_decay": options.decay * (p.dim() > 1 and not name.endswith("bias"))}
+            for name, p in module.named_parameters()
+        ]
         return torch.optim.AdamW(decays, lr=lr, eps=eps)
 
     def learn(name, module, adam, rows, token_losses, note_gradients):

@@ -68,7 +68,7 @@ SCENARIOS = {
     "nemotron_moe": Scenario("nemotron_moe", settings=OVERLAP),
     "nemotron_latent": Scenario("nemotron_latent", settings={"train.recompute": "selective"}),
     "ppo_nemotron": Scenario("nemotron_h", "multi_turn", GAE, dict(estimator="gae", gamma=0.9, lam=0.8)),
-    "gpt_oss": Scenario("gpt_oss"),
+    "gpt_oss": Scenario("gpt_oss", settings={"train.weight_decay": 0.1}, oracle=dict(decay=0.1)),
     "gpt_oss_flat": Scenario("gpt_oss", "lopsided", {"train.share_prefixes": False} | RECOMPUTE),
     "gemma4": Scenario("gemma4"),
     "gemma4_moe": Scenario("gemma4_moe", settings={"train.recompute": "selective"}),

@@ -32,6 +32,8 @@ class BiasedStack(StackedExperts):
         self._block = block
         self.gate_up_bias = new_stack(self.gate_up.shape[:2], 1, self._config)
         self.down_bias = new_stack((self._count, block.hidden // self._etp.size()), 1, self._config)
+        for bias in (self.gate_up_bias, self.down_bias):
+            vars(bias)["is_bias"] = True  # for the optimizer, which gives it no weight decay
 
     def forward(self, hidden: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         # A matmul picks each row's bias. With indexing, its gradient would be summed in bf16.
