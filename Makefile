@@ -26,7 +26,7 @@ SGLANG_TARGET = $(eval SGLANG_TARGET := $(or $(filter-out auto,$(SGLANG_DEVICE))
 SGLANG_PACKAGES_cpu = --no-deps --requirement $<
 SGLANG_PACKAGES_cuda = $(addprefix --extra-index-url=,$(SGLANG_TORCH_INDEX)) $(shell grep '^sglang==' $<)
 
-.PHONY: install install-sglang demo demo-agent demo-distill demo-grpo demo-ppo demo-sft demo-stepwise demo-vision compare-verl benchmark gpu-wheels gpu-check lint format test test-all
+.PHONY: install install-sglang demo demo-agent demo-distill demo-dpo demo-grpo demo-ppo demo-rlhf demo-sft demo-stepwise demo-vision compare-verl benchmark gpu-wheels gpu-check lint format test test-all
 
 install: $(INSTALLED)
 
@@ -52,7 +52,7 @@ FORCE:
 
 demo: demo-grpo
 
-demo-agent demo-distill demo-grpo demo-ppo demo-sft demo-stepwise demo-vision: demo-%: $(INSTALLED) $(if $(filter sglang,$(ENGINE)),$(SGLANG))
+demo-agent demo-distill demo-dpo demo-grpo demo-ppo demo-rlhf demo-sft demo-stepwise demo-vision: demo-%: $(INSTALLED) $(if $(filter sglang,$(ENGINE)),$(SGLANG))
 	$(BIN)/python tools/demo.py $* rollout.engine=$(ENGINE) $(ARGS)
 
 compare-verl: .venv-verl/.installed

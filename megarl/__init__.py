@@ -16,15 +16,19 @@ if TYPE_CHECKING:
     from megarl.config.loading import load_config as load_config
     from megarl.envs.step import Step as Step
     from megarl.errors import UserError as UserError
+    from megarl.objective import Maximum as Maximum
+    from megarl.objective import Minimum as Minimum
     from megarl.objective import Objective as Objective
     from megarl.outcomes import Unscorable as Unscorable
     from megarl.trainer.launch import launch as launch
-    from megarl.trainer.rollouts import open_conversations as open_conversations
     from megarl.trainer.rollouts import open_rollouts as open_rollouts
     from megarl.trainer.run import Run as Run
+    from megarl.trainer.supervision import open_conversations as open_conversations
+    from megarl.trainer.supervision import open_pairs as open_pairs
     from megarl.workers.actor import Actor as Actor
     from megarl.workers.critic import Critic as Critic
     from megarl.workers.policy import Policy as Policy
+    from megarl.workers.reward_model import RewardModel as RewardModel
 
 _MODULE_OF = {
     "Actor": "workers.actor",
@@ -32,15 +36,19 @@ _MODULE_OF = {
     "Config": "config",
     "Critic": "workers.critic",
     "Endpoint": "agents.endpoint",
+    "Maximum": "objective",
+    "Minimum": "objective",
     "Objective": "objective",
     "Policy": "workers.policy",
+    "RewardModel": "workers.reward_model",
     "Run": "trainer.run",
     "Step": "envs.step",
     "Unscorable": "outcomes",
     "UserError": "errors",
     "launch": "trainer.launch",
     "load_config": "config.loading",
-    "open_conversations": "trainer.rollouts",
+    "open_conversations": "trainer.supervision",
+    "open_pairs": "trainer.supervision",
     "open_rollouts": "trainer.rollouts",
 }
 __all__ = list(_MODULE_OF)

@@ -55,6 +55,20 @@ WEIGHT_VERSIONS = Column("weight_versions", "int32")  # the version that sampled
 TEACHER_LOGPROBS = Column("teacher_logprobs")  # a remote teacher's logprob of the label
 # The ids that top-p and top-k left to sample the label from. Logprobs and entropy are normalised over them.
 SAMPLING_SUPPORT = Column("kept_tokens", "int32", ragged=True)
+SUPPORT_LOGPROBS = Column("kept_logprobs", ragged=True)  # the engine's logprobs of those ids
+# The names of the engine's and of a teacher's likeliest ids, and of their logprobs. See `likeliest_columns`.
+SAMPLER_TOP, TEACHER_TOP = ("top_tokens", "top_logprobs"), ("teacher_tokens", "teacher_top_logprobs")
+# A loss can use these names for the sampling support if there is one, and else for the likeliest ids.
+SAMPLER_TOKENS, SAMPLER_LOGPROBS = "sampler_tokens", "sampler_logprobs"
+
+
+def likeliest_columns(names: tuple[str, str], ids: NDArray[Any], logprobs: NDArray[Any]) -> Columns:
+    """The columns for `ids` and `logprobs`, each [tokens, k]."""
+    shape = ids.shape[1:]
+    return {
+        Column(names[0], "int32", shape): ids.astype("int32"),
+        Column(names[1], "float32", shape): logprobs.astype("float32"),
+    }
 
 
 def ragged_array(items: NDArray[Any], sizes: NDArray[Any]) -> NDArray[np.object_]:

@@ -197,6 +197,7 @@ class Rollout:
     # If the samples have `WEIGHT_VERSIONS`, the gap is measured on this version's tokens; with None, on none.
     fresh_version: int | None = None
     may_be_off_policy: bool = False  # the engine's distribution may differ from the old policy's
+    whole_groups: bool = False  # a loss compares a group's episodes, so each group must stay on one DP rank
 
 
 class Ending(StrEnum):

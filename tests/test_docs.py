@@ -89,6 +89,10 @@ def follow(page, models, tmp_path, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *arguments: None)
     blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     for language, text in blocks:
+        text = text.replace("path=HuggingFaceTB/SmolLM2-135M-Instruct", f"path={models['llama']}")
+        if language == "jsonl":
+            (tmp_path / "pairs.jsonl").write_text(text)
+            continue
         if language != "bash":
             text = re.sub(r"path: \S+", f"path: {models['llama']}", text).replace("steps: 10", "steps: 2")
             (tmp_path / text.split()[1]).write_text(text)
@@ -123,3 +127,5 @@ def test_the_tutorial_runs_as_it_is_written(models, tmp_path, monkeypatch):
     assert "reward/correct" in reward and (tmp_path / "runs/reward/report.html").is_file()
     assert environment["rollout/turns"] > 1 and environment["actor/grad_norm"] > 0
     assert 0 < loop["actor/chosen_share"] < 1 and loop["actor/grad_norm"] > 0
+    pairs = read_metrics("runs/pairs")[-1]
+    assert pairs["actor/worst_margin"] < pairs["actor/margin"]

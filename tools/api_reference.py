@@ -30,11 +30,15 @@ MEMBERS = {
     "megarl.Run": "mesh stopped steps log finish",
     "megarl.Algorithm": "observe advantages policy_objective value_objective",
     "megarl.Policy": "logprobs",
-    "megarl.Actor": "prepare learn logprobs",
+    "megarl.Actor": "prepare learn measure logprobs",
     "megarl.Critic": "values learn",
+    "megarl.RewardModel": "prepare learn measure scores",
     "megarl.open_rollouts": "",
+    "megarl.open_pairs": "",
     "megarl.open_conversations": "",
     "megarl.Objective": "",
+    "megarl.Maximum": "",
+    "megarl.Minimum": "",
     "megarl.Step": "",
     "megarl.Endpoint": "",
     "megarl.UserError": "",
@@ -45,7 +49,7 @@ MEMBERS = {
     "megarl.algorithms.experience.Experience": (
         "returns function_rewards sources mean variance whiten centre discount"
     ),
-    "megarl.objective.Tokens": "turn_mean",
+    "megarl.objective.Tokens": "turn_mean episode episode_sum episode_mean by_group",
     "megarl.objective.Values": "",
 }
 

@@ -77,7 +77,20 @@ def estimators(mesh: Mesh) -> Iterator[Pair]:
         ours = algorithm(estimator=name, gamma=0.9, lam=0.8)
         experience = ours.observe(batch, None, None, values[mask])  # type: ignore[arg-type]
         yield name, ours.advantages(experience), advantages[mask]
+    yield gdpo(batch, mask, groups)
     yield "value targets", ours.value_targets(experience), theirs["gae"][1][mask]
+
+
+def gdpo(batch: Batch, mask: Tensor, groups: np.ndarray) -> Pair:
+    scores, weights = {name: torch.randn(len(mask)) for name in "ab"}, {"a": 1.0, "b": 0.3}
+    config = OmegaConf.create({"gdpo_reward_keys": [*scores], "gdpo_reward_weights": [*weights.values()]})
+    padded = {"prompts": torch.empty(len(mask), 0), "attention_mask": mask.long()}
+    theirs, _ = verl.compute_gdpo_outcome_advantage(
+        0 * mask.float(), mask.float(), groups, config=config, non_tensor_batch=scores, batch=padded
+    )
+    experience = Experience(batch, batch.rewards, None, reward_weights=weights)
+    vars(experience).update(function_rewards=scores, returns=sum(weights[n] * scores[n] for n in scores))
+    return "gdpo", algorithm(estimator="gdpo").advantages(experience), theirs[mask]
 
 
 def losses(mesh: Mesh) -> Iterator[Pair]:
@@ -112,6 +125,11 @@ def losses(mesh: Mesh) -> Iterator[Pair]:
         )
         yield pair("gspo", total(aggregation=mode, loss="gspo"), verl.compute_policy_loss_gspo(*given)[0])
         yield pair("cispo", total(aggregation=mode, loss="cispo"), verl.compute_policy_loss_cispo(*given)[0])
+    anchored = verl.ActorConfig(
+        strategy="fsdp", rollout_n=1, ppo_micro_batch_size_per_gpu=1, **clipping | {"clip_ratio_c": 20.0}
+    )
+    theirs = verl.compute_policy_loss_dppo_tv(rollout, new, advantages, real, "token-mean", anchored)[0]
+    yield pair("dppo", total(loss="dppo"), theirs)
     weights = (old - rollout).exp().clamp(max=2)
     weighted = verl.compute_policy_loss_vanilla(old, new, advantages, real, "token-mean", config, weights)[0]
     yield pair("importance weights", total(dual_clip=1.5, importance="truncate"), weighted)

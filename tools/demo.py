@@ -21,6 +21,7 @@ DATA = Path("runs/demo-data")
 HELD_OUT = 20
 HELD_OUT_PICTURES, PICTURES = 48, 240
 SHOWN = 6
+PICTURES_FILE = "demo_vision.yaml"
 
 
 def write_prompts() -> None:
@@ -34,6 +35,10 @@ def write_prompts() -> None:
     shown = [{"prompt": row["prompt"], "completion": row["answer"]} for row in rows]
     parts |= {"sft-eval": shown[:HELD_OUT], "sft-train": shown[HELD_OUT:]}
     parts |= {"sums-eval": sums.rows()[:HELD_OUT], "sums-train": sums.rows()[HELD_OUT:]}
+    parts |= {
+        "pairs-eval": next_number.pairs(rows[:HELD_OUT], 2),
+        "pairs-train": next_number.pairs(rows[HELD_OUT:], 5),
+    }
     write_files(parts)
 
 
@@ -57,8 +62,9 @@ def read_answers(path: Path) -> list[dict[str, str]]:
 
 def show_losses(folder: Path) -> None:
     steps = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    losses = [step["eval/loss"] for step in steps if "eval/loss" in step]
-    print(f"\nLoss on the held-out answers: {losses[0]:.3f} before, {losses[-1]:.3f} after.\n")
+    first, *_, last = (step for step in steps if "eval/loss" in step)
+    print(f"\nLoss on the held-out rows: {first['eval/loss']:.3f} before, {last['eval/loss']:.3f} after.")
+    print(f"Accuracy on them: {last['eval/accuracy']:.2f}.\n" if "eval/accuracy" in last else "")
 
 
 def show_answers(folder: Path, when_blank: float | None) -> None:
@@ -85,7 +91,7 @@ def reward_without_pictures(command: list[str], folder: Path) -> float:
 
 
 def show_results(folder: Path, recipe: str, when_blank: float | None) -> None:
-    if recipe == "sft":
+    if recipe in ("sft", "dpo", "reward_model"):
         show_losses(folder)
     else:
         show_answers(folder, when_blank)
@@ -97,9 +103,17 @@ def show_results(folder: Path, recipe: str, when_blank: float | None) -> None:
 
 def main() -> int:
     name, *overrides = sys.argv[1:]
-    has_pictures = name == "vision"
-    (write_pictures if has_pictures else write_prompts)()
-    recipe, file = ("grpo", "demo_vision.yaml") if has_pictures else (name, "demo.yaml")
+    (write_pictures if name == "vision" else write_prompts)()
+    if name == "rlhf":
+        return train("reward_model", "demo.yaml", []) or train("grpo", "demo_rlhf.yaml", overrides)
+    return (
+        train("grpo", PICTURES_FILE, overrides) if name == "vision" else train(name, "demo.yaml", overrides)
+    )
+
+
+def train(recipe: str, file: str, overrides: list[str]) -> int:
+    """Returns the exit status."""
+    has_pictures = file == PICTURES_FILE
     arguments = [str(RECIPES / recipe / file), *overrides]
     command = [sys.executable, "-m", f"megarl.recipes.{recipe}", *arguments]
     signal.signal(signal.SIGINT, lambda *unused: None)  # the recipe gets it too, and saves before it ends

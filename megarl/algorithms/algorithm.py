@@ -14,13 +14,14 @@ from megarl.algorithms.estimators import CENTRED, ESTIMATORS
 from megarl.algorithms.experience import Experience
 from megarl.algorithms.importance import carries_own_weight
 from megarl.batching.batch import Batch
-from megarl.columns import WEIGHT_VERSIONS
+from megarl.columns import TEACHER_TOP, WEIGHT_VERSIONS
 from megarl.config import Config
 from megarl.errors import UserError
 from megarl.kernels import torch_ops
 from megarl.objective import OLD_LOGPROBS, Objective, Term
 from megarl.plugins import load_plugin
 from megarl.samples import ROUNDING, SampleIndex
+from megarl.teachers.source import TeacherScores
 
 
 class Reference(Protocol):
@@ -34,7 +35,7 @@ class SamplingPolicy(Protocol):
 
     def old_logprobs(self, batch: Batch) -> Tensor: ...
 
-    def teacher_logprobs(self, batch: Batch) -> Tensor: ...
+    def teacher_scores(self, batch: Batch, top_k: int) -> TeacherScores: ...
 
 
 class Algorithm:
@@ -51,10 +52,13 @@ class Algorithm:
         self._loss = load_plugin(algorithm.loss, "algorithm.loss", losses.LOSSES)
         self.needs_groups: bool = getattr(self._estimator, "needs_groups", True)
         self.needs_critic: bool = getattr(self._estimator, "needs_critic", False)
+        self.needs_whole_groups: bool = getattr(self._loss, "whole_groups", False)
+        self.needs_groups |= self.needs_whole_groups
         self.needs_reference = algorithm.kl_coef > 0 and config.train.steps > 0
         self._kl_coef = algorithm.kl_coef
         self._advantages: WeakKeyDictionary[Experience, Tensor] = WeakKeyDictionary()
         self._teacher_coef = config.teacher.coef if config.teacher.is_on else 0
+        self._teacher_top_k, self._reward_weights = config.teacher.top_k, config.reward.weights_by_name
         is_constant = algorithm.aggregation == "constant"
         self._denominator = config.rollout.max_new_tokens if is_constant else algorithm.aggregation
         self._may_skip = (
@@ -63,6 +67,10 @@ class Algorithm:
             and algorithm.loss in losses.LOSSES
             and not (algorithm.kl_coef or algorithm.entropy_coef or self._teacher_coef)
         )
+        if algorithm.loss in ("dppo", "centered") and algorithm.importance in ("truncate", "mask"):
+            raise UserError(
+                f"the loss {algorithm.loss} has its own importance weight; leave algorithm.importance unset"
+            )
         samples_groups = config.train.steps and not config.rollout.replay
         if self.needs_groups and samples_groups and config.rollout.group_size < 2:
             raise UserError(
@@ -101,16 +109,20 @@ class Algorithm:
             raise UserError(f"{self._config.estimator} needs a critic: use the ppo or stepwise recipe")
         if self.needs_reference and reference in (None, actor):
             raise self._missing_reference_error()
-        experience = Experience(batch, batch.rewards, values)
+        experience = Experience(batch, batch.rewards, values, reward_weights=self._reward_weights)
         if reference is not None:
             logprobs = reference.logprobs(batch)
             experience = replace(experience, reference_logprobs=logprobs)
             if self._config.kl_in == "reward":
                 experience = self._with_kl_penalty(experience, actor.old_logprobs(batch), logprobs)
         if self._teacher_coef:
-            old, teacher = actor.old_logprobs(batch), actor.teacher_logprobs(batch)
-            metrics = {**experience.metrics, "teacher/kl": experience.mean(old - teacher)}
-            experience = replace(experience, old_logprobs=old, teacher_logprobs=teacher, metrics=metrics)
+            old, teacher = actor.old_logprobs(batch), actor.teacher_scores(batch, self._teacher_top_k)
+            metrics = {**experience.metrics, "teacher/kl": experience.mean(old - teacher.logprobs)}
+            experience = replace(
+                experience, old_logprobs=old, teacher_logprobs=teacher.logprobs, metrics=metrics
+            )
+            if teacher.top_tokens is not None and teacher.top_logprobs is not None:
+                experience = replace(experience, teacher_top=(teacher.top_tokens, teacher.top_logprobs))
         return experience
 
     def advantages(self, experience: Experience) -> Tensor:
@@ -123,7 +135,10 @@ class Algorithm:
             self._advantages[experience] = advantages.clone()  # the recipe may change them in place
         if experience.teacher_logprobs is None or experience.old_logprobs is None:
             return advantages
-        return advantages + self._teacher_coef * (experience.teacher_logprobs - experience.old_logprobs)
+        difference = experience.teacher_logprobs - experience.old_logprobs
+        if top := experience.teacher_top:  # `teacher_term` covers these tokens
+            difference = difference.masked_fill((top[0] == experience.batch.labels[:, None]).any(1), 0)
+        return advantages + self._teacher_coef * difference
 
     def policy_objective(self, experience: Experience, advantages: Tensor) -> Objective:
         """The objective for `actor.learn`: `algorithm.loss`, with its KL and entropy terms."""
@@ -144,6 +159,11 @@ class Algorithm:
             columns[losses.REFERENCE_LOGPROBS] = experience.reference_logprobs
         if config.entropy_coef:
             terms.append(lambda tokens: -config.entropy_coef * tokens.entropy)
+        logprobs_at = list(getattr(self._loss, "logprobs_at", ()))
+        if experience.teacher_top:
+            terms.append(partial(losses.teacher_term, self._teacher_coef))
+            columns |= dict(zip(TEACHER_TOP, experience.teacher_top, strict=True))
+            logprobs_at.append(TEACHER_TOP[0])
         return Objective(
             terms,
             columns,
@@ -151,6 +171,9 @@ class Algorithm:
             whole_turns=self._loss not in losses.TOKENWISE,
             skippable=self._still_skippable(experience, advantages),
             metrics=experience.metrics,
+            whole_episodes=getattr(self._loss, "whole_episodes", False),
+            whole_groups=self.needs_whole_groups,
+            logprobs_at=logprobs_at,
         )
 
     def value_objective(self, experience: Experience, clip: float) -> Objective:

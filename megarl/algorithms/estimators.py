@@ -1,5 +1,6 @@
 """Advantage estimators, which turn an `Experience` into an advantage for each trained token."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from megarl.algorithms.experience import Experience
 from megarl.config.algorithm import AlgorithmConfig
 from megarl.kernels import ops_for
+from megarl.samples import ROUNDING, without_rounding_noise
 
 Estimator = Callable[[Experience, AlgorithmConfig], Tensor]
 
@@ -58,6 +60,34 @@ def rloo(experience: Experience, config: AlgorithmConfig) -> Tensor:
 def reinforce_baseline(experience: Experience, config: AlgorithmConfig) -> Tensor:
     """`R - mean` over the group, whitened over all tokens (Hu et al., REINFORCE++, 2025)."""
     return experience.whiten(experience.centre())
+
+
+@_estimator(needs_groups=True)
+def gdpo(experience: Experience, config: AlgorithmConfig) -> Tensor:
+    """`sum_k weight_k (R_k - mean_k) / (std_k + 1e-6)`, whitened over all tokens (Liu et al., GDPO, 2026).
+
+    Each reward function `k` is normalised in its group apart from the others. What else a return holds,
+    such as an environment's rewards, counts as one more function. A missing score is the least of 0 and the
+    group's scores.
+    """
+    returns, offsets = experience.returns, experience.batch.index.group_offsets
+    groups, rest, size = torch.tensor(offsets, device=returns.device), returns, returns.abs()
+
+    def normalised(scores: Tensor) -> Tensor:
+        exact = torch.tensor(without_rounding_noise(scores.cpu().numpy(), offsets)).to(returns)
+        return ops_for(exact).group_advantages(exact, groups, 1e-6)
+
+    total = torch.zeros_like(returns)
+    for name, scores in experience.function_rewards.items():
+        weight = experience.reward_weights.get(name, 1.0)
+        signed, given = scores * math.copysign(1, weight), scores.nan_to_num(0) * weight
+        lowest = np.minimum.reduceat(signed.nan_to_num(0).cpu().numpy(), offsets[:-1]).repeat(
+            np.diff(offsets)
+        )
+        total += abs(weight) * normalised(signed.where(~signed.isnan(), torch.tensor(lowest).to(returns)))
+        rest, size = rest - given, size + given.abs()
+    total += normalised(rest.where(rest.abs() > 4 * ROUNDING * size, 0))
+    return experience.whiten(total[experience.batch.episode])
 
 
 @_estimator(needs_groups=False)

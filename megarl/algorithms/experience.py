@@ -32,6 +32,9 @@ class Experience:
     reference_logprobs: Tensor | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)  # of the KL penalty and the teacher
     teacher_logprobs: Tensor | None = None
+    # With `teacher.top_k`, the teacher's likeliest ids and their logprobs, each [trained, k].
+    teacher_top: tuple[Tensor, Tensor] | None = None
+    reward_weights: Mapping[str, float] = field(default_factory=dict)  # by the names in `function_rewards`
 
     @cached_property
     def returns(self) -> Tensor:

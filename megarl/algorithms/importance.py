@@ -1,4 +1,4 @@
-"""Detects whether a loss applies its own importance weight, for `algorithm.importance=auto`."""
+"""Finds out whether a loss applies its own importance weight, and whether it reads the sampler's logprobs."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.losses import LOSSES, PolicyTokens
-from megarl.columns import ROLLOUT_LOGPROBS
+from megarl.columns import ROLLOUT_LOGPROBS, SAMPLER_TOKENS, SAMPLER_TOP, SAMPLING_SUPPORT
 from megarl.config.algorithm import AlgorithmConfig
 from megarl.errors import UserError, first_line
 from megarl.objective import OLD_LOGPROBS, read_losses
@@ -29,7 +29,7 @@ def carries_own_weight(config: AlgorithmConfig) -> bool:
         )
     except Exception as error:  # whatever the user's loss raises
         file = source_file(config.loss)
-        if file and ROLLOUT_LOGPROBS.name.encode() not in file.read_bytes():
+        if file and ROLLOUT_LOGPROBS.name.encode() not in file.read_bytes() and not reads_sampler(config):
             return False
         raise UserError(
             f"algorithm.importance=auto cannot tell whether {config.loss} divides by the engine's "
@@ -47,3 +47,11 @@ def _gradient(loss: Callable[..., object], config: AlgorithmConfig, shift: float
     with torch.random.fork_rng(devices=[]):
         total = read_losses(loss(tokens, config), logprobs, "algorithm.loss").loss.sum()
     return torch.autograd.grad(total, logprobs)[0]
+
+
+def reads_sampler(config: AlgorithmConfig) -> bool:
+    """Whether the loss needs the engine's logprobs of more tokens than the sampled one."""
+    loss = load_plugin(config.loss, "algorithm.loss", LOSSES)
+    return not {SAMPLER_TOKENS, SAMPLER_TOP[0], SAMPLING_SUPPORT.name}.isdisjoint(
+        getattr(loss, "logprobs_at", ())
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from megarl.columns import ROLLOUT_LOGPROBS
+from megarl.columns import ROLLOUT_LOGPROBS, SAMPLER_LOGPROBS, SAMPLER_TOKENS, SAMPLING_SUPPORT, TEACHER_TOP
 from megarl.config.algorithm import AlgorithmConfig
 from megarl.kernels import ops_for
 from megarl.kernels.types import Clipping, KLTerms
@@ -17,6 +17,7 @@ ADVANTAGES, REFERENCE_LOGPROBS = "advantages", "reference_logprobs"
 OLD_VALUES, VALUE_TARGETS = "old_values", "value_targets"
 
 _KL_ORDERS = {"k1": 1, "k2": 2, "k3": 3}
+_DPPO_CAP = 20.0  # as in verl; `algorithm.dual_clip` replaces it
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,50 @@ def cispo(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
     return TokenLosses(loss, {"clip_fraction": (weight != ratio).float()})
 
 
-LOSSES = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
-TOKENWISE = (clipped, cispo)
+def dppo(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
+    """`-stop_gradient(min(p / q, 20)) A log p`, or 0 once `p` has left a trust region around `q`.
+
+    `q` is the engine's probability. The region ends at `q + clip_high` where `A` is positive, and else at
+    `q - clip_low`: a bound on the binary total variation (Qi et al., DPPO, arXiv 2602.04879).
+    """
+    logprobs, advantages = tokens.logprobs.detach(), tokens.advantages
+    moved = logprobs.exp() - tokens.rollout_logprobs.exp()
+    is_outside = torch.where(advantages > 0, moved > config.clip_high, moved < -config.clip_low)
+    ratio = (logprobs - tokens.rollout_logprobs).exp().clamp(max=config.dual_clip or _DPPO_CAP)
+    loss = -ratio.masked_fill(is_outside, 0) * advantages * tokens.logprobs
+    return TokenLosses(loss, {"clip_fraction": (is_outside & (advantages != 0)).float()})
+
+
+def centered(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
+    """`-A (w(a) log p(a) - sum_v q(v) w(v) log p(v))`, without a gradient through `w` (arXiv 2609.20807).
+
+    `w` is `p / q` within a factor of `importance_cap` of 1, and else 0. The sum is over the sampling support,
+    or over the engine's likeliest tokens. In the second case, `q` is taken to be proportional to `p` on the
+    other tokens. Their part of the sum then has the gradient of `-p(v) log p(v)` over the likeliest, or none.
+    """
+
+    def is_kept(p: Tensor, q: Tensor) -> Tensor:
+        return (p <= q * config.importance_cap) & (p >= q / config.importance_cap)
+
+    listed, ratio = (
+        tokens.logprobs_at[SAMPLER_TOKENS],
+        (tokens.logprobs.detach() - tokens.rollout_logprobs).exp(),
+    )
+    p, q = listed.detach().exp(), tokens.columns[SAMPLER_LOGPROBS].exp()
+    coefficients = p * is_kept(p, q)  # q w
+    if SAMPLING_SUPPORT.name not in tokens.columns:
+        tails = (1 - p.sum(1)).clamp(min=0), (1 - q.sum(1)).clamp(min=torch.finfo(q.dtype).tiny)
+        coefficients = coefficients - p * is_kept(*tails)[:, None]
+    weight = ratio.where(is_kept(ratio, torch.ones_like(ratio)), 0)
+    loss = -tokens.advantages * (weight * tokens.logprobs - (coefficients * listed).sum(1))
+    return TokenLosses(loss, {"clip_fraction": (weight == 0).float(), "sampler_mass": q.sum(1)})
+
+
+vars(dppo).update(has_importance_weight=True)
+vars(centered).update(has_importance_weight=True, logprobs_at=(SAMPLER_TOKENS,))
+
+LOSSES = {"clipped": clipped, "gspo": gspo, "cispo": cispo, "dppo": dppo, "centered": centered}
+TOKENWISE = (clipped, cispo, dppo, centered)
 """The losses in which no token's loss depends on another token."""
 
 
@@ -86,6 +129,17 @@ def kl_term(config: AlgorithmConfig, tokens: Tokens) -> TokenLosses:
     logprobs, reference = tokens.logprobs, tokens.columns[REFERENCE_LOGPROBS]
     terms = estimate_kl(logprobs.detach(), reference, config.kl_estimator or "k3")
     return TokenLosses(config.kl_coef * _with_slope(terms.kl, terms.slope, logprobs), {"kl": terms.kl})
+
+
+def teacher_term(coef: float, tokens: Tokens) -> TokenLosses:
+    """`sum_v p(v) stop_gradient(log p(v) - log teacher(v))` over the teacher's likeliest tokens.
+
+    This is their exact part of the gradient of KL(policy || teacher). A sampled token that is not among them
+    gives an estimate of the rest, through its advantage.
+    """
+    listed, teacher = tokens.logprobs_at[TEACHER_TOP[0]], tokens.columns[TEACHER_TOP[1]]
+    p = listed.exp()
+    return TokenLosses(coef * (p * (listed.detach() - teacher)).sum(1), {"mass_on_teacher_tokens": p.sum(1)})
 
 
 def value_term(clip: float, tokens: Values) -> TokenLosses:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -84,6 +84,9 @@ class Batch:
     episode_offsets: Tensor  # [episodes here + 1] each episode's first token
     turn: Tensor  # [trained] each token's turn, numbered consecutively on this rank
     columns: Mapping[str, Tensor]  # [trained, ...] the samples' fixed-shape columns on trained positions
+    labels: Tensor  # [trained]
+    episode_on_host: Integers  # as `episode`
+    whole_groups: bool  # no group is divided among DP ranks
     mesh: Mesh
     packed_for: int  # the token budget under which `updates` were packed
     budget: TokenBudget  # the current budget, which may have been lowered since
@@ -109,6 +112,15 @@ class Batch:
     def trained(self) -> int:
         """The number of trained tokens on all ranks."""
         return int(self.index.trained[~self.skipped[self.index.episode]].sum())
+
+    @cached_property
+    def ragged_widths(self) -> dict[str, int]:
+        """The longest list of each ragged column."""
+        micro_batches = [micro for update in self.updates for micro in update.micro_batches]
+        return {
+            name: max(micro.ragged[name].longest for micro in micro_batches)
+            for name in micro_batches[0].ragged
+        }
 
     def reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
         """Combines one value for each DP rank, from its last pipeline stage. All ranks call this together."""
@@ -166,6 +178,11 @@ def build_batch(
             for column in rollout.columns
             if column.on is Alignment.TRAINED and not column.ragged
         },
+        labels=to_device(
+            np.concatenate([np.empty(0, np.int64), *(s.labels[s.trained] for s in samples)]), device
+        ),
+        episode_on_host=episode,
+        whole_groups=limits.whole_groups,
         mesh=mesh,
         packed_for=limits.micro_batch_tokens,
         budget=budget or TokenBudget(limits.micro_batch_tokens),
@@ -180,8 +197,9 @@ def _select_ragged(
     column: Column, samples: Sequence[Sample], chosen: Integers, device: torch.device
 ) -> RaggedTensor:
     """The column's lists at `chosen`, which indexes the samples' concatenated trained positions."""
-    items, offsets = flatten_ragged(_concatenate(column, samples)[chosen], column.dtype)
-    bounds, longest = to_device(offsets, device), int(np.diff(offsets).max(initial=0))
+    lists = _concatenate(column, samples)
+    items, offsets = flatten_ragged(lists[chosen], column.dtype)
+    bounds, longest = to_device(offsets, device), max(map(len, lists), default=0)  # equal on all CP ranks
     return RaggedTensor(torch.tensor(items, device=device), bounds[:-1], bounds[1:], longest)
 
 

@@ -41,6 +41,7 @@ class PlanLimits:
     multiple: int = 1  # the number of micro-batches must be a multiple of this
     attention_parity: float = 4096  # the context length at which attention doubles a token's cost
     image_token_cost: float = 0.0  # the vision tower's work for one image token, relative to a token's cost
+    whole_groups: bool = False  # a group stays on one rank, and in one micro-batch if it fits
 
     def sharing_pays(self, trees: PackSize, flat: PackSize) -> bool:
         """Whether trees beat a flat pack. With long replies they save few pairs, and each costs more."""
@@ -105,13 +106,14 @@ class _Packer:
         self._cost_with_images = self._cost + np.append(0, images)
         opens_group = np.diff(group, prepend=-1) != 0
         fits = np.bincount(group, length - shared * ~opens_group)[group] <= self._budget
-        may_cut = opens_group | ~(fits & limits.share_prefixes)
-        self._episodes = np.append(np.flatnonzero(np.diff(index.episode[active], prepend=-1)), len(active))
+        may_cut = opens_group | ~(fits & (limits.share_prefixes or limits.whole_groups))
+        units = group if limits.whole_groups else index.episode[active]  # which no two ranks share
+        self._units = np.append(np.flatnonzero(np.diff(units, prepend=-1)), len(active))
         self._cuts = np.append(np.flatnonzero(may_cut), len(active))
 
     def split_over_ranks(self, start: int, stop: int, ranks: int) -> list[tuple[int, int]]:
-        """A range of whole episodes for each rank. Bisection minimises the largest cost of a rank."""
-        edges = self._episodes[slice(*self._episodes.searchsorted([start, stop + 1]))]
+        """Whole episodes or groups for each rank. Bisection minimises the largest cost of a rank."""
+        edges = self._units[slice(*self._units.searchsorted([start, stop + 1]))]
         reached = self._cost_with_images[edges].tolist()
         opened = (self._cost_with_images[edges[:-1]] - self._prefix_cost[edges[:-1]]).tolist()
 

@@ -23,6 +23,7 @@ _KEY_OF_LABEL = {
     "the chat template": "data.chat_template",
     "the adapter in lora.path": "lora.path",
     "the teacher": "teacher.path",
+    "reward.model's weights": "reward.model",
 }
 # A change under these label prefixes is recorded, but needs no `run.allow_changes`.
 _CODE, _MASKED = "the code of ", "the masked values in "
@@ -63,6 +64,8 @@ def identify(config: Config, source: Pretrained, data_digest: str | None) -> dic
     identity["the adapter in lora.path"] = source.adapter.digest if source.adapter else None
     remote_teacher = "remote" if config.teacher.url else None
     identity["the teacher"] = source.teacher.digest if source.teacher else remote_teacher
+    if source.reward_model:
+        identity["reward.model's weights"] = source.reward_model.digest
     identity["the contents of data.train"] = data_digest
     identity["the chat template"] = _digest(template.encode())
     return json.loads(json.dumps(identity))

@@ -17,7 +17,7 @@ from megarl.errors import UserError
 from megarl.masking import without_secrets
 from megarl.models.adapter import loses_update
 from megarl.resharding.export import export_adapter, export_model
-from megarl.workers.actor import Actor
+from megarl.workers.trainee import Trainee
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _SCORING_KEYS = {
 def publish_model(
     folder: RunFolder,
     name: str,
-    actor: Actor,
+    actor: Trainee,
     step: int,
     bucket_mb: float,
     keeps_old: bool,
@@ -72,7 +72,7 @@ class BestModel:
         if mesh.rank == 0 and f"best/{_RECORD}" in folder.files and path.is_file():
             self._resume_from(json.loads(path.read_bytes()))
 
-    def consider(self, step: int, metrics: Mapping[str, float], actor: Actor) -> None:
+    def consider(self, step: int, metrics: Mapping[str, float], actor: Trainee) -> None:
         """Exports the actor if rank 0's `metrics` are strictly better. All ranks call this together."""
         record, problem = self._mesh.broadcast(self._compare(step, metrics) if self._mesh.rank == 0 else None)
         if problem:

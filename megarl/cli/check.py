@@ -50,6 +50,9 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
     gpu = None if gpus == 0 else gpu_gib * GIB
     memory = MemoryModel.of(source, config, gpu, found.longest, algorithm.needs_critic, found.largest_image)
     _show_tower(memory, layout)
+    if memory.reward_model:
+        size, gib = parameter_count(memory.reward_model), memory.reward_model_bytes / GIB
+        print(f"\nThe reward model has {size:,} parameters, and takes {gib:.1f} GiB beside each replica.")
     _show_memory(memory, layout, per_node)
     for name, size in scale.stored_columns(memory).items():
         print(f"A step's {name} take up to {size / GIB:,.1f} GiB in the sample store.")

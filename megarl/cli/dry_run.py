@@ -72,7 +72,7 @@ def _play_rows(inputs: Inputs, rows: RunRows) -> int:
     count = _ROWS_PLAYED if config.is_interactive else min(len(order.dataset), _ROWS_MEASURED)
     examples = [order[number].example for number in range(count)]
     largest = dataset.largest(_ROWS_PLAYED) if dataset else []
-    if config.sft.enabled:
+    if config.is_supervised:
         assert dataset
         return _show_conversations(inputs, dataset, examples, largest)
     _show_rows(inputs, rows)
@@ -82,7 +82,7 @@ def _play_rows(inputs: Inputs, rows: RunRows) -> int:
         _show_agent(player, examples[0])
         return context
     lengths = _show_prompts(player, examples)
-    if config.env.cls or inputs.schemes["train" if config.train.steps else "eval"].parts:
+    if config.env.cls or inputs.schemes["train" if config.train.steps else "eval"].without_model.parts:
         _show_rewards(player, examples[:_ROWS_PLAYED])
     if config.env.cls:
         return context
@@ -252,13 +252,28 @@ def _show_conversations(
     """Prints a supervised sample and the length distribution. Returns the longest trained length."""
     config, limit = inputs.config, inputs.config.rollout.max_context
     assert limit
-    samples = [inputs.conversations.samples(example, 0) for example in (*examples, *largest)]
+    samples = [inputs.samples_of(example, 0) for example in (*examples, *largest)]
     all_lengths = np.array([max(len(sample.input_ids) + 1 for sample in row) for row in samples])
     lengths = all_lengths[: len(examples)]
-    epochs = config.train.steps * config.sft.rows_per_step / len(dataset)
-    print(f"\nConversations: {len(dataset):,}; the run is {epochs:.2f} epochs")
-    text = _quoted(_with_trained_tokens_marked(samples[0][-1], inputs.chat))
-    print(f"\nA sample, with the trained tokens between [[ and ]]:\n{text}")
+    epochs = config.train.steps * config.rows_per_step / len(dataset)
+    print(
+        f"\n{'Pairs' if config.preference.trains else 'Conversations'}: {len(dataset):,}; "
+        f"the run is {epochs:.2f} epochs"
+    )
+    last_samples = {sample.episode_id: sample for sample in samples[0]}.values()
+    for label, sample in zip(
+        ("A chosen reply", "Its rejected reply") if config.preference.trains else ("A sample",),
+        last_samples,
+        strict=True,
+    ):
+        if inputs.source.architecture.scores:
+            print(
+                f"\n{label}, whose last token is scored:\n"
+                f"{_quoted(inputs.chat.decode(sample.input_ids.tolist()))}"
+            )
+        else:
+            text = _quoted(_with_trained_tokens_marked(sample, inputs.chat))
+            print(f"\n{label}, with the trained tokens between [[ and ]]:\n{text}")
     _show_lengths("Tokens", lengths, limit)
     if lengths.min() > limit:
         raise UserError("every row is too long; raise rollout.max_context")

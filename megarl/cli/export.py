@@ -50,7 +50,7 @@ def export_checkpoint(run: Path, out: Path, base_path: str | None, precision: st
         reader.fill(slices)
         return {name: tensor.to(dtype) for name, tensor in tensors.items()}
 
-    base = _open_base(checkpoint, base_path)
+    base = _open_base(checkpoint, base_path, source)
     with _atomic_folder(out.resolve()) as folder:
         if base and base.adapter:
             factors = read(base.adapter.shapes)
@@ -101,6 +101,7 @@ def _weights_and_updates(
     for shard in checkpoint_placement(base.architecture, [0]).shards(0):
         name, weight, update = shard.name, torch.empty(shard.shape, dtype=dtype), None
         base.load([shard], {name: weight})
+        weight = factors.get(name, weight)  # a reward model's head
         if name in adapter.targets:
             owner = name if name + A in factors else adapter.owners(adapter.entries[name])[0]
             update = adapter.scale * factors[name + B].float() @ factors[owner + A].float()
@@ -121,7 +122,7 @@ def _find_actor(reader: Reader, checkpoint: Path) -> str:
     return actors[0]
 
 
-def _open_base(checkpoint: Path, base_path: str | None) -> Pretrained | None:
+def _open_base(checkpoint: Path, base_path: str | None, trained: Pretrained) -> Pretrained | None:
     """Opens an adapter checkpoint's base model, with `adapter` set. None for a full-model checkpoint."""
     if not (checkpoint / ADAPTER_FILE).exists():
         return None
@@ -132,6 +133,8 @@ def _open_base(checkpoint: Path, base_path: str | None) -> Pretrained | None:
     except UserError as error:
         problem = f"{checkpoint} holds an adapter, and needs its base"
         raise UserError(f"{problem}; name it with --base: {error}") from error
+    if trained.architecture.scores:
+        base.describe(trained.raw_config)
     if base.fine_digest != digest:
         raise UserError(f"{base.name} does not hold the weights on which {checkpoint} was trained")
     base.adapter = PeftAdapter(base.architecture, frozenset(adapter_config.pop("targets")), **adapter_config)

@@ -1,7 +1,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.config.keys import ABOVE_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, UNIT, fixed_key, key, one_of
+from megarl.config.keys import (
+    ABOVE_ONE,
+    FRACTION,
+    LIST_LENGTH,
+    NOT_NEGATIVE,
+    POSITIVE,
+    UNIT,
+    fixed_key,
+    key,
+    one_of,
+)
 from megarl.errors import UserError
 
 
@@ -18,9 +28,15 @@ class AlgorithmConfig:
     aggregation: str = fixed_key(
         "token_mean", "How token losses are averaged.", one_of("token_mean", "episode_mean", "constant")
     )
-    clip_low: float = fixed_key(0.2, "PPO's probability ratio is clipped below at `1 - clip_low`.", FRACTION)
+    clip_low: float = fixed_key(
+        0.2,
+        "PPO's ratio is clipped below at `1 - clip_low`. In `dppo`, how far a probability may fall.",
+        FRACTION,
+    )
     clip_high: float = fixed_key(
-        0.2, "PPO's probability ratio is clipped above at `1 + clip_high`.", POSITIVE
+        0.2,
+        "PPO's ratio is clipped above at `1 + clip_high`. In `dppo`, how far a probability may rise.",
+        POSITIVE,
     )
     dual_clip: float | None = fixed_key(
         None, "Dual-clip PPO: the upper limit on the ratio where the advantage is negative.", ABOVE_ONE
@@ -34,7 +50,7 @@ class AlgorithmConfig:
     )
     importance_cap: float = fixed_key(
         2.0,
-        "`truncate` caps importance weights here. `mask` zeroes those outside `[1 / cap, cap]`.",
+        "`truncate` caps importance weights here. `mask` and `centered` zero those outside `[1 / cap, cap]`.",
         ABOVE_ONE,
     )
     kl_coef: float = fixed_key(
@@ -77,6 +93,11 @@ class TeacherConfig:
     coef: float = fixed_key(
         1.0, "Adds `coef * (teacher logprob - old logprob)` to each token's advantage.", POSITIVE
     )
+    top_k: int = fixed_key(
+        0,
+        "Above 0, the KL is exact on this many of the teacher's likeliest tokens at each position.",
+        LIST_LENGTH,
+    )
 
     @property
     def is_on(self) -> bool:
@@ -87,5 +108,8 @@ class TeacherConfig:
             raise UserError("set teacher.path or teacher.url, not both")
         if self.url and not self.url.startswith(("http://", "https://")):
             raise UserError("teacher.url must start with http:// or https://")
-        if not self.is_on and self.coef != 1:
-            raise UserError("teacher.coef does nothing without teacher.path or teacher.url")
+        if not self.is_on and (self.coef != 1 or self.top_k):
+            raise UserError(
+                f"teacher.{'top_k' if self.top_k else 'coef'} does nothing "
+                "without teacher.path or teacher.url"
+            )

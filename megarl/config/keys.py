@@ -20,6 +20,7 @@ NOT_NEGATIVE = Constraint("0 or more", lambda value: 0 <= value < math.inf)
 FRACTION = Constraint("above 0 and at most 1", lambda value: 0 < value <= 1)
 UNIT = Constraint("from 0 to 1", lambda value: 0 <= value <= 1)
 ABOVE_ONE = Constraint("above 1", lambda value: 1 < value < math.inf)
+LIST_LENGTH = Constraint("from 0 to 1024", lambda value: 0 <= value <= 1024)
 DECAY = Constraint("at least 0 and below 1", lambda value: 0 <= value < 1)
 
 

@@ -1,10 +1,20 @@
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
-from megarl.config.keys import NOT_NEGATIVE, POSITIVE, fixed_key, key, number_or
+from megarl.config.keys import NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, key, number_or
 from megarl.errors import UserError
+
+MODEL_NAME = "reward_model"  # of its score, in metrics
+
+
+def function_name(spec: str, taken: Collection[str]) -> str:
+    """A reward function's name in metrics, which differs from those that are `taken`."""
+    name = spec.rpartition(":")[2]
+    return f"{name}_{len(taken) + 1}" if name in taken else name
 
 
 @dataclass
@@ -16,6 +26,12 @@ class RewardConfig:
     )
     weights: list[float] = fixed_key([], "Weight of each function in `fn`. The default is 1.")
     group_fn: list[str] = fixed_key([], "Functions that score a whole group at once, added to `fn`'s score.")
+    model: str | None = key(
+        None, "Reward model: a sequence classifier, run on the generating ranks. Its score is added."
+    )
+    model_weight: float = fixed_key(
+        1.0, "Weight of the reward model's score.", Constraint("finite", math.isfinite)
+    )
     args: dict[str, Any] = fixed_key(
         {}, "Keyword arguments, passed to each reward function or class that accepts them."
     )
@@ -42,7 +58,19 @@ class RewardConfig:
         POSITIVE,
     )
 
+    @property
+    def weights_by_name(self) -> dict[str, float]:
+        """The weights of `fn`, `group_fn` and `model`, in that order."""
+        weights: dict[str, float] = {}
+        for spec, weight in zip_longest(
+            [*self.fn, *self.group_fn], self.weights[: len(self.fn)], fillvalue=1.0
+        ):
+            weights[function_name(str(spec), weights)] = float(weight)
+        return weights | ({function_name(MODEL_NAME, weights): self.model_weight} if self.model else {})
+
     def validate(self) -> None:
+        if self.model_weight != 1 and not self.model:
+            raise UserError("reward.model_weight does nothing without reward.model")
         count = len(self.fn)
         if self.weights and not (len(self.weights) == count and all(map(math.isfinite, self.weights))):
             raise UserError(f"reward.weights must be {count} finite numbers, one for each of reward.fn")

@@ -1,10 +1,11 @@
 from dataclasses import dataclass
 
 from megarl.config.engine import EngineConfig
-from megarl.config.keys import FRACTION, NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, key
+from megarl.config.keys import FRACTION, LIST_LENGTH, NOT_NEGATIVE, POSITIVE, Constraint, fixed_key, key
 from megarl.errors import UserError
 
 TOP_K_WITH_TOP_P = 1024
+USUAL_TOP_LOGPROBS = 8
 _TOP_K = Constraint(
     "from 2 to 4096 (1 leaves no gradient, and SGLang returns no larger sampling support) or null",
     lambda value: 2 <= value <= 4096,
@@ -29,6 +30,12 @@ class RolloutConfig(EngineConfig):
     )
     top_k: int | None = fixed_key(
         None, "Top-k sampling. The default is off, or 1,024 if `top_p` is below 1.", _TOP_K
+    )
+    top_logprobs: int = fixed_key(
+        0,
+        f"The engine's likeliest tokens to keep at each position, with their logprobs. "
+        f"{USUAL_TOP_LOGPROBS} if the loss needs them and sampling is not truncated.",
+        LIST_LENGTH,
     )
     stop: list[str] = fixed_key(
         [], "Stop strings that end a turn, in evaluation too. The reply includes the stop string.", _STOP

@@ -11,7 +11,7 @@ from megarl.config.model import LoraConfig, ModelConfig, ParallelConfig
 from megarl.config.reward import RewardConfig
 from megarl.config.rollout import RolloutConfig
 from megarl.config.run import CheckpointConfig, EvalConfig, LogConfig, RunConfig
-from megarl.config.train import CriticConfig, SftConfig, TrainConfig
+from megarl.config.train import CriticConfig, PreferenceConfig, SftConfig, TrainConfig
 from megarl.masking import leads_to_secrets
 
 
@@ -36,6 +36,7 @@ class Config:
     lora: LoraConfig = field(default_factory=LoraConfig)
     sft: SftConfig = field(default_factory=SftConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    preference: PreferenceConfig = field(default_factory=PreferenceConfig)
 
     # These two are not keys. `load_config` sets them.
     as_written = cast(Any, None)  # all values by section, before interpolations are resolved
@@ -54,7 +55,19 @@ class Config:
     @property
     def generates(self) -> bool:
         """Whether the run has an engine."""
-        return not (self.rollout.replay or self.sft.enabled)
+        return not (self.rollout.replay or self.is_supervised)
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the rows hold the replies to train on, as conversations or as pairs."""
+        return self.sft.enabled or bool(self.preference.trains)
+
+    @property
+    def rows_per_step(self) -> int:
+        """The conversations, pairs or prompts that a step trains on."""
+        if self.preference.trains:
+            return self.preference.pairs_per_step
+        return self.sft.rows_per_step if self.sft.enabled else self.rollout.prompts_per_step
 
     @property
     def is_interactive(self) -> bool:

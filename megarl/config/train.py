@@ -70,3 +70,18 @@ class SftConfig:
 
     enabled: bool = fixed_key(False, "Train on the rows as conversations. The sft recipe sets this.")
     rows_per_step: int = key(32, "Conversations per step, over all ranks.", POSITIVE)
+
+
+@dataclass
+class PreferenceConfig:
+    """The `preference` section: training on pairs of a chosen and a rejected reply."""
+
+    trains: str | None = fixed_key(
+        None,
+        "What learns from the rows as pairs. The dpo and reward_model recipes set this.",
+        one_of("policy", "reward_model"),
+    )
+    pairs_per_step: int = key(32, "Pairs per step, over all ranks.", POSITIVE)
+    beta: float = fixed_key(
+        0.1, "DPO's beta: the higher, the closer the policy stays to the reference.", POSITIVE
+    )

@@ -7,6 +7,7 @@ from megarl.config.env import EnvConfig
 from megarl.config.keys import walk
 from megarl.config.rollout import RolloutConfig
 from megarl.config.schema import Config
+from megarl.config.train import SftConfig
 from megarl.errors import UserError
 from megarl.masking import MASK, is_prose
 
@@ -33,7 +34,7 @@ def validate(config: Config) -> None:
     if config.critic.warmup_steps > config.train.steps > 0:
         raise UserError("critic.warmup_steps is beyond train.steps, so the actor would never learn")
     _validate_teacher(config)
-    if config.sft.enabled:
+    if config.is_supervised:
         _validate_supervision(config)
     elif not config.rollout.replay:
         _validate_generation(config)
@@ -51,7 +52,7 @@ def _validate_allowed_changes(config: Config) -> None:
     known = [name for name, _, _ in walk(config)]
     fixed = [name for name, spec, _ in walk(config) if spec.metadata["fixed"]]
     # Resume compares these by their contents, and not by the key's value.
-    fixed += ["data.train", "data.chat_template", "model.path", "lora.path", "teacher.path"]
+    fixed += ["data.train", "data.chat_template", "model.path", "lora.path", "teacher.path", "reward.model"]
     for name in config.run.allow_changes:
         if name not in known:
             hint = f"did you mean [{nearest_key(name, fixed)}]?"
@@ -72,8 +73,11 @@ def _validate_evaluation(config: Config) -> None:
 def _validate_supervision(config: Config) -> None:
     if not (config.data.train or config.train.steps == 0):
         raise UserError("data.train is required: a file of conversations, a glob or a list of them")
+    if config.sft.enabled and config.preference.trains:
+        raise UserError("set sft.enabled or preference.trains, not both")
     config.data.validate()
     rl_only = {
+        "reward.model": config.reward.model,
         "reward.fn": config.reward.fn or config.reward.group_fn or config.eval.reward_fn,
         "env.cls or agent": config.is_interactive,
         "teacher": config.teacher.is_on,
@@ -87,7 +91,10 @@ def _validate_supervision(config: Config) -> None:
     if unused := [name for name, value in rl_only.items() if value]:
         raise UserError(f"supervised training samples nothing, so it has no use for {unused[0]}")
     if config.rollout.prompts_per_step != RolloutConfig.prompts_per_step:
-        raise UserError("the size of a supervised step is sft.rows_per_step, not rollout.prompts_per_step")
+        size = "preference.pairs_per_step" if config.preference.trains else "sft.rows_per_step"
+        raise UserError(f"the size of a supervised step is {size}, not rollout.prompts_per_step")
+    if config.preference.trains and config.sft.rows_per_step != SftConfig.rows_per_step:
+        raise UserError("the size of a step on pairs is preference.pairs_per_step, not sft.rows_per_step")
     if config.checkpoint.best == "eval/loss" and config.checkpoint.best_mode != "min":
         raise UserError("checkpoint.best=eval/loss needs checkpoint.best_mode=min")
 
@@ -120,7 +127,7 @@ def _validate_generation(config: Config) -> None:
     if not (config.data.train or config.is_interactive or config.train.steps == 0):
         raise UserError("data.train is required: a prompt file, a glob or a list of them")
     only_eval_reward = config.train.steps == 0 and config.eval.reward_fn
-    has_reward = config.reward.fn or config.reward.group_fn or only_eval_reward
+    has_reward = config.reward.fn or config.reward.group_fn or config.reward.model or only_eval_reward
     has_scores = has_reward or config.is_interactive
     if config.env.on_limit == "grade" and not has_reward:
         raise UserError("env.on_limit=grade needs reward.fn to grade the last reply")
@@ -131,7 +138,7 @@ def _validate_generation(config: Config) -> None:
     only_distills = config.teacher.is_on and config.algorithm.estimator == "none"
     if not (has_scores or only_distills):
         forms = "a built-in name, file.py:name or package.module:name"
-        raise UserError(f"reward.fn is required, or env.cls or agent.fn: {forms}")
+        raise UserError(f"reward.fn is required, or reward.model, env.cls or agent.fn: {forms}")
     config.data.validate()
     config.reward.validate()
     config.rollout.validate()

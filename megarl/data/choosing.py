@@ -9,6 +9,7 @@ from typing import Any
 from megarl.chat.dialects import parse_text
 from megarl.config.data import DataConfig
 from megarl.data.limits import MAX_ROW_BYTES, BadRow
+from megarl.data.pairs import SIDES
 
 CONVERSATIONS = ("messages", "conversations")  # OpenAI's and ShareGPT's
 _ALPACA_PROMPT = ["instruction", "input"]
@@ -51,15 +52,17 @@ class KnownColumns:
         needs_prompt: bool = True,
         is_supervised: bool = False,
         max_row_bytes: int = MAX_ROW_BYTES,
+        has_pairs: bool = False,
     ) -> None:
         """`needs_prompt` is false for an environment, which makes its own prompts from any columns."""
         self._answer_key, self.max_row_bytes = config.answer_key, max_row_bytes
-        self.needs_prompt, self.is_supervised = needs_prompt, is_supervised
+        self.needs_prompt = needs_prompt and not has_pairs  # a pair may imply its prompt
+        self.is_supervised, self.has_pairs = is_supervised, has_pairs
         self.allows_multiline_cells = "multiline_cells" in config.allow
         self._prompts = (config.prompt_key,) if config.prompt_key else _PROMPTS
         known = (*ANSWERS, *_OTHERS, *self._prompts, *filter(None, [config.answer_key]))
         if is_supervised:
-            known += ("completion",)
+            known += SIDES if has_pairs else ("completion",)
         self._spellings = {name.lower(): name for name in known}
         self._cached_names = lru_cache(64)(self._canonical_names)
 
@@ -67,7 +70,7 @@ class KnownColumns:
         return name.lower() in self._spellings
 
     def is_prompt(self, name: str) -> bool:
-        return self._spellings.get(name.lower()) in self._prompts
+        return self._spellings.get(name.lower()) in (*self._prompts, *(SIDES if self.has_pairs else ()))
 
     def normalize(self, raw: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._cached_names(tuple(raw)), raw.values(), strict=True))
@@ -95,6 +98,8 @@ class KnownColumns:
                 raise BadRow(str(error), number) from error
         if not stats.present:
             return ColumnChoice(None, None)
+        if self.has_pairs:
+            return ColumnChoice(self._choose_prompt(stats), None)
         if self.is_supervised:
             chats = [name for name in CONVERSATIONS if name in stats.filled and name in self._prompts]
             is_whole_chat = chats and "completion" not in stats.filled

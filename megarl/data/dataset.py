@@ -83,6 +83,7 @@ def build_dataset(
     markers: Sequence[str] = (),
     is_supervised: bool = False,
     images: ImageLoader | None = None,
+    has_pairs: bool = False,
 ) -> Path:
     """Checks every row and writes the cache, so that a bad row fails now and not days into a run.
 
@@ -95,7 +96,9 @@ def build_dataset(
     readers, layout = [path.read_bytes() for path in sorted(sources)], images.layout if images else None
     folder = folder.absolute()
     vision = (folder, layout.expansion(Image("", 1920, 1080))) if layout else None
-    inputs = repr((stamps, asdict(config), needs_prompt, markers, is_supervised, readers, vision)).encode()
+    inputs = repr(
+        (stamps, asdict(config), needs_prompt, markers, is_supervised, has_pairs, readers, vision)
+    ).encode()
     with suppress(OSError, ValueError):
         if (folder / _CHECKSUM).read_bytes() == _checksum(inputs, folder):
             return folder
@@ -105,7 +108,7 @@ def build_dataset(
         (folder / name).unlink(missing_ok=True)
     summary = _Summary(_digest([file.path for files in entries for file in files]))
     names = KnownColumns(
-        config, needs_prompt, is_supervised, MAX_BYTES_WITH_IMAGES if layout else MAX_ROW_BYTES
+        config, needs_prompt, is_supervised, MAX_BYTES_WITH_IMAGES if layout else MAX_ROW_BYTES, has_pairs
     )
     with pa.ipc.new_file(str(folder / _ROWS), _SCHEMA) as writer, (folder / _IMAGE_PATHS).open("w") as paths:
         for files in entries:

@@ -1,7 +1,7 @@
 """Reads a row's prompt, reference answer, id and tools, from the common dataset schemas."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +12,7 @@ from megarl.config.data import DataConfig
 from megarl.data.choosing import ANSWERS, CONVERSATIONS, ColumnChoice, KnownColumns, is_empty
 from megarl.data.images import RowImages
 from megarl.data.limits import BadRow
+from megarl.data.pairs import SIDES, Pair, split_pair, split_texts
 from megarl.samples import Row
 
 _RESERVED = ("messages", "conversation", "tokenize", "add_generation_prompt", "continue_final_message")
@@ -37,6 +38,15 @@ class Example:
     id: str = ""
     tools: list[Any] = field(default_factory=list)
     template_variables: dict[str, Any] = field(default_factory=dict)
+    # In a pair, `messages` has the prompt, the chosen and the rejected. The last two start here.
+    pair_starts: Sequence[int] = ()
+
+    @property
+    def sides(self) -> list["Example"]:
+        """The chosen and the rejected conversation, each with the prompt."""
+        (chosen, rejected), messages = self.pair_starts, self.messages
+        whole = messages[:rejected], messages[:chosen] + messages[rejected:]
+        return [replace(self, messages=each, pair_starts=()) for each in whole]
 
     @property
     def row_with_messages(self) -> Row:
@@ -66,13 +76,17 @@ class RowReader:
         """`location` is the row's file and line, and serves as its id if it has none."""
         row = self._names.as_row(raw)
         self._set_answer(row)
-        messages, tools = take_tools(self._prompt(row))
+        pair = self._pair(row) if self._names.has_pairs else None
+        messages, tools = take_tools(pair.prompt if pair else self._prompt(row))
         if messages:
             messages = self._apply_prompt_settings(messages, row)
         for name in ("tools", "functions"):
             if name in row:
                 tools += [tool for tool in read_tools(row[name], name) if tool not in tools]
-        if self._names.is_supervised:
+        pair_starts = (len(messages), len(messages) + len(pair.chosen)) if pair else ()
+        if pair:
+            messages = [*_masked(messages), *pair.chosen, *pair.rejected]
+        elif self._names.is_supervised:
             messages = self._with_completion(messages, row)
         elif messages and messages[-1].calls:
             raise BadRow(f"{self._choice.prompt!r} ends with a tool call that has no result")
@@ -92,12 +106,28 @@ class RowReader:
             row=row,
             messages=messages,
             source=str(row.get("data_source") or self._source),
-            conversational=not (messages and isinstance(row[str(self._choice.prompt)], str)),
+            conversational=not (messages and isinstance(row.get(str(self._choice.prompt)), str)),
             as_written=changed,
             id=_row_id(row) or location,
             tools=tools,
             template_variables=_enable_thinking(row) | _template_variables(row),
+            pair_starts=pair_starts,
         )
+
+    def _pair(self, row: Row) -> Pair:
+        prompt, cells = self._prompt(row), [row.get(name) for name in SIDES]
+        for name, cell in zip(SIDES, cells, strict=True):
+            if not isinstance(cell, str | int | float | list | dict) or (
+                is_empty(cell) and not isinstance(cell, str)
+            ):
+                raise BadRow(f"a row of preferences needs {name!r}, which is missing or empty")
+        if not prompt and all(isinstance(cell, str) and not _MESSAGES_AS_TEXT.match(cell) for cell in cells):
+            return split_texts(*map(str, cells))
+        chosen, rejected = (
+            _completion(cell, name) or [Message.of("assistant", "")]
+            for name, cell in zip(SIDES, cells, strict=True)
+        )
+        return split_pair(prompt, chosen, rejected)
 
     def _prompt(self, row: Row) -> list[Message]:
         column = self._choice.prompt
@@ -161,7 +191,7 @@ class RowReader:
             raise BadRow(f"it has nothing to learn from: {problem}")
         if completion and completion != messages[-len(completion) :]:
             if not is_alpaca:  # Alpaca's history is trained on, as in LLaMA-Factory
-                messages = [replace(each, is_masked=True) if each.is_taught else each for each in messages]
+                messages = _masked(messages)
             messages = [*messages, *completion]
         if row.get("label") is False:
             raise BadRow("its label is false, but every row is learnt from; leave such rows out")
@@ -205,13 +235,17 @@ def unread_columns(
     return [name for name in columns if name.strip().lower() not in folded]
 
 
-def _completion(cell: Any) -> list[Message]:
+def _masked(messages: Sequence[Message]) -> list[Message]:
+    return [replace(each, is_masked=True) if each.is_taught else each for each in messages]
+
+
+def _completion(cell: Any, column: str = "completion") -> list[Message]:
     """Text that is not valid messages stays text: it may be JSON for the model to write."""
     if isinstance(cell, list | dict):
-        return _messages(cell if isinstance(cell, list) else [cell], "completion")
+        return _messages(cell if isinstance(cell, list) else [cell], column)
     with suppress(BadRow, Unreadable):
         if isinstance(cell, str) and _MESSAGES_AS_TEXT.match(cell):
-            return _messages(parse_text(cell, "completion"), "completion")
+            return _messages(parse_text(cell, column), column)
     return [] if is_empty(cell) else [Message.of("assistant", str(cell))]
 
 

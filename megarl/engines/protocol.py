@@ -24,6 +24,8 @@ class Sampling:
     # Adds the column `SAMPLING_SUPPORT` to the completion, to train on truncated samples. Needs `top_k`.
     returns_support: bool = False
     returns_routes: bool = False  # adds the column of each token's experts to the completion
+    top_logprobs: int = 0  # adds the columns `SAMPLER_TOP`, with this many ids for each token
+    returns_support_logprobs: bool = False  # adds the column `SUPPORT_LOGPROBS`
 
 
 @dataclass(frozen=True)

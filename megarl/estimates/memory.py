@@ -12,12 +12,12 @@ from megarl.estimates.activations import TrainingPass
 from megarl.estimates.state import ADAM_BYTES, ModelMemory, model_state
 from megarl.models.adapter import Adapter
 from megarl.models.architecture import Architecture
-from megarl.models.blocks.base import RecurrentBlock, SoftmaxAttention
+from megarl.models.blocks.base import PassSize, RecurrentBlock, SoftmaxAttention
 from megarl.models.entries import Split
 from megarl.models.placement import stage_layers
 from megarl.models.pretrained import Pretrained
 from megarl.models.serving import shard_bytes, weight_bytes
-from megarl.models.table import parameter_table
+from megarl.models.table import parameter_count, parameter_table
 from megarl.models.vision import Vision
 
 MIB, GIB = 2**20, 2**30
@@ -92,6 +92,7 @@ class MemoryModel:
     teacher: Architecture | None = None
     vision: Vision | None = None  # if the run can have images
     largest_image: int = 0  # in tokens
+    reward_model: Architecture | None = None
 
     @classmethod
     def of(
@@ -104,9 +105,30 @@ class MemoryModel:
         largest_image: int,
     ) -> "MemoryModel":
         teacher = source.teacher.architecture if source.teacher else None
+        reward_model = source.reward_model.architecture if source.reward_model else None
         vision = source.vision if largest_image else None
         return cls(
-            source.architecture, config, gpu, longest, critic, source.adapter, teacher, vision, largest_image
+            source.architecture,
+            config,
+            gpu,
+            longest,
+            critic,
+            source.adapter,
+            teacher,
+            vision,
+            largest_image,
+            reward_model,
+        )
+
+    @property
+    def reward_model_bytes(self) -> float:
+        """The weights of `reward.model` and the working memory of its pass, on the first GPU of a replica."""
+        if not (model := self.reward_model):
+            return 0
+        tokens = max(self.config.train.micro_batch_tokens, self.longest)
+        size = PassSize(Layout(), tokens, self.width, is_fused=False, key_copies=1, norm_copies=1)
+        return self.width * (
+            parameter_count(model) + max(block.kept_activations(size) for block in model.blocks)
         )
 
     @property
@@ -130,7 +152,7 @@ class MemoryModel:
     def stored_feature_bytes(self, layout: Layout) -> float:
         """The most host memory that a rank needs for a step's features, and for their gradients."""
         rollout = self.config.rollout
-        groups = self.config.sft.rows_per_step if self.config.sft.enabled else rollout.prompts_per_step
+        groups = self.config.rows_per_step
         episodes = math.ceil(groups / layout.dp) * (rollout.group_size if self.config.is_interactive else 1)
         copies = 2 + 4 / self.width if self.model.tower else 1
         return copies * self.feature_bytes(episodes * self.longest)
@@ -175,7 +197,7 @@ class MemoryModel:
         """What SGLang is sized for. A replica may get twice its share of the episodes, as others lag."""
         assert self.gpu
         rollout, stages = self.config.rollout, self.trainer(layout)
-        reserved = self.margin + self._serving_bytes
+        reserved = self.margin + self._serving_bytes + self.reward_model_bytes
         if rollout.ranks or not rollout.offload:  # the KV cache then stays allocated during a sync
             reserved += self._bucket_bytes
         if not (rollout.ranks or rollout.offload):
@@ -236,7 +258,8 @@ class MemoryModel:
             on_host = state.optimizer / ADAM_BYTES[width] * _HOST_ADAM_BYTES
             state = replace(state, optimizer=0 if self.gpu else on_host)
         learners = 2 if self.critic else 1
-        reference = state.weights if config.algorithm.kl_coef > 0 and not self.adapter else 0
+        has_reference = config.algorithm.kl_coef > 0 or config.preference.trains == "policy"
+        reference = state.weights if has_reference and not self.adapter else 0
         teacher = model_state(self.teacher, layout, pp_rank, width).weights if self.teacher else 0
         offloadable = teacher + learners * (state.weights + state.optimizer) + reference
         resident = offloadable + learners * state.gradients
@@ -272,7 +295,14 @@ class MemoryModel:
     def _engine(self, layout: Layout) -> EngineMemory:
         if not self.config.generates or (self.uses_sglang and not self.gpu):  # SGLang has its own process
             return EngineMemory(0, 0, 0, Capacity(0, 0, 0))
-        return self._sglang(layout) if self.uses_sglang else self._local_engine(layout)
+        engine, reward = (
+            self._sglang(layout) if self.uses_sglang else self._local_engine(layout),
+            self.reward_model_bytes,
+        )
+        on_host = engine.on_host + (reward if self.config.rollout.offload else 0)
+        return replace(
+            engine, idle=engine.idle + reward, generating=engine.generating + reward, on_host=on_host
+        )
 
     def _sglang(self, layout: Layout) -> EngineMemory:
         assert self.gpu

@@ -40,7 +40,7 @@ def model_state(
                 1 if entry.split is Split.NONE else layout.tp
             )
     if pp_rank == layout.pp - 1:  # the final norm and the head
-        dense += model.hidden + (0 if pp_rank == 0 and model.tied else embedding)
+        dense += model.hidden + (0 if model.scores or (pp_rank == 0 and model.tied) else embedding)
     frozen = dense + experts if adapter else 0  # LoRA's base has weights, but no gradients or optimizer state
     if adapter:
         dense, experts = _held(_layer_parameters(adapter), layers, layout)

@@ -107,7 +107,11 @@ class Generation:
         self._training.pause()
         clock = self._host.clock
         earlier = clock.seconds("rollout")
-        with self._host.serving(step - 1, revision), clock.time("rollout"):
+        with (
+            self._host.serving(step - 1, revision),
+            self._splits["train"].scorer.on_device(),
+            clock.time("rollout"),
+        ):
             collected = self._training.collect(step, files, pause=not self._overlaps_training)
             gap_sample = self._sample_for_gap(step, collected, files)
         seconds = clock.seconds("rollout") - earlier
@@ -134,7 +138,7 @@ class Generation:
         has_trained = revision != self._collected_revision  # since the latest rollout
         self._version = self._collected_step if has_trained else self._collected_step - 1
         self._training.pause()
-        with self._host.serving(step, revision):
+        with self._host.serving(step, revision), scorer.on_device():
             groups = collector.run_once()
             collector.pause()
         if step == 0:  # later, an evaluation that fails shows in `eval/scored`, and training goes on

@@ -8,20 +8,26 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from megarl.compat.cpu_matmul import prefers_onednn, project
 from megarl.compat.weight_gradient import add_weight_gradient
 from megarl.kernels import ops_for
+from megarl.kernels.listed import LISTED_BYTES, ListedLogits
 from megarl.kernels.support import WORKING_BYTES, SupportLogits
-from megarl.kernels.types import RaggedTensor, Softmax
+from megarl.kernels.torch_ops import capped
+from megarl.kernels.types import NO_ID, NO_LOGIT, NO_LOGPROB, RaggedTensor, Softmax
 
 # Large enough that the matrix products run at full speed on that kind of device.
 CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 1 << 30}
 _CPU_TILE = 2048
 
-ChunkLoss = Callable[[slice, Tensor, Tensor], Tensor]
-"""Maps a range of tokens, their logprobs and their entropies to their share of the loss, a scalar."""
+ChunkLoss = Callable[..., Tensor]
+"""Maps a range of tokens, their logprobs and their entropies to their share of the loss, a scalar.
+
+If the head is given `ids`, their logprobs [tokens, n] are a further argument.
+"""
 
 
 @dataclass(frozen=True)
@@ -39,10 +45,24 @@ class _AllLogits:
             self.logits, self.labels, self.valid, self.scale, self.cap
         )
 
+    def top(self, count: int) -> tuple[Tensor, Tensor]:
+        best, columns = self.logits[:, : self.valid].topk(min(count, self.valid))
+        return capped(best, self.cap) * self.scale, columns
+
     def gradient_(self, softmax: Softmax, d_logprobs: Tensor, d_entropy: Tensor | None, out: Tensor) -> None:
         ops_for(self.logits).softmax_gradient_(
             self.logits, self.labels, self.valid, self.scale, softmax, d_logprobs, d_entropy, out, self.cap
         )
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    tokens: slice
+    logits: Tensor
+    shard: _AllLogits | SupportLogits  # the logits that are in the softmax
+    softmax: Softmax
+    listed: ListedLogits | None
+    scores: tuple[Tensor, ...]  # the arguments of a `ChunkLoss`
 
 
 @dataclass(frozen=True)
@@ -61,12 +81,32 @@ class OutputHead:
     cap: float | None = None  # soft-caps the logits, before the temperature
 
     @torch.no_grad()
-    def scores(self, hidden: Tensor, labels: Tensor, support: RaggedTensor | None = None) -> Tensor:
-        """[2, tokens] The logprobs and entropies, from `hidden` [tokens, hidden] and `labels` [tokens]."""
-        result = torch.empty(2, len(labels), device=hidden.device, dtype=torch.float32)
-        for tokens, _, _, softmax in self._chunks(hidden, labels, support):
-            result[0, tokens], result[1, tokens] = softmax.logprobs, softmax.entropy
+    def scores(
+        self, hidden: Tensor, labels: Tensor, support: RaggedTensor | None = None, ids: Tensor | None = None
+    ) -> Tensor:
+        """[2 + n, tokens] The logprobs of `labels`, the entropies, and the logprobs of `ids` [tokens, n]."""
+        rows = 2 if ids is None else 2 + ids.shape[1]
+        result = torch.empty(rows, len(labels), device=hidden.device, dtype=torch.float32)
+        for chunk in self._chunks(hidden, labels, support, ids):
+            result[:, chunk.tokens] = torch.column_stack(chunk.scores).T
         return result
+
+    @torch.no_grad()
+    def likeliest(
+        self, hidden: Tensor, labels: Tensor, support: RaggedTensor | None, count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The labels' logprobs [tokens], and the likeliest ids and their logprobs, each [tokens, count]."""
+        found = hidden.new_empty(len(labels), 1 + 2 * count, dtype=torch.float32)  # ids are exact in fp32
+        for chunk in self._chunks(hidden, labels, support, None):
+            (best, columns), softmax = chunk.shard.top(count), chunk.softmax
+            padding = 0, count - best.shape[1]
+            own = F.pad(best, padding, value=NO_LOGIT), F.pad(columns + self._rows.start, padding).float()
+            scaled, ids = self._gather(torch.stack(own)).permute(1, 2, 0, 3).flatten(2)
+            best, places = scaled.topk(count)
+            logprobs, is_real = best - (softmax.peak + softmax.log_mass)[:, None], best > NO_LOGIT
+            top = ids.gather(1, places).where(is_real, NO_ID), logprobs.where(is_real, NO_LOGPROB)
+            found[chunk.tokens] = torch.column_stack([softmax.logprobs, *top])
+        return found[:, 0], found[:, 1 : 1 + count].long(), found[:, 1 + count :]
 
     @torch.no_grad()
     def backpropagate(
@@ -76,6 +116,7 @@ class OutputHead:
         loss: ChunkLoss,
         d_weight: Tensor | None,
         support: RaggedTensor | None = None,
+        ids: Tensor | None = None,
     ) -> Tensor:
         """Differentiates `loss` chunk by chunk while the logits exist, so that none is projected twice.
 
@@ -84,43 +125,63 @@ class OutputHead:
         """
         d_hidden = torch.empty_like(hidden)
         d_buffer = None  # for the logits' gradient, if its dtype keeps it from overwriting them
-        for tokens, logits, shard, softmax in self._chunks(hidden, labels, support):
+        for chunk in self._chunks(hidden, labels, support, ids):
+            tokens, d_logits, softmax = chunk.tokens, chunk.logits, chunk.softmax
             with torch.enable_grad():
-                inputs = [scores.detach().requires_grad_() for scores in (softmax.logprobs, softmax.entropy)]
-                d_logprobs, d_entropy = torch.autograd.grad(loss(tokens, *inputs), inputs, allow_unused=True)
+                inputs = [scores.detach().requires_grad_() for scores in chunk.scores]
+                d_logprobs, d_entropy, *d_listed = torch.autograd.grad(
+                    loss(tokens, *inputs), inputs, allow_unused=True
+                )
             if d_logprobs is None:
                 d_logprobs = torch.zeros_like(softmax.logprobs)
-            d_logits = logits
-            if hidden.dtype != logits.dtype:
-                d_buffer = torch.empty_like(logits, dtype=hidden.dtype) if d_buffer is None else d_buffer
-                d_logits = d_buffer[: len(logits)]
-            shard.gradient_(softmax, d_logprobs, d_entropy, d_logits)
+            if hidden.dtype != d_logits.dtype:
+                d_buffer = torch.empty_like(d_logits, dtype=hidden.dtype) if d_buffer is None else d_buffer
+                d_logits = d_buffer[: len(d_logits)]
+            if chunk.listed and d_listed[0] is not None:
+                slopes = chunk.listed.slopes(d_logprobs, d_listed[0])
+                chunk.shard.gradient_(softmax, slopes.sum(1), d_entropy, d_logits)
+                chunk.listed.correct_(softmax, slopes, d_entropy, d_logits)
+            else:
+                chunk.shard.gradient_(softmax, d_logprobs, d_entropy, d_logits)
             torch.mm(d_logits, self.weight, out=d_hidden[tokens])
             if d_weight is not None:
                 add_weight_gradient(hidden[tokens], d_logits, d_weight)
         return d_hidden
 
+    @property
+    def _rows(self) -> range:
+        """The ids in this shard, without padding."""
+        first = len(self.weight) * (self.group.rank() if self.group else 0)
+        return range(first, min(first + len(self.weight), self.vocab_size))
+
     def _chunks(
-        self, hidden: Tensor, labels: Tensor, support: RaggedTensor | None
-    ) -> Iterator[tuple[slice, Tensor, _AllLogits | SupportLogits, Softmax]]:
-        """Yields each chunk's token range, its logits, the logits in its softmax, and that softmax."""
-        first_row = len(self.weight) * (self.group.rank() if self.group else 0)
-        valid = min(max(self.vocab_size - first_row, 0), len(self.weight))
-        budget = self.chunk_bytes or CHUNK_BYTES[hidden.device.type]
-        support_bytes = support.longest * WORKING_BYTES if support else 0
-        token_bytes = len(self.weight) * torch.float32.itemsize + support_bytes
+        self, hidden: Tensor, labels: Tensor, support: RaggedTensor | None, ids: Tensor | None
+    ) -> Iterator[_Chunk]:
+        rows, budget = self._rows, self.chunk_bytes or CHUNK_BYTES[hidden.device.type]
+        token_bytes = len(self.weight) * torch.float32.itemsize
+        token_bytes += (support.longest * WORKING_BYTES if support else 0) + (
+            0 if ids is None else ids.shape[1] * LISTED_BYTES
+        )
         size, scale = max(1, budget // token_bytes), 1 / self.temperature
         buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight), dtype=torch.float32)
         for start in range(0, len(hidden), size):
             tokens = slice(start, min(start + size, len(hidden)))
             logits = self._project(hidden[tokens], buffer[: tokens.stop - start])
-            shard_labels = labels[tokens] - first_row
+            shard_labels, allowed = labels[tokens] - rows.start, support[tokens] if support else None
             shard = (
-                SupportLogits(logits, shard_labels, support[tokens], first_row, scale, self.cap)
-                if support
-                else _AllLogits(logits, shard_labels, valid, scale, self.cap)
+                SupportLogits(logits, shard_labels, allowed, rows.start, scale, self.cap)
+                if allowed
+                else _AllLogits(logits, shard_labels, len(rows), scale, self.cap)
             )
-            yield tokens, logits, shard, merge_shards(self._gather(shard.statistics()))
+            statistics, listed = shard.statistics(), None
+            if ids is not None:
+                asked = torch.column_stack([labels[tokens], ids[tokens].long()])
+                listed = ListedLogits(logits, asked, rows, self.vocab_size, allowed, scale, self.cap)
+                statistics = torch.cat([statistics, listed.statistics()])
+            gathered = self._gather(statistics)
+            softmax = merge_shards(gathered[:, :4])
+            at_ids = [listed.logprobs(gathered[:, 4:].sum(0), softmax)] if listed else []
+            yield _Chunk(tokens, logits, shard, softmax, listed, (softmax.logprobs, softmax.entropy, *at_ids))
 
     def _project(self, hidden: Tensor, out: Tensor) -> Tensor:
         if self.weight.dtype == torch.float32 and not prefers_onednn(self.weight):

@@ -45,6 +45,11 @@ class SupportLogits:
         picked = self._scaled.where(self._is_label, 0).sum(1)
         return torch.stack([peak, weights.sum(1), (weights * shifted).sum(1), picked])
 
+    def top(self, count: int) -> tuple[Tensor, Tensor]:
+        """The largest scaled logits and their columns, each [tokens, at most `count`]."""
+        best, places = self._scaled.topk(min(count, self._scaled.shape[1]))
+        return best, self._columns.gather(1, places)
+
     def gradient_(self, softmax: Softmax, d_logprobs: Tensor, d_entropy: Tensor | None, out: Tensor) -> None:
         """Overwrites `out` [tokens, width] with the gradient of the logits."""
         log_p = self._scaled - softmax.peak[:, None] - softmax.log_mass[:, None]

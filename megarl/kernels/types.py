@@ -1,13 +1,16 @@
 """The arguments and results of the Triton kernels and their torch references."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 NO_LOGIT = -1e30
 """The maximum over a shard that holds only padding. It is finite so that differences stay defined."""
+
+NO_ID, NO_LOGPROB = -1, -1e30
+"""The padding in lists of ids and of their logprobs. Its probability is 0, and 0 times it is 0."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,17 @@ class RaggedTensor:
         """The lists padded with arbitrary items, and a mask of the real items. Both are [tokens, longest]."""
         indices = self.starts[:, None] + torch.arange(self.longest, device=self.starts.device)
         return self.items[indices.clamp(max=len(self.items) - 1)], indices < self.stops[:, None]
+
+    def filled(self, width: int) -> Tensor:
+        """[tokens, width] The lists, padded with `NO_ID` or `NO_LOGPROB`."""
+        items, is_real = replace(self, longest=width).padded()
+        return items.where(is_real, NO_LOGPROB if items.is_floating_point() else NO_ID)
+
+    def contains(self, values: Tensor) -> Tensor:
+        """[tokens, n] Whether each of `values` [tokens, n] is in its token's list."""
+        ordered = self.filled(self.longest).to(values.dtype).sort().values
+        places = torch.searchsorted(ordered, values.contiguous()).clamp(max=self.longest - 1)
+        return ordered.gather(1, places) == values
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from megarl.models.adapter import A, Adapter, B, rounding_of
 from megarl.models.blocks.experts.stacked import StackedExperts, grouped_low_rank, low_rank_by_expert
 from megarl.models.blocks.megatron_base import summing_gradient
 from megarl.models.placement import Shard
+from megarl.models.table import SCORE
 
 _MERGED_AT_ONCE = 1 << 24  # expert weights per chunk, as all of them together take gigabytes in fp32
 
@@ -139,7 +140,7 @@ class AdapterModules:
         for shard in shards:
             owner, _, name = shard.name.rpartition(".")
             module = chunks.get_submodule(owner)
-            getattr(module, name).requires_grad_(False)
+            getattr(module, name).requires_grad_(any(piece.tensor == SCORE for piece in shard.pieces))
             if adapter.factor_shards(shard):
                 grouped = "grouped_adapters" in chunks[0].fusions
                 self.by_base[shard.name] = LoraUpdate(adapter, shard, module, name, grouped)

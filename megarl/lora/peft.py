@@ -24,6 +24,7 @@ from megarl.models.architecture import Architecture
 from megarl.models.entries import TableEntry
 from megarl.models.hub import HubRepository
 from megarl.models.placement import Shard
+from megarl.models.table import SCORE
 from megarl.models.tokenizer import TEMPLATE_FILE
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -74,6 +75,8 @@ class PeftAdapter(Adapter):
             stored[f"{key}.lora_A.weight"] = torch.cat([factors[names[0] + A] for _, names in members])
             by_expert = [torch.cat([factors[name + B] for name in names]) for _, names in members]
             stored[f"{key}.lora_B.weight"] = torch.stack(by_expert, 2).flatten(1)
+        if self.model.scores:
+            stored[PEFT_PREFIX + SCORE] = factors[SCORE]
         folder.mkdir(parents=True, exist_ok=True)
         save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
         options = _options(self, modules, parameters) | {"base_model_name_or_path": base}
@@ -214,6 +217,8 @@ def _options(adapter: Adapter, modules: list[str], parameters: list[str]) -> dic
         modules = sorted(short)
     options = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": adapter.rank, "lora_alpha": adapter.alpha}
     options["target_modules"] = modules
+    if adapter.model.scores:
+        options |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     if parameters:
         options["target_parameters"] = parameters
     if any(name.endswith("gate_up_proj") for name in parameters):

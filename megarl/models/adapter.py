@@ -21,7 +21,7 @@ from torch import Tensor
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Shape, Split, TableEntry
 from megarl.models.placement import Piece, Placement, Shard, ShardOwners, whole_shards
-from megarl.models.table import parameter_table
+from megarl.models.table import SCORE, parameter_table
 
 A, B = "_lora_A", "_lora_B"  # a factor's name is that of its base tensor or parameter, plus this suffix
 MERGED = "_merged"  # the suffix for a base with its update added
@@ -98,7 +98,7 @@ class Adapter(ABC):
 
     @cached_property
     def table(self) -> tuple[TableEntry, ...]:
-        """An entry for each factor, like the parameter table's entries for the base."""
+        """An entry for each factor, like the base's entries. A reward model's head is trained whole."""
         table = []
         for tensor, entry in self.entries.items():
             (rows, columns), rank = entry.tensors[tensor], self.rank_of(entry)
@@ -108,7 +108,8 @@ class Adapter(ABC):
             if tensor in self.targets:
                 split = Split.ROWS if entry.split in (Split.ROWS, Split.QKV) else Split.NONE
                 table.append(replace(entry, tensors={tensor + B: (rows, rank)}, split=split))
-        return tuple(table)
+        head = (entry for entry in parameter_table(self.model) if SCORE in entry.tensors)
+        return (*table, *head)
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:

@@ -85,6 +85,7 @@ class Architecture:
     centred_norms: bool = False  # the norms multiply by 1 + weight
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # the logits become `cap * tanh(logits / cap)`
+    scores: bool = False  # it is a reward model, whose head gives one number
     embedding_module: str = "embed_tokens"  # the checkpoint's names in the trunk
     final_norm_module: str = "norm"
     untrained: tuple[str, ...] = ()  # key prefixes of tensors that are not trained, such as a vision tower's

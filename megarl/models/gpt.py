@@ -66,16 +66,16 @@ class Stage(GPTModel):
         self._layers = layers
         if model.per_layer_input and self.pre_process:
             self.embedding.per_layer = PerLayerEmbedding(model.per_layer_input, self.config)
-        if build.value_head and self.post_process:
+        if (build.value_head or model.scores) and self.post_process:
             self.output_layer: Any = None
-            self.value_head = ValueHead(self.config)
+            self.value_head = ValueHead(self.config, bias=not model.scores)
 
     def forward(
         self, trees: PrefixTrees, routes: ForcedRoutes | None = None, images: StageImages | None = None
     ) -> Tensor:
         """Returns hidden states [tokens, 1, hidden] for the next stage.
 
-        The last stage returns the critic's values, or [tokens, hidden] whose gradient is summed over TP.
+        The last stage returns the value head's results, or [tokens, hidden] whose gradient is summed over TP.
         """
         features = images(trees.images, self.feature_levels) if images and trees.images else None
         hidden = self._embed(trees.input_ids) if self.pre_process else None

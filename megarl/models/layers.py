@@ -88,10 +88,10 @@ def layer_spec(layer: Layer, te: bool, fusions: Fusions) -> Any:
 
 
 class ValueHead(torch.nn.Linear):
-    """The critic's head. It is replicated on every TP rank, starts at zero, and computes in fp32."""
+    """A critic's or reward model's head. It is replicated on every TP rank, starts at zero, and uses fp32."""
 
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__(config.hidden_size, 1, dtype=config.params_dtype)
+    def __init__(self, config: TransformerConfig, bias: bool) -> None:
+        super().__init__(config.hidden_size, 1, bias, dtype=config.params_dtype)
         self._sequence_parallel = config.sequence_parallel
         for parameter in self.parameters():
             torch.nn.init.zeros_(parameter)
@@ -99,7 +99,7 @@ class ValueHead(torch.nn.Linear):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Returns values [tokens] from `hidden` [this rank's tokens, 1, hidden]."""
-        values = torch.nn.functional.linear(hidden.float(), self.weight.float(), self.bias.float())
+        values = torch.nn.functional.linear(hidden.float(), *(each.float() for each in self.parameters()))
         if self._sequence_parallel:
             values = gather_from_sequence_parallel_region(values, tensor_parallel_output_grad=False)
         return values.flatten()

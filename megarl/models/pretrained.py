@@ -22,7 +22,7 @@ from megarl.models.form import NamedTensors, StoredForm
 from megarl.models.hub import HubRepository, is_on_hub
 from megarl.models.placement import Shard
 from megarl.models.stored import StoredTensors, TensorReader
-from megarl.models.table import constants, parameter_table
+from megarl.models.table import constants
 from megarl.models.tokenizer import TOKENIZER_FILES, TokenizerFiles
 from megarl.models.vision import Vision
 
@@ -42,6 +42,7 @@ class Pretrained:
         self.name = path
         self.adapter: Adapter | None = None  # attached to every model built from this checkpoint
         self.teacher: Pretrained | None = None
+        self.reward_model: Pretrained | None = None
         self.vision: Vision | None = None  # set if the run can give this model images
         self.why_blind = "the model takes no images"  # for error messages, if it cannot
         self._hub = HubRepository(path, "config.json", "model.path") if is_on_hub(path) else None
@@ -51,15 +52,18 @@ class Pretrained:
         if not (self.folder / "config.json").is_file():
             raise UserError(f"model.path: {path} has no config.json, so it is not a Hugging Face checkpoint")
         # These files are kept in memory, because the folder may be gone by the time the model is exported.
-        self.raw_config = self._read_json("config.json")
         self.generation_config = self._read_json("generation_config.json")
-        self.architecture = read_architecture(self.raw_config)
-        self.config = Fields(text_config(self.raw_config)).parsed  # transformers' config of the text model
+        self.describe(self._read_json("config.json"))
+        self._stores_score = self.architecture.scores
         # Files that exports carry along: image and video processors, and the code that `auto_map` names.
         side_paths = list(self.folder.glob("*processor_config.json"))
         if "auto_map" in self.raw_config:
             side_paths += self.folder.glob("*.py")
         self.side_files = {path.name: path.read_bytes() for path in side_paths}
+
+    def describe(self, raw_config: dict[str, Any]) -> None:
+        self.raw_config, self.architecture = raw_config, read_architecture(raw_config)
+        self.config = Fields(text_config(raw_config)).parsed  # transformers' config of the text model
 
     @property
     def address(self) -> str:
@@ -98,7 +102,7 @@ class Pretrained:
         """`digest` extended by the first row of each tensor, to identify the base of a saved adapter."""
         digest = hashlib.sha256(self.digest.encode())
         with self._stored.opened() as reader:
-            for name in (name for entry in parameter_table(self.architecture) for name in entry.tensors):
+            for name in self._stored.places:
                 digest.update(reader.read(name, 0, 0, 1).float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
@@ -123,9 +127,10 @@ class Pretrained:
         _ = self.form  # opens the files of the untrained tensors while they still exist
         with self._stored.opened() as reader:
             for shard in shards:
-                if shard.padded:
+                stored = [piece for piece in shard.pieces if piece.tensor in self._stored.places]
+                if shard.padded or not stored:  # as a new reward model's head is not
                     into[shard.name].zero_()
-                for piece in shard.pieces:
+                for piece in stored:
                     values = reader.read(piece.tensor, shard.axis, piece.start, piece.stop)
                     shard.view_of(piece, into[shard.name]).copy_(values)
 
@@ -170,7 +175,7 @@ class Pretrained:
                 self._fetch(names)
                 break
         paths = [self.folder / name for name in names or [WEIGHTS_FILE]]
-        return StoredTensors(paths, self.architecture, self.name, self.raw_config)
+        return StoredTensors(paths, self.architecture, self.name, self.raw_config, self._stores_score)
 
     def _fetch(self, names: list[str]) -> None:
         if self._hub:

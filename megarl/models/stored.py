@@ -18,7 +18,7 @@ from megarl.errors import UserError
 from megarl.models import fp8, int4, mxfp4
 from megarl.models.architecture import Architecture
 from megarl.models.entries import Shape, TableEntry
-from megarl.models.table import constants, parameter_table
+from megarl.models.table import SCORE, constants, parameter_table
 
 _HEAD = "lm_head.weight"
 # Key prefixes that may replace `model.`: none in a model without a head, longer ones in vision models.
@@ -44,8 +44,14 @@ class StoredTensors:
     """An index of the weight files. Raises unless they hold exactly the tensors that the table expects."""
 
     def __init__(
-        self, paths: Sequence[Path], model: Architecture, name: str, config: Mapping[str, Any]
+        self,
+        paths: Sequence[Path],
+        model: Architecture,
+        name: str,
+        config: Mapping[str, Any],
+        has_score: bool,
     ) -> None:
+        """Without `has_score`, the files are a language model's, even if `model` is a reward model."""
         self.paths, self._model, self._name = paths, model, name
         self._fp8_block, self._int4_group = fp8.block_size(config), int4.group_size(config)
         self._files: dict[str, Path] = {}
@@ -59,7 +65,8 @@ class StoredTensors:
         scales = [*self._checked_scales(), *self._add_packed_matrices(), *self._add_mxfp4_stacks()]
         self.places: dict[str, StoredLocation] = {}
         for entry in parameter_table(model):
-            self.places |= self._locate(entry)
+            if has_score or SCORE not in entry.tensors:
+                self.places |= self._locate(entry)
         self.constant_keys = {c.name: self.find(c.name, c.shape, c.transformers) for c in constants(model)}
         used = {*scales, *self.constant_keys.values(), *(place.key for place in self.places.values())}
         others = [key for key in self._shapes if key not in used]

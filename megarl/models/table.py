@@ -9,6 +9,7 @@ from megarl.models.entries import TOWER, Constant, Split, TableEntry, single_ten
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
+SCORE = "score.weight"  # a reward model's head, in the checkpoint
 _OUTPUT_NORMS = {  # in the checkpoint and in Megatron, by whether the block mixes tokens
     True: ("post_attention_layernorm.weight", "attention_output_norm.weight"),
     False: ("post_feedforward_layernorm.weight", "mlp_output_norm.weight"),
@@ -30,7 +31,9 @@ def parameter_table(model: Architecture) -> tuple[TableEntry, ...]:
     entries.append(
         single_tensor(f"model.{model.final_norm_module}.weight", (model.hidden,), Split.NONE, final_norm)
     )
-    if not model.tied:
+    if model.scores:
+        entries.append(single_tensor(SCORE, (1, model.hidden), Split.NONE, "value_head.weight"))
+    elif not model.tied:
         entries.append(single_tensor("lm_head.weight", vocab_shape, Split.VOCAB, OUTPUT))
     for name, shape in model.tower:
         relative = name.removeprefix("model.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from megarl.config.reward import RewardConfig
+from megarl.config.reward import MODEL_NAME, RewardConfig, function_name
 from megarl.rewards.functions import SHAPING, Function
 
 
@@ -15,6 +15,10 @@ class WeightedFunction:
     function: Function
     key: str  # the configuration key that names it
     weight: float | None  # None if it only decides a pass
+
+    @property
+    def is_model(self) -> bool:
+        return self.key == "reward.model"
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,13 @@ class Scheme:
             scheme = scheme._with_function(Function(spec), "reward.fn", weight)
         for spec in config.group_fn:
             scheme = scheme._with_function(Function(spec, is_group_fn=True), "reward.group_fn", 1.0)
+        if config.model:
+            scheme = scheme._with_function(Function(MODEL_NAME), "reward.model", config.model_weight)
         return scheme
+
+    @property
+    def without_model(self) -> "Scheme":
+        return replace(self, parts=[part for part in self.parts if not part.is_model])
 
     @classmethod
     def for_evaluation(cls, config: RewardConfig, eval_fns: Sequence[str], pass_fn: str | None) -> "Scheme":
@@ -49,7 +59,5 @@ class Scheme:
         return replace(scheme, deciding=[scheme.parts[-1].name])
 
     def _with_function(self, function: Function, key: str, weight: float | None) -> "Scheme":
-        name = function.spec.rpartition(":")[2]
-        if name in (part.name for part in self.parts):
-            name = f"{name}_{len(self.parts) + 1}"
+        name = function_name(function.spec, [part.name for part in self.parts])
         return replace(self, parts=[*self.parts, WeightedFunction(name, function, key, weight)])

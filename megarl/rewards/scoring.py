@@ -2,19 +2,20 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from megarl.columns import TEACHER_LOGPROBS
 from megarl.distributed.groups import HostGroup
 from megarl.distributed.limit import Slot
 from megarl.outcomes import Cause, Dropped, Failure, Owner
 from megarl.rewards.grader import Grader
+from megarl.rewards.model import ModelReward
 from megarl.rewards.outages import Outages
 from megarl.rewards.scheme import Scheme, WeightedFunction
+from megarl.rollout.attempt import Verdict
 from megarl.rollout.endings import apply_floor
 from megarl.rollout.episode import Episode
-from megarl.samples import ROUNDING
+from megarl.samples import ROUNDING, Ending
 from megarl.teachers.remote import RemoteTeacher
 
 _TEACHER = "teacher.url"
@@ -32,14 +33,21 @@ class RewardScorer:
     teacher: RemoteTeacher | None = None
     player: str | None = None  # the configuration key that names the environment or the agent
     job_slot: Slot = nullcontext  # keeps the calls of all ranks together within `reward.max_concurrency`
+    model: ModelReward | None = None
 
     def __post_init__(self) -> None:
         self.steps_done = 0  # for TRL's `trainer_state`
-        traits, parts = self.grader.traits if self.grader else {}, self.scheme.parts
+        traits, parts = self.grader.traits if self.grader else {}, self.scheme.without_model.parts
         self._group_parts = [part for part in parts if traits and traits[part.function].takes_groups]
         self._episode_parts = [part for part in parts if part not in self._group_parts]
         watched = {name: name for name in (self.player, self.teacher and _TEACHER) if name}
-        self._outages = Outages(watched | {part.name: f"{part.name} in {part.key}" for part in parts})
+        self._outages = Outages(
+            watched | {part.name: f"{part.name} in {part.key}" for part in self.scheme.parts}
+        )
+        self._model_part = next((part for part in self.scheme.parts if part.is_model), None)
+
+    def on_device(self) -> AbstractContextManager[None]:
+        return self.model.on_device() if self.model and self._model_part else nullcontext()
 
     async def grade(self, episode: Episode) -> None:
         if self.player:
@@ -52,6 +60,8 @@ class RewardScorer:
 
     async def finish(self, episodes: Sequence[Episode]) -> None:
         graded = [episode for episode in episodes if episode.attempt]
+        if graded and self.model and self._model_part:
+            graded = await self._call_model(self.model, self._model_part, graded)
         if graded and self.scheme.parts:
             await asyncio.gather(*(self._call(part, graded) for part in self._group_parts))
             for episode in graded:
@@ -81,15 +91,16 @@ class RewardScorer:
             turns = episode.turns[span.start : span.stop]
             first = len(turns[0].prompt)
             try:
-                logprobs = await teacher.logprobs(
-                    turns[-1].tokens, first, self.job_slot, episode.record.images
-                )
+                scores = await teacher.scores(turns[-1].tokens, first, self.job_slot, episode.record.images)
             except Failure as failure:
                 episode.dropped = self._note_failure(_TEACHER, episode.group_id, failure, _DROPPED)
                 return
             for turn in turns:
-                of_turn = logprobs[len(turn.prompt) - first :][: len(turn.completion.token_ids)]
-                columns = {**turn.completion.columns, TEACHER_LOGPROBS: of_turn}
+                sampled = slice(len(turn.prompt) - first, len(turn.tokens) - first)
+                columns = {
+                    **turn.completion.columns,
+                    **{column: values[sampled] for column, values in scores.items()},
+                }
                 turn.completion = replace(turn.completion, columns=columns)
         self._outages.worked(_TEACHER)
 
@@ -101,19 +112,46 @@ class RewardScorer:
 
     async def _call(self, part: WeightedFunction, episodes: Sequence[Episode]) -> None:
         assert self.grader
-        attempts, prompt = [episode.attempt for episode in episodes if episode.attempt], episodes[0].group_id
+        attempts = [episode.attempt for episode in episodes if episode.attempt]
         try:
             verdicts = await self.grader.grade(part.function, attempts, self.job_slot)
         except Failure as failure:
-            is_dropped = self.scheme.on_failure is None or failure.cause is Cause.UNSCORABLE
-            consequence = _DROPPED if is_dropped else f"such episodes score {self.scheme.on_failure:g}"
-            reason = self._note_failure(part.name, prompt, failure, consequence)
-            for episode in episodes:
-                episode.grading_failed = reason
+            self._fail_grading(part, episodes, failure)
             return
         self._outages.worked(part.name)
         for episode, verdict in zip(episodes, verdicts, strict=True):
             episode.verdicts[part.name] = verdict
+
+    async def _call_model(
+        self, model: ModelReward, part: WeightedFunction, episodes: list[Episode]
+    ) -> list[Episode]:
+        """Returns the episodes that are still graded. One that is too long for the model gets the floor."""
+        try:
+            scores = await model.score(episodes)
+        except Failure as failure:
+            self._fail_grading(part, episodes, failure)
+            return episodes
+        for episode, score in zip(episodes, scores, strict=True):
+            episode.metrics[f"{part.name}/too_long"] = score is None
+            if score is not None:
+                episode.verdicts[part.name] = Verdict.of(score, part.name)
+                self._outages.worked(part.name)
+                continue
+            episode.attempt, episode.verdicts = None, {}
+            episode.ending, episode.gets_floor = Ending.CONTEXT_LIMIT, True
+            too_long = Failure(Cause.AT_A_LIMIT, f"an episode has over the model's {model.context:,} tokens")
+            episode.notes["failure"] = f"reward.model: {too_long.detail}"
+            self._outages.failed(
+                part.name, episode.group_id, too_long, Owner.POLICY, "such episodes get the floor"
+            )
+        return [episode for episode in episodes if episode.attempt]
+
+    def _fail_grading(self, part: WeightedFunction, episodes: Sequence[Episode], failure: Failure) -> None:
+        is_dropped = self.scheme.on_failure is None or failure.cause is Cause.UNSCORABLE
+        consequence = _DROPPED if is_dropped else f"such episodes score {self.scheme.on_failure:g}"
+        reason = self._note_failure(part.name, episodes[0].group_id, failure, consequence)
+        for episode in episodes:
+            episode.grading_failed = reason
 
     def _sum_scores(self, episode: Episode) -> None:
         parts = [part for part in self.scheme.parts if part.name in episode.verdicts]

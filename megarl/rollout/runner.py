@@ -4,7 +4,7 @@ import asyncio
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -123,6 +123,9 @@ class Scorer(Protocol):
     """Gives played episodes their rewards."""
 
     steps_done: int  # the training steps so far, which a reward function may ask for
+
+    def on_device(self) -> AbstractContextManager[None]:
+        """A context in which the engine generates, and a reward model may use the device too."""
 
     async def grade(self, episode: Episode) -> None:
         """Scores one episode, as soon as it has ended."""

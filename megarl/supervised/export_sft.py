@@ -78,7 +78,7 @@ def _conversations(logged: Sequence[MessageDict]) -> Iterator[Row]:
         if not (new := [index for index in path if "turn" in logged[index] and index not in trained]):
             continue
         trained.update(new)
-        messages, tools = [], logged[path[0]].get("tools")
+        messages, tools = list[MessageDict](), logged[path[0]].get("tools")
         for index in path[: path.index(new[-1]) + 1]:
             message = logged[index]
             if messages and _is_forced_call_in_channels(

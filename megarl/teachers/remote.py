@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import compress, takewhile
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -16,13 +15,16 @@ import aiohttp
 import numpy as np
 
 from megarl.chat.template import Chat
+from megarl.columns import TEACHER_LOGPROBS, TEACHER_TOP, Columns, likeliest_columns
 from megarl.concurrency import wait_for
 from megarl.config.algorithm import TeacherConfig
 from megarl.config.reward import RewardConfig
 from megarl.distributed.limit import Slot
+from megarl.engines.likeliest import padded_likeliest
 from megarl.engines.sglang.images import expansion_problem, prompt_fields
 from megarl.errors import UserError
 from megarl.images import PromptImages
+from megarl.kernels.types import NO_ID
 from megarl.models.vision import Vision
 from megarl.outcomes import Cause, Failure
 from megarl.processes.retries import with_retries
@@ -117,11 +119,12 @@ class RemoteTeacher:
     student_stops: Collection[int]
     all_stops: Sequence[int]  # from `source.all_stops`
     vision: Vision | None = None  # the student's. The teacher must have the same image processor.
+    top_k: int = 0
 
-    async def logprobs(
+    async def scores(
         self, tokens: Integers, first: int, job_slot: Slot, images: PromptImages | None = None
-    ) -> Floats:
-        """The teacher's logprobs of `tokens[first:]`. Raises `Failure`."""
+    ) -> Columns:
+        """The teacher's columns for `tokens[first:]`. Raises `Failure`."""
         placeholder = self.vision.placeholder_id if self.vision else -1
         if tokens.min() < 0 and placeholder in tokens:
             raise Failure(Cause.UNSCORABLE, "the server would take a sampled placeholder for an image")
@@ -132,8 +135,26 @@ class RemoteTeacher:
             "logprob_start_len": first - 1,  # the first entry of the reply is null
         }
         body |= {"token_ids_logprob": self.all_stops} if self.all_stops else {}
-        read = partial(_read_logprobs, tokens, first, self.student_stops)
+        body |= {"top_logprobs_num": self.top_k} if self.top_k else {}
+
+        def read(reply: Any) -> Columns:
+            logprobs = _read_logprobs(tokens, first, self.student_stops, reply)
+            return {
+                TEACHER_LOGPROBS: logprobs,
+                **(self._likeliest(reply, len(logprobs)) if self.top_k else {}),
+            }
+
         return await self.server.call("generate", body, read, job_slot)
+
+    def _likeliest(self, reply: Any, count: int) -> Columns:
+        rows = [
+            np.array([entry[:2] for entry in row], float)
+            for row in reply["meta_info"]["input_top_logprobs"][1:]
+        ]
+        if len(rows) != count:
+            raise ValueError("its reply does not hold the likeliest tokens at each position")
+        ids, logprobs = padded_likeliest([row[:, 1] for row in rows], [row[:, 0] for row in rows], self.top_k)
+        return likeliest_columns(TEACHER_TOP, np.where(np.isin(ids, self.all_stops), NO_ID, ids), logprobs)
 
 
 def _read_logprobs(tokens: Integers, first: int, student_stops: Collection[int], reply: Any) -> Floats:

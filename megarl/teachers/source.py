@@ -1,12 +1,24 @@
 """Opens a teacher's checkpoint, and reconciles a teacher with its student's vocabulary, layout and stops."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from megarl.distributed.layout import Layout
 from megarl.errors import UserError
 from megarl.models.layouts import training_problem
 from megarl.models.pretrained import Pretrained
+
+
+@dataclass(frozen=True)
+class TeacherScores:
+    """What a teacher says about a batch's trained positions."""
+
+    logprobs: Tensor  # [trained] of the sampled tokens
+    # With `teacher.top_k`, [trained, k]. Stop tokens that `all_stops` sums over are replaced by padding.
+    top_tokens: Tensor | None = None
+    top_logprobs: Tensor | None = None
 
 
 def open_teacher(path: str, student: Pretrained) -> Pretrained:

@@ -5,16 +5,19 @@ No other module of the core imports those packages. The core sees them as `Tasks
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from megarl.agents.runner import AgentRunner, Agents
+from megarl.algorithms.importance import reads_sampler
+from megarl.chat.dialects import Unreadable
 from megarl.chat.message import Message, Text
 from megarl.chat.template import Chat
 from megarl.config import Config
 from megarl.data.dataset import Dataset, build_dataset
+from megarl.data.rows import Example
 from megarl.data.sampling import find_sampler
 from megarl.data.sources import find_files, needs_datasets, with_distinct_sources
 from megarl.distributed.limit import JobLimit, Slot
@@ -27,19 +30,23 @@ from megarl.generation.gap_sample import GapPrompt
 from megarl.generation.group_runner import DataSplit, DataSplits
 from megarl.images import PromptImages, token_array
 from megarl.lora.peft import open_adapter
+from megarl.models.classifier import ScoredText, open_reward_model, turn_into_classifier
 from megarl.models.pretrained import Pretrained
 from megarl.rewards.grader import Grader
+from megarl.rewards.model import ModelReward
 from megarl.rewards.row_checks import check_for_rewards
 from megarl.rewards.scheme import Scheme
 from megarl.rewards.scoring import RewardScorer
 from megarl.rollout.runner import EpisodeRunner, EpisodeSettings, Runner
 from megarl.rollout.task import SingleReply, Tasks
+from megarl.samples import Sample
+from megarl.supervised.pairs import policy_samples, scored_samples
 from megarl.supervised.turns import Conversations
 from megarl.teachers.remote import RemoteTeacher, TeacherServer
 from megarl.teachers.source import all_stops, open_teacher
 from megarl.trainer.row_checks import check_fields, check_markers, check_prompts
 from megarl.trainer.rows import RunRows, data_entries
-from megarl.vision.families import add_vision
+from megarl.vision.families import add_vision, open_vision
 from megarl.vision.loading import ImageStore, sample_picture
 
 _TOKENS_ON_PICTURE = 16
@@ -47,6 +54,18 @@ _TOKENS_ON_PICTURE = 16
 
 def open_source(config: Config) -> Pretrained:
     source = Pretrained(config.model.path)
+    if config.preference.trains == "reward_model" and not source.architecture.scores:
+        turn_into_classifier(
+            source, Chat(source.tokenizer, config.data.chat_template, config.data.chat_template_kwargs)
+        )
+    elif source.architecture.scores and config.preference.trains != "reward_model":
+        raise UserError(
+            f"model.path is a reward model ({source.raw_config['architectures'][0]}); name it in reward.model"
+        )
+    if config.reward.model and config.generates:
+        source.reward_model = open_reward_model(config.reward.model)
+        with suppress(Unreadable):
+            source.reward_model.vision = open_vision(source.reward_model, {})
     source.adapter = open_adapter(config.lora, source.architecture, config.run.seed)
     source.teacher = open_teacher(config.teacher.path, source) if config.teacher.path else None
     add_vision(source, config)
@@ -70,11 +89,20 @@ class Inputs:
     def check_rows(self, cache: Path) -> None:
         """Checks the rows of the data files and copies them to `cache`. Only one rank calls this."""
         data, needs_prompt = self.config.data, not self.config.is_interactive
-        is_supervised, images = self.config.sft.enabled, 0
+        is_supervised, images = self.config.is_supervised, 0
         for split, entries in data_entries(self.config).items():
             files = with_distinct_sources([find_files(entry, f"data.{split}") for entry in entries], entries)
             markers, folder = self.chat.markers, cache / split
-            build_dataset(files, data, folder, needs_prompt, markers, is_supervised, self.images)
+            build_dataset(
+                files,
+                data,
+                folder,
+                needs_prompt,
+                markers,
+                is_supervised,
+                self.images,
+                bool(self.config.preference.trains),
+            )
             dataset = Dataset(folder)
             images += dataset.images
             has_no_answers = all(file.without_answer == file.rows for file in dataset.files)
@@ -83,13 +111,15 @@ class Inputs:
             prompts = [example for example in dataset.kinds() if example.messages]
             if is_supervised:
                 for example in prompts:
-                    self.conversations.samples(example, 0)
+                    self.samples_of(example, 0)
             else:
                 check_prompts(dataset, self.chat, self.config)
             check_markers(prompts, self.chat)
             check_fields(dataset, self.chat, self.config)
+            if dataset.images and self.source.reward_model and not self.source.reward_model.vision:
+                raise UserError(f"data.{split} has images, which reward.model cannot see")
             if self.grader:
-                check_for_rewards(dataset, self.grader, self.schemes[split], self.config)
+                check_for_rewards(dataset, self.grader, self.schemes[split].without_model, self.config)
         if data.image_key and data_entries(self.config) and not images:
             raise UserError(f"data.image_key={data.image_key} names no column that holds an image")
 
@@ -108,6 +138,14 @@ class Inputs:
         self.teacher.check_vocabulary(self.chat, len(self.source.tokenizer))
         return self.teacher.find_stops(self.source.tokenizer)
 
+    def samples_of(self, example: Example, number: int) -> list[Sample]:
+        """The samples of a supervised row, as the group `number`."""
+        if self.source.architecture.scores:
+            return scored_samples(ScoredText(self.chat, self.source), example, number)
+        if example.pair_starts:
+            return policy_samples(self.conversations, example, number)
+        return self.conversations.samples(example, number)
+
     @cached_property
     def conversations(self) -> Conversations:
         """Turns supervised rows into samples."""
@@ -122,23 +160,30 @@ class Inputs:
     def splits(
         self, rows: RunRows, ranks: Replicas | None = None, teacher_stops: Sequence[int] = ()
     ) -> DataSplits:
-        """The splits that the generating `ranks` play, by name. A dry run has no ranks, and no teacher."""
+        """The splits that the generating `ranks` play, by name. A dry run has no ranks, so no other model."""
         config, settings, teacher = self.config, self._training_settings(), None
         job_slot: Slot = nullcontext
         if ranks and ranks.job.size > 1 and config.reward.max_concurrency:
             job_slot = JobLimit(ranks.job, "reward", config.reward.max_concurrency).slot
         if ranks and self.teacher:
             stops = self.source.stop_ids
-            teacher = RemoteTeacher(self.teacher, stops, all_stops(stops, teacher_stops), self.source.vision)
+            teacher = RemoteTeacher(
+                self.teacher, stops, all_stops(stops, teacher_stops), self.source.vision, config.teacher.top_k
+            )
         player = config.agent.key or ("env.cls" if config.env.cls else None)
         steps = config.train.steps
-        scorer = partial(RewardScorer, self.grader, steps=steps, player=player, job_slot=job_slot)
+        reward_model = self.source.reward_model
+        model = ModelReward(reward_model, config, ranks.device) if ranks and reward_model else None
+        schemes = {split: scheme if model else scheme.without_model for split, scheme in self.schemes.items()}
+        scorer = partial(
+            RewardScorer, self.grader, steps=steps, player=player, job_slot=job_slot, model=model
+        )
         training = DataSplit(
             rows.training_order(ranks),
             config.rollout.prompts_per_step,
             settings,
             partial(self._runner, "train"),
-            scorer(self.schemes["train"], teacher=teacher),
+            scorer(schemes["train"], teacher=teacher),
             self.picture_prompt,
         )
         if not rows.eval:
@@ -151,7 +196,7 @@ class Inputs:
         )
         prompts, count = rows.evaluation_order()
         make_runner = partial(self._runner, "eval")
-        evaluation = DataSplit(prompts, count, settings, make_runner, scorer(self.schemes["eval"]))
+        evaluation = DataSplit(prompts, count, settings, make_runner, scorer(schemes["eval"]))
         return {"train": training, "eval": evaluation}
 
     def describe(self, rows: RunRows) -> Iterator[str]:
@@ -177,6 +222,10 @@ class Inputs:
                 rollout.largest_support,
                 returns_support=rollout.largest_support is not None,
                 returns_routes=config.train.replay_routing,
+                top_logprobs=rollout.top_logprobs,
+                returns_support_logprobs=bool(
+                    rollout.largest_support and (rollout.top_logprobs or reads_sampler(config.algorithm))
+                ),
             ),
             max_new_tokens=rollout.max_new_tokens,
             max_prompt_tokens=config.prompt_limit,
@@ -216,7 +265,11 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
     schemes = {"train": Scheme.for_training(config.reward)}
     if data.eval:
         schemes["eval"] = Scheme.for_evaluation(config.reward, config.eval.reward_fn, config.eval.pass_fn)
-    keys = {part.function: part.key for scheme in reversed(schemes.values()) for part in scheme.parts}
+    keys = {
+        part.function: part.key
+        for scheme in reversed(schemes.values())
+        for part in scheme.without_model.parts
+    }
     tasks: Tasks = SingleReply()
     teacher = agents = None
     with ExitStack() as stack:

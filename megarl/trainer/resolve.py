@@ -3,14 +3,23 @@
 import copy
 import os
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 
 import torch
 
-from megarl.algorithms.importance import carries_own_weight
+from megarl.algorithms.importance import carries_own_weight, reads_sampler
 from megarl.checkpoints.run_folder import RunFolder
-from megarl.columns import SAMPLING_SUPPORT, TEACHER_LOGPROBS, WEIGHT_VERSIONS
+from megarl.columns import (
+    SAMPLER_TOP,
+    SAMPLING_SUPPORT,
+    SUPPORT_LOGPROBS,
+    TEACHER_LOGPROBS,
+    TEACHER_TOP,
+    WEIGHT_VERSIONS,
+)
 from megarl.config import Config
+from megarl.config.rollout import USUAL_TOP_LOGPROBS
 from megarl.data.sources import is_hub_name
 from megarl.distributed import deepep
 from megarl.distributed.layout import Layout
@@ -30,7 +39,12 @@ from megarl.rollout.saved import saved_columns, step_file
 from megarl.teachers.source import check_teacher
 
 _CPU_MEMORY_FRACTION = 0.7  # unused on a CPU, but safe if the saved configuration is rerun on GPUs
-_FIRST_FILES = {"model": "config.json", "teacher": "config.json", "lora": PEFT_CONFIG}
+_FIRST_FILES = {
+    "model.path": "config.json",
+    "teacher.path": "config.json",
+    "reward.model": "config.json",
+    "lora.path": PEFT_CONFIG,
+}
 _USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1, "fp8": 0.2}
 
 
@@ -39,22 +53,23 @@ def pin_revisions(config: Config) -> tuple[Config, dict[str, str]]:
 
     Returns a copy of `config` that names `name@commit`, and those addresses by original name.
     """
-    paths = {section: path for section in _FIRST_FILES if (path := getattr(config, section).path)}
+    paths = {key: path for key in _FIRST_FILES if (path := attrgetter(key)(config))}
 
     def find_addresses() -> dict[str, str]:
         """Only rank 0 decides which names are hub names, as a node may lack a folder that others have."""
-        on_hub = {section: path for section, path in paths.items() if is_on_hub(path)}
-        if "/" not in on_hub.get("lora", "/"):  # on the hub, every adapter has an owner
-            del on_hub["lora"]
+        on_hub = {key: path for key, path in paths.items() if is_on_hub(path)}
+        if "/" not in on_hub.get("lora.path", "/"):  # on the hub, every adapter has an owner
+            del on_hub["lora.path"]
         pinned = RunFolder(Path(os.path.expanduser(config.run.dir))).revisions_to_resume()
         return {
-            path: pinned.get(path) or HubRepository(path, _FIRST_FILES[section], f"{section}.path").address
-            for section, path in on_hub.items()
+            path: pinned.get(path) or HubRepository(path, _FIRST_FILES[key], key).address
+            for key, path in on_hub.items()
         }
 
     addresses, config = from_first_rank("revisions", find_addresses), copy.deepcopy(config)
-    for section, path in paths.items():
-        getattr(config, section).path = addresses.get(path, path)
+    for key, path in paths.items():
+        section, name = key.split(".")
+        setattr(getattr(config, section), name, addresses.get(path, path))
     return config, addresses
 
 
@@ -121,9 +136,15 @@ def resolve_for_any_machine(config: Config, source: Pretrained, world: int, on_c
         _check_adapter_stages(source.adapter, layout)
     if config.train.replay_routing and not architecture.experts:
         raise UserError("train.replay_routing needs a model with experts")
+    if config.generates and reads_sampler(config.algorithm) and not rollout.largest_support:
+        rollout.top_logprobs = rollout.top_logprobs or USUAL_TOP_LOGPROBS
+    if max(rollout.top_logprobs, config.teacher.top_k) > architecture.vocab:
+        raise UserError(
+            f"rollout.top_logprobs and teacher.top_k cannot exceed the vocabulary of {architecture.vocab}"
+        )
     if rollout.replay:
         _check_replay(config, architecture)
-    elif config.sft.enabled:
+    elif config.is_supervised:
         _limit_context(config, architecture.context)
     else:
         if rollout.ranks % rollout.tp:
@@ -149,7 +170,7 @@ def engine_may_differ(config: Config, source: Pretrained) -> bool:
     """Whether the engine may sample from another distribution than the trainer's. `config` is resolved."""
     rollout = config.rollout
     is_rounded = rollout.layout.fp8 or "bfloat16" in (config.model.dtype, rollout.dtype)
-    if config.sft.enabled:
+    if config.is_supervised:
         return False
     return is_rounded or _has_staleness(config) or _is_known_to_differ(config, source)
 
@@ -285,6 +306,14 @@ def _check_replay(config: Config, model: Architecture) -> None:
             )
         if config.teacher.url and TEACHER_LOGPROBS not in saved_columns(path):
             raise UserError(f"{path} has no scores of a remote teacher; a replay can use teacher.path")
+        names = {column.name for column in saved_columns(path)}
+        if config.teacher.url and config.teacher.top_k and TEACHER_TOP[0] not in names:
+            raise UserError(f"{path} has none of the teacher's likeliest tokens; set teacher.top_k=0")
+        if reads_sampler(config.algorithm) and names.isdisjoint([SAMPLER_TOP[1], SUPPORT_LOGPROBS.name]):
+            raise UserError(
+                f"{path} has only the sampled tokens' logprobs, and algorithm.loss needs more; "
+                "save it with rollout.top_logprobs"
+            )
         if config.train.replay_routing and routes_column(model) not in saved_columns(path):
             raise UserError(f"{path} has no {ROUTES} of this model; set train.replay_routing=false")
 
@@ -311,7 +340,7 @@ def _make_paths_absolute(config: Config) -> None:
 
     config.run.dir = absolute(config.run.dir)
     convert(absolute, "rollout.replay", "rollout.store")
-    convert(folder_or_hub_name, "model.path", "lora.path", "teacher.path")
+    convert(folder_or_hub_name, "model.path", "lora.path", "teacher.path", "reward.model")
     convert(data_entry, "data.train", "data.eval")
     convert(plugin, "reward.fn", "reward.group_fn", "eval.reward_fn", "eval.pass_fn", "agent.fn", "env.cls")
     convert(plugin, "data.sampler", "algorithm.estimator", "algorithm.loss", "log.trajectories")

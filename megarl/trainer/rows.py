@@ -10,6 +10,7 @@ from megarl.chat.template import Chat
 from megarl.config import Config
 from megarl.data.dataset import Dataset
 from megarl.data.order import BalancedSubset, PromptOrder, derive_seed
+from megarl.data.pairs import SIDES
 from megarl.data.rows import NO_ROWS, unread_columns
 from megarl.data.sampling import SampledOrder
 from megarl.distributed.groups import HostGroup
@@ -87,12 +88,13 @@ class RunRows:
         for split, dataset in (("train", self.train), ("eval", self.eval)):
             if not dataset:
                 continue
-            is_supervised = self.config.sft.enabled
+            is_supervised = self.config.is_supervised
             rows: Counter[tuple[str | None, str | None]] = Counter()
             for file in dataset.files:
                 rows[file.prompt, file.answer] += file.rows
             if is_supervised:
-                yield f"data.{split}: {len(dataset):,} conversations."
+                kind = "pairs" if self.config.preference.trains else "conversations"
+                yield f"data.{split}: {len(dataset):,} {kind}."
             for (prompt, answer), count in () if is_supervised else rows.items():
                 prompts = f"the prompt in {prompt!r}" if prompt else "no prompt"
                 answers = f"the reference answer in {answer!r}" if answer else "no reference answer"
@@ -103,6 +105,7 @@ class RunRows:
                 yield f"data.{split}: {dataset.images:,} images, of {sizes}."
             chosen = [name for pair in rows for name in pair[: 1 if is_supervised else 2]]
             chosen += [file.image_column for file in dataset.files]
+            chosen += SIDES if self.config.preference.trains else ()
             if unread := unread_columns(dataset.columns, chosen, self.config.data, is_supervised):
                 use = "are not used" if is_supervised else "reach only rewards, environments and agents"
                 yield f"data.{split}: these columns {use}: {', '.join(map(repr, unread)):.300}."

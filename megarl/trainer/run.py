@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from megarl.checkpoints.parts import Stateful
     from megarl.trainer.roles import Trainer
     from megarl.trainer.steps import Rollouts
-    from megarl.workers.actor import Actor
+    from megarl.workers.trainee import Trainee
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class Run:
         """Adds to this step's metrics. Only rank 0's are written."""
         self._opened.reporter.log(metrics)
 
-    def finish(self, actor: "Actor") -> None:
+    def finish(self, actor: "Trainee") -> None:
         """Unless the run was stopped, writes the model to `hf/` and marks the run as finished."""
         from megarl.checkpoints.models import publish_model
 
@@ -140,7 +140,7 @@ class Run:
     def _log_setup(self) -> None:
         config, layout, context = self.config, self.mesh.layout, self._opened.context
         engine = "replaying saved rollouts" if config.rollout.replay else f"{config.rollout.engine} engine"
-        if config.sft.enabled:
+        if config.is_supervised:
             engine = "supervised"
         if config.rollout.ranks:
             engine += f" on {config.rollout.ranks} more of the ranks"

@@ -24,7 +24,7 @@ from megarl.tracking.resources import peak_memory, trace
 from megarl.trainer.reporter import Reporter
 from megarl.trainer.startup import RankContext
 from megarl.trainer.stopping import StopRequests
-from megarl.workers.actor import Actor
+from megarl.workers.trainee import Trainee
 from megarl.workers.trial import try_worst_micro_batch
 
 logger = logging.getLogger(__name__)
@@ -173,7 +173,7 @@ class Steps:
             self._evaluate()
             self._report()
 
-    def _try_worst_micro_batch(self, actor: Actor) -> None:
+    def _try_worst_micro_batch(self, actor: Trainee) -> None:
         self._reporter.display.doing("trying the worst micro-batch")
         longest_prompt = self._context.rows.longest_prompt(self._context.inputs.chat)
         longest, most = worst_lengths(self._config, actor.source.architecture.context, longest_prompt)
@@ -189,8 +189,8 @@ class Steps:
         return self.done > self._resumed_at or not self.started
 
     @property
-    def _actors(self) -> list[Actor]:
-        return [learner for learner in self._parts.learners.values() if isinstance(learner, Actor)]
+    def _actors(self) -> list[Trainee]:
+        return [learner for learner in self._parts.learners.values() if isinstance(learner, Trainee)]
 
     @property
     def is_unsaved(self) -> bool:
@@ -324,4 +324,4 @@ def _all_parts(rollouts: Rollouts, named: Mapping[str, Stateful | None]) -> Part
         if not any(part is other for other in parts.values()):
             parts[f"{name}_of_rollouts" if name in parts else name] = part
     # The earliest checkpoints hold only the parts that the loop named.
-    return Parts(parts, optional=parts.keys() - named.keys() - {"actor"})
+    return Parts(parts, optional=parts.keys() - named.keys() - {"actor", "reward_model"})

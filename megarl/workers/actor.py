@@ -4,8 +4,6 @@ import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,33 +12,22 @@ from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, Update
 from megarl.batching.prefix_trees import PrefixTrees
-from megarl.columns import ROLLOUT_LOGPROBS, TEACHER_LOGPROBS, WEIGHT_VERSIONS
+from megarl.columns import ROLLOUT_LOGPROBS, TEACHER_LOGPROBS, TEACHER_TOP, WEIGHT_VERSIONS
 from megarl.config.model import ModelConfig
 from megarl.config.train import TrainConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
-from megarl.kernels.head import ChunkLoss, OutputHead
+from megarl.kernels.head import ChunkLoss
 from megarl.models.architecture import Architecture
 from megarl.models.flops import peak_flops, training_flops
 from megarl.models.pretrained import Pretrained
-from megarl.models.routes import ROUTES
-from megarl.objective import OLD_LOGPROBS, Objective, TokenLosses, Tokens
-from megarl.resharding.transfer import ShardedWeights
+from megarl.objective import OLD_LOGPROBS, Objective, Unit
 from megarl.samples import Rollout, SampleIndex
-from megarl.workers.learner import Learner, LossSums, Slots, columns_at
-from megarl.workers.packing import BatchPacker
+from megarl.teachers.source import TeacherScores
+from megarl.workers.loss import BatchLoss
 from megarl.workers.policy import Policy
-from megarl.workers.replay import RouteReplay
 from megarl.workers.teacher import Teacher
-
-SlotLoss = Callable[[Slots, Tensor, Tensor], TokenLosses]
-"""Takes the slots of some tokens, their logprobs and their entropies, and returns their losses."""
-
-
-class PolicyAlgorithm(Protocol):
-    """The part of `Algorithm` that `Actor.prepare` uses."""
-
-    def skippable(self, index: SampleIndex) -> np.ndarray: ...
+from megarl.workers.trainee import Trainee
 
 
 @dataclass
@@ -50,7 +37,7 @@ class _OldPolicy:
     is_complete: bool  # false until the first update has filled in its own tokens
 
 
-class Actor(Learner, Policy):
+class Actor(Trainee, Policy):
     """The policy that is trained. All ranks call its methods together."""
 
     _role = "actor"
@@ -60,76 +47,41 @@ class Actor(Learner, Policy):
         self.teacher = None  # the frozen model in `teacher.path`
         if source.teacher and config.steps:
             self.teacher = Teacher(source.teacher, model, mesh, source.stop_ids)
-        if config.replay_routing:
-            layers = [router.layer for stage in self.stages for router in stage.routers]
-            self._routes = RouteReplay(source.architecture, layers, mesh)
-        entries = {ROUTES: self._routes.layers if self._routes else ()}
-        self.packer = BatchPacker(source, self.dtype, config, mesh, entries)
-        # `train.micro_batch_tokens`, or less once a pass over one of its batches has run out of memory.
-        self.budget = self.packer.budget
         # Both live as long as the recipe holds the rollout. The inner key is the bytes of `Batch.skipped`.
         self._old_policies: WeakKeyDictionary[SampleIndex, dict[bytes, _OldPolicy]] = WeakKeyDictionary()
         self._gaps: WeakKeyDictionary[SampleIndex, float] = WeakKeyDictionary()
-
-    def weights(self, bucket_mb: float, dtype: torch.dtype | None = None) -> ShardedWeights:
-        """A live view of the weights, for weight sync and export. Any adapter is merged in `dtype`."""
-        merge = partial(self.adapter.merged, dtype=dtype) if self.adapter else None
-        job, bucket_bytes = self.mesh.job, int(bucket_mb * 2**20)
-        return ShardedWeights(self.placement, self.parameters, dtype or self.dtype, job, bucket_bytes, merge)
-
-    def prepare(self, rollout: Rollout, algorithm: PolicyAlgorithm | None = None) -> Batch:
-        """Plans the rollout's optimizer steps and micro-batches, and packs this rank's.
-
-        With an `algorithm`, the episodes that cannot affect its policy objective are left out.
-        """
-        skipped = None if algorithm is None else algorithm.skippable(rollout.index)
-        batch = self.packer.pack(rollout, skipped, self._config.prompts_per_update)
-        if self._routes:
-            self._routes.check(batch)
-        return batch
 
     def old_logprobs(self, batch: Batch) -> Tensor:
         """[trained] The sampled tokens' logprobs from before the actor's first update on these samples."""
         return self._old_policy(batch, first_update=0).logprobs
 
+    def teacher_scores(self, batch: Batch, top_k: int) -> TeacherScores:
+        """The local teacher's scores, or those that a remote one gave during the rollout."""
+        if self.teacher:
+            return self.teacher.scores(batch, top_k)
+        return TeacherScores(
+            *(batch.columns[name] for name in (TEACHER_LOGPROBS.name, *(TEACHER_TOP if top_k else ())))
+        )
+
     def teacher_logprobs(self, batch: Batch) -> Tensor:
-        """[trained] The local teacher's logprobs, or those that a remote one gave during the rollout."""
-        return self.teacher.logprobs(batch) if self.teacher else batch.columns[TEACHER_LOGPROBS.name]
+        """[trained] The teacher's logprobs of the sampled tokens."""
+        return self.teacher_scores(batch, top_k=0).logprobs
 
     def learn(self, batch: Batch, objective: Objective) -> dict[str, float]:
         """Takes the batch's optimizer steps on an objective whose terms take `Tokens`. Returns metrics."""
         objective.check(batch)
         # The first update runs on the old weights and yields its own old logprobs. Later ones need a pass.
         old = self._old_policy(batch, first_update=1) if ROLLOUT_LOGPROBS.name in batch.columns else None
-        columns = {**batch.columns, **({OLD_LOGPROBS: old.logprobs} if old else {}), **objective.columns}
-        has_old_weights = old is not None and old.revision == self.revision
-        sums = LossSums(objective.weights(batch))
+        loss = BatchLoss(batch, objective, self._sum_over_cp, {OLD_LOGPROBS: old.logprobs} if old else {})
+        if old and old.revision == self.revision:
+            loss.on_logprobs = old.logprobs.__setitem__
+        started, metrics = time.perf_counter(), {}
 
-        def loss(number: int, micro: MicroBatch, hidden: Tensor) -> Tensor:
-            def token_losses(slots: Slots, logprobs: Tensor, entropy: Tensor) -> TokenLosses:
-                if old and has_old_weights and number == 0:
-                    old.logprobs[slots] = logprobs.detach()
-                turn = batch.turn[slots] if objective.whole_turns else None
-                result = objective.losses(Tokens(logprobs, entropy, columns_at(columns, slots), turn))
-                return TokenLosses(result.loss, {**result.metrics, "entropy": entropy})
+        def measure_gap() -> None:  # before the step, so that a large gap stops with the weights intact
+            loss.on_logprobs = None
+            metrics.update(self._measure_gap(batch, old, objective) if old else {})
 
-            def chunk_loss(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
-                slots = micro.slots[chunk]
-                return sums.add(slots, token_losses(slots, logprobs, entropy))
-
-            head, has_tokens = self._head(batch), micro.span.start < micro.span.stop
-            if objective.whole_turns and has_tokens:
-                linear = self._linearise(head, micro, hidden, token_losses, sums)
-                return self._backpropagate_head(head, micro, hidden, linear)
-            return self._backpropagate_head(head, micro, hidden, chunk_loss)
-
-        started, norms, metrics = time.perf_counter(), [], {}
-        for number, update in enumerate(self._updates(batch)):
-            self._compute_gradient(batch, update, partial(loss, number), sums)
-            if old and number == 0:  # before the step, so that a large gap stops with the weights intact
-                metrics = self._measure_gap(batch, old, objective)
-            norms.append(self.optimizer.step())
-        metrics |= self._metrics(batch, sums, norms)
+        metrics.update(self._take_steps(loss, measure_gap))
         passes_per_second = self._config.epochs / (time.perf_counter() - started)
         extra = _throughput(batch, self.source.architecture, passes_per_second, bool(self.adapter))
         if old and self._routes and (mismatch := self._routes.take_mismatch(old.revision)) is not None:
@@ -160,15 +112,12 @@ class Actor(Learner, Policy):
         restore_counts()
         return gap or 0.0
 
-    def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
-        def loss(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            return (logprobs + entropy).sum()
-
-        return self._backpropagate_head(self._head(batch), micro, output, loss)
+    def _outputs(self, batch: Batch, micro: MicroBatch, output: Tensor, ids: Tensor | None) -> Tensor:
+        return self._head(batch).scores(output, micro.labels, micro.support, ids).T
 
     def _measure_gap(self, batch: Batch, old: _OldPolicy, objective: Objective) -> dict[str, float]:
         """Completes the old logprobs after the first pass, and compares them with the engine's."""
-        if not (old.is_complete or objective.whole_turns):  # each CP rank has filled in its own tokens only
+        if not (old.is_complete or objective.unit > Unit.TOKEN):  # each CP rank has filled in only its tokens
             for micro in batch.updates[0].micro_batches:
                 self._sum_over_cp(old.logprobs[micro.span])
         old.is_complete = True
@@ -193,33 +142,14 @@ class Actor(Learner, Policy):
             cached[skipped] = _OldPolicy(logprobs, self.revision, first_update == 0)
         return cached[skipped]
 
-    def _linearise(
-        self, head: OutputHead, micro: MicroBatch, hidden: Tensor, loss: SlotLoss, sums: LossSums
-    ) -> ChunkLoss:
-        """Turns a loss that needs whole turns into a linear per-token loss with the same gradient.
-
-        It scores all tokens first, which costs a second output projection.
-        """
-        local = micro.slots - micro.span.start
-        scores = hidden.new_zeros(2, micro.span.stop - micro.span.start, dtype=torch.float32)
-        scores[:, local] = head.scores(hidden, micro.labels, micro.support)
-        self._sum_over_cp(scores).requires_grad_()
-        total = sums.add(micro.span, loss(micro.span, *scores), copies=self.mesh.layout.cp)
-        logprob_slopes, entropy_slopes = torch.autograd.grad(total, scores)[0][:, local]
-
-        def linear(chunk: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            return (logprob_slopes[chunk] * logprobs + entropy_slopes[chunk] * entropy).sum()
-
-        return linear
-
-    def _backpropagate_head(
-        self, head: OutputHead, micro: MicroBatch, hidden: Tensor, loss: ChunkLoss
+    def _differentiable(
+        self, batch: Batch, micro: MicroBatch, output: Tensor, loss: ChunkLoss, ids: Tensor | None
     ) -> Tensor:
-        """Backpropagates `loss` through the head. Returns a scalar with the same gradient for `hidden`."""
+        """Backpropagates `loss` through the head at once, so that the logits need not be kept."""
         weight = self.stages[-1].output_weight
         d_weight = weight.main_grad if weight.requires_grad else None
-        d_hidden = head.backpropagate(hidden, micro.labels, loss, d_weight, micro.support)
-        surrogate = (hidden * d_hidden).sum()
+        d_hidden = self._head(batch).backpropagate(output, micro.labels, loss, d_weight, micro.support, ids)
+        surrogate = (output * d_hidden).sum()
         if self._config.overlap_grad_reduce:  # DDP starts reducing when autograd has visited every weight
             surrogate = surrogate + 0 * weight[0, 0]
         return surrogate

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from megarl.batching.batch import Batch, MicroBatch
+from megarl.batching.batch import Batch
 from megarl.config.model import ModelConfig
 from megarl.config.train import CriticConfig, TrainConfig
 from megarl.distributed.ranks import Mesh
-from megarl.errors import UserError
 from megarl.models.pretrained import Pretrained
-from megarl.objective import Objective, Values
-from megarl.workers.learner import Learner, LossSums, columns_at
+from megarl.objective import Objective
+from megarl.workers.learner import Learner
 
 logger = logging.getLogger(__name__)
 
@@ -37,16 +36,4 @@ class Critic(Learner):
 
     def learn(self, batch: Batch, objective: Objective) -> dict[str, float]:
         """Takes the batch's optimizer steps on an objective whose terms take `Values`. Returns metrics."""
-        objective.check(batch)
-        if objective.whole_turns:
-            raise UserError("the critic's terms are not given whole turns: leave its whole_turns off")
-        columns, sums = {**batch.columns, **objective.columns}, LossSums(objective.weights(batch))
-
-        def loss(micro: MicroBatch, values: Tensor) -> Tensor:
-            return sums.add(micro.slots, objective.losses(Values(values, columns_at(columns, micro.slots))))
-
-        norms = []
-        for update in self._updates(batch):
-            self._compute_gradient(batch, update, loss, sums)
-            norms.append(self.optimizer.step())
-        return {**self._metrics(batch, sums, norms), **objective.metrics}
+        return self._learn_values(batch, objective)

@@ -1,12 +1,13 @@
-"""The base class of the actor and the critic: a model with an optimizer, its gradients and its metrics."""
+"""The base class of the models that learn: a model with an optimizer, its gradients and its metrics."""
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megarl.batching.batch import Batch, MicroBatch, Update
@@ -14,40 +15,19 @@ from megarl.config.model import ModelConfig
 from megarl.config.train import TrainConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
+from megarl.kernels.head import ChunkLoss
 from megarl.models.pretrained import Pretrained
-from megarl.objective import TokenLosses
-from megarl.workers.model import OutputLoss, ShardedModel
+from megarl.objective import Objective, Unit
+from megarl.workers.loss import BatchLoss, LossSums
+from megarl.workers.model import ShardedModel
 from megarl.workers.optimizer import Optimizer, wrap_in_ddp
 from megarl.workers.retry import Pass
 
 logger = logging.getLogger(__name__)
 
-Slots = Tensor | slice
-"""Indices into a batch's per-token tensors."""
-
-
-class LossSums:
-    """Accumulates the weighted token losses and their metrics, on the device."""
-
-    def __init__(self, weights: Tensor) -> None:
-        self._weights = weights
-        self.sums: dict[str, Tensor] = {}
-
-    def add(self, slots: Slots, losses: TokenLosses, copies: int = 1) -> Tensor:
-        """Adds tokens and returns their weighted loss. `copies` CP ranks add these same tokens."""
-        loss = (losses.loss * self._weights[slots]).sum()
-        for name, values in {**losses.metrics, "loss": loss}.items():
-            # Not in place, because a retry goes back to the earlier sums.
-            self.sums[name] = self.sums.get(name, 0) + values.detach().sum() / copies
-        return loss
-
-
-def columns_at(columns: Mapping[str, Tensor], slots: Slots) -> dict[str, Tensor]:
-    return {name: values[slots] for name, values in columns.items()}
-
 
 class Learner(ShardedModel):
-    """A model with an optimizer: the actor or the critic."""
+    """A model with an optimizer: the actor, the critic or a reward model."""
 
     def __init__(self, source: Pretrained, model: ModelConfig, config: TrainConfig, mesh: Mesh) -> None:
         self._config, self._recompute = config, config.recompute
@@ -77,12 +57,90 @@ class Learner(ShardedModel):
 
     def try_update(self, batch: Batch) -> None:
         """Computes and discards the gradient of a dummy loss, to find out whether the batch fits."""
-        loss, sums = partial(self._trial_loss, batch), LossSums(batch.episode.new_empty(0))
-        self._compute_gradient(batch, batch.updates[0], loss, sums, "trial of the worst micro-batch")
+        update = batch.updates[0]
+        self._compute_gradient(
+            batch,
+            update,
+            partial(self._run, finish=partial(self._trial_loss, batch), backward=True),
+            LossSums(),
+            "trial of the worst micro-batch",
+        )
 
     def _trial_loss(self, batch: Batch, micro: MicroBatch, output: Tensor) -> Tensor:
         """A dummy loss that takes as much memory as a real one. The actor's also runs the head."""
-        return output.sum()
+        return self._differentiable(
+            batch, micro, output, lambda chunk, *outputs: torch.stack(outputs).sum(), None
+        )
+
+    def _outputs(self, batch: Batch, micro: MicroBatch, output: Tensor, ids: Tensor | None) -> Tensor:
+        """[trained here, n] What `BatchLoss` calls outputs, from the last stage's: here, the values."""
+        return output[:, None]
+
+    def _differentiable(
+        self, batch: Batch, micro: MicroBatch, output: Tensor, loss: ChunkLoss, ids: Tensor | None
+    ) -> Tensor:
+        """A scalar whose gradient in the last stage's `output` is that of `loss`."""
+        return loss(slice(None), output)
+
+    def _learn_values(self, batch: Batch, objective: Objective) -> dict[str, float]:
+        """`learn`, for a model with a value head."""
+        if objective.whole_turns or objective.logprobs_at:
+            raise UserError(
+                f"the {self._role}'s terms are not given whole turns or logprobs: "
+                "leave whole_turns and logprobs_at off"
+            )
+        return {**self._take_steps(BatchLoss(batch, objective, self._sum_over_cp)), **objective.metrics}
+
+    def _take_steps(
+        self, loss: BatchLoss, before_first_step: Callable[[], object] = lambda: None
+    ) -> dict[str, float]:
+        """Takes the batch's optimizer steps, and returns their metrics."""
+        batch, norms = loss.batch, []
+
+        def finish(micro: MicroBatch, output: Tensor) -> Tensor:
+            ids = loss.ids(micro)
+            of_chunks = loss.of_chunks(micro, partial(self._outputs, batch, micro, output, ids))
+            return self._differentiable(batch, micro, output, of_chunks, ids)
+
+        def run(micro_batches: Sequence[MicroBatch], is_cut: bool) -> None:
+            loss.settle((), ())
+            if is_cut or loss.cuts_a_unit(micro_batches):  # a retry may have cut them again
+                self._settle(loss, micro_batches)
+            self._run(micro_batches, finish, backward=True)
+
+        for number, update in enumerate(self._updates(batch)):
+            loss.begin_update(update.samples, checks_unit=number == 0)
+            # Under EP a pass involves other DP ranks, so all must make the same passes.
+            is_cut = loss.unit >= Unit.EPISODE and self.mesh.reduce(
+                loss.cuts_a_unit(update.micro_batches), max
+            )
+            self._compute_gradient(batch, update, partial(run, is_cut=bool(is_cut)), loss.sums)
+            if number == 0:
+                if problem := self.mesh.first(loss.problem()):
+                    raise UserError(problem)
+                before_first_step()
+            norms.append(self.optimizer.step())
+        finite = list(filter(math.isfinite, norms))
+        if len(finite) < len(norms) and self.mesh.rank == 0:
+            logger.warning("a gradient was not finite, so its update was skipped")
+        metrics = self._means(loss, self._config.epochs) | {
+            "lr": self.optimizer.lr,
+            "grad_norm": fmean(finite or norms),
+            "skipped_updates": len(norms) - len(finite),
+        }
+        return {f"{self._role.replace(' ', '_')}/{name}": value for name, value in metrics.items()}
+
+    def _settle(self, loss: BatchLoss, micro_batches: Sequence[MicroBatch]) -> None:
+        """Evaluates the loss on the results of a forward pass."""
+        outputs: dict[int, Tensor] = {}
+
+        def record(micro: MicroBatch, output: Tensor) -> None:
+            outputs[id(micro)] = self._outputs(loss.batch, micro, output, loss.ids(micro))
+
+        with torch.no_grad():
+            self._run(micro_batches, record, backward=False)
+        if outputs:  # on the last pipeline stage
+            loss.settle(micro_batches, [outputs[id(micro)] for micro in micro_batches])
 
     def _updates(self, batch: Batch) -> Sequence[Update]:
         """The batch's optimizer steps, through all epochs."""
@@ -91,9 +149,14 @@ class Learner(ShardedModel):
         return batch.updates * self._config.epochs
 
     def _compute_gradient(
-        self, batch: Batch, update: Update, loss: OutputLoss, sums: LossSums, purpose: str = "update"
+        self,
+        batch: Batch,
+        update: Update,
+        run: Callable[[Sequence[MicroBatch]], None],
+        sums: LossSums,
+        purpose: str = "update",
     ) -> None:
-        """Leaves the update's gradient, summed over DP, in the optimizer's buffers. `loss` adds to `sums`."""
+        """Leaves the update's gradient, summed over DP, in the optimizer's buffers. `run` adds to `sums`."""
         self.mesh.claim_device()
         sums_before, restore_counts = dict(sums.sums), self._snapshot_counts()
 
@@ -107,23 +170,21 @@ class Learner(ShardedModel):
         self.optimizer.zero_gradients()
         if self.tower_work:
             self.tower_work.encode(batch, update.micro_batches, self.revision)
-        run = partial(self._run, finish=loss, backward=True)
         work = Pass(f"the {self._role}'s {purpose}", self, batch, run, undo, self.optimizer.reduction)
         work.run_within_memory(update.micro_batches)
         if self.tower_work:
             self.tower_work.backpropagate(batch, update.micro_batches)
 
-    def _metrics(self, batch: Batch, sums: LossSums, norms: Sequence[float]) -> dict[str, float]:
-        """The loss and gradient norm as means over optimizer steps, and other sums as means over tokens."""
-        finite = list(filter(math.isfinite, norms))
-        if len(finite) < len(norms) and self.mesh.rank == 0:
-            logger.warning("a gradient was not finite, so its update was skipped")
+    def _means(self, loss: BatchLoss, epochs: int) -> dict[str, float]:
+        """The loss as a mean over optimizer steps, and the terms' metrics over all ranks."""
+        batch, sums = loss.batch, loss.sums
         local = {name: float(total) for name, total in sums.sums.items()} if self.mesh.at.tp == 0 else {}
-        totals, tokens = self.mesh.add_up(local), batch.trained * self._config.epochs
-        metrics = {
-            **{name: total / (len(norms) if name == "loss" else tokens) for name, total in totals.items()},
-            "lr": self.optimizer.lr,
-            "grad_norm": fmean(finite or norms),
-            "skipped_updates": len(norms) - len(finite),
-        }
-        return {f"{self._role}/{name}": value for name, value in metrics.items()}
+        extremes = {key: float(value) for key, value in sums.extremes.items()}
+        totals, extremes = self.mesh.add_up(local), self.mesh.reduce(extremes, _larger) or {}
+        steps, tokens = len(batch.updates) * epochs, batch.trained * epochs
+        means = {name: total / (steps if name == "loss" else tokens) for name, total in totals.items()}
+        return means | {name: sign * value for (name, sign), value in extremes.items()}
+
+
+def _larger(first: dict[Any, float], second: dict[Any, float]) -> dict[Any, float]:
+    return {key: max(each[key] for each in (first, second) if key in each) for key in first | second}

@@ -15,6 +15,7 @@ from megarl.compat.malloc import keep_freed_memory
 from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.errors import UserError
+from megarl.models.entries import Shape
 from megarl.models.gpt import BuildOptions, build_stages
 from megarl.models.placement import megatron_placement
 from megarl.models.pretrained import Pretrained
@@ -50,7 +51,9 @@ class ShardedModel:
         self.placement = megatron_placement(source.architecture, mesh.layout, build.te)
         shards = [s for s in self.placement.shards(mesh.rank) if not (value_head and s.name.endswith(OUTPUT))]
         chunks = torch.nn.ModuleList(self.stages)  # its parameters are named as the shards are
-        actual = {n: tuple(p.shape) for n, p in chunks.named_parameters() if "value_head" not in n}
+        actual = {
+            n: tuple(p.shape) for n, p in chunks.named_parameters() if not (value_head and "value_head" in n)
+        }
         differing = sorted({shard.name: shard.shape for shard in shards}.items() ^ actual.items())
         assert not differing, f"the parameter table and Megatron disagree on {differing[:4]}"
         self.adapter = None
@@ -109,11 +112,15 @@ class ShardedModel:
         return self._routes.snapshot() if self._routes else lambda: None
 
     def _score(
-        self, batch: Batch, updates: Sequence[Update], score: Callable[[MicroBatch, Tensor], Tensor]
+        self,
+        batch: Batch,
+        updates: Sequence[Update],
+        score: Callable[[MicroBatch, Tensor], Tensor],
+        shape: Shape = (),
     ) -> Tensor:
-        """[trained] Each token's `score`. It is 0 outside `updates`, and before the last pipeline stage."""
+        """[trained, *shape] Each token's `score`. It is 0 outside `updates`, and before the last stage."""
         self.mesh.claim_device()
-        result = torch.zeros_like(batch.episode, dtype=torch.float32)
+        result = batch.episode.new_zeros(len(batch.episode), *shape, dtype=torch.float32)
 
         def record(micro: MicroBatch, output: Tensor) -> None:
             result[micro.slots] = score(micro, output)

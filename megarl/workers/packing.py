@@ -34,13 +34,20 @@ class BatchPacker:
         self._entries, self._warned_of_budget = entries, False
         self.budget = TokenBudget(config.micro_batch_tokens)
 
-    def pack(self, rollout: Rollout, skipped: np.ndarray | None, prompts_per_update: int | None) -> Batch:
+    def pack(
+        self,
+        rollout: Rollout,
+        skipped: np.ndarray | None,
+        prompts_per_update: int | None,
+        whole_groups: bool = False,
+    ) -> Batch:
         layout, config = self._mesh.layout, self._config
         limits = PlanLimits(
             dp=layout.dp,
             micro_batch_tokens=self.budget.tokens,
             prompts_per_update=prompts_per_update,
             share_prefixes=config.share_prefixes and self._can_share,
+            whole_groups=whole_groups or rollout.whole_groups,
             multiple=layout.pp if layout.vpp > 1 else 1,
             attention_parity=6 * self._model.hidden,
             image_token_cost=self._image_token_cost if rollout.index.image_tokens.any() else 0,

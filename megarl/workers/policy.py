@@ -11,6 +11,7 @@ from torch import Tensor
 from megarl.batching.batch import Batch, MicroBatch, Update
 from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
+from megarl.errors import UserError
 from megarl.kernels.head import OutputHead
 from megarl.models.pretrained import Pretrained
 from megarl.workers.model import ShardedModel
@@ -27,6 +28,10 @@ class Policy(ShardedModel):
     """
 
     def __init__(self, source: Pretrained, config: ModelConfig, mesh: Mesh) -> None:
+        if source.architecture.scores:
+            raise UserError(
+                "with preference.trains=reward_model, the model has no logprobs; use a RewardModel"
+            )
         key, self._shares_weights = (id(source), id(mesh), config.dtype), False
         if type(self) is Policy and (actor := _LORA_ACTORS.get(key)):
             self.source, self.mesh, self.dtype, self.adapter = source, mesh, actor.dtype, actor.adapter

@@ -13,8 +13,9 @@ from megarl.config.model import ModelConfig
 from megarl.distributed.ranks import Mesh
 from megarl.kernels.head import OutputHead
 from megarl.kernels.torch_ops import capped
+from megarl.kernels.types import NO_ID
 from megarl.models.pretrained import Pretrained
-from megarl.teachers.source import all_stops
+from megarl.teachers.source import TeacherScores, all_stops
 from megarl.workers.model import OutputLoss
 from megarl.workers.policy import Policy
 
@@ -41,9 +42,27 @@ class Teacher(Policy):
         self._stops = torch.tensor(stops, dtype=torch.long, device=mesh.device)
         self._student_stops = self._stops[[token in student_stops for token in stops]]
 
+    def scores(self, batch: Batch, top_k: int) -> TeacherScores:
+        """They are valid on the last pipeline stage."""
+        if not top_k:
+            return TeacherScores(self.logprobs(batch))
+
+        def score(micro: MicroBatch, hidden: Tensor) -> Tensor:
+            logprobs, ids, of_ids = self._head(batch).likeliest(hidden, micro.labels, micro.support, top_k)
+            return torch.column_stack([self._with_stops_summed(batch, micro, hidden, logprobs), ids, of_ids])
+
+        logprobs, ids, of_ids = self._score(batch, batch.updates, score, (1 + 2 * top_k,)).split(
+            [1, top_k, top_k], 1
+        )
+        return TeacherScores(
+            logprobs[:, 0], ids.long().masked_fill(torch.isin(ids.long(), self._stops), NO_ID), of_ids
+        )
+
     def _label_logprobs(self, batch: Batch, micro: MicroBatch, hidden: Tensor) -> Tensor:
+        return self._with_stops_summed(batch, micro, hidden, super()._label_logprobs(batch, micro, hidden))
+
+    def _with_stops_summed(self, batch: Batch, micro: MicroBatch, hidden: Tensor, logprobs: Tensor) -> Tensor:
         """For a student's stop token, gives the logprob of stopping on any token. See `all_stops`."""
-        logprobs = super()._label_logprobs(batch, micro, hidden)
         if not isinstance(micro, _StopsMarked):
             return logprobs
         has_stopped = micro.stopped

@@ -9,11 +9,11 @@ import torch
 
 from megarl.batching.batch import Batch
 from megarl.samples import Rollout, Sample, SampleIndex, SampleInfo
-from megarl.workers.actor import Actor
 from megarl.workers.learner import Learner
+from megarl.workers.trainee import Trainee
 
 
-def try_worst_micro_batch(actor: Actor, learners: Sequence[Learner], longest: int, most: int | None) -> int:
+def try_worst_micro_batch(actor: Trainee, learners: Sequence[Learner], longest: int, most: int | None) -> int:
     """Runs each learner forward and backward on the fullest micro-batch that `actor` could pack.
 
     `longest` is the length of the longest sample, and `most` is any upper bound on the tokens of an update.
@@ -35,7 +35,7 @@ def try_worst_micro_batch(actor: Actor, learners: Sequence[Learner], longest: in
                 return max(micro.trees.size for micro in batch.updates[0].micro_batches)
 
 
-def _worst_batch(actor: Actor, longest: int, tokens: int) -> Batch:
+def _worst_batch(actor: Trainee, longest: int, tokens: int) -> Batch:
     """A batch that fills the pipeline, in which every position is trained and no prefix is shared."""
     layout, vocab = actor.mesh.layout, actor.source.architecture.vocab
     per_micro_batch = math.ceil(tokens / longest)

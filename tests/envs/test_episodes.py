@@ -370,7 +370,7 @@ def test_tools_are_described_by_the_template_and_mistakes_come_back_as_observati
     )
     assert prompts(episode)[0] == "[secret]u:Q</s>a:"
     unknown, raised, malformed, result = observations(episode)
-    assert "no tool 'absent'" in unknown and "KeyError" in raised and "must be JSON" in malformed
+    assert "no tool 'absent'" in unknown and "KeyError" in raised and "is malformed" in malformed
     assert result == '{"answer": 42}'
     assert [turn.reward for turn in episode.turns] == [0, 0, 0, 1]
     assert len(list(episode.samples())) == 1

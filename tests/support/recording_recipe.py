@@ -13,13 +13,14 @@ from tests.support.scenarios import record_gradients
 
 
 def train_and_record(train, config):
-    gradients, make = [], megarl.Actor.__init__
+    model = megarl.RewardModel if config.preference.trains == "reward_model" else megarl.Actor
+    gradients, make = [], model.__init__
 
     def make_recording(actor, *arguments):
         make(actor, *arguments)
         record_gradients(actor, gradients)
 
-    megarl.Actor.__init__ = make_recording
+    model.__init__ = make_recording
     train(config)
     torch.save(gradients, Path(config.run.dir, f"gradients-{os.environ['RANK']}.pt"))
 

@@ -69,7 +69,7 @@ def train_here(settings, recipe="grpo", *files):
     import megarl
 
     module = importlib.import_module(f"megarl.recipes.{recipe}.__main__")
-    defaults = module.DEFAULTS if recipe in ("sft", "distill") else []
+    defaults = module.DEFAULTS if recipe in ("sft", "distill", "dpo", "reward_model") else []
     module.train(megarl.load_config([*defaults, *map(str, files), *overrides(settings)]))
     return read_metrics(settings["run.dir"])
 

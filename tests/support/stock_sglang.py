@@ -17,7 +17,7 @@ KEY = "its-key"
 
 
 @contextmanager
-def stock_server(model, folder):
+def stock_server(model, folder, *more_arguments):
     """Yields the server and its port."""
     with reserve_port() as port, reserve_port() as rendezvous_port:
         config, site = EngineConfig(max_context=250), Site(torch.device("cpu"), port, rendezvous_port)
@@ -28,7 +28,7 @@ def stock_server(model, folder):
             is_recurrent=bool(described.recurrent_blocks),
             cpu_attention=described.sglang.cpu_attention,
         )
-        arguments = server_arguments(served, config, site, KEY)
+        arguments = [*server_arguments(served, config, site, KEY), *more_arguments]
         arguments.remove("--skip-tokenizer-init")
         arguments.remove("--load-format=dummy")
         server, python = Server(port, KEY, folder / "log", 300), find_python(config)

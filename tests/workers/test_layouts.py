@@ -74,7 +74,7 @@ SCENARIOS = {
     "gemma4_moe": Scenario("gemma4_moe", settings={"train.recompute": "selective"}),
     "gemma4_e": Scenario("gemma4_e", settings=OVERLAP),
     "gemma4_e_flat": Scenario("gemma4_e", "lopsided", {"train.share_prefixes": False} | RECOMPUTE),
-    "ppo_gemma4_e": Scenario("gemma4_e", "multi_turn", GAE, dict(estimator="gae", gamma=0.9, lam=0.8)),
+    "ppo_gemma4_e": Scenario("gemma4_e", "random", GAE, dict(estimator="gae", gamma=0.9, lam=0.8)),
     "dense_latent": Scenario("dense_latent"),
     "qwen3_5_flat": Scenario("qwen3_5", "lopsided", {"train.share_prefixes": False}),
     "ppo_qwen3_5": Scenario("qwen3_5", "multi_turn", GAE, dict(estimator="gae", gamma=0.9, lam=0.8)),

@@ -10,7 +10,7 @@ import torch
 
 from megarl.batching.images import three_axis_positions
 from megarl.batching.prefix_trees import to_device
-from megarl.columns import SAMPLING_SUPPORT
+from megarl.engines.likeliest import distribution_columns
 from megarl.engines.local.attention import DecodeAll, DecodeSome, Prefill, SlotPrompt
 from megarl.engines.local.cache import KVCache
 from megarl.engines.local.graph import DecodeInputs, GraphedStep
@@ -35,7 +35,8 @@ class _Sequence:
     slot: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    support: list[Integers] = field(default_factory=list)  # the ids that each token was sampled from
+    listed: list[Integers] = field(default_factory=list)  # for each token, as in `SampledBatch`
+    listed_logprobs: list[Floats] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(self.request.seed)
@@ -52,7 +53,11 @@ class _Sequence:
         is_whole = finished or len(self.tokens) == self.request.max_new_tokens
         if not (is_whole or interrupted):
             return None
-        columns = {SAMPLING_SUPPORT: np.fromiter(self.support, object)} if self.support else {}
+        columns = (
+            distribution_columns(self.request.sampling, self.listed, self.listed_logprobs)
+            if self.listed
+            else {}
+        )
         interrupted = not is_whole
         return Completion(self.tokens, self.logprobs, finished, interrupted, columns, stop_string=string)
 
@@ -191,10 +196,14 @@ def _draws(running: Sequence[_Sequence]) -> Floats:
 def _append(sequences: Sequence[_Sequence], sampled: SampledBatch, by_slot: bool = False) -> None:
     """Appends each sequence's token. `sampled` has a row for each sequence, or else one for each slot."""
     tokens, logprobs = sampled.tokens.tolist(), sampled.logprobs.tolist()
-    support = None if sampled.support is None else sampled.support.cpu().numpy()
+    ids, of_ids = (
+        None if each is None else each.cpu().numpy() for each in (sampled.listed, sampled.listed_logprobs)
+    )
     for number, sequence in enumerate(sequences):
         row = sequence.slot if by_slot else number
         sequence.tokens.append(tokens[row])
         sequence.logprobs.append(logprobs[row])
-        if support is not None:
-            sequence.support.append(support[row][support[row] >= 0])
+        if ids is not None:
+            sequence.listed.append(ids[row][ids[row] >= 0])
+            if of_ids is not None:
+                sequence.listed_logprobs.append(of_ids[row][ids[row] >= 0])

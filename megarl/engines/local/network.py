@@ -45,6 +45,9 @@ class Network:
         with no_init_weights(), device:
             self.model: Any = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), dtype=dtype)
         self.model.tie_weights()
+        if source.architecture.scores:
+            del self.model.lm_head
+            self.model.score = torch.nn.Linear(source.architecture.hidden, 1, False, device, dtype)
         self._vision, self._device = source.vision, device
         if source.vision and source.architecture.tower:
             tower = source.vision.build_tower(dtype, device)
@@ -123,7 +126,8 @@ class Network:
     def _derive(self) -> tuple[list[LocalBlock], Product]:
         """The blocks and the output head, as prepared from the current weights."""
         if self._derived is None:
-            model, modules, weight = self._architecture, self.model.model.layers, self.model.lm_head.weight
+            model, modules = self._architecture, self.model.model.layers
+            weight = (self.model.score if model.scores else self.model.lm_head).weight
             blocks = [
                 LocalBlock.type_for(block)(block, modules[number], number, model, self.kernels)
                 for number, layer in enumerate(model.layers)

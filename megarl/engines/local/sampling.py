@@ -19,7 +19,9 @@ class SampledBatch:
     logits: Tensor  # [rows, vocab]
     tokens: Tensor  # [rows]
     logprobs: Tensor  # [rows]
-    support: Tensor | None = None  # [rows, top_k] padded with -1, with `Sampling.returns_support`
+    # The sampling support, padded with -1, or else the likeliest ids, if `Sampling` asks for either.
+    listed: Tensor | None = None  # [rows, k]
+    listed_logprobs: Tensor | None = None
 
 
 def sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,11 +44,17 @@ def sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, T
 def draw(logits: Tensor, sampling: Sampling, draws: Tensor) -> SampledBatch:
     """Like `sample`. With `returns_support`, the logprobs are normalised over the sampling support."""
     if not sampling.returns_support:
-        return SampledBatch(logits, *sample(logits, sampling, draws))
+        tokens, logprobs = sample(logits, sampling, draws)
+        if not sampling.top_logprobs:
+            return SampledBatch(logits, tokens, logprobs)
+        best, ids = logits.topk(min(sampling.top_logprobs, logits.shape[1]))
+        beside_sampled = (best - logits.gather(1, tokens[:, None])) / sampling.temperature
+        return SampledBatch(logits, tokens, logprobs, ids.int(), logprobs[:, None] + beside_sampled)
     top, ids = _top_k_top_p((logits / sampling.temperature).softmax(-1), sampling)
     column, _ = _invert_cdf(top, draws[:, None])
-    logprobs = (top.gather(1, column)[:, 0] / top.sum(-1)).log()
-    return SampledBatch(logits, ids.gather(1, column)[:, 0], logprobs, ids.int().where(top > 0, -1))
+    logprobs = (top / top.sum(-1, keepdim=True)).log()
+    support = ids.int().where(top > 0, -1), logprobs if sampling.returns_support_logprobs else None
+    return SampledBatch(logits, ids.gather(1, column)[:, 0], logprobs.gather(1, column)[:, 0], *support)
 
 
 def _invert_cdf(masses: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:

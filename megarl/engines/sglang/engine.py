@@ -29,7 +29,7 @@ from megarl.engines.sglang.model import ServedModel, served_entries
 from megarl.engines.sglang.pieces import generate_in_pieces
 from megarl.engines.sglang.ports import ATTENTION_DP_PORTS, reserve_port, reserve_ports
 from megarl.engines.sglang.proof import prove_sync, verify_sync
-from megarl.engines.sglang.replies import ASK_FOR_SUPPORT, read_routes, read_scores
+from megarl.engines.sglang.replies import ask_for_scores, read_routes, read_scores
 from megarl.engines.sglang.server import Server
 from megarl.engines.sglang.weights import WeightSender, flush_cache
 from megarl.errors import RunError, UserError
@@ -177,7 +177,7 @@ class SGLangEngine:
             **flight.routing,
             **prompt,
             "sampling_params": self._sampling_parameters(request),
-            **(ASK_FOR_SUPPORT if request.sampling.returns_support else {"return_logprob": True}),
+            **ask_for_scores(request.sampling),
         }
         # The turn's earlier requests have returned the routes before this position.
         routes_start = len(request.prompt) - 1 if request.continued else 0
@@ -190,7 +190,7 @@ class SGLangEngine:
             raise RunError(f"SGLang gave up on a request: {finish_reason}")
         if token_ids and (problem := expansion_problem(reply["meta_info"], request.prompt)):
             raise RunError(problem)
-        logprobs, columns = read_scores(reply["meta_info"], request.sampling.returns_support)
+        logprobs, columns = read_scores(reply["meta_info"], request.sampling, token_ids)
         if request.sampling.returns_routes and token_ids:
             computed = len(request.prompt) + len(token_ids) - 1
             model = self._source.architecture

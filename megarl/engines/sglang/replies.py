@@ -3,23 +3,19 @@
 import base64
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megarl.columns import SAMPLING_SUPPORT, Columns, ragged_array
+from megarl.columns import Columns, ragged_array
+from megarl.engines.likeliest import distribution_columns
+from megarl.engines.protocol import Sampling
 from megarl.errors import RunError
 from megarl.models.architecture import Architecture
 from megarl.models.routes import are_possible, as_column, routes_column
 
-# Asks for the sampling support as flat arrays. Nested JSON lists would make a Python integer for each id.
-ASK_FOR_SUPPORT = {
-    "return_sampling_mask": True,
-    "return_flat_raw_sampling_mask": True,
-    "return_flat_raw_sampling_mask_b64": True,
-}
 _ROUTES_KEY = b'"routed_experts":"'
 _TOKENS_PER_CHUNK = 3 * 64  # base64 can be cut after every three bytes
 _NO_ROUTES = (
@@ -39,14 +35,37 @@ def parse_reply(content: bytes) -> Any:
     return reply
 
 
-def read_scores(meta_info: Mapping[str, Any], with_support: bool) -> tuple[list[float], Columns]:
-    """The `logprobs` and `columns` of a `Completion`."""
-    if not with_support:
-        return [entry[0] for entry in meta_info.get("output_token_logprobs", [])], {}
+def ask_for_scores(sampling: Sampling) -> dict[str, Any]:
+    """The request's fields for `read_scores`. Nested JSON lists would make a Python integer for each id."""
+    if sampling.returns_support:
+        flat = ("return_sampling_mask", "return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64")
+        mode = {"sampling_logprobs_mode": "support"} if sampling.returns_support_logprobs else {}
+        return dict.fromkeys(flat, True) | mode
+    if sampling.top_logprobs:
+        flat = ("return_logprob", "return_flat_raw_output_top_logprobs", "return_flat_raw_top_logprobs_b64")
+        return dict.fromkeys(flat, True) | {"top_logprobs_num": sampling.top_logprobs}
+    return {"return_logprob": True}
+
+
+def read_scores(
+    meta_info: Mapping[str, Any], sampling: Sampling, tokens: Sequence[int]
+) -> tuple[list[float], Columns]:
+    """The `logprobs` and `columns` of a `Completion` with these `tokens`."""
+    if not sampling.returns_support:
+        logprobs = [entry[0] for entry in meta_info.get("output_token_logprobs", [])]
+        if not (sampling.top_logprobs and tokens):
+            return logprobs, {}
+        top = (_read_array(meta_info, f"output_top_logprobs_{part}_flat") for part in ("idx", "val"))
+        return logprobs, distribution_columns(sampling, *(each.reshape(len(tokens), -1) for each in top))
     ids = _read_array(meta_info, "output_token_sampling_mask_flat")
     sizes = _read_array(meta_info, "output_token_sampling_mask_row_lengths")
-    logprobs = _read_array(meta_info, "output_token_sampling_logprobs_flat")
-    return logprobs.tolist(), {SAMPLING_SUPPORT: ragged_array(ids, sizes)}
+    values = _read_array(meta_info, "output_token_sampling_logprobs_flat")
+    if not sampling.returns_support_logprobs:
+        return values.tolist(), distribution_columns(sampling, ragged_array(ids, sizes), ())
+    is_sampled = ids == np.repeat(tokens, sizes)
+    return values[is_sampled].tolist(), distribution_columns(
+        sampling, ragged_array(ids, sizes), ragged_array(values, sizes)
+    )
 
 
 def read_routes(meta_info: Mapping[str, Any], model: Architecture, start: int, stop: int) -> Columns:

@@ -8,8 +8,11 @@ define `OTHER_TYPES`, which maps each further `model_type` with the same text mo
 import importlib
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from megarl.errors import UserError
 from megarl.models import mxfp4
@@ -30,7 +33,11 @@ def read_architecture(raw: Mapping[str, Any]) -> Architecture:
     fields = Fields(text_config(raw))
     architecture = _families()[raw["model_type"]].describe(fields)
     fields.refuse_unread()
-    return architecture
+    if not _is_classifier(raw):
+        return architecture
+    if (labels := len(raw.get("id2label") or ()) or raw.get("num_labels", 2)) != 1:
+        raise UserError(f"this classifier has {labels} labels, and a reward model has one")
+    return replace(architecture, scores=True, tied=False, logit_cap=None)
 
 
 def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +51,12 @@ def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
     expected = getattr(family, "OTHER_TYPES", {}).get(model_type, family.ARCHITECTURE)
     # transformers goes by `model_type` alone, so another spelling of the name is the same model.
     is_misnamed = classes and str(classes[0]).endswith("ForCausalLM") and "auto_map" not in raw
-    if classes and expected not in classes and not (is_misnamed and expected == family.ARCHITECTURE):
+    if (
+        classes
+        and expected not in classes
+        and not _is_classifier(raw)
+        and not (is_misnamed and expected == family.ARCHITECTURE)
+    ):
         raise UserError(f"the architecture {classes[0]} is not supported, only {expected}")
     text = dict(raw)
     if expected != family.ARCHITECTURE:
@@ -58,6 +70,12 @@ def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
     if block_size(raw) or group_size(raw) or mxfp4.is_used(raw):
         del text["quantization_config"]
     return text | {"model_type": family.__name__.rpartition(".")[2], "architectures": [family.ARCHITECTURE]}
+
+
+def _is_classifier(raw: Mapping[str, Any]) -> bool:
+    """Whether it is transformers' class for the `model_type`. Other heads need their repository's code."""
+    classes = raw.get("architectures") or [""]
+    return classes[0] == MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(str(raw.get("model_type")))
 
 
 def _families() -> dict[str, ModuleType]:
