@@ -79,13 +79,13 @@ def test_it_is_the_only_reward_on_several_ranks_and_with_staleness(models, tmp_p
     assert read_metrics(tmp_path / "run")[-1]["actor/grad_norm"] > 0
 
 
-def test_an_episode_that_is_too_long_for_it_gets_the_floor(models, tmp_path, caplog):
+def test_an_episode_that_is_too_long_for_it_gets_the_floor(models, tmp_path, capsys):
     path = make_reward_model(tmp_path, "qwen2", max_position_embeddings=52)
     changes = dict(reward__fn="null", rollout__max_new_tokens=30, train__steps=1, rollout__temperature=1)
     (step,) = train_here(scored_job(models["llama"], tmp_path, path, rollout__group_size=8, **changes))
     rows = list(read_rows(tmp_path / "run/trajectories/train_000001.jsonl"))
     too_long = [row for row in rows if "over the model's 52 tokens" in json.dumps(row)]
-    assert 0 < len(too_long) < len(rows) and "such episodes get the floor" in caplog.text
+    assert 0 < len(too_long) < len(rows) and "such episodes get the floor" in capsys.readouterr().err
     for row in too_long:
         assert row["reward"] == min(0, *(each["reward"] for each in rows if each["prompt"] == row["prompt"]))
     assert 0 < next(value for name, value in step.items() if name.endswith("reward_model/too_long")) < 1

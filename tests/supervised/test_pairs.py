@@ -46,6 +46,7 @@ def trl_trainer(kind, model, rows, folder, **more):
     options = dict(
         output_dir=folder, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none"
     )
+    options |= dict(router_aux_loss_coef=0.0) if kind == "DPO" else {}
     config, dataset = getattr(trl, f"{kind}Config")(**options), datasets.Dataset.from_list(rows)
     trainer = getattr(trl, f"{kind}Trainer")
     return trainer(model=model, args=config, train_dataset=dataset, processing_class=make_tokenizer(), **more)
@@ -107,7 +108,9 @@ def test_a_reward_model_that_trl_saved_trains_as_in_trl(models, tmp_path, kind, 
     settings = pair_job(tmp_path / "trl", tmp_path, rows, data__eval=tmp_path / "rows.jsonl", **layout)
     run_ranks(ranks, "tests.support.recording_recipe", "reward_model", *overrides(settings))
     (loss, gradient), (before, first, last) = loss_and_gradient(trainer), read_metrics(tmp_path / "run")
-    assert oracle.worst_error(torch.load(tmp_path / "run/gradients-0.pt")[0], gradient) < (1e-5, "")
+    found = torch.load(tmp_path / "run/gradients-0.pt")[0]
+    found.pop("value_head.weight", None)  # the recording's second name for `score.weight`
+    assert oracle.worst_error(found, gradient) < (1e-5, "")
     assert (first["reward_model/loss"], before["eval/loss"]) == pytest.approx((loss, loss), rel=1e-5)
     chosen, rejected = scores(classifier(tmp_path / "run/hf"), rows).view(-1, 2).T
     assert last["eval/margin"] == pytest.approx((chosen - rejected).mean().item(), rel=1e-5)
