@@ -35,11 +35,18 @@ def write_prompts() -> None:
     shown = [{"prompt": row["prompt"], "completion": row["answer"]} for row in rows]
     parts |= {"sft-eval": shown[:HELD_OUT], "sft-train": shown[HELD_OUT:]}
     parts |= {"sums-eval": sums.rows()[:HELD_OUT], "sums-train": sums.rows()[HELD_OUT:]}
-    parts |= {
-        "pairs-eval": next_number.pairs(rows[:HELD_OUT], 2),
-        "pairs-train": next_number.pairs(rows[HELD_OUT:], 5),
-    }
     write_files(parts)
+
+
+def write_pairs() -> None:
+    """Samples four replies to each question, and makes a pair of each."""
+    for split in ("train", "eval"):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-m", "megarl.recipes.grpo", str(RECIPES / "grpo/demo.yaml")]
+            changes = [f"data.eval={DATA / split}.jsonl", "train.steps=0", "log.trajectories=jsonl"]
+            subprocess.run([*command, *changes, f"run.dir={folder}"], check=True)
+            (log,) = Path(folder).glob("trajectories/*.jsonl")
+            write_files({f"pairs-{split}": next_number.pairs(list(map(json.loads, log.open())))})
 
 
 def write_pictures() -> None:
@@ -104,6 +111,8 @@ def show_results(folder: Path, recipe: str, when_blank: float | None) -> None:
 def main() -> int:
     name, *overrides = sys.argv[1:]
     (write_pictures if name == "vision" else write_prompts)()
+    if name in ("dpo", "rlhf"):
+        write_pairs()
     if name == "rlhf":
         return train("reward_model", "demo.yaml", []) or train("grpo", "demo_rlhf.yaml", overrides)
     return (

@@ -9,6 +9,9 @@ data:
   eval: runs/demo-data/eval.jsonl
 reward:
   model: runs/demo-reward-model/hf
+algorithm:
+  # Dividing by a group's spread would magnify the reward model's arbitrary order of wrong replies.
+  estimator: dr_grpo
 rollout:
   engine: local
   prompts_per_step: 6
@@ -16,7 +19,7 @@ rollout:
   max_new_tokens: 8
   max_context: 256
 train:
-  steps: 20
+  steps: 30
   lr: 2.0e-5
 eval:
   reward_fn: megarl.recipes.grpo.next_number:reward

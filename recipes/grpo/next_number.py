@@ -21,19 +21,20 @@ def reward(response: str, row: dict[str, Any]) -> float:
     return float(first_number is not None and first_number[0] == row["answer"])
 
 
-def pairs(questions: list[dict[str, str]], per_question: int) -> list[dict[str, str]]:
-    """Preferences for the reward-model and DPO demos: the right number, over an echo or another number."""
+def pairs(samples: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Preferences for the demos, from the model's own replies: the right number, over a wrong reply.
+
+    A reward model that has not seen the policy's own mistakes gives high scores to gibberish.
+    """
     draw, found = random.Random(0), []
-    right = ["{}", "{}", "{}.", "The answer is {}."]
-    for row in questions * per_question:
-        answer = int(row["answer"])
-        other = draw.choice([number for number in range(100) if number != answer])
-        wrong = [draw.choice(right).format(number) for number in (answer - 1, answer - 1, other, other)]
-        wrong += [
-            f"The number that comes right after {answer - 1}",
-            f"After {answer - 1},",
-            "Here is the answer:",
-        ]
-        chosen = draw.choice(right).format(answer)
-        found.append({"prompt": row["prompt"], "chosen": chosen, "rejected": draw.choice(wrong)})
+    forms = ["{}", "{}", "{}.", "The answer is {}."]
+    for sample in samples:
+        answer, sampled = int(sample["answer"]), sample["response"]
+        right = draw.choice(forms).format(answer)
+        wrong = draw.choice(forms).format(draw.choice([answer - 1, (answer + draw.randint(1, 98)) % 99]))
+        if reward(sampled, sample):
+            right = sampled
+        elif draw.random() < 0.7:
+            wrong = sampled
+        found.append({"prompt": sample["prompt"], "chosen": right, "rejected": wrong})
     return found

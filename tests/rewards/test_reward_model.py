@@ -85,7 +85,7 @@ def test_an_episode_that_is_too_long_for_it_gets_the_floor(models, tmp_path, cap
     (step,) = train_here(scored_job(models["llama"], tmp_path, path, rollout__group_size=8, **changes))
     rows = list(read_rows(tmp_path / "run/trajectories/train_000001.jsonl"))
     too_long = [row for row in rows if "over the model's 52 tokens" in json.dumps(row)]
-    assert 0 < len(too_long) < len(rows) and "such episodes get the floor" in capsys.readouterr().err
+    assert 0 < len(too_long) < len(rows) and "such episodes get the floor" in capsys.readouterr().out
     for row in too_long:
         assert row["reward"] == min(0, *(each["reward"] for each in rows if each["prompt"] == row["prompt"]))
     assert 0 < next(value for name, value in step.items() if name.endswith("reward_model/too_long")) < 1
