@@ -16,6 +16,7 @@ setup(
     entry_points={"console_scripts": ["megarl = megarl.cli.main:main"]},
     install_requires=[
         "aiohttp>=3.10",
+        "cloudpickle>=3",
         "filelock>=3.30",
         "huggingface-hub",
         "jinja2",
@@ -40,6 +41,7 @@ setup(
         "datasets": ["datasets>=4"],
         # Only for GPUs: transformers calls its kernels wherever it imports, also on a CPU.
         "fla": ["fla-core>=0.6.2", "triton>=3.7.1"],  # with an older Triton, it has no backward on Hopper
+        "mlflow": ["mlflow-skinny>=3"],
         "reasoning-gym": ["reasoning-gym>=0.1.25"],
         "sglang": ["sglang==1.0.1"],
         "transformer-engine": ["transformer-engine[pytorch]"],
@@ -52,7 +54,10 @@ setup(
             "gymnasium",
             "hypothesis",
             "import-linter",
+            "ipykernel",
+            "mlflow-skinny",
             "mypy",
+            "nbclient",
             "openai",
             "peft",
             "playwright",

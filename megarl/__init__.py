@@ -13,13 +13,14 @@ if TYPE_CHECKING:
     from megarl.agents.endpoint import Endpoint as Endpoint
     from megarl.algorithms.algorithm import Algorithm as Algorithm
     from megarl.config import Config as Config
-    from megarl.config.loading import load_config as load_config
     from megarl.envs.step import Step as Step
     from megarl.errors import UserError as UserError
     from megarl.objective import Maximum as Maximum
     from megarl.objective import Minimum as Minimum
     from megarl.objective import Objective as Objective
     from megarl.outcomes import Unscorable as Unscorable
+    from megarl.trainer.from_python import load_config as load_config
+    from megarl.trainer.from_python import train as train
     from megarl.trainer.launch import launch as launch
     from megarl.trainer.rollouts import open_rollouts as open_rollouts
     from megarl.trainer.run import Run as Run
@@ -46,10 +47,11 @@ _MODULE_OF = {
     "Unscorable": "outcomes",
     "UserError": "errors",
     "launch": "trainer.launch",
-    "load_config": "config.loading",
+    "load_config": "trainer.from_python",
     "open_conversations": "trainer.supervision",
     "open_pairs": "trainer.supervision",
     "open_rollouts": "trainer.rollouts",
+    "train": "trainer.from_python",
 }
 __all__ = list(_MODULE_OF)
 

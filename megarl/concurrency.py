@@ -150,9 +150,20 @@ async def _cancel_other_tasks() -> None:
 def _run_despite_system_exit(work: asyncio.Future[T]) -> T:
     """Restarts the loop when a task's `sys.exit` stops it. Whoever awaits that task sees its failure."""
     while not work.done():
-        with suppress(SystemExit):
+        with suppress(SystemExit), _outer_loop_hidden():
             event_loop().run_until_complete(work)
     return work.result()
+
+
+@contextmanager
+def _outer_loop_hidden() -> Iterator[None]:
+    """asyncio refuses to run a loop within another, such as Jupyter's. That one is blocked meanwhile."""
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(outer)
 
 
 def _mark_exception_retrieved(task: asyncio.Task[Any]) -> None:

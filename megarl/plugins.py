@@ -1,4 +1,7 @@
-"""Loads plug-ins, each named by a built-in name, `file.py:name` or `package.module:name`."""
+"""Loads plug-ins, each named by a built-in name, `file.py:name` or `package.module:name`.
+
+An object from Python is named `folder/object.pickle:name`, so that other processes can load it.
+"""
 
 import hashlib
 import importlib
@@ -8,13 +11,44 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
 from megarl.errors import UserError
 
 _IMPORTING = threading.RLock()  # or a thread could get a module that another is still initialising
+_PICKLE, _SOURCE = "object.pickle", "source.txt"
+_given: dict[str, Any] = {}  # the objects that this process has named
+
+
+def name_object(plugin: Any, folder: Path) -> str:
+    """Stores a function or class in `folder`, and returns its spec. An unpicklable one works only here."""
+    spec = f"{folder / _PICKLE}:{getattr(plugin, '__name__', type(plugin).__name__).strip('<>')}"
+    _given[spec] = plugin
+    try:
+        stored = cloudpickle.dumps(plugin)
+    except Exception as error:  # an object's own `__reduce__` may raise anything
+        stored = cloudpickle.dumps(
+            UserError(f"it runs in a process of its own, and cannot be pickled: {error}")
+        )
+    (folder / _PICKLE).write_bytes(stored)
+    with suppress(OSError, TypeError):
+        (folder / _SOURCE).write_text(inspect.getsource(plugin), encoding="utf-8")
+    return spec
+
+
+def _load_object(spec: str, file: Path, key: str) -> Any:
+    if spec in _given:
+        return _given[spec]
+    if not file.is_file():
+        raise UserError(f"{key} was an object of a Python process that has ended; give it again from Python")
+    if isinstance(plugin := cloudpickle.loads(file.read_bytes()), UserError):
+        raise UserError(f"{key}: {plugin}")
+    return plugin
 
 
 def load_plugin(spec: str, key: str, built_ins: Mapping[str, Any]) -> Any:
@@ -25,6 +59,8 @@ def load_plugin(spec: str, key: str, built_ins: Mapping[str, Any]) -> Any:
     if not source or not name:
         known = f"one of {', '.join(built_ins)}, " if built_ins else ""
         raise UserError(f"{key}={spec}: expected {known}file.py:name or package.module:name")
+    if source.endswith(_PICKLE):
+        return _load_object(spec, Path(source), key)
     is_file = source.endswith(".py")
     if is_file and not Path(source).expanduser().is_file():
         raise UserError(f"{key}: no such file: {source}")
@@ -44,7 +80,9 @@ def source_file(spec: str) -> Path | None:
     """Finds the file that defines a plug-in, without importing anything."""
     source = spec.rpartition(":")[0]
     candidates = [Path(source).expanduser()]
-    if source and not source.endswith(".py"):
+    if source.endswith(_PICKLE):
+        candidates = [Path(source).with_name(_SOURCE)]
+    elif source and not source.endswith(".py"):
         stem = source.replace(".", "/")
         candidates = [Path(root, name) for root in sys.path for name in (f"{stem}.py", f"{stem}/__init__.py")]
     return next(filter(Path.is_file, candidates), None)

@@ -240,6 +240,7 @@ class Trajectory:
     row_id: str = ""
     answer: Any = None  # the row's reference
     scores: Mapping[str, float] = field(default_factory=dict)  # by reward function
+    metrics: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # the other numbers that it got
     extracted: str | None = None  # the answer that a function found in the reply
     prompt_tokens: int = 0  # of the first turn
     response_tokens: int = 0  # sampled, in all turns

@@ -25,6 +25,7 @@ This page is made from the docstrings, by `make format`.
 # The public members of each name. The types after those in `megarl` are only ever given to a user's code.
 MEMBERS = {
     "megarl.launch": "",
+    "megarl.train": "",
     "megarl.load_config": "",
     "megarl.Config": "",
     "megarl.Run": "mesh stopped steps log finish",

@@ -2,51 +2,66 @@
 
 import asyncio
 import hashlib
+import json
 import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
 from aiohttp import web
 
 from megarl.agents.apis import chat_completions, messages, responses
-from megarl.agents.apis.common import Api, ApiError, ApiRequest
+from megarl.agents.apis.common import Api, ApiError, ApiReply, ApiRequest
 from megarl.agents.apis.fields import optional, parse_body, unsupported
 from megarl.agents.endpoint import Endpoint
-from megarl.agents.session import Session
 from megarl.chat.dialects import Unreadable
 from megarl.chat.message import Json, image_sources
 from megarl.errors import UserError
 from megarl.vision.loading import ImageStore
 
 MOST_BYTES, MOST_BYTES_WITH_IMAGES = 16 << 20, 256 << 20  # of a request; the second if the model takes images
+PING_SECONDS = 5.0  # between the keep-alives of a stream that waits
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 86_400  # so that no connection is closed just as a client reuses it
 
-Handler = Callable[[web.Request, Session], Awaitable[web.Response]]
+
+class Session(Protocol):
+    """What answers the requests that carry one key: an episode, or a served model."""
+
+    async def answer(self, request: ApiRequest, digest: bytes, is_retry: bool) -> ApiReply: ...
+
+    def count_tokens(self, request: ApiRequest) -> int: ...
+
+    def note_refusal(self, refusal: ApiError) -> None: ...
+
+    def fail(self, error: BaseException) -> None: ...
+
+
+Handler = Callable[[web.Request, Session], Awaitable[web.StreamResponse]]
 
 
 class EndpointServer:
     """A replica's HTTP server. It starts listening with its first episode, so only on the leader."""
 
-    def __init__(self, host: str, max_context: int, images: ImageStore | None = None) -> None:
+    def __init__(self, host: str, max_context: int, images: ImageStore | None = None, port: int = 0) -> None:
         self._max_context, self._images = max_context, images or ImageStore()
         self._sessions: dict[str, Session] = {}  # by key
-        self._socket = _bind(host)
+        self._socket = _bind(host, port)
         address, port = self._socket.getsockname()[:2]
         self.host = name = socket.getfqdn() if address in ("0.0.0.0", "::") else host
         self._url = f"http://[{name}]:{port}/v1" if ":" in name else f"http://{name}:{port}/v1"
         self._runner: web.AppRunner | None = None
 
     @asynccontextmanager
-    async def serving(self, session: Session, seed: int) -> AsyncIterator[Endpoint]:
+    async def serving(self, session: Session, seed: int, key: str | None = None) -> AsyncIterator[Endpoint]:
         if self._runner is None:
             self._socket.listen(_BACKLOG)  # other episodes may connect before the next line returns
             await self._start()
-        key = f"sk-megarl-{secrets.token_hex(24)}"
+        key = key or f"sk-megarl-{secrets.token_hex(24)}"
         self._sessions[key] = session
         try:
             yield Endpoint(self._url, key, seed)
@@ -78,7 +93,7 @@ class EndpointServer:
         await self._runner.setup()
         await web.SockSite(self._runner, self._socket, backlog=_BACKLOG).start()
 
-    async def _dispatch(self, handler: Handler, request: web.Request) -> web.Response:
+    async def _dispatch(self, handler: Handler, request: web.Request) -> web.StreamResponse:
         """Authenticates the request before its body is read, and turns exceptions into HTTP errors."""
         bearer = request.headers.get("Authorization", "").rpartition(" ")[2]
         session = self._sessions.get(request.headers.get("X-Api-Key", "")) or self._sessions.get(bearer)
@@ -110,27 +125,58 @@ class EndpointServer:
         return {"id": name, **openai, **anthropic, "lifecycle": "active", **limits}
 
 
-def _bind(host: str) -> socket.socket:
+def _bind(host: str, port: int) -> socket.socket:
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, port > 0)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
+        if port:
+            raise UserError(f"cannot listen on port {port}: {error}") from error
         problem = f"agent.host={host} is no address of {socket.gethostname()} ({error})"
         raise UserError(f"{problem}; 0.0.0.0 stands for each node's own") from error
     return bound
 
 
-async def _reply(api: Api, images: ImageStore, request: web.Request, session: Session) -> web.Response:
+async def _reply(api: Api, images: ImageStore, request: web.Request, session: Session) -> web.StreamResponse:
     body = await _read(request)
     parsed = parse_body(body)
     api_request = replace(await _with_images(api.read(parsed), images), model=optional(parsed, "model", str))
     digest = hashlib.sha256(request.path.encode() + body).digest()
     is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
-    reply = await session.answer(api_request, digest, is_retry)
-    if api_request.stream:
-        return web.Response(text="".join(api.stream(parsed, reply)), content_type="text/event-stream")
-    return web.json_response(api.write(parsed, reply))
+    if not api_request.stream:
+        return web.json_response(api.write(parsed, await session.answer(api_request, digest, is_retry)))
+    answering = asyncio.create_task(session.answer(api_request, digest, is_retry))
+    try:
+        await asyncio.wait([answering], timeout=PING_SECONDS)
+        if answering.done():  # so a refusal, which comes at once, has its HTTP status
+            events = "".join(api.stream(parsed, answering.result()))
+            return web.Response(text=events, content_type="text/event-stream")
+        return await _stream_when_ready(api, parsed, request, answering)
+    finally:
+        answering.cancel()
+
+
+async def _stream_when_ready(
+    api: Api, body: Json, request: web.Request, answering: asyncio.Task[ApiReply]
+) -> web.StreamResponse:
+    """Keeps the client's read time-out from expiring. By now a failure can only be sent as an event."""
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        while not answering.done():
+            await response.write(api.KEEP_ALIVE.encode())
+            await asyncio.wait([answering], timeout=PING_SECONDS)
+        if error := answering.exception():
+            refusal = (
+                error if isinstance(error, ApiError) else ApiError("the episode cannot go on", status=503)
+            )
+            events = f"event: error\ndata: {json.dumps(_error_body(request, refusal))}\n\n"
+        else:
+            events = "".join(api.stream(body, answering.result()))
+        await response.write_eof(events.encode())
+    return response
 
 
 async def _count(api: Api, images: ImageStore, request: web.Request, session: Session) -> web.Response:
@@ -172,7 +218,11 @@ async def _read(request: web.Request) -> bytes:
         raise ApiError(f"the body could not be read: {error}") from error
 
 
-def _refuse(request: web.Request, refusal: ApiError) -> web.Response:
+def _error_body(request: web.Request, refusal: ApiError) -> Json:
     is_anthropic = "/messages" in request.path or "anthropic-version" in request.headers
-    body = messages.error(refusal) if is_anthropic else chat_completions.error(refusal)
+    return messages.error(refusal) if is_anthropic else chat_completions.error(refusal)
+
+
+def _refuse(request: web.Request, refusal: ApiError) -> web.Response:
+    body = _error_body(request, refusal)
     return web.json_response(body, status=refusal.status, headers={"X-Should-Retry": "false"})

@@ -44,6 +44,7 @@ class _Call:
     history: History
     position: HistoryPosition
     engine_request: Request
+    reply_id: str
     task: asyncio.Task[Completion] = field(init=False)
     listeners: int = 0  # HTTP requests that are waiting for the reply
     reply: ApiReply | None = None  # once it is delivered
@@ -80,6 +81,13 @@ class Session:
         self._conversations: dict[str, list[Message]] = {}  # by the id of their last reply
         self._is_closed = False
         self._listeners, self._waited, self._waiting_since = 0, 0.0, 0.0
+
+    @property
+    def episode_id(self) -> int:
+        return self._settings.episode_id(self._prompt, self._attempt)
+
+    def has_reply(self, reply_id: str) -> bool:
+        return reply_id in self._conversations
 
     @property
     def seconds_waited(self) -> float:
@@ -148,23 +156,27 @@ class Session:
             raise ApiError(problem, code="max_calls")
         self._filter.check_for_row(request)
         history = self.history if self._filter.is_trained(request.model) else self._untrained
-        sampling = vars(settings.sampling)
-        self.overruled |= {name for name, value in request.overruled.items() if value != sampling.get(name)}
         conversation = self._conversation(request)
         position = self._find_within_limit(history, request, conversation)
         ids = position.record.prompt(position.node)
         turn = settings.request(self._prompt, self._attempt, self._count, ids, position.record.images)
-        turn = replace(turn, max_new_tokens=min(turn.max_new_tokens, self._token_limit(request)))
+        reply_id, turn = f"{turn.seed:016x}", self._as_requested(turn, request)
         if request.stop:
             strings = [*(settings.stop.strings if settings.stop else ()), *request.stop]
             turn = replace(turn, stop=StopStrings(strings, self._chat))
-        call = _Call(request, conversation, history, position, turn)
+        call = _Call(request, conversation, history, position, turn, reply_id)
         call.task = asyncio.create_task(self._generate(turn))
         call.task.add_done_callback(self._note_failure)
         self._count += 1
         self._calls[digest].append(call)
         self._undelivered.append(call)
         return call
+
+    def _as_requested(self, turn: Request, request: ApiRequest) -> Request:
+        """In training, a request can only lower the token limit."""
+        sampling = vars(turn.sampling)
+        self.overruled |= {name for name, value in request.overruled.items() if value != sampling.get(name)}
+        return replace(turn, max_new_tokens=min(turn.max_new_tokens, self._token_limit(request)))
 
     def _conversation(self, request: ApiRequest) -> list[Message]:
         if request.previous and request.previous not in self._conversations:
@@ -241,7 +253,7 @@ class Session:
         return completion
 
     def _deliver(self, call: _Call, completion: Completion) -> ApiReply:
-        request, reply_id = call.api_request, f"{call.engine_request.seed:016x}"
+        request, reply_id = call.api_request, call.reply_id
         parsed = self._read(call, completion)
         calls = [replace(tool, id=f"call_{reply_id}_{number}") for number, tool in enumerate(parsed.calls)]
         calls = calls if request.tool_use.is_parallel else calls[:1]
@@ -275,7 +287,9 @@ class Session:
         is_thinking = self._chat.opens_thinking(call.engine_request.prompt, last if last.is_prefix else None)
         # A stop string may be a call's closing tag, so it is stripped only if no call is found.
         parsed = read_reply(text, is_thinking, use.tools if use.is_allowed and completion.finished else ())
-        if not all(is_shallow(tool.arguments) for tool in parsed.calls):  # the agent could not send it back
+        is_forbidden = use.allowed is not None and any(tool.name not in use.allowed for tool in parsed.calls)
+        # The agent could not send back a call that is nested too deeply.
+        if is_forbidden or not all(is_shallow(tool.arguments) for tool in parsed.calls):
             parsed = read_reply(text, is_thinking, ())
         if stop and not parsed.calls:
             parsed = read_reply(text.removesuffix(stop), is_thinking, ())

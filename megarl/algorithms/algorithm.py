@@ -71,6 +71,8 @@ class Algorithm:
             raise UserError(
                 f"the loss {algorithm.loss} has its own importance weight; leave algorithm.importance unset"
             )
+        if algorithm.estimator == "gdpo" and algorithm.kl_in == "reward" and algorithm.kl_coef:
+            raise UserError("gdpo would normalise the KL penalty's size away; set algorithm.kl_in=loss")
         samples_groups = config.train.steps and not config.rollout.replay
         if self.needs_groups and samples_groups and config.rollout.group_size < 2:
             raise UserError(

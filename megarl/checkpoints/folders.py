@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from megarl.checkpoints.ownership import sync
+from megarl.checkpoints.state import STATE_FILE
 from megarl.compat.dist_checkpoint import WrittenFile
 from megarl.distributed.groups import HostGroup
 from megarl.errors import RunError, UserError
@@ -100,6 +101,18 @@ def newest_intact(root: Path, ranks: HostGroup | None = None) -> Path | None:
         problems = "; ".join(f"{bad.name}: {problem}" for bad, problem in damaged.items())
         raise UserError(f"every checkpoint in {root} is damaged ({problems}). Move them away to start over")
     return None
+
+
+def find_checkpoint(path: Path, ranks: HostGroup | None = None) -> Path:
+    """Verifies the checkpoint at `path`, or finds the newest one of the run there."""
+    if not (path / STATE_FILE).exists():
+        if found := newest_intact(path / "checkpoints", ranks) or newest_intact(path, ranks):
+            return found
+        raise UserError(f"there is no checkpoint in {path}")
+    problem = damage(path, slice(ranks.rank, None, ranks.size) if ranks else slice(None))
+    if problem := ranks.first(problem) if ranks else problem:
+        raise UserError(f"{path} is damaged: {problem}")
+    return path
 
 
 def set_aside_after(intact: Path) -> None:

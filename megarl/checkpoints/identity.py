@@ -71,6 +71,11 @@ def identify(config: Config, source: Pretrained, data_digest: str | None) -> dic
     return json.loads(json.dumps(identity))
 
 
+def suite_identity(suite: Config, of_run: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's identity, with the settings and the code by which a suite plays and scores."""
+    return {**of_run, **json.loads(json.dumps(_fixed_keys(suite) | _code_digests(suite)))}
+
+
 def measurement(config: Config, identity: Mapping[str, Any], eval_digest: str | None) -> str:
     """A digest of everything but the model that affects the metric of `checkpoint.best`."""
     scoring = {
@@ -86,7 +91,7 @@ def measurement(config: Config, identity: Mapping[str, Any], eval_digest: str | 
         if config.eval.reward_fn:
             replaced = ("reward.fn", "reward.weights")
             scoring = {name: value for name, value in scoring.items() if not name.endswith(replaced)}
-        ignored = ("every", "pass_at")
+        ignored = ("every", "pass_at", "suites")
         settings = {name: _portable(value) for name, _, value in walk(config.eval) if name not in ignored}
         max_new_tokens = config.eval.max_new_tokens or config.rollout.max_new_tokens
         measured = [scoring, limits, max_new_tokens, settings, eval_digest]
@@ -94,9 +99,16 @@ def measurement(config: Config, identity: Mapping[str, Any], eval_digest: str | 
 
 
 def allowed_changes(
-    saved: Mapping[str, Any], now: Mapping[str, Any], config: Config, checkpoint: Path
+    saved: Mapping[str, Any],
+    now: Mapping[str, Any],
+    config: Config,
+    checkpoint: Path,
+    is_branch: bool = False,
 ) -> list[Change]:
-    """Returns the allowed changes, and raises on others. A key newer than the checkpoint had its default."""
+    """Returns the allowed changes, and raises on others. A key newer than the checkpoint had its default.
+
+    A branch may change any setting but those that give its tensors their meaning.
+    """
     is_legacy = "env.on_error" not in saved
     before = _fixed_keys(Config()) | (_LEGACY_DEFAULTS if is_legacy else {}) | dict(saved)
     after, allowed_keys = dict(now), set(config.run.allow_changes)
@@ -120,6 +132,9 @@ def allowed_changes(
         if not (_is_same(old, new, is_legacy) or (is_noted_only and None in (old, new))):
             changes.append(Change(name, old, new))
             allowed_keys |= {name} if is_noted_only else set()
+    if is_branch:
+        protected = (_MODEL_PREFIX, "model.path", "lora.", "preference.trains")
+        allowed_keys |= {key for key in map(_config_key, changes) if not key.startswith(protected)}
     if refused := [change for change in changes if _config_key(change) not in allowed_keys]:
         raise UserError(_refusal_message(refused, config.run.allow_changes, checkpoint))
     return [Change(_config_key(change), change.before, change.after) for change in changes]
@@ -208,4 +223,5 @@ def _portable(value: Any) -> Any:
         return list(map(_portable, value))
     if isinstance(value, dict):
         return {name: _portable(item) for name, item in value.items()}
-    return Path(value).name if isinstance(value, str) and value.startswith("/") and ".py:" in value else value
+    is_plugin = isinstance(value, str) and value.startswith("/") and (".py:" in value or ".pickle:" in value)
+    return Path(value).name if is_plugin else value

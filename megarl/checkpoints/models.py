@@ -67,6 +67,8 @@ class BestModel:
         self._metric, self._mode = str(config.checkpoint.best), config.checkpoint.best_mode
         self._sign = 1 if self._mode == "max" else -1
         self._is_eval = self._metric.startswith("eval/")
+        suite = config.suite_of(self._metric)
+        self._share_scored = f"eval/{suite}/scored" if suite else "eval/scored"
         self._best, self._scored, self._seen = -math.inf, 1.0, False  # `_best` is multiplied by the sign
         path = folder.path / "best" / _RECORD
         if mesh.rank == 0 and f"best/{_RECORD}" in folder.files and path.is_file():
@@ -104,7 +106,7 @@ class BestModel:
         value = metrics.get(self._metric)
         if value is None:
             return None, self._report_missing(step, metrics)
-        self._seen, scored = True, metrics.get("eval/scored", 1) if self._is_eval else 1
+        self._seen, scored = True, metrics.get(self._share_scored, 1) if self._is_eval else 1
         if not (math.isfinite(value) and self._is_better(self._sign * value, scored)):
             return None, None
         self._best, self._scored = self._sign * value, scored
@@ -121,7 +123,7 @@ class BestModel:
 
     def _report_missing(self, step: int, metrics: Mapping[str, float]) -> str | None:
         is_warmed_up = step > self._config.critic.warmup_steps
-        is_due = metrics.get("eval/scored", 0) > 0 if self._is_eval else is_warmed_up
+        is_due = metrics.get(self._share_scored, 0) > 0 if self._is_eval else is_warmed_up
         if self._seen or not is_due:
             return None
         self._seen = True

@@ -14,7 +14,13 @@ from typing import Any
 
 import torch
 
-from megarl.checkpoints.folders import begin_checkpoint, commit_checkpoint, newest_intact, set_aside_after
+from megarl.checkpoints.folders import (
+    begin_checkpoint,
+    commit_checkpoint,
+    find_checkpoint,
+    newest_intact,
+    set_aside_after,
+)
 from megarl.checkpoints.identity import Change, allowed_changes, identify
 from megarl.checkpoints.ownership import sync
 from megarl.checkpoints.parts import Parts
@@ -58,6 +64,9 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         self._root = Path(config.run.dir, "checkpoints")
         self.identity = mesh.broadcast(identify(config, source, data_digest) if mesh.rank == 0 else None)
         self._resume_from = newest_intact(self._root, mesh)
+        self.is_branching = bool(config.run.init_from and not self._resume_from)
+        if self.is_branching:
+            self._resume_from = _find_parent(config, mesh)
         self.seconds = 0.0  # how long the last save took
         self.step = 0  # of the newest checkpoint, which may still be being written
         self.changes: list[Change] = []  # allowed changes since the checkpoint
@@ -70,15 +79,17 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         if self._resume_from and not config.train.steps:
             raise UserError(
                 f"run.dir holds {self._resume_from}, and train.steps=0 evaluates model.path. "
-                "Choose another run.dir; `megarl export` turns a checkpoint into a model"
+                "Choose another run.dir, and name the checkpoint in model.path"
             )
         if self._resume_from:
             state = State.read(self._resume_from)
-            self.changes = allowed_changes(state.identity, self.identity, config, self._resume_from)
+            self.changes = allowed_changes(
+                state.identity, self.identity, config, self._resume_from, self.is_branching
+            )
             if state.step > config.train.steps:
                 raise UserError(f"{self._resume_from} is beyond train.steps={config.train.steps}")
             self.step, self.unreported = state.step, state.unreported
-            if mesh.rank == 0:
+            if mesh.rank == 0 and not self.is_branching:
                 set_aside_after(self._resume_from)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -95,7 +106,8 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
     def restore(self, parts: Parts) -> None:
         if self._resume_from:
             parts.restore(self._resume_from, [change.key for change in self.changes], self._mesh)
-            logger.info(f"Resuming after step {self.step}, from {self._resume_from}.")
+            verb = "Branching" if self.is_branching else "Resuming"
+            logger.info(f"{verb} after step {self.step}, from {self._resume_from}.")
 
     def save(self, parts: Parts, snapshot: Snapshot) -> None:
         """Starts a save, and returns before the checkpoint is on disk."""
@@ -174,3 +186,14 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
+
+
+def _find_parent(config: Config, ranks: HostGroup) -> Path:
+    """The checkpoint of `run.init_from`, which this run only reads."""
+    try:
+        parent = find_checkpoint(Path(str(config.run.init_from)), ranks)
+    except UserError as error:
+        raise UserError(f"run.init_from: {error}") from error
+    if parent.resolve().is_relative_to(Path(config.run.dir).resolve()):
+        raise UserError(f"run.init_from: {parent} is inside run.dir; give the branch a folder of its own")
+    return parent

@@ -41,7 +41,7 @@ _LEGACY_FILES = (
     *("trajectories/train_[0-9]*", "trajectories/eval_[0-9]*", "rollouts/step_[0-9]*", "profile/step_[0-9]*"),
     *(f"{folder}/{name}" for pair in MODELS.items() for folder in pair for name in MODEL_FILES),
 )
-_STEP_FILE = re.compile(r"(?:trajectories|rollouts)/[a-z]+_(\d+)\.\w+")
+_STEP_FILE = re.compile(r"(?:trajectories|rollouts)/[\w-]+_(\d+)\.\w+")
 _PACKAGES = (
     "megarl",
     "torch",

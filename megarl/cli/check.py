@@ -1,7 +1,9 @@
 """`megarl check`: reports what a run would do and need, without loading weights or using a GPU."""
 
 import math
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from megarl.algorithms.algorithm import Algorithm
 from megarl.cli.dry_run import Sizes, dry_run
@@ -16,6 +18,7 @@ from megarl.models.flops import products_per_token
 from megarl.models.layouts import node_problem
 from megarl.models.table import parameter_count
 from megarl.resharding.flows import BETWEEN_NODES, WITHIN_NODE
+from megarl.tracking.trackers import find_trackers
 from megarl.tracking.trajectories import find_loggers
 from megarl.trainer.inputs import open_source
 from megarl.trainer.resolve import lora_lr_warning, resolve_for_any_machine
@@ -25,8 +28,10 @@ from megarl.trainer.script_config import configuration_of
 def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int, per_node: int) -> bool:
     """Prints the report, and returns whether the run fits and is sound. A bad config raises `UserError`."""
     config = configuration_of(program, settings)
-    algorithm, source = Algorithm(config), open_source(config)
+    with tempfile.TemporaryDirectory() as scratch:
+        algorithm, source = Algorithm(config), open_source(config, Path(scratch))
     find_loggers(config.log)
+    find_trackers(config.log)
     sizes, world = config.parallel, gpus or _fewest_ranks(config)
     per_node = min(world, per_node)
     config = resolve_for_any_machine(config, source, world, on_cuda=gpus != 0)

@@ -59,7 +59,12 @@ def dry_run(config: Config, source: Pretrained) -> Sizes:
         inputs.check_rows(Path(cache))
         inputs.check_teacher()
         rows = RunRows.open(config, Path(cache))
-        return Sizes(_play_rows(inputs, rows), rows.largest_image(source.vision))
+        longest = _play_rows(inputs, rows) if config.train.steps or rows.eval else 0
+        for name, suite in inputs.suites.items():
+            print(f"\nThe suite {name}:")
+            of_suite = _play_rows(suite, rows.suites[name])
+            longest = longest if config.train.steps else max(longest, of_suite)
+        return Sizes(longest, rows.largest_image(source.vision))
 
 
 def _play_rows(inputs: Inputs, rows: RunRows) -> int:

@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     # parse_args would reject settings that follow an option, and would read torchrun's options as ours.
     options, rest = parser.parse_known_args(arguments[:1] if arguments[0] == "torchrun" else arguments)
-    if rest and (options.command != "check" or any(word.startswith("-") for word in rest)):
+    if rest and (options.command not in ("check", "serve") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter("warning: %(message)s"))
@@ -69,14 +69,32 @@ def _parser() -> argparse.ArgumentParser:
     count_help = "distinct episodes to keep per prompt (default: 1)"
     sft.add_argument("--per-prompt", type=_positive, default=1, metavar="N", help=count_help)
 
+    serve = commands.add_parser("serve", help="serve a model on loopback, with OpenAI's and Anthropic's APIs")
+    serve.add_argument(
+        "target", metavar="RUN | MODEL", help="a run.dir, a checkpoint, a folder or a hub name"
+    )
+    serve.add_argument("settings", nargs="*", metavar="key=value", help="such as rollout.engine=sglang")
+    serve.add_argument("--port", type=_port, default=8000, help="0 takes any free one (default: 8000)")
+
     report = commands.add_parser("report", help="write curves and trajectories as one HTML file")
     report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    report.add_argument("-o", "--output", type=Path, help="default: report.html in the first run's folder")
+    output = report.add_mutually_exclusive_group()
+    output.add_argument("-o", "--output", type=Path, help="default: report.html in the first run's folder")
+    output.add_argument(
+        "--watch", action="store_true", help="serve a page on loopback that follows live runs"
+    )
+    report.add_argument("--port", type=_port, default=0, help="for --watch (default: any free one)")
     return parser
 
 
 def _count(text: str) -> int:
     return 0 if text == "0" else _positive(text)
+
+
+def _port(text: str) -> int:
+    if (port := _count(text)) > 65_535:
+        raise argparse.ArgumentTypeError(f"expected a port up to 65535, not {text}")
+    return port
 
 
 def _positive(text: str) -> int:
@@ -104,15 +122,23 @@ def _run(options: argparse.Namespace, rest: Sequence[str]) -> int:
             return 0 if examine(options.folder) else 1
         case "export":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
-            from megarl.cli.export import export_checkpoint
+            from megarl.exports.checkpoint import export_checkpoint
 
             checkpoint = export_checkpoint(options.source, options.out, options.base, options.dtype)
             print(f"Wrote {options.out} from {checkpoint}.")
+        case "serve":
+            from megarl.cli.serve import serve
+
+            serve(options.target, [*options.settings, *rest], options.port)
         case "export-sft":
             from megarl.supervised.export_sft import export_best
 
             rows = export_best(options.source, options.out, options.min_reward, options.per_prompt)
             print(f"Wrote {rows:,} conversations to {options.out}.")
+        case "report" if options.watch:
+            from megarl.cli.report.watching import watch
+
+            watch(options.runs, options.port)
         case "report":
             from megarl.cli.report.page import write_report
 

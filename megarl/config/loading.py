@@ -1,8 +1,10 @@
 """Loads YAML files and `key=value` arguments into a `Config`, and dumps one back to YAML."""
 
+import copy
 import dataclasses
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast, get_origin
@@ -19,6 +21,15 @@ from megarl.errors import UserError
 from megarl.masking import Unresolved, masked
 
 _UNSUPPORTED = {"rollout.min_p": "truncate sampling with rollout.top_p and rollout.top_k"}
+_SUITES_DATA_KEYS = (
+    "prompt_key",
+    "answer_key",
+    "image_key",
+    "system_prompt",
+    "prompt_template",
+    "max_prompt_tokens",
+    "allow",
+)
 _UNION_NODES: dict[Any, type[BooleanNode | FloatNode]] = {bool | str: BooleanNode, float | str: FloatNode}
 _TYPE_NAMES = {
     int: "an integer",
@@ -33,12 +44,53 @@ _TYPE_NAMES = {
 }
 
 
-def load_config(arguments: Sequence[str]) -> Config:
-    """Merges `[CONFIG.yaml] [key=value ...]` over the defaults; a later argument wins."""
+def load_config(arguments: Sequence[str | Mapping[str, Any]]) -> Config:
+    """Merges YAML files, `key=value` arguments and dicts of plain values over the defaults, in order."""
+    validate(config := merge_arguments(arguments))
+    for name in config.eval.suites:
+        try:
+            validate(suite_config(config, name))
+        except UserError as error:
+            raise UserError(f"eval.suites.{name}: {error}") from error
+    return config
+
+
+def suite_config(config: Config, name: str) -> Config:
+    """The configuration of a run that would only evaluate that suite."""
+    written = config.eval.suites[name]
+    if not re.fullmatch(r"[A-Za-z][\w-]*", str(name), re.ASCII) or name in ("dropped", "env", "source"):
+        raise UserError("a suite's name has letters, digits, _ and -, and is not dropped, env or source")
+    if not (isinstance(written, dict) and written.get("data")):
+        raise UserError("a suite needs `data`, and takes the keys of `eval`")
+    own = merge_arguments([{_key_in_run(key): _escape(value) for key, value in written.items()}])
+    if shared := [key for key in own.given if key in ("reward.model", "eval.suites")]:
+        raise UserError(f"a suite cannot set {shared[0]}")
+    suite = copy.deepcopy(config)
+    suite.train.steps, suite.eval.suites, suite.run.init_from = 0, {}, None
+    best = (config.checkpoint.best or "").removeprefix(f"eval/{name}/")
+    suite.checkpoint.best = f"eval/{best}" if config.suite_of(config.checkpoint.best or "") == name else None
+    if not written.keys().isdisjoint(["env", "agent"]):  # the suite says who plays, if only with null
+        suite.env, suite.agent = own.env, own.agent
+    for section, _, key in (given.partition(".") for given in own.given):
+        setattr(getattr(suite, section), key, getattr(getattr(own, section), key))
+    return suite
+
+
+def _key_in_run(key: str) -> str:
+    """The key that a suite's key stands for."""
+    if key in _SUITES_DATA_KEYS:
+        return f"data.{key}"
+    return {"data": "data.eval", "env": "env", "agent": "agent", "reward": "reward"}.get(key, f"eval.{key}")
+
+
+def merge_arguments(arguments: Sequence[str | Mapping[str, Any]]) -> Config:
+    """`load_config`, without the checks of the values."""
     types = {name: spec.type for name, spec, _ in walk(Config())}
     merged, given = OmegaConf.structured(Config), set()
     for argument in arguments:
-        for name, value in _read_argument(argument, types):
+        for name, value in (
+            _read_argument(argument, types) if isinstance(argument, str) else _flatten(argument, "", types)
+        ):
             _assign(merged, name, value, types[name])
             given.add(name)
     try:
@@ -50,7 +102,6 @@ def load_config(arguments: Sequence[str]) -> Config:
             section, _, field = name.partition(".")
             setattr(getattr(config, section), field, _coerce_union(value, spec.type))
     config.as_written, config.given = OmegaConf.to_container(merged), frozenset(given)
-    validate(config)
     return config
 
 

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Any
 
 from megarl.config.keys import FRACTION, NOT_NEGATIVE, POSITIVE, fixed_key, key, one_of
 from megarl.errors import UserError
@@ -10,6 +11,10 @@ class RunConfig:
 
     dir: str = key("runs/default", "Output folder. Rerunning the command resumes from its newest checkpoint.")
     seed: int = fixed_key(0, "Seed for the data order and every sampling request.", NOT_NEGATIVE)
+    init_from: str | None = fixed_key(
+        None,
+        "Branch from a checkpoint, or a run's newest, with its weights, optimizer, data position and step.",
+    )
     max_hours: float | None = key(None, "Save and stop before this job has run this many hours.", POSITIVE)
     max_step_hours: float = key(6.0, "Abort a multi-rank job if one step takes this many hours.", POSITIVE)
     heartbeat_timeout: float = key(
@@ -39,7 +44,13 @@ class EvalConfig:
         "For pass@k, an episode passes if this reward function scores 1 or more. The default is the first "
         "one other than `format` and `overlong`.",
     )
-    pass_at: list[int] = key([], "Values of k for pass@k. The default is `group_size`.")
+    pass_at: list[int] = key(
+        [], "Values of k for pass@k. The default is `group_size`, unless the reward is continuous."
+    )
+    suites: dict[str, Any] = key(
+        {},
+        "Further benchmarks, each with its `data` and any key of `eval`, as in `eval.suites.aime.data`.",
+    )
 
     @property
     def ks(self) -> list[int]:
@@ -67,12 +78,17 @@ class CheckpointConfig:
 
 @dataclass
 class LogConfig:
-    """The `log` section: trajectory loggers, Weights & Biases and profiling."""
+    """The `log` section: trajectory loggers, trackers of metrics, the console and profiling."""
 
     trajectories: list[str] = key(
         ["csv"], "Trajectory loggers: one or more of `csv`, `jsonl`, `tensorboard`, `wandb`, `file.py:name`."
     )
     wandb_project: str | None = key(None, "Also send the metrics to this Weights & Biases project.")
+    mlflow_experiment: str | None = key(
+        None, "Also send the metrics to this experiment, on the MLflow server in `MLFLOW_TRACKING_URI`."
+    )
+    trackers: list[str] = key([], "Your own trackers of metrics, each as `file.py:name`.")
+    console: list[str] = key([], "Further metrics to print for each step: names, or globs such as `env/*`.")
     max_trajectories: int | None = key(
         None, "Maximum number of episodes logged per step. By default all are logged.", NOT_NEGATIVE
     )

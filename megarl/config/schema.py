@@ -53,6 +53,14 @@ class Config:
         return leads_to_secrets(self.as_written)
 
     @property
+    def evaluates(self) -> bool:
+        return bool(self.data.eval or self.eval.suites)
+
+    def suite_of(self, metric: str) -> str | None:
+        """The name of the suite to which an evaluation's metric belongs, if any."""
+        return next((name for name in self.eval.suites if metric.startswith(f"eval/{name}/")), None)
+
+    @property
     def generates(self) -> bool:
         """Whether the run has an engine."""
         return not (self.rollout.replay or self.is_supervised)

@@ -12,13 +12,17 @@ from megarl.errors import UserError
 from megarl.masking import MASK, is_prose
 
 
-def validate(config: Config) -> None:
+def validate_each_key(config: Config) -> None:
     for name, spec, value in walk(config):
         constraint = spec.metadata["constraint"]
         if constraint and value is not None and not constraint.accepts(value):
             raise UserError(f"{name} must be {constraint.wanted}, not {value!r}")
         if isinstance(value, dict | list | str) and MASK in str(value) and not is_prose(name, value):
             raise UserError(f"{name} holds a secret that was masked; give it again, best as ${{oc.env:NAME}}")
+
+
+def validate(config: Config) -> None:
+    validate_each_key(config)
     if not config.model.path:
         raise UserError("model.path is required: a Hugging Face hub name or a folder")
     if not config.run.dir:
@@ -38,8 +42,10 @@ def validate(config: Config) -> None:
         _validate_supervision(config)
     elif not config.rollout.replay:
         _validate_generation(config)
-    elif config.data.eval:
-        raise UserError("rollout.replay runs no engine, so it cannot evaluate; set data.eval=null")
+    elif config.evaluates:
+        raise UserError(
+            "rollout.replay runs no engine, so it cannot evaluate; set data.eval=null, and no suites"
+        )
 
 
 def nearest_key(name: str, known: Sequence[str]) -> str:
@@ -62,10 +68,12 @@ def _validate_allowed_changes(config: Config) -> None:
 def _validate_evaluation(config: Config) -> None:
     config.eval.validate()
     best = config.checkpoint.best or ""
-    if config.train.steps == 0 and not config.data.eval:
-        raise UserError("train.steps=0 only evaluates, so it needs data.eval")
-    if best.startswith("eval/") and not config.data.eval:
-        raise UserError(f"checkpoint.best={best} needs data.eval")
+    if config.train.steps == 0 and not config.evaluates:
+        raise UserError("train.steps=0 only evaluates, so it needs data.eval or eval.suites")
+    if config.train.steps == 0 and config.run.init_from:
+        raise UserError("run.init_from goes on training; to evaluate a checkpoint, name it in model.path")
+    if best.startswith("eval/") and not (config.data.eval or config.suite_of(best)):
+        raise UserError(f"checkpoint.best={best} needs data.eval, or a suite's name after eval/")
     if best.startswith("eval/pass@") and best not in [f"eval/pass@{k}" for k in config.eval.ks]:
         raise UserError(f"checkpoint.best={best} is not computed; add its k to eval.pass_at")
 
@@ -126,7 +134,7 @@ def _validate_generation(config: Config) -> None:
     _validate_agent(config)
     if not (config.data.train or config.is_interactive or config.train.steps == 0):
         raise UserError("data.train is required: a prompt file, a glob or a list of them")
-    only_eval_reward = config.train.steps == 0 and config.eval.reward_fn
+    only_eval_reward = config.train.steps == 0 and (config.eval.reward_fn or not config.data.eval)
     has_reward = config.reward.fn or config.reward.group_fn or config.reward.model or only_eval_reward
     has_scores = has_reward or config.is_interactive
     if config.env.on_limit == "grade" and not has_reward:

@@ -1,6 +1,7 @@
 """Reads a row of preferences, in TRL's shapes: the prompt explicit or implied, as text or as messages."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from megarl.chat.message import Message
 from megarl.data.limits import BadRow
 
 SIDES = ("chosen", "rejected")
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # as in Anthropic's hh-rlhf
 
 
 @dataclass(frozen=True)
@@ -34,19 +36,47 @@ def split_pair(prompt: Sequence[Message], chosen: Sequence[Message], rejected: S
         raise BadRow(
             "'chosen' and 'rejected' differ before the assistant's reply, so they have no one prompt"
         )
-    asked = next((message.text.strip() for message in prompt if message.role == "user"), None)
-    if any(message.role == "user" and message.text.strip() == asked for message in shared):
-        has_own_system = prompt[0].role == "system" and shared[0].role != "system"
-        prompt = prompt[:1] if has_own_system else []
+    if not all(any(message.is_taught for message in side[common:]) for side in (chosen, rejected)):
+        raise BadRow("'chosen' and 'rejected' each need a reply that is not masked")
     if not (prompt or shared):
         raise BadRow("it has no prompt: no column holds one, and 'chosen' and 'rejected' begin differently")
-    return Pair([*prompt, *shared], list(chosen[common:]), list(rejected[common:]))
+    return Pair(_joined(list(prompt), shared), list(chosen[common:]), list(rejected[common:]))
 
 
-def split_texts(chosen: str, rejected: str) -> Pair:
-    """For two whole texts. The prompt is their common beginning, up to the last word that they share."""
+def _joined(prompt: list[Message], shared: list[Message]) -> list[Message]:
+    """The prompt's column and the sides' common beginning, of which either may repeat the other."""
+
+    def said(messages: list[Message]) -> list[tuple[str, str]]:
+        return [(each.role, each.text.strip()) for each in messages if each.role != "system"]
+
+    own, common = said(prompt), said(shared)
+    if not (own and shared) or shared[0].role == "assistant":
+        return prompt + shared
+    if common[: len(own)] == own or (len(own) == 1 and own[0] in common):
+        return prompt[:1] + shared if prompt[0].role == "system" != shared[0].role else shared
+    if own[-len(common) :] == common:
+        return prompt
+    if prompt[-1].role != "assistant":
+        raise BadRow("'chosen' and 'rejected' begin with another prompt than the prompt's column holds")
+    return prompt + shared
+
+
+def split_texts(chosen: str, rejected: str, is_raw: bool) -> Pair:
+    """For two whole texts. Without a chat template, the prompt is the words that both begin with."""
+    if not is_raw:
+        return split_pair([], _dialogue(chosen), _dialogue(rejected))
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (of texts, not paths)
     end = max(common.rfind(" "), common.rfind("\n"))
     end = len(common[: end if end > 0 else None].rstrip())
     prompt = [Message.of("user", common[:end])] if end else []
     return split_pair(prompt, *([Message.of("assistant", text[end:])] for text in (chosen, rejected)))
+
+
+def _dialogue(text: str) -> list[Message]:
+    before, *parts = _SPEAKER.split(text)
+    if before.strip() or not parts:
+        raise BadRow(
+            "it has no prompt for the chat template. To train on whole texts, set data.chat_template=none"
+        )
+    roles = ["user" if speaker == "Human" else "assistant" for speaker in parts[::2]]
+    return [Message.of(role, said) for role, said in zip(roles, parts[1::2], strict=True)]

@@ -122,7 +122,7 @@ class RowReader:
             ):
                 raise BadRow(f"a row of preferences needs {name!r}, which is missing or empty")
         if not prompt and all(isinstance(cell, str) and not _MESSAGES_AS_TEXT.match(cell) for cell in cells):
-            return split_texts(*map(str, cells))
+            return split_texts(str(cells[0]), str(cells[1]), self._config.chat_template == "none")
         chosen, rejected = (
             _completion(cell, name) or [Message.of("assistant", "")]
             for name, cell in zip(SIDES, cells, strict=True)

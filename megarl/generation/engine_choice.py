@@ -25,7 +25,9 @@ from megarl.models.pretrained import Pretrained
 logger = logging.getLogger(__name__)
 
 
-def make_engine(config: Config, source: Pretrained, replicas: Replicas, largest_image: int) -> Engine:
+def make_engine(
+    config: Config, source: Pretrained, replicas: Replicas, largest_image: int, is_served: bool = False
+) -> Engine:
     """Builds the engine without starting it. `largest_image` is in tokens, and 0 for a run on text alone."""
     rollout, is_first = config.rollout, replicas.rank == 0
     dtype, on_cuda = rollout.dtype or config.model.dtype, replicas.device.type == "cuda"
@@ -41,7 +43,7 @@ def make_engine(config: Config, source: Pretrained, replicas: Replicas, largest_
         return SGLangEngine(source, dtype, rollout, logs, replicas, routes, workload, vision)
     if rollout.dtype == "bfloat16" and not on_cuda and not has_fast_bf16() and is_first:
         logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
-    lockstep = not (rollout.max_staleness or config.agent.key)
+    lockstep = not (rollout.max_staleness or config.agent.key or is_served)
     borrows, trainer_dtype = not rollout.offload, getattr(torch, config.model.dtype)
     return LocalEngine(source, getattr(torch, dtype), replicas, borrows, lockstep, trainer_dtype)
 

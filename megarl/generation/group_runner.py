@@ -32,9 +32,15 @@ class DataSplit:
     make_runner: Callable[[Generator, EpisodeSettings], Runner]
     scorer: Scorer
     picture_prompt: Callable[[], GapPrompt] | None = None  # for the start-up check of a run with images
+    pass_at: Sequence[int] | None = None  # in an evaluation, the values of k that the user has asked for
 
 
-DataSplits = Mapping[str, DataSplit]  # "train", and "eval" if the run has one
+DataSplits = Mapping[str, DataSplit]  # "train", and an `evaluation_split` for each evaluation
+
+
+def evaluation_split(suite: str | None) -> str:
+    """The name of a suite's split and trajectory files, or of those of `data.eval`."""
+    return f"eval-{suite}" if suite else "eval"
 
 
 class GroupRunner:

@@ -81,6 +81,7 @@ class Command:
     files: SampleFiles | None  # for a rollout's samples; None asks for an evaluation
     resumed: States  # from a checkpoint, to be loaded first
     on_picture: bool = False
+    split: str = "train"
 
 
 @dataclass(frozen=True)
@@ -135,19 +136,24 @@ class GenerationClient:
         idle = self._balance.observe(step, waited, generated.busy_seconds)
         return replace(generated, metrics={**generated.metrics, **idle})
 
-    def evaluate(self, step: int, revision: int) -> GenerationResult:
+    def evaluate(self, step: int, revision: int, name: str) -> GenerationResult:
         with self._balance.excluded():
-            return self._command(step, revision, files=None)
+            return self._command(step, revision, files=None, split=name)
 
     def sample_on_picture(self, revision: int, files: SampleFiles) -> GenerationResult:
         with self._balance.excluded():
             return self._command(0, revision, files, on_picture=True)
 
     def _command(
-        self, step: int, revision: int, files: SampleFiles | None, on_picture: bool = False
+        self,
+        step: int,
+        revision: int,
+        files: SampleFiles | None,
+        on_picture: bool = False,
+        split: str = "train",
     ) -> GenerationResult:
         resumed = {name: copy.state for name, copy in self.states.items() if copy.needs_sending}
-        response = self._round_trip(Command(step, revision, files, resumed, on_picture))
+        response = self._round_trip(Command(step, revision, files, resumed, on_picture, split))
         for name, copy in self.states.items():
             copy.state, copy.needs_sending = response.states.get(name, copy.state), False
         self._stop.signal = self._stop.signal or response.signal
@@ -190,7 +196,7 @@ class GenerationServer:
             elif command.files:
                 generated = self._generation.collect(command.step, command.revision, command.files)
             else:
-                generated = self._generation.evaluate(command.step, command.revision)
+                generated = self._generation.evaluate(command.step, command.revision, command.split)
         except StepAbandoned as abandoned:
             self._respond(abandoned, {})
             return None

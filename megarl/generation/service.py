@@ -81,8 +81,9 @@ class Generation:
         acceptance = Acceptance(complete=needs_groups, varied=rollout.filter_groups)
         self._training = self._collector(splits["train"], acceptance, demand)
         self._collectors = {"train": self._training}
-        if split := splits.get("eval"):
-            self._collectors["eval"] = self._collector(split, Acceptance(), StepDemand(split.groups))
+        for name, split in splits.items():
+            if name != "train":
+                self._collectors[name] = self._collector(split, Acceptance(), StepDemand(split.groups))
         floors = {name: collector.floors for name, collector in self._collectors.items()}
         self.states: dict[str, Stateful] = {SCHEDULER: _RolloutState(self._training.scheduler, floors)}
         if self._sampler is not None:
@@ -131,9 +132,9 @@ class Generation:
         metrics["sync/received_share"] = self._ranks.reduce(self._engine.received_share, max) or 0.0
         return GenerationResult(metrics, _trajectories(groups), collected.infos, gap_sample, busy_seconds)
 
-    def evaluate(self, step: int, revision: int) -> GenerationResult:
-        """Plays the evaluation prompts with the weights after `step`. Training episodes pause meanwhile."""
-        config, scorer, collector = self._config.eval, self._splits["eval"].scorer, self._collectors["eval"]
+    def evaluate(self, step: int, revision: int, name: str) -> GenerationResult:
+        """Plays the split `name` with the weights after `step`. Training episodes pause meanwhile."""
+        split, scorer, collector = self._splits[name], self._splits[name].scorer, self._collectors[name]
         scorer.steps_done = step
         has_trained = revision != self._collected_revision  # since the latest rollout
         self._version = self._collected_step if has_trained else self._collected_step - 1
@@ -143,7 +144,7 @@ class Generation:
             collector.pause()
         if step == 0:  # later, an evaluation that fails shows in `eval/scored`, and training goes on
             scorer.check_outage(self._ranks)
-        metrics = evaluation_metrics(groups, config.group_size, config.ks, self._ranks)
+        metrics = evaluation_metrics(groups, split.settings.group_size, split.pass_at, self._ranks)
         return GenerationResult(metrics, _trajectories(groups))
 
     def sample_on_picture(self, revision: int, files: SampleFiles) -> GenerationResult:

@@ -13,6 +13,12 @@ from megarl.images import token_array
 from megarl.models.pretrained import Pretrained
 from megarl.samples import Integers
 
+RAW_TEMPLATE = (
+    "{% for message in messages %}{{ message.content }}{{ '\\n\\n' if loop.revindex > 2 }}{% endfor %}"
+    "{{ eos_token }}"
+)
+"""Renders as `ScoredText` does without a template. It is exported with a reward model that was trained so."""
+
 
 @dataclass(frozen=True)
 class ScoredText:

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 
 from megarl.chat.dialects import read_messages
-from megarl.chat.message import Message, image_sources, with_images
-from megarl.chat.reasoning import closes_reasoning
-from megarl.chat.replies import read_reply
+from megarl.chat.message import Json, Message, image_sources, with_images
+from megarl.chat.reasoning import THINK, closes_reasoning
+from megarl.chat.replies import is_in_channels, read_reply
 from megarl.chat.template import Chat
 from megarl.compat.device_memory import return_to_driver
 from megarl.concurrency import event_loop, on_main_thread
@@ -94,17 +94,26 @@ class ModelReward:
         self._scorer = self._scorer or self._load()
         return self._scorer.scores(sequences, images)
 
+    def _as_in_a_row(self, reply: str, tools: Sequence[Json]) -> Message:
+        """A reply without the policy's own notation: its calls parsed, its reasoning in `<think>` tags."""
+        parsed = read_reply(reply, closes_reasoning(reply), tools)
+        if self._text.chat.needs_parts or not parsed.reasoning:
+            return parsed
+        if not (parsed.calls or is_in_channels(reply)):
+            return Message.of("assistant", reply if THINK.open in reply else THINK.open + reply)
+        return Message.of(
+            "assistant", f"{THINK.open}{parsed.reasoning}{THINK.close}{parsed.text}", calls=parsed.calls
+        )
+
     def _conversation(self, episode: Episode) -> list[Message]:
-        """The episode up to its last reply. Replies are parsed, since the model may have another notation."""
+        """The episode up to its last reply."""
         assert episode.attempt
         messages, later = read_messages(episode.attempt.messages), read_messages(episode.attempt.continuation)
         if messages and messages[-1].role == later[0].role == "assistant":  # the prompt began the reply
             later[0] = later[0].with_text(messages.pop().text + later[0].text)
         for message in later:
             is_raw = message.role == "assistant" and not (message.calls or message.reasoning)
-            messages.append(
-                read_reply(message.text, closes_reasoning(message.text), episode.tools) if is_raw else message
-            )
+            messages.append(self._as_in_a_row(message.text, episode.tools) if is_raw else message)
         while messages[-1].role != "assistant":
             messages.pop()
         if vision := self._source.vision:

@@ -51,7 +51,7 @@ class Scheme:
         for spec in eval_fns:
             scheme = scheme._with_function(Function(spec), "eval.reward_fn", 1.0)
         if not pass_fn:
-            deciding = [part.name for part in scheme.parts if part.function.spec not in SHAPING]
+            deciding = [part.name for part in scheme.without_model.parts if part.function.spec not in SHAPING]
             return replace(scheme, deciding=deciding)
         if named := [part.name for part in scheme.parts if pass_fn in (part.function.spec, part.name)]:
             return replace(scheme, deciding=named[:1])

@@ -69,7 +69,7 @@ class RewardScorer:
             self._drop_unevenly_graded(graded)
         apply_floor(episodes)
         for episode in episodes:
-            episode.passed = self._has_passed(episode)
+            episode.deciding_score = self._deciding_score(episode)
 
     def check_outage(self, ranks: HostGroup) -> None:
         """Raises if a component has failed on many prompts in a row. All ranks call this together."""
@@ -189,11 +189,14 @@ class RewardScorer:
                 for episode in abstained:
                     episode.dropped = Dropped.UNSCORABLE
 
-    def _has_passed(self, episode: Episode) -> bool:
+    def _deciding_score(self, episode: Episode) -> float:
         if episode.score is None:
-            return False
+            return 0
         scores = episode.function_rewards
+        if self._model_part and not (self.scheme.deciding or self.player):  # nothing else could decide
+            return scores.get(self._model_part.name, 0)
         if episode.has_own_score or not self.scheme.deciding:
             shaping = sum(scores.get(part.name, 0) * (part.weight or 0) for part in self.scheme.parts)
-            return episode.score - shaping >= 1 - ROUNDING
-        return next((scores[name] >= 1 for name in self.scheme.deciding if name in scores), False)
+            own = episode.score - shaping
+            return round(own) if abs(own - round(own)) <= ROUNDING else own
+        return next((scores[name] for name in self.scheme.deciding if name in scores), 0)

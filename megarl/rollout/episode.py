@@ -39,7 +39,7 @@ class Episode:
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # by the function's name
     grading_failed: Dropped | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # from the verdicts
-    passed: bool = False
+    deciding_score: float = 0.0  # the episode has passed if this is 1 or more
 
     @property
     def turns(self) -> list[Turn]:

@@ -75,6 +75,11 @@ class Group:
             row_id=episode.example.id,
             answer=episode.example.row.get("answer"),
             scores=episode.function_rewards,
+            metrics={
+                name: float(value)
+                for name, value in (episode.env_metrics | episode.metrics).items()
+                if name not in episode.verdicts
+            },
             extracted=extracted,
             prompt_tokens=len(episode.turns[0].prompt) if episode.turns else 0,
             response_tokens=episode.response_tokens,

@@ -72,14 +72,20 @@ def staleness_metrics(index: SampleIndex, step: int) -> dict[str, float]:
 
 
 def evaluation_metrics(
-    groups: Sequence[Group], group_size: int, pass_at: Sequence[int], ranks: HostGroup
+    groups: Sequence[Group], group_size: int, pass_at: Sequence[int] | None, ranks: HostGroup
 ) -> dict[str, float]:
-    """Metrics overall and by data source. An unscored episode is left out of means, and fails pass@k."""
+    """Metrics overall and by data source. An unscored episode is left out of means, and fails pass@k.
+
+    Without `pass_at`, k is the group's size, and only a reward in whole numbers has a pass@k.
+    """
+    if pass_at is None:
+        is_continuous = any(episode.deciding_score % 1 for group in groups for episode in group.episodes)
+        pass_at = () if ranks.reduce(is_continuous, max) else [group_size]
     extras: list[Observation] = []
     observed: list[Observation] = []
     for group in groups:
         scored = [episode for episode in group.episodes if episode.score is not None]
-        passed = sum(episode.passed for episode in scored)
+        passed = sum(episode.deciding_score >= 1 for episode in scored)
         for prefix in _prefixes(group):
             extras += _named(prefix, [episode.metrics for episode in group.episodes])
             observed += [(f"{prefix}/mean", score) for score in group.scores]

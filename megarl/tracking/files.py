@@ -25,7 +25,8 @@ from megarl.tracking.reading import is_formula
 
 FIELDS = (
     *("step", "group_id", "episode_id", "source", "dropped", "reward", "prompt", "response", "row_id"),
-    *("answer", "extracted", "scores", "prompt_tokens", "response_tokens", "ending", "notes", "messages"),
+    *("answer", "extracted", "scores", "prompt_tokens", "response_tokens", "ending", "notes"),
+    *("metrics", "messages"),
 )
 
 _fields_of = attrgetter(*FIELDS[1:])  # a trajectory has all but `step`

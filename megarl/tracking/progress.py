@@ -3,13 +3,18 @@
 import logging
 import math
 import re
-from collections.abc import Mapping
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from fnmatch import fnmatchcase
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from megarl.errors import escape_unencodable_output, printable
 
+_STEPS_AVERAGED = 50  # for the time left, which so includes evaluations and saves
 _FORMATS = {
     "reward/mean": "reward {:.3f}",
     "teacher/kl": "teacher KL {:.3f}",
@@ -24,11 +29,13 @@ _FORMATS = {
 class Display(logging.Handler):
     """The console display. While open it also prints megarl's log messages, so they do not break the bar."""
 
-    def __init__(self, steps: int, visible: bool) -> None:
+    def __init__(self, steps: int, visible: bool, chosen: Sequence[str] = ()) -> None:
+        """`chosen` are the names or globs of further metrics to print."""
         super().__init__(logging.INFO if visible else logging.WARNING)
         escape_unencodable_output()
         self._console = Console(markup=False, highlight=False, soft_wrap=True, emoji=False)
-        self._visible = visible
+        self._visible, self._steps, self._chosen = visible, steps, chosen
+        self._ends: deque[tuple[int, float]] = deque(maxlen=_STEPS_AVERAGED)  # recent steps, and their times
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         live = visible and self._console.is_terminal
         self._bar = Progress(
@@ -60,21 +67,41 @@ class Display(logging.Handler):
 
     def finished(self, step: int, metrics: Mapping[str, float]) -> None:
         self._bar.update(self._task, completed=step)
-        if self._visible:
-            shown = [text.format(metrics[name]) for name, text in _FORMATS.items() if name in metrics]
-            if {"sft/tokens", "actor/loss"} <= metrics.keys():
-                shown.insert(0, f"loss {metrics['actor/loss']:.3f}")
-            self._console.print("  ".join([f"step {step:>3}", *shown, *_format_evaluation(metrics)]))
+        if not self._visible:
+            return
+        shown = [text.format(metrics[name]) for name, text in _FORMATS.items() if name in metrics]
+        if not metrics.keys().isdisjoint(["sft/tokens", "preference/tokens"]):
+            named = ("actor/loss", "reward_model/loss", "actor/accuracy", "reward_model/accuracy")
+            shown[:0] = [f"{name.partition('/')[2]} {metrics[name]:.3f}" for name in named if name in metrics]
+        chosen = [name for glob in self._chosen for name in sorted(metrics) if fnmatchcase(name, glob)]
+        shown += [f"{name} {metrics[name]:.4g}" for name in dict.fromkeys(chosen)]
+        for name in metrics:
+            if match := re.fullmatch(r"(eval(?:/[\w-]+)?)/scored", name):
+                shown += _format_evaluation(metrics, match[1])
+        position = f"step {step:>3}/{self._steps}" if self._steps else f"step {step:>3}"
+        self._console.print("  ".join([position, *shown, *self._time_left(step, metrics)]))
+
+    def _time_left(self, step: int, metrics: Mapping[str, float]) -> list[str]:
+        self._ends.append((step, time.monotonic()))
+        (first, began), (_, now) = self._ends[0], self._ends[-1]
+        each = (now - began) / (step - first) if step > first else metrics.get("time/step")
+        return (
+            [f"{timedelta(seconds=round(each * (self._steps - step)))} left"]
+            if each and step < self._steps
+            else []
+        )
 
 
-def _format_evaluation(metrics: Mapping[str, float]) -> list[str]:
-    """Formats the evaluation. The mean is always shown with the share of episodes that were scored."""
-    if "eval/scored" not in metrics:
-        return []
-    mean = f"{metrics['eval/mean']:.3f}" if "eval/mean" in metrics else "none"
-    mean = f"loss {metrics['eval/loss']:.3f}" if "eval/loss" in metrics else mean
-    error = f" ± {metrics['eval/stderr']:.3f}" if "eval/stderr" in metrics else ""
-    scored = math.floor(100 * metrics["eval/scored"] + 1e-9)
-    ks = sorted(int(match[1]) for name in metrics if (match := re.fullmatch(r"eval/pass@(\d+)", name)))
-    passes = [f"pass@{k} {metrics[f'eval/pass@{k}']:.3f}" for k in ks]
-    return [f"eval {mean}{error} ({scored}% scored)", *passes]
+def _format_evaluation(metrics: Mapping[str, float], prefix: str) -> list[str]:
+    """Formats one evaluation. The mean is always shown with the share of episodes that were scored."""
+    own = {
+        name.removeprefix(f"{prefix}/"): value for name, value in metrics.items() if name.startswith(prefix)
+    }
+    mean = f"{own['mean']:.3f}" if "mean" in own else "none"
+    if "mean" not in own and "loss" in own:
+        mean = " ".join(f"{name} {own[name]:.3f}" for name in ("loss", "accuracy") if name in own)
+    error = f" ± {own['stderr']:.3f}" if "stderr" in own else ""
+    scored = math.floor(100 * own.get("scored", 0) + 1e-9)
+    ks = sorted(int(match[1]) for name in own if (match := re.fullmatch(r"pass@(\d+)", name)))
+    passes = [f"pass@{k} {own[f'pass@{k}']:.3f}" for k in ks]
+    return [f"{prefix} {mean}{error} ({scored}% scored)", *passes]

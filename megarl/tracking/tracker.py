@@ -1,4 +1,4 @@
-"""Writes each step's metrics to `metrics.jsonl`, TensorBoard and Weights & Biases."""
+"""Writes each step's metrics to `metrics.jsonl`, TensorBoard and the other trackers."""
 
 import json
 import logging
@@ -11,6 +11,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from megarl.checkpoints.ownership import OwnedFolder
 from megarl.config.run import LogConfig
+from megarl.plugins import accepted_keywords
+from megarl.tracking.trackers import MlflowTracker, find_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,16 @@ class Tracker:
         if config.wandb_project:
             with self.warn_on_failure("wandb"):
                 self._start_wandb(config.wandb_project, settings, steps_done)
+        self._others: dict[str, Any] = {}  # functions, or objects with `log` and perhaps `close`
+        if config.mlflow_experiment:
+            with self.warn_on_failure("mlflow"):
+                self._others["mlflow"] = MlflowTracker(config.mlflow_experiment, folder, settings, steps_done)
+        for name, plugin in find_trackers(config).items():
+            offered = {"settings": settings, "folder": folder.path}
+            with self.warn_on_failure(name):
+                self._others[name] = (
+                    plugin(**accepted_keywords(plugin, offered)) if isinstance(plugin, type) else plugin
+                )
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         row = {name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}
@@ -46,6 +58,9 @@ class Tracker:
         if self.wandb:
             with self.warn_on_failure("wandb"):
                 self.send_to_wandb(metrics, step, commit=True)
+        for name, other in self._others.items():
+            with self.warn_on_failure(name):
+                getattr(other, "log", other)(step, dict(metrics))
 
     def send_to_wandb(self, values: Mapping[str, Any], step: int, commit: bool) -> None:
         self.folder.claim(_WANDB_RUN_FILE).write_text(f"{self.wandb.id} {step}")
@@ -57,6 +72,9 @@ class Tracker:
         if self.wandb:
             with self.warn_on_failure("wandb"):
                 self.wandb.finish()
+        for name, other in self._others.items():
+            with self.warn_on_failure(name):
+                getattr(other, "close", lambda: None)()
 
     @contextmanager
     def warn_on_failure(self, name: str) -> Iterator[None]:

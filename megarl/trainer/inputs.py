@@ -6,7 +6,7 @@ No other module of the core imports those packages. The core sees them as `Tasks
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -26,11 +26,12 @@ from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.stopping import StopStrings
 from megarl.envs.hosted import Environments
 from megarl.errors import UserError
+from megarl.exports.inputs import COPIES, loadable
 from megarl.generation.gap_sample import GapPrompt
-from megarl.generation.group_runner import DataSplit, DataSplits
+from megarl.generation.group_runner import DataSplit, DataSplits, evaluation_split
 from megarl.images import PromptImages, token_array
 from megarl.lora.peft import open_adapter
-from megarl.models.classifier import ScoredText, open_reward_model, turn_into_classifier
+from megarl.models.classifier import RAW_TEMPLATE, ScoredText, open_reward_model, turn_into_classifier
 from megarl.models.pretrained import Pretrained
 from megarl.rewards.grader import Grader
 from megarl.rewards.model import ModelReward
@@ -45,15 +46,18 @@ from megarl.supervised.turns import Conversations
 from megarl.teachers.remote import RemoteTeacher, TeacherServer
 from megarl.teachers.source import all_stops, open_teacher
 from megarl.trainer.row_checks import check_fields, check_markers, check_prompts
-from megarl.trainer.rows import RunRows, data_entries
+from megarl.trainer.rows import RunRows, data_entries, suite_cache, suites_of
 from megarl.vision.families import add_vision, open_vision
 from megarl.vision.loading import ImageStore, sample_picture
 
 _TOKENS_ON_PICTURE = 16
 
 
-def open_source(config: Config) -> Pretrained:
-    source = Pretrained(config.model.path)
+def open_source(config: Config, scratch: Path | None = None) -> Pretrained:
+    """Opens the run's models. A dry run reads no weights, and writes to `scratch`, not to `run.dir`."""
+    copies = scratch or Path(config.run.dir, COPIES).expanduser()
+    folder_of = partial(loadable, copies=copies, needs_weights=scratch is None)
+    source = Pretrained(folder_of(config.model.path, "model.path"))
     if config.preference.trains == "reward_model" and not source.architecture.scores:
         turn_into_classifier(
             source, Chat(source.tokenizer, config.data.chat_template, config.data.chat_template_kwargs)
@@ -62,14 +66,23 @@ def open_source(config: Config) -> Pretrained:
         raise UserError(
             f"model.path is a reward model ({source.raw_config['architectures'][0]}); name it in reward.model"
         )
+    if source.architecture.scores and config.data.chat_template == "none":
+        source.tokenizer.chat_template = RAW_TEMPLATE
     if config.reward.model and config.generates:
-        source.reward_model = open_reward_model(config.reward.model)
+        source.reward_model = open_reward_model(folder_of(config.reward.model, "reward.model"))
         with suppress(Unreadable):
             source.reward_model.vision = open_vision(source.reward_model, {})
-    source.adapter = open_adapter(config.lora, source.architecture, config.run.seed)
-    source.teacher = open_teacher(config.teacher.path, source) if config.teacher.path else None
+    lora = replace(config.lora, path=config.lora.path and folder_of(config.lora.path, "lora.path"))
+    source.adapter = open_adapter(lora, source.architecture, config.run.seed)
+    if config.teacher.path:
+        source.teacher = open_teacher(folder_of(config.teacher.path, "teacher.path"), source)
     add_vision(source, config)
     return source
+
+
+def chat_of(config: Config, source: Pretrained) -> Chat:
+    template = config.data.chat_template or (source.adapter.chat_template if source.adapter else None)
+    return Chat(source.tokenizer, template, config.data.chat_template_kwargs, source.vision)
 
 
 @dataclass(frozen=True)
@@ -85,6 +98,7 @@ class Inputs:
     grader: Grader | None = None
     teacher: TeacherServer | None = None
     agents: Agents | None = None  # if set, these play the episodes instead of `tasks`
+    suites: Mapping[str, "Inputs"] = field(default_factory=dict)
 
     def check_rows(self, cache: Path) -> None:
         """Checks the rows of the data files and copies them to `cache`. Only one rank calls this."""
@@ -122,6 +136,9 @@ class Inputs:
                 check_for_rewards(dataset, self.grader, self.schemes[split].without_model, self.config)
         if data.image_key and data_entries(self.config) and not images:
             raise UserError(f"data.image_key={data.image_key} names no column that holds an image")
+        for name, suite in self.suites.items():
+            with _blaming_suite(name):
+                suite.check_rows(suite_cache(cache, name))
 
     def picture_prompt(self) -> GapPrompt:
         """A prompt with a picture, on which a run that takes images checks its engine."""
@@ -170,34 +187,39 @@ class Inputs:
             teacher = RemoteTeacher(
                 self.teacher, stops, all_stops(stops, teacher_stops), self.source.vision, config.teacher.top_k
             )
-        player = config.agent.key or ("env.cls" if config.env.cls else None)
-        steps = config.train.steps
         reward_model = self.source.reward_model
         model = ModelReward(reward_model, config, ranks.device) if ranks and reward_model else None
-        schemes = {split: scheme if model else scheme.without_model for split, scheme in self.schemes.items()}
-        scorer = partial(
-            RewardScorer, self.grader, steps=steps, player=player, job_slot=job_slot, model=model
-        )
+        scorer = partial(RewardScorer, steps=config.train.steps, job_slot=job_slot, model=model)
         training = DataSplit(
             rows.training_order(ranks),
             config.rollout.prompts_per_step,
             settings,
             partial(self._runner, "train"),
-            scorer(schemes["train"], teacher=teacher),
+            self._scorer("train", partial(scorer, teacher=teacher)),
             self.picture_prompt,
         )
-        if not rows.eval:
-            return {"train": training}
+        splits = {"train": training, **({"eval": self._evaluation(rows, scorer)} if rows.eval else {})}
+        for name, suite in self.suites.items():
+            splits[evaluation_split(name)] = suite._evaluation(rows.suites[name], scorer)
+        return splits
+
+    def _evaluation(self, rows: RunRows, scorer: "partial[RewardScorer]") -> DataSplit:
+        config, settings = self.config.eval, self._training_settings()
         settings = replace(
             settings,
-            group_size=config.eval.group_size,
-            sampling=Sampling(config.eval.temperature, config.eval.top_p, config.eval.top_k),
-            max_new_tokens=config.eval.max_new_tokens or settings.max_new_tokens,
+            group_size=config.group_size,
+            sampling=Sampling(config.temperature, config.top_p, config.top_k),
+            max_new_tokens=config.max_new_tokens or settings.max_new_tokens,
         )
-        prompts, count = rows.evaluation_order()
-        make_runner = partial(self._runner, "eval")
-        evaluation = DataSplit(prompts, count, settings, make_runner, scorer(schemes["eval"]))
-        return {"train": training, "eval": evaluation}
+        is_asked = config.pass_at or config.pass_fn or "pass@" in (self.config.checkpoint.best or "")
+        (prompts, count), make_runner = rows.evaluation_order(), partial(self._runner, "eval")
+        pass_at = config.ks if is_asked else None
+        return DataSplit(prompts, count, settings, make_runner, self._scorer("eval", scorer), pass_at=pass_at)
+
+    def _scorer(self, split: str, make: "partial[RewardScorer]") -> RewardScorer:
+        scheme, config = self.schemes[split], self.config
+        player = config.agent.key or ("env.cls" if config.env.cls else None)
+        return make(self.grader, scheme if make.keywords["model"] else scheme.without_model, player=player)
 
     def describe(self, rows: RunRows) -> Iterator[str]:
         """Lines for the start-up log, about what was chosen where the configuration left it open."""
@@ -210,6 +232,8 @@ class Inputs:
         if rows.eval and self.config.generates:
             deciding = next(iter(self.schemes["eval"].deciding), "its return")
             yield f"An evaluation episode passes when {deciding} scores 1 or more."
+        for name, suite in rows.suites.items():
+            yield from (line.replace("data.eval", f"eval.suites.{name}", 1) for line in suite.describe())
 
     def _training_settings(self) -> EpisodeSettings:
         config, rollout = self.config, self.config.rollout
@@ -250,8 +274,7 @@ class Inputs:
 def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
     """Loads the user's plug-ins and starts their processes."""
     data, trains = config.data, config.train.steps > 0
-    template = data.chat_template or (source.adapter.chat_template if source.adapter else None)
-    chat = Chat(source.tokenizer, template, data.chat_template_kwargs, source.vision)
+    chat = chat_of(config, source)
     images = ImageStore(source.vision, source.why_blind)
     if config.rollout.replay:
         yield Inputs(config, source, chat, {}, SingleReply(), images)
@@ -276,7 +299,7 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
         stack.callback(images.close)
         grader = stack.enter_context(closing(Grader(config.reward, keys))) if keys else None
         if config.env.cls:
-            has_reward = bool(schemes["train" if trains else "eval"].parts)
+            has_reward = bool(schemes.get("train" if trains else "eval", Scheme()).parts)
             environments = Environments(config.env, has_reward, bool(data.train) or not trains, images)
             tasks = stack.enter_context(closing(environments))
         if config.teacher.url and trains:
@@ -284,4 +307,16 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
         if config.agent.key:
             assert config.rollout.max_context
             agents = stack.enter_context(closing(Agents(config.agent, config.rollout.max_context, images)))
-        yield Inputs(config, source, chat, schemes, tasks, images, grader, teacher, agents)
+        suites = {}
+        for name, suite in suites_of(config).items():
+            with _blaming_suite(name):
+                suites[name] = stack.enter_context(open_inputs(suite, source))
+        yield Inputs(config, source, chat, schemes, tasks, images, grader, teacher, agents, suites)
+
+
+@contextmanager
+def _blaming_suite(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"eval.suites.{name}: {error}") from error

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
@@ -19,6 +20,7 @@ from megarl.columns import (
     WEIGHT_VERSIONS,
 )
 from megarl.config import Config
+from megarl.config.loading import suite_config
 from megarl.config.rollout import USUAL_TOP_LOGPROBS
 from megarl.data.sources import is_hub_name
 from megarl.distributed import deepep
@@ -45,6 +47,7 @@ _FIRST_FILES = {
     "reward.model": "config.json",
     "lora.path": PEFT_CONFIG,
 }
+_STEP = re.compile(r"/step_\d+/?$")  # a checkpoint, of which the run may have a copy if it is gone
 _USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1, "fp8": 0.2}
 
 
@@ -57,10 +60,13 @@ def pin_revisions(config: Config) -> tuple[Config, dict[str, str]]:
 
     def find_addresses() -> dict[str, str]:
         """Only rank 0 decides which names are hub names, as a node may lack a folder that others have."""
-        on_hub = {key: path for key, path in paths.items() if is_on_hub(path)}
+        on_hub = {key: path for key, path in paths.items() if is_on_hub(path) and not _STEP.search(path)}
         if "/" not in on_hub.get("lora.path", "/"):  # on the hub, every adapter has an owner
             del on_hub["lora.path"]
-        pinned = RunFolder(Path(os.path.expanduser(config.run.dir))).revisions_to_resume()
+        parent = Path(config.run.init_from or config.run.dir).expanduser()
+        pinned: dict[str, str] = {}
+        for folder in (parent.parent.parent if _STEP.search(str(parent)) else parent, config.run.dir):
+            pinned |= RunFolder(Path(folder).expanduser()).revisions_to_resume()
         return {
             path: pinned.get(path) or HubRepository(path, _FIRST_FILES[key], key).address
             for key, path in on_hub.items()
@@ -319,6 +325,18 @@ def _check_replay(config: Config, model: Architecture) -> None:
 
 
 def _make_paths_absolute(config: Config) -> None:
+    for name, written in config.eval.suites.items():
+        _make_paths_absolute(suite := suite_config(config, name))
+        converted = {
+            "data": suite.data.eval,
+            "reward_fn": suite.eval.reward_fn,
+            "pass_fn": suite.eval.pass_fn,
+        }
+        written |= {key: value for key, value in converted.items() if key in written}
+        for section, key in (("agent", "fn"), ("env", "cls")):
+            if (written.get(section) or {}).get(key):
+                written[section][key] = getattr(getattr(suite, section), key)
+
     def absolute(path: str) -> str:
         return os.path.abspath(os.path.expanduser(path))
 
@@ -339,11 +357,12 @@ def _make_paths_absolute(config: Config) -> None:
                 setattr(getattr(config, section), name, value)
 
     config.run.dir = absolute(config.run.dir)
-    convert(absolute, "rollout.replay", "rollout.store")
+    convert(absolute, "rollout.replay", "rollout.store", "run.init_from")
     convert(folder_or_hub_name, "model.path", "lora.path", "teacher.path", "reward.model")
     convert(data_entry, "data.train", "data.eval")
     convert(plugin, "reward.fn", "reward.group_fn", "eval.reward_fn", "eval.pass_fn", "agent.fn", "env.cls")
     convert(plugin, "data.sampler", "algorithm.estimator", "algorithm.loss", "log.trajectories")
+    convert(plugin, "log.trackers")
     if os.path.isfile(absolute(config.data.chat_template or ".")):
         convert(absolute, "data.chat_template")
     if config.env.cls == "tools" and (tools := config.env.args.get("tools")):

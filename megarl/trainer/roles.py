@@ -57,8 +57,7 @@ def serve_trainers(context: RankContext) -> None:
         while server and (command := server.next_command()):
             context.watchdog.note_progress()
             if generated := server.execute(command):
-                split = "train" if command.files else "eval"
-                reporter.trajectories.log(command.step, split, generated.trajectories)
+                reporter.trajectories.log(command.step, command.split, generated.trajectories)
     except BaseException as error:
         shutdown.after_failure(error)
         raise
@@ -68,7 +67,7 @@ def serve_trainers(context: RankContext) -> None:
 def _prepare_folder(context: RankContext, checkpoints: Checkpoints, revisions: Mapping[str, str]) -> bool:
     """Prepares the run folder on rank 0. Returns whether the checkpoint's evaluation is still pending."""
     config, folder, job, step = context.config, context.folder, context.job, checkpoints.step
-    folder.begin(config, step, revisions)
+    folder.begin(config, 0 if checkpoints.is_branching else step, revisions)
     if context.largest_image:
         folder.claim(KEPT_IMAGES)  # as a whole, since every rank writes to it
     for change in checkpoints.changes:

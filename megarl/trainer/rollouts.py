@@ -12,6 +12,7 @@ from megarl.algorithms.algorithm import Algorithm
 from megarl.checkpoints.parts import Stateful
 from megarl.errors import UserError
 from megarl.generation.engine_choice import describe_merged, make_engine
+from megarl.generation.group_runner import evaluation_split
 from megarl.generation.hosts import ColocatedHost
 from megarl.generation.remote import GenerationClient
 from megarl.generation.service import SAMPLER, SCHEDULER, Generation
@@ -118,13 +119,13 @@ class GeneratedRollouts:
                 if (measured := actor.measured_gap(rollout)) is not None:
                     reporter.report_gap(measured, limit)
 
-    def evaluate(self, step: int) -> Mapping[str, float]:
+    def evaluate(self, step: int, suite: str | None = None) -> Mapping[str, float]:
         """Evaluates the actor. The engine keeps the weights afterwards, so the next rollout needs no sync."""
-        if not self._trainer.context.rows.eval:
+        if not (suite or self._trainer.context.rows.eval):
             return {}
         self._trainer.reporter.display.doing("evaluating")
-        generated = self._generation.evaluate(step, self._actor.revision)
-        self._trainer.reporter.trajectories.log(step, "eval", generated.trajectories)
+        generated = self._generation.evaluate(step, self._actor.revision, evaluation_split(suite))
+        self._trainer.reporter.trajectories.log(step, evaluation_split(suite), generated.trajectories)
         return generated.metrics
 
     def state_dict(self) -> dict[str, Any]:
@@ -177,7 +178,7 @@ class ReplayedRollouts:
                     )
         return saved
 
-    def evaluate(self, step: int) -> Mapping[str, float]:
+    def evaluate(self, step: int, suite: str | None = None) -> Mapping[str, float]:
         return {}
 
     def state_dict(self) -> dict[str, int]:

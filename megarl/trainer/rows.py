@@ -1,13 +1,14 @@
 """The rows of `data.train` and `data.eval`, and the order in which a run takes them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from megarl.chat.template import Chat
 from megarl.config import Config
+from megarl.config.loading import suite_config
 from megarl.data.dataset import Dataset
 from megarl.data.order import BalancedSubset, PromptOrder, derive_seed
 from megarl.data.pairs import SIDES
@@ -28,6 +29,14 @@ def data_entries(config: Config) -> dict[str, list[str]]:
     return {} if config.rollout.replay else {split: entries for split, entries in splits.items() if entries}
 
 
+def suites_of(config: Config) -> dict[str, Config]:
+    return {name: suite_config(config, name) for name in config.eval.suites}
+
+
+def suite_cache(cache: Path, name: str) -> Path:
+    return cache / f"suite-{name}"
+
+
 @dataclass(frozen=True)
 class RunRows:
     """The checked rows of both splits. A split without files is None."""
@@ -35,12 +44,22 @@ class RunRows:
     config: Config
     train: Dataset | None
     eval: Dataset | None
+    suites: Mapping[str, "RunRows"] = field(default_factory=dict)  # each has only `eval`
 
     @classmethod
     def open(cls, config: Config, cache: Path) -> "RunRows":
         """Opens the rows that `Inputs.check_rows` has copied to `cache`."""
         datasets = {split: Dataset(cache / split) for split in data_entries(config)}
-        return cls(config, datasets.get("train"), datasets.get("eval"))
+        suites = {
+            name: cls.open(suite, suite_cache(cache, name)) for name, suite in suites_of(config).items()
+        }
+        return cls(config, datasets.get("train"), datasets.get("eval"), suites)
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [
+            data for data in (self.train, self.eval, *(suite.eval for suite in self.suites.values())) if data
+        ]
 
     def training_order(self, ranks: HostGroup | None = None) -> PromptOrder:
         """The order of the training rows. `data.sampler` applies only with `ranks` to share scores over."""
@@ -61,15 +80,19 @@ class RunRows:
 
     @property
     def has_images(self) -> bool:
-        return any(dataset.images for dataset in (self.train, self.eval) if dataset)
+        return any(dataset.images for dataset in self.datasets)
 
     def largest_image(self, vision: Vision | None) -> int:
         """The most tokens that one image of the run can have, or 0 if the run can have no image."""
         config = self.config
         if vision and (config.is_interactive or config.rollout.replay):
             return min(vision.most_tokens, config.rollout.max_context or vision.most_tokens)
-        largest = max((dataset.largest_image for dataset in (self.train, self.eval) if dataset), default=0)
-        return max(largest, int(not config.train.freeze_vision))
+        largest = max((dataset.largest_image for dataset in self.datasets), default=0)
+        return max(
+            largest,
+            *(suite.largest_image(vision) for suite in self.suites.values()),
+            int(not config.train.freeze_vision),
+        )
 
     def longest_prompt(self, chat: Chat) -> int:
         """The token count of the longest prompt that fits, among the largest training rows. Defaults to 1."""

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -19,11 +20,12 @@ from megarl.kernels.selfcheck import check_kernels
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.store import open_store
 from megarl.tracking.progress import Display
+from megarl.tracking.trackers import find_trackers
 from megarl.tracking.trajectories import find_loggers
 from megarl.trainer.inputs import open_inputs
 from megarl.trainer.launch import fail, first_to_fail
 from megarl.trainer.out_of_memory import BudgetRecord
-from megarl.trainer.rows import RunRows, data_entries
+from megarl.trainer.rows import RunRows, data_entries, suite_cache
 from megarl.trainer.stopping import StopRequests
 from megarl.trainer.watchdog import Watchdog
 
@@ -47,24 +49,26 @@ class RankContext:
         self.mesh = job.trainers(Layout.of(config.parallel, trainers))  # None unless this rank trains
         generating = range(trainers if config.rollout.ranks else 0, world)
         self.replicas = job.replicas(generating, config.rollout.tp) if config.generates else None
-        self.display = resources.enter_context(Display(config.train.steps, visible=job.rank == 0))
+        self.display = resources.enter_context(Display(config.train.steps, job.rank == 0, config.log.console))
         abort = partial(_abort, self.exit_cleanups)
         self.watchdog = resources.enter_context(Watchdog(job, config.run, abort))
         check_kernels(job.device, getattr(torch, config.model.dtype))
         stops: list[int] = []  # a remote teacher's stop tokens
         if job.rank == 0:
             resources.enter_context(folder.locked())
-            for split in data_entries(config):
+            suites = [f"{suite_cache(Path(), name)}/eval" for name in config.eval.suites]
+            for split in (*data_entries(config), *suites):
                 for name in CACHE_FILES:
                     folder.claim(f"{cache.name}/{split}/{name}", is_lasting=True)
             self.inputs.check_rows(cache)
             stops = self.inputs.check_teacher()
             find_loggers(config.log)
+            find_trackers(config.log)
         self._teacher_stops = job.broadcast(stops) if self.inputs.teacher else stops
         check_shared(folder.path, "run.dir", job)
         self.rows = RunRows.open(config, cache)
         self.largest_image = self.rows.largest_image(source.vision)  # in tokens; 0 in a run on text alone
-        datasets = [data for data in (self.rows.train, self.rows.eval) if data]
+        datasets = self.rows.datasets
         uses_tools = config.is_interactive or any(data.has_tools for data in datasets)
         roles = {role for data in datasets for role in data.roles}
         roles |= {"system", "developer"} if config.is_interactive else set()

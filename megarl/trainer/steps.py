@@ -4,7 +4,7 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from megarl.checkpoints.identity import measurement
+from megarl.checkpoints.identity import measurement, suite_identity
 from megarl.checkpoints.models import BestModel
 from megarl.checkpoints.parts import Parts, Stateful
 from megarl.checkpoints.resuming import Checkpoints, Snapshot
@@ -43,8 +43,8 @@ class Rollouts(Stateful, Protocol):
     def collect(self, step: int) -> AbstractContextManager[Rollout]:
         """Yields the step's samples, and frees them when the block ends. The block is timed as training."""
 
-    def evaluate(self, step: int) -> Mapping[str, float]:
-        """Evaluates the weights after `step` on `data.eval`. `run.steps` calls this when it is due."""
+    def evaluate(self, step: int, suite: str | None = None) -> Mapping[str, float]:
+        """Evaluates the weights after `step` on `data.eval` or a suite. `run.steps` calls this when due."""
 
 
 @dataclass
@@ -67,9 +67,21 @@ class Steps:
         self._reporter, self._checkpoints, self._stop = reporter, checkpoints, stop
         self._best = None
         if self._config.checkpoint.best and self._config.train.steps:
-            eval_digest = context.rows.eval.digest if context.rows.eval else None
-            measured_by = measurement(self._config, checkpoints.identity, eval_digest)
+            rows = context.rows.suites.get(
+                self._config.suite_of(self._config.checkpoint.best) or "", context.rows
+            )
+            identity = (
+                checkpoints.identity
+                if rows is context.rows
+                else suite_identity(rows.config, checkpoints.identity)
+            )
+            measured_by = measurement(rows.config, identity, rows.eval.digest if rows.eval else None)
             self._best = BestModel(self._config, self._mesh, context.folder, measured_by)
+        # The steps between the evaluations of each suite. None stands for `data.eval`.
+        self._intervals: dict[str | None, int] = (
+            {None: self._config.eval.every} if self._config.data.eval else {}
+        )
+        self._intervals |= {name: rows.config.eval.every for name, rows in context.rows.suites.items()}
         self._rollouts: Rollouts | None = None  # until the loop asks for steps
         self._parts = Parts({})
         # The state after the last finished step. By the time an update fails, more prompts have been taken.
@@ -112,7 +124,7 @@ class Steps:
             self._reporter.write(self.done + 1)
             if self._evaluated < self.done:
                 self._save_before_evaluation()
-                self._evaluate()
+                self._evaluate(list(self._intervals))
                 self._report()
         if self.is_unsaved:
             self._save()
@@ -170,7 +182,7 @@ class Steps:
             self._try_worst_micro_batch(self._actors[0])
         if self.done == 0 or self._checkpoints.unreported:
             self._reporter.log(self._checkpoints.unreported or {})
-            self._evaluate()
+            self._evaluate(self._due(self.done == self._config.train.steps) or list(self._intervals))
             self._report()
 
     def _try_worst_micro_batch(self, actor: Trainee) -> None:
@@ -235,12 +247,11 @@ class Steps:
         self.done += 1
         reporter.log({**seconds, **reporter.clock.take(), **peak_memory(self._mesh), **self._record_budget()})
         saves = is_last or _is_due(self.done, config.checkpoint.every)
-        evaluates = may_evaluate and (is_last or _is_due(self.done, config.eval.every))
-        self._take_snapshot(reporter.pending if evaluates and config.data.eval else None)
-        if evaluates:
-            if saves:
-                self._save_before_evaluation()
-            self._evaluate()
+        due = self._due(is_last) if may_evaluate else []
+        self._take_snapshot(reporter.pending if due else None)
+        if due and saves:
+            self._save_before_evaluation()
+        self._evaluate(due)
         self._report()
         self._longest_step = max(self._longest_step, time.monotonic() - began)
         if saves and self.is_unsaved:
@@ -249,7 +260,7 @@ class Steps:
 
     def _save_before_evaluation(self) -> None:
         """Saves first, because an evaluation may take hours and a kill during it must not lose steps."""
-        if self._config.data.eval and self.is_unsaved:
+        if self._config.evaluates and self.is_unsaved:
             self._save()
             self._checkpoints.wait()
 
@@ -259,12 +270,25 @@ class Steps:
             self._best.consider(self.done, self._reporter.pending, self._actors[0])
         self._reporter.write(self.done)
 
-    def _evaluate(self) -> None:
-        self._evaluated = self.done
-        if self._config.data.eval and self._rollouts is not None:
-            began = time.perf_counter()
-            self._reporter.log(self._rollouts.evaluate(self.done))
-            self._reporter.log({"time/eval": time.perf_counter() - began})
+    def _due(self, is_last: bool) -> list[str | None]:
+        is_an_end = is_last or self.done == 0
+        return [name for name, every in self._intervals.items() if is_an_end or _is_due(self.done, every)]
+
+    def _evaluate(self, suites: Sequence[str | None]) -> None:
+        if len(suites) == len(self._intervals):
+            self._evaluated = self.done
+        if not suites or self._rollouts is None:
+            return
+        began = time.perf_counter()
+        for suite in suites:
+            if suite is None:
+                self._reporter.log(self._rollouts.evaluate(self.done))
+                continue
+            metrics = self._rollouts.evaluate(self.done, suite)
+            self._reporter.log(
+                {f"eval/{suite}/{name.removeprefix('eval/')}": value for name, value in metrics.items()}
+            )
+        self._reporter.log({"time/eval": time.perf_counter() - began})
 
     def _save(self) -> None:
         self._reporter.display.doing("saving")

@@ -80,13 +80,14 @@ class SupervisedRows:
             with training_on(rollout, step, self._trainer):
                 yield rollout
 
-    def evaluate(self, step: int) -> Mapping[str, float]:
+    def evaluate(self, step: int, suite: str | None = None) -> Mapping[str, float]:
         """Measures all evaluation rows, a step's worth at a time."""
         self._trainer.reporter.display.doing("evaluating")
-        size, (order, count) = self._context.config.rows_per_step, self._context.rows.evaluation_order()
+        evaluated = self._context.rows.suites[suite] if suite else self._context.rows
+        size, (order, count) = self._context.config.rows_per_step, evaluated.evaluation_order()
         totals, weights, scored = dict[str, float](), 0, 0
         for first in range(0, count, size):
-            with self._context.store.files(f"eval-{step}-{first}") as files:
+            with self._context.store.files(f"eval-{suite}-{step}-{first}") as files:
                 if rows := self._write(order, range(first, min(first + size, count)), files):
                     weight, means = self._measure(
                         self._model.packer.pack(self._rollout(rows, files), None, None)

@@ -22,7 +22,6 @@ from megarl.objective import (
     Metric,
     Minimum,
     Objective,
-    TokenLosses,
     Tokens,
     Unit,
     Values,
@@ -222,7 +221,7 @@ class BatchLoss:
         entropy = {"entropy": tokens.entropy} if isinstance(tokens, Tokens) else {}
         self.sums.add({**of_tokens.metrics, **entropy, "loss": total}, 1 / copies)
         if self._looks_too_far is not None and total.requires_grad:
-            self._looks_too_far |= self._reaches_other_units(tokens, outputs, of_tokens, of_groups)
+            self._looks_too_far |= self._reaches_other_units(tokens, outputs)
         return total
 
     def _term_input(self, slots: Slots, columns: _Columns, outputs: Sequence[Tensor]) -> Tokens | Values:
@@ -232,13 +231,19 @@ class BatchLoss:
             sizes = np.unique(self._group_of_episode[episodes], return_counts=True)[1].tolist()
             numbered = torch.tensor(numbers).to(self._weights.device, non_blocking=True)
             whole = WholeEpisodes(numbered, len(episodes), sizes if self.unit is Unit.GROUP else None)
+        if self.on_logprobs and len(outputs) > 1:
+            self.on_logprobs(slots, outputs[0].detach())
+        return self._as_input(
+            outputs, columns, self.batch.turn[slots] if self.unit >= Unit.TURN else None, whole
+        )
+
+    def _as_input(
+        self, outputs: Sequence[Tensor], columns: _Columns, turn: Tensor | None, whole: WholeEpisodes | None
+    ) -> Tokens | Values:
         if len(outputs) == 1:
             return Values(outputs[0], columns, whole=whole)
         logprobs, entropy, *listed = outputs
-        if self.on_logprobs:
-            self.on_logprobs(slots, logprobs.detach())
         parts = listed[0].split(list(self._id_widths.values()), 1) if listed else ()
-        turn = self.batch.turn[slots] if self.unit >= Unit.TURN else None
         return Tokens(
             logprobs,
             entropy,
@@ -248,14 +253,17 @@ class BatchLoss:
             whole=whole,
         )
 
-    def _reaches_other_units(
-        self,
-        tokens: Tokens | Values,
-        outputs: Sequence[Tensor],
-        of_tokens: TokenLosses,
-        of_groups: TokenLosses | None,
-    ) -> Tensor:
-        """Whether the losses of every second unit have a gradient in the units between them."""
+    def _reaches_other_units(self, tokens: Tokens | Values, outputs: Sequence[Tensor]) -> Tensor:
+        """Whether the losses of every second unit have a gradient in the units between them.
+
+        The terms get the tokens twice over, since a micro-batch may hold only one unit.
+        """
+        outputs = [torch.cat([each, each]).detach().requires_grad_() for each in outputs]
+        tokens, objective = self._twice(tokens, outputs), self._objective
+        of_tokens, of_groups = (
+            objective.losses(tokens),
+            objective.group_terms and objective.group_losses(tokens),
+        )
         units = torch.arange(len(outputs[0]), device=outputs[0].device)
         if tokens.whole:
             units = tokens.episode // (tokens.whole.group_sizes or [1])[0]
@@ -263,9 +271,24 @@ class BatchLoss:
             units = tokens.turn
         is_between = units % 2 == 1
         probe = of_tokens.loss.where(~is_between, 0).sum() + (of_groups.loss[::2].sum() if of_groups else 0)
-        gradients = torch.autograd.grad(probe, outputs, retain_graph=True, allow_unused=True)
+        gradients = torch.autograd.grad(probe, outputs, allow_unused=True)
         reached = torch.column_stack([units * 0, *(each for each in gradients if each is not None)])
         return ((reached.abs() > 0).any(1) & is_between).any()
+
+    def _twice(self, tokens: Tokens | Values, outputs: Sequence[Tensor]) -> Tokens | Values:
+        """`tokens` and a copy of them as further units, with these doubled `outputs`."""
+
+        def numbered_on(numbers: Tensor) -> Tensor:
+            return torch.cat([numbers, numbers - numbers[:1] + numbers[-1:] + 1])
+
+        names = {name: name for name in tokens.columns}
+        columns, whole = _Columns(names, lambda name: torch.cat([tokens.columns[name]] * 2)), tokens.whole
+        if whole:
+            whole = WholeEpisodes(
+                numbered_on(whole.numbers), 2 * whole.count, whole.group_sizes and [*whole.group_sizes] * 2
+            )
+        turn = numbered_on(tokens.turn) if isinstance(tokens, Tokens) and tokens.turn is not None else None
+        return self._as_input(outputs, columns, turn, whole)
 
     def _width_of_ids(self, name: str) -> int:
         if name not in self._names:

@@ -266,3 +266,34 @@ def test_a_summary_of_reasoning_an_assistants_name_and_text_parts_reach_the_temp
         served.openai().responses.create(model="m", input=[user("q"), thought, said, user("r")])
         served.say(said | {"name": "Ann"}, user([{"type": "text", "text": text} for text in "qr"]))
     assert served.prompts() == ["||q;|WHY|a;||r;", "Ann||a;||q\nr;"]
+
+
+def test_a_stream_that_waits_outlasts_the_clients_read_time_out(monkeypatch):
+    monkeypatch.setattr("megarl.agents.server.PING_SECONDS", 0.1)
+    with serving("fine", delay=2.5) as served:
+        options, asked = dict(timeout=1.5, max_retries=0), [user("q")]
+        chunks = served.openai(**options).chat.completions.create(model="m", messages=asked, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "fine"
+        served.engine.delay = 0.3
+        with served.openai(**options).responses.stream(model="m", input="q") as stream:
+            assert stream.get_final_response().output_text == "fine"
+        with served.anthropic(**options).messages.stream(model="m", messages=asked, max_tokens=9) as stream:
+            assert stream.get_final_text() == "fine"
+    assert len(served.samples()) == 3
+
+
+@pytest.mark.parametrize(("allowed", "is_call"), [("look", True), ("other", False)])
+def test_a_call_outside_allowed_tools_stays_text(allowed, is_call):
+    call = '<tool_call>{"name": "look", "arguments": {"word": "a"}}</tool_call>'
+    tools = [*TOOLS, {"type": "function", "function": {"name": "other"}}]
+    limit = {"mode": "auto", "tools": [{"type": "function", "function": {"name": allowed}}]}
+    with serving(call) as served:
+        reply = served.say(
+            user("q"), tools=tools, tool_choice={"type": "allowed_tools", "allowed_tools": limit}
+        )
+        flat = [{"type": "function", **tool["function"]} for tool in tools]
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": allowed}]}
+        response = served.openai().responses.create(
+            model="m", input="q", tools=flat, tool_choice=choice, max_tool_calls=2
+        )
+    assert ("tool_calls" in reply, response.output[0].type == "function_call") == (is_call, is_call)

@@ -5,10 +5,12 @@ from functools import cache
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 import torch
 
 import megarl
+from megarl.algorithms.estimators import gdpo
 from megarl.algorithms.losses import LOSSES, PolicyTokens
 from megarl.config.algorithm import AlgorithmConfig
 from tests.support import oracle, wide_losses
@@ -218,7 +220,33 @@ against_the_others.whole_episodes = True
         ("undeclared", "needs whole_episodes=True"),
     ],
 )
-def test_a_loss_that_would_change_with_the_layout_is_refused(models, tmp_path, name, message):
+@pytest.mark.parametrize("tokens", [4, 4000])
+def test_a_loss_that_would_change_with_the_layout_is_refused(models, tmp_path, name, message, tokens):
     (tmp_path / "losses.py").write_text(LOOKING_TOO_FAR)
     with pytest.raises(megarl.UserError, match=message):
-        train_here(small_job(models["llama"], tmp_path, algorithm__loss=f"{tmp_path}/losses.py:{name}"))
+        train_here(
+            small_job(
+                models["llama"],
+                tmp_path,
+                algorithm__loss=f"{tmp_path}/losses.py:{name}",
+                train__micro_batch_tokens=tokens,
+            )
+        )
+
+
+def test_gdpo_normalises_each_reward_apart_with_missing_scores_and_other_rewards():
+    def normalised(*scores):
+        values = torch.tensor(scores)
+        return (values - values.mean()) / (values.std() + 1e-6)
+
+    batch = SimpleNamespace(index=SimpleNamespace(group_offsets=np.array([0, 3])), episode=torch.arange(3))
+    scores = {"a": torch.tensor([1.0, 0, 0]), "b": torch.tensor([30.0, torch.nan, 10])}
+    returns = torch.tensor([1 + 3, 0 + 2, 1.0])  # an environment has paid the second episode 2
+    experience = SimpleNamespace(
+        batch=batch, returns=returns, function_rewards=scores, reward_weights={"b": 0.1}, whiten=lambda x: x
+    )
+    expected = normalised(1.0, 0, 0) + 0.1 * normalised(30.0, 0, 10) + normalised(0.0, 2, 0)
+    torch.testing.assert_close(gdpo(experience, AlgorithmConfig()), expected)
+    with pytest.raises(megarl.UserError, match="gdpo would normalise"):
+        keys = {"estimator": "gdpo", "kl_coef": 0.1, "kl_in": "reward"}
+        megarl.Algorithm(megarl.load_config(["model.path=m", "env.cls=e", {"algorithm": keys}]))

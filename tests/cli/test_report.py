@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 from itertools import pairwise
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import megarl
 from megarl.cli.report import selection
 from megarl.cli.report.page import write_report
 from megarl.errors import UserError
@@ -16,8 +18,9 @@ from megarl.images import name_of
 from megarl.samples import Trajectory
 from megarl.tracking.files import write_trajectories
 from tests.support.pictures import encoded, picture
-from tests.support.running import read_metrics, run, small_job, train_here, write_jsonl
+from tests.support.running import ROOT, read_metrics, run, small_job, train_here, write_jsonl
 from tests.support.simulated import SimulatedRank
+from tests.support.tiny import make_model
 
 LOGGERS = pytest.mark.parametrize("logger", ["csv", "jsonl"])
 MARKUP = "</script><!--<script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">$data"
@@ -96,7 +99,6 @@ def ppo_run(models, tmp_path_factory):
     return job["run.dir"]
 
 
-# This comes first, and `ppo_run` before `view`: once started, Playwright holds the thread's event loop.
 def test_a_real_ppo_run_shows_its_curves_and_episodes(ppo_run, view):
     page, metrics = view(ppo_run), read_metrics(ppo_run)
 
@@ -276,11 +278,12 @@ def test_an_agents_episode_is_shown_as_a_tree(view, tmp_path, logger):
     )
     write_trajectories(folder / f"trajectories/train_000001.{logger}", 1, [episode], SimulatedRank(0, 1, []))
     page = view(folder, tab="trajectories")
-    expect(page.locator("#transcript > .branch > summary")).to_have_text(
-        ["Conversation 1 of 2", "Conversation 2 of 2"]
+    expect(page.locator(".branch > summary")).to_have_text(["Other conversation", "Side branch, to turn 2"])
+    expect(page.locator("#transcript > article pre")).to_have_text(["task", "plan", "right"])
+    expect(page.locator(".branch pre")).to_have_text([MARKUP, "left"])
+    expect(page.locator("h3").last).to_have_text(
+        "assistant · turn 3 · ends the main conversation, and is scored"
     )
-    expect(page.locator("#transcript > .branch > article pre")).to_have_text(["task", "plan", MARKUP])
-    expect(page.locator(".branch .branch pre")).to_have_text(["left", "right"])
     expect(page.locator("#transcript dl")).to_contain_text("its log")
 
 
@@ -363,9 +366,9 @@ def test_episodes_can_be_sorted_searched_and_picked_by_step_and_group(view, tmp_
 
     page.get_by_label("All steps").uncheck()
     page.keyboard.press("ArrowLeft")
-    expect(page).to_have_url(re.compile("/train/1$"))
+    expect(page).to_have_url(re.compile(r"/train/1\?search=f%28x$"))
     page.reload()
-    expect(responses(page)).to_have_text(["early f(x)", "other"])
+    expect(responses(page)).to_have_text(["early f(x)"])
 
 
 @pytest.mark.slow
@@ -464,3 +467,158 @@ def test_an_episodes_images_show_in_their_places_and_only_from_the_runs_own_fold
         f"Look:Not in this report: episode_images/{name_of(decoy)}"
     )
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 1
+
+
+@pytest.fixture(scope="module")
+def agent_run(models, tmp_path_factory):
+    def agent(row, endpoint):
+        import openai
+
+        client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+        parameters = {"type": "object", "properties": {"sql": {"type": "string"}}}
+        tools = [
+            {
+                "type": "function",
+                "function": {"name": "query", "description": "Runs SQL.", "parameters": parameters},
+            }
+        ]
+        call = {"name": "query", "arguments": json.dumps({"sql": 'SELECT "a"\nFROM t'})}
+        messages = [
+            *row["messages"],
+            {"role": "assistant", "tool_calls": [{"id": "c", "type": "function", "function": call}]},
+        ]
+        messages.append({"role": "tool", "tool_call_id": "c", "content": "7"})
+        for retry in range(14):  # each retry leaves a branch behind
+            for _ in range(2):
+                reply = client.chat.completions.create(
+                    model="m", messages=messages, tools=tools, max_tokens=2
+                )
+            messages += [
+                {"role": "assistant", "content": reply.choices[0].message.content},
+                {"role": "user", "content": f"{retry}"},
+            ]
+        size = int(row["answer"])
+        return {"score": size % 2, "size": size, "verdict": f"verdict {size}!"}
+
+    folder = tmp_path_factory.mktemp("agent")
+    settings = small_job(
+        make_model(folder / "model", "qwen2", max_position_embeddings=2000), folder, data__shuffle=False
+    )
+    own = {
+        "agent.fn": agent,
+        "reward.fn": None,
+        "train.steps": 1,
+        "rollout.prompts_per_step": 3,
+        "rollout.group_size": 2,
+    }
+    return megarl.train("agent", settings, own)
+
+
+def test_a_real_agents_tools_calls_and_retries_can_be_read(agent_run, view):
+    page = view(agent_run, tab="trajectories")
+    expect(page.locator(".tools pre")).to_have_text("query(sql)  Runs SQL.")
+    assert '→ query\n  sql: SELECT "a"\nFROM t' in page.locator("#transcript pre").all_text_contents()
+    assert page.locator(".branch").count() > 10 and page.locator(".branch .branch .branch").count() == 0
+    expect(page.locator("#transcript > article h3").last).to_contain_text(
+        "turn 28 · ends the main conversation"
+    )
+
+
+def test_an_agents_numbers_sort_and_filter_and_a_search_of_its_notes_outlasts_back_and_reload(
+    agent_run, view
+):
+    page = view(agent_run, tab="trajectories")
+    page.get_by_label("Score or metric").select_option("size")
+    expect(column(page, 6)).to_have_text(list("221100"))
+    page.get_by_label("At most").fill("1")
+    expect(column(page, 6)).to_have_text(list("1100"))
+    page.get_by_label("Search").fill("verdict 1!")
+    page.wait_for_url(re.compile("search=verdict"))
+    page.get_by_role("link", name="Curves").click()
+    for again in (page.go_back, page.reload):
+        again()
+        expect(page.get_by_label("Search")).to_have_value("verdict 1!")
+        expect(column(page, 6)).to_have_text(list("11"))
+
+
+def test_a_click_between_dots_follows_the_line_and_a_dip_opens_its_worst_episode(view, tmp_path):
+    steep = make_run(tmp_path / "steep", [{"reward/mean": reward} for reward in (1, 0, 1)])
+    near = make_run(tmp_path / "near", [{"reward/mean": reward} for reward in (0.9, 0.25, 0.9)])
+    for folder in (steep, near):
+        log(folder, 2, [f"good {folder.name}", f"bad {folder.name}"], [1.0, -1.0])
+    page = view(steep, near)
+    start, end = (dot.bounding_box() for dot in chart(page, "Reward").locator("circle").all()[:2])
+    page.mouse.click(
+        *(0.25 * start[axis] + 0.75 * end[axis] + 2.5 for axis in "xy")
+    )  # level with the other's dot
+    expect(responses(page)).to_have_text(["bad steep", "good steep"])
+    page.go_back()
+    chart(page, "Reward").locator("svg").focus()
+    for key in ("ArrowLeft", "Enter"):
+        page.keyboard.press(key)
+    expect(responses(page)).to_have_text(["bad near", "good near"])
+
+
+def test_seeds_are_a_mean_with_a_band_and_a_phone_shows_results_and_lone_settings(view, tmp_path):
+    runs = [
+        make_run(tmp_path / f"run{n}", [{"reward/mean": reward}] * 2)
+        for n, reward in enumerate((0.2, 0.4, 0.9))
+    ]
+    for seed, folder in enumerate(runs):
+        (folder / "config.yaml").write_text(
+            f"run: {{seed: {seed}, dir: {folder}}}\n" + "lora: {rank: 8}" * (seed == 2)
+        )
+    page = view(*runs)
+    expect(hover_last_step(page, "Reward")).to_have_text("Step 2run0 and 1 other seed0.3run20.9")
+    expect(chart(page, "Reward").locator(".band")).to_have_count(1)
+    page.get_by_label("Average over seeds").uncheck()
+    expect(chart(page, "Reward").locator(".line")).to_have_count(3)
+    expect(page.locator("#runs tr").last).to_contain_text("lora.rank=8")
+    page.set_viewport_size({"width": 375, "height": 700})
+    boxes = [cell.bounding_box() for cell in page.locator("#runs td").all()]
+    assert max(box["x"] + box["width"] for box in boxes) <= 375
+
+
+def test_a_suite_has_its_own_chart_and_episodes(view, tmp_path):
+    folder = make_run(tmp_path / "run", [{"eval/aime/mean": 0.5, "eval/aime/scored": 1}])
+    log(folder, 1, ["from training"])
+    log(folder, 1, ["from the suite"], split="eval-aime")
+    page = view(folder)
+    chart(page, "aime").locator("svg").click()
+    expect(responses(page)).to_have_text(["from the suite"])
+
+
+def test_every_curves_colour_stands_out_from_the_card():
+    def luminance(colour):
+        shares = [value / 255 for value in bytes.fromhex(colour)]
+        return sum(
+            w * ((v + 0.055) / 1.055) ** 2.4 for w, v in zip((0.2126, 0.7152, 0.0722), shares, strict=True)
+        )
+
+    light, dark = (ROOT / "megarl/cli/report/page.css").read_text().split("prefers-color-scheme")
+    light, dark = (dict(re.findall(r"--colour-(\d): #(\w{6})", text)) for text in (light, dark))
+    assert len(light) == 9 and all(1.05 / (luminance(each) + 0.05) >= 3 for each in light.values())
+    assert all(
+        (luminance(each) + 0.05) / (luminance("1b1f28") + 0.05) >= 3 for each in (light | dark).values()
+    )
+
+
+def test_a_watched_report_follows_the_run_and_keeps_the_readers_place(browser, tmp_path):
+    folder = make_run(tmp_path / "run", status="running")
+    log(folder, 2, ["first", "second", "third"], [0.0, 1.0, 0.5])
+    command = [sys.executable, "-m", "megarl.cli", "report", "--watch", str(folder)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server, browser.new_page() as page:
+        try:
+            url = re.search(r"http://\S+", server.stdout.readline())[0]
+            assert page.request.get(url.rsplit("/", 2)[0]).status == 404
+            page.goto(f"{url}#trajectories")
+            page.get_by_role("button", name="Reward").click()
+            responses(page).nth(1).click()
+            log(folder, 4, ["later"])
+            with (folder / "metrics.jsonl").open("a") as file:
+                file.write('{"step": 4, "reward/mean": 1}\n')
+            expect(page.get_by_label("Next step")).to_be_enabled(timeout=30_000)
+            expect(responses(page)).to_have_text(["second", "third", "first"])
+            expect(page.locator("#transcript pre").last).to_have_text("third")
+        finally:
+            server.terminate()

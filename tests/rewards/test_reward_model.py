@@ -9,6 +9,10 @@ import transformers
 
 import megarl
 from megarl.cli.main import main
+from megarl.config import Config
+from megarl.config.model import ModelConfig
+from megarl.models.pretrained import Pretrained
+from megarl.rewards.model import ModelReward
 from megarl.tracking.reading import logged_messages, read_rows
 from tests.support.agents import byte_tokenizer
 from tests.support.forking import run_ranks
@@ -105,3 +109,38 @@ def test_the_dry_run_counts_it(models, tmp_path, capsys):
         main(["check", "grpo", *overrides(scored_job(models["llama"], tmp_path, path)), "--gpus", "1"]) == 0
     )
     assert f"The reward model has {size:,} parameters" in capsys.readouterr().out
+
+
+def test_it_leaves_the_pass_to_an_environment(models, tmp_path):
+    class Generous:
+        def reset(self, row, seed):
+            return row["messages"]
+
+        def step(self, reply):
+            return megarl.Step([], 1, True)
+
+    settings = scored_job(
+        models["llama"], tmp_path, make_reward_model(tmp_path), train__steps=0, eval__max_prompts=3
+    )
+    own = {"env.cls": Generous, "reward.fn": None, "data.eval": settings["data.train"]}
+    assert read_metrics(megarl.train("stepwise", settings, own))[0]["eval/pass@1"] == 1
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<think>why</think>four",
+        "why</think>four",
+        "<|channel|>analysis<|message|>why<|channel|>final<|message|>four",
+    ],
+)
+def test_it_reads_reasoning_as_it_stands_in_a_row(tmp_path, reply):
+    reward = ModelReward(
+        Pretrained(str(make_reward_model(tmp_path))),
+        Config(model=ModelConfig(dtype="float32")),
+        torch.device("cpu"),
+    )
+    assert reward._as_in_a_row(reply, ()).as_dict() == {
+        "role": "assistant",
+        "content": "<think>why</think>four",
+    }

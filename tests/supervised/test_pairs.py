@@ -13,6 +13,7 @@ from megarl.cli.main import main
 from tests.support import oracle
 from tests.support.agents import assistant, user
 from tests.support.forking import run_ranks
+from tests.support.pictures import picture
 from tests.support.running import ROOT, overrides, read_metrics, train_here, write_jsonl
 from tests.support.stock_sglang import stock_server
 from tests.support.tiny import make_tokenizer
@@ -153,6 +154,11 @@ def test_the_shapes_of_a_pair_agree(models, tmp_path):
         {"prompt": asked, "chosen": good, "rejected": bad},
         {"chosen": asked + good, "rejected": asked + bad},
         {"prompt": "a", "chosen": asked + good, "rejected": asked + bad},
+        {"prompt": asked, "chosen": asked[2:] + good, "rejected": asked[2:] + bad},
+        {
+            side: f"\n\nHuman: a\n\nAssistant: b\n\nHuman: q\n\nAssistant: {text}"
+            for side, text in (("chosen", 12), ("rejected", "three"))
+        },
         {"Prompt": json.dumps(asked), "Chosen": 12, "Rejected": "three"},
     ]
     found = [
@@ -187,6 +193,15 @@ def test_plain_texts_are_trained_after_the_words_that_they_share(models, tmp_pat
             "must end with the assistant",
         ),
         ({"chosen": "yes", "rejected": "no"}, "has no prompt"),
+        (
+            {
+                "prompt": "q",
+                "chosen": [user("so q"), assistant("x")],
+                "rejected": [user("so q"), assistant("y")],
+            },
+            "another prompt",
+        ),
+        ({"prompt": "q", "chosen": [assistant("x") | {"weight": 0}], "rejected": "y"}, "not masked"),
     ],
 )
 def test_a_row_that_is_no_pair_is_refused(models, tmp_path, row, message):
@@ -235,3 +250,34 @@ def test_the_dry_run_shows_a_pair(models, tmp_path, capsys, recipe, shown):
         main(["check", recipe, *overrides(pair_job(models["llama"], tmp_path, pairs(5))), "--gpus", "0"]) == 0
     )
     assert shown in capsys.readouterr().out
+
+
+def test_a_reward_model_of_plain_texts_exports_a_template_that_joins_them(models, tmp_path):
+    row = {"prompt": "q", "chosen": "x", "rejected": "y"}
+    train_here(pair_job(models["llama"], tmp_path, [row], data__chat_template="none"), "reward_model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/hf")
+    assert tokenizer.apply_chat_template([user("q"), assistant("x")], tokenize=False) == "qx</s>"
+
+
+@slow
+def test_dpo_with_lora_computes_a_pairs_picture_once_and_sees_it(seeing_models, tmp_path):
+    steps = []
+    for number in (1, 2):
+        picture(number).save(tmp_path / f"{number}.png")
+        row = {
+            "prompt": "what?",
+            "images": [str(tmp_path / f"{number}.png")],
+            "chosen": "x",
+            "rejected": "yy",
+        }
+        settings = pair_job(
+            seeing_models["qwen3_vl"],
+            tmp_path / str(number),
+            [row],
+            lora__rank=2,
+            train__micro_batch_tokens=400,
+        )
+        steps.append(train_here(settings, "dpo"))
+    assert steps[0][0]["actor/loss"] == pytest.approx(0.693147) and steps[0][1]["actor/accuracy"] == 1
+    assert steps[0][0]["actor/grad_norm"] != pytest.approx(steps[1][0]["actor/grad_norm"], rel=1e-4)
+    assert steps[0][0]["tokens/computed"] < 0.6 * steps[0][0]["tokens/total"]

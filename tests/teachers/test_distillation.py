@@ -116,15 +116,19 @@ def test_the_students_stop_gets_the_teachers_probability_of_stopping(models, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stops_alike", [True, False])
-def test_a_real_server_gives_the_same_update_as_a_local_teacher(models, tmp_path, monkeypatch, stops_alike):
+@pytest.mark.parametrize(("stops_alike", "top_k"), [(True, 0), (False, 0), (True, 12), (False, 12)])
+def test_a_real_server_gives_the_same_update_as_a_local_teacher(
+    models, tmp_path, monkeypatch, stops_alike, top_k
+):
     student, teacher = models["llama"], models["qwen3"]
     if not stops_alike:
         student, teacher = (
             stopping_on(student, tmp_path / "a", EOS),
             stopping_on(teacher, tmp_path / "b", END),
         )
-    common = dict(rollout__temperature=1, env__cls=f"{ROOT}/tests/support/envs.py:Uneven")
+    common = dict(
+        rollout__temperature=1, teacher__top_k=top_k, env__cls=f"{ROOT}/tests/support/envs.py:Uneven"
+    )
     with real_server(teacher, tmp_path, monkeypatch) as address:
         remote = taught_job(student, tmp_path / "remote", **common, **address)
         theirs = train_here(remote, "distill")

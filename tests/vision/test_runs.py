@@ -13,11 +13,11 @@ import transformers
 from megarl.chat.dialects import read_messages
 from megarl.chat.message import ImageSource, Text
 from megarl.cli.check import check
-from megarl.cli.export import export_checkpoint
 from megarl.concurrency import run_to_end
 from megarl.engines.local.network import Network
 from megarl.envs.tools import ToolEnv, as_content
 from megarl.errors import RunError, UserError
+from megarl.exports.checkpoint import export_checkpoint
 from megarl.supervised.export_sft import export_best
 from megarl.tracking.reading import read_rows
 from tests.support import oracle

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from megarl.agents.apis import fields
 from megarl.agents.apis.common import ApiError, ApiReply, ApiRequest, ContextTooLong, FinishReason, ToolUse
@@ -13,6 +14,7 @@ BOOKKEEPING = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
+KEEP_ALIVE = ": keep-alive\n\n"
 _IGNORED = ("temperature", "top_p", "top_k", "seed", "verbosity")
 _KNOWN = {
     *BOOKKEEPING,
@@ -123,10 +125,17 @@ def read_tool_use(body: Json, is_nested: bool = True) -> ToolUse:
             raise fields.unsupported(f"{where}type", "tools must be functions that the agent runs")
         tools.append(fields.tool_schema(*function_in(tool, where)))
     choice, name = body.get("tool_choice") or "auto", None
+    allowed = None
     if isinstance(choice, dict) and choice.get("type") == "function":
         function, where = function_in(choice, "tool_choice.")
         choice, name = "required", required(function, "name", str, where)
-    return fields.tool_use(tools, choice, name, optional(body, "parallel_tool_calls", bool) is not False)
+    elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        limit = required(choice, "allowed_tools", dict, "tool_choice.") if is_nested else choice
+        functions = [function_in(*tool) for tool in objects(limit, "tools", "tool_choice.")]
+        allowed = [required(function, "name", str, where) for function, where in functions]
+        choice, name = limit.get("mode", "auto"), allowed[0] if len(allowed) == 1 else None
+    use = fields.tool_use(tools, choice, name, optional(body, "parallel_tool_calls", bool) is not False)
+    return replace(use, allowed=allowed)
 
 
 def _read_switches(body: Json) -> Json:

@@ -48,6 +48,7 @@ class ToolUse:
     is_required: bool = False
     name: str | None = None  # of the tool that must be called
     is_parallel: bool = True
+    allowed: Sequence[str] | None = None  # the names that may be called, if not all
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class ApiReply:
 
 class Api(Protocol):
     """An HTTP API, which each of `chat_completions`, `responses` and `messages` implements as a module."""
+
+    KEEP_ALIVE: str  # an event that its clients skip
 
     def read(self, body: Json) -> ApiRequest: ...
 

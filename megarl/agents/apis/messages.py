@@ -9,6 +9,7 @@ from megarl.agents.apis.fields import objects, optional, required
 from megarl.chat.dialects import normalised, tool_result
 from megarl.chat.message import Json, Message, Part, Reasoning, ToolCall
 
+KEEP_ALIVE = named_event("ping")
 _IGNORED = ("temperature", "top_p", "top_k", "context_management")
 _KNOWN = {
     *_IGNORED,

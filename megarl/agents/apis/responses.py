@@ -8,7 +8,9 @@ from megarl.agents.apis.common import ApiReply, ApiRequest, named_event
 from megarl.agents.apis.fields import arguments_text, objects, optional, required
 from megarl.chat.message import Json, Message, Text
 
+KEEP_ALIVE = chat_completions.KEEP_ALIVE
 _KNOWN = {
+    "max_tool_calls",  # which limits only hosted tools, and there are none
     *chat_completions.BOOKKEEPING,
     *("input", "instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls"),
     *("max_output_tokens", "stream", "reasoning", "text", "include", "temperature", "top_p"),

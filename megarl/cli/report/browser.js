@@ -1,6 +1,7 @@
 // The Trajectories tab: the controls that choose which episodes are listed.
 
 const DECODE_BATCH = 16; // files decoded between checks for a newer request
+const FILTERS = ["search", "number", "least", "most"]; // the controls whose values are in the URL
 
 // `files` are the current split's. `asked` is the requested step and split, if the report lacks them.
 const view = { run: null, files: [], position: 0, asked: null };
@@ -11,7 +12,7 @@ const options = (pairs) => pairs.map(([value, text]) => element("option", { valu
 /** Shows the report's closest step to `step`, which defaults to the current step, or else the last. */
 function goTo(number, split, step) {
   const run = runs[number] ?? view.run ?? runs.find((each) => each.files.length) ?? runs[0];
-  const splits = ["train", "eval"].filter((name) => run.files.some((file) => file.split === name));
+  const splits = [...new Set(run.files.map((file) => file.split))].sort((a, b) => (b === "train") - (a === "train"));
   const asked = { split, step };
   split = [split, byId("split").value, ...splits].find((name) => splits.includes(name));
   step ??= view.files[view.position]?.step ?? Number.MAX_SAFE_INTEGER;
@@ -24,23 +25,46 @@ function goTo(number, split, step) {
 
   byId("run").value = run.number;
   byId("split").replaceChildren(
-    ...options(splits.map((name) => [name, name === "eval" ? "Evaluation" : "Training"])),
+    ...options(splits.map((name) => [name, splitName(name).replace(/^./, (first) => first.toUpperCase())])),
   );
   byId("split").value = split;
   byId("step").value = file?.step ?? "";
   byId("slider").max = Math.max(0, files.length - 1);
   byId("slider").value = view.position;
   byId("group").value = "";
-  updateAddress(file ? `#trajectories/${run.number}/${split}/${file.step}` : `#trajectories/${run.number}`);
   refresh();
 }
 
-/** Stores the step in the URL, so that reloading a rewritten report returns to it. */
-function updateAddress(hash) {
+/** Stores the step and the search in the URL, so that Back and a reload return to them. */
+function updateAddress() {
+  const file = view.files[view.position];
+  const query = new URLSearchParams(FILTERS.map((id) => [id, byId(id).value]).filter(([, value]) => value));
+  if (byId("everywhere").checked) query.set("everywhere", "1");
+  const place = `#trajectories/${view.run.number}` + (file ? `/${file.split}/${file.step}` : "");
   clearTimeout(updateAddress.timer); // debounced, as browsers rate-limit URL changes
   updateAddress.timer = setTimeout(() => {
-    if (location.hash.startsWith("#trajectories")) history.replaceState(null, "", hash);
+    if (location.hash.startsWith("#trajectories")) history.replaceState(null, "", place + (query.size ? `?${query}` : ""));
   }, 200);
+}
+
+function applyFilters(query) {
+  const number = query.get("number") ?? "";
+  byId("number").replaceChildren(...options([[number, number]]));
+  for (const id of FILTERS) byId(id).value = query.get(id) ?? "";
+  byId("everywhere").checked = query.has("everywhere");
+}
+
+/** Offers the episodes' scores and metrics, and returns the test for the chosen one's limits. */
+function numberFilter(episodes) {
+  const chosen = byId("number").value;
+  const names = [...new Set([chosen, ...episodes.flatMap(({ numbers }) => [...numbers.keys()])])].filter(Boolean);
+  byId("number").replaceChildren(...options([["", "Score or metric"], ...names.sort().map((name) => [name, name])]));
+  byId("number").value = chosen;
+  byId("numbers").hidden = !names.length;
+  byId("least").hidden = byId("most").hidden = !chosen;
+  const [least, most] = ["least", "most"].map((id) => byId(id).valueAsNumber); // NaN if empty
+  if (!chosen || (Number.isNaN(least) && Number.isNaN(most))) return () => true;
+  return (episode) => chosenNumber(episode) !== null && !(chosenNumber(episode) < least || chosenNumber(episode) > most);
 }
 
 function goToPosition(position) {
@@ -48,7 +72,7 @@ function goToPosition(position) {
   if (file) goTo(file.run, file.split, file.step);
 }
 
-const SPLIT_NAMES = { train: "training", eval: "evaluation" };
+const splitName = (split) => (split === "train" ? "training" : split.replace(/^eval-?/, "evaluation ").trim());
 
 function showNotes(files) {
   const { run, asked } = view;
@@ -58,8 +82,8 @@ function showNotes(files) {
   const notes = [
     asked &&
       shown &&
-      `This report does not hold ${SPLIT_NAMES[asked.split]} step ${asked.step}. ` +
-        `This is the nearest: ${SPLIT_NAMES[shown.split]} step ${shown.step}.`,
+      `This report does not hold ${splitName(asked.split)} step ${asked.step}. ` +
+        `This is the nearest: ${splitName(shown.split)} step ${shown.step}.`,
     files.some((file) => file.count >= limit) &&
       `Only a step's first ${counted(limit, "episode")} were logged (log.max_trajectories), ` +
         "so the mean here may differ from the curve's.",
@@ -83,8 +107,10 @@ function enableControls(manySteps) {
   byId("next").disabled = none || manySteps || view.position === view.files.length - 1;
 }
 
+const searchedFacts = ({ facts }) => Object.keys(facts).flatMap((label) => (/ tokens$/.test(label) ? [] : facts[label]));
+
 const matches = (episode, pattern) =>
-  [episode.response, episode.prompt, episode.source, episode.dropped, episode.facts.row ?? ""].some((text) =>
+  [episode.response, episode.prompt, episode.source, episode.dropped, ...searchedFacts(episode)].some((text) =>
     pattern.test(text),
   );
 
@@ -100,7 +126,7 @@ async function noteOtherSplit(pattern, manySteps, request) {
     if (request !== latestRequest) return;
   }
   if (!count) return;
-  const text = `The search also matches ${counted(count, `${SPLIT_NAMES[others[0].split]} episode`)}, under Split.`;
+  const text = `The search also matches ${counted(count, `${splitName(others[0].split)} episode`)}, under Split.`;
   byId("notes").append(element("p", { class: "note" }, text));
 }
 
@@ -110,6 +136,7 @@ async function refresh() {
   const files = manySteps ? view.files : view.files.slice(view.position, view.position + 1);
   enableControls(manySteps);
   showNotes(files);
+  updateAddress();
 
   const loaded = [];
   for (let start = 0; start < files.length; start += DECODE_BATCH) {
@@ -126,8 +153,9 @@ async function refresh() {
 
   const query = byId("search").value;
   const pattern = query ? new RegExp(`(${query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i") : null;
+  const isWithinLimits = numberFilter(all);
   const episodes = all.filter(
-    (each) => (!group || each.group === Number(group)) && (!pattern || matches(each, pattern)),
+    (each) => isWithinLimits(each) && (!group || each.group === Number(group)) && (!pattern || matches(each, pattern)),
   );
   const rewards = present(episodes.map(({ reward }) => reward));
   byId("count").textContent =
@@ -170,6 +198,12 @@ function setUpBrowser() {
   on("previous", "click", () => goToPosition(view.position - 1));
   on("next", "click", () => goToPosition(view.position + 1));
   on("group", "change", refresh);
+  on("number", "change", (name) => {
+    Object.assign(listing, name ? { column: "Number", direction: -1 } : { column: "Episode", direction: 1 });
+    refresh();
+  });
+  on("least", "input", refresh);
+  on("most", "input", refresh);
   on("everywhere", "change", refresh);
   let timer;
   on("search", "input", () => {

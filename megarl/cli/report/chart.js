@@ -1,7 +1,8 @@
-// Draws one chart, as lines or stacked areas. A series is {label, colour, steps, values}.
+// Draws one chart, as lines or stacked areas. A series is {label, colour, steps, values}, and may have a `band` [lows, highs].
 
 const HEIGHT = 190;
 const MARGIN = { left: 52, right: 14, top: 8, bottom: 22 };
+const TIE_PIXELS = 1; // a click that is this near to two lines goes to the one on top
 
 /** A centred moving average, which does not lag behind the curve. Null values stay null. */
 function smoothed(values, radius) {
@@ -70,7 +71,26 @@ function trace(steps, heights, x, y, attributes) {
 
 function lines(series, radius, x, y) {
   const raw = ({ steps, values, colour }) => trace(steps, values, x, y, { stroke: colour, class: "raw" });
-  return [...(radius ? series.map(raw) : []), ...series.flatMap((each) => line(each, radius, x, y))];
+  return [...series.map((each) => each.band && band(each, radius, x, y)), ...(radius ? series.map(raw) : []), ...series.flatMap((each) => line(each, radius, x, y))];
+}
+
+function band({ steps, band: edges, colour }, radius, x, y) {
+  const [low, high] = edges.map((edge) =>
+    smoothed(edge, radius).flatMap((value, i) => (value === null ? [] : `${x(steps[i])},${y(value)}`)),
+  );
+  return shape("polygon", { points: [...low, ...high.reverse()].join(" "), fill: colour, class: "band" });
+}
+
+/** The distance from a point to the line that is drawn through `points`, in which null is a gap. */
+function distanceToLine([px, py], points) {
+  const distances = points.map((end, i) => {
+    if (!end) return Infinity;
+    const [[ax, ay], [bx, by]] = [points[i - 1] ?? end, end];
+    const along = ((px - ax) * (bx - ax) + (py - ay) * (by - ay)) / ((bx - ax) ** 2 + (by - ay) ** 2 || 1);
+    const share = Math.min(1, Math.max(0, along));
+    return Math.hypot(ax + share * (bx - ax) - px, ay + share * (by - ay) - py);
+  });
+  return smallest(distances);
 }
 
 function line({ steps, values, colour }, radius, x, y) {
@@ -114,8 +134,8 @@ function showTooltip(event, series, step) {
  * `onHover` gets a step or null, and `onPick` a step and the number of the nearest series. The result has
  * `mark(step)`, which moves its cursor.
  */
-function plot({ series, stacked, ceiling, radius }, { width, range, onHover, onPick }) {
-  const ticks = valueTicks(stacked ? [0, ceiling] : series.flatMap(({ values }) => present(values)));
+function plot({ title, series, stacked, ceiling, radius }, { width, range, onHover, onPick }) {
+  const ticks = valueTicks(stacked ? [0, ceiling] : series.flatMap((each) => present(each.band?.flat() ?? each.values)));
   const [first, last] = [range[0] - 0.5, range[1] + 0.5];
   const [right, bottom] = [width - MARGIN.right, HEIGHT - MARGIN.bottom];
   const tenths = (value) => Math.round(value * 10) / 10;
@@ -124,20 +144,42 @@ function plot({ series, stacked, ceiling, radius }, { width, range, onHover, onP
     tenths(bottom - ((value - ticks[0]) / (ticks.at(-1) - ticks[0])) * (bottom - MARGIN.top));
 
   const allSteps = series.flatMap(({ steps }) => steps);
-  const stepAt = (event) => {
+  const stepAt = (event, steps = allSteps) => {
     const share = (event.clientX - svg.getBoundingClientRect().left - MARGIN.left) / (right - MARGIN.left);
-    return allSteps[nearest(allSteps, first + share * (last - first))];
+    return steps[nearest(steps, first + share * (last - first))];
   };
-  const seriesAt = (event) => {
+  const pick = (event) => {
     const box = svg.getBoundingClientRect();
-    const step = stepAt(event);
     const distances = series.map(({ steps, values }) => {
-      const i = nearest(steps, step);
-      const height = smoothed(values, radius)[i];
-      const down = height === null ? bottom : y(height);
-      return Math.hypot(box.left + x(steps[i]) - event.clientX, box.top + down - event.clientY);
+      const points = smoothed(values, radius).map((height, i) => (height === null ? null : [x(steps[i]), y(height)]));
+      return distanceToLine([event.clientX - box.left, event.clientY - box.top], points);
     });
-    return distances.indexOf(smallest(distances));
+    const top = distances.findLastIndex((distance) => distance <= smallest(distances) + TIE_PIXELS);
+    onPick(stepAt(event, series[top].steps), top);
+  };
+  // The keyboard moves along one series at a time.
+  const focus = { series: series.length - 1, index: series.at(-1).steps.length - 1 };
+  const moveFocus = (across, along) => {
+    const within = (index, { length }) => Math.min(length - 1, Math.max(0, index));
+    const before = series[focus.series].steps[focus.index];
+    focus.series = within(focus.series + across, series);
+    const { steps } = series[focus.series];
+    focus.index = within(nearest(steps, before) + along, steps);
+    const box = svg.getBoundingClientRect();
+    const place = { clientX: box.left + x(steps[focus.index]), clientY: box.top };
+    showTooltip(place, stacked ? [...series].reverse() : [series[focus.series]], steps[focus.index]);
+    onHover(steps[focus.index]);
+  };
+  const keys = {
+    ArrowLeft: () => moveFocus(0, -1),
+    ArrowRight: () => moveFocus(0, 1),
+    ArrowUp: () => moveFocus(-1, 0),
+    ArrowDown: () => moveFocus(1, 0),
+    Enter: () => onPick(series[focus.series].steps[focus.index], focus.series),
+  };
+  const leave = () => {
+    byId("tooltip").hidden = true;
+    onHover(null);
   };
   const cursor = shape("line", { y1: MARGIN.top, y2: bottom, class: "cursor", visibility: "hidden" });
   const svg = shape(
@@ -150,11 +192,18 @@ function plot({ series, stacked, ceiling, radius }, { width, range, onHover, onP
         showTooltip(event, stacked ? [...series].reverse() : series, step);
         onHover(step);
       },
-      pointerleave() {
-        byId("tooltip").hidden = true;
-        onHover(null);
+      pointerleave: leave,
+      click: pick,
+      tabindex: 0,
+      role: "application",
+      "aria-label": `${title}. The arrow keys move along the curves, and Enter opens a step.`,
+      keydown(event) {
+        if (!keys[event.key]) return;
+        event.preventDefault();
+        keys[event.key]();
       },
-      click: (event) => onPick(stepAt(event), seriesAt(event)),
+      keyup: (event) => event.key === "Tab" && moveFocus(0, 0),
+      blur: leave,
     },
     tickLabels(ticks).flatMap((label, i) => [
       shape("line", { x1: MARGIN.left, x2: right, y1: y(ticks[i]), y2: y(ticks[i]), class: "rule" }),

@@ -38,22 +38,56 @@ function partlyScored(among, key) {
   return least < 1 ? `over scored episodes only, which were as few as ${percentDown(least)}` : null;
 }
 
-function overlaid(key, title) {
-  const having = shownRuns().filter((run) => run.curves.has(key));
-  const series = having.map((run) => ({ label: run.name, colour: run.colour, ...run.curves.get(key) }));
-  const split = /^eval\/|^time\/eval$/.test(key) ? "eval" : "train";
-  // Evaluations are few and far apart, so they are not smoothed.
-  const radius = split === "eval" ? 0 : smoothingRadius();
-  const legend = runs.length > 1 ? series : null;
-  const partly = split === "eval" && key.endsWith("/mean") ? partlyScored(having, key) : null;
-  return { title: title ?? key, caption: title && key, series, legend, partly, radius, split, runs: having };
+/** The names of the evaluation suites of all runs. */
+const suites = () => metricKeys(runs).flatMap((key) => key.match(/^eval\/([\w-]+)\/scored$/)?.[1] ?? []);
+
+function splitOf(key) {
+  const suite = suites().find((name) => key.startsWith(`eval/${name}/`));
+  return suite ? `eval-${suite}` : /^eval\/|^time\/eval$/.test(key) ? "eval" : "train";
 }
 
-/** A metric at each of `steps`, with 0 where it was not logged. */
-function valuesAt(run, key, steps) {
+/** Groups the runs that differ only in their seed. */
+function seedGroups(among, isWanted = byId("seeds").checked) {
+  const groups = new Map();
+  for (const run of among) {
+    const { "run.seed": seed, "run.dir": _, ...others } = run.settings;
+    const key = isWanted && seed !== undefined ? JSON.stringify([others, run.variant]) : run;
+    const isRepeat = groups.get(key)?.some((other) => other.settings["run.seed"] === seed);
+    if (isRepeat) groups.set(run, [run]);
+    else groups.set(key, [...(groups.get(key) ?? []), run]);
+  }
+  return [...groups.values()];
+}
+
+/** One run's curve, or the mean of several with their range as a `band`, over those that have reached a step. */
+function meanSeries(group, key) {
+  const [{ name, colour, curves }] = group;
+  if (group.length === 1) return { label: name, colour, runs: group, ...curves.get(key) };
+  const steps = [...new Set(group.flatMap((run) => run.curves.get(key).steps))].sort((a, b) => a - b);
+  const byRun = group.map((run) => valuesAt(run, key, steps, null));
+  const over = (reduce) =>
+    steps.map((_, i) => present(byRun.map((values) => values[i]))).map((at) => (at.length ? reduce(at) : null));
+  const values = over((at) => sum(at) / at.length);
+  const label = `${name} and ${counted(group.length - 1, "other seed")}`;
+  return { label, colour, runs: group, steps, values, band: [over(smallest), over(largest)] };
+}
+
+function overlaid(key, title) {
+  const having = shownRuns().filter((run) => run.curves.has(key));
+  const series = seedGroups(having).map((group) => meanSeries(group, key));
+  const split = splitOf(key);
+  // Evaluations are few and far apart, so they are not smoothed.
+  const radius = split !== "train" ? 0 : smoothingRadius();
+  const legend = runs.length > 1 ? series : null;
+  const partly = split !== "train" && key.endsWith("/mean") ? partlyScored(having, key) : null;
+  return { title: title ?? key, caption: title && key, series, legend, partly, radius, split, key, runs: having };
+}
+
+/** A metric at each of `steps`, with `missing` where it was not logged. */
+function valuesAt(run, key, steps, missing = 0) {
   const curve = run.curves.get(key);
   const byStep = new Map(curve?.steps.map((step, i) => [step, curve.values[i]]));
-  return steps.map((step) => byStep.get(step) ?? 0);
+  return steps.map((step) => byStep.get(step) ?? missing);
 }
 
 function timeLayers(run) {
@@ -109,6 +143,7 @@ function mainSections() {
   const counting = (run) => [...run.curves.keys()].some((key) => key.startsWith(DROPPED));
   const sections = {
     Learning: named("Learning"),
+    Benchmarks: suites().map((name) => overlaid(`eval/${name}/mean`, name)),
     Critic: named("Critic"),
     Drops: stacks("Drop reasons", dropLayers, formatted, "Nothing was dropped.").filter((c) =>
       counting(c.runs[0]),
@@ -181,9 +216,15 @@ function drawCharts() {
   byId("smoothing-text").value = span > 1 ? `over ${span} steps` : "off";
 }
 
+/** Opens a step's episodes. In a dip of a mean reward, the worst run and the worst episode come first. */
 function openStep(chart, step, series) {
-  const run = chart.stacked ? chart.runs[0] : chart.runs[series];
-  byId("search").value = ""; // an old search could hide this step's episodes
+  const { runs: among = chart.runs, steps, values } = chart.series[series];
+  const valueOf = (run) => valuesAt(run, chart.key, [step], Infinity)[0];
+  const run = among.reduce((a, b) => (valueOf(b) < valueOf(a) ? b : a));
+  const i = steps.indexOf(step);
+  const neighbours = present([values[i - 1] ?? null, values[i + 1] ?? null]);
+  const isDip = /^(reward|eval).*\/mean$/.test(chart.key) && i > 0 && neighbours.every((value) => value > values[i]);
+  Object.assign(listing, { column: isDip ? "Reward" : "Episode", direction: 1 });
   location.hash = `trajectories/${run.number}/${chart.split}/${step}`;
 }
 
@@ -199,7 +240,7 @@ function evaluationCell(run, position) {
 function runRow(run) {
   const differs = (key) =>
     key !== "run.dir" &&
-    runs.some((other) => (other.settings[key] ?? run.settings[key]) !== run.settings[key]);
+    runs.some((other) => Object.keys(other.settings).length && other.settings[key] !== run.settings[key]);
   const settings = Object.keys(run.settings)
     .filter((key) => differs(key) || key === "model.path" || key === "algorithm.estimator")
     .map((key) =>
@@ -224,7 +265,7 @@ function runRow(run) {
   box.style.accentColor = run.colour;
   const latest = (key) => element("td", { class: "number" }, formatted(run.curves.get(key)?.values.at(-1)));
   const planned = run.settings["train.steps"];
-  return element(
+  const row = element(
     "tr",
     {},
     element("td", {}, element("label", {}, box, element("b", {}, run.name))),
@@ -240,6 +281,9 @@ function runRow(run) {
     evaluationCell(run, -1),
     element("td", {}, settings, hidden),
   );
+  // On a narrow screen the cells wrap, and each number shows its column's name.
+  [...row.cells].forEach((cell, i) => (cell.dataset.label = byId("runs").tHead.rows[0].cells[i].textContent));
+  return row;
 }
 
 function setUpCurves() {
@@ -247,6 +291,8 @@ function setUpCurves() {
   const steps = largest(runs.map((run) => run.step));
   byId("smoothing").max = Math.max(5, Math.min(100, Math.round(steps / 10)));
   byId("smoothing").value = Math.min(25, Math.round(steps / 100));
+  byId("seeds-choice").hidden = seedGroups(runs, true).length === runs.length;
+  byId("seeds").addEventListener("change", drawCharts);
   byId("smoothing").addEventListener("input", drawCharts);
   byId("others").addEventListener("toggle", drawCharts);
   byId("click-hint").hidden = !files.length;

@@ -1,6 +1,6 @@
 // Loads the data that page.py embedded in the page.
 
-const { written, runs, files } = JSON.parse(byId("index").textContent);
+const { written, runs, files, version } = JSON.parse(byId("index").textContent);
 
 runs.forEach((run, number) => {
   run.number = number;
@@ -22,6 +22,7 @@ async function decode(file) {
     const rewards = scores.get(episode.group);
     const joined = (messages) => messages.map(({ text }) => text).join("\n\n");
     episode.step = file.step;
+    episode.numbers = new Map(Object.entries({ ...episode.metrics, ...episode.scores }));
     episode.prompt = joined(episode.messages.slice(0, episode.prompt_messages));
     episode.response = joined(episode.messages.slice(episode.prompt_messages));
     episode.groupMean = rewards.length ? sum(rewards) / rewards.length : null;

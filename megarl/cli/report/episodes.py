@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,11 +38,13 @@ class LoggedEpisode:
     reward: float | None
     dropped: str
     # Each has `role` and `text`. A sampled message also has `turn`, and the first of a branch has `parent`.
+    # The first message of a conversation with tools has `tools`: a line of text for each.
     # A message with images also has `pieces`: its texts, and `{"image": name}` for each image.
     messages: list[dict[str, Any]]
     prompt_messages: int  # how many of the messages are the prompt
     facts: dict[str, str]  # label -> text, for the row id, answer, token counts, notes and so on
     scores: dict[str, float | None]
+    metrics: dict[str, float | None]  # the other numbers from its rewards, environment or agent
 
 
 @dataclass(frozen=True)
@@ -88,16 +91,13 @@ def _episode(row: Mapping[str, Any]) -> LoggedEpisode:
         prompt_messages=next((i for i, message in enumerate(messages) if "turn" in message), len(messages)),
         facts=_facts(row),
         scores={str(name): finite(score) for name, score in parsed(row.get("scores") or {}).items()},
+        metrics={str(name): finite(value) for name, value in parsed(row.get("metrics") or {}).items()},
     )
 
 
 def _facts(row: Mapping[str, Any]) -> dict[str, str]:
     facts = {label: row.get(field) for field, label in _FACTS.items()} | parsed(row.get("notes") or {})
-    return {
-        label: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for label, value in facts.items()
-        if value not in (None, "")
-    }
+    return {label: _as_text(value) for label, value in facts.items() if value not in (None, "")}
 
 
 def _messages(row: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -116,11 +116,41 @@ def _message(logged: Mapping[str, Any]) -> dict[str, Any]:
     content = logged.get("content") or ""
     pieces = list(map(_piece, content)) if isinstance(content, list) else [str(content)]
     parts = ["".join(piece if isinstance(piece, str) else "<image>" for piece in pieces)]
-    parts += [json.dumps(call, ensure_ascii=False) for call in logged.get("tool_calls") or []]
+    parts += map(_call_as_text, logged.get("tool_calls") or [])
+    tools = {"tools": list(map(_tool_as_text, logged["tools"]))} if logged.get("tools") else {}
     turn = {"turn": logged["turn"]} if isinstance(logged.get("turn"), int) else {}
     parent = {"parent": logged["parent"]} if isinstance(logged.get("parent", ""), int | None) else {}
     images = {"pieces": pieces} if any(isinstance(piece, dict) for piece in pieces) else {}
-    return {"role": str(logged["role"]), "text": "\n".join(filter(None, parts)), **turn, **parent, **images}
+    return {
+        "role": str(logged["role"]),
+        "text": "\n".join(filter(None, parts)),
+        **turn,
+        **parent,
+        **images,
+        **tools,
+    }
+
+
+def _call_as_text(call: Mapping[str, Any]) -> str:
+    """The function's name, and below it each argument, with text as it is."""
+    function = call.get("function", call)
+    arguments = function.get("arguments") or {}
+    with suppress(ValueError):
+        arguments = parsed(arguments)
+    named = arguments if isinstance(arguments, dict) else {"arguments": arguments}
+    return "\n".join(
+        [f"→ {function.get('name')}", *(f"  {name}: {_as_text(value)}" for name, value in named.items())]
+    )
+
+
+def _tool_as_text(tool: Mapping[str, Any]) -> str:
+    function = tool.get("function", tool)
+    parameters = ", ".join((function.get("parameters") or {}).get("properties") or ())
+    return f"{function.get('name')}({parameters})  {function.get('description') or ''}".rstrip()
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _piece(part: Mapping[str, Any]) -> str | dict[str, str]:

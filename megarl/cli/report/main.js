@@ -1,7 +1,8 @@
-// Routing. The URL's hash selects the view: #curves, or #trajectories/RUN/SPLIT/STEP.
+// Routing. The URL's hash selects the view: #curves, or #trajectories/RUN/SPLIT/STEP?FILTERS.
 
 function route() {
-  const [name, run, split, step] = location.hash.slice(1).split("/");
+  const [path, query] = location.hash.slice(1).split("?");
+  const [name, run, split, step] = path.split("/");
   const tab = name === "trajectories" ? name : "curves";
   for (const each of ["curves", "trajectories"]) {
     byId(`${each}-tab`).hidden = each !== tab;
@@ -9,7 +10,7 @@ function route() {
   }
   byId("tooltip").hidden = true;
   if (tab === "curves") return drawCharts();
-  if (step) byId("everywhere").checked = false;
+  if (step) applyFilters(new URLSearchParams(query));
   goTo(parseInt(run), split, /^\d+$/.test(step) ? Number(step) : undefined);
 }
 
@@ -18,4 +19,5 @@ setUpCurves();
 setUpTable();
 setUpBrowser();
 addEventListener("hashchange", route);
-route();
+returnToPlace(route);
+if (version) followRun();

@@ -21,7 +21,7 @@ from megarl.cli.report.selection import StepFile, find_step_files, select
 from megarl.errors import UserError
 
 # Concatenated into one module in this order, because a page opened from disk cannot import.
-_SCRIPTS = ("elements", "data", "chart", "curves", "transcript", "table", "browser", "main")
+_SCRIPTS = ("elements", "data", "chart", "curves", "transcript", "table", "browser", "place", "main")
 
 
 def write_report(runs: Sequence[Path], out: Path) -> None:
@@ -34,7 +34,7 @@ def write_report(runs: Sequence[Path], out: Path) -> None:
         if target.exists() and not target.is_file():
             raise UserError(f"cannot write {out}: it is not a file. Give a name such as report.html")
         with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.writelines(_page(records, find_step_files(folders)))
+            file.writelines(_page(records, find_step_files(folders), None))
         partial.replace(target)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}") from error
@@ -43,12 +43,18 @@ def write_report(runs: Sequence[Path], out: Path) -> None:
             partial.unlink()
 
 
-def _page(records: Sequence[RunRecord], found: list[StepFile]) -> Iterator[str]:
+def watched_page(folders: Sequence[Path], version: str) -> str:
+    """A page that reloads itself once its server answers `version` with another text."""
+    return "".join(_page(read_runs(folders), find_step_files(folders), version))
+
+
+def _page(records: Sequence[RunRecord], found: list[StepFile], version: str | None) -> Iterator[str]:
     script, style = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS), _asset("page.css")
     before, after = _asset("page.html").split("$data")
     title = html.escape(", ".join(record.name for record in records))
     # Even if model text were injected as markup, this policy would block its scripts and requests.
     policy = f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; img-src data:"
+    policy += "; connect-src 'self'" if version else ""
     yield Template(before).substitute(title=title, policy=policy, style=style)
 
     # Each step is its own compressed element, which the page decodes only when someone looks at it.
@@ -67,6 +73,7 @@ def _page(records: Sequence[RunRecord], found: list[StepFile]) -> Iterator[str]:
         "written": datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         "runs": [vars(record) | {"filesFound": files_found[run]} for run, record in enumerate(records)],
         "files": included,
+        "version": version,
     }
     escaped = _json(index).replace("<", r"\u003c")  # no `</script>` and no `<!--`
     yield f'<script type="application/json" id="index">{escaped}</script>'

@@ -13,7 +13,7 @@ from megarl.errors import UserError
 from megarl.masking import masked
 
 # Reports get shared, and the free-form settings, whose keys end like this, may hold secrets under any name.
-_PRIVATE = (".args", "_args")
+_PRIVATE = (".args", "_args", "eval.suites")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class RunRecord:
     settings: dict[str, str]  # by dotted key
     curves: dict[str, Curve]
     hidden: tuple[str, ...] = ()  # keys that differ from another run's, and whose values are left out
+    variant: int = 0  # equal for runs whose settings that are left out are equal
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
@@ -48,7 +49,10 @@ def _without_private_settings(run: RunRecord, runs: Sequence[RunRecord]) -> RunR
     private = [(key, value) for key, value in run.settings.items() if key.endswith(_PRIVATE)]
     hidden = [key for key, value in private if any(other.settings.get(key, value) != value for other in runs)]
     shown = {key: value for key, value in run.settings.items() if not key.endswith(_PRIVATE)}
-    return replace(run, settings=shown, hidden=tuple(hidden))
+    variant = next(
+        n for n, other in enumerate(runs) if all(other.settings.get(key) == value for key, value in private)
+    )
+    return replace(run, settings=shown, hidden=tuple(hidden), variant=variant)
 
 
 def _name(folder: Path, folders: Sequence[Path]) -> str:

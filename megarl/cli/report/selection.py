@@ -10,7 +10,7 @@ from pathlib import Path
 BUDGET = 128_000_000  # bytes of trajectory files, over all runs
 _MIN_STEPS = 32  # huge steps are cut short, so that at least this many fit
 
-_NAME = re.compile(r"(train|eval)_(\d+)\.(csv|jsonl)")
+_NAME = re.compile(r"(train|eval(?:-[\w-]+)?)_(\d+)\.(csv|jsonl)")
 
 
 @dataclass(frozen=True)

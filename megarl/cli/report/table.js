@@ -7,7 +7,11 @@ const COLUMNS = {
   Characters: (episode) => episode.response.length,
   Turns: turnCount,
   Response: (episode) => episode.response,
+  Number: (episode) => chosenNumber(episode),
 };
+
+/** The episode's value of the score or metric that the toolbar has chosen. */
+const chosenNumber = (episode) => episode.numbers.get(byId("number").value) ?? null;
 
 const listing = {
   episodes: [],
@@ -43,7 +47,7 @@ function groupRow(episode) {
     { class: "group" },
     element(
       "td",
-      { colspan: Object.keys(COLUMNS).length },
+      { colspan: Object.keys(COLUMNS).length - (byId("number").value ? 0 : 1) },
       element("b", {}, `${place} ${episode.group}`),
       element("span", { class: "quiet" }, `mean ${formatted(episode.groupMean)}`),
       preview(episode.messages[episode.prompt_messages - 1]?.text ?? ""),
@@ -70,6 +74,7 @@ function episodeRow(episode, low, high) {
     element("td", { class: "number" }, formatted(episode.response.length)),
     element("td", { class: "number" }, turnCount(episode)),
     element("td", {}, dropTag(episode.dropped), preview(episode.response)),
+    element("td", { class: "number", ...(byId("number").value ? {} : { hidden: "" }) }, formatted(chosenNumber(episode))),
   );
   rowOf.set(episode, row);
   return row;
@@ -119,9 +124,12 @@ function showListing(changes) {
   Object.assign(listing, changes);
   listing.episodes.sort(inOrder);
   const table = byId("episodes");
-  for (const cell of table.tHead.rows[0].cells) {
+  const cells = [...table.tHead.rows[0].cells];
+  cells.at(-1).hidden = !byId("number").value;
+  cells.at(-1).firstChild.textContent = byId("number").value;
+  for (const [place, cell] of cells.entries()) {
     const order = listing.direction > 0 ? "ascending" : "descending";
-    cell.setAttribute("aria-sort", cell.textContent === listing.column ? order : "none");
+    cell.setAttribute("aria-sort", Object.keys(COLUMNS)[place] === listing.column ? order : "none");
   }
   table.classList.toggle("many-steps", listing.manySteps);
   table.tBodies[0].replaceChildren();
@@ -129,6 +137,7 @@ function showListing(changes) {
   rowOf.clear();
   addRows();
   selectEpisode(listing.episodes[0]);
+  returnToEpisode();
 }
 
 function setUpTable() {

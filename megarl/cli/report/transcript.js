@@ -28,38 +28,62 @@ function childrenOf(messages) {
   return children;
 }
 
-/** Renders the messages after `index`: the unbranched chain first, then one section for each branch. */
-function renderFrom(index, children, block) {
-  const blocks = [];
-  let next = children.get(index) ?? [];
-  while (next.length === 1) {
-    blocks.push(block(next[0]));
-    next = children.get(next[0]) ?? [];
+/** The number of the last model call at or below each message. */
+function lastTurns(messages, children) {
+  const last = messages.map(({ turn }) => turn ?? 0);
+  for (let index = messages.length - 1; index >= 0; index--) {
+    last[index] = largest([last[index], ...(children.get(index) ?? []).map((child) => last[child])]);
   }
-  const kind = index < 0 && !blocks.length ? "Conversation" : "Branch";
-  const branch = (first, place) =>
-    element(
-      "details",
-      { class: "branch", open: "" },
-      element("summary", {}, `${kind} ${place + 1} of ${next.length}`),
-      block(first),
-      renderFrom(first, children, block),
-    );
-  return [...blocks, ...next.map(branch)];
+  return last;
+}
+
+/**
+ * Renders the conversation from the candidates `next` on. It follows the branch with the last call, unindented.
+ * Each other branch is a section at the place where it leaves.
+ */
+function renderFrom(next, tree) {
+  const blocks = [];
+  while (next.length) {
+    const main = next.reduce((a, b) => (tree.last[b] >= tree.last[a] ? b : a));
+    for (const first of next.filter((index) => index !== main)) {
+      const kind = tree.children.get(-1).includes(first) ? "Other conversation" : "Side branch";
+      const summary = element("summary", {}, kind, tree.last[first] > 0 && `, to turn ${tree.last[first]}`);
+      blocks.push(element("details", { class: "branch", open: "" }, summary, renderFrom([first], tree)));
+    }
+    blocks.push(tree.block(main));
+    next = tree.children.get(main) ?? [];
+  }
+  return blocks;
+}
+
+function toolList(tools, pattern) {
+  const summary = element("summary", {}, counted(tools.length, "tool"));
+  return element("details", { class: "tools" }, summary, element("pre", {}, highlighted(tools.join("\n"), pattern)));
 }
 
 function showTranscript(episode, pattern) {
   const pane = byId("transcript");
   if (!episode) return pane.replaceChildren(element("p", { class: "empty" }, "No episode to show."));
-  const block = ({ role, text, turn, pieces }) =>
+  const children = childrenOf(episode.messages);
+  const last = lastTurns(episode.messages, children);
+  const scoredTurn = [...children.values()].some((each) => each.length > 1) ? largest(last) : null;
+  const block = ({ role, text, turn, pieces, tools }) =>
     element(
       "article",
       { "data-role": role },
-      element("h3", {}, role, turn && turnCount(episode) > 1 && ` · turn ${turn}`),
+      tools && toolList(tools, pattern),
+      element(
+        "h3",
+        {},
+        role,
+        turn && turnCount(episode) > 1 && ` · turn ${turn}`,
+        turn === scoredTurn && " · ends the main conversation, and is scored",
+      ),
       element("pre", {}, (pieces ?? [text]).flatMap((piece) => shown(piece, pattern))),
     );
   const scores = Object.entries(episode.scores).map(([name, score]) => [`${name} score`, formatted(score)]);
-  const details = [...scores, ...Object.entries(episode.facts)].map(([label, text]) => [
+  const numbers = Object.entries(episode.metrics).map(([name, value]) => [name, formatted(value)]);
+  const details = [...scores, ...numbers, ...Object.entries(episode.facts)].map(([label, text]) => [
     element("dt", {}, label),
     element("dd", {}, highlighted(text, pattern)),
   ]);
@@ -81,7 +105,7 @@ function showTranscript(episode, pattern) {
       ),
     ),
     ...(details.length ? [element("dl", {}, details.flat())] : []),
-    ...renderFrom(-1, childrenOf(episode.messages), (index) => block(episode.messages[index])),
+    ...renderFrom(children.get(-1) ?? [], { children, last, block: (index) => block(episode.messages[index]) }),
   );
   pane.scrollTop = 0;
   // Only the pane scrolls. `scrollIntoView` would move the page too, and the search box off a phone's screen.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from megarl.chat.dialects import Unreadable
-from megarl.checkpoints.folders import damage, newest_intact
-from megarl.checkpoints.state import ADAPTER_FILE, MODEL, STATE_FILE, State, open_tensors
+from megarl.checkpoints.folders import find_checkpoint
+from megarl.checkpoints.state import ADAPTER_FILE, MODEL, State, open_tensors
 from megarl.compat.dist_checkpoint import Reader, TensorSlice
 from megarl.errors import RunError, UserError, is_full_disk
 from megarl.lora.peft import PeftAdapter
@@ -26,16 +26,13 @@ from megarl.resharding.export import write_model
 from megarl.vision.families import open_vision, train_tower
 
 
-def export_checkpoint(run: Path, out: Path, base_path: str | None, precision: str | None) -> Path:
+def export_checkpoint(
+    run: Path, out: Path, base_path: str | None, precision: str | None, only_adapter: bool = False
+) -> Path:
     """Exports `run`, a checkpoint or a run folder's newest one. Returns the checkpoint's path."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists; name a new folder")
-    is_checkpoint = (run / STATE_FILE).exists()
-    checkpoint = run if is_checkpoint else newest_intact(run / "checkpoints") or newest_intact(run)
-    if checkpoint is None:
-        raise UserError(f"there is no checkpoint in {run}")
-    if checkpoint == run and (problem := damage(checkpoint)):
-        raise UserError(f"{checkpoint} is damaged: {problem}")
+    checkpoint = find_checkpoint(run)
     source, reader = Pretrained(str(checkpoint / MODEL)), open_tensors(checkpoint)
     train_dtype, actor = getattr(torch, State.read(checkpoint).dtype), _find_actor(reader, checkpoint)
     with suppress(Unreadable):
@@ -54,12 +51,13 @@ def export_checkpoint(run: Path, out: Path, base_path: str | None, precision: st
     with _atomic_folder(out.resolve()) as folder:
         if base and base.adapter:
             factors = read(base.adapter.shapes)
-            output_dtype = dtype if precision or not _loses_update(base, factors, dtype) else torch.float32
-            merged = (
-                {name: (weight if update is None else weight.float() + update).to(output_dtype)}
-                for name, weight, update in _weights_and_updates(base, factors, dtype)
-            )
-            write_model(merged, output_dtype, source, base.form, folder)
+            if not only_adapter:
+                output = dtype if precision or not _loses_update(base, factors, dtype) else torch.float32
+                merged = (
+                    {name: (weight if update is None else weight.float() + update).to(output)}
+                    for name, weight, update in _weights_and_updates(base, factors, dtype)
+                )
+                write_model(merged, output, source, base.form, folder)
             template = source.tokenizer.chat_template
             changed = None if template == base.tokenizer.chat_template else str(template)
             base.adapter.write(factors, base.address, folder / "adapter", base.trunk, changed)

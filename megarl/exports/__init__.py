@@ -1,0 +1,1 @@
+"""Converts checkpoints to Hugging Face folders, in one CPU process."""
