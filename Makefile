@@ -113,7 +113,12 @@ test: $(INSTALLED) $(SGLANG)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirement $<
 	touch $@
 
-test-all: $(INSTALLED) $(SGLANG) $(CURRENT)/.installed .venv-agents/.installed .venv-verifiers/.installed
+# Claude Code and Codex CLI, from npm. No install script runs, so the tests call Claude Code's binary itself.
+.venv-npm/.installed: requirements/coding-agents.txt
+	npm install --silent --ignore-scripts --no-audit --no-fund --prefix $(@D) $$(cat $<)
+	touch $@
+
+test-all: $(INSTALLED) $(SGLANG) $(CURRENT)/.installed .venv-agents/.installed .venv-verifiers/.installed .venv-npm/.installed
 	$(BIN)/python $(PYTEST)
 	$(CURRENT)/bin/python $(PYTEST) -m "not slow or layout"
 

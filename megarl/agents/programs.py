@@ -27,7 +27,11 @@ Result = Verdict | str | None  # a score, the text to grade, or None to grade th
 _MAX_RESULT_BYTES = 1 << 20
 _CLIENT_HINT = "\nEach episode has its own key, so make the client inside the function, or use agent.command"
 
-_BUILT_IN = {"verifiers": "megarl.agents.verifiers:Verifiers"}
+_BUILT_IN = {
+    "verifiers": "megarl.agents.verifiers:Verifiers",
+    "claude_code": "megarl.agents.coding:ClaudeCode",
+    "codex": "megarl.agents.coding:Codex",
+}
 # The variables that an agent inherits. They are few, since it may run the model's commands.
 _ALLOWED = """
     PATH HOME PWD TMPDIR LD_LIBRARY_PATH XDG_CACHE_HOME XDG_CONFIG_HOME XDG_DATA_HOME HF_HOME

@@ -286,7 +286,8 @@ class Session:
         text = after_thinking(last.call_opening) + text
         is_thinking = self._chat.opens_thinking(call.engine_request.prompt, last if last.is_prefix else None)
         # A stop string may be a call's closing tag, so it is stripped only if no call is found.
-        parsed = read_reply(text, is_thinking, use.tools if use.is_allowed and completion.finished else ())
+        tools = [*use.tools, *use.deferred] if use.is_allowed and completion.finished else []
+        parsed = read_reply(text, is_thinking, tools)
         is_forbidden = use.allowed is not None and any(tool.name not in use.allowed for tool in parsed.calls)
         # The agent could not send back a call that is nested too deeply.
         if is_forbidden or not all(is_shallow(tool.arguments) for tool in parsed.calls):

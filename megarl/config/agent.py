@@ -18,7 +18,7 @@ class AgentConfig:
     """The `agent` section: a user's program that plays episodes by calling the policy over HTTP."""
 
     fn: str | None = fixed_key(
-        None, "The agent, as a function: `file.py:name`, `package.module:name` or `verifiers`."
+        None, "The agent: `file.py:name`, `package.module:name`, `claude_code`, `codex` or `verifiers`."
     )
     command: list[str] = fixed_key(
         [], "The agent, as a command: a list of arguments or one string. It is run without a shell."
@@ -74,6 +74,10 @@ class AgentConfig:
             raise UserError("agent.input is for agent.command; a function gets the row as an argument")
         if self.command and not self.words:
             raise UserError("agent.command names no program")
+        if self.command and os.path.basename(self.words[0]) == "codex":
+            raise UserError(
+                "Codex would send the prompts to OpenAI, and not to the policy; use agent.fn=codex"
+            )
         if reserved := [name for name in self.pass_env if name in ENDPOINT_VARIABLES]:
             raise UserError(
                 f"agent.pass_env: {reserved[0]} is set to each episode's own value. Rename yours to pass it"

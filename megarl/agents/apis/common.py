@@ -49,6 +49,7 @@ class ToolUse:
     name: str | None = None  # of the tool that must be called
     is_parallel: bool = True
     allowed: Sequence[str] | None = None  # the names that may be called, if not all
+    deferred: Sequence[Json] = ()  # tools that the model sees only in a search's result
 
 
 @dataclass(frozen=True)

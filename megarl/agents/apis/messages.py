@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 from megarl.agents.apis import fields
 from megarl.agents.apis.common import ApiError, ApiReply, ApiRequest, FinishReason, ToolUse, named_event
@@ -17,6 +18,7 @@ _KNOWN = {
     *("messages", "system", "tools", "tool_choice", "max_tokens", "stop_sequences", "stream"),
     *("thinking", "output_config"),
 }
+_BILLING = "x-anthropic-billing-header:"
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 
@@ -28,13 +30,13 @@ def read(body: Json) -> ApiRequest:
     variables = fields.effort_variables(optional(output, "effort", str, "output_config."))
     if thinking:
         variables |= dict.fromkeys(("enable_thinking", "thinking"), thinking.get("type") != "disabled")
-    system = Message("system", fields.content_of(body, "system"))
-    messages = [message for item in objects(body, "messages") for message in _read_message(*item)]
+    system, use = Message("system", fields.content_of(_without_billing(body), "system")), _read_tool_use(body)
+    messages = [message for item in objects(body, "messages") for message in _read_message(*item, use)]
     return ApiRequest(
         messages=fields.join_assistant_messages(messages),
         instructions=[] if system == Message.of("system", "") else [system],
         continues=bool(messages) and messages[-1].role == "assistant",
-        tool_use=_read_tool_use(body),
+        tool_use=use,
         max_tokens=fields.token_limit(body, "max_tokens"),
         stop=fields.stop_strings(body, "stop_sequences"),
         variables=variables,
@@ -83,10 +85,34 @@ def error(refusal: ApiError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
 
 
-def _read_message(message: Json, where: str) -> list[Message]:
+def _without_billing(body: Json) -> Json:
+    """Claude Code's first block is for Anthropic's accounts. It can vary, which would end all sharing."""
+    if not isinstance(body.get("system"), list):
+        return body
+    blocks = [block for block, _ in objects(body, "system")]
+    return {"system": [block for block in blocks if not str(block.get("text")).startswith(_BILLING)]}
+
+
+def _with_references_expanded(result: Json, where: str, use: ToolUse) -> Json:
+    """Replaces each `tool_reference` in a tool's result by the schema of the tool that it names."""
+    if not isinstance(result.get("content"), list):
+        return result
+    schemas, blocks = {tool["function"]["name"]: tool for tool in (*use.tools, *use.deferred)}, []
+    for block, path in objects(result, "content", where):
+        if block.get("type") == "tool_reference":
+            if (name := required(block, "tool_name", str, path)) not in schemas:
+                raise ApiError(
+                    f"{path}tool_name names a tool that is not among the tools", f"{path}tool_name"
+                )
+            block = {"type": "text", "text": json.dumps(schemas[name], ensure_ascii=False)}
+        blocks.append(block)
+    return {"content": blocks}
+
+
+def _read_message(message: Json, where: str, use: ToolUse) -> list[Message]:
     """Each tool result becomes a message of its own."""
     role = fields.role_of(message, where, ("user", "assistant", "system"))
-    fields.check_fields(message, where, "role", "content")
+    fields.check_fields(message, where, "role", "content", "output_config")  # the request's applies
     if isinstance(message.get("content"), str):
         return [Message.of(role, message["content"])]
     parts, results = list[Part](), []
@@ -102,7 +128,7 @@ def _read_message(message: Json, where: str) -> list[Message]:
             case "user", "tool_result":
                 fields.check_fields(block, path, "tool_use_id", "content", "is_error")
                 call_id = required(block, "tool_use_id", str, path)
-                content = fields.content_of(block, "content", path)
+                content = fields.content_of(_with_references_expanded(block, path, use), "content", path)
                 results.append(tool_result(content, call_id, bool(block.get("is_error"))))
             case _:
                 parts.append(fields.content_part(block, path))
@@ -110,16 +136,21 @@ def _read_message(message: Json, where: str) -> list[Message]:
 
 
 def _read_tool_use(body: Json) -> ToolUse:
-    tools = []
+    tools, deferred = list[Json](), list[Json]()
     for tool, where in objects(body, "tools"):
         if tool.get("type") not in (None, "custom"):
             raise fields.unsupported(f"{where}type", "a tool needs its own input_schema")
-        tools.append(fields.tool_schema(tool, where, parameters="input_schema"))
+        (deferred if tool.get("defer_loading") else tools).append(
+            fields.tool_schema(tool, where, parameters="input_schema")
+        )
     choice = optional(body, "tool_choice", dict) or {"type": "auto"}
     kind = required(choice, "type", str, "tool_choice.")
     name = required(choice, "name", str, "tool_choice.") if kind == "tool" else None
     is_parallel = not choice.get("disable_parallel_tool_use")
-    return fields.tool_use(tools, "required" if kind in ("any", "tool") else kind, name, is_parallel)
+    use = fields.tool_use(
+        [*tools, *deferred], "required" if kind in ("any", "tool") else kind, name, is_parallel
+    )
+    return replace(use, tools=tools, deferred=deferred)
 
 
 def _as_deltas(block: Json) -> tuple[Json, list[Json]]:

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 from megarl.agents.apis import chat_completions, fields
 from megarl.agents.apis.common import ApiReply, ApiRequest, named_event
-from megarl.agents.apis.fields import arguments_text, objects, optional, required
-from megarl.chat.message import Json, Message, Text
+from megarl.agents.apis.fields import objects, optional, required
+from megarl.agents.apis.response_tools import CUSTOM_ARGUMENT, as_functions, call_item, full_name
+from megarl.chat.message import Json, Message, Text, ToolCall
 
 KEEP_ALIVE = chat_completions.KEEP_ALIVE
 _KNOWN = {
+    "client_metadata",
     "max_tool_calls",  # which limits only hosted tools, and there are none
     *chat_completions.BOOKKEEPING,
     *("input", "instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls"),
@@ -30,13 +32,14 @@ def read(body: Json) -> ApiRequest:
     if isinstance(body.get("input"), str):
         messages = [Message.of("user", body["input"])]
     else:
-        messages = fields.join_assistant_messages([_read_item(*item) for item in objects(body, "input")])
+        items = [item for item in objects(body, "input") if item[0].get("type") != "additional_tools"]
+        messages = fields.join_assistant_messages([_read_item(*item) for item in items])
     instructions, previous = optional(body, "instructions", str), optional(body, "previous_response_id", str)
     return ApiRequest(
         messages=messages,
         instructions=[Message.of("system", instructions)] if instructions else [],
         previous=previous.removeprefix(_ID_PREFIX) if previous else None,
-        tool_use=chat_completions.read_tool_use(body, is_nested=False),
+        tool_use=chat_completions.read_tool_use(body | {"tools": as_functions(body)}, is_nested=False),
         max_tokens=fields.token_limit(body, "max_output_tokens"),
         variables=fields.effort_variables(optional(reasoning, "effort", str, "reasoning.")),
         overruled=fields.present(body, "temperature", "top_p") | fields.present(text, "verbosity"),
@@ -61,7 +64,7 @@ def write(body: Json, reply: ApiReply) -> Json:
         "status": status,
         "incomplete_details": {"reason": "max_output_tokens"} if reply.finish.is_cut_off else None,
         "error": None,
-        "output": list(_output(reply, status)),
+        "output": list(_output(body, reply, status)),
         "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
         "tool_choice": body.get("tool_choice") or "auto",
         "tools": body.get("tools") or [],
@@ -91,11 +94,18 @@ def _read_item(item: Json, where: str) -> Message:
             reasoning = _reasoning(item, "content", where) or _reasoning(item, "summary", where)
             return Message.of("assistant", "", reasoning)
         case "function_call":
-            fields.check_fields(item, where, "call_id", "name", "arguments")
-            call = fields.tool_call(required(item, "call_id", str, where), item, where)
+            fields.check_fields(item, where, "call_id", "name", "namespace", "arguments")
+            function = item | {"name": full_name(item, where)}
+            call = fields.tool_call(required(item, "call_id", str, where), function, where)
             return Message.of("assistant", "", "", [call])
-        case "function_call_output":
-            fields.check_fields(item, where, "call_id", "name", "output")
+        case "custom_tool_call":
+            fields.check_fields(item, where, "call_id", "name", "namespace", "input")
+            text, call_id = (required(item, name, str, where) for name in ("input", "call_id"))
+            return Message.of(
+                "assistant", "", "", [ToolCall(full_name(item, where), {CUSTOM_ARGUMENT: text}, call_id)]
+            )
+        case "function_call_output" | "custom_tool_call_output":
+            fields.check_fields(item, where, "call_id", "name", "namespace", "output")
             name, call_id = optional(item, "name", str, where), required(item, "call_id", str, where)
             return Message("tool", fields.content_of(item, "output", where), name, call_id)
         case other:
@@ -109,7 +119,7 @@ def _reasoning(item: Json, name: str, where: str) -> str:
     return first.text
 
 
-def _output(reply: ApiReply, status: str) -> Iterator[Json]:
+def _output(body: Json, reply: ApiReply, status: str) -> Iterator[Json]:
     if reply.reasoning:
         thought = {"type": "reasoning_text", "text": reply.reasoning}
         yield {"type": "reasoning", "id": f"rs_{reply.id}", "summary": [], "content": [thought]}
@@ -117,17 +127,17 @@ def _output(reply: ApiReply, status: str) -> Iterator[Json]:
         item = {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "status": status}
         yield item | {"content": [{"type": "output_text", "text": reply.text, "annotations": []}]}
     for call in reply.calls:
-        function = {"name": call.name, "arguments": arguments_text(call), "status": "completed"}
-        yield {"type": "function_call", "id": f"fc_{call.id}", "call_id": call.id, **function}
+        yield call_item(body, call)
 
 
 def _item_events(index: int, item: Json) -> Iterator[tuple[str, Json]]:
-    address, is_call = {"output_index": index, "item_id": item["id"]}, item["type"] == "function_call"
-    empty: Json = {"arguments": ""} if is_call else {"content": []}
+    address = {"output_index": index, "item_id": item["id"]}
+    filled = {"function_call": "arguments", "custom_tool_call": "input"}.get(item["type"])  # a call's field
+    empty: Json = {filled: ""} if filled else {"content": []}
     yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
-    if is_call:
-        yield "function_call_arguments.delta", address | {"delta": item["arguments"]}
-        yield "function_call_arguments.done", address | {"arguments": item["arguments"], "name": item["name"]}
+    if filled:
+        yield f"{item['type']}_{filled}.delta", address | {"delta": item[filled]}
+        yield f"{item['type']}_{filled}.done", address | {filled: item[filled], "name": item["name"]}
     else:
         (part,), address = item["content"], address | {"content_index": 0}
         yield "content_part.added", address | {"part": part | {"text": ""}}
