@@ -12,6 +12,7 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,7 +28,9 @@ _given: dict[str, Any] = {}  # the objects that this process has named
 
 def name_object(plugin: Any, folder: Path) -> str:
     """Stores a function or class in `folder`, and returns its spec. An unpicklable one works only here."""
-    spec = f"{folder / _PICKLE}:{getattr(plugin, '__name__', type(plugin).__name__).strip('<>')}"
+    inner = plugin.func if isinstance(plugin, partial) else plugin
+    defined = inner if hasattr(inner, "__name__") else type(inner)
+    spec = f"{folder / _PICKLE}:{defined.__name__.strip('<>')}"
     _given[spec] = plugin
     try:
         stored = cloudpickle.dumps(plugin)
@@ -37,7 +40,8 @@ def name_object(plugin: Any, folder: Path) -> str:
         )
     (folder / _PICKLE).write_bytes(stored)
     with suppress(OSError, TypeError):
-        (folder / _SOURCE).write_text(inspect.getsource(plugin), encoding="utf-8")
+        bound = repr((plugin.args, plugin.keywords)) if isinstance(plugin, partial) else ""
+        (folder / _SOURCE).write_text(inspect.getsource(defined) + bound, encoding="utf-8")
     return spec
 
 

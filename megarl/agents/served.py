@@ -11,8 +11,9 @@ from itertools import count, takewhile
 from megarl.agents.apis.common import ApiError, ApiReply, ApiRequest
 from megarl.agents.screening import RequestFilter
 from megarl.agents.session import Session
-from megarl.chat.message import Json, Message
+from megarl.chat.message import Json, Message, Text
 from megarl.chat.template import Chat
+from megarl.config.data import DataConfig
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
 from megarl.engines.protocol import Generator, Request, Sampling
@@ -22,6 +23,7 @@ from megarl.rollout.runner import EpisodeSettings
 logger = logging.getLogger(__name__)
 
 _REMEMBERED_CALLS = 1024  # beyond them, the conversations that were idle longest are forgotten
+_CALLS_TOGETHER = 64  # beyond them, a new conversation with the same opening is kept apart
 _LIMITS = {"temperature": (0, 100), "top_p": (1e-6, 1), "top_k": (-1, 2**31 - 1), "seed": (-(2**63), 2**63)}
 
 
@@ -43,18 +45,18 @@ class _Conversations(Session):
 
 
 class ServedModel:
-    """A request without a system message or without tools gets the run's, if the run has any."""
+    """A request gets the run's prompt template, and its system prompt and tools if it has none."""
 
     def __init__(
         self,
         engine: Generator,
         chat: Chat,
         settings: EpisodeSettings,
-        system: str | None,
+        data: DataConfig,
         tools: Sequence[Json],
     ) -> None:
         self._engine, self._chat, self._settings = engine, chat, settings
-        self._system, self._tools, self._numbers = system, tools, count()
+        self._data, self._tools, self._numbers = data, tools, count()
         self._recent: OrderedDict[str, _Conversations] = OrderedDict()  # by their opening
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
 
@@ -64,7 +66,7 @@ class ServedModel:
         session.calls += 1
         self._recent[opening] = session
         self._recent.move_to_end(opening)
-        while sum(each.calls for each in self._recent.values()) > _REMEMBERED_CALLS:
+        while len(self._recent) > 1 and sum(each.calls for each in self._recent.values()) > _REMEMBERED_CALLS:
             self._recent.popitem(last=False)
         with self._engine.episode(session.episode_id):
             return await session.answer(request, digest, is_retry)
@@ -87,10 +89,13 @@ class ServedModel:
             for opening, session in self._recent.items():
                 if session.has_reply(request.previous):
                     return opening, session
-        before_reply = takewhile(lambda message: message.role != "assistant", request.messages)
+        before_reply = _before_reply(request.messages)
         opening = repr([*request.instructions, *before_reply])
         if known := self._recent.get(opening):
-            return opening, known
+            is_new = len(request.messages) == len(before_reply)
+            if not (is_new and known.calls >= _CALLS_TOGETHER):
+                return opening, known
+            self._recent[f"{known.episode_id}"] = self._recent.pop(opening)  # for `previous_response_id`
         prompt, any_name = (
             Prompt(next(self._numbers), Example({}, [], ""), secrets.randbits(62)),
             RequestFilter(["*"]),
@@ -104,9 +109,24 @@ class ServedModel:
             value, (least, most) = request.overruled[name], _LIMITS[name]
             if type(value) not in (int, float) or not least <= value <= most:
                 raise ApiError(f"{name} must be a number from {least:g} to {most:g}", name)
-        first = [*request.instructions, *request.messages][:1]
-        if self._system and first and first[0].role != "system":
-            request = replace(request, instructions=[Message.of("system", self._system)])
+        if not request.previous and (asked := len(_before_reply(request.messages))):
+            messages, data = list(request.messages), self._data
+            if data.prompt_template:
+                messages[asked - 1] = _in_template(messages[asked - 1], data.prompt_template)
+            if data.system_prompt and (*request.instructions, *messages)[0].role != "system":
+                messages.insert(0, Message.of("system", data.system_prompt))
+            request = replace(request, messages=messages)
         return replace(
             request, tool_use=replace(request.tool_use, tools=request.tool_use.tools or self._tools)
         )
+
+
+def _before_reply(messages: Sequence[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message.role != "assistant", messages))
+
+
+def _in_template(message: Message, template: str) -> Message:
+    before, _, after = template.partition("{prompt}")
+    if all(isinstance(part, Text) for part in message.parts):
+        return message.with_text(template.replace("{prompt}", message.text))
+    return replace(message, parts=(Text(before), *message.parts, Text(after)))

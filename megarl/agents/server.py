@@ -153,13 +153,13 @@ async def _reply(api: Api, images: ImageStore, request: web.Request, session: Se
         if answering.done():  # so a refusal, which comes at once, has its HTTP status
             events = "".join(api.stream(parsed, answering.result()))
             return web.Response(text=events, content_type="text/event-stream")
-        return await _stream_when_ready(api, parsed, request, answering)
+        return await _stream_when_ready(api, parsed, request, session, answering)
     finally:
         answering.cancel()
 
 
 async def _stream_when_ready(
-    api: Api, body: Json, request: web.Request, answering: asyncio.Task[ApiReply]
+    api: Api, body: Json, request: web.Request, session: Session, answering: asyncio.Task[ApiReply]
 ) -> web.StreamResponse:
     """Keeps the client's read time-out from expiring. By now a failure can only be sent as an event."""
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
@@ -169,9 +169,11 @@ async def _stream_when_ready(
             await response.write(api.KEEP_ALIVE.encode())
             await asyncio.wait([answering], timeout=PING_SECONDS)
         if error := answering.exception():
-            refusal = (
-                error if isinstance(error, ApiError) else ApiError("the episode cannot go on", status=503)
-            )
+            if isinstance(refusal := error, ApiError):
+                session.note_refusal(refusal)
+            else:
+                session.fail(error)
+                refusal = ApiError("the episode cannot go on", status=503)
             events = f"event: error\ndata: {json.dumps(_error_body(request, refusal))}\n\n"
         else:
             events = "".join(api.stream(body, answering.result()))

@@ -133,8 +133,13 @@ def allowed_changes(
             changes.append(Change(name, old, new))
             allowed_keys |= {name} if is_noted_only else set()
     if is_branch:
-        protected = (_MODEL_PREFIX, "model.path", "lora.", "preference.trains")
+        protected = (_MODEL_PREFIX, "model.path", "lora.", "preference.trains", "sft.enabled")
         allowed_keys |= {key for key in map(_config_key, changes) if not key.startswith(protected)}
+    elif any(change.key == "run.init_from" for change in changes):
+        began = f"from {before['run.init_from']}" if before["run.init_from"] else "without run.init_from"
+        raise UserError(
+            f"{checkpoint} is of a run that began {began}; keep to that, or choose another run.dir"
+        )
     if refused := [change for change in changes if _config_key(change) not in allowed_keys]:
         raise UserError(_refusal_message(refused, config.run.allow_changes, checkpoint))
     return [Change(_config_key(change), change.before, change.after) for change in changes]
@@ -186,6 +191,8 @@ def _fixed_keys(config: Config) -> dict[str, Any]:
 
 
 def _public(name: str, value: Any) -> Any:
+    if name == "run.init_from" and value:
+        return Path(value).name  # so that the parent may move
     return _portable(value if is_prose(name, value) else without_secrets(value))
 
 

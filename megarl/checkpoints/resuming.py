@@ -64,6 +64,12 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
         self._root = Path(config.run.dir, "checkpoints")
         self.identity = mesh.broadcast(identify(config, source, data_digest) if mesh.rank == 0 else None)
         self._resume_from = newest_intact(self._root, mesh)
+        if config.run.init_from and Path(config.run.init_from).resolve().is_relative_to(
+            self._root.parent.resolve()
+        ):
+            raise UserError(
+                f"run.init_from: {config.run.init_from} is inside run.dir; give the branch its own folder"
+            )
         self.is_branching = bool(config.run.init_from and not self._resume_from)
         if self.is_branching:
             self._resume_from = _find_parent(config, mesh)
@@ -88,7 +94,7 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
             )
             if state.step > config.train.steps:
                 raise UserError(f"{self._resume_from} is beyond train.steps={config.train.steps}")
-            self.step, self.unreported = state.step, state.unreported
+            self.step, self.unreported = state.step, None if self.is_branching else state.unreported
             if mesh.rank == 0 and not self.is_branching:
                 set_aside_after(self._resume_from)
 
@@ -191,9 +197,6 @@ class Checkpoints(AbstractContextManager["Checkpoints"]):
 def _find_parent(config: Config, ranks: HostGroup) -> Path:
     """The checkpoint of `run.init_from`, which this run only reads."""
     try:
-        parent = find_checkpoint(Path(str(config.run.init_from)), ranks)
+        return find_checkpoint(Path(str(config.run.init_from)), ranks)
     except UserError as error:
         raise UserError(f"run.init_from: {error}") from error
-    if parent.resolve().is_relative_to(Path(config.run.dir).resolve()):
-        raise UserError(f"run.init_from: {parent} is inside run.dir; give the branch a folder of its own")
-    return parent

@@ -40,7 +40,7 @@ KEY_VARIABLE = "MEGARL_API_KEY"
 # The run's settings that shape a prompt or a reply. Those of the machine are chosen anew.
 _INHERITED = {
     "model": ("vision",),
-    "data": ("chat_template", "chat_template_kwargs", "system_prompt", "image_kwargs"),
+    "data": ("chat_template", "chat_template_kwargs", "system_prompt", "prompt_template", "image_kwargs"),
     "rollout": ("temperature", "top_p", "top_k", "stop", "max_new_tokens", "max_context"),
 }
 
@@ -55,18 +55,27 @@ def serve(target: str, settings: Sequence[str], port: int) -> None:
         config = merge_arguments([_settings_of(target), *settings, {"run.dir": scratch, "train.steps": 0}])
         validate_each_key(config)
         source = open_source(config)
+        config.data.max_prompt_tokens = (config.rollout.max_context or source.architecture.context) - 1
+        if (template := config.data.prompt_template) and "{prompt}" not in template:
+            problem = f"the run's data.prompt_template has no {{prompt}}: {template!r}"
+            raise UserError(f"{problem}. Give one that has, or null to have clients send whole prompts")
         config = resolve(config, source, 1, torch.cuda.is_available())
         assert config.rollout.max_context
         images = stack.enter_context(closing(ImageStore(source.vision, source.why_blind)))
         server = EndpointServer("127.0.0.1", config.rollout.max_context, images, port)
         stack.callback(lambda: wait_for(server.close()))
-        tools = ToolEnv(config.env.args["tools"]).tools if config.env.args.get("tools") else []
+        try:
+            tools = ToolEnv(config.env.args["tools"]).tools if config.env.args.get("tools") else []
+        except UserError as error:
+            raise UserError(
+                f"{error}. Or add env.args.tools=null, and have clients send the tools"
+            ) from error
         engine, chat = _start_engine(config, source, stack), chat_of(config, source)
 
         async def answer_requests() -> None:
             episodes = _episode_settings(config, source, chat)
             model, key = (
-                ServedModel(engine, chat, episodes, config.data.system_prompt, tools),
+                ServedModel(engine, chat, episodes, config.data, tools),
                 os.getenv(KEY_VARIABLE),
             )
             async with server.serving(model, 0, key) as endpoint:
@@ -90,6 +99,7 @@ def _settings_of(target: str) -> dict[str, Any]:
         for key in keys
         if key in saved[section]
     }
+    settings["run.init_from"] = str(run)  # where a copy of a pruned checkpoint may be
     if saved["env"]["cls"] == "tools":
         settings["env.args.tools"] = saved["env"]["args"]["tools"]
     if path == run and (run / "status").read_text().strip() == "finished" and (run / "hf").is_dir():

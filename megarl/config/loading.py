@@ -30,6 +30,7 @@ _SUITES_DATA_KEYS = (
     "max_prompt_tokens",
     "allow",
 )
+_PLAYER_KEYS = {"env.cls", "agent.fn", "agent.command"}
 _UNION_NODES: dict[Any, type[BooleanNode | FloatNode]] = {bool | str: BooleanNode, float | str: FloatNode}
 _TYPE_NAMES = {
     int: "an integer",
@@ -69,10 +70,18 @@ def suite_config(config: Config, name: str) -> Config:
     suite.train.steps, suite.eval.suites, suite.run.init_from = 0, {}, None
     best = (config.checkpoint.best or "").removeprefix(f"eval/{name}/")
     suite.checkpoint.best = f"eval/{best}" if config.suite_of(config.checkpoint.best or "") == name else None
-    if not written.keys().isdisjoint(["env", "agent"]):  # the suite says who plays, if only with null
+    if None in (written.get("env", ""), written.get("agent", "")) or own.given & _PLAYER_KEYS:
         suite.env, suite.agent = own.env, own.agent
+    if own.given & {
+        "reward.fn",
+        "reward.group_fn",
+        "eval.reward_fn",
+    }:  # the run's would refer to other rewards
+        suite.eval.reward_fn, suite.eval.pass_fn = [], None
+        suite.reward.weights = [] if "reward.fn" in own.given else suite.reward.weights
     for section, _, key in (given.partition(".") for given in own.given):
-        setattr(getattr(suite, section), key, getattr(getattr(own, section), key))
+        value, earlier = getattr(getattr(own, section), key), getattr(getattr(suite, section), key)
+        setattr(getattr(suite, section), key, earlier | value if isinstance(value, dict) else value)
     return suite
 
 
@@ -129,7 +138,9 @@ def _read_argument(argument: str, types: Mapping[str, Any]) -> Iterator[tuple[st
     name, equals, text = argument.partition("=")
     is_yaml = argument.lower().endswith((".yaml", ".yml"))
     if equals and not (is_yaml and Path(argument).is_file()):
-        yield from _flatten({name: _parse_value(name, text, types.get(name))}, "", types)
+        in_suite = re.fullmatch(r"eval\.suites\.[^.]+\.(\w+)(.*)", name)
+        kind = types.get(_key_in_run(in_suite[1]) + in_suite[2] if in_suite else name)
+        yield from _flatten({name: _parse_value(name, text, kind)}, "", types)
     elif is_yaml:
         tree, raw = _read_yaml(Path(argument))
         for name, value in _flatten(tree, "", types):

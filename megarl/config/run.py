@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from megarl.config.keys import FRACTION, NOT_NEGATIVE, POSITIVE, fixed_key, key, one_of
 from megarl.errors import UserError
@@ -21,6 +21,8 @@ class RunConfig:
         600.0, "Abort the job if a rank sends no heartbeat for this many seconds.", POSITIVE
     )
     allow_changes: list[str] = key([], "Keys that may differ from the checkpoint's on resume.")
+
+    started = cast(float | None, None)  # not a key: when `max_hours` began, if not with the process
 
 
 @dataclass

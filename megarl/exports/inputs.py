@@ -5,6 +5,7 @@ The run exports it once, into its own folder. That copy outlasts the checkpoint,
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -17,15 +18,18 @@ from megarl.exports.checkpoint import export_checkpoint
 COPIES = ".models"  # in `run.dir`
 
 
-def loadable(path: str, key: str, copies: Path, needs_weights: bool = True) -> str:
-    """The folder to load for the setting `key=path`: `path` itself, unless that is or was a checkpoint."""
+def loadable(path: str, key: str, copies: Path, runs: Sequence[Path], needs_weights: bool) -> str:
+    """The folder to load for the setting `key=path`: `path` itself, unless that is or was a checkpoint.
+
+    A new copy goes to `copies`. If the checkpoint is gone, one of the `runs` may have a copy.
+    """
     folder, is_adapter = Path(os.path.abspath(os.path.expanduser(path))), key == "lora.path"
     stem, inside = _digest(f"{folder}{is_adapter}".encode()), "adapter" if is_adapter else ""
     if not (folder / STATE_FILE).is_file():
         if not (folder / "config.json").exists() and (folder / "checkpoints").is_dir():
             choices = f"{folder / ('adapter' if is_adapter else 'hf')}, or one of its checkpoints"
             raise UserError(f"{key}: {path} is a run's folder; name {choices}")
-        earlier = [] if folder.exists() else list(copies.glob(f"{stem}-*[0-9a-f]"))
+        earlier = [] if folder.exists() else [copy for run in runs for copy in run.glob(f"{COPIES}/{stem}-*")]
         return str(max(earlier, key=os.path.getmtime) / inside) if earlier else path
     if is_adapter and not (folder / ADAPTER_FILE).exists():
         raise UserError(f"lora.path: {path} holds all weights and no adapter; name it in model.path")

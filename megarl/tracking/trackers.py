@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import json
 import math
+import os
 import re
 import time
 from collections.abc import Mapping
@@ -15,6 +16,13 @@ from megarl.errors import UserError
 from megarl.plugins import load_plugin
 
 _MLFLOW_RUN_FILE = ".mlflow-id"  # holds the run's id and the last step sent
+# By default MLflow reports its own use, and retries a request for four minutes.
+_MLFLOW_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+}
+_PAUSE_SECONDS = 600  # after a failure
 
 
 def find_trackers(config: LogConfig) -> dict[str, Any]:
@@ -34,8 +42,12 @@ class MlflowTracker:
     def __init__(
         self, experiment: str, folder: OwnedFolder, settings: Mapping[str, Any], steps_done: int
     ) -> None:
+        for name, value in _MLFLOW_DEFAULTS.items():
+            os.environ.setdefault(name, value)
         from mlflow import MlflowClient
 
+        self._unsent: list[Any] = []
+        self._next_try = 0.0
         self._client, self._record = MlflowClient(), folder.claim(_MLFLOW_RUN_FILE)
         stored = self._record.read_text() if steps_done and self._record.is_file() else ""
         self._id, _, last_step = stored.partition(" ")
@@ -56,12 +68,18 @@ class MlflowTracker:
         now = int(1000 * time.time())
         self._record.write_text(f"{self._id} {step}")
         finite = {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
-        self._client.log_batch(
-            self._id, [Metric(_mlflow_name(name), value, now, step) for name, value in finite.items()]
-        )
+        self._unsent += [Metric(_mlflow_name(name), value, now, step) for name, value in finite.items()]
+        if time.monotonic() >= self._next_try:
+            self._send()
 
     def close(self) -> None:
+        self._send()
         self._client.set_terminated(self._id)
+
+    def _send(self) -> None:
+        self._next_try = time.monotonic() + _PAUSE_SECONDS
+        self._client.log_batch(self._id, self._unsent)
+        self._unsent, self._next_try = [], 0.0
 
     def _log_settings(self, settings: Mapping[str, Any]) -> None:
         from mlflow.entities import Param

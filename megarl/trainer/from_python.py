@@ -8,6 +8,7 @@ import json
 import os
 import pkgutil
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -18,6 +19,7 @@ from megarl.config import Config, loading
 from megarl.errors import UserError
 from megarl.plugins import name_object
 from megarl.processes.claimed_folder import claimed_folder
+from megarl.trainer.launch import order_collectives
 
 Settings = str | os.PathLike[str] | Mapping[str, Any]
 """A YAML file, a `key=value` argument, or a dict with sections or dotted keys."""
@@ -47,6 +49,9 @@ def train(recipe: str, *settings: Settings) -> Path:
         raise UserError(f"there is no recipe {recipe!r}; there are {', '.join(known)}")
     module = importlib.import_module(f"{_RECIPES}.{recipe}.__main__")
     config = load_config([*getattr(module, "DEFAULTS", ()), *settings])
+    order_collectives(config)
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        config.run.started = time.time()
     module.train(config)
     return Path(config.run.dir).expanduser().absolute()
 
@@ -57,7 +62,12 @@ def _plain(value: Any, key: str) -> Any:
         key.startswith("eval.suites.") and key.endswith(".data")
     )
     if holds_data and _is_rows(value):
-        return _write_rows(value, key)
+        return _write_rows(value, key, "rows")
+    if holds_data and isinstance(value, list | tuple):
+        return [
+            _write_rows(each, key, f"rows{n}") if _is_rows(each) else _plain(each, key)
+            for n, each in enumerate(value, 1)
+        ]
     if isinstance(value, Mapping):
         return {name: _plain(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -66,7 +76,7 @@ def _plain(value: Any, key: str) -> Any:
         return os.fspath(value)
     if value is None or isinstance(value, str | int | float):
         return value
-    if callable(value) and ("args." not in key or key == "env.args.tools"):
+    if callable(value) and ("args." not in key or key.endswith("env.args.tools")):
         return name_object(value, _new_folder())
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays
         return value.tolist()
@@ -78,10 +88,10 @@ def _is_rows(value: Any) -> bool:
     return is_dataset or (isinstance(value, list | tuple) and any(isinstance(row, Mapping) for row in value))
 
 
-def _write_rows(rows: Any, key: str) -> str:
+def _write_rows(rows: Any, key: str, source: str) -> str:
     if not hasattr(rows, "__len__"):
         raise UserError(f"{key} is a stream, which has no end; take a list of its rows")
-    path = _new_folder() / "rows.jsonl"
+    path = _new_folder() / f"{source}.jsonl"
     with path.open("w", encoding="utf-8") as file:
         for number, row in enumerate(rows, 1):
             try:

@@ -56,7 +56,9 @@ _TOKENS_ON_PICTURE = 16
 def open_source(config: Config, scratch: Path | None = None) -> Pretrained:
     """Opens the run's models. A dry run reads no weights, and writes to `scratch`, not to `run.dir`."""
     copies = scratch or Path(config.run.dir, COPIES).expanduser()
-    folder_of = partial(loadable, copies=copies, needs_weights=scratch is None)
+    parent = Path(config.run.init_from or config.run.dir).expanduser().absolute()  # a run, or its checkpoint
+    runs = [Path(config.run.dir).expanduser(), parent, parent.parent.parent]
+    folder_of = partial(loadable, copies=copies, runs=runs, needs_weights=scratch is None)
     source = Pretrained(folder_of(config.model.path, "model.path"))
     if config.preference.trains == "reward_model" and not source.architecture.scores:
         turn_into_classifier(

@@ -43,9 +43,7 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
     try:
         config = load_config(arguments)
         folder = os.path.abspath(config.run.dir)
-        if config.parallel.tp > 1:
-            # Megatron relies on a single queue to order its TP collectives. CUDA reads this at start-up.
-            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        order_collectives(config)
         # On a full disk, TensorBoard's writer thread would print a traceback next to our message.
         original = threading.excepthook
         threading.excepthook = lambda failure: None if is_full_disk(failure.exc_value) else original(failure)
@@ -66,6 +64,12 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
         fail(where + traceback.format_exc().rstrip(), 1)
     if config.env.cls:
         outlive_stuck_threads()
+
+
+def order_collectives(config: Config) -> None:
+    """Megatron relies on a single queue to order its TP collectives. CUDA reads this at start-up."""
+    if config.parallel.tp > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 
 def usage() -> str:

@@ -27,7 +27,7 @@ class StopRequests:
         self._folder, self._job = folder, job
         # The time budget counts from torchrun's start, so that it spans torchrun's restarts.
         launcher_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid()
-        age = time.time() - psutil.Process(launcher_pid).create_time()
+        age = time.time() - (config.started or psutil.Process(launcher_pid).create_time())
         self._deadline = time.monotonic() - age + 3600 * (config.max_hours or math.inf)
         self.signal: str | None = None  # received by this rank, or reported by a generating rank
         self._handlers: dict[int, Any] = {}

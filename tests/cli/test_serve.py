@@ -56,7 +56,7 @@ def test_greedy_replies_and_calls_are_the_last_evaluations(tmp_path):
         "{{ tools | length if tools }}{% for m in messages %}{{ m.role[0] }}={{ m.content }}</s>"
         "{% endfor %}{{ 'a=' if add_generation_prompt }}"
     )
-    shared = {"data.chat_template": template, "data.system_prompt": "hi"}
+    shared = {"data.chat_template": template, "data.system_prompt": "hi", "data.prompt_template": "{prompt}!"}
     turns = [{"role": "user", "content": "go"}, {"role": "assistant", "content": CALL}]
     turns += [{"role": "tool", "content": "found"}, {"role": "assistant", "content": "done"}]
     row = {"messages": turns, "tools": [{"name": "look", "parameters": {}}]}
@@ -78,7 +78,13 @@ def test_greedy_replies_and_calls_are_the_last_evaluations(tmp_path):
     )
     train_here(small_job(tmp_path / "warm/hf", tmp_path, **changes) | shared)
     (episode,) = read_rows(tmp_path / "run/trajectories/eval_000001.csv")
-    assert [message["content"] for message in logged_messages(episode)] == ["hi", "go", CALL, "found", "done"]
+    assert [message["content"] for message in logged_messages(episode)] == [
+        "hi",
+        "go!",
+        CALL,
+        "found",
+        "done",
+    ]
 
     with served(tmp_path / "run") as (client, claude, _):
         ask = dict(model="any", temperature=0)

@@ -43,7 +43,8 @@ def test_rope_scaling_in_the_old_layout_applies():
     [
         ({"rope_theta": None}, "rope_theta"),
         ({"model_type": "gemma2"}, "gemma2"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"], "num_labels": 2}, "label"),
         ({"sliding_window": 4096}, "sliding_window"),
         ({"layer_types": ["sliding_attention"] * 32}, "layer_types"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 32}, "no sliding_window in use"),

@@ -191,4 +191,4 @@ def test_a_bonus_does_not_make_a_wrong_answer_pass(own, pass_fn, scores, passed)
 
     with open_scorer("format", "exact_match", format_pattern=r"\d+", scheme=scheme) as scorer:
         episodes = grade_together(scorer, ["41", "42"], EXAMPLE)
-    assert (outcomes(episodes), [episode.passed for episode in episodes]) == (scores, passed)
+    assert (outcomes(episodes), [episode.deciding_score >= 1 for episode in episodes]) == (scores, passed)

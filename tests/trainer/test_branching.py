@@ -58,7 +58,8 @@ def test_what_cannot_be_branched_is_refused(parent, models, tmp_path):
         ({"model.path": models["qwen3"]}, "the model's model_type"),
         ({"lora.rank": 2}, "lora.rank"),
         ({"train.steps": 1}, "is beyond train.steps"),
-        ({"run.dir": parent["run.dir"].parent}, "is inside run.dir"),
+        ({"run.dir": parent["run.dir"]}, "is inside run.dir"),
+        ({"run.dir": shutil.copytree(parent["run.dir"], tmp_path / "other")}, "began without run.init_from"),
     ]:
         with pytest.raises(megarl.UserError, match=message):
             train_here(branch | changes)
@@ -74,6 +75,7 @@ def test_a_checkpoint_is_a_model_and_a_teacher_even_after_it_was_pruned(parent, 
     assert not runs["direct"]["run.dir"].exists()
     train_here(runs["direct"] | {"train.steps": 1})
     shutil.rmtree(saved)
+    assert main(["check", "grpo", *overrides(runs["direct"]), "--gpus", "0"]) == 0
     for settings in runs.values():
         train_here(settings)
     assert outcome(runs["direct"]["run.dir"]) == outcome(runs["exported"]["run.dir"])

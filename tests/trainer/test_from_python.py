@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from functools import partial
 
 import datasets
 import nbformat
@@ -9,6 +10,7 @@ import pytest
 from nbclient import NotebookClient
 
 import megarl
+from megarl.plugins import source_file
 from tests.support.pictures import picture
 from tests.support.running import ROOT, outcome, read_metrics, small_job, train_here
 
@@ -117,3 +119,14 @@ def test_the_manuals_notebook_runs_in_a_jupyter_kernel_and_an_interrupt_saves(mo
     run = tmp_path / "runs/notebook"
     assert [step["step"] for step in read_metrics(run)] == [1, 2, 3]
     assert (run / "stop_reason").read_text() == "SIGINT\n" and (run / "checkpoints/step_000003").is_dir()
+
+
+def test_a_partial_is_known_by_its_function_and_lists_of_rows_by_their_places():
+    config = megarl.load_config(
+        {"model.path": "m", "reward.fn": partial(settings_for, 1), "data.train": [ROWS, ROWS]}
+    )
+    assert (
+        config.reward.fn[0].endswith(":settings_for")
+        and "(1,)" in source_file(config.reward.fn[0]).read_text()
+    )
+    assert [path.rpartition("/")[2] for path in config.data.train] == ["rows1.jsonl", "rows2.jsonl"]

@@ -341,7 +341,11 @@ def test_check_takes_a_script_with_its_defaults_and_does_not_train(settings, tmp
 @pytest.mark.parametrize(
     ("program", "text", "message"),
     [
-        ("gpro", None, "neither a recipe (agent, distill, grpo, ppo, sft, stepwise) nor a script"),
+        (
+            "gpro",
+            None,
+            "neither a recipe (agent, distill, dpo, grpo, ppo, reward_model, sft, stepwise) nor a script",
+        ),
         ("absent.py", None, "no such script"),
         ("idle.py", "import megarl", "ended without making a megarl.Run"),
         ("broken.py", "1 / 0", "ZeroDivisionError"),

@@ -6,6 +6,7 @@ import pytest
 
 import megarl
 from megarl.cli.main import main
+from megarl.config.loading import suite_config
 from tests.supervised.test_runs import chats, sft_job
 from tests.support.forking import run_ranks
 from tests.support.running import ROOT, overrides, read_metrics, small_job, train_here, write_jsonl
@@ -109,3 +110,25 @@ def test_a_mistake_in_a_suite_names_the_suite(models, tmp_path, settings, messag
             small_job(models["llama"], tmp_path)
             | {f"eval.suites.{key}": value for key, value in settings.items()}
         )
+
+
+def test_a_suite_changes_the_runs_environment_or_replaces_it_and_has_its_own_reward():
+    run = ["model.path=m", "env.cls=e", "env.args.size=3", "eval.reward_fn=math", "eval.pass_fn=math"]
+    suites = [
+        "a.env.args.level=2",
+        "a.prompt_template={prompt} Go: now",
+        "b.agent.fn=f",
+        "c.env=null",
+        "c.reward.fn=format",
+    ]
+    config = megarl.load_config(
+        [*run, *(f"eval.suites.{each}" for each in (*suites, "a.data=x", "b.data=x", "c.data=x"))]
+    )
+    a, b, c = (suite_config(config, name) for name in "abc")
+    assert (a.env.cls, a.env.args, a.data.prompt_template) == (
+        "e",
+        {"size": 3, "level": 2},
+        "{prompt} Go: now",
+    )
+    assert (b.env.cls, b.agent.fn, b.eval.reward_fn) == (None, "f", ["math"])
+    assert (c.is_interactive, c.reward.fn, c.eval.reward_fn, c.eval.pass_fn) == (False, ["format"], [], None)
