@@ -101,7 +101,7 @@ def exact_losses(name, episodes, taught):
 @pytest.mark.layout
 @pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.parametrize(
-    "job", [pytest.param(job, marks=[pytest.mark.slow] * (job != "tp2_cp2")) for job in JOBS]
+    "job", [pytest.param(job, marks=[pytest.mark.slow] * (job != "single")) for job in JOBS]
 )
 def test_the_gradient_is_the_oracles(lab, job, name):
     assert (failure := lab.launch(job)) is None, failure

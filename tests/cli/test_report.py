@@ -514,6 +514,7 @@ def agent_run(models, tmp_path_factory):
     return megarl.train("agent", settings, own)
 
 
+@pytest.mark.slow
 def test_a_real_agents_tools_calls_and_retries_can_be_read(agent_run, view):
     page = view(agent_run, tab="trajectories")
     expect(page.locator(".tools pre")).to_have_text("query(sql)  Runs SQL.")
@@ -524,6 +525,7 @@ def test_a_real_agents_tools_calls_and_retries_can_be_read(agent_run, view):
     )
 
 
+@pytest.mark.slow
 def test_an_agents_numbers_sort_and_filter_and_a_search_of_its_notes_outlasts_back_and_reload(
     agent_run, view
 ):
@@ -603,6 +605,7 @@ def test_every_curves_colour_stands_out_from_the_card():
     )
 
 
+@pytest.mark.slow
 def test_a_watched_report_follows_the_run_and_keeps_the_readers_place(browser, tmp_path):
     folder = make_run(tmp_path / "run", status="running")
     log(folder, 2, ["first", "second", "third"], [0.0, 1.0, 0.5])

@@ -46,6 +46,7 @@ def look(word: str) -> str:
 CALL = '<tool_call>{"name": "look", "arguments": {"word": "a"}}</tool_call>'
 
 
+@pytest.mark.slow
 def test_greedy_replies_and_calls_are_the_last_evaluations(tmp_path):
     """A short supervised run teaches the model to call its tool, and a step of GRPO with LoRA follows."""
     model, template = (

@@ -75,7 +75,8 @@ def scores(model, rows):
 
 
 LAYOUTS = [
-    ("qwen3", 4, dict(parallel__tp=2, parallel__pp=2)),
+    ("qwen3", 1, {}),
+    pytest.param("qwen3", 4, dict(parallel__tp=2, parallel__pp=2), marks=slow),
     pytest.param("llama", 3, {}, marks=slow),
     pytest.param("llama", 4, dict(parallel__cp=2, train__micro_batch_tokens=4000), marks=slow),
     pytest.param("qwen3_moe", 4, dict(parallel__cp=2, parallel__ep=2), marks=slow),
@@ -209,6 +210,7 @@ def test_a_row_that_is_no_pair_is_refused(models, tmp_path, row, message):
         train_here(pair_job(models["llama"], tmp_path, [row]), "dpo")
 
 
+@pytest.mark.slow
 def test_a_pair_may_call_tools(models, tmp_path):
     def calling(word):
         return {
@@ -231,6 +233,7 @@ def test_a_pair_may_call_tools(models, tmp_path):
     assert other["tokens/total"] - one["tokens/total"] == 5 * 7
 
 
+@pytest.mark.slow
 def test_the_tutorials_pair_loss_gives_the_same_weights_on_one_rank_and_on_three(models, tmp_path):
     (script,) = re.findall(
         r"```python\n(# simpo.py.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL

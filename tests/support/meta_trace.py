@@ -137,8 +137,9 @@ def stand_ins(hidden_states):
     return {
         "megarl.compat.megatron._CPU": META,
         "megarl.compat.megatron.add_weight_gradient": nothing,
-        "megarl.batching.attention.causal_varlen_attention": lambda *given: FlashAttention.apply(
-            *(each.contiguous() for each in given[:3])
+        "megarl.batching.attention.causal_varlen_attention": lambda *given: (
+            FlashAttention.apply(*(each.contiguous() for each in given[:3])),
+            None,
         ),
         "megarl.kernels.head.add_weight_gradient": nothing,
         "megarl.kernels.head.OutputHead._project": lambda head, hidden, logits: logits,

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.running import small_job, train_here
 
 OWN = """
@@ -20,6 +22,7 @@ class Tracker:
 """
 
 
+@pytest.mark.slow
 def test_mlflow_gets_one_run_across_a_resume_and_a_failing_tracker_stops_nothing(
     models, tmp_path, monkeypatch
 ):

@@ -46,6 +46,7 @@ def test_objects_and_rows_train_as_files_do_also_in_a_running_loop_and_across_a_
     assert logged == [(step["step"], step["reward/mean"]) for step in read_metrics(folder)]
 
 
+@pytest.mark.slow
 def test_classes_tools_losses_and_agents_may_be_objects(models, tmp_path):
     class Echo:
         def reset(self, row, seed):
@@ -76,6 +77,7 @@ def test_classes_tools_losses_and_agents_may_be_objects(models, tmp_path):
         megarl.train("grpo", common, {"data.train": ROWS, "reward.fn": lambda response: lock.locked()})
 
 
+@pytest.mark.slow
 def test_rows_in_memory_may_hold_pil_images(seeing_models, tmp_path):
     rows = [{"prompt": "what?", "images": [picture(n)]} for n in range(4)]
     own = {"data.train": rows, "reward.fn": lambda response: len(response) % 2, "train.steps": 1}
@@ -106,6 +108,7 @@ folder = megarl.train("grpo", settings, {"train.steps": 9, "log.trackers": [inte
 """
 
 
+@pytest.mark.slow
 def test_the_manuals_notebook_runs_in_a_jupyter_kernel_and_an_interrupt_saves(models, tmp_path):
     notebook = nbformat.read(ROOT / "docs/notebook.ipynb", 4)
     nbformat.validate(notebook)
