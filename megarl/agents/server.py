@@ -71,6 +71,7 @@ class EndpointServer:
     async def close(self) -> None:
         if self._runner:
             await self._runner.cleanup()
+            self._runner = None
         self._socket.close()
 
     async def _start(self) -> None:

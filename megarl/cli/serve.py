@@ -1,11 +1,13 @@
 """`megarl serve`: the agents' endpoint alone, for a trained model or any other."""
 
+import asyncio
 import os
 import signal
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,10 +82,26 @@ def serve(target: str, settings: Sequence[str], port: int) -> None:
             )
             async with server.serving(model, 0, key) as endpoint:
                 shown = f"the key in {KEY_VARIABLE}" if key else f"the key {endpoint.api_key}"
-                print(f"Serving {target} at {endpoint.base_url} with {shown} until Ctrl-C.", flush=True)
-                raise await model.failure
+                ready = f"Serving {target} at {endpoint.base_url} with {shown} until Ctrl-C."
+                asyncio.get_running_loop().call_soon(
+                    partial(print, ready, flush=True)
+                )  # once signals are handled
+                await _until_stopped(model.failure)
+            await server.close()  # before the engine, which its last requests still use
 
         run_to_end(answer_requests())
+
+
+async def _until_stopped(failure: asyncio.Future[BaseException]) -> None:
+    """Returns at SIGINT or SIGTERM, which would otherwise raise in the middle of some request."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+    failure.add_done_callback(lambda _: stop.set())
+    await stop.wait()
+    loop.remove_signal_handler(signal.SIGINT)
+    if failure.done():
+        raise failure.result()
 
 
 def _settings_of(target: str) -> dict[str, Any]:

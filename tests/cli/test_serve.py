@@ -31,7 +31,7 @@ def served(target, *settings, **variables):
             )
         finally:
             server.send_signal(signal.SIGINT)
-    assert server.returncode == 130
+    assert server.returncode == 0
 
 
 def look(word: str) -> str:
