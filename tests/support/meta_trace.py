@@ -197,6 +197,7 @@ def trace(config, world, rank):
     mesh.reduce = lambda value, combine: (
         np.ones(2) if value is None else value
     )  # only the last stage has sums
+    mesh.first = lambda problem: None
     with ExitStack() as stack:
         stack.enter_context(patch.dict(CHUNK_BYTES, meta=CHUNK_BYTES["cuda"]))
         for name, stand_in in stand_ins([tokens // layout.tp // layout.cp, 1, model.hidden]).items():
