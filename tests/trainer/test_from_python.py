@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from functools import partial
 
 import datasets
@@ -133,3 +134,14 @@ def test_a_partial_is_known_by_its_function_and_lists_of_rows_by_their_places():
         and "(1,)" in source_file(config.reward.fn[0]).read_text()
     )
     assert [path.rpartition("/")[2] for path in config.data.train] == ["rows1.jsonl", "rows2.jsonl"]
+
+
+@pytest.mark.slow
+def test_the_time_limit_counts_from_the_call_and_not_from_the_start_of_the_process(
+    models, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("psutil.Process.create_time", lambda process: time.time() - 7200)
+    assert (
+        len(read_metrics(megarl.train("grpo", small_job(models["llama"], tmp_path), {"run.max_hours": 1})))
+        == 2
+    )

@@ -132,3 +132,21 @@ def test_a_suite_changes_the_runs_environment_or_replaces_it_and_has_its_own_rew
     )
     assert (b.env.cls, b.agent.fn, b.eval.reward_fn) == (None, "f", ["math"])
     assert (c.is_interactive, c.reward.fn, c.eval.reward_fn, c.eval.pass_fn) == (False, ["format"], [], None)
+
+
+@pytest.mark.slow
+def test_a_suites_agents_may_wait_for_each_other(models, tmp_path):
+    def agent(row, endpoint):
+        import filelock
+        import openai
+
+        with filelock.FileLock(tmp_path / "lock"):
+            client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+            client.chat.completions.create(model="m", messages=row["messages"])
+        return 1
+
+    settings = small_job(models["llama"], tmp_path, train__steps=0)
+    suite = {"data": settings["data.train"], "max_prompts": 3, "agent": {"fn": agent, "timeout": 20}}
+    (metrics,) = read_metrics(megarl.train("grpo", settings, {"eval.suites.locked": suite}))
+    assert (metrics["eval/locked/mean"], metrics["eval/locked/scored"]) == (1, 1)
+    assert "it took over" not in (tmp_path / "run/trajectories/eval-locked_000000.csv").read_text()
