@@ -18,7 +18,7 @@ from megarl.errors import UserError
 
 
 class _CodingAgent:
-    """The row's prompt is the task, and `reward.fn` grades the last reply."""
+    """An agent that runs a command-line program on the row's prompt. `reward.fn` grades the last reply."""
 
     usual_program: str
     variables: Mapping[str, str] = {}
@@ -64,7 +64,7 @@ class _CodingAgent:
 
 
 class ClaudeCode(_CodingAgent):
-    """`agent.fn=claude_code`. It finds the endpoint in `ANTHROPIC_BASE_URL`."""
+    """Claude Code, as `agent.fn=claude_code`. It finds the endpoint in `ANTHROPIC_BASE_URL`."""
 
     usual_program = "claude"
     variables: Mapping[str, str] = {
@@ -77,7 +77,7 @@ class ClaudeCode(_CodingAgent):
 
 
 class Codex(_CodingAgent):
-    """`agent.fn=codex`. It ignores `OPENAI_BASE_URL`, and would call OpenAI if it got no provider."""
+    """Codex CLI, as `agent.fn=codex`. It ignores `OPENAI_BASE_URL`, so it is given a provider."""
 
     usual_program = "codex"
 

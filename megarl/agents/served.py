@@ -45,7 +45,7 @@ class _Conversations(Session):
 
 
 class ServedModel:
-    """A request gets the run's prompt template, and its system prompt and tools if it has none."""
+    """The policy behind `megarl serve`. It adds the run's prompt template, system prompt and tools."""
 
     def __init__(
         self,

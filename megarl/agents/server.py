@@ -103,13 +103,8 @@ class EndpointServer:
             return _refuse(request, ApiError(problem, status=401, code="invalid_api_key"))
         try:
             return await handler(request, session)
-        except ApiError as refusal:
-            if request.method == "POST":  # clients use other methods to discover routes
-                session.note_refusal(refusal)
-            return _refuse(request, refusal)
         except Exception as error:
-            session.fail(error)
-            return _refuse(request, ApiError("the episode cannot go on", status=503))
+            return _refuse(request, _report(error, request, session))
 
     async def _list_models(self, request: web.Request, session: Session) -> web.Response:
         page = {"object": "list", "has_more": False, "first_id": "policy", "last_id": "policy"}
@@ -170,11 +165,7 @@ async def _stream_when_ready(
             await response.write(api.KEEP_ALIVE.encode())
             await asyncio.wait([answering], timeout=PING_SECONDS)
         if error := answering.exception():
-            if isinstance(refusal := error, ApiError):
-                session.note_refusal(refusal)
-            else:
-                session.fail(error)
-                refusal = ApiError("the episode cannot go on", status=503)
+            refusal = _report(error, request, session)
             events = f"event: error\ndata: {json.dumps(_error_body(request, refusal))}\n\n"
         else:
             events = "".join(api.stream(body, answering.result()))
@@ -219,6 +210,16 @@ async def _read(request: web.Request) -> bytes:
         raise too_large from None
     except (web.RequestPayloadError, ConnectionError) as error:
         raise ApiError(f"the body could not be read: {error}") from error
+
+
+def _report(error: BaseException, request: web.Request, session: Session) -> ApiError:
+    """Tells the session of a request's failure, and returns the error that the client gets."""
+    if not isinstance(error, ApiError):
+        session.fail(error)
+        return ApiError("the episode cannot go on", status=503)
+    if request.method == "POST":  # clients use other methods to discover routes
+        session.note_refusal(error)
+    return error
 
 
 def _error_body(request: web.Request, refusal: ApiError) -> Json:

@@ -6,6 +6,7 @@ import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast, get_origin
 
@@ -31,6 +32,7 @@ _SUITES_DATA_KEYS = (
     "allow",
 )
 _PLAYER_KEYS = {"env.cls", "agent.fn", "agent.command"}
+_REWARD_KEYS = {"reward.fn", "reward.group_fn", "eval.reward_fn"}
 _UNION_NODES: dict[Any, type[BooleanNode | FloatNode]] = {bool | str: BooleanNode, float | str: FloatNode}
 _TYPE_NAMES = {
     int: "an integer",
@@ -49,11 +51,22 @@ def load_config(arguments: Sequence[str | Mapping[str, Any]]) -> Config:
     """Merges YAML files, `key=value` arguments and dicts of plain values over the defaults, in order."""
     validate(config := merge_arguments(arguments))
     for name in config.eval.suites:
-        try:
+        with blaming_suite(name):
             validate(suite_config(config, name))
-        except UserError as error:
-            raise UserError(f"eval.suites.{name}: {error}") from error
     return config
+
+
+@contextmanager
+def blaming_suite(name: str) -> Iterator[None]:
+    """Puts the suite's name before the message of a `UserError`."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"eval.suites.{name}: {error}") from error
+
+
+def suites_of(config: Config) -> dict[str, Config]:
+    return {name: suite_config(config, name) for name in config.eval.suites}
 
 
 def suite_config(config: Config, name: str) -> Config:
@@ -72,11 +85,7 @@ def suite_config(config: Config, name: str) -> Config:
     suite.checkpoint.best = f"eval/{best}" if config.suite_of(config.checkpoint.best or "") == name else None
     if None in (written.get("env", ""), written.get("agent", "")) or own.given & _PLAYER_KEYS:
         suite.env, suite.agent = own.env, own.agent
-    if own.given & {
-        "reward.fn",
-        "reward.group_fn",
-        "eval.reward_fn",
-    }:  # the run's would refer to other rewards
+    if own.given & _REWARD_KEYS:  # the run's settings would refer to other rewards
         suite.eval.reward_fn, suite.eval.pass_fn = [], None
         suite.reward.weights = [] if "reward.fn" in own.given else suite.reward.weights
     for section, _, key in (given.partition(".") for given in own.given):

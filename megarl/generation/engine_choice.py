@@ -10,7 +10,7 @@ from megarl.algorithms.algorithm import Algorithm
 from megarl.compat.cpu_matmul import has_fast_bf16
 from megarl.config import Config
 from megarl.config.engine import EngineConfig
-from megarl.config.loading import suite_config
+from megarl.config.loading import suites_of
 from megarl.distributed.layout import Layout
 from megarl.distributed.ranks import Replicas
 from megarl.engines.local.engine import LocalEngine
@@ -44,7 +44,7 @@ def make_engine(
         return SGLangEngine(source, dtype, rollout, logs, replicas, routes, workload, vision)
     if rollout.dtype == "bfloat16" and not on_cuda and not has_fast_bf16() and is_first:
         logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
-    players = [config, *(suite_config(config, name) for name in config.eval.suites)]
+    players = [config, *suites_of(config).values()]
     lockstep = not (rollout.max_staleness or is_served or any(each.agent.key for each in players))
     borrows, trainer_dtype = not rollout.offload, getattr(torch, config.model.dtype)
     return LocalEngine(source, getattr(torch, dtype), replicas, borrows, lockstep, trainer_dtype)

@@ -16,6 +16,7 @@ from megarl.chat.dialects import Unreadable
 from megarl.chat.message import Message, Text
 from megarl.chat.template import Chat
 from megarl.config import Config
+from megarl.config.loading import blaming_suite, suites_of
 from megarl.data.dataset import Dataset, build_dataset
 from megarl.data.rows import Example
 from megarl.data.sampling import find_sampler
@@ -46,7 +47,7 @@ from megarl.supervised.turns import Conversations
 from megarl.teachers.remote import RemoteTeacher, TeacherServer
 from megarl.teachers.source import all_stops, open_teacher
 from megarl.trainer.row_checks import check_fields, check_markers, check_prompts
-from megarl.trainer.rows import RunRows, data_entries, suite_cache, suites_of
+from megarl.trainer.rows import RunRows, data_entries, suite_cache
 from megarl.vision.families import add_vision, open_vision
 from megarl.vision.loading import ImageStore, sample_picture
 
@@ -139,7 +140,7 @@ class Inputs:
         if data.image_key and data_entries(self.config) and not images:
             raise UserError(f"data.image_key={data.image_key} names no column that holds an image")
         for name, suite in self.suites.items():
-            with _blaming_suite(name):
+            with blaming_suite(name):
                 suite.check_rows(suite_cache(cache, name))
 
     def picture_prompt(self) -> GapPrompt:
@@ -311,14 +312,6 @@ def open_inputs(config: Config, source: Pretrained) -> Iterator[Inputs]:
             agents = stack.enter_context(closing(Agents(config.agent, config.rollout.max_context, images)))
         suites = {}
         for name, suite in suites_of(config).items():
-            with _blaming_suite(name):
+            with blaming_suite(name):
                 suites[name] = stack.enter_context(open_inputs(suite, source))
         yield Inputs(config, source, chat, schemes, tasks, images, grader, teacher, agents, suites)
-
-
-@contextmanager
-def _blaming_suite(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"eval.suites.{name}: {error}") from error

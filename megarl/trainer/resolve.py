@@ -305,14 +305,15 @@ def _check_replay(config: Config, model: Architecture) -> None:
         if not (path := step_file(folder, step)).is_file():
             hint = f"; set train.steps={step - 1}" if step > 1 else "; name the `rollouts` folder of a run"
             raise UserError(f"rollout.replay: no such file: {path}{hint}")
-        if config.rollout.largest_support and SAMPLING_SUPPORT not in saved_columns(path):
+        columns = saved_columns(path)
+        if config.rollout.largest_support and SAMPLING_SUPPORT not in columns:
             raise UserError(
                 f"{path} has no sampling support, so a replay cannot follow rollout.top_p or rollout.top_k; "
                 "set rollout.top_p=1 rollout.top_k=null"
             )
-        if config.teacher.url and TEACHER_LOGPROBS not in saved_columns(path):
+        if config.teacher.url and TEACHER_LOGPROBS not in columns:
             raise UserError(f"{path} has no scores of a remote teacher; a replay can use teacher.path")
-        names = {column.name for column in saved_columns(path)}
+        names = {column.name for column in columns}
         if config.teacher.url and config.teacher.top_k and TEACHER_TOP[0] not in names:
             raise UserError(f"{path} has none of the teacher's likeliest tokens; set teacher.top_k=0")
         if reads_sampler(config.algorithm) and names.isdisjoint([SAMPLER_TOP[1], SUPPORT_LOGPROBS.name]):
@@ -320,7 +321,7 @@ def _check_replay(config: Config, model: Architecture) -> None:
                 f"{path} has only the sampled tokens' logprobs, and algorithm.loss needs more; "
                 "save it with rollout.top_logprobs"
             )
-        if config.train.replay_routing and routes_column(model) not in saved_columns(path):
+        if config.train.replay_routing and routes_column(model) not in columns:
             raise UserError(f"{path} has no {ROUTES} of this model; set train.replay_routing=false")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megarl.chat.template import Chat
 from megarl.config import Config
-from megarl.config.loading import suite_config
+from megarl.config.loading import suites_of
 from megarl.data.dataset import Dataset
 from megarl.data.order import BalancedSubset, PromptOrder, derive_seed
 from megarl.data.pairs import SIDES
@@ -27,10 +27,6 @@ def data_entries(config: Config) -> dict[str, list[str]]:
     """The entries of `data.train` and of `data.eval`, by split, for the splits that the run reads."""
     splits = {"train": config.data.train if config.train.steps else [], "eval": config.data.eval}
     return {} if config.rollout.replay else {split: entries for split, entries in splits.items() if entries}
-
-
-def suites_of(config: Config) -> dict[str, Config]:
-    return {name: suite_config(config, name) for name in config.eval.suites}
 
 
 def suite_cache(cache: Path, name: str) -> Path:
