@@ -53,7 +53,8 @@ ROLLOUT_LOGPROBS = Column("rollout_logprobs")  # the engine's logprob of the lab
 REWARDS = Column("rewards")  # a turn's reward is on its last trained position
 WEIGHT_VERSIONS = Column("weight_versions", "int32")  # the version that sampled the label, with staleness
 TEACHER_LOGPROBS = Column("teacher_logprobs")  # a remote teacher's logprob of the label
-# The ids that top-p and top-k left to sample the label from. Logprobs and entropy are normalised over them.
+# The ids that a grammar, top-p and top-k left to sample the label from. Logprobs and entropy are normalised
+# over them. An empty list stands for the whole vocabulary.
 SAMPLING_SUPPORT = Column("kept_tokens", "int32", ragged=True)
 SUPPORT_LOGPROBS = Column("kept_logprobs", ragged=True)  # the engine's logprobs of those ids
 # The names of the engine's and of a teacher's likeliest ids, and of their logprobs. See `likeliest_columns`.

@@ -3,6 +3,7 @@
 - A reply joins the episode when it is delivered, and only once. An undelivered reply is not trained.
 - A request that repeats an undelivered one, or that its SDK marks as a retry, gets the same reply.
 - A call of one of `agent.serve_models` is answered from a separate history, which is never trained.
+- A request with a response schema or a `strict` tool is sampled under a grammar.
 - A rejected request leaves the episode unchanged.
 - An error of the run, as opposed to a bad request, is put into `failure` and ends the episode.
 """
@@ -16,12 +17,14 @@ from dataclasses import dataclass, field, replace
 
 from megarl.agents.apis.common import ApiError, ApiReply, ApiRequest, ContextTooLong, FinishReason
 from megarl.agents.apis.fields import MAX_ITEMS, is_shallow
+from megarl.agents.grammars.request import Constraint, constraint_of, with_support
 from megarl.agents.history import History, HistoryPosition
 from megarl.agents.screening import RequestFilter
 from megarl.chat.message import Message, Text
 from megarl.chat.reasoning import after_thinking
 from megarl.chat.replies import read_reply
 from megarl.chat.template import Chat
+from megarl.columns import SAMPLING_SUPPORT, SUPPORT_LOGPROBS
 from megarl.data.order import Prompt
 from megarl.engines.protocol import Completion, Generator, Request
 from megarl.engines.stopping import StopStrings
@@ -45,6 +48,7 @@ class _Call:
     position: HistoryPosition
     engine_request: Request
     reply_id: str
+    constraint: Constraint | None
     task: asyncio.Task[Completion] = field(init=False)
     listeners: int = 0  # HTTP requests that are waiting for the reply
     reply: ApiReply | None = None  # once it is delivered
@@ -164,7 +168,16 @@ class Session:
         if request.stop:
             strings = [*(settings.stop.strings if settings.stop else ()), *request.stop]
             turn = replace(turn, stop=StopStrings(strings, self._chat))
-        call = _Call(request, conversation, history, position, turn, reply_id)
+        try:
+            constraint = constraint_of(request, self._chat, settings.grammars, ids, position.node.message)
+        except ApiError:
+            self._prune(history, position)
+            raise
+        if constraint:
+            turn = constraint.on(turn)
+        if constraint and settings.is_trained:
+            turn = replace(turn, sampling=with_support(turn.sampling))
+        call = _Call(request, conversation, history, position, turn, reply_id, constraint)
         call.task = asyncio.create_task(self._generate(turn))
         call.task.add_done_callback(self._note_failure)
         self._count += 1
@@ -250,11 +263,17 @@ class Session:
         completion = await complete(self._engine, turn, should_resume=lambda: not self._is_closed)
         if not self._is_closed:
             check_completion(turn.prompt, completion)
-        return completion
+        if not self._settings.is_trained or self._settings.sampling.returns_support:
+            return completion
+        # All turns of a run need the same columns, whichever of them had a grammar.
+        columns = {SAMPLING_SUPPORT: SAMPLING_SUPPORT.zeros(len(completion.token_ids)), **completion.columns}
+        columns.pop(SUPPORT_LOGPROBS, None)
+        return replace(completion, columns=columns)
 
     def _deliver(self, call: _Call, completion: Completion) -> ApiReply:
         request, reply_id = call.api_request, call.reply_id
-        parsed = self._read(call, completion)
+        is_whole = _is_whole(call, completion)
+        parsed = self._read(call, completion, is_whole)
         calls = [replace(tool, id=f"call_{reply_id}_{number}") for number, tool in enumerate(parsed.calls)]
         calls = calls if request.tool_use.is_parallel else calls[:1]
         continued = call.conversation[-1].text if request.continues else ""
@@ -269,7 +288,7 @@ class Session:
             text=parsed.text,
             reasoning=parsed.reasoning,
             calls=calls,
-            finish=FinishReason.TOOL_CALLS if calls else self._finish(request, completion),
+            finish=FinishReason.TOOL_CALLS if calls else self._finish(request, completion, is_whole),
             stop_string=completion.stop_string,
             prompt_tokens=len(call.engine_request.prompt),
             sampled_tokens=sampled,
@@ -279,14 +298,18 @@ class Session:
         call.conversation, call.api_request = (), replace(request, messages=())
         return call.reply
 
-    def _read(self, call: _Call, completion: Completion) -> Message:
+    def _read(self, call: _Call, completion: Completion, is_whole: bool) -> Message:
         use, last, stop = call.api_request.tool_use, call.position.node.message, completion.stop_string
         text = read_completion(self._chat, completion).text
         text = text if stop else self._chat.without_ending(text)
         text = after_thinking(last.call_opening) + text
         is_thinking = self._chat.opens_thinking(call.engine_request.prompt, last if last.is_prefix else None)
+        shape = call.constraint.shape if call.constraint else None
+        if is_whole and shape and (answer := shape.read_answer(text)):
+            return answer
+        may_call = use.is_allowed and is_whole and (not shape or shape.may_call(text, is_thinking))
         # A stop string may be a call's closing tag, so it is stripped only if no call is found.
-        tools = [*use.tools, *use.deferred] if use.is_allowed and completion.finished else []
+        tools = [*use.tools, *use.deferred] if may_call else []
         parsed = read_reply(text, is_thinking, tools)
         is_forbidden = use.allowed is not None and any(tool.name not in use.allowed for tool in parsed.calls)
         # The agent could not send back a call that is nested too deeply.
@@ -296,10 +319,10 @@ class Session:
             parsed = read_reply(text.removesuffix(stop), is_thinking, ())
         return parsed
 
-    def _finish(self, request: ApiRequest, completion: Completion) -> FinishReason:
-        if completion.finished:
+    def _finish(self, request: ApiRequest, completion: Completion, is_whole: bool) -> FinishReason:
+        if is_whole:
             return FinishReason.STOP_STRING if completion.stop_string else FinishReason.STOP_TOKEN
-        is_at_limit = len(completion.token_ids) >= self._token_limit(request)
+        is_at_limit = completion.finished or len(completion.token_ids) >= self._token_limit(request)
         return FinishReason.TOKEN_LIMIT if is_at_limit else FinishReason.CONTEXT_LIMIT
 
     def _listen(self, call: _Call, change: int) -> None:
@@ -317,3 +340,11 @@ class Session:
     def fail(self, error: BaseException) -> None:
         if not self.failure.done():
             self.failure.set_result(error)
+
+
+def _is_whole(call: _Call, completion: Completion) -> bool:
+    """A stop string, or llguidance's limit on its own work, can end a reply in the middle of its grammar."""
+    if not (call.constraint and completion.finished):
+        return completion.finished
+    spoken = completion.token_ids if completion.stop_string else completion.token_ids[:-1]
+    return call.constraint.grammar.is_complete(spoken)

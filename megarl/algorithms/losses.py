@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from megarl.columns import ROLLOUT_LOGPROBS, SAMPLER_LOGPROBS, SAMPLER_TOKENS, SAMPLING_SUPPORT, TEACHER_TOP
+from megarl.columns import ROLLOUT_LOGPROBS, SAMPLER_LOGPROBS, SAMPLER_TOKENS, SUPPORT_LOGPROBS, TEACHER_TOP
 from megarl.config.algorithm import AlgorithmConfig
 from megarl.kernels import ops_for
 from megarl.kernels.types import Clipping, KLTerms
@@ -85,7 +85,7 @@ def centered(tokens: PolicyTokens, config: AlgorithmConfig) -> TokenLosses:
     )
     p, q = listed.detach().exp(), tokens.columns[SAMPLER_LOGPROBS].exp()
     coefficients = p * is_kept(p, q)  # q w
-    if SAMPLING_SUPPORT.name not in tokens.columns:
+    if SUPPORT_LOGPROBS.name not in tokens.columns:
         tails = (1 - p.sum(1)).clamp(min=0), (1 - q.sum(1)).clamp(min=torch.finfo(q.dtype).tiny)
         coefficients = coefficients - p * is_kept(*tails)[:, None]
     weight = ratio.where(is_kept(ratio, torch.ones_like(ratio)), 0)

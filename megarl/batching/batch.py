@@ -58,8 +58,9 @@ class MicroBatch:
 
     @property
     def support(self) -> RaggedTensor | None:
-        """Each label's sampling support, or None if labels were sampled from the whole vocabulary."""
-        return self.ragged.get(SAMPLING_SUPPORT.name)
+        """Each label's sampling support, or None if all were sampled from the whole vocabulary."""
+        support = self.ragged.get(SAMPLING_SUPPORT.name)
+        return support if support and support.longest else None
 
 
 @dataclass(frozen=True)
@@ -199,8 +200,10 @@ def _select_ragged(
     """The column's lists at `chosen`, which indexes the samples' concatenated trained positions."""
     lists = _concatenate(column, samples)
     items, offsets = flatten_ragged(lists[chosen], column.dtype)
-    bounds, longest = to_device(offsets, device), max(map(len, lists), default=0)  # equal on all CP ranks
-    return RaggedTensor(torch.tensor(items, device=device), bounds[:-1], bounds[1:], longest)
+    items = items if len(items) else np.zeros(1, column.dtype)  # padding repeats the last item
+    bounds, sizes = to_device(offsets, device), set(map(len, lists))  # the sizes are equal on all CP ranks
+    items_here, longest = torch.tensor(items, device=device), max(sizes, default=0)
+    return RaggedTensor(items_here, bounds[:-1], bounds[1:], longest, has_empty=0 in sizes)
 
 
 def _number_turns(samples: Sequence[Sample]) -> Integers:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from megarl.chat.formats import FORMATS
+from megarl.chat.formats import FORMATS, CallFormat, llama
 from megarl.chat.formats.values import json_at, json_calls, typed_call
 from megarl.chat.message import Json, ToolCall
 
-_ANY_OPENING = re.compile("|".join(dict.fromkeys(syntax.OPENING.pattern for syntax in FORMATS)))
+ANY_OPENING = re.compile("|".join(dict.fromkeys(syntax.OPENING.pattern for syntax in FORMATS)))
 _BARE_OPENING = re.compile(r'(?:\[\s*)?\{\s*"')
 _NAMES_ARGUMENTS = re.compile('"(arguments|parameters)"')
 _MAX_MALFORMED = 20  # parses that may fail, as each can scan to the end of the text
@@ -33,9 +33,18 @@ def call_spans(text: str, tools: Sequence[Json] = ()) -> list[CallSpan]:
     return marked
 
 
+def format_of(text: str) -> CallFormat:
+    """The format of the first call in `text`. A call without a marker is in Llama's."""
+    for marker in ANY_OPENING.finditer(text):
+        for syntax in FORMATS:
+            if (opening := syntax.OPENING.match(text, marker.start())) and syntax.read(text, opening.end()):
+                return syntax
+    return llama
+
+
 def _marked_spans(text: str, tools: Sequence[Json]) -> Iterator[CallSpan]:
     position = malformed = 0
-    while malformed < _MAX_MALFORMED and (marker := _ANY_OPENING.search(text, position)):
+    while malformed < _MAX_MALFORMED and (marker := ANY_OPENING.search(text, position)):
         for syntax in FORMATS:
             opening = syntax.OPENING.match(text, marker.start())
             if opening and (parsed := syntax.read(text, opening.end())):

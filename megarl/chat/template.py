@@ -6,14 +6,15 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from megarl.chat import adapting, image_tokens
 from megarl.chat.adapting import CallForm
+from megarl.chat.calls import format_of
 from megarl.chat.exporting import messages_preamble, variables_preamble
-from megarl.chat.formats import gemma
+from megarl.chat.formats import CallFormat, gemma, hermes
 from megarl.chat.message import Json, Message, Text, ToolCall
 from megarl.chat.reasoning import THOUGHT_CHANNEL, closes_reasoning, ends_inside_reasoning, has_tags, tags_in
 from megarl.chat.replies import is_in_channels, read_reply
@@ -187,6 +188,18 @@ class Chat:
         if asked.rstrip().endswith(self.tags.open) and self.tags.close not in opening:
             opening = self.tags.close + opening
         return opening if name is None else opening + name + re.split(r"(?<=\n)|[ {<]", following)[0]
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        """The format in which the template writes tool calls."""
+        if self._call_form.in_content:
+            return hermes
+        return format_of(self.render([_USER, _CALL]).partition(_USER.text)[2])
+
+    def may_start_thinking(self, prompt: Integers) -> bool:
+        """Whether the template knows reasoning, and the prompt does not end with a finished block of it."""
+        is_known = self.tags.open in self._source or self.tags.close in self._source
+        return is_known and not self.decode(prompt[-32:].tolist()).rstrip().endswith(self.tags.close)
 
     def is_rendered(self, text: str) -> bool:
         """Whether `text` has been through this template already."""

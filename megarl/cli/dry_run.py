@@ -14,12 +14,14 @@ from textwrap import indent
 
 import numpy as np
 
+from megarl.chat.formats import harmony
 from megarl.chat.template import Chat
 from megarl.concurrency import run_to_end
 from megarl.config import Config
 from megarl.data.dataset import Dataset
 from megarl.data.order import Prompt, PromptOrder
 from megarl.data.rows import NO_ROWS, Example
+from megarl.engines.grammar import Grammar
 from megarl.engines.protocol import Completion, Request
 from megarl.errors import UserError, printable
 from megarl.generation.group_runner import DataSplit, GroupRunner
@@ -37,7 +39,8 @@ from megarl.trainer.rows import RunRows
 
 _ROWS_MEASURED, _ROWS_PLAYED, _ROWS_LISTED = 2000, 16, 3
 _MAX_AT_ONCE = 16  # episodes, as each environment may hold a container or a port
-_MAX_AGENT_CALLS = 8
+_MAX_AGENT_CALLS, _MAX_MADE_UP_TOKENS = 8, 2000
+_VALUE_ENDINGS = ('"', "}", "]", "\n</parameter>", "</arg_value>", '<|"|>', harmony.REASONING_CLOSE)
 _REPLY_FORMATS = {
     "the reference answer": "{}",
     "the same in \\boxed{}": "\\boxed{{{}}}",
@@ -108,8 +111,23 @@ class CannedEngine:
         return nullcontext()
 
     async def generate(self, request: Request) -> Completion:
-        ids = [*self.chat.encode(self.reply_to(request), opening=False), self.stop_id]
-        return Completion(ids, [0.0] * len(ids), finished=True)
+        ids = self.chat.encode(self.reply_to(request), opening=False)
+        if request.grammar and not request.grammar.is_complete(ids):
+            ids = self._made_up(request.grammar)
+        return Completion([*ids, self.stop_id], [0.0] * (len(ids) + 1), finished=True)
+
+    def _made_up(self, grammar: Grammar) -> list[int]:
+        """A short reply that the grammar allows: a random walk that prefers what ends a value."""
+        endings = [self.chat.encode(text, opening=False) for text in (self.chat.tags.close, *_VALUE_ENDINGS)]
+        matcher, ids, random = grammar.matcher_after(()), list[int](), np.random.default_rng(0)
+        while not (matcher.is_accepting() or matcher.is_error() or len(ids) > _MAX_MADE_UP_TOKENS):
+            options = [
+                ending for ending in endings if ending and matcher.validate_tokens(ending) == len(ending)
+            ]
+            options.append([int(random.choice(np.flatnonzero(bytearray(matcher.compute_logit_bias()))))])
+            matcher.consume_tokens(chosen := options[random.integers(len(options))])
+            ids += chosen
+        return ids
 
     async def interrupt(self, request: Request) -> None:
         """No request lasts long enough to be interrupted."""

@@ -34,7 +34,7 @@ from megarl.models.adapter import PEFT_CONFIG
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.runner import EpisodeSettings
 from megarl.tracking.timing import Stopwatch
-from megarl.trainer.inputs import chat_of, open_source
+from megarl.trainer.inputs import chat_of, grammars_of, open_source
 from megarl.trainer.resolve import resolve
 from megarl.vision.loading import ImageStore
 
@@ -159,5 +159,7 @@ def _episode_settings(config: Config, source: Pretrained, chat: Chat) -> Episode
         max_context=rollout.max_context,
         vocab=source.architecture.vocab,
         max_turns=sys.maxsize,
+        grammars=grammars_of(source),
+        is_trained=False,
         stop=StopStrings(rollout.stop, chat) if rollout.stop else None,
     )

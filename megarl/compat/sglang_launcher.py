@@ -46,7 +46,8 @@ class _Patcher(MetaPathFinder):
 
 
 def _prepare_imports() -> None:
-    tables = [runpy.run_path(str(Path(__file__).with_name("sglang_corrections.py")))["PATCHES"]]
+    files = (Path(__file__).with_name(name) for name in ("sglang_corrections.py", "sglang_grammars.py"))
+    tables = [runpy.run_path(str(file))["PATCHES"] for file in files]
     if os.environ.get("SGLANG_USE_CPU_ENGINE"):
         # SGLang 1.0.1 imports torchvision, whose compiled operators do not load beside a CPU build of torch.
         sys.modules["torchvision._meta_registrations"] = ModuleType("torchvision._meta_registrations")

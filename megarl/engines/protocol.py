@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Protocol
 
 from megarl.columns import Columns, join_requests
+from megarl.engines.grammar import Grammar
 from megarl.engines.stopping import StopStrings
 from megarl.errors import RunError
 from megarl.images import PromptImages, token_array
@@ -41,6 +42,7 @@ class Request:
     stop: StopStrings | None = None
     continued: int = 0  # the number of tokens at the end of `prompt` that were sampled in this turn
     images: PromptImages | None = None  # that the negative ids in `prompt` stand for
+    grammar: Grammar | None = None  # masks the logits, before temperature, top-k and top-p
 
     @property
     def episode(self) -> int:

@@ -32,6 +32,7 @@ def make_engine(
     """Builds the engine without starting it. `largest_image` is in tokens, and 0 for a run on text alone."""
     rollout, is_first = config.rollout, replicas.rank == 0
     dtype, on_cuda = rollout.dtype or config.model.dtype, replicas.device.type == "cuda"
+    has_endpoint = is_served or any(each.agent.key for each in (config, *suites_of(config).values()))
     if rollout.engine == "sglang":
         if (difference := source.architecture.sglang.differs) and is_first:
             logger.info(
@@ -41,11 +42,10 @@ def make_engine(
         logs = Path(config.run.dir, "logs")
         workload = _workload(config, source, replicas, largest_image) if on_cuda else None
         routes, vision = config.train.replay_routing, source.vision if largest_image else None
-        return SGLangEngine(source, dtype, rollout, logs, replicas, routes, workload, vision)
+        return SGLangEngine(source, dtype, rollout, logs, replicas, routes, workload, vision, has_endpoint)
     if rollout.dtype == "bfloat16" and not on_cuda and not has_fast_bf16() and is_first:
         logger.warning("this processor has no bf16 instructions, so rollout.dtype=bfloat16 slows generation")
-    players = [config, *suites_of(config).values()]
-    lockstep = not (rollout.max_staleness or is_served or any(each.agent.key for each in players))
+    lockstep = not (rollout.max_staleness or has_endpoint)
     borrows, trainer_dtype = not rollout.offload, getattr(torch, config.model.dtype)
     return LocalEngine(source, getattr(torch, dtype), replicas, borrows, lockstep, trainer_dtype)
 

@@ -56,10 +56,34 @@ class _AllLogits:
 
 
 @dataclass(frozen=True)
+class _MixedLogits:
+    """For tokens of which only some have a sampling support, as when only some turns had a grammar."""
+
+    whole: _AllLogits
+    supported: SupportLogits
+    is_whole: Tensor  # [tokens, 1]
+
+    def statistics(self) -> Tensor:
+        return self.whole.statistics().where(self.is_whole.T, self.supported.statistics())
+
+    def top(self, count: int) -> tuple[Tensor, Tensor]:
+        def padded(best: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+            padding = 0, count - best.shape[1]
+            return F.pad(best, padding, value=NO_LOGIT), F.pad(columns, padding)
+
+        (best, columns), others = padded(*self.whole.top(count)), padded(*self.supported.top(count))
+        return best.where(self.is_whole, others[0]), columns.where(self.is_whole, others[1])
+
+    def gradient_(self, softmax: Softmax, d_logprobs: Tensor, d_entropy: Tensor | None, out: Tensor) -> None:
+        self.whole.gradient_(softmax, d_logprobs, d_entropy, out)
+        self.supported.add_gradient_(softmax, d_logprobs, d_entropy, out.masked_fill_(~self.is_whole, 0))
+
+
+@dataclass(frozen=True)
 class _Chunk:
     tokens: slice
     logits: Tensor
-    shard: _AllLogits | SupportLogits  # the logits that are in the softmax
+    shard: _AllLogits | SupportLogits | _MixedLogits  # the logits that are in the softmax
     softmax: Softmax
     listed: ListedLogits | None
     scores: tuple[Tensor, ...]  # the arguments of a `ChunkLoss`
@@ -70,7 +94,7 @@ class OutputHead:
     """This TP rank's shard of the output layer. Every rank of `group` passes the same tokens.
 
     Given a sampling `support`, each token's distribution is normalised over those ids alone. They must be
-    distinct, and include the token's label.
+    distinct, and include the token's label. A token with an empty support has the whole vocabulary.
     """
 
     weight: Tensor  # [padded vocabulary / tp, hidden]
@@ -168,11 +192,7 @@ class OutputHead:
             tokens = slice(start, min(start + size, len(hidden)))
             logits = self._project(hidden[tokens], buffer[: tokens.stop - start])
             shard_labels, allowed = labels[tokens] - rows.start, support[tokens] if support else None
-            shard = (
-                SupportLogits(logits, shard_labels, allowed, rows.start, scale, self.cap)
-                if allowed
-                else _AllLogits(logits, shard_labels, len(rows), scale, self.cap)
-            )
+            shard = self._shard(logits, shard_labels, allowed)
             statistics, listed = shard.statistics(), None
             if ids is not None:
                 asked = torch.column_stack([labels[tokens], ids[tokens].long()])
@@ -182,6 +202,16 @@ class OutputHead:
             softmax = merge_shards(gathered[:, :4])
             at_ids = [listed.logprobs(gathered[:, 4:].sum(0), softmax)] if listed else []
             yield _Chunk(tokens, logits, shard, softmax, listed, (softmax.logprobs, softmax.entropy, *at_ids))
+
+    def _shard(
+        self, logits: Tensor, labels: Tensor, support: RaggedTensor | None
+    ) -> _AllLogits | SupportLogits | _MixedLogits:
+        rows, scale = self._rows, 1 / self.temperature
+        whole = _AllLogits(logits, labels, len(rows), scale, self.cap)
+        if not support:
+            return whole
+        supported = SupportLogits(logits, labels, support, rows.start, scale, self.cap)
+        return _MixedLogits(whole, supported, support.is_empty) if support.has_empty else supported
 
     def _project(self, hidden: Tensor, out: Tensor) -> Tensor:
         if self.weight.dtype == torch.float32 and not prefers_onednn(self.weight):

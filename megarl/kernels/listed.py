@@ -27,7 +27,7 @@ class ListedLogits:
         cap: float | None,
     ) -> None:
         """`rows` are the ids that are in this shard. `logits` may be overwritten afterwards."""
-        self._is_possible = (ids >= 0) & (ids < vocab) & (support.contains(ids) if support else True)
+        self._is_possible = (ids >= 0) & (ids < vocab) & _in_support(ids, support)
         self._is_here = self._is_possible & (ids >= rows.start) & (ids < rows.stop)
         self._columns = (ids - rows.start).where(self._is_here, 0)
         gathered = capped(logits.gather(1, self._columns), cap)
@@ -36,11 +36,7 @@ class ListedLogits:
             scale if cap is None else scale * cap_slope(gathered, cap),
         )
         # The others stand at the shard's first column, whose own gradient they must then repeat.
-        self._has_mass = (
-            support.contains(self._columns + rows.start)
-            if support
-            else torch.full_like(self._is_here, bool(rows))
-        )
+        self._has_mass = _in_support(self._columns + rows.start, support) & bool(rows)
 
     def statistics(self) -> Tensor:
         """[n, tokens] This shard's term of the scaled logits, to be summed over the shards."""
@@ -68,3 +64,7 @@ class ListedLogits:
             factor = factor + d_entropy[:, None] * (log_p + softmax.entropy[:, None])
         through_sum = (log_p.exp() * factor).where(self._has_mass, 0)
         out.scatter_(1, self._columns, ((own - through_sum) * self._slope).to(out.dtype))
+
+
+def _in_support(ids: Tensor, support: RaggedTensor | None) -> Tensor:
+    return support.contains(ids) | support.is_empty if support else torch.ones_like(ids, dtype=torch.bool)

@@ -52,9 +52,14 @@ class SupportLogits:
 
     def gradient_(self, softmax: Softmax, d_logprobs: Tensor, d_entropy: Tensor | None, out: Tensor) -> None:
         """Overwrites `out` [tokens, width] with the gradient of the logits."""
+        self.add_gradient_(softmax, d_logprobs, d_entropy, out.zero_())
+
+    def add_gradient_(
+        self, softmax: Softmax, d_logprobs: Tensor, d_entropy: Tensor | None, out: Tensor
+    ) -> None:
         log_p = self._scaled - softmax.peak[:, None] - softmax.log_mass[:, None]
         p = log_p.exp()
         gradient = d_logprobs[:, None] * (self._is_label.float() - p)
         if d_entropy is not None:
             gradient -= d_entropy[:, None] * p * (log_p + softmax.entropy[:, None])
-        out.zero_().scatter_add_(1, self._columns, (gradient * self._slope).to(out.dtype))
+        out.scatter_add_(1, self._columns, (gradient * self._slope).to(out.dtype))

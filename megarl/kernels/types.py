@@ -21,9 +21,15 @@ class RaggedTensor:
     starts: Tensor  # [tokens]
     stops: Tensor  # [tokens]
     longest: int  # no list is longer
+    has_empty: bool = False  # whether a list may be empty
 
     def __getitem__(self, tokens: slice) -> "RaggedTensor":
-        return RaggedTensor(self.items, self.starts[tokens], self.stops[tokens], self.longest)
+        return replace(self, starts=self.starts[tokens], stops=self.stops[tokens])
+
+    @property
+    def is_empty(self) -> Tensor:
+        """[tokens, 1]"""
+        return (self.starts == self.stops)[:, None]
 
     def padded(self) -> tuple[Tensor, Tensor]:
         """The lists padded with arbitrary items, and a mask of the real items. Both are [tokens, longest]."""

@@ -64,6 +64,12 @@ class TokenizerFiles:
             return self.preamble + template
         return None if template == self._original_template else str(template)
 
+    def as_json(self) -> str:
+        """The tokenizer as the `tokenizers` library stores it, which grammars need."""
+        if not isinstance(self.tokenizer, PreTrainedTokenizerFast):
+            raise ValueError("the model's tokenizer has no tokenizer.json")
+        return str(self.tokenizer.backend_tokenizer.to_str())
+
     def write(self, folder: Path) -> None:
         """Writes the original files, apart from a changed chat template or a corrected `tokenizer_class`."""
         files, template = dict(self._files), self.changed_template

@@ -16,6 +16,7 @@ from megarl.columns import check_columns
 from megarl.data.order import Prompt, derive_seed
 from megarl.data.rows import Example
 from megarl.distributed.groups import HostGroup
+from megarl.engines.grammar import GrammarCompiler
 from megarl.engines.protocol import Completion, Generator, Request, Sampling
 from megarl.engines.stopping import StopStrings
 from megarl.errors import UserError
@@ -44,6 +45,8 @@ class EpisodeSettings:
     max_context: int
     vocab: int
     max_turns: int
+    grammars: GrammarCompiler  # for agents' requests with a schema
+    is_trained: bool = True  # False in evaluation and serving
     on_limit: str = "floor"
     on_error: str = "floor"
     stop: StopStrings | None = None

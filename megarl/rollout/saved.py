@@ -48,6 +48,8 @@ def save_rollout(rollout: Rollout, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     partial, infos = path.with_name(f".unfinished-{path.name}"), rollout.index.infos
     columns = _required_first(rollout.columns)
+    if SAMPLING_SUPPORT in columns and not _has_support(rollout):  # an agent that asked for no schema
+        columns.remove(SAMPLING_SUPPORT)
     scorings = {_episode_key(info.group_id, info.episode_id): vars(info.scoring) for info in infos}
     has_images = rollout.index.image_tokens.any()
     metadata = {
@@ -65,6 +67,11 @@ def save_rollout(rollout: Rollout, path: Path) -> None:
                 table = table.append_column(_IMAGES, pa.array(places, _IMAGES.type))
             writer.write_batch(table)
     partial.rename(path)
+
+
+def _has_support(rollout: Rollout) -> bool:
+    samples = (sample for info in rollout.index.infos for sample in rollout.samples.read([info]))
+    return any(len(ids) for sample in samples for ids in sample.columns[SAMPLING_SUPPORT])
 
 
 def _save_image(placed: PlacedImage, file: Path) -> dict[str, Any]:
@@ -197,17 +204,20 @@ def _problem(
     if np.nan_to_num(values[REWARDS][~trained], posinf=0, neginf=0).any():
         return "it has a reward on a position that is not trained"
     if SAMPLING_SUPPORT in values:
-        return _support_problem(values[SAMPLING_SUPPORT][trained], labels[trained], vocab)
+        return _support_problem(values[SAMPLING_SUPPORT], labels, vocab)
     return None
 
 
 def _support_problem(support: NDArray[np.object_], labels: NDArray[Any], vocab: int) -> str | None:
+    trained = labels != IGNORED
+    is_shifted = any(map(len, support[~trained]))  # in which case an empty list is no whole vocabulary
+    support, labels = support[trained], labels[trained]
     ids, offsets = flatten_ragged(support, SAMPLING_SUPPORT.dtype)
     if ((ids < 0) | (ids >= vocab)).any():
         return f"it has sampling support tokens outside the model's vocabulary of {vocab}"
     position = np.repeat(np.arange(len(support)), np.diff(offsets))
     if not np.diff(np.sort(position * vocab + ids)).all():
         return "a sampling support has a token twice"
-    if np.count_nonzero(ids == labels[position]) < len(labels):
+    if np.count_nonzero(ids == labels[position]) < np.count_nonzero(np.diff(offsets) + is_shifted):
         return "a trained position's label is not in its sampling support"
     return None

@@ -23,6 +23,7 @@ from megarl.data.sampling import find_sampler
 from megarl.data.sources import find_files, needs_datasets, with_distinct_sources
 from megarl.distributed.limit import JobLimit, Slot
 from megarl.distributed.ranks import Replicas
+from megarl.engines.grammar import GrammarCompiler
 from megarl.engines.protocol import Generator, Sampling
 from megarl.engines.stopping import StopStrings
 from megarl.envs.hosted import Environments
@@ -81,6 +82,10 @@ def open_source(config: Config, scratch: Path | None = None) -> Pretrained:
         source.teacher = open_teacher(folder_of(config.teacher.path, "teacher.path"), source)
     add_vision(source, config)
     return source
+
+
+def grammars_of(source: Pretrained) -> GrammarCompiler:
+    return GrammarCompiler(source.tokenizer_files.as_json, source.architecture.vocab, source.stop_ids)
 
 
 def chat_of(config: Config, source: Pretrained) -> Chat:
@@ -211,6 +216,7 @@ class Inputs:
         settings = replace(
             settings,
             group_size=config.group_size,
+            is_trained=False,
             sampling=Sampling(config.temperature, config.top_p, config.top_k),
             max_new_tokens=config.max_new_tokens or settings.max_new_tokens,
         )
@@ -259,6 +265,7 @@ class Inputs:
             max_context=rollout.max_context,
             vocab=self.source.architecture.vocab,
             max_turns=config.agent.max_calls if config.agent.key else config.env.max_turns,
+            grammars=grammars_of(self.source),
             on_limit=config.env.on_limit,
             on_error=config.env.on_error,
             stop=StopStrings(rollout.stop, self.chat) if rollout.stop else None,

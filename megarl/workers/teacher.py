@@ -72,7 +72,7 @@ class Teacher(Policy):
         if support := micro.support:  # the other stop tokens join the sampling support
             stopped = replace(support, starts=support.starts[has_stopped], stops=support.stops[has_stopped])
             ids, is_real = stopped.padded()
-            in_support = ((ids[:, :, None] == self._stops) & is_real[:, :, None]).any(1)
+            in_support = ((ids[:, :, None] == self._stops) & is_real[:, :, None]).any(1) | stopped.is_empty
             normaliser = torch.logaddexp(normaliser, logits.masked_fill(in_support, -torch.inf).logsumexp(1))
         return logprobs.index_put((has_stopped,), logits.logsumexp(1) - normaliser)
 

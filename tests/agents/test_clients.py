@@ -206,7 +206,7 @@ def test_calls_that_are_malformed_unwanted_or_too_many():
         ({"n": 2}, "n"),
         ({"logprobs": True}, "logprobs"),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "regex"}}, "response_format.type"),
         ({"extra_body": {"lora_path": "x"}}, "lora_path"),
         (
             {"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}},

@@ -11,8 +11,8 @@ import pytest
 from megarl.agents import runner
 from megarl.config.agent import AgentConfig
 from megarl.outcomes import Dropped
-from tests.support import oracle
-from tests.support.agents import call_text, play
+from tests.support import kept_oracle, oracle
+from tests.support.agents import play
 from tests.support.offline import call_offline
 from tests.support.running import ROOT, small_job, train_here
 from tests.support.stale import rollout_files
@@ -29,7 +29,8 @@ def bash(command):
 
 
 REPLIES = {
-    "openai_agents": [call_text("ab"), "It is ab."],
+    # Its tools are strict.
+    "openai_agents": ['<tool_call>{"name":"look", "arguments":{ "word":"ab"}}</tool_call>', "It is ab."],
     # It requires a call, so each reply begins with the tool's name.
     "smolagents": [
         'look", "arguments": {"word": "ab"}}</tool_call>',
@@ -52,8 +53,14 @@ def train_one_step(folder, **agent):
     (metrics,) = train_here(small_job(model, Path(folder), **size | agent), "agent")
     assert metrics["actor/grad_norm"] > 0 and metrics["rollout/logprob_gap"] < 1e-4, metrics
     assert not any(count for name, count in metrics.items() if "dropped" in name), metrics
-    trace = oracle.train(model, rollout_files(Path(folder, "run")), temperature=0.8, lr=0.01, eps=0.001)
-    assert metrics["actor/grad_norm"] == pytest.approx(trace.metrics[0]["actor/grad_norm"], rel=1e-5)
+    if "kept_tokens" in (rows := kept_oracle.read_rows(Path(folder, "run")))[0]:
+        expected = float(
+            sum(each.square().sum() for each in kept_oracle.gradient(model, rows, 0.8).values()).sqrt()
+        )
+    else:
+        trace = oracle.train(model, rollout_files(Path(folder, "run")), temperature=0.8, lr=0.01, eps=0.001)
+        expected = trace.metrics[0]["actor/grad_norm"]
+    assert metrics["actor/grad_norm"] == pytest.approx(expected, rel=1e-5)
 
 
 def use_a_tool_and_train(folder, name):

@@ -16,6 +16,7 @@ from megarl.engines.local.engine import LocalEngine
 from megarl.engines.local.sampling import sample
 from megarl.engines.protocol import Request, Sampling
 from megarl.models.pretrained import Pretrained
+from megarl.trainer.inputs import grammars_of
 from tests.support import oracle
 from tests.support.running import small_job, train_here
 from tests.support.tiny import END, EOS, KINDS, make_model
@@ -295,3 +296,26 @@ def test_generation_in_bf16_beside_training_in_fp32(models, tmp_path, capsys):
     assert {tensor.dtype for tensor in oracle.read_tensors(tmp_path / "run/hf").values()} == {torch.float32}
     with pytest.raises(megarl.UserError, match=r"rollout\.dtype may differ"):
         train_here(settings | {"rollout.engine": "sglang"})
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_batch_may_mix_sampling_settings_and_grammars(models, mesh, monkeypatch, graphs):
+    monkeypatch.setattr(graph, "capture", lambda step: step)
+    engine, source = start(models["llama"], mesh), Pretrained(str(models["llama"]))
+    engine.decoder.uses_graphs = graphs
+    digits = grammars_of(source).compile("start: /[0-9]{9}/")
+    kinds = [
+        (Sampling(0), None),
+        (Sampling(0.7, top_k=3), None),
+        (Sampling(0.7), digits),
+        (Sampling(0), digits),
+    ]
+    requests = [
+        Request((n,), np.array([5, 6 + n]), 12, sampling, seed=n, grammar=grammar)
+        for n, (sampling, grammar) in enumerate(kinds)
+    ]
+    together = [completion.token_ids for completion in generate(engine, requests)]
+    assert together == [generate(engine, [request])[0].token_ids for request in requests]
+    assert all(source.tokenizer.decode(ids[:-1]).isdigit() and len(ids) == 10 for ids in together[2:])
+    continued = generate(engine, [requests[2].after(together[2][:4])])[0]
+    assert continued.token_ids == together[2][4:] and engine.decoder.uses_graphs == graphs

@@ -1,5 +1,7 @@
 """The fused head over sampling supports, against autograd in fp64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -74,3 +76,26 @@ def test_nothing_waits_for_a_value():
     logits = torch.empty(5, 32, device="meta")
     shard = SupportLogits(logits[1:], LABELS[1:].to("meta"), ragged("meta")[1:], 0, 1.0, None)
     shard.gradient_(merge_shards(shard.statistics()[None]), *SLOPES[:, 1:].to("meta"), out=logits[1:])
+
+
+@pytest.mark.parametrize("cap", [None, 1.5])
+def test_a_token_with_an_empty_support_has_the_whole_vocabulary(cap):
+    listed = ragged()
+    empty = replace(
+        listed, stops=torch.cat([listed.stops[:-1], listed.starts[-1:]]), longest=5, has_empty=True
+    )
+    hidden, ids = (
+        30 * randn(5, 4),
+        torch.tensor([[0, 22]] * 5),
+    )  # large, so that a masked logit would overflow
+    head, results = OutputHead(randn(32, 4), 23, 0.7, cap=cap), []
+
+    def loss(tokens, logprobs, entropy, at_ids):
+        return (torch.stack([logprobs, entropy]) * SLOPES[:, tokens]).sum() + at_ids.exp().sum()
+
+    for support in (listed, empty):
+        d_weight = torch.zeros(32, 4)
+        d_hidden = head.backpropagate(hidden, LABELS, loss, d_weight, support, ids)
+        likeliest = head.likeliest(hidden, LABELS, support, 7)[2]
+        results.append((head.scores(hidden, LABELS, support, ids), d_hidden, d_weight, likeliest))
+    torch.testing.assert_close(*results)

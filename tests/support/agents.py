@@ -18,6 +18,7 @@ from megarl.concurrency import loop_in_background, run_to_end, wait_for
 from megarl.config.agent import AgentConfig
 from megarl.data.order import Prompt
 from megarl.data.rows import Example
+from megarl.engines.grammar import GrammarCompiler
 from megarl.engines.protocol import Completion, Sampling
 from megarl.rewards.scheme import Scheme
 from megarl.rewards.scoring import RewardScorer
@@ -89,8 +90,14 @@ class Script:
         return Completion(ids, [-0.5] * len(ids), bool(string) or len(ids) > len(whole), stop_string=string)
 
 
+def grammars_for(tokenizer):
+    """The vocabulary has three rows of padding."""
+    return GrammarCompiler(tokenizer.backend_tokenizer.to_str, len(tokenizer) + 3, [tokenizer.eos_token_id])
+
+
 def settings_with(**limits):
     usual = dict(max_new_tokens=400, max_prompt_tokens=3000, max_context=4000, vocab=300, max_turns=20)
+    usual |= dict(grammars=None)
     return EpisodeSettings(1, Sampling(1.0), **usual | limits)
 
 
@@ -124,9 +131,10 @@ class Served:
 
 
 @contextmanager
-def serving(*replies, tokenizer=None, delay=0, images=None, **limits):
+def serving(*replies, tokenizer=None, delay=0, images=None, engine=None, **limits):
     """One episode, whose agent is the test itself."""
-    engine, settings = Script(replies, tokenizer or byte_tokenizer(), delay), settings_with(**limits)
+    engine = engine or Script(replies, tokenizer or byte_tokenizer(), delay)
+    settings = settings_with(grammars=grammars_for(engine.tokenizer), **limits)
     server, episode = EndpointServer("127.0.0.1", settings.max_context, images), AsyncExitStack()
     chat = Chat(engine.tokenizer, image_layout=images and images.layout)
 
@@ -138,15 +146,16 @@ def serving(*replies, tokenizer=None, delay=0, images=None, **limits):
         session, endpoint = wait_for(begin())
         try:
             yield Served(engine, session, endpoint, lambda: wait_for(episode.aclose()))
-            assert not session.failure.done(), session.failure.result()
         finally:
             wait_for(session.close())
             wait_for(server.close())
+            assert not session.failure.done(), session.failure.result()
 
 
 def play(config: AgentConfig, rows=({},), replies=("fine",), has_reward=False, delay=0, **limits):
     """An episode for each row, all at once, in real processes. It raises if they amount to an outage."""
-    engine, settings = Script(replies, byte_tokenizer(), delay), settings_with(**limits)
+    engine = Script(replies, byte_tokenizer(), delay)
+    settings = settings_with(grammars=grammars_for(engine.tokenizer), **limits)
     with closing(Agents(config, settings.max_context)) as agents:
         runner = AgentRunner(engine, Chat(engine.tokenizer), settings, agents, has_reward)
 

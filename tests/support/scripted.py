@@ -80,7 +80,7 @@ def make_runner(engine, tasks=None, tokenizer=None, **limits):
     return EpisodeRunner(
         engine,
         Chat(tokenizer or make_tokenizer()),
-        EpisodeSettings(sampling=Sampling(1.0), **settings),
+        EpisodeSettings(sampling=Sampling(1.0), grammars=None, **settings),
         tasks or ScriptedTask(),
     )
 

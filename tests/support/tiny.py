@@ -223,7 +223,7 @@ NEWEST_KINDS += ["gpt_oss", "gemma4", "gemma4_moe", "gemma4_e"]
 def make_tokenizer(template=TEMPLATE, adds_bos=False):
     vocabulary = {token: number for number, token in enumerate([*SPECIAL, *CHARACTERS, "ab"])}
     backend = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
-    backend.decoder = decoders.Fuse()
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     if adds_bos:
         backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     return transformers.PreTrainedTokenizerFast(

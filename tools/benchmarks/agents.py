@@ -26,6 +26,7 @@ from megarl.engines.protocol import Sampling
 from megarl.models.pretrained import Pretrained
 from megarl.rollout.episode import Episode
 from megarl.rollout.runner import EpisodeSettings
+from megarl.trainer.inputs import grammars_of
 from tools.benchmarks.waiting_agent import CALLS
 
 MAX_CONTEXT = 1 << 20
@@ -102,7 +103,7 @@ def main() -> None:
     reply = words(50)
     engine = CannedEngine(chat, min(source.stop_ids), lambda request: reply)
     settings = EpisodeSettings(
-        1, Sampling(1.0), 512, MAX_CONTEXT, MAX_CONTEXT, source.architecture.vocab, 1000
+        1, Sampling(1.0), 512, MAX_CONTEXT, MAX_CONTEXT, source.architecture.vocab, 1000, grammars_of(source)
     )
     time_calls(engine, chat, settings, options.rounds)
     play_many(options.episodes, engine, chat, settings)

@@ -19,6 +19,7 @@ _IGNORED = ("temperature", "top_p", "top_k", "seed", "verbosity")
 _KNOWN = {
     *BOOKKEEPING,
     *_IGNORED,
+    "response_format",
     *("messages", "tools", "tool_choice", "parallel_tool_calls", "max_tokens", "max_completion_tokens"),
     *("stop", "stream", "prediction", "reasoning_effort", "chat_template_kwargs", "continue_final_message"),
 }
@@ -32,7 +33,6 @@ _NEUTRAL: Json = {
     "logprobs": [False],
     "top_logprobs": [0],
     "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -46,6 +46,7 @@ def read(body: Json) -> ApiRequest:
         messages=[_read_message(message, where) for message, where in objects(body, "messages")],
         continues=bool(optional(body, "continue_final_message", bool)),
         tool_use=read_tool_use(body),
+        response_schema=fields.response_schema(body, "response_format", nested="json_schema"),
         max_tokens=fields.token_limit(body, "max_tokens", "max_completion_tokens"),
         stop=fields.stop_strings(body, "stop"),
         variables=fields.effort_variables(optional(body, "reasoning_effort", str)) | _read_switches(body),
@@ -119,11 +120,12 @@ def read_tool_use(body: Json, is_nested: bool = True) -> ToolUse:
             return holder, where
         return required(holder, "function", dict, where), f"{where}function."
 
-    tools = []
+    offered = []
     for tool, where in objects(body, "tools"):
         if tool.get("type") != "function":
             raise fields.unsupported(f"{where}type", "tools must be functions that the agent runs")
-        tools.append(fields.tool_schema(*function_in(tool, where)))
+        offered.append(function_in(tool, where))
+    tools = [fields.tool_schema(*function) for function in offered]
     choice, name = body.get("tool_choice") or "auto", None
     allowed = None
     if isinstance(choice, dict) and choice.get("type") == "function":
@@ -135,7 +137,7 @@ def read_tool_use(body: Json, is_nested: bool = True) -> ToolUse:
         allowed = [required(function, "name", str, where) for function, where in functions]
         choice, name = limit.get("mode", "auto"), allowed[0] if len(allowed) == 1 else None
     use = fields.tool_use(tools, choice, name, optional(body, "parallel_tool_calls", bool) is not False)
-    return replace(use, allowed=allowed)
+    return replace(use, allowed=allowed, strict=fields.strict_names(offered))
 
 
 def _read_switches(body: Json) -> Json:

@@ -50,6 +50,7 @@ class ToolUse:
     is_parallel: bool = True
     allowed: Sequence[str] | None = None  # the names that may be called, if not all
     deferred: Sequence[Json] = ()  # tools that the model sees only in a search's result
+    strict: frozenset[str] = frozenset()  # the names of the tools whose arguments must fit their schema
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class ApiRequest:
     previous: str | None = None  # the id of an earlier reply, whose conversation comes before `messages`
     continues: bool = False  # the last message is the start of the reply
     tool_use: ToolUse = ToolUse()
+    response_schema: Json | None = None  # the JSON schema of a reply without calls
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     variables: Json = field(default_factory=dict)  # for the chat template

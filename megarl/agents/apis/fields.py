@@ -190,6 +190,25 @@ def tool_use(tools: Sequence[Json], choice: object, name: str | None, is_paralle
     return ToolUse(tools, choice != "none", choice == "required", name, is_parallel)
 
 
+def response_schema(holder: Json, name: str, where: str = "", nested: str = "") -> Json | None:
+    """Parses a response format. In Chat Completions, its schema is one level deeper, in `nested`."""
+    given, where = optional(holder, name, dict, where) or {"type": "text"}, f"{where}{name}."
+    match required(given, "type", str, where):
+        case "text":
+            return None
+        case "json_object":
+            return {"type": "object"}
+        case "json_schema" if nested:
+            return required(required(given, nested, dict, where), "schema", dict, f"{where}{nested}.")
+        case "json_schema":
+            return required(given, "schema", dict, where)
+    raise unsupported(f"{where}type", "it can be text, json_object or json_schema")
+
+
+def strict_names(functions: Sequence[tuple[Json, str]]) -> frozenset[str]:
+    return frozenset(tool["name"] for tool, where in functions if optional(tool, "strict", bool, where))
+
+
 def effort_variables(effort: str | None) -> Json:
     """The template variables for a reasoning effort. A template without such switches ignores them."""
     if effort is None:

@@ -25,8 +25,6 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "reque
 def read(body: Json) -> ApiRequest:
     fields.check_names(body, _KNOWN, {})
     thinking, output = (optional(body, name, dict) or {} for name in ("thinking", "output_config"))
-    if output.get("format"):
-        raise fields.unsupported("output_config.format", "sampling cannot be held to a schema")
     variables = fields.effort_variables(optional(output, "effort", str, "output_config."))
     if thinking:
         variables |= dict.fromkeys(("enable_thinking", "thinking"), thinking.get("type") != "disabled")
@@ -37,6 +35,7 @@ def read(body: Json) -> ApiRequest:
         instructions=[] if system == Message.of("system", "") else [system],
         continues=bool(messages) and messages[-1].role == "assistant",
         tool_use=use,
+        response_schema=fields.response_schema(output, "format", "output_config."),
         max_tokens=fields.token_limit(body, "max_tokens"),
         stop=fields.stop_strings(body, "stop_sequences"),
         variables=variables,
@@ -150,7 +149,7 @@ def _read_tool_use(body: Json) -> ToolUse:
     use = fields.tool_use(
         [*tools, *deferred], "required" if kind in ("any", "tool") else kind, name, is_parallel
     )
-    return replace(use, tools=tools, deferred=deferred)
+    return replace(use, tools=tools, deferred=deferred, strict=fields.strict_names(objects(body, "tools")))
 
 
 def _as_deltas(block: Json) -> tuple[Json, list[Json]]:

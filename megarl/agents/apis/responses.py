@@ -25,8 +25,6 @@ _ID_PREFIX = "resp_"
 def read(body: Json) -> ApiRequest:
     fields.check_names(body, _KNOWN, _NEUTRAL)
     text, reasoning = (optional(body, name, dict) or {} for name in ("text", "reasoning"))
-    if text.get("format") not in (None, {"type": "text"}):
-        raise fields.unsupported("text.format", "sampling cannot be held to a schema")
     if "message.output_text.logprobs" in (optional(body, "include", list) or []):
         raise fields.unsupported("include", "logprobs are not returned")
     if isinstance(body.get("input"), str):
@@ -40,6 +38,7 @@ def read(body: Json) -> ApiRequest:
         instructions=[Message.of("system", instructions)] if instructions else [],
         previous=previous.removeprefix(_ID_PREFIX) if previous else None,
         tool_use=chat_completions.read_tool_use(body | {"tools": as_functions(body)}, is_nested=False),
+        response_schema=fields.response_schema(text, "format", "text."),
         max_tokens=fields.token_limit(body, "max_output_tokens"),
         variables=fields.effort_variables(optional(reasoning, "effort", str, "reasoning.")),
         overruled=fields.present(body, "temperature", "top_p") | fields.present(text, "verbosity"),

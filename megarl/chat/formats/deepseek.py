@@ -2,12 +2,17 @@
 
 import re
 
+from megarl.chat.formats.patterns import CallPattern
 from megarl.chat.formats.values import ParsedCalls, named_call
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 _SEPARATOR = f"<{_BAR}tool▁sep{_BAR}>"
 OPENING = re.compile(rf"(?:<{_BAR}tool▁calls▁begin{_BAR}>\s*)?<{_BAR}tool▁call▁begin{_BAR}>")
 _NAME = re.compile(rf"function{_SEPARATOR}([\w.-]+)\s*```json\s*|([\w.-]+){_SEPARATOR}\s*")
+PATTERNS = (
+    CallPattern(f"function{_SEPARATOR}NAME\n```json\n", f"\n```<{_BAR}tool▁call▁end{_BAR}>"),
+    CallPattern(f"NAME{_SEPARATOR}", f"<{_BAR}tool▁call▁end{_BAR}>"),
+)
 
 
 def read(text: str, start: int) -> ParsedCalls | None:

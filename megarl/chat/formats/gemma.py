@@ -3,6 +3,7 @@
 import json
 import re
 
+from megarl.chat.formats.patterns import CallPattern, QuotedArguments
 from megarl.chat.formats.values import ParsedCalls, named_call
 
 CALL_TOKEN = "<|tool_call>"
@@ -13,6 +14,7 @@ _TOKEN = re.compile(
     r'<\|"\|>(?P<string>.*?)<\|"\|>(?=\s*[,:}\]])|(?P<key>[^\s{}\[\],:<][^{}\[\],:<]*)(?=:)|[^<]', re.DOTALL
 )
 _CLOSING = "<tool_call|>"
+PATTERNS = (CallPattern("call:NAME", r"<tool_call\|>", QuotedArguments('<|"|>')),)
 
 
 def read(text: str, start: int) -> ParsedCalls | None:

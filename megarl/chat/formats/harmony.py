@@ -2,6 +2,7 @@
 
 import re
 
+from megarl.chat.formats.patterns import CallPattern
 from megarl.chat.formats.values import ParsedCalls, named_call
 
 OPENING = re.compile(r"(?:<\|channel\|>\w+)? ?to=functions\.")
@@ -20,6 +21,10 @@ _ADDRESSED = re.compile(
 _HEADER = r"<\|channel\|>\w+(?: ?<\|constrain\|>\w+)?<\|message\|>"
 _FRAMING = re.compile(f"(?:{_HEADER}|{_BETWEEN})+")
 _CUT_HEADER = re.compile(r"<\|channel\|>\w*")
+_JSON = r" json| ?<\|constrain\|>json"
+PATTERNS = (CallPattern(rf"NAME(<\|channel\|>commentary)?({_JSON})?<\|message\|>"),)
+REASONING_OPEN, REASONING_CLOSE = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
+ANSWER_HEADER = r"<\|channel\|>final(?: ?<\|constrain\|>json)?<\|message\|>"
 
 
 def is_framed(text: str) -> bool:

@@ -2,9 +2,11 @@
 
 import re
 
+from megarl.chat.formats.patterns import GAP, json_call
 from megarl.chat.formats.values import CLOSING_TAG, ParsedCalls, json_calls
 
 OPENING = re.compile("<tool_call>")
+PATTERNS = (json_call(last=GAP + "</tool_call>"),)
 
 
 def read(text: str, start: int) -> ParsedCalls | None:

@@ -2,10 +2,12 @@
 
 import re
 
+from megarl.chat.formats.patterns import CallPattern
 from megarl.chat.formats.values import ParsedCalls, named_call
 
 OPENING = re.compile(r"(?:<\|tool_calls_section_begin\|>\s*)?<\|tool_call_begin\|>")
 _NAME = re.compile(r"\s*(?:functions\.)?([\w.-]+):\d+\s*<\|tool_call_argument_begin\|>\s*")
+PATTERNS = (CallPattern(r"functions\.NAME:[0-9]{1,5}<\|tool_call_argument_begin\|>", r"<\|tool_call_end\|>"),)
 
 
 def read(text: str, start: int) -> ParsedCalls | None:

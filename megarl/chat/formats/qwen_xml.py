@@ -2,6 +2,7 @@
 
 import re
 
+from megarl.chat.formats.patterns import GAP, CallPattern, XmlArguments
 from megarl.chat.formats.values import CLOSING_TAG, ParsedCalls, xml_calls
 
 OPENING = re.compile("<tool_call>")
@@ -13,6 +14,8 @@ _PARAMETER = re.compile(
     re.DOTALL,
 )
 _FUNCTION_END = re.compile(r"\s*(?:</function>)?")
+_ARGUMENTS = XmlArguments("\n<parameter=KEY>\n", "</parameter>", padding="\n")
+PATTERNS = (CallPattern("\n<function=NAME>", "\n</function>", _ARGUMENTS, last=GAP + "</tool_call>"),)
 
 
 def read(text: str, start: int) -> ParsedCalls | None:

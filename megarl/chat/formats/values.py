@@ -59,15 +59,25 @@ def xml_calls(
     """Parses consecutive calls in XML. `function` captures a name, and `parameter` a name and a value."""
     calls, end = [], start
     while opened := function.match(text, end):
-        arguments, end = {}, opened.end()
-        while given := parameter.match(text, end):
-            arguments[given[1]], end = given[2], given.end()
+        arguments, end = xml_arguments(text, opened.end(), parameter)
         if not (ended := function_end.match(text, end)):
             return None
         calls.append(ToolCall(opened[1], arguments))
         end = ended.end()
     closed = closing.match(text, end)
     return ParsedCalls(calls, closed.end(), is_typed=False) if calls and closed else None
+
+
+def xml_arguments(text: str, start: int, parameter: re.Pattern[str]) -> tuple[Json, int]:
+    """Consecutive arguments as text, and their end. A tag inside a JSON value does not end that value."""
+    arguments = {}
+    while given := parameter.match(text, start):
+        begin = given.start(2)
+        if given[2].startswith(("[", "{")) and (value := json_at(text, begin)) and value[1] > given.end(2):
+            blanked = parameter.match(text[:begin].ljust(value[1], "_") + text[value[1] :], start)
+            given = blanked if blanked and blanked.end(2) == value[1] else given
+        arguments[given[1]], start = text[begin : given.end(2)], given.end()
+    return arguments, start
 
 
 def typed_call(call: ToolCall, tools: Sequence[Json]) -> ToolCall:
@@ -111,6 +121,7 @@ def _alternatives(schema: Any, root: Any) -> Iterator[Json]:
 def _json_types(schema: Json) -> list[str]:
     named = schema.get("type")
     listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
+    listed = [*listed, schema["const"]] if "const" in schema else listed
     kinds = [*(named if isinstance(named, list) else [named]), *(_TYPES.get(type(item)) for item in listed)]
     if "properties" in schema:
         kinds.append("object")

@@ -1,6 +1,7 @@
 """Continuous batching for the local engine. Requests that join together share one prefill pass."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -41,7 +42,8 @@ class _Sequence:
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(self.request.seed)
         self.rng.random(self.request.continued)  # skips the draws that the turn's earlier requests used
-        prompt, images = self.request.prompt, self.request.images
+        prompt, images, grammar = self.request.prompt, self.request.images, self.request.grammar
+        self.matcher = grammar.matcher_after(self.request.sampled) if grammar else None
         # Under three-axis rope an image takes fewer positions than tokens, which shifts all later positions.
         self.rope_shift = int(three_axis_positions(prompt, images)[-1, 0]) - len(prompt) if images else 0
 
@@ -83,7 +85,6 @@ class Decoder:
         self._source, self._dtype, self._device = source, dtype, device
         self.uses_graphs = device.type == "cuda" and DecodeAll.supports(source.architecture)
         self._graphs_checked = False
-        self._sampling = Sampling(1.0)  # replaced by that of the running requests
         self.clear_cache()
 
     def clear_cache(self) -> None:
@@ -95,7 +96,7 @@ class Decoder:
 
     @torch.no_grad()
     def start(self, requests: Sequence[Request], ended_episodes: Collection[int] = ()) -> Completions:
-        """Adds requests to the batch, whose `Sampling` they must share, and samples their first tokens."""
+        """Adds requests to the batch, and samples their first tokens."""
         self.cache.release(set(ended_episodes) - {sequence.request.episode for sequence in self._running})
         busy, joining = {sequence.slot for sequence in self._running}, []
         for request in requests:
@@ -104,8 +105,7 @@ class Decoder:
             joining.append(_Sequence(request, slot))
         joining.sort(key=attrgetter("slot"))
         self._running = sorted([*self._running, *joining], key=attrgetter("slot"))
-        (self._sampling,) = {sequence.request.sampling for sequence in self._running}
-        _append(joining, self._prefill(joining))
+        _sample(joining, self._prefill(joining), _draws(joining))
         return self._end(joining, interrupted=False)
 
     @torch.no_grad()
@@ -122,8 +122,12 @@ class Decoder:
         self.cache.reserve(0, int(inputs.positions.max()) + 1)
         if self.uses_graphs and not self._graphs_checked:
             self._check_graphs(inputs)
-        sampled = self._graphed_step(inputs) if self.uses_graphs else self._step(inputs)
-        _append(running, sampled, by_slot=self.uses_graphs)
+        if not self.uses_graphs:
+            _sample(running, self._step(inputs), inputs.draws)
+        elif all(seq.request.sampling == running[0].request.sampling and not seq.matcher for seq in running):
+            _append(running, self._graphed_step(inputs, running[0].request.sampling), by_slot=True)
+        else:
+            _sample(running, self._graphed_logits(inputs), inputs.draws)
         return self._end(running, interrupted=False)
 
     def interrupt(self, orders: Collection[Order]) -> Completions:
@@ -144,7 +148,7 @@ class Decoder:
         self._running = [sequence for sequence in self._running if sequence.request.order not in ended]
         return ended
 
-    def _prefill(self, running: Sequence[_Sequence]) -> SampledBatch:
+    def _prefill(self, running: Sequence[_Sequence]) -> torch.Tensor:
         cache, requests = self.cache, [sequence.request for sequence in running]
         # A graph cannot follow a cache that grows, so reserve the full length now.
         lengths = [len(r.prompt) + (r.max_new_tokens if self.uses_graphs else 0) for r in requests]
@@ -158,24 +162,28 @@ class Decoder:
         prefill = Prefill(cache, prompts, images)
         features = self.network.features(prefill.images) if prefill.images else None
         hidden = self.network.hidden(prefill.input_ids, prefill.positions, prefill, features)
-        return self._sample(hidden[prefill.last_tokens], _draws(running))
+        return self.network.logits(hidden[prefill.last_tokens])
 
-    def _step(self, inputs: DecodeInputs) -> SampledBatch:
+    def _step(self, inputs: DecodeInputs) -> torch.Tensor:
         attend = DecodeSome(self.cache, inputs.slots, inputs.positions, self.network.kernels)
         tokens, positions = to_device(np.stack([inputs.tokens, inputs.rope_positions]), self._device)
-        return self._sample(self.network.hidden(tokens, positions, attend), inputs.draws)
+        return self.network.logits(self.network.hidden(tokens, positions, attend))
 
-    def _graphed_step(self, inputs: DecodeInputs) -> SampledBatch:
-        if not (self._graph and self._graph.is_valid_for(self.cache, self._sampling)):
-            self._graph = GraphedStep(self.network, self.cache, self._sampling)
+    def _graphed_step(self, inputs: DecodeInputs, sampling: Sampling) -> SampledBatch:
+        if not (self._graph and self._graph.is_valid_for(self.cache, sampling)):
+            self._graph = GraphedStep(self.network, self.cache, sampling)
         return self._graph(inputs)
+
+    def _graphed_logits(self, inputs: DecodeInputs) -> torch.Tensor:
+        """The graph's own samples go unused, so the graph that exists will do."""
+        sampling = self._graph.sampling if self._graph else self._running[0].request.sampling
+        return self._graphed_step(inputs, sampling).logits[to_device(inputs.slots, self._device)]
 
     def _check_graphs(self, inputs: DecodeInputs) -> None:
         """Compares a graphed step with an eager one, which runs last so that its keys and values stay."""
 
         def compare() -> None:
-            graphed = self._graphed_step(inputs).logits[to_device(inputs.slots, self._device)]
-            expected = self._step(inputs).logits
+            graphed, expected = self._graphed_logits(inputs), self._step(inputs)
             error = float((graphed - expected).norm() / expected.norm())
             if not error < max(1e-4, 8 * torch.finfo(self._dtype).eps):
                 raise ValueError(f"its logits are off by {error:.1e}")
@@ -185,8 +193,19 @@ class Decoder:
             self.uses_graphs, self._graph = False, None
             logger.warning(f"the local engine decodes without a CUDA graph, which is slower: {problem}")
 
-    def _sample(self, hidden: torch.Tensor, draws: Floats) -> SampledBatch:
-        return draw(self.network.logits(hidden), self._sampling, torch.tensor(draws, device=self._device))
+
+def _sample(sequences: Sequence[_Sequence], logits: torch.Tensor, draws: Floats) -> None:
+    """Appends a token to each sequence, from its row of `logits`, under its own grammar and `Sampling`."""
+    rows_of: dict[Sampling, list[int]] = defaultdict(list)
+    for row, sequence in enumerate(sequences):
+        rows_of[sequence.request.sampling].append(row)
+        if sequence.matcher:
+            is_masked = np.frombuffer(sequence.matcher.compute_logit_bias(), np.uint8) == 0
+            logits[row].masked_fill_(torch.from_numpy(is_masked).to(logits.device), -torch.inf)
+    for sampling, rows in rows_of.items():
+        own = logits if len(rows_of) == 1 else logits[rows]
+        sampled = draw(own, sampling, torch.tensor(draws[rows], device=logits.device))
+        _append([sequences[row] for row in rows], sampled)
 
 
 def _draws(running: Sequence[_Sequence]) -> Floats:
@@ -203,6 +222,8 @@ def _append(sequences: Sequence[_Sequence], sampled: SampledBatch, by_slot: bool
         row = sequence.slot if by_slot else number
         sequence.tokens.append(tokens[row])
         sequence.logprobs.append(logprobs[row])
+        if sequence.matcher:
+            sequence.matcher.consume_token(tokens[row])
         if ids is not None:
             sequence.listed.append(ids[row][ids[row] >= 0])
             if of_ids is not None:

@@ -35,7 +35,7 @@ class GraphedStep:
     """A graphed decode step for all slots. Idle slots attend to one token, and write to their last row."""
 
     def __init__(self, network: Network, cache: KVCache, sampling: Sampling) -> None:
-        self._network, self._cache, self._sampling = network, cache, sampling
+        self._network, self._cache, self.sampling = network, cache, sampling
         self._shape = cache.slots, cache.max_tokens
         self._indices = torch.zeros(4, cache.slots, dtype=torch.int64, device=cache.device)
         self._draws = torch.zeros(cache.slots, dtype=torch.float64, device=cache.device)
@@ -43,7 +43,7 @@ class GraphedStep:
 
     def is_valid_for(self, cache: KVCache, sampling: Sampling) -> bool:
         """False once the cache has grown, since that moves it in memory."""
-        return self._shape == (cache.slots, cache.max_tokens) and self._sampling == sampling
+        return self._shape == (cache.slots, cache.max_tokens) and self.sampling == sampling
 
     def __call__(self, inputs: DecodeInputs) -> SampledBatch:
         """The result has a row for each slot, and is overwritten by the next call."""
@@ -67,7 +67,7 @@ class GraphedStep:
         network, (tokens, positions, lengths, rope_positions) = self._network, self._indices
         attend = DecodeAll(self._cache, positions, lengths)
         logits = network.logits(network.hidden(tokens, rope_positions, attend))
-        return draw(logits, self._sampling, self._draws)
+        return draw(logits, self.sampling, self._draws)
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from megarl.compat.sglang_grammars import TOKENS_BEFORE
 from megarl.config.engine import EngineConfig
 from megarl.distributed.ranks import Replicas
 from megarl.distributed.startup import node_address
@@ -25,7 +26,7 @@ from megarl.engines.sglang.attention_ranks import AttentionRanks
 from megarl.engines.sglang.capacity import MemoryBudget, Workload, replica_capacity
 from megarl.engines.sglang.images import expansion_problem, prompt_fields, served_placeholder
 from megarl.engines.sglang.launch import GpuShare, Site, find_python, server_arguments, server_environment
-from megarl.engines.sglang.model import ServedModel, served_entries
+from megarl.engines.sglang.model import ServedModel, served_entries, write_vocabulary
 from megarl.engines.sglang.pieces import generate_in_pieces
 from megarl.engines.sglang.ports import ATTENTION_DP_PORTS, reserve_port, reserve_ports
 from megarl.engines.sglang.proof import prove_sync, verify_sync
@@ -68,9 +69,10 @@ class SGLangEngine:
         returns_routes: bool = False,
         workload: Workload | None = None,
         vision: Vision | None = None,
+        takes_grammars: bool = False,
     ) -> None:
         """On GPUs, the servers are sized for the `workload`. Only with `vision` do they take images."""
-        self._vision = vision
+        self._vision, self._takes_grammars = vision, takes_grammars
         frozen_tower = None if source.architecture.tower else vision
         self._tower_bytes = frozen_tower.size * getattr(torch, dtype).itemsize if frozen_tower else 0
         self._lacks_tower = False  # whether the server needs the frozen tower with the next weights
@@ -216,7 +218,7 @@ class SGLangEngine:
         return options
 
     def _sampling_parameters(self, request: Request) -> dict[str, Any]:
-        parameters = {
+        parameters: dict[str, Any] = {
             "max_new_tokens": request.max_new_tokens,
             "temperature": request.sampling.temperature,
             "top_p": request.sampling.top_p,
@@ -226,6 +228,9 @@ class SGLangEngine:
         # A single seed makes the whole batch draw its noise in float64, and sort the vocabulary to truncate.
         if self._config.seeded is not False:
             parameters["sampling_seed"] = request.seed
+        if grammar := request.grammar:
+            before = [*grammar.opening, *request.sampled]
+            parameters |= {"ebnf": grammar.lark, "custom_params": {TOKENS_BEFORE: before}}
         return parameters
 
     async def _prompt_fields(self, prompt: Integers, images: PromptImages | None) -> dict[str, Any]:
@@ -254,12 +259,14 @@ class SGLangEngine:
         config, python = self._config, find_python(self._config)
         folder = self._logs / f"sglang-{self._replicas.job.rank}"
         server = Server(site.port, key, folder.with_suffix(".log"), config.timeout)
-        if self._vision:  # the tokenizer's files are large, and of no use in the logs
+        if self._vision or self._takes_grammars:  # the tokenizer's files are large, and of no use in the logs
             folder.parent.mkdir(parents=True, exist_ok=True)
             folder = self._resources.enter_context(claimed_folder(Path(gettempdir()), "megarl-served-"))
         model = ServedModel.write(
             self._source, self._dtype, config.layout, folder, self._returns_routes, self._vision
         )
+        if self._takes_grammars:
+            write_vocabulary(self._source, folder)
         self._resources.callback(server.stop)
         environment = server_environment(os.environ, python, self._dtype, config.tp, site)
         arguments = server_arguments(model, config, site, key, share)

@@ -1,10 +1,12 @@
 """The model that an SGLang server is told to build."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megarl.compat.sglang_grammars import VOCABULARY_FILE
 from megarl.config.engine import EngineLayout
 from megarl.engines.sglang.images import served_placeholder
 from megarl.models.adapter import Adapter
@@ -66,6 +68,14 @@ class ServedModel:
             takes_images=bool(vision),
             cpu_attention=model.sglang.cpu_attention,
         )
+
+
+def write_vocabulary(source: Pretrained, folder: Path) -> None:
+    """Writes what the server needs to compile grammars."""
+    with suppress(ValueError):  # the endpoint then refuses every schema, for the same reason
+        tokenizer, vocab = source.tokenizer_files.as_json(), source.architecture.vocab
+        stored = {"tokenizer": tokenizer, "vocab": vocab, "stop_ids": sorted(source.stop_ids)}
+        (folder / VOCABULARY_FILE).write_text(json.dumps(stored))
 
 
 def _fp8_config(model: Architecture, layout: EngineLayout, is_nested: bool) -> dict[str, object]:

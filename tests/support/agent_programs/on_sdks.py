@@ -68,3 +68,21 @@ async def branching(row, endpoint):
     await ask({"role": "system", "content": "help"}, user(left["content"]))
     await ask(*opening, user("on"), right | {"content": right["content"] + "!"}, user("so"))
     return score((await ask(user("in short"), left, user("end")))["content"])
+
+
+VERDICT = {
+    "type": "object",
+    "properties": {"w": {"enum": ["ab", "cab", "b"]}, "n": {"type": "integer", "minimum": 7, "maximum": 29}},
+    "required": ["w", "n"],
+    "additionalProperties": False,
+}
+
+
+def with_schema(row, endpoint):
+    """A free turn, a turn under a schema, and another free one."""
+    messages, create = list(row["messages"]), openai.OpenAI().chat.completions.create
+    schema = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": VERDICT}}
+    for options in (dict(max_tokens=5), dict(response_format=schema), dict(max_tokens=5)):
+        choice = create(model="m", messages=messages, **options).choices[0]
+        messages += [{"role": "assistant", "content": choice.message.content}, user("on")]
+    return score(str(messages))
