@@ -182,7 +182,8 @@ class GapLimit:
 
     def enforce(self, gap: float) -> None:
         if self.stops_the_run and (problem := self.problem(gap)):
-            raise GapTooLarge(f"{problem}. docs/troubleshooting.md has the causes; a higher limit accepts it")
+            advice = "`megarl compare`, with the same recipe and arguments, looks for the cause"
+            raise GapTooLarge(f"{problem}. {advice}; a higher limit accepts it")
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def check(program: str, settings: Sequence[str], gpus: int | None, gpu_gib: int,
         algorithm, source = Algorithm(config), open_source(config, Path(scratch))
     find_loggers(config.log)
     find_trackers(config.log)
-    sizes, world = config.parallel, gpus or _fewest_ranks(config)
+    sizes, world = config.parallel, gpus or fewest_ranks(config)
     per_node = min(world, per_node)
     config = resolve_for_any_machine(config, source, world, on_cuda=gpus != 0)
     layout = Layout.of(sizes, world - config.rollout.ranks)
@@ -86,7 +86,7 @@ def _show_verdict(memory: MemoryModel, layout: Layout, per_node: int, sync: scal
     return False
 
 
-def _fewest_ranks(config: Config) -> int:
+def fewest_ranks(config: Config) -> int:
     sizes, rollout = config.parallel, config.rollout
     trainers = math.lcm(sizes.tp * sizes.pp * sizes.cp, (sizes.etp or sizes.tp) * sizes.ep * sizes.pp)
     if rollout.ranks and not rollout.replay:

@@ -22,7 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     # parse_args would reject settings that follow an option, and would read torchrun's options as ours.
     options, rest = parser.parse_known_args(arguments[:1] if arguments[0] == "torchrun" else arguments)
-    if rest and (options.command not in ("check", "serve") or any(word.startswith("-") for word in rest)):
+    if rest and (
+        options.command not in ("check", "compare", "serve") or any(word.startswith("-") for word in rest)
+    ):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter("warning: %(message)s"))
@@ -49,6 +51,10 @@ def _parser() -> argparse.ArgumentParser:
     memory_help = "per GPU (default: 80)"
     check.add_argument("--gpu-memory", type=_positive, default=80, metavar="GIB", help=memory_help)
     check.add_argument("--gpus-per-node", type=_positive, default=8, metavar="N", help="(default: 8)")
+
+    compare = commands.add_parser("compare", help="find where engine, trainer and transformers disagree")
+    compare.add_argument("program", metavar="RECIPE | SCRIPT.py", help="as for check")
+    compare.add_argument("settings", nargs="*", metavar="CONFIG.yaml | key=value")
 
     commands.add_parser("torchrun", help="torchrun, with a rendezvous that is not on the network")
 
@@ -112,6 +118,10 @@ def _run(options: argparse.Namespace, rest: Sequence[str]) -> int:
             settings = [*options.settings, *rest]
             fits = check(options.program, settings, options.gpus, options.gpu_memory, options.gpus_per_node)
             return 0 if fits else 1
+        case "compare":
+            from megarl.cli.compare.command import compare
+
+            return compare(options.program, [*options.settings, *rest])
         case "torchrun":
             from megarl.cli.torchrun import torchrun
 

@@ -21,6 +21,7 @@ from megarl.distributed.ranks import Job, Replicas
 from megarl.engines.protocol import Engine
 from megarl.errors import StepAbandoned, UserError
 from megarl.generation.balance import BalanceMonitor
+from megarl.generation.gap_sample import GapPrompt
 from megarl.generation.group_runner import DataSplits
 from megarl.generation.hosts import EngineHost
 from megarl.generation.service import SAMPLER, Generation, GenerationResult
@@ -74,14 +75,14 @@ class _Handshake:
 
 @dataclass(frozen=True)
 class Command:
-    """Asks the server for one rollout, one evaluation, or a sample on the test picture."""
+    """Asks the server for one rollout, one evaluation, or a sample for the logprob gap."""
 
     step: int
     revision: int  # of the actor's weights
     files: SampleFiles | None  # for a rollout's samples; None asks for an evaluation
     resumed: States  # from a checkpoint, to be loaded first
-    on_picture: bool = False
-    split: str = "train"
+    split: str | None  # None asks for a sample on `gap_prompt`
+    gap_prompt: GapPrompt | None
 
 
 @dataclass(frozen=True)
@@ -140,20 +141,20 @@ class GenerationClient:
         with self._balance.excluded():
             return self._command(step, revision, files=None, split=name)
 
-    def sample_on_picture(self, revision: int, files: SampleFiles) -> GenerationResult:
+    def sample_on(self, prompt: GapPrompt | None, revision: int, files: SampleFiles) -> GenerationResult:
         with self._balance.excluded():
-            return self._command(0, revision, files, on_picture=True)
+            return self._command(0, revision, files, split=None, gap_prompt=prompt)
 
     def _command(
         self,
         step: int,
         revision: int,
         files: SampleFiles | None,
-        on_picture: bool = False,
-        split: str = "train",
+        split: str | None = "train",
+        gap_prompt: GapPrompt | None = None,
     ) -> GenerationResult:
         resumed = {name: copy.state for name, copy in self.states.items() if copy.needs_sending}
-        response = self._round_trip(Command(step, revision, files, resumed, on_picture, split))
+        response = self._round_trip(Command(step, revision, files, resumed, split, gap_prompt))
         for name, copy in self.states.items():
             copy.state, copy.needs_sending = response.states.get(name, copy.state), False
         self._stop.signal = self._stop.signal or response.signal
@@ -191,8 +192,9 @@ class GenerationServer:
         for name, state in command.resumed.items():
             self._generation.states[name].load_state_dict(state)
         try:
-            if command.files and command.on_picture:
-                generated = self._generation.sample_on_picture(command.revision, command.files)
+            if command.split is None:
+                assert command.files
+                generated = self._generation.sample_on(command.gap_prompt, command.revision, command.files)
             elif command.files:
                 generated = self._generation.collect(command.step, command.revision, command.files)
             else:
@@ -201,7 +203,7 @@ class GenerationServer:
             self._respond(abandoned, {})
             return None
         self._respond(replace(generated, trajectories=()), _states(self._generation) if command.files else {})
-        return None if command.on_picture else generated
+        return None if command.split is None else generated
 
     def _respond(self, outcome: GenerationResult | StepAbandoned, states: States) -> None:
         self._channel.from_generators(_Response(outcome, states, self._ranks.first(self._stop.signal)))

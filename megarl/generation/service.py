@@ -147,12 +147,15 @@ class Generation:
         metrics = evaluation_metrics(groups, split.settings.group_size, split.pass_at, self._ranks)
         return GenerationResult(metrics, _trajectories(groups))
 
-    def sample_on_picture(self, revision: int, files: SampleFiles) -> GenerationResult:
-        """Before the first step, samples replies to the test picture on each replica, as the `gap_sample`."""
-        make_prompt = self._splits["train"].picture_prompt
-        assert make_prompt
+    def sample_on(self, prompt: GapPrompt | None, revision: int, files: SampleFiles) -> GenerationResult:
+        """Samples a `gap_sample` on each replica, outside any step. None stands for the test picture."""
+        if prompt is None:
+            make_prompt = self._splits["train"].picture_prompt
+            assert make_prompt
+            prompt = make_prompt()
+        self._training.pause()
         with self._host.serving(0, revision):
-            return GenerationResult({}, (), gap_sample=self._sample_on_each_replica(make_prompt(), 0, files))
+            return GenerationResult({}, (), gap_sample=self._sample_on_each_replica(prompt, 0, files))
 
     def generate_ahead(self, until: Future[Any]) -> None:
         """On ranks that only generate, plays later steps' prompts while the trainers work."""

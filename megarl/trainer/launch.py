@@ -7,7 +7,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
@@ -35,19 +36,28 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
     if only_reading_config.get():
         train(load_config(arguments))
         return
+    with reporting_failures(lambda: load_config(arguments)) as config:
+        train(config)
+    if config.env.cls:
+        outlive_stuck_threads()
+
+
+@contextmanager
+def reporting_failures(read_config: Callable[[], Config]) -> Iterator[Config]:
+    """Prepares this process for a run. A failure in the block ends the process, with one message."""
     if os.environ.get("LOCAL_RANK", "0") != "0" or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, _on_sigterm)
     where = f"on rank {os.environ['RANK']}: " if os.environ.get("WORLD_SIZE", "1") != "1" else ""
     folder = "run.dir"
     try:
-        config = load_config(arguments)
+        config = read_config()
         folder = os.path.abspath(config.run.dir)
         order_collectives(config)
         # On a full disk, TensorBoard's writer thread would print a traceback next to our message.
         original = threading.excepthook
         threading.excepthook = lambda failure: None if is_full_disk(failure.exc_value) else original(failure)
-        train(config)
+        yield config
         threading.excepthook = original
     except UserError as error:
         fail(f"error: {error}", 2)
@@ -62,8 +72,6 @@ def launch(train: Callable[[Config], None], defaults: Sequence[str] = ()) -> Non
         if isinstance(error, RunError):
             fail(f"error: {where}{error}", 1)
         fail(where + traceback.format_exc().rstrip(), 1)
-    if config.env.cls:
-        outlive_stuck_threads()
 
 
 def order_collectives(config: Config) -> None:

@@ -29,7 +29,7 @@ def _flattened(trees: PrefixTrees) -> PrefixTrees:
     return replace(trees, images=trees.images and replace(trees.images, positions=None))
 
 
-_FAULTS = {
+PICTURE_FAULTS = {
     "ignores the pixels": _blind,
     "numbers an image's tokens like text, without rows and columns": _flattened,
     "takes an image's placeholders for text": lambda trees: replace(trees, images=None),
@@ -48,14 +48,16 @@ def check_picture(context: RankContext, generation: Generation | GenerationClien
         logger.info("The start-up check on a picture is left out, as it does not fit rollout.max_context.")
         return
     with context.store.files("picture") as files:
-        sampled = generation.sample_on_picture(actor.revision, files)
+        sampled = generation.sample_on(None, actor.revision, files)
         actor.mesh.claim_device()
         batch = actor.prepare(files.rollout(sampled.gap_sample, rollout.temperature))
     gap = actor.gap_with(batch, lambda trees: trees)
     logger.info(f"On a test picture, the engine's logprobs differ from the trainer's by {gap:.2g}.")
     disagree = f"the engine and the trainer disagree on a test picture, by {gap:.3g}"
     if gap > _NEGLIGIBLE_GAP:
-        closest, fault = min((actor.gap_with(batch, change), fault) for fault, change in _FAULTS.items())
+        closest, fault = min(
+            (actor.gap_with(batch, change), fault) for fault, change in PICTURE_FAULTS.items()
+        )
         if closest < gap / 2:  # `rollout.stop_on_gap=false` accepts rounding, and this is another model
             raise RunError(f"{disagree}: the engine behaves like a model that {fault}. {_ADVICE}")
     if gap > rollout.max_logprob_gap:

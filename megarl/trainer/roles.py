@@ -56,7 +56,7 @@ def serve_trainers(context: RankContext) -> None:
         server = resources.enter_context(open_server(config, engine, replicas, context.splits(), stop))
         while server and (command := server.next_command()):
             context.watchdog.note_progress()
-            if generated := server.execute(command):
+            if (generated := server.execute(command)) and command.split:
                 reporter.trajectories.log(command.step, command.split, generated.trajectories)
     except BaseException as error:
         shutdown.after_failure(error)

@@ -48,7 +48,7 @@ def open_rollouts(run: Run, algorithm: Algorithm, actor: Actor, *others: Sharded
         parts[f"critic_{number}" if number else "critic"] = critic
     if run.config.rollout.replay:
         return ReplayedRollouts(trainer, parts)
-    generation = _start_generation(trainer, actor, models, algorithm.needs_groups)
+    generation = start_generation(trainer, actor, models, algorithm.needs_groups)
     context = trainer.context
     # The local engine shares the trainer's code for images, so it is checked only if images are certain.
     if context.rows.has_images or (context.largest_image and run.config.rollout.engine == "sglang"):
@@ -58,7 +58,7 @@ def open_rollouts(run: Run, algorithm: Algorithm, actor: Actor, *others: Sharded
     return GeneratedRollouts(trainer, parts, actor, generation)
 
 
-def _start_generation(
+def start_generation(
     trainer: Trainer, actor: Actor, others: Sequence[ShardedModel], needs_groups: bool
 ) -> Generation | GenerationClient:
     context, config, clock = trainer.context, trainer.context.config, trainer.reporter.clock

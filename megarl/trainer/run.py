@@ -175,3 +175,8 @@ class Run:
 def trainer_of(run: Run) -> "Trainer":
     """The internals of an open run, for `open_rollouts` and `open_conversations`."""
     return run._opened
+
+
+def end_without_model(run: Run, message: str) -> None:
+    """Marks a run as finished that was not meant to train, as that of `megarl compare`."""
+    run._mark_finished(message)

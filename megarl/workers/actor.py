@@ -102,15 +102,18 @@ class Actor(Trainee, Policy):
         return _gap(batch, self.logprobs(batch), None) or 0.0
 
     def gap_with(self, batch: Batch, change: Callable[[PrefixTrees], PrefixTrees]) -> float:
-        """The logprob gap on a batch whose prefix trees are changed. It counts towards no metric."""
+        return _gap(batch, self.logprobs_with(batch, change), None) or 0.0
+
+    def logprobs_with(self, batch: Batch, change: Callable[[PrefixTrees], PrefixTrees]) -> Tensor:
+        """[trained] The logprobs on a batch whose prefix trees are changed. They count towards no metric."""
         micro_batches = [micro for update in batch.updates for micro in update.micro_batches]
         changed = Update(
             tuple(replace(micro, trees=change(micro.trees)) for micro in micro_batches), range(0)
         )
         restore_counts = self._snapshot_counts()
-        gap = _gap(batch, self.logprobs(batch, [changed]), None)
+        logprobs = self.logprobs(batch, [changed])
         restore_counts()
-        return gap or 0.0
+        return logprobs
 
     def _outputs(self, batch: Batch, micro: MicroBatch, output: Tensor, ids: Tensor | None) -> Tensor:
         return self._head(batch).scores(output, micro.labels, micro.support, ids).T

@@ -1,0 +1,1 @@
+"""`megarl compare`: finds where the engine, the trainer and transformers disagree."""
