@@ -107,9 +107,9 @@ format: $(INSTALLED)
 test: $(INSTALLED) $(SGLANG)
 	$(BIN)/python $(PYTEST) -m "not slow"
 
-# Other people's agents, whose dependencies conflict with one another's.
-.venv-agents/.installed .venv-verifiers/.installed: .venv-%/.installed: requirements/%.txt | $(INSTALLED)
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+# Other people's agents, whose dependencies conflict with one another's. Harbor needs Python 3.12.
+.venv-agents/.installed .venv-verifiers/.installed: .venv-%/.installed: requirements/%.txt | $(CURRENT)/.installed
+	$(BIN)/uv venv --quiet --clear --python $(if $(filter verifiers,$*),$(CURRENT)/bin,$(BIN))/python $(@D)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirement $<
 	touch $@
 

@@ -47,7 +47,8 @@ _FIRST_FILES = {
     "reward.model": "config.json",
     "lora.path": PEFT_CONFIG,
 }
-_STEP = re.compile(r"/step_\d+/?$")  # a checkpoint, of which the run may have a copy if it is gone
+# A checkpoint, of which the run may have a copy if it is gone. `owner/step_5` is a name on the hub.
+_STEP = re.compile(r"(^checkpoints|^[.~]*|/.*)/step_\d+/?$")
 _USUAL_GAP = {"float32": 1e-3, "bfloat16": 0.1, "fp8": 0.2}
 
 

@@ -6,6 +6,7 @@ import anthropic
 import openai
 import pytest
 
+from megarl.agents.apis.common import ApiError
 from tests.support.agents import FUNCTION, PARAMETERS, TOOLS, byte_tokenizer, call_text, serving, user
 
 STREAMING = pytest.mark.parametrize("streams", [False, True])
@@ -297,3 +298,21 @@ def test_a_call_outside_allowed_tools_stays_text(allowed, is_call):
             model="m", input="q", tools=flat, tool_choice=choice, max_tool_calls=2
         )
     assert ("tool_calls" in reply, response.output[0].type == "function_call") == (is_call, is_call)
+
+
+def test_a_failure_after_a_stream_has_begun_reaches_the_client_as_an_error(monkeypatch):
+    monkeypatch.setattr("megarl.agents.server.PING_SECONDS", 0.05)
+    with serving("fine", delay=0.3) as served:
+        answer = served.session.answer
+
+        async def refused_late(*arguments):
+            await answer(*arguments)
+            raise ApiError("too late")
+
+        served.session.answer = refused_late
+        with pytest.raises(openai.APIError, match="too late"):
+            list(served.openai().chat.completions.create(model="m", messages=[user("q")], stream=True))
+        with pytest.raises(anthropic.APIStatusError, match="too late"):
+            list(
+                served.anthropic().messages.create(model="m", messages=[user("q")], max_tokens=9, stream=True)
+            )

@@ -2,7 +2,10 @@
 
 import json
 import os
+import socket
+import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,9 +14,9 @@ import pytest
 from megarl.agents import runner
 from megarl.config.agent import AgentConfig
 from megarl.outcomes import Dropped
-from tests.support import kept_oracle, oracle
+from tests.support import oracle
 from tests.support.agents import play
-from tests.support.offline import call_offline
+from tests.support.offline import call_offline, enter_scratch_root
 from tests.support.running import ROOT, small_job, train_here
 from tests.support.stale import rollout_files
 from tests.support.tiny import make_model
@@ -44,7 +47,8 @@ def offline(venv, function, folder, *arguments):
     if not (ROOT / venv / ".installed").exists():
         pytest.skip(f"needs `make {venv}/.installed`")
     environment = os.environ | QUIET | {"HOME": str(folder)}
-    call_offline("tests.agents.test_frameworks", function, folder, *arguments, env=environment)
+    python = ROOT / ".venv-3.12/bin/python" if venv == ".venv-verifiers" else sys.executable
+    call_offline("tests.agents.test_frameworks", function, folder, *arguments, python=python, env=environment)
 
 
 def train_one_step(folder, **agent):
@@ -53,14 +57,8 @@ def train_one_step(folder, **agent):
     (metrics,) = train_here(small_job(model, Path(folder), **size | agent), "agent")
     assert metrics["actor/grad_norm"] > 0 and metrics["rollout/logprob_gap"] < 1e-4, metrics
     assert not any(count for name, count in metrics.items() if "dropped" in name), metrics
-    if "kept_tokens" in (rows := kept_oracle.read_rows(Path(folder, "run")))[0]:
-        expected = float(
-            sum(each.square().sum() for each in kept_oracle.gradient(model, rows, 0.8).values()).sqrt()
-        )
-    else:
-        trace = oracle.train(model, rollout_files(Path(folder, "run")), temperature=0.8, lr=0.01, eps=0.001)
-        expected = trace.metrics[0]["actor/grad_norm"]
-    assert metrics["actor/grad_norm"] == pytest.approx(expected, rel=1e-5)
+    trace = oracle.train(model, rollout_files(Path(folder, "run")), temperature=0.8, lr=0.01, eps=0.001)
+    assert metrics["actor/grad_norm"] == pytest.approx(trace.metrics[0]["actor/grad_norm"], rel=1e-5)
 
 
 def use_a_tool_and_train(folder, name):
@@ -79,7 +77,7 @@ def test_an_unmodified_agent_uses_its_tools_and_completes_a_training_step(name, 
     offline(".venv-agents", use_a_tool_and_train, tmp_path, name)
 
 
-def play_and_train_on_verifiers(folder):
+def give_agents_the_library():
     packages, make = next(ROOT.glob(".venv-verifiers/lib/*/site-packages")), runner.ForkServer
 
     def forker_with_the_library(*arguments):
@@ -87,6 +85,10 @@ def play_and_train_on_verifiers(folder):
             return make(*arguments)
 
     runner.ForkServer = forker_with_the_library
+
+
+def play_and_train_on_verifiers(folder):
+    give_agents_the_library()
     (episode,) = play(AgentConfig("verifiers", args=VERIFIERS), [{"task": 3}], ["ab"])
     assert (episode.score, episode.metrics) == (sum(b"ab") % 7 / 6, {"number": 3}), episode.notes
     assert [each["content"] for each in episode.tree] == ["Spell 3.", "ab", "Again.", "ab"]
@@ -98,3 +100,57 @@ def play_and_train_on_verifiers(folder):
 
 def test_a_verifiers_environment_completes_a_training_step(tmp_path):
     offline(".venv-verifiers", play_and_train_on_verifiers, tmp_path)
+
+
+PLAIN_CHAT = {"harness": {"id": "plain_chat"}, "runtime": {"type": "subprocess"}}
+# It waits before it ends, so that episodes at once would read one another's verdict.
+HARBOR_TEST = """size=$(cksum < reply.txt | cut -d' ' -f1)
+echo "{\\"reward\\": 0.$size, \\"task\\": TASK}" > /logs/verifier/reward.json; sleep 0.5"""
+
+
+def play_and_train_on_harbor(folder):
+    """Harbor's tests need /tests and /logs, so this runs under a root of its own."""
+    Path(folder, "root").mkdir()
+    enter_scratch_root(Path(folder, "root"))
+    for number in range(3):
+        task = Path(folder, f".cache/harbor/made_up/task{number}")  # where a download would be
+        for name in ("tests", "environment"):
+            (task / name).mkdir(parents=True)
+        (task / "task.toml").write_text('version = "1.0"\n')
+        (task / "instruction.md").write_text(f"Write {number}.")
+        (task / "tests/test.sh").write_text(HARBOR_TEST.replace("TASK", str(number)))
+    give_agents_the_library()
+    settings = {"taskset": {"id": "harbor", "dataset": "made/up"}, "agent": PLAIN_CHAT}
+    episodes = play(AgentConfig("verifiers", args=settings), [{"task": n} for n in range(3)], ["ab"])
+    for number, episode in enumerate(episodes):
+        assert (episode.score, episode.metrics) == (0.2072780115, {"task": number}), episode.notes
+        assert episode.tree[0]["content"] == f"Write {number}."
+    train_one_step(folder, agent__fn="verifiers", agent__args=json.dumps(settings), reward__fn="null")
+
+
+def test_a_harbor_task_completes_a_training_step(tmp_path):
+    offline(".venv-verifiers", play_and_train_on_harbor, tmp_path)
+
+
+def play_and_train_on_openenv(folder):
+    give_agents_the_library()
+    taskset = {"id": "openenv", "base_url": "http://127.0.0.1:8123", "resets": [{"topic": "cats"}]}
+    settings = {"taskset": taskset, "player": PLAIN_CHAT}
+    with subprocess.Popen(
+        [ROOT / ".venv-verifiers/bin/python", PROGRAMS / "openenv_server.py", "8123"]
+    ) as server:
+        try:
+            while server.poll() is None and socket.socket().connect_ex(("127.0.0.1", 8123)):
+                time.sleep(0.2)
+            (episode,) = play(AgentConfig("verifiers", args=settings), replies=["ab", '{"word": "c"}'])
+            assert episode.score == pytest.approx(sum(b"ab") % 7 / 6 + ord("c") % 7 / 6), episode.notes
+            assert "A word on cats?" in episode.tree[0]["content"] and len(episode.turns) == 2
+            (episode,) = play(AgentConfig("verifiers", args=settings), replies=['{"other": 1}'])
+            assert not episode.dropped and "no valid action" in str(episode.notes), episode.notes
+            train_one_step(folder, agent__fn="verifiers", agent__args=json.dumps(settings), reward__fn="null")
+        finally:
+            server.terminate()
+
+
+def test_an_openenv_environment_completes_a_training_step(tmp_path):
+    offline(".venv-verifiers", play_and_train_on_openenv, tmp_path)

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from subprocess import PIPE, Popen
 
@@ -13,7 +14,8 @@ import pytest
 
 from megarl.tracking.reading import logged_messages, read_rows
 from tests.support.running import FORKED_SGLANG, ROOT, small_job, train_here, write_jsonl
-from tests.support.tiny import make_model
+from tests.support.stock_sglang import KEY, stock_server
+from tests.support.tiny import TEMPLATE, make_model
 
 
 @contextmanager
@@ -140,3 +142,42 @@ def test_sglang_and_a_checkpoint_answer_as_the_evaluation_did(models, tmp_path, 
         for row in read_rows(tmp_path / "run/trajectories/eval_000002.jsonl"):
             reply = client.chat.completions.create(model="m", messages=row["messages"][:1], temperature=0)
             assert reply.choices[0].message.content == row["response"]
+
+
+@pytest.mark.slow
+def test_requests_at_once_each_get_their_own_sampling_and_schema(models):
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["yes", "no"]}}}
+    kinds = [
+        dict(temperature=0),
+        dict(temperature=2, seed=1),
+        dict(top_p=0.5, seed=2),
+        dict(response_format=schema, seed=3),
+    ]
+    with served(models["llama"]) as (client, _, _), ThreadPoolExecutor(8) as pool:
+
+        def ask(options):
+            asked = dict(model="m", messages=[{"role": "user", "content": str(options)[:30]}], max_tokens=100)
+            return client.chat.completions.create(**asked, **options).choices[0].message.content
+
+        alone = list(map(ask, kinds))
+        assert list(pool.map(ask, kinds * 2)) == alone * 2 and alone[-1] in ('"yes"', '"no"')
+
+
+@pytest.mark.slow
+def test_the_manuals_command_serves_an_export_with_the_runs_template(models, tmp_path):
+    """On a CPU, the command's module runs through our launcher, which supplies SGLang's missing kernels."""
+    command = re.search(r"-m sglang.launch_server (.*)", (ROOT / "docs/serving.md").read_text())[1]
+    arguments = (
+        command.replace("runs/mine", str(tmp_path / "run")).replace("--tp-size 8", "--tp-size 1").split()
+    )
+    (tmp_path / "template.jinja").write_text(TEMPLATE.replace("a:", "{{ mark }}:"))
+    shaping = dict(data__chat_template=tmp_path / "template.jinja", data__chat_template_kwargs__mark="m")
+    evaluating = dict(data__eval=tmp_path / "prompts.jsonl", eval__max_prompts=4, log__trajectories="jsonl")
+    train_here(small_job(models["llama"], tmp_path, **shaping, **evaluating))
+    with stock_server(tmp_path / "run/hf", tmp_path, *arguments) as (_, port):
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY)
+        for row in read_rows(tmp_path / "run/trajectories/eval_000002.jsonl"):
+            asked = dict(model="m", messages=row["messages"][:1], temperature=0, max_tokens=12)
+            reply = client.chat.completions.create(**asked, extra_body={"skip_special_tokens": False})
+            assert reply.choices[0].message.content == row["response"]
+            assert reply.usage.prompt_tokens == row["prompt_tokens"]

@@ -185,7 +185,15 @@ def _forced_routing(chosen, router, inputs, result):
 def token_scores(model, row, temperature):
     """The logprobs and entropies of a sample's trained positions."""
     labels = torch.tensor(row["labels"])
-    log_p = (trained_logits(model, row) / temperature).log_softmax(-1)
+    logits = trained_logits(model, row) / temperature
+    supports = [
+        ids for ids, label in zip(row.get("kept_tokens", ()), row["labels"], strict=False) if label != -100
+    ]
+    outside = torch.zeros_like(logits, dtype=torch.bool)
+    for position, ids in enumerate(supports):
+        outside[position] = bool(ids)  # an empty list is the whole vocabulary
+        outside[position, ids] = False
+    log_p = logits.masked_fill(outside, -1e30).log_softmax(-1)
     return log_p.gather(1, labels[labels != -100, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
 

@@ -15,12 +15,13 @@ from tests.support.stale import (
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("agent", ["three_turns", "with_schema"])
 def test_an_agent_trains_an_adapter_with_a_critic_and_a_teacher_on_stale_rollouts_from_sglang(
-    models, tmp_path
+    models, tmp_path, agent
 ):
     student, teacher = models["qwen3_moe"], models["llama"]
     start = make_adapter(student, tmp_path / "start")
-    playing = dict(env__cls="null", agent__fn=f"{ROOT}/tests/support/agent_programs/on_sdks.py:three_turns")
+    playing = dict(env__cls="null", agent__fn=f"{ROOT}/tests/support/agent_programs/on_sdks.py:{agent}")
     learning = dict(lora__path=start, teacher__path=teacher, algorithm__estimator="gae", critic__lr=0.01)
     placing = dict(rollout__engine="sglang", rollout__ranks=1, parallel__tp=2, parallel__pp=2)
     sizes = dict(rollout__max_new_tokens=12, algorithm__kl_coef=0.1, train__steps=4)

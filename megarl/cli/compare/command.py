@@ -159,7 +159,7 @@ class _Comparison:
         edges = [0, *(4**power for power in range(2, 12) if 4**power <= positions.max())]
         spans = np.digitize(positions, edges) - 1
         means = {edges[span]: gaps[spans == span].mean() for span in np.unique(spans)}
-        shallow, deep = np.array_split(gaps[np.argsort(positions, kind="stable")], 8)[::7]
+        shallow, deep = np.array_split(gaps[np.argsort(positions, kind="stable")], 4)[::3]
         verb = "grows" if deep.mean() > 2 * shallow.mean() + _NEGLIGIBLE else "does not grow"
         listed = ", ".join(f"{mean:.2g} from position {edge:,}" for edge, mean in means.items())
         self._say(f"The gap {verb} with depth: {listed}.")
