@@ -305,7 +305,7 @@ class Session:
         text = after_thinking(last.call_opening) + text
         is_thinking = self._chat.opens_thinking(call.engine_request.prompt, last if last.is_prefix else None)
         shape = call.constraint.shape if call.constraint else None
-        if is_whole and shape and (answer := shape.read_answer(text)):
+        if is_whole and call.constraint and (answer := call.constraint.read_answer(text)):
             return answer
         may_call = use.is_allowed and is_whole and (not shape or shape.may_call(text, is_thinking))
         # A stop string may be a call's closing tag, so it is stripped only if no call is found.

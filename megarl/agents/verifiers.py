@@ -14,8 +14,10 @@ from megarl.plugins import import_extra
 
 # Harbor's tests write their verdict to /logs. Without a container, episodes would read one another's.
 _HOST_PATHS_LOCK = "/tmp/megarl-harbor.lock"
-# What OpenEnv's task format and its servers say of a reply that does not fit the action's schema.
-_INVALID_ACTION = re.compile(r"non-object actions require|\(code: (VALIDATION_ERROR|INVALID_JSON)\)")
+# What OpenEnv's task format and its servers say of a reply that is no action, or that makes `step` raise.
+_INVALID_ACTION = re.compile(
+    r"non-object actions require|\(code: (VALIDATION_ERROR|INVALID_JSON|EXECUTION_ERROR)\)"
+)
 
 
 class Verifiers:

@@ -12,7 +12,7 @@ import numpy as np
 
 from megarl.columns import ROLLOUT_LOGPROBS, WEIGHT_VERSIONS
 from megarl.data.order import derive_seed
-from megarl.engines.protocol import EngineLost, Generator, Request
+from megarl.engines.protocol import EngineLost, Generator, Request, Sampling
 from megarl.images import PromptImages, token_array
 from megarl.rollout.groups import Group
 from megarl.rollout.runner import EpisodeSettings
@@ -36,6 +36,7 @@ class GapPrompt:
     ids: Integers
     new_tokens: int = _SAMPLED_TOKENS
     images: PromptImages | None = None
+    sampling: Sampling | None = None  # in place of the run's
 
     @classmethod
     def opening_of(cls, sample: Sample) -> "GapPrompt":
@@ -53,7 +54,12 @@ async def sample_for_gap(
         order = (-1 - number, 0)  # no prompt's episode has such an id
         with suppress(EngineLost), engine.episode(order[0]):
             request = Request(
-                order, prompt, length, settings.sampling, derive_seed(seed, number), images=images
+                order,
+                prompt,
+                length,
+                given.sampling or settings.sampling,
+                derive_seed(seed, number),
+                images=images,
             )
             completion = await engine.generate(request)
             sequence = token_array(prompt, completion.token_ids)

@@ -161,7 +161,9 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     template_path = folder / TEMPLATE_FILE
     template = template_path.read_text(encoding="utf-8") if template_path.is_file() else None
     gate_up_rank = min(gate_up_ranks, default=2 * rank)
-    return PeftAdapter(model, targets, rank, alpha, gate_up_rank, start=factors, chat_template=template)
+    return PeftAdapter(
+        model, targets, rank, alpha, gate_up_rank, start=factors, chat_template=template, folder=folder
+    )
 
 
 def _in_text_model(key: str) -> str:

@@ -62,6 +62,7 @@ class Adapter(ABC):
     seed: int = 0
     start: Mapping[str, Tensor] = field(default_factory=dict)  # the initial factors, if loaded from a file
     chat_template: str | None = None  # the template that `start` was trained with, if not the base's
+    folder: Path | None = None  # from which `start` was loaded
 
     @abstractmethod
     def attach(self, chunks: torch.nn.ModuleList, shards: Sequence[Shard]) -> AttachedAdapter:

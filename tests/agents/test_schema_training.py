@@ -20,7 +20,7 @@ from tests.support.running import FORKED_SGLANG, overrides, read_metrics, train_
 slow = pytest.mark.slow
 TEXTS = [Chat(tiny.make_tokenizer()).decode([token]) for token in range(len(tiny.make_tokenizer()))]
 PIECES = [r"\{", '"w"', ":", '"(ab|cab|b)"', ",", '"n"', ":", "([7-9]|[12][0-9])", r"\}"]
-VALID = regex.compile("[ \n]{0,40}".join(PIECES))
+VALID = regex.compile("[ \n]{0,2}" + "[ \n]{0,40}".join(PIECES))
 
 
 def allowed_after(text):

@@ -45,6 +45,10 @@ VALUES = {
     "either": {"anyOf": [{"type": "string", "maxLength": 2}, SMALL, {"type": "null"}]},
     "list": {"type": "array", "items": SMALL, "minItems": 1, "maxItems": 3},
     "optional": closed(["c"], d={"type": "boolean"}, c=SMALL, B={"type": "null"}),
+    "flag": {"type": ["boolean", "null"]},
+    "beside": {"type": "integer", "anyOf": [{"minimum": 5, "maximum": 7}, {"const": 1}]},
+    "zod": {"anyOf": [{"not": {}}, {"type": "string", "format": "path", "maxLength": 3}]},
+    "record": {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": SMALL},
     "recursive": {"$ref": "#/$defs/node"},
     "undeclared": {"type": "object", "required": ["q"], "additionalProperties": SMALL},
 }
@@ -52,6 +56,7 @@ DEFINITIONS = {"$defs": {"node": closed([], next={"anyOf": [{"$ref": "#/$defs/no
 CALL = closed(
     ["city", "days"], city={"type": "string", "maxLength": 4}, days=VALUES["list"], unit={"enum": ["c"]}
 )
+MAYBE = closed(a={"type": "boolean"}, b={"anyOf": [{"type": "string"}, VALUES["list"], {"type": "null"}]})
 ONE_OF_EACH_NOTATION = ["Qwen2.5", "Qwen3.6", "GLM-5", "Gemma-4-31B", "MiniMax"]
 MINIMAX = (
     "{% for m in messages %}{{ m.content }}{% if m.tool_calls %}<minimax:tool_call>\n"
@@ -146,18 +151,21 @@ def test_the_calls_that_a_template_writes_are_allowed_and_others_are_not(templat
     tokenizer = byte_tokenizer(template.text)
     chat, loose = Chat(tokenizer), {"type": "function", "function": {"name": "loose"}}
     with serving("x", tokenizer=tokenizer, max_context=9000, max_prompt_tokens=8000) as served:
-        served.say(user("q"), tools=[strict("f", CALL), loose])
+        served.say(user("q"), tools=[strict("f", CALL), strict("g", MAYBE), loose])
     grammar = served.engine.requests[0].grammar
 
     def allows(name, **arguments):
         reply = Message.of("assistant", "", calls=[ToolCall(name, arguments, "abcdefghi")])
         text = chat.render_whole([Message.of("user", "ask?"), reply], ()).partition("ask?")[2]
         text = text.removeprefix(chat.render([Message.of("user", "ask?")]).partition("ask?")[2])
+        if chat.opens_thinking(served.engine.requests[0].prompt) and chat.tags.close not in text:
+            text = chat.tags.close + text  # DeepSeek-R1's template leaves out all reasoning
         return grammar.is_complete(
             tokenizer.encode(re.sub(r"(</s>|<\|eot_id\|>).*", "", text, flags=re.DOTALL))
         )
 
     assert allows("f", city="Oslo", days=[1, 2]) and allows("f", city="", days=[0], unit="c")
+    assert allows("g", a=True, b=None) and allows("g", a=False, b="./run.sh")
     assert allows("loose", any="thing", more=[{"a": 1}])
     assert not allows("f", city="Oslo") and not allows("f", city="Paris", days=[1]) and not allows("other")
 
@@ -185,6 +193,38 @@ def test_each_api_parses_into_the_clients_own_types():
         jsonschema.validate(reply.content[-1].input, CALL)
         for message in finished_replies(served, 6, response_format={"type": "json_object"}):
             assert isinstance(json.loads(message.content), dict)
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("GLM-4.5", '\n<think>I could write <tool_call> here.</think>\n{"a": "\\u00e9"}'),
+        ("Qwen3.6", 'I could write <tool_call> here.\n</think>\n\n{"a": "\\u00e9"}'),
+        ("Qwen2.5", ' {"a": "\\u00e9"}'),
+    ],
+)
+def test_a_reply_may_begin_as_the_template_has_it_and_reason_about_calls(name, reply):
+    for options in (dict(response_format={"type": "json_object"}), dict(tools=[strict("f", CALL)])):
+        with serving(reply, tokenizer=byte_tokenizer((TEMPLATES | NEWER)[name].text)) as served:
+            (message,) = finished_replies(served, 1, **options)
+        assert json.loads(message.content) == {"a": "é"}
+
+
+@pytest.mark.parametrize(("x", "is_call"), [(1, True), ("<|end|>", False)])
+def test_llamas_json_is_a_call_only_if_it_fits_the_tool(x, is_call):
+    reply = json.dumps({"name": "f", "parameters": {"x": x}})
+    with serving(reply, tokenizer=byte_tokenizer(TEMPLATES["Llama-3.1"].text)) as served:
+        said = served.say(
+            user("q"), response_format={"type": "json_object"}, tools=[strict("f", closed(x=SMALL))]
+        )
+    assert ("tool_calls" in said, said.get("content")) == (is_call, None if is_call else reply)
+
+
+def test_xml_arguments_of_any_name_get_their_type():
+    schema = {"type": "object", "additionalProperties": SMALL}
+    with wandering(NEWER["Qwen3-Coder"].text) as served:
+        for message in finished_replies(served, 8, tools=[strict("f", schema)], tool_choice="required"):
+            assert_valid_calls(message, {"f": schema})
 
 
 def test_a_tag_in_an_answer_is_data():

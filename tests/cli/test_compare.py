@@ -2,10 +2,12 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from megarl.cli.main import main
 from tests.support.forking import run_ranks
@@ -65,6 +67,24 @@ def test_a_sound_run_with_lora_and_ranks_that_only_generate_shows_nothing(models
     compared(
         "nothing", job(models["llama"], tmp_path, lora__rank=4, rollout__ranks=1, rollout__max_staleness=2), 2
     )
+
+
+@slow
+def test_a_model_that_is_sure_of_its_replies_shows_nothing_under_top_p_in_bf16(tmp_path):
+    model = make_model(tmp_path / "model", "llama", tie_word_embeddings=False)
+    weights = load_file(model / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].roll(1, 0) * 10
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    compared("nothing", job(model, tmp_path, model__dtype="bfloat16", rollout__top_p=0.3))
+
+
+@slow
+def test_checkpoints_are_compared_too_also_after_their_run_has_pruned_them(models, tmp_path):
+    train_here(first := job(models["llama"], tmp_path / "first", lora__rank=4, train__steps=1))
+    checkpoint = first["run.dir"] / "checkpoints/step_000001"
+    train_here(second := job(models["llama"], tmp_path / "second", lora__path=checkpoint, train__steps=1))
+    shutil.rmtree(checkpoint)
+    assert "trainer and transformers" in compared("nothing", second)
 
 
 def test_a_stale_tensor_is_named(models, tmp_path):

@@ -31,8 +31,13 @@ _OTHER_ASSERTIONS = {
 }
 _ASSERTIONS = _STRUCTURE.union({"type", "enum", "const"}, _OTHER_ASSERTIONS, *_OF_TYPE.values())
 _MAX_REFERENCES = 32  # in a row, as a schema may be nothing but a reference to itself
-# The parser of XML gives these another type than string, if the schema allows that type too.
-_LOOKS_TYPED = r"(?s:\s*[-+.0-9\[{(].*)"
+# How a text begins that the parser of XML may take for another type, if the schema allows that type too.
+_NUMBER, _CONTAINER = r"[-+.0-9(]", r"[\[{(]"
+_BEGINNINGS = {"integer": _NUMBER, "number": _NUMBER, "array": _CONTAINER, "object": _CONTAINER}
+_IN_PYTHON: dict[str, list[Any]] = {
+    "boolean": [True, False],
+    "null": [None],
+}  # Qwen's templates write these as Python does
 
 
 def xml_rule(rules: Rules, notation: XmlArguments, schema: Json) -> str:
@@ -41,11 +46,18 @@ def xml_rule(rules: Rules, notation: XmlArguments, schema: Json) -> str:
     def value(of_value: Any) -> str:
         options = list(_options(of_value, schema)) if _asserts(of_value) else [{"type": "string"}]
         others = [option for option in options if option["type"] != "string"]
-        is_ambiguous = any(option["type"] not in ("null", "boolean") for option in others)
+        limited = [option for option in others if _asserts(option) != {"type"}]
+        taken = sorted({_BEGINNINGS[option["type"]] for option in limited if option["type"] in _BEGINNINGS})
+        unambiguous = "".join(" & ~" + regex(rf"\s*{beginning}(?s:.*)") for beginning in taken)
         choices = []
-        for option in (option for option in options if option["type"] == "string"):
-            text = _string(option, notation.closing) + (f" & ~{regex(_LOOKS_TYPED)}" if is_ambiguous else "")
-            choices.append(rules.terminal(f"({text}) {closing}"))
+        for option in options:
+            if option["type"] == "string":
+                choices.append(
+                    rules.terminal(f"({_string(option, notation.closing)}{unambiguous}) {closing}")
+                )
+            for constant in _IN_PYTHON.get(option["type"], []):
+                if option.get("const", constant) == constant:
+                    choices.append(rules.terminal(f"{literal(str(constant))} {closing}"))
         if others:
             as_json = {"$defs": {"root": embedded(schema, "root")}} | embedded({"anyOf": others}, "root")
             choices.append(f"{rules.json(as_json)} {closing}")
@@ -138,16 +150,21 @@ def _objects(schema: Json) -> list[Json]:
 
 def _options(schema: Any, root: Json, references: int = 0) -> Iterator[Json]:
     """Alternatives that each have one `type`, and at most one `const`."""
-    if schema is False or references > _MAX_REFERENCES:
+    if references > _MAX_REFERENCES:
         raise ValueError("a part of the schema allows no value")
+    if schema is False:
+        return
     asserted = _asserts(schema)
     schema = schema if isinstance(schema, dict) else {}
-    if asserted & _STRUCTURE:
-        if len(asserted) > 1 or len(schema.get("allOf", ())) > 1:
-            raise _unenforced(" together with ".join(sorted(asserted)))
-        (keyword,) = asserted
+    if keyword := min(asserted & _STRUCTURE, default=None):
+        if keyword == "allOf" and len(schema[keyword]) > 1:
+            raise _unenforced(keyword)
+        beside = {name: schema[name] for name in asserted - {keyword}}
         for option in [_target(schema["$ref"], root)] if keyword == "$ref" else schema[keyword]:
-            yield from _options(option, root, references + 1)
+            own = option if isinstance(option, dict) else {}
+            if clashing := [name for name in beside if own.get(name, beside[name]) != beside[name]]:
+                raise _unenforced(f"{keyword} together with {clashing[0]}")
+            yield from _options(option is not False and own | beside, root, references + 1)
         return
     named = schema.get("type", "string" if asserted & _OF_TYPE["string"] else _ALL_TYPES)
     kinds = named if isinstance(named, list) else [named]
@@ -168,6 +185,7 @@ def _types_of(value: Any) -> tuple[str, ...]:
 def _target(reference: str, root: Any) -> Any:
     for step in reference.split("/")[1:]:
         step = step.replace("~1", "/").replace("~0", "~")
+        root = {str(index): each for index, each in enumerate(root)} if isinstance(root, list) else root
         if not (reference.startswith("#/") and isinstance(root, dict) and step in root):
             raise _unenforced(f"the reference {reference[:100]}")
         root = root[step]

@@ -14,7 +14,7 @@ _ANY_BYTES = r"(~/[^\s\S]/)"
 # By default, text that the grammar forces would be allowed only as the tokenizer splits it.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 # Without a limit on white space, a weak model may never end its JSON.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,40}"}
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,40}", "json_allow_general_unicode_escapes": True}
 
 
 class Rules:

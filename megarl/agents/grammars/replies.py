@@ -16,6 +16,7 @@ from megarl.chat.reasoning import THINK, THOUGHT_CHANNEL, ReasoningTags, split_r
 
 _BARE_CALL = r'"(?:arguments|parameters)"\s*:'  # the parser takes JSON with such a key for a call
 _ENDS_REASONING = rf"{THINK.close}|{re.escape(THOUGHT_CHANNEL.close)}|<\|(?:end|start|channel)\|>"
+_SOME_GAP = r"/[ \n]{1,2}/"
 
 
 class Thinking(Enum):
@@ -40,14 +41,14 @@ class ReplyShape:
     def lark(self) -> str:
         rules = Rules()
         if self.answer is None:
-            return rules.grammar(self._text_or_calls(rules))
+            return rules.grammar(f"{self._reasoning(rules)} {self._text_or_calls(rules)}")
         header = regex(harmony.ANSWER_HEADER if self.syntax is harmony else "")
         if self.syntax is llama:
             body = rules.json(self._bare_calls(self.answer))
         else:
             calls = [self._calls(rules, "")] if self.tools else []
             body = either([f"{header} {rules.json(self.answer)}", *calls])
-        return rules.grammar(f"{self._reasoning(rules)} {body}")
+        return rules.grammar(f"{self._reasoning(rules)} {_SOME_GAP}? {body}")
 
     def may_call(self, text: str, is_thinking: bool) -> bool:
         """False if only JSON without a marker could pass for a call, which the grammar takes for text."""
@@ -55,10 +56,10 @@ class ReplyShape:
 
     def read_answer(self, text: str) -> Message | None:
         """The reply's reasoning and JSON answer, if it has one. Any tag in the JSON is data."""
-        if self.answer is None or (self.syntax is llama and self.tools):  # there a call is JSON too
+        if self.answer is None:
             return None
         tags, header = self._tags, harmony.ANSWER_HEADER if self.syntax is harmony else ""
-        opening = "" if self.thinking is Thinking.OPENED else re.escape(tags.open)
+        opening = "" if self.thinking is Thinking.OPENED else r"\s*" + re.escape(tags.open)
         parts = re.fullmatch(rf"(?:{opening}(.*?){re.escape(tags.close)})?\s*{header}(.*)", text, re.DOTALL)
         if parts and (value := json_at(parts[2], 0)) and not parts[2][value[1] :].strip():
             return Message.of("assistant", parts[2].strip(), (parts[1] or "").strip())
@@ -72,12 +73,12 @@ class ReplyShape:
     def _reasoning(self, rules: Rules) -> str:
         if self.thinking is Thinking.NONE and self.syntax is not harmony:
             return ""
-        thought = without(f"{_ENDS_REASONING}|{ANY_OPENING.pattern}")
-        rest = rules.terminal(f"({thought}) {literal(self._tags.close)} {regex(GAP)}")
-        return rest if self.thinking is Thinking.OPENED else f"({literal(self._tags.open)} {rest})?"
+        rest = f"({without(_ENDS_REASONING)}) {literal(self._tags.close)}"
+        if self.thinking is Thinking.OPENED:
+            return rules.terminal(rest)
+        return rules.terminal(f"{regex(GAP)} {literal(self._tags.open)} {rest}") + "?"
 
     def _text_or_calls(self, rules: Rules) -> str:
-        """Reasoning needs no rule of its own here, as it is text without a call."""
         if self.syntax is not llama:
             text = without(ANY_OPENING.pattern)
             return either([rules.terminal(text), *([self._calls(rules, f"({text})")] if self.tools else [])])
@@ -110,7 +111,11 @@ class ReplyShape:
         options: list[Json] = [
             {
                 "type": "object",
-                "properties": {"name": {"const": name}, "parameters": {"$ref": f"#/$defs/{part}"}},
+                "properties": {
+                    "type": {"const": "function"},
+                    "name": {"const": name},
+                    "parameters": {"$ref": f"#/$defs/{part}"},
+                },
                 "required": ["name", "parameters"],
                 "additionalProperties": False,
             }

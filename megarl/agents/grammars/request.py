@@ -1,10 +1,13 @@
 """Holds a request's reply to its response schema and its `strict` tools."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from megarl.agents.apis.common import ApiError, ApiRequest
 from megarl.agents.grammars.lark import Rules
 from megarl.agents.grammars.replies import ReplyShape, Thinking
+from megarl.agents.grammars.schemas import simplified
+from megarl.chat.formats import llama
 from megarl.chat.message import Json, Message
 from megarl.chat.reasoning import after_thinking
 from megarl.chat.template import Chat
@@ -22,6 +25,10 @@ class Constraint:
 
     shape: ReplyShape
     grammar: Grammar
+    is_call: Callable[[str], bool]  # for Llama, whose calls are JSON like an answer
+
+    def read_answer(self, text: str) -> Message | None:
+        return None if self.is_call(text) else self.shape.read_answer(text)
 
     def on(self, turn: Request) -> Request:
         """A stop string could only cut a JSON answer short, so it does not apply to one."""
@@ -48,12 +55,15 @@ def constraint_of(
     functions = [tool["function"] for tool in (*use.tools, *use.deferred) if use.is_allowed]
     callable_names = [use.name] if use.name else use.allowed
     functions = [tool for tool in functions if callable_names is None or tool["name"] in callable_names]
-    strict = {tool["name"]: tool["parameters"] for tool in functions if tool["name"] in use.strict}
+    strict = {
+        tool["name"]: simplified(tool["parameters"]) for tool in functions if tool["name"] in use.strict
+    }
     if answer is None and not strict:
         return None
     if answer is not None and request.continues:
         raise ApiError("a message cannot be continued under a response schema", "messages")
     if answer is not None:
+        answer = simplified(answer)
         _check(compiler, answer, "the response schema", "response_format")
     for name, schema in strict.items():
         _check(compiler, schema, f"the schema of the strict tool {name[:100]}", "tools")
@@ -67,6 +77,7 @@ def constraint_of(
     )
     try:
         grammar = compiler.compile(shape.lark())
+        calls = compiler.compile(replace(shape, answer=None).lark()) if shape.syntax is llama else None
     except (ValueError, RecursionError) as error:
         raise ApiError(
             f"the strict tools cannot be enforced: {error}", "tools", code="invalid_schema"
@@ -75,7 +86,12 @@ def constraint_of(
     grammar = replace(grammar, opening=tuple(opening))
     if grammar.matcher_after(()).is_error():
         raise ApiError("this model's chat template cannot open a call of a strict tool", "tool_choice")
-    return Constraint(shape, grammar)
+
+    def is_call(text: str) -> bool:
+        text = text.strip()
+        return bool(calls and text.startswith("{") and calls.is_complete(chat.encode(text, opening=False)))
+
+    return Constraint(shape, grammar, is_call)
 
 
 def _thinking(chat: Chat, prompt: Integers) -> Thinking:

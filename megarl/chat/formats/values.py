@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -28,8 +29,14 @@ class ParsedCalls:
 def json_at(text: str, start: int) -> tuple[Any, int] | None:
     """The JSON value that starts at `start`, with its end offset, or None if it is malformed."""
     with suppress(ValueError, RecursionError):
-        return json.JSONDecoder(parse_constant=int).raw_decode(text, start)  # `int` rejects NaN
+        return json.JSONDecoder(parse_constant=_finite, parse_float=_finite).raw_decode(text, start)
     return None
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} cannot be written as JSON again")
+    return number
 
 
 def json_calls(text: str, start: int) -> ParsedCalls | None:
@@ -84,10 +91,12 @@ def typed_call(call: ToolCall, tools: Sequence[Json]) -> ToolCall:
     """Converts XML arguments, which are all text, to the types in the tool's schema."""
     functions = (tool.get("function", tool) for tool in tools)
     schema = next((tool.get("parameters") for tool in functions if tool.get("name") == call.name), None)
-    properties = [option.get("properties") for option in _alternatives(schema, schema)]
+    objects = list(_alternatives(schema, schema))
+    properties = [option.get("properties") for option in objects]
     typed = {}
     for key, text in call.arguments.items():
         declared = [fields[key] for fields in properties if isinstance(fields, dict) and key in fields]
+        declared = declared or [option.get("additionalProperties") for option in objects]
         options = [option for field in declared for option in _alternatives(field, schema)]
         typed[key] = _parse_as(text, {kind for option in options for kind in _json_types(option)})
     return ToolCall(call.name, typed)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from torch import Tensor
@@ -114,10 +113,20 @@ def _search(
 
 
 @contextmanager
+def _replaced(holder: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(holder, name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, original)
+
+
+@contextmanager
 def _rope_base_times(rope: Rope, factor: float, actor: Actor) -> Iterator[None]:
     scales = factor ** -(np.arange(len(rope.frequencies)) / len(rope.frequencies))
     other, original = replace(rope, frequencies=tuple((scales * rope.frequencies).tolist())), Rope.cos_sin
-    with patch.object(Rope, "cos_sin", lambda own, at: original(other if own == rope else own, at)):
+    with _replaced(Rope, "cos_sin", lambda own, at: original(other if own == rope else own, at)):
         yield
 
 
@@ -128,7 +137,7 @@ def _epsilon_of(epsilon: float, actor: Actor) -> Iterator[None]:
     with ExitStack() as patches:
         for holder in (*modules, *configs.values()):
             for name in {"eps", "layernorm_epsilon"} & vars(holder).keys():
-                patches.enter_context(patch.object(holder, name, epsilon))
+                patches.enter_context(_replaced(holder, name, epsilon))
         yield
 
 

@@ -1,8 +1,8 @@
 """Runs the comparison on the run's own layout and engine, and prints what it finds."""
 
-import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -13,16 +13,18 @@ from megarl.cli.check import fewest_ranks
 from megarl.cli.compare.causes import expert_contrasts, find_cause
 from megarl.cli.compare.layers import first_departure
 from megarl.cli.compare.reference import Reference
-from megarl.cli.compare.staleness import stale_tensor
+from megarl.cli.compare.staleness import stale_tensors
 from megarl.cli.compare.tokens import ComparedTokens, mean_gap, with_own_routes
 from megarl.config import Config
 from megarl.config.run import LogConfig
+from megarl.engines.protocol import Sampling
 from megarl.errors import UserError, first_line, printable
 from megarl.generation.gap_sample import GapPrompt
 from megarl.rollout.store import SampleFiles
 from megarl.samples import Floats, Rollout
 from megarl.trainer.inputs import open_source
 from megarl.trainer.launch import reporting_failures
+from megarl.trainer.resolve import pin_revisions
 from megarl.trainer.rollouts import start_generation
 from megarl.trainer.run import Run, end_without_model, trainer_of
 from megarl.trainer.script_config import configuration_of
@@ -30,8 +32,9 @@ from megarl.workers.actor import Actor
 
 FOLDER = "compare"  # in `run.dir`
 _PROMPTS = 4
-# The control is a few continuations of a prompt's first tokens, which have no image and little depth.
-_CONTROL_PROMPT, _CONTROL_TOKENS, _CONTROL_SAMPLES = 2, 48, 8
+# The control has no image and little depth. It continues random tokens without truncation, since a reply
+# that the model is sure of shows no gap.
+_CONTROL_PROMPT, _CONTROL_TOKENS, _CONTROL_SAMPLES, _COMMON_TOKENS = 4, 48, 8, 20_000
 _NEGLIGIBLE = 2e-5  # a gap that rounding in fp32 explains
 _CLEARLY = 3  # one gap is clearly larger than another from this factor on
 _SIGNIFICANT = 5  # standard errors
@@ -58,15 +61,18 @@ def compare(program: str, settings: Sequence[str]) -> int:
 
 def _shortened(original: Config) -> Config:
     """One small step of the run, in a folder of its own, and without what has no bearing on the gap."""
-    config = copy.deepcopy(original)
+    config = pin_revisions(original)[0]
+    config.teacher, config.log = type(config.teacher)(), LogConfig()
+    source = open_source(config)  # in the run's own folder, which has its commits and copies of checkpoints
+    config.model.path = source.address
+    config.lora.path = str(source.adapter.folder) if source.adapter and source.adapter.folder else None
     rollout, train = config.rollout, config.train
     config.run.dir, config.run.init_from = str(Path(config.run.dir, FOLDER)), None
     rollout.prompts_per_step, rollout.group_size, rollout.filter_groups = _PROMPTS, 1, False
     rollout.max_staleness, rollout.verify_every = 0, 1
     train.steps, train.prompts_per_update = 1, None
-    config.teacher, config.log = type(config.teacher)(), LogConfig()
     config.data.eval, config.data.sampler, config.eval.suites = [], None, {}
-    train.replay_routing = bool(open_source(config).architecture.experts)  # it can score either way
+    train.replay_routing = bool(source.architecture.experts)  # it can score either way
     return config
 
 
@@ -87,10 +93,10 @@ class _Comparison:
             generated = self._generation.collect(1, revision, files)
             self._trainer.reporter.trajectories.log(1, "train", generated.trajectories)
             played = files.rollout(generated.infos, rollout.temperature)
-            (first,) = files.read(played.index.infos[:1])
-            text_ends = min((placed.offset for placed in first.images), default=_CONTROL_PROMPT)
-            opening = first.input_ids[: min(_CONTROL_PROMPT, text_ends)] if text_ends else [0]
-            prompt = GapPrompt(np.array(opening, np.int32), _CONTROL_TOKENS)
+            model = self._actor.source.architecture
+            ids = np.random.default_rng(0).integers(min(model.vocab, _COMMON_TOKENS), size=_CONTROL_PROMPT)
+            sampling = Sampling(1.0, returns_routes=bool(model.experts))
+            prompt = GapPrompt(ids.astype(np.int32), _CONTROL_TOKENS, sampling=sampling)
             control = self._sample(prompt, revision, files)
             self._trainer.reporter.display.doing("comparing")
             self._compare_models(ComparedTokens(self._actor, [played, control]))
@@ -106,7 +112,7 @@ class _Comparison:
     def _sample(self, prompt: GapPrompt, revision: int, files: SampleFiles) -> Rollout:
         infos = self._generation.sample_on(prompt, revision, files).gap_sample[:_CONTROL_SAMPLES]
         self._actor.mesh.claim_device()
-        return files.rollout(infos, self._config.rollout.temperature)
+        return files.rollout(infos, temperature=1.0)
 
     def _compare_models(self, tokens: ComparedTokens) -> None:
         engine, replayed = tokens.engine, tokens.trainer()
@@ -122,7 +128,7 @@ class _Comparison:
             self._say(f"  trainer and transformers  {mean_gap(own, theirs):.2g}")
         gaps = np.nan_to_num(np.abs(replayed - engine), nan=1e9, posinf=1e9)
         cause = find_cause(tokens, gaps) if gaps.mean() > _NEGLIGIBLE else None
-        starts_at_image = _starts_at_image(tokens, gaps)
+        starts_at_image = _starts_at_image(tokens, gaps, self._limit)
         disagree = bool(gap > self._limit or cause or starts_at_image)
         if not (disagree or (theirs is not None and mean_gap(own, theirs) > self._limit)):
             return
@@ -147,8 +153,8 @@ class _Comparison:
         actor, reference, logprobs = self._actor, None, None
         if actor.mesh.rank == 0:
             try:
-                reference = Reference(actor.source, self._config.lora.path, actor.dtype, actor.mesh.device)
-                logprobs = reference.logprobs(tokens.samples, self._config.rollout.temperature)
+                reference = Reference(actor.source, actor.dtype, actor.mesh.device)
+                logprobs = reference.logprobs(tokens.samples, tokens.temperatures)
             except Exception as error:  # such as a format or a family that transformers cannot load here
                 reference = None
                 self._say(f"\ntransformers is left out: {first_line(error)}")
@@ -180,20 +186,25 @@ class _Comparison:
             self._say("The gap does not follow the routes.")
 
     def _compare_after_sync(self, prompt: GapPrompt, before: float) -> None:
-        def gap_after_sync() -> float:
+        @contextmanager
+        def sample_after_sync() -> Iterator[ComparedTokens]:
             revision = next(self._revisions)
             with self._trainer.context.store.files(f"compare-{revision}") as files:
-                return ComparedTokens(self._actor, [self._sample(prompt, revision, files)]).gap()
+                yield ComparedTokens(self._actor, [self._sample(prompt, revision, files)])
 
         too_large = max(_CLEARLY * before, _NEGLIGIBLE)
-        gap, stale = stale_tensor(self._actor, gap_after_sync, too_large)
+        gap, stale = stale_tensors(self._actor, sample_after_sync, too_large)
         self._say(
             f"\nOn short prompts, the gap is {before:.2g}, and {gap:.2g} once all weights have changed."
         )
-        if stale:
-            self._say(f"The engine has a stale tensor: a sync does not update {stale}.")
+        if len(stale) == 1:
+            self._say(f"The engine has a stale tensor: a sync does not update {stale[0]}.")
+        elif stale:
+            self._say("The engine is stale: most of a sync does not reach it.")
         elif gap > max(too_large, self._limit):
-            self._say("So a sync goes wrong, although no single tensor shows it.")
+            self._say(
+                "That is over the limit, although no tensor is stale. The engine's precision may be too low."
+            )
         self.has_found |= bool(stale) or gap > max(too_large, self._limit)
 
     def _say(self, line: str) -> None:
@@ -201,9 +212,9 @@ class _Comparison:
             print(printable(line), flush=True)
 
 
-def _starts_at_image(tokens: ComparedTokens, gaps: Floats) -> bool:
+def _starts_at_image(tokens: ComparedTokens, gaps: Floats, limit: float) -> bool:
     after = tokens.follows_image
-    return bool(after.any() and gaps[after].mean() > max(_CLEARLY * gaps[~after].mean(), _NEGLIGIBLE))
+    return bool(after.any() and gaps[after].mean() > max(_CLEARLY * gaps[~after].mean(), limit / 2))
 
 
 def _odd_one_out(engine: Floats, trainer: Floats, transformers: Floats) -> str | None:

@@ -26,9 +26,7 @@ _LOGITS_AT_ONCE = 1 << 28
 class Reference:
     """A checkpoint in transformers, in fp32 if that fits, and on the rank's device if that has room."""
 
-    def __init__(
-        self, source: Pretrained, adapter: str | None, dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def __init__(self, source: Pretrained, dtype: torch.dtype, device: torch.device) -> None:
         """Raises `MemoryError` if the model fits nowhere, and whatever transformers raises."""
         self._source = source
         self.dtype, self.device = _where_it_fits(parameter_count(source.architecture), dtype, device)
@@ -37,8 +35,8 @@ class Reference:
         has_tower = "vision_config" in source.raw_config
         auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
         self._model: Any = auto.from_pretrained(source.folder, dtype=self.dtype, trust_remote_code=False)
-        if adapter:
-            self._model.load_adapter(adapter)
+        if source.adapter and source.adapter.folder:  # a new adapter changes nothing
+            self._model.load_adapter(str(source.adapter.folder))
         self._model.to(self.device).eval()
         modules: list[Any] = list(self._model.modules())
         for module in modules:
@@ -51,10 +49,10 @@ class Reference:
             embedding.register_forward_pre_hook(lambda _, given: given[0].clamp(max=self._image_id - 1))
 
     @torch.no_grad()
-    def logprobs(self, samples: Sequence[Sample], temperature: float) -> Floats:
+    def logprobs(self, samples: Sequence[Sample], temperatures: Sequence[float]) -> Floats:
         """[tokens] Normalised over each token's sampling support, if it has one."""
         result, at_once = [], _LOGITS_AT_ONCE // self._source.architecture.vocab
-        for sample in samples:
+        for sample, temperature in zip(samples, temperatures, strict=True):
             inputs, positions = self._inputs(sample), torch.tensor(np.flatnonzero(sample.trained))
             supports = iter(sample.columns.get(SAMPLING_SUPPORT, SAMPLING_SUPPORT.zeros(len(positions))))
             for chunk in positions.split(at_once):

@@ -2,35 +2,44 @@
 
 import operator
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
+from megarl.cli.compare.tokens import ComparedTokens
 from megarl.workers.actor import Actor
 
 _RELATIVE_CHANGE, _CHANGE_OF_ZERO = 0.05, 0.003
 
 
-def stale_tensor(
-    actor: Actor, gap_after_sync: Callable[[], float], too_large: float
-) -> tuple[float, str | None]:
-    """The gap after all weights have changed, and a tensor whose change alone gives a gap over `too_large`.
+def stale_tensors(
+    actor: Actor, sample_after_sync: Callable[[], AbstractContextManager[ComparedTokens]], too_large: float
+) -> tuple[float, list[str]]:
+    """The gap after all weights have changed, and tensors whose change does not reach the engine.
 
-    All training ranks call this together. The actor has its own weights again afterwards.
+    Those are one tensor, or else all of them, or none. A gap over `too_large` only guides the search, as
+    rounding may cause it too. All training ranks call this together, and the actor keeps its weights.
     """
 
-    def gap_with(changed: Collection[str]) -> float:
-        with _changed(actor, set(changed)):
-            return gap_after_sync()
+    def trial(names: Collection[str]) -> tuple[float, bool]:
+        """The gap with these tensors changed, and whether their old values fit the engine far better."""
+        restore = _change(actor, set(names))
+        with sample_after_sync() as tokens:
+            gap = tokens.gap()
+            restore()
+            return gap, gap > too_large and tokens.gap() < gap / 2
 
-    suspects = sorted(actor.mesh.reduce({name for name, _ in _trained_tensors(actor)}, operator.or_) or ())
-    if (gap := gap_with(suspects)) <= too_large:
-        return gap, None
+    suspects = every = sorted(
+        actor.mesh.reduce({name for name, _ in _trained_tensors(actor)}, operator.or_) or ()
+    )
+    gap, are_all_stale = trial(every)
+    if gap <= too_large or are_all_stale:
+        return gap, every if are_all_stale else []
     while len(suspects) > 1:
         first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-        suspects = first if gap_with(first) > too_large else second
-    return gap, suspects[0] if gap_with(suspects) > too_large else None
+        suspects = max(first, second, key=lambda half: trial(half)[0])
+    return gap, suspects if trial(suspects)[1] else []
 
 
 def _trained_tensors(actor: Actor) -> Iterator[tuple[str, Tensor]]:
@@ -41,15 +50,16 @@ def _trained_tensors(actor: Actor) -> Iterator[tuple[str, Tensor]]:
             yield from ((piece.tensor, shard.view_of(piece, parameter.detach())) for piece in shard.pieces)
 
 
-@contextmanager
-def _changed(actor: Actor, names: set[str]) -> Iterator[None]:
-    """A weight's new value depends only on its old one, so that copies on other ranks stay equal."""
+def _change(actor: Actor, names: set[str]) -> Callable[[], None]:
+    """Returns what undoes it. A new value depends only on the old one, so all ranks' copies stay equal."""
     actor.mesh.claim_device()
     saved = [(part, part.to("cpu", copy=True)) for name, part in _trained_tensors(actor) if name in names]
     for part, _ in saved:
         signs = torch.sin(part.float() * 1e5).sign()
         part.copy_(part * (1 + _RELATIVE_CHANGE * signs) + _CHANGE_OF_ZERO * (part == 0))
-    yield
-    actor.mesh.claim_device()
-    for part, original in saved:
-        part.copy_(original)
+
+    def restore() -> None:
+        for part, original in saved:
+            part.copy_(original)
+
+    return restore

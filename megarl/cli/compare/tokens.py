@@ -45,6 +45,11 @@ class ComparedTokens:
         return np.concatenate([np.flatnonzero(sample.trained) for sample in self.samples])
 
     @property
+    def temperatures(self) -> list[float]:
+        """[samples]"""
+        return [rollout.temperature for rollout in self.rollouts for _ in rollout.index.infos]
+
+    @property
     def follows_image(self) -> NDArray[np.bool_]:
         starts = [min((at.offset for at in sample.images), default=np.inf) for sample in self.samples]
         return self.positions >= np.repeat(starts, [sample.trained.sum() for sample in self.samples])
