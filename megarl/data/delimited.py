@@ -39,8 +39,10 @@ def read_delimited(
         width = max(column for column, title in enumerate(header, 1) if title)
         number = skipped + reader.line_num + 1
         for cells in reader:
-            if any(cell.strip() for cell in cells) and not _is_repeated_header(header, cells):
-                if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
+            # Under a header without any delimiter, even a trailing one may be text: "Once upon a time,"
+            is_split = len(header) == 1 < len(cells)
+            if (is_split or any(cell.strip() for cell in cells)) and not _is_repeated_header(header, cells):
+                if is_split or len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
                     hint = ""
                     if len(cells) > width:
                         hint = f"; put quotes around cells that contain {delimiter!r}"

@@ -300,6 +300,12 @@ def test_a_quote_that_may_have_merged_rows_is_refused_unless_it_is_said_to_be_me
     assert len(load({"a.csv": text}, allow=["multiline_cells"])) == 1
 
 
+@pytest.mark.parametrize("row", ["Once upon a time,", ","])
+def test_a_trailing_comma_in_a_file_of_one_column_is_not_dropped(load, row):
+    with pytest.raises(UserError, match="put quotes around cells that contain ','"):
+        load({"a.csv": f"prompt\nfirst\n{row}\n"})
+
+
 def test_prose_of_two_lines_is_one_cell(load):
     (example,) = load({"a.csv": 'prompt,answer\n"Add 1, then 2.\nWhat is it?",3\n'})
     assert example.row == {"prompt": "Add 1, then 2.\nWhat is it?", "answer": "3"}
