@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from megarl.chat.formats import FORMATS, CallFormat, llama
-from megarl.chat.formats.values import json_at, json_calls, typed_call
+from megarl.chat.formats.values import ParsedCalls, json_at, json_calls, typed_call
 from megarl.chat.message import Json, ToolCall
 
 ANY_OPENING = re.compile("|".join(dict.fromkeys(syntax.OPENING.pattern for syntax in FORMATS)))
@@ -36,21 +36,26 @@ def call_spans(text: str, tools: Sequence[Json] = ()) -> list[CallSpan]:
 def format_of(text: str) -> CallFormat:
     """The format of the first call in `text`. A call without a marker is in Llama's."""
     for marker in ANY_OPENING.finditer(text):
-        for syntax in FORMATS:
-            if (opening := syntax.OPENING.match(text, marker.start())) and syntax.read(text, opening.end()):
-                return syntax
+        if found := _calls_at(text, marker.start()):
+            return found[0]
     return llama
+
+
+def _calls_at(text: str, start: int) -> tuple[CallFormat, ParsedCalls] | None:
+    """The first format that can parse the calls whose opening marker is at `start`, and those calls."""
+    for syntax in FORMATS:
+        if (opening := syntax.OPENING.match(text, start)) and (parsed := syntax.read(text, opening.end())):
+            return syntax, parsed
+    return None
 
 
 def _marked_spans(text: str, tools: Sequence[Json]) -> Iterator[CallSpan]:
     position = malformed = 0
     while malformed < _MAX_MALFORMED and (marker := ANY_OPENING.search(text, position)):
-        for syntax in FORMATS:
-            opening = syntax.OPENING.match(text, marker.start())
-            if opening and (parsed := syntax.read(text, opening.end())):
-                calls = [call if parsed.is_typed else typed_call(call, tools) for call in parsed.calls]
-                span = CallSpan(marker.start(), parsed.end, calls)
-                break
+        if found := _calls_at(text, marker.start()):
+            _, parsed = found
+            calls = [call if parsed.is_typed else typed_call(call, tools) for call in parsed.calls]
+            span = CallSpan(marker.start(), parsed.end, calls)
         else:
             span, malformed = CallSpan(marker.start(), marker.end(), ()), malformed + 1
         position = span.end

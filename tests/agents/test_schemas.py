@@ -50,9 +50,15 @@ VALUES = {
     "zod": {"anyOf": [{"not": {}}, {"type": "string", "format": "path", "maxLength": 3}]},
     "record": {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": SMALL},
     "recursive": {"$ref": "#/$defs/node"},
+    "into_a_list": {"$ref": "#/$defs/node/properties/next/anyOf/1"},  # as zod writes a part that it reuses
+    "escaped": {"$ref": "#/$defs/Page%5Ba~1b%5D"},
+    "many_references": {
+        "anyOf": [{"$ref": f"#/$defs/{name}"} for name in ("Page%5Ba~1b%5D", *["node"] * 17)]
+    },
     "undeclared": {"type": "object", "required": ["q"], "additionalProperties": SMALL},
 }
 DEFINITIONS = {"$defs": {"node": closed([], next={"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]})}}
+DEFINITIONS["$defs"]["Page[a/b]"] = SMALL
 CALL = closed(
     ["city", "days"], city={"type": "string", "maxLength": 4}, days=VALUES["list"], unit={"enum": ["c"]}
 )

@@ -13,6 +13,7 @@ from typing import Any
 
 from megarl.agents.grammars.lark import ANY_TEXT, Rules, either, embedded, filled, literal, regex, without
 from megarl.chat.formats.patterns import QuotedArguments, XmlArguments
+from megarl.chat.formats.values import JSON_TYPES, referenced
 from megarl.chat.message import Json
 
 _ANY_KEY = r"[\w.$@-]+"
@@ -34,10 +35,8 @@ _MAX_REFERENCES = 32  # in a row, as a schema may be nothing but a reference to 
 # How a text begins that the parser of XML may take for another type, if the schema allows that type too.
 _NUMBER, _CONTAINER = r"[-+.0-9(]", r"[\[{(]"
 _BEGINNINGS = {"integer": _NUMBER, "number": _NUMBER, "array": _CONTAINER, "object": _CONTAINER}
-_IN_PYTHON: dict[str, list[Any]] = {
-    "boolean": [True, False],
-    "null": [None],
-}  # Qwen's templates write these as Python does
+# Qwen's templates write these values as Python does.
+_IN_PYTHON: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 def xml_rule(rules: Rules, notation: XmlArguments, schema: Json) -> str:
@@ -178,18 +177,13 @@ def _options(schema: Any, root: Json, references: int = 0) -> Iterator[Json]:
 
 
 def _types_of(value: Any) -> tuple[str, ...]:
-    by_class = {str: "string", bool: "boolean", float: "number", list: "array", dict: "object"}
-    return ("integer", "number") if type(value) is int else (by_class.get(type(value), "null"),)
+    return ("integer", "number") if type(value) is int else (JSON_TYPES[type(value)],)
 
 
 def _target(reference: str, root: Any) -> Any:
-    for step in reference.split("/")[1:]:
-        step = step.replace("~1", "/").replace("~0", "~")
-        root = {str(index): each for index, each in enumerate(root)} if isinstance(root, list) else root
-        if not (reference.startswith("#/") and isinstance(root, dict) and step in root):
-            raise _unenforced(f"the reference {reference[:100]}")
-        root = root[step]
-    return root
+    if (target := referenced(reference, root)) is None:
+        raise _unenforced(f"the reference {reference[:100]}")
+    return target
 
 
 def _properties(option: Json) -> tuple[Json, list[str], Any]:

@@ -31,7 +31,7 @@ class Constraint:
         return None if self.is_call(text) else self.shape.read_answer(text)
 
     def on(self, turn: Request) -> Request:
-        """A stop string could only cut a JSON answer short, so it does not apply to one."""
+        """The engine's request with this grammar. A JSON answer gets no stop strings, which could cut it."""
         return replace(turn, grammar=self.grammar, stop=turn.stop if self.shape.answer is None else None)
 
 
@@ -50,7 +50,10 @@ def with_support(sampling: Sampling) -> Sampling:
 def constraint_of(
     request: ApiRequest, chat: Chat, compiler: GrammarCompiler, prompt: Integers, last: Message
 ) -> Constraint | None:
-    """None if the reply is free. `last` is the conversation's last message, which may be a call's opening."""
+    """The constraint on the request's reply, or None if it has no response schema and no strict tool.
+
+    `last` is the conversation's last message, which may hold the opening of a required call.
+    """
     use, answer = request.tool_use, request.response_schema
     functions = [tool["function"] for tool in (*use.tools, *use.deferred) if use.is_allowed]
     callable_names = [use.name] if use.name else use.allowed

@@ -8,13 +8,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 from megarl.chat.message import Json, ToolCall
 
 CLOSING_TAG = re.compile(r"\s*(?:</tool_call>|\Z)")
 _BETWEEN_VALUES = re.compile(r"[\s,;]*(?=[{\[])")
-_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
-_MAX_REFERENCES = 16  # `$ref`s to follow, as a schema may refer to itself
+JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
 
 
 @dataclass(frozen=True)
@@ -102,6 +110,18 @@ def typed_call(call: ToolCall, tools: Sequence[Json]) -> ToolCall:
     return ToolCall(call.name, typed)
 
 
+def referenced(reference: str, root: Any) -> Any:
+    """The part of the schema `root` that a `$ref` points to, or None if it points elsewhere."""
+    document, *steps = unquote(reference).split("/")
+    part = root if document == "#" else None
+    for step in steps:
+        children = {str(index): each for index, each in enumerate(part)} if isinstance(part, list) else part
+        part = (
+            children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
+        )
+    return part
+
+
 def _as_call(value: Any) -> ToolCall | None:
     if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
         return None
@@ -113,25 +133,26 @@ def _as_call(value: Any) -> ToolCall | None:
 
 def _alternatives(schema: Any, root: Any) -> Iterator[Json]:
     """The schema, and those that it leads to by `$ref`, `anyOf`, `oneOf` and `allOf`."""
-    pending, references = [schema], 0
+    pending, followed = [schema], set()  # a schema may refer to itself
     while pending:
         if not isinstance(schema := pending.pop(), dict):
             continue
         yield schema
         for name in ("anyOf", "oneOf", "allOf"):
             pending += schema[name] if isinstance(schema.get(name), list) else []
-        if isinstance(path := schema.get("$ref"), str) and (references := references + 1) <= _MAX_REFERENCES:
-            target = root
-            for step in path.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            pending.append(target)
+        if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
+            followed.add(reference)
+            pending.append(referenced(reference, root))
 
 
 def _json_types(schema: Json) -> list[str]:
     named = schema.get("type")
     listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
     listed = [*listed, schema["const"]] if "const" in schema else listed
-    kinds = [*(named if isinstance(named, list) else [named]), *(_TYPES.get(type(item)) for item in listed)]
+    kinds = [
+        *(named if isinstance(named, list) else [named]),
+        *(JSON_TYPES.get(type(item)) for item in listed),
+    ]
     if "properties" in schema:
         kinds.append("object")
     return [kind for kind in kinds if isinstance(kind, str)]
@@ -139,10 +160,10 @@ def _json_types(schema: Json) -> list[str]:
 
 def _parse_as(text: str, kinds: set[str]) -> Any:
     """Templates write JSON, or Python's `True` and `None`. A value that fits no other type stays text."""
-    allowed = kinds | ({"integer"} if "number" in kinds else set())
-    for parse in (json.loads, ast.literal_eval) if kinds - {"string"} else ():
+    allowed = (kinds - {"string"}) | ({"integer"} if "number" in kinds else set())
+    for parse in (json.loads, ast.literal_eval) if allowed else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = json.loads(json.dumps(parse(text.strip()), allow_nan=False))
-            if _TYPES.get(type(value)) in allowed:
+            if JSON_TYPES.get(type(value)) in allowed:
                 return value
     return text
