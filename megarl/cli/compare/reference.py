@@ -34,7 +34,9 @@ class Reference:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         has_tower = "vision_config" in source.raw_config
         auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
-        self._model: Any = auto.from_pretrained(source.folder, dtype=self.dtype, trust_remote_code=False)
+        self._model: Any = auto.from_pretrained(
+            source.folder, dtype=self.dtype, trust_remote_code=False, experts_implementation="eager"
+        )
         if source.adapter and source.adapter.folder:  # a new adapter changes nothing
             self._model.load_adapter(str(source.adapter.folder))
         self._model.to(self.device).eval()

@@ -13,6 +13,7 @@ from megarl.kernels.cpu import LANES, load_cpu_kernels
 from megarl.kernels.products import Product
 from megarl.kernels.torch_ops import capped
 from megarl.models.adapter import A, Adapter, B
+from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.local_base import Attend, ForwardPass, LocalBlock
 from megarl.models.entries import Split
 from megarl.models.features import PlacedFeatures
@@ -24,6 +25,7 @@ from megarl.models.vision import Encoder
 _PASSES_BEFORE_PACKING = 10
 # A narrower model decodes so fast that a run would hardly win back the time to compile the CPU kernels.
 _HIDDEN_FOR_KERNELS = 256
+_GROUPED_ROW_BYTES = 16
 
 
 def unmerged_tensors(adapter: Adapter) -> set[str]:
@@ -35,6 +37,12 @@ def unmerged_tensors(adapter: Adapter) -> set[str]:
     }
 
 
+def _can_be_grouped(experts: Experts, dtype: torch.dtype) -> bool:
+    """torch's grouped matrix product, which transformers uses by default, needs aligned rows."""
+    sizes = (experts.inputs, experts.width)
+    return all(size * dtype.itemsize % _GROUPED_ROW_BYTES == 0 for size in sizes)
+
+
 class Network:
     """The local engine's model. Its weights come from the trainer, so none are loaded or initialised."""
 
@@ -42,8 +50,14 @@ class Network:
         self, source: Pretrained, dtype: torch.dtype, device: torch.device, trainer_dtype: torch.dtype | None
     ) -> None:
         """A frozen vision tower runs in the `trainer_dtype`, so that its features serve the trainer too."""
+        experts = source.architecture.experts
+        options = (
+            {"experts_implementation": "eager"} if experts and not _can_be_grouped(experts, dtype) else {}
+        )
         with no_init_weights(), device:
-            self.model: Any = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), dtype=dtype)
+            self.model: Any = AutoModelForCausalLM.from_config(
+                copy.deepcopy(source.config), dtype=dtype, **options
+            )
         self.model.tie_weights()
         if source.architecture.scores:
             del self.model.lm_head
