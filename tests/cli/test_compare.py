@@ -45,13 +45,8 @@ def test_a_sound_run_shows_nothing_and_keeps_its_files(models, tmp_path, engine)
 
 
 @slow
-@pytest.mark.parametrize(
-    ("kind", "dtype"),
-    [
-        *((kind, "float32") for kind in KINDS),
-        *((kind, "bfloat16") for kind in ("llama", "glm4_moe", "qwen3_5_moe")),
-    ],
-)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_no_family_shows_anything(models, tmp_path, kind, dtype):
     compared("nothing", small_job(models[kind], tmp_path, model__dtype=dtype, rollout__top_k=40))
 
@@ -87,8 +82,9 @@ def test_checkpoints_are_compared_too_also_after_their_run_has_pruned_them(model
     assert "trainer and transformers" in compared("nothing", second)
 
 
-def test_a_stale_tensor_is_named(models, tmp_path):
-    output = compared("stale_tensor", job(models["qwen2"], tmp_path))
+@ENGINES
+def test_a_stale_tensor_is_named(models, tmp_path, engine):
+    output = compared("stale_tensor", job(models["qwen2"], tmp_path, rollout__engine=engine))
     assert f"a sync does not update {STALE}" in output and "odd one out" not in output
 
 
@@ -109,7 +105,10 @@ def test_a_wrong_epsilon_is_named_with_its_value(models, tmp_path, engine):
 
 
 @slow
-@pytest.mark.parametrize(("ranks", "layout"), [(1, {}), (4, dict(parallel__ep=2, parallel__pp=2))])
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [(1, {}), (1, dict(rollout__engine="sglang")), (4, dict(parallel__ep=2, parallel__pp=2))],
+)
 def test_swapped_experts_are_named(tmp_path, ranks, layout):
     model = make_model(tmp_path / "model", "qwen3_moe", num_experts=16)
     output = compared("swapped_experts", job(model, tmp_path, **layout), ranks)

@@ -96,6 +96,12 @@ def test_a_push_during_the_start_reaches_no_rank_and_no_resume(hub, tmp_path):
     assert f"owner/model@{FIRST}" in (tmp_path / "run/config.yaml").read_text()
 
 
+@pytest.mark.slow
+def test_a_name_that_ends_like_a_checkpoints_folder_is_pinned_too(hub, tmp_path):
+    train(hub, tmp_path, path="owner/step_5")
+    assert f"owner/step_5@{FIRST}" in (tmp_path / "run/config.yaml").read_text()
+
+
 def test_a_revision_can_be_named_and_a_mirror_needs_no_listing(hub, tmp_path):
     hub.has_listing = False
     train(hub, tmp_path, path=f"owner/model@{SECOND}")

@@ -10,7 +10,10 @@ import transformers
 
 import megarl
 from megarl.cli.main import main
+from megarl.lora.peft import read_adapter
+from megarl.models.pretrained import Pretrained
 from tests.support import oracle
+from tests.support.adapters import as_peft
 from tests.support.agents import assistant, user
 from tests.support.forking import run_ranks
 from tests.support.pictures import picture
@@ -97,6 +100,30 @@ def test_dpos_loss_and_gradient_are_trls(models, tmp_path, kind, ranks, layout):
     assert second["actor/loss"] == pytest.approx(loss, rel=1e-5) and second["actor/accuracy"] == 1
     assert before["eval/loss"] == pytest.approx(0.693147) and second["eval/loss"] < loss
     assert first["tokens/computed"] < first["tokens/total"]
+
+
+@slow
+@pytest.mark.parametrize(("ranks", "layout"), [(1, {}), (4, dict(parallel__tp=2, parallel__pp=2))])
+def test_dpo_with_lora_has_the_gradient_of_trl_with_peft(models, tmp_path, ranks, layout):
+    """In the second step, with the base model as the reference."""
+    import peft
+
+    rows, model = pairs(5), models["qwen3"]
+    train_here(pair_job(model, tmp_path / "first", rows, train__steps=1, lora__rank=3), "dpo")
+    settings = pair_job(model, tmp_path, rows, lora__rank=3, **layout)
+    run_ranks(ranks, "tests.support.recording_recipe", "dpo", *overrides(settings))
+    saved = tmp_path / "first/run/adapter"
+    moved = peft.PeftModel.from_pretrained(oracle.load_model(model), saved, is_trainable=True)
+    trainer = trl_trainer("DPO", moved, rows, tmp_path, ref_model=oracle.load_model(model))
+    loss = trainer.compute_loss(moved, trainer.data_collator(list(trainer.train_dataset)))
+    loss.backward()
+    gradient = {
+        name.replace(".default", ""): p.grad for name, p in moved.named_parameters() if p.requires_grad
+    }
+    adapter = read_adapter(saved, Pretrained(str(model)).architecture)
+    found = as_peft(adapter, torch.load(tmp_path / "run/gradients-0.pt")[1], tmp_path / "first")
+    assert oracle.worst_error(found, gradient) < (1e-5, "")
+    assert read_metrics(tmp_path / "run")[1]["actor/loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "ranks", "layout"), LAYOUTS)

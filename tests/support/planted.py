@@ -9,6 +9,7 @@ from megarl.engines.local.engine import LocalEngine
 from megarl.engines.local.network import Network
 from megarl.engines.sglang import images
 from megarl.engines.sglang.model import ServedModel
+from megarl.engines.sglang.weights import WeightSender
 from megarl.models.pretrained import Pretrained
 from megarl.workers.model import ShardedModel
 from tests.support.pictures import encoded, picture
@@ -53,8 +54,26 @@ def after_each_sync(change):
         change(engine.model)
 
 
+def in_each_transfer(change):
+    """Changes the tensors on their way to SGLang, in a way that `rollout.verify_every` cannot see."""
+
+    @wrap(WeightSender, "buckets")
+    def buckets(original, *arguments):
+        for tensors in original(*arguments):
+            change(tensors)
+            yield tensors
+
+
 def stale_tensor():
     first = []
+
+    def resend(tensors):
+        if (fused := tensors.get(STALE.replace("k_proj", "qkv_proj"))) is not None:
+            keys, _ = fused[fused.shape[1] :].chunk(2)  # the queries have as many rows as columns
+            first.append(first[0] if first else keys.clone())
+            keys.copy_(first[0])
+
+    in_each_transfer(resend)
 
     def restore(model):
         first.append(first[0] if first else model.get_parameter(STALE).clone())
@@ -69,6 +88,12 @@ def swapped_experts():
             parameter[[3, 12]] = parameter[[12, 3]]
 
     after_each_sync(swap)
+
+    def send_swapped(tensors):
+        for stack in (tensor for name, tensor in tensors.items() if ".layers.1.mlp.experts." in name):
+            stack[[3, 12]] = stack[[12, 3]]
+
+    in_each_transfer(send_swapped)
 
 
 def _repainted(image):
