@@ -10,9 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 _REMEMBERED_GRAMMARS, _REMEMBERED_CHECKS = 64, 1024
-_LEXER_FUEL = (
-    2_000_000  # the work for one mask: ten times the default, as free text with tools comes near that
-)
+_LEXER_FUEL = 2_000_000  # llguidance's limit on the work for one mask, at ten times its default
 
 
 @dataclass(frozen=True)

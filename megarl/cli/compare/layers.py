@@ -20,7 +20,10 @@ _JUMP = 3  # rounding adds up more slowly than this factor from layer to layer
 
 
 def first_departure(tokens: ComparedTokens, gaps: Floats, reference: Reference | None) -> str:
-    """Describes it for the sample with the largest of `gaps`. All ranks call this; rank 0 has `reference`."""
+    """A sentence that names the first layer whose output differs between the trainer and transformers.
+
+    It examines the sample with the largest mean of `gaps`. All ranks call this; only rank 0 has `reference`.
+    """
     actor, ends = tokens.actor, np.cumsum([sample.trained.sum() for sample in tokens.samples])
     worst = int(np.argmax([part.mean() for part in np.split(gaps, ends[:-1])]))
     sample = tokens.samples[worst]

@@ -51,7 +51,10 @@ def _trained_tensors(actor: Actor) -> Iterator[tuple[str, Tensor]]:
 
 
 def _change(actor: Actor, names: set[str]) -> Callable[[], None]:
-    """Returns what undoes it. A new value depends only on the old one, so all ranks' copies stay equal."""
+    """Perturbs the named tensors in place, and returns a function that restores them.
+
+    A weight's new value depends only on its old one, so its copies on other ranks stay equal.
+    """
     actor.mesh.claim_device()
     saved = [(part, part.to("cpu", copy=True)) for name, part in _trained_tensors(actor) if name in names]
     for part, _ in saved:
