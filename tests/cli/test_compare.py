@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from megarl.cli.main import main
 from tests.support.forking import run_ranks
-from tests.support.planted import STALE
+from tests.support.planted import FUSED, STALE
 from tests.support.running import FORKED_SGLANG, overrides, small_job, train_here
 from tests.support.tiny import KINDS, make_model
 from tests.vision.test_runs import job as picture_job
@@ -86,6 +86,14 @@ def test_checkpoints_are_compared_too_also_after_their_run_has_pruned_them(model
 def test_a_stale_tensor_is_named(models, tmp_path, engine):
     output = compared("stale_tensor", job(models["qwen2"], tmp_path, rollout__engine=engine))
     assert f"a sync does not update {STALE}" in output and "odd one out" not in output
+
+
+@slow
+def test_sglangs_checksums_name_a_stale_tensor_in_bf16(models, tmp_path):
+    settings = job(models["qwen2"], tmp_path, rollout__engine="sglang", model__dtype="bfloat16")
+    arguments = ["tests.support.planted", "unsent_tensor", "compare", "grpo", *overrides(settings)]
+    result = run_ranks(1, *arguments, status=1, env=os.environ | FORKED_SGLANG, seconds=200)
+    assert f"SGLang's {FUSED} differs from the trainer's" in result.stderr and SOUND not in result.stdout
 
 
 @ENGINES

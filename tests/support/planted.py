@@ -15,6 +15,7 @@ from megarl.workers.model import ShardedModel
 from tests.support.pictures import encoded, picture
 
 STALE = "model.layers.2.self_attn.k_proj.weight"
+FUSED = "model.layers.2.self_attn.qkv_proj.weight"  # SGLang's parameter that holds it
 
 
 def wrap(holder, name):
@@ -68,7 +69,7 @@ def stale_tensor():
     first = []
 
     def resend(tensors):
-        if (fused := tensors.get(STALE.replace("k_proj", "qkv_proj"))) is not None:
+        if (fused := tensors.get(FUSED)) is not None:
             keys, _ = fused[fused.shape[1] :].chunk(2)  # the queries have as many rows as columns
             first.append(first[0] if first else keys.clone())
             keys.copy_(first[0])
@@ -80,6 +81,18 @@ def stale_tensor():
         model.get_parameter(STALE).copy_(first[0])
 
     after_each_sync(restore)
+
+
+def unsent_tensor():
+    """Once the weights have changed, SGLang is sent the first values of one tensor."""
+    first = {}
+
+    @wrap(WeightSender, "_updates")
+    def updates(original, *arguments):
+        for tensors, is_direct in original(*arguments):
+            if FUSED in tensors:
+                tensors[FUSED].copy_(first.setdefault(FUSED, tensors[FUSED].clone()))
+            yield tensors, is_direct
 
 
 def swapped_experts():
