@@ -176,14 +176,13 @@ class GapLimit:
             return None
         return (
             f"at step {self.step} the engine's logprobs differ from the trainer's by {gap:.3g}, over "
-            f"rollout.max_logprob_gap={self.limit:g}. They do not compute the same model, "
-            "so the gradient is biased"
+            f"rollout.max_logprob_gap={self.limit:g}. They do not compute the same model, so the gradient "
+            "is biased. `megarl compare`, with the same recipe and arguments, looks for the cause"
         )
 
     def enforce(self, gap: float) -> None:
         if self.stops_the_run and (problem := self.problem(gap)):
-            advice = "`megarl compare`, with the same recipe and arguments, looks for the cause"
-            raise GapTooLarge(f"{problem}. {advice}; a higher limit accepts it")
+            raise GapTooLarge(f"{problem}; a higher limit accepts it")
 
 
 @dataclass(frozen=True)

@@ -166,10 +166,13 @@ def test_a_stale_engine_stops_the_run_with_the_steps_before_saved_unless_that_is
         LocalEngine, "load", lambda self, weights, version: version > 0 or load(self, weights, 0)
     )
     settings = small_job(models["llama"], tmp_path, train__steps=3)
-    with pytest.raises(RunError, match="at step 2 the engine's logprobs differ"):
+    with pytest.raises(RunError, match=r"at step 2 the engine's logprobs differ.*`megarl compare`"):
         train_here(settings)
     train_here(settings | {"run.dir": tmp_path / "one step", "train.steps": 1})
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "saved/hf")]) == 0
     same_weights(tmp_path / "saved", tmp_path / "one step")
     assert len(train_here(settings | {"run.dir": tmp_path / "on", "rollout.stop_on_gap": False})) == 3
-    assert re.findall(r"warning: at step (\d) the engine's", capsys.readouterr().out) == ["2", "3"]
+    assert re.findall(r"warning: at step (\d) the engine's.*`megarl compare`", capsys.readouterr().out) == [
+        "2",
+        "3",
+    ]
