@@ -112,8 +112,9 @@ def typed_call(call: ToolCall, tools: Sequence[Json]) -> ToolCall:
 
 def referenced(reference: str, root: Any) -> Any:
     """The part of the schema `root` that a `$ref` points to, or None if it points elsewhere."""
-    document, *steps = unquote(reference).split("/")
-    part = root if document == "#" else None
+    document, _, pointer = reference.partition("#")
+    anchor, *steps = unquote(pointer).split("/")
+    part = root if not anchor and document in ("", root.get("$id")) else None
     for step in steps:
         children = {str(index): each for index, each in enumerate(part)} if isinstance(part, list) else part
         part = (
