@@ -275,7 +275,6 @@ def test_a_stream_that_waits_outlasts_the_clients_read_time_out(monkeypatch):
         options, asked = dict(timeout=1.5, max_retries=0), [user("q")]
         chunks = served.openai(**options).chat.completions.create(model="m", messages=asked, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "fine"
-        served.engine.delay = 0.3
         with served.openai(**options).responses.stream(model="m", input="q") as stream:
             assert stream.get_final_response().output_text == "fine"
         with served.anthropic(**options).messages.stream(model="m", messages=asked, max_tokens=9) as stream:

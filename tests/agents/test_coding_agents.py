@@ -3,8 +3,10 @@
 import json
 import os
 import string
+from functools import partial
 from pathlib import Path
 
+import anthropic
 import pytest
 
 import megarl
@@ -21,6 +23,8 @@ CALLS = {
     "claude_code": [("Bash", {"command": "echo $((6 * 7))"}), ("ToolSearch", {"query": "select:WebFetch"})],
     "codex": [("exec", {"input": "text(6 * 7)"}), ("clock.sleep", {"duration_ms": 1})],
 }
+# Claude Code answers a search with a `tool_reference`, which the model sees as the tool's schema.
+RESULTS = {"claude_code": ["42", '"function": {"name": "WebFetch"'], "codex": ["42", "Sleep completed"]}
 
 
 def arguments_of(name):
@@ -40,7 +44,9 @@ def ten_calls(name, arguments, home):
     )
     assert not (episode.failure or episode.refusals), episode.notes
     assert len(episode.turns) == 10 and len(list(episode.samples())) == 1
-    assert "42" in next(message["content"] for message in episode.tree if message["role"] == "tool")
+    results = [message["content"] for message in episode.tree if message["role"] == "tool"]
+    assert len(results) == 9, results
+    assert all(part in result for part, result in zip(RESULTS[name] * 5, results, strict=False)), results
     assert not [entry for entry in os.listdir(home) if entry.startswith((".claude", ".codex"))]
 
 
@@ -84,6 +90,31 @@ def test_a_billing_block_that_changes_splits_no_sample():
     assert (
         len(served.samples()) == 1 and "billing" not in served.prompts()[0] and "Help." in served.prompts()[0]
     )
+
+
+def test_a_deferred_tool_reaches_the_prompt_only_when_a_result_refers_to_it():
+    schema = {"type": "object"}
+    tools = [
+        {"name": "search", "input_schema": schema},
+        {"name": "fetch", "description": "Fetches a page.", "input_schema": schema, "defer_loading": True},
+    ]
+    replies = [
+        f'<tool_call>{{"name": "{name}", "arguments": {{}}}}</tool_call>' for name in ("search", "fetch")
+    ]
+    with serving(*replies) as served:
+        ask = partial(served.anthropic().messages.create, model="m", max_tokens=99, tools=tools)
+        (search,) = ask(messages=[user("q")]).content
+
+        def answered_with(name):
+            found = [{"type": "tool_reference", "tool_name": name}]
+            result = {"type": "tool_result", "tool_use_id": search.id, "content": found}
+            return [user("q"), {"role": "assistant", "content": [search]}, user([result])]
+
+        assert ask(messages=answered_with("fetch")).content[0].name == "fetch"
+        with pytest.raises(anthropic.BadRequestError, match="not among the tools"):
+            ask(messages=answered_with("other"))
+    assert ["Fetches a page." in prompt for prompt in served.prompts()] == [False, True]
+    assert len(served.samples()) == 1
 
 
 def test_a_custom_tool_in_a_namespace_is_called_in_its_own_form():

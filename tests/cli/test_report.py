@@ -543,6 +543,16 @@ def test_an_agents_numbers_sort_and_filter_and_a_search_of_its_notes_outlasts_ba
         expect(column(page, 6)).to_have_text(list("11"))
 
 
+@pytest.mark.slow
+def test_a_click_on_two_equal_curves_opens_the_agents_run_that_is_on_top(agent_run, view, tmp_path):
+    page = view(agent_run, shutil.copytree(agent_run, tmp_path / "on_top"))
+    chart(page, "Reward").locator("svg").click()
+    expect(page.get_by_label("Run", exact=True).locator("option:checked")).to_have_text("on_top")
+    expect(column(page, 6)).to_have_count(6)
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
 def test_a_click_between_dots_follows_the_line_and_a_dip_opens_its_worst_episode(view, tmp_path):
     steep = make_run(tmp_path / "steep", [{"reward/mean": reward} for reward in (1, 0, 1)])
     near = make_run(tmp_path / "near", [{"reward/mean": reward} for reward in (0.9, 0.25, 0.9)])

@@ -49,7 +49,8 @@ CALL = '<tool_call>{"name": "look", "arguments": {"word": "a"}}</tool_call>'
 
 
 @pytest.mark.slow
-def test_greedy_replies_and_calls_are_the_last_evaluations(tmp_path):
+@pytest.mark.parametrize("engine", ["local", "sglang"])
+def test_greedy_replies_and_calls_are_the_last_evaluations(tmp_path, engine):
     """A short supervised run teaches the model to call its tool, and a step of GRPO with LoRA follows."""
     model, template = (
         make_model(tmp_path / "base", "qwen2", max_position_embeddings=900, num_hidden_layers=2),
@@ -89,7 +90,7 @@ def test_greedy_replies_and_calls_are_the_last_evaluations(tmp_path):
         "done",
     ]
 
-    with served(tmp_path / "run") as (client, claude, _):
+    with served(tmp_path / "run", f"rollout.engine={engine}", **FORKED_SGLANG) as (client, claude, _):
         ask = dict(model="any", temperature=0)
         first = client.chat.completions.create(messages=turns[:1], **ask)
         (call,) = first.choices[0].message.tool_calls
@@ -101,10 +102,12 @@ def test_greedy_replies_and_calls_are_the_last_evaluations(tmp_path):
             {"role": "tool", "tool_call_id": call.id, "content": "found"},
         ]
         assert client.chat.completions.create(messages=history, **ask).choices[0].message.content == "done"
-        (block,) = claude.messages.create(
-            model="any", messages=turns[:1], max_tokens=200, extra_body={"temperature": 0}
-        ).content
+        greedy = dict(model="any", max_tokens=200, extra_body={"temperature": 0})
+        (block,) = claude.messages.create(messages=turns[:1], **greedy).content
         assert (block.name, block.input) == ("look", {"word": "a"})
+        result = {"type": "tool_result", "tool_use_id": block.id, "content": "found"}
+        history = [turns[0], {"role": "assistant", "content": [block]}, {"role": "user", "content": [result]}]
+        assert claude.messages.create(messages=history, **greedy).content[0].text == "done"
         response = client.responses.create(input="go", **ask)
         result = {"type": "function_call_output", "call_id": response.output[0].call_id, "output": "found"}
         assert (
