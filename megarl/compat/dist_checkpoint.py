@@ -131,10 +131,11 @@ class _Writer(dcp.FileSystemWriter):
         return done
 
 
-def serialise(tensor: object) -> memoryview:
+def serialise(tensor: object) -> bytes:
     record = io.BytesIO()
     torch.save(tensor, record)
-    return record.getbuffer()
+    # Not `getbuffer`: Python 3.12.1 crashes if it collects that view in a cycle, as after a failed write.
+    return record.getvalue()
 
 
 def _first_cause(failure: dcp.CheckpointException) -> BaseException:

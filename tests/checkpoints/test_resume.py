@@ -1,6 +1,7 @@
 import builtins
 import contextlib
 import errno
+import gc
 import io
 import json
 import os
@@ -182,6 +183,7 @@ def test_with_one_kept_and_each_write_failing_in_turn_a_whole_checkpoint_remains
                 with contextlib.suppress(OSError):
                     checkpoints.save(parts, Snapshot(1 + failing, parts.states()))
                     checkpoints.wait()
+            gc.collect()  # what a failed write leaves in its traceback must be safe to free
             assert folders.damage(folders.list_checkpoints(root)[0]) is None
             if next(calls) <= failing:
                 break
