@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from megarl.compat import gloo
 from megarl.compat.cpu_matmul import project
 from megarl.compat.weight_gradient import add_weight_gradient
 
@@ -91,16 +92,6 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return create
 
 
-def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
-    """`all_gather` that also takes uneven sizes, which expert tensor parallelism sends and gloo rejects."""
-    if all(output.shape == tensor.shape for output in outputs):
-        return torch.distributed.all_gather(outputs, tensor, group=group, **kwargs)
-    outputs[torch.distributed.get_rank(group)].copy_(tensor)
-    for source, output in enumerate(outputs):
-        torch.distributed.broadcast(output, group=group, group_src=source)
-    return None
-
-
 def _skip_for_one_rank(collective: Callable[..., Any]) -> Callable[..., Any]:
     """Skips an in-place collective in a group of one, where gloo would copy the model several times."""
 
@@ -145,7 +136,6 @@ def _torch_for_cpu() -> ModuleType:
         cuda=cuda,
         matmul=_matmul,
         device=_DeviceType("device", (), {}),
-        distributed=_Overlay(torch.distributed, all_gather=_all_gather),
         **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},
     )
 
@@ -181,6 +171,13 @@ def _patch_module(module: Any) -> None:
         case "distributed.param_and_grad_buffer":
             module.dist_all_gather_func = _skip_for_one_rank(module.dist_all_gather_func)
             module.dist_reduce_scatter_func = _skip_for_one_rank(module.dist_reduce_scatter_func)
+        case "tensor_parallel.mappings":
+            lists = _Overlay(
+                torch.distributed, all_gather=gloo.all_gather, reduce_scatter=gloo.reduce_scatter
+            )
+            module.torch = _Overlay(module.torch, distributed=lists)
+            module.dist_all_gather_func = gloo.all_gather_into_tensor
+            module.dist_reduce_scatter_func = gloo.reduce_scatter_tensor
         case "tensor_parallel.random":  # waits for CUDA to start before it sets a random state
             module._lazy_call = lambda callback: callback()
         case "transformer.moe.moe_utils":  # converts split sizes to numpy only for CUDA tensors

@@ -129,6 +129,7 @@ def stand_ins(hidden_states):
     cuda_types = {torch.bfloat16: "torch.cuda.BFloat16Tensor", torch.float32: "torch.cuda.FloatTensor"}
     fusions = frozenset({"swiglu", "gradient_accumulation", "grouped_experts", "varlen_attention"})
     dispatcher = "megatron.core.transformer.moe.token_dispatcher.MoEAlltoAllTokenDispatcher"
+    mappings = "megatron.core.tensor_parallel.mappings"
     pipeline = "megatron.core.pipeline_parallel.p2p_communication.P2PCommunicator"
 
     def nothing(*arguments, **options):
@@ -154,6 +155,10 @@ def stand_ins(hidden_states):
         "megatron.core.transformer.moe.shared_experts.bias_swiglu_impl": swiglu,
         f"{dispatcher}.preprocess": route_evenly,
         f"{dispatcher}._maybe_dtoh_and_synchronize": lambda self, point, counts=None: counts,
+        # The collectives that a GPU uses. Those of `megarl.compat.gloo` allocate extra buffers.
+        f"{mappings}.dist_all_gather_func": dist.all_gather_into_tensor,
+        f"{mappings}.dist_reduce_scatter_func": dist.reduce_scatter_tensor,
+        f"{mappings}.torch.distributed": dist,
         f"{pipeline}._communicate_shapes": lambda *arguments: (hidden_states, hidden_states),
         "torch.Tensor.type": lambda tensor, *given: (
             cuda_types[tensor.dtype] if tensor.is_meta and not given else tensor_type(tensor, *given)
