@@ -1,6 +1,7 @@
 """Images in the requests of all three APIs, through the vendors' own clients."""
 
 import base64
+import copy
 import gc
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -132,7 +133,8 @@ def test_a_request_opens_no_file_and_no_url_and_a_bad_image_is_an_error_for_that
 def test_an_episodes_image_is_one_file_that_lasts_while_a_message_or_its_dict_does(images):
     given = [Message("user", (ImageSource(A), ImageSource(url_of(A))))]
     (message,) = images.for_episode(given)
-    as_dict, (path,) = message.as_dict(), {Path(image.path) for image in message.images}
+    # From Python 3.12 on, a `Path` keeps the string that it is made from, and so would keep the file.
+    as_dict, (path,) = message.as_dict(), {Path(copy.copy(image.path)) for image in message.images}
     del message
     gc.collect()
     assert path.read_bytes() == A
