@@ -59,10 +59,17 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # else each full collection walks through torch, Megatron and transformers
 
 
+_fewest_threads = 0  # since the last collection
+
+
 def pytest_runtest_logfinish():
     """A finished run's gloo groups wait for the collector, and each has a thread that wakes every 10 ms."""
-    if psutil.Process().num_threads() > 100:
+    global _fewest_threads
+    threads = psutil.Process().num_threads
+    _fewest_threads = min(_fewest_threads, threads())
+    if threads() > _fewest_threads + 30:
         gc.collect()
+        _fewest_threads = threads()
 
 
 @pytest.fixture(scope="session")

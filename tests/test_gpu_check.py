@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.running import run
+from tests.support.running import FORKED_SGLANG, run
 from tools.gpu_check.__main__ import CHECKS, find_check
 from tools.gpu_check.jobs import JOBS
 from tools.gpu_check.lab import Lab, Skipped
@@ -23,7 +23,9 @@ NEED_GPUS = [name for name, case in JOBS.items() if case.needs_deepep]
         if name not in NEED_GPUS
     ],
 )
-def test_each_check_passes_and_gives_figures(tmp_path, name):
+def test_each_check_passes_and_gives_figures(tmp_path, monkeypatch, name):
+    if name in JOBS and name not in ("sglang", "sglang_tp"):  # these two start SGLang as users do
+        monkeypatch.setenv("PYTHONPATH", FORKED_SGLANG["PYTHONPATH"])
     lab = Lab(tmp_path, name, toy=True)
     find_check(name)(lab)
     assert json.loads(json.dumps(lab.figures)) and lab.describe()["peak_reserved_gib"] > 0

@@ -1,6 +1,7 @@
 """`reward.model` in real runs, against the scores of transformers."""
 
 import json
+import os
 import re
 
 import pytest
@@ -16,7 +17,7 @@ from megarl.rewards.model import ModelReward
 from megarl.tracking.reading import logged_messages, read_rows
 from tests.support.agents import byte_tokenizer
 from tests.support.forking import run_ranks
-from tests.support.running import overrides, read_metrics, small_job, train_here
+from tests.support.running import FORKED_SGLANG, overrides, read_metrics, small_job, train_here
 from tests.support.tiny import make_model
 
 slow = pytest.mark.slow
@@ -78,7 +79,7 @@ def test_its_score_is_added_to_a_functions_in_training_and_evaluation(models, tm
 def test_it_is_the_only_reward_on_several_ranks_and_with_staleness(models, tmp_path, kind, ranks, changes):
     path = make_reward_model(tmp_path, kind)
     settings = scored_job(models["llama"], tmp_path, path, reward__fn="null", train__steps=4, **changes)
-    run_ranks(ranks, "megarl.recipes.grpo", *overrides(settings))
+    run_ranks(ranks, "megarl.recipes.grpo", *overrides(settings), env=os.environ | FORKED_SGLANG)
     assert_scored_as_in_transformers(tmp_path / "run", path, lambda score, row: score)
     assert read_metrics(tmp_path / "run")[-1]["actor/grad_norm"] > 0
 

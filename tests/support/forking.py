@@ -26,6 +26,11 @@ _CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
+        # pyarrow and Megatron import these on first use. A module that a stack lacks is skipped.
+        "pandas",
+        "pyarrow.dataset",
+        "megatron.core.models.gpt.experimental_attention_variant_module_specs",
+        "megatron.core.models.mimo",
     ]
 )
 

@@ -1,6 +1,7 @@
 """PPO, step-wise training and the GRPO variants, as whole runs."""
 
 import csv
+import os
 
 import pyarrow.parquet as pq
 import pytest
@@ -10,6 +11,7 @@ import megarl
 from megarl.recipes.grpo.__main__ import train
 from tests.support import oracle
 from tests.support.running import (
+    FORKED_SGLANG,
     ROOT,
     overrides,
     read_metrics,
@@ -101,5 +103,7 @@ def test_the_recipe_runs_at_tp2_pp2_through_real_sglang(models, tmp_path, recipe
         settings = small_job(models["llama"], tmp_path, rollout__save=True, critic__lr=0.01, **layout)
     else:
         settings = stepwise_job(models["llama"], tmp_path, algorithm__estimator=estimator, **layout)
-    run([*torchrun(4), "-m", f"megarl.recipes.{recipe}", *overrides(settings)])
+    run(
+        [*torchrun(4), "-m", f"megarl.recipes.{recipe}", *overrides(settings)], env=os.environ | FORKED_SGLANG
+    )
     assert_trained_as_the_oracle_would(models["llama"], tmp_path / "run", estimator=estimator)

@@ -101,6 +101,19 @@ def test_the_device_holds_only_the_routes_that_its_routers_follow(
     assert routers < 4 and layers == ((routers,) if replays else ())  # of four layers, some are dense
 
 
+@pytest.fixture(scope="module")
+def forced_oracle(models, sampled):
+    @cache
+    def train(kind):
+        files = sorted((sampled(kind)[0] / "rollouts").iterdir())
+        forced = oracle.train(models[kind], files, 0.8, 0.003, 0.003, kl=0.1, estimator="gae", replay=True)
+        free = oracle.train(models[kind], files[:1], 0.8, 0.003, 0.003, kl=0.1, estimator="gae")
+        assert oracle.worst_error(free.gradients[0], forced.gradients[0]) > (0.01, "")
+        return forced
+
+    return train
+
+
 @pytest.mark.layout
 @pytest.mark.parametrize(
     ("ranks", "parallel", "kinds"),
@@ -113,7 +126,7 @@ def test_the_device_holds_only_the_routes_that_its_routers_follow(
 )
 @pytest.mark.slow
 def test_the_gradient_is_that_of_the_forced_routes_while_the_reference_and_critic_route_for_themselves(
-    models, sampled, tmp_path, ranks, parallel, kinds
+    models, sampled, forced_oracle, tmp_path, ranks, parallel, kinds
 ):
     settings = {"rollout.temperature": 0.8, "train.steps": 2, "train.lr": 0.003, "train.eps": 0.003}
     settings |= {"train.micro_batch_tokens": 60, "train.recompute": True, "train.replay_routing": True}
@@ -131,10 +144,7 @@ def test_the_gradient_is_that_of_the_forced_routes_while_the_reference_and_criti
     (tmp_path / "scenarios.json").write_text(json.dumps(scenarios))
     run_ranks(ranks, "tests.support.scenarios", tmp_path)
     for kind in kinds:
-        files = sorted(saved[kind].iterdir())
-        forced = oracle.train(models[kind], files, 0.8, 0.003, 0.003, kl=0.1, estimator="gae", replay=True)
-        free = oracle.train(models[kind], files[:1], 0.8, 0.003, 0.003, kl=0.1, estimator="gae")
-        assert oracle.worst_error(free.gradients[0], forced.gradients[0]) > (0.01, "")
+        forced = forced_oracle(kind)
         for result in (torch.load(tmp_path / f"{kind}-{rank}.pt") for rank in range(ranks)):
             found = result["gradients"] + result["critic_gradients"]
             for actual, wanted in zip(found, forced.gradients + forced.critic_gradients, strict=True):
