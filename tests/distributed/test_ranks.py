@@ -15,3 +15,7 @@ def test_a_rank_that_does_not_train_generates_from_the_trainers_new_weights(mode
     )
     torch.testing.assert_close(torch.tensor(logprobs), new, rtol=0, atol=2e-5)
     assert (new - old).abs().mean() > 0.05
+
+
+def test_gathers_and_scatters_over_gloo_take_uneven_empty_and_strided_parts():
+    run_ranks(4, "tests.support.gloo_collectives")
