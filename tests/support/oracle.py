@@ -6,6 +6,7 @@ so its results are the same on every processor, and a comparison shows megarl's 
 
 import copy
 import json
+import math
 import random
 import re
 import statistics
@@ -219,10 +220,11 @@ def estimate(rows, options):
         group = [n for n, other in enumerate(episodes) if other[0]["group_id"] == episode[0]["group_id"]]
         if options.estimator == "grpo":
             returns = [sum(rewards[n]) for n in group]
-            spread = statistics.stdev(returns) if len(group) > 1 else 0
-            advantages = [(sum(rewards[number]) - statistics.mean(returns)) / (spread + 1e-6)] * len(
-                rewards[number]
-            )
+            # Rewards are saved in fp32, so 1/6 + 1/2 and 1/3 + 1/3 differ. The division would magnify that.
+            is_tied = math.isclose(min(returns), max(returns), rel_tol=5e-7)
+            centred = sum(rewards[number]) - statistics.mean(returns)
+            advantage = 0.0 if is_tied else centred / (statistics.stdev(returns) + 1e-6)
+            advantages = [advantage] * len(rewards[number])
         elif options.estimator == "none":
             advantages = [0.0] * len(rewards[number])
         elif options.estimator == "turn_returns":
