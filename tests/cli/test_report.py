@@ -307,6 +307,23 @@ def test_a_click_opens_the_run_whose_curve_it_hit_whatever_was_searched_for(view
     expect(page.locator("#notes")).to_contain_text("does not hold training step 3")
 
 
+def test_a_late_update_of_the_address_does_not_undo_a_click_on_a_curve(view, tmp_path):
+    folder = make_run(tmp_path / "run")
+    for step in (1, 3):
+        log(folder, step, [f"step {step}"])
+    page = view(folder, tab="trajectories/0/train/3")
+    expect(responses(page)).to_have_text(["step 3"])
+    page.evaluate("() => { window.late = []; window.setTimeout = (callback) => late.push(callback); }")
+    page.get_by_label("Search").fill("step")
+    page.evaluate("late.pop()()")  # the search, which asks for the update
+    page.get_by_role("link", name="Curves").click()
+    # The timer fires after the click has set the address, and before the page has read it.
+    expect(chart(page, "Reward")).to_be_visible()
+    page.evaluate("addEventListener('click', () => late.splice(0).forEach((callback) => callback()))")
+    click_point(page, "Reward", 0)
+    expect(responses(page)).to_have_text(["step 1"])
+
+
 def test_the_page_says_what_it_leaves_out(view, tmp_path):
     evaluations = [
         {"eval/mean": 0.25, "eval/scored": 1},

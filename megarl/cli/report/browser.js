@@ -41,9 +41,11 @@ function updateAddress() {
   const query = new URLSearchParams(FILTERS.map((id) => [id, byId(id).value]).filter(([, value]) => value));
   if (byId("everywhere").checked) query.set("everywhere", "1");
   const place = `#trajectories/${view.run.number}` + (file ? `/${file.split}/${file.step}` : "");
+  const before = location.hash;
   clearTimeout(updateAddress.timer); // debounced, as browsers rate-limit URL changes
   updateAddress.timer = setTimeout(() => {
-    if (location.hash.startsWith("#trajectories")) history.replaceState(null, "", place + (query.size ? `?${query}` : ""));
+    const hasLeft = byId("trajectories-tab").hidden || location.hash !== before;
+    if (!hasLeft) history.replaceState(null, "", place + (query.size ? `?${query}` : ""));
   }, 200);
 }
 
